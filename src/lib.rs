@@ -1,0 +1,1 @@
+//! One reqwest middleware for flaky APIs.
