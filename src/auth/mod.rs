@@ -1,0 +1,108 @@
+//! Tokens: bound to an origin, shared by all calls, refreshed once for all of them.
+
+mod keyring;
+mod slot;
+mod token;
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use http::header::{AUTHORIZATION, HeaderName, HeaderValue};
+
+pub(crate) use keyring::Keyring;
+pub(crate) use slot::{Credential, NoToken, Slot};
+pub use token::{RefreshContext, RefreshReason, Token, TokenRefresher};
+
+use crate::hook::Hook;
+use crate::origin::Origin;
+use crate::report::{BoxError, ConfigError, require};
+
+type Refresher =
+    dyn Fn(RefreshContext) -> BoxFuture<'static, Result<Token, BoxError>> + Send + Sync;
+
+/// Puts a token on every request to one origin, and refreshes it when it expires or is refused.
+///
+/// A 401 causes one refresh, shared by all concurrent calls, and one resend, whatever the method.
+/// A request that has an `Authorization` header of its own is left alone.
+///
+/// Redirects are followed beneath any middleware, so they can carry a token further than you
+/// meant. [The manual](crate::manual::tokens) has the redirect policy that prevents it.
+///
+/// ```
+/// use reqwest_resilience::{Auth, Resilience, Token};
+///
+/// let auth = Auth::bearer("https://api.example.com", |_| async {
+///     Ok(Token::new(std::env::var("API_TOKEN")?))
+/// });
+/// let resilience = Resilience::builder().auth(auth).build()?;
+/// # Ok::<(), reqwest_resilience::ConfigError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Auth {
+    pub(crate) origin: Origin,
+    header: HeaderName,
+    scheme: Option<String>,
+    initial: Option<Token>,
+    refresher: Hook<Refresher>,
+}
+
+impl Auth {
+    /// Sends `Authorization: Bearer <token>` to `origin`, such as `https://api.example.com`.
+    pub fn bearer(origin: impl AsRef<str>, refresher: impl TokenRefresher) -> Self {
+        let refresher = Arc::new(refresher);
+        Self {
+            origin: Origin::new(origin.as_ref()),
+            header: AUTHORIZATION,
+            scheme: None,
+            initial: None,
+            refresher: Hook(Arc::new(move |context| {
+                let refresher = Arc::clone(&refresher);
+                Box::pin(async move { refresher.refresh(context).await })
+            })),
+        }
+    }
+
+    /// Sends the token in another header, such as `X-Api-Key`, and without `Bearer` before it.
+    ///
+    /// reqwest does not strip such a header when it follows a redirect to another origin.
+    #[must_use]
+    pub fn header(mut self, name: HeaderName) -> Self {
+        self.header = name;
+        self
+    }
+
+    /// The word before the token, such as `Token` or `Zoho-oauthtoken`. Empty means none.
+    #[must_use]
+    pub fn scheme(mut self, scheme: impl Into<String>) -> Self {
+        self.scheme = Some(scheme.into());
+        self
+    }
+
+    /// Starts from a known token instead of fetching one. Calls that name a partition never get it.
+    #[must_use]
+    pub fn initial_token(mut self, token: Token) -> Self {
+        self.initial = Some(token);
+        self
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+        let rule = "cannot stand in a header";
+        require(self.header_value(&Token::new("-")).is_some(), "auth.scheme", &self.scheme, rule)?;
+        let usable = self.initial.iter().all(|token| self.header_value(token).is_some());
+        require(
+            usable,
+            "auth.initial_token",
+            format_args!("the token"),
+            "is empty or cannot stand in a header",
+        )
+    }
+
+    fn header_value(&self, token: &Token) -> Option<HeaderValue> {
+        let default = if self.header == AUTHORIZATION { "Bearer" } else { "" };
+        let scheme = self.scheme.as_deref().unwrap_or(default);
+        let mut value =
+            HeaderValue::from_str(format!("{scheme} {}", token.secret).trim_start()).ok()?;
+        value.set_sensitive(true);
+        (!token.secret.is_empty()).then_some(value)
+    }
+}

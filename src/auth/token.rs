@@ -1,0 +1,134 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::partition::Name;
+use crate::policy::renewal::Lifetime;
+use crate::report::BoxError;
+
+/// An access token. Its `Debug` output hides the secret.
+#[derive(Clone)]
+pub struct Token {
+    pub(super) secret: String,
+    pub(super) lifetime: Option<Lifetime>,
+}
+
+impl Token {
+    /// A token that is used until the server refuses it.
+    pub fn new(secret: impl Into<String>) -> Self {
+        Self { secret: secret.into(), lifetime: None }
+    }
+
+    /// Says that the token expires `life` from now. It is renewed in the last tenth of that time.
+    #[must_use]
+    pub fn expires_in(mut self, life: Duration) -> Self {
+        self.lifetime = Some(Lifetime::new(Instant::now(), life));
+        self
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Token").finish_non_exhaustive()
+    }
+}
+
+/// Fetches tokens for an [`Auth`](crate::Auth). A closure that returns a future is one too.
+///
+/// A refresh runs in a task of its own, to its end or for 2 minutes, even if every caller has
+/// gone: a refresh token may be good for one use only. It may call through the same client, and
+/// those calls carry no token of this `Auth`.
+///
+/// ```
+/// use std::time::Duration;
+/// use reqwest_resilience::{BoxError, RefreshContext, Token, TokenRefresher};
+///
+/// struct Login(reqwest::Client);
+///
+/// impl TokenRefresher for Login {
+///     async fn refresh(&self, _: RefreshContext) -> Result<Token, BoxError> {
+///         let response = self.0.post("https://auth.example.com/token").send().await?;
+///         let secret = response.error_for_status()?.text().await?;
+///         Ok(Token::new(secret).expires_in(Duration::from_secs(3600)))
+///     }
+/// }
+/// ```
+pub trait TokenRefresher: Send + Sync + 'static {
+    /// Fetches a new token. Only one refresh runs at a time for each partition.
+    fn refresh(
+        &self,
+        context: RefreshContext,
+    ) -> impl Future<Output = Result<Token, BoxError>> + Send;
+}
+
+impl<F, Fut> TokenRefresher for F
+where
+    F: Fn(RefreshContext) -> Fut + Send + Sync + 'static,
+    Fut: Future<Output = Result<Token, BoxError>> + Send,
+{
+    fn refresh(
+        &self,
+        context: RefreshContext,
+    ) -> impl Future<Output = Result<Token, BoxError>> + Send {
+        self(context)
+    }
+}
+
+impl<R: TokenRefresher> TokenRefresher for Arc<R> {
+    fn refresh(
+        &self,
+        context: RefreshContext,
+    ) -> impl Future<Output = Result<Token, BoxError>> + Send {
+        R::refresh(self, context)
+    }
+}
+
+/// Why a token is wanted, and for whom.
+#[derive(Clone, Debug)]
+pub struct RefreshContext {
+    pub(super) reason: RefreshReason,
+    pub(super) refused: Option<Token>,
+    pub(super) partition: Option<Name>,
+}
+
+impl RefreshContext {
+    /// Why a token is wanted.
+    pub fn reason(&self) -> RefreshReason {
+        self.reason
+    }
+
+    /// The secret that the server refused, so that a refresher with a cache of its own can tell
+    /// whether it holds a newer one.
+    pub fn refused_token(&self) -> Option<&str> {
+        self.refused.as_ref().map(|token| token.secret.as_str())
+    }
+
+    /// The partition that the call named with [`CallOptions::partition`](crate::CallOptions::partition).
+    pub fn partition(&self) -> Option<&str> {
+        self.partition.as_ref().map(Name::as_str)
+    }
+}
+
+/// Why a token is wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum RefreshReason {
+    /// There is none yet.
+    Missing,
+    /// The current one has expired, or soon will.
+    Expiring,
+    /// The server answered the current one with 401.
+    Refused,
+}
+
+impl RefreshReason {
+    pub(super) fn as_str(self) -> &'static str {
+        match self {
+            Self::Missing => "missing",
+            Self::Expiring => "expiring",
+            Self::Refused => "refused",
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! The async driver, which acts on what `policy` decides.
+//!
+//! ```text
+//! call:     options -> deadline -> key -> retry loop -> history, body guard
+//! attempt:  breaker check -> token ready -> limiter -> breaker permit -> stamp token
+//!           -> timeouts -> send -> classify
+//! ```
+//!
+//! What a healthy call never does is boxed, to keep the future that every call allocates small.
+
+mod admit;
+mod attempt;
+mod halt;
+mod journal;
+mod plan;
+mod race;
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use http::Extensions;
+use reqwest::{Request, Response};
+use reqwest_middleware::{Error, Next};
+use tokio::time::{Instant, sleep_until};
+
+use self::admit::Ticket;
+use self::attempt::Tried;
+use self::halt::Halt;
+use self::journal::Journal;
+use self::plan::Plan;
+use crate::jitter;
+use crate::partition::Loan;
+use crate::policy::read_ahead::ReadAhead;
+use crate::policy::retry::{Facts, Retries, Step};
+use crate::report::{CallError, StopReason};
+use crate::settings::Shared;
+use crate::time::after;
+use crate::transport::hide_url;
+
+pub(crate) fn run<'a>(
+    shared: &'a Shared,
+    request: Request,
+    extensions: &'a mut Extensions,
+    next: Next<'a>,
+) -> impl Future<Output = Result<Response, Error>> {
+    let start = Instant::now();
+    let plan = Plan::new(shared, request, extensions, next, start);
+    async move {
+        let journal = Journal::new(&plan, extensions.get().cloned(), start);
+        let mut call = Call {
+            plan: &plan,
+            retries: plan.retries(),
+            journal,
+            loan: None,
+            last: None,
+            cut_short: None,
+        };
+        let halt = call.drive(extensions, start).await.map_or_else(|halt| halt, Halt::Rules);
+        call.finish(halt)
+    }
+}
+
+struct Call<'a> {
+    plan: &'a Plan<'a>,
+    retries: Retries,
+    journal: Journal<'a>,
+    /// The budget's token for the next attempt, if that is a retry.
+    loan: Option<Loan<'a>>,
+    /// Kept until the next attempt is certain, since the call returns it if there is none.
+    last: Option<Tried>,
+    /// A final answer whose body broke. The call returns it if no retry does better.
+    cut_short: Option<Box<Tried>>,
+}
+
+impl Call<'_> {
+    async fn drive(
+        &mut self,
+        extensions: &mut Extensions,
+        mut now: Instant,
+    ) -> Result<StopReason, Halt> {
+        if let Cow::Owned(options) = &self.plan.options {
+            options.validate().map_err(|error| Halt::BadOptions(error.into()))?;
+        }
+        loop {
+            let ticket = self.plan.admit(now).await?;
+            let facts = self.attempt(ticket, extensions).await;
+            match self.retries.next(&facts, jitter::sample()) {
+                Step::Stop(reason) => return Ok(reason),
+                Step::Refresh => Box::pin(self.refresh()).await?,
+                Step::Retry(wait) => Box::pin(self.back_off(wait)).await?,
+            }
+            now = Instant::now();
+        }
+    }
+
+    async fn attempt(&mut self, ticket: Ticket<'_>, extensions: &mut Extensions) -> Facts {
+        if let Some(last) = self.last.take().filter(Tried::is_cut_short) {
+            self.cut_short = Some(Box::new(last));
+        }
+        let context = self.journal.begin(self.retries.used.refresh, ticket.issued);
+        let tried = self.last.insert(match self.plan.hedge() {
+            None => self.plan.attempt(ticket, context, extensions).await,
+            Some(hedge) => {
+                Box::pin(self.plan.race(hedge, ticket, context, &mut self.journal, extensions))
+                    .await
+            }
+        });
+        if let Some(loan) = self.loan.take() {
+            loan.settle(tried.class.is_transient());
+        }
+        let duration = self.journal.end(tried);
+        Facts {
+            class: tried.class,
+            token_refused: tried.refused.is_some(),
+            may_have_acted: self.journal.may_have_acted,
+            replayable: self.plan.template.is_replayable(),
+            retry_after: tried.retry_after,
+            time_to_wait: self.plan.timeouts.time_to_wait(tried.end, duration),
+        }
+    }
+
+    async fn refresh(&mut self) -> Result<(), Halt> {
+        self.drain(Duration::ZERO).await;
+        let refused = self.last.as_ref().and_then(|last| last.refused.clone());
+        self.plan
+            .wait_for_token(refused.as_ref(), self.plan.timeouts.wait_limit(Instant::now()))
+            .await?;
+        self.journal.retrying(Duration::ZERO);
+        Ok(())
+    }
+
+    async fn back_off(&mut self, wait: Duration) -> Result<(), Halt> {
+        let (Plan { health, timeouts, .. }, now) = (self.plan, Instant::now());
+        // No sleep is worth it if the retry after it would be refused.
+        if let Err(closed_for) = health.check_circuit(now)
+            && closed_for > wait
+        {
+            return Err(Halt::CircuitOpen(closed_for));
+        }
+        if health.is_spent(now) {
+            return Err(Halt::Rules(StopReason::BudgetSpent));
+        }
+        self.journal.retrying(wait);
+        self.drain(wait).await;
+        sleep_until(after(now, wait)).await;
+
+        let limit = timeouts.wait_limit(Instant::now()).at;
+        self.loan = Some(health.borrow(limit).await.ok_or(Halt::Rules(StopReason::BudgetSpent))?);
+        Ok(())
+    }
+
+    /// Reads the last response to its end, if that is near, so that its connection can be reused.
+    async fn drain(&mut self, wait: Duration) {
+        if let Some(Tried { result: Ok(reply), .. }) = &mut self.last {
+            reply
+                .read_ahead(
+                    ReadAhead::to_drain(wait),
+                    self.plan.timeouts.wait_limit(Instant::now()).at,
+                )
+                .await;
+        }
+    }
+
+    fn finish(mut self, halt: Halt) -> Result<Response, Error> {
+        let result = match (self.last, self.cut_short) {
+            (Some(last), Some(earlier)) if !last.is_answer() && !last.is_cut_short() => {
+                earlier.result
+            }
+            (Some(last), _) => last.result,
+            (None, _) => Err(halt.error(self.plan.request().url())),
+        };
+        let history = self.journal.close(halt);
+        match result {
+            Ok(reply) => Ok(reply.into_response(history)),
+            Err(error) if self.plan.is_nested => Err(error),
+            Err(error) => {
+                let error = if self.plan.shared.settings.full_urls_in_errors {
+                    error
+                } else {
+                    hide_url(error)
+                };
+                CallError::explain(&error, &history);
+                Err(error)
+            }
+        }
+    }
+}

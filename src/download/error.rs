@@ -1,0 +1,76 @@
+use std::error::Error;
+use std::path::PathBuf;
+use std::{fmt, io};
+
+use http::StatusCode;
+
+use crate::report::ConfigError;
+
+/// Why a [`Download`](crate::Download) failed. Every byte that it yielded before is right.
+#[derive(Debug)]
+pub struct DownloadError(pub(super) Cause);
+
+#[derive(Debug)]
+pub(super) enum Cause {
+    Setting(ConfigError),
+    Unsuitable(&'static str),
+    Transport(reqwest_middleware::Error),
+    Status(StatusCode),
+    /// The transfer broke, and nothing could prove that the rest is of the same file.
+    NoValidator(Box<Cause>),
+    Changed,
+    /// The answer to a `Range` request is not the rest, for this reason.
+    BadRange(&'static str),
+    EndedEarly,
+    File(PathBuf, io::Error),
+}
+
+impl DownloadError {
+    /// Whether the file changed on the server midway. Starting over gets the new version.
+    pub fn is_changed(&self) -> bool {
+        matches!(self.0, Cause::Changed)
+    }
+
+    /// The status, if the server answered with one that ended the download.
+    pub fn status(&self) -> Option<StatusCode> {
+        match self.0 {
+            Cause::Status(status) => Some(status),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for DownloadError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Cause::Setting(error) => error.fmt(f),
+            Cause::Unsuitable(rule) => write!(f, "the request cannot be a download: {rule}"),
+            Cause::Transport(_) => f.write_str("the download failed"),
+            Cause::Status(status) => write!(f, "the download was answered with {status}"),
+            Cause::NoValidator(_) => f.write_str(
+                "the download broke and cannot resume: the server gave neither a strong `ETag` \
+                 nor a usable `Last-Modified`",
+            ),
+            Cause::Changed => f.write_str("the file changed on the server during the download"),
+            Cause::BadRange(reason) => write!(f, "the download cannot resume: {reason}"),
+            Cause::EndedEarly => {
+                f.write_str("the download keeps ending before the end of the file")
+            }
+            Cause::File(path, _) => write!(f, "cannot write the download to {}", path.display()),
+        }
+    }
+}
+
+impl Error for DownloadError {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        let cause = match &self.0 {
+            Cause::NoValidator(break_) => break_,
+            other => other,
+        };
+        match cause {
+            Cause::Transport(error) => Some(error),
+            Cause::File(_, error) => Some(error),
+            _ => None,
+        }
+    }
+}

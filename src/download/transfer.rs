@@ -1,0 +1,206 @@
+//! The state of one download: where it is, and how it goes on after a break.
+
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use http::header::{ACCEPT_ENCODING, IF_RANGE, RANGE};
+use http::{Extensions, HeaderValue, Method, StatusCode};
+use reqwest::{Request, Response};
+use reqwest_middleware::{ClientWithMiddleware, Error};
+use tokio::time::{Instant, sleep_until};
+
+use super::error::Cause;
+use super::version::Version;
+use super::{Download, OnProgress, Progress};
+use crate::policy::backoff::Backoff;
+use crate::policy::classify::Class;
+use crate::policy::retry_after;
+use crate::report::{ErrorKind, History, StopReason};
+use crate::time::after;
+use crate::{jitter, scope};
+
+pub(super) struct Transfer {
+    client: ClientWithMiddleware,
+    request: Request,
+    extensions: Extensions,
+    backoff: Backoff,
+    max_fruitless: u32,
+    on_progress: Option<OnProgress>,
+    /// `None` until the first response.
+    version: Option<Version>,
+    /// The response being read, and the offset at which a resumed one must end.
+    reading: Option<(Response, Option<u64>)>,
+    received: u64,
+    resumes: u32,
+    /// Resumes since the last new byte.
+    fruitless: u32,
+}
+
+/// Something ended a response or a request.
+enum Break {
+    Final(Cause),
+    /// Another request may get further, after at least this wait.
+    Passing(Cause, Option<Duration>),
+}
+
+impl Transfer {
+    pub(super) fn new(download: Download) -> Result<Self, Cause> {
+        let Download { mut request, backoff, max_fruitless, on_progress } = download;
+        backoff.validate().map_err(Cause::Setting)?;
+        let extensions = std::mem::take(request.extensions());
+        let (client, request) = request.build_split();
+        let mut request = request.map_err(|error| Cause::Transport(error.without_url().into()))?;
+        if request.method() != Method::GET || request.headers().contains_key(RANGE) {
+            return Err(Cause::Unsuitable("it must be a GET without a `Range` of its own"));
+        }
+        // reqwest may decompress on the way, and an offset into the result means nothing to the server.
+        request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        let (version, reading) = (None, None);
+        Ok(Self {
+            client,
+            request,
+            extensions,
+            backoff,
+            max_fruitless,
+            on_progress,
+            version,
+            reading,
+            received: 0,
+            resumes: 0,
+            fruitless: 0,
+        })
+    }
+
+    /// The next bytes, or `None` when the file is whole.
+    pub(super) async fn next(&mut self) -> Result<Option<Bytes>, Cause> {
+        loop {
+            match self.read().await {
+                Ok(chunk) => return Ok(chunk),
+                Err(Break::Final(cause)) => return Err(cause),
+                Err(Break::Passing(..)) if self.length() == Some(self.received) => return Ok(None),
+                Err(Break::Passing(cause, wait)) => {
+                    self.pause(cause, wait.unwrap_or_default()).await?
+                }
+            }
+        }
+    }
+
+    async fn read(&mut self) -> Result<Option<Bytes>, Break> {
+        let (mut response, end) = match self.reading.take() {
+            Some(reading) => reading,
+            None => self.open().await?,
+        };
+        let Some(chunk) =
+            response.chunk().await.map_err(|error| broken(error.without_url().into()))?
+        else {
+            // A server may send less than the rest, and one that states no length may have done so.
+            let is_whole = self.length().map_or(end.is_none(), |length| length == self.received);
+            return if is_whole { Ok(None) } else { Err(Break::Passing(Cause::EndedEarly, None)) };
+        };
+        self.received += chunk.len() as u64;
+        if end.is_some_and(|end| self.received > end) {
+            return Err(Break::Final(Cause::BadRange(
+                "the body is longer than its `Content-Range`",
+            )));
+        }
+        if !chunk.is_empty() {
+            self.fruitless = 0;
+        }
+        self.reading = Some((response, end));
+        self.report();
+        Ok(Some(chunk))
+    }
+
+    async fn open(&mut self) -> Result<(Response, Option<u64>), Break> {
+        let unsuitable = Cause::Unsuitable("its body is a stream");
+        let mut request = self.request.try_clone().ok_or(Break::Final(unsuitable))?;
+        let resumed = self.version.as_mut().filter(|_| self.received > 0);
+        if let Some(validator) = resumed.as_ref().and_then(|version| version.validator.clone()) {
+            request.headers_mut().insert(IF_RANGE, validator);
+            request
+                .headers_mut()
+                .extend(format!("bytes={}-", self.received).parse().map(|range| (RANGE, range)));
+        }
+        let response = self
+            .client
+            .execute_with_extensions(request, &mut self.extensions.clone())
+            .await
+            .map_err(broken)?;
+
+        let status = response.status();
+        if !status.is_success()
+            && History::of(&response).is_some_and(|it| may_pass(it.stop_reason()))
+        {
+            let wait = retry_after::parse(response.headers(), SystemTime::now());
+            return Err(Break::Passing(Cause::Status(status), wait));
+        }
+        let Some(version) = resumed else {
+            if !matches!(status, StatusCode::OK | StatusCode::NON_AUTHORITATIVE_INFORMATION) {
+                return Err(Break::Final(Cause::Status(status)));
+            }
+            self.version = Some(Version::new(response.headers(), response.content_length()));
+            self.report();
+            return Ok((response, None));
+        };
+        match version
+            .check_resumed(status, response.headers(), self.received)
+            .map_err(Break::Final)?
+        {
+            end if end == self.received => Err(Break::Passing(Cause::EndedEarly, None)),
+            end => Ok((response, Some(end))),
+        }
+    }
+
+    /// Waits before the next request, or fails with `cause` if there is to be none.
+    async fn pause(&mut self, cause: Cause, asked: Duration) -> Result<(), Cause> {
+        // Until there is something to lose, the client's own retries are enough.
+        let Some(version) = &self.version else {
+            return Err(cause);
+        };
+        if self.received > 0 && version.validator.is_none() {
+            return Err(Cause::NoValidator(Box::new(cause)));
+        }
+        let at =
+            after(Instant::now(), asked.max(self.backoff.wait(self.fruitless, jitter::sample())));
+        if self.fruitless >= self.max_fruitless
+            || asked > retry_after::DEFAULT_MAX
+            || !scope::allows_until(at)
+        {
+            return Err(cause);
+        }
+        self.fruitless += 1;
+        self.resumes = self.resumes.saturating_add(1);
+        sleep_until(at).await;
+        Ok(())
+    }
+
+    fn length(&self) -> Option<u64> {
+        self.version.as_ref()?.length
+    }
+
+    fn report(&mut self) {
+        let progress =
+            Progress { received: self.received, total: self.length(), resumes: self.resumes };
+        if let Some(on_progress) = &mut self.on_progress {
+            on_progress(&progress);
+        }
+    }
+}
+
+fn broken(error: Error) -> Break {
+    let history = History::of_error(&error);
+    let (refused, wait) = (
+        history.is_some_and(|it| may_pass(it.stop_reason())),
+        history.and_then(History::retry_after),
+    );
+    if refused || Class::of_error(ErrorKind::of(&error)).is_transient() {
+        Break::Passing(Cause::Transport(error), wait)
+    } else {
+        Break::Final(Cause::Transport(error))
+    }
+}
+
+fn may_pass(reason: StopReason) -> bool {
+    reason.is_give_up()
+        && !matches!(reason, StopReason::ServerDeclined | StopReason::UnsafeToResend)
+}

@@ -1,0 +1,95 @@
+//! Origins: the scheme, host and port to which tokens, keys and limits are bound.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use url::{Position, Url};
+
+use crate::report::ConfigError;
+
+/// The origin of `url` as text, such as `https://api.example.com:8443`.
+///
+/// Every call asks for this, so it borrows from the URL unless credentials are in the way.
+pub(crate) fn of(url: &Url) -> Cow<'_, str> {
+    if url.username().is_empty() && url.password().is_none() {
+        Cow::Borrowed(&url[..Position::AfterPort])
+    } else {
+        Cow::Owned(url.origin().ascii_serialization())
+    }
+}
+
+/// Cuts `url` down to its origin.
+pub(crate) fn cut(url: &mut Url) {
+    // These two refuse only a URL that has no host, and so no credentials either.
+    let _ = url.set_username("");
+    let _ = url.set_password(None);
+    url.set_path("");
+    url.set_query(None);
+    url.set_fragment(None);
+}
+
+/// Whether `url` is an origin and no more.
+pub(crate) fn is_bare(url: &Url) -> bool {
+    matches!(url.as_str().strip_prefix(&*of(url)), Some("" | "/"))
+}
+
+/// An origin that the user named in a setting. A bad one is kept for `build()` to report.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) enum Origin {
+    Valid(Url),
+    Invalid(String),
+}
+
+impl Origin {
+    pub(crate) fn new(text: &str) -> Self {
+        match Url::parse(text) {
+            Ok(url) if matches!(url.scheme(), "http" | "https") && is_bare(&url) => {
+                Self::Valid(url)
+            }
+            _ => Self::Invalid(without_secrets(text)),
+        }
+    }
+
+    pub(crate) fn is(&self, origin: &str) -> bool {
+        matches!(self, Self::Valid(own) if of(own) == origin)
+    }
+
+    /// Checks the origins given to one setting.
+    pub(crate) fn validate<'a>(
+        setting: &'static str,
+        origins: impl IntoIterator<Item = &'a Self>,
+    ) -> Result<(), ConfigError> {
+        let mut seen = Vec::new();
+        for origin in origins {
+            if let Self::Invalid(_) = origin {
+                let rule = "must be an origin such as https://api.example.com, \
+                            without credentials, path or query";
+                return Err(ConfigError::new(setting, origin, rule));
+            }
+            if seen.contains(&origin) {
+                return Err(ConfigError::new(setting, origin, "is given twice"));
+            }
+            seen.push(origin);
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Valid(url) => of(url).fmt(f),
+            Self::Invalid(text) => text.fmt(f),
+        }
+    }
+}
+
+/// Enough of a would-be origin to recognise it by. It may not parse, so it is cut as text.
+fn without_secrets(text: &str) -> String {
+    let (scheme, rest) = text.split_at(text.find("://").map_or(0, |at| at + 3));
+    let (user, rest) = rest.rsplit_once('@').map_or(("", rest), |(_, rest)| ("…@", rest));
+    match rest.find(['/', '?', '#']) {
+        Some(at) if at + 1 < rest.len() => format!("{scheme}{user}{}…", &rest[..=at]),
+        _ => format!("{scheme}{user}{rest}"),
+    }
+}

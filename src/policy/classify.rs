@@ -1,0 +1,215 @@
+//! Is the failure transient, and may the server have acted?
+
+use std::fmt;
+use std::time::Duration;
+
+use http::{HeaderMap, Method, StatusCode};
+use url::Url;
+
+use crate::report::ErrorKind;
+
+pub(crate) const X_SHOULD_RETRY: &str = "x-should-retry";
+const OVERRIDE_HEADERS: [&str; 3] = [X_SHOULD_RETRY, "stripe-should-retry", "transient-error"];
+
+/// What came of an attempt, as your classifier sees it.
+///
+/// See [`ResilienceBuilder::classifier`](crate::ResilienceBuilder::classifier).
+pub struct Outcome<'a> {
+    pub(crate) method: &'a Method,
+    pub(crate) url: &'a Url,
+    pub(crate) head: Result<(StatusCode, &'a HeaderMap), &'a reqwest_middleware::Error>,
+    pub(crate) error_kind: Option<ErrorKind>,
+    pub(crate) body: &'a [u8],
+}
+
+impl Outcome<'_> {
+    /// The request's method.
+    pub fn method(&self) -> &Method {
+        self.method
+    }
+
+    /// The request's URL.
+    pub fn url(&self) -> &Url {
+        self.url
+    }
+
+    /// The response's status, if a response came.
+    pub fn status(&self) -> Option<StatusCode> {
+        Some(self.head.ok()?.0)
+    }
+
+    /// The response's headers, if a response came.
+    pub fn headers(&self) -> Option<&HeaderMap> {
+        Some(self.head.ok()?.1)
+    }
+
+    /// The start of the response's body. It is empty unless
+    /// [`classifier_peek`](crate::ResilienceBuilder::classifier_peek) is set.
+    pub fn body(&self) -> &[u8] {
+        self.body
+    }
+
+    /// The error, if no response came.
+    pub fn error(&self) -> Option<&reqwest_middleware::Error> {
+        self.head.err()
+    }
+
+    /// The kind of that error.
+    pub fn error_kind(&self) -> Option<ErrorKind> {
+        self.error_kind
+    }
+}
+
+impl fmt::Debug for Outcome<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Outcome")
+            .field("method", &self.method)
+            .field("status", &self.status())
+            .field("error_kind", &self.error_kind)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A classifier's opinion of an [`Outcome`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Verdict {
+    /// No failure: return the response.
+    Success,
+    /// Worth a retry, if a resend is safe.
+    Transient,
+    /// Worth a retry after this wait, which counts as a `Retry-After` does.
+    TransientAfter(Duration),
+    /// A failure that no retry can cure.
+    Permanent,
+}
+
+impl Verdict {
+    pub(crate) fn wait(self) -> Option<Duration> {
+        match self {
+            Self::TransientAfter(wait) => Some(wait),
+            _ => None,
+        }
+    }
+}
+
+/// The row of the retry table that an outcome falls in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    Success,
+    Permanent,
+    Unauthorized,
+    Transient,
+    /// A 500, which may be a bug that fails every time.
+    Suspect,
+    /// Transient, but the server says not to retry.
+    Declined,
+}
+
+impl Class {
+    /// The classifier's `verdict` comes first, then the server's word, then the table.
+    ///
+    /// `throttled` makes any answer a 429. `conflict_may_pass` holds for a keyed write whose earlier
+    /// attempt may still be running.
+    pub(crate) fn of(
+        outcome: &Outcome<'_>,
+        verdict: Option<Verdict>,
+        throttled: bool,
+        conflict_may_pass: bool,
+    ) -> Self {
+        match (verdict, outcome.head) {
+            (Some(Verdict::Transient | Verdict::TransientAfter(_)), _) => Self::Transient,
+            (Some(Verdict::Success), Ok(_)) => Self::Success,
+            (Some(Verdict::Success | Verdict::Permanent), _) => Self::Permanent,
+            (None, Ok((status, headers))) => {
+                let status = if throttled { StatusCode::TOO_MANY_REQUESTS } else { status };
+                Self::of_response(status, headers, conflict_may_pass)
+            }
+            (None, Err(_)) => outcome.error_kind.map_or(Self::Permanent, Self::of_error),
+        }
+    }
+
+    fn of_response(status: StatusCode, headers: &HeaderMap, conflict_may_pass: bool) -> Self {
+        let by_status = match status.as_u16() {
+            ..=399 => return Self::Success,
+            401 => Self::Unauthorized,
+            408 | 429 | 502..=504 => Self::Transient,
+            409 if conflict_may_pass => Self::Transient,
+            500 => Self::Suspect,
+            _ => Self::Permanent,
+        };
+        match should_retry(headers) {
+            None => by_status,
+            Some(true) => Self::Transient,
+            Some(false) if by_status.is_transient() => Self::Declined,
+            Some(false) => Self::Permanent,
+        }
+    }
+
+    pub(crate) fn of_error(kind: ErrorKind) -> Self {
+        use ErrorKind::*;
+        match kind {
+            Dns | Connect | ConnectTimeout | ReadTimeout | Deadline | ConnectionLost => {
+                Self::Transient
+            }
+            _ => Self::Permanent,
+        }
+    }
+
+    pub(crate) fn is_transient(self) -> bool {
+        matches!(self, Self::Transient | Self::Suspect | Self::Declined)
+    }
+}
+
+/// The server's own word on retrying. Where its headers disagree, "no" is the safe reading.
+fn should_retry(headers: &HeaderMap) -> Option<bool> {
+    let values = OVERRIDE_HEADERS.iter().flat_map(|name| headers.get_all(*name));
+    let word = |value: &str| value.trim().to_ascii_lowercase().parse().ok();
+    values.filter_map(|value| word(value.to_str().ok()?)).min()
+}
+
+/// Whether `status` says that the server did not act on the request.
+pub(crate) fn is_rejection(status: StatusCode) -> bool {
+    status.is_client_error() || status == StatusCode::SERVICE_UNAVAILABLE
+}
+
+/// Whether an error of this kind arises before a request leaves, redirects aside.
+pub(crate) fn precedes_sending(kind: ErrorKind) -> bool {
+    use ErrorKind::*;
+    matches!(
+        kind,
+        Dns | Connect | ConnectTimeout | Tls | InvalidRequest | CircuitOpen | RateLimited | NoToken
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::headers;
+
+    fn class(status: u16, pairs: &[(&'static str, &str)]) -> Class {
+        Class::of_response(StatusCode::from_u16(status).unwrap(), &headers(pairs), false)
+    }
+
+    #[test]
+    fn only_six_statuses_are_transient() {
+        let transient: Vec<_> = (100..1000).filter(|&s| class(s, &[]).is_transient()).collect();
+        assert_eq!(transient, [408, 429, 500, 502, 503, 504]);
+        assert_eq!(
+            [399, 400, 401].map(|s| class(s, &[])),
+            [Class::Success, Class::Permanent, Class::Unauthorized]
+        );
+    }
+
+    #[test]
+    fn the_server_overrides_the_table_on_error_statuses() {
+        assert_eq!(class(200, &[("x-should-retry", "true")]), Class::Success);
+        assert_eq!(class(400, &[("transient-error", " TRUE")]), Class::Transient);
+        assert_eq!(class(500, &[("stripe-should-retry", "true")]), Class::Transient);
+        assert_eq!(class(503, &[("x-should-retry", "false")]), Class::Declined);
+        assert_eq!(class(401, &[("x-should-retry", "false")]), Class::Permanent);
+        assert_eq!(class(503, &[("x-should-retry", "maybe")]), Class::Transient);
+        let torn = [("x-should-retry", "true"), ("transient-error", "false")];
+        assert_eq!(class(503, &torn), Class::Declined);
+    }
+}

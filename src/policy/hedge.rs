@@ -1,0 +1,86 @@
+//! When a slow read gets a second, racing request.
+
+use std::time::Duration;
+
+use crate::report::{ConfigError, require};
+
+/// The most hedges that a run of quick calls can save up.
+const MAX_SAVED: f64 = 10.0;
+
+/// Sends a second request when a read is slow, and takes the first good answer. Off by default.
+///
+/// Only reads are hedged (GET, HEAD, OPTIONS, QUERY, or a call marked
+/// [`read_only`](crate::CallOptions::read_only)), since even idempotent writes must not race.
+/// A hedge never queues: it is left out if its budget, the rate limit or the breaker has no room.
+///
+/// ```
+/// use std::time::Duration;
+/// use reqwest_resilience::{Hedge, Resilience};
+///
+/// let resilience = Resilience::builder().hedge(Hedge::after(Duration::from_millis(50))).build()?;
+/// # Ok::<(), reqwest_resilience::ConfigError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Hedge {
+    pub(crate) delay: Duration,
+    share: f64,
+}
+
+impl Hedge {
+    /// Hedges an attempt that has no answer after `delay`. The API's 95th percentile is a good one.
+    pub fn after(delay: Duration) -> Self {
+        Self { delay, share: 0.1 }
+    }
+
+    /// The share of calls that may be hedged. The default is 0.1.
+    ///
+    /// It is the extra load that you put on a server when all its answers turn slow.
+    #[must_use]
+    pub fn budget(mut self, share: f64) -> Self {
+        self.share = share;
+        self
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+        let in_range = self.share > 0.0 && self.share <= 1.0;
+        require(in_range, "hedge.budget", self.share, "must be above 0 and at most 1")
+    }
+}
+
+/// The hedges that a partition has earned.
+#[derive(Debug)]
+pub(crate) struct HedgeBudget(f64);
+
+impl HedgeBudget {
+    /// Starts with one, so that even the first call can be hedged.
+    pub(crate) fn new() -> Self {
+        Self(1.0)
+    }
+
+    pub(crate) fn earn(&mut self, hedge: &Hedge) {
+        self.0 = (self.0 + hedge.share).min(MAX_SAVED);
+    }
+
+    pub(crate) fn try_spend(&mut self) -> bool {
+        let affordable = self.0 >= 1.0;
+        if affordable {
+            self.0 -= 1.0;
+        }
+        affordable
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hedges_are_a_share_of_calls_and_few_can_be_saved() {
+        let hedge = Hedge::after(Duration::ZERO).budget(0.25);
+        for (calls, hedges) in [(0, 1), (3, 1), (4, 2), (1000, 10)] {
+            let mut budget = HedgeBudget::new();
+            (0..calls).for_each(|_| budget.earn(&hedge));
+            assert_eq!((0..100).filter(|_| budget.try_spend()).count(), hedges);
+        }
+    }
+}

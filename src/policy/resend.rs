@@ -1,0 +1,105 @@
+//! Is a resend safe? Retries, resends after a 401, hedges and redeliveries all ask here.
+
+use http::Method;
+
+/// Which requests may be sent more than once. Neither a classifier nor a server overrides it.
+///
+/// The variants are ordered from the most careful to the least.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Repeat {
+    /// Nothing, not even after a 401. For APIs that write over GET.
+    Never,
+    /// GET, HEAD, OPTIONS, TRACE, PUT, DELETE, QUERY, and any request with an idempotency key.
+    ///
+    /// A POST or PATCH without a key is sent once whatever the failure, a 401 aside: even a connect
+    /// error can come from a redirect that followed the applied POST.
+    #[default]
+    IfIdempotent,
+    /// Those, and any request whose attempts were all rejected: by 401, 408, 429 or 503, or for want
+    /// of a connection. For APIs without keys that do not redirect writes.
+    IfRejected,
+    /// Anything: you know that a duplicate is harmless.
+    Always,
+}
+
+/// What a second copy of a request would do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Nature {
+    Read,
+    /// The server knows a duplicate by its key, and repeats its answer.
+    KeyedWrite,
+    IdempotentWrite,
+    Write,
+}
+
+impl Nature {
+    pub(crate) fn of(method: &Method, keyed: bool, read_only: bool) -> Self {
+        match method.as_str() {
+            _ if read_only => Self::Read,
+            "GET" | "HEAD" | "OPTIONS" | "TRACE" | "QUERY" => Self::Read,
+            _ if keyed => Self::KeyedWrite,
+            "PUT" | "DELETE" => Self::IdempotentWrite,
+            _ => Self::Write,
+        }
+    }
+}
+
+impl Repeat {
+    /// Whether a request may be sent again, given whether the server may have acted on it so far.
+    pub(crate) fn allows(self, nature: Nature, may_have_acted: bool) -> bool {
+        match self {
+            Self::Never => false,
+            Self::IfIdempotent => nature != Nature::Write,
+            Self::IfRejected => nature != Nature::Write || !may_have_acted,
+            Self::Always => true,
+        }
+    }
+
+    /// The rule after a 401, which proves a rejection well enough for any method.
+    pub(crate) fn after_401(self) -> Self {
+        match self {
+            Self::IfIdempotent => Self::IfRejected,
+            other => other,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Nature::*;
+    use super::*;
+
+    #[test]
+    fn the_nature_follows_the_method_the_key_and_the_callers_word() {
+        for (method, bare, keyed) in [
+            ("GET", Read, Read),
+            ("HEAD", Read, Read),
+            ("OPTIONS", Read, Read),
+            ("TRACE", Read, Read),
+            ("QUERY", Read, Read),
+            ("PUT", IdempotentWrite, KeyedWrite),
+            ("DELETE", IdempotentWrite, KeyedWrite),
+            ("POST", Write, KeyedWrite),
+            ("PATCH", Write, KeyedWrite),
+            ("PURGE", Write, KeyedWrite),
+        ] {
+            let method = method.parse().unwrap();
+            assert_eq!(Nature::of(&method, false, false), bare, "{method}");
+            assert_eq!(Nature::of(&method, true, false), keyed, "{method}");
+            assert_eq!(Nature::of(&method, false, true), Read, "{method}");
+        }
+    }
+
+    #[test]
+    fn each_setting_allows_more_than_the_one_before() {
+        let cases = [(KeyedWrite, true), (Write, false), (Write, true)];
+        let allowed = |repeat: Repeat| cases.map(|(nature, acted)| repeat.allows(nature, acted));
+        assert_eq!(allowed(Repeat::Never), [false, false, false]);
+        assert_eq!(allowed(Repeat::IfIdempotent), [true, false, false]);
+        assert_eq!(allowed(Repeat::IfRejected), [true, true, false]);
+        assert_eq!(allowed(Repeat::Always), [true, true, true]);
+        assert_eq!(allowed(Repeat::Never.after_401()), [false, false, false]);
+        assert_eq!(allowed(Repeat::IfIdempotent.after_401()), [true, true, false]);
+    }
+}

@@ -1,0 +1,175 @@
+use std::error::Error;
+use std::sync::OnceLock;
+use std::time::Duration;
+use std::{fmt, io, iter};
+
+use super::{ConfigError, ErrorKind, History};
+
+/// A failure that this crate found itself: a timeout, or a refusal to send.
+///
+/// A timeout arrives as the source of a `reqwest::Error`, so that `is_timeout()` works as before.
+/// A refusal arrives as `Error::Middleware`. [`ErrorKind::of`] and [`History::of_error`] look
+/// through both, so most programs never name this type.
+#[derive(Debug)]
+pub struct CallError {
+    detail: Detail,
+    /// An error is made where it happens, and learns the history when its call ends.
+    history: OnceLock<History>,
+}
+
+#[derive(Debug)]
+enum Detail {
+    /// reqwest knows a timeout by an `io::Error` in the chain.
+    Timeout(Timeout, io::Error),
+    Options(ConfigError),
+    Refused {
+        kind: ErrorKind,
+        retry_after: Option<Duration>,
+    },
+    Withheld(ErrorKind),
+}
+
+/// Which limit ran out, and how long it was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Timeout {
+    Connect(Duration),
+    Head(Duration),
+    /// The connect could not be seen, so it may be what took the time.
+    ConnectOrHead(Duration),
+    Body(Duration),
+    Deadline(Duration),
+    Scope(Duration),
+    Total(Duration),
+}
+
+impl CallError {
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        match self.detail {
+            Detail::Timeout(Timeout::Connect(_), _) => ErrorKind::ConnectTimeout,
+            Detail::Timeout(Timeout::Deadline(_) | Timeout::Scope(_) | Timeout::Total(_), _) => {
+                ErrorKind::Deadline
+            }
+            Detail::Timeout(..) => ErrorKind::ReadTimeout,
+            Detail::Options(_) => ErrorKind::InvalidRequest,
+            Detail::Refused { kind, .. } | Detail::Withheld(kind) => kind,
+        }
+    }
+
+    /// The call's history. It is `None` only while the call runs, as in a classifier.
+    pub fn history(&self) -> Option<&History> {
+        self.history.get()
+    }
+
+    pub(crate) fn timeout(timeout: Timeout) -> Self {
+        Self::new(Detail::Timeout(timeout, io::ErrorKind::TimedOut.into()))
+    }
+
+    pub(crate) fn options(error: ConfigError) -> Self {
+        Self::new(Detail::Options(error))
+    }
+
+    pub(crate) fn refused(kind: ErrorKind, retry_after: Option<Duration>) -> Self {
+        Self::new(Detail::Refused { kind, retry_after })
+    }
+
+    /// Stands in for an error whose text cannot be cleaned of a URL.
+    pub(crate) fn withheld(kind: ErrorKind) -> Self {
+        Self::new(Detail::Withheld(kind))
+    }
+
+    fn new(detail: Detail) -> Self {
+        Self { detail, history: OnceLock::new() }
+    }
+
+    pub(crate) fn find<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a Self> {
+        chain(error).find_map(|link| link.downcast_ref())
+    }
+
+    /// Gives `history` to our error within `error`, if there is one.
+    pub(crate) fn explain(error: &(dyn Error + 'static), history: &History) {
+        if let Some(ours) = Self::find(error) {
+            ours.history.get_or_init(|| history.clone());
+        }
+    }
+}
+
+impl fmt::Display for CallError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.detail {
+            Detail::Timeout(timeout, _) => timeout.fmt(f)?,
+            Detail::Options(error) => error.fmt(f)?,
+            Detail::Refused { kind, retry_after } => {
+                f.write_str(match kind {
+                    ErrorKind::CircuitOpen => "the circuit is open (`circuit_breaker`)",
+                    ErrorKind::RateLimited => {
+                        "no turn can be had in time (`rate_limit`, `deadline`)"
+                    }
+                    ErrorKind::NoToken => {
+                        "the token refresher failed (`History::cause` has its error)"
+                    }
+                    _ => "the body factory failed (`History::cause` has its error)",
+                })?;
+                if let Some(wait) = retry_after {
+                    write!(f, ", come back in {wait:.1?}")?;
+                }
+            }
+            Detail::Withheld(kind) => {
+                write!(f, "{kind} error, whose text holds a URL (`full_urls_in_errors` shows it)")?;
+            }
+        }
+        match self.history() {
+            Some(history) => write!(f, "; {history}"),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Error for CallError {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        match &self.detail {
+            Detail::Timeout(_, timed_out) => Some(timed_out),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Timeout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Connect(limit) => write!(f, "no connection within {limit:?} (`connect_timeout`)"),
+            Self::Head(limit) => write!(f, "no response within {limit:?} (`read_timeout`)"),
+            Self::ConnectOrHead(limit) => write!(
+                f,
+                "no connection or no response within {limit:?} (`read_timeout`); \
+                 build the client through `Resilience::prepare` to tell the two apart"
+            ),
+            Self::Body(limit) => {
+                write!(f, "the response body was silent for {limit:?} (`read_timeout`)")
+            }
+            Self::Deadline(limit) => write!(f, "the call took over {limit:?} (`deadline`)"),
+            Self::Scope(limit) => write!(f, "the scope took over {limit:?} (`Scope::deadline`)"),
+            Self::Total(limit) => write!(
+                f,
+                "the call and its body took over {limit:?} (`total_timeout`, or the request's `timeout`)"
+            ),
+        }
+    }
+}
+
+/// `error` and everything beneath it.
+///
+/// A plain walk over `source()` would skip the errors that reqwest-middleware's error and
+/// `io::Error` wrap, since both answer with the source of what they wrap.
+pub(crate) fn chain<'a>(
+    error: &'a (dyn Error + 'static),
+) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    iter::successors(Some(error), |&link| match link.downcast_ref() {
+        Some(reqwest_middleware::Error::Middleware(inner)) => Some(inner.as_ref()),
+        Some(reqwest_middleware::Error::Reqwest(inner)) => Some(inner),
+        None => match link.downcast_ref::<io::Error>() {
+            Some(io) => io.get_ref().map(|inner| inner as _),
+            None => link.source(),
+        },
+    })
+}

@@ -1,0 +1,196 @@
+use std::error::Error;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{HeaderValue, StatusCode};
+use smallvec::SmallVec;
+
+use super::{CallError, ErrorKind, StopReason};
+use crate::sync::Lock;
+
+/// What a call tried, why it stopped, and whether the server may have acted.
+///
+/// It is on every response ([`History::of`]) and in every error that this crate builds
+/// ([`History::of_error`]). An error of reqwest's own has no room for it, and a cancelled call
+/// returns nothing: for those, pass a [`HistoryHandle`].
+///
+/// ```
+/// use reqwest_resilience::History;
+///
+/// async fn pay(request: reqwest_middleware::RequestBuilder) -> reqwest_middleware::Result<()> {
+///     let response = request.send().await?;
+///     let failed = !response.status().is_success();
+///     if failed && History::of(&response).is_some_and(History::may_have_acted) {
+///         println!("look the payment up before charging again");
+///     }
+///     Ok(())
+/// }
+/// ```
+#[derive(Clone)]
+pub struct History {
+    pub(crate) attempts: SmallVec<[Attempt; 1]>,
+    pub(crate) key: Option<HeaderValue>,
+    pub(crate) stop_reason: StopReason,
+    pub(crate) retry_after: Option<Duration>,
+    pub(crate) may_have_acted: bool,
+    pub(crate) cause: Option<Arc<dyn Error + Send + Sync>>,
+}
+
+impl History {
+    /// The history of the call that gave `response`, or `None` if the client has no `Resilience`.
+    pub fn of(response: &reqwest::Response) -> Option<&Self> {
+        response.extensions().get()
+    }
+
+    /// The history in `error`, if this crate built the error or one of its sources.
+    pub fn of_error<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a Self> {
+        CallError::find(error)?.history()
+    }
+
+    /// The attempts, in the order in which they started. Empty if nothing was sent.
+    pub fn attempts(&self) -> &[Attempt] {
+        &self.attempts
+    }
+
+    /// The idempotency key that every attempt carried.
+    pub fn idempotency_key(&self) -> Option<&str> {
+        str::from_utf8(self.key.as_ref()?.as_bytes()).ok()
+    }
+
+    /// Why there was no further attempt.
+    pub fn stop_reason(&self) -> StopReason {
+        self.stop_reason
+    }
+
+    /// The wait that the last answer asked for, or after a local refusal, when to come back.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after
+    }
+
+    /// Whether any attempt may have taken effect, a successful one included.
+    ///
+    /// It is false only if the server turned every attempt down (4xx, 503) or never got one. So
+    /// on a 412 it says that an earlier attempt, whose reply was lost, may be the cause.
+    pub fn may_have_acted(&self) -> bool {
+        self.may_have_acted
+    }
+
+    /// The error of your token refresher or body factory, if that is what stopped the call.
+    ///
+    /// Such errors often quote a URL or a credential, so it is printed nowhere and found only here.
+    pub fn cause(&self) -> Option<&(dyn Error + Send + Sync + 'static)> {
+        self.cause.as_deref()
+    }
+}
+
+/// One line, such as `2 attempts (503, read_timeout); stopped: deadline; the server may have acted`.
+impl fmt::Display for History {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.attempts.split_first() {
+            None => f.write_str("nothing was sent")?,
+            Some((only, [])) => write!(f, "1 attempt ({only})")?,
+            Some((first, rest)) => {
+                write!(f, "{} attempts ({first}", self.attempts.len())?;
+                rest.iter().try_for_each(|attempt| write!(f, ", {attempt}"))?;
+                f.write_str(")")?;
+            }
+        }
+        write!(f, "; stopped: {}", self.stop_reason)?;
+        if self.may_have_acted && self.stop_reason != StopReason::Success {
+            f.write_str("; the server may have acted")?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for History {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("History")
+            .field("attempts", &self.attempts)
+            .field("stop_reason", &self.stop_reason)
+            .field("retry_after", &self.retry_after)
+            .field("may_have_acted", &self.may_have_acted)
+            .finish_non_exhaustive()
+    }
+}
+
+/// One request of a call, and what came of it.
+#[derive(Clone, Debug)]
+pub struct Attempt {
+    pub(crate) status: Option<StatusCode>,
+    pub(crate) error_kind: Option<ErrorKind>,
+    pub(crate) duration: Duration,
+    pub(crate) wait: Duration,
+    pub(crate) is_hedge: bool,
+}
+
+impl Attempt {
+    /// The response's status, if a response came.
+    pub fn status(&self) -> Option<StatusCode> {
+        self.status
+    }
+
+    /// What went wrong in transport. A response whose body broke has both a status and this.
+    pub fn error_kind(&self) -> Option<ErrorKind> {
+        self.error_kind
+    }
+
+    /// How long the attempt took, with any part of the body that was read ahead.
+    pub fn duration(&self) -> Duration {
+        self.duration
+    }
+
+    /// How long the call waited before this attempt: for the backoff, a token or a turn.
+    pub fn wait(&self) -> Duration {
+        self.wait
+    }
+
+    /// Whether this attempt raced the one before it; see [`Hedge`](crate::Hedge).
+    pub fn is_hedge(&self) -> bool {
+        self.is_hedge
+    }
+}
+
+/// The outcome: `503`, `read_timeout`, or `200 then connection_lost`.
+impl fmt::Display for Attempt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.status, self.error_kind) {
+            (Some(status), None) => f.pad(status.as_str()),
+            (Some(status), Some(kind)) => f.pad(&format!("{} then {kind}", status.as_str())),
+            (None, kind) => kind.unwrap_or(ErrorKind::Other).fmt(f),
+        }
+    }
+}
+
+/// Yields a call's [`History`] however the call ends: by a response, any error, or being dropped.
+///
+/// ```
+/// use reqwest_resilience::HistoryHandle;
+///
+/// async fn pay(request: reqwest_middleware::RequestBuilder) {
+///     let handle = HistoryHandle::new();
+///     let result = request.with_extension(handle.clone()).send().await;
+///     if let (Err(error), Some(history)) = (result, handle.get()) {
+///         println!("{error}: {history}");
+///     }
+/// }
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct HistoryHandle(Arc<Lock<Option<History>>>);
+
+impl HistoryHandle {
+    /// An empty handle. Pass a clone of it to `with_extension`.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The history of the last call with this handle that has ended.
+    pub fn get(&self) -> Option<History> {
+        self.0.lock().clone()
+    }
+
+    pub(crate) fn set(&self, history: History) {
+        *self.0.lock() = Some(history);
+    }
+}

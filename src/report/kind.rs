@@ -1,0 +1,71 @@
+use std::fmt;
+
+/// What went wrong with an attempt that got no usable response, or with a call that made none.
+///
+/// [`ErrorKind::of`] tells it for any error from `send()` or from reading a body.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The host's name could not be resolved.
+    Dns,
+    /// The connection was refused, or broke before it was ready.
+    Connect,
+    /// DNS, TCP and TLS together took longer than the connect timeout.
+    ConnectTimeout,
+    /// The TLS handshake cannot succeed, as when the certificate is not trusted.
+    Tls,
+    /// The server was silent for longer than the read timeout.
+    ReadTimeout,
+    /// The call as a whole ran out of time.
+    Deadline,
+    /// The connection, or the HTTP/2 stream, was closed or reset before the response was whole.
+    ConnectionLost,
+    /// The request or its options are malformed.
+    InvalidRequest,
+    /// The request's body stream, or its body factory, failed.
+    RequestBody,
+    /// The response is not HTTP, or its body cannot be decoded.
+    InvalidResponse,
+    /// A redirect could not be followed, as in a loop.
+    Redirect,
+    /// The circuit breaker is open. Nothing was sent.
+    CircuitOpen,
+    /// The rate limiter had no turn to give in time. Nothing was sent.
+    RateLimited,
+    /// No token could be had. Nothing was sent.
+    NoToken,
+    /// The attempt was dropped: by the caller, or because its hedge won.
+    Cancelled,
+    /// Anything else, such as the error of another middleware.
+    Other,
+}
+
+impl ErrorKind {
+    /// The name that logs and metrics give as `error.type`, such as `read_timeout`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Dns => "dns",
+            Self::Connect => "connect",
+            Self::ConnectTimeout => "connect_timeout",
+            Self::Tls => "tls",
+            Self::ReadTimeout => "read_timeout",
+            Self::Deadline => "deadline",
+            Self::ConnectionLost => "connection_lost",
+            Self::InvalidRequest => "invalid_request",
+            Self::RequestBody => "request_body",
+            Self::InvalidResponse => "invalid_response",
+            Self::Redirect => "redirect",
+            Self::CircuitOpen => "circuit_open",
+            Self::RateLimited => "rate_limited",
+            Self::NoToken => "no_token",
+            Self::Cancelled => "cancelled",
+            Self::Other => "other",
+        }
+    }
+}
+
+impl fmt::Display for ErrorKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}

@@ -1,0 +1,18 @@
+//! What the caller is told: errors, and the history of a call.
+
+mod config;
+mod error;
+mod history;
+mod kind;
+mod stop;
+
+pub use config::ConfigError;
+pub(crate) use config::require;
+pub use error::CallError;
+pub(crate) use error::{Timeout, chain};
+pub use history::{Attempt, History, HistoryHandle};
+pub use kind::ErrorKind;
+pub use stop::StopReason;
+
+/// Any error of yours, as a [`TokenRefresher`](crate::TokenRefresher) or a body factory returns it.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

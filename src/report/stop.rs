@@ -1,0 +1,71 @@
+use std::fmt;
+
+/// Why a call made no further attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum StopReason {
+    /// The answer was no failure.
+    Success,
+    /// Trying again cannot help, as with a 404 or an untrusted certificate.
+    Permanent,
+    /// The answer was 401, and a fresh token did not cure it or there is no [`Auth`](crate::Auth).
+    Unauthorized,
+    /// Another attempt might help, but [`Repeat`](crate::Repeat) does not allow one.
+    UnsafeToResend,
+    /// The request's body cannot be had again: a stream over the replay limit without a body
+    /// factory, or a factory that failed.
+    BodyNotReplayable,
+    /// The call used all its attempts, or all its retries of a 500.
+    AttemptsExhausted,
+    /// The status was transient, but the server said not to retry, as with `x-should-retry: false`.
+    ServerDeclined,
+    /// The server asked for a wait over the maximum. [`History::retry_after`] has it.
+    ///
+    /// [`History::retry_after`]: crate::History::retry_after
+    RetryAfterTooLong,
+    /// The deadline passed, or the next wait would have ended past it.
+    Deadline,
+    /// Too many retries have failed lately; see [`RetryBudget`](crate::RetryBudget).
+    BudgetSpent,
+    /// The circuit breaker is open.
+    CircuitOpen,
+    /// The rate limiter had no turn to give in time.
+    RateLimited,
+    /// No token could be had. [`History::cause`](crate::History::cause) has the refresher's error.
+    NoToken,
+    /// The caller dropped the call.
+    Cancelled,
+}
+
+impl StopReason {
+    /// The name that logs and metrics give as `stop_reason`, such as `budget_spent`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Success => "success",
+            Self::Permanent => "permanent",
+            Self::Unauthorized => "unauthorized",
+            Self::UnsafeToResend => "unsafe_to_resend",
+            Self::BodyNotReplayable => "body_not_replayable",
+            Self::AttemptsExhausted => "attempts_exhausted",
+            Self::ServerDeclined => "server_declined",
+            Self::RetryAfterTooLong => "retry_after_too_long",
+            Self::Deadline => "deadline",
+            Self::BudgetSpent => "budget_spent",
+            Self::CircuitOpen => "circuit_open",
+            Self::RateLimited => "rate_limited",
+            Self::NoToken => "no_token",
+            Self::Cancelled => "cancelled",
+        }
+    }
+
+    /// Whether the call gave up on a failure that may pass.
+    pub(crate) fn is_give_up(self) -> bool {
+        !matches!(self, Self::Success | Self::Permanent | Self::Unauthorized | Self::Cancelled)
+    }
+}
+
+impl fmt::Display for StopReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}

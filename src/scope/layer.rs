@@ -1,0 +1,98 @@
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Poll};
+
+use http::{HeaderValue, Request, Response, StatusCode};
+use tower_layer::Layer;
+use tower_service::Service;
+
+use super::{Scope, peer};
+use crate::policy::classify::X_SHOULD_RETRY;
+use crate::time::tighter;
+
+/// A tower layer that opens a [`Scope`] for each inbound request, so that only the tier next to a
+/// fault retries.
+///
+/// When a call inside gave up on a transient failure, or was itself told not to retry, an outgoing
+/// 5xx or 429 is marked `x-should-retry: false`. Three tiers of three attempts then put 3 requests
+/// on a dead backend, not 27.
+///
+/// ```
+/// use axum::{Router, routing::get};
+/// use reqwest_resilience::ScopeLayer;
+///
+/// let app: Router = Router::new().route("/", get(|| async { "ok" })).layer(ScopeLayer::default());
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ScopeLayer {
+    scope: Scope,
+    trust_peers: bool,
+}
+
+impl ScopeLayer {
+    /// Runs each request in a copy of `scope`, whose deadline starts with the request.
+    pub fn new(scope: Scope) -> Self {
+        Self { scope, trust_peers: false }
+    }
+
+    /// Heeds the caller's remaining time and attempt number. Off by default.
+    ///
+    /// The time tightens the scope's deadline, and a request that is itself a retry makes no
+    /// retries. They come from a client with [`propagate_to`], or from Envoy. Leave this off where
+    /// strangers can reach you: their tiny deadlines would count as failures of your backends.
+    ///
+    /// [`propagate_to`]: crate::ResilienceBuilder::propagate_to
+    pub fn trust_peers(self, trust: bool) -> Self {
+        Self { trust_peers: trust, ..self }
+    }
+}
+
+impl<S> Layer<S> for ScopeLayer {
+    type Service = ScopeService<S>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        ScopeService { inner, layer: self.clone() }
+    }
+}
+
+/// The service that [`ScopeLayer`] makes.
+#[derive(Clone, Debug)]
+pub struct ScopeService<S> {
+    inner: S,
+    layer: ScopeLayer,
+}
+
+impl<S, In, Out> Service<Request<In>> for ScopeService<S>
+where
+    S: Service<Request<In>, Response = Response<Out>>,
+    S::Future: Send + 'static,
+{
+    type Response = Response<Out>;
+    type Error = S::Error;
+    type Future = Pin<Box<dyn Future<Output = Result<Response<Out>, S::Error>> + Send>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, request: Request<In>) -> Self::Future {
+        let gave_up = Arc::new(AtomicBool::new(false));
+        let mut scope = Scope { gave_up: Some(Arc::clone(&gave_up)), ..self.layer.scope.clone() };
+        if self.layer.trust_peers {
+            scope.time_allowed = tighter(scope.time_allowed, peer::time_left(request.headers()));
+            scope.no_retries |= peer::is_retry(request.headers());
+        }
+        let handling = self.inner.call(request);
+        Box::pin(async move {
+            let mut response = scope.run(handling).await?;
+            let status = response.status();
+            let invites_retry = status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS;
+            if invites_retry && gave_up.load(Relaxed) {
+                response.headers_mut().insert(X_SHOULD_RETRY, HeaderValue::from_static("false"));
+            }
+            Ok(response)
+        })
+    }
+}

@@ -1,0 +1,124 @@
+//! Settings that hold for every call made inside a future.
+
+mod carrier;
+#[cfg(feature = "server")]
+mod layer;
+pub(crate) mod peer;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+#[cfg(feature = "server")]
+pub use layer::{ScopeLayer, ScopeService};
+use tokio::time::Instant;
+
+pub(crate) use self::carrier::current;
+use crate::options::CallOptions;
+use crate::policy::resend::Repeat;
+use crate::policy::timeouts::Deadline;
+use crate::report::Timeout;
+use crate::time::tighter;
+
+/// Settings for every call made inside a future, however deep in other people's code.
+///
+/// A scope inside another can only tighten its deadline, its [`Repeat`] and its ban on retries.
+/// A spawned task is outside every scope, unless you hand it [`Scope::current`].
+///
+/// ```
+/// use std::time::Duration;
+/// use reqwest_resilience::{CallOptions, Scope};
+///
+/// async fn sync_tenant(client: &reqwest_middleware::ClientWithMiddleware) -> reqwest_middleware::Result<()> {
+///     let scope = Scope::new()
+///         .deadline(Duration::from_secs(5))
+///         .options(CallOptions::new().partition("tenant-7"));
+///     scope.run(async {
+///         // The two calls share the five seconds.
+///         client.get("https://api.example.com/orders").send().await?;
+///         client.get("https://api.example.com/invoices").send().await?;
+///         Ok(())
+///     })
+///     .await
+/// }
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Scope {
+    /// Becomes `deadline` when the scope starts to run.
+    time_allowed: Option<Duration>,
+    pub(crate) deadline: Option<Deadline>,
+    pub(crate) no_retries: bool,
+    /// Kept apart from the options, since it is a ceiling and they are defaults.
+    pub(crate) max_repeat: Option<Repeat>,
+    pub(crate) options: CallOptions,
+    /// Set when a call inside gives up, for the layer that opened the scope to see.
+    gave_up: Option<Arc<AtomicBool>>,
+}
+
+impl Scope {
+    /// A scope that changes nothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The scope that this code runs in, to [`run`](Self::run) again in a task that it spawns.
+    pub fn current() -> Self {
+        current().map(Arc::unwrap_or_clone).unwrap_or_default()
+    }
+
+    /// One deadline that all the calls share, counted from when the scope starts to run.
+    ///
+    /// It ends calls, not the future around them. Each call's own deadline holds as well.
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self { time_allowed: Some(deadline), ..self }
+    }
+
+    /// Every call makes one attempt and no hedge, as when something further out does the retrying.
+    /// A 401 is still resent.
+    pub fn no_retries(self) -> Self {
+        Self { no_retries: true, ..self }
+    }
+
+    /// Defaults for what a call's own options leave unset.
+    ///
+    /// An [`idempotency_key`](CallOptions::idempotency_key) here goes on every call in the scope,
+    /// so give one only to a scope around a single write.
+    pub fn options(self, options: CallOptions) -> Self {
+        Self {
+            max_repeat: tighter(self.max_repeat, options.repeat),
+            options: CallOptions { repeat: None, read_only: false, ..options }.or(&self.options),
+            ..self
+        }
+    }
+
+    /// Runs `future` in this scope.
+    pub async fn run<F: Future>(self, future: F) -> F::Output {
+        carrier::carry(Arc::new(self.start(current().as_deref())), future).await
+    }
+
+    fn start(self, outer: Option<&Self>) -> Self {
+        let unscoped = Self::default();
+        let outer = outer.unwrap_or(&unscoped);
+        let own = self.time_allowed.map(|time| Deadline::new(Instant::now(), time, Timeout::Scope));
+        Self {
+            time_allowed: None,
+            deadline: Deadline::earliest([own, self.deadline, outer.deadline]),
+            no_retries: self.no_retries || outer.no_retries,
+            max_repeat: tighter(self.max_repeat, outer.max_repeat),
+            options: self.options.or(&outer.options),
+            gave_up: self.gave_up.or_else(|| outer.gave_up.clone()),
+        }
+    }
+
+    pub(crate) fn note_give_up(&self) {
+        if let Some(gave_up) = &self.gave_up {
+            gave_up.store(true, Relaxed);
+        }
+    }
+}
+
+/// Whether the current scope, if there is one, still has time left at `instant`.
+pub(crate) fn allows_until(instant: Instant) -> bool {
+    current().and_then(|scope| scope.deadline).is_none_or(|deadline| instant < deadline.at)
+}

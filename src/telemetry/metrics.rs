@@ -1,0 +1,120 @@
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use metrics::{Label, SharedString, counter, gauge, histogram};
+
+use super::{Event, Subject};
+use crate::policy::breaker::CircuitState;
+use crate::report::Attempt;
+use crate::sync::Lock;
+
+/// The most values that a label of free text takes, in one `Resilience`.
+const MAX_VALUES: usize = 100;
+/// What OpenTelemetry calls the rest.
+const OTHER: &str = "_OTHER";
+const METHODS: [&str; 10] =
+    ["GET", "POST", "PUT", "DELETE", "PATCH", "HEAD", "OPTIONS", "QUERY", "TRACE", "CONNECT"];
+
+#[derive(Debug, Default)]
+pub(super) struct Metrics {
+    hosts: Values,
+    ports: Values,
+    services: Values,
+    operations: Values,
+}
+
+impl Metrics {
+    pub(super) fn event(&self, subject: &Subject<'_>, event: Event<'_>) {
+        match event {
+            Event::Retrying { .. } => {
+                counter!("resilience.retries", self.call(subject)).increment(1)
+            }
+            Event::Outrun { .. } => {}
+            Event::Stopped { history, .. } => {
+                let mut labels = self.call(subject);
+                for attempt in &history.attempts {
+                    record_attempt(labels.clone(), attempt);
+                }
+                if history.stop_reason.is_give_up() {
+                    labels.push(Label::new("stop_reason", history.stop_reason.as_str()));
+                    counter!("resilience.give_ups", labels).increment(1);
+                }
+            }
+            Event::Circuit { state, named } => {
+                let mut labels = self.server(subject.host, subject.port);
+                // Named partitions would overwrite each other, and their names may be secret.
+                if !named {
+                    let level = match state {
+                        CircuitState::Closed => 0,
+                        CircuitState::HalfOpen => 1,
+                        CircuitState::Open => 2,
+                    };
+                    gauge!("resilience.circuit.state", labels.clone()).set(level);
+                }
+                labels.push(Label::new("state", state.as_str()));
+                counter!("resilience.circuit.changes", labels).increment(1);
+            }
+        }
+    }
+
+    pub(super) fn waited_for_turn(&self, subject: &Subject<'_>, wait: Duration) {
+        histogram!("resilience.limiter.wait", self.server(subject.host, subject.port)).record(wait);
+    }
+
+    pub(super) fn refreshed(
+        &self,
+        host: &str,
+        port: Option<u16>,
+        reason: &'static str,
+        succeeded: bool,
+    ) {
+        let mut labels = self.server(host, port);
+        labels.push(Label::new("reason", reason));
+        labels.push(Label::new("result", if succeeded { "success" } else { "failure" }));
+        counter!("resilience.token.refreshes", labels).increment(1);
+    }
+
+    fn server(&self, host: &str, port: Option<u16>) -> Vec<Label> {
+        vec![
+            Label::new("server.address", self.hosts.admit(host)),
+            Label::new("server.port", self.ports.admit(&port.unwrap_or_default().to_string())),
+        ]
+    }
+
+    fn call(&self, subject: &Subject<'_>) -> Vec<Label> {
+        let method = METHODS.into_iter().find(|known| subject.method == known).unwrap_or(OTHER);
+        let mut labels = self.server(subject.host, subject.port);
+        labels.extend([
+            Label::new("http.request.method", method),
+            Label::new("service", self.services.admit(subject.service.unwrap_or_default())),
+            Label::new("operation", self.operations.admit(subject.operation.unwrap_or_default())),
+        ]);
+        labels
+    }
+}
+
+fn record_attempt(mut labels: Vec<Label>, attempt: &Attempt) {
+    if attempt.is_hedge {
+        counter!("resilience.hedges", labels.clone()).increment(1);
+    }
+    let status = attempt.status.map(|status| status.as_str().to_owned());
+    labels.extend(status.map(|status| Label::new("http.response.status_code", status)));
+    labels.extend(attempt.error_kind.map(|kind| Label::new("error.type", kind.as_str())));
+    counter!("resilience.attempts", labels.clone()).increment(1);
+    histogram!("http.client.request.duration", labels).record(attempt.duration);
+}
+
+/// The values that one label has taken.
+#[derive(Debug, Default)]
+struct Values(Lock<HashSet<Arc<str>>>);
+
+impl Values {
+    fn admit(&self, value: &str) -> SharedString {
+        let mut seen = self.0.lock();
+        if seen.len() < MAX_VALUES && !seen.contains(value) {
+            seen.insert(value.into());
+        }
+        seen.get(value).map_or(OTHER.into(), |value| Arc::clone(value).into())
+    }
+}

@@ -1,0 +1,80 @@
+//! Logs and metrics.
+//!
+//! Secrets stay out by construction: nothing here is handed a path, a header, a body or an error,
+//! so nothing here can print one.
+
+mod log;
+#[cfg(feature = "metrics")]
+mod metrics;
+
+use std::time::Duration;
+
+use http::Method;
+
+use crate::origin::Origin;
+use crate::policy::breaker::CircuitState;
+use crate::report::{Attempt, History};
+
+/// Whom a call goes to, and how the user labelled it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Subject<'a> {
+    pub(crate) method: &'a Method,
+    pub(crate) host: &'a str,
+    pub(crate) port: Option<u16>,
+    pub(crate) service: Option<&'a str>,
+    pub(crate) operation: Option<&'a str>,
+    pub(crate) entity_id: Option<&'a str>,
+}
+
+/// Something that happened in a call. An attempt comes with the number of those before it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Event<'a> {
+    /// An attempt ended and was followed by a resend, after `wait`.
+    Retrying { attempt: (usize, &'a Attempt), wait: Duration },
+    /// An attempt ended, and another that raced it counts instead.
+    Outrun { attempt: (usize, &'a Attempt) },
+    /// The call ended. `attempt` is the last that counted.
+    Stopped { attempt: Option<(usize, &'a Attempt)>, history: &'a History, is_write: bool },
+    /// `named` tells a circuit of a named partition from the origin's own.
+    Circuit {
+        state: CircuitState,
+        #[cfg_attr(not(feature = "metrics"), expect(dead_code))]
+        named: bool,
+    },
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Telemetry {
+    #[cfg(feature = "metrics")]
+    metrics: std::sync::Arc<metrics::Metrics>,
+}
+
+#[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
+impl Telemetry {
+    pub(crate) fn emit(&self, subject: &Subject<'_>, event: Event<'_>) {
+        log::event(subject, event);
+        #[cfg(feature = "metrics")]
+        self.metrics.event(subject, event);
+    }
+
+    pub(crate) fn waited_for_turn(&self, subject: &Subject<'_>, wait: Duration) {
+        #[cfg(feature = "metrics")]
+        self.metrics.waited_for_turn(subject, wait);
+    }
+
+    pub(crate) fn refreshed(
+        &self,
+        origin: &Origin,
+        reason: &'static str,
+        succeeded: bool,
+        duration: Duration,
+    ) {
+        let Origin::Valid(origin) = origin else {
+            return;
+        };
+        let (host, port) = (origin.host_str().unwrap_or_default(), origin.port_or_known_default());
+        log::refreshed(host, port, reason, succeeded, duration);
+        #[cfg(feature = "metrics")]
+        self.metrics.refreshed(host, port, reason, succeeded);
+    }
+}

@@ -1,0 +1,28 @@
+//! Time arithmetic that saturates, since both users and servers supply durations.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+/// Later than anyone waits, yet small enough for every platform's `Instant`.
+const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
+
+/// The instant `wait` after `start`.
+pub(crate) fn after(start: Instant, wait: Duration) -> Instant {
+    start + wait.min(FOREVER)
+}
+
+/// A count of seconds, which must not be negative, as a duration.
+pub(crate) fn seconds(count: f64) -> Duration {
+    Duration::try_from_secs_f64(count).unwrap_or(Duration::MAX)
+}
+
+/// `duration` times `factor`, which must not be negative.
+pub(crate) fn scale(duration: Duration, factor: f64) -> Duration {
+    seconds(duration.as_secs_f64() * factor)
+}
+
+/// The smaller of two limits, where `None` is no limit.
+pub(crate) fn tighter<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
+    a.into_iter().chain(b).min()
+}

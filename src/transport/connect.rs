@@ -1,0 +1,98 @@
+//! The connector layer that `prepare` adds: it times each connect, and says when one is under way.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures_util::future::BoxFuture;
+use tokio::time::timeout;
+use tower_layer::Layer;
+use tower_service::Service;
+
+use super::watch::{WATCH, Watch};
+use crate::report::{BoxError, CallError, Timeout};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ConnectLayer;
+
+impl<S> Layer<S> for ConnectLayer {
+    type Service = Connector<S>;
+
+    fn layer(&self, inner: S) -> Connector<S> {
+        Connector(Arc::new(inner))
+    }
+}
+
+/// reqwest clones its connector for every request, pooled or not. The `Arc` makes that cheap.
+#[derive(Clone, Debug)]
+pub(crate) struct Connector<S>(Arc<S>);
+
+impl<S, Target> Service<Target> for Connector<S>
+where
+    S: Service<Target, Error = BoxError, Future: Send> + Clone + Send + 'static,
+    Target: Send + 'static,
+{
+    type Response = S::Response;
+    type Error = BoxError;
+    type Future = BoxFuture<'static, Result<S::Response, BoxError>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, target: Target) -> Self::Future {
+        let mut inner = S::clone(&self.0);
+        let connect = async move {
+            poll_fn(|cx| inner.poll_ready(cx)).await?;
+            inner.call(target).await
+        };
+        match WATCH.try_with(Arc::clone) {
+            Ok(watch) => Box::pin(timed(connect, watch)),
+            // The request does not pass through the middleware, so it is none of our business.
+            Err(_) => Box::pin(connect),
+        }
+    }
+}
+
+async fn timed<T>(
+    connect: impl Future<Output = Result<T, BoxError>>,
+    watch: Arc<Watch>,
+) -> Result<T, BoxError> {
+    let limit = watch.connect_timeout;
+    let mut connecting = Connecting::start(watch);
+    let mut connect = pin!(timeout(limit, connect));
+    let result = poll_fn(|cx| {
+        // If a pooled connection comes free first, hyper gives the attempt that one, and moves
+        // this future to a task of its own.
+        if WATCH.try_with(|_| ()).is_err() {
+            connecting.end(true);
+        }
+        connect.as_mut().poll(cx)
+    });
+    let result =
+        result.await.unwrap_or_else(|_| Err(CallError::timeout(Timeout::Connect(limit)).into()));
+    connecting.end(result.is_ok());
+    result
+}
+
+struct Connecting(Option<Arc<Watch>>);
+
+impl Connecting {
+    fn start(watch: Arc<Watch>) -> Self {
+        watch.connect_started();
+        Self(Some(watch))
+    }
+
+    fn end(&mut self, connected: bool) {
+        if let Some(watch) = self.0.take() {
+            watch.connect_ended(connected);
+        }
+    }
+}
+
+impl Drop for Connecting {
+    fn drop(&mut self) {
+        self.end(false);
+    }
+}

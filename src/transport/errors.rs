@@ -1,0 +1,83 @@
+//! Making errors that reqwest's own predicates understand, and cleaning those that it makes.
+//!
+//! `reqwest::Error` has no public constructor, and `Error::Middleware` answers false to
+//! `is_timeout()`. So our errors are passed through library code that wraps them, without any I/O.
+
+use std::future::{Ready, ready};
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use futures_util::{FutureExt, stream};
+use http::Uri;
+use http_body::Frame;
+use http_body_util::{BodyExt, StreamBody};
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use reqwest_middleware::Error;
+use tower_service::Service;
+use url::Url;
+
+use crate::origin;
+use crate::report::{BoxError, CallError, ErrorKind, Timeout, chain};
+
+/// An error for which `is_timeout()` holds, and `is_connect()` too if that is what timed out.
+pub(crate) fn timeout_error(timeout: Timeout, url: &Url) -> Error {
+    let connect_error = matches!(timeout, Timeout::Connect(_)).then(|| as_connect_error(timeout));
+    let source = connect_error.flatten().unwrap_or_else(|| CallError::timeout(timeout).into());
+    as_reqwest_error(source).with_url(url.clone())
+}
+
+/// Cuts the URL in `error` to its origin.
+pub(crate) fn hide_url(mut error: Error) -> Error {
+    let outermost = match &mut error {
+        Error::Reqwest(error) => Some(error),
+        Error::Middleware(error) => error.downcast_mut(),
+    };
+    if let Some(url) = outermost.and_then(reqwest::Error::url_mut) {
+        origin::cut(url);
+    }
+    // An error further down cannot be changed, as after a redirect that `https_only` forbids.
+    if chain(&error)
+        .filter_map(|link| link.downcast_ref::<reqwest::Error>()?.url())
+        .all(origin::is_bare)
+    {
+        return error;
+    }
+    let stand_in = CallError::withheld(ErrorKind::of(&error));
+    match error {
+        Error::Reqwest(_) => as_reqwest_error(stand_in.into()),
+        Error::Middleware(_) => Error::middleware(stand_in),
+    }
+}
+
+fn as_reqwest_error(source: BoxError) -> Error {
+    let failing = StreamBody::new(stream::iter([Err::<Frame<Bytes>, _>(source)]));
+    match reqwest::Body::wrap(failing).frame().now_or_never() {
+        Some(Some(Err(error))) => Error::Reqwest(error),
+        _ => unreachable!("the body's first frame is an error"),
+    }
+}
+
+/// `is_connect()` looks for the error of hyper's client, so one is asked to use a failing connector.
+fn as_connect_error(timeout: Timeout) -> Option<BoxError> {
+    let mut builder = Client::builder(TokioExecutor::new());
+    let client = builder.pool_max_idle_per_host(0).build::<_, String>(TimedOutConnector(timeout));
+    Some(client.get(Uri::from_static("http://localhost")).now_or_never()?.err()?.into())
+}
+
+#[derive(Clone)]
+struct TimedOutConnector(Timeout);
+
+impl Service<Uri> for TimedOutConnector {
+    type Response = TokioIo<tokio::net::TcpStream>;
+    type Error = CallError;
+    type Future = Ready<Result<Self::Response, CallError>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), CallError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, _: Uri) -> Self::Future {
+        ready(Err(CallError::timeout(self.0)))
+    }
+}

@@ -1,0 +1,91 @@
+//! Bodies that the user makes anew for each attempt.
+
+use std::fmt;
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use http::HeaderMap;
+use http::header::CONTENT_LENGTH;
+use reqwest::{Body, Request};
+
+use crate::hook::Hook;
+use crate::report::BoxError;
+
+/// What a [body factory](crate::RequestBuilderExt::body_factory) makes.
+///
+/// It comes from a `reqwest::Body`, or from a `reqwest::Request`, of which only the body and the
+/// `Content-*` headers count. A multipart form needs the second way, since each has a new boundary:
+///
+/// ```
+/// use reqwest::multipart::Form;
+/// use reqwest_resilience::RequestBuilderExt;
+///
+/// fn upload(client: &reqwest_middleware::ClientWithMiddleware) -> reqwest_middleware::RequestBuilder {
+///     let (url, builder) = ("https://api.example.com/videos/7", client.clone());
+///     client.put(url).body_factory(move || {
+///         let request = builder.put(url);
+///         async { Ok(request.multipart(Form::new().file("video", "talk.mp4").await?).build()?) }
+///     })
+/// }
+/// ```
+pub struct Upload {
+    body: Body,
+    headers: Option<HeaderMap>,
+}
+
+impl Upload {
+    pub(super) fn put_in(self, request: &mut Request) {
+        *request.body_mut() = Some(self.body);
+        if let Some(headers) = self.headers {
+            request.headers_mut().remove(CONTENT_LENGTH);
+            for (name, value) in
+                headers.iter().filter(|(name, _)| name.as_str().starts_with("content-"))
+            {
+                request.headers_mut().insert(name, value.clone());
+            }
+        }
+    }
+}
+
+impl From<Body> for Upload {
+    fn from(body: Body) -> Self {
+        Self { body, headers: None }
+    }
+}
+
+impl From<Request> for Upload {
+    fn from(mut request: Request) -> Self {
+        let headers = Some(std::mem::take(request.headers_mut()));
+        Self { body: request.body_mut().take().unwrap_or_default(), headers }
+    }
+}
+
+impl fmt::Debug for Upload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Upload").finish_non_exhaustive()
+    }
+}
+
+type Make = dyn Fn() -> BoxFuture<'static, Result<Upload, BoxError>> + Send + Sync;
+
+/// A factory as it travels in a request's extensions.
+#[derive(Clone, Debug)]
+pub(crate) struct BodyFactory(Hook<Make>);
+
+impl BodyFactory {
+    pub(crate) fn new<F, Fut, B>(factory: F) -> Self
+    where
+        F: Fn() -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<B, BoxError>> + Send + 'static,
+        B: Into<Upload>,
+    {
+        Self(Hook(Arc::new(move || {
+            let making = factory();
+            Box::pin(async move { making.await.map(Into::into) })
+        })))
+    }
+
+    pub(super) fn make(&self) -> BoxFuture<'static, Result<Upload, BoxError>> {
+        (self.0.0)()
+    }
+}

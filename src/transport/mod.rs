@@ -1,0 +1,22 @@
+//! Everything that knows reqwest's insides: its errors, its connector, and bodies both ways.
+
+mod cause;
+mod connect;
+mod errors;
+mod factory;
+mod reader;
+mod replay;
+mod reply;
+mod send;
+mod template;
+mod watch;
+mod watched_body;
+
+pub(crate) use connect::ConnectLayer;
+pub(crate) use errors::{hide_url, timeout_error};
+pub(crate) use factory::BodyFactory;
+pub use factory::Upload;
+pub(crate) use reply::{Reply, is_redirected};
+pub(crate) use send::send;
+pub(crate) use template::{NoBody, Template};
+pub(crate) use watch::{Enclosing, Watch};

@@ -1,0 +1,121 @@
+//! A response's body under its timeouts, with whatever was read ahead put back in front.
+
+use std::mem;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use http_body::{Body, Frame};
+use tokio::time::{Instant, Sleep, sleep_until};
+
+use super::Watch;
+use crate::policy::timeouts::{Deadline, Timeouts};
+use crate::report::{BoxError, CallError, Timeout};
+use crate::time::after;
+
+type Item = Result<Frame<Bytes>, BoxError>;
+
+pub(super) struct Reader {
+    /// What was read ahead.
+    pub(super) ahead: Bytes,
+    /// What reading ahead stopped at: the trailers, or an error.
+    pub(super) last: Option<Box<Item>>,
+    /// `None` once it has ended or failed.
+    pub(super) live: Option<reqwest::Body>,
+    read_timeout: Duration,
+    total: Option<Deadline>,
+    /// An upload that goes on after the response has begun is no silence.
+    upload: Option<Arc<Watch>>,
+    silent_since: Option<Instant>,
+    timer: Option<Pin<Box<Sleep>>>,
+}
+
+impl Reader {
+    pub(super) fn new(
+        body: reqwest::Body,
+        timeouts: &Timeouts,
+        upload: Option<Arc<Watch>>,
+    ) -> Self {
+        Self {
+            ahead: Bytes::new(),
+            last: None,
+            live: (!body.is_end_stream()).then_some(body),
+            read_timeout: timeouts.read,
+            total: timeouts.total,
+            upload,
+            silent_since: None,
+            timer: None,
+        }
+    }
+
+    /// Reads ahead until there are `bytes`, or no more.
+    pub(super) fn poll_ahead(&mut self, bytes: usize, cx: &mut Context<'_>) -> Poll<()> {
+        while self.ahead.len() < bytes
+            && self.last.is_none()
+            && let Some(item) = ready!(self.poll_live(cx))
+        {
+            match item.map(Frame::into_data) {
+                Ok(Ok(data)) if self.ahead.is_empty() => self.ahead = data,
+                Ok(Ok(data)) => {
+                    let mut joined = BytesMut::from(mem::take(&mut self.ahead));
+                    joined.extend_from_slice(&data);
+                    self.ahead = joined.freeze();
+                }
+                Ok(Err(trailers)) => self.last = Some(Box::new(Ok(trailers))),
+                Err(error) => self.last = Some(Box::new(Err(error))),
+            }
+        }
+        Poll::Ready(())
+    }
+
+    pub(super) fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Item>> {
+        if !self.ahead.is_empty() {
+            Poll::Ready(Some(Ok(Frame::data(mem::take(&mut self.ahead)))))
+        } else if let Some(last) = self.last.take() {
+            Poll::Ready(Some(*last))
+        } else {
+            self.poll_live(cx)
+        }
+    }
+
+    fn poll_live(&mut self, cx: &mut Context<'_>) -> Poll<Option<Item>> {
+        let Some(body) = &mut self.live else {
+            return Poll::Ready(None);
+        };
+        let overdue = self.total.filter(|total| Instant::now() >= total.at);
+        let timeout = match overdue {
+            Some(total) => total.timeout,
+            // The body comes before the timer, or a slow consumer would be taken for a silent server.
+            None => match Pin::new(&mut *body).poll_frame(cx) {
+                Poll::Ready(item) => {
+                    if !matches!(item, Some(Ok(_))) || body.is_end_stream() {
+                        self.live = None;
+                    }
+                    self.silent_since = None;
+                    return Poll::Ready(item.map(|item| Ok(item?)));
+                }
+                Poll::Pending => ready!(self.poll_silence(cx)),
+            },
+        };
+        self.live = None;
+        Poll::Ready(Some(Err(CallError::timeout(timeout).into())))
+    }
+
+    fn poll_silence(&mut self, cx: &mut Context<'_>) -> Poll<Timeout> {
+        let since = *self.silent_since.get_or_insert_with(Instant::now);
+        let since = self.upload.as_ref().map_or(since, |upload| upload.last_progress().max(since));
+        let silence = Deadline {
+            at: after(since, self.read_timeout),
+            timeout: Timeout::Body(self.read_timeout),
+        };
+        let due = self.total.filter(|total| total.at <= silence.at).unwrap_or(silence);
+
+        let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(due.at)));
+        if timer.deadline() != due.at {
+            timer.as_mut().reset(due.at);
+        }
+        timer.as_mut().poll(cx).map(|()| due.timeout)
+    }
+}

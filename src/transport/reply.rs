@@ -1,0 +1,119 @@
+//! A response, taken apart so that its body can be read ahead and guarded, and put together once.
+
+use std::future::poll_fn;
+use std::mem;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::response::Parts;
+use http_body::{Body, Frame, SizeHint};
+use reqwest::{Response, ResponseBuilderExt};
+use tokio::time::{Instant, timeout_at};
+use url::{Position, Url};
+
+use super::Watch;
+use super::reader::Reader;
+use crate::origin;
+use crate::policy::read_ahead::ReadAhead;
+use crate::policy::timeouts::Timeouts;
+use crate::report::{BoxError, CallError, ErrorKind, History};
+use crate::time::after;
+
+pub(crate) struct Reply {
+    pub(crate) head: Parts,
+    pub(crate) url: Url,
+    /// What `content_length()` said.
+    pub(crate) length: Option<u64>,
+    body: Reader,
+}
+
+impl Reply {
+    pub(crate) fn new(response: Response, timeouts: &Timeouts, upload: Option<Arc<Watch>>) -> Self {
+        let (url, length) = (response.url().clone(), response.content_length());
+        let (head, body) = http::Response::from(response).into_parts();
+        Self { head, url, length, body: Reader::new(body, timeouts, upload) }
+    }
+
+    /// Reads the start of the body, giving up quietly at `limit`. Nothing that is read is lost.
+    pub(crate) async fn read_ahead(&mut self, plan: ReadAhead, limit: Instant) {
+        let limit = plan.time.map_or(limit, |time| after(Instant::now(), time).min(limit));
+        let _ = timeout_at(limit, poll_fn(|cx| self.body.poll_ahead(plan.bytes, cx))).await;
+    }
+
+    pub(crate) fn start_of_body(&self) -> &[u8] {
+        &self.body.ahead
+    }
+
+    /// How the body broke while it was read ahead, if it did.
+    pub(crate) fn body_failure(&self) -> Option<ErrorKind> {
+        let error = self.body.last.as_deref()?.as_ref().err()?;
+        Some(ErrorKind::of(error.as_ref()))
+    }
+
+    pub(crate) fn into_response(self, history: History) -> Response {
+        let Self { mut head, url, length, body } = self;
+        let body = match body {
+            Reader { ahead, last: None, live: None, .. } if length.is_some() => ahead.into(),
+            reader => {
+                reqwest::Body::wrap(Guarded { reader, remaining: length, history: history.clone() })
+            }
+        };
+        // The URL survives only as a private extension, which only a builder can add.
+        let mut carrier = http::Response::builder();
+        if let Some(extensions) = carrier.extensions_mut() {
+            *extensions = mem::take(&mut head.extensions);
+        }
+        if let Some(extensions) = carrier.url(url).extensions_mut() {
+            head.extensions = mem::take(extensions);
+        }
+        let mut response = Response::from(http::Response::from_parts(head, body));
+        response.extensions_mut().insert(history);
+        response
+    }
+}
+
+/// Whether the URL of a response or an error shows that the request to `from` was redirected.
+pub(crate) fn is_redirected(from: &Url, to: &Url) -> bool {
+    let target = Position::BeforePath..Position::AfterQuery;
+    // What reqwest puts in a response that a later middleware, such as a test's stub, made itself.
+    let is_unknown = to.host_str() == Some("no.url.provided.local");
+    !is_unknown && (origin::of(from) != origin::of(to) || from[target.clone()] != to[target])
+}
+
+/// The body as the caller gets it.
+struct Guarded {
+    reader: Reader,
+    remaining: Option<u64>,
+    history: History,
+}
+
+impl Body for Guarded {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let polled = self.reader.poll_next(cx);
+        match &polled {
+            Poll::Ready(Some(Ok(frame))) => {
+                let read = frame.data_ref().map_or(0, Bytes::len) as u64;
+                self.remaining = self.remaining.map(|remaining| remaining.saturating_sub(read));
+            }
+            Poll::Ready(Some(Err(error))) => CallError::explain(error.as_ref(), &self.history),
+            Poll::Ready(None) | Poll::Pending => {}
+        }
+        polled
+    }
+
+    fn is_end_stream(&self) -> bool {
+        matches!(&self.reader, Reader { ahead, last: None, live: None, .. } if ahead.is_empty())
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.remaining.map(SizeHint::with_exact).unwrap_or_default()
+    }
+}

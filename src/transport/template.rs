@@ -1,0 +1,103 @@
+//! The caller's request, from which each attempt's is made.
+
+use http::header::CONTENT_LENGTH;
+use reqwest::{Body, Request};
+
+use super::replay::Recording;
+use super::{BodyFactory, Upload};
+use crate::report::BoxError;
+use crate::sync::Lock;
+
+pub(crate) struct Template {
+    /// Holds the body only if that is in memory.
+    pub(crate) request: Request,
+    source: Source,
+}
+
+enum Source {
+    Empty,
+    Memory,
+    Stream(Recording),
+    Factory { first: Lock<Option<Body>>, factory: BodyFactory },
+}
+
+/// Why an attempt has no body to send.
+pub(crate) enum NoBody {
+    Spent,
+    FactoryFailed(BoxError),
+}
+
+impl Template {
+    pub(crate) fn new(
+        mut request: Request,
+        factory: Option<BodyFactory>,
+        replay_limit: usize,
+    ) -> Self {
+        let source = match (factory, request.body_mut().take()) {
+            (Some(factory), first) => Source::Factory { first: Lock::new(first), factory },
+            (None, None) => Source::Empty,
+            (None, Some(body)) if body.as_bytes().is_some() => {
+                *request.body_mut() = Some(body);
+                Source::Memory
+            }
+            (None, Some(stream)) => {
+                let declared = request
+                    .headers()
+                    .get(CONTENT_LENGTH)
+                    .and_then(|it| it.to_str().ok()?.parse().ok());
+                Source::Stream(Recording::new(stream, declared, replay_limit))
+            }
+        };
+        Self { request, source }
+    }
+
+    pub(crate) fn is_replayable(&self) -> bool {
+        match &self.source {
+            Source::Stream(recording) => recording.is_whole(),
+            _ => true,
+        }
+    }
+
+    /// Whether attempts need a body from [`Self::upload`]. Such attempts cannot race.
+    pub(crate) fn is_streamed(&self) -> bool {
+        matches!(self.source, Source::Stream(_) | Source::Factory { .. })
+    }
+
+    pub(crate) async fn upload(&self) -> Result<Option<Upload>, NoBody> {
+        match &self.source {
+            Source::Empty | Source::Memory => Ok(None),
+            Source::Stream(recording) => Ok(Some(recording.replay().ok_or(NoBody::Spent)?.into())),
+            Source::Factory { first, factory } => {
+                let first = first.lock().take();
+                match first {
+                    Some(body) => Ok(Some(body.into())),
+                    None => factory.make().await.map(Some).map_err(NoBody::FactoryFailed),
+                }
+            }
+        }
+    }
+
+    pub(crate) fn instantiate(&self, upload: Option<Upload>) -> Request {
+        let mut request = match self.source {
+            Source::Empty => self.copy_head(),
+            _ => self.request.try_clone().expect("`new` takes out any body that cannot be cloned"),
+        };
+        if let Some(upload) = upload {
+            upload.put_in(&mut request);
+        }
+        request
+    }
+
+    /// Three allocations fewer than `try_clone`, which also copies the private extensions. A request
+    /// has more in them than its timeout only if it was an `http::Request`, and then it has a body.
+    fn copy_head(&self) -> Request {
+        let original = &self.request;
+        let mut copy = Request::new(original.method().clone(), original.url().clone());
+        *copy.headers_mut() = original.headers().clone();
+        *copy.version_mut() = original.version();
+        if let Some(&timeout) = original.timeout() {
+            *copy.timeout_mut() = Some(timeout);
+        }
+        copy
+    }
+}

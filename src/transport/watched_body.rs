@@ -1,0 +1,76 @@
+//! A request body that tells its attempt when hyper touches it.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http_body::{Body, Frame, SizeHint};
+
+use super::Watch;
+
+/// One huge frame would be taken at once and then show no progress, so frames are cut to this size.
+const MAX_FRAME: usize = 256 * 1024;
+
+pub(super) struct WatchedBody {
+    inner: reqwest::Body,
+    /// What is left of a frame that was cut.
+    rest: Bytes,
+    watch: Arc<Watch>,
+}
+
+impl WatchedBody {
+    pub(super) fn wrap(inner: reqwest::Body, watch: &Arc<Watch>) -> reqwest::Body {
+        watch.body_watched();
+        reqwest::Body::wrap(Self { inner, rest: Bytes::new(), watch: Arc::clone(watch) })
+    }
+}
+
+impl Body for WatchedBody {
+    type Data = Bytes;
+    type Error = reqwest::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<reqwest::Result<Frame<Bytes>>>> {
+        if self.rest.is_empty() {
+            match ready!(Pin::new(&mut self.inner).poll_frame(cx))
+                .map(|frame| frame.map(Frame::into_data))
+            {
+                Some(Ok(Ok(data))) => self.rest = data,
+                Some(Ok(Err(trailers))) => return Poll::Ready(Some(Ok(trailers))),
+                Some(Err(error)) => {
+                    self.watch.body_failed();
+                    return Poll::Ready(Some(Err(error)));
+                }
+                None => {
+                    self.watch.body_touched(0);
+                    return Poll::Ready(None);
+                }
+            }
+        }
+        let length = self.rest.len().min(MAX_FRAME);
+        self.watch.body_touched(length);
+        Poll::Ready(Some(Ok(Frame::data(self.rest.split_to(length)))))
+    }
+
+    /// hyper asks this before it writes the head, over HTTP/1 and HTTP/2 alike.
+    fn is_end_stream(&self) -> bool {
+        if !self.watch.has_connected() {
+            self.watch.body_touched(0);
+        }
+        self.rest.is_empty() && self.inner.is_end_stream()
+    }
+
+    /// No touch: the redirect layer asks this before there is a connection.
+    fn size_hint(&self) -> SizeHint {
+        self.inner.size_hint() + SizeHint::with_exact(self.rest.len() as u64)
+    }
+}
+
+impl Drop for WatchedBody {
+    fn drop(&mut self) {
+        self.watch.body_dropped();
+    }
+}
