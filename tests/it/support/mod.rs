@@ -1,0 +1,82 @@
+//! Servers and shorthands that the tests share.
+
+mod api;
+pub mod logs;
+pub mod net;
+mod step;
+
+use std::time::Duration;
+
+pub use api::Api;
+use reqwest::Response;
+use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
+use reqwest_resilience::{Backoff, History, Resilience, ResilienceBuilder, StopReason};
+pub use step::{Step, closed, ok, silence, status};
+
+pub const fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+pub const fn secs(seconds: u64) -> Duration {
+    Duration::from_secs(seconds)
+}
+
+/// The defaults, but with waits too short to slow a test in real time.
+pub fn quick() -> ResilienceBuilder {
+    Resilience::builder().backoff(Backoff::exponential(ms(1), ms(4)))
+}
+
+/// A builder that ignores the machine's proxies and certificates. Loading those is slow.
+pub fn http() -> reqwest::ClientBuilder {
+    reqwest::Client::builder().no_proxy().tls_certs_only([])
+}
+
+pub fn plain(builder: ResilienceBuilder) -> ClientWithMiddleware {
+    ClientBuilder::new(http().build().unwrap()).with(builder.build().unwrap()).build()
+}
+
+pub fn prepared(builder: ResilienceBuilder) -> ClientWithMiddleware {
+    prepared_from(http(), builder)
+}
+
+pub fn prepared_from(
+    http: reqwest::ClientBuilder,
+    builder: ResilienceBuilder,
+) -> ClientWithMiddleware {
+    let resilience = builder.build().unwrap();
+    ClientBuilder::new(resilience.prepare(http).build().unwrap()).with(resilience).build()
+}
+
+pub fn both(builder: ResilienceBuilder) -> [ClientWithMiddleware; 2] {
+    [plain(builder.clone()), prepared(builder)]
+}
+
+pub fn history(response: &Response) -> &History {
+    History::of(response).expect("every response has a history")
+}
+
+/// The status of a response, and why the call stopped at it.
+pub fn ending(response: &Response) -> (u16, StopReason) {
+    (response.status().as_u16(), history(response).stop_reason())
+}
+
+/// An error and all its sources, as a log would show them.
+pub fn full_text(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| error.source())
+        .map(|error| format!("{error} {error:?}\n"))
+        .collect()
+}
+
+/// A body that cannot be cloned.
+pub fn stream(
+    chunks: impl IntoIterator<Item = Vec<u8>, IntoIter: Send + 'static>,
+) -> reqwest::Body {
+    reqwest::Body::wrap_stream(futures_util::stream::iter(
+        chunks.into_iter().map(Ok::<_, std::io::Error>),
+    ))
+}
+
+/// Bytes in which any splice or shift shows.
+pub fn pattern(length: usize) -> Vec<u8> {
+    (0..length).map(|n| (n % 251) as u8).collect()
+}
