@@ -1,10 +1,28 @@
 //! The crate's behaviour, as a user sees it. Each file is one area.
 
-#![expect(unreachable_pub, reason = "nothing in a test binary is reachable")]
-
+mod bodies;
+mod breaker;
+mod budget;
+mod compatibility;
+mod conflicts;
+mod downloads;
 mod duplicates;
+mod errors;
+mod hedging;
+mod limiter;
+#[cfg(feature = "metrics")]
+mod metrics;
+mod nginx;
+mod reports;
 mod retries;
+mod scopes;
+mod secrets;
+mod settings;
+#[expect(unreachable_pub, reason = "nothing in a test binary is reachable")]
 mod support;
+#[cfg(feature = "server")]
+mod tiers;
 mod timeouts;
 mod tokens;
+mod uploads;
 mod waits;

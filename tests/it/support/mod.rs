@@ -3,11 +3,13 @@
 mod api;
 pub mod logs;
 pub mod net;
+pub mod nginx;
 mod step;
 
 use std::time::Duration;
 
 pub use api::Api;
+use futures_util::StreamExt;
 use reqwest::Response;
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
 use reqwest_resilience::{Backoff, History, Resilience, ResilienceBuilder, StopReason};
@@ -79,4 +81,29 @@ pub fn stream(
 /// Bytes in which any splice or shift shows.
 pub fn pattern(length: usize) -> Vec<u8> {
     (0..length).map(|n| (n % 251) as u8).collect()
+}
+
+/// Starts `count` GETs at once, and gives each one's result.
+pub async fn at_once(
+    client: &ClientWithMiddleware,
+    url: &str,
+    count: usize,
+) -> Vec<reqwest_middleware::Result<Response>> {
+    let tasks: Vec<_> = (0..count).map(|_| tokio::spawn(client.get(url).send())).collect();
+    futures_util::future::try_join_all(tasks).await.unwrap()
+}
+
+/// Makes `count` GETs from `tasks` tasks, and gives how many ended in a 200.
+pub async fn successes(
+    client: &ClientWithMiddleware,
+    url: &str,
+    count: usize,
+    tasks: usize,
+) -> usize {
+    let calls = futures_util::stream::iter(0..count).map(|_| tokio::spawn(client.get(url).send()));
+    let results = calls.buffer_unordered(tasks).map(Result::unwrap);
+    results
+        .filter(|result| std::future::ready(result.as_ref().is_ok_and(|it| it.status() == 200)))
+        .count()
+        .await
 }

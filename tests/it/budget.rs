@@ -1,0 +1,104 @@
+//! The retry budget.
+
+use std::sync::Mutex;
+
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use reqwest_resilience::{
+    CallOptions, CircuitBreaker, RequestBuilderExt, Resilience, RetryBudget, StopReason,
+};
+use tokio::time::{sleep, timeout};
+
+use crate::support::*;
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_costs_one_bucket_of_retries() {
+    let api = Api::script([status(503).after(ms(1))]);
+    successes(&api.client(Resilience::builder()), &api.url, 2000, 50).await;
+    assert!((2030..=2032).contains(&api.count()), "{}", api.count());
+
+    let api = Api::script([status(503)]);
+    successes(&api.client(quick().retry_budget(RetryBudget::unlimited())), &api.url, 200, 50).await;
+    assert_eq!(api.count(), 600);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_flaky_server_is_retried_in_full() {
+    let rng = Mutex::new(StdRng::seed_from_u64(1));
+    let api = Api::from_fn(move |_| {
+        status(if rng.lock().unwrap().random_bool(0.2) { 503 } else { 200 }).after(ms(1))
+    });
+    let client = api.client(Resilience::builder().circuit_breaker(CircuitBreaker::default()));
+    assert!(successes(&client, &api.url, 10_000, 50).await >= 9880);
+}
+
+#[tokio::test(start_paused = true)]
+async fn retries_that_work_wait_for_each_others_tokens() {
+    for link in [50, 200] {
+        let api = Api::from_fn(move |seen| {
+            status(if seen.index < 500 { 503 } else { 200 }).after(ms(link))
+        });
+        let client = api.client(Resilience::builder().circuit_breaker(CircuitBreaker::default()));
+        assert_eq!((successes(&client, &api.url, 500, 500).await, api.count()), (500, 1000));
+        let times = api.times();
+        assert!(times[500..].windows(31).all(|it| it[30] - it[0] >= link.into()), "30 at a time");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_spent_budget_gives_up_before_it_sleeps_and_trickles_back() {
+    let api = Api::script([status(503).body("busy")]);
+    let client = api.client(quick().retry_budget(RetryBudget::new(2, 0.1)));
+    client.get(&api.url).send().await.unwrap();
+
+    let before = api.elapsed();
+    let response = client.get(&api.url).send().await.unwrap();
+    assert_eq!(
+        (ending(&response), api.count(), api.elapsed()),
+        ((503, StopReason::BudgetSpent), 4, before)
+    );
+    assert_eq!(response.text().await.unwrap(), "busy");
+
+    sleep(secs(2)).await;
+    client.get(&api.url).send().await.unwrap();
+    assert_eq!(api.count(), 6);
+}
+
+#[tokio::test(start_paused = true)]
+async fn good_answers_earn_retries() {
+    let api = Api::from_fn(|seen| status(if seen.path == "/bad" { 503 } else { 404 }));
+    let client = api.client(quick().retry_budget(RetryBudget::new(1, 0.25)));
+    for (good_answers, attempts) in [(0, 2), (3, 1), (1, 2)] {
+        at_once(&client, &api.url, good_answers).await;
+        assert_eq!(
+            history(&client.get(api.at("/bad")).send().await.unwrap()).attempts().len(),
+            attempts
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_partition_has_its_own_budget() {
+    let api = Api::script([status(503)]);
+    let client = api.client(quick().retry_budget(RetryBudget::new(2, 0.1)));
+    let tenant = |name: &str| client.get(&api.url).options(CallOptions::new().partition(name));
+    for (request, attempts) in [
+        (client.get(&api.url), 3),
+        (client.get(api.at("/other")), 1),
+        (client.get("http://127.0.0.1:2"), 3),
+        (tenant(&api.url), 3),
+        (tenant("b"), 3),
+        (tenant("b"), 1),
+    ] {
+        assert_eq!(history(&request.send().await.unwrap()).attempts().len(), attempts);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dropped_retry_gives_its_token_back() {
+    let api = Api::script([status(503), silence(), status(503), ok()]);
+    let client = api.client(quick().retry_budget(RetryBudget::new(1, 0.0)));
+    timeout(ms(100), client.get(&api.url).send()).await.unwrap_err();
+    assert_eq!(client.get(&api.url).send().await.unwrap().status(), 200);
+    assert!(api.elapsed() < ms(200));
+}
