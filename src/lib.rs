@@ -1,4 +1,45 @@
-//! One reqwest middleware for flaky APIs.
+//! One [reqwest] middleware that makes calls to a flaky HTTP API safe.
+//!
+//! ```no_run
+//! use reqwest_middleware::ClientBuilder;
+//! use reqwest_resilience::Resilience;
+//!
+//! # async fn run() -> Result<(), reqwest_resilience::BoxError> {
+//! let resilience = Resilience::default();
+//! let http = resilience.prepare(reqwest::Client::builder()).build()?;
+//! let client = ClientBuilder::new(http).with(resilience).build();
+//!
+//! let orders = client.get("https://api.example.com/orders").send().await?.text().await?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! That client has a 3 s connect timeout, a 10 s read timeout and a 30 s deadline. It makes up to
+//! three attempts after a 408, 429, 502, 503, 504 or a transport failure, and two after a 500. It
+//! obeys `Retry-After`, stops retrying during an outage, and never sends a POST twice unless that is
+//! safe. As in reqwest, any final status is `Ok`.
+//!
+//! | To | See |
+//! | --- | --- |
+//! | Change the defaults | [`ResilienceBuilder`] |
+//! | Change them for one call, or for all inside a future | [`CallOptions`], [`Scope`] |
+//! | Retry writes | [`ResilienceBuilder::idempotency_keys`], [`Repeat`] |
+//! | Refresh tokens | [`Auth`], [`TokenRefresher`] |
+//! | Learn what happened, and whether the server may have acted | [`History`], [`ErrorKind`] |
+//! | Spare a struggling server, or keep to a quota | [`RetryBudget`], [`CircuitBreaker`], [`RateLimit`] |
+//! | Cut the slow tail | [`Hedge`] |
+//! | Upload or download something large | [`RequestBuilderExt::body_factory`], [`Download`] |
+//! | Get past a 409 or a 412 | [`ConflictRetry`] |
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! | --- | --- |
+//! | `server` | `ScopeLayer`, so that only the service next to a fault retries |
+//! | `metrics` | Counters and histograms through the `metrics` crate |
+//! | `outbox-sqlite`, `outbox-postgres` | The module `outbox`, for requests that must not be lost |
+//!
+//! The manual is in the crate's `docs` directory.
 
 mod auth;
 mod builder;
@@ -42,3 +83,18 @@ pub use scope::Scope;
 #[cfg(feature = "server")]
 pub use scope::{ScopeLayer, ScopeService};
 pub use transport::Upload;
+
+/// Runs the code in the README and the manual as doc tests.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($page:ident)*) => {$(
+            #[doc = include_str!(concat!("../docs/", stringify!($page), ".md"))]
+            mod $page {}
+        )*};
+    }
+
+    #[doc = include_str!("../README.md")]
+    mod readme {}
+    pages!(load migrating observability retries timeouts tokens transfers);
+}

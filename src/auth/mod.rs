@@ -26,7 +26,8 @@ type Refresher =
 /// A request that has an `Authorization` header of its own is left alone.
 ///
 /// Redirects are followed beneath any middleware, so they can carry a token further than you
-/// meant. [The manual](crate::manual::tokens) has the redirect policy that prevents it.
+/// meant, or hide that a write was applied before its 401. For a client with tokens, prefer
+/// `reqwest::ClientBuilder::redirect(Policy::none())`.
 ///
 /// ```
 /// use reqwest_resilience::{Auth, Resilience, Token};
