@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use http::header::{ACCEPT_ENCODING, IF_RANGE, RANGE};
+use http::header::{ACCEPT_ENCODING, IF_RANGE, RANGE, TRANSFER_ENCODING};
 use http::{Extensions, HeaderValue, Method, StatusCode};
 use reqwest::{Request, Response};
 use reqwest_middleware::{ClientWithMiddleware, Error};
@@ -147,6 +147,9 @@ impl Transfer {
             .map_err(Break::Final)?
         {
             end if end == self.received => Err(Break::Passing(Cause::EndedEarly, None)),
+            _ if may_be_decoded(&response) => Err(Break::Final(Cause::BadRange(
+                "the rest has no length, so it may be compressed",
+            ))),
             end => Ok((response, Some(end))),
         }
     }
@@ -185,6 +188,12 @@ impl Transfer {
             on_progress(&progress);
         }
     }
+}
+
+/// A store may send a compressed file whatever was asked for. reqwest then decodes it, and the only
+/// trace is that `Content-Length` has gone along with `Content-Encoding`.
+fn may_be_decoded(response: &Response) -> bool {
+    response.content_length().is_none() && !response.headers().contains_key(TRANSFER_ENCODING)
 }
 
 fn broken(error: Error) -> Break {

@@ -81,6 +81,7 @@ async fn it_never_splices() {
         (tagged(partial("400-499/1000", 400..1000)), "longer than"),
         (tagged(partial("soon", 400..1000)), "malformed"),
         (tagged(rest().header("content-encoding", "compress")), "`Content-Encoding`"),
+        (tagged(rest().length(600).header("content-encoding", "gzip")), "may be compressed"),
         (rest(), "without the `ETag`"),
         (status(404), "404"),
         (status(416).header("content-range", "bytes */400"), "changed on the server"),
