@@ -24,8 +24,7 @@ pub(crate) struct Pacer {
     burst: u32,
     /// The longest that a server can make the partition wait.
     max_pause: Duration,
-    /// The last turn, had every turn been evenly spaced. It runs ahead of the clock in a burst.
-    last: Option<Instant>,
+    last: Option<Slot>,
     paused_until: Option<Instant>,
 }
 
@@ -35,14 +34,35 @@ enum Pace {
     Adaptive(Box<Adaptive>),
 }
 
+/// Where a turn would have been, had every turn been evenly spaced.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Slot {
+    at: Instant,
+    /// How far ahead of the clock that was, as it is in a burst.
+    lead: Duration,
+    /// The interval that the lead was run up at.
+    interval: Duration,
+}
+
+impl Slot {
+    /// A burst is owed in turns, not in time. Or one taken at a slow pace would stall a faster
+    /// pace for minutes, and a drop in the pace would grant a new burst.
+    fn at_pace(self, interval: Duration) -> Instant {
+        if interval == self.interval {
+            return self.at;
+        }
+        after(self.at - self.lead, scale(interval, self.lead.div_duration_f64(self.interval)))
+    }
+}
+
 /// A turn that was taken.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Turn {
     at: Instant,
     /// The pace held the call back, so a faster one would have been of use.
     held_back: bool,
-    slot: Instant,
-    previous_slot: Option<Instant>,
+    slot: Slot,
+    previous_slot: Option<Slot>,
 }
 
 /// What an answer says about the pace.
@@ -87,7 +107,8 @@ impl Pacer {
             return Err(due);
         }
         let earliest = arrived.max(now.checked_sub(CATCH_UP).unwrap_or(now));
-        let slot = self.next_slot(now).map_or(earliest, |slot| slot.max(earliest));
+        let at = self.next_slot(now).map_or(earliest, |slot| slot.max(earliest));
+        let slot = Slot { at, lead: at.duration_since(now), interval: self.interval(now) };
         let previous_slot = self.last.replace(slot);
         Ok(Turn { at: now, held_back: due > arrived, slot, previous_slot })
     }
@@ -141,7 +162,8 @@ impl Pacer {
 
     /// A pause uses up the burst, so that the partition resumes paced.
     fn next_slot(&self, now: Instant) -> Option<Instant> {
-        let paced = self.last.map(|last| after(last, self.interval(now)));
+        let interval = self.interval(now);
+        let paced = self.last.map(|last| after(last.at_pace(interval), interval));
         paced.max(self.paused_until.map(|until| after(until, self.burst_span(now))))
     }
 
@@ -156,3 +178,6 @@ impl Pacer {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;
