@@ -20,8 +20,8 @@ pub(super) struct Version {
 
 impl Version {
     pub(super) fn new(headers: &HeaderMap, length: Option<u64>) -> Self {
-        let (etag, last_modified) =
-            (headers.get(ETAG).cloned(), headers.get(LAST_MODIFIED).cloned());
+        let etag = headers.get(ETAG).filter(|etag| !etag.as_bytes().trim_ascii().is_empty());
+        let (etag, last_modified) = (etag.cloned(), headers.get(LAST_MODIFIED).cloned());
         let date =
             |name| httpdate::parse_http_date(headers.get::<HeaderName>(name)?.to_str().ok()?).ok();
         // Within its second, a file could change again and keep its date.
@@ -29,7 +29,8 @@ impl Version {
             .zip(date(DATE))
             .is_some_and(|(changed, now)| now >= changed + Duration::from_secs(1));
         let validator = match &etag {
-            Some(etag) => Some(etag.clone()).filter(|etag| !etag.as_bytes().starts_with(b"W/")),
+            Some(etag) => Some(etag.clone())
+                .filter(|etag| !matches!(etag.as_bytes(), [b'W' | b'w', b'/', ..])),
             None => last_modified.clone().filter(|_| is_settled),
         };
         Self { etag, last_modified, encoding: encoding(headers).cloned(), validator, length }
@@ -47,7 +48,10 @@ impl Version {
             .and_then(|value| value.to_str().ok())
             .and_then(content_range);
         let (span, length) = match (status, range) {
-            (StatusCode::OK | StatusCode::PARTIAL_CONTENT, _) if self.differs_from(headers) => {
+            (StatusCode::OK | StatusCode::PARTIAL_CONTENT, _)
+            | (StatusCode::RANGE_NOT_SATISFIABLE, Some(_))
+                if self.differs_from(headers) =>
+            {
                 return Err(Cause::Changed);
             }
             (StatusCode::OK, _) => return Err(Cause::BadRange("the server ignores `Range`")),
@@ -141,5 +145,18 @@ mod tests {
         assert_eq!(validator(&[("etag", "W/\"a\""), modified, later]), None);
         assert_eq!(validator(&[modified, ("date", modified.1)]), None);
         assert_eq!(validator(&[modified]), None);
+        assert_eq!(validator(&[("etag", "w/\"a\"")]), None);
+        assert_eq!(validator(&[("etag", ""), modified, later]).unwrap(), modified.1);
+    }
+
+    #[test]
+    fn a_416_completes_only_the_same_version() {
+        let resume = |etag| {
+            let mut version = Version::new(&headers(&[("etag", "\"a\"")]), None);
+            let answer = headers(&[("etag", etag), ("content-range", "bytes */5")]);
+            version.check_resumed(StatusCode::RANGE_NOT_SATISFIABLE, &answer, 5)
+        };
+        assert!(matches!(resume("\"a\""), Ok(5)));
+        assert!(matches!(resume("\"b\""), Err(Cause::Changed)));
     }
 }
