@@ -164,8 +164,10 @@ impl Class {
 /// The server's own word on retrying. Where its headers disagree, "no" is the safe reading.
 fn should_retry(headers: &HeaderMap) -> Option<bool> {
     let values = OVERRIDE_HEADERS.iter().flat_map(|name| headers.get_all(*name));
-    let word = |value: &str| value.trim().to_ascii_lowercase().parse().ok();
-    values.filter_map(|value| word(value.to_str().ok()?)).min()
+    // A proxy may join a repeated header into one list.
+    let words = values.flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
+    let read = |word: &[u8]| str::from_utf8(word.trim_ascii()).ok()?.to_lowercase().parse().ok();
+    words.filter_map(read).min()
 }
 
 /// Whether `status` says that the server did not act on the request.
@@ -183,33 +185,4 @@ pub(crate) fn precedes_sending(kind: ErrorKind) -> bool {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::policy::headers;
-
-    fn class(status: u16, pairs: &[(&'static str, &str)]) -> Class {
-        Class::of_response(StatusCode::from_u16(status).unwrap(), &headers(pairs), false)
-    }
-
-    #[test]
-    fn only_six_statuses_are_transient() {
-        let transient: Vec<_> = (100..1000).filter(|&s| class(s, &[]).is_transient()).collect();
-        assert_eq!(transient, [408, 429, 500, 502, 503, 504]);
-        assert_eq!(
-            [399, 400, 401].map(|s| class(s, &[])),
-            [Class::Success, Class::Permanent, Class::Unauthorized]
-        );
-    }
-
-    #[test]
-    fn the_server_overrides_the_table_on_error_statuses() {
-        assert_eq!(class(200, &[("x-should-retry", "true")]), Class::Success);
-        assert_eq!(class(400, &[("transient-error", " TRUE")]), Class::Transient);
-        assert_eq!(class(500, &[("stripe-should-retry", "true")]), Class::Transient);
-        assert_eq!(class(503, &[("x-should-retry", "false")]), Class::Declined);
-        assert_eq!(class(401, &[("x-should-retry", "false")]), Class::Permanent);
-        assert_eq!(class(503, &[("x-should-retry", "maybe")]), Class::Transient);
-        let torn = [("x-should-retry", "true"), ("transient-error", "false")];
-        assert_eq!(class(503, &torn), Class::Declined);
-    }
-}
+mod tests;

@@ -40,3 +40,37 @@ impl SpentKey {
         (key == self.key).then(|| HeaderValue::from_bytes(&successor()).ok())?
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::headers;
+
+    #[test]
+    fn the_first_key_that_is_not_blank_counts() {
+        for ([own, standard, option], expected) in [
+            (["a", "b", "c"], Some("a")),
+            (["", "b", "c"], Some("b")),
+            ([" ", "\t", "c"], Some("c")),
+            (["", "", " "], None),
+        ] {
+            let headers = headers(&[("request-id", own), ("idempotency-key", standard)]);
+            let option = HeaderValue::from_static(option);
+            let key = supplied(&headers, &HeaderName::from_static("request-id"), Some(&option));
+            assert_eq!(key.map(|key| key.to_str().unwrap()), expected);
+        }
+    }
+
+    #[test]
+    fn only_post_and_patch_are_given_a_key() {
+        let methods = [Method::GET, Method::PUT, Method::DELETE, Method::POST, Method::PATCH];
+        assert_eq!(methods.map(|method| is_needed(&method)), [false, false, false, true, true]);
+    }
+
+    #[test]
+    fn only_the_spent_key_has_a_successor() {
+        let spent = SpentKey { key: HeaderValue::from_static("order-7"), round: 3 };
+        assert_eq!(spent.successor_of(&spent.key).unwrap(), "order-7-3");
+        assert_eq!(spent.successor_of(&HeaderValue::from_static("order-8")), None);
+    }
+}

@@ -118,3 +118,33 @@ impl RateLimit {
         require(self.max_in_flight != Some(0), "rate_limit.max_in_flight", 0, "must be at least 1")
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::with_outcome;
+
+    #[test]
+    fn a_predicate_adds_to_the_429() {
+        let throttles = |limit: RateLimit| {
+            [200, 429, 503].map(|status| with_outcome(Ok(status), |it| limit.is_throttling(it)))
+        };
+        let behind_nginx = RateLimit::adaptive()
+            .throttled_when(|outcome| outcome.status() == Some(StatusCode::SERVICE_UNAVAILABLE));
+        assert_eq!(throttles(RateLimit::adaptive()), [false, true, false]);
+        assert_eq!(throttles(behind_nginx), [false, true, true]);
+    }
+
+    #[test]
+    fn no_setting_may_be_zero() {
+        assert!(RateLimit::per_second(1).burst(1).max_in_flight(1).validate().is_ok());
+        for (limit, setting) in [
+            (RateLimit::per_second(0), "`rate_limit.requests`"),
+            (RateLimit::per_period(1, Duration::ZERO), "`rate_limit.period`"),
+            (RateLimit::adaptive().burst(0), "`rate_limit.burst`"),
+            (RateLimit::adaptive().max_in_flight(0), "`rate_limit.max_in_flight`"),
+        ] {
+            assert!(limit.validate().unwrap_err().to_string().contains(setting), "{setting}");
+        }
+    }
+}
