@@ -20,7 +20,7 @@ pub(super) struct Journal<'a> {
     in_flight: [Option<(usize, Instant)>; 2],
     /// The last attempt whose result counted.
     latest: Option<usize>,
-    last_event: Instant,
+    pub(super) last_event: Instant,
     retry_after: Option<Duration>,
     pub(super) may_have_acted: bool,
     closed: bool,

@@ -115,7 +115,8 @@ impl Call<'_> {
             may_have_acted: self.journal.may_have_acted,
             replayable: self.plan.template.is_replayable(),
             retry_after: tried.retry_after,
-            time_to_wait: self.plan.timeouts.time_to_wait(tried.end, duration),
+            // The attempt that counts can have ended long before one that it raced.
+            time_to_wait: self.plan.timeouts.time_to_wait(self.journal.last_event, duration),
         }
     }
 
