@@ -10,6 +10,7 @@ use super::admit::Ticket;
 use super::attempt::{Context, Tried};
 use super::journal::Journal;
 use super::plan::Plan;
+use crate::policy::classify::Class;
 use crate::policy::hedge::Hedge;
 
 impl Plan<'_> {
@@ -48,6 +49,9 @@ impl Plan<'_> {
         let (mut winner, loser) = if first_tells_more { (first, second) } else { (second, first) };
         if winner.class.is_transient() {
             winner.retry_after = winner.retry_after.max(loser.retry_after);
+            if loser.class == Class::Declined {
+                winner.class = Class::Declined;
+            }
         }
         journal.end_outrun(&loser);
         winner
