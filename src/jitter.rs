@@ -20,7 +20,6 @@ mod seeded {
         static RNG: RefCell<StdRng> = RefCell::new(StdRng::seed_from_u64(0));
     }
 
-    #[allow(dead_code)]
     pub(crate) fn seed(seed: u64) {
         RNG.set(StdRng::seed_from_u64(seed));
     }

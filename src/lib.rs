@@ -16,6 +16,8 @@ mod report;
 mod request_ext;
 mod scope;
 mod settings;
+#[cfg(test)]
+mod simulation;
 mod sync;
 mod telemetry;
 mod time;

@@ -1,0 +1,168 @@
+//! One call of a scenario as plain data, and the rules that follow for it.
+
+use std::time::Duration;
+
+use http::Method;
+
+use super::dice::Dice;
+use super::fault::Step;
+use super::settings::{REPEATS, REPLAY_LIMIT, Settings};
+use super::{SECRET, ms};
+use crate::Repeat;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Call {
+    /// The wait before it is made.
+    pub(super) delay: Duration,
+    pub(super) partition: Partition,
+    pub(super) method: Method,
+    pub(super) key: Option<Key>,
+    pub(super) payload: Option<Payload>,
+    pub(super) overrides: Overrides,
+    pub(super) scope: Option<Ambient>,
+    pub(super) cancel_after: Option<Duration>,
+    /// A step for each request. After them, the server is healthy.
+    pub(super) script: Vec<Step>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Partition {
+    /// The origin that tokens are for.
+    #[default]
+    Api,
+    /// The same origin, under a name.
+    Tenant,
+    Elsewhere,
+}
+
+/// A key of the caller's own.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Key {
+    InHeader,
+    InOptions,
+    Blank,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Payload {
+    Memory,
+    Stream,
+    /// Over the replay limit, as a factory's streams are too.
+    LongStream,
+    Factory,
+    FactoryThatFailsLater,
+    FactoryThatHangsLater,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Overrides {
+    pub(super) repeat: Option<Repeat>,
+    pub(super) deadline: Option<Option<Duration>>,
+    pub(super) read_timeout: Option<Duration>,
+    pub(super) max_attempts: Option<u32>,
+}
+
+/// The scope around a call.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ambient {
+    pub(super) deadline: Option<Duration>,
+    pub(super) repeat: Option<Repeat>,
+    pub(super) no_retries: bool,
+}
+
+/// What holds for a call, once its options, its scope and the client's settings are layered.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Rules {
+    pub(super) repeat: Repeat,
+    pub(super) deadline: Option<Duration>,
+    pub(super) read_timeout: Duration,
+    pub(super) max_attempts: u32,
+}
+
+impl Call {
+    pub(super) fn draw(dice: &mut Dice, percent_faulty: u32) -> Self {
+        use Payload::*;
+        let method = match dice.pick(&[0, 0, 1, 1, 2]) {
+            0 => Method::GET,
+            1 => Method::POST,
+            _ => dice.pick(&[Method::PUT, Method::PATCH, Method::DELETE, Method::OPTIONS]),
+        };
+        let payload = dice.maybe(if method.is_safe() { 10 } else { 80 }, |dice| {
+            let factory = dice.pick(&[Factory, FactoryThatFailsLater, FactoryThatHangsLater]);
+            dice.pick(&[Memory, Memory, Stream, LongStream, factory])
+        });
+        let aside = dice.maybe(15, |dice| dice.pick(&[Partition::Tenant, Partition::Elsewhere]));
+        Self {
+            delay: dice.millis(&[0, 0, 0, 10, 100, 400, 1500, 6000]),
+            partition: aside.unwrap_or_default(),
+            method,
+            key: dice.maybe(25, |dice| dice.pick(&[Key::InHeader, Key::InOptions, Key::Blank])),
+            payload,
+            overrides: Overrides {
+                repeat: dice.maybe(15, |dice| dice.pick(&REPEATS)),
+                deadline: dice.maybe(15, |dice| dice.maybe(60, |it| it.millis(&[0, 100, 5000]))),
+                read_timeout: dice.maybe(5, |dice| dice.millis(&[100, 5000])),
+                max_attempts: dice.maybe(10, |dice| dice.pick(&[1, 4])),
+            },
+            scope: dice.maybe(20, |dice| Ambient {
+                deadline: dice.maybe(50, |dice| dice.millis(&[100, 1000, 60_000])),
+                repeat: dice.maybe(40, |dice| dice.pick(&REPEATS)),
+                no_retries: dice.chance(25),
+            }),
+            cancel_after: dice.maybe(20, |dice| dice.millis(&[0, 10, 50, 100, 400, 1500])),
+            script: dice.several(5, |dice| Step::draw(dice, percent_faulty)),
+        }
+    }
+
+    pub(super) fn step(&self, request: usize) -> Step {
+        self.script.get(request).copied().unwrap_or(Step::answer(200, ms(0)))
+    }
+
+    pub(super) fn rules(&self, settings: &Settings) -> Rules {
+        let Self { overrides: own, scope, .. } = self;
+        let repeat = own.repeat.unwrap_or(settings.repeat);
+        let deadlines =
+            [own.deadline.unwrap_or(settings.deadline), scope.and_then(|it| it.deadline)];
+        Rules {
+            repeat: scope.and_then(|it| it.repeat).map_or(repeat, |ceiling| repeat.min(ceiling)),
+            deadline: deadlines.into_iter().flatten().min(),
+            read_timeout: own.read_timeout.unwrap_or(settings.read_timeout),
+            max_attempts: match scope {
+                Some(Ambient { no_retries: true, .. }) => 1,
+                _ => own.max_attempts.unwrap_or(settings.max_attempts),
+            },
+        }
+    }
+}
+
+impl Partition {
+    pub(super) const ALL: [Self; 3] = [Self::Api, Self::Tenant, Self::Elsewhere];
+
+    pub(super) fn of(origin: &str, name: Option<&str>) -> Self {
+        match name {
+            Some(_) => Self::Tenant,
+            None if origin == Self::Api.origin() => Self::Api,
+            None => Self::Elsewhere,
+        }
+    }
+
+    pub(super) fn origin(self) -> &'static str {
+        match self {
+            Self::Api | Self::Tenant => "http://api.invalid",
+            Self::Elsewhere => "http://elsewhere.invalid",
+        }
+    }
+
+    pub(super) fn url(self) -> String {
+        format!("{}/{SECRET}?q={SECRET}", self.origin())
+    }
+}
+
+impl Payload {
+    /// Bytes in which any splice or shift shows.
+    pub(super) fn bytes(self) -> Vec<u8> {
+        let is_short = matches!(self, Self::Memory | Self::Stream);
+        let length = if is_short { REPLAY_LIMIT } else { REPLAY_LIMIT + 50 };
+        (0..=u8::MAX).take(length).collect()
+    }
+}

@@ -1,0 +1,128 @@
+//! Counting the runs that reach each state in which a promise is at stake.
+//!
+//! A rule about hedges holds trivially if no run hedges, so a change to the dice or to the crate
+//! that makes such a state rare fails the test.
+
+use std::fmt;
+
+use super::call::Payload;
+use super::fault::Answer;
+use super::oracle::Story;
+use super::trace::{Exchange, Told, Trace};
+use crate::{CircuitState, StopReason};
+
+/// Each state must come up in one run of this many.
+const ONE_IN: u64 = 1000;
+
+type IsReached = fn(&Story<'_>) -> bool;
+
+const STATES: &[(&str, IsReached)] = &[
+    ("stopped: unauthorized", |it| stopped(it, StopReason::Unauthorized)),
+    ("stopped: unsafe to resend", |it| stopped(it, StopReason::UnsafeToResend)),
+    ("stopped: body not replayable", |it| stopped(it, StopReason::BodyNotReplayable)),
+    ("stopped: attempts exhausted", |it| stopped(it, StopReason::AttemptsExhausted)),
+    ("stopped: server declined", |it| stopped(it, StopReason::ServerDeclined)),
+    ("stopped: wait too long", |it| stopped(it, StopReason::RetryAfterTooLong)),
+    ("stopped: budget spent", |it| stopped(it, StopReason::BudgetSpent)),
+    ("stopped: circuit open", |it| stopped(it, StopReason::CircuitOpen)),
+    ("stopped: rate limited", |it| stopped(it, StopReason::RateLimited)),
+    ("stopped: no token", |it| stopped(it, StopReason::NoToken)),
+    ("stopped at the deadline", |it| it.deadline() == Some(it.ending.ended)),
+    ("stopped ahead of the deadline", |it| {
+        stopped(it, StopReason::Deadline) && it.deadline() > Some(it.ending.ended)
+    }),
+    ("stopped waiting, with no deadline", |it| {
+        stopped(it, StopReason::Deadline) && it.deadline().is_none()
+    }),
+    ("keyed write resent after an unknown outcome", |it| {
+        it.is_keyed() && !it.call.method.is_safe() && resent_after(it, |it| !it.was_rejected())
+    }),
+    ("keyed write resent after a plain 409", |it| {
+        let is_plain = |it: Answer| it.should_retry.is_none() && !it.breaks_off();
+        resent_after(it, |it| it.status() == Some(409) && it.answer().is_some_and(is_plain))
+    }),
+    ("bare write resent after a 401", |it| {
+        let is_bare = !it.is_keyed() && !it.call.method.is_idempotent();
+        is_bare && resent_after(it, |it| it.status() == Some(401))
+    }),
+    ("stream resent after a part was read", |it| {
+        it.call.payload == Some(Payload::Stream) && resent_after(it, |it| !it.step.reads_all)
+    }),
+    ("factory called again", |it| {
+        it.call.payload == Some(Payload::Factory) && it.exchanges.len() > 1
+    }),
+    ("resent after a broken 200", |it| resent_after(it, |it| it.status() == Some(200))),
+    ("resent after `Retry-After`", |it| {
+        resent_after(it, |it| it.answer().is_some_and(|answer| answer.retry_after.is_some()))
+    }),
+    ("resent after a hedge", |it| resent_after(it, |it| it.is_hedge)),
+    ("hedge won", |story| {
+        let Told::Response(response) = &story.ending.told else { return false };
+        story.exchanges.iter().any(|it| it.is_hedge && response.exchange == Some(it.id))
+    }),
+    ("cancelled in the limiter's queue", |it| {
+        it.was_cancelled() && it.exchanges.is_empty() && !it.settings.auth
+    }),
+    ("cancelled while holding a slot", |it| {
+        dropped_request(it).is_some() && it.settings.max_in_flight().is_some()
+    }),
+    ("cancelled while holding a loan", |it| {
+        let is_retry = dropped_request(it).is_some_and(|it| !it.is_hedge) && it.exchanges.len() > 1;
+        is_retry && it.settings.budget.is_some()
+    }),
+    ("cancelled while probing", |story| {
+        dropped_request(story).is_some_and(|probe| {
+            let mut changes = story.trace.seen.changes.iter();
+            changes.any(|it| it.state == CircuitState::HalfOpen && it.after_exchanges == probe.id)
+        })
+    }),
+];
+
+fn stopped(story: &Story<'_>, reason: StopReason) -> bool {
+    story.ending.history.as_ref().is_some_and(|history| history.stop_reason() == reason)
+}
+
+fn resent_after(story: &Story<'_>, holds: impl Fn(&Exchange) -> bool) -> bool {
+    story.exchanges.windows(2).any(|pair| holds(pair[0]) && !pair[1].is_hedge)
+}
+
+/// The request that was in flight when the caller went away.
+fn dropped_request<'a>(story: &Story<'a>) -> Option<&'a Exchange> {
+    let last = story.exchanges.last().copied().filter(|_| story.was_cancelled());
+    last.filter(|it| it.acted.is_none() && it.closed == Some(story.ending.ended))
+}
+
+#[derive(Default)]
+pub(super) struct Coverage {
+    pub(super) runs: u64,
+    calls: usize,
+    requests: usize,
+    reached: [u64; STATES.len()],
+}
+
+impl Coverage {
+    pub(super) fn add(&mut self, trace: &Trace) {
+        let stories = Story::all(trace);
+        self.runs += 1;
+        self.calls += stories.len();
+        self.requests += trace.seen.exchanges.len();
+        for (runs, (_, is_reached)) in self.reached.iter_mut().zip(STATES) {
+            *runs += u64::from(stories.iter().any(is_reached));
+        }
+    }
+
+    pub(super) fn too_rare(&self) -> Vec<&str> {
+        self.counts().filter(|(_, runs)| runs * ONE_IN < self.runs).map(|(name, _)| name).collect()
+    }
+
+    fn counts(&self) -> impl Iterator<Item = (&str, u64)> {
+        STATES.iter().map(|&(name, _)| name).zip(self.reached)
+    }
+}
+
+impl fmt::Display for Coverage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{} runs, {} calls, {} requests", self.runs, self.calls, self.requests)?;
+        self.counts().try_for_each(|(name, runs)| writeln!(f, "{runs:>8} {name}"))
+    }
+}

@@ -1,0 +1,80 @@
+//! The crate's promises, checked in thousands of random worlds on paused time.
+//!
+//! ```text
+//! seed -> scenario: settings, calls, and a script of faults for each call
+//!      -> trace:    what the server saw, and what each caller was told
+//!      -> oracle:   the promises, as rules over the trace
+//! ```
+//!
+//! Apart from seeding the jitter, it uses only the public API. A seed replays exactly, and a
+//! failure prints its seed and its trace. `SIMULATION_SEEDS` chooses the seeds:
+//!
+//! ```sh
+//! SIMULATION_SEEDS=4711 cargo test --lib simulation
+//! SIMULATION_SEEDS=0..1000000 cargo test --lib simulation -- --nocapture
+//! ```
+
+mod call;
+mod caller;
+mod coverage;
+mod dice;
+mod fault;
+mod issuer;
+mod join;
+mod logs;
+mod oracle;
+mod run;
+mod scenario;
+mod server;
+mod settings;
+mod trace;
+
+use std::ops::Range;
+use std::time::Duration;
+use std::{env, panic};
+
+use self::coverage::Coverage;
+use self::run::run;
+
+const RUNS: u64 = 10_000;
+
+/// Stands in every path, query, header, key, token, partition name and hook's error.
+const SECRET: &str = "s3cret";
+
+const fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+fn seeds() -> Range<u64> {
+    let Ok(text) = env::var("SIMULATION_SEEDS") else { return 0..RUNS };
+    let seed = |text: &str| text.parse().expect("SIMULATION_SEEDS is like `7` or `0..100`");
+    match text.split_once("..") {
+        Some((start, end)) => seed(start)..seed(end),
+        None => seed(&text)..seed(&text) + 1,
+    }
+}
+
+#[test]
+fn the_promises_hold_under_faults() {
+    let mut coverage = Coverage::default();
+    for seed in seeds() {
+        let Ok(trace) = panic::catch_unwind(|| run(seed)) else {
+            panic!("SIMULATION_SEEDS={seed} panics");
+        };
+        if let Err(breach) = oracle::judge(&trace) {
+            panic!("{trace}\nSIMULATION_SEEDS={seed} breaks {breach}");
+        }
+        coverage.add(&trace);
+    }
+    println!("{coverage}");
+    if coverage.runs >= RUNS {
+        assert_eq!(coverage.too_rare(), [""; 0], "too few runs reach these states");
+    }
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..200 {
+        assert_eq!(run(seed).to_string(), run(seed).to_string(), "seed {seed}");
+    }
+}

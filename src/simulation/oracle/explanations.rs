@@ -1,0 +1,104 @@
+//! A failure explains itself: what was tried, why it stopped, and whether the server may have acted.
+
+use std::time::Duration;
+
+use super::retries::is_bare_500;
+use super::{Ruling, Story, ensure};
+use crate::simulation::call::Payload;
+use crate::simulation::fault::Act;
+use crate::simulation::trace::{Exchange, Told};
+use crate::{Attempt, CircuitState, ErrorKind, History, StopReason};
+
+/// The limit on one wait in a call without a deadline.
+const PATIENCE: Duration = Duration::from_secs(5 * 60);
+
+pub(super) fn check(story: &Story<'_>) -> Ruling {
+    let Story { exchanges, ending, .. } = story;
+    let history = ending.history.as_ref().ok_or("the handle has a history however a call ends")?;
+    let carries_history = match &ending.told {
+        Told::Response(response) => response.has_history,
+        Told::Error(error) => error.has_history || !(error.is_timeout || exchanges.is_empty()),
+        Told::Cancelled | Told::Hung => true,
+    };
+    ensure(carries_history, "every response, timeout and refusal carries the history")?;
+
+    let attempts = history.attempts();
+    ensure(
+        attempts.len() == exchanges.len()
+            && attempts.iter().zip(exchanges).all(|(attempt, seen)| describes(attempt, seen)),
+        "the history lists the requests that the server saw",
+    )?;
+    ensure(
+        exchanges.iter().all(|it| it.key.as_deref() == history.idempotency_key()),
+        "the history has the key",
+    )?;
+
+    let all_rejected = exchanges.iter().all(|it| it.was_rejected());
+    let all_heard_of = attempts.iter().all(|it| it.error_kind() != Some(ErrorKind::Cancelled))
+        && exchanges.iter().all(|it| it.acted.is_some());
+    ensure(
+        history.may_have_acted() || all_rejected,
+        "the history says if the server may have acted",
+    )?;
+    ensure(
+        !(history.may_have_acted() && all_rejected && all_heard_of),
+        "the history says if the server turned everything down",
+    )?;
+    ensure(is_true_reason(story, history), "the history says truly why the call stopped")
+}
+
+fn describes(attempt: &Attempt, exchange: &Exchange) -> bool {
+    let status = attempt.status().map(|status| status.as_u16());
+    // An attempt can be dropped while its body is read ahead.
+    let was_dropped = attempt.error_kind() == Some(ErrorKind::Cancelled);
+    attempt.is_hedge() == exchange.is_hedge
+        && (status == exchange.status() || was_dropped)
+        && (status.is_some() || attempt.error_kind().is_some())
+        && attempt.duration() >= exchange.ended() - exchange.arrived
+}
+
+/// This also shows that a call does not stop without a reason, and so that it does retry.
+fn is_true_reason(story: &Story<'_>, history: &History) -> bool {
+    let Story { trace, settings, call, rules, exchanges, ending, .. } = story;
+    let last_was =
+        |holds: &dyn Fn(&Exchange) -> bool| story.last_round().iter().any(|it| holds(it));
+    match history.stop_reason() {
+        reason if story.was_cancelled() => reason == StopReason::Cancelled,
+        StopReason::Cancelled => false,
+        StopReason::Success => last_was(&|it| it.status() == Some(200)),
+        StopReason::Permanent => last_was(&|it| {
+            it.outcome() == Some(Act::FailForGood)
+                || (it.status() >= Some(400) && !it.failed_transiently())
+        }),
+        StopReason::Unauthorized => {
+            let refusals = exchanges.iter().filter(|it| it.refused_our_token()).count();
+            last_was(&|it| it.status() == Some(401)) && refusals != 1
+        }
+        StopReason::UnsafeToResend => {
+            !story.may_resend_after(exchanges) || exchanges.iter().any(|it| it.acted.is_none())
+        }
+        StopReason::BodyNotReplayable => {
+            matches!(call.payload, Some(Payload::LongStream | Payload::FactoryThatFailsLater))
+        }
+        StopReason::AttemptsExhausted => {
+            story.retries().count() + 1 == rules.max_attempts as usize
+                || exchanges.iter().filter(|it| is_bare_500(it)).count() > 1
+        }
+        StopReason::ServerDeclined => {
+            last_was(&|it| it.answer().is_some_and(|answer| answer.should_retry == Some(false)))
+        }
+        StopReason::RetryAfterTooLong => {
+            history.retry_after() > Some(settings.max_retry_after)
+                && last_was(&|it| it.retry_after() == history.retry_after())
+        }
+        StopReason::Deadline => rules.deadline.is_some() || ending.ended - ending.began >= PATIENCE,
+        StopReason::BudgetSpent => settings.budget.is_some(),
+        StopReason::CircuitOpen => {
+            let mut changes = trace.seen.changes.iter().filter(|it| it.partition == call.partition);
+            history.retry_after().is_some()
+                && changes.any(|it| it.state == CircuitState::Open && it.at <= ending.ended)
+        }
+        StopReason::RateLimited => settings.limit.is_some() && history.retry_after().is_some(),
+        StopReason::NoToken => settings.auth && history.cause().is_some(),
+    }
+}

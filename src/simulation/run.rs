@@ -1,0 +1,108 @@
+//! Playing one scenario.
+
+use std::future::ready;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
+use std::time::Duration;
+
+use reqwest::dns::{Name, Resolve, Resolving};
+use reqwest_middleware::ClientBuilder;
+use tokio::runtime::{Builder, Handle};
+use tokio::time::{Instant, sleep};
+
+use super::call::Partition;
+use super::issuer::Issuer;
+use super::scenario::{Phase, Scenario};
+use super::server::Server;
+use super::trace::{Change, Seen, Trace};
+use super::{caller, join, logs};
+use crate::{Auth, jitter};
+
+/// Outlasts every pause, open circuit and refresh, and refills any budget.
+const REST: Duration = Duration::from_secs(10 * 60);
+
+/// Only a failure to connect gets this far, so that its error is reqwest's own.
+static HTTP: LazyLock<reqwest::Client> = LazyLock::new(|| {
+    let builder = reqwest::Client::builder().no_proxy().tls_certs_only([]);
+    builder.dns_resolver(NoHosts).build().unwrap()
+});
+
+/// What the parties to a run share.
+pub(super) struct World {
+    pub(super) scenario: Scenario,
+    start: Instant,
+    seen: Mutex<Seen>,
+}
+
+impl World {
+    /// All times in a trace are since the start of the run.
+    pub(super) fn now(&self) -> Duration {
+        self.start.elapsed()
+    }
+
+    pub(super) fn seen(&self) -> MutexGuard<'_, Seen> {
+        self.seen.lock().unwrap()
+    }
+}
+
+pub(super) fn run(seed: u64) -> Trace {
+    jitter::seed(seed);
+    let runtime = Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    let (trace, logs) = logs::capture(|| runtime.block_on(play(Scenario::draw(seed))));
+    Trace { logs, ..trace }
+}
+
+async fn play(scenario: Scenario) -> Trace {
+    let world = Arc::new(World { scenario, start: Instant::now(), seen: Mutex::default() });
+    let Scenario { settings, calls, .. } = &world.scenario;
+
+    let witness = Arc::clone(&world);
+    let mut builder = settings.builder(move |change| {
+        let mut seen = witness.seen();
+        let after_exchanges = seen.exchanges.len();
+        seen.changes.push(Change {
+            partition: Partition::of(change.origin(), change.partition()),
+            state: change.state(),
+            at: witness.now(),
+            after_exchanges,
+        });
+    });
+    if settings.auth {
+        builder = builder.auth(Auth::bearer(Partition::Api.origin(), Issuer(Arc::clone(&world))));
+    }
+    let resilience = builder.build().unwrap();
+    let client = ClientBuilder::new(HTTP.clone())
+        .with(resilience.clone())
+        .with(Server(Arc::clone(&world)))
+        .build();
+
+    let mut endings = Vec::new();
+    for phase in Phase::ALL {
+        world.seen().phase = phase;
+        let ids = (0..calls.len()).filter(|&id| calls[id].0 == phase);
+        endings.extend(join::in_order(ids.map(|id| caller::make(&client, &world, id))).await);
+        sleep(REST).await;
+    }
+    Trace {
+        scenario: world.scenario.clone(),
+        seen: std::mem::take(&mut world.seen()),
+        endings,
+        logs: String::new(),
+        debug_output: format!("{resilience:?}"),
+        tasks_left: Handle::current().metrics().num_alive_tasks(),
+    }
+}
+
+/// Unlike `sleep`, it takes no trip through the timer for no time.
+pub(super) async fn pause(time: Duration) {
+    if !time.is_zero() {
+        sleep(time).await;
+    }
+}
+
+struct NoHosts;
+
+impl Resolve for NoHosts {
+    fn resolve(&self, _: Name) -> Resolving {
+        Box::pin(ready(Err("no such host".into())))
+    }
+}

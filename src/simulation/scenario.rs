@@ -1,0 +1,67 @@
+//! All that a seed decides: a storm of calls and faults, and the check-up that follows it.
+
+use std::time::Duration;
+
+use http::Method;
+
+use super::call::{Call, Overrides};
+use super::dice::Dice;
+use super::fault::Step;
+use super::issuer::Grant;
+use super::ms;
+use super::settings::Settings;
+use crate::Repeat;
+
+#[derive(Clone, Debug)]
+pub(super) struct Scenario {
+    pub(super) settings: Settings,
+    /// What the token endpoint does during the storm, refresh by refresh.
+    pub(super) grants: Vec<Grant>,
+    pub(super) calls: Vec<(Phase, Call)>,
+}
+
+/// Each phase starts when the one before it has ended and the client has had a long rest.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Phase {
+    #[default]
+    Storm,
+    /// One call, with no time to queue. It must get through, and close the circuit.
+    Probe,
+    /// Slow calls with slow retries, enough to need every slot in flight and every retry token.
+    FullLoad,
+}
+
+impl Phase {
+    pub(super) const ALL: [Self; 3] = [Self::Storm, Self::Probe, Self::FullLoad];
+}
+
+impl Scenario {
+    pub(super) fn draw(seed: u64) -> Self {
+        let dice = &mut Dice::new(seed);
+        let settings = Settings::draw(dice);
+        let grants = dice.several(if settings.auth { 4 } else { 0 }, Grant::draw);
+        let (count, percent_faulty) = (dice.pick(&[1, 2, 4, 6, 10]), dice.pick(&[30, 70, 100]));
+        let mut calls =
+            dice.several(count, |dice| (Phase::Storm, Call::draw(dice, percent_faulty)));
+
+        calls.push((Phase::Probe, check_up(ms(5), Vec::new())));
+        // A 408 is retried, but neither trips the breaker nor pauses the limiter.
+        let slow_twice = vec![Step::answer(408, ms(300_000)), Step::answer(200, ms(3_000_000))];
+        let width = settings.max_in_flight().max(settings.budget.map(|budget| budget.capacity));
+        for _ in 0..width.unwrap_or(0) {
+            calls.push((Phase::FullLoad, check_up(Duration::MAX, slow_twice.clone())));
+        }
+        Self { settings, grants, calls }
+    }
+}
+
+/// A call that may be retried once and is never hedged, whatever the client's settings.
+fn check_up(deadline: Duration, script: Vec<Step>) -> Call {
+    let overrides = Overrides {
+        repeat: Some(Repeat::IfIdempotent),
+        deadline: Some(Some(deadline)),
+        read_timeout: Some(Duration::MAX),
+        max_attempts: Some(2),
+    };
+    Call { method: Method::PUT, overrides, script, ..Call::default() }
+}

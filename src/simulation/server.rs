@@ -1,0 +1,194 @@
+//! The server: a last middleware that plays each call's script and notes what it sees.
+
+use std::future::pending;
+use std::io;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream, StreamExt};
+use http::Extensions;
+use http::header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER};
+use http_body::{Body, Frame, SizeHint};
+use http_body_util::BodyExt;
+use reqwest::{Request, Response, ResponseBuilderExt, Url};
+use reqwest_middleware::{Error, Middleware, Next, Result};
+
+use super::fault::{Act, Answer, Flow, Step};
+use super::run::{World, pause};
+use super::trace::Exchange;
+use super::{issuer, ms};
+
+pub(super) const DOCUMENT: &[u8] = br#"{"first":1,"second":2}"#;
+pub(super) const REDIRECT_PATH: &str = "/receipt";
+
+#[derive(Clone, Copy)]
+pub(super) struct CallId(pub(super) usize);
+
+#[derive(Clone, Copy)]
+pub(super) struct ExchangeId(pub(super) usize);
+
+pub(super) struct Server(pub(super) Arc<World>);
+
+#[async_trait::async_trait]
+impl Middleware for Server {
+    async fn handle(
+        &self,
+        mut request: Request,
+        extensions: &mut Extensions,
+        next: Next<'_>,
+    ) -> Result<Response> {
+        let (line, step) = self.accept(*extensions.get().unwrap(), &request);
+        if !matches!(step.act, Act::FailToConnect | Act::NeverConnect) {
+            line.read(request.body_mut().take().unwrap_or_default(), step).await?;
+        }
+        pause(step.delay).await;
+        let error = match step.act {
+            Act::NeverConnect | Act::NeverAnswer => pending().await,
+            Act::Answer(answer) => return Ok(line.answer(answer, request.url().clone())),
+            Act::FailToConnect => next.run(request, extensions).await.unwrap_err(),
+            Act::FailForGood => Error::middleware(io::Error::other("a later middleware failed")),
+            Act::Reset => {
+                // The only way to make a `reqwest::Error` without a socket.
+                let failing = reqwest::Body::wrap_stream(stream::iter([reset()]));
+                failing.collect().await.unwrap_err().with_url(request.url().clone()).into()
+            }
+        };
+        line.note(|exchange, now| exchange.acted = Some(now));
+        Err(error)
+    }
+}
+
+impl Server {
+    fn accept(&self, CallId(call_id): CallId, request: &Request) -> (Line, Step) {
+        let Self(world) = self;
+        let ((_, call), exchanges) = (&world.scenario.calls[call_id], &mut world.seen().exchanges);
+        let earlier = exchanges.iter().filter(|it| it.call == call_id);
+        let waiting = exchanges.iter().filter(|it| it.acted.is_none() && it.closed.is_none());
+        let header = |name| request.headers().get(name).map(|value| value.to_str().unwrap());
+        let (id, step) = (exchanges.len(), call.step(earlier.clone().count()));
+        let exchange = Exchange {
+            id,
+            call: call_id,
+            partition: call.partition,
+            step,
+            is_hedge: earlier.clone().any(|it| it.closed.is_none()),
+            in_flight: 1 + waiting.filter(|it| it.partition == call.partition).count(),
+            key: header("idempotency-key").filter(|key| !key.trim().is_empty()).map(Into::into),
+            token: header(AUTHORIZATION.as_str()).map(issuer::number_of),
+            upload_is_intact: true,
+            arrived: world.now(),
+            last_read: world.now(),
+            acted: None,
+            closed: None,
+        };
+        exchanges.push(exchange);
+        (Line { world: Arc::clone(world), id }, step)
+    }
+}
+
+/// An exchange for as long as it is open: until the client drops it, or has all of the response.
+struct Line {
+    world: Arc<World>,
+    id: usize,
+}
+
+impl Line {
+    fn note(&self, change: impl FnOnce(&mut Exchange, Duration)) {
+        change(&mut self.world.seen().exchanges[self.id], self.world.now());
+    }
+
+    async fn read(&self, mut body: reqwest::Body, step: Step) -> reqwest::Result<()> {
+        // As hyper does once it has a connection.
+        body.is_end_stream();
+        let mut upload = Vec::new();
+        while let Some(frame) = body.frame().await {
+            upload.extend_from_slice(frame?.data_ref().unwrap());
+            self.note(|exchange, now| exchange.last_read = now);
+            if !step.reads_all {
+                break;
+            }
+        }
+        self.note(|exchange, _| {
+            let (_, call) = &self.world.scenario.calls[exchange.call];
+            let sent = call.payload.map(|payload| payload.bytes()).unwrap_or_default();
+            exchange.upload_is_intact =
+                if step.reads_all { sent == upload } else { sent.starts_with(&upload) };
+        });
+        Ok(())
+    }
+
+    fn answer(self, answer: Answer, mut url: Url) -> Response {
+        self.note(|exchange, now| exchange.acted = Some(now));
+        if answer.redirected {
+            url.set_path(REDIRECT_PATH);
+        }
+        let mut head = http::Response::builder()
+            .status(answer.status)
+            .url(url)
+            .extension(ExchangeId(self.id))
+            .header(CONTENT_TYPE, "application/json");
+        if let Some(wait) = answer.retry_after {
+            head = head.header(RETRY_AFTER, wait.as_secs_f64().to_string());
+        }
+        if let Some(word) = answer.should_retry {
+            head = head.header("x-should-retry", word.to_string());
+        }
+        let length = answer.states_length.then_some(DOCUMENT.len() as u64);
+        let body = Download { chunks: Mutex::new(self.chunks(answer.flow)), length };
+        head.body(reqwest::Body::wrap(body)).unwrap().into()
+    }
+
+    fn chunks(self, flow: Flow) -> BoxStream<'static, io::Result<Bytes>> {
+        let (start, rest) = DOCUMENT.split_at(10);
+        let gap = if flow == Flow::AtOnce { ms(0) } else { ms(60) };
+        let first = async move {
+            pause(gap).await;
+            Ok(start.into())
+        };
+        let last = async move {
+            let _open_until_now = self;
+            pause(gap).await;
+            match flow {
+                Flow::AtOnce | Flow::Trickle => Ok(rest.into()),
+                Flow::Cut => reset(),
+                Flow::Stall => pending().await,
+            }
+        };
+        stream::once(first).chain(stream::once(last)).boxed()
+    }
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        self.note(|exchange, now| exchange.closed = Some(now));
+    }
+}
+
+fn reset() -> io::Result<Bytes> {
+    Err(io::ErrorKind::ConnectionReset.into())
+}
+
+/// A stream that may state its length. The mutex only makes it `Sync`, as reqwest asks.
+struct Download {
+    chunks: Mutex<BoxStream<'static, io::Result<Bytes>>>,
+    length: Option<u64>,
+}
+
+impl Body for Download {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        self.chunks.lock().unwrap().poll_next_unpin(cx).map_ok(Frame::data)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.length.map(SizeHint::with_exact).unwrap_or_default()
+    }
+}

@@ -1,0 +1,156 @@
+//! A client's settings as plain data, which the oracle can read and the builder cannot show.
+
+use std::time::Duration;
+
+use super::dice::Dice;
+use crate::{
+    Backoff, CircuitBreaker, CircuitChange, Hedge, RateLimit, Repeat, Resilience,
+    ResilienceBuilder, RetryBudget,
+};
+
+pub(super) const REPEATS: [Repeat; 4] =
+    [Repeat::Never, Repeat::IfIdempotent, Repeat::IfRejected, Repeat::Always];
+pub(super) const REPLAY_LIMIT: usize = 200;
+
+#[derive(Clone, Debug)]
+pub(super) struct Settings {
+    pub(super) repeat: Repeat,
+    pub(super) keys: bool,
+    pub(super) connect_timeout: Duration,
+    pub(super) read_timeout: Duration,
+    pub(super) deadline: Option<Duration>,
+    pub(super) max_attempts: u32,
+    pub(super) waits: Waits,
+    pub(super) max_retry_after: Duration,
+    pub(super) budget: Option<Budget>,
+    pub(super) breaker: Option<Breaker>,
+    pub(super) limit: Option<Limit>,
+    pub(super) hedging: Option<Hedging>,
+    pub(super) auth: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Waits {
+    Exponential { base: Duration, cap: Duration },
+    Schedule(Vec<Duration>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Budget {
+    pub(super) capacity: u32,
+    pub(super) earned: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Breaker {
+    min_attempts: u32,
+    min_duration: Duration,
+    pub(super) open_for: Duration,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limit {
+    /// `None` is adaptive.
+    pub(super) per_second: Option<u32>,
+    pub(super) burst: u32,
+    pub(super) max_in_flight: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Hedging {
+    pub(super) delay: Duration,
+    pub(super) share: f64,
+}
+
+impl Settings {
+    /// Budgets and breakers are small, so that a handful of calls can exhaust them.
+    pub(super) fn draw(dice: &mut Dice) -> Self {
+        Self {
+            repeat: if dice.chance(40) { Repeat::IfIdempotent } else { dice.pick(&REPEATS) },
+            keys: dice.chance(30),
+            connect_timeout: dice.millis(&[50, 500, 3000]),
+            read_timeout: dice.millis(&[100, 1000, 10_000]),
+            deadline: dice.maybe(75, |dice| dice.millis(&[300, 2000, 10_000, 30_000])),
+            max_attempts: dice.pick(&[1, 2, 3, 3, 5]),
+            waits: if dice.chance(75) {
+                let base = dice.millis(&[0, 10, 200]);
+                Waits::Exponential { base, cap: base * dice.pick(&[1, 4, 50]) }
+            } else {
+                Waits::Schedule(dice.several(2, |dice| dice.millis(&[10, 100, 1000])))
+            },
+            max_retry_after: dice.millis(&[1000, 60_000]),
+            budget: dice.maybe(50, |dice| Budget {
+                capacity: dice.pick(&[1, 2, 3]),
+                earned: dice.pick(&[0.0, 0.1, 1.0]),
+            }),
+            breaker: dice.maybe(35, |dice| Breaker {
+                min_attempts: dice.pick(&[1, 2, 4]),
+                min_duration: dice.millis(&[0, 0, 90]),
+                open_for: dice.millis(&[100, 1000, 5000]),
+            }),
+            limit: dice.maybe(40, |dice| Limit {
+                per_second: dice.maybe(70, |dice| dice.pick(&[1, 10, 100])),
+                burst: dice.pick(&[1, 1, 3]),
+                max_in_flight: dice.maybe(50, |dice| dice.pick(&[1, 2, 3])),
+            }),
+            hedging: dice.maybe(35, |dice| Hedging {
+                delay: dice.millis(&[0, 10, 50]),
+                share: dice.pick(&[0.1, 1.0]),
+            }),
+            auth: dice.chance(40),
+        }
+    }
+
+    /// All but `auth`, which needs the run's issuer.
+    pub(super) fn builder(
+        &self,
+        on_change: impl Fn(&CircuitChange<'_>) + Send + Sync + 'static,
+    ) -> ResilienceBuilder {
+        let budget = self.budget.map(|it| RetryBudget::new(it.capacity, it.earned));
+        let mut builder = Resilience::builder()
+            .repeat(self.repeat)
+            .idempotency_keys(self.keys)
+            .connect_timeout(self.connect_timeout)
+            .read_timeout(self.read_timeout)
+            .max_attempts(self.max_attempts)
+            .backoff(self.waits.backoff())
+            .max_retry_after(self.max_retry_after)
+            .retry_budget(budget.unwrap_or_else(RetryBudget::unlimited))
+            .replay_limit(REPLAY_LIMIT);
+        builder = match self.deadline {
+            Some(deadline) => builder.deadline(deadline),
+            None => builder.no_deadline(),
+        };
+        if let Some(Breaker { min_attempts, min_duration, open_for }) = self.breaker {
+            let breaker = CircuitBreaker::default()
+                .min_attempts(min_attempts)
+                .min_duration(min_duration)
+                .open_for(open_for);
+            builder = builder.circuit_breaker(breaker.on_change(on_change));
+        }
+        if let Some(Limit { per_second, burst, max_in_flight }) = self.limit {
+            let mut limit = per_second.map_or_else(RateLimit::adaptive, RateLimit::per_second);
+            if let Some(max) = max_in_flight {
+                limit = limit.max_in_flight(max);
+            }
+            builder = builder.rate_limit(limit.burst(burst));
+        }
+        if let Some(Hedging { delay, share }) = self.hedging {
+            builder = builder.hedge(Hedge::after(delay).budget(share));
+        }
+        builder
+    }
+
+    pub(super) fn max_in_flight(&self) -> Option<u32> {
+        self.limit?.max_in_flight
+    }
+}
+
+impl Waits {
+    fn backoff(&self) -> Backoff {
+        match self {
+            Self::Exponential { base, cap } => Backoff::exponential(*base, *cap),
+            Self::Schedule(waits) => Backoff::schedule(waits.clone()),
+        }
+    }
+}
