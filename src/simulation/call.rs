@@ -91,6 +91,11 @@ impl Call {
             let factory = dice.pick(&[Factory, FactoryThatFailsLater, FactoryThatHangsLater]);
             dice.pick(&[Memory, Memory, Stream, LongStream, factory])
         });
+        let mut script = dice.several(5, |dice| Step::draw(dice, percent_faulty));
+        // These matter most after some other fault, which chance alone seldom brings about.
+        if dice.chance(15) {
+            script[1] = Step::answer(dice.pick(&[401, 409]), ms(10));
+        }
         let aside = dice.maybe(15, |dice| dice.pick(&[Partition::Tenant, Partition::Elsewhere]));
         Self {
             delay: dice.millis(&[0, 0, 0, 10, 100, 400, 1500, 6000]),
@@ -110,7 +115,7 @@ impl Call {
                 no_retries: dice.chance(25),
             }),
             cancel_after: dice.maybe(20, |dice| dice.millis(&[0, 10, 50, 100, 400, 1500])),
-            script: dice.several(5, |dice| Step::draw(dice, percent_faulty)),
+            script,
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::call::Partition;
+use super::call::{Call, Partition};
 use super::fault::Step;
 use super::scenario::{Phase, Scenario};
 use crate::{CircuitState, ErrorKind, History};
@@ -116,7 +116,7 @@ impl fmt::Display for Trace {
         for (id, ((phase, call), ending)) in scenario.calls.iter().zip(endings).enumerate() {
             let Ending { began, ended, told, history, .. } = ending;
             // The steps that were played are shown with their exchanges.
-            let call = super::call::Call { script: Vec::new(), ..call.clone() };
+            let call = Call { script: Vec::new(), ..call.clone() };
             writeln!(f, "\ncall {id}, {phase:?}, {began:?} to {ended:?}: {call:?}")?;
             for exchange in seen.exchanges.iter().filter(|it| it.call == id) {
                 // A generated key is the one thing that a replay does not repeat.
