@@ -56,6 +56,12 @@ const STATES: &[(&str, IsReached)] = &[
         resent_after(it, |it| it.answer().is_some_and(|answer| answer.retry_after.is_some()))
     }),
     ("resent after a hedge", |it| resent_after(it, |it| it.is_hedge)),
+    ("hedge told not to retry while its rival failed", |it| match it.exchanges[..] {
+        [.., rival, hedge] if hedge.is_hedge && hedge.declined_a_retry() => {
+            rival.ended() > hedge.ended() && rival.failed_transiently() && !it.was_cancelled()
+        }
+        _ => false,
+    }),
     ("hedge won", |story| {
         let Told::Response(response) = &story.ending.told else { return false };
         story.exchanges.iter().any(|it| it.is_hedge && response.exchange == Some(it.id))

@@ -84,7 +84,7 @@ impl Answer {
         Self {
             status,
             retry_after: dice.maybe(30, |dice| dice.millis(&waits)).filter(|_| advises),
-            should_retry: dice.maybe(12, |dice| dice.chance(50)).filter(|_| advises),
+            should_retry: dice.maybe(25, |dice| dice.chance(60)).filter(|_| advises),
             redirected: dice.chance(10),
             flow: if status == 200 || dice.chance(20) {
                 dice.pick(&[Flow::Trickle, Flow::Cut, Flow::Stall])

@@ -93,7 +93,7 @@ impl Settings {
                 burst: dice.pick(&[1, 1, 3]),
                 max_in_flight: dice.maybe(50, |dice| dice.pick(&[1, 2, 3])),
             }),
-            hedging: dice.maybe(35, |dice| Hedging {
+            hedging: dice.maybe(50, |dice| Hedging {
                 delay: dice.millis(&[0, 10, 50]),
                 share: dice.pick(&[0.1, 1.0]),
             }),

@@ -115,7 +115,7 @@ impl Exchange {
     }
 
     /// When the client had its answer or its error, or went away.
-    pub(super) fn ended(&self) -> Duration {
+    pub(crate) fn ended(&self) -> Duration {
         self.acted.or(self.closed).unwrap_or(Duration::MAX)
     }
 
@@ -132,7 +132,7 @@ impl Exchange {
     }
 
     /// The table of transient failures. A request that the client gave up on counts as a timeout.
-    pub(super) fn failed_transiently(&self) -> bool {
+    pub(crate) fn failed_transiently(&self) -> bool {
         match self.outcome() {
             Some(Act::Answer(Answer { status, should_retry, .. })) => {
                 should_retry == Some(true) || matches!(status, 408 | 429 | 500 | 502..=504)
@@ -141,7 +141,7 @@ impl Exchange {
         }
     }
 
-    pub(super) fn declined_a_retry(&self) -> bool {
+    pub(crate) fn declined_a_retry(&self) -> bool {
         self.failed_transiently() && self.answer().is_some_and(|it| it.should_retry == Some(false))
     }
 }
