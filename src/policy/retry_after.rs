@@ -15,13 +15,16 @@ pub(crate) const DEFAULT_MAX: Duration = Duration::from_secs(60);
 
 /// The wait that a response asks for, if it can be read. `now` stands in for a missing `Date`.
 pub(crate) fn parse(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
-    let numbers = |name| list(headers, name).filter_map(number);
+    // Lossy, so that a stray byte spoils one value of a list and not all of them.
+    let texts =
+        |name| headers.get_all(name).iter().map(|it| String::from_utf8_lossy(it.as_bytes()));
+    let numbers = |name| texts(name).filter_map(|list| largest_number(&list));
     let until =
         |date: SystemTime| date.duration_since(server_time(headers, now)).unwrap_or_default();
 
     let in_seconds = numbers(RETRY_AFTER.as_str()).map(seconds);
     let in_millis = numbers("retry-after-ms").map(|millis| seconds(millis / 1000.0));
-    let by_date = dates(list(headers, RETRY_AFTER.as_str())).into_iter().map(until);
+    let by_date = texts(RETRY_AFTER.as_str()).flat_map(|list| dates(&list)).map(until);
     in_seconds.chain(in_millis).chain(by_date).max()
 }
 
@@ -36,16 +39,13 @@ pub(crate) fn number(text: &str) -> Option<f64> {
     text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.').then(|| text.parse().ok())?
 }
 
-/// What stands between a header's commas. A stray byte spoils only its own part.
-fn list<'a>(headers: &'a HeaderMap, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
-    let lines = headers.get_all(name).into_iter();
-    let parts = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b','));
-    parts.filter_map(|part| str::from_utf8(part).ok())
+fn largest_number(list: &str) -> Option<f64> {
+    list.split(',').filter_map(number).max_by(f64::total_cmp)
 }
 
 /// The dates in a list whose commas also stand inside dates, after the weekday.
-fn dates<'a>(parts: impl Iterator<Item = &'a str>) -> Vec<SystemTime> {
-    let parts: Vec<_> = parts.collect();
+fn dates(list: &str) -> Vec<SystemTime> {
+    let parts: Vec<_> = list.split(',').collect();
     let pairs = parts.windows(2).filter_map(|pair| date(&pair.join(", ")));
     parts.iter().filter_map(|part| date(part)).chain(pairs).collect()
 }
