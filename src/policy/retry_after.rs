@@ -15,14 +15,16 @@ pub(crate) const DEFAULT_MAX: Duration = Duration::from_secs(60);
 
 /// The wait that a response asks for, if it can be read. `now` stands in for a missing `Date`.
 pub(crate) fn parse(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
-    let texts = |name| headers.get_all(name).iter().filter_map(|value| value.to_str().ok());
-    let numbers = |name| texts(name).flat_map(|text| text.split(',')).filter_map(number);
+    // Lossy, so that a stray byte spoils one value of a list and not all of them.
+    let texts =
+        |name| headers.get_all(name).iter().map(|it| String::from_utf8_lossy(it.as_bytes()));
+    let numbers = |name| texts(name).filter_map(|list| largest_number(&list));
     let until =
         |date: SystemTime| date.duration_since(server_time(headers, now)).unwrap_or_default();
 
     let in_seconds = numbers(RETRY_AFTER.as_str()).map(seconds);
     let in_millis = numbers("retry-after-ms").map(|millis| seconds(millis / 1000.0));
-    let by_date = texts(RETRY_AFTER.as_str()).flat_map(dates).map(until);
+    let by_date = texts(RETRY_AFTER.as_str()).flat_map(|list| dates(&list)).map(until);
     in_seconds.chain(in_millis).chain(by_date).max()
 }
 
@@ -35,6 +37,10 @@ pub(crate) fn server_time(headers: &HeaderMap, now: SystemTime) -> SystemTime {
 pub(crate) fn number(text: &str) -> Option<f64> {
     let text = text.trim();
     text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.').then(|| text.parse().ok())?
+}
+
+fn largest_number(list: &str) -> Option<f64> {
+    list.split(',').filter_map(number).max_by(f64::total_cmp)
 }
 
 /// The dates in a list whose commas also stand inside dates, after the weekday.
@@ -92,6 +98,7 @@ mod tests {
             " 030.0 ",
             "5, 30, 10",
             "soon, 30",
+            "bientôt, 30",
             "Sun, 06 Nov 1994 08:49:37 GMT",
             "sun, 6 NOV 1994 8:49:37 utc",
             "Sun, 06 Nov 1994 08:49:37 +0000",
