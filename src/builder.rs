@@ -200,6 +200,8 @@ impl ResilienceBuilder {
     }
 
     /// Paces the requests to one origin, in place of [`rate_limit`](Self::rate_limit).
+    ///
+    /// Like that, it is for each partition: calls that name one get the whole rate to themselves.
     pub fn rate_limit_for(mut self, origin: impl AsRef<str>, limit: RateLimit) -> Self {
         self.0.origin_rate_limits.push((Origin::new(origin.as_ref()), limit));
         self

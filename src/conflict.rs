@@ -7,7 +7,6 @@ use reqwest_middleware::{Error, RequestBuilder};
 use tokio::time::{Instant, sleep_until};
 
 use crate::policy::backoff::Backoff;
-use crate::policy::key::SpentKey;
 use crate::policy::retry_after;
 use crate::report::{CallError, History, require};
 use crate::time::after;
@@ -16,8 +15,11 @@ use crate::{jitter, scope};
 /// Retries a write that met a conflict (409 or 412), by running your whole step again.
 ///
 /// The same request would only meet the same conflict. So the step reads the current state and
-/// builds the request from it, and this sends it. Each round has a new idempotency key: a generated
-/// one is new anyway, and if your step gives the same one again, `-2`, `-3` and so on is appended.
+/// builds the request from it, and this sends it.
+///
+/// Each round is a new call, and so gets a new generated idempotency key. A key of your own is never
+/// changed, since a 409 can also mean that a request with that key is still running. Make it in the
+/// step, from the version that you read.
 ///
 /// The last response is returned when the rounds run out, when a wait would pass the
 /// [`Scope`](crate::Scope)'s deadline, or when the conflict follows an attempt that
@@ -51,14 +53,15 @@ const BACKOFF: Backoff = Backoff::exponential(Duration::from_millis(20), Duratio
 impl ConflictRetry {
     /// How often the step may run, the first time included. The default is 20.
     ///
-    /// A round is lost only to another's success, so that many writers at once all get through.
+    /// A round is lost only to another's success, so 20 writers that start together all get through.
     pub fn max_rounds(self, rounds: u32) -> Self {
         Self { max_rounds: Some(rounds), ..self }
     }
 
     /// The waits between rounds. The default is exponential, from 20 ms up to 1 s.
     ///
-    /// A longer `Retry-After` is obeyed, up to 60 s.
+    /// A longer `Retry-After` is obeyed, up to 60 s. A schedule of three waits means four rounds,
+    /// unless [`max_rounds`](Self::max_rounds) is set.
     pub fn backoff(self, backoff: Backoff) -> Self {
         Self { backoff: Some(backoff), ..self }
     }
@@ -80,22 +83,15 @@ impl ConflictRetry {
             require(max_rounds > 0, "max_rounds", 0, "must be at least 1").and(backoff.validate());
         valid.map_err(|error| Error::middleware(CallError::options(error)))?;
 
-        let mut first_key = None;
         let mut round = 1;
         loop {
-            let mut request = step().await?;
-            if let Some(key) = first_key.clone() {
-                request = request.with_extension(SpentKey { key, round });
-            }
-            let response = request.send().await?;
+            let response = step().await?.send().await?;
             let wait = backoff.wait(round - 1, jitter::sample());
-            let Some(next_round) = next_round(&response, wait).filter(|_| round < max_rounds)
-            else {
+            let Some(at) = next_round(&response, wait).filter(|_| round < max_rounds) else {
                 return Ok(response);
             };
-            first_key = first_key.or_else(|| History::of(&response)?.key.clone());
             drop(response);
-            sleep_until(next_round).await;
+            sleep_until(at).await;
             round += 1;
         }
     }

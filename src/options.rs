@@ -117,7 +117,7 @@ impl CallOptions {
     /// Sends this idempotency key, unless the request has one in its headers. A blank key is none.
     ///
     /// A generated key protects one `send()`. If you may call again, as after a restart, give a
-    /// key that names the operation.
+    /// key that names the operation. A scope's options cannot give one.
     pub fn idempotency_key(self, key: impl AsRef<str>) -> Self {
         let mut key = HeaderValue::from_bytes(key.as_ref().as_bytes()).ok();
         key.iter_mut().for_each(|key| key.set_sensitive(true));
@@ -174,8 +174,7 @@ impl CallOptions {
             backoff: self.backoff.or_else(|| base.backoff.clone()),
             hedge: self.hedge.or_else(|| base.hedge.clone()),
             repeat: self.repeat.or(base.repeat),
-            // Turning keys off also turns down a key that was given further out.
-            key: self.key.or_else(|| base.key.clone().filter(|_| self.generate_key != Some(false))),
+            key: self.key.or_else(|| base.key.clone()),
             generate_key: self.generate_key.or(base.generate_key),
             read_only: self.read_only || base.read_only,
             after_unknown_outcome: self.after_unknown_outcome || base.after_unknown_outcome,

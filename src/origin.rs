@@ -87,9 +87,12 @@ impl fmt::Debug for Origin {
 /// Enough of a would-be origin to recognise it by. It may not parse, so it is cut as text.
 fn without_secrets(text: &str) -> String {
     let (scheme, rest) = text.split_at(text.find("://").map_or(0, |at| at + 3));
-    let (user, rest) = rest.rsplit_once('@').map_or(("", rest), |(_, rest)| ("…@", rest));
+    if rest.contains('@') {
+        // A password may hold a `/`, and a query an `@`, so there is no telling where the host is.
+        return format!("{scheme}…@…");
+    }
     match rest.find(['/', '?', '#']) {
-        Some(at) if at + 1 < rest.len() => format!("{scheme}{user}{}…", &rest[..=at]),
-        _ => format!("{scheme}{user}{rest}"),
+        Some(at) if at + 1 < rest.len() => format!("{scheme}{}…", &rest[..=at]),
+        _ => text.to_owned(),
     }
 }

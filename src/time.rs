@@ -21,8 +21,3 @@ pub(crate) fn seconds(count: f64) -> Duration {
 pub(crate) fn scale(duration: Duration, factor: f64) -> Duration {
     seconds(duration.as_secs_f64() * factor)
 }
-
-/// The smaller of two limits, where `None` is no limit.
-pub(crate) fn tighter<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
-    a.into_iter().chain(b).min()
-}

@@ -2,6 +2,7 @@
 
 mod keyring;
 mod slot;
+mod state;
 mod token;
 
 use std::sync::Arc;
@@ -10,7 +11,8 @@ use futures_util::future::BoxFuture;
 use http::header::{AUTHORIZATION, HeaderName, HeaderValue};
 
 pub(crate) use keyring::Keyring;
-pub(crate) use slot::{Credential, NoToken, Slot};
+pub(crate) use slot::{Slot, in_refresher};
+pub(crate) use state::{Credential, NoToken};
 pub use token::{RefreshContext, RefreshReason, Token, TokenRefresher};
 
 use crate::hook::Hook;

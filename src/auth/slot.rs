@@ -1,20 +1,17 @@
 //! One partition's token, and the single refresh that all its calls share.
 
-use std::error::Error;
 use std::fmt;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use http::{HeaderName, HeaderValue};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
-use super::{Auth, RefreshContext, RefreshReason, Token};
+use super::state::{Credential, NoToken, State};
+use super::{Auth, RefreshContext, RefreshReason};
 use crate::partition::{Name, Retain};
-use crate::policy::renewal::{Lifetime, Spacing};
-use crate::report::BoxError;
 use crate::sync::Lock;
 use crate::telemetry::Telemetry;
 
@@ -30,17 +27,9 @@ pub(super) fn is_refreshing(auth: &Arc<Auth>) -> bool {
     REFRESHING.try_with(|all| all.iter().any(|one| Arc::ptr_eq(one, auth))).unwrap_or(false)
 }
 
-/// A token as it goes on a request. Each is told from the next by its `Arc`.
-#[derive(Debug)]
-pub(crate) struct Credential {
-    token: Token,
-    pub(crate) header: HeaderName,
-    pub(crate) value: HeaderValue,
-}
-
-pub(crate) struct NoToken {
-    pub(crate) cause: Arc<dyn Error + Send + Sync>,
-    pub(crate) retry_after: Option<Duration>,
+/// Whether this task is any refresher, which other calls may be waiting for.
+pub(crate) fn in_refresher() -> bool {
+    REFRESHING.try_with(|_| ()).is_ok()
 }
 
 pub(crate) struct Slot {
@@ -50,35 +39,11 @@ pub(crate) struct Slot {
     state: Lock<State>,
 }
 
-#[derive(Default)]
-struct State {
-    current: Option<Arc<Credential>>,
-    standing: Standing,
-    /// Its sender is dropped when the refresh ends, however it ends.
-    refresh: Option<watch::Receiver<()>>,
-    /// The refresh is to replace a refused token, so calls wait for it.
-    replacing: bool,
-    failures: Spacing,
-    refusals: Spacing,
-    last_error: Option<Arc<dyn Error + Send + Sync>>,
-}
-
-/// What the server has made of the current token.
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Standing {
-    #[default]
-    Good,
-    /// It replaced a refused one, and has yet to be accepted.
-    Unproven,
-    /// It was refused while fresh, so refreshing does not seem to help.
-    Suspect,
-}
-
 impl Slot {
     pub(super) fn new(auth: Arc<Auth>, partition: Option<Name>, telemetry: Telemetry) -> Self {
         let initial = auth.initial.clone().filter(|_| partition.is_none());
-        let current = initial.and_then(|token| Credential::new(&auth, token).ok()).map(Arc::new);
-        Self { auth, partition, telemetry, state: Lock::new(State { current, ..State::default() }) }
+        let state = State::new(initial.and_then(|token| Credential::new(&auth, token).ok()));
+        Self { auth, partition, telemetry, state: Lock::new(state) }
     }
 
     /// The token to send now, if there is one. Starts its renewal when that is due.
@@ -116,8 +81,8 @@ impl Slot {
 
     pub(crate) fn accepted(&self, credential: &Arc<Credential>) {
         let mut state = self.state.lock();
-        if state.is_current(credential) && state.standing == Standing::Unproven {
-            state.standing = Standing::Good;
+        if state.is_current(credential) {
+            state.accepted();
         }
     }
 
@@ -132,10 +97,7 @@ impl Slot {
         if !state.is_current(credential) {
             return;
         }
-        if state.standing == Standing::Unproven || (again && state.standing == Standing::Good) {
-            state.standing = Standing::Suspect;
-            state.refusals.set_back(now);
-        }
+        state.refused(again, now);
         if !again {
             self.start_refresh(&mut state, RefreshReason::Refused, now);
         }
@@ -146,7 +108,7 @@ impl Slot {
         let replacing = reason == RefreshReason::Refused;
         if state.running().is_some() {
             state.replacing |= replacing;
-        } else if state.paused_until(reason) <= Some(now) {
+        } else if state.pause(reason, now).is_none() {
             let refused = state.current.as_ref().filter(|_| replacing).map(|it| it.token.clone());
             let context = RefreshContext { reason, refused, partition: self.partition.clone() };
             let (running, refresh) = watch::channel(());
@@ -173,72 +135,6 @@ impl Slot {
             start.elapsed(),
         );
         self.state.lock().finish_refresh(result, Instant::now());
-    }
-}
-
-impl State {
-    fn running(&self) -> Option<&watch::Receiver<()>> {
-        self.refresh.as_ref().filter(|refresh| refresh.has_changed().is_ok())
-    }
-
-    fn is_current(&self, credential: &Arc<Credential>) -> bool {
-        self.current.as_ref().is_some_and(|current| Arc::ptr_eq(current, credential))
-    }
-
-    /// A refused token that cannot be replaced stays in use: the 401 may have been about one path.
-    fn usable(&self, now: Instant) -> Option<Arc<Credential>> {
-        let being_replaced = self.replacing && self.running().is_some();
-        let is_live =
-            |it: &&Arc<Credential>| it.token.lifetime.is_none_or(|life| now < life.expires_at);
-        self.current.as_ref().filter(is_live).filter(|_| !being_replaced).cloned()
-    }
-
-    fn paused_until(&self, reason: RefreshReason) -> Option<Instant> {
-        self.failures.until.max(self.refusals.until.filter(|_| reason == RefreshReason::Refused))
-    }
-
-    fn no_token(&self, reason: RefreshReason, now: Instant) -> NoToken {
-        let refused = || {
-            BoxError::from("fresh tokens keep being refused, so refreshes are spaced out").into()
-        };
-        NoToken {
-            cause: self.last_error.clone().unwrap_or_else(refused),
-            retry_after: self.paused_until(reason).map(|until| until.duration_since(now)),
-        }
-    }
-
-    fn finish_refresh(&mut self, result: Result<Credential, BoxError>, now: Instant) {
-        self.refresh = None;
-        let mut credential = match result {
-            Ok(credential) => credential,
-            Err(error) => {
-                self.failures.set_back(now);
-                self.last_error = Some(error.into());
-                return;
-            }
-        };
-        match &mut credential.token.lifetime {
-            // Clocks can disagree, so a token that is due on arrival is tried, but asking for the
-            // next one at once would never end.
-            Some(life) if life.renew_at <= now + Duration::from_millis(10) => {
-                let until = self.failures.set_back(now);
-                *life = Lifetime { renew_at: until, expires_at: life.expires_at.max(until) };
-            }
-            _ => self.failures = Spacing::default(),
-        }
-        if self.standing == Standing::Good {
-            self.refusals = Spacing::default();
-        }
-        self.standing = if self.replacing { Standing::Unproven } else { Standing::Good };
-        (self.current, self.last_error) = (Some(Arc::new(credential)), None);
-    }
-}
-
-impl Credential {
-    fn new(auth: &Auth, token: Token) -> Result<Self, BoxError> {
-        let value =
-            auth.header_value(&token).ok_or("the token is empty or cannot stand in a header")?;
-        Ok(Self { token, header: auth.header.clone(), value })
     }
 }
 

@@ -1,5 +1,5 @@
 //! What an attempt needs before it may be sent:
-//! breaker check, body, token, limiter, breaker permit, and last the token as it is by then.
+//! breaker check, token, limiter, body, breaker permit, and last the token as it is by then.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use crate::hook::Hook;
 use crate::origin;
 use crate::partition::{Limiter, Name, Pass, Permit};
 use crate::policy::breaker::{CircuitChange, CircuitState};
-use crate::policy::timeouts::Deadline;
+use crate::policy::timeouts::{Deadline, LEAST_ATTEMPT};
 use crate::telemetry::Event;
 use crate::transport::Upload;
 
@@ -32,11 +32,6 @@ impl Plan<'_> {
         in_time(limit, now)?;
         self.health.check_circuit(now).map_err(Halt::CircuitOpen)?;
         let mut upload = None;
-        if self.template.is_streamed() {
-            upload =
-                Box::pin(within(limit, self.template.upload())).await?.map_err(Halt::NoBody)?;
-            now = Instant::now();
-        }
         loop {
             if self.tokens.as_ref().is_some_and(|tokens| tokens.current(now).is_none()) {
                 Box::pin(self.wait_for_token(None, limit)).await?;
@@ -47,10 +42,16 @@ impl Plan<'_> {
                 permit = Some(self.take_turn(limiter, limit, now).await?);
                 now = Instant::now();
             }
+            // After the queue, or every queued upload would hold a file open.
+            if self.template.is_streamed() && upload.is_none() {
+                let made = Box::pin(within(limit, self.template.upload())).await?;
+                upload = made.map_err(Halt::NoBody)?.map(Box::new);
+                now = Instant::now();
+            }
             in_time(limit, now)?;
             // If the token expired in the queue, the turn is given back: the refresher may need it.
             if let Some(ticket) = self.issue(permit, now)? {
-                return Ok(Ticket { upload: upload.map(Box::new), ..ticket });
+                return Ok(Ticket { upload, ..ticket });
             }
         }
     }
@@ -87,10 +88,10 @@ impl Plan<'_> {
     ) -> Result<Permit<'l>, Halt> {
         let (permit, wait) = match limiter.try_acquire(now) {
             Some(permit) => (permit, Duration::ZERO),
-            None => (
-                Box::pin(limiter.acquire(limit.at)).await.map_err(Halt::RateLimited)?,
-                now.elapsed(),
-            ),
+            None => {
+                let queueing = Box::pin(limiter.acquire(limit.at - LEAST_ATTEMPT));
+                (queueing.await.map_err(Halt::RateLimited)?, now.elapsed())
+            }
         };
         self.shared.telemetry.waited_for_turn(&self.subject(), wait);
         Ok(permit)
@@ -113,14 +114,10 @@ impl Plan<'_> {
         let Some(state) = change else { return };
         let partition = self.options.partition.as_ref().map(Name::as_str);
         self.emit(Event::Circuit { state, named: partition.is_some() });
-        if let Some(Hook(on_change)) =
-            self.shared.settings.breaker.as_ref().and_then(|it| it.on_change.as_ref())
-        {
-            on_change(&CircuitChange {
-                origin: &origin::of(self.request().url()),
-                partition,
-                state,
-            });
+        let breaker = self.shared.settings.breaker.as_ref();
+        if let Some(Hook(on_change)) = breaker.and_then(|breaker| breaker.on_change.as_ref()) {
+            let origin = &origin::of(self.request().url());
+            on_change(&CircuitChange { origin, partition, state });
         }
     }
 }

@@ -5,9 +5,10 @@ use std::time::Duration;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::attempt::{Context, Tried};
+use super::attempt::Context;
 use super::halt::Halt;
 use super::plan::Plan;
+use super::tried::Tried;
 use crate::policy::resend::Nature;
 use crate::report::{Attempt, ErrorKind, History, HistoryHandle, StopReason};
 use crate::telemetry::Event;
@@ -86,6 +87,7 @@ impl<'a> Journal<'a> {
             stop_reason: halt.stop_reason(),
             retry_after: halt.retry_after().or(self.retry_after),
             may_have_acted: self.may_have_acted,
+            may_resend: self.plan.repeat.allows(self.plan.nature, self.may_have_acted),
             cause: halt.into_cause(),
         };
         let attempt = self.latest.map(|index| (index, &history.attempts[index]));

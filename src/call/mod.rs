@@ -14,8 +14,10 @@ mod halt;
 mod journal;
 mod plan;
 mod race;
+mod tried;
 
 use std::borrow::Cow;
+use std::convert::Infallible;
 use std::time::Duration;
 
 use http::Extensions;
@@ -24,11 +26,10 @@ use reqwest_middleware::{Error, Next};
 use tokio::time::{Instant, sleep_until};
 
 use self::admit::Ticket;
-use self::attempt::Tried;
 use self::halt::Halt;
 use self::journal::Journal;
 use self::plan::Plan;
-use crate::jitter;
+use self::tried::Tried;
 use crate::partition::Loan;
 use crate::policy::read_ahead::ReadAhead;
 use crate::policy::retry::{Facts, Retries, Step};
@@ -36,6 +37,7 @@ use crate::report::{CallError, StopReason};
 use crate::settings::Shared;
 use crate::time::after;
 use crate::transport::hide_url;
+use crate::{auth, jitter};
 
 pub(crate) fn run<'a>(
     shared: &'a Shared,
@@ -55,7 +57,7 @@ pub(crate) fn run<'a>(
             last: None,
             cut_short: None,
         };
-        let halt = call.drive(extensions, start).await.map_or_else(|halt| halt, Halt::Rules);
+        let Err(halt) = call.drive(extensions, start).await;
         call.finish(halt)
     }
 }
@@ -73,11 +75,12 @@ struct Call<'a> {
 }
 
 impl Call<'_> {
+    /// Makes attempts until something halts the call, as success does too.
     async fn drive(
         &mut self,
         extensions: &mut Extensions,
         mut now: Instant,
-    ) -> Result<StopReason, Halt> {
+    ) -> Result<Infallible, Halt> {
         if let Cow::Owned(options) = &self.plan.options {
             options.validate().map_err(|error| Halt::BadOptions(error.into()))?;
         }
@@ -85,7 +88,7 @@ impl Call<'_> {
             let ticket = self.plan.admit(now).await?;
             let facts = self.attempt(ticket, extensions).await;
             match self.retries.next(&facts, jitter::sample()) {
-                Step::Stop(reason) => return Ok(reason),
+                Step::Stop(reason) => return Err(Halt::Rules(reason)),
                 Step::Refresh => Box::pin(self.refresh()).await?,
                 Step::Retry(wait) => Box::pin(self.back_off(wait)).await?,
             }
@@ -94,9 +97,7 @@ impl Call<'_> {
     }
 
     async fn attempt(&mut self, ticket: Ticket<'_>, extensions: &mut Extensions) -> Facts {
-        if let Some(last) = self.last.take().filter(Tried::is_cut_short) {
-            self.cut_short = Some(Box::new(last));
-        }
+        self.cut_short = self.take_best().filter(Tried::is_cut_short).map(Box::new);
         let context = self.journal.begin(self.retries.used.refresh, ticket.issued);
         let tried = self.last.insert(match self.plan.hedge() {
             None => self.plan.attempt(ticket, context, extensions).await,
@@ -123,15 +124,13 @@ impl Call<'_> {
     async fn refresh(&mut self) -> Result<(), Halt> {
         self.drain(Duration::ZERO).await;
         let refused = self.last.as_ref().and_then(|last| last.refused.clone());
-        self.plan
-            .wait_for_token(refused.as_ref(), self.plan.timeouts.wait_limit(Instant::now()))
-            .await?;
+        self.plan.wait_for_token(refused.as_ref(), self.plan.wait_limit()).await?;
         self.journal.retrying(Duration::ZERO);
         Ok(())
     }
 
     async fn back_off(&mut self, wait: Duration) -> Result<(), Halt> {
-        let (Plan { health, timeouts, .. }, now) = (self.plan, Instant::now());
+        let (health, now) = (&self.plan.health, Instant::now());
         // No sleep is worth it if the retry after it would be refused.
         if let Err(closed_for) = health.check_circuit(now)
             && closed_for > wait
@@ -145,41 +144,43 @@ impl Call<'_> {
         self.drain(wait).await;
         sleep_until(after(now, wait)).await;
 
-        let limit = timeouts.wait_limit(Instant::now()).at;
-        self.loan = Some(health.borrow(limit).await.ok_or(Halt::Rules(StopReason::BudgetSpent))?);
+        // Every token may be on loan to calls that are waiting for this very refresher.
+        if !auth::in_refresher() {
+            let loan = health.borrow(self.plan.wait_limit().at).await;
+            self.loan = Some(loan.ok_or(Halt::Rules(StopReason::BudgetSpent))?);
+        }
         Ok(())
     }
 
     /// Reads the last response to its end, if that is near, so that its connection can be reused.
     async fn drain(&mut self, wait: Duration) {
         if let Some(Tried { result: Ok(reply), .. }) = &mut self.last {
-            reply
-                .read_ahead(
-                    ReadAhead::to_drain(wait),
-                    self.plan.timeouts.wait_limit(Instant::now()).at,
-                )
-                .await;
+            self.plan.read_ahead(Some(ReadAhead::to_drain(wait)), reply).await;
+        }
+    }
+
+    /// The attempt to return, if the call ended now.
+    fn take_best(&mut self) -> Option<Tried> {
+        let last = self.last.take()?;
+        match self.cut_short.take() {
+            Some(earlier) if !last.does_better_than(&earlier, self.plan.nature) => Some(*earlier),
+            _ => Some(last),
         }
     }
 
     fn finish(mut self, halt: Halt) -> Result<Response, Error> {
-        let result = match (self.last, self.cut_short) {
-            (Some(last), Some(earlier)) if !last.is_answer() && !last.is_cut_short() => {
-                earlier.result
-            }
-            (Some(last), _) => last.result,
-            (None, _) => Err(halt.error(self.plan.request().url())),
+        let Plan { shared, is_nested, .. } = *self.plan;
+        let result = match self.take_best() {
+            Some(tried) => tried.result,
+            None => Err(halt.error(self.plan.request().url())),
         };
         let history = self.journal.close(halt);
         match result {
             Ok(reply) => Ok(reply.into_response(history)),
-            Err(error) if self.plan.is_nested => Err(error),
+            Err(error) if is_nested => Err(error),
             Err(error) => {
-                let error = if self.plan.shared.settings.full_urls_in_errors {
-                    error
-                } else {
-                    hide_url(error)
-                };
+                let error =
+                    if shared.settings.full_urls_in_errors { error } else { hide_url(error) };
                 CallError::explain(&error, &history);
                 Err(error)
             }

@@ -15,7 +15,7 @@ use crate::options::CallOptions;
 use crate::origin;
 use crate::partition::{Health, Limiter, Name};
 use crate::policy::hedge::Hedge;
-use crate::policy::key::{self, IDEMPOTENCY_KEY, SpentKey};
+use crate::policy::key::{self, IDEMPOTENCY_KEY};
 use crate::policy::resend::{Nature, Repeat};
 use crate::policy::retry::{Retries, Used};
 use crate::policy::timeouts::{Deadline, Timeouts};
@@ -56,35 +56,32 @@ impl<'a> Plan<'a> {
         next: Next<'a>,
         now: Instant,
     ) -> Self {
-        let (settings, scope, enclosing) =
-            (&shared.settings, scope::current(), Enclosing::of(extensions));
+        let (settings, scope) = (&shared.settings, scope::current());
+        let enclosing = Enclosing::of(extensions);
         let overrides = match (extensions.get::<CallOptions>(), &scope) {
             (Some(call), Some(scope)) => Some(call.clone().or(&scope.options)),
             (call, scope) => call.or(scope.as_ref().map(|scope| &scope.options)).cloned(),
         };
         let timeouts = timeouts(settings, overrides.as_ref(), scope.as_deref(), &request, now);
-        let key =
-            attach_key(&mut request, settings, overrides.as_ref(), extensions, enclosing.is_some());
-        let options = overrides
-            .map_or(Cow::Borrowed(&settings.options), |it| Cow::Owned(it.or(&settings.options)));
+        let key = attach_key(&mut request, settings, overrides.as_ref(), enclosing.is_some());
+        let options = match overrides {
+            Some(overrides) => Cow::Owned(overrides.or(&settings.options)),
+            None => Cow::Borrowed(&settings.options),
+        };
+        let repeat = options.repeat.unwrap_or_default();
+        let repeat = repeat.capped(scope.as_ref().and_then(|scope| scope.max_repeat));
 
-        let ceilings = [scope.as_ref().and_then(|it| it.max_repeat), enclosing.map(|it| it.repeat)];
-        let origin = origin::of(request.url());
-        let name = options.partition.as_ref();
+        let (origin, name) = (origin::of(request.url()), options.partition.as_ref());
         let partition = name.map_or(&*origin, Name::key);
         let mut keyrings = shared.keyrings.iter().filter(|_| !options.skip_auth);
         Self {
             nature: Nature::of(request.method(), key.is_some(), options.read_only),
-            repeat: ceilings
-                .into_iter()
-                .flatten()
-                .fold(options.repeat.unwrap_or_default(), Ord::min),
+            repeat: repeat.capped(enclosing.map(|outer| outer.repeat)),
             is_nested: enclosing.is_some(),
             is_to_peer: settings.peers.iter().any(|peer| peer.is(&origin)),
             health: shared.health(partition, now),
             limiter: shared.limiter(&origin, partition, now),
-            tokens: keyrings
-                .find_map(|keyring| keyring.slot(&origin, request.headers(), name, now)),
+            tokens: keyrings.find_map(|it| it.slot(&origin, request.headers(), name, now)),
             template: Template::new(request, extensions.get().cloned(), settings.replay_limit),
             shared,
             next,
@@ -97,6 +94,11 @@ impl<'a> Plan<'a> {
 
     pub(super) fn request(&self) -> &Request {
         &self.template.request
+    }
+
+    /// When a wait for something local that starts now must end.
+    pub(super) fn wait_limit(&self) -> Deadline {
+        self.timeouts.deadline.unwrap_or_else(|| self.timeouts.wait_limit(Instant::now()))
     }
 
     pub(super) fn retries(&self) -> Retries {
@@ -176,7 +178,6 @@ fn attach_key(
     request: &mut Request,
     settings: &Settings,
     overrides: Option<&CallOptions>,
-    extensions: &Extensions,
     is_nested: bool,
 ) -> Option<HeaderValue> {
     let for_origin = settings.key_headers.iter().find(|(it, _)| it.is(&origin::of(request.url())));
@@ -187,14 +188,8 @@ fn attach_key(
 
     let given = overrides.and_then(|it| it.key.as_ref()?.as_ref());
     let key = match key::supplied(request.headers(), &header, given) {
-        Some(key) => extensions
-            .get()
-            .and_then(|spent: &SpentKey| spent.successor_of(key))
-            .unwrap_or_else(|| key.clone()),
-        None if honoured && is_write && !is_nested => HeaderValue::from_str(
-            Uuid::new_v4().hyphenated().encode_lower(&mut Uuid::encode_buffer()),
-        )
-        .ok()?,
+        Some(key) => key.clone(),
+        None if honoured && is_write && !is_nested => Uuid::new_v4().to_string().try_into().ok()?,
         None => return None,
     };
     request.headers_mut().insert(header, key.clone());

@@ -7,9 +7,10 @@ use http::Extensions;
 use tokio::time::{Instant, timeout};
 
 use super::admit::Ticket;
-use super::attempt::{Context, Tried};
+use super::attempt::Context;
 use super::journal::Journal;
 use super::plan::Plan;
+use super::tried::Tried;
 use crate::policy::classify::Class;
 use crate::policy::hedge::Hedge;
 

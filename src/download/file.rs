@@ -1,9 +1,9 @@
 //! A file that appears under its name only when it is whole.
 
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-use tokio::fs::{self, File};
+use tokio::fs::File;
 use tokio::io::{AsyncWriteExt, BufWriter};
 use uuid::Uuid;
 
@@ -19,15 +19,23 @@ pub(super) struct PartialFile {
 impl PartialFile {
     /// Beside `target`, since a rename is atomic only within one file system.
     pub(super) async fn beside(target: &Path) -> io::Result<Self> {
-        if target.file_name().is_none() || fs::metadata(target).await.is_ok_and(|it| it.is_dir()) {
+        // The file and its guard are made in one step, which a dropped future cannot split.
+        let target = target.to_owned();
+        tokio::task::spawn_blocking(move || Self::create(&target)).await?
+    }
+
+    fn create(target: &Path) -> io::Result<Self> {
+        let replaced = fs::metadata(target).ok();
+        if target.file_name().is_none() || replaced.as_ref().is_some_and(fs::Metadata::is_dir) {
             return Err(io::ErrorKind::IsADirectory.into());
         }
-        let path =
-            RemoveOnDrop(target.with_file_name(format!(".{}.part", Uuid::new_v4().simple())));
-        Ok(Self {
-            writer: BufWriter::with_capacity(BUFFER, File::create_new(&path.0).await?),
-            path,
-        })
+        let name = format!(".{}.part", Uuid::new_v4().simple());
+        let path = RemoveOnDrop(target.with_file_name(name));
+        let file = fs::File::create_new(&path.0)?;
+        if let Some(replaced) = replaced {
+            file.set_permissions(replaced.permissions())?;
+        }
+        Ok(Self { writer: BufWriter::with_capacity(BUFFER, file.into()), path })
     }
 
     pub(super) async fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -37,7 +45,7 @@ impl PartialFile {
     pub(super) async fn persist(mut self, target: &Path) -> io::Result<()> {
         self.writer.flush().await?;
         self.writer.into_inner().sync_all().await?;
-        fs::rename(&self.path.0, target).await
+        tokio::fs::rename(&self.path.0, target).await
     }
 }
 
@@ -46,6 +54,6 @@ struct RemoveOnDrop(PathBuf);
 impl Drop for RemoveOnDrop {
     fn drop(&mut self) {
         // After the rename there is nothing left to remove.
-        let _ = std::fs::remove_file(&self.0);
+        let _ = fs::remove_file(&self.0);
     }
 }

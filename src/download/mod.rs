@@ -50,6 +50,8 @@ pub struct Download {
 
 impl Download {
     /// Downloads what `request` gets. Its headers and options apply to every resume.
+    ///
+    /// With [`Repeat::Never`](crate::Repeat::Never), or when a total timeout runs out, a break is final.
     pub fn new(request: RequestBuilder) -> Self {
         let backoff = Backoff::exponential(Duration::from_millis(100), Duration::from_secs(10));
         Self { request, backoff, max_fruitless: 5, on_progress: None }
@@ -82,7 +84,8 @@ impl Download {
         chunks.map(|chunk| chunk.map_err(DownloadError)).boxed()
     }
 
-    /// Writes the file to `path`, replacing any that is there, and gives its length.
+    /// Writes the file to `path`, and gives its length. A file that is there is replaced, and its
+    /// permissions kept.
     ///
     /// It is written under a hidden name in the same directory, and gets its own only when it is
     /// whole and on disk. If the download fails or is dropped, nothing is left behind.

@@ -90,9 +90,7 @@ impl Transfer {
             Some(reading) => reading,
             None => self.open().await?,
         };
-        let Some(chunk) =
-            response.chunk().await.map_err(|error| broken(error.without_url().into()))?
-        else {
+        let Some(chunk) = response.chunk().await.map_err(broken_body)? else {
             // A server may send less than the rest, and one that states no length may have done so.
             let is_whole = self.length().map_or(end.is_none(), |length| length == self.received);
             return if is_whole { Ok(None) } else { Err(Break::Passing(Cause::EndedEarly, None)) };
@@ -117,20 +115,19 @@ impl Transfer {
         let resumed = self.version.as_mut().filter(|_| self.received > 0);
         if let Some(validator) = resumed.as_ref().and_then(|version| version.validator.clone()) {
             request.headers_mut().insert(IF_RANGE, validator);
-            request
-                .headers_mut()
-                .extend(format!("bytes={}-", self.received).parse().map(|range| (RANGE, range)));
+            let range = format!("bytes={}-", self.received).parse();
+            request.headers_mut().extend(range.map(|range| (RANGE, range)));
         }
-        let response = self
-            .client
-            .execute_with_extensions(request, &mut self.extensions.clone())
-            .await
-            .map_err(broken)?;
+        let mut extensions = self.extensions.clone();
+        let sending = self.client.execute_with_extensions(request, &mut extensions);
+        let response = sending.await.map_err(broken)?;
+        let history = History::of(&response);
+        if history.is_some_and(|history| !history.may_resend) {
+            self.max_fruitless = 0;
+        }
 
         let status = response.status();
-        if !status.is_success()
-            && History::of(&response).is_some_and(|it| may_pass(it.stop_reason()))
-        {
+        if !status.is_success() && history.is_some_and(|it| may_pass(it.stop_reason())) {
             let wait = retry_after::parse(response.headers(), SystemTime::now());
             return Err(Break::Passing(Cause::Status(status), wait));
         }
@@ -142,10 +139,8 @@ impl Transfer {
             self.report();
             return Ok((response, None));
         };
-        match version
-            .check_resumed(status, response.headers(), self.received)
-            .map_err(Break::Final)?
-        {
+        let end = version.check_resumed(status, response.headers(), self.received);
+        match end.map_err(Break::Final)? {
             end if end == self.received => Err(Break::Passing(Cause::EndedEarly, None)),
             _ if may_be_decoded(&response) => Err(Break::Final(Cause::BadRange(
                 "the rest has no length, so it may be compressed",
@@ -198,14 +193,21 @@ fn may_be_decoded(response: &Response) -> bool {
 
 fn broken(error: Error) -> Break {
     let history = History::of_error(&error);
-    let (refused, wait) = (
-        history.is_some_and(|it| may_pass(it.stop_reason())),
-        history.and_then(History::retry_after),
-    );
-    if refused || Class::of_error(ErrorKind::of(&error)).is_transient() {
+    let wait = history.and_then(History::retry_after);
+    let gave_up = history.is_some_and(|history| may_pass(history.stop_reason()));
+    if gave_up || Class::of_error(ErrorKind::of(&error)).is_transient() {
         Break::Passing(Cause::Transport(error), wait)
     } else {
         Break::Final(Cause::Transport(error))
+    }
+}
+
+fn broken_body(error: reqwest::Error) -> Break {
+    let error = error.without_url().into();
+    match ErrorKind::of(&error) {
+        // The user has limited the whole response, and a resume would get round that.
+        ErrorKind::Deadline => Break::Final(Cause::Transport(error)),
+        _ => broken(error),
     }
 }
 

@@ -19,6 +19,8 @@ use crate::sync::Lock;
 
 /// The most calls that may wait in one partition.
 const MAX_QUEUE: usize = 100_000;
+/// What a call is told when the cap on attempts in flight refused it, since nobody knows their end.
+const WHILE_FULL: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(crate) struct Limiter {
@@ -73,7 +75,8 @@ impl Limiter {
             }
         }
         let now = Instant::now();
-        Err(self.pacer.lock().estimate(self.queued.load(Relaxed) - 1, now) - now)
+        let wait = self.pacer.lock().estimate(self.queued.load(Relaxed) - 1, now) - now;
+        Err(if wait.is_zero() { WHILE_FULL } else { wait })
     }
 
     /// `None` would mean a closed semaphore, and these are never closed.

@@ -58,6 +58,16 @@ impl Outcome<'_> {
     pub fn error_kind(&self) -> Option<ErrorKind> {
         self.error_kind
     }
+
+    /// Whether the classifier, or else the server, has said not to retry this.
+    pub(crate) fn is_vetoed(&self, verdict: Option<Verdict>) -> bool {
+        match (verdict, self.head) {
+            (None, Ok((status, headers))) => {
+                status.as_u16() >= 400 && should_retry(headers) == Some(false)
+            }
+            _ => verdict == Some(Verdict::Permanent),
+        }
+    }
 }
 
 impl fmt::Debug for Outcome<'_> {
@@ -170,13 +180,17 @@ fn should_retry(headers: &HeaderMap) -> Option<bool> {
     words.filter_map(read).min()
 }
 
-/// Whether `status` says that the server did not act on the request.
-pub(crate) fn is_rejection(status: StatusCode) -> bool {
+/// Whether the server may have acted, for all that `outcome` shows. A redirect before it is
+/// another matter.
+pub(crate) fn may_have_acted(outcome: &Outcome<'_>) -> bool {
+    !outcome.status().is_some_and(is_rejection) && !outcome.error_kind.is_some_and(precedes_sending)
+}
+
+fn is_rejection(status: StatusCode) -> bool {
     status.is_client_error() || status == StatusCode::SERVICE_UNAVAILABLE
 }
 
-/// Whether an error of this kind arises before a request leaves, redirects aside.
-pub(crate) fn precedes_sending(kind: ErrorKind) -> bool {
+fn precedes_sending(kind: ErrorKind) -> bool {
     use ErrorKind::*;
     matches!(
         kind,

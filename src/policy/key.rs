@@ -23,24 +23,6 @@ pub(crate) fn is_needed(method: &Method) -> bool {
     matches!(*method, Method::POST | Method::PATCH)
 }
 
-/// A key under which the server has stored a conflict, and would answer with that again.
-#[derive(Clone, Debug)]
-pub(crate) struct SpentKey {
-    pub(crate) key: HeaderValue,
-    pub(crate) round: u32,
-}
-
-impl SpentKey {
-    /// What to send instead of `key`, if that is the spent one.
-    ///
-    /// It is derived and not random, so that a caller who starts over after a crash sends the same
-    /// keys in the same order, and is still protected.
-    pub(crate) fn successor_of(&self, key: &HeaderValue) -> Option<HeaderValue> {
-        let successor = || [key.as_bytes(), format!("-{}", self.round).as_bytes()].concat();
-        (key == self.key).then(|| HeaderValue::from_bytes(&successor()).ok())?
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -65,12 +47,5 @@ mod tests {
     fn only_post_and_patch_are_given_a_key() {
         let methods = [Method::GET, Method::PUT, Method::DELETE, Method::POST, Method::PATCH];
         assert_eq!(methods.map(|method| is_needed(&method)), [false, false, false, true, true]);
-    }
-
-    #[test]
-    fn only_the_spent_key_has_a_successor() {
-        let spent = SpentKey { key: HeaderValue::from_static("order-7"), round: 3 };
-        assert_eq!(spent.successor_of(&spent.key).unwrap(), "order-7-3");
-        assert_eq!(spent.successor_of(&HeaderValue::from_static("order-8")), None);
     }
 }

@@ -3,6 +3,7 @@
 //! | Form | Example |
 //! | --- | --- |
 //! | The IETF draft | `RateLimit: "api";r=5;t=30` and `RateLimit-Policy: "api";q=100;w=60` |
+//! | Its 12th version | `RateLimit: "api";a=5;w=30` |
 //! | Its 7th version | `RateLimit: limit=100, remaining=5, reset=30` and `RateLimit-Policy: 100;w=60` |
 //! | Earlier ones | `RateLimit-Remaining: 5` and `RateLimit-Reset: 30` |
 //! | GitHub and others | `X-RateLimit-Remaining: 5` and `X-RateLimit-Reset`, a delay or an epoch time |
@@ -10,6 +11,7 @@
 use std::time::{Duration, SystemTime};
 
 use http::HeaderMap;
+use http::header::AGE;
 use sfv::{BareItem, Dictionary, Item, List, ListEntry, Parser};
 
 use super::retry_after::{number, server_time};
@@ -17,6 +19,10 @@ use crate::time::seconds;
 
 /// A reset above this is an epoch time in seconds, and above 1,000 times this, in milliseconds.
 const EPOCH_TIMES: f64 = 1e9;
+
+/// The most seconds that a quota is spread over. Paced over its whole day, a quota of 1,000 would
+/// turn the second call away with 999 left.
+const HORIZON: f64 = 60.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Quota {
@@ -36,9 +42,13 @@ pub(super) struct Window {
 impl Quota {
     /// `now` stands in for a missing `Date`. What is malformed is ignored, as the draft asks.
     pub(crate) fn parse(headers: &HeaderMap, now: SystemTime) -> Option<Self> {
+        // A cache repeats what the quota was.
+        if headers.get(AGE).is_some_and(|age| age != "0") {
+            return None;
+        }
         let policy = items(headers, "ratelimit-policy").filter_map(policy).min_by(f64::total_cmp);
         let windows = items(headers, "ratelimit")
-            .filter_map(|item| Window::new(parameter(&item, "r"), parameter(&item, "t")))
+            .filter_map(from_item)
             .chain(from_dictionary(headers))
             .chain(from_pair(headers, "ratelimit-remaining", "ratelimit-reset", now))
             .chain(from_pair(headers, "x-ratelimit-remaining", "x-ratelimit-reset", now));
@@ -60,7 +70,7 @@ impl Quota {
         let Some(window) = self.window.filter(|window| window.remaining >= 1.0) else {
             return self.policy;
         };
-        let at_most = window.remaining / (window.reset - 1.0).max(0.0);
+        let at_most = window.remaining / (window.reset - 1.0).clamp(0.0, HORIZON);
         Some(self.policy.unwrap_or(current.max(window.rate())).min(at_most))
     }
 }
@@ -71,7 +81,7 @@ impl Window {
     }
 
     fn rate(&self) -> f64 {
-        self.remaining / self.reset.max(1.0)
+        self.remaining / self.reset.clamp(1.0, HORIZON)
     }
 }
 
@@ -80,7 +90,13 @@ fn policy(item: Item) -> Option<f64> {
     let requests = parameter(&item, "q").or(count(&item.bare_item))?;
     let window = parameter(&item, "w")?;
     let counts_requests = unit.is_none_or(|unit| unit.as_str() == "requests");
-    (counts_requests && requests > 0.0 && window > 0.0).then(|| requests / window)
+    (counts_requests && requests > 0.0 && window > 0.0).then(|| requests / window.min(HORIZON))
+}
+
+fn from_item(item: Item) -> Option<Window> {
+    let window =
+        |remaining, reset| Window::new(parameter(&item, remaining), parameter(&item, reset));
+    window("r", "t").or_else(|| window("a", "w"))
 }
 
 fn from_dictionary(headers: &HeaderMap) -> Option<Window> {
@@ -137,6 +153,7 @@ mod tests {
         for pairs in [
             &[("ratelimit", r#""api";r=5;t=30"#)][..],
             &[("ratelimit", r#""burst";r=4;t=1, "api";r=5;t=30;pk=:YQ==:"#)],
+            &[("ratelimit", r#""api";a=5;w=30"#), ("age", "0")],
             &[("ratelimit", "limit=100, remaining=5, reset=30")],
             &[("ratelimit-remaining", "5"), ("ratelimit-reset", "30")],
             &[remaining, ("x-ratelimit-reset", "30")],
@@ -168,6 +185,21 @@ mod tests {
                 "{text}"
             );
         }
+    }
+
+    #[test]
+    fn a_long_quota_is_spread_over_a_minute() {
+        let daily = ("ratelimit-policy", "day;q=1200;w=86400");
+        assert_eq!(quota(&[daily]).unwrap().rate(5.0), Some(20.0));
+        assert_eq!(
+            quota(&[daily, ("ratelimit", "day;r=600;t=80000")]).unwrap().rate(5.0),
+            Some(10.0)
+        );
+    }
+
+    #[test]
+    fn a_cached_answer_says_nothing_of_the_quota() {
+        assert_eq!(quota(&[("ratelimit", "a;r=0;t=9"), ("age", "500")]), None);
     }
 
     #[test]

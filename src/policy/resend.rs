@@ -3,9 +3,7 @@
 use http::Method;
 
 /// Which requests may be sent more than once. Neither a classifier nor a server overrides it.
-///
-/// The variants are ordered from the most careful to the least.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Repeat {
     /// Nothing, not even after a 401. For APIs that write over GET.
@@ -54,6 +52,12 @@ impl Repeat {
             Self::IfRejected => nature != Nature::Write || !may_have_acted,
             Self::Always => true,
         }
+    }
+
+    /// The more careful of this and a `ceiling`.
+    pub(crate) fn capped(self, ceiling: Option<Self>) -> Self {
+        // The variants are declared from the most careful to the least.
+        ceiling.filter(|&ceiling| (ceiling as u8) < self as u8).unwrap_or(self)
     }
 
     /// The rule after a 401, which proves a rejection well enough for any method.

@@ -10,6 +10,9 @@ use crate::time::after;
 /// In a call without a deadline, the limit on any one wait that has no timeout of its own.
 const PATIENCE: Duration = Duration::from_secs(5 * 60);
 
+/// No wait ends closer than this to the deadline: the request would go out only to be cut off.
+pub(crate) const LEAST_ATTEMPT: Duration = Duration::from_millis(20);
+
 /// An upload earns one more read timeout for every so many bytes whose progress cannot be seen.
 /// At the default of 10 s that allows for a link of 50 KiB a second.
 const BYTES_PER_READ_TIMEOUT: u64 = 512 * 1024;
@@ -50,12 +53,25 @@ impl Timeouts {
         self.deadline.unwrap_or_else(|| Deadline::new(now, PATIENCE, Timeout::Deadline))
     }
 
+    /// When to look at an attempt again, given its `phase`'s own limit; or the limit that has run out.
+    pub(crate) fn alarm(
+        &self,
+        phase: Result<Instant, Timeout>,
+        now: Instant,
+    ) -> Result<Instant, Timeout> {
+        match self.deadline {
+            Some(deadline) if now >= deadline.at => Err(deadline.timeout),
+            Some(deadline) => Ok(phase?.min(deadline.at)),
+            None => phase,
+        }
+    }
+
     /// The longest wait before a retry, after an attempt that took `last_attempt`.
     ///
     /// A retry that starts on the stroke of the deadline would only turn the response in hand
     /// into a timeout, so a little time is left for it.
     pub(crate) fn time_to_wait(&self, now: Instant, last_attempt: Duration) -> Option<Duration> {
-        let reserve = last_attempt.clamp(Duration::from_millis(20), Duration::from_millis(100));
+        let reserve = last_attempt.clamp(LEAST_ATTEMPT, Duration::from_millis(100));
         Some(self.deadline?.at.duration_since(now).saturating_sub(reserve))
     }
 

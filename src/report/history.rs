@@ -16,15 +16,18 @@ use crate::sync::Lock;
 /// returns nothing: for those, pass a [`HistoryHandle`].
 ///
 /// ```
-/// use reqwest_resilience::History;
+/// use reqwest_resilience::HistoryHandle;
 ///
-/// async fn pay(request: reqwest_middleware::RequestBuilder) -> reqwest_middleware::Result<()> {
-///     let response = request.send().await?;
-///     let failed = !response.status().is_success();
-///     if failed && History::of(&response).is_some_and(History::may_have_acted) {
-///         println!("look the payment up before charging again");
+/// async fn pay(request: reqwest_middleware::RequestBuilder) {
+///     let handle = HistoryHandle::new();
+///     let result = request.with_extension(handle.clone()).send().await;
+///     if result.is_ok_and(|response| response.status().is_success()) {
+///         println!("paid");
+///     } else if handle.get().is_some_and(|history| history.may_have_acted()) {
+///         println!("unknown: look the payment up before charging again");
+///     } else {
+///         println!("not paid");
 ///     }
-///     Ok(())
 /// }
 /// ```
 #[derive(Clone)]
@@ -34,6 +37,8 @@ pub struct History {
     pub(crate) stop_reason: StopReason,
     pub(crate) retry_after: Option<Duration>,
     pub(crate) may_have_acted: bool,
+    /// Whether `Repeat` would allow another attempt, for what is built on top of a call.
+    pub(crate) may_resend: bool,
     pub(crate) cause: Option<Arc<dyn Error + Send + Sync>>,
 }
 
@@ -44,6 +49,9 @@ impl History {
     }
 
     /// The history in `error`, if this crate built the error or one of its sources.
+    ///
+    /// `None` does not mean that nothing was sent: a lost connection is an error of reqwest's own.
+    /// To decide about a write, use a [`HistoryHandle`].
     pub fn of_error<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a Self> {
         CallError::find(error)?.history()
     }
@@ -72,6 +80,8 @@ impl History {
     ///
     /// It is false only if the server turned every attempt down (4xx, 503) or never got one. So
     /// on a 412 it says that an earlier attempt, whose reply was lost, may be the cause.
+    ///
+    /// It speaks of this call alone. A 409 may mean that another call with the same key is running.
     pub fn may_have_acted(&self) -> bool {
         self.may_have_acted
     }

@@ -9,7 +9,6 @@ use tower_service::Service;
 
 use super::{Scope, peer};
 use crate::policy::classify::X_SHOULD_RETRY;
-use crate::time::tighter;
 
 /// A tower layer that opens a [`Scope`] for each inbound request, so that only the tier next to a
 /// fault retries.
@@ -41,7 +40,7 @@ impl ScopeLayer {
     ///
     /// The time tightens the scope's deadline, and a request that is itself a retry makes no
     /// retries. They come from a client with [`propagate_to`], or from Envoy. Leave this off where
-    /// strangers can reach you: their tiny deadlines would count as failures of your backends.
+    /// strangers can reach you: they would choose how long your backends are given.
     ///
     /// [`propagate_to`]: crate::ResilienceBuilder::propagate_to
     pub fn trust_peers(self, trust: bool) -> Self {
@@ -81,7 +80,8 @@ where
         let gave_up = Arc::new(AtomicBool::new(false));
         let mut scope = Scope { gave_up: Some(Arc::clone(&gave_up)), ..self.layer.scope.clone() };
         if self.layer.trust_peers {
-            scope.time_allowed = tighter(scope.time_allowed, peer::time_left(request.headers()));
+            let time_left = peer::time_left(request.headers());
+            scope.time_allowed = scope.time_allowed.into_iter().chain(time_left).min();
             scope.no_retries |= peer::is_retry(request.headers());
         }
         let handling = self.inner.call(request);

@@ -18,7 +18,6 @@ use crate::options::CallOptions;
 use crate::policy::resend::Repeat;
 use crate::policy::timeouts::Deadline;
 use crate::report::Timeout;
-use crate::time::tighter;
 
 /// Settings for every call made inside a future, however deep in other people's code.
 ///
@@ -82,14 +81,20 @@ impl Scope {
 
     /// Defaults for what a call's own options leave unset.
     ///
-    /// An [`idempotency_key`](CallOptions::idempotency_key) here goes on every call in the scope,
-    /// so give one only to a scope around a single write.
+    /// What speaks of a single request is left out, since a scope could make a resend unsafe with it:
+    /// [`idempotency_key`](CallOptions::idempotency_key), [`read_only`](CallOptions::read_only) and
+    /// [`after_unknown_outcome`](CallOptions::after_unknown_outcome). For the same reason,
+    /// [`repeat`](CallOptions::repeat) is a ceiling here and not a default.
     pub fn options(self, options: CallOptions) -> Self {
-        Self {
-            max_repeat: tighter(self.max_repeat, options.repeat),
-            options: CallOptions { repeat: None, read_only: false, ..options }.or(&self.options),
-            ..self
-        }
+        let max_repeat = lower(self.max_repeat, options.repeat);
+        let defaults = CallOptions {
+            repeat: None,
+            key: None,
+            read_only: false,
+            after_unknown_outcome: false,
+            ..options
+        };
+        Self { max_repeat, options: defaults.or(&self.options), ..self }
     }
 
     /// Runs `future` in this scope.
@@ -105,7 +110,7 @@ impl Scope {
             time_allowed: None,
             deadline: Deadline::earliest([own, self.deadline, outer.deadline]),
             no_retries: self.no_retries || outer.no_retries,
-            max_repeat: tighter(self.max_repeat, outer.max_repeat),
+            max_repeat: lower(self.max_repeat, outer.max_repeat),
             options: self.options.or(&outer.options),
             gave_up: self.gave_up.or_else(|| outer.gave_up.clone()),
         }
@@ -121,4 +126,8 @@ impl Scope {
 /// Whether the current scope, if there is one, still has time left at `instant`.
 pub(crate) fn allows_until(instant: Instant) -> bool {
     current().and_then(|scope| scope.deadline).is_none_or(|deadline| instant < deadline.at)
+}
+
+fn lower(a: Option<Repeat>, b: Option<Repeat>) -> Option<Repeat> {
+    a.map(|a| a.capped(b)).or(b)
 }

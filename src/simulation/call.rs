@@ -129,7 +129,7 @@ impl Call {
         let deadlines =
             [own.deadline.unwrap_or(settings.deadline), scope.and_then(|it| it.deadline)];
         Rules {
-            repeat: scope.and_then(|it| it.repeat).map_or(repeat, |ceiling| repeat.min(ceiling)),
+            repeat: scope.and_then(|it| it.repeat).map_or(repeat, |ceiling| lower(repeat, ceiling)),
             deadline: deadlines.into_iter().flatten().min(),
             read_timeout: own.read_timeout.unwrap_or(settings.read_timeout),
             max_attempts: match scope {
@@ -170,4 +170,9 @@ impl Payload {
         let length = if is_short { REPLAY_LIMIT } else { REPLAY_LIMIT + 50 };
         (0..=u8::MAX).take(length).collect()
     }
+}
+
+fn lower(a: Repeat, b: Repeat) -> Repeat {
+    let by_care = [Repeat::Never, Repeat::IfIdempotent, Repeat::IfRejected, Repeat::Always];
+    by_care.into_iter().find(|it| [a, b].contains(it)).unwrap()
 }

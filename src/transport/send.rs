@@ -1,9 +1,11 @@
 //! Sending one request under the connect timeout, the read timeout and the deadline.
 
+use std::future::poll_fn;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use http::Extensions;
-use reqwest::{Request, Response};
+use reqwest::{Body, Request, Response};
 use reqwest_middleware::{Next, Result};
 use tokio::time::{Instant, timeout_at};
 use url::Url;
@@ -22,36 +24,41 @@ pub(crate) fn send<'a>(
     timeouts: &'a Timeouts,
     watch: &'a Arc<Watch>,
 ) -> impl Future<Output = Result<Response>> {
-    let body = request.body_mut();
-    match body.as_ref().map(reqwest::Body::as_bytes) {
-        // Wrapped, it could not be cloned, and reqwest would stop following 307 and 308.
-        Some(Some(bytes)) if watch.prepared || !bytes.is_empty() => {
-            watch.body_in_memory(bytes.len())
-        }
-        None if watch.prepared => {}
-        _ => *body = Some(WatchedBody::wrap(body.take().unwrap_or_default(), watch)),
-    }
+    watch_body(request.body_mut(), watch);
     let mut sending = next.run(request, extensions);
+    let mut sending = poll_fn(move |cx| {
+        let polled = sending.poll_unpin(cx);
+        watch.polled();
+        polled
+    });
 
     WATCH.scope(Arc::clone(watch), async move {
-        let overdue = |now| timeouts.deadline.filter(|deadline| now >= deadline.at);
         let mut now = watch.last_progress();
         let timeout = loop {
-            let alarm = match (overdue(now), watch.check(timeouts, now)) {
-                (Some(deadline), _) => break deadline.timeout,
-                (None, Err(timeout)) => break timeout,
-                (None, Ok(alarm)) => {
-                    timeouts.deadline.map_or(alarm, |deadline| alarm.min(deadline.at))
-                }
+            let alarm = match timeouts.alarm(watch.check(timeouts, now), now) {
+                Ok(alarm) => alarm,
+                Err(timeout) => break timeout,
             };
-            match timeout_at(alarm, &mut sending).await {
+            if let Ok(result) = timeout_at(alarm, &mut sending).await {
                 // reqwest runs a timer of its own for `Request::timeout`, and it may ring first.
-                Ok(Err(error)) if error.is_timeout() && overdue(Instant::now()).is_some() => {}
-                Ok(result) => return result,
-                Err(_) => {}
+                let timed_out = result.as_ref().is_err_and(|error| error.is_timeout());
+                match timeouts.deadline.filter(|it| timed_out && Instant::now() >= it.at) {
+                    Some(deadline) => break deadline.timeout,
+                    None => return result,
+                }
             }
             now = Instant::now();
         };
         Err(timeout_error(timeout, url))
     })
+}
+
+/// A wrapped body cannot be cloned, which stops reqwest from following 307 and 308 unless it is
+/// empty. So only a stream is wrapped, and an empty body where there is no other witness.
+fn watch_body(body: &mut Option<Body>, watch: &Arc<Watch>) {
+    let in_memory = body.as_ref().map_or(Some(&[][..]), Body::as_bytes);
+    match in_memory.filter(|bytes| watch.prepared || !bytes.is_empty()) {
+        Some(bytes) => watch.body_in_memory(bytes.len()),
+        None => *body = Some(WatchedBody::wrap(body.take().unwrap_or_default(), watch)),
+    }
 }

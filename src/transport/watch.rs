@@ -4,14 +4,13 @@
 //! client, hyper first touches a request's body when it has a connection, which
 //! [`super::watched_body`] reports along with the upload's progress.
 
-use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use http::Extensions;
 use tokio::time::Instant;
 
-use crate::policy::resend::Repeat;
+use super::Enclosing;
 use crate::policy::timeouts::{SOCKET_BUFFER, Timeouts};
 use crate::report::Timeout;
 use crate::sync::Lock;
@@ -22,30 +21,12 @@ tokio::task_local! {
     pub(super) static WATCH: Arc<Watch>;
 }
 
-/// The attempt of another `Resilience`, earlier in the same middleware stack.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Enclosing {
-    pub(crate) repeat: Repeat,
-    /// The address of its extensions. A call that a middleware makes for itself has others.
-    extensions: usize,
-}
-
-impl Enclosing {
-    pub(crate) fn new(repeat: Repeat, extensions: &Extensions) -> Self {
-        Self { repeat, extensions: ptr::from_ref(extensions).addr() }
-    }
-
-    pub(crate) fn of(extensions: &Extensions) -> Option<Self> {
-        let running = WATCH.try_with(|watch| watch.enclosing).ok()?;
-        (running.extensions == ptr::from_ref(extensions).addr()).then_some(running)
-    }
-}
-
 #[derive(Debug)]
 pub(crate) struct Watch {
     pub(super) connect_timeout: Duration,
     pub(super) prepared: bool,
-    enclosing: Enclosing,
+    pub(super) enclosing: Enclosing,
+    polled: AtomicBool,
     state: Lock<State>,
 }
 
@@ -81,11 +62,12 @@ impl Watch {
             connect_timeout: timeouts.connect,
             prepared,
             enclosing,
+            polled: AtomicBool::new(false),
             state: Lock::new(state),
         })
     }
 
-    /// Whether the attempt is known to have had a connection, even if a later hop had none.
+    /// Whether there are signs that the attempt had a connection, even if a later hop had none.
     pub(crate) fn has_connected(&self) -> bool {
         self.state.lock().connected
     }
@@ -124,8 +106,16 @@ impl Watch {
         }
     }
 
+    pub(super) fn polled(&self) {
+        self.polled.store(true, Relaxed);
+    }
+
     pub(super) fn connect_started(&self) {
-        self.state.lock().connects += 1;
+        let mut state = self.state.lock();
+        state.connects += 1;
+        // hyper starts a request's own connect in the first poll. A later one may be a redirect's,
+        // after the request went out, unseen, on a pooled connection.
+        state.connected |= self.polled.load(Relaxed);
     }
 
     pub(super) fn connect_ended(&self, connected: bool) {

@@ -140,3 +140,26 @@ async fn a_response_that_was_partly_drained_is_still_returned_whole() {
         assert_eq!(response.unwrap().bytes().await.unwrap(), pattern(100_000).repeat(2));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_later_4xx_outranks_a_cut_success_only_for_a_read() {
+    for (method, expected) in [("GET", 422), ("POST", 200)] {
+        let api = Api::script([json().chunk(ms(0), "{").then_cut(), status(422)]);
+        let request =
+            api.client(quick().idempotency_keys(true)).request(method.parse().unwrap(), &api.url);
+        assert_eq!((request.send().await.unwrap().status().as_u16(), api.count()), (expected, 2));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cut_body_is_not_retried_against_the_classifiers_or_the_servers_word() {
+    let builder =
+        quick().classifier(|outcome| (outcome.status()? == 402).then_some(Verdict::Permanent));
+    for (head, attempts) in
+        [(status(402), 1), (status(404).header("x-should-retry", "false"), 1), (status(404), 3)]
+    {
+        let api = Api::script([head.header("content-type", "application/json").then_cut()]);
+        api.client(builder.clone()).get(&api.url).send().await.unwrap();
+        assert_eq!(api.count(), attempts);
+    }
+}

@@ -170,3 +170,15 @@ async fn a_named_partition_has_a_circuit_of_its_own() {
         (Open, Closed)
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_scope_with_little_time_left_does_not_open_the_circuit() {
+    for (time_left, expected) in [(ms(100), Closed), (secs(2), Open)] {
+        let rig = Rig::new(quick());
+        for _ in 0..30 {
+            let scope = reqwest_resilience::Scope::new().deadline(time_left);
+            scope.run(rig.client.get(rig.api.at("/slow")).send()).await.unwrap_err();
+        }
+        assert_eq!(rig.state(), expected);
+    }
+}

@@ -71,12 +71,12 @@ async fn the_rounds_are_bounded_backed_off_and_each_has_a_new_key() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_key_of_the_callers_own_is_numbered() {
+async fn a_key_of_the_callers_own_is_never_changed() {
     let api = Api::script([status(409), status(409), ok()]);
     post(ConflictRetry::default(), &api, CallOptions::new().idempotency_key("order"))
         .await
         .unwrap();
-    assert_eq!(api.headers("idempotency-key"), ["order", "order-2", "order-3"]);
+    assert_eq!(api.headers("idempotency-key"), ["order"; 3]);
 }
 
 #[tokio::test(start_paused = true)]

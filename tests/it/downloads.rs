@@ -175,3 +175,29 @@ async fn a_path_that_cannot_be_written_is_named_before_anything_is_fetched() {
         assert!(error.to_string().contains(path.to_str().unwrap()) && api.count() == 0, "{error}");
     }
 }
+
+#[tokio::test]
+async fn it_does_not_get_round_the_callers_own_limits() {
+    for (client, first) in [
+        (
+            plain(quick().read_ahead_limit(0).repeat(reqwest_resilience::Repeat::Never)),
+            first_part().then_cut(),
+        ),
+        (plain(quick().read_ahead_limit(0).total_timeout(ms(500))), first_part().then_stall()),
+    ] {
+        let api = Api::script([tagged(first)]).listen().await;
+        assert!(matches!(collect(Download::new(client.get(&api.url))).await, (400, Some(_))));
+        assert_eq!(api.count(), 1);
+    }
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn a_private_file_stays_private_when_it_is_replaced() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let (api, file) =
+        (Api::script([ok().body("new")]).listen().await, tempfile::NamedTempFile::new().unwrap());
+    download(&api).to_file(&file).await.unwrap();
+    assert_eq!(std::fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
+}

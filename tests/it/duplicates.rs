@@ -203,3 +203,16 @@ async fn an_unknown_outcome_outlasts_later_rejections() {
     assert!(error.is_timeout() && history.may_have_acted());
     assert_eq!((history.stop_reason(), api.count()), (StopReason::CircuitOpen, 1));
 }
+
+#[tokio::test]
+async fn a_failed_redirect_after_a_pooled_connection_is_no_rejection() {
+    let (nowhere, _port) = net::refusing();
+    let api = Api::script([ok(), status(303).header("location", nowhere)]).listen().await;
+    let (client, handle) = (prepared(quick().repeat(Repeat::IfRejected)), HistoryHandle::new());
+    client.get(&api.url).send().await.unwrap();
+    client.post(&api.url).body("pay").with_extension(handle.clone()).send().await.unwrap_err();
+    assert_eq!(
+        (api.count(), api.connections(), handle.get().unwrap().may_have_acted()),
+        (2, 1, true)
+    );
+}

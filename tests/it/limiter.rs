@@ -241,3 +241,18 @@ async fn without_a_quota_the_adaptive_limit_gets_out_of_the_way() {
     );
     assert!(api.elapsed() < secs(10), "{:?}", api.elapsed());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_turn_on_the_stroke_of_the_deadline_is_refused_and_not_sent() {
+    let api = Api::script([ok().after(ms(50))]);
+    let results = at_once(
+        &api.client(quick().rate_limit(RateLimit::per_second(1)).deadline(ms(1005))),
+        &api.url,
+        2,
+    )
+    .await;
+    assert_eq!(
+        (ErrorKind::of(results[1].as_ref().unwrap_err()), api.count()),
+        (ErrorKind::RateLimited, 1)
+    );
+}

@@ -63,7 +63,7 @@ async fn a_scope_can_forbid_resends_but_never_allow_them() {
     for (scope, call) in [
         (Scope::new().no_retries(), always.clone().max_attempts(9)),
         (Scope::new().options(never), always.clone()),
-        (Scope::new().options(always.clone().read_only()), CallOptions::new()),
+        (Scope::new().options(always.clone().read_only().idempotency_key("k")), CallOptions::new()),
     ] {
         let api = Api::script([status(503)]);
         let call = api.client(quick()).post(&api.url).options(call).send();

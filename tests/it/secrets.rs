@@ -103,7 +103,7 @@ async fn no_debug_output_shows_a_secret() {
         .unwrap();
     assert_eq!(api.count(), 2);
 
-    let misplaced = quick().propagate_to(secret_url(&api.url));
+    let misplaced = quick().propagate_to(secret_url(&api.url)).propagate_to(api.at("/?a@b&SECRET"));
     let text =
         format!("{builder:?} {resilience:?} {:?} {misplaced:?}", Scope::new().options(options));
     assert!(!(text + &full_text(&misplaced.build().unwrap_err())).contains("SECRET"));

@@ -362,3 +362,18 @@ async fn a_401_from_another_origin_causes_no_refresh() {
     assert_eq!((ending(&response), issuer.count()), ((401, StopReason::Unauthorized), 0));
     assert_eq!(other.headers(AUTHORIZATION), ["-"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_refresher_retries_while_every_budget_token_is_lent_to_calls_that_wait_for_it() {
+    let api = Api::script([status(503).header("retry-after", "2"), status(503), ok()]);
+    let own = Arc::new(OnceLock::<ClientWithMiddleware>::new());
+    let (client, url) = (Arc::clone(&own), api.at("/token"));
+    let auth = Auth::bearer(&api.url, move |_| {
+        let request = client.get().unwrap().get(&url);
+        async { Ok(Token::new(request.send().await?.status().as_str())) }
+    });
+    let auth = auth.initial_token(Token::new("t0").expires_in(secs(1)));
+    let builder = quick().auth(auth).retry_budget(reqwest_resilience::RetryBudget::new(1, 0.0));
+    own.get_or_init(|| api.client(builder)).get(&api.url).send().await.unwrap();
+    assert_eq!(api.headers(AUTHORIZATION), ["Bearer t0", "-", "-", "Bearer 200"]);
+}

@@ -225,3 +225,17 @@ async fn a_stream_resets_the_read_timeout_only_while_it_moves() {
         assert_eq!(result.map(drop).map_err(|error| ErrorKind::of(&error)), expected);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_queued_upload_makes_its_body_only_when_its_turn_comes() {
+    let api = Api::script([ok()]);
+    let client = api.client(quick().rate_limit(reqwest_resilience::RateLimit::per_second(1)));
+    let upload = |clock: Api| {
+        let factory = move || {
+            std::future::ready(Ok(reqwest::Body::from(clock.elapsed().as_secs().to_string())))
+        };
+        client.put(&api.url).body_factory(factory).send()
+    };
+    futures_util::future::try_join_all([(); 3].map(|()| upload(api.clone()))).await.unwrap();
+    assert_eq!(api.seen().into_iter().map(|seen| seen.body).collect::<Vec<_>>(), ["0", "1", "2"]);
+}

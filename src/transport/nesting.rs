@@ -1,0 +1,30 @@
+//! Telling that another `Resilience` comes earlier in the same middleware stack.
+//!
+//! The outer one's attempt is being polled, but so it is when a middleware between the two makes a
+//! call of its own. What tells them apart is that one call has one `Extensions`. Its address is
+//! compared, since a marker inside it would cost every call two allocations and outlive the call.
+
+use std::ptr;
+
+use http::Extensions;
+
+use super::watch::WATCH;
+use crate::policy::resend::Repeat;
+
+/// The attempt of the outer `Resilience`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Enclosing {
+    pub(crate) repeat: Repeat,
+    extensions: usize,
+}
+
+impl Enclosing {
+    pub(crate) fn new(repeat: Repeat, extensions: &Extensions) -> Self {
+        Self { repeat, extensions: ptr::from_ref(extensions).addr() }
+    }
+
+    pub(crate) fn of(extensions: &Extensions) -> Option<Self> {
+        let running = WATCH.try_with(|watch| watch.enclosing).ok()?;
+        (running.extensions == ptr::from_ref(extensions).addr()).then_some(running)
+    }
+}
