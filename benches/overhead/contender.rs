@@ -1,0 +1,167 @@
+//! The clients that are timed, and the requests that they send.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use reqwest::Url;
+use reqwest_middleware::{ClientWithMiddleware, RequestBuilder};
+use reqwest_resilience::{
+    Auth, CircuitBreaker, Hedge, RateLimit, Resilience, ResilienceBuilder, Scope, Token,
+};
+use tokio::runtime::Runtime;
+
+use crate::support::{self, clients, load};
+
+const IN_FLIGHT: u32 = 64;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Contender {
+    Bare,
+    BuiltIn,
+    Retry,
+    /// A second reqwest-retry. Its distance from the first is the method's error.
+    Control,
+    Plain,
+    Prepared,
+    Everything,
+}
+
+impl Contender {
+    pub(crate) const ALL: [Self; 7] = [
+        Self::Bare,
+        Self::BuiltIn,
+        Self::Retry,
+        Self::Control,
+        Self::Plain,
+        Self::Prepared,
+        Self::Everything,
+    ];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Bare => "No middleware",
+            Self::BuiltIn => "reqwest's built-in retry",
+            Self::Retry => "reqwest-retry with timeouts",
+            Self::Control => "The same again (control)",
+            Self::Plain => "This crate, plain client",
+            Self::Prepared => "This crate, prepared client",
+            Self::Everything if cfg!(feature = "metrics") => "This crate, all on, with metrics",
+            Self::Everything => "This crate, all on",
+        }
+    }
+
+    pub(crate) fn is_this_crate(self) -> bool {
+        matches!(self, Self::Plain | Self::Prepared | Self::Everything)
+    }
+
+    fn client(self, url: &Url) -> ClientWithMiddleware {
+        let stack = match self {
+            Self::Bare => clients::bare(),
+            Self::BuiltIn => clients::stack_on(clients::http().retry(clients::built_in_policy())),
+            Self::Retry | Self::Control => clients::reqwest_retry(),
+            Self::Plain => clients::plain(Resilience::builder()),
+            Self::Prepared => clients::prepared(Resilience::builder()),
+            Self::Everything => clients::prepared(everything(url)),
+        };
+        stack.build()
+    }
+}
+
+/// Every mechanism does its bookkeeping, under limits so wide that none holds a call back.
+fn everything(url: &Url) -> ResilienceBuilder {
+    let origin = url.origin().ascii_serialization();
+    Resilience::builder()
+        .idempotency_keys(true)
+        .auth(Auth::bearer(&origin, |_| async { Ok(Token::new("a-token")) }))
+        .circuit_breaker(CircuitBreaker::default())
+        .rate_limit(RateLimit::per_second(1_000_000).burst(100_000).max_in_flight(2 * IN_FLIGHT))
+        .hedge(Hedge::after(Duration::from_secs(5)))
+        .propagate_to(&origin)
+}
+
+#[derive(Clone)]
+pub(crate) enum Workload {
+    Get,
+    Post(Bytes),
+}
+
+impl Workload {
+    /// Rounds are short, so that all the contenders in one meet the machine in the same state.
+    pub(crate) fn calls_a_round(&self) -> u32 {
+        match self {
+            Self::Get => 32 * IN_FLIGHT,
+            Self::Post(_) => 4 * IN_FLIGHT,
+        }
+    }
+
+    fn request(&self, client: &ClientWithMiddleware, url: Url) -> RequestBuilder {
+        let request = match self {
+            Self::Get => client.get(url),
+            Self::Post(body) => client.post(url).body(body.clone()),
+        };
+        request
+            .header("accept", "application/json")
+            .header("accept-language", "en")
+            .header("user-agent", "overhead/1.0")
+            .header("x-api-version", "2024-06-20")
+            .header("x-request-id", "7f9c2ba4e88f827d")
+    }
+}
+
+/// A contender with its connections open. It has a runtime to itself, so that no other's timers
+/// and tasks run in its time.
+pub(crate) struct Runner {
+    pub(crate) contender: Contender,
+    client: ClientWithMiddleware,
+    url: Url,
+    workload: Workload,
+    runtime: Runtime,
+    #[cfg(feature = "metrics")]
+    recorder: metrics_exporter_prometheus::PrometheusRecorder,
+}
+
+impl Runner {
+    pub(crate) fn warmed_up(contender: Contender, url: &Url, workload: &Workload) -> Self {
+        let runner = Self {
+            contender,
+            client: contender.client(url),
+            url: url.clone(),
+            workload: workload.clone(),
+            runtime: support::runtime(),
+            #[cfg(feature = "metrics")]
+            recorder: metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder(),
+        };
+        runner.calls_a_second();
+        runner
+    }
+
+    pub(crate) fn calls_a_second(&self) -> f64 {
+        let start = Instant::now();
+        allocation_counter::opt_out(|| self.round());
+        f64::from(self.workload.calls_a_round()) / start.elapsed().as_secs_f64()
+    }
+
+    pub(crate) fn allocations_a_call(&self) -> f64 {
+        let allocations = allocation_counter::measure(|| self.round()).count_total;
+        allocations as f64 / f64::from(self.workload.calls_a_round())
+    }
+
+    fn round(&self) {
+        let all_on = self.contender == Contender::Everything;
+        #[cfg(feature = "metrics")]
+        let _recording = all_on.then(|| metrics::set_default_local_recorder(&self.recorder));
+
+        let (client, url, workload) =
+            (self.client.clone(), self.url.clone(), self.workload.clone());
+        let calls = workload.calls_a_round();
+        let call = move |_| load::succeeds(workload.request(&client, url.clone()));
+        let successes = if all_on {
+            let scope = Scope::new().deadline(Duration::from_secs(30));
+            let call = move |number| scope.clone().run(call(number));
+            self.runtime.block_on(load::from_tasks(IN_FLIGHT, calls, call))
+        } else {
+            self.runtime.block_on(load::from_tasks(IN_FLIGHT, calls, call))
+        };
+        assert_eq!(successes, calls, "{} failed a healthy call", self.contender.name());
+    }
+}

@@ -1,0 +1,102 @@
+//! Long runs and crowds: whether memory, tasks and sockets stay flat, and time in proportion.
+//!
+//! Each run has a process of its own. The crowd needs `ulimit -n` above 10,100.
+
+mod servers;
+#[path = "../support/mod.rs"]
+mod support;
+mod usage;
+mod workload;
+
+use serde::{Deserialize, Serialize};
+
+use self::servers::{Faulty, Gate};
+use self::support::api;
+use self::support::child::{self, Server};
+use self::support::report::Target::{AtLeast, AtMost, Exactly};
+use self::support::report::{self, Target};
+use self::usage::{Growth, Usage};
+use self::workload::{Contender, Workload};
+
+const SHORT: u32 = 100_000;
+const LONG: u32 = 1_000_000;
+const CROWD: u32 = 10_000;
+/// A leak of one small allocation a call would take memory far past this.
+const FLAT: Target = AtMost(1.25);
+const IN_PROPORTION: Target = AtMost(12.5);
+
+#[derive(Serialize, Deserialize)]
+enum Role {
+    FaultyServer,
+    GateServer,
+    Client { workload: Workload, calls: u32, url: String },
+}
+
+fn main() {
+    match child::role() {
+        Some(Role::FaultyServer) => child::serve(Faulty),
+        Some(Role::GateServer) => child::serve(Gate::opening_at(CROWD)),
+        Some(Role::Client { workload, calls, url }) => {
+            let run = Usage::of(calls, workload.run(calls, url.parse().unwrap()));
+            child::tell_parent(&support::runtime().block_on(run));
+        }
+        None if support::is_cargo_bench() => benchmark(),
+        None => {}
+    }
+}
+
+fn benchmark() {
+    report::comparison("Long runs and crowds", &["reqwest-retry"]);
+    mixed_faults();
+    crowd();
+    report::comparison("Distinct partitions", &[]);
+    partitions();
+}
+
+fn run(workload: Workload, calls: u32, server: Option<Role>) -> Usage {
+    let server = server.as_ref().map(Server::start);
+    let url = server.as_ref().map_or_else(api::nowhere, |server| server.url.clone()).into();
+    child::run(&Role::Client { workload, calls, url })
+}
+
+fn mixed_faults() {
+    let [short, long] = [SHORT, LONG].map(|calls| {
+        let [ours, peer] = Contender::ALL
+            .map(|it| run(Workload::MixedFaults(it), calls, Some(Role::FaultyServer)));
+        let measures = [
+            Usage::SUCCESS_RATE.must_be(AtLeast(99.5)),
+            Usage::SECONDS,
+            Usage::MEMORY,
+            Usage::TASKS,
+            Usage::SOCKETS,
+        ];
+        report::compare(&format!("Mixed faults, {calls} calls"), &measures, &ours, [Some(peer)]);
+        (ours, peer)
+    });
+    let measures = [
+        Growth::TIME.must_be(IN_PROPORTION),
+        Growth::MEMORY.must_be(FLAT),
+        Growth::TASKS.must_be(FLAT),
+        Growth::SOCKETS.must_be(FLAT),
+    ];
+    let (ours, peer) = (Growth(short.0, long.0), Growth(short.1, long.1));
+    report::compare("Ten times the calls", &measures, &ours, [Some(peer)]);
+}
+
+fn crowd() {
+    let [ours, peer] =
+        Contender::ALL.map(|it| run(Workload::Crowd(it), CROWD, Some(Role::GateServer)));
+    let measures = [Usage::SUCCESS_RATE.must_be(Exactly(100.0)), Usage::SECONDS, Usage::MEMORY];
+    report::compare(&format!("{CROWD} calls in flight"), &measures, &ours, [Some(peer)]);
+}
+
+fn partitions() {
+    let [short, long] = [SHORT, LONG].map(|calls| {
+        let usage = run(Workload::Partitions, calls, None);
+        let measures = [Usage::SUCCESS_RATE.must_be(Exactly(100.0)), Usage::SECONDS, Usage::MEMORY];
+        report::compare(&format!("{calls} partitions"), &measures, &usage, []);
+        usage
+    });
+    let measures = [Growth::TIME.must_be(IN_PROPORTION), Growth::MEMORY.must_be(FLAT)];
+    report::compare("Ten times the partitions", &measures, &Growth(short, long), []);
+}

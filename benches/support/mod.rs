@@ -1,0 +1,23 @@
+//! What the benchmarks share.
+
+#![allow(dead_code, reason = "each benchmark uses a part of it")]
+
+pub(crate) mod api;
+pub(crate) mod child;
+pub(crate) mod clients;
+pub(crate) mod load;
+pub(crate) mod process;
+pub(crate) mod report;
+pub(crate) mod stats;
+
+use tokio::runtime::{Builder, Runtime};
+
+/// `cargo test --all-targets` runs benchmarks too, unoptimised and without this flag.
+pub(crate) fn is_cargo_bench() -> bool {
+    std::env::args().any(|argument| argument == "--bench")
+}
+
+/// One thread, so that a client and a server's process each have a core even on a small machine.
+pub(crate) fn runtime() -> Runtime {
+    Builder::new_current_thread().enable_all().build().unwrap()
+}
