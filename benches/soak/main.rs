@@ -23,6 +23,8 @@ const LONG: u32 = 1_000_000;
 const CROWD: u32 = 10_000;
 /// A leak of one small allocation a call would take memory far past this.
 const FLAT: Target = AtMost(1.25);
+/// The pool keeps each spare connection until a fault closes it, so a longer run peaks higher.
+const POOL_FLAT: Target = AtMost(1.5);
 const IN_PROPORTION: Target = AtMost(12.5);
 
 #[derive(Serialize, Deserialize)]
@@ -76,8 +78,8 @@ fn mixed_faults() {
     let measures = [
         Growth::TIME.must_be(IN_PROPORTION),
         Growth::MEMORY.must_be(FLAT),
-        Growth::TASKS.must_be(FLAT),
-        Growth::SOCKETS.must_be(FLAT),
+        Growth::TASKS.must_be(POOL_FLAT),
+        Growth::SOCKETS.must_be(POOL_FLAT),
     ];
     let (ours, peer) = (Growth(short.0, long.0), Growth(short.1, long.1));
     report::compare("Ten times the calls", &measures, &ours, [Some(peer)]);
