@@ -77,7 +77,7 @@ fn print_targets(gets: &Rounds) {
     };
     let [plain, prepared] = [Contender::Plain, Contender::Prepared];
     let speed = |of| gets.throughput(of, Contender::Retry).median();
-    let extra = |of| gets.allocations_over_bare(of);
+    let extra = |of| f64::from(gets.allocations_over_bare(of));
     row("Throughput over reqwest-retry's, plain", speed(plain), 3, [AtLeast(0.97), Above(1.0)]);
     row("The same, prepared", speed(prepared), 3, [AtLeast(0.93), AtLeast(1.0)]);
     row("Allocations over bare, plain", extra(plain), 0, [AtMost(15.0), Under(10.0)]);

@@ -50,8 +50,8 @@ impl Rounds {
     }
 
     /// Rounded, since the pool and the tasks of a round add a fraction to each call.
-    pub(crate) fn allocations_over_bare(&self, of: Contender) -> f64 {
+    pub(crate) fn allocations_over_bare(&self, of: Contender) -> i32 {
         let extra = self.allocations.iter().map(|round| round[&of] - round[&Contender::Bare]);
-        Sample::from_iter(extra).median().round()
+        Sample::from_iter(extra).median().round() as i32
     }
 }
