@@ -139,6 +139,16 @@ mod tests {
     }
 
     #[test]
+    fn an_unlimited_budget_is_never_spent() {
+        let now = Instant::now();
+        let mut bucket = Bucket::new(RetryBudget::unlimited(), now);
+        for _ in 0..1000 {
+            assert_eq!(bucket.borrow(now), Credit::Available);
+            bucket.settle(true);
+        }
+    }
+
+    #[test]
     fn answers_and_time_refill_the_bucket_up_to_its_capacity() {
         let start = Instant::now();
         let mut bucket = Bucket::new(RetryBudget::new(1, 0.5), start);

@@ -80,6 +80,14 @@ mod tests {
     }
 
     #[test]
+    fn a_drain_is_capped_in_bytes_and_in_time() {
+        for (wait, time) in [(0, 10), (200, 200), (60_000, 1000)] {
+            let expected = ReadAhead { bytes: 65_536, time: Some(Duration::from_millis(time)) };
+            assert_eq!(ReadAhead::to_drain(Duration::from_millis(wait)), expected);
+        }
+    }
+
+    #[test]
     fn a_limit_of_zero_reads_nothing() {
         let json = headers(&[("content-type", "application/json")]);
         assert_eq!(ReadAhead::to_verify(&json, None, 0), None);

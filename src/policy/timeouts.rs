@@ -85,6 +85,17 @@ mod tests {
     }
 
     #[test]
+    fn the_earliest_deadline_counts_and_names_its_setting() {
+        let now = Instant::now();
+        let (own, scope) = (
+            Deadline::new(now, MS(9), Timeout::Deadline),
+            Deadline::new(now, MS(5), Timeout::Scope),
+        );
+        let earliest = Deadline::earliest([None, Some(own), Some(scope)]);
+        assert_eq!(earliest.map(|deadline| deadline.timeout), Some(Timeout::Scope(MS(5))));
+    }
+
+    #[test]
     fn a_wait_leaves_time_for_the_retry() {
         let now = Instant::now();
         let deadline = Some(Deadline::new(now, MS(1000), Timeout::Deadline));

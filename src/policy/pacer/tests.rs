@@ -138,15 +138,16 @@ fn a_fixed_pace_learns_only_from_throttling() {
 #[test]
 fn an_adaptive_pace_follows_the_answers() {
     for (signal, header, interval) in [
-        // The first call was not held back, so only the second adds to the 20 a second.
-        (Signal::Passed, "", 1000 / 21),
+        // The first call was not held back, so only the other two add to the 20 a second.
+        (Signal::Passed, "", 1000 / 22),
         (Signal::Failed, "", 1000 / 20),
         (Signal::Failed, "a;r=2;t=3", 1052),
-        (throttled_for(0), "", 800),
+        (throttled_for(0), "", 3200),
     ] {
         let mut bench = Bench::new(RateLimit::adaptive());
-        bench.call(signal, header);
-        bench.call(signal, header);
+        for _ in 0..3 {
+            bench.call(signal, header);
+        }
         assert_eq!(bench.pacer.interval(bench.now).as_millis(), interval, "{signal:?}, {header}");
     }
 }
