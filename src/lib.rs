@@ -51,6 +51,8 @@ mod jitter;
 mod middleware;
 mod options;
 mod origin;
+#[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
+pub mod outbox;
 mod partition;
 mod policy;
 mod report;

@@ -1,0 +1,45 @@
+//! PostgreSQL: workers on many machines, kept apart by row locks.
+
+use futures_util::future::BoxFuture;
+use sqlx::{PgConnection, PgPool, Postgres};
+
+use super::{Database, Dialect, Driver, Pools, Row, Statement};
+use crate::outbox::error::Error;
+use crate::outbox::store::schema;
+
+impl Database for Postgres {}
+
+impl Driver for Postgres {
+    const DIALECT: &'static Dialect = &Dialect {
+        now: "CAST(floor(date_part('epoch', statement_timestamp()) * 1000) AS BIGINT)",
+        skip_locked: "FOR UPDATE SKIP LOCKED",
+        // A queue outgrows its statistics in seconds, and a plan made for an empty table would then
+        // read a full one. Every statement here is a short walk along an index, so the planner is
+        // left no other choice. The timeout frees the row locks of a process that has frozen.
+        begin: "BEGIN ISOLATION LEVEL READ COMMITTED;
+                SET LOCAL enable_seqscan = off;
+                SET LOCAL enable_bitmapscan = off;
+                SET LOCAL enable_sort = off;
+                SET LOCAL enable_hashjoin = off;
+                SET LOCAL enable_mergejoin = off;
+                SET LOCAL jit = off;
+                SET LOCAL idle_in_transaction_session_timeout = '30s'",
+        find_table: "SELECT 1 FROM pg_class WHERE relname = $1 AND pg_table_is_visible(oid)",
+        // The key is "resilout" in ASCII. Releases must agree on it.
+        lock_schema: Some("SELECT pg_advisory_xact_lock(x'726573696c6f7574'::bigint)"),
+        migrations: &[include_str!("format-1.postgres.sql")],
+    };
+
+    fn fetch(
+        connection: &mut PgConnection,
+        statement: Statement,
+    ) -> BoxFuture<'_, sqlx::Result<Vec<Row>>> {
+        Box::pin(statement.run::<Self>(connection))
+    }
+}
+
+pub(super) async fn connect(url: &str) -> Result<Pools, Error> {
+    let pool = PgPool::connect_lazy(url).map_err(Error::database)?;
+    schema::migrate(&pool).await?;
+    Ok(Pools::shared(pool))
+}

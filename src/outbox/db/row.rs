@@ -1,0 +1,82 @@
+//! A row of a result, from either database.
+
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+
+use crate::outbox::error::Error;
+
+pub(in crate::outbox) struct Row(Box<dyn Columns>);
+
+impl Row {
+    pub(super) fn new(row: impl Columns) -> Self {
+        Self(Box::new(row))
+    }
+
+    /// Reads a column that is not null.
+    pub(in crate::outbox) fn get<T: Decode>(&self, column: &str) -> Result<T, Error> {
+        self.optional(column)?.ok_or_else(|| Error::damaged(column))
+    }
+
+    pub(in crate::outbox) fn optional<T: Decode>(&self, column: &str) -> Result<Option<T>, Error> {
+        T::decode(self, column)
+    }
+}
+
+/// A type that a column can be read as.
+///
+/// Whatever the schema allows in a column can be read, with numbers clamped and text repaired, so
+/// that one damaged row fails neither a batch nor a listing.
+pub(in crate::outbox) trait Decode: Sized {
+    fn decode(row: &Row, column: &str) -> Result<Option<Self>, Error>;
+}
+
+macro_rules! decode {
+    ($($type:ty: $read:ident => $convert:expr;)*) => {$(
+        impl Decode for $type {
+            fn decode(row: &Row, column: &str) -> Result<Option<Self>, Error> {
+                Ok(row.0.$read(column).map_err(Error::database)?.map($convert))
+            }
+        }
+    )*};
+}
+
+decode! {
+    bool: bool => |flag| flag;
+    i64: int => |n| n;
+    u32: int => |n| n.clamp(0, u32::MAX.into()) as u32;
+    Duration: int => |ms| Duration::from_millis(ms.max(0) as u64);
+    SystemTime: int => |ms| SystemTime::UNIX_EPOCH + Duration::from_millis(ms.clamp(0, YEAR_9999) as u64);
+    Bytes: bytes => Bytes::copy_from_slice;
+    String: bytes => |text| String::from_utf8_lossy(text).into_owned();
+}
+
+/// In milliseconds since 1970: a time that `SystemTime` can hold on every platform.
+const YEAR_9999: i64 = 253_370_764_800_000;
+
+pub(super) trait Columns: Send + Sync + 'static {
+    fn bool(&self, column: &str) -> sqlx::Result<Option<bool>>;
+    fn int(&self, column: &str) -> sqlx::Result<Option<i64>>;
+    /// Reads text as well as blobs.
+    fn bytes(&self, column: &str) -> sqlx::Result<Option<&[u8]>>;
+}
+
+impl<R: sqlx::Row> Columns for R
+where
+    for<'a> &'a str: sqlx::ColumnIndex<R>,
+    for<'a> bool: sqlx::Decode<'a, R::Database> + sqlx::Type<R::Database>,
+    for<'a> i64: sqlx::Decode<'a, R::Database> + sqlx::Type<R::Database>,
+    for<'a> &'a [u8]: sqlx::Decode<'a, R::Database>,
+{
+    fn bool(&self, column: &str) -> sqlx::Result<Option<bool>> {
+        self.try_get(column)
+    }
+
+    fn int(&self, column: &str) -> sqlx::Result<Option<i64>> {
+        self.try_get(column)
+    }
+
+    fn bytes(&self, column: &str) -> sqlx::Result<Option<&[u8]>> {
+        self.try_get_unchecked(column)
+    }
+}

@@ -1,0 +1,86 @@
+//! SQLite: one file, one writer at a time.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous};
+use sqlx::{Sqlite, SqliteConnection, SqlitePool};
+use tokio::time::{Instant, sleep};
+
+use super::{Database, Dialect, Driver, Pools, Row, Statement};
+use crate::outbox::error::{Error, ErrorKind};
+use crate::outbox::store::schema;
+
+/// The longest wait for another process's write lock.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
+const READERS: u32 = 4;
+
+impl Database for Sqlite {}
+
+impl Driver for Sqlite {
+    const DIALECT: &'static Dialect = &Dialect {
+        now: "CAST(round(unixepoch('subsec') * 1000) AS INTEGER)",
+        // A transaction holds the only write lock from its start, which leaves nothing to lock.
+        skip_locked: "",
+        begin: "BEGIN IMMEDIATE",
+        find_table: "SELECT 1 FROM sqlite_schema WHERE type = 'table' AND name = $1",
+        lock_schema: None,
+        migrations: &[include_str!("format-1.sqlite.sql")],
+    };
+
+    fn fetch(
+        connection: &mut SqliteConnection,
+        statement: Statement,
+    ) -> BoxFuture<'_, sqlx::Result<Vec<Row>>> {
+        Box::pin(statement.run::<Self>(connection))
+    }
+}
+
+pub(super) async fn connect(url: &str) -> Result<Pools, Error> {
+    let options = url
+        .parse::<SqliteConnectOptions>()
+        .map_err(Error::database)?
+        .create_if_missing(true)
+        .synchronous(SqliteSynchronous::Full)
+        .busy_timeout(BUSY_TIMEOUT);
+    let pool =
+        |size| SqlitePoolOptions::new().max_connections(size).connect_lazy_with(options.clone());
+    // Writers queue for one connection in turn. With several, they would poll for SQLite's lock,
+    // and a busy worker could keep `enqueue` from ever getting it.
+    let (writer, reader) = (pool(1), pool(READERS));
+    require_file(&writer).await?;
+    // First, so that a file from a newer release is refused before its journal mode is changed.
+    schema::migrate(&writer).await?;
+    use_write_ahead_log(&writer).await?;
+    Ok(Pools { reader: Arc::new(reader), writer: Arc::new(writer) })
+}
+
+async fn require_file(pool: &SqlitePool) -> Result<(), Error> {
+    let file = sqlx::query("SELECT 1 FROM pragma_database_list WHERE name = 'main' AND file <> ''");
+    match file.fetch_optional(pool).await.map_err(Error::database)? {
+        Some(_) => Ok(()),
+        None => Err(Error::new(
+            ErrorKind::Config,
+            "an in-memory or temporary SQLite database would lose its messages; \
+             name a file, as in `sqlite://outbox.db`",
+        )),
+    }
+}
+
+/// SQLite does not apply its busy timeout to this change, so processes that start together must
+/// take turns by themselves.
+async fn use_write_ahead_log(pool: &SqlitePool) -> Result<(), Error> {
+    const SQLITE_BUSY: &str = "5";
+    let give_up = Instant::now() + BUSY_TIMEOUT;
+    loop {
+        match sqlx::query("PRAGMA journal_mode = WAL").execute(pool).await {
+            Err(sqlx::Error::Database(error))
+                if error.code().as_deref() == Some(SQLITE_BUSY) && Instant::now() < give_up =>
+            {
+                sleep(Duration::from_millis(10)).await;
+            }
+            result => return result.map(drop).map_err(Error::database),
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! Requests that must not be lost: stored first, then delivered by workers.
+//!
+//! Retries in memory cover seconds. An [`Outbox`] covers an API that is down for an hour and a
+//! process that restarts, and can say afterwards what became of each [`Message`]. It lives in SQLite
+//! (feature `outbox-sqlite`) or, for workers on many machines, PostgreSQL (`outbox-postgres`).
+//!
+//! A message is delivered again only when that is known to be safe: the API turned it down, it is
+//! idempotent, or it has an idempotency key. Otherwise it fails as [`Failure::OutcomeUnknown`], for
+//! a person to settle. `docs/outbox.md` has the rules, every limit and the stored format.
+//!
+//! ```
+//! use reqwest_middleware::ClientWithMiddleware;
+//! use reqwest_resilience::BoxError;
+//! use reqwest_resilience::outbox::{Message, Outbox};
+//!
+//! async fn serve(client: ClientWithMiddleware) -> Result<(), BoxError> {
+//!     let outbox = Outbox::connect("sqlite://outbox.db").await?;
+//!
+//!     let request = client.post("https://crm.example.com/leads").body("{}").build()?;
+//!     outbox.enqueue(Message::new(request).entity("lead-123").keyed()).await?;
+//!
+//!     Ok(outbox.worker(client).run(tokio::signal::ctrl_c()).await?)
+//! }
+//! ```
+
+mod db;
+mod error;
+mod handle;
+mod inspect;
+mod message;
+mod record;
+mod repair;
+mod request;
+mod status;
+mod store;
+mod worker;
+
+pub use db::Database;
+pub use error::{Error, ErrorKind};
+pub use handle::Outbox;
+pub use message::Message;
+pub use record::{MessageId, Record};
+pub use status::{Counts, Failure, Settlement, Status};
+pub use worker::{Sent, Worker};

@@ -1,0 +1,155 @@
+//! Finding due messages and taking them.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use reqwest::Request;
+use tokio::time::Instant;
+
+use super::lease::Lease;
+use super::line::Line;
+use super::{Lane, repeat_from_name};
+use crate::Repeat;
+use crate::outbox::db::{Row, Session, Statement, millis};
+use crate::outbox::error::Error;
+use crate::outbox::message::Labels;
+use crate::outbox::record::MessageId;
+use crate::outbox::request::{Damaged, StoredRequest, parse};
+
+/// Hops from lane to lane along the index, at a cost that does not depend on their lengths.
+const SURVEY: &str = "
+    WITH RECURSIVE hops (lane, n) AS (
+        SELECT $1, 0
+        UNION ALL
+        SELECT (SELECT m.lane FROM resilience_outbox AS m
+                WHERE m.due_at IS NOT NULL AND m.lane > hops.lane ORDER BY m.lane LIMIT 1), n + 1
+        FROM hops WHERE hops.lane IS NOT NULL AND n < $2
+    )
+    SELECT lane, (SELECT m.due_at FROM resilience_outbox AS m
+                  WHERE m.due_at IS NOT NULL AND m.lane = hops.lane
+                  ORDER BY m.due_at LIMIT 1) <= {now} AS is_due
+    FROM hops WHERE n > 0 AND lane IS NOT NULL";
+
+/// `MATERIALIZED` keeps PostgreSQL from running the selection twice, and so passing its limit.
+const CLAIM: &str = "
+    WITH due AS MATERIALIZED (
+        SELECT id FROM resilience_outbox WHERE due_at <= {now} AND {which} {skip_locked}
+    )
+    UPDATE resilience_outbox
+    SET status = 'processing', updated_at = {now}, due_at = NULL,
+        lease = $1, lease_until = {now} + $2,
+        first_try_at = CASE tries WHEN 0 THEN {now} ELSE first_try_at END
+    WHERE id IN (SELECT id FROM due)
+    RETURNING id, lane, line, tries, may_have_acted, repeat, key_lifetime,
+        {now} - first_try_at AS key_age, entity, service, operation, partition_name, {request}";
+
+/// The lanes that have a message due, among those that one survey looked at.
+pub(in crate::outbox) struct Survey {
+    pub(in crate::outbox) due: Vec<Lane>,
+    /// Where the next survey starts: the empty lane, once this one has reached the end.
+    pub(in crate::outbox) next: Lane,
+}
+
+/// Looks at up to `limit` lanes that come after `after`.
+pub(in crate::outbox) async fn survey(
+    tx: &mut dyn Session,
+    after: Lane,
+    limit: usize,
+) -> Result<Survey, Error> {
+    let hop = Statement::new(SURVEY).bind(after.0).bind(limit as i64);
+    let rows = tx.fetch(hop).await?;
+    let mut due = Vec::new();
+    for row in &rows {
+        if row.get("is_due")? {
+            due.push(Lane::read(row)?);
+        }
+    }
+    let last = rows.last().filter(|_| rows.len() == limit);
+    let next = last.map(Lane::read).transpose()?.unwrap_or_default();
+    Ok(Survey { due, next })
+}
+
+/// Takes up to `limit` of the messages that have been due longest in `lane`.
+pub(in crate::outbox) async fn from_lane(
+    tx: &mut dyn Session,
+    lease: Lease,
+    lane: &Lane,
+    limit: usize,
+) -> Result<Vec<Claim>, Error> {
+    let claim = statement(lease, "lane = $3 ORDER BY due_at, id LIMIT $4");
+    take(tx, lease, claim.bind(lane.0.clone()).bind(limit as i64)).await
+}
+
+/// Takes one message, if it is due.
+pub(in crate::outbox) async fn by_id(
+    tx: &mut dyn Session,
+    lease: Lease,
+    id: MessageId,
+) -> Result<Option<Claim>, Error> {
+    let claim = statement(lease, "id = $3").bind(id);
+    Ok(take(tx, lease, claim).await?.pop())
+}
+
+fn statement(lease: Lease, which: &'static str) -> Statement {
+    Statement::new(CLAIM)
+        .with("{which}", which)
+        .with("{request}", StoredRequest::COLUMNS)
+        .bind(lease.token)
+        .bind(millis(lease.length))
+}
+
+async fn take(tx: &mut dyn Session, lease: Lease, claim: Statement) -> Result<Vec<Claim>, Error> {
+    let at = Instant::now();
+    let rows = tx.fetch(claim).await?;
+    rows.iter().map(|row| Claim::read(row, lease, at)).collect()
+}
+
+/// A message that this worker holds.
+pub(in crate::outbox) struct Claim {
+    pub(in crate::outbox) ticket: Ticket,
+    pub(in crate::outbox) labels: Labels,
+    pub(in crate::outbox) tries: u32,
+    pub(in crate::outbox) may_have_acted: bool,
+    /// What was left of the key's lifetime at [`Ticket::taken_at`]. Zero if there is no key.
+    pub(in crate::outbox) key_left: Duration,
+    pub(in crate::outbox) contents: Result<(Request, Repeat), Damaged>,
+}
+
+/// Which message a claim is for, and by what right.
+pub(in crate::outbox) struct Ticket {
+    pub(in crate::outbox) id: MessageId,
+    pub(in crate::outbox) lane: Lane,
+    pub(super) line: Option<Line>,
+    pub(in crate::outbox) lease: Lease,
+    /// No later than the moment from which the database counts the lease.
+    pub(in crate::outbox) taken_at: Instant,
+}
+
+impl Claim {
+    fn read(row: &Row, lease: Lease, taken_at: Instant) -> Result<Self, Error> {
+        let ticket = Ticket {
+            id: row.get("id")?,
+            lane: Lane::read(row)?,
+            line: row.optional("line")?.map(Line),
+            lease,
+            taken_at,
+        };
+        let labels = Labels {
+            entity: row.optional("entity")?,
+            service: row.optional("service")?,
+            operation: row.optional("operation")?,
+            partition: row.optional("partition_name")?,
+        };
+        let has_key = row.optional::<Bytes>("idempotency_key")?.is_some();
+        let key_age = row.optional("key_age")?.filter(|_| has_key).unwrap_or(Duration::MAX);
+        Ok(Self {
+            ticket,
+            labels,
+            tries: row.get("tries")?,
+            may_have_acted: row.get("may_have_acted")?,
+            key_left: row.get::<Duration>("key_lifetime")?.saturating_sub(key_age),
+            contents: StoredRequest::restore(row)
+                .and_then(|request| Ok((request, parse(row, "repeat", repeat_from_name)?))),
+        })
+    }
+}

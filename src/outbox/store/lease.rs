@@ -1,0 +1,70 @@
+//! A worker's hold on the messages that it is delivering.
+//!
+//! The database's clock alone says when a lease has expired. Every later write by the worker names
+//! the lease, so one that has lost it changes nothing.
+
+use std::time::Duration;
+
+use crate::outbox::db::{Session, Statement, millis};
+use crate::outbox::error::Error;
+use crate::outbox::record::MessageId;
+
+const RENEW: &str = "
+    UPDATE resilience_outbox SET lease_until = {now} + $3
+    WHERE id = $1 AND lease = $2 AND lease_until IS NOT NULL
+    RETURNING id";
+
+const RELEASE: &str = "
+    UPDATE resilience_outbox
+    SET status = CASE tries WHEN 0 THEN 'new' ELSE 'retry' END, updated_at = {now},
+        due_at = not_before, lease = NULL, lease_until = NULL
+    WHERE status = 'processing' AND lease = $1";
+
+/// Nobody can tell whether the worker died before or after it sent the request, so this counts as
+/// a try of unknown outcome. The next claim decides whether another is safe.
+const EXPIRE: &str = "
+    WITH expired AS MATERIALIZED (
+        SELECT id FROM resilience_outbox
+        WHERE status = 'processing' AND coalesce(lease_until, 0) <= {now}
+        LIMIT 1024 {skip_locked}
+    )
+    UPDATE resilience_outbox
+    SET status = 'retry', updated_at = {now}, due_at = not_before, lease = NULL, lease_until = NULL,
+        tries = tries + 1, may_have_acted = TRUE, last_error = 'lease_lost'
+    WHERE id IN (SELECT id FROM expired)";
+
+#[derive(Clone, Copy)]
+pub(in crate::outbox) struct Lease {
+    /// Chosen by the worker, so that it can undo a claim whose answer it never got.
+    pub(super) token: i64,
+    pub(in crate::outbox) length: Duration,
+}
+
+impl Lease {
+    pub(in crate::outbox) fn new(length: Duration) -> Self {
+        let token = rand::random();
+        Self { token, length }
+    }
+
+    /// Extends the lease on one message, and says whether it was still held.
+    pub(in crate::outbox) async fn renew(
+        self,
+        session: &mut dyn Session,
+        id: MessageId,
+    ) -> Result<bool, Error> {
+        let renew = Statement::new(RENEW).bind(id).bind(self.token);
+        let rows = session.fetch(renew.bind(millis(self.length))).await?;
+        Ok(!rows.is_empty())
+    }
+
+    /// Puts back all that was claimed under this lease. None of it may have been sent.
+    pub(in crate::outbox) async fn release(self, tx: &mut dyn Session) -> Result<(), Error> {
+        let release = Statement::new(RELEASE).bind(self.token);
+        tx.fetch(release).await.map(drop)
+    }
+}
+
+/// Takes back the messages of workers that have stopped renewing.
+pub(in crate::outbox) async fn expire(tx: &mut dyn Session) -> Result<(), Error> {
+    tx.fetch(Statement::new(EXPIRE)).await.map(drop)
+}

@@ -1,0 +1,56 @@
+//! The outbox's SQL, written once for both databases.
+//!
+//! ```text
+//! insert ─▶ new ─┬─ claim ─▶ processing ─ report ─▶ success or failed
+//!                │               │
+//!              retry ◀───────────┘ report, or the lease expires
+//! ```
+//!
+//! A message can be claimed only while it has a `due_at`, and claims read an index of just those
+//! rows, by *lane*: the origin that they go to. So finished messages, ordered ones that wait for
+//! their turn, and the backlog of another API cost a claim nothing.
+
+pub(super) mod claim;
+pub(super) mod insert;
+pub(super) mod lease;
+pub(super) mod line;
+pub(super) mod report;
+pub(super) mod schema;
+
+use bytes::Bytes;
+use url::Url;
+
+use super::db::Row;
+use super::error::Error;
+use crate::{Repeat, origin};
+
+/// The messages for one origin. It is stored as bytes, so that even a damaged one can be read and
+/// then matched again.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Lane(pub(super) Bytes);
+
+impl Lane {
+    pub(super) fn of(url: &Url) -> Self {
+        Self(origin::of(url).into_owned().into())
+    }
+
+    pub(super) fn read(row: &Row) -> Result<Self, Error> {
+        row.get("lane").map(Self)
+    }
+}
+
+fn repeat_name(repeat: Repeat) -> &'static str {
+    match repeat {
+        Repeat::Never => "never",
+        Repeat::IfIdempotent => "if_idempotent",
+        Repeat::IfRejected => "if_rejected",
+        Repeat::Always => "always",
+    }
+}
+
+fn repeat_from_name(name: Bytes) -> Option<Repeat> {
+    use Repeat::*;
+    [Never, IfIdempotent, IfRejected, Always]
+        .into_iter()
+        .find(|&repeat| repeat_name(repeat) == name)
+}

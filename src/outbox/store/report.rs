@@ -1,0 +1,123 @@
+//! Writing down what came of claims.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::StatusCode;
+
+use super::claim::Ticket;
+use super::{Lane, line};
+use crate::outbox::db::{Arg, Session, Statement, millis};
+use crate::outbox::error::Error;
+use crate::outbox::record::Record;
+use crate::outbox::status::{Failure, Status};
+
+/// The row keeps its lease token, and every value is absolute. So a report whose commit went
+/// unconfirmed can be written again, to the same effect.
+const WRITE: &str = "
+    WITH r (message, token, new_status, wait, new_failure, new_tries, acted,
+            error, code, content, truncated) AS ({values})
+    UPDATE resilience_outbox
+    SET status = new_status, updated_at = {now}, due_at = {now} + wait, lease_until = NULL,
+        line = CASE new_status WHEN 'success' THEN NULL ELSE line END,
+        failure = new_failure, tries = new_tries, may_have_acted = acted,
+        last_error = CASE WHEN code IS NULL THEN coalesce(error, last_error) END,
+        response_status = coalesce(code, response_status),
+        response_body = coalesce(content, response_body),
+        response_truncated = coalesce(truncated, response_truncated)
+    FROM r WHERE id = message AND lease = token
+    RETURNING {columns}";
+
+/// What becomes of a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::outbox) enum Fate {
+    Success,
+    Retry(Duration),
+    Failed(Failure),
+}
+
+/// What a claim leaves for people to read.
+pub(in crate::outbox) enum Evidence {
+    /// Nothing was tried, so that of the try before stands.
+    Unchanged,
+    Error(Cow<'static, str>),
+    Response(StoredResponse),
+}
+
+pub(in crate::outbox) struct StoredResponse {
+    pub(in crate::outbox) status: StatusCode,
+    pub(in crate::outbox) body: Bytes,
+    pub(in crate::outbox) truncated: bool,
+}
+
+pub(in crate::outbox) struct Report {
+    pub(in crate::outbox) ticket: Ticket,
+    pub(in crate::outbox) fate: Fate,
+    pub(in crate::outbox) tries: u32,
+    pub(in crate::outbox) may_have_acted: bool,
+    pub(in crate::outbox) evidence: Evidence,
+}
+
+impl Report {
+    fn row(&self) -> [Arg; 11] {
+        let (status, wait, failure) = match self.fate {
+            Fate::Success => (Status::Success, None, None),
+            Fate::Retry(wait) => (Status::Retry, Some(wait), None),
+            Fate::Failed(failure) => (Status::Failed, None, Some(failure)),
+        };
+        let (error, response) = match &self.evidence {
+            Evidence::Unchanged => (None, None),
+            Evidence::Error(label) => (Some(label.as_ref()), None),
+            Evidence::Response(response) => (None, Some(response)),
+        };
+        [
+            self.ticket.id.into(),
+            self.ticket.lease.token.into(),
+            status.as_str().into(),
+            wait.map(millis).into(),
+            failure.map(Failure::as_str).into(),
+            self.tries.into(),
+            self.may_have_acted.into(),
+            error.into(),
+            response.map(|it| it.status.as_u16()).into(),
+            response.map(|it| it.body.clone()).into(),
+            response.map(|it| it.truncated).into(),
+        ]
+    }
+}
+
+#[derive(Default)]
+pub(in crate::outbox) struct Written {
+    /// The messages that reached a final status, if their records were asked for.
+    pub(in crate::outbox) finished: Vec<Record>,
+    /// The lanes in which an ordered message has had its turn come.
+    pub(in crate::outbox) lanes: Vec<Lane>,
+}
+
+/// Writes each report whose lease still stands.
+pub(in crate::outbox) async fn write(
+    tx: &mut dyn Session,
+    reports: &[Report],
+    want_records: bool,
+) -> Result<Written, Error> {
+    let columns = if want_records { Record::COLUMNS } else { "id" };
+    let mut finished = Vec::new();
+    for batch in reports.chunks(Statement::MAX_VALUES) {
+        let write = Statement::new(WRITE).with("{columns}", columns);
+        let rows = tx.fetch(write.values(batch.iter().map(Report::row))).await?;
+        if rows.len() < batch.len() {
+            let count = batch.len() - rows.len();
+            tracing::warn!(count, "outbox results came after their leases were lost");
+        }
+        if want_records {
+            finished.extend(Record::read_all(&rows)?);
+        }
+    }
+    finished.retain(|record| record.status().is_final());
+
+    let delivered = reports.iter().filter(|it| it.fate == Fate::Success);
+    let lines = Vec::from_iter(delivered.filter_map(|it| it.ticket.line.clone()));
+    let lanes = line::advance(tx, &lines).await?;
+    Ok(Written { finished, lanes })
+}

@@ -1,0 +1,125 @@
+//! One try as a call through the user's client, and what its history means for the message.
+
+use std::time::{Duration, SystemTime};
+
+use http::{Extensions, Method, StatusCode};
+use reqwest::{Request, Response};
+use reqwest_middleware::Result;
+use url::Url;
+
+use super::rules::{Ending, Outcome, Standing};
+use crate::outbox::message::Labels;
+use crate::policy::classify::{Class, is_rejection, precedes_sending};
+use crate::policy::resend::Nature;
+use crate::policy::retry_after;
+use crate::transport::is_redirected;
+use crate::{Attempt, CallOptions, ErrorKind, History, HistoryHandle, StopReason};
+
+/// Follows one call, and outlives its future.
+pub(super) struct Call {
+    handle: HistoryHandle,
+    method: Method,
+    url: Url,
+    /// Whether a 409 may mean that an earlier try is still running.
+    conflict_may_pass: bool,
+}
+
+impl Call {
+    /// Also gives the extensions to send `request` with.
+    pub(super) fn new(
+        request: &Request,
+        standing: &Standing,
+        labels: &Labels,
+    ) -> (Self, Extensions) {
+        // A key that the client made would differ from one try to the next, and protect nothing.
+        let mut options = CallOptions::new()
+            .max_attempts(1)
+            .no_hedge()
+            .idempotency_keys(false)
+            .repeat(standing.repeat);
+        if standing.may_have_acted {
+            options = options.after_unknown_outcome();
+        }
+        let labelled = |options, label: &Option<String>, set: fn(_, &str) -> CallOptions| {
+            label.iter().fold(options, |options, text| set(options, text))
+        };
+        options = labelled(options, &labels.entity, |it, id| it.entity_id(id));
+        options = labelled(options, &labels.service, |it, name| it.service(name));
+        options = labelled(options, &labels.operation, |it, name| it.operation(name));
+        options = labelled(options, &labels.partition, |it, name| it.partition(name));
+
+        let handle = HistoryHandle::new();
+        let mut extensions = Extensions::new();
+        extensions.insert(options);
+        extensions.insert(handle.clone());
+        let is_keyed = standing.nature(Duration::ZERO) == Nature::KeyedWrite;
+        let conflict_may_pass = is_keyed && standing.may_have_acted;
+        let (method, url) = (request.method().clone(), request.url().clone());
+        (Self { handle, method, url, conflict_may_pass }, extensions)
+    }
+
+    /// The outcome of a call whose future was dropped.
+    pub(super) fn cut_off(self) -> Outcome {
+        match self.handle.get() {
+            Some(history) if history.attempts().is_empty() => Outcome::NOT_SENT,
+            _ => Outcome::UNKNOWN,
+        }
+    }
+
+    /// The history of a call that ended. If the client has no `Resilience` to write one, its rules
+    /// are applied here.
+    pub(super) fn history(self, result: &Result<Response>) -> History {
+        self.handle.get().unwrap_or_else(|| self.judge(result))
+    }
+
+    fn judge(&self, result: &Result<Response>) -> History {
+        let outcome = crate::Outcome {
+            method: &self.method,
+            url: &self.url,
+            head: result.as_ref().map(|response| (response.status(), response.headers())),
+            error_kind: result.as_ref().err().map(|error| ErrorKind::of(error)),
+            body: &[],
+        };
+        let (status, error_kind) = (outcome.status(), outcome.error_kind());
+        let is_rejected =
+            status.is_some_and(is_rejection) || error_kind.is_some_and(precedes_sending);
+        let reached = result.as_ref().map_or_else(|error| error.url(), |it| Some(it.url()));
+        let (duration, wait) = Default::default();
+        let attempt = Attempt { status, error_kind, duration, wait, is_hedge: false };
+        History {
+            attempts: [attempt].into(),
+            key: None,
+            stop_reason: match Class::of(&outcome, None, false, self.conflict_may_pass) {
+                Class::Success => StopReason::Success,
+                Class::Permanent => StopReason::Permanent,
+                _ => StopReason::AttemptsExhausted,
+            },
+            retry_after: outcome.headers().and_then(|it| retry_after::parse(it, SystemTime::now())),
+            may_have_acted: !is_rejected || reached.is_some_and(|to| is_redirected(&self.url, to)),
+            cause: None,
+        }
+    }
+}
+
+impl From<&History> for Outcome {
+    fn from(history: &History) -> Self {
+        let last = history.attempts().last();
+        let status = last.and_then(Attempt::status);
+        let ending = match history.stop_reason() {
+            StopReason::Success if status.is_some_and(says_send_elsewhere) => Ending::Permanent,
+            StopReason::Success => Ending::Success,
+            StopReason::Permanent => Ending::Permanent,
+            _ if last.is_none() => Ending::NotSent,
+            // That includes a 401 that no token cured. It is a fault of the client's, which should
+            // not fail the whole backlog in the time that it takes to notice.
+            _ => Ending::Transient,
+        };
+        let (may_have_acted, retry_after) = (history.may_have_acted(), history.retry_after());
+        Self { ending, status, may_have_acted, retry_after }
+    }
+}
+
+/// A client that follows no redirects returns these as no failure, yet nothing was delivered.
+fn says_send_elsewhere(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 301 | 307 | 308)
+}

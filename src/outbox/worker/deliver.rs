@@ -1,0 +1,189 @@
+//! From a claim to its report: one try, under a lease that is kept alive.
+
+use std::panic::AssertUnwindSafe;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use reqwest::{Request, Response};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+
+use super::Worker;
+use super::call::Call;
+use super::rules::{Ending, Outcome, Standing};
+use crate::outbox::error::Error;
+use crate::outbox::message::Labels;
+use crate::outbox::request::Damaged;
+use crate::outbox::status::Failure;
+use crate::outbox::store::claim::{Claim, Ticket};
+use crate::outbox::store::report::{Evidence, Fate, Report, StoredResponse};
+use crate::policy::read_ahead::ReadAhead;
+use crate::policy::timeouts::Timeouts;
+use crate::time::after;
+use crate::transport::Reply;
+use crate::{ErrorKind, jitter};
+
+/// The longest wait for the part of a response's body that is stored.
+const BODY_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(super) struct Delivered {
+    pub(super) report: Report,
+    /// With all of its body still to be read.
+    pub(super) response: Option<Response>,
+    /// The client would send nothing to this origin, whatever the message.
+    pub(super) lane_refused: bool,
+}
+
+struct Tried {
+    outcome: Outcome,
+    evidence: Evidence,
+    response: Option<Response>,
+}
+
+impl Tried {
+    fn unanswered(outcome: Outcome, label: &'static str) -> Self {
+        Self { outcome, evidence: Evidence::Error(label.into()), response: None }
+    }
+}
+
+impl Worker {
+    pub(super) async fn deliver(self: Arc<Self>, claim: Claim) -> Delivered {
+        let Claim { ticket, labels, tries, may_have_acted, key_left, contents } = claim;
+        let fail_untried = |ticket, failure, evidence| {
+            let fate = Fate::Failed(failure);
+            let report = Report { ticket, fate, tries, may_have_acted, evidence };
+            log(&report, &labels);
+            Delivered { report, response: None, lane_refused: false }
+        };
+        let (request, repeat) = match contents {
+            Ok(contents) => contents,
+            Err(Damaged(column)) => {
+                let evidence = Evidence::Error(format!("damaged_{column}").into());
+                return fail_untried(ticket, Failure::Damaged, evidence);
+            }
+        };
+        let method = request.method().clone();
+        let mut standing = Standing { method, repeat, key_left, tries, may_have_acted };
+        if let Some(failure) = self.rules.objection(&standing) {
+            return fail_untried(ticket, failure, Evidence::Unchanged);
+        }
+
+        let tried = AssertUnwindSafe(self.try_once(request, &standing, &labels, &ticket));
+        let Tried { outcome, evidence, response } = (tried.catch_unwind().await)
+            .unwrap_or_else(|_| Tried::unanswered(Outcome::UNKNOWN, "panic"));
+        standing.add(&outcome, ticket.taken_at.elapsed());
+        let fate = self.rules.fate(&standing, &outcome, jitter::sample());
+        let Standing { tries, may_have_acted, .. } = standing;
+        let report = Report { ticket, fate, tries, may_have_acted, evidence };
+        log(&report, &labels);
+        let lane_refused = outcome.ending == Ending::NotSent && labels.partition.is_none();
+        Delivered { report, response, lane_refused }
+    }
+
+    /// The call is cut off when the lease is lost. It might still be queued in the client, and by
+    /// the time that it left, the message could have been requeued or overtaken.
+    async fn try_once(
+        &self,
+        request: Request,
+        standing: &Standing,
+        labels: &Labels,
+        ticket: &Ticket,
+    ) -> Tried {
+        if ticket.taken_at.elapsed() >= ticket.lease.length {
+            return Tried::unanswered(Outcome::NOT_SENT, "lease_lost");
+        }
+        let mut lease_lost = pin!(self.hold(ticket));
+        let (call, mut extensions) = Call::new(&request, standing, labels);
+        let ended = tokio::select! {
+            biased;
+            () = &mut lease_lost => Err("lease_lost"),
+            ended = timeout(
+                self.try_timeout,
+                self.client.execute_with_extensions(request, &mut extensions),
+            ) => ended.map_err(|_| "try_timeout"),
+        };
+        let result = match ended {
+            Ok(result) => result,
+            Err(label) => return Tried::unanswered(call.cut_off(), label),
+        };
+        let history = call.history(&result);
+        let outcome = Outcome::from(&history);
+        match result {
+            Ok(response) => {
+                let (reply, stored) = self.read_start(response, lease_lost).await;
+                let response = Some(reply.into_response(history));
+                Tried { outcome, evidence: Evidence::Response(stored), response }
+            }
+            Err(error) => Tried::unanswered(outcome, ErrorKind::of(&error).as_str()),
+        }
+    }
+
+    /// Renews the lease, and completes when it is lost or can no longer be vouched for.
+    async fn hold(&self, ticket: &Ticket) {
+        let Ticket { id, lease, taken_at: mut renewed_at, .. } = *ticket;
+        let renew = async || {
+            let mut session = self.outbox.pools.writer.acquire().await?;
+            let asked_at = Instant::now();
+            let is_held = lease.renew(&mut *session, id).await?;
+            Ok::<_, Error>(is_held.then_some(asked_at))
+        };
+        loop {
+            sleep_until(renewed_at + lease.length / 3).await;
+            let until_answered = async {
+                loop {
+                    match renew().await {
+                        Ok(answer) => break answer,
+                        Err(_) => sleep(lease.length / 20).await,
+                    }
+                }
+            };
+            match timeout_at(renewed_at + lease.length, until_answered).await {
+                Ok(Some(at)) => renewed_at = at,
+                Ok(None) | Err(_) => return,
+            }
+        }
+    }
+
+    /// Copies the start of the body, and leaves all of it for the caller of `send_now`.
+    async fn read_start(
+        &self,
+        response: Response,
+        lease_lost: Pin<&mut impl Future>,
+    ) -> (Reply, StoredResponse) {
+        let (limit, patience) = (self.response_limit, self.try_timeout);
+        let timeouts = Timeouts { connect: patience, read: patience, deadline: None, total: None };
+        let mut reply = Reply::new(response, &timeouts, None);
+        // One byte over, to tell a body that fits exactly from one that does not.
+        let plan = ReadAhead { bytes: limit + 1, time: None };
+        let in_time = tokio::select! {
+            biased;
+            () = reply.read_ahead(plan, after(Instant::now(), Duration::MAX)) => true,
+            () = sleep(BODY_TIMEOUT) => false,
+            _ = lease_lost => false,
+        };
+        let start = reply.start_of_body();
+        let stored = StoredResponse {
+            status: reply.head.status,
+            body: Bytes::copy_from_slice(&start[..start.len().min(limit)]),
+            truncated: !in_time || start.len() > limit || reply.body_failure().is_some(),
+        };
+        (reply, stored)
+    }
+}
+
+/// The client has logged the call itself. What is left to tell is a message that needs a person.
+fn log(report: &Report, labels: &Labels) {
+    if let Fate::Failed(failure) = report.fate {
+        tracing::warn!(
+            outbox.id = i64::from(report.ticket.id),
+            outbox.failure = failure.as_str(),
+            outbox.tries = report.tries,
+            service = labels.service,
+            operation = labels.operation,
+            entity_id = labels.entity,
+            "outbox message failed",
+        );
+    }
+}

@@ -1,0 +1,197 @@
+//! Delivering messages.
+
+mod call;
+mod deliver;
+mod lanes;
+mod rules;
+mod run;
+mod send_now;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use reqwest_middleware::ClientWithMiddleware;
+
+use self::rules::Rules;
+pub use self::send_now::Sent;
+use super::error::Error;
+use super::handle::Outbox;
+use super::record::Record;
+use crate::hook::Hook;
+use crate::report::require;
+use crate::{Backoff, ConfigError};
+
+const HOUR: Duration = Duration::from_secs(60 * 60);
+
+type OnFinish = Hook<dyn Fn(Record) -> BoxFuture<'static, ()> + Send + Sync>;
+
+/// Delivers an outbox's messages through your client, so that its tokens, limits and breaker apply.
+///
+/// [`run`](Self::run) delivers whatever is due, and [`send_now`](Self::send_now) one new message.
+/// Both fail at once on a setting that cannot work. Any number of workers may share a database.
+///
+/// ```
+/// use std::time::Duration;
+/// use reqwest_middleware::ClientWithMiddleware;
+/// use reqwest_resilience::outbox::{Error, Outbox};
+///
+/// async fn deliver(outbox: Outbox, client: ClientWithMiddleware) -> Result<(), Error> {
+///     outbox
+///         .worker(client)
+///         .lease(Duration::from_secs(30))
+///         .on_finish(|record| async move { println!("{} is {}", record.id(), record.status()) })
+///         .run(tokio::signal::ctrl_c())
+///         .await
+/// }
+/// ```
+#[derive(Clone)]
+#[must_use = "a worker does nothing until it is run"]
+pub struct Worker {
+    outbox: Outbox,
+    client: ClientWithMiddleware,
+    rules: Rules,
+    concurrency: usize,
+    lease: Duration,
+    poll_interval: Duration,
+    try_timeout: Duration,
+    response_limit: usize,
+    on_finish: Option<OnFinish>,
+}
+
+impl Outbox {
+    /// A worker that delivers through `client`, which should have a
+    /// [`Resilience`](crate::Resilience) and no other middleware that retries.
+    pub fn worker(&self, client: ClientWithMiddleware) -> Worker {
+        Worker {
+            outbox: self.clone(),
+            client,
+            rules: Rules::default(),
+            concurrency: 32,
+            lease: Duration::from_secs(60),
+            poll_interval: Duration::from_millis(500),
+            try_timeout: Duration::from_secs(5 * 60),
+            response_limit: 64 * 1024,
+            on_finish: None,
+        }
+    }
+}
+
+impl Worker {
+    /// The most deliveries that [`run`](Self::run) has in flight, from 1 to 10,000. The default
+    /// is 32.
+    ///
+    /// An origin may take three quarters of what the others leave, so that an API that hangs never
+    /// holds every slot.
+    pub fn concurrency(mut self, deliveries: usize) -> Self {
+        self.concurrency = deliveries;
+        self
+    }
+
+    /// How long a message stays with a worker that has gone silent, from 100 ms to a day. The
+    /// default is 60 s.
+    ///
+    /// A live worker renews it, so a delivery may take longer. But a database outage or a pause of
+    /// two thirds of the lease can cut a delivery off, with its outcome unknown.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.lease = lease;
+        self
+    }
+
+    /// The most tries of one message, the first included. The default is 30, which with the default
+    /// backoff span 10 to 19 hours; or for a [`Backoff::schedule`], one more than its waits.
+    pub fn max_tries(mut self, tries: u32) -> Self {
+        self.rules.max_tries = Some(tries);
+        self
+    }
+
+    /// The waits between tries. The default is exponential, from 1 s up to an hour. A longer
+    /// `Retry-After` is obeyed.
+    pub fn backoff(mut self, backoff: Backoff) -> Self {
+        self.rules.backoff = backoff;
+        self
+    }
+
+    /// How often to look for messages that have come due, from 1 ms to an hour. The default is
+    /// 500 ms. [`Outbox::enqueue`] on a clone of this worker's outbox wakes it at once.
+    pub fn poll_interval(mut self, interval: Duration) -> Self {
+        self.poll_interval = interval;
+        self
+    }
+
+    /// The longest that a try, or a call of the hook, may take. The default is 5 minutes.
+    ///
+    /// It is a backstop: the client's own deadline normally ends a try long before.
+    pub fn try_timeout(mut self, timeout: Duration) -> Self {
+        self.try_timeout = timeout;
+        self
+    }
+
+    /// How many bytes of a response's body to store, up to 16 MiB. The default is 64 KiB.
+    ///
+    /// Set 0 for an API whose responses hold secrets.
+    pub fn response_limit(mut self, bytes: usize) -> Self {
+        self.response_limit = bytes;
+        self
+    }
+
+    /// Calls `hook` for each message that this worker brings to `success` or `failed`, once that is
+    /// committed.
+    ///
+    /// A crash in between skips the call, so the table, not the hook, is the record. A running hook
+    /// takes up a slot of [`concurrency`](Self::concurrency), and one that panics harms nothing.
+    pub fn on_finish<F>(mut self, hook: impl Fn(Record) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        self.on_finish = Some(Hook(Arc::new(move |record| hook(record).boxed())));
+        self
+    }
+
+    fn validate(&self) -> Result<(), ConfigError> {
+        let Self { concurrency, lease, poll_interval, try_timeout, response_limit, .. } = self;
+        let ms = Duration::from_millis;
+        let holds = (1..=10_000).contains(concurrency);
+        require(holds, "concurrency", concurrency, "must be from 1 to 10000")?;
+        let holds = (ms(100)..=24 * HOUR).contains(lease);
+        require(holds, "lease", lease, "must be from 100 ms to a day")?;
+        let holds = (ms(1)..=HOUR).contains(poll_interval);
+        require(holds, "poll_interval", poll_interval, "must be from 1 ms to an hour")?;
+        let holds = !try_timeout.is_zero();
+        require(holds, "try_timeout", try_timeout, "must be above zero")?;
+        let holds = *response_limit <= 16 * 1024 * 1024;
+        require(holds, "response_limit", response_limit, "must be at most 16 MiB")?;
+        self.rules.validate()
+    }
+
+    /// A checked copy for the tasks to share.
+    fn start(self) -> Result<Arc<Self>, Error> {
+        self.validate().map_err(Error::config)?;
+        Ok(Arc::new(self))
+    }
+
+    async fn announce(self: Arc<Self>, record: Record) {
+        let Some(Hook(hook)) = &self.on_finish else {
+            return;
+        };
+        let id = i64::from(record.id());
+        if tokio::time::timeout(self.try_timeout, hook(record)).await.is_err() {
+            tracing::warn!(outbox.id = id, "the outbox's `on_finish` hook timed out");
+        }
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Worker")
+            .field("rules", &self.rules)
+            .field("concurrency", &self.concurrency)
+            .field("lease", &self.lease)
+            .field("poll_interval", &self.poll_interval)
+            .field("try_timeout", &self.try_timeout)
+            .field("response_limit", &self.response_limit)
+            .finish_non_exhaustive()
+    }
+}

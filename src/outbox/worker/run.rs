@@ -1,0 +1,260 @@
+//! The worker's loop.
+//!
+//! All its writes but lease renewals go in *rounds*: one transaction that reports the deliveries
+//! that have ended and claims as many new ones as there are free slots. Deliveries that end during
+//! a round share the next one's commit, so batches grow with the load and no timer is needed.
+//!
+//! Nothing is claimed ahead of a free slot. A killed worker leaves every claim in doubt, and a
+//! message that merely sat in its memory should not be.
+
+use std::future::ready;
+use std::pin::pin;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, MissedTickBehavior, interval};
+
+use super::Worker;
+use super::deliver::Delivered;
+use super::lanes::{self, Lanes, Load};
+use crate::outbox::db::Session;
+use crate::outbox::error::Error;
+use crate::outbox::handle::Hint;
+use crate::outbox::store::claim::{self, Claim};
+use crate::outbox::store::lease::{self, Lease};
+use crate::outbox::store::report::{self, Report};
+use crate::outbox::store::{Lane, line, schema};
+
+impl Worker {
+    /// Delivers messages until `shutdown` completes, then lets those in flight end and records them.
+    ///
+    /// It outwaits a database that is down or locked. It returns an error for a bad setting, a
+    /// closed pool, a database that a newer release has upgraded, or results that could not be
+    /// recorded within a [`lease`](Self::lease) of the shutdown.
+    ///
+    /// Dropping this future is like killing the process: deliveries in flight are cut off, with
+    /// their outcomes unknown.
+    pub async fn run(self, shutdown: impl Future) -> Result<(), Error> {
+        let mut hints = self.outbox.hints.subscribe();
+        let mut run = Run::new(self.start()?);
+        let mut polls = interval(run.worker.poll_interval);
+        polls.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut shutdown = pin!(async {
+            shutdown.await;
+        });
+        while !run.is_over() {
+            // A round comes last, so that it carries all that has happened so far.
+            tokio::select! {
+                biased;
+                () = &mut shutdown, if run.is_claiming() => run.stop(),
+                Some(ended) = run.deliveries.join_next() => run.collect(ended.ok()),
+                Some(_) = run.hooks.join_next() => {}
+                hint = hints.recv() => run.take_hint(hint.ok()),
+                _ = polls.tick() => run.poll(),
+                () = ready(()), if run.has_work() => run.try_round().await,
+            }
+        }
+        run.fatal.map_or(Ok(()), Err)
+    }
+}
+
+struct Run {
+    worker: Arc<Worker>,
+    lanes: Lanes,
+    load: Load,
+    deliveries: JoinSet<Delivered>,
+    hooks: JoinSet<()>,
+    /// At most one for each slot, since nothing is claimed until these are written.
+    reports: Vec<Report>,
+    /// The lease of a round that may or may not have committed. Its claims were never sent, and
+    /// nothing more is claimed until they are released.
+    unconfirmed: Option<Lease>,
+    survey_from: Lane,
+    poll_due: bool,
+    bells_due: bool,
+    database: Health,
+    stopped_at: Option<Instant>,
+    fatal: Option<Error>,
+}
+
+#[derive(PartialEq)]
+enum Health {
+    Up,
+    /// Left alone until the next poll.
+    Down,
+    Probing,
+}
+
+impl Run {
+    fn new(worker: Arc<Worker>) -> Self {
+        Self {
+            worker,
+            lanes: Lanes::default(),
+            load: Load::default(),
+            deliveries: JoinSet::new(),
+            hooks: JoinSet::new(),
+            reports: Vec::new(),
+            unconfirmed: None,
+            survey_from: Lane::default(),
+            poll_due: true,
+            bells_due: true,
+            database: Health::Up,
+            stopped_at: None,
+            fatal: None,
+        }
+    }
+
+    fn is_claiming(&self) -> bool {
+        self.stopped_at.is_none()
+    }
+
+    fn owes_writes(&self) -> bool {
+        !self.reports.is_empty() || self.unconfirmed.is_some()
+    }
+
+    fn is_over(&self) -> bool {
+        let is_idle = self.deliveries.is_empty() && self.hooks.is_empty();
+        !self.is_claiming() && is_idle && !self.owes_writes()
+    }
+
+    fn has_work(&self) -> bool {
+        let has_turn = || self.lanes.has_turn(&self.load, self.slots());
+        let may_find_more =
+            || self.is_claiming() && (self.poll_due || self.bells_due || has_turn());
+        self.database != Health::Down && (self.owes_writes() || may_find_more())
+    }
+
+    fn slots(&self) -> usize {
+        self.worker.concurrency.saturating_sub(self.hooks.len())
+    }
+
+    fn stop(&mut self) {
+        self.stopped_at.get_or_insert_with(Instant::now);
+    }
+
+    /// A task yields nothing only when the runtime is shutting down.
+    fn collect(&mut self, delivered: Option<Delivered>) {
+        let Some(Delivered { report, lane_refused, .. }) = delivered else {
+            return self.stop();
+        };
+        self.load.remove(&report.ticket.lane);
+        // Or an open circuit would have the whole backlog claimed and put back, over and over.
+        if lane_refused {
+            self.lanes.rest(&report.ticket.lane);
+        }
+        self.reports.push(report);
+    }
+
+    /// `None` stands for hints that were missed.
+    fn take_hint(&mut self, hint: Option<Hint>) {
+        match hint {
+            Some(Hint::Due(lane)) => self.lanes.offer([lane]),
+            Some(Hint::Bell) => self.bells_due = true,
+            None => (self.poll_due, self.bells_due) = (true, true),
+        }
+    }
+
+    fn poll(&mut self) {
+        (self.poll_due, self.bells_due) = (true, true);
+        if self.database == Health::Down {
+            self.database = Health::Probing;
+        }
+    }
+
+    async fn try_round(&mut self) {
+        let was_up = self.database == Health::Up;
+        let Err(error) = self.round().await else {
+            if !was_up {
+                tracing::info!("the outbox's database is back");
+            }
+            self.database = Health::Up;
+            return;
+        };
+        if was_up {
+            tracing::warn!(%error, "the outbox worker cannot use its database");
+        }
+        self.database = Health::Down;
+        let is_late = |since: Instant| since.elapsed() >= self.worker.lease;
+        if !error.may_pass() || self.stopped_at.is_some_and(is_late) {
+            // What stays unwritten is taken back when its lease expires.
+            self.reports.clear();
+            self.unconfirmed = None;
+            self.fatal.get_or_insert(error);
+            self.stop();
+        }
+    }
+
+    async fn round(&mut self) -> Result<(), Error> {
+        let mut tx = self.worker.outbox.pools.writer.begin().await?;
+        if self.poll_due {
+            schema::check(&mut *tx).await?;
+        }
+        if let Some(lease) = self.unconfirmed {
+            lease.release(&mut *tx).await?;
+        }
+        let has_hook = self.worker.on_finish.is_some();
+        let written = report::write(&mut *tx, &self.reports, has_hook).await?;
+        self.lanes.offer(written.lanes);
+
+        let lease = Lease::new(self.worker.lease);
+        let mut claims = Vec::new();
+        if self.is_claiming() && self.unconfirmed.is_none() {
+            self.look_for_work(&mut *tx).await?;
+            claims = self.claim(&mut *tx, lease).await?;
+        }
+        if let Err(error) = tx.commit().await {
+            if !claims.is_empty() {
+                self.unconfirmed = Some(lease);
+            }
+            return Err(error);
+        }
+
+        self.poll_due = false;
+        self.unconfirmed = None;
+        self.reports.clear();
+        for record in written.finished {
+            self.hooks.spawn(self.worker.clone().announce(record));
+        }
+        for claim in claims {
+            self.load.add(&claim.ticket.lane, 1);
+            // Dropping the response at once frees its connection, even if a round takes long.
+            let delivery = self.worker.clone().deliver(claim);
+            self.deliveries.spawn(delivery.map(|it| Delivered { response: None, ..it }));
+        }
+        Ok(())
+    }
+
+    async fn look_for_work(&mut self, tx: &mut dyn Session) -> Result<(), Error> {
+        if self.bells_due {
+            let answered = line::answer(tx).await?;
+            self.lanes.offer(answered.lanes);
+            self.bells_due = answered.more;
+        }
+        if self.poll_due {
+            lease::expire(tx).await?;
+            if !self.lanes.is_full() {
+                let survey = claim::survey(tx, self.survey_from.clone(), lanes::PAGE).await?;
+                self.lanes.offer(survey.due);
+                self.survey_from = survey.next;
+            }
+        }
+        Ok(())
+    }
+
+    async fn claim(&mut self, tx: &mut dyn Session, lease: Lease) -> Result<Vec<Claim>, Error> {
+        let slots = self.slots();
+        // The slots count as taken only once the claims are committed.
+        let mut load = self.load.clone();
+        let mut claims = Vec::new();
+        while let Some((lane, room)) = self.lanes.next_turn(&load, slots) {
+            let taken = claim::from_lane(tx, lease, &lane, room).await?;
+            load.add(&lane, taken.len());
+            if taken.len() == room {
+                self.lanes.offer([lane]);
+            }
+            claims.extend(taken);
+        }
+        Ok(claims)
+    }
+}

@@ -1,0 +1,182 @@
+//! Storing a message and trying it at once.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use reqwest::Response;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::Instrument;
+
+use super::Worker;
+use super::deliver::Delivered;
+use crate::outbox::error::{Error, ErrorKind};
+use crate::outbox::handle::Hint;
+use crate::outbox::message::{Accepted, Message};
+use crate::outbox::record::MessageId;
+use crate::outbox::status::Failure;
+use crate::outbox::store::claim::{self, Claim};
+use crate::outbox::store::insert::{Inserted, insert};
+use crate::outbox::store::lease::Lease;
+use crate::outbox::store::line::{self, Line};
+use crate::outbox::store::report::{self, Fate, Report, Written};
+
+/// The longest that a caller is kept from an answer in hand while it is being recorded.
+const RECORDING_GRACE: Duration = Duration::from_secs(2);
+
+/// What came of [`Worker::send_now`]. In every case the outbox has the message.
+#[non_exhaustive]
+pub enum Sent {
+    /// The API accepted it.
+    #[non_exhaustive]
+    Delivered {
+        /// The message's id.
+        id: MessageId,
+        /// The API's answer, with its whole body.
+        response: Response,
+    },
+    /// It is saved for a worker to deliver later: the try failed for now, or the message is delayed
+    /// or waiting for its turn.
+    #[non_exhaustive]
+    Saved {
+        /// The message's id.
+        id: MessageId,
+    },
+    /// It failed and will not be tried again.
+    #[non_exhaustive]
+    Failed {
+        /// The message's id.
+        id: MessageId,
+        /// Why not.
+        failure: Failure,
+        /// The API's answer, if there was one.
+        response: Option<Response>,
+    },
+    /// A message with its [`dedupe_key`](Message::dedupe_key) was there before. Nothing was sent.
+    #[non_exhaustive]
+    Duplicate {
+        /// The earlier message's id.
+        id: MessageId,
+    },
+}
+
+impl Sent {
+    /// The id under which the outbox has the message.
+    pub fn id(&self) -> MessageId {
+        let (Self::Delivered { id, .. }
+        | Self::Saved { id }
+        | Self::Failed { id, .. }
+        | Self::Duplicate { id }) = self;
+        *id
+    }
+}
+
+/// A response's own `Debug` shows its URL and headers.
+impl fmt::Debug for Sent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (name, failure) = match self {
+            Self::Delivered { .. } => ("Delivered", None),
+            Self::Saved { .. } => ("Saved", None),
+            Self::Failed { failure, .. } => ("Failed", Some(failure)),
+            Self::Duplicate { .. } => ("Duplicate", None),
+        };
+        let mut fields = f.debug_struct(name);
+        fields.field("id", &self.id());
+        if let Some(failure) = failure {
+            fields.field("failure", failure);
+        }
+        fields.finish_non_exhaustive()
+    }
+}
+
+impl Worker {
+    /// Stores a message and makes its first try at once, so that a web form can show the API's
+    /// answer when there is one, and still succeed when there is none. Some worker must be
+    /// [running](Self::run) to make the later tries.
+    ///
+    /// An error means that it was not tried, as for [`enqueue`](crate::outbox::Outbox::enqueue).
+    ///
+    /// Once started, the work goes on even if this future is
+    /// dropped, so a visitor who leaves does not put the outcome in doubt.
+    ///
+    /// ```
+    /// use reqwest_resilience::BoxError;
+    /// use reqwest_resilience::outbox::{Message, Sent, Worker};
+    ///
+    /// async fn submit(worker: &Worker, request: reqwest::Request) -> Result<String, BoxError> {
+    ///     Ok(match worker.send_now(Message::new(request).keyed()).await? {
+    ///         Sent::Delivered { response, .. } => response.text().await?,
+    ///         Sent::Failed { failure, .. } => format!("Not accepted: {failure}"),
+    ///         later => format!("Thank you. Your reference is {}.", later.id()),
+    ///     })
+    /// }
+    /// ```
+    pub async fn send_now(&self, message: Message) -> Result<Sent, Error> {
+        let worker = self.clone().start()?;
+        let message = message.accept(self.outbox.body_limit)?;
+        let task = tokio::spawn(worker.store_and_send(message).in_current_span());
+        task.await.unwrap_or_else(|_| Err(Error::new(ErrorKind::Database, "the runtime shut down")))
+    }
+
+    async fn store_and_send(self: Arc<Self>, message: Accepted) -> Result<Sent, Error> {
+        let (id, claim) = match self.store_and_claim(&message).await? {
+            (Inserted::New(id), Some(claim)) => (id, claim),
+            (Inserted::New(id), None) => return Ok(Sent::Saved { id }),
+            (Inserted::Duplicate(id), _) => return Ok(Sent::Duplicate { id }),
+        };
+        let Delivered { report, response, .. } = self.clone().deliver(claim).await;
+        let sent = match (report.fate, response) {
+            (Fate::Success, Some(response)) => Sent::Delivered { id, response },
+            (Fate::Failed(failure), response) => Sent::Failed { id, failure, response },
+            _ => Sent::Saved { id },
+        };
+        let (recording, recorded) = oneshot::channel();
+        tokio::spawn(self.record(report, recording).in_current_span());
+        let _ = timeout(RECORDING_GRACE, recorded).await;
+        Ok(sent)
+    }
+
+    /// One transaction, so that no other worker can take the message first.
+    async fn store_and_claim(
+        &self,
+        message: &Accepted,
+    ) -> Result<(Inserted, Option<Claim>), Error> {
+        let mut tx = self.outbox.pools.writer.begin().await?;
+        let inserted = insert(&mut *tx, message).await?;
+        let mut claim = None;
+        if let Inserted::New(id) = inserted {
+            line::advance(&mut *tx, Line::of(message).as_slice()).await?;
+            claim = claim::by_id(&mut *tx, Lease::new(self.lease), id).await?;
+        }
+        tx.commit().await?;
+        Ok((inserted, claim))
+    }
+
+    /// Keeps trying for the length of a lease, after which the message is another worker's concern.
+    async fn record(self: Arc<Self>, report: Report, recording: oneshot::Sender<()>) {
+        let (reports, started) = ([report], Instant::now());
+        let written = loop {
+            match self.write(&reports).await {
+                Ok(written) => break written,
+                Err(error) if error.may_pass() && started.elapsed() < self.lease => {
+                    sleep(self.lease / 20).await;
+                }
+                Err(error) => return tracing::warn!(%error, "an outbox result was not recorded"),
+            }
+        };
+        drop(recording);
+        for lane in written.lanes {
+            self.outbox.hint(Hint::Due(lane));
+        }
+        for record in written.finished {
+            self.clone().announce(record).await;
+        }
+    }
+
+    async fn write(&self, reports: &[Report]) -> Result<Written, Error> {
+        let mut tx = self.outbox.pools.writer.begin().await?;
+        let written = report::write(&mut *tx, reports, self.on_finish.is_some()).await?;
+        tx.commit().await.map(|()| written)
+    }
+}
