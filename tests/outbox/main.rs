@@ -1,0 +1,40 @@
+//! The outbox's behaviour, on both databases.
+//!
+//! The PostgreSQL half is ignored unless asked for, since it needs a server:
+//!
+//! ```text
+//! .ci/postgres cargo test --all-features --test outbox -- --ignored
+//! ```
+
+/// Turns each `async fn name(db: Db)` into the tests `name::sqlite` and `name::postgres`.
+macro_rules! on_both_databases {
+    ($($name:ident),* $(,)?) => {$(
+        mod $name {
+            #[tokio::test]
+            async fn sqlite() {
+                super::$name(crate::support::Db::sqlite()).await;
+            }
+
+            #[cfg(feature = "outbox-postgres")]
+            #[tokio::test]
+            #[ignore = "needs the server that .ci/postgres starts"]
+            async fn postgres() {
+                super::$name(crate::support::Db::postgres().await).await;
+            }
+        }
+    )*};
+}
+
+mod crashes;
+mod enqueue;
+mod leases;
+mod operate;
+mod order;
+#[cfg(feature = "outbox-postgres")]
+mod postgres;
+mod schema;
+mod send_now;
+mod sqlite;
+mod support;
+mod tries;
+mod workers;
