@@ -40,6 +40,9 @@ impl StoredRequest {
         if !is_http(url) {
             return Err(Error::invalid("its URL is neither `http` nor `https`"));
         }
+        if request.timeout().is_some_and(Duration::is_zero) {
+            return Err(Error::invalid("its timeout is zero, so it could never be sent"));
+        }
         refuse_credentials(&request)?;
         let headers = encode_headers(request.headers());
         let head = url.as_str().len() + headers.len();

@@ -1,6 +1,7 @@
 //! What is stored, and what is refused.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use futures_util::stream;
@@ -77,7 +78,7 @@ async fn a_dedupe_key_makes_further_enqueues_no_ops(db: Db) {
 async fn a_delayed_message_waits(db: Db) {
     let (api, outbox) = (Api::start().await, db.open().await);
     let id = outbox.enqueue(api.post("/200").delay(HOUR)).await.unwrap();
-    outbox.enqueue(api.post("/200").delay(std::time::Duration::MAX)).await.unwrap();
+    outbox.enqueue(api.post("/200").delay(Duration::MAX)).await.unwrap();
     let _worker = start(worker(&outbox));
     flush(&outbox).await;
     let waiting = record(&outbox, id).await;
@@ -135,6 +136,8 @@ async fn what_cannot_be_stored_is_refused_with_the_cause(db: Db) {
     *streamed.body_mut() = Some(Body::wrap_stream(stream::iter([Ok::<_, std::io::Error>("a")])));
     let mut long_head = api.request(Method::POST, "/200", "");
     long_head.headers_mut().insert("x-long", "a".repeat(70_000).parse().unwrap());
+    let mut no_time = api.request(Method::POST, "/200", "");
+    *no_time.timeout_mut() = Some(Duration::ZERO);
     let not_http = reqwest::Request::new(Method::GET, "data:,x".parse().unwrap());
     for (message, cause) in [
         (Message::new(streamed), "body is a stream"),
@@ -143,6 +146,7 @@ async fn what_cannot_be_stored_is_refused_with_the_cause(db: Db) {
             "has 5 bytes, and `Outbox::body_limit` is 4",
         ),
         (Message::new(long_head), "the limit is 65536"),
+        (Message::new(no_time), "timeout is zero"),
         (Message::new(not_http), "neither `http` nor `https`"),
         (api.post("/200").entity("a\0b"), "entity id contains a NUL"),
         (api.post("/200").service("é".repeat(513)), "service has 1026 bytes"),

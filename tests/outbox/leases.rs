@@ -56,7 +56,7 @@ async fn a_delivery_is_cut_off_when_its_lease_is_lost(db: Db) {
 async fn a_worker_outwaits_a_database_that_refuses_it(db: Db) {
     let (api, outbox) = (Api::start().await, db.open().await);
     let id = outbox.enqueue(api.post("/hold")).await.unwrap();
-    let running = start(worker(&outbox));
+    let running = start(worker(&outbox).poll_interval(HOUR));
     api.receives(1).await;
     db.execute("ALTER TABLE resilience_outbox RENAME TO away").await;
     api.release(1);

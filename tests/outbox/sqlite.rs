@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use http::Method;
-use reqwest_resilience::outbox::{ErrorKind, Message, Outbox, Status};
+use reqwest_resilience::BoxError;
+use reqwest_resilience::outbox::{ErrorKind, Message, Outbox, Settlement, Status};
 use sqlx::SqlitePool;
 use sqlx::sqlite::SqliteConnectOptions;
 
@@ -84,4 +85,31 @@ async fn a_closed_pool_ends_the_worker() {
     pool.close().await;
     let error = worker(&outbox).run(std::future::pending::<()>()).await.unwrap_err();
     assert_eq!(error.to_string(), "the database pool has been closed");
+}
+
+/// A future that is not `Send` would not compile here, nor in a web framework's handler.
+#[tokio::test]
+async fn every_operation_can_run_in_a_spawned_task() {
+    let (db, api) = (Db::sqlite(), Api::start().await);
+    let task = tokio::spawn(async move {
+        Outbox::connect(&db.url).await?;
+        let pool = SqlitePool::connect(&db.url).await?;
+        let outbox = Outbox::with_pool(pool.clone()).await?;
+        let mut tx = pool.begin().await?;
+        outbox.enqueue_in(&mut tx, api.post("/200")).await?;
+        tx.commit().await?;
+        outbox.enqueue(api.post("/200")).await?;
+        let id = worker(&outbox).send_now(api.post("/404")).await?.id();
+        while outbox.get(id).await?.is_some_and(|it| it.status() == Status::Processing) {}
+        outbox.requeue(id).await?;
+        outbox.settle(id, Settlement::Abandoned).await?;
+        outbox.request(id).await?;
+        outbox.by_status(Status::New, None, 1).await?;
+        outbox.by_entity("lead", None, 1).await?;
+        outbox.oldest_waiting().await?;
+        outbox.purge(Status::Failed, HOUR).await?;
+        Ok::<_, BoxError>(outbox.counts().await?)
+    });
+    let counts = task.await.unwrap().unwrap();
+    assert_eq!([Status::New, Status::Failed].map(|status| counts.get(status)), [2, 1]);
 }

@@ -16,6 +16,7 @@ use crate::support::*;
 on_both_databases!(
     several_workers_deliver_each_message_once,
     an_api_that_hangs_leaves_slots_for_the_others,
+    more_origins_than_one_poll_can_see_all_get_their_turn,
     an_enqueue_wakes_the_worker,
     shutdown_finishes_what_is_in_flight_and_starts_nothing,
     the_hook_hears_of_final_outcomes_only_and_may_panic,
@@ -23,6 +24,25 @@ on_both_databases!(
     the_stored_response_is_bounded,
     bad_settings_are_named,
 );
+
+/// Stands in for the network.
+struct Stub;
+
+#[async_trait::async_trait]
+impl Middleware for Stub {
+    async fn handle(
+        &self,
+        request: Request,
+        _: &mut Extensions,
+        _: Next<'_>,
+    ) -> reqwest_middleware::Result<Response> {
+        match request.url().path() {
+            "/panic" => panic!("a bug in a middleware"),
+            "/try_timeout" => pending().await,
+            _ => Ok(http::Response::new("").into()),
+        }
+    }
+}
 
 async fn several_workers_deliver_each_message_once(db: Db) {
     let (api, outbox) = (Api::start().await, db.open().await);
@@ -50,6 +70,20 @@ async fn an_api_that_hangs_leaves_slots_for_the_others(db: Db) {
 
     hanging.release(100);
     succeed(&outbox, 101).await;
+}
+
+async fn more_origins_than_one_poll_can_see_all_get_their_turn(db: Db) {
+    let outbox = db.open().await;
+    let enqueue = async |n, delay| {
+        let request = Request::new(Method::GET, format!("http://n{n}.invalid").parse().unwrap());
+        outbox.enqueue(Message::new(request).delay(delay)).await.unwrap()
+    };
+    for n in 1000..2100 {
+        enqueue(n, HOUR).await;
+    }
+    let last = enqueue(9999, Duration::ZERO).await;
+    let _worker = start(worker_with(&outbox, bare_client().with(Stub).build()));
+    assert_eq!(finished(&outbox, last).await.status(), Status::Success);
 }
 
 async fn an_enqueue_wakes_the_worker(db: Db) {
@@ -91,23 +125,8 @@ async fn the_hook_hears_of_final_outcomes_only_and_may_panic(db: Db) {
 }
 
 async fn a_panic_or_a_hang_in_the_client_is_an_unknown_outcome(db: Db) {
-    struct Faulty;
-
-    #[async_trait::async_trait]
-    impl Middleware for Faulty {
-        async fn handle(
-            &self,
-            request: Request,
-            _: &mut Extensions,
-            _: Next<'_>,
-        ) -> reqwest_middleware::Result<Response> {
-            assert_ne!(request.url().path(), "/panic", "a bug in a middleware");
-            pending().await
-        }
-    }
-
     let (api, outbox) = (Api::start().await, db.open().await);
-    let worker = worker_with(&outbox, bare_client().with(Faulty).build());
+    let worker = worker_with(&outbox, bare_client().with(Stub).build());
     let running = start(worker.try_timeout(Duration::from_millis(50)));
     for label in ["panic", "try_timeout"] {
         let id = outbox.enqueue(api.post(&format!("/{label}"))).await.unwrap();

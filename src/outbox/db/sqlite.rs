@@ -44,8 +44,12 @@ pub(super) async fn connect(url: &str) -> Result<Pools, Error> {
         .create_if_missing(true)
         .synchronous(SqliteSynchronous::Full)
         .busy_timeout(BUSY_TIMEOUT);
-    let pool =
-        |size| SqlitePoolOptions::new().max_connections(size).connect_lazy_with(options.clone());
+    let pool = |size| {
+        SqlitePoolOptions::new()
+            .max_connections(size)
+            .test_before_acquire(false)
+            .connect_lazy_with(options.clone())
+    };
     // Writers queue for one connection in turn. With several, they would poll for SQLite's lock,
     // and a busy worker could keep `enqueue` from ever getting it.
     let (writer, reader) = (pool(1), pool(READERS));

@@ -60,10 +60,7 @@ impl Call {
 
     /// The outcome of a call whose future was dropped.
     pub(super) fn cut_off(self) -> Outcome {
-        match self.handle.get() {
-            Some(history) if history.attempts().is_empty() => Outcome::NOT_SENT,
-            _ => Outcome::UNKNOWN,
-        }
+        self.handle.get().as_ref().map_or(Outcome::UNKNOWN, Outcome::from)
     }
 
     /// The history of a call that ended. If the client has no `Resilience` to write one, its rules

@@ -135,7 +135,7 @@ impl Worker {
                 loop {
                     match renew().await {
                         Ok(answer) => break answer,
-                        Err(_) => sleep(lease.length / 20).await,
+                        Err(_) => sleep(self.database_pause()).await,
                     }
                 }
             };

@@ -172,6 +172,11 @@ impl Worker {
         Ok(Arc::new(self))
     }
 
+    /// The pause after a write that failed: short enough for many tries within one lease.
+    fn database_pause(&self) -> Duration {
+        (self.lease / 20).min(Duration::from_millis(500))
+    }
+
     async fn announce(self: Arc<Self>, record: Record) {
         let Some(Hook(hook)) = &self.on_finish else {
             return;

@@ -7,13 +7,13 @@
 //! Nothing is claimed ahead of a free slot. A killed worker leaves every claim in doubt, and a
 //! message that merely sat in its memory should not be.
 
-use std::future::ready;
 use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, MissedTickBehavior, interval};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
 use super::Worker;
 use super::deliver::Delivered;
@@ -52,7 +52,7 @@ impl Worker {
                 Some(_) = run.hooks.join_next() => {}
                 hint = hints.recv() => run.take_hint(hint.ok()),
                 _ = polls.tick() => run.poll(),
-                () = ready(()), if run.has_work() => run.try_round().await,
+                _ = OptionFuture::from(run.retry_at.map(sleep_until)), if run.has_work() => run.try_round().await,
             }
         }
         run.fatal.map_or(Ok(()), Err)
@@ -73,17 +73,10 @@ struct Run {
     survey_from: Lane,
     poll_due: bool,
     bells_due: bool,
-    database: Health,
+    /// Set while rounds fail: when to try the next.
+    retry_at: Option<Instant>,
     stopped_at: Option<Instant>,
     fatal: Option<Error>,
-}
-
-#[derive(PartialEq)]
-enum Health {
-    Up,
-    /// Left alone until the next poll.
-    Down,
-    Probing,
 }
 
 impl Run {
@@ -99,7 +92,7 @@ impl Run {
             survey_from: Lane::default(),
             poll_due: true,
             bells_due: true,
-            database: Health::Up,
+            retry_at: None,
             stopped_at: None,
             fatal: None,
         }
@@ -122,7 +115,7 @@ impl Run {
         let has_turn = || self.lanes.has_turn(&self.load, self.slots());
         let may_find_more =
             || self.is_claiming() && (self.poll_due || self.bells_due || has_turn());
-        self.database != Health::Down && (self.owes_writes() || may_find_more())
+        self.owes_writes() || may_find_more()
     }
 
     fn slots(&self) -> usize {
@@ -151,30 +144,28 @@ impl Run {
         match hint {
             Some(Hint::Due(lane)) => self.lanes.offer([lane]),
             Some(Hint::Bell) => self.bells_due = true,
-            None => (self.poll_due, self.bells_due) = (true, true),
+            None => self.poll(),
         }
     }
 
     fn poll(&mut self) {
         (self.poll_due, self.bells_due) = (true, true);
-        if self.database == Health::Down {
-            self.database = Health::Probing;
-        }
     }
 
     async fn try_round(&mut self) {
-        let was_up = self.database == Health::Up;
+        let was_up = self.retry_at.take().is_none();
         let Err(error) = self.round().await else {
             if !was_up {
                 tracing::info!("the outbox's database is back");
             }
-            self.database = Health::Up;
             return;
         };
         if was_up {
             tracing::warn!(%error, "the outbox worker cannot use its database");
         }
-        self.database = Health::Down;
+        self.retry_at = Some(Instant::now() + self.worker.database_pause());
+        // The round may have taken lanes out of turn for claims that it then rolled back.
+        self.poll();
         let is_late = |since: Instant| since.elapsed() >= self.worker.lease;
         if !error.may_pass() || self.stopped_at.is_some_and(is_late) {
             // What stays unwritten is taken back when its lease expires.

@@ -160,7 +160,7 @@ impl Worker {
             match self.write(&reports).await {
                 Ok(written) => break written,
                 Err(error) if error.may_pass() && started.elapsed() < self.lease => {
-                    sleep(self.lease / 20).await;
+                    sleep(self.database_pause()).await;
                 }
                 Err(error) => return tracing::warn!(%error, "an outbox result was not recorded"),
             }
