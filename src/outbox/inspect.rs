@@ -14,7 +14,10 @@ use crate::report::require;
 
 const MAX_PAGE: u32 = 1000;
 
-const COUNT: &str = "SELECT status, count(*) AS count FROM resilience_outbox GROUP BY status";
+/// The condition lets PostgreSQL count in the index of statuses.
+const COUNT: &str = "
+    SELECT status, count(*) AS count FROM resilience_outbox
+    WHERE status IN ('new', 'processing', 'success', 'retry', 'failed') GROUP BY status";
 
 const OLDEST: &str = "
     SELECT {now} - min(not_before) AS age FROM resilience_outbox

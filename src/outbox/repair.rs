@@ -31,12 +31,12 @@ const SETTLE: &str = "
     RETURNING id";
 
 const PURGE: &str = "
-    WITH old AS MATERIALIZED (
+    WITH chosen AS (
         SELECT id FROM resilience_outbox
         WHERE status = $1 AND id > $2 AND updated_at <= {now} - $3 AND line IS NULL
         ORDER BY id LIMIT $4 {skip_locked}
     )
-    DELETE FROM resilience_outbox WHERE id IN (SELECT id FROM old)
+    DELETE FROM resilience_outbox WHERE {is_chosen}
     RETURNING id";
 
 /// # Dealing with messages

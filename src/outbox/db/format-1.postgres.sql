@@ -41,7 +41,8 @@ CREATE TABLE resilience_outbox (
     vacuum_index_cleanup = on
 );
 
-CREATE INDEX resilience_outbox_by_status ON resilience_outbox (status, id);
+-- The condition always holds. It keeps the planner from reading all of this index to find an id.
+CREATE INDEX resilience_outbox_by_status ON resilience_outbox (status, id) WHERE status IS NOT NULL;
 CREATE INDEX resilience_outbox_by_due ON resilience_outbox (lane, due_at, id) WHERE due_at IS NOT NULL;
 CREATE INDEX resilience_outbox_by_line ON resilience_outbox (line, id) WHERE line IS NOT NULL;
 CREATE INDEX resilience_outbox_by_entity ON resilience_outbox (entity, id) WHERE entity IS NOT NULL;

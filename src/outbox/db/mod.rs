@@ -36,6 +36,8 @@ pub(super) struct Dialect {
     pub(super) now: &'static str,
     /// Replaces `{skip_locked}`: locks the selected rows, passing over those that others hold.
     pub(super) skip_locked: &'static str,
+    /// Replaces `{is_chosen}`: true of the rows whose ids the statement's table `chosen` lists.
+    pub(super) is_chosen: &'static str,
     /// Opens a transaction that will write.
     pub(super) begin: &'static str,
     /// Yields a row if the table named by `$1` exists.

@@ -13,15 +13,19 @@ impl Driver for Postgres {
     const DIALECT: &'static Dialect = &Dialect {
         now: "CAST(floor(date_part('epoch', statement_timestamp()) * 1000) AS BIGINT)",
         skip_locked: "FOR UPDATE SKIP LOCKED",
+        // `IN` would be a join, which may run the selection twice, or read the whole table for it.
+        is_chosen: "id = ANY (ARRAY(SELECT id FROM chosen))",
         // A queue outgrows its statistics in seconds, and a plan made for an empty table would then
         // read a full one. Every statement here is a short walk along an index, so the planner is
-        // left no other choice. The timeout frees the row locks of a process that has frozen.
+        // left no other choice, and need not plan again. The timeout frees the row locks of a process
+        // that has frozen.
         begin: "BEGIN ISOLATION LEVEL READ COMMITTED;
                 SET LOCAL enable_seqscan = off;
                 SET LOCAL enable_bitmapscan = off;
                 SET LOCAL enable_sort = off;
                 SET LOCAL enable_hashjoin = off;
                 SET LOCAL enable_mergejoin = off;
+                SET LOCAL plan_cache_mode = force_generic_plan;
                 SET LOCAL jit = off;
                 SET LOCAL idle_in_transaction_session_timeout = '30s'",
         find_table: "SELECT 1 FROM pg_class WHERE relname = $1 AND pg_table_is_visible(oid)",

@@ -23,6 +23,7 @@ impl Driver for Sqlite {
         now: "CAST(round(unixepoch('subsec') * 1000) AS INTEGER)",
         // A transaction holds the only write lock from its start, which leaves nothing to lock.
         skip_locked: "",
+        is_chosen: "id IN (SELECT id FROM chosen)",
         begin: "BEGIN IMMEDIATE",
         find_table: "SELECT 1 FROM sqlite_schema WHERE type = 'table' AND name = $1",
         lock_schema: None,

@@ -119,8 +119,10 @@ impl Statement {
         for<'a> Option<String>: Encode<'a, DB> + Type<DB>,
         for<'a> Option<&'a [u8]>: Encode<'a, DB> + Type<DB>,
     {
-        let this =
-            self.with("{now}", DB::DIALECT.now).with("{skip_locked}", DB::DIALECT.skip_locked);
+        let this = self
+            .with("{now}", DB::DIALECT.now)
+            .with("{skip_locked}", DB::DIALECT.skip_locked)
+            .with("{is_chosen}", DB::DIALECT.is_chosen);
         let sql = AssertSqlSafe(this.sql);
         if this.is_script {
             return connection.execute(sql).await.map(|_| Vec::new());

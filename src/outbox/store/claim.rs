@@ -30,16 +30,13 @@ const SURVEY: &str = "
                   ORDER BY m.due_at LIMIT 1) <= {now} AS is_due
     FROM hops WHERE n > 0 AND lane IS NOT NULL";
 
-/// `MATERIALIZED` keeps PostgreSQL from running the selection twice, and so passing its limit.
 const CLAIM: &str = "
-    WITH due AS MATERIALIZED (
-        SELECT id FROM resilience_outbox WHERE due_at <= {now} AND {which} {skip_locked}
-    )
+    WITH chosen AS (SELECT id FROM resilience_outbox WHERE {which} {skip_locked})
     UPDATE resilience_outbox
     SET status = 'processing', updated_at = {now}, due_at = NULL,
         lease = $1, lease_until = {now} + $2,
         first_try_at = CASE tries WHEN 0 THEN {now} ELSE first_try_at END
-    WHERE id IN (SELECT id FROM due)
+    WHERE {is_chosen}
     RETURNING id, lane, line, tries, may_have_acted, repeat, key_lifetime,
         {now} - first_try_at AS key_age, entity, service, operation, partition_name, {request}";
 
@@ -76,7 +73,7 @@ pub(in crate::outbox) async fn from_lane(
     lane: &Lane,
     limit: usize,
 ) -> Result<Vec<Claim>, Error> {
-    let claim = statement(lease, "lane = $3 ORDER BY due_at, id LIMIT $4");
+    let claim = statement(lease, "lane = $3 AND due_at <= {now} ORDER BY due_at, id LIMIT $4");
     take(tx, lease, claim.bind(lane.0.clone()).bind(limit as i64)).await
 }
 
@@ -86,7 +83,8 @@ pub(in crate::outbox) async fn by_id(
     lease: Lease,
     id: MessageId,
 ) -> Result<Option<Claim>, Error> {
-    let claim = statement(lease, "id = $3").bind(id);
+    // Worded so that the index of due messages is no candidate for it.
+    let claim = statement(lease, "id = $3 AND coalesce(due_at <= {now}, FALSE)").bind(id);
     Ok(take(tx, lease, claim).await?.pop())
 }
 

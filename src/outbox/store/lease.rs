@@ -23,7 +23,7 @@ const RELEASE: &str = "
 /// Nobody can tell whether the worker died before or after it sent the request, so this counts as
 /// a try of unknown outcome. The next claim decides whether another is safe.
 const EXPIRE: &str = "
-    WITH expired AS MATERIALIZED (
+    WITH chosen AS (
         SELECT id FROM resilience_outbox
         WHERE status = 'processing' AND coalesce(lease_until, 0) <= {now}
         LIMIT 1024 {skip_locked}
@@ -31,7 +31,7 @@ const EXPIRE: &str = "
     UPDATE resilience_outbox
     SET status = 'retry', updated_at = {now}, due_at = not_before, lease = NULL, lease_until = NULL,
         tries = tries + 1, may_have_acted = TRUE, last_error = 'lease_lost'
-    WHERE id IN (SELECT id FROM expired)";
+    WHERE {is_chosen}";
 
 #[derive(Clone, Copy)]
 pub(in crate::outbox) struct Lease {

@@ -43,10 +43,9 @@ const CLEAR_BELLS: &str = "
     WHERE line IN ({values}) AND (SELECT status {first}) IS DISTINCT FROM 'processing'";
 
 const ADVANCE: &str = "
-    WITH b (line) AS ({values})
+    WITH b (line) AS ({values}), chosen (id) AS (SELECT (SELECT id {first}) FROM b)
     UPDATE resilience_outbox SET due_at = not_before
-    WHERE id IN (SELECT (SELECT id {first}) FROM b)
-      AND due_at IS NULL AND lease_until IS NULL AND failure IS NULL
+    WHERE {is_chosen} AND due_at IS NULL AND lease_until IS NULL AND failure IS NULL
     RETURNING lane";
 
 /// An entity id, as bytes for the same reason as a [`Lane`].

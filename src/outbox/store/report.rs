@@ -17,7 +17,8 @@ use crate::outbox::status::{Failure, Status};
 /// unconfirmed can be written again, to the same effect.
 const WRITE: &str = "
     WITH r (message, token, new_status, wait, new_failure, new_tries, acted,
-            error, code, content, truncated) AS ({values})
+            error, code, content, truncated) AS ({values}),
+         chosen (id) AS (SELECT message FROM r)
     UPDATE resilience_outbox
     SET status = new_status, updated_at = {now}, due_at = {now} + wait, lease_until = NULL,
         line = CASE new_status WHEN 'success' THEN NULL ELSE line END,
@@ -26,7 +27,7 @@ const WRITE: &str = "
         response_status = coalesce(code, response_status),
         response_body = coalesce(content, response_body),
         response_truncated = coalesce(truncated, response_truncated)
-    FROM r WHERE id = message AND lease = token
+    FROM r WHERE {is_chosen} AND id = message AND lease = token
     RETURNING {columns}";
 
 /// What becomes of a message.
