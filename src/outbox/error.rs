@@ -34,6 +34,8 @@ pub enum ErrorKind {
     NotFound,
     /// The operation does not apply to the message as it now stands.
     WrongStatus,
+    /// One of the outbox's tasks panicked, or its runtime shut down.
+    Interrupted,
 }
 
 impl Error {
@@ -58,6 +60,10 @@ impl Error {
     pub(super) fn damaged(column: &str) -> Self {
         let message = format!("the stored `{column}` is damaged");
         Self::new(ErrorKind::Damaged, message)
+    }
+
+    pub(super) fn interrupted() -> Self {
+        Self::new(ErrorKind::Interrupted, "an outbox task panicked, or its runtime shut down")
     }
 
     pub(super) fn database(error: sqlx::Error) -> Self {

@@ -1,8 +1,9 @@
 //! Requests that must not be lost: stored first, then delivered by workers.
 //!
 //! Retries in memory cover seconds. An [`Outbox`] covers an API that is down for an hour and a
-//! process that restarts, and can say afterwards what became of each [`Message`]. It lives in SQLite
-//! (feature `outbox-sqlite`) or, for workers on many machines, PostgreSQL (`outbox-postgres`).
+//! process that restarts, and can say afterwards what became of each [`Message`]. It lives in
+//! SQLite (feature `outbox-sqlite`) or, for workers on many machines, PostgreSQL
+//! (`outbox-postgres`).
 //!
 //! A message is delivered again only when that is known to be safe: the API turned it down, it is
 //! idempotent, or it has an idempotency key. Otherwise it fails as [`Failure::OutcomeUnknown`], for

@@ -79,7 +79,7 @@ async fn they_survive_a_crash_of_postgresql_too() {
     kill_twenty_times(&db, restart).await;
 }
 
-/// The API lets a few requests through between kills, so that each one catches deliveries in flight.
+/// The API lets a few requests through between kills, so that each catches deliveries in flight.
 async fn kill_twenty_times(db: &Db, midway: impl AsyncFn()) {
     let (api, outbox) = (Api::start().await, db.open().await);
     for n in 0..1000 {

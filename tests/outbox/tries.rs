@@ -4,18 +4,21 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use http::Method;
+use reqwest::Request;
 use reqwest_middleware::ClientWithMiddleware;
 use reqwest_resilience::outbox::Failure::*;
 use reqwest_resilience::outbox::{Message, Status};
 use reqwest_resilience::{
     Auth, Backoff, BoxError, RefreshContext, Repeat, Resilience, Token, TokenRefresher,
 };
+use tokio::net::TcpSocket;
 
 use crate::support::*;
 
 on_both_databases!(
     each_answer_leads_to_its_fate,
     the_same_holds_for_a_client_without_resilience,
+    a_post_without_a_key_outwaits_a_closed_port,
     retry_after_is_obeyed,
     a_key_that_expires_while_waiting_protects_no_longer,
     a_damaged_row_fails_alone,
@@ -68,6 +71,21 @@ async fn check_fates(db: Db, client: ClientWithMiddleware) {
         assert_eq!(seen.len(), tries as usize, "{script}");
         assert!(seen.iter().all(|seen| seen.key() == record.idempotency_key()), "{script}");
     }
+}
+
+async fn a_post_without_a_key_outwaits_a_closed_port(db: Db) {
+    let (outbox, socket) = (db.open().await, TcpSocket::new_v4().unwrap());
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let url = format!("http://{}", socket.local_addr().unwrap()).parse().unwrap();
+    let worker = worker(&outbox).max_tries(u32::MAX);
+    let id = worker.send_now(Message::new(Request::new(Method::POST, url))).await.unwrap().id();
+    let refused = reaches(&outbox, id, Status::Retry).await;
+    assert_eq!((refused.last_error(), refused.may_have_acted()), (Some("connect"), false));
+
+    let _worker = start(worker);
+    let app = axum::Router::new().fallback(async || "welcome");
+    tokio::spawn(axum::serve(socket.listen(8).unwrap(), app).into_future());
+    assert_eq!(finished(&outbox, id).await.response_body().unwrap(), b"welcome");
 }
 
 async fn retry_after_is_obeyed(db: Db) {

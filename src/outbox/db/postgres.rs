@@ -17,8 +17,8 @@ impl Driver for Postgres {
         is_chosen: "id = ANY (ARRAY(SELECT id FROM chosen))",
         // A queue outgrows its statistics in seconds, and a plan made for an empty table would then
         // read a full one. Every statement here is a short walk along an index, so the planner is
-        // left no other choice, and need not plan again. The timeout frees the row locks of a process
-        // that has frozen.
+        // left no other choice, and need not plan again. The timeout frees the row locks of a
+        // process that has frozen.
         begin: "BEGIN ISOLATION LEVEL READ COMMITTED;
                 SET LOCAL enable_seqscan = off;
                 SET LOCAL enable_bitmapscan = off;

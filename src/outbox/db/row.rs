@@ -1,6 +1,6 @@
 //! A row of a result, from either database.
 
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
 
@@ -46,7 +46,7 @@ decode! {
     i64: int => |n| n;
     u32: int => |n| n.clamp(0, u32::MAX.into()) as u32;
     Duration: int => |ms| Duration::from_millis(ms.max(0) as u64);
-    SystemTime: int => |ms| SystemTime::UNIX_EPOCH + Duration::from_millis(ms.clamp(0, YEAR_9999) as u64);
+    SystemTime: int => |ms| UNIX_EPOCH + Duration::from_millis(ms.clamp(0, YEAR_9999) as u64);
     Bytes: bytes => Bytes::copy_from_slice;
     String: bytes => |text| String::from_utf8_lossy(text).into_owned();
 }

@@ -9,6 +9,7 @@ use url::Url;
 
 use super::rules::{Ending, Outcome, Standing};
 use crate::outbox::message::Labels;
+use crate::partition::Name;
 use crate::policy::classify::{Class, is_rejection, precedes_sending};
 use crate::policy::resend::Nature;
 use crate::policy::retry_after;
@@ -32,22 +33,16 @@ impl Call {
         labels: &Labels,
     ) -> (Self, Extensions) {
         // A key that the client made would differ from one try to the next, and protect nothing.
-        let mut options = CallOptions::new()
-            .max_attempts(1)
-            .no_hedge()
-            .idempotency_keys(false)
-            .repeat(standing.repeat);
-        if standing.may_have_acted {
-            options = options.after_unknown_outcome();
-        }
-        let labelled = |options, label: &Option<String>, set: fn(_, &str) -> CallOptions| {
-            label.iter().fold(options, |options, text| set(options, text))
+        let once = CallOptions::new().max_attempts(1).no_hedge().idempotency_keys(false);
+        let options = CallOptions {
+            repeat: Some(standing.repeat),
+            after_unknown_outcome: standing.may_have_acted,
+            partition: labels.partition.as_deref().map(Name::new),
+            service: labels.service.as_deref().map(Into::into),
+            operation: labels.operation.as_deref().map(Into::into),
+            entity_id: labels.entity.as_deref().map(Into::into),
+            ..once
         };
-        options = labelled(options, &labels.entity, |it, id| it.entity_id(id));
-        options = labelled(options, &labels.service, |it, name| it.service(name));
-        options = labelled(options, &labels.operation, |it, name| it.operation(name));
-        options = labelled(options, &labels.partition, |it, name| it.partition(name));
-
         let handle = HistoryHandle::new();
         let mut extensions = Extensions::new();
         extensions.insert(options);

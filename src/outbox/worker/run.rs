@@ -27,7 +27,7 @@ use crate::outbox::store::report::{self, Report};
 use crate::outbox::store::{Lane, line, schema};
 
 impl Worker {
-    /// Delivers messages until `shutdown` completes, then lets those in flight end and records them.
+    /// Delivers messages until `shutdown` completes, then finishes those in flight.
     ///
     /// It outwaits a database that is down or locked. It returns an error for a bad setting, a
     /// closed pool, a database that a newer release has upgraded, or results that could not be
@@ -44,15 +44,19 @@ impl Worker {
             shutdown.await;
         });
         while !run.is_over() {
+            let pause = OptionFuture::from(run.retry_at.map(sleep_until));
             // A round comes last, so that it carries all that has happened so far.
             tokio::select! {
                 biased;
                 () = &mut shutdown, if run.is_claiming() => run.stop(),
-                Some(ended) = run.deliveries.join_next() => run.collect(ended.ok()),
+                Some(ended) = run.deliveries.join_next() => match ended {
+                    Ok(delivered) => run.collect(delivered),
+                    Err(_) => run.fail(Error::interrupted()),
+                },
                 Some(_) = run.hooks.join_next() => {}
                 hint = hints.recv() => run.take_hint(hint.ok()),
                 _ = polls.tick() => run.poll(),
-                _ = OptionFuture::from(run.retry_at.map(sleep_until)), if run.has_work() => run.try_round().await,
+                _ = pause, if run.has_work() => run.try_round().await,
             }
         }
         run.fatal.map_or(Ok(()), Err)
@@ -126,11 +130,12 @@ impl Run {
         self.stopped_at.get_or_insert_with(Instant::now);
     }
 
-    /// A task yields nothing only when the runtime is shutting down.
-    fn collect(&mut self, delivered: Option<Delivered>) {
-        let Some(Delivered { report, lane_refused, .. }) = delivered else {
-            return self.stop();
-        };
+    fn fail(&mut self, error: Error) {
+        self.fatal.get_or_insert(error);
+        self.stop();
+    }
+
+    fn collect(&mut self, Delivered { report, lane_refused, .. }: Delivered) {
         self.load.remove(&report.ticket.lane);
         // Or an open circuit would have the whole backlog claimed and put back, over and over.
         if lane_refused {
@@ -171,8 +176,7 @@ impl Run {
             // What stays unwritten is taken back when its lease expires.
             self.reports.clear();
             self.unconfirmed = None;
-            self.fatal.get_or_insert(error);
-            self.stop();
+            self.fail(error);
         }
     }
 
@@ -201,8 +205,8 @@ impl Run {
             return Err(error);
         }
 
-        self.poll_due = false;
-        self.unconfirmed = None;
+        // What was released is due again.
+        self.poll_due = self.unconfirmed.take().is_some();
         self.reports.clear();
         for record in written.finished {
             self.hooks.spawn(self.worker.clone().announce(record));

@@ -11,7 +11,7 @@ use tracing::Instrument;
 
 use super::Worker;
 use super::deliver::Delivered;
-use crate::outbox::error::{Error, ErrorKind};
+use crate::outbox::error::Error;
 use crate::outbox::handle::Hint;
 use crate::outbox::message::{Accepted, Message};
 use crate::outbox::record::MessageId;
@@ -95,10 +95,10 @@ impl Worker {
     /// answer when there is one, and still succeed when there is none. Some worker must be
     /// [running](Self::run) to make the later tries.
     ///
-    /// An error means that it was not tried, as for [`enqueue`](crate::outbox::Outbox::enqueue).
+    /// It fails as [`enqueue`](crate::outbox::Outbox::enqueue) does, before anything is sent.
     ///
-    /// Once started, the work goes on even if this future is
-    /// dropped, so a visitor who leaves does not put the outcome in doubt.
+    /// Once started, the work goes on in a task even if this future is dropped, so a visitor who
+    /// leaves does not put the outcome in doubt. A shutdown of `run` does not wait for that task.
     ///
     /// ```
     /// use reqwest_resilience::BoxError;
@@ -116,7 +116,7 @@ impl Worker {
         let worker = self.clone().start()?;
         let message = message.accept(self.outbox.body_limit)?;
         let task = tokio::spawn(worker.store_and_send(message).in_current_span());
-        task.await.unwrap_or_else(|_| Err(Error::new(ErrorKind::Database, "the runtime shut down")))
+        task.await.map_err(|_| Error::interrupted())?
     }
 
     async fn store_and_send(self: Arc<Self>, message: Accepted) -> Result<Sent, Error> {
