@@ -101,4 +101,6 @@ mod manual {
     #[doc = include_str!("../README.md")]
     mod readme {}
     pages!(load migrating observability retries timeouts tokens transfers);
+    #[cfg(feature = "outbox-sqlite")]
+    pages!(outbox);
 }
