@@ -51,6 +51,8 @@ mod jitter;
 mod middleware;
 mod options;
 mod origin;
+#[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
+pub mod outbox;
 mod partition;
 mod policy;
 mod report;
@@ -99,4 +101,6 @@ mod manual {
     #[doc = include_str!("../README.md")]
     mod readme {}
     pages!(load migrating observability retries timeouts tokens transfers);
+    #[cfg(feature = "outbox-sqlite")]
+    pages!(outbox);
 }
