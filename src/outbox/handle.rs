@@ -105,7 +105,8 @@ impl Outbox {
     ///     outbox: &Outbox,
     ///     request: reqwest::Request,
     /// ) -> Result<(), reqwest_resilience::BoxError> {
-    ///     let mut tx = pool.begin().await?;
+    ///     // On SQLite, a transaction that reads first fails at once if a worker is writing.
+    ///     let mut tx = pool.begin_with("BEGIN IMMEDIATE").await?;
     ///     sqlx::query("INSERT INTO leads (name) VALUES ('Ada')").execute(&mut *tx).await?;
     ///     outbox.enqueue_in(&mut tx, Message::new(request).keyed()).await?;
     ///     Ok(tx.commit().await?)

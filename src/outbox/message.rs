@@ -18,6 +18,9 @@ const MAX_LABEL: usize = 1024;
 /// The request's method, URL, headers, body and timeout are stored. Credentials are not: a message
 /// that carries one is refused, and the worker's client adds them through [`Auth`](crate::Auth).
 ///
+/// [`CallOptions`](crate::CallOptions) are not part of a built request. Give the partition, the
+/// labels and `Repeat` here, and a key of your own as the `Idempotency-Key` header.
+///
 /// Each label may be any text of up to 1,024 bytes without a NUL character.
 ///
 /// ```

@@ -72,6 +72,7 @@ pub struct Record {
     entity: Option<String>,
     service: Option<String>,
     operation: Option<String>,
+    partition: Option<String>,
     key: Option<String>,
     tries: u32,
     may_have_acted: bool,
@@ -86,8 +87,8 @@ pub struct Record {
 
 impl Record {
     pub(super) const COLUMNS: &str = "id, status, failure, entity, service, operation,
-        idempotency_key, tries, may_have_acted, created_at, updated_at, due_at, last_error,
-        response_status, response_body, response_truncated";
+        partition_name, idempotency_key, tries, may_have_acted, created_at, updated_at, due_at,
+        last_error, response_status, response_body, response_truncated";
 
     pub(super) fn read_all(rows: &[Row]) -> Result<Vec<Self>, Error> {
         rows.iter().map(Self::read).collect()
@@ -103,6 +104,7 @@ impl Record {
             entity: row.optional("entity")?,
             service: row.optional("service")?,
             operation: row.optional("operation")?,
+            partition: row.optional("partition_name")?,
             key: row.optional("idempotency_key")?,
             tries: row.get("tries")?,
             may_have_acted: row.get("may_have_acted")?,
@@ -144,6 +146,11 @@ impl Record {
     /// The label given to [`Message::operation`](super::Message::operation).
     pub fn operation(&self) -> Option<&str> {
         self.operation.as_deref()
+    }
+
+    /// The name given to [`Message::partition`](super::Message::partition).
+    pub fn partition(&self) -> Option<&str> {
+        self.partition.as_deref()
     }
 
     /// The idempotency key that every delivery carries.

@@ -7,8 +7,8 @@ use super::error::{Error, ErrorKind};
 use super::handle::{Hint, Outbox};
 use super::record::MessageId;
 use super::status::{Failure, Settlement, Status};
-use super::store::Lane;
 use super::store::line::{self, Line};
+use super::store::{Lane, schema};
 use crate::report::require;
 
 /// Rows deleted in one transaction, so that a purge never holds SQLite's lock for long.
@@ -44,9 +44,10 @@ impl Outbox {
     /// Starts a failed message afresh, with all its tries and the same idempotency key.
     ///
     /// This is your word that it may be sent again. After [`Failure::OutcomeUnknown`], first make
-    /// sure that the API does not have it. An abandoned message cannot be requeued.
+    /// sure that the API does not have it. The key's lifetime does not start again, and an abandoned
+    /// message cannot be requeued.
     pub async fn requeue(&self, id: MessageId) -> Result<(), Error> {
-        let mut tx = self.pools.writer.begin().await?;
+        let mut tx = schema::begin(&*self.pools.writer).await?;
         let rows = tx.fetch(Statement::new(REQUEUE).bind(id)).await?;
         tx.commit().await?;
         let Some(row) = rows.first() else {
@@ -66,7 +67,7 @@ impl Outbox {
             Settlement::Delivered => (Status::Success, None),
             Settlement::Abandoned => (Status::Failed, Some(Failure::Abandoned)),
         };
-        let mut tx = self.pools.writer.begin().await?;
+        let mut tx = schema::begin(&*self.pools.writer).await?;
         if let Some(row) = tx.fetch(Statement::new(FIND_LINE).bind(id)).await?.pop() {
             line::ring(&mut *tx, Line(row.get("line")?)).await?;
         }
@@ -100,7 +101,7 @@ impl Outbox {
                 .bind(after)
                 .bind(millis(age))
                 .bind(PURGE_BATCH);
-            let mut tx = self.pools.writer.begin().await?;
+            let mut tx = schema::begin(&*self.pools.writer).await?;
             let rows = tx.fetch(purge).await?;
             tx.commit().await?;
             purged += rows.len() as u64;

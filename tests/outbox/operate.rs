@@ -10,6 +10,7 @@ on_both_databases!(
     listings_come_in_pages,
     the_oldest_waiting_message_has_an_age,
     a_requeued_message_starts_afresh_under_its_key,
+    a_requeue_gives_the_key_no_new_life,
     a_repair_that_does_not_apply_says_why,
     purge_deletes_only_what_is_old_and_finished,
 );
@@ -57,6 +58,17 @@ async fn a_requeued_message_starts_afresh_under_its_key(db: Db) {
     let done = finished(&outbox, id).await;
     assert_eq!((done.status(), done.failure(), done.tries()), (Status::Success, None, 2));
     assert!(api.seen().iter().all(|seen| seen.key() == failed.idempotency_key()));
+}
+
+async fn a_requeue_gives_the_key_no_new_life(db: Db) {
+    let (api, outbox) = (Api::start().await, db.open().await);
+    let _worker = start(worker(&outbox));
+    let id = outbox.enqueue(api.post("/404,502,200").keyed()).await.unwrap();
+    reaches(&outbox, id, Status::Failed).await;
+    db.update(id, "first_try_at = first_try_at - 23 * 3600000").await;
+    outbox.requeue(id).await.unwrap();
+    let record = finished(&outbox, id).await;
+    assert_eq!((record.failure(), api.count()), (Some(Failure::OutcomeUnknown), 2));
 }
 
 async fn a_repair_that_does_not_apply_says_why(db: Db) {

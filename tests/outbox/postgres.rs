@@ -1,13 +1,10 @@
 //! Transactions that overlap, and connections that break: what SQLite never has.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-
-use reqwest_resilience::outbox::{Outbox, Status};
+use futures_util::future::join_all;
+use reqwest_resilience::outbox::{Outbox, Settlement, Status};
 use sqlx::PgPool;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
 
+use crate::support::proxy::{Fault, Proxy};
 use crate::support::*;
 
 async fn setup() -> (Db, Api, PgPool, Outbox) {
@@ -59,48 +56,74 @@ async fn a_message_that_commits_after_the_one_before_was_delivered_still_gets_it
 async fn a_claim_whose_commit_went_unconfirmed_is_not_in_doubt() {
     let (db, api, _pool, outbox) = setup().await;
     let id = outbox.enqueue(api.post("/200")).await.unwrap();
-    let (url, armed) = lose_one_commit_reply(&db.url).await;
-    let through_proxy = Outbox::connect(&url).await.unwrap();
-    armed.store(true, SeqCst);
+    let proxy = Proxy::before(&db).await;
+    let through_proxy = Outbox::connect(&proxy.url).await.unwrap();
+    proxy.arm("COMMIT\0", Fault::Close, 1);
     let _worker = start(worker(&through_proxy).lease(HOUR));
     let record = finished(&outbox, id).await;
     assert_eq!((record.status(), record.tries(), api.count()), (Status::Success, 1, 1));
-    assert!(!armed.load(SeqCst), "no reply was lost");
+    assert!(proxy.is_spent(), "no reply was lost");
 }
 
-/// A proxy that, once armed, drops the connection in place of the next reply to a `COMMIT`.
-async fn lose_one_commit_reply(url: &str) -> (String, Arc<AtomicBool>) {
-    let mut url = reqwest::Url::parse(url).unwrap();
-    let server = url.socket_addrs(|| None).unwrap()[0];
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    url.set_port(Some(listener.local_addr().unwrap().port())).unwrap();
-    let armed = Arc::new(AtomicBool::new(false));
-    let relay = move |mut client: TcpStream, armed: Arc<AtomicBool>| async move {
-        let mut server = TcpStream::connect(server).await?;
-        let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
-            (client.split(), server.split());
-        let replies = async {
-            let mut buffer = Vec::new();
-            while from_server.read_buf(&mut buffer).await? > 0 {
-                if buffer.windows(7).any(|it| it == b"COMMIT\0") && armed.swap(false, SeqCst) {
-                    break;
-                }
-                to_client.write_all(&std::mem::take(&mut buffer)).await?;
-            }
-            Ok(0)
-        };
-        tokio::select! {
-            ended = tokio::io::copy(&mut from_client, &mut to_server) => ended,
-            ended = replies => ended,
-        }
+#[tokio::test]
+#[ignore = "needs the server that .ci/postgres starts"]
+async fn nor_is_that_of_send_now() {
+    let (db, api, _pool, outbox) = setup().await;
+    let proxy = Proxy::before(&db).await;
+    let through_proxy = Outbox::connect(&proxy.url).await.unwrap();
+    proxy.arm("COMMIT\0", Fault::Close, 1);
+    worker(&through_proxy).lease(HOUR).send_now(api.post("/200")).await.unwrap_err();
+    let _worker = start(worker(&outbox));
+    succeed(&outbox, 1).await;
+    assert_eq!(api.count(), 1);
+}
+
+#[tokio::test]
+#[ignore = "needs the server that .ci/postgres starts"]
+async fn silent_connections_do_not_fill_the_pool() {
+    const POOL: u32 = 10;
+    let (db, api) = (Db::postgres().await, Api::start().await);
+    let proxy = Proxy::before(&db).await;
+    let outbox = Outbox::connect(&proxy.url).await.unwrap();
+    proxy.arm("INSERT 0 1", Fault::Silence, POOL);
+    tokio::select! {
+        _ = join_all((0..POOL).map(|_| outbox.enqueue(api.post("/200")))) => panic!("an answer"),
+        () = until("all are silent", async || proxy.is_spent()) => {}
+    }
+    outbox.enqueue(api.post("/200")).await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs the server that .ci/postgres starts"]
+async fn a_message_that_is_settled_as_its_turn_comes_is_not_sent() {
+    let (_db, api, pool, outbox) = setup().await;
+    let in_line = async |path| outbox.enqueue(api.post(path).entity("a").ordered()).await.unwrap();
+    let (_, second, third) =
+        (in_line("/hold").await, in_line("/200/2").await, in_line("/200/3").await);
+    let _worker = start(worker(&outbox));
+    api.receives(1).await;
+
+    // The settlement and then the worker queue for the second message's row.
+    let mut holder = pool.begin().await.unwrap();
+    let lock = sqlx::query("SELECT FROM resilience_outbox WHERE id = $1 FOR UPDATE");
+    lock.bind(i64::from(second)).execute(&mut *holder).await.unwrap();
+    let waiting = async || -> i64 {
+        let count = "SELECT count(*) FROM pg_stat_activity
+                     WHERE datname = current_database() AND wait_event_type = 'Lock'";
+        sqlx::query_scalar(count).fetch_one(&pool).await.unwrap()
     };
-    let shared = armed.clone();
-    tokio::spawn(async move {
-        while let Ok((client, _)) = listener.accept().await {
-            tokio::spawn(relay(client, shared.clone()));
-        }
-    });
-    (url.into(), armed)
+    let race = async {
+        until("the settlement waits", async || waiting().await == 1).await;
+        api.release(1);
+        until("the worker waits", async || waiting().await == 2).await;
+        holder.rollback().await.unwrap();
+    };
+    tokio::join!(outbox.settle(second, Settlement::Delivered), race).0.unwrap();
+
+    reaches(&outbox, third, Status::Success).await;
+    flush(&outbox).await;
+    assert_eq!(api.paths(), ["/hold", "/200/3"]);
+    assert_eq!(record(&outbox, second).await.status(), Status::Success);
 }
 
 #[tokio::test]

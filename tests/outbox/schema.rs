@@ -3,7 +3,7 @@
 use std::future::pending;
 
 use futures_util::future::join_all;
-use reqwest_resilience::outbox::{ErrorKind, Failure, Outbox, Status};
+use reqwest_resilience::outbox::{ErrorKind, Failure, Outbox, Settlement, Status};
 
 use crate::support::*;
 
@@ -28,11 +28,18 @@ async fn a_newer_format_is_refused_and_stops_a_running_worker(db: Db) {
     db.execute("INSERT INTO resilience_outbox_format VALUES (2)").await;
     let refused = Outbox::connect(&db.url).await.unwrap_err();
     let stopped = worker(&outbox).run(pending::<()>()).await.unwrap_err();
-    for error in [refused, stopped] {
+    let writes = [
+        outbox.enqueue(api.post("/200")).await.map(drop),
+        worker(&outbox).send_now(api.post("/200")).await.map(drop),
+        outbox.settle(id, Settlement::Abandoned).await,
+        outbox.requeue(id).await,
+        outbox.purge(Status::Failed, HOUR).await.map(drop),
+    ];
+    for error in [refused, stopped].into_iter().chain(writes.map(Result::unwrap_err)) {
         assert_eq!(error.kind(), ErrorKind::NewerFormat);
         assert!(error.to_string().contains("format 2"), "{error}");
     }
-    assert_eq!(record(&outbox, id).await.status(), Status::New);
+    assert_eq!((outbox.counts().await.unwrap().get(Status::New), api.count()), (1, 0));
 }
 
 /// The dumps are never made again: every later release must read them as they are.

@@ -9,7 +9,7 @@ use reqwest_middleware::ClientWithMiddleware;
 use reqwest_resilience::outbox::Failure::*;
 use reqwest_resilience::outbox::{Message, Status};
 use reqwest_resilience::{
-    Auth, Backoff, BoxError, RefreshContext, Repeat, Resilience, Token, TokenRefresher,
+    Auth, Backoff, BoxError, RateLimit, RefreshContext, Repeat, Resilience, Token, TokenRefresher,
 };
 use tokio::net::TcpSocket;
 
@@ -24,6 +24,8 @@ on_both_databases!(
     a_damaged_row_fails_alone,
     the_current_token_is_sent_and_none_is_stored,
     a_local_refusal_spends_no_try,
+    a_message_gets_the_token_of_its_partition,
+    the_clients_rate_limit_holds_messages_back_without_spending_tries,
 );
 
 async fn each_answer_leads_to_its_fate(db: Db) {
@@ -195,4 +197,24 @@ async fn a_local_refusal_spends_no_try(db: Db) {
     tokens.0.store(1, SeqCst);
     let done = finished(&outbox, id).await;
     assert_eq!((done.status(), done.tries(), done.last_error()), (Status::Success, 1, None));
+}
+
+async fn a_message_gets_the_token_of_its_partition(db: Db) {
+    let (api, outbox) = (Api::start().await, db.open().await);
+    let refresh = async |it: RefreshContext| Ok(Token::new(it.partition().unwrap_or("nobody")));
+    let client = client_with(Resilience::builder().auth(Auth::bearer(&api.origin, refresh)));
+    let _worker = start(worker_with(&outbox, client));
+    let id = outbox.enqueue(api.post("/200").partition("acme")).await.unwrap();
+    assert_eq!(finished(&outbox, id).await.partition(), Some("acme"));
+    assert_eq!(api.seen()[0].headers["authorization"], "Bearer acme");
+}
+
+async fn the_clients_rate_limit_holds_messages_back_without_spending_tries(db: Db) {
+    let (api, outbox) = (Api::start().await, db.open().await);
+    let client = client_with(Resilience::builder().rate_limit(RateLimit::per_period(1, HOUR)));
+    let worker = worker_with(&outbox, client).max_tries(1);
+    worker.send_now(api.post("/200")).await.unwrap();
+    let id = worker.send_now(api.post("/200")).await.unwrap().id();
+    let refused = reaches(&outbox, id, Status::Retry).await;
+    assert_eq!((refused.tries(), refused.last_error(), api.count()), (0, Some("rate_limited"), 1));
 }

@@ -1,11 +1,18 @@
 //! PostgreSQL: workers on many machines, kept apart by row locks.
 
+use std::io;
+use std::time::Duration;
+
 use futures_util::future::BoxFuture;
-use sqlx::{PgConnection, PgPool, Postgres};
+use sqlx::postgres::PgPoolOptions;
+use sqlx::{Connection, PgConnection, Postgres};
+use tokio::time::timeout;
 
 use super::{Database, Dialect, Driver, Pools, Row, Statement};
 use crate::outbox::error::Error;
 use crate::outbox::store::schema;
+
+const PING_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Database for Postgres {}
 
@@ -43,7 +50,14 @@ impl Driver for Postgres {
 }
 
 pub(super) async fn connect(url: &str) -> Result<Pools, Error> {
-    let pool = PgPool::connect_lazy(url).map_err(Error::database)?;
+    let pool = PgPoolOptions::new().after_release(|connection, _| Box::pin(answers(connection)));
+    let pool = pool.connect_lazy(url).map_err(Error::database)?;
     schema::migrate(&pool).await?;
     Ok(Pools::shared(pool))
+}
+
+/// sqlx pings each connection that comes back, with no time limit, so those that a failover left
+/// silent would fill the pool. An error here makes it drop the connection.
+async fn answers(connection: &mut PgConnection) -> sqlx::Result<bool> {
+    timeout(PING_TIMEOUT, connection.ping()).await.map_err(io::Error::from)?.map(|()| true)
 }

@@ -44,6 +44,8 @@ pub(super) async fn connect(url: &str) -> Result<Pools, Error> {
         .map_err(Error::database)?
         .create_if_missing(true)
         .synchronous(SqliteSynchronous::Full)
+        // On macOS a plain sync stops at the drive's cache.
+        .pragma("fullfsync", "ON")
         .busy_timeout(BUSY_TIMEOUT);
     let pool = |size| {
         SqlitePoolOptions::new()

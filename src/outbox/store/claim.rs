@@ -35,7 +35,7 @@ const CLAIM: &str = "
     UPDATE resilience_outbox
     SET status = 'processing', updated_at = {now}, due_at = NULL,
         lease = $1, lease_until = {now} + $2,
-        first_try_at = CASE tries WHEN 0 THEN {now} ELSE first_try_at END
+        first_try_at = coalesce(first_try_at, {now})
     WHERE {is_chosen}
     RETURNING id, lane, line, tries, may_have_acted, repeat, key_lifetime,
         {now} - first_try_at AS key_age, entity, service, operation, partition_name, {request}";

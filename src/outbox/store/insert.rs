@@ -1,22 +1,24 @@
 //! Storing a message.
 
 use super::line::{self, Line};
-use super::{Lane, repeat_name};
+use super::{Lane, repeat_name, schema};
 use crate::outbox::db::{Session, Statement, millis};
 use crate::outbox::error::{Error, ErrorKind};
 use crate::outbox::message::Accepted;
 use crate::outbox::record::MessageId;
 
+/// Checks the format by itself, which spares an enqueue a transaction.
 const INSERT: &str = "
     INSERT INTO resilience_outbox (
         created_at, updated_at, not_before, due_at, lane, line,
         entity, service, operation, partition_name, dedupe_key, key_lifetime, repeat,
         method, url, headers, idempotency_key, body, timeout
-    ) VALUES (
+    )
+    SELECT
         {now}, {now}, {now} + $1, {now} + $2, $3, $4,
         $5, $6, $7, $8, $9, $10, $11,
         $12, $13, $14, $15, $16, $17
-    )
+    WHERE NOT EXISTS (SELECT 1 FROM resilience_outbox_format WHERE version > $18)
     ON CONFLICT (dedupe_key) WHERE dedupe_key IS NOT NULL DO NOTHING
     RETURNING id";
 
@@ -48,6 +50,7 @@ pub(in crate::outbox) async fn insert(
         if let Some(row) = session.fetch(statement(message)).await?.first() {
             return row.get("id").map(Inserted::New);
         }
+        schema::check(session).await?;
         let find = Statement::new(FIND_DUPLICATE).bind(message.terms.dedupe_key.as_deref());
         if let Some(row) = session.fetch(find).await?.first() {
             return row.get("id").map(Inserted::Duplicate);
@@ -77,4 +80,5 @@ fn statement(message: &Accepted) -> Statement {
         .bind(request.key.as_deref())
         .bind(request.body.clone())
         .bind(request.timeout.map(millis))
+        .bind(schema::FORMAT)
 }

@@ -42,10 +42,12 @@ const CLEAR_BELLS: &str = "
     DELETE FROM resilience_outbox_bells AS b
     WHERE line IN ({values}) AND (SELECT status {first}) IS DISTINCT FROM 'processing'";
 
+/// The first may be settled while this waits for its row, so the status is checked again. It is
+/// worded so that the index of statuses is no candidate for it.
 const ADVANCE: &str = "
     WITH b (line) AS ({values}), chosen (id) AS (SELECT (SELECT id {first}) FROM b)
     UPDATE resilience_outbox SET due_at = not_before
-    WHERE {is_chosen} AND due_at IS NULL AND lease_until IS NULL AND failure IS NULL
+    WHERE {is_chosen} AND due_at IS NULL AND coalesce(status = 'new', FALSE)
     RETURNING lane";
 
 /// An entity id, as bytes for the same reason as a [`Lane`].

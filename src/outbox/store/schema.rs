@@ -2,11 +2,11 @@
 //!
 //! sqlx's own migrator takes no lock on SQLite, so it is not safe when processes start together.
 
-use crate::outbox::db::{Pool, Session, Statement};
+use crate::outbox::db::{Pool, Session, Statement, Transaction};
 use crate::outbox::error::{Error, ErrorKind};
 
 /// The format that this release reads and writes.
-const FORMAT: u32 = 1;
+pub(super) const FORMAT: u32 = 1;
 
 /// Brings the database to [`FORMAT`]. One that is already there is only read, so that a role
 /// without the right to create tables can use it.
@@ -35,6 +35,13 @@ async fn is_current(pool: &dyn Pool) -> Result<bool, Error> {
     let mut session = pool.acquire().await?;
     let find = Statement::new(pool.dialect().find_table).bind("resilience_outbox_format");
     Ok(!session.fetch(find).await?.is_empty() && check(&mut *session).await? == FORMAT)
+}
+
+/// Opens a transaction to write in, unless a newer release has upgraded the database meanwhile.
+pub(in crate::outbox) async fn begin(pool: &dyn Pool) -> Result<Box<dyn Transaction>, Error> {
+    let mut tx = pool.begin().await?;
+    check(&mut *tx).await?;
+    Ok(tx)
 }
 
 /// The database's format, or an error if it is one that this release does not know.

@@ -58,6 +58,11 @@ impl Call {
         self.handle.get().as_ref().map_or(Outcome::UNKNOWN, Outcome::from)
     }
 
+    /// Nothing shows whether a redirect was a 307, which keeps the body, or a 301, which does not.
+    pub(super) fn may_have_lost_its_body(&self, response: &Response) -> bool {
+        !self.method.is_safe() && is_redirected(&self.url, response.url())
+    }
+
     /// The history of a call that ended. If the client has no `Resilience` to write one, its rules
     /// are applied here.
     pub(super) fn history(self, result: &Result<Response>) -> History {

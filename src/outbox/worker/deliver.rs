@@ -108,6 +108,10 @@ impl Worker {
             Ok(result) => result,
             Err(label) => return Tried::unanswered(call.cut_off(), label),
         };
+        if result.as_ref().is_ok_and(|response| call.may_have_lost_its_body(response)) {
+            let id = i64::from(ticket.id);
+            tracing::warn!(outbox.id = id, "an outbox write was redirected, perhaps as a GET");
+        }
         let history = call.history(&result);
         let outcome = Outcome::from(&history);
         match result {

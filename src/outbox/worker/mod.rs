@@ -64,6 +64,9 @@ pub struct Worker {
 impl Outbox {
     /// A worker that delivers through `client`, which should have a
     /// [`Resilience`](crate::Resilience) and no other middleware that retries.
+    ///
+    /// It should follow no redirects. reqwest follows a 301 or 302 with a GET that has no body, and
+    /// a 200 to that would pass for a delivery.
     pub fn worker(&self, client: ClientWithMiddleware) -> Worker {
         Worker {
             outbox: self.clone(),

@@ -9,6 +9,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
@@ -25,6 +26,9 @@ use crate::outbox::store::claim::{self, Claim};
 use crate::outbox::store::lease::{self, Lease};
 use crate::outbox::store::report::{self, Report};
 use crate::outbox::store::{Lane, line, schema};
+
+/// How often a database that stays unusable is logged.
+const REMINDER: Duration = Duration::from_secs(60);
 
 impl Worker {
     /// Delivers messages until `shutdown` completes, then finishes those in flight.
@@ -79,6 +83,7 @@ struct Run {
     bells_due: bool,
     /// Set while rounds fail: when to try the next.
     retry_at: Option<Instant>,
+    warned_at: Option<Instant>,
     stopped_at: Option<Instant>,
     fatal: Option<Error>,
 }
@@ -97,6 +102,7 @@ impl Run {
             poll_due: true,
             bells_due: true,
             retry_at: None,
+            warned_at: None,
             stopped_at: None,
             fatal: None,
         }
@@ -165,7 +171,8 @@ impl Run {
             }
             return;
         };
-        if was_up {
+        if was_up || self.warned_at.is_some_and(|at| at.elapsed() >= REMINDER) {
+            self.warned_at = Some(Instant::now());
             tracing::warn!(%error, "the outbox worker cannot use its database");
         }
         self.retry_at = Some(Instant::now() + self.worker.database_pause());

@@ -20,7 +20,7 @@ use crate::outbox::store::claim::{self, Claim};
 use crate::outbox::store::insert::{Inserted, insert};
 use crate::outbox::store::lease::Lease;
 use crate::outbox::store::line::{self, Line};
-use crate::outbox::store::report::{self, Fate, Report, Written};
+use crate::outbox::store::report::{self, Fate, Report};
 
 /// The longest that a caller is kept from an answer in hand while it is being recorded.
 const RECORDING_GRACE: Duration = Duration::from_secs(2);
@@ -139,31 +139,43 @@ impl Worker {
 
     /// One transaction, so that no other worker can take the message first.
     async fn store_and_claim(
-        &self,
+        self: &Arc<Self>,
         message: &Accepted,
     ) -> Result<(Inserted, Option<Claim>), Error> {
         let mut tx = self.outbox.pools.writer.begin().await?;
         let inserted = insert(&mut *tx, message).await?;
-        let mut claim = None;
+        let (lease, mut claim) = (Lease::new(self.lease), None);
         if let Inserted::New(id) = inserted {
             line::advance(&mut *tx, Line::of(message).as_slice()).await?;
-            claim = claim::by_id(&mut *tx, Lease::new(self.lease), id).await?;
+            claim = claim::by_id(&mut *tx, lease, id).await?;
         }
-        tx.commit().await?;
-        Ok((inserted, claim))
+        let committed = tx.commit().await;
+        if committed.is_err() && claim.is_some() {
+            tokio::spawn(self.clone().release(lease));
+        }
+        committed.map(|()| (inserted, claim))
     }
 
-    /// Keeps trying for the length of a lease, after which the message is another worker's concern.
+    /// Undoes a claim that may have been committed, or it would count as a try of unknown outcome.
+    async fn release(self: Arc<Self>, lease: Lease) -> Result<(), Error> {
+        let release = || async {
+            let mut tx = self.outbox.pools.writer.begin().await?;
+            lease.release(&mut *tx).await?;
+            tx.commit().await
+        };
+        self.persist(release).await
+    }
+
     async fn record(self: Arc<Self>, report: Report, recording: oneshot::Sender<()>) {
-        let (reports, started) = ([report], Instant::now());
-        let written = loop {
-            match self.write(&reports).await {
-                Ok(written) => break written,
-                Err(error) if error.may_pass() && started.elapsed() < self.lease => {
-                    sleep(self.database_pause()).await;
-                }
-                Err(error) => return tracing::warn!(%error, "an outbox result was not recorded"),
-            }
+        let reports = [report];
+        let write = || async {
+            let mut tx = self.outbox.pools.writer.begin().await?;
+            let written = report::write(&mut *tx, &reports, self.on_finish.is_some()).await?;
+            tx.commit().await.map(|()| written)
+        };
+        let written = match self.persist(write).await {
+            Ok(written) => written,
+            Err(error) => return tracing::warn!(%error, "an outbox result was not recorded"),
         };
         drop(recording);
         for lane in written.lanes {
@@ -174,9 +186,18 @@ impl Worker {
         }
     }
 
-    async fn write(&self, reports: &[Report]) -> Result<Written, Error> {
-        let mut tx = self.outbox.pools.writer.begin().await?;
-        let written = report::write(&mut *tx, reports, self.on_finish.is_some()).await?;
-        tx.commit().await.map(|()| written)
+    /// Keeps trying for the length of a lease, after which the message is another worker's concern.
+    async fn persist<T, F>(&self, write: impl Fn() -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        let started = Instant::now();
+        loop {
+            match write().await {
+                Err(error) if error.may_pass() && started.elapsed() < self.lease => {}
+                result => return result,
+            }
+            sleep(self.database_pause()).await;
+        }
     }
 }

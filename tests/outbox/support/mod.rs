@@ -2,6 +2,8 @@
 
 mod api;
 mod db;
+#[cfg(feature = "outbox-postgres")]
+pub(crate) mod proxy;
 
 use std::time::Duration;
 
