@@ -122,7 +122,7 @@ impl ResilienceBuilder {
     /// Each POST or PATCH without a key then gets a new UUID, the same on every attempt, and is
     /// retried. An API that ignores the header will apply such a write twice.
     pub fn idempotency_keys(mut self, honoured: bool) -> Self {
-        self.0.options.generate_key = Some(honoured);
+        self.0.idempotency_keys = honoured;
         self
     }
 

@@ -63,6 +63,7 @@ mod settings;
 mod simulation;
 mod sync;
 mod telemetry;
+mod terms;
 mod time;
 mod transport;
 

@@ -1,12 +1,14 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use futures_util::future::BoxFuture;
 use http::Extensions;
 use reqwest::{Request, Response, Url};
 use reqwest_middleware::{Middleware, Next, Result};
 use tokio::time::Instant;
 
 use crate::builder::ResilienceBuilder;
+
 use crate::partition::Name;
 use crate::policy::breaker::CircuitState;
 use crate::settings::{Settings, Shared};
@@ -72,14 +74,19 @@ impl Default for Resilience {
     }
 }
 
-#[async_trait::async_trait]
+/// This is what `#[async_trait]` would write, less a second copy of the request in every call's future.
 impl Middleware for Resilience {
-    async fn handle(
-        &self,
+    fn handle<'this, 'extensions, 'next, 'call>(
+        &'this self,
         request: Request,
-        extensions: &mut Extensions,
-        next: Next<'_>,
-    ) -> Result<Response> {
-        call::run(&self.0, request, extensions, next).await
+        extensions: &'extensions mut Extensions,
+        next: Next<'next>,
+    ) -> BoxFuture<'call, Result<Response>>
+    where
+        'this: 'call,
+        'extensions: 'call,
+        'next: 'call,
+    {
+        call::run(&self.0, request, extensions, next)
     }
 }

@@ -10,6 +10,7 @@ use crate::report::ConfigError;
 /// The origin of `url` as text, such as `https://api.example.com:8443`.
 ///
 /// Every call asks for this, so it borrows from the URL unless credentials are in the way.
+#[inline]
 pub(crate) fn of(url: &Url) -> Cow<'_, str> {
     if url.username().is_empty() && url.password().is_none() {
         Cow::Borrowed(&url[..Position::AfterPort])

@@ -19,13 +19,15 @@ use crate::policy::rate_limit::RateLimit;
 use crate::policy::retry_after;
 use crate::report::{ConfigError, require};
 use crate::telemetry::Telemetry;
+use crate::terms::Terms;
 
 type Classifier = dyn Fn(&Outcome<'_>) -> Option<Verdict> + Send + Sync;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
-    /// Those that a call can override. Their defaults are applied by the call's plan.
+    /// Those that a call can override. [`Terms`] applies their defaults.
     pub(crate) options: CallOptions,
+    pub(crate) idempotency_keys: bool,
     pub(crate) max_retries_on_500: u32,
     pub(crate) max_retry_after: Duration,
     pub(crate) classifier: Option<Hook<Classifier>>,
@@ -47,6 +49,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             options: CallOptions::new(),
+            idempotency_keys: false,
             max_retries_on_500: 1,
             max_retry_after: retry_after::DEFAULT_MAX,
             classifier: None,
@@ -98,24 +101,31 @@ impl Settings {
 #[derive(Debug)]
 pub(crate) struct Shared {
     pub(crate) settings: Settings,
+    /// Those of a call that sets nothing.
+    pub(crate) terms: Box<Terms>,
     pub(crate) telemetry: Telemetry,
     /// Whether `prepare` has been called, which is all that can be known of the client beneath.
     pub(crate) prepared: AtomicBool,
     pub(crate) health: Table<Health>,
     pub(crate) keyrings: Vec<Keyring>,
-    /// One for each of `Settings::rate_limits`.
-    limiters: Vec<Table<Limiter>>,
+
+    /// In the order of `Settings::rate_limits`.
+    limiters: Vec<(Option<Origin>, RateLimit, Table<Limiter>)>,
 }
 
 impl Shared {
     pub(crate) fn new(settings: Settings) -> Self {
         let (capacity, telemetry) = (settings.max_partitions, Telemetry::default());
         let keyring = |auth: &Auth| Keyring::new(auth.clone(), capacity, telemetry.clone());
+        let limiters = |(only, limit): (Option<&Origin>, &RateLimit)| {
+            (only.cloned(), limit.clone(), Table::new(capacity))
+        };
         Self {
+            terms: Terms::new(&settings.options, None, None, None),
             prepared: AtomicBool::new(false),
             health: Table::new(capacity),
             keyrings: settings.auths.iter().map(keyring).collect(),
-            limiters: settings.rate_limits().map(|_| Table::new(capacity)).collect(),
+            limiters: settings.rate_limits().map(limiters).collect(),
             settings,
             telemetry,
         }
@@ -126,15 +136,15 @@ impl Shared {
         self.health.get_or_insert(partition, now, || Health::new(budget, breaker.as_ref(), now))
     }
 
+    #[inline]
     pub(crate) fn limiter(
         &self,
         origin: &str,
         partition: &str,
         now: Instant,
     ) -> Option<Arc<Limiter>> {
-        let mut limits = self.settings.rate_limits().zip(&self.limiters);
-        let ((_, limit), table) =
-            limits.find(|((only, _), _)| only.is_none_or(|only| only.is(origin)))?;
+        let applies = |only: &Option<Origin>| only.as_ref().is_none_or(|only| only.is(origin));
+        let (_, limit, table) = self.limiters.iter().find(|(only, ..)| applies(only))?;
         let make = || Limiter::new(limit.clone(), self.settings.max_retry_after, now);
         Some(table.get_or_insert(partition, now, make))
     }

@@ -112,7 +112,7 @@ impl Plan<'_> {
 
     pub(super) fn announce(&self, change: Option<CircuitState>) {
         let Some(state) = change else { return };
-        let partition = self.options.partition.as_ref().map(Name::as_str);
+        let partition = self.terms.options.partition.as_ref().map(Name::as_str);
         self.emit(Event::Circuit { state, named: partition.is_some() });
         let breaker = self.shared.settings.breaker.as_ref();
         if let Some(Hook(on_change)) = breaker.and_then(|breaker| breaker.on_change.as_ref()) {

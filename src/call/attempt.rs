@@ -1,12 +1,14 @@
 //! One attempt: stamp the token, send under the timeouts, classify, and tell the partition.
 
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::Extensions;
-use reqwest::Request;
-use tokio::time::Instant;
+use reqwest::{Request, Response};
+use reqwest_middleware::Result;
+use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::admit::Ticket;
 use super::plan::Plan;
@@ -17,7 +19,7 @@ use crate::policy::read_ahead::ReadAhead;
 use crate::policy::resend::Nature;
 use crate::report::{ErrorKind, Timeout};
 use crate::scope::peer;
-use crate::transport::{Enclosing, Reply, Watch, send};
+use crate::transport::{Enclosing, Guard, Reply, Watch, send};
 
 /// An attempt that a scope's deadline cuts sooner than this was not given a fair chance.
 const FAIR_CHANCE: Duration = Duration::from_secs(1);
@@ -32,6 +34,12 @@ pub(super) struct Context {
     pub(super) after_refresh: bool,
 }
 
+/// What came back from sending, not yet judged.
+pub(super) struct Sent {
+    pub(super) result: Result<Box<Reply>>,
+    pub(super) watch: Arc<Watch>,
+}
+
 impl Plan<'_> {
     pub(super) async fn attempt(
         &self,
@@ -39,14 +47,40 @@ impl Plan<'_> {
         context: Context,
         extensions: &mut Extensions,
     ) -> Tried {
-        let (timeouts, prepared) = (&self.timeouts, self.shared.prepared.load(Relaxed));
-        let enclosing = Enclosing::new(self.repeat, extensions);
-        let watch = Watch::new(timeouts, prepared, enclosing, context.start);
-        let (request, url) = (self.stamp(&mut ticket, context), self.request().url());
-        let sent = send(self.next.clone(), request, extensions, url, timeouts, &watch).await;
-
+        let watch = self.watch(extensions, context.start);
+        let request = self.stamp(&mut ticket, context);
+        let result = self.send(request, extensions, &watch, pin!(self.alarm(context.start))).await;
         let upload = self.template.is_streamed().then(|| Arc::clone(&watch));
-        let mut result = sent.map(|response| Reply::new(response, timeouts, upload));
+        let result = result.map(|response| Box::new(Reply::new(response, &self.timeouts, upload)));
+        self.judge(Sent { result, watch }, ticket, context).await
+    }
+
+    #[inline]
+    pub(super) fn watch(&self, extensions: &Extensions, start: Instant) -> Arc<Watch> {
+        let enclosing = Enclosing::new(self.repeat, extensions);
+        Watch::new(&self.timeouts, self.shared.prepared.load(Relaxed), enclosing, start)
+    }
+
+    #[inline]
+    pub(super) fn alarm(&self, start: Instant) -> Sleep {
+        sleep_until(self.timeouts.first_alarm(start))
+    }
+
+    #[inline(always)]
+    pub(super) fn send<'s>(
+        &'s self,
+        request: Request,
+        extensions: &'s mut Extensions,
+        watch: &'s Arc<Watch>,
+        alarm: Pin<&'s mut Sleep>,
+    ) -> impl Future<Output = Result<Response>> {
+        let guard = Guard { timeouts: &self.timeouts, watch, alarm, url: self.request().url() };
+        send(self.next.clone(), request, extensions, guard)
+    }
+
+    /// The half of an attempt that follows sending.
+    pub(super) async fn judge(&self, sent: Sent, ticket: Ticket<'_>, context: Context) -> Tried {
+        let Sent { mut result, watch } = sent;
         if let Ok(reply) = &mut result {
             let peek = self.shared.settings.classifier_peek;
             self.read_ahead(ReadAhead::to_peek(&reply.head.headers, reply.length, peek), reply)
@@ -69,7 +103,7 @@ impl Plan<'_> {
         if let Some(permit) = &mut ticket.permit {
             permit.mark_used();
         }
-        let mut request = self.template.instantiate(ticket.upload.take().map(|upload| *upload));
+        let mut request = self.template.instantiate(ticket.upload.take());
         if let Some(credential) = &ticket.credential {
             request.headers_mut().insert(&credential.header, credential.value.clone());
         }

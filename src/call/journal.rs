@@ -10,12 +10,11 @@ use super::halt::Halt;
 use super::plan::Plan;
 use super::tried::Tried;
 use crate::policy::resend::Nature;
-use crate::report::{Attempt, ErrorKind, History, HistoryHandle, StopReason};
+use crate::report::{Attempt, ErrorKind, History, StopReason};
 use crate::telemetry::Event;
 
 pub(super) struct Journal<'a> {
     plan: &'a Plan<'a>,
-    handle: Option<HistoryHandle>,
     attempts: SmallVec<[Attempt; 1]>,
     /// The attempts in flight, which are two while a hedge is out.
     in_flight: [Option<(usize, Instant)>; 2],
@@ -28,16 +27,15 @@ pub(super) struct Journal<'a> {
 }
 
 impl<'a> Journal<'a> {
-    pub(super) fn new(plan: &'a Plan<'a>, handle: Option<HistoryHandle>, now: Instant) -> Self {
+    pub(super) fn new(plan: &'a Plan<'a>) -> Self {
         Self {
             plan,
-            handle: handle.filter(|_| !plan.is_nested),
             attempts: SmallVec::new(),
             in_flight: [None; 2],
             latest: None,
-            last_event: now,
+            last_event: plan.start,
             retry_after: None,
-            may_have_acted: plan.options.after_unknown_outcome,
+            may_have_acted: plan.terms.options.after_unknown_outcome,
             closed: false,
         }
     }
@@ -90,21 +88,7 @@ impl<'a> Journal<'a> {
             may_resend: self.plan.repeat.allows(self.plan.nature, self.may_have_acted),
             cause: halt.into_cause(),
         };
-        let attempt = self.latest.map(|index| (index, &history.attempts[index]));
-        self.plan.emit(Event::Stopped {
-            attempt,
-            history: &history,
-            is_write: self.plan.nature != Nature::Read,
-        });
-        if let Some(handle) = &self.handle {
-            handle.set(history.clone());
-        }
-        if let Some(scope) = &self.plan.scope
-            && history.stop_reason.is_give_up()
-            && !self.plan.is_nested
-        {
-            scope.note_give_up();
-        }
+        self.plan.publish(&history, self.latest);
         history
     }
 
@@ -136,6 +120,27 @@ impl Drop for Journal<'_> {
         if !self.closed {
             self.latest = self.cancel_in_flight(Instant::now()).or(self.latest);
             self.close(Halt::Rules(StopReason::Cancelled));
+        }
+    }
+}
+
+impl Plan<'_> {
+    /// Tells the log, the caller's handle and the scope how the call ended. `latest` is the last
+    /// attempt whose result counted.
+    #[inline]
+    pub(super) fn publish(&self, history: &History, latest: Option<usize>) {
+        let attempt = latest.map(|index| (index, &history.attempts[index]));
+        self.emit(Event::Stopped { attempt, history, is_write: self.nature != Nature::Read });
+        if self.is_nested {
+            return;
+        }
+        if let Some(handle) = &self.handle {
+            handle.set(history.clone());
+        }
+        if let Some(scope) = &self.terms.scope
+            && history.stop_reason.is_give_up()
+        {
+            scope.note_give_up();
         }
     }
 }

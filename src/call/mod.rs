@@ -6,31 +6,34 @@
 //!           -> timeouts -> send -> classify
 //! ```
 //!
-//! What a healthy call never does is boxed, to keep the future that every call allocates small.
+//! [`Call::drive`] is the whole of it. [`express`] is a short cut through it for the commonest call.
+//! What a call seldom does is boxed, to keep its future small.
 
 mod admit;
 mod attempt;
+mod express;
 mod halt;
 mod journal;
 mod plan;
 mod race;
 mod tried;
 
-use std::borrow::Cow;
-use std::convert::Infallible;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use http::Extensions;
 use reqwest::{Request, Response};
 use reqwest_middleware::{Error, Next};
 use tokio::time::{Instant, sleep_until};
 
 use self::admit::Ticket;
+use self::attempt::Sent;
 use self::halt::Halt;
 use self::journal::Journal;
 use self::plan::Plan;
 use self::tried::Tried;
 use crate::partition::Loan;
+use crate::policy::classify::Class;
 use crate::policy::read_ahead::ReadAhead;
 use crate::policy::retry::{Facts, Retries, Step};
 use crate::report::{CallError, StopReason};
@@ -41,31 +44,29 @@ use crate::{auth, jitter};
 
 pub(crate) fn run<'a>(
     shared: &'a Shared,
-    request: Request,
+    mut request: Request,
     extensions: &'a mut Extensions,
     next: Next<'a>,
-) -> impl Future<Output = Result<Response, Error>> {
-    let start = Instant::now();
-    let plan = Plan::new(shared, request, extensions, next, start);
-    async move {
-        let journal = Journal::new(&plan, extensions.get().cloned(), start);
-        let mut call = Call {
-            plan: &plan,
-            retries: plan.retries(),
-            journal,
-            loan: None,
-            last: None,
-            cut_short: None,
-        };
-        let Err(halt) = call.drive(extensions, start).await;
-        call.finish(halt)
-    }
+) -> BoxFuture<'a, Result<Response, Error>> {
+    Box::pin(async move {
+        let plan = Plan::new(shared, &mut request, extensions, next);
+        let mut sent = None;
+        if plan.may_go_express() {
+            match plan.express(extensions).await {
+                Ok(response) => return Ok(response),
+                Err(unfinished) => sent = Some(unfinished),
+            }
+        }
+        Call::run(&plan, sent, extensions).await
+    })
 }
 
 struct Call<'a> {
     plan: &'a Plan<'a>,
     retries: Retries,
     journal: Journal<'a>,
+    /// The first attempt, if it was sent express.
+    sent: Option<Sent>,
     /// The budget's token for the next attempt, if that is a retry.
     loan: Option<Loan<'a>>,
     /// Kept until the next attempt is certain, since the call returns it if there is none.
@@ -74,19 +75,32 @@ struct Call<'a> {
     cut_short: Option<Box<Tried>>,
 }
 
-impl Call<'_> {
-    /// Makes attempts until something halts the call, as success does too.
-    async fn drive(
-        &mut self,
-        extensions: &mut Extensions,
-        mut now: Instant,
-    ) -> Result<Infallible, Halt> {
-        if let Cow::Owned(options) = &self.plan.options {
-            options.validate().map_err(|error| Halt::BadOptions(error.into()))?;
-        }
+impl<'a> Call<'a> {
+    #[inline(never)]
+    fn run(
+        plan: &'a Plan<'a>,
+        sent: Option<Sent>,
+        extensions: &'a mut Extensions,
+    ) -> BoxFuture<'a, Result<Response, Error>> {
+        Box::pin(async move {
+            let (retries, journal) = (plan.retries(), Journal::new(plan));
+            let mut call =
+                Self { plan, retries, journal, sent, loan: None, last: None, cut_short: None };
+            let halt = call.drive(extensions).await.err();
+            call.finish(halt.unwrap_or(Halt::Rules(StopReason::Success)))
+        })
+    }
+
+    /// Makes attempts until one succeeds or something halts the call.
+    async fn drive(&mut self, extensions: &mut Extensions) -> Result<(), Halt> {
+        self.plan.validate().map_err(|error| Halt::BadOptions(error.into()))?;
+        let mut now = self.plan.start;
         loop {
             let ticket = self.plan.admit(now).await?;
             let facts = self.attempt(ticket, extensions).await;
+            if facts.class == Class::Success {
+                return Ok(());
+            }
             match self.retries.next(&facts, jitter::sample()) {
                 Step::Stop(reason) => return Err(Halt::Rules(reason)),
                 Step::Refresh => Box::pin(self.refresh()).await?,
@@ -99,9 +113,10 @@ impl Call<'_> {
     async fn attempt(&mut self, ticket: Ticket<'_>, extensions: &mut Extensions) -> Facts {
         self.cut_short = self.take_best().filter(Tried::is_cut_short).map(Box::new);
         let context = self.journal.begin(self.retries.used.refresh, ticket.issued);
-        let tried = self.last.insert(match self.plan.hedge() {
-            None => self.plan.attempt(ticket, context, extensions).await,
-            Some(hedge) => {
+        let tried = self.last.insert(match (self.sent.take(), self.plan.hedge()) {
+            (Some(sent), _) => self.plan.judge(sent, ticket, context).await,
+            (None, None) => self.plan.attempt(ticket, context, extensions).await,
+            (None, Some(hedge)) => {
                 Box::pin(self.plan.race(hedge, ticket, context, &mut self.journal, extensions))
                     .await
             }

@@ -22,7 +22,7 @@ pub(super) struct Tried {
     /// Its place in the history.
     pub(super) index: usize,
     pub(super) end: Instant,
-    pub(super) result: Result<Reply>,
+    pub(super) result: Result<Box<Reply>>,
     /// Of the error, or of a break in the body.
     pub(super) error_kind: Option<ErrorKind>,
     pub(super) class: Class,
@@ -38,7 +38,7 @@ pub(super) struct Tried {
 impl Plan<'_> {
     pub(super) fn classify(
         &self,
-        result: Result<Reply>,
+        result: Result<Box<Reply>>,
         watch: &Watch,
         credential: Option<&Arc<Credential>>,
         context: Context,
@@ -75,11 +75,11 @@ impl Plan<'_> {
         }
     }
 
-    fn outcome<'o>(&'o self, result: &'o Result<Reply>, watch: &Watch) -> Outcome<'o> {
+    fn outcome<'o>(&'o self, result: &'o Result<Box<Reply>>, watch: &Watch) -> Outcome<'o> {
         let kind = |error| {
             if watch.upload_failed() { ErrorKind::RequestBody } else { ErrorKind::of(error) }
         };
-        let body = result.as_ref().map_or(&[][..], Reply::start_of_body);
+        let body = result.as_ref().map_or(&[][..], |reply| reply.start_of_body());
         Outcome {
             method: self.request().method(),
             url: self.request().url(),

@@ -3,7 +3,7 @@
 //! A full table drops its least recently used entries in one sweep, so that a look-up needs no
 //! list to be kept in order. It never drops an entry that a call holds or that asks to be kept.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -22,7 +22,8 @@ pub(crate) struct Table<T> {
 }
 
 struct Inner<T> {
-    entries: HashMap<Box<str>, Entry<T>>,
+    /// Most clients have a few partitions, and comparing those costs less than hashing one.
+    entries: BTreeMap<Box<str>, Entry<T>>,
     lookups: u64,
     misses_until_sweep: usize,
     /// The entries that ask to be kept fill the table by themselves.
@@ -37,7 +38,7 @@ struct Entry<T> {
 impl<T: Retain> Table<T> {
     pub(crate) fn new(capacity: usize) -> Self {
         let inner = Inner {
-            entries: HashMap::new(),
+            entries: BTreeMap::new(),
             lookups: 0,
             misses_until_sweep: capacity,
             saturated: false,
@@ -62,20 +63,31 @@ impl<T: Retain> Table<T> {
             entry.last_lookup = inner.lookups;
             return Arc::clone(&entry.state);
         }
-        if inner.misses_until_sweep == 0 {
-            inner.sweep(self.capacity, now);
-        }
-        inner.misses_until_sweep -= 1;
-        let state = Arc::new(make());
-        if !inner.saturated {
-            let entry = Entry { state: Arc::clone(&state), last_lookup: inner.lookups };
-            inner.entries.insert(key.into(), entry);
-        }
-        state
+        inner.insert(key, self.capacity, now, make)
     }
 }
 
 impl<T: Retain> Inner<T> {
+    #[cold]
+    fn insert(
+        &mut self,
+        key: &str,
+        capacity: usize,
+        now: Instant,
+        make: impl FnOnce() -> T,
+    ) -> Arc<T> {
+        if self.misses_until_sweep == 0 {
+            self.sweep(capacity, now);
+        }
+        self.misses_until_sweep -= 1;
+        let state = Arc::new(make());
+        if !self.saturated {
+            let entry = Entry { state: Arc::clone(&state), last_lookup: self.lookups };
+            self.entries.insert(key.into(), entry);
+        }
+        state
+    }
+
     fn sweep(&mut self, capacity: usize, now: Instant) {
         let unheld = self.entries.values().filter(|entry| Arc::strong_count(&entry.state) == 1);
         let (retained, mut idle): (Vec<_>, Vec<_>) =

@@ -32,12 +32,13 @@ pub(crate) enum Nature {
 }
 
 impl Nature {
+    #[inline]
     pub(crate) fn of(method: &Method, keyed: bool, read_only: bool) -> Self {
-        match method.as_str() {
-            _ if read_only => Self::Read,
-            "GET" | "HEAD" | "OPTIONS" | "TRACE" | "QUERY" => Self::Read,
+        match *method {
+            Method::GET | Method::HEAD | Method::OPTIONS | Method::TRACE => Self::Read,
+            _ if read_only || method == "QUERY" => Self::Read,
             _ if keyed => Self::KeyedWrite,
-            "PUT" | "DELETE" => Self::IdempotentWrite,
+            Method::PUT | Method::DELETE => Self::IdempotentWrite,
             _ => Self::Write,
         }
     }

@@ -32,6 +32,7 @@ impl Deadline {
         Self { at: after(start, limit), timeout: setting(limit) }
     }
 
+    #[inline(never)]
     pub(crate) fn earliest<const N: usize>(deadlines: [Option<Self>; N]) -> Option<Self> {
         deadlines.into_iter().flatten().min_by_key(|deadline| deadline.at)
     }
@@ -51,6 +52,13 @@ impl Timeouts {
     /// When a wait for something local that starts `now` must end.
     pub(crate) fn wait_limit(&self, now: Instant) -> Deadline {
         self.deadline.unwrap_or_else(|| Deadline::new(now, PATIENCE, Timeout::Deadline))
+    }
+
+    /// The soonest that any timeout can end an attempt that starts `now`.
+    #[inline]
+    pub(crate) fn first_alarm(&self, now: Instant) -> Instant {
+        let soonest = after(now, self.connect.min(self.read));
+        self.deadline.map_or(soonest, |deadline| deadline.at.min(soonest))
     }
 
     /// When to look at an attempt again, given its `phase`'s own limit; or the limit that has run out.

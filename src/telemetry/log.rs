@@ -40,12 +40,12 @@ pub(super) fn event(subject: &Subject<'_>, event: Event<'_>) {
     let (resend_count, attempt) = attempt.unzip();
     event_at!(
         level,
-        service = subject.service,
-        operation = subject.operation,
-        entity_id = subject.entity_id,
-        http.request.method = subject.method.as_str(),
-        server.address = subject.host,
-        server.port = subject.port,
+        service = subject.service(),
+        operation = subject.operation(),
+        entity_id = subject.entity_id(),
+        http.request.method = subject.method().as_str(),
+        server.address = subject.host(),
+        server.port = subject.port(),
         http.response.status_code = attempt.and_then(|it| it.status).map(|it| it.as_u16()),
         "error.type" = attempt.and_then(|it| it.error_kind).map(|it| it.as_str()),
         http.request.resend_count = resend_count,

@@ -42,7 +42,7 @@ impl Metrics {
                 }
             }
             Event::Circuit { state, named } => {
-                let mut labels = self.server(subject.host, subject.port);
+                let mut labels = self.server(subject.host(), subject.port());
                 // Named partitions would overwrite each other, and their names may be secret.
                 if !named {
                     let level = match state {
@@ -59,7 +59,8 @@ impl Metrics {
     }
 
     pub(super) fn waited_for_turn(&self, subject: &Subject<'_>, wait: Duration) {
-        histogram!("resilience.limiter.wait", self.server(subject.host, subject.port)).record(wait);
+        histogram!("resilience.limiter.wait", self.server(subject.host(), subject.port()))
+            .record(wait);
     }
 
     pub(super) fn refreshed(
@@ -83,12 +84,12 @@ impl Metrics {
     }
 
     fn call(&self, subject: &Subject<'_>) -> Vec<Label> {
-        let method = METHODS.into_iter().find(|known| subject.method == known).unwrap_or(OTHER);
-        let mut labels = self.server(subject.host, subject.port);
+        let method = METHODS.into_iter().find(|known| subject.method() == known).unwrap_or(OTHER);
+        let mut labels = self.server(subject.host(), subject.port());
         labels.extend([
             Label::new("http.request.method", method),
-            Label::new("service", self.services.admit(subject.service.unwrap_or_default())),
-            Label::new("operation", self.operations.admit(subject.operation.unwrap_or_default())),
+            Label::new("service", self.services.admit(subject.service().unwrap_or_default())),
+            Label::new("operation", self.operations.admit(subject.operation().unwrap_or_default())),
         ]);
         labels
     }

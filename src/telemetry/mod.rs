@@ -1,30 +1,19 @@
 //! Logs and metrics.
 //!
-//! Secrets stay out by construction: nothing here is handed a path, a header, a body or an error,
-//! so nothing here can print one.
+//! Secrets stay out by construction: a request is seen only through a [`Subject`], and no header, body
+//! or error is handed in at all.
 
 mod log;
 #[cfg(feature = "metrics")]
 mod metrics;
+mod subject;
 
 use std::time::Duration;
 
-use http::Method;
-
+pub(crate) use self::subject::Subject;
 use crate::origin::Origin;
 use crate::policy::breaker::CircuitState;
 use crate::report::{Attempt, History};
-
-/// Whom a call goes to, and how the user labelled it.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Subject<'a> {
-    pub(crate) method: &'a Method,
-    pub(crate) host: &'a str,
-    pub(crate) port: Option<u16>,
-    pub(crate) service: Option<&'a str>,
-    pub(crate) operation: Option<&'a str>,
-    pub(crate) entity_id: Option<&'a str>,
-}
 
 /// Something that happened in a call. An attempt comes with the number of those before it.
 #[derive(Clone, Copy, Debug)]

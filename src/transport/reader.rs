@@ -33,6 +33,7 @@ pub(super) struct Reader {
 }
 
 impl Reader {
+    #[inline]
     pub(super) fn new(
         body: reqwest::Body,
         timeouts: &Timeouts,
@@ -51,6 +52,7 @@ impl Reader {
     }
 
     /// Reads ahead until there are `bytes`, or no more.
+    #[inline]
     pub(super) fn poll_ahead(&mut self, bytes: usize, cx: &mut Context<'_>) -> Poll<()> {
         while self.ahead.len() < bytes
             && self.last.is_none()
@@ -80,6 +82,7 @@ impl Reader {
         }
     }
 
+    #[inline]
     fn poll_live(&mut self, cx: &mut Context<'_>) -> Poll<Option<Item>> {
         let Some(body) = &mut self.live else {
             return Poll::Ready(None);
@@ -103,6 +106,7 @@ impl Reader {
         Poll::Ready(Some(Err(CallError::timeout(timeout).into())))
     }
 
+    #[inline(never)]
     fn poll_silence(&mut self, cx: &mut Context<'_>) -> Poll<Timeout> {
         let since = *self.silent_since.get_or_insert_with(Instant::now);
         let since = self.upload.as_ref().map_or(since, |upload| upload.last_progress().max(since));

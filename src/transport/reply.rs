@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::mem;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
 use http::response::Parts;
@@ -30,10 +30,20 @@ pub(crate) struct Reply {
 }
 
 impl Reply {
+    #[inline(always)]
     pub(crate) fn new(response: Response, timeouts: &Timeouts, upload: Option<Arc<Watch>>) -> Self {
         let (url, length) = (response.url().clone(), response.content_length());
         let (head, body) = http::Response::from(response).into_parts();
         Self { head, url, length, body: Reader::new(body, timeouts, upload) }
+    }
+
+    /// Takes a body of up to `limit` bytes, as far as it has arrived, and says if that was all of it.
+    #[inline(always)]
+    pub(crate) fn is_all_here(&mut self, limit: usize) -> bool {
+        if self.length.is_some_and(|length| length <= limit as u64) {
+            let _ = self.body.poll_ahead(usize::MAX, &mut Context::from_waker(Waker::noop()));
+        }
+        self.body.live.is_none() && self.body.last.is_none()
     }
 
     /// Reads the start of the body, giving up quietly at `limit`. Nothing that is read is lost.
@@ -52,6 +62,7 @@ impl Reply {
         Some(ErrorKind::of(error.as_ref()))
     }
 
+    #[inline(always)]
     pub(crate) fn into_response(self, history: History) -> Response {
         let Self { mut head, url, length, body } = self;
         let body = match body {

@@ -1,60 +1,90 @@
 //! Sending one request under the connect timeout, the read timeout and the deadline.
 
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 
 use futures_util::FutureExt;
 use http::Extensions;
 use reqwest::{Body, Request, Response};
-use reqwest_middleware::{Next, Result};
-use tokio::time::{Instant, timeout_at};
+use reqwest_middleware::{Error, Next};
+use tokio::task::unconstrained;
+use tokio::time::{Instant, Sleep};
 use url::Url;
 
 use super::timeout_error;
 use super::watch::{WATCH, Watch};
 use super::watched_body::WatchedBody;
 use crate::policy::timeouts::Timeouts;
+use crate::report::Timeout;
 
-/// `url` is the request's, for an error to carry.
+/// An attempt's limits, and the one timer that serves them all.
+pub(crate) struct Guard<'a> {
+    pub(crate) timeouts: &'a Timeouts,
+    pub(crate) watch: &'a Arc<Watch>,
+    /// Set to [`Timeouts::first_alarm`].
+    pub(crate) alarm: Pin<&'a mut Sleep>,
+    /// The request's, for an error to carry.
+    pub(crate) url: &'a Url,
+}
+
+/// Gives the result of `request`, unless one of the timeouts runs out first.
+#[inline(always)]
 pub(crate) fn send<'a>(
     next: Next<'a>,
     mut request: Request,
     extensions: &'a mut Extensions,
-    url: &'a Url,
-    timeouts: &'a Timeouts,
-    watch: &'a Arc<Watch>,
-) -> impl Future<Output = Result<Response>> {
-    watch_body(request.body_mut(), watch);
+    mut guard: Guard<'a>,
+) -> impl Future<Output = Result<Response, Error>> {
+    watch_body(request.body_mut(), guard.watch);
     let mut sending = next.run(request, extensions);
-    let mut sending = poll_fn(move |cx| {
-        let polled = sending.poll_unpin(cx);
-        watch.polled();
-        polled
-    });
-
-    WATCH.scope(Arc::clone(watch), async move {
-        let mut now = watch.last_progress();
-        let timeout = loop {
-            let alarm = match timeouts.alarm(watch.check(timeouts, now), now) {
-                Ok(alarm) => alarm,
-                Err(timeout) => break timeout,
-            };
-            if let Ok(result) = timeout_at(alarm, &mut sending).await {
-                // reqwest runs a timer of its own for `Request::timeout`, and it may ring first.
-                let timed_out = result.as_ref().is_err_and(|error| error.is_timeout());
-                match timeouts.deadline.filter(|it| timed_out && Instant::now() >= it.at) {
-                    Some(deadline) => break deadline.timeout,
-                    None => return result,
-                }
-            }
-            now = Instant::now();
-        };
-        Err(timeout_error(timeout, url))
+    poll_fn(move |cx| {
+        let mut polled = Poll::Pending;
+        WATCH.sync_scope(Arc::clone(guard.watch), || polled = sending.as_mut().poll(cx));
+        if polled.is_ready() {
+            return polled.map_err(|error| guard.name_deadline(error));
+        }
+        guard.watch.polled();
+        guard.poll_timeout(cx).map(|timeout| Err(timeout_error(timeout, guard.url)))
     })
+}
+
+impl Guard<'_> {
+    #[inline]
+    fn poll_timeout(&mut self, cx: &mut Context<'_>) -> Poll<Timeout> {
+        loop {
+            // Or a request that uses up tokio's budget in every poll would never time out.
+            ready!(unconstrained(self.alarm.as_mut()).poll_unpin(cx));
+            if let Err(timeout) = self.set_next_alarm() {
+                return Poll::Ready(timeout);
+            }
+        }
+    }
+
+    #[cold]
+    fn set_next_alarm(&mut self) -> Result<(), Timeout> {
+        let now = Instant::now();
+        let next = self.timeouts.alarm(self.watch.check(self.timeouts, now), now)?;
+        self.alarm.as_mut().reset(next);
+        Ok(())
+    }
+
+    /// reqwest runs a timer of its own for `Request::timeout`, and it may ring before ours.
+    #[cold]
+    fn name_deadline(&self, error: Error) -> Error {
+        match self.timeouts.deadline {
+            Some(it) if error.is_timeout() && Instant::now() >= it.at => {
+                timeout_error(it.timeout, self.url)
+            }
+            _ => error,
+        }
+    }
 }
 
 /// A wrapped body cannot be cloned, which stops reqwest from following 307 and 308 unless it is
 /// empty. So only a stream is wrapped, and an empty body where there is no other witness.
+#[inline]
 fn watch_body(body: &mut Option<Body>, watch: &Arc<Watch>) {
     let in_memory = body.as_ref().map_or(Some(&[][..]), Body::as_bytes);
     match in_memory.filter(|bytes| watch.prepared || !bytes.is_empty()) {

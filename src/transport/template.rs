@@ -8,9 +8,9 @@ use super::{BodyFactory, Upload};
 use crate::report::BoxError;
 use crate::sync::Lock;
 
-pub(crate) struct Template {
+pub(crate) struct Template<'a> {
     /// Holds the body only if that is in memory.
-    pub(crate) request: Request,
+    pub(crate) request: &'a Request,
     source: Source,
 }
 
@@ -18,7 +18,7 @@ enum Source {
     Empty,
     Memory,
     Stream(Recording),
-    Factory { first: Lock<Option<Body>>, factory: BodyFactory },
+    Factory { first: Lock<Option<Box<Body>>>, factory: BodyFactory },
 }
 
 /// Why an attempt has no body to send.
@@ -27,26 +27,38 @@ pub(crate) enum NoBody {
     FactoryFailed(BoxError),
 }
 
-impl Template {
-    pub(crate) fn new(
-        mut request: Request,
-        factory: Option<BodyFactory>,
-        replay_limit: usize,
-    ) -> Self {
-        let source = match (factory, request.body_mut().take()) {
-            (Some(factory), first) => Source::Factory { first: Lock::new(first), factory },
-            (None, None) => Source::Empty,
+impl Source {
+    /// Takes any body that is not in memory out of `request`.
+    #[inline(never)]
+    fn take(request: &mut Request, factory: Option<&BodyFactory>, replay_limit: usize) -> Self {
+        match (factory, request.body_mut().take()) {
+            (Some(factory), first) => {
+                Self::Factory { first: Lock::new(first.map(Box::new)), factory: factory.clone() }
+            }
+            (None, None) => Self::Empty,
             (None, Some(body)) if body.as_bytes().is_some() => {
                 *request.body_mut() = Some(body);
-                Source::Memory
+                Self::Memory
             }
             (None, Some(stream)) => {
-                let declared = request
-                    .headers()
-                    .get(CONTENT_LENGTH)
-                    .and_then(|it| it.to_str().ok()?.parse().ok());
-                Source::Stream(Recording::new(stream, declared, replay_limit))
+                let declared = request.headers().get(CONTENT_LENGTH);
+                let declared = declared.and_then(|it| it.to_str().ok()?.parse().ok());
+                Self::Stream(Recording::new(stream, declared, replay_limit))
             }
+        }
+    }
+}
+
+impl<'a> Template<'a> {
+    #[inline]
+    pub(crate) fn new(
+        request: &'a mut Request,
+        factory: Option<&BodyFactory>,
+        replay_limit: usize,
+    ) -> Self {
+        let source = match (factory, request.body()) {
+            (None, None) => Source::Empty,
+            _ => Source::take(request, factory, replay_limit),
         };
         Self { request, source }
     }
@@ -70,14 +82,15 @@ impl Template {
             Source::Factory { first, factory } => {
                 let first = first.lock().take();
                 match first {
-                    Some(body) => Ok(Some(body.into())),
+                    Some(body) => Ok(Some((*body).into())),
                     None => factory.make().await.map(Some).map_err(NoBody::FactoryFailed),
                 }
             }
         }
     }
 
-    pub(crate) fn instantiate(&self, upload: Option<Upload>) -> Request {
+    #[inline]
+    pub(crate) fn instantiate(&self, upload: Option<Box<Upload>>) -> Request {
         let mut request = match self.source {
             Source::Empty => self.copy_head(),
             _ => self.request.try_clone().expect("`new` takes out any body that cannot be cloned"),
@@ -90,8 +103,9 @@ impl Template {
 
     /// Three allocations fewer than `try_clone`, which also copies the private extensions. A request
     /// has more in them than its timeout only if it was an `http::Request`, and then it has a body.
+    #[inline]
     fn copy_head(&self) -> Request {
-        let original = &self.request;
+        let original = self.request;
         let mut copy = Request::new(original.method().clone(), original.url().clone());
         *copy.headers_mut() = original.headers().clone();
         *copy.version_mut() = original.version();

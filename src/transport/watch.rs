@@ -44,6 +44,7 @@ struct State {
 }
 
 impl Watch {
+    #[inline]
     pub(crate) fn new(
         timeouts: &Timeouts,
         prepared: bool,

@@ -20,6 +20,7 @@ pub(super) struct WatchedBody {
 }
 
 impl WatchedBody {
+    #[inline]
     pub(super) fn wrap(inner: reqwest::Body, watch: &Arc<Watch>) -> reqwest::Body {
         watch.body_watched();
         reqwest::Body::wrap(Self { inner, rest: Bytes::new(), watch: Arc::clone(watch) })

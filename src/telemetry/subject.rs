@@ -1,0 +1,43 @@
+//! The part of a request that logs and metrics may see.
+
+use http::Method;
+use reqwest::Request;
+
+use crate::options::CallOptions;
+
+/// Whom a call goes to, and how the user labelled it. It shows no more of the request than that.
+#[derive(Clone, Copy)]
+pub(crate) struct Subject<'a> {
+    request: &'a Request,
+    options: &'a CallOptions,
+}
+
+impl<'a> Subject<'a> {
+    pub(crate) fn new(request: &'a Request, options: &'a CallOptions) -> Self {
+        Self { request, options }
+    }
+
+    pub(super) fn method(&self) -> &Method {
+        self.request.method()
+    }
+
+    pub(super) fn host(&self) -> &str {
+        self.request.url().host_str().unwrap_or_default()
+    }
+
+    pub(super) fn port(&self) -> Option<u16> {
+        self.request.url().port_or_known_default()
+    }
+
+    pub(super) fn service(&self) -> Option<&str> {
+        self.options.service.as_deref()
+    }
+
+    pub(super) fn operation(&self) -> Option<&str> {
+        self.options.operation.as_deref()
+    }
+
+    pub(super) fn entity_id(&self) -> Option<&str> {
+        self.options.entity_id.as_deref()
+    }
+}
