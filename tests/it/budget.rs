@@ -66,14 +66,14 @@ async fn a_spent_budget_gives_up_before_it_sleeps_and_trickles_back() {
 
 #[tokio::test(start_paused = true)]
 async fn good_answers_earn_retries() {
-    let api = Api::from_fn(|seen| status(if seen.path == "/bad" { 503 } else { 404 }));
-    let client = api.client(quick().retry_budget(RetryBudget::new(1, 0.25)));
-    for (good_answers, attempts) in [(0, 2), (3, 1), (1, 2)] {
-        at_once(&client, &api.url, good_answers).await;
-        assert_eq!(
-            history(&client.get(api.at("/bad")).send().await.unwrap()).attempts().len(),
-            attempts
-        );
+    for good in [200, 404] {
+        let api = Api::from_fn(move |seen| status(if seen.path == "/bad" { 503 } else { good }));
+        let client = api.client(quick().retry_budget(RetryBudget::new(1, 0.25)));
+        for (good_answers, attempts) in [(0, 2), (3, 1), (1, 2)] {
+            at_once(&client, &api.url, good_answers).await;
+            let response = client.get(api.at("/bad")).send().await.unwrap();
+            assert_eq!(history(&response).attempts().len(), attempts, "after {good}s");
+        }
     }
 }
 
