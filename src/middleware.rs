@@ -8,7 +8,6 @@ use reqwest_middleware::{Middleware, Next, Result};
 use tokio::time::Instant;
 
 use crate::builder::ResilienceBuilder;
-
 use crate::partition::Name;
 use crate::policy::breaker::CircuitState;
 use crate::settings::{Settings, Shared};

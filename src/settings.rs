@@ -108,17 +108,26 @@ pub(crate) struct Shared {
     pub(crate) prepared: AtomicBool,
     pub(crate) health: Table<Health>,
     pub(crate) keyrings: Vec<Keyring>,
-
     /// In the order of `Settings::rate_limits`.
-    limiters: Vec<(Option<Origin>, RateLimit, Table<Limiter>)>,
+    limiters: Vec<Limiters>,
+}
+
+/// One rate limit, and its limiter for each partition.
+#[derive(Debug)]
+struct Limiters {
+    only: Option<Origin>,
+    limit: RateLimit,
+    table: Table<Limiter>,
 }
 
 impl Shared {
     pub(crate) fn new(settings: Settings) -> Self {
         let (capacity, telemetry) = (settings.max_partitions, Telemetry::default());
         let keyring = |auth: &Auth| Keyring::new(auth.clone(), capacity, telemetry.clone());
-        let limiters = |(only, limit): (Option<&Origin>, &RateLimit)| {
-            (only.cloned(), limit.clone(), Table::new(capacity))
+        let limiters = |(only, limit): (Option<&Origin>, &RateLimit)| Limiters {
+            only: only.cloned(),
+            limit: limit.clone(),
+            table: Table::new(capacity),
         };
         Self {
             terms: Terms::new(&settings.options, None, None, None),
@@ -143,8 +152,8 @@ impl Shared {
         partition: &str,
         now: Instant,
     ) -> Option<Arc<Limiter>> {
-        let applies = |only: &Option<Origin>| only.as_ref().is_none_or(|only| only.is(origin));
-        let (_, limit, table) = self.limiters.iter().find(|(only, ..)| applies(only))?;
+        let applies = |it: &&Limiters| it.only.as_ref().is_none_or(|only| only.is(origin));
+        let Limiters { limit, table, .. } = self.limiters.iter().find(applies)?;
         let make = || Limiter::new(limit.clone(), self.settings.max_retry_after, now);
         Some(table.get_or_insert(partition, now, make))
     }

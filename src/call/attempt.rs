@@ -16,10 +16,9 @@ use super::tried::Tried;
 use crate::policy::classify::Class;
 use crate::policy::pacer::Signal;
 use crate::policy::read_ahead::ReadAhead;
-use crate::policy::resend::Nature;
 use crate::report::{ErrorKind, Timeout};
 use crate::scope::peer;
-use crate::transport::{Enclosing, Guard, Reply, Watch, send};
+use crate::transport::{Enclosing, Reply, Sentry, Watch, send};
 
 /// An attempt that a scope's deadline cuts sooner than this was not given a fair chance.
 const FAIR_CHANCE: Duration = Duration::from_secs(1);
@@ -74,8 +73,8 @@ impl Plan<'_> {
         watch: &'s Arc<Watch>,
         alarm: Pin<&'s mut Sleep>,
     ) -> impl Future<Output = Result<Response>> {
-        let guard = Guard { timeouts: &self.timeouts, watch, alarm, url: self.request().url() };
-        send(self.next.clone(), request, extensions, guard)
+        let sentry = Sentry { timeouts: &self.timeouts, watch, alarm, url: self.request().url() };
+        send(self.next.clone(), request, extensions, sentry)
     }
 
     /// The half of an attempt that follows sending.
@@ -117,18 +116,24 @@ impl Plan<'_> {
     /// Reads a small final answer whole, so that a break in it is a failure of this attempt.
     async fn verify_body(&self, tried: &mut Tried) {
         let is_final = matches!(tried.class, Class::Success | Class::Permanent);
-        let answer_repeats = matches!(self.nature, Nature::Read | Nature::KeyedWrite);
         let Ok(reply) = &mut tried.result else { return };
-        if !is_final || !answer_repeats || tried.vetoed {
+        if !is_final || tried.vetoed || !self.nature.answer_repeats() {
             return;
         }
-        let limit = self.shared.settings.read_ahead_limit;
-        self.read_ahead(ReadAhead::to_verify(&reply.head.headers, reply.length, limit), reply)
-            .await;
+        self.read_ahead(self.to_verify(reply), reply).await;
         tried.error_kind = reply.body_failure();
         if tried.error_kind.is_some_and(|kind| Class::of_error(kind).is_transient()) {
             tried.class = Class::Transient;
         }
+    }
+
+    #[inline]
+    pub(super) fn to_verify(&self, reply: &Reply) -> Option<ReadAhead> {
+        ReadAhead::to_verify(
+            &reply.head.headers,
+            reply.length,
+            self.shared.settings.read_ahead_limit,
+        )
     }
 
     fn settle(&self, ticket: Ticket<'_>, tried: &Tried, context: Context) {

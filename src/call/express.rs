@@ -1,10 +1,11 @@
 //! A short cut for the commonest call: nothing holds its first attempt back, and that succeeds.
 //!
-//! What a call costs is mostly the code and memory that it touches, and this touches half as much
-//! as the retry loop. It decides nothing: whatever is not a whole 2xx goes to the loop, as the
-//! loop's own first attempt. The simulation checks that no caller can tell the two ways apart.
+//! What a call costs is mostly the code and memory that it touches, and this touches far less than
+//! the retry loop. It takes the loop's own steps as far as they need no decision. Whatever is not a
+//! sound 2xx then goes to the loop, as its first attempt. The simulation compares the two ways.
 
 use std::mem;
+use std::ops::ControlFlow;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -21,6 +22,8 @@ use crate::transport::Reply;
 
 impl Plan<'_> {
     /// Whether the first attempt needs no leave to go, and nobody but the budget hears of its end.
+    ///
+    /// This must rule out every refusal in [`Self::admit`], which the loop asks only after the fact.
     #[inline]
     pub(super) fn may_go_express(&self) -> bool {
         let settings = &self.shared.settings;
@@ -35,26 +38,34 @@ impl Plan<'_> {
             && self.validate().is_ok()
     }
 
-    /// Sends the first attempt, and ends the call if its answer is a whole 2xx.
+    /// Sends the first attempt, and ends the call if its answer is a sound 2xx.
     #[inline]
-    pub(super) async fn express(&self, extensions: &mut Extensions) -> Result<Response, Sent> {
+    pub(super) async fn express(&self, extensions: &mut Extensions) -> ControlFlow<Response, Sent> {
         let (watch, on_cancel) = (self.watch(extensions, self.start), OnCancel(self));
         let request = self.template.instantiate(None);
         let result = self.send(request, extensions, &watch, pin!(self.alarm(self.start))).await;
+        let mut result = result.map(|response| Reply::new(response, &self.timeouts, None));
+        let succeeded = result.as_mut().is_ok_and(|reply| self.verify_now(reply));
         mem::forget(on_cancel);
 
-        let mut reply = match result {
-            Ok(response) => Reply::new(response, &self.timeouts, None),
-            Err(error) => return Err(Sent { result: Err(error), watch }),
-        };
-        let limit = self.shared.settings.read_ahead_limit;
-        if !(reply.head.status.is_success() && reply.is_all_here(limit)) {
-            return Err(Sent { result: Ok(Box::new(reply)), watch });
+        match result {
+            Ok(reply) if succeeded => {
+                self.health.earn();
+                let history = self.history_of_success(&reply);
+                self.publish(&history, Some(0));
+                ControlFlow::Break(reply.into_response(history))
+            }
+            _ => ControlFlow::Continue(Sent { result: result.map(Box::new), watch }),
         }
-        self.health.earn();
-        let history = self.history_of_success(&reply);
-        self.publish(&history, Some(0));
-        Ok(reply.into_response(history))
+    }
+
+    /// Whether this is a 2xx whose body needs no waiting for. A body that the loop would not read
+    /// must not be polled either, since that starts its read timeout.
+    #[inline]
+    fn verify_now(&self, reply: &mut Reply) -> bool {
+        reply.head.status.is_success()
+            && (!self.nature.answer_repeats()
+                || self.to_verify(reply).is_none_or(|extent| reply.try_read_ahead(extent)))
     }
 
     #[inline]
@@ -84,6 +95,7 @@ struct OnCancel<'a>(&'a Plan<'a>);
 impl Drop for OnCancel<'_> {
     #[cold]
     fn drop(&mut self) {
+        // A journal that is dropped with an attempt in flight reports it as cancelled.
         Journal::new(self.0).begin(false, self.0.start);
     }
 }

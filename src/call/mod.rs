@@ -6,8 +6,9 @@
 //!           -> timeouts -> send -> classify
 //! ```
 //!
-//! [`Call::drive`] is the whole of it. [`express`] is a short cut through it for the commonest call.
-//! What a call seldom does is boxed, to keep its future small.
+//! [`Call::drive`] is the retry loop, and [`express`] a short cut past it for the commonest call.
+//! What a call seldom does is boxed, to keep its future small. The `inline` and `cold` hints on the
+//! way keep a healthy call's code together; run the `overhead` benchmark if you change one.
 
 mod admit;
 mod attempt;
@@ -18,6 +19,8 @@ mod plan;
 mod race;
 mod tried;
 
+use std::convert::Infallible;
+use std::ops::ControlFlow;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -53,8 +56,8 @@ pub(crate) fn run<'a>(
         let mut sent = None;
         if plan.may_go_express() {
             match plan.express(extensions).await {
-                Ok(response) => return Ok(response),
-                Err(unfinished) => sent = Some(unfinished),
+                ControlFlow::Break(response) => return Ok(response),
+                ControlFlow::Continue(unfinished) => sent = Some(unfinished),
             }
         }
         Call::run(&plan, sent, extensions).await
@@ -86,22 +89,21 @@ impl<'a> Call<'a> {
             let (retries, journal) = (plan.retries(), Journal::new(plan));
             let mut call =
                 Self { plan, retries, journal, sent, loan: None, last: None, cut_short: None };
-            let halt = call.drive(extensions).await.err();
-            call.finish(halt.unwrap_or(Halt::Rules(StopReason::Success)))
+            let Err(halt) = call.drive(extensions).await;
+            call.finish(halt)
         })
     }
 
-    /// Makes attempts until one succeeds or something halts the call.
-    async fn drive(&mut self, extensions: &mut Extensions) -> Result<(), Halt> {
+    /// Makes attempts until something halts the call, as a success does too.
+    async fn drive(&mut self, extensions: &mut Extensions) -> Result<Infallible, Halt> {
         self.plan.validate().map_err(|error| Halt::BadOptions(error.into()))?;
         let mut now = self.plan.start;
         loop {
             let ticket = self.plan.admit(now).await?;
             let facts = self.attempt(ticket, extensions).await;
-            if facts.class == Class::Success {
-                return Ok(());
-            }
-            match self.retries.next(&facts, jitter::sample()) {
+            // A success draws no random number, here or on the express way.
+            let sample = if facts.class == Class::Success { 0.0 } else { jitter::sample() };
+            match self.retries.next(&facts, sample) {
                 Step::Stop(reason) => return Err(Halt::Rules(reason)),
                 Step::Refresh => Box::pin(self.refresh()).await?,
                 Step::Retry(wait) => Box::pin(self.back_off(wait)).await?,

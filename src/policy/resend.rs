@@ -42,6 +42,11 @@ impl Nature {
             _ => Self::Write,
         }
     }
+
+    /// Whether a resend would get the same answer, so that one whose body breaks can be fetched again.
+    pub(crate) fn answer_repeats(self) -> bool {
+        matches!(self, Self::Read | Self::KeyedWrite)
+    }
 }
 
 impl Repeat {

@@ -21,6 +21,8 @@ pub(super) struct Call {
     pub(super) overrides: Overrides,
     pub(super) scope: Option<Ambient>,
     pub(super) cancel_after: Option<Duration>,
+    /// The wait between getting a response and reading its body.
+    pub(super) read_after: Duration,
     /// A step for each request. After them, the server is healthy.
     pub(super) script: Vec<Step>,
 }
@@ -54,7 +56,7 @@ pub(super) enum Payload {
     FactoryThatHangsLater,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Overrides {
     pub(super) repeat: Option<Repeat>,
     pub(super) deadline: Option<Option<Duration>>,
@@ -115,6 +117,7 @@ impl Call {
                 no_retries: dice.chance(25),
             }),
             cancel_after: dice.maybe(20, |dice| dice.millis(&[0, 10, 50, 100, 400, 1500])),
+            read_after: dice.millis(&[0, 0, 0, 300, 5000]),
             script,
         }
     }

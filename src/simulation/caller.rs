@@ -27,7 +27,8 @@ pub(super) async fn make(client: &ClientWithMiddleware, world: &World, id: usize
 
     let (handle, options) = (HistoryHandle::new(), options(call, id));
     let mut printed = format!("{options:?}");
-    let request = request(client, call, id).options(options).with_extension(handle.clone());
+    let request = options.into_iter().fold(request(client, call, id), RequestBuilder::options);
+    let request = request.with_extension(handle.clone());
     let sending = async {
         match call.scope {
             Some(ambient) => scope(ambient).run(request.send()).await,
@@ -40,7 +41,10 @@ pub(super) async fn make(client: &ClientWithMiddleware, world: &World, id: usize
     let (ended, history) = (world.now(), handle.get());
     printed.extend(history.iter().map(|history| format!("{history} {history:?}")));
     let told = match result {
-        Ok(Ok(response)) => timeout(FOREVER, receive(response, world)).await.unwrap_or(Told::Hung),
+        Ok(Ok(response)) => {
+            pause(call.read_after).await;
+            timeout(FOREVER, receive(response, world)).await.unwrap_or(Told::Hung)
+        }
         Ok(Err(error)) => {
             let chain = iter::successors(Some(&error as &dyn Error), |&link| link.source());
             printed.extend(chain.map(|link| format!("{link} {link:?}")));
@@ -62,7 +66,8 @@ pub(super) fn own_key(id: usize) -> String {
     format!("{SECRET}-key-{id}")
 }
 
-fn options(call: &Call, id: usize) -> CallOptions {
+/// `None` if the call sets nothing, since it then shares the client's terms.
+fn options(call: &Call, id: usize) -> Option<CallOptions> {
     let Overrides { repeat, deadline, read_timeout, max_attempts } = call.overrides;
     let mut options = match deadline {
         Some(Some(deadline)) => CallOptions::new().deadline(deadline),
@@ -78,7 +83,10 @@ fn options(call: &Call, id: usize) -> CallOptions {
     if call.partition == Partition::Tenant {
         options = options.partition(SECRET);
     }
-    options
+    let sets_any = call.overrides != Overrides::default()
+        || call.key == Some(Key::InOptions)
+        || call.partition == Partition::Tenant;
+    sets_any.then_some(options)
 }
 
 fn scope(Ambient { deadline, repeat, no_retries }: Ambient) -> Scope {

@@ -19,6 +19,6 @@ pub(crate) use factory::BodyFactory;
 pub use factory::Upload;
 pub(crate) use nesting::Enclosing;
 pub(crate) use reply::{Reply, is_redirected};
-pub(crate) use send::{Guard, send};
+pub(crate) use send::{Sentry, send};
 pub(crate) use template::{NoBody, Template};
 pub(crate) use watch::Watch;

@@ -37,13 +37,11 @@ impl Reply {
         Self { head, url, length, body: Reader::new(body, timeouts, upload) }
     }
 
-    /// Takes a body of up to `limit` bytes, as far as it has arrived, and says if that was all of it.
+    /// Reads ahead as far as it can without waiting. True if that was all of `plan`, unbroken.
     #[inline(always)]
-    pub(crate) fn is_all_here(&mut self, limit: usize) -> bool {
-        if self.length.is_some_and(|length| length <= limit as u64) {
-            let _ = self.body.poll_ahead(usize::MAX, &mut Context::from_waker(Waker::noop()));
-        }
-        self.body.live.is_none() && self.body.last.is_none()
+    pub(crate) fn try_read_ahead(&mut self, plan: ReadAhead) -> bool {
+        let polled = self.body.poll_ahead(plan.bytes, &mut Context::from_waker(Waker::noop()));
+        polled.is_ready() && self.body_failure().is_none()
     }
 
     /// Reads the start of the body, giving up quietly at `limit`. Nothing that is read is lost.

@@ -20,7 +20,7 @@ use crate::policy::timeouts::Timeouts;
 use crate::report::Timeout;
 
 /// An attempt's limits, and the one timer that serves them all.
-pub(crate) struct Guard<'a> {
+pub(crate) struct Sentry<'a> {
     pub(crate) timeouts: &'a Timeouts,
     pub(crate) watch: &'a Arc<Watch>,
     /// Set to [`Timeouts::first_alarm`].
@@ -35,22 +35,23 @@ pub(crate) fn send<'a>(
     next: Next<'a>,
     mut request: Request,
     extensions: &'a mut Extensions,
-    mut guard: Guard<'a>,
+    mut sentry: Sentry<'a>,
 ) -> impl Future<Output = Result<Response, Error>> {
-    watch_body(request.body_mut(), guard.watch);
+    watch_body(request.body_mut(), sentry.watch);
     let mut sending = next.run(request, extensions);
     poll_fn(move |cx| {
+        // Returned from the closure, the response would be copied once more at each level.
         let mut polled = Poll::Pending;
-        WATCH.sync_scope(Arc::clone(guard.watch), || polled = sending.as_mut().poll(cx));
+        WATCH.sync_scope(Arc::clone(sentry.watch), || polled = sending.as_mut().poll(cx));
         if polled.is_ready() {
-            return polled.map_err(|error| guard.name_deadline(error));
+            return polled.map_err(|error| sentry.name_deadline(error));
         }
-        guard.watch.polled();
-        guard.poll_timeout(cx).map(|timeout| Err(timeout_error(timeout, guard.url)))
+        sentry.watch.polled();
+        sentry.poll_timeout(cx).map(|timeout| Err(timeout_error(timeout, sentry.url)))
     })
 }
 
-impl Guard<'_> {
+impl Sentry<'_> {
     #[inline]
     fn poll_timeout(&mut self, cx: &mut Context<'_>) -> Poll<Timeout> {
         loop {

@@ -1,6 +1,7 @@
 //! Response bodies: what is read ahead, and what flows.
 
 use reqwest_resilience::{ErrorKind, RetryBudget, StopReason, Verdict};
+use tokio::time::sleep;
 
 use crate::support::*;
 
@@ -162,4 +163,26 @@ async fn a_cut_body_is_not_retried_against_the_classifiers_or_the_servers_word()
         api.client(builder.clone()).get(&api.url).send().await.unwrap();
         assert_eq!(api.count(), attempts);
     }
+}
+
+/// A poll would start its read timeout, as it starts the scripted delay here.
+#[tokio::test(start_paused = true)]
+async fn a_body_that_is_not_read_ahead_is_not_even_polled() {
+    for (method, media_type) in [("POST", "application/json"), ("GET", "text/event-stream")] {
+        let answer = ok().header("content-type", media_type).length(2).chunk(ms(400), "ok");
+        let api = Api::script([answer]);
+        let request = api.client(quick()).request(method.parse().unwrap(), &api.url);
+        let response = request.send().await.unwrap();
+        sleep(ms(700)).await;
+        assert_eq!((response.text().await.unwrap(), api.elapsed()), ("ok".into(), ms(1100)));
+    }
+}
+
+#[tokio::test]
+async fn a_late_reader_of_a_writes_answer_does_not_trip_reqwests_own_read_timeout() {
+    let api = Api::script([status(201).length(2).chunk(ms(100), "ok")]).listen().await;
+    let client = prepared_from(http().read_timeout(secs(2)), quick());
+    let response = client.post(&api.url).send().await.unwrap();
+    sleep(ms(2200)).await;
+    assert_eq!(response.text().await.unwrap(), "ok");
 }

@@ -33,7 +33,8 @@ pub(super) fn check(story: &Story<'_>) -> Ruling {
     match &ending.told {
         // A body's first chunk takes up to 60 ms, and only then does it stall.
         Told::Response(response) => ensure(
-            response.read_by - ending.ended <= rules.read_timeout.saturating_add(ms(60)),
+            response.read_by - ending.ended - story.call.read_after
+                <= rules.read_timeout.saturating_add(ms(60)),
             "a silent body is given up on at the read timeout",
         ),
         _ => Ok(()),

@@ -1,13 +1,14 @@
 //! What a scripted server does with one request.
 
 use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use http::{HeaderMap, HeaderValue, Response};
-use http_body::Frame;
-use http_body_util::StreamBody;
+use http_body::{Body, Frame, SizeHint};
 use tokio::time::sleep;
 
 use super::ms;
@@ -99,20 +100,43 @@ impl Step {
         let body = if self.pieces.is_empty() {
             self.whole.unwrap_or_default().into()
         } else {
-            reqwest::Body::wrap(StreamBody::new(stream::iter(self.pieces).then(
-                |(delay, piece)| async move {
-                    pause(delay).await;
-                    match piece {
-                        Piece::Data(data) => Ok(Frame::data(data)),
-                        Piece::Trailers(trailers) => Ok(Frame::trailers(trailers)),
-                        Piece::Cut => Err(io::Error::from(io::ErrorKind::ConnectionReset)),
-                    }
-                },
-            )))
+            let stated = self.headers.get("content-length");
+            let length = stated.and_then(|it| it.to_str().ok()?.parse().ok());
+            let frames = Box::pin(stream::iter(self.pieces).then(|(delay, piece)| async move {
+                pause(delay).await;
+                match piece {
+                    Piece::Data(data) => Ok(Frame::data(data)),
+                    Piece::Trailers(trailers) => Ok(Frame::trailers(trailers)),
+                    Piece::Cut => Err(io::Error::from(io::ErrorKind::ConnectionReset)),
+                }
+            }));
+            reqwest::Body::wrap(Pieces { frames, length })
         };
         let mut response = Response::builder().status(status).body(body).unwrap();
         *response.headers_mut() = self.headers;
         Ok(response)
+    }
+}
+
+/// A body that knows its `Content-Length`, as hyper's do.
+struct Pieces {
+    frames: Pin<Box<dyn Stream<Item = io::Result<Frame<Bytes>>> + Send + Sync>>,
+    length: Option<u64>,
+}
+
+impl Body for Pieces {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        self.frames.poll_next_unpin(cx)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.length.map_or_else(SizeHint::new, SizeHint::with_exact)
     }
 }
 
