@@ -119,11 +119,11 @@ async fn a_classifier_sees_errors() {
     let api = Api::script([closed()]);
     let lost = |outcome: &reqwest_resilience::Outcome<'_>| {
         let is_ours =
-            outcome.method() == "GET" && outcome.url().path() == "/x" && outcome.error().is_some();
+            outcome.method() == "PUT" && outcome.url().path() == "/x" && outcome.error().is_some();
         (is_ours && outcome.error_kind() == Some(ErrorKind::ConnectionLost))
             .then_some(Verdict::Permanent)
     };
-    api.client(quick().classifier(lost)).get(api.at("/x")).send().await.unwrap_err();
+    api.client(quick().classifier(lost)).put(api.at("/x")).send().await.unwrap_err();
     assert_eq!(api.count(), 1);
 }
 

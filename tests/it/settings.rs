@@ -67,6 +67,7 @@ fn a_bad_setting_is_named_with_its_value() {
             builder().rate_limit_for("http://a.example", RateLimit::adaptive().burst(0)),
             "`rate_limit.burst`: 0",
         ),
+        (builder().hedge(Hedge::after(ms(1)).budget(0.0)), "`hedge.budget`: 0"),
         (builder().hedge(Hedge::after(ms(1)).budget(1.5)), "`hedge.budget`: 1.5"),
     ] {
         let message = builder.build().unwrap_err().to_string();
