@@ -42,51 +42,44 @@
 //! The manual is in the crate's `docs` directory.
 
 mod auth;
-mod builder;
+mod breaker;
 mod call;
-mod conflict;
-mod download;
-mod hook;
-mod jitter;
-mod middleware;
-mod options;
-mod origin;
+mod client;
+mod config;
+mod limit;
 #[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
 pub mod outbox;
-mod partition;
-mod policy;
 mod report;
-mod request_ext;
+mod retry;
 mod scope;
-mod settings;
 #[cfg(test)]
 mod simulation;
-mod sync;
+mod state;
 mod telemetry;
-mod terms;
-mod time;
+mod transfer;
 mod transport;
+mod util;
 
 pub use auth::{Auth, RefreshContext, RefreshReason, Token, TokenRefresher};
-pub use builder::ResilienceBuilder;
-pub use conflict::ConflictRetry;
-pub use download::{Download, DownloadError, Progress};
-pub use middleware::Resilience;
-pub use options::CallOptions;
-pub use policy::backoff::Backoff;
-pub use policy::breaker::{CircuitBreaker, CircuitChange, CircuitState};
-pub use policy::budget::RetryBudget;
-pub use policy::classify::{Outcome, Verdict};
-pub use policy::hedge::Hedge;
-pub use policy::rate_limit::RateLimit;
-pub use policy::resend::Repeat;
+pub use breaker::settings::{CircuitBreaker, CircuitChange, CircuitState};
+pub use client::Resilience;
+pub use client::builder::ResilienceBuilder;
+pub use client::request_ext::RequestBuilderExt;
+pub use config::options::CallOptions;
+pub use limit::settings::RateLimit;
 pub use report::{
     Attempt, BoxError, CallError, ConfigError, ErrorKind, History, HistoryHandle, StopReason,
 };
-pub use request_ext::RequestBuilderExt;
+pub use retry::backoff::Backoff;
+pub use retry::budget::RetryBudget;
+pub use retry::classify::{Outcome, Verdict};
+pub use retry::hedge::Hedge;
+pub use retry::repeat::Repeat;
 pub use scope::Scope;
 #[cfg(feature = "server")]
 pub use scope::{ScopeLayer, ScopeService};
+pub use transfer::conflict::ConflictRetry;
+pub use transfer::download::{Download, DownloadError, Progress};
 pub use transport::Upload;
 
 /// Runs the code in the README and the manual as doc tests.

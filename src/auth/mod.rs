@@ -1,8 +1,9 @@
 //! Tokens: bound to an origin, shared by all calls, refreshed once for all of them.
 
-mod keyring;
-mod slot;
+mod cache;
+pub(crate) mod renewal;
 mod state;
+mod store;
 mod token;
 
 use std::sync::Arc;
@@ -10,14 +11,14 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use http::header::{AUTHORIZATION, HeaderName, HeaderValue};
 
-pub(crate) use keyring::Keyring;
-pub(crate) use slot::{Slot, in_refresher};
+pub(crate) use cache::{Slot, in_refresher};
 pub(crate) use state::{Credential, NoToken};
+pub(crate) use store::Keyring;
 pub use token::{RefreshContext, RefreshReason, Token, TokenRefresher};
 
-use crate::hook::Hook;
-use crate::origin::Origin;
 use crate::report::{BoxError, ConfigError, require};
+use crate::util::hook::Hook;
+use crate::util::origin::Origin;
 
 type Refresher =
     dyn Fn(RefreshContext) -> BoxFuture<'static, Result<Token, BoxError>> + Send + Sync;

@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::{Auth, RefreshReason, Token};
-use crate::policy::renewal::{Lifetime, Spacing};
+use crate::auth::renewal::{Lifetime, Spacing};
 use crate::report::BoxError;
 
 /// A token that is due for renewal this soon after it arrives counts as stale on arrival.

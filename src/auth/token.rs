@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::partition::Name;
-use crate::policy::renewal::Lifetime;
+use crate::auth::renewal::Lifetime;
 use crate::report::BoxError;
+use crate::state::Name;
 
 /// An access token. Its `Debug` output hides the secret.
 #[derive(Clone)]

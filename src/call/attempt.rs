@@ -10,14 +10,14 @@ use reqwest::{Request, Response};
 use reqwest_middleware::Result;
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use super::admit::Ticket;
+use super::admission::Ticket;
 use super::plan::Plan;
-use super::tried::Tried;
-use crate::policy::classify::Class;
-use crate::policy::pacer::Signal;
-use crate::policy::read_ahead::ReadAhead;
+use super::result::Tried;
+use crate::limit::pacer::Signal;
 use crate::report::{ErrorKind, Timeout};
+use crate::retry::classify::Class;
 use crate::scope::peer;
+use crate::transport::read_ahead::ReadAhead;
 use crate::transport::{Enclosing, Reply, Sentry, Watch, send};
 
 /// An attempt that a scope's deadline cuts sooner than this was not given a fair chance.

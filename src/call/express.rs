@@ -15,8 +15,8 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::attempt::Sent;
-use super::journal::Journal;
 use super::plan::Plan;
+use super::recorder::Journal;
 use crate::report::{Attempt, History, StopReason};
 use crate::transport::Reply;
 

@@ -10,14 +10,14 @@
 //! What a call seldom does is boxed, to keep its future small. The `inline` and `cold` hints on the
 //! way keep a healthy call's code together; run the `overhead` benchmark if you change one.
 
-mod admit;
+mod admission;
 mod attempt;
 mod express;
-mod halt;
-mod journal;
 mod plan;
 mod race;
-mod tried;
+mod recorder;
+mod result;
+mod stop;
 
 use std::convert::Infallible;
 use std::ops::ControlFlow;
@@ -29,21 +29,22 @@ use reqwest::{Request, Response};
 use reqwest_middleware::{Error, Next};
 use tokio::time::{Instant, sleep_until};
 
-use self::admit::Ticket;
+use self::admission::Ticket;
 use self::attempt::Sent;
-use self::halt::Halt;
-use self::journal::Journal;
 use self::plan::Plan;
-use self::tried::Tried;
-use crate::partition::Loan;
-use crate::policy::classify::Class;
-use crate::policy::read_ahead::ReadAhead;
-use crate::policy::retry::{Facts, Retries, Step};
+use self::recorder::Journal;
+use self::result::Tried;
+use self::stop::Halt;
+use crate::auth;
+use crate::config::settings::Shared;
 use crate::report::{CallError, StopReason};
-use crate::settings::Shared;
-use crate::time::after;
+use crate::retry::budgets::Loan;
+use crate::retry::classify::Class;
+use crate::retry::rules::{Facts, Retries, Step};
 use crate::transport::hide_url;
-use crate::{auth, jitter};
+use crate::transport::read_ahead::ReadAhead;
+use crate::util::jitter;
+use crate::util::time::after;
 
 pub(crate) fn run<'a>(
     shared: &'a Shared,

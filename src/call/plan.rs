@@ -10,20 +10,22 @@ use tokio::time::Instant;
 use uuid::Uuid;
 
 use crate::auth::Slot;
-use crate::options::CallOptions;
-use crate::origin;
-use crate::partition::{Health, Limiter, Name};
-use crate::policy::hedge::Hedge;
-use crate::policy::key::{self, IDEMPOTENCY_KEY};
-use crate::policy::resend::{Nature, Repeat};
-use crate::policy::retry::{Retries, Used};
-use crate::policy::timeouts::{Deadline, Timeouts};
+use crate::config::options::CallOptions;
+use crate::config::resolved::Terms;
+use crate::config::settings::{Settings, Shared};
+use crate::limit::limiter::Limiter;
 use crate::report::{ConfigError, HistoryHandle};
+use crate::retry::budgets::Health;
+use crate::retry::hedge::Hedge;
+use crate::retry::key::{self, IDEMPOTENCY_KEY};
+use crate::retry::repeat::{Nature, Repeat};
+use crate::retry::rules::{Retries, Used};
 use crate::scope;
-use crate::settings::{Settings, Shared};
+use crate::state::Name;
 use crate::telemetry::{Event, Subject};
-use crate::terms::Terms;
+use crate::transport::timeouts::{Deadline, Timeouts};
 use crate::transport::{Enclosing, Template};
+use crate::util::origin;
 
 const MAX_ATTEMPTS: u32 = 3;
 

@@ -6,13 +6,13 @@ use futures_util::future::select;
 use http::Extensions;
 use tokio::time::{Instant, timeout};
 
-use super::admit::Ticket;
+use super::admission::Ticket;
 use super::attempt::Context;
-use super::journal::Journal;
 use super::plan::Plan;
-use super::tried::Tried;
-use crate::policy::classify::Class;
-use crate::policy::hedge::Hedge;
+use super::recorder::Journal;
+use super::result::Tried;
+use crate::retry::classify::Class;
+use crate::retry::hedge::Hedge;
 
 impl Plan<'_> {
     /// Gives the attempt that counts: the first answer that is no transient failure, or else the

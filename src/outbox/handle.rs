@@ -4,10 +4,10 @@ use std::fmt;
 
 use tokio::sync::broadcast;
 
-use super::db::{Database, Pools};
 use super::error::Error;
-use super::message::{Accepted, Message};
-use super::record::MessageId;
+use super::model::message::{Accepted, Message};
+use super::model::record::MessageId;
+use super::store::db::{Database, Pools};
 use super::store::insert::insert;
 use super::store::{Lane, schema};
 

@@ -24,22 +24,16 @@
 //! }
 //! ```
 
-mod db;
 mod error;
 mod handle;
-mod inspect;
-mod message;
-mod record;
-mod repair;
-mod request;
-mod status;
+mod model;
 mod store;
 mod worker;
 
-pub use db::Database;
 pub use error::{Error, ErrorKind};
 pub use handle::Outbox;
-pub use message::Message;
-pub use record::{MessageId, Record};
-pub use status::{Counts, Failure, Settlement, Status};
+pub use model::message::Message;
+pub use model::record::{MessageId, Record};
+pub use model::status::{Counts, Failure, Settlement, Status};
+pub use store::db::Database;
 pub use worker::{Sent, Worker};

@@ -7,7 +7,7 @@ use http::{HeaderValue, StatusCode};
 use smallvec::SmallVec;
 
 use super::{CallError, ErrorKind, StopReason};
-use crate::sync::Lock;
+use crate::util::sync::Lock;
 
 /// What a call tried, why it stopped, and whether the server may have acted.
 ///

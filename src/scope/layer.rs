@@ -8,7 +8,7 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use super::{Scope, peer};
-use crate::policy::classify::X_SHOULD_RETRY;
+use crate::retry::classify::X_SHOULD_RETRY;
 
 /// A tower layer that opens a [`Scope`] for each inbound request, so that only the tier next to a
 /// fault retries.

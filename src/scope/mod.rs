@@ -14,10 +14,10 @@ pub use layer::{ScopeLayer, ScopeService};
 use tokio::time::Instant;
 
 pub(crate) use self::carrier::current;
-use crate::options::CallOptions;
-use crate::policy::resend::Repeat;
-use crate::policy::timeouts::Deadline;
+use crate::config::options::CallOptions;
 use crate::report::Timeout;
+use crate::retry::repeat::Repeat;
+use crate::transport::timeouts::Deadline;
 
 /// Settings for every call made inside a future, however deep in other people's code.
 ///

@@ -15,7 +15,8 @@ use super::scenario::{Phase, Scenario};
 use super::server::Server;
 use super::trace::{Change, Seen, Trace};
 use super::{caller, join, logs};
-use crate::{Auth, ResilienceBuilder, jitter};
+use crate::util::jitter;
+use crate::{Auth, ResilienceBuilder};
 
 type Adjust = fn(ResilienceBuilder) -> ResilienceBuilder;
 

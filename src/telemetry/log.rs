@@ -3,7 +3,7 @@ use std::time::Duration;
 use tracing::Level;
 
 use super::{Event, Subject};
-use crate::policy::breaker::CircuitState;
+use crate::breaker::settings::CircuitState;
 use crate::report::{History, StopReason};
 
 /// `tracing` wants each event's level as a constant.

@@ -5,9 +5,9 @@ use std::time::Duration;
 use metrics::{Label, SharedString, counter, gauge, histogram};
 
 use super::{Event, Subject};
-use crate::policy::breaker::CircuitState;
+use crate::breaker::settings::CircuitState;
 use crate::report::Attempt;
-use crate::sync::Lock;
+use crate::util::sync::Lock;
 
 /// The most values that a label of free text takes, in one `Resilience`.
 const MAX_VALUES: usize = 100;

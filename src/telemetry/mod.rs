@@ -11,9 +11,9 @@ mod subject;
 use std::time::Duration;
 
 pub(crate) use self::subject::Subject;
-use crate::origin::Origin;
-use crate::policy::breaker::CircuitState;
+use crate::breaker::settings::CircuitState;
 use crate::report::{Attempt, History};
+use crate::util::origin::Origin;
 
 /// Something that happened in a call. An attempt comes with the number of those before it.
 #[derive(Clone, Copy, Debug)]

@@ -3,7 +3,7 @@
 use http::Method;
 use reqwest::Request;
 
-use crate::options::CallOptions;
+use crate::config::options::CallOptions;
 
 /// Whom a call goes to, and how the user labelled it. It shows no more of the request than that.
 #[derive(Clone, Copy)]

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::watch::{WATCH, Watch};
+use super::progress::{WATCH, Watch};
 use crate::report::{BoxError, CallError, Timeout};
 
 #[derive(Clone, Copy, Debug)]

@@ -17,8 +17,8 @@ use reqwest_middleware::Error;
 use tower_service::Service;
 use url::Url;
 
-use crate::origin;
 use crate::report::{BoxError, CallError, ErrorKind, Timeout, chain};
+use crate::util::origin;
 
 /// An error for which `is_timeout()` holds, and `is_connect()` too if that is what timed out.
 pub(crate) fn timeout_error(timeout: Timeout, url: &Url) -> Error {

@@ -8,8 +8,8 @@ use http::HeaderMap;
 use http::header::CONTENT_LENGTH;
 use reqwest::{Body, Request};
 
-use crate::hook::Hook;
 use crate::report::BoxError;
+use crate::util::hook::Hook;
 
 /// What a [body factory](crate::RequestBuilderExt::body_factory) makes.
 ///

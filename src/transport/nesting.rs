@@ -8,8 +8,8 @@ use std::ptr;
 
 use http::Extensions;
 
-use super::watch::WATCH;
-use crate::policy::resend::Repeat;
+use super::progress::WATCH;
+use crate::retry::repeat::Repeat;
 
 /// The attempt of the outer `Resilience`.
 #[derive(Clone, Copy, Debug)]

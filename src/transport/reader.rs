@@ -11,9 +11,9 @@ use http_body::{Body, Frame};
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::Watch;
-use crate::policy::timeouts::{Deadline, Timeouts};
 use crate::report::{BoxError, CallError, Timeout};
-use crate::time::after;
+use crate::transport::timeouts::{Deadline, Timeouts};
+use crate::util::time::after;
 
 type Item = Result<Frame<Bytes>, BoxError>;
 

@@ -12,7 +12,7 @@ use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
 
 use crate::report::BoxError;
-use crate::sync::Lock;
+use crate::util::sync::Lock;
 
 #[derive(Debug)]
 pub(super) struct Recording(Arc<Lock<Tape>>);

@@ -15,11 +15,11 @@ use url::{Position, Url};
 
 use super::Watch;
 use super::reader::Reader;
-use crate::origin;
-use crate::policy::read_ahead::ReadAhead;
-use crate::policy::timeouts::Timeouts;
 use crate::report::{BoxError, CallError, ErrorKind, History};
-use crate::time::after;
+use crate::transport::read_ahead::ReadAhead;
+use crate::transport::timeouts::Timeouts;
+use crate::util::origin;
+use crate::util::time::after;
 
 pub(crate) struct Reply {
     pub(crate) head: Parts,

@@ -13,11 +13,11 @@ use tokio::task::unconstrained;
 use tokio::time::{Instant, Sleep};
 use url::Url;
 
+use super::progress::{WATCH, Watch};
 use super::timeout_error;
-use super::watch::{WATCH, Watch};
 use super::watched_body::WatchedBody;
-use crate::policy::timeouts::Timeouts;
 use crate::report::Timeout;
+use crate::transport::timeouts::Timeouts;
 
 /// An attempt's limits, and the one timer that serves them all.
 pub(crate) struct Sentry<'a> {

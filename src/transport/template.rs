@@ -6,7 +6,7 @@ use reqwest::{Body, Request};
 use super::replay::Recording;
 use super::{BodyFactory, Upload};
 use crate::report::BoxError;
-use crate::sync::Lock;
+use crate::util::sync::Lock;
 
 pub(crate) struct Template<'a> {
     /// Holds the body only if that is in memory.

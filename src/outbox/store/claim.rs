@@ -7,14 +7,14 @@ use reqwest::Request;
 use tokio::time::Instant;
 
 use super::lease::Lease;
-use super::line::Line;
+use super::ordering::Line;
 use super::{Lane, repeat_from_name};
 use crate::Repeat;
-use crate::outbox::db::{Row, Session, Statement, millis};
 use crate::outbox::error::Error;
-use crate::outbox::message::Labels;
-use crate::outbox::record::MessageId;
-use crate::outbox::request::{Damaged, StoredRequest, parse};
+use crate::outbox::model::message::Labels;
+use crate::outbox::model::record::MessageId;
+use crate::outbox::model::request::{Damaged, StoredRequest, parse};
+use crate::outbox::store::db::{Row, Session, Statement, millis};
 
 /// Hops from lane to lane along the index, at a cost that does not depend on their lengths.
 const SURVEY: &str = "

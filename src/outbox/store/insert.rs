@@ -1,11 +1,11 @@
 //! Storing a message.
 
-use super::line::{self, Line};
+use super::ordering::{self, Line};
 use super::{Lane, repeat_name, schema};
-use crate::outbox::db::{Session, Statement, millis};
 use crate::outbox::error::{Error, ErrorKind};
-use crate::outbox::message::Accepted;
-use crate::outbox::record::MessageId;
+use crate::outbox::model::message::Accepted;
+use crate::outbox::model::record::MessageId;
+use crate::outbox::store::db::{Session, Statement, millis};
 
 /// Checks the format by itself, which spares an enqueue a transaction.
 const INSERT: &str = "
@@ -43,7 +43,7 @@ pub(in crate::outbox) async fn insert(
     message: &Accepted,
 ) -> Result<Inserted, Error> {
     if let Some(line) = Line::of(message) {
-        line::ring(session, line).await?;
+        ordering::ring(session, line).await?;
     }
     // The second pass is for a duplicate that is purged between the two statements.
     for _ in 0..2 {

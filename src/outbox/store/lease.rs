@@ -5,9 +5,9 @@
 
 use std::time::Duration;
 
-use crate::outbox::db::{Session, Statement, millis};
 use crate::outbox::error::Error;
-use crate::outbox::record::MessageId;
+use crate::outbox::model::record::MessageId;
+use crate::outbox::store::db::{Session, Statement, millis};
 
 const RENEW: &str = "
     UPDATE resilience_outbox SET lease_until = {now} + $3

@@ -11,18 +11,22 @@
 //! their turn, and the backlog of another API cost a claim nothing.
 
 pub(super) mod claim;
+pub(super) mod db;
 pub(super) mod insert;
+mod inspect;
 pub(super) mod lease;
-pub(super) mod line;
+pub(super) mod ordering;
+mod repair;
 pub(super) mod report;
 pub(super) mod schema;
 
 use bytes::Bytes;
 use url::Url;
 
-use super::db::Row;
+use self::db::Row;
 use super::error::Error;
-use crate::{Repeat, origin};
+use crate::Repeat;
+use crate::util::origin;
 
 /// The messages for one origin. It is stored as bytes, so that even a damaged one can be read and
 /// then matched again.

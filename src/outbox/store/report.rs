@@ -7,11 +7,11 @@ use bytes::Bytes;
 use http::StatusCode;
 
 use super::claim::Ticket;
-use super::{Lane, line};
-use crate::outbox::db::{Arg, Session, Statement, millis};
+use super::{Lane, ordering};
 use crate::outbox::error::Error;
-use crate::outbox::record::Record;
-use crate::outbox::status::{Failure, Status};
+use crate::outbox::model::record::Record;
+use crate::outbox::model::status::{Failure, Status};
+use crate::outbox::store::db::{Arg, Session, Statement, millis};
 
 /// The row keeps its lease token, and every value is absolute. So a report whose commit went
 /// unconfirmed can be written again, to the same effect.
@@ -119,6 +119,6 @@ pub(in crate::outbox) async fn write(
 
     let delivered = reports.iter().filter(|it| it.fate == Fate::Success);
     let lines = Vec::from_iter(delivered.filter_map(|it| it.ticket.line.clone()));
-    let lanes = line::advance(tx, &lines).await?;
+    let lanes = ordering::advance(tx, &lines).await?;
     Ok(Written { finished, lanes })
 }

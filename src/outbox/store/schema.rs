@@ -2,8 +2,8 @@
 //!
 //! sqlx's own migrator takes no lock on SQLite, so it is not safe when processes start together.
 
-use crate::outbox::db::{Pool, Session, Statement, Transaction};
 use crate::outbox::error::{Error, ErrorKind};
+use crate::outbox::store::db::{Pool, Session, Statement, Transaction};
 
 /// The format that this release reads and writes.
 pub(super) const FORMAT: u32 = 1;

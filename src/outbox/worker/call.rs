@@ -8,11 +8,11 @@ use reqwest_middleware::Result;
 use url::Url;
 
 use super::rules::{Ending, Outcome, Standing};
-use crate::outbox::message::Labels;
-use crate::partition::Name;
-use crate::policy::classify::{Class, may_have_acted};
-use crate::policy::resend::Nature;
-use crate::policy::retry_after;
+use crate::outbox::model::message::Labels;
+use crate::retry::classify::{Class, may_have_acted};
+use crate::retry::repeat::Nature;
+use crate::retry::retry_after;
+use crate::state::Name;
 use crate::transport::is_redirected;
 use crate::{Attempt, CallOptions, ErrorKind, History, HistoryHandle, StopReason};
 

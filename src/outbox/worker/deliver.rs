@@ -13,17 +13,18 @@ use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use super::Worker;
 use super::call::Call;
 use super::rules::{Ending, Outcome, Standing};
+use crate::ErrorKind;
 use crate::outbox::error::Error;
-use crate::outbox::message::Labels;
-use crate::outbox::request::Damaged;
-use crate::outbox::status::Failure;
+use crate::outbox::model::message::Labels;
+use crate::outbox::model::request::Damaged;
+use crate::outbox::model::status::Failure;
 use crate::outbox::store::claim::{Claim, Ticket};
 use crate::outbox::store::report::{Evidence, Fate, Report, StoredResponse};
-use crate::policy::read_ahead::ReadAhead;
-use crate::policy::timeouts::Timeouts;
-use crate::time::after;
 use crate::transport::Reply;
-use crate::{ErrorKind, jitter};
+use crate::transport::read_ahead::ReadAhead;
+use crate::transport::timeouts::Timeouts;
+use crate::util::jitter;
+use crate::util::time::after;
 
 /// The longest wait for the part of a response's body that is stored.
 const BODY_TIMEOUT: Duration = Duration::from_secs(5);

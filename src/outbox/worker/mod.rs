@@ -2,7 +2,7 @@
 
 mod call;
 mod deliver;
-mod lanes;
+mod fairness;
 mod rules;
 mod run;
 mod send_now;
@@ -19,9 +19,9 @@ use self::rules::Rules;
 pub use self::send_now::Sent;
 use super::error::Error;
 use super::handle::Outbox;
-use super::record::Record;
-use crate::hook::Hook;
+use crate::outbox::model::record::Record;
 use crate::report::require;
+use crate::util::hook::Hook;
 use crate::{Backoff, ConfigError};
 
 const HOUR: Duration = Duration::from_secs(60 * 60);

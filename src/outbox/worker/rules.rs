@@ -5,11 +5,11 @@ use std::time::Duration;
 use http::{Method, StatusCode};
 
 use super::HOUR;
-use crate::outbox::status::Failure;
+use crate::outbox::model::status::Failure;
 use crate::outbox::store::report::Fate;
-use crate::policy::resend::Nature;
 use crate::report::require;
-use crate::time::scale;
+use crate::retry::repeat::Nature;
+use crate::util::time::scale;
 use crate::{Backoff, ConfigError, Repeat};
 
 const DEFAULT_TRIES: u32 = 30;

@@ -18,14 +18,14 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
 use super::Worker;
 use super::deliver::Delivered;
-use super::lanes::{self, Lanes, Load};
-use crate::outbox::db::Session;
+use super::fairness::{self, Lanes, Load};
 use crate::outbox::error::Error;
 use crate::outbox::handle::Hint;
 use crate::outbox::store::claim::{self, Claim};
+use crate::outbox::store::db::Session;
 use crate::outbox::store::lease::{self, Lease};
 use crate::outbox::store::report::{self, Report};
-use crate::outbox::store::{Lane, line, schema};
+use crate::outbox::store::{Lane, ordering, schema};
 
 /// How often a database that stays unusable is logged.
 const REMINDER: Duration = Duration::from_secs(60);
@@ -229,14 +229,14 @@ impl Run {
 
     async fn look_for_work(&mut self, tx: &mut dyn Session) -> Result<(), Error> {
         if self.bells_due {
-            let answered = line::answer(tx).await?;
+            let answered = ordering::answer(tx).await?;
             self.lanes.offer(answered.lanes);
             self.bells_due = answered.more;
         }
         if self.poll_due {
             lease::expire(tx).await?;
             if !self.lanes.is_full() {
-                let survey = claim::survey(tx, self.survey_from.clone(), lanes::PAGE).await?;
+                let survey = claim::survey(tx, self.survey_from.clone(), fairness::PAGE).await?;
                 self.lanes.offer(survey.due);
                 self.survey_from = survey.next;
             }

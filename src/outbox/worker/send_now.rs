@@ -13,13 +13,13 @@ use super::Worker;
 use super::deliver::Delivered;
 use crate::outbox::error::Error;
 use crate::outbox::handle::Hint;
-use crate::outbox::message::{Accepted, Message};
-use crate::outbox::record::MessageId;
-use crate::outbox::status::Failure;
+use crate::outbox::model::message::{Accepted, Message};
+use crate::outbox::model::record::MessageId;
+use crate::outbox::model::status::Failure;
 use crate::outbox::store::claim::{self, Claim};
 use crate::outbox::store::insert::{Inserted, insert};
 use crate::outbox::store::lease::Lease;
-use crate::outbox::store::line::{self, Line};
+use crate::outbox::store::ordering::{self, Line};
 use crate::outbox::store::report::{self, Fate, Report};
 
 /// The longest that a caller is kept from an answer in hand while it is being recorded.
@@ -146,7 +146,7 @@ impl Worker {
         let inserted = insert(&mut *tx, message).await?;
         let (lease, mut claim) = (Lease::new(self.lease), None);
         if let Inserted::New(id) = inserted {
-            line::advance(&mut *tx, Line::of(message).as_slice()).await?;
+            ordering::advance(&mut *tx, Line::of(message).as_slice()).await?;
             claim = claim::by_id(&mut *tx, lease, id).await?;
         }
         let committed = tx.commit().await;

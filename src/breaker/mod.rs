@@ -1,0 +1,4 @@
+//! The circuit breaker.
+
+pub(crate) mod circuit;
+pub(crate) mod settings;

@@ -1,0 +1,97 @@
+//! The middleware, its builder, and the methods that it adds to a request.
+
+pub(crate) mod builder;
+pub(crate) mod request_ext;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use futures_util::future::BoxFuture;
+use http::Extensions;
+use reqwest::{Request, Response, Url};
+use reqwest_middleware::{Middleware, Next, Result};
+use tokio::time::Instant;
+
+use crate::breaker::settings::CircuitState;
+use crate::call;
+use crate::client::builder::ResilienceBuilder;
+use crate::config::settings::{Settings, Shared};
+use crate::state::Name;
+use crate::transport::ConnectLayer;
+use crate::util::origin;
+
+/// The middleware. Clones share their budgets, circuits, rate limits and tokens.
+///
+/// Middleware added before it runs once a call, and middleware added after it once an attempt.
+///
+/// ```
+/// use reqwest_middleware::ClientBuilder;
+/// use reqwest_resilience::Resilience;
+///
+/// let resilience = Resilience::default();
+/// let http = resilience.prepare(reqwest::Client::builder()).build()?;
+/// let client = ClientBuilder::new(http).with(resilience).build();
+/// # Ok::<(), reqwest::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Resilience(Arc<Shared>);
+
+impl Resilience {
+    /// Starts from the defaults.
+    pub fn builder() -> ResilienceBuilder {
+        ResilienceBuilder::default()
+    }
+
+    pub(crate) fn new(settings: Settings) -> Self {
+        Self(Arc::new(Shared::new(settings)))
+    }
+
+    /// Lets this middleware see when the client is connecting. It changes nothing else.
+    ///
+    /// Without it, a request with a body in memory has no connect timeout of its own, and later
+    /// middleware cannot clone a request that has no body. Once you prepare one client, prepare all
+    /// that share this `Resilience`: on the others, a connect counts against the read timeout.
+    pub fn prepare(&self, builder: reqwest::ClientBuilder) -> reqwest::ClientBuilder {
+        self.0.prepared.store(true, Relaxed);
+        builder.connector_layer(ConnectLayer)
+    }
+
+    /// The state of the circuit of `url`'s origin, as for a health check. Without a
+    /// [`CircuitBreaker`](crate::CircuitBreaker) it is always closed.
+    pub fn circuit_state(&self, url: &Url) -> CircuitState {
+        self.circuit_state_by_key(&origin::of(url))
+    }
+
+    /// The state of the circuit of a [named partition](crate::CallOptions::partition).
+    pub fn partition_circuit_state(&self, partition: &str) -> CircuitState {
+        self.circuit_state_by_key(Name::new(partition).key())
+    }
+
+    fn circuit_state_by_key(&self, key: &str) -> CircuitState {
+        let health = self.0.health.get(key);
+        health.map_or(CircuitState::Closed, |health| health.circuit_state(Instant::now()))
+    }
+}
+
+impl Default for Resilience {
+    fn default() -> Self {
+        Self::new(Settings::default())
+    }
+}
+
+/// This is what `#[async_trait]` would write, less a second copy of the request in every call's future.
+impl Middleware for Resilience {
+    fn handle<'this, 'extensions, 'next, 'call>(
+        &'this self,
+        request: Request,
+        extensions: &'extensions mut Extensions,
+        next: Next<'next>,
+    ) -> BoxFuture<'call, Result<Response>>
+    where
+        'this: 'call,
+        'extensions: 'call,
+        'next: 'call,
+    {
+        call::run(&self.0, request, extensions, next)
+    }
+}

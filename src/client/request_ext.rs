@@ -1,0 +1,61 @@
+use reqwest_middleware::RequestBuilder;
+
+use crate::config::options::CallOptions;
+use crate::report::BoxError;
+use crate::transport::{BodyFactory, Upload};
+
+/// Methods that this crate adds to reqwest-middleware's `RequestBuilder`.
+///
+/// What they add travels in the builder's extensions, which `build()` drops: use `send()`.
+pub trait RequestBuilderExt: sealed::Sealed {
+    /// Sets options for this call, on top of any that it already has.
+    #[must_use]
+    fn options(self, options: CallOptions) -> Self;
+
+    /// Makes the body anew for each attempt, so that an upload of any size can be retried.
+    ///
+    /// If the request has a body of its own, the first attempt sends that.
+    ///
+    /// ```
+    /// use reqwest_resilience::{CallOptions, RequestBuilderExt};
+    ///
+    /// async fn back_up(client: &reqwest_middleware::ClientWithMiddleware) -> reqwest_middleware::Result<()> {
+    ///     client
+    ///         .put("https://storage.example.com/backup.tar")
+    ///         .body_factory(|| async { Ok(reqwest::Body::from(tokio::fs::File::open("backup.tar").await?)) })
+    ///         .options(CallOptions::new().no_deadline())
+    ///         .send()
+    ///         .await?;
+    ///     Ok(())
+    /// }
+    /// ```
+    #[must_use]
+    fn body_factory<F, Fut, B>(self, factory: F) -> Self
+    where
+        F: Fn() -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<B, BoxError>> + Send + 'static,
+        B: Into<Upload>;
+}
+
+impl RequestBuilderExt for RequestBuilder {
+    fn options(mut self, options: CallOptions) -> Self {
+        let merged = options.or(self.extensions().get_or_insert_default());
+        self.with_extension(merged)
+    }
+
+    fn body_factory<F, Fut, B>(self, factory: F) -> Self
+    where
+        F: Fn() -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<B, BoxError>> + Send + 'static,
+        B: Into<Upload>,
+    {
+        self.with_extension(BodyFactory::new(factory))
+    }
+}
+
+mod sealed {
+    /// Keeps the trait ours to add methods to.
+    pub trait Sealed {}
+
+    impl Sealed for reqwest_middleware::RequestBuilder {}
+}

@@ -1,0 +1,5 @@
+//! Settings.
+
+pub(crate) mod options;
+pub(crate) mod resolved;
+pub(crate) mod settings;

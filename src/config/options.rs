@@ -1,0 +1,210 @@
+//! Settings for one call. The builder and a scope keep theirs in the same form, one layer down.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::HeaderValue;
+
+use crate::report::{ConfigError, require};
+use crate::retry::backoff::Backoff;
+use crate::retry::hedge::Hedge;
+use crate::retry::repeat::Repeat;
+use crate::state::Name;
+
+/// Settings for one call. What it leaves unset comes from the [`Scope`](crate::Scope), then from
+/// the [builder](crate::ResilienceBuilder), whose methods of the same names give the defaults.
+///
+/// Pass it with [`RequestBuilderExt::options`](crate::RequestBuilderExt::options), or with
+/// `with_extension`, which replaces any options already there. A bad value fails the call before
+/// anything is sent.
+///
+/// ```
+/// use std::time::Duration;
+/// use reqwest_resilience::{CallOptions, RequestBuilderExt};
+///
+/// fn charge(client: &reqwest_middleware::ClientWithMiddleware) -> reqwest_middleware::RequestBuilder {
+///     let options = CallOptions::new()
+///         .idempotency_key("order-1042")
+///         .deadline(Duration::from_secs(5))
+///         .operation("charge");
+///     client.post("https://api.example.com/charges").options(options)
+/// }
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct CallOptions {
+    pub(crate) connect_timeout: Option<Duration>,
+    pub(crate) read_timeout: Option<Duration>,
+    pub(crate) deadline: Option<Option<Duration>>,
+    pub(crate) total_timeout: Option<Duration>,
+    pub(crate) max_attempts: Option<u32>,
+    pub(crate) backoff: Option<Backoff>,
+    pub(crate) hedge: Option<Option<Hedge>>,
+    pub(crate) repeat: Option<Repeat>,
+    pub(crate) generate_key: Option<bool>,
+    /// The inner `None` is text that cannot stand in a header.
+    pub(crate) key: Option<Option<HeaderValue>>,
+    pub(crate) read_only: bool,
+    pub(crate) after_unknown_outcome: bool,
+    pub(crate) skip_auth: bool,
+    pub(crate) partition: Option<Name>,
+    pub(crate) service: Option<Arc<str>>,
+    pub(crate) operation: Option<Arc<str>>,
+    pub(crate) entity_id: Option<Arc<str>>,
+}
+
+impl CallOptions {
+    /// Options that change nothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The limit on DNS, TCP and TLS together, for each attempt.
+    pub fn connect_timeout(self, timeout: Duration) -> Self {
+        Self { connect_timeout: Some(timeout), ..self }
+    }
+
+    /// The limit on the wait for the response's head, and on each silence in its body.
+    pub fn read_timeout(self, timeout: Duration) -> Self {
+        Self { read_timeout: Some(timeout), ..self }
+    }
+
+    /// The limit on everything until `send()` returns.
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self { deadline: Some(Some(deadline)), ..self }
+    }
+
+    /// Lifts the deadline, as for a long upload. A scope's deadline still holds.
+    pub fn no_deadline(self) -> Self {
+        Self { deadline: Some(None), ..self }
+    }
+
+    /// A limit on the call and the reading of its body together.
+    pub fn total_timeout(self, timeout: Duration) -> Self {
+        Self { total_timeout: Some(timeout), ..self }
+    }
+
+    /// The most attempts, the first included.
+    pub fn max_attempts(self, attempts: u32) -> Self {
+        Self { max_attempts: Some(attempts), ..self }
+    }
+
+    /// The waits between attempts.
+    pub fn backoff(self, backoff: Backoff) -> Self {
+        Self { backoff: Some(backoff), ..self }
+    }
+
+    /// Hedges this call, if it is a read.
+    pub fn hedge(self, hedge: Hedge) -> Self {
+        Self { hedge: Some(Some(hedge)), ..self }
+    }
+
+    /// Does not hedge this call.
+    pub fn no_hedge(self) -> Self {
+        Self { hedge: Some(None), ..self }
+    }
+
+    /// Whether this request may be sent more than once. A scope can still lower it.
+    pub fn repeat(self, repeat: Repeat) -> Self {
+        Self { repeat: Some(repeat), ..self }
+    }
+
+    /// Whether a POST or PATCH without an idempotency key gets a new one.
+    pub fn idempotency_keys(self, generate: bool) -> Self {
+        Self { generate_key: Some(generate), ..self }
+    }
+
+    /// Sends this idempotency key, unless the request has one in its headers. A blank key is none.
+    ///
+    /// A generated key protects one `send()`. If you may call again, as after a restart, give a
+    /// key that names the operation. A scope's options cannot give one.
+    pub fn idempotency_key(self, key: impl AsRef<str>) -> Self {
+        let mut key = HeaderValue::from_bytes(key.as_ref().as_bytes()).ok();
+        key.iter_mut().for_each(|key| key.set_sensitive(true));
+        Self { key: Some(key), ..self }
+    }
+
+    /// Says that an earlier call with this request may have been applied, or may still be running.
+    ///
+    /// A 409 on a keyed write is then retried, and the history starts as "may have acted".
+    pub fn after_unknown_outcome(self) -> Self {
+        Self { after_unknown_outcome: true, ..self }
+    }
+
+    /// Says that the request changes nothing whatever its method, as with a search over POST.
+    /// It is then retried, read ahead and hedged as a GET is. A scope's options cannot say this.
+    pub fn read_only(self) -> Self {
+        Self { read_only: true, ..self }
+    }
+
+    /// Sends no token of an [`Auth`](crate::Auth).
+    pub fn skip_auth(self) -> Self {
+        Self { skip_auth: true, ..self }
+    }
+
+    /// Keeps the budget, circuit, rate limit and token under this name, such as a tenant's, instead
+    /// of the origin's. The name is never logged.
+    pub fn partition(self, name: impl AsRef<str>) -> Self {
+        Self { partition: Some(Name::new(name.as_ref())), ..self }
+    }
+
+    /// Names the API, in logs and metrics.
+    pub fn service(self, service: impl AsRef<str>) -> Self {
+        Self { service: Some(service.as_ref().into()), ..self }
+    }
+
+    /// Names what the call does, in logs and metrics, which never show its path.
+    pub fn operation(self, operation: impl AsRef<str>) -> Self {
+        Self { operation: Some(operation.as_ref().into()), ..self }
+    }
+
+    /// Names the thing that the call is about, in logs.
+    pub fn entity_id(self, id: impl AsRef<str>) -> Self {
+        Self { entity_id: Some(id.as_ref().into()), ..self }
+    }
+
+    /// These options, with what they leave unset taken from `base`.
+    pub(crate) fn or(self, base: &Self) -> Self {
+        Self {
+            connect_timeout: self.connect_timeout.or(base.connect_timeout),
+            read_timeout: self.read_timeout.or(base.read_timeout),
+            deadline: self.deadline.or(base.deadline),
+            total_timeout: self.total_timeout.or(base.total_timeout),
+            max_attempts: self.max_attempts.or(base.max_attempts),
+            backoff: self.backoff.or_else(|| base.backoff.clone()),
+            hedge: self.hedge.or_else(|| base.hedge.clone()),
+            repeat: self.repeat.or(base.repeat),
+            key: self.key.or_else(|| base.key.clone()),
+            generate_key: self.generate_key.or(base.generate_key),
+            read_only: self.read_only || base.read_only,
+            after_unknown_outcome: self.after_unknown_outcome || base.after_unknown_outcome,
+            skip_auth: self.skip_auth || base.skip_auth,
+            partition: self.partition.or_else(|| base.partition.clone()),
+            service: self.service.or_else(|| base.service.clone()),
+            operation: self.operation.or_else(|| base.operation.clone()),
+            entity_id: self.entity_id.or_else(|| base.entity_id.clone()),
+        }
+    }
+
+    /// A zero deadline passes: for a call, it is what is left when time has run out.
+    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+        require_above_zero("connect_timeout", self.connect_timeout)?;
+        require_above_zero("read_timeout", self.read_timeout)?;
+        require(self.max_attempts != Some(0), "max_attempts", 0, "must be at least 1")?;
+        require(
+            self.key != Some(None),
+            "idempotency_key",
+            format_args!("the key"),
+            "holds a control character",
+        )?;
+        self.backoff.iter().try_for_each(Backoff::validate)?;
+        self.hedge.iter().flatten().try_for_each(Hedge::validate)
+    }
+}
+
+pub(crate) fn require_above_zero(
+    setting: &'static str,
+    value: Option<Duration>,
+) -> Result<(), ConfigError> {
+    require(value != Some(Duration::ZERO), setting, Duration::ZERO, "must be above zero")
+}

@@ -1,0 +1,168 @@
+use std::time::SystemTime;
+
+use super::*;
+use crate::util::testing::headers;
+
+const MS: fn(u64) -> Duration = Duration::from_millis;
+const MAX_PAUSE: Duration = Duration::from_secs(60);
+
+/// A pacer and its clock. All times are in milliseconds since it was made.
+struct Bench {
+    pacer: Pacer,
+    start: Instant,
+    now: Instant,
+}
+
+impl Bench {
+    fn new(limit: RateLimit) -> Self {
+        let start = Instant::now();
+        Self { pacer: Pacer::new(&limit, MAX_PAUSE, start), start, now: start }
+    }
+
+    fn millis(&self, instant: Instant) -> u128 {
+        (instant - self.start).as_millis()
+    }
+
+    /// Waits for a turn, on a timer that rings `late`.
+    fn turn(&mut self, arrived: Instant, late: u64) -> Turn {
+        self.pacer.take(arrived, self.now).unwrap_or_else(|due| {
+            self.now = due + MS(late);
+            self.pacer.take(arrived, self.now).unwrap()
+        })
+    }
+
+    /// When each of `N` calls that arrive now may go.
+    fn queue<const N: usize>(&mut self, late: u64) -> [u128; N] {
+        let arrived = self.now;
+        [(); N].map(|()| self.turn(arrived, late).at).map(|at| self.millis(at))
+    }
+
+    /// Makes a call whose answer comes at once. True if that paused the partition.
+    fn call(&mut self, signal: Signal, rate_limit_header: &str) -> bool {
+        let turn = self.turn(self.now, 0);
+        let quota = Quota::parse(&headers(&[("ratelimit", rate_limit_header)]), SystemTime::now());
+        self.pacer.record(&turn, signal, quota, self.now)
+    }
+}
+
+fn throttled_for(millis: u64) -> Signal {
+    Signal::Throttled { retry_after: Some(MS(millis)) }
+}
+
+#[test]
+fn a_quiet_time_saves_up_no_more_than_the_burst() {
+    for (burst, first, later) in [
+        (1, [0, 100, 200, 300], [5300, 5400, 5500, 5600]),
+        (3, [0, 0, 0, 100], [5100, 5100, 5100, 5200]),
+    ] {
+        let mut bench = Bench::new(RateLimit::per_minute(600).burst(burst));
+        assert_eq!(bench.queue(0), first);
+        bench.now += MS(5000);
+        assert_eq!(bench.queue(0), later);
+    }
+}
+
+#[test]
+fn only_a_little_lateness_is_made_up_for() {
+    assert_eq!(Bench::new(RateLimit::per_second(10)).queue(2), [0, 102, 202, 302]);
+    assert_eq!(Bench::new(RateLimit::per_second(10)).queue(25), [0, 125, 245, 365]);
+}
+
+#[test]
+fn the_estimate_is_when_a_queued_call_goes() {
+    for (burst, signal) in [(1, Signal::Passed), (3, Signal::Passed), (3, throttled_for(2000))] {
+        let mut bench = Bench::new(RateLimit::per_second(10).burst(burst));
+        bench.call(signal, "");
+        let estimates = [0, 1, 2, 3, 4].map(|ahead| bench.pacer.estimate(ahead, bench.now));
+        assert_eq!(estimates.map(|at| bench.millis(at)), bench.queue(0), "{burst}, {signal:?}");
+    }
+}
+
+#[test]
+fn only_the_latest_turn_can_be_given_back() {
+    let mut bench = Bench::new(RateLimit::per_second(10));
+    let [first, second] = [(); 2].map(|()| bench.turn(bench.start, 0));
+    bench.pacer.give_back(&first);
+    assert_eq!(bench.millis(bench.pacer.next(bench.now)), 200);
+    bench.pacer.give_back(&second);
+    assert_eq!(bench.queue(0), [100, 200]);
+}
+
+#[test]
+fn a_pause_is_as_long_as_the_server_asks_and_ends_without_a_burst() {
+    let unexplained = Signal::Throttled { retry_after: None };
+    for (signal, header, pause) in [
+        (throttled_for(2000), "a;r=0;t=9", 2000),
+        (throttled_for(u64::MAX), "", 60_000),
+        (unexplained, "a;r=0;t=9", 9000),
+        (unexplained, "a;r=1;t=9", 250),
+        (Signal::Passed, "a;r=0;t=9", 9000),
+    ] {
+        let mut bench = Bench::new(RateLimit::per_second(10).burst(5));
+        assert!(bench.call(signal, header));
+        assert_eq!(bench.queue(0), [pause, pause + 100], "{signal:?}, {header}");
+    }
+    assert!(!Bench::new(RateLimit::per_second(10)).call(Signal::Failed, "a;r=1;t=9"));
+}
+
+#[test]
+fn a_later_answer_cannot_shorten_a_pause() {
+    let mut bench = Bench::new(RateLimit::per_second(10).burst(2));
+    let in_flight = bench.turn(bench.start, 0);
+    bench.call(throttled_for(2000), "");
+    bench.pacer.record(&in_flight, throttled_for(10), None, bench.now);
+    assert_eq!(bench.queue(0), [2000]);
+}
+
+#[test]
+fn it_may_be_forgotten_once_it_holds_nothing_back() {
+    for (signal, until) in [(Signal::Passed, 100), (throttled_for(2000), 2000)] {
+        let mut bench = Bench::new(RateLimit::per_second(10));
+        assert!(!bench.pacer.is_holding_back(bench.now));
+        bench.call(signal, "");
+        let holds = [until - 1, until].map(|at| bench.pacer.is_holding_back(bench.start + MS(at)));
+        assert_eq!(holds, [true, false]);
+    }
+}
+
+#[test]
+fn a_fixed_pace_learns_only_from_throttling() {
+    let learns = |limit| {
+        let Bench { pacer, .. } = Bench::new(limit);
+        [Signal::Passed, Signal::Failed, throttled_for(0)].map(|signal| pacer.learns_from(signal))
+    };
+    assert_eq!(learns(RateLimit::per_second(10)), [false, false, true]);
+    assert_eq!(learns(RateLimit::adaptive()), [true; 3]);
+}
+
+#[test]
+fn an_adaptive_pace_follows_the_answers() {
+    for (signal, header, interval) in [
+        // The first call was not held back, so only the other two add to the 20 a second.
+        (Signal::Passed, "", 1000 / 22),
+        (Signal::Failed, "", 1000 / 20),
+        (Signal::Failed, "a;r=2;t=3", 1052),
+        (throttled_for(0), "", 3200),
+    ] {
+        let mut bench = Bench::new(RateLimit::adaptive());
+        for _ in 0..3 {
+            bench.call(signal, header);
+        }
+        assert_eq!(bench.pacer.interval(bench.now).as_millis(), interval, "{signal:?}, {header}");
+    }
+}
+
+#[test]
+fn a_burst_at_a_slow_pace_does_not_stall_a_faster_one() {
+    let mut bench = Bench::new(RateLimit::adaptive().burst(10));
+    bench.call(Signal::Passed, "a;r=1;t=3600");
+    assert_eq!(bench.queue(0), [0, 0, 0, 0, 0, 0, 0, 0, 0, 60_000, 60_000]);
+}
+
+#[test]
+fn a_drop_in_the_pace_grants_no_new_burst() {
+    let mut bench = Bench::new(RateLimit::adaptive().burst(3));
+    assert_eq!(bench.queue(0), [0, 0]);
+    bench.call(Signal::Passed, "a;r=2;t=3");
+    assert_eq!(bench.queue(0), [1052, 2105]);
+}

@@ -1,0 +1,150 @@
+//! The rate limiter's settings. [`super::pacer`] and [`super::adaptive`] act on them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::StatusCode;
+
+use crate::report::{ConfigError, require};
+use crate::retry::classify::Outcome;
+use crate::util::hook::Hook;
+
+/// Paces the requests of each partition, first come first served. Off by default.
+///
+/// Retries and hedges take turns too. A 429 pauses the whole partition for its `Retry-After`. A
+/// call that cannot get its turn before its deadline is refused at once.
+///
+/// ```
+/// use reqwest_resilience::{RateLimit, Resilience};
+///
+/// let resilience = Resilience::builder()
+///     .rate_limit(RateLimit::adaptive())
+///     .rate_limit_for("https://api.example.com", RateLimit::per_minute(600).burst(10))
+///     .build()?;
+/// # Ok::<(), reqwest_resilience::ConfigError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct RateLimit {
+    pub(super) rate: Rate,
+    pub(super) burst: u32,
+    pub(crate) max_in_flight: Option<u32>,
+    throttled_when: Option<Hook<Predicate>>,
+}
+
+type Predicate = dyn Fn(&Outcome<'_>) -> bool + Send + Sync;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Rate {
+    Fixed { requests: u32, period: Duration },
+    Adaptive,
+}
+
+impl RateLimit {
+    /// `requests` a second, evenly spaced.
+    pub fn per_second(requests: u32) -> Self {
+        Self::per_period(requests, Duration::from_secs(1))
+    }
+
+    /// `requests` a minute, evenly spaced.
+    pub fn per_minute(requests: u32) -> Self {
+        Self::per_period(requests, Duration::from_secs(60))
+    }
+
+    /// `requests` in each `period`, evenly spaced.
+    pub fn per_period(requests: u32, period: Duration) -> Self {
+        Self::new(Rate::Fixed { requests, period })
+    }
+
+    /// Learns the rate from 429s and from `RateLimit` and `X-RateLimit-*` headers.
+    ///
+    /// It starts at 20 a second and speeds up while calls are queued. It takes 95% of an
+    /// advertised quota, and after a 429 drops to 80% of what got through.
+    pub fn adaptive() -> Self {
+        Self::new(Rate::Adaptive)
+    }
+
+    fn new(rate: Rate) -> Self {
+        Self { rate, burst: 1, max_in_flight: None, throttled_when: None }
+    }
+
+    /// How many requests may go at once after a quiet time. The default is 1: no burst.
+    ///
+    /// A server that counts in fixed windows can then see the rate plus the burst in one window.
+    #[must_use]
+    pub fn burst(mut self, requests: u32) -> Self {
+        self.burst = requests;
+        self
+    }
+
+    /// How many attempts may be in flight at once. There is no cap by default.
+    ///
+    /// An attempt ends with the response's head and whatever is read ahead, so a response that
+    /// you hold or stream blocks no other call.
+    #[must_use]
+    pub fn max_in_flight(mut self, attempts: u32) -> Self {
+        self.max_in_flight = Some(attempts);
+        self
+    }
+
+    /// Treats other answers as a 429 too, such as nginx's 503 or GitHub's 403.
+    ///
+    /// ```
+    /// use reqwest::StatusCode;
+    /// use reqwest_resilience::RateLimit;
+    ///
+    /// let behind_nginx = RateLimit::adaptive()
+    ///     .throttled_when(|outcome| outcome.status() == Some(StatusCode::SERVICE_UNAVAILABLE));
+    /// ```
+    #[must_use]
+    pub fn throttled_when(
+        mut self,
+        predicate: impl Fn(&Outcome<'_>) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.throttled_when = Some(Hook(Arc::new(predicate)));
+        self
+    }
+
+    pub(crate) fn is_throttling(&self, outcome: &Outcome<'_>) -> bool {
+        outcome.status() == Some(StatusCode::TOO_MANY_REQUESTS)
+            || self.throttled_when.as_ref().is_some_and(|Hook(holds)| holds(outcome))
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+        if let Rate::Fixed { requests, period } = self.rate {
+            require(requests > 0, "rate_limit.requests", requests, "must be at least 1")?;
+            require(!period.is_zero(), "rate_limit.period", period, "must be above zero")?;
+        }
+        require(self.burst > 0, "rate_limit.burst", self.burst, "must be at least 1")?;
+        require(self.max_in_flight != Some(0), "rate_limit.max_in_flight", 0, "must be at least 1")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::util::testing::with_outcome;
+
+    #[test]
+    fn a_predicate_adds_to_the_429() {
+        let throttles = |limit: RateLimit| {
+            [200, 429, 503].map(|status| with_outcome(Ok(status), |it| limit.is_throttling(it)))
+        };
+        let behind_nginx = RateLimit::adaptive()
+            .throttled_when(|outcome| outcome.status() == Some(StatusCode::SERVICE_UNAVAILABLE));
+        assert_eq!(throttles(RateLimit::adaptive()), [false, true, false]);
+        assert_eq!(throttles(behind_nginx), [false, true, true]);
+    }
+
+    #[test]
+    fn no_setting_may_be_zero() {
+        assert!(RateLimit::per_second(1).burst(1).max_in_flight(1).validate().is_ok());
+        for (limit, setting) in [
+            (RateLimit::per_second(0), "`rate_limit.requests`"),
+            (RateLimit::per_period(1, Duration::ZERO), "`rate_limit.period`"),
+            (RateLimit::adaptive().burst(0), "`rate_limit.burst`"),
+            (RateLimit::adaptive().max_in_flight(0), "`rate_limit.max_in_flight`"),
+        ] {
+            assert!(limit.validate().unwrap_err().to_string().contains(setting), "{setting}");
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! A request on its way into the outbox.
+
+use std::fmt;
+use std::time::Duration;
+
+use reqwest::Request;
+use uuid::Uuid;
+
+use crate::Repeat;
+use crate::outbox::error::Error;
+use crate::outbox::model::request::StoredRequest;
+use crate::util::origin;
+
+/// In bytes. PostgreSQL cannot index much more.
+const MAX_LABEL: usize = 1024;
+
+/// A request to be delivered, and the rules for delivering it.
+///
+/// The request's method, URL, headers, body and timeout are stored. Credentials are not: a message
+/// that carries one is refused, and the worker's client adds them through [`Auth`](crate::Auth).
+///
+/// [`CallOptions`](crate::CallOptions) are not part of a built request. Give the partition, the
+/// labels and `Repeat` here, and a key of your own as the `Idempotency-Key` header.
+///
+/// Each label may be any text of up to 1,024 bytes without a NUL character.
+///
+/// ```
+/// use reqwest_resilience::outbox::Message;
+///
+/// let request = reqwest::Client::new().post("https://crm.example.com/leads").body("{}").build()?;
+/// let message = Message::new(request)
+///     .service("crm")
+///     .operation("create_lead")
+///     .entity("lead-123")
+///     .keyed();
+/// # Ok::<(), reqwest::Error>(())
+/// ```
+#[must_use = "a message does nothing until it is enqueued"]
+pub struct Message {
+    request: Request,
+    keyed: bool,
+    terms: Terms,
+}
+
+/// All of a message but its request.
+pub(in crate::outbox) struct Terms {
+    pub(in crate::outbox) labels: Labels,
+    pub(in crate::outbox) dedupe_key: Option<String>,
+    pub(in crate::outbox) key_lifetime: Duration,
+    pub(in crate::outbox) repeat: Repeat,
+    pub(in crate::outbox) delay: Duration,
+    pub(in crate::outbox) ordered: bool,
+}
+
+#[derive(Default)]
+pub(in crate::outbox) struct Labels {
+    pub(in crate::outbox) entity: Option<String>,
+    pub(in crate::outbox) service: Option<String>,
+    pub(in crate::outbox) operation: Option<String>,
+    pub(in crate::outbox) partition: Option<String>,
+}
+
+/// A message that has passed every check.
+pub(in crate::outbox) struct Accepted {
+    pub(in crate::outbox) request: StoredRequest,
+    pub(in crate::outbox) terms: Terms,
+}
+
+impl Message {
+    /// A message that is due at once, in no particular order.
+    pub fn new(request: Request) -> Self {
+        let terms = Terms {
+            labels: Labels::default(),
+            dedupe_key: None,
+            key_lifetime: Duration::from_secs(23 * 60 * 60),
+            repeat: Repeat::IfRejected,
+            delay: Duration::ZERO,
+            ordered: false,
+        };
+        Self { request, keyed: false, terms }
+    }
+
+    /// What the message is about, such as `lead-123`. It is logged, and finds the message in
+    /// [`Outbox::by_entity`](crate::outbox::Outbox::by_entity).
+    pub fn entity(mut self, id: impl Into<String>) -> Self {
+        self.terms.labels.entity = Some(id.into());
+        self
+    }
+
+    /// A label for the API, such as `crm`.
+    pub fn service(mut self, name: impl Into<String>) -> Self {
+        self.terms.labels.service = Some(name.into());
+        self
+    }
+
+    /// A label for the action, such as `create_lead`.
+    pub fn operation(mut self, name: impl Into<String>) -> Self {
+        self.terms.labels.operation = Some(name.into());
+        self
+    }
+
+    /// The partition whose token and limits the deliveries use, as in
+    /// [`CallOptions::partition`](crate::CallOptions::partition). It is stored, so name a tenant
+    /// here and never its secret.
+    pub fn partition(mut self, name: impl Into<String>) -> Self {
+        self.terms.labels.partition = Some(name.into());
+        self
+    }
+
+    /// States that the API honours idempotency keys. One is made at enqueue and sent with every
+    /// delivery, which makes it safe to deliver a POST again after an unknown outcome.
+    ///
+    /// An `Idempotency-Key` that the request already has is kept, and counts without this.
+    pub fn keyed(mut self) -> Self {
+        self.keyed = true;
+        self
+    }
+
+    /// How long the API remembers a key, counted from the first try. The default is 23 hours.
+    ///
+    /// Stay below what the API promises: a delivery under a forgotten key acts a second time.
+    pub fn key_lifetime(mut self, lifetime: Duration) -> Self {
+        self.terms.key_lifetime = lifetime;
+        self
+    }
+
+    /// When it may be delivered again. The default is [`Repeat::IfRejected`], whatever the client's
+    /// own setting. [`Repeat::Always`] prefers a duplicate to a failure.
+    pub fn repeat(mut self, repeat: Repeat) -> Self {
+        self.terms.repeat = repeat;
+        self
+    }
+
+    /// Makes enqueueing a no-op, which returns the earlier id, if the outbox already has a message
+    /// with this key. The key is taken until that message is purged, and is never sent.
+    pub fn dedupe_key(mut self, key: impl Into<String>) -> Self {
+        self.terms.dedupe_key = Some(key.into());
+        self
+    }
+
+    /// Puts off the first try until this long after the enqueue.
+    pub fn delay(mut self, delay: Duration) -> Self {
+        self.terms.delay = delay;
+        self
+    }
+
+    /// Holds the message until every earlier ordered message of its [`entity`](Self::entity) has
+    /// succeeded or been [settled](crate::outbox::Outbox::settle).
+    ///
+    /// A failed message therefore holds up those behind it until a person deals with it.
+    pub fn ordered(mut self) -> Self {
+        self.terms.ordered = true;
+        self
+    }
+
+    pub(in crate::outbox) fn accept(self, body_limit: usize) -> Result<Accepted, Error> {
+        let Self { terms, .. } = self;
+        let mut request = StoredRequest::new(self.request, body_limit)?;
+        if self.keyed {
+            request.key.get_or_insert_with(|| Uuid::new_v4().to_string());
+        }
+        for (name, text) in [
+            ("entity id", &terms.labels.entity),
+            ("service", &terms.labels.service),
+            ("operation", &terms.labels.operation),
+            ("partition", &terms.labels.partition),
+            ("dedupe key", &terms.dedupe_key),
+            ("idempotency key", &request.key),
+        ] {
+            check_label(name, text.as_deref().unwrap_or_default())?;
+        }
+        if terms.dedupe_key.as_deref() == Some("") {
+            return Err(Error::invalid(
+                "its dedupe key is empty, which would make unrelated messages count as one",
+            ));
+        }
+        if terms.ordered && terms.labels.entity.is_none() {
+            return Err(Error::invalid("`ordered` needs an `entity` to order by"));
+        }
+        Ok(Accepted { request, terms })
+    }
+}
+
+fn check_label(name: &str, text: &str) -> Result<(), Error> {
+    match text.len() {
+        length if length > MAX_LABEL => Err(Error::invalid(format_args!(
+            "its {name} has {length} bytes, and the limit is {MAX_LABEL}"
+        ))),
+        // SQLite could store it, but a message should mean the same to both databases.
+        _ if text.contains('\0') => Err(Error::invalid(format_args!(
+            "its {name} contains a NUL character, which SQL text cannot hold"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Message")
+            .field("method", self.request.method())
+            .field("origin", &origin::of(self.request.url()))
+            .field("entity", &self.terms.labels.entity)
+            .field("service", &self.terms.labels.service)
+            .field("operation", &self.terms.labels.operation)
+            .field("keyed", &self.keyed)
+            .field("ordered", &self.terms.ordered)
+            .finish_non_exhaustive()
+    }
+}

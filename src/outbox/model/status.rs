@@ -1,0 +1,137 @@
+//! Where a message stands. The names here are part of the stored format.
+
+use std::fmt;
+
+/// Where a message stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Status {
+    /// Waiting for its first try.
+    New,
+    /// Being delivered, under a worker's lease.
+    Processing,
+    /// Delivered.
+    Success,
+    /// Waiting for another try.
+    Retry,
+    /// No longer tried, for the reason in [`Record::failure`](crate::outbox::Record::failure).
+    Failed,
+}
+
+impl Status {
+    const ALL: [Self; 5] = [Self::New, Self::Processing, Self::Success, Self::Retry, Self::Failed];
+
+    /// The name that is stored and logged, such as `retry`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::New => "new",
+            Self::Processing => "processing",
+            Self::Success => "success",
+            Self::Retry => "retry",
+            Self::Failed => "failed",
+        }
+    }
+
+    pub(in crate::outbox) fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|it| it.as_str() == name)
+    }
+
+    pub(in crate::outbox) fn is_final(self) -> bool {
+        matches!(self, Self::Success | Self::Failed)
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+/// Why a message is [`Failed`](Status::Failed).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Failure {
+    /// The answer or the error is one that another try would not change, such as 404.
+    Permanent,
+    /// The server may have acted, and another delivery could make it act twice. A person must find
+    /// out, then [`settle`](crate::outbox::Outbox::settle) or [`requeue`](crate::outbox::Outbox::requeue) it.
+    OutcomeUnknown,
+    /// The server did not act, but the message's [`Repeat`](crate::Repeat) forbids another try.
+    NotRepeatable,
+    /// Every one of [`max_tries`](crate::outbox::Worker::max_tries) failed.
+    TriesExhausted,
+    /// The server asked for a wait of more than seven days.
+    RetryAfterTooLong,
+    /// The stored request cannot be read. [`Record::last_error`](crate::outbox::Record::last_error) names
+    /// the column.
+    Damaged,
+    /// It was settled as [`Settlement::Abandoned`].
+    Abandoned,
+}
+
+impl Failure {
+    const ALL: [Self; 7] = [
+        Self::Permanent,
+        Self::OutcomeUnknown,
+        Self::NotRepeatable,
+        Self::TriesExhausted,
+        Self::RetryAfterTooLong,
+        Self::Damaged,
+        Self::Abandoned,
+    ];
+
+    /// The name that is stored and logged, such as `outcome_unknown`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Permanent => "permanent",
+            Self::OutcomeUnknown => "outcome_unknown",
+            Self::NotRepeatable => "not_repeatable",
+            Self::TriesExhausted => "tries_exhausted",
+            Self::RetryAfterTooLong => "retry_after_too_long",
+            Self::Damaged => "damaged",
+            Self::Abandoned => "abandoned",
+        }
+    }
+
+    pub(in crate::outbox) fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|it| it.as_str() == name)
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+/// A person's last word on a message, for [`Outbox::settle`](crate::outbox::Outbox::settle).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Settlement {
+    /// The API has it after all. It becomes [`Status::Success`].
+    Delivered,
+    /// It is no longer wanted. It becomes [`Status::Failed`], as [`Failure::Abandoned`].
+    Abandoned,
+}
+
+/// How many messages had each status, from [`Outbox::counts`](crate::outbox::Outbox::counts).
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Counts([u64; Status::ALL.len()]);
+
+impl Counts {
+    /// The number of messages with this status.
+    pub fn get(&self, status: Status) -> u64 {
+        self.0[status as usize]
+    }
+
+    pub(in crate::outbox) fn set(&mut self, status: Status, count: u64) {
+        self.0[status as usize] = count;
+    }
+}
+
+impl fmt::Debug for Counts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let entries = Status::ALL.map(|status| (status, self.get(status)));
+        f.debug_map().entries(entries).finish()
+    }
+}

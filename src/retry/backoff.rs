@@ -1,0 +1,123 @@
+//! How long to wait between attempts.
+//!
+//! Jitter that reaches down to zero lets some retries through at once, and jitter that is applied
+//! before the cap vanishes at the cap, where callers then march in step. Here the base is a true
+//! minimum, and the range stays wide at the cap.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::report::{ConfigError, require};
+use crate::util::time::scale;
+
+/// The waits between attempts. The default is exponential, from 200 ms up to 10 s.
+///
+/// ```
+/// use std::time::Duration;
+/// use reqwest_resilience::{Backoff, Resilience};
+///
+/// let waits = [200, 500, 1000].map(Duration::from_millis);
+/// let four_attempts = Resilience::builder().backoff(Backoff::schedule(waits)).build()?;
+/// # Ok::<(), reqwest_resilience::ConfigError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Backoff(Shape);
+
+#[derive(Clone, Debug)]
+enum Shape {
+    Exponential { base: Duration, cap: Duration },
+    Schedule(Arc<[Duration]>),
+}
+
+impl Backoff {
+    /// Wait `n`, from 0, is uniform between `max(base, hi / 2)` and `hi = min(cap, base * 2^(n + 1))`.
+    ///
+    /// Keep `cap` at least twice `base`, or there is little room for jitter.
+    pub const fn exponential(base: Duration, cap: Duration) -> Self {
+        Self(Shape::Exponential { base, cap })
+    }
+
+    /// Exactly these waits, each made up to a quarter longer by jitter.
+    ///
+    /// Three waits mean four attempts. If `max_attempts` is set, that counts instead, and the
+    /// last wait repeats as needed.
+    pub fn schedule(waits: impl IntoIterator<Item = Duration>) -> Self {
+        Self(Shape::Schedule(waits.into_iter().collect()))
+    }
+
+    /// Wait `n`, from 0, for a `sample` between 0 and 1.
+    pub(crate) fn wait(&self, n: u32, sample: f64) -> Duration {
+        let (low, high) = match &self.0 {
+            Shape::Exponential { base, cap } => {
+                // 2^95 ns is past the largest duration.
+                let doubled = (0..=n.min(95)).fold(*base, |wait, _| wait.saturating_mul(2));
+                let high = doubled.min(*cap);
+                ((high / 2).max(*base), high)
+            }
+            Shape::Schedule(waits) => {
+                let low = waits.get(n as usize).or(waits.last()).copied().unwrap_or_default();
+                (low, low.saturating_add(low / 4))
+            }
+        };
+        let spread = high.saturating_sub(low);
+        low + scale(spread, sample).min(spread)
+    }
+
+    /// The number of attempts that a schedule implies.
+    pub(crate) fn attempts(&self) -> Option<u32> {
+        match &self.0 {
+            Shape::Exponential { .. } => None,
+            Shape::Schedule(waits) => Some(u32::try_from(waits.len() + 1).unwrap_or(u32::MAX)),
+        }
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+        let (holds, rule) = match &self.0 {
+            Shape::Exponential { base, cap } => (base <= cap, "has a base above its cap"),
+            Shape::Schedule(waits) => (!waits.is_empty(), "needs at least one wait"),
+        };
+        require(holds, "backoff", &self.0, rule)
+    }
+}
+
+impl Default for Backoff {
+    fn default() -> Self {
+        Self::exponential(Duration::from_millis(200), Duration::from_secs(10))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn range(backoff: &Backoff, n: u32) -> (u128, u128) {
+        (backoff.wait(n, 0.0).as_millis(), backoff.wait(n, 1.0).as_millis())
+    }
+
+    #[test]
+    fn waits_double_and_keep_their_jitter_at_the_cap() {
+        let ranges = [0, 1, 2, 5, u32::MAX].map(|n| range(&Backoff::default(), n));
+        assert_eq!(ranges, [(200, 400), (400, 800), (800, 1600), (5000, 10_000), (5000, 10_000)]);
+        assert_eq!(Backoff::default().wait(0, 0.25), Duration::from_millis(250));
+    }
+
+    #[test]
+    fn the_base_is_a_minimum_under_a_low_cap() {
+        let backoff = Backoff::exponential(Duration::from_millis(300), Duration::from_millis(400));
+        assert_eq!(range(&backoff, 3), (300, 400));
+    }
+
+    #[test]
+    fn a_schedule_is_jittered_upwards_and_repeats_its_last_wait() {
+        let backoff = Backoff::schedule([200, 1000].map(Duration::from_millis));
+        assert_eq!([0, 1, 9].map(|n| range(&backoff, n)), [(200, 250), (1000, 1250), (1000, 1250)]);
+        assert_eq!(backoff.attempts(), Some(3));
+    }
+
+    #[test]
+    fn huge_waits_saturate() {
+        let from_a_nanosecond = Backoff::exponential(Duration::from_nanos(1), Duration::MAX);
+        assert_eq!(from_a_nanosecond.wait(u32::MAX, 1.0), Duration::MAX);
+        assert_eq!(Backoff::schedule([Duration::MAX]).wait(0, 1.0), Duration::MAX);
+    }
+}

@@ -1,0 +1,77 @@
+use super::*;
+use crate::util::testing::headers;
+use crate::util::testing::with_outcome;
+
+fn class(status: u16, pairs: &[(&'static str, &str)]) -> Class {
+    Class::of_response(StatusCode::from_u16(status).unwrap(), &headers(pairs), false)
+}
+
+#[test]
+fn only_six_statuses_are_transient() {
+    let transient: Vec<_> = (100..1000).filter(|&s| class(s, &[]).is_transient()).collect();
+    assert_eq!(transient, [408, 429, 500, 502, 503, 504]);
+    assert_eq!(
+        [399, 400, 401].map(|s| class(s, &[])),
+        [Class::Success, Class::Permanent, Class::Unauthorized]
+    );
+}
+
+#[test]
+fn the_server_overrides_the_table_on_error_statuses() {
+    assert_eq!(class(200, &[("x-should-retry", "true")]), Class::Success);
+    assert_eq!(class(400, &[("transient-error", " TRUE")]), Class::Transient);
+    assert_eq!(class(500, &[("stripe-should-retry", "true")]), Class::Transient);
+    assert_eq!(class(503, &[("x-should-retry", "false")]), Class::Declined);
+    assert_eq!(class(401, &[("x-should-retry", "false")]), Class::Permanent);
+    assert_eq!(class(503, &[("x-should-retry", "maybe")]), Class::Transient);
+    assert_eq!(class(503, &[("x-should-retry", "true, é, false")]), Class::Declined);
+    let torn = [("x-should-retry", "true"), ("transient-error", "false")];
+    assert_eq!(class(503, &torn), Class::Declined);
+}
+
+#[test]
+fn the_classifier_has_the_first_word_but_cannot_make_an_error_a_success() {
+    let class = |result, verdict| with_outcome(result, |it| Class::of(it, verdict, false, false));
+    let later = Verdict::TransientAfter(Duration::from_secs(1));
+    assert_eq!(class(Ok(200), Some(later)), Class::Transient);
+    assert_eq!(class(Ok(503), Some(Verdict::Success)), Class::Success);
+    assert_eq!(class(Ok(503), Some(Verdict::Permanent)), Class::Permanent);
+    assert_eq!(class(Err(ErrorKind::Tls), Some(Verdict::Transient)), Class::Transient);
+    assert_eq!(class(Err(ErrorKind::Dns), Some(Verdict::Success)), Class::Permanent);
+    assert_eq!(
+        [later, Verdict::Transient].map(Verdict::wait),
+        [Some(Duration::from_secs(1)), None]
+    );
+}
+
+#[test]
+fn throttling_and_a_conflict_with_an_earlier_attempt_pass() {
+    let class = |status, throttled, conflict_may_pass| {
+        with_outcome(Ok(status), |it| Class::of(it, None, throttled, conflict_may_pass))
+    };
+    assert_eq!(class(403, true, false), Class::Transient);
+    assert_eq!(class(409, false, true), Class::Transient);
+    assert_eq!(class(412, false, true), Class::Permanent);
+}
+
+#[test]
+fn a_failure_is_a_rejection_only_if_the_server_cannot_have_acted() {
+    let rejects = |status: u16| is_rejection(status.try_into().unwrap());
+    assert_eq!([401, 408, 429, 503].map(rejects), [true; 4]);
+    assert_eq!([200, 303, 500, 502, 504].map(rejects), [false; 5]);
+
+    for (kind, transient, unsent) in [
+        (ErrorKind::Dns, true, true),
+        (ErrorKind::Connect, true, true),
+        (ErrorKind::ConnectTimeout, true, true),
+        (ErrorKind::Tls, false, true),
+        (ErrorKind::ReadTimeout, true, false),
+        (ErrorKind::Deadline, true, false),
+        (ErrorKind::ConnectionLost, true, false),
+        (ErrorKind::Redirect, false, false),
+        (ErrorKind::Other, false, false),
+    ] {
+        let class = with_outcome(Err(kind), |it| Class::of(it, None, false, false));
+        assert_eq!((class.is_transient(), precedes_sending(kind)), (transient, unsent), "{kind}");
+    }
+}

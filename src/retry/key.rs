@@ -1,0 +1,51 @@
+//! Which idempotency key a request carries.
+
+use http::{HeaderMap, HeaderName, HeaderValue, Method};
+
+pub(crate) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
+
+/// The key that the caller supplied, for an API that reads it from `header`.
+///
+/// One in the standard header counts for such an API too, or it would be passed over for a
+/// generated key that protects only this call.
+pub(crate) fn supplied<'a>(
+    headers: &'a HeaderMap,
+    header: &HeaderName,
+    from_options: Option<&'a HeaderValue>,
+) -> Option<&'a HeaderValue> {
+    let standard = (header != IDEMPOTENCY_KEY).then(|| headers.get(IDEMPOTENCY_KEY)).flatten();
+    let mut candidates = headers.get(header).into_iter().chain(standard).chain(from_options);
+    candidates.find(|key| !key.as_bytes().trim_ascii().is_empty())
+}
+
+/// Whether a request without a key gets one, when the API honours keys.
+pub(crate) fn is_needed(method: &Method) -> bool {
+    matches!(*method, Method::POST | Method::PATCH)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::util::testing::headers;
+
+    #[test]
+    fn the_first_key_that_is_not_blank_counts() {
+        for ([own, standard, option], expected) in [
+            (["a", "b", "c"], Some("a")),
+            (["", "b", "c"], Some("b")),
+            ([" ", "\t", "c"], Some("c")),
+            (["", "", " "], None),
+        ] {
+            let headers = headers(&[("request-id", own), ("idempotency-key", standard)]);
+            let option = HeaderValue::from_static(option);
+            let key = supplied(&headers, &HeaderName::from_static("request-id"), Some(&option));
+            assert_eq!(key.map(|key| key.to_str().unwrap()), expected);
+        }
+    }
+
+    #[test]
+    fn only_post_and_patch_are_given_a_key() {
+        let methods = [Method::GET, Method::PUT, Method::DELETE, Method::POST, Method::PATCH];
+        assert_eq!(methods.map(|method| is_needed(&method)), [false, false, false, true, true]);
+    }
+}

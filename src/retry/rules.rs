@@ -1,0 +1,195 @@
+//! What follows an attempt: an end, a token refresh, or a wait and a retry.
+
+use std::time::Duration;
+
+use crate::report::StopReason;
+use crate::retry::backoff::Backoff;
+use crate::retry::classify::Class;
+use crate::retry::repeat::{Nature, Repeat};
+use crate::util::time::scale;
+
+/// The most jitter that is added to a wait that the server asked for.
+const MAX_JITTER: Duration = Duration::from_secs(1);
+
+/// One call's rules, and how much of them it has used.
+#[derive(Debug)]
+pub(crate) struct Retries {
+    pub(crate) repeat: Repeat,
+    pub(crate) nature: Nature,
+    pub(crate) backoff: Backoff,
+    pub(crate) max_attempts: u32,
+    pub(crate) max_retries_on_500: u32,
+    pub(crate) max_retry_after: Duration,
+    pub(crate) used: Used,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Used {
+    retries: u32,
+    retries_on_500: u32,
+    pub(crate) refresh: bool,
+}
+
+/// What is known after an attempt.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Facts {
+    pub(crate) class: Class,
+    /// The answer was a 401 to a token of ours.
+    pub(crate) token_refused: bool,
+    /// Of the whole call so far, not only of this attempt.
+    pub(crate) may_have_acted: bool,
+    pub(crate) replayable: bool,
+    pub(crate) retry_after: Option<Duration>,
+    /// The longest wait that still leaves time for an attempt.
+    pub(crate) time_to_wait: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Step {
+    Stop(StopReason),
+    Refresh,
+    Retry(Duration),
+}
+
+impl Retries {
+    /// `sample`, between 0 and 1, is the jitter.
+    pub(crate) fn next(&mut self, facts: &Facts, sample: f64) -> Step {
+        let refresh = facts.token_refused && !self.used.refresh;
+        let step = match facts.class {
+            Class::Success => Err(StopReason::Success),
+            Class::Permanent => Err(StopReason::Permanent),
+            Class::Declined => Err(StopReason::ServerDeclined),
+            _ if refresh => self.refresh(facts),
+            Class::Unauthorized => Err(StopReason::Unauthorized),
+            Class::Transient | Class::Suspect => self.retry(facts, sample),
+        };
+        step.unwrap_or_else(Step::Stop)
+    }
+
+    fn refresh(&mut self, facts: &Facts) -> Result<Step, StopReason> {
+        self.check_resend(self.repeat.after_401(), facts)?;
+        self.used.refresh = true;
+        Ok(Step::Refresh)
+    }
+
+    fn retry(&mut self, facts: &Facts, sample: f64) -> Result<Step, StopReason> {
+        self.check_resend(self.repeat, facts)?;
+        let is_500 = facts.class == Class::Suspect;
+        if self.used.retries + 1 >= self.max_attempts
+            || (is_500 && self.used.retries_on_500 >= self.max_retries_on_500)
+        {
+            return Err(StopReason::AttemptsExhausted);
+        }
+        let wait = self.wait(facts, sample)?;
+        self.used.retries += 1;
+        self.used.retries_on_500 += u32::from(is_500);
+        Ok(Step::Retry(wait))
+    }
+
+    fn check_resend(&self, repeat: Repeat, facts: &Facts) -> Result<(), StopReason> {
+        if !repeat.allows(self.nature, facts.may_have_acted) {
+            Err(StopReason::UnsafeToResend)
+        } else if !facts.replayable {
+            Err(StopReason::BodyNotReplayable)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn wait(&self, facts: &Facts, sample: f64) -> Result<Duration, StopReason> {
+        let asked = facts.retry_after.unwrap_or_default();
+        if asked > self.max_retry_after {
+            return Err(StopReason::RetryAfterTooLong);
+        }
+        let wait = asked.max(self.backoff.wait(self.used.retries, sample));
+        // Everyone was told the same time to come back, so spread them out after it.
+        let jitter = scale((asked / 10).min(MAX_JITTER), sample);
+        match facts.time_to_wait {
+            Some(limit) if wait >= limit => Err(StopReason::Deadline),
+            Some(limit) => Ok(wait + jitter.min(limit - wait)),
+            None => Ok(wait.saturating_add(jitter)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MS: fn(u64) -> Duration = Duration::from_millis;
+    const TRANSIENT: Facts = Facts {
+        class: Class::Transient,
+        token_refused: false,
+        may_have_acted: false,
+        replayable: true,
+        retry_after: None,
+        time_to_wait: None,
+    };
+    const REFUSED: Facts = Facts { class: Class::Unauthorized, token_refused: true, ..TRANSIENT };
+
+    fn retries(nature: Nature) -> Retries {
+        Retries {
+            repeat: Repeat::IfIdempotent,
+            nature,
+            backoff: Backoff::default(),
+            max_attempts: 3,
+            max_retries_on_500: 1,
+            max_retry_after: Duration::from_secs(60),
+            used: Used::default(),
+        }
+    }
+
+    fn steps<const N: usize>(nature: Nature, script: [Facts; N]) -> [Step; N] {
+        let mut retries = retries(nature);
+        script.map(|facts| retries.next(&facts, 0.0))
+    }
+
+    #[test]
+    fn a_refresh_happens_once_and_costs_no_attempt() {
+        assert_eq!(
+            steps(Nature::Read, [TRANSIENT, REFUSED, TRANSIENT, TRANSIENT, REFUSED]),
+            [
+                Step::Retry(MS(200)),
+                Step::Refresh,
+                Step::Retry(MS(400)),
+                Step::Stop(StopReason::AttemptsExhausted),
+                Step::Stop(StopReason::Unauthorized),
+            ]
+        );
+    }
+
+    #[test]
+    fn a_500_is_retried_once_whatever_came_before() {
+        let suspect = Facts { class: Class::Suspect, ..TRANSIENT };
+        assert_eq!(steps(Nature::Read, [suspect; 2])[1], Step::Stop(StopReason::AttemptsExhausted));
+        assert_eq!(steps(Nature::Read, [TRANSIENT, suspect])[1], Step::Retry(MS(400)));
+        assert_eq!(steps(Nature::Read, [suspect, TRANSIENT])[1], Step::Retry(MS(400)));
+    }
+
+    #[test]
+    fn every_resend_must_be_safe_and_possible() {
+        let unsafe_to_resend = Step::Stop(StopReason::UnsafeToResend);
+        let redirected = Facts { may_have_acted: true, ..REFUSED };
+        assert_eq!(
+            steps(Nature::Write, [TRANSIENT, redirected, REFUSED]),
+            [unsafe_to_resend, unsafe_to_resend, Step::Refresh]
+        );
+        let spent = [TRANSIENT, REFUSED].map(|facts| Facts { replayable: false, ..facts });
+        assert_eq!(steps(Nature::Read, spent), [Step::Stop(StopReason::BodyNotReplayable); 2]);
+    }
+
+    #[test]
+    fn the_servers_wait_is_a_minimum_within_the_limits() {
+        let step = |asked, time_to_wait: Option<u64>, sample| {
+            let (retry_after, time_to_wait) = (Some(MS(asked)), time_to_wait.map(MS));
+            retries(Nature::Read).next(&Facts { retry_after, time_to_wait, ..TRANSIENT }, sample)
+        };
+        assert_eq!(step(0, None, 0.0), Step::Retry(MS(200)));
+        assert_eq!(step(2000, None, 0.0), Step::Retry(MS(2000)));
+        assert_eq!(step(2000, None, 1.0), Step::Retry(MS(2200)));
+        assert_eq!(step(2000, Some(2050), 1.0), Step::Retry(MS(2050)));
+        assert_eq!(step(2000, Some(2000), 0.0), Step::Stop(StopReason::Deadline));
+        assert_eq!(step(60_000, None, 1.0), Step::Retry(MS(61_000)));
+        assert_eq!(step(60_001, None, 0.0), Step::Stop(StopReason::RetryAfterTooLong));
+    }
+}

@@ -1,0 +1,111 @@
+//! Running a read-modify-write step again after a conflict.
+
+use std::time::{Duration, SystemTime};
+
+use reqwest::{Response, StatusCode};
+use reqwest_middleware::{Error, RequestBuilder};
+use tokio::time::{Instant, sleep_until};
+
+use crate::report::{CallError, History, require};
+use crate::retry::backoff::Backoff;
+use crate::retry::retry_after;
+use crate::scope;
+use crate::util::jitter;
+use crate::util::time::after;
+
+/// Retries a write that met a conflict (409 or 412), by running your whole step again.
+///
+/// The same request would only meet the same conflict. So the step reads the current state and
+/// builds the request from it, and this sends it.
+///
+/// Each round is a new call, and so gets a new generated idempotency key. A key of your own is never
+/// changed, since a 409 can also mean that a request with that key is still running. Make it in the
+/// step, from the version that you read.
+///
+/// The last response is returned when the rounds run out, when a wait would pass the
+/// [`Scope`](crate::Scope)'s deadline, or when the conflict follows an attempt that
+/// [may have been applied](History::may_have_acted): it could be with your own write.
+///
+/// ```
+/// use reqwest::header::{ETAG, IF_MATCH};
+/// use reqwest_resilience::{BoxError, ConflictRetry};
+///
+/// async fn increment(client: &reqwest_middleware::ClientWithMiddleware, url: &str) -> Result<(), BoxError> {
+///     let step = || async {
+///         let current = client.get(url).send().await?.error_for_status()?;
+///         let etag = current.headers().get(ETAG).ok_or("no ETag")?.clone();
+///         let count: u64 = current.text().await?.parse()?;
+///         Ok::<_, BoxError>(client.put(url).header(IF_MATCH, etag).body((count + 1).to_string()))
+///     };
+///     ConflictRetry::default().run(step).await?.error_for_status()?;
+///     Ok(())
+/// }
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ConflictRetry {
+    max_rounds: Option<u32>,
+    backoff: Option<Backoff>,
+}
+
+const MAX_ROUNDS: u32 = 20;
+const BACKOFF: Backoff = Backoff::exponential(Duration::from_millis(20), Duration::from_secs(1));
+
+impl ConflictRetry {
+    /// How often the step may run, the first time included. The default is 20.
+    ///
+    /// A round is lost only to another's success, so 20 writers that start together all get through.
+    pub fn max_rounds(self, rounds: u32) -> Self {
+        Self { max_rounds: Some(rounds), ..self }
+    }
+
+    /// The waits between rounds. The default is exponential, from 20 ms up to 1 s.
+    ///
+    /// A longer `Retry-After` is obeyed, up to 60 s. A schedule of three waits means four rounds,
+    /// unless [`max_rounds`](Self::max_rounds) is set.
+    pub fn backoff(self, backoff: Backoff) -> Self {
+        Self { backoff: Some(backoff), ..self }
+    }
+
+    /// Runs `step` and sends the request that it gives, until the answer is no conflict.
+    ///
+    /// # Errors
+    ///
+    /// The first error of `step` or of a call, or one that names a bad setting.
+    pub async fn run<F, Fut, E>(&self, mut step: F) -> Result<Response, E>
+    where
+        F: FnMut() -> Fut,
+        Fut: Future<Output = Result<RequestBuilder, E>>,
+        E: From<Error>,
+    {
+        let backoff = self.backoff.clone().unwrap_or(BACKOFF);
+        let max_rounds = self.max_rounds.or(backoff.attempts()).unwrap_or(MAX_ROUNDS);
+        let valid =
+            require(max_rounds > 0, "max_rounds", 0, "must be at least 1").and(backoff.validate());
+        valid.map_err(|error| Error::middleware(CallError::options(error)))?;
+
+        let mut round = 1;
+        loop {
+            let response = step().await?.send().await?;
+            let wait = backoff.wait(round - 1, jitter::sample());
+            let Some(at) = next_round(&response, wait).filter(|_| round < max_rounds) else {
+                return Ok(response);
+            };
+            drop(response);
+            sleep_until(at).await;
+            round += 1;
+        }
+    }
+}
+
+/// When to run the step again, if that is safe and of use.
+fn next_round(response: &Response, backoff: Duration) -> Option<Instant> {
+    let is_conflict =
+        matches!(response.status(), StatusCode::CONFLICT | StatusCode::PRECONDITION_FAILED);
+    if !is_conflict || History::of(response).is_some_and(History::may_have_acted) {
+        return None;
+    }
+    let asked = retry_after::parse(response.headers(), SystemTime::now()).unwrap_or_default();
+    let at = after(Instant::now(), asked.max(backoff));
+    (asked <= retry_after::DEFAULT_MAX && scope::allows_until(at)).then_some(at)
+}

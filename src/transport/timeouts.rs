@@ -1,0 +1,131 @@
+//! How long a call, and each silence in it, may last.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::report::Timeout;
+use crate::util::time::after;
+
+/// In a call without a deadline, the limit on any one wait that has no timeout of its own.
+const PATIENCE: Duration = Duration::from_secs(5 * 60);
+
+/// No wait ends closer than this to the deadline: the request would go out only to be cut off.
+pub(crate) const LEAST_ATTEMPT: Duration = Duration::from_millis(20);
+
+/// An upload earns one more read timeout for every so many bytes whose progress cannot be seen.
+/// At the default of 10 s that allows for a link of 50 KiB a second.
+const BYTES_PER_READ_TIMEOUT: u64 = 512 * 1024;
+
+/// The most that an operating system is taken to buffer of a streamed upload; Linux's default.
+pub(crate) const SOCKET_BUFFER: u64 = 4 * 1024 * 1024;
+
+/// A moment at which a call fails, and the setting that chose it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Deadline {
+    pub(crate) at: Instant,
+    pub(crate) timeout: Timeout,
+}
+
+impl Deadline {
+    pub(crate) fn new(start: Instant, limit: Duration, setting: fn(Duration) -> Timeout) -> Self {
+        Self { at: after(start, limit), timeout: setting(limit) }
+    }
+
+    #[inline(never)]
+    pub(crate) fn earliest<const N: usize>(deadlines: [Option<Self>; N]) -> Option<Self> {
+        deadlines.into_iter().flatten().min_by_key(|deadline| deadline.at)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Timeouts {
+    pub(crate) connect: Duration,
+    pub(crate) read: Duration,
+    /// Ends with `send()`. It is never later than `total`.
+    pub(crate) deadline: Option<Deadline>,
+    /// Ends with the body.
+    pub(crate) total: Option<Deadline>,
+}
+
+impl Timeouts {
+    /// When a wait for something local that starts `now` must end.
+    pub(crate) fn wait_limit(&self, now: Instant) -> Deadline {
+        self.deadline.unwrap_or_else(|| Deadline::new(now, PATIENCE, Timeout::Deadline))
+    }
+
+    /// The soonest that any timeout can end an attempt that starts `now`.
+    #[inline]
+    pub(crate) fn first_alarm(&self, now: Instant) -> Instant {
+        let soonest = after(now, self.connect.min(self.read));
+        self.deadline.map_or(soonest, |deadline| deadline.at.min(soonest))
+    }
+
+    /// When to look at an attempt again, given its `phase`'s own limit; or the limit that has run out.
+    pub(crate) fn alarm(
+        &self,
+        phase: Result<Instant, Timeout>,
+        now: Instant,
+    ) -> Result<Instant, Timeout> {
+        match self.deadline {
+            Some(deadline) if now >= deadline.at => Err(deadline.timeout),
+            Some(deadline) => Ok(phase?.min(deadline.at)),
+            None => phase,
+        }
+    }
+
+    /// The longest wait before a retry, after an attempt that took `last_attempt`.
+    ///
+    /// A retry that starts on the stroke of the deadline would only turn the response in hand
+    /// into a timeout, so a little time is left for it.
+    pub(crate) fn time_to_wait(&self, now: Instant, last_attempt: Duration) -> Option<Duration> {
+        let reserve = last_attempt.clamp(LEAST_ATTEMPT, Duration::from_millis(100));
+        Some(self.deadline?.at.duration_since(now).saturating_sub(reserve))
+    }
+
+    /// The silence allowed while `unseen` bytes of the request may still be on their way.
+    pub(crate) fn read_allowance(&self, unseen: u64) -> Duration {
+        let extra = u32::try_from(unseen / BYTES_PER_READ_TIMEOUT).unwrap_or(u32::MAX);
+        self.read.saturating_mul(extra.saturating_add(1))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MS: fn(u64) -> Duration = Duration::from_millis;
+    const OPEN_ENDED: Timeouts = Timeouts {
+        connect: Duration::MAX,
+        read: Duration::from_secs(1),
+        deadline: None,
+        total: None,
+    };
+
+    #[test]
+    fn an_upload_extends_the_read_timeout_in_proportion() {
+        let allowance = |bytes| OPEN_ENDED.read_allowance(bytes).as_secs();
+        assert_eq!([0, 1000, 1 << 20, SOCKET_BUFFER].map(allowance), [1, 1, 3, 9]);
+    }
+
+    #[test]
+    fn the_earliest_deadline_counts_and_names_its_setting() {
+        let now = Instant::now();
+        let (own, scope) = (
+            Deadline::new(now, MS(9), Timeout::Deadline),
+            Deadline::new(now, MS(5), Timeout::Scope),
+        );
+        let earliest = Deadline::earliest([None, Some(own), Some(scope)]);
+        assert_eq!(earliest.map(|deadline| deadline.timeout), Some(Timeout::Scope(MS(5))));
+    }
+
+    #[test]
+    fn a_wait_leaves_time_for_the_retry() {
+        let now = Instant::now();
+        let deadline = Some(Deadline::new(now, MS(1000), Timeout::Deadline));
+        let timeouts = Timeouts { deadline, ..OPEN_ENDED };
+        let waits = [0, 50, 900].map(|last| timeouts.time_to_wait(now, MS(last)));
+        assert_eq!(waits, [980, 950, 900].map(|wait| Some(MS(wait))));
+        assert_eq!(OPEN_ENDED.wait_limit(now).at - now, Duration::from_secs(300));
+    }
+}

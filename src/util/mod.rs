@@ -1,0 +1,9 @@
+//! Small helpers that belong to no one mechanism.
+
+pub(crate) mod hook;
+pub(crate) mod jitter;
+pub(crate) mod origin;
+pub(crate) mod sync;
+#[cfg(test)]
+pub(crate) mod testing;
+pub(crate) mod time;
