@@ -9,9 +9,9 @@ use futures_util::FutureExt;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
-use super::state::{Credential, NoToken, State};
+use super::state::{Credential, NoToken, TokenState};
 use super::{Auth, RefreshContext, RefreshReason};
-use crate::state::Name;
+use crate::state::PartitionName;
 use crate::state::Retain;
 use crate::telemetry::Telemetry;
 use crate::util::sync::Lock;
@@ -33,17 +33,21 @@ pub(crate) fn in_refresher() -> bool {
     REFRESHING.try_with(|_| ()).is_ok()
 }
 
-pub(crate) struct Slot {
+pub(crate) struct TokenCache {
     auth: Arc<Auth>,
-    partition: Option<Name>,
+    partition: Option<PartitionName>,
     telemetry: Telemetry,
-    state: Lock<State>,
+    state: Lock<TokenState>,
 }
 
-impl Slot {
-    pub(super) fn new(auth: Arc<Auth>, partition: Option<Name>, telemetry: Telemetry) -> Self {
+impl TokenCache {
+    pub(super) fn new(
+        auth: Arc<Auth>,
+        partition: Option<PartitionName>,
+        telemetry: Telemetry,
+    ) -> Self {
         let initial = auth.initial.clone().filter(|_| partition.is_none());
-        let state = State::new(initial.and_then(|token| Credential::new(&auth, token).ok()));
+        let state = TokenState::new(initial.and_then(|token| Credential::new(&auth, token).ok()));
         Self { auth, partition, telemetry, state: Lock::new(state) }
     }
 
@@ -105,7 +109,12 @@ impl Slot {
     }
 
     /// Does nothing while one is running, or while they are being spaced out.
-    fn start_refresh(self: &Arc<Self>, state: &mut State, reason: RefreshReason, now: Instant) {
+    fn start_refresh(
+        self: &Arc<Self>,
+        state: &mut TokenState,
+        reason: RefreshReason,
+        now: Instant,
+    ) {
         let replacing = reason == RefreshReason::Refused;
         if state.running().is_some() {
             state.replacing |= replacing;
@@ -139,14 +148,14 @@ impl Slot {
     }
 }
 
-impl Retain for Slot {
+impl Retain for TokenCache {
     fn must_retain(&self, _: Instant) -> bool {
         false
     }
 }
 
-impl fmt::Debug for Slot {
+impl fmt::Debug for TokenCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Slot").finish_non_exhaustive()
+        f.debug_struct("TokenCache").finish_non_exhaustive()
     }
 }

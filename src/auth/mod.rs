@@ -11,9 +11,9 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use http::header::{AUTHORIZATION, HeaderName, HeaderValue};
 
-pub(crate) use cache::{Slot, in_refresher};
+pub(crate) use cache::{TokenCache, in_refresher};
 pub(crate) use state::{Credential, NoToken};
-pub(crate) use store::Keyring;
+pub(crate) use store::TokenStore;
 pub use token::{RefreshContext, RefreshReason, Token, TokenRefresher};
 
 use crate::report::{BoxError, ConfigError, require};

@@ -24,15 +24,15 @@ impl Lifetime {
 
 /// A pause that doubles with each setback in a row.
 #[derive(Debug, Default)]
-pub(crate) struct Spacing {
-    setbacks: u32,
+pub(crate) struct RefreshBackoff {
+    failures_in_a_row: u32,
     pub(crate) until: Option<Instant>,
 }
 
-impl Spacing {
-    pub(crate) fn set_back(&mut self, now: Instant) -> Instant {
-        let pause = FIRST_PAUSE.saturating_mul(2_u32.saturating_pow(self.setbacks));
-        self.setbacks = self.setbacks.saturating_add(1);
+impl RefreshBackoff {
+    pub(crate) fn extend(&mut self, now: Instant) -> Instant {
+        let pause = FIRST_PAUSE.saturating_mul(2_u32.saturating_pow(self.failures_in_a_row));
+        self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
         *self.until.insert(after(now, pause.min(LONGEST_PAUSE)))
     }
 }
@@ -50,8 +50,8 @@ mod tests {
 
     #[test]
     fn pauses_double_up_to_a_limit() {
-        let (now, mut spacing) = (Instant::now(), Spacing::default());
-        let pauses = [(); 40].map(|()| (spacing.set_back(now) - now).as_millis());
+        let (now, mut spacing) = (Instant::now(), RefreshBackoff::default());
+        let pauses = [(); 40].map(|()| (spacing.extend(now) - now).as_millis());
         assert_eq!([pauses[0], pauses[1], pauses[2], pauses[39]], [500, 1000, 2000, 30_000]);
     }
 }

@@ -3,7 +3,7 @@
 //! Two things space refreshes out, each with a pause that doubles. Failures of the refresher hold
 //! back every refresh. Refusals of fresh tokens hold back only the refreshes that a 401 asks for:
 //!
-//! | Standing | The server accepts it | A call's first 401 | A call's second 401 |
+//! | Trust | The server accepts it | A call's first 401 | A call's second 401 |
 //! | --- | --- | --- | --- |
 //! | Good | | Refresh | Doubted; pause |
 //! | Unproven | Good | Doubted; pause | Doubted; pause |
@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::{Auth, RefreshReason, Token};
-use crate::auth::renewal::{Lifetime, Spacing};
+use crate::auth::renewal::{Lifetime, RefreshBackoff};
 use crate::report::BoxError;
 
 /// A token that is due for renewal this soon after it arrives counts as stale on arrival.
@@ -46,21 +46,21 @@ pub(crate) struct NoToken {
 }
 
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct TokenState {
     pub(super) current: Option<Arc<Credential>>,
-    standing: Standing,
+    trust: Trust,
     /// Its sender is dropped when the refresh ends, however it ends.
     pub(super) refresh: Option<watch::Receiver<()>>,
     /// The refresh is to replace a refused token, so calls wait for it.
     pub(super) replacing: bool,
-    failures: Spacing,
-    refusals: Spacing,
+    failures: RefreshBackoff,
+    refusals: RefreshBackoff,
     last_error: Option<Arc<dyn Error + Send + Sync>>,
 }
 
 /// What the server has made of the current token.
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Standing {
+enum Trust {
     #[default]
     Good,
     /// It replaced a refused one, and has yet to be accepted.
@@ -69,7 +69,7 @@ enum Standing {
     Doubted,
 }
 
-impl State {
+impl TokenState {
     pub(super) fn new(initial: Option<Credential>) -> Self {
         Self { current: initial.map(Arc::new), ..Self::default() }
     }
@@ -104,16 +104,16 @@ impl State {
     }
 
     pub(super) fn accepted(&mut self) {
-        if self.standing == Standing::Unproven {
-            self.standing = Standing::Good;
+        if self.trust == Trust::Unproven {
+            self.trust = Trust::Good;
         }
     }
 
     /// `again` marks a call's second 401.
     pub(super) fn refused(&mut self, again: bool, now: Instant) {
-        if let (Standing::Unproven, _) | (Standing::Good, true) = (self.standing, again) {
-            self.standing = Standing::Doubted;
-            self.refusals.set_back(now);
+        if let (Trust::Unproven, _) | (Trust::Good, true) = (self.trust, again) {
+            self.trust = Trust::Doubted;
+            self.refusals.extend(now);
         }
     }
 
@@ -122,7 +122,7 @@ impl State {
         match result {
             Ok(credential) => self.adopt(credential, now),
             Err(error) => {
-                self.failures.set_back(now);
+                self.failures.extend(now);
                 self.last_error = Some(error.into());
             }
         }
@@ -133,15 +133,15 @@ impl State {
             // Clocks can disagree, so such a token is tried. But to ask for the next one at once
             // would never end.
             Some(life) if life.renew_at <= now + SHORTEST_LIFE => {
-                let until = self.failures.set_back(now);
+                let until = self.failures.extend(now);
                 *life = Lifetime { renew_at: until, expires_at: life.expires_at.max(until) };
             }
-            _ => self.failures = Spacing::default(),
+            _ => self.failures = RefreshBackoff::default(),
         }
-        if self.standing == Standing::Good {
-            self.refusals = Spacing::default();
+        if self.trust == Trust::Good {
+            self.refusals = RefreshBackoff::default();
         }
-        self.standing = if self.replacing { Standing::Unproven } else { Standing::Good };
+        self.trust = if self.replacing { Trust::Unproven } else { Trust::Good };
         (self.current, self.last_error) = (Some(Arc::new(credential)), None);
     }
 }

@@ -6,24 +6,24 @@ use http::HeaderMap;
 use http::header::AUTHORIZATION;
 use tokio::time::Instant;
 
-use super::{Auth, Slot};
-use crate::state::Name;
+use super::{Auth, TokenCache};
+use crate::state::PartitionName;
 use crate::state::Table;
 use crate::telemetry::Telemetry;
 
 #[derive(Debug)]
-pub(crate) struct Keyring {
+pub(crate) struct TokenStore {
     auth: Arc<Auth>,
     telemetry: Telemetry,
     /// Kept out of the table, so that the initial token is never evicted and then tried again.
-    unnamed: Arc<Slot>,
-    named: Table<Slot>,
+    unnamed: Arc<TokenCache>,
+    named: Table<TokenCache>,
 }
 
-impl Keyring {
+impl TokenStore {
     pub(crate) fn new(auth: Auth, capacity: usize, telemetry: Telemetry) -> Self {
         let auth = Arc::new(auth);
-        let unnamed = Arc::new(Slot::new(Arc::clone(&auth), None, telemetry.clone()));
+        let unnamed = Arc::new(TokenCache::new(Arc::clone(&auth), None, telemetry.clone()));
         Self { auth, telemetry, unnamed, named: Table::new(capacity) }
     }
 
@@ -32,9 +32,9 @@ impl Keyring {
         &self,
         origin: &str,
         headers: &HeaderMap,
-        partition: Option<&Name>,
+        partition: Option<&PartitionName>,
         now: Instant,
-    ) -> Option<Arc<Slot>> {
+    ) -> Option<Arc<TokenCache>> {
         let has_its_own =
             || headers.contains_key(AUTHORIZATION) || headers.contains_key(&self.auth.header);
         if !self.auth.origin.is(origin) || has_its_own() || super::cache::is_refreshing(&self.auth)
@@ -44,7 +44,7 @@ impl Keyring {
         Some(match partition {
             None => Arc::clone(&self.unnamed),
             Some(name) => self.named.get_or_insert(name.key(), now, || {
-                Slot::new(Arc::clone(&self.auth), Some(name.clone()), self.telemetry.clone())
+                TokenCache::new(Arc::clone(&self.auth), Some(name.clone()), self.telemetry.clone())
             }),
         })
     }

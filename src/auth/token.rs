@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use crate::auth::renewal::Lifetime;
 use crate::report::BoxError;
-use crate::state::Name;
+use crate::state::PartitionName;
 
 /// An access token. Its `Debug` output hides the secret.
 #[derive(Clone)]
@@ -90,7 +90,7 @@ impl<R: TokenRefresher> TokenRefresher for Arc<R> {
 pub struct RefreshContext {
     pub(super) reason: RefreshReason,
     pub(super) refused: Option<Token>,
-    pub(super) partition: Option<Name>,
+    pub(super) partition: Option<PartitionName>,
 }
 
 impl RefreshContext {
@@ -107,7 +107,7 @@ impl RefreshContext {
 
     /// The partition that the call named with [`CallOptions::partition`](crate::CallOptions::partition).
     pub fn partition(&self) -> Option<&str> {
-        self.partition.as_ref().map(Name::as_str)
+        self.partition.as_ref().map(PartitionName::as_str)
     }
 }
 

@@ -13,9 +13,9 @@ use crate::util::time::after;
 /// The sliding window holds this many attempts, a bit for each.
 pub(super) const WINDOW: u32 = u64::BITS;
 /// After this long without a failure or a probe, what is known of the server is out of date.
-const MEMORY: Duration = Duration::from_secs(5 * 60);
+const FORGET_AFTER: Duration = Duration::from_secs(5 * 60);
 /// Relapses double the open time, up to this many times its setting.
-const MAX_STRETCH: u32 = 12;
+const MAX_OPEN_FACTOR: u32 = 12;
 /// What a call is told while the probe is out, since nobody knows how long that takes.
 const WHILE_PROBING: Duration = Duration::from_secs(1);
 
@@ -32,14 +32,14 @@ pub(crate) struct Epoch(u64);
 
 #[derive(Debug)]
 enum Phase {
-    Closed(Window),
-    Open { until: Instant, relapses: u32 },
-    HalfOpen { probing: bool, relapses: u32 },
+    Closed(FailureWindow),
+    Open { until: Instant, failed_probes: u32 },
+    HalfOpen { probing: bool, failed_probes: u32 },
 }
 
 impl Circuit {
     pub(crate) fn new(settings: CircuitBreaker) -> Self {
-        Self { settings, phase: Phase::Closed(Window::default()), epoch: Epoch(0) }
+        Self { settings, phase: Phase::Closed(FailureWindow::default()), epoch: Epoch(0) }
     }
 
     pub(crate) fn state(&self, now: Instant) -> CircuitState {
@@ -52,7 +52,7 @@ impl Circuit {
 
     /// Whether forgetting this circuit would let calls through that it should refuse.
     pub(crate) fn is_guarding(&self, now: Instant) -> bool {
-        matches!(self.phase, Phase::Open { until, .. } if now < after(until, MEMORY))
+        matches!(self.phase, Phase::Open { until, .. } if now < after(until, FORGET_AFTER))
     }
 
     /// Whether an attempt would be let through, or else when to come back.
@@ -73,8 +73,8 @@ impl Circuit {
         self.check(now)?;
         let change = match &mut self.phase {
             Phase::Closed(_) => None,
-            &mut Phase::Open { relapses, .. } => {
-                Some(self.enter(Phase::HalfOpen { probing: true, relapses }, now))
+            &mut Phase::Open { failed_probes, .. } => {
+                Some(self.enter(Phase::HalfOpen { probing: true, failed_probes }, now))
             }
             Phase::HalfOpen { probing, .. } => {
                 *probing = true;
@@ -91,15 +91,15 @@ impl Circuit {
         failed: bool,
         now: Instant,
     ) -> Option<CircuitState> {
-        let relapses = match &mut self.phase {
+        let failed_probes = match &mut self.phase {
             _ if epoch != self.epoch => return None,
             Phase::Closed(window) => window.trips(failed, &self.settings, now).then_some(0)?,
-            Phase::HalfOpen { relapses, .. } if failed => relapses.saturating_add(1),
-            _ => return Some(self.enter(Phase::Closed(Window::default()), now)),
+            Phase::HalfOpen { failed_probes, .. } if failed => failed_probes.saturating_add(1),
+            _ => return Some(self.enter(Phase::Closed(FailureWindow::default()), now)),
         };
-        let stretch = 2_u32.saturating_pow(relapses).min(MAX_STRETCH);
-        let until = after(now, self.settings.open_for.saturating_mul(stretch));
-        Some(self.enter(Phase::Open { until, relapses }, now))
+        let factor = 2_u32.saturating_pow(failed_probes).min(MAX_OPEN_FACTOR);
+        let until = after(now, self.settings.open_for.saturating_mul(factor));
+        Some(self.enter(Phase::Open { until, failed_probes }, now))
     }
 
     /// An attempt ended without saying anything about the server.
@@ -119,7 +119,7 @@ impl Circuit {
 }
 
 #[derive(Debug, Default)]
-struct Window {
+struct FailureWindow {
     /// The newest attempt is the lowest bit.
     failures: u64,
     attempts: u32,
@@ -128,9 +128,9 @@ struct Window {
     failing_for: Duration,
 }
 
-impl Window {
+impl FailureWindow {
     fn trips(&mut self, failed: bool, settings: &CircuitBreaker, now: Instant) -> bool {
-        if self.last_failure.is_some_and(|last| now.duration_since(last) > MEMORY) {
+        if self.last_failure.is_some_and(|last| now.duration_since(last) > FORGET_AFTER) {
             *self = Self::default();
         }
         self.failures = (self.failures << 1) + u64::from(failed);

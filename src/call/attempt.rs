@@ -10,15 +10,15 @@ use reqwest::{Request, Response};
 use reqwest_middleware::Result;
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use super::admission::Ticket;
+use super::admission::Admission;
 use super::plan::Plan;
-use super::result::Tried;
+use super::result::AttemptResult;
 use crate::limit::pacer::Signal;
 use crate::report::{ErrorKind, Timeout};
 use crate::retry::classify::Class;
 use crate::scope::peer;
 use crate::transport::read_ahead::ReadAhead;
-use crate::transport::{Enclosing, Reply, Sentry, Watch, send};
+use crate::transport::{AttemptProgress, AttemptTimer, OuterAttempt, Reply, send};
 
 /// An attempt that a scope's deadline cuts sooner than this was not given a fair chance.
 const FAIR_CHANCE: Duration = Duration::from_secs(1);
@@ -36,28 +36,29 @@ pub(super) struct Context {
 /// What came back from sending, not yet judged.
 pub(super) struct Sent {
     pub(super) result: Result<Box<Reply>>,
-    pub(super) watch: Arc<Watch>,
+    pub(super) progress: Arc<AttemptProgress>,
 }
 
 impl Plan<'_> {
     pub(super) async fn attempt(
         &self,
-        mut ticket: Ticket<'_>,
+        mut admission: Admission<'_>,
         context: Context,
         extensions: &mut Extensions,
-    ) -> Tried {
-        let watch = self.watch(extensions, context.start);
-        let request = self.stamp(&mut ticket, context);
-        let result = self.send(request, extensions, &watch, pin!(self.alarm(context.start))).await;
-        let upload = self.template.is_streamed().then(|| Arc::clone(&watch));
+    ) -> AttemptResult {
+        let progress = self.progress(extensions, context.start);
+        let request = self.stamp(&mut admission, context);
+        let result =
+            self.send(request, extensions, &progress, pin!(self.alarm(context.start))).await;
+        let upload = self.template.is_streamed().then(|| Arc::clone(&progress));
         let result = result.map(|response| Box::new(Reply::new(response, &self.timeouts, upload)));
-        self.judge(Sent { result, watch }, ticket, context).await
+        self.judge(Sent { result, progress }, admission, context).await
     }
 
     #[inline]
-    pub(super) fn watch(&self, extensions: &Extensions, start: Instant) -> Arc<Watch> {
-        let enclosing = Enclosing::new(self.repeat, extensions);
-        Watch::new(&self.timeouts, self.shared.prepared.load(Relaxed), enclosing, start)
+    pub(super) fn progress(&self, extensions: &Extensions, start: Instant) -> Arc<AttemptProgress> {
+        let outer = OuterAttempt::new(self.repeat, extensions);
+        AttemptProgress::new(&self.timeouts, self.shared.prepared.load(Relaxed), outer, start)
     }
 
     #[inline]
@@ -70,25 +71,31 @@ impl Plan<'_> {
         &'s self,
         request: Request,
         extensions: &'s mut Extensions,
-        watch: &'s Arc<Watch>,
+        progress: &'s Arc<AttemptProgress>,
         alarm: Pin<&'s mut Sleep>,
     ) -> impl Future<Output = Result<Response>> {
-        let sentry = Sentry { timeouts: &self.timeouts, watch, alarm, url: self.request().url() };
-        send(self.next.clone(), request, extensions, sentry)
+        let timer =
+            AttemptTimer { timeouts: &self.timeouts, progress, alarm, url: self.request().url() };
+        send(self.next.clone(), request, extensions, timer)
     }
 
     /// The half of an attempt that follows sending.
-    pub(super) async fn judge(&self, sent: Sent, ticket: Ticket<'_>, context: Context) -> Tried {
-        let Sent { mut result, watch } = sent;
+    pub(super) async fn judge(
+        &self,
+        sent: Sent,
+        admission: Admission<'_>,
+        context: Context,
+    ) -> AttemptResult {
+        let Sent { mut result, progress } = sent;
         if let Ok(reply) = &mut result {
             let peek = self.shared.settings.classifier_peek;
             self.read_ahead(ReadAhead::to_peek(&reply.head.headers, reply.length, peek), reply)
                 .await;
         }
-        let mut tried = self.classify(result, &watch, ticket.credential.as_ref(), context);
+        let mut tried = self.classify(result, &progress, admission.credential.as_ref(), context);
         self.verify_body(&mut tried).await;
         tried.end = Instant::now();
-        self.settle(ticket, &tried, context);
+        self.settle(admission, &tried, context);
         tried
     }
 
@@ -98,12 +105,12 @@ impl Plan<'_> {
         }
     }
 
-    fn stamp(&self, ticket: &mut Ticket<'_>, context: Context) -> Request {
-        if let Some(permit) = &mut ticket.permit {
+    fn stamp(&self, admission: &mut Admission<'_>, context: Context) -> Request {
+        if let Some(permit) = &mut admission.permit {
             permit.mark_used();
         }
-        let mut request = self.template.instantiate(ticket.upload.take());
-        if let Some(credential) = &ticket.credential {
+        let mut request = self.template.instantiate(admission.upload.take());
+        if let Some(credential) = &admission.credential {
             request.headers_mut().insert(&credential.header, credential.value.clone());
         }
         if self.is_to_peer {
@@ -114,10 +121,10 @@ impl Plan<'_> {
     }
 
     /// Reads a small final answer whole, so that a break in it is a failure of this attempt.
-    async fn verify_body(&self, tried: &mut Tried) {
+    async fn verify_body(&self, tried: &mut AttemptResult) {
         let is_final = matches!(tried.class, Class::Success | Class::Permanent);
         let Ok(reply) = &mut tried.result else { return };
-        if !is_final || tried.vetoed || !self.nature.answer_repeats() {
+        if !is_final || tried.vetoed || !self.idempotency.answer_repeats() {
             return;
         }
         self.read_ahead(self.to_verify(reply), reply).await;
@@ -136,15 +143,15 @@ impl Plan<'_> {
         )
     }
 
-    fn settle(&self, ticket: Ticket<'_>, tried: &Tried, context: Context) {
-        if let (Some(tokens), Some(credential)) = (&self.tokens, &ticket.credential) {
+    fn settle(&self, admission: Admission<'_>, tried: &AttemptResult, context: Context) {
+        if let (Some(tokens), Some(credential)) = (&self.tokens, &admission.credential) {
             if tried.refused.is_some() {
                 tokens.refused(credential, context.after_refresh, tried.end);
             } else if tried.is_answer() {
                 tokens.accepted(credential);
             }
         }
-        if let (Some(permit), Ok(reply)) = (&ticket.permit, &tried.result) {
+        if let (Some(permit), Ok(reply)) = (&admission.permit, &tried.result) {
             let signal = match (tried.throttled, tried.is_answer()) {
                 (true, _) => Signal::Throttled { retry_after: tried.retry_after },
                 (false, true) => Signal::Passed,
@@ -156,12 +163,12 @@ impl Plan<'_> {
             self.health.earn();
         }
         if let Some(failed) = self.server_failed(tried, context) {
-            self.announce(ticket.pass.settle(failed, tried.end));
+            self.announce(admission.pass.settle(failed, tried.end));
         }
     }
 
     /// What the breaker should make of an attempt. `None` if it says nothing of the server.
-    fn server_failed(&self, tried: &Tried, context: Context) -> Option<bool> {
+    fn server_failed(&self, tried: &AttemptResult, context: Context) -> Option<bool> {
         let failed = tried.class.is_transient();
         if let Some(status) = tried.status() {
             return Some(failed && !tried.throttled && !status.is_client_error());

@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use super::attempt::Sent;
 use super::plan::Plan;
-use super::recorder::Journal;
+use super::recorder::Recorder;
 use crate::report::{Attempt, History, StopReason};
 use crate::transport::Reply;
 
@@ -41,9 +41,9 @@ impl Plan<'_> {
     /// Sends the first attempt, and ends the call if its answer is a sound 2xx.
     #[inline]
     pub(super) async fn express(&self, extensions: &mut Extensions) -> ControlFlow<Response, Sent> {
-        let (watch, on_cancel) = (self.watch(extensions, self.start), OnCancel(self));
+        let (progress, on_cancel) = (self.progress(extensions, self.start), OnCancel(self));
         let request = self.template.instantiate(None);
-        let result = self.send(request, extensions, &watch, pin!(self.alarm(self.start))).await;
+        let result = self.send(request, extensions, &progress, pin!(self.alarm(self.start))).await;
         let mut result = result.map(|response| Reply::new(response, &self.timeouts, None));
         let succeeded = result.as_mut().is_ok_and(|reply| self.verify_now(reply));
         mem::forget(on_cancel);
@@ -55,7 +55,7 @@ impl Plan<'_> {
                 self.publish(&history, Some(0));
                 ControlFlow::Break(reply.into_response(history))
             }
-            _ => ControlFlow::Continue(Sent { result: result.map(Box::new), watch }),
+            _ => ControlFlow::Continue(Sent { result: result.map(Box::new), progress }),
         }
     }
 
@@ -64,7 +64,7 @@ impl Plan<'_> {
     #[inline]
     fn verify_now(&self, reply: &mut Reply) -> bool {
         reply.head.status.is_success()
-            && (!self.nature.answer_repeats()
+            && (!self.idempotency.answer_repeats()
                 || self.to_verify(reply).is_none_or(|extent| reply.try_read_ahead(extent)))
     }
 
@@ -83,19 +83,19 @@ impl Plan<'_> {
             stop_reason: StopReason::Success,
             retry_after: None,
             may_have_acted: true,
-            may_resend: self.repeat.allows(self.nature, true),
+            may_resend: self.repeat.allows(self.idempotency, true),
             cause: None,
         }
     }
 }
 
-/// Writes the journal of a call that is dropped in its first attempt.
+/// Writes the recorder of a call that is dropped in its first attempt.
 struct OnCancel<'a>(&'a Plan<'a>);
 
 impl Drop for OnCancel<'_> {
     #[cold]
     fn drop(&mut self) {
-        // A journal that is dropped with an attempt in flight reports it as cancelled.
-        Journal::new(self.0).begin(false, self.0.start);
+        // A recorder that is dropped with an attempt in flight reports it as cancelled.
+        Recorder::new(self.0).begin(false, self.0.start);
     }
 }

@@ -29,18 +29,18 @@ use reqwest::{Request, Response};
 use reqwest_middleware::{Error, Next};
 use tokio::time::{Instant, sleep_until};
 
-use self::admission::Ticket;
+use self::admission::Admission;
 use self::attempt::Sent;
 use self::plan::Plan;
-use self::recorder::Journal;
-use self::result::Tried;
-use self::stop::Halt;
+use self::recorder::Recorder;
+use self::result::AttemptResult;
+use self::stop::Stop;
 use crate::auth;
 use crate::config::settings::Shared;
 use crate::report::{CallError, StopReason};
-use crate::retry::budgets::Loan;
+use crate::retry::budgets::RetryPermit;
 use crate::retry::classify::Class;
-use crate::retry::rules::{Facts, Retries, Step};
+use crate::retry::rules::{AttemptFacts, RetryRules, Step};
 use crate::transport::hide_url;
 use crate::transport::read_ahead::ReadAhead;
 use crate::util::jitter;
@@ -67,16 +67,16 @@ pub(crate) fn run<'a>(
 
 struct Call<'a> {
     plan: &'a Plan<'a>,
-    retries: Retries,
-    journal: Journal<'a>,
+    retries: RetryRules,
+    recorder: Recorder<'a>,
     /// The first attempt, if it was sent express.
     sent: Option<Sent>,
     /// The budget's token for the next attempt, if that is a retry.
-    loan: Option<Loan<'a>>,
+    loan: Option<RetryPermit<'a>>,
     /// Kept until the next attempt is certain, since the call returns it if there is none.
-    last: Option<Tried>,
+    last: Option<AttemptResult>,
     /// A final answer whose body broke. The call returns it if no retry does better.
-    cut_short: Option<Box<Tried>>,
+    cut_short: Option<Box<AttemptResult>>,
 }
 
 impl<'a> Call<'a> {
@@ -87,25 +87,25 @@ impl<'a> Call<'a> {
         extensions: &'a mut Extensions,
     ) -> BoxFuture<'a, Result<Response, Error>> {
         Box::pin(async move {
-            let (retries, journal) = (plan.retries(), Journal::new(plan));
+            let (retries, recorder) = (plan.retries(), Recorder::new(plan));
             let mut call =
-                Self { plan, retries, journal, sent, loan: None, last: None, cut_short: None };
-            let Err(halt) = call.drive(extensions).await;
-            call.finish(halt)
+                Self { plan, retries, recorder, sent, loan: None, last: None, cut_short: None };
+            let Err(stop) = call.drive(extensions).await;
+            call.finish(stop)
         })
     }
 
     /// Makes attempts until something halts the call, as a success does too.
-    async fn drive(&mut self, extensions: &mut Extensions) -> Result<Infallible, Halt> {
-        self.plan.validate().map_err(|error| Halt::BadOptions(error.into()))?;
+    async fn drive(&mut self, extensions: &mut Extensions) -> Result<Infallible, Stop> {
+        self.plan.validate().map_err(|error| Stop::BadOptions(error.into()))?;
         let mut now = self.plan.start;
         loop {
-            let ticket = self.plan.admit(now).await?;
-            let facts = self.attempt(ticket, extensions).await;
+            let admission = self.plan.admit(now).await?;
+            let facts = self.attempt(admission, extensions).await;
             // A success draws no random number, here or on the express way.
             let sample = if facts.class == Class::Success { 0.0 } else { jitter::sample() };
             match self.retries.next(&facts, sample) {
-                Step::Stop(reason) => return Err(Halt::Rules(reason)),
+                Step::Stop(reason) => return Err(Stop::Rules(reason)),
                 Step::Refresh => Box::pin(self.refresh()).await?,
                 Step::Retry(wait) => Box::pin(self.back_off(wait)).await?,
             }
@@ -113,86 +113,92 @@ impl<'a> Call<'a> {
         }
     }
 
-    async fn attempt(&mut self, ticket: Ticket<'_>, extensions: &mut Extensions) -> Facts {
-        self.cut_short = self.take_best().filter(Tried::is_cut_short).map(Box::new);
-        let context = self.journal.begin(self.retries.used.refresh, ticket.issued);
+    async fn attempt(
+        &mut self,
+        admission: Admission<'_>,
+        extensions: &mut Extensions,
+    ) -> AttemptFacts {
+        self.cut_short = self.take_best().filter(AttemptResult::is_cut_short).map(Box::new);
+        let context = self.recorder.begin(self.retries.used.refresh, admission.issued);
         let tried = self.last.insert(match (self.sent.take(), self.plan.hedge()) {
-            (Some(sent), _) => self.plan.judge(sent, ticket, context).await,
-            (None, None) => self.plan.attempt(ticket, context, extensions).await,
+            (Some(sent), _) => self.plan.judge(sent, admission, context).await,
+            (None, None) => self.plan.attempt(admission, context, extensions).await,
             (None, Some(hedge)) => {
-                Box::pin(self.plan.race(hedge, ticket, context, &mut self.journal, extensions))
+                Box::pin(self.plan.race(hedge, admission, context, &mut self.recorder, extensions))
                     .await
             }
         });
         if let Some(loan) = self.loan.take() {
             loan.settle(tried.class.is_transient());
         }
-        let duration = self.journal.end(tried);
-        Facts {
+        let duration = self.recorder.end(tried);
+        AttemptFacts {
             class: tried.class,
             token_refused: tried.refused.is_some(),
-            may_have_acted: self.journal.may_have_acted,
+            may_have_acted: self.recorder.may_have_acted,
             replayable: self.plan.template.is_replayable(),
             retry_after: tried.retry_after,
             // The attempt that counts can have ended long before one that it raced.
-            time_to_wait: self.plan.timeouts.time_to_wait(self.journal.last_event, duration),
+            time_to_wait: self.plan.timeouts.time_to_wait(self.recorder.last_event, duration),
         }
     }
 
-    async fn refresh(&mut self) -> Result<(), Halt> {
+    async fn refresh(&mut self) -> Result<(), Stop> {
         self.drain(Duration::ZERO).await;
         let refused = self.last.as_ref().and_then(|last| last.refused.clone());
         self.plan.wait_for_token(refused.as_ref(), self.plan.wait_limit()).await?;
-        self.journal.retrying(Duration::ZERO);
+        self.recorder.retrying(Duration::ZERO);
         Ok(())
     }
 
-    async fn back_off(&mut self, wait: Duration) -> Result<(), Halt> {
+    async fn back_off(&mut self, wait: Duration) -> Result<(), Stop> {
         let (health, now) = (&self.plan.health, Instant::now());
         // No sleep is worth it if the retry after it would be refused.
         if let Err(closed_for) = health.check_circuit(now)
             && closed_for > wait
         {
-            return Err(Halt::CircuitOpen(closed_for));
+            return Err(Stop::CircuitOpen(closed_for));
         }
         if health.is_spent(now) {
-            return Err(Halt::Rules(StopReason::BudgetSpent));
+            return Err(Stop::Rules(StopReason::BudgetSpent));
         }
-        self.journal.retrying(wait);
+        self.recorder.retrying(wait);
         self.drain(wait).await;
         sleep_until(after(now, wait)).await;
 
         // Every token may be on loan to calls that are waiting for this very refresher.
         if !auth::in_refresher() {
             let loan = health.borrow(self.plan.wait_limit().at).await;
-            self.loan = Some(loan.ok_or(Halt::Rules(StopReason::BudgetSpent))?);
+            self.loan = Some(loan.ok_or(Stop::Rules(StopReason::BudgetSpent))?);
         }
         Ok(())
     }
 
     /// Reads the last response to its end, if that is near, so that its connection can be reused.
     async fn drain(&mut self, wait: Duration) {
-        if let Some(Tried { result: Ok(reply), .. }) = &mut self.last {
+        if let Some(AttemptResult { result: Ok(reply), .. }) = &mut self.last {
             self.plan.read_ahead(Some(ReadAhead::to_drain(wait)), reply).await;
         }
     }
 
     /// The attempt to return, if the call ended now.
-    fn take_best(&mut self) -> Option<Tried> {
+    fn take_best(&mut self) -> Option<AttemptResult> {
         let last = self.last.take()?;
         match self.cut_short.take() {
-            Some(earlier) if !last.does_better_than(&earlier, self.plan.nature) => Some(*earlier),
+            Some(earlier) if !last.does_better_than(&earlier, self.plan.idempotency) => {
+                Some(*earlier)
+            }
             _ => Some(last),
         }
     }
 
-    fn finish(mut self, halt: Halt) -> Result<Response, Error> {
+    fn finish(mut self, stop: Stop) -> Result<Response, Error> {
         let Plan { shared, is_nested, .. } = *self.plan;
         let result = match self.take_best() {
             Some(tried) => tried.result,
-            None => Err(halt.error(self.plan.request().url())),
+            None => Err(stop.error(self.plan.request().url())),
         };
-        let history = self.journal.close(halt);
+        let history = self.recorder.close(stop);
         match result {
             Ok(reply) => Ok(reply.into_response(history)),
             Err(error) if is_nested => Err(error),

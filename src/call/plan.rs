@@ -9,22 +9,22 @@ use reqwest_middleware::Next;
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use crate::auth::Slot;
+use crate::auth::TokenCache;
 use crate::config::options::CallOptions;
-use crate::config::resolved::Terms;
+use crate::config::resolved::ResolvedOptions;
 use crate::config::settings::{Settings, Shared};
 use crate::limit::limiter::Limiter;
 use crate::report::{ConfigError, HistoryHandle};
 use crate::retry::budgets::Health;
 use crate::retry::hedge::Hedge;
 use crate::retry::key::{self, IDEMPOTENCY_KEY};
-use crate::retry::repeat::{Nature, Repeat};
-use crate::retry::rules::{Retries, Used};
+use crate::retry::repeat::{Idempotency, Repeat};
+use crate::retry::rules::{RetryRules, Used};
 use crate::scope;
-use crate::state::Name;
-use crate::telemetry::{Event, Subject};
+use crate::state::PartitionName;
+use crate::telemetry::{CallLabels, Event};
 use crate::transport::timeouts::{Deadline, Timeouts};
-use crate::transport::{Enclosing, Template};
+use crate::transport::{OuterAttempt, Template};
 use crate::util::origin;
 
 const MAX_ATTEMPTS: u32 = 3;
@@ -34,19 +34,19 @@ pub(super) struct Plan<'a> {
     pub(super) shared: &'a Shared,
     pub(super) next: Next<'a>,
     /// Boxed, so that a call that borrows them does not carry their room around.
-    pub(super) terms: Cow<'a, Box<Terms>>,
+    pub(super) terms: Cow<'a, Box<ResolvedOptions>>,
     pub(super) template: Template<'a>,
     pub(super) timeouts: Timeouts,
     pub(super) key: Option<HeaderValue>,
     pub(super) handle: Option<HistoryHandle>,
-    pub(super) nature: Nature,
+    pub(super) idempotency: Idempotency,
     pub(super) repeat: Repeat,
     /// Another `Resilience`, earlier in the stack, does the retrying and the reporting.
     pub(super) is_nested: bool,
     pub(super) is_to_peer: bool,
     pub(super) health: Arc<Health>,
     pub(super) limiter: Option<Arc<Limiter>>,
-    pub(super) tokens: Option<Arc<Slot>>,
+    pub(super) tokens: Option<Arc<TokenCache>>,
 }
 
 impl<'a> Plan<'a> {
@@ -60,22 +60,24 @@ impl<'a> Plan<'a> {
         let (start, settings) = (Instant::now(), &shared.settings);
         let terms = match (scope::current(), extensions.get(), request.timeout().copied()) {
             (None, None, None) => Cow::Borrowed(&shared.terms),
-            (scope, call, own) => Cow::Owned(Terms::new(&settings.options, scope, call, own)),
+            (scope, call, own) => {
+                Cow::Owned(ResolvedOptions::new(&settings.options, scope, call, own))
+            }
         };
-        let (options, enclosing) = (&terms.options, Enclosing::of(extensions));
-        let key = attach_key(request, settings, options, enclosing.is_some());
+        let (options, outer) = (&terms.options, OuterAttempt::of(extensions));
+        let key = attach_key(request, settings, options, outer.is_some());
         let template = Template::new(request, extensions.get(), settings.replay_limit);
 
         let (request, name) = (template.request, options.partition.as_ref());
         let origin = origin::of(request.url());
-        let partition = name.map_or(&*origin, Name::key);
+        let partition = name.map_or(&*origin, PartitionName::key);
         let mut keyrings = shared.keyrings.iter().filter(|_| !options.skip_auth);
         Self {
             timeouts: terms.timeouts(start),
             handle: extensions.get().cloned(),
-            nature: Nature::of(request.method(), key.is_some(), options.read_only),
-            repeat: terms.repeat.capped(enclosing.map(|outer| outer.repeat)),
-            is_nested: enclosing.is_some(),
+            idempotency: Idempotency::of(request.method(), key.is_some(), options.read_only),
+            repeat: terms.repeat.capped(outer.map(|outer| outer.repeat)),
+            is_nested: outer.is_some(),
             is_to_peer: settings.peers.iter().any(|peer| peer.is(&origin)),
             health: shared.health(partition, start),
             limiter: shared.limiter(&origin, partition, start),
@@ -107,13 +109,13 @@ impl<'a> Plan<'a> {
         self.timeouts.deadline.unwrap_or_else(|| self.timeouts.wait_limit(Instant::now()))
     }
 
-    pub(super) fn retries(&self) -> Retries {
+    pub(super) fn retries(&self) -> RetryRules {
         let options = &self.terms.options;
         let backoff = options.backoff.clone().unwrap_or_default();
         let attempts = options.max_attempts.or(backoff.attempts()).unwrap_or(MAX_ATTEMPTS);
-        Retries {
+        RetryRules {
             repeat: self.repeat,
-            nature: self.nature,
+            idempotency: self.idempotency,
             max_attempts: if self.may_multiply() { attempts } else { 1 },
             max_retries_on_500: self.shared.settings.max_retries_on_500,
             max_retry_after: self.shared.settings.max_retry_after,
@@ -124,8 +126,9 @@ impl<'a> Plan<'a> {
 
     pub(super) fn hedge(&self) -> Option<&Hedge> {
         let hedge = self.terms.options.hedge.as_ref()?.as_ref()?;
-        let is_read = self.nature == Nature::Read && self.request().method() != Method::TRACE;
-        let can_race = self.repeat.allows(self.nature, true) && !self.template.is_streamed();
+        let is_read =
+            self.idempotency == Idempotency::Read && self.request().method() != Method::TRACE;
+        let can_race = self.repeat.allows(self.idempotency, true) && !self.template.is_streamed();
         (is_read && can_race && self.may_multiply()).then_some(hedge)
     }
 
@@ -134,11 +137,11 @@ impl<'a> Plan<'a> {
     }
 
     pub(super) fn emit(&self, event: Event<'_>) {
-        self.shared.telemetry.emit(&self.subject(), event);
+        self.shared.telemetry.emit(&self.call(), event);
     }
 
-    pub(super) fn subject(&self) -> Subject<'_> {
-        Subject::new(self.request(), &self.terms.options)
+    pub(super) fn call(&self) -> CallLabels<'_> {
+        CallLabels::new(self.request(), &self.terms.options)
     }
 }
 

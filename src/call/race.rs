@@ -6,11 +6,11 @@ use futures_util::future::select;
 use http::Extensions;
 use tokio::time::{Instant, timeout};
 
-use super::admission::Ticket;
+use super::admission::Admission;
 use super::attempt::Context;
 use super::plan::Plan;
-use super::recorder::Journal;
-use super::result::Tried;
+use super::recorder::Recorder;
+use super::result::AttemptResult;
 use crate::retry::classify::Class;
 use crate::retry::hedge::Hedge;
 
@@ -20,25 +20,25 @@ impl Plan<'_> {
     pub(super) async fn race(
         &self,
         hedge: &Hedge,
-        ticket: Ticket<'_>,
+        admission: Admission<'_>,
         context: Context,
-        journal: &mut Journal<'_>,
+        recorder: &mut Recorder<'_>,
         extensions: &mut Extensions,
-    ) -> Tried {
+    ) -> AttemptResult {
         if context.index == 0 {
             self.health.hedges.lock().earn(hedge);
         }
         let mut spare_extensions = extensions.clone();
-        let mut original = pin!(self.attempt(ticket, context, extensions));
+        let mut original = pin!(self.attempt(admission, context, extensions));
         if let Ok(tried) = timeout(hedge.delay, &mut original).await {
             return tried;
         }
         let now = Instant::now();
-        let Some(ticket) = self.admit_hedge(now) else {
+        let Some(admission) = self.admit_hedge(now) else {
             return original.await;
         };
-        let context = journal.begin(context.after_refresh, now);
-        let rival = pin!(self.attempt(ticket, context, &mut spare_extensions));
+        let context = recorder.begin(context.after_refresh, now);
+        let rival = pin!(self.attempt(admission, context, &mut spare_extensions));
 
         let (first, slower) = select(original, rival).await.factor_first();
         if first.is_answer() {
@@ -54,7 +54,7 @@ impl Plan<'_> {
                 winner.class = Class::Declined;
             }
         }
-        journal.end_outrun(&loser);
+        recorder.end_outrun(&loser);
         winner
     }
 }

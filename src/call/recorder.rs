@@ -7,13 +7,13 @@ use tokio::time::Instant;
 
 use super::attempt::Context;
 use super::plan::Plan;
-use super::result::Tried;
-use super::stop::Halt;
+use super::result::AttemptResult;
+use super::stop::Stop;
 use crate::report::{Attempt, ErrorKind, History, StopReason};
-use crate::retry::repeat::Nature;
+use crate::retry::repeat::Idempotency;
 use crate::telemetry::Event;
 
-pub(super) struct Journal<'a> {
+pub(super) struct Recorder<'a> {
     plan: &'a Plan<'a>,
     attempts: SmallVec<[Attempt; 1]>,
     /// The attempts in flight, which are two while a hedge is out.
@@ -26,7 +26,7 @@ pub(super) struct Journal<'a> {
     closed: bool,
 }
 
-impl<'a> Journal<'a> {
+impl<'a> Recorder<'a> {
     pub(super) fn new(plan: &'a Plan<'a>) -> Self {
         Self {
             plan,
@@ -56,19 +56,19 @@ impl<'a> Journal<'a> {
     }
 
     /// Records an attempt whose result counts, and gives its duration. One that still races it has lost.
-    pub(super) fn end(&mut self, tried: &Tried) -> Duration {
+    pub(super) fn end(&mut self, tried: &AttemptResult) -> Duration {
         self.record(tried);
         (self.latest, self.retry_after) = (Some(tried.index), tried.retry_after);
         if let Some(loser) = self.cancel_in_flight(tried.end) {
-            self.plan.emit(Event::Outrun { attempt: (loser, &self.attempts[loser]) });
+            self.plan.emit(Event::LostRace { attempt: (loser, &self.attempts[loser]) });
         }
         self.attempts[tried.index].duration
     }
 
     /// Records an attempt that lost a race by its result.
-    pub(super) fn end_outrun(&mut self, tried: &Tried) {
+    pub(super) fn end_outrun(&mut self, tried: &AttemptResult) {
         self.record(tried);
-        self.plan.emit(Event::Outrun { attempt: (tried.index, &self.attempts[tried.index]) });
+        self.plan.emit(Event::LostRace { attempt: (tried.index, &self.attempts[tried.index]) });
     }
 
     pub(super) fn retrying(&self, wait: Duration) {
@@ -77,22 +77,22 @@ impl<'a> Journal<'a> {
         }
     }
 
-    pub(super) fn close(&mut self, halt: Halt) -> History {
+    pub(super) fn close(&mut self, stop: Stop) -> History {
         self.closed = true;
         let history = History {
             attempts: std::mem::take(&mut self.attempts),
             key: self.plan.key.clone(),
-            stop_reason: halt.stop_reason(),
-            retry_after: halt.retry_after().or(self.retry_after),
+            stop_reason: stop.stop_reason(),
+            retry_after: stop.retry_after().or(self.retry_after),
             may_have_acted: self.may_have_acted,
-            may_resend: self.plan.repeat.allows(self.plan.nature, self.may_have_acted),
-            cause: halt.into_cause(),
+            may_resend: self.plan.repeat.allows(self.plan.idempotency, self.may_have_acted),
+            cause: stop.into_cause(),
         };
         self.plan.publish(&history, self.latest);
         history
     }
 
-    fn record(&mut self, tried: &Tried) {
+    fn record(&mut self, tried: &AttemptResult) {
         let mut flights = self.in_flight.iter_mut();
         let flight = flights.find_map(|flight| flight.take_if(|(index, _)| *index == tried.index));
         let attempt = &mut self.attempts[tried.index];
@@ -115,11 +115,11 @@ impl<'a> Journal<'a> {
     }
 }
 
-impl Drop for Journal<'_> {
+impl Drop for Recorder<'_> {
     fn drop(&mut self) {
         if !self.closed {
             self.latest = self.cancel_in_flight(Instant::now()).or(self.latest);
-            self.close(Halt::Rules(StopReason::Cancelled));
+            self.close(Stop::Rules(StopReason::Cancelled));
         }
     }
 }
@@ -130,7 +130,11 @@ impl Plan<'_> {
     #[inline]
     pub(super) fn publish(&self, history: &History, latest: Option<usize>) {
         let attempt = latest.map(|index| (index, &history.attempts[index]));
-        self.emit(Event::Stopped { attempt, history, is_write: self.nature != Nature::Read });
+        self.emit(Event::Stopped {
+            attempt,
+            history,
+            is_write: self.idempotency != Idempotency::Read,
+        });
         if self.is_nested {
             return;
         }

@@ -12,13 +12,13 @@ use super::plan::Plan;
 use crate::auth::Credential;
 use crate::report::ErrorKind;
 use crate::retry::classify::{Class, Outcome, Verdict, may_have_acted};
-use crate::retry::repeat::Nature;
+use crate::retry::repeat::Idempotency;
 use crate::retry::retry_after;
-use crate::transport::{Reply, Watch, is_redirected};
+use crate::transport::{AttemptProgress, Reply, is_redirected};
 use crate::util::hook::Hook;
 use crate::util::origin;
 
-pub(super) struct Tried {
+pub(super) struct AttemptResult {
     /// Its place in the history.
     pub(super) index: usize,
     pub(super) end: Instant,
@@ -39,15 +39,16 @@ impl Plan<'_> {
     pub(super) fn classify(
         &self,
         result: Result<Box<Reply>>,
-        watch: &Watch,
+        progress: &AttemptProgress,
         credential: Option<&Arc<Credential>>,
         context: Context,
-    ) -> Tried {
-        let outcome = self.outcome(&result, watch);
+    ) -> AttemptResult {
+        let outcome = self.outcome(&result, progress);
         let classifier = self.shared.settings.classifier.as_ref();
         let verdict = classifier.and_then(|Hook(classify)| classify(&outcome));
         let throttled = self.limiter.as_ref().is_some_and(|it| it.settings.is_throttling(&outcome));
-        let conflict_may_pass = self.nature == Nature::KeyedWrite && context.may_have_acted;
+        let conflict_may_pass =
+            self.idempotency == Idempotency::KeyedWrite && context.may_have_acted;
         let class = Class::of(&outcome, verdict, throttled, conflict_may_pass);
 
         let failure_headers = outcome.headers().filter(|_| class != Class::Success);
@@ -55,13 +56,13 @@ impl Plan<'_> {
         let got_further = || match &result {
             Ok(reply) => is_redirected(outcome.url, &reply.url),
             Err(error) => {
-                watch.has_connected()
+                progress.has_connected()
                     || error.url().is_some_and(|to| is_redirected(outcome.url, to))
             }
         };
         let is_settled = matches!(verdict, Some(Verdict::Success | Verdict::Permanent));
         let is_refusal = !is_settled && result.as_ref().is_ok_and(|reply| self.is_own_401(reply));
-        Tried {
+        AttemptResult {
             index: context.index,
             end: context.start,
             error_kind: outcome.error_kind,
@@ -75,9 +76,13 @@ impl Plan<'_> {
         }
     }
 
-    fn outcome<'o>(&'o self, result: &'o Result<Box<Reply>>, watch: &Watch) -> Outcome<'o> {
+    fn outcome<'o>(
+        &'o self,
+        result: &'o Result<Box<Reply>>,
+        progress: &AttemptProgress,
+    ) -> Outcome<'o> {
         let kind = |error| {
-            if watch.upload_failed() { ErrorKind::RequestBody } else { ErrorKind::of(error) }
+            if progress.upload_failed() { ErrorKind::RequestBody } else { ErrorKind::of(error) }
         };
         let body = result.as_ref().map_or(&[][..], |reply| reply.start_of_body());
         Outcome {
@@ -97,7 +102,7 @@ impl Plan<'_> {
     }
 }
 
-impl Tried {
+impl AttemptResult {
     pub(super) fn status(&self) -> Option<StatusCode> {
         self.result.as_ref().ok().map(|reply| reply.head.status)
     }
@@ -113,10 +118,11 @@ impl Tried {
     }
 
     /// Whether this tells the caller more than an `earlier` answer that was cut short.
-    pub(super) fn does_better_than(&self, earlier: &Self, nature: Nature) -> bool {
+    pub(super) fn does_better_than(&self, earlier: &Self, idempotency: Idempotency) -> bool {
         let succeeded = |tried: &Self| tried.status().is_some_and(|status| status.is_success());
         // That a write was applied matters more than anything its retry was told.
-        let hides_success = nature != Nature::Read && succeeded(earlier) && !succeeded(self);
+        let hides_success =
+            idempotency != Idempotency::Read && succeeded(earlier) && !succeeded(self);
         (self.is_answer() || self.is_cut_short()) && !hides_success
     }
 }

@@ -9,7 +9,7 @@ use crate::report::{CallError, ConfigError, ErrorKind, StopReason, Timeout};
 use crate::transport::{NoBody, timeout_error};
 
 /// Why a call goes no further.
-pub(super) enum Halt {
+pub(super) enum Stop {
     /// By the retry rules, after an attempt.
     Rules(StopReason),
     BadOptions(Box<ConfigError>),
@@ -20,7 +20,7 @@ pub(super) enum Halt {
     NoBody(NoBody),
 }
 
-impl Halt {
+impl Stop {
     pub(super) fn stop_reason(&self) -> StopReason {
         match self {
             Self::Rules(reason) => *reason,

@@ -16,7 +16,7 @@ use crate::breaker::settings::CircuitState;
 use crate::call;
 use crate::client::builder::ResilienceBuilder;
 use crate::config::settings::{Settings, Shared};
-use crate::state::Name;
+use crate::state::PartitionName;
 use crate::transport::ConnectLayer;
 use crate::util::origin;
 
@@ -64,7 +64,7 @@ impl Resilience {
 
     /// The state of the circuit of a [named partition](crate::CallOptions::partition).
     pub fn partition_circuit_state(&self, partition: &str) -> CircuitState {
-        self.circuit_state_by_key(Name::new(partition).key())
+        self.circuit_state_by_key(PartitionName::new(partition).key())
     }
 
     fn circuit_state_by_key(&self, key: &str) -> CircuitState {

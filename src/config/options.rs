@@ -9,12 +9,12 @@ use crate::report::{ConfigError, require};
 use crate::retry::backoff::Backoff;
 use crate::retry::hedge::Hedge;
 use crate::retry::repeat::Repeat;
-use crate::state::Name;
+use crate::state::PartitionName;
 
 /// Settings for one call. What it leaves unset comes from the [`Scope`](crate::Scope), then from
 /// the [builder](crate::ResilienceBuilder), whose methods of the same names give the defaults.
 ///
-/// Pass it with [`RequestBuilderExt::options`](crate::RequestBuilderExt::options), or with
+/// CircuitPermit it with [`RequestBuilderExt::options`](crate::RequestBuilderExt::options), or with
 /// `with_extension`, which replaces any options already there. A bad value fails the call before
 /// anything is sent.
 ///
@@ -47,7 +47,7 @@ pub struct CallOptions {
     pub(crate) read_only: bool,
     pub(crate) after_unknown_outcome: bool,
     pub(crate) skip_auth: bool,
-    pub(crate) partition: Option<Name>,
+    pub(crate) partition: Option<PartitionName>,
     pub(crate) service: Option<Arc<str>>,
     pub(crate) operation: Option<Arc<str>>,
     pub(crate) entity_id: Option<Arc<str>>,
@@ -145,7 +145,7 @@ impl CallOptions {
     /// Keeps the budget, circuit, rate limit and token under this name, such as a tenant's, instead
     /// of the origin's. The name is never logged.
     pub fn partition(self, name: impl AsRef<str>) -> Self {
-        Self { partition: Some(Name::new(name.as_ref())), ..self }
+        Self { partition: Some(PartitionName::new(name.as_ref())), ..self }
     }
 
     /// Names the API, in logs and metrics.

@@ -18,7 +18,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(10);
 const DEADLINE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug)]
-pub(crate) struct Terms {
+pub(crate) struct ResolvedOptions {
     pub(crate) scope: Option<Arc<Scope>>,
     pub(crate) repeat: Repeat,
     connect: Duration,
@@ -28,7 +28,7 @@ pub(crate) struct Terms {
     pub(crate) options: CallOptions,
 }
 
-impl Terms {
+impl ResolvedOptions {
     /// `own_timeout` is the request's. It replaces the client's limits, as it does in reqwest.
     pub(crate) fn new(
         client: &CallOptions,

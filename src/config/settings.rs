@@ -7,10 +7,10 @@ use std::time::Duration;
 use http::HeaderName;
 use tokio::time::Instant;
 
-use crate::auth::{Auth, Keyring};
+use crate::auth::{Auth, TokenStore};
 use crate::breaker::settings::CircuitBreaker;
 use crate::config::options::{CallOptions, require_above_zero};
-use crate::config::resolved::Terms;
+use crate::config::resolved::ResolvedOptions;
 use crate::limit::limiter::Limiter;
 use crate::limit::settings::RateLimit;
 use crate::report::{ConfigError, require};
@@ -27,7 +27,7 @@ type Classifier = dyn Fn(&Outcome<'_>) -> Option<Verdict> + Send + Sync;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
-    /// Those that a call can override. [`Terms`] applies their defaults.
+    /// Those that a call can override. [`ResolvedOptions`] applies their defaults.
     pub(crate) options: CallOptions,
     pub(crate) idempotency_keys: bool,
     pub(crate) max_retries_on_500: u32,
@@ -104,12 +104,12 @@ impl Settings {
 pub(crate) struct Shared {
     pub(crate) settings: Settings,
     /// Those of a call that sets nothing.
-    pub(crate) terms: Box<Terms>,
+    pub(crate) terms: Box<ResolvedOptions>,
     pub(crate) telemetry: Telemetry,
     /// Whether `prepare` has been called, which is all that can be known of the client beneath.
     pub(crate) prepared: AtomicBool,
     pub(crate) health: Table<Health>,
-    pub(crate) keyrings: Vec<Keyring>,
+    pub(crate) keyrings: Vec<TokenStore>,
     /// In the order of `Settings::rate_limits`.
     limiters: Vec<Limiters>,
 }
@@ -125,14 +125,14 @@ struct Limiters {
 impl Shared {
     pub(crate) fn new(settings: Settings) -> Self {
         let (capacity, telemetry) = (settings.max_partitions, Telemetry::default());
-        let keyring = |auth: &Auth| Keyring::new(auth.clone(), capacity, telemetry.clone());
+        let keyring = |auth: &Auth| TokenStore::new(auth.clone(), capacity, telemetry.clone());
         let limiters = |(only, limit): (Option<&Origin>, &RateLimit)| Limiters {
             only: only.cloned(),
             limit: limit.clone(),
             table: Table::new(capacity),
         };
         Self {
-            terms: Terms::new(&settings.options, None, None, None),
+            terms: ResolvedOptions::new(&settings.options, None, None, None),
             prepared: AtomicBool::new(false),
             health: Table::new(capacity),
             keyrings: settings.auths.iter().map(keyring).collect(),

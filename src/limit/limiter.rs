@@ -50,17 +50,17 @@ impl Limiter {
     }
 
     /// A turn, if one is free now and nobody is waiting.
-    pub(crate) fn try_acquire(&self, now: Instant) -> Option<Permit<'_>> {
+    pub(crate) fn try_acquire(&self, now: Instant) -> Option<RatePermit<'_>> {
         if self.queued.load(Relaxed) > 0 {
             return None;
         }
         let slot = self.in_flight.try_acquire().ok()?;
         let turn = self.pacer.lock().take(now, now).ok()?;
-        Some(Permit { limiter: self, turn, used: false, _slot: slot })
+        Some(RatePermit { limiter: self, turn, used: false, _slot: slot })
     }
 
     /// Waits for a turn. As soon as there can be none before `limit`, says when to come back.
-    pub(crate) async fn acquire(&self, limit: Instant) -> Result<Permit<'_>, Duration> {
+    pub(crate) async fn acquire(&self, limit: Instant) -> Result<RatePermit<'_>, Duration> {
         let arrived = Instant::now();
         let ahead = self.queued.fetch_add(1, Relaxed);
         let _place = Place(&self.queued);
@@ -80,14 +80,14 @@ impl Limiter {
     }
 
     /// `None` would mean a closed semaphore, and these are never closed.
-    async fn wait_in_line(&self, arrived: Instant) -> Option<Permit<'_>> {
+    async fn wait_in_line(&self, arrived: Instant) -> Option<RatePermit<'_>> {
         let _head = self.head.acquire().await.ok()?;
         let slot = self.in_flight.acquire().await.ok()?;
         loop {
             let turn = self.pacer.lock().take(arrived, Instant::now());
             match turn {
                 Ok(turn) => {
-                    return Some(Permit { limiter: self, turn, used: false, _slot: slot });
+                    return Some(RatePermit { limiter: self, turn, used: false, _slot: slot });
                 }
                 Err(due) => _ = timeout_at(due, self.rescheduled.notified()).await,
             }
@@ -123,14 +123,14 @@ impl Drop for Place<'_> {
 
 /// A turn, and a slot in flight. Dropping it frees the slot, and the turn too if it was not used.
 #[derive(Debug)]
-pub(crate) struct Permit<'a> {
+pub(crate) struct RatePermit<'a> {
     limiter: &'a Limiter,
     turn: Turn,
     used: bool,
     _slot: SemaphorePermit<'a>,
 }
 
-impl Permit<'_> {
+impl RatePermit<'_> {
     pub(crate) fn mark_used(&mut self) {
         self.used = true;
     }
@@ -149,7 +149,7 @@ impl Permit<'_> {
     }
 }
 
-impl Drop for Permit<'_> {
+impl Drop for RatePermit<'_> {
     fn drop(&mut self) {
         if !self.used {
             self.limiter.pacer.lock().give_back(&self.turn);

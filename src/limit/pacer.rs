@@ -16,7 +16,7 @@ use crate::util::time::{after, scale};
 /// rate would always fall short and could never pass 1,000 a second.
 const CATCH_UP: Duration = Duration::from_millis(5);
 /// The pause after a 429 that names no time.
-const BLIND_PAUSE: Duration = Duration::from_millis(250);
+const DEFAULT_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 pub(crate) struct Pacer {
@@ -24,7 +24,7 @@ pub(crate) struct Pacer {
     burst: u32,
     /// The longest that a server can make the partition wait.
     max_pause: Duration,
-    last: Option<Slot>,
+    last: Option<Scheduled>,
     paused_until: Option<Instant>,
 }
 
@@ -36,7 +36,7 @@ enum Pace {
 
 /// Where a turn would have been, had every turn been evenly spaced.
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Slot {
+struct Scheduled {
     at: Instant,
     /// How far ahead of the clock that was, as it is in a burst.
     lead: Duration,
@@ -44,7 +44,7 @@ struct Slot {
     interval: Duration,
 }
 
-impl Slot {
+impl Scheduled {
     /// A burst is owed in turns, not in time. Or one taken at a slow pace would stall a faster
     /// pace for minutes, and a drop in the pace would grant a new burst.
     fn at_pace(self, interval: Duration) -> Instant {
@@ -61,8 +61,8 @@ pub(crate) struct Turn {
     at: Instant,
     /// The pace held the call back, so a faster one would have been of use.
     held_back: bool,
-    slot: Slot,
-    previous_slot: Option<Slot>,
+    slot: Scheduled,
+    previous_slot: Option<Scheduled>,
 }
 
 /// What an answer says about the pace.
@@ -108,7 +108,7 @@ impl Pacer {
         }
         let earliest = arrived.max(now.checked_sub(CATCH_UP).unwrap_or(now));
         let at = self.next_slot(now).map_or(earliest, |slot| slot.max(earliest));
-        let slot = Slot { at, lead: at.duration_since(now), interval: self.interval(now) };
+        let slot = Scheduled { at, lead: at.duration_since(now), interval: self.interval(now) };
         let previous_slot = self.last.replace(slot);
         Ok(Turn { at: now, held_back: due > arrived, slot, previous_slot })
     }
@@ -140,7 +140,7 @@ impl Pacer {
         }
         let refill = quota.and_then(|quota| quota.exhausted_for());
         let pause = match signal {
-            Signal::Throttled { retry_after } => retry_after.or(refill).or(Some(BLIND_PAUSE)),
+            Signal::Throttled { retry_after } => retry_after.or(refill).or(Some(DEFAULT_PAUSE)),
             Signal::Passed | Signal::Failed => refill,
         };
         pause.inspect(|&pause| self.pause(pause, now)).is_some()

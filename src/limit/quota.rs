@@ -22,18 +22,18 @@ const EPOCH_TIMES: f64 = 1e9;
 
 /// The most seconds that a quota is spread over. Paced over its whole day, a quota of 1,000 would
 /// turn the second call away with 999 left.
-const HORIZON: f64 = 60.0;
+const MAX_WINDOW_SECS: f64 = 60.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Quota {
     /// Requests a second, by the tightest policy.
     pub(super) policy: Option<f64>,
     /// The window that is closest to running out.
-    pub(super) window: Option<Window>,
+    pub(super) window: Option<QuotaWindow>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Window {
+pub(super) struct QuotaWindow {
     remaining: f64,
     /// Seconds until the quota refills. Servers round it up.
     reset: f64,
@@ -70,18 +70,18 @@ impl Quota {
         let Some(window) = self.window.filter(|window| window.remaining >= 1.0) else {
             return self.policy;
         };
-        let at_most = window.remaining / (window.reset - 1.0).clamp(0.0, HORIZON);
+        let at_most = window.remaining / (window.reset - 1.0).clamp(0.0, MAX_WINDOW_SECS);
         Some(self.policy.unwrap_or(current.max(window.rate())).min(at_most))
     }
 }
 
-impl Window {
+impl QuotaWindow {
     fn new(remaining: Option<f64>, reset: Option<f64>) -> Option<Self> {
         Some(Self { remaining: remaining?, reset: reset? })
     }
 
     fn rate(&self) -> f64 {
-        self.remaining / self.reset.clamp(1.0, HORIZON)
+        self.remaining / self.reset.clamp(1.0, MAX_WINDOW_SECS)
     }
 }
 
@@ -90,25 +90,31 @@ fn policy(item: Item) -> Option<f64> {
     let requests = parameter(&item, "q").or(count(&item.bare_item))?;
     let window = parameter(&item, "w")?;
     let counts_requests = unit.is_none_or(|unit| unit.as_str() == "requests");
-    (counts_requests && requests > 0.0 && window > 0.0).then(|| requests / window.min(HORIZON))
+    (counts_requests && requests > 0.0 && window > 0.0)
+        .then(|| requests / window.min(MAX_WINDOW_SECS))
 }
 
-fn from_item(item: Item) -> Option<Window> {
+fn from_item(item: Item) -> Option<QuotaWindow> {
     let window =
-        |remaining, reset| Window::new(parameter(&item, remaining), parameter(&item, reset));
+        |remaining, reset| QuotaWindow::new(parameter(&item, remaining), parameter(&item, reset));
     window("r", "t").or_else(|| window("a", "w"))
 }
 
-fn from_dictionary(headers: &HeaderMap) -> Option<Window> {
+fn from_dictionary(headers: &HeaderMap) -> Option<QuotaWindow> {
     let fields: Dictionary = Parser::new(headers.get("ratelimit")?).parse().ok()?;
     let field = |name| match fields.get(name)? {
         ListEntry::Item(item) => count(&item.bare_item),
         ListEntry::InnerList(_) => None,
     };
-    Window::new(field("remaining"), field("reset"))
+    QuotaWindow::new(field("remaining"), field("reset"))
 }
 
-fn from_pair(headers: &HeaderMap, remaining: &str, reset: &str, now: SystemTime) -> Option<Window> {
+fn from_pair(
+    headers: &HeaderMap,
+    remaining: &str,
+    reset: &str,
+    now: SystemTime,
+) -> Option<QuotaWindow> {
     let field = |name| number(headers.get(name)?.to_str().ok()?).filter(|n| n.is_finite());
     let reset = match field(reset)? {
         delay if delay < EPOCH_TIMES => delay,
@@ -118,7 +124,7 @@ fn from_pair(headers: &HeaderMap, remaining: &str, reset: &str, now: SystemTime)
             (epoch - now.as_secs_f64()).max(0.0)
         }
     };
-    Window::new(field(remaining), Some(reset))
+    QuotaWindow::new(field(remaining), Some(reset))
 }
 
 fn items(headers: &HeaderMap, name: &'static str) -> impl Iterator<Item = Item> {
@@ -167,7 +173,7 @@ mod tests {
         ] {
             assert_eq!(
                 quota(pairs).unwrap().window,
-                Window::new(Some(5.0), Some(30.0)),
+                QuotaWindow::new(Some(5.0), Some(30.0)),
                 "{pairs:?}"
             );
         }

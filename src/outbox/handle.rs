@@ -9,7 +9,7 @@ use super::model::message::{Accepted, Message};
 use super::model::record::MessageId;
 use super::store::db::{Database, Pools};
 use super::store::insert::insert;
-use super::store::{Lane, schema};
+use super::store::{Destination, schema};
 
 /// A worker that falls further behind than this finds its work by polling.
 const MAX_HINTS: usize = 256;
@@ -37,8 +37,8 @@ pub struct Outbox {
 /// Tells the workers of this handle about work before their next poll would.
 #[derive(Clone)]
 pub(super) enum Hint {
-    Due(Lane),
-    Bell,
+    Due(Destination),
+    WakeUp,
 }
 
 impl Outbox {
@@ -78,7 +78,7 @@ impl Outbox {
     /// been stored all the same. A [`dedupe_key`](Message::dedupe_key) makes it safe to try again.
     pub async fn enqueue(&self, message: Message) -> Result<MessageId, Error> {
         let message = message.accept(self.body_limit)?;
-        let inserted = if message.terms.ordered {
+        let inserted = if message.options.ordered {
             let mut tx = self.pools.writer.begin().await?;
             let inserted = insert(&mut *tx, &message).await?;
             tx.commit().await?;
@@ -122,10 +122,10 @@ impl Outbox {
     }
 
     fn hint_at(&self, message: &Accepted) {
-        if message.terms.ordered {
-            self.hint(Hint::Bell);
-        } else if message.terms.delay.is_zero() {
-            self.hint(Hint::Due(Lane::of(&message.request.url)));
+        if message.options.ordered {
+            self.hint(Hint::WakeUp);
+        } else if message.options.delay.is_zero() {
+            self.hint(Hint::Due(Destination::of(&message.request.url)));
         }
     }
 

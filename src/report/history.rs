@@ -190,7 +190,7 @@ impl fmt::Display for Attempt {
 pub struct HistoryHandle(Arc<Lock<Option<History>>>);
 
 impl HistoryHandle {
-    /// An empty handle. Pass a clone of it to `with_extension`.
+    /// An empty handle. CircuitPermit a clone of it to `with_extension`.
     pub fn new() -> Self {
         Self::default()
     }

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use crate::report::{ConfigError, require};
 
 /// Lets a client that gets no good answers at all retry now and then.
-const TRICKLE: Duration = Duration::from_secs(2);
+const REFILL_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Stops retries, for one partition, while they keep failing. On by default.
 ///
@@ -85,7 +85,7 @@ impl Bucket {
     }
 
     pub(crate) fn credit(&mut self, now: Instant) -> Credit {
-        self.add(now.duration_since(self.trickled_at).div_duration_f64(TRICKLE));
+        self.add(now.duration_since(self.trickled_at).div_duration_f64(REFILL_INTERVAL));
         self.trickled_at = self.trickled_at.max(now);
         if self.tokens < 1.0 {
             Credit::Spent

@@ -44,7 +44,7 @@ impl Health {
     }
 
     /// A token for a retry. If all are on loan, waits for one until `limit`.
-    pub(crate) async fn borrow(&self, limit: Instant) -> Option<Loan<'_>> {
+    pub(crate) async fn borrow(&self, limit: Instant) -> Option<RetryPermit<'_>> {
         loop {
             let mut ended = pin!(self.loan_ended.notified());
             ended.as_mut().enable();
@@ -52,7 +52,7 @@ impl Health {
             match credit {
                 Credit::Available => {
                     self.wake_waiters();
-                    return Some(Loan { health: self, failed: false });
+                    return Some(RetryPermit { health: self, failed: false });
                 }
                 Credit::OnLoan => timeout_at(limit, ended).await.ok()?,
                 Credit::Spent => return None,
@@ -80,12 +80,15 @@ impl Health {
     }
 
     /// Lets an attempt through the circuit. Also gives the new state, if this changed it.
-    pub(crate) fn pass(&self, now: Instant) -> Result<(Pass<'_>, Option<CircuitState>), Duration> {
+    pub(crate) fn pass(
+        &self,
+        now: Instant,
+    ) -> Result<(CircuitPermit<'_>, Option<CircuitState>), Duration> {
         let Some(circuit) = &self.circuit else {
-            return Ok((Pass(None), None));
+            return Ok((CircuitPermit(None), None));
         };
         let (epoch, change) = circuit.lock().admit(now)?;
-        Ok((Pass(Some((circuit, epoch))), change))
+        Ok((CircuitPermit(Some((circuit, epoch))), change))
     }
 }
 
@@ -97,18 +100,18 @@ impl Retain for Health {
 
 /// A retry's token. Dropping it gives it back.
 #[derive(Debug)]
-pub(crate) struct Loan<'a> {
+pub(crate) struct RetryPermit<'a> {
     health: &'a Health,
     failed: bool,
 }
 
-impl Loan<'_> {
+impl RetryPermit<'_> {
     pub(crate) fn settle(mut self, failed: bool) {
         self.failed = failed;
     }
 }
 
-impl Drop for Loan<'_> {
+impl Drop for RetryPermit<'_> {
     fn drop(&mut self) {
         self.health.bucket.lock().settle(self.failed);
         self.health.wake_waiters();
@@ -117,9 +120,9 @@ impl Drop for Loan<'_> {
 
 /// An attempt's way through the circuit. Dropping it frees the probe's slot, if it was the probe.
 #[derive(Debug)]
-pub(crate) struct Pass<'a>(Option<(&'a Lock<Circuit>, Epoch)>);
+pub(crate) struct CircuitPermit<'a>(Option<(&'a Lock<Circuit>, Epoch)>);
 
-impl Pass<'_> {
+impl CircuitPermit<'_> {
     /// Gives the circuit's new state, if this result changed it.
     pub(crate) fn settle(mut self, failed: bool, now: Instant) -> Option<CircuitState> {
         let (circuit, epoch) = self.0.take()?;
@@ -127,7 +130,7 @@ impl Pass<'_> {
     }
 }
 
-impl Drop for Pass<'_> {
+impl Drop for CircuitPermit<'_> {
     fn drop(&mut self) {
         if let Some((circuit, epoch)) = self.0 {
             circuit.lock().abandon(epoch);

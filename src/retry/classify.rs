@@ -111,7 +111,7 @@ pub(crate) enum Class {
     Unauthorized,
     Transient,
     /// A 500, which may be a bug that fails every time.
-    Suspect,
+    InternalError,
     /// Transient, but the server says not to retry.
     Declined,
 }
@@ -145,7 +145,7 @@ impl Class {
             401 => Self::Unauthorized,
             408 | 429 | 502..=504 => Self::Transient,
             409 if conflict_may_pass => Self::Transient,
-            500 => Self::Suspect,
+            500 => Self::InternalError,
             _ => Self::Permanent,
         };
         match should_retry(headers) {
@@ -167,7 +167,7 @@ impl Class {
     }
 
     pub(crate) fn is_transient(self) -> bool {
-        matches!(self, Self::Transient | Self::Suspect | Self::Declined)
+        matches!(self, Self::Transient | Self::InternalError | Self::Declined)
     }
 }
 

@@ -23,7 +23,7 @@ pub enum Repeat {
 
 /// What a second copy of a request would do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Nature {
+pub(crate) enum Idempotency {
     Read,
     /// The server knows a duplicate by its key, and repeats its answer.
     KeyedWrite,
@@ -31,7 +31,7 @@ pub(crate) enum Nature {
     Write,
 }
 
-impl Nature {
+impl Idempotency {
     #[inline]
     pub(crate) fn of(method: &Method, keyed: bool, read_only: bool) -> Self {
         match *method {
@@ -51,11 +51,11 @@ impl Nature {
 
 impl Repeat {
     /// Whether a request may be sent again, given whether the server may have acted on it so far.
-    pub(crate) fn allows(self, nature: Nature, may_have_acted: bool) -> bool {
+    pub(crate) fn allows(self, idempotency: Idempotency, may_have_acted: bool) -> bool {
         match self {
             Self::Never => false,
-            Self::IfIdempotent => nature != Nature::Write,
-            Self::IfRejected => nature != Nature::Write || !may_have_acted,
+            Self::IfIdempotent => idempotency != Idempotency::Write,
+            Self::IfRejected => idempotency != Idempotency::Write || !may_have_acted,
             Self::Always => true,
         }
     }
@@ -77,7 +77,7 @@ impl Repeat {
 
 #[cfg(test)]
 mod tests {
-    use super::Nature::*;
+    use super::Idempotency::*;
     use super::*;
 
     #[test]
@@ -95,16 +95,17 @@ mod tests {
             ("PURGE", Write, KeyedWrite),
         ] {
             let method = method.parse().unwrap();
-            assert_eq!(Nature::of(&method, false, false), bare, "{method}");
-            assert_eq!(Nature::of(&method, true, false), keyed, "{method}");
-            assert_eq!(Nature::of(&method, false, true), Read, "{method}");
+            assert_eq!(Idempotency::of(&method, false, false), bare, "{method}");
+            assert_eq!(Idempotency::of(&method, true, false), keyed, "{method}");
+            assert_eq!(Idempotency::of(&method, false, true), Read, "{method}");
         }
     }
 
     #[test]
     fn each_setting_allows_more_than_the_one_before() {
         let cases = [(KeyedWrite, true), (Write, false), (Write, true)];
-        let allowed = |repeat: Repeat| cases.map(|(nature, acted)| repeat.allows(nature, acted));
+        let allowed =
+            |repeat: Repeat| cases.map(|(idempotency, acted)| repeat.allows(idempotency, acted));
         assert_eq!(allowed(Repeat::Never), [false, false, false]);
         assert_eq!(allowed(Repeat::IfIdempotent), [true, false, false]);
         assert_eq!(allowed(Repeat::IfRejected), [true, true, false]);

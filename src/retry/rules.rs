@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::report::StopReason;
 use crate::retry::backoff::Backoff;
 use crate::retry::classify::Class;
-use crate::retry::repeat::{Nature, Repeat};
+use crate::retry::repeat::{Idempotency, Repeat};
 use crate::util::time::scale;
 
 /// The most jitter that is added to a wait that the server asked for.
@@ -13,9 +13,9 @@ const MAX_JITTER: Duration = Duration::from_secs(1);
 
 /// One call's rules, and how much of them it has used.
 #[derive(Debug)]
-pub(crate) struct Retries {
+pub(crate) struct RetryRules {
     pub(crate) repeat: Repeat,
-    pub(crate) nature: Nature,
+    pub(crate) idempotency: Idempotency,
     pub(crate) backoff: Backoff,
     pub(crate) max_attempts: u32,
     pub(crate) max_retries_on_500: u32,
@@ -32,7 +32,7 @@ pub(crate) struct Used {
 
 /// What is known after an attempt.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Facts {
+pub(crate) struct AttemptFacts {
     pub(crate) class: Class,
     /// The answer was a 401 to a token of ours.
     pub(crate) token_refused: bool,
@@ -51,9 +51,9 @@ pub(crate) enum Step {
     Retry(Duration),
 }
 
-impl Retries {
+impl RetryRules {
     /// `sample`, between 0 and 1, is the jitter.
-    pub(crate) fn next(&mut self, facts: &Facts, sample: f64) -> Step {
+    pub(crate) fn next(&mut self, facts: &AttemptFacts, sample: f64) -> Step {
         let refresh = facts.token_refused && !self.used.refresh;
         let step = match facts.class {
             Class::Success => Err(StopReason::Success),
@@ -61,20 +61,20 @@ impl Retries {
             Class::Declined => Err(StopReason::ServerDeclined),
             _ if refresh => self.refresh(facts),
             Class::Unauthorized => Err(StopReason::Unauthorized),
-            Class::Transient | Class::Suspect => self.retry(facts, sample),
+            Class::Transient | Class::InternalError => self.retry(facts, sample),
         };
         step.unwrap_or_else(Step::Stop)
     }
 
-    fn refresh(&mut self, facts: &Facts) -> Result<Step, StopReason> {
+    fn refresh(&mut self, facts: &AttemptFacts) -> Result<Step, StopReason> {
         self.check_resend(self.repeat.after_401(), facts)?;
         self.used.refresh = true;
         Ok(Step::Refresh)
     }
 
-    fn retry(&mut self, facts: &Facts, sample: f64) -> Result<Step, StopReason> {
+    fn retry(&mut self, facts: &AttemptFacts, sample: f64) -> Result<Step, StopReason> {
         self.check_resend(self.repeat, facts)?;
-        let is_500 = facts.class == Class::Suspect;
+        let is_500 = facts.class == Class::InternalError;
         if self.used.retries + 1 >= self.max_attempts
             || (is_500 && self.used.retries_on_500 >= self.max_retries_on_500)
         {
@@ -86,8 +86,8 @@ impl Retries {
         Ok(Step::Retry(wait))
     }
 
-    fn check_resend(&self, repeat: Repeat, facts: &Facts) -> Result<(), StopReason> {
-        if !repeat.allows(self.nature, facts.may_have_acted) {
+    fn check_resend(&self, repeat: Repeat, facts: &AttemptFacts) -> Result<(), StopReason> {
+        if !repeat.allows(self.idempotency, facts.may_have_acted) {
             Err(StopReason::UnsafeToResend)
         } else if !facts.replayable {
             Err(StopReason::BodyNotReplayable)
@@ -96,7 +96,7 @@ impl Retries {
         }
     }
 
-    fn wait(&self, facts: &Facts, sample: f64) -> Result<Duration, StopReason> {
+    fn wait(&self, facts: &AttemptFacts, sample: f64) -> Result<Duration, StopReason> {
         let asked = facts.retry_after.unwrap_or_default();
         if asked > self.max_retry_after {
             return Err(StopReason::RetryAfterTooLong);
@@ -117,7 +117,7 @@ mod tests {
     use super::*;
 
     const MS: fn(u64) -> Duration = Duration::from_millis;
-    const TRANSIENT: Facts = Facts {
+    const TRANSIENT: AttemptFacts = AttemptFacts {
         class: Class::Transient,
         token_refused: false,
         may_have_acted: false,
@@ -125,12 +125,13 @@ mod tests {
         retry_after: None,
         time_to_wait: None,
     };
-    const REFUSED: Facts = Facts { class: Class::Unauthorized, token_refused: true, ..TRANSIENT };
+    const REFUSED: AttemptFacts =
+        AttemptFacts { class: Class::Unauthorized, token_refused: true, ..TRANSIENT };
 
-    fn retries(nature: Nature) -> Retries {
-        Retries {
+    fn retries(idempotency: Idempotency) -> RetryRules {
+        RetryRules {
             repeat: Repeat::IfIdempotent,
-            nature,
+            idempotency,
             backoff: Backoff::default(),
             max_attempts: 3,
             max_retries_on_500: 1,
@@ -139,15 +140,15 @@ mod tests {
         }
     }
 
-    fn steps<const N: usize>(nature: Nature, script: [Facts; N]) -> [Step; N] {
-        let mut retries = retries(nature);
+    fn steps<const N: usize>(idempotency: Idempotency, script: [AttemptFacts; N]) -> [Step; N] {
+        let mut retries = retries(idempotency);
         script.map(|facts| retries.next(&facts, 0.0))
     }
 
     #[test]
     fn a_refresh_happens_once_and_costs_no_attempt() {
         assert_eq!(
-            steps(Nature::Read, [TRANSIENT, REFUSED, TRANSIENT, TRANSIENT, REFUSED]),
+            steps(Idempotency::Read, [TRANSIENT, REFUSED, TRANSIENT, TRANSIENT, REFUSED]),
             [
                 Step::Retry(MS(200)),
                 Step::Refresh,
@@ -160,29 +161,33 @@ mod tests {
 
     #[test]
     fn a_500_is_retried_once_whatever_came_before() {
-        let suspect = Facts { class: Class::Suspect, ..TRANSIENT };
-        assert_eq!(steps(Nature::Read, [suspect; 2])[1], Step::Stop(StopReason::AttemptsExhausted));
-        assert_eq!(steps(Nature::Read, [TRANSIENT, suspect])[1], Step::Retry(MS(400)));
-        assert_eq!(steps(Nature::Read, [suspect, TRANSIENT])[1], Step::Retry(MS(400)));
+        let suspect = AttemptFacts { class: Class::InternalError, ..TRANSIENT };
+        assert_eq!(
+            steps(Idempotency::Read, [suspect; 2])[1],
+            Step::Stop(StopReason::AttemptsExhausted)
+        );
+        assert_eq!(steps(Idempotency::Read, [TRANSIENT, suspect])[1], Step::Retry(MS(400)));
+        assert_eq!(steps(Idempotency::Read, [suspect, TRANSIENT])[1], Step::Retry(MS(400)));
     }
 
     #[test]
     fn every_resend_must_be_safe_and_possible() {
         let unsafe_to_resend = Step::Stop(StopReason::UnsafeToResend);
-        let redirected = Facts { may_have_acted: true, ..REFUSED };
+        let redirected = AttemptFacts { may_have_acted: true, ..REFUSED };
         assert_eq!(
-            steps(Nature::Write, [TRANSIENT, redirected, REFUSED]),
+            steps(Idempotency::Write, [TRANSIENT, redirected, REFUSED]),
             [unsafe_to_resend, unsafe_to_resend, Step::Refresh]
         );
-        let spent = [TRANSIENT, REFUSED].map(|facts| Facts { replayable: false, ..facts });
-        assert_eq!(steps(Nature::Read, spent), [Step::Stop(StopReason::BodyNotReplayable); 2]);
+        let spent = [TRANSIENT, REFUSED].map(|facts| AttemptFacts { replayable: false, ..facts });
+        assert_eq!(steps(Idempotency::Read, spent), [Step::Stop(StopReason::BodyNotReplayable); 2]);
     }
 
     #[test]
     fn the_servers_wait_is_a_minimum_within_the_limits() {
         let step = |asked, time_to_wait: Option<u64>, sample| {
             let (retry_after, time_to_wait) = (Some(MS(asked)), time_to_wait.map(MS));
-            retries(Nature::Read).next(&Facts { retry_after, time_to_wait, ..TRANSIENT }, sample)
+            retries(Idempotency::Read)
+                .next(&AttemptFacts { retry_after, time_to_wait, ..TRANSIENT }, sample)
         };
         assert_eq!(step(0, None, 0.0), Step::Retry(MS(200)));
         assert_eq!(step(2000, None, 0.0), Step::Retry(MS(2000)));

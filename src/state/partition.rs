@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 /// The name of a partition that a call chose. It may be an API key, so it is never printed.
 #[derive(Clone)]
-pub(crate) struct Name(Arc<str>);
+pub(crate) struct PartitionName(Arc<str>);
 
-impl Name {
+impl PartitionName {
     /// No origin starts with this, so names and origins can share a table.
     const MARK: &str = "#";
 
@@ -25,7 +25,7 @@ impl Name {
     }
 }
 
-impl fmt::Debug for Name {
+impl fmt::Debug for PartitionName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("..")
     }

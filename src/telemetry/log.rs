@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use tracing::Level;
 
-use super::{Event, Subject};
+use super::{CallLabels, Event};
 use crate::breaker::settings::CircuitState;
 use crate::report::{History, StopReason};
 
@@ -17,12 +17,12 @@ macro_rules! event_at {
     };
 }
 
-pub(super) fn event(subject: &Subject<'_>, event: Event<'_>) {
+pub(super) fn event(call: &CallLabels<'_>, event: Event<'_>) {
     let ((level, message), attempt, wait, stop_reason) = match event {
         Event::Retrying { attempt, wait } => {
             ((Level::WARN, "retrying"), Some(attempt), Some(wait), None)
         }
-        Event::Outrun { attempt } => {
+        Event::LostRace { attempt } => {
             ((Level::DEBUG, "attempt lost its race"), Some(attempt), None, None)
         }
         Event::Stopped { attempt, history, is_write } => {
@@ -40,12 +40,12 @@ pub(super) fn event(subject: &Subject<'_>, event: Event<'_>) {
     let (resend_count, attempt) = attempt.unzip();
     event_at!(
         level,
-        service = subject.service(),
-        operation = subject.operation(),
-        entity_id = subject.entity_id(),
-        http.request.method = subject.method().as_str(),
-        server.address = subject.host(),
-        server.port = subject.port(),
+        service = call.service(),
+        operation = call.operation(),
+        entity_id = call.entity_id(),
+        http.request.method = call.method().as_str(),
+        server.address = call.host(),
+        server.port = call.port(),
         http.response.status_code = attempt.and_then(|it| it.status).map(|it| it.as_u16()),
         "error.type" = attempt.and_then(|it| it.error_kind).map(|it| it.as_str()),
         http.request.resend_count = resend_count,

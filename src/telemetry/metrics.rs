@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use metrics::{Label, SharedString, counter, gauge, histogram};
 
-use super::{Event, Subject};
+use super::{CallLabels, Event};
 use crate::breaker::settings::CircuitState;
 use crate::report::Attempt;
 use crate::util::sync::Lock;
@@ -25,14 +25,12 @@ pub(super) struct Metrics {
 }
 
 impl Metrics {
-    pub(super) fn event(&self, subject: &Subject<'_>, event: Event<'_>) {
+    pub(super) fn event(&self, call: &CallLabels<'_>, event: Event<'_>) {
         match event {
-            Event::Retrying { .. } => {
-                counter!("resilience.retries", self.call(subject)).increment(1)
-            }
-            Event::Outrun { .. } => {}
+            Event::Retrying { .. } => counter!("resilience.retries", self.call(call)).increment(1),
+            Event::LostRace { .. } => {}
             Event::Stopped { history, .. } => {
-                let mut labels = self.call(subject);
+                let mut labels = self.call(call);
                 for attempt in &history.attempts {
                     record_attempt(labels.clone(), attempt);
                 }
@@ -42,7 +40,7 @@ impl Metrics {
                 }
             }
             Event::Circuit { state, named } => {
-                let mut labels = self.server(subject.host(), subject.port());
+                let mut labels = self.server(call.host(), call.port());
                 // Named partitions would overwrite each other, and their names may be secret.
                 if !named {
                     let level = match state {
@@ -58,9 +56,8 @@ impl Metrics {
         }
     }
 
-    pub(super) fn waited_for_turn(&self, subject: &Subject<'_>, wait: Duration) {
-        histogram!("resilience.limiter.wait", self.server(subject.host(), subject.port()))
-            .record(wait);
+    pub(super) fn waited_for_turn(&self, call: &CallLabels<'_>, wait: Duration) {
+        histogram!("resilience.limiter.wait", self.server(call.host(), call.port())).record(wait);
     }
 
     pub(super) fn refreshed(
@@ -83,13 +80,13 @@ impl Metrics {
         ]
     }
 
-    fn call(&self, subject: &Subject<'_>) -> Vec<Label> {
-        let method = METHODS.into_iter().find(|known| subject.method() == known).unwrap_or(OTHER);
-        let mut labels = self.server(subject.host(), subject.port());
+    fn call(&self, call: &CallLabels<'_>) -> Vec<Label> {
+        let method = METHODS.into_iter().find(|known| call.method() == known).unwrap_or(OTHER);
+        let mut labels = self.server(call.host(), call.port());
         labels.extend([
             Label::new("http.request.method", method),
-            Label::new("service", self.services.admit(subject.service().unwrap_or_default())),
-            Label::new("operation", self.operations.admit(subject.operation().unwrap_or_default())),
+            Label::new("service", self.services.admit(call.service().unwrap_or_default())),
+            Label::new("operation", self.operations.admit(call.operation().unwrap_or_default())),
         ]);
         labels
     }

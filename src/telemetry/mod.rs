@@ -1,16 +1,16 @@
 //! Logs and metrics.
 //!
-//! Secrets stay out by construction: a request is seen only through a [`Subject`], and no header, body
+//! Secrets stay out by construction: a request is seen only through a [`CallLabels`], and no header, body
 //! or error is handed in at all.
 
+mod labels;
 mod log;
 #[cfg(feature = "metrics")]
 mod metrics;
-mod subject;
 
 use std::time::Duration;
 
-pub(crate) use self::subject::Subject;
+pub(crate) use self::labels::CallLabels;
 use crate::breaker::settings::CircuitState;
 use crate::report::{Attempt, History};
 use crate::util::origin::Origin;
@@ -21,7 +21,7 @@ pub(crate) enum Event<'a> {
     /// An attempt ended and was followed by a resend, after `wait`.
     Retrying { attempt: (usize, &'a Attempt), wait: Duration },
     /// An attempt ended, and another that raced it counts instead.
-    Outrun { attempt: (usize, &'a Attempt) },
+    LostRace { attempt: (usize, &'a Attempt) },
     /// The call ended. `attempt` is the last that counted.
     Stopped { attempt: Option<(usize, &'a Attempt)>, history: &'a History, is_write: bool },
     /// `named` tells a circuit of a named partition from the origin's own.
@@ -40,15 +40,15 @@ pub(crate) struct Telemetry {
 
 #[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
 impl Telemetry {
-    pub(crate) fn emit(&self, subject: &Subject<'_>, event: Event<'_>) {
-        log::event(subject, event);
+    pub(crate) fn emit(&self, call: &CallLabels<'_>, event: Event<'_>) {
+        log::event(call, event);
         #[cfg(feature = "metrics")]
-        self.metrics.event(subject, event);
+        self.metrics.event(call, event);
     }
 
-    pub(crate) fn waited_for_turn(&self, subject: &Subject<'_>, wait: Duration) {
+    pub(crate) fn waited_for_turn(&self, call: &CallLabels<'_>, wait: Duration) {
         #[cfg(feature = "metrics")]
-        self.metrics.waited_for_turn(subject, wait);
+        self.metrics.waited_for_turn(call, wait);
     }
 
     pub(crate) fn refreshed(

@@ -13,7 +13,7 @@ use crate::scope;
 use crate::util::jitter;
 use crate::util::time::after;
 
-/// Retries a write that met a conflict (409 or 412), by running your whole step again.
+/// RetryRules a write that met a conflict (409 or 412), by running your whole step again.
 ///
 /// The same request would only meet the same conflict. So the step reads the current state and
 /// builds the request from it, and this sends it.

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::progress::{WATCH, Watch};
+use super::progress::{AttemptProgress, CURRENT_ATTEMPT};
 use crate::report::{BoxError, CallError, Timeout};
 
 #[derive(Clone, Copy, Debug)]
@@ -47,8 +47,8 @@ where
             poll_fn(|cx| inner.poll_ready(cx)).await?;
             inner.call(target).await
         };
-        match WATCH.try_with(Arc::clone) {
-            Ok(watch) => Box::pin(timed(connect, watch)),
+        match CURRENT_ATTEMPT.try_with(Arc::clone) {
+            Ok(progress) => Box::pin(timed(connect, progress)),
             // The request does not pass through the middleware, so it is none of our business.
             Err(_) => Box::pin(connect),
         }
@@ -57,15 +57,15 @@ where
 
 async fn timed<T>(
     connect: impl Future<Output = Result<T, BoxError>>,
-    watch: Arc<Watch>,
+    progress: Arc<AttemptProgress>,
 ) -> Result<T, BoxError> {
-    let limit = watch.connect_timeout;
-    let mut connecting = Connecting::start(watch);
+    let limit = progress.connect_timeout;
+    let mut connecting = Connecting::start(progress);
     let mut connect = pin!(timeout(limit, connect));
     let result = poll_fn(|cx| {
         // If a pooled connection comes free first, hyper gives the attempt that one, and moves
         // this future to a task of its own.
-        if WATCH.try_with(|_| ()).is_err() {
+        if CURRENT_ATTEMPT.try_with(|_| ()).is_err() {
             connecting.end(true);
         }
         connect.as_mut().poll(cx)
@@ -76,17 +76,17 @@ async fn timed<T>(
     result
 }
 
-struct Connecting(Option<Arc<Watch>>);
+struct Connecting(Option<Arc<AttemptProgress>>);
 
 impl Connecting {
-    fn start(watch: Arc<Watch>) -> Self {
-        watch.connect_started();
-        Self(Some(watch))
+    fn start(progress: Arc<AttemptProgress>) -> Self {
+        progress.connect_started();
+        Self(Some(progress))
     }
 
     fn end(&mut self, connected: bool) {
-        if let Some(watch) = self.0.take() {
-            watch.connect_ended(connected);
+        if let Some(progress) = self.0.take() {
+            progress.connect_ended(connected);
         }
     }
 }

@@ -43,10 +43,10 @@ pub(crate) fn hide_url(mut error: Error) -> Error {
     {
         return error;
     }
-    let stand_in = CallError::withheld(ErrorKind::of(&error));
+    let replacement = CallError::withheld(ErrorKind::of(&error));
     match error {
-        Error::Reqwest(_) => as_reqwest_error(stand_in.into()),
-        Error::Middleware(_) => Error::middleware(stand_in),
+        Error::Reqwest(_) => as_reqwest_error(replacement.into()),
+        Error::Middleware(_) => Error::middleware(replacement),
     }
 }
 

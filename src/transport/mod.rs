@@ -13,14 +13,14 @@ mod reply;
 mod send;
 mod template;
 pub(crate) mod timeouts;
-mod watched_body;
+mod tracked_body;
 
 pub(crate) use connect::ConnectLayer;
 pub(crate) use errors::{hide_url, timeout_error};
 pub(crate) use factory::BodyFactory;
 pub use factory::Upload;
-pub(crate) use nesting::Enclosing;
-pub(crate) use progress::Watch;
+pub(crate) use nesting::OuterAttempt;
+pub(crate) use progress::AttemptProgress;
 pub(crate) use reply::{Reply, is_redirected};
-pub(crate) use send::{Sentry, send};
+pub(crate) use send::{AttemptTimer, send};
 pub(crate) use template::{NoBody, Template};

@@ -8,23 +8,23 @@ use std::ptr;
 
 use http::Extensions;
 
-use super::progress::WATCH;
+use super::progress::CURRENT_ATTEMPT;
 use crate::retry::repeat::Repeat;
 
 /// The attempt of the outer `Resilience`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Enclosing {
+pub(crate) struct OuterAttempt {
     pub(crate) repeat: Repeat,
     extensions: usize,
 }
 
-impl Enclosing {
+impl OuterAttempt {
     pub(crate) fn new(repeat: Repeat, extensions: &Extensions) -> Self {
         Self { repeat, extensions: ptr::from_ref(extensions).addr() }
     }
 
     pub(crate) fn of(extensions: &Extensions) -> Option<Self> {
-        let running = WATCH.try_with(|watch| watch.enclosing).ok()?;
+        let running = CURRENT_ATTEMPT.try_with(|progress| progress.outer).ok()?;
         (running.extensions == ptr::from_ref(extensions).addr()).then_some(running)
     }
 }

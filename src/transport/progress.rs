@@ -2,7 +2,7 @@
 //!
 //! There are two witnesses. On a prepared client, [`super::connect`] reports each connect. On any
 //! client, hyper first touches a request's body when it has a connection, which
-//! [`super::watched_body`] reports along with the upload's progress.
+//! [`super::tracked_body`] reports along with the upload's progress.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Enclosing;
+use super::OuterAttempt;
 use crate::report::Timeout;
 use crate::transport::timeouts::{SOCKET_BUFFER, Timeouts};
 use crate::util::sync::Lock;
@@ -18,14 +18,14 @@ use crate::util::time::after;
 
 tokio::task_local! {
     /// The attempt that is being polled. reqwest passes no extensions down to its connector.
-    pub(super) static WATCH: Arc<Watch>;
+    pub(super) static CURRENT_ATTEMPT: Arc<AttemptProgress>;
 }
 
 #[derive(Debug)]
-pub(crate) struct Watch {
+pub(crate) struct AttemptProgress {
     pub(super) connect_timeout: Duration,
     pub(super) prepared: bool,
-    pub(super) enclosing: Enclosing,
+    pub(super) outer: OuterAttempt,
     polled: AtomicBool,
     state: Lock<State>,
 }
@@ -43,12 +43,12 @@ struct State {
     upload_failed: bool,
 }
 
-impl Watch {
+impl AttemptProgress {
     #[inline]
     pub(crate) fn new(
         timeouts: &Timeouts,
         prepared: bool,
-        enclosing: Enclosing,
+        outer: OuterAttempt,
         now: Instant,
     ) -> Arc<Self> {
         let state = State {
@@ -62,7 +62,7 @@ impl Watch {
         Arc::new(Self {
             connect_timeout: timeouts.connect,
             prepared,
-            enclosing,
+            outer,
             polled: AtomicBool::new(false),
             state: Lock::new(state),
         })
@@ -131,7 +131,7 @@ impl Watch {
         self.state.lock().unseen = bytes as u64;
     }
 
-    pub(super) fn body_watched(&self) {
+    pub(super) fn body_tracked(&self) {
         self.state.lock().untouched = !self.prepared;
     }
 

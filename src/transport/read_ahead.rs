@@ -9,7 +9,7 @@ use http::HeaderMap;
 use http::header::CONTENT_TYPE;
 
 /// How long a body of unknown length is given to prove that it is a small document.
-const BRIEFLY: Duration = Duration::from_millis(500);
+const UNKNOWN_LENGTH_WAIT: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ReadAhead {
@@ -36,7 +36,7 @@ impl ReadAhead {
     /// To show a classifier the first `bytes`.
     pub(crate) fn to_peek(headers: &HeaderMap, length: Option<u64>, bytes: usize) -> Option<Self> {
         let wanted = bytes > 0 && !media_type(headers).eq_ignore_ascii_case(b"text/event-stream");
-        wanted.then_some(Self { bytes, time: length.is_none().then_some(BRIEFLY) })
+        wanted.then_some(Self { bytes, time: length.is_none().then_some(UNKNOWN_LENGTH_WAIT) })
     }
 
     /// To free the connection of a response that is about to be retried after `wait`.
@@ -67,8 +67,8 @@ mod tests {
         for (media_type, length, expected) in [
             ("image/png", Some(100), Some(None)),
             ("application/json", Some(101), None),
-            ("Application/JSON; charset=utf-8", None, Some(Some(BRIEFLY))),
-            ("application/problem+json", None, Some(Some(BRIEFLY))),
+            ("Application/JSON; charset=utf-8", None, Some(Some(UNKNOWN_LENGTH_WAIT))),
+            ("application/problem+json", None, Some(Some(UNKNOWN_LENGTH_WAIT))),
             ("application/x-ndjson", None, None),
             ("application/stream+json", None, None),
             ("text/plain", None, None),

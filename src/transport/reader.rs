@@ -10,14 +10,14 @@ use bytes::{Bytes, BytesMut};
 use http_body::{Body, Frame};
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use super::Watch;
+use super::AttemptProgress;
 use crate::report::{BoxError, CallError, Timeout};
 use crate::transport::timeouts::{Deadline, Timeouts};
 use crate::util::time::after;
 
 type Item = Result<Frame<Bytes>, BoxError>;
 
-pub(super) struct Reader {
+pub(super) struct BodyReader {
     /// What was read ahead.
     pub(super) ahead: Bytes,
     /// What reading ahead stopped at: the trailers, or an error.
@@ -27,17 +27,17 @@ pub(super) struct Reader {
     read_timeout: Duration,
     total: Option<Deadline>,
     /// An upload that goes on after the response has begun is no silence.
-    upload: Option<Arc<Watch>>,
+    upload: Option<Arc<AttemptProgress>>,
     silent_since: Option<Instant>,
     timer: Option<Pin<Box<Sleep>>>,
 }
 
-impl Reader {
+impl BodyReader {
     #[inline]
     pub(super) fn new(
         body: reqwest::Body,
         timeouts: &Timeouts,
-        upload: Option<Arc<Watch>>,
+        upload: Option<Arc<AttemptProgress>>,
     ) -> Self {
         Self {
             ahead: Bytes::new(),

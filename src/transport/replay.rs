@@ -15,18 +15,18 @@ use crate::report::BoxError;
 use crate::util::sync::Lock;
 
 #[derive(Debug)]
-pub(super) struct Recording(Arc<Lock<Tape>>);
+pub(super) struct Recording(Arc<Lock<Recorded>>);
 
 #[derive(Debug)]
-struct Tape {
+struct Recorded {
     /// `None` once it has ended.
     source: Option<reqwest::Body>,
     /// Shared with what was sent, not copied.
     chunks: Vec<Bytes>,
     trailers: Option<HeaderMap>,
     room: usize,
-    /// Something was read that is not on the tape, or the source failed.
-    torn: bool,
+    /// Something was read that is not on the shared, or the source failed.
+    is_incomplete: bool,
     /// The newest replay, which alone may read. hyper can hold an older one for a while.
     reader: u32,
 }
@@ -36,38 +36,38 @@ impl Recording {
     pub(super) fn new(source: reqwest::Body, declared: Option<u64>, limit: usize) -> Self {
         let fits = source.size_hint().lower().max(declared.unwrap_or(0)) <= limit as u64;
         let room = if fits { limit } else { 0 };
-        let tape = Tape {
+        let shared = Recorded {
             source: Some(source),
             chunks: Vec::new(),
             trailers: None,
             room,
-            torn: false,
+            is_incomplete: false,
             reader: 0,
         };
-        Self(Arc::new(Lock::new(tape)))
+        Self(Arc::new(Lock::new(shared)))
     }
 
     pub(super) fn is_whole(&self) -> bool {
-        !self.0.lock().torn
+        !self.0.lock().is_incomplete
     }
 
     /// The body from its start, if that can still be had.
     pub(super) fn replay(&self) -> Option<reqwest::Body> {
-        let mut tape = self.0.lock();
-        if tape.torn {
+        let mut shared = self.0.lock();
+        if shared.is_incomplete {
             return None;
         }
-        tape.reader += 1;
+        shared.reader += 1;
         Some(reqwest::Body::wrap(Replay {
-            tape: Arc::clone(&self.0),
-            reader: tape.reader,
-            recorded: tape.chunks.clone().into_iter(),
-            trailers: tape.trailers.clone(),
+            shared: Arc::clone(&self.0),
+            reader: shared.reader,
+            recorded: shared.chunks.clone().into_iter(),
+            trailers: shared.trailers.clone(),
         }))
     }
 }
 
-impl Tape {
+impl Recorded {
     fn record(&mut self, frame: &Frame<Bytes>) {
         let Some(data) = frame.data_ref() else {
             self.trailers = frame.trailers_ref().cloned();
@@ -75,21 +75,21 @@ impl Tape {
         };
         // A chunk costs at least its handle, so that a stream of single bytes is bounded too.
         match self.room.checked_sub(data.len().max(size_of::<Bytes>())) {
-            Some(room) if !self.torn => {
+            Some(room) if !self.is_incomplete => {
                 self.room = room;
                 self.chunks.push(data.clone());
             }
-            _ => self.tear(),
+            _ => self.discard(),
         }
     }
 
-    fn tear(&mut self) {
-        (self.torn, self.chunks) = (true, Vec::new());
+    fn discard(&mut self) {
+        (self.is_incomplete, self.chunks) = (true, Vec::new());
     }
 }
 
 struct Replay {
-    tape: Arc<Lock<Tape>>,
+    shared: Arc<Lock<Recorded>>,
     reader: u32,
     recorded: std::vec::IntoIter<Bytes>,
     trailers: Option<HeaderMap>,
@@ -107,35 +107,35 @@ impl Body for Replay {
         if let Some(frame) = recorded.or_else(|| self.trailers.take().map(Frame::trailers)) {
             return Poll::Ready(Some(Ok(frame)));
         }
-        let mut tape = self.tape.lock();
-        if tape.reader != self.reader {
+        let mut shared = self.shared.lock();
+        if shared.reader != self.reader {
             // To end quietly would hand the server a short body as a whole one.
             return Poll::Ready(Some(Err("a later attempt has taken the body over".into())));
         }
-        let Some(source) = &mut tape.source else {
+        let Some(source) = &mut shared.source else {
             return Poll::Ready(None);
         };
         let frame = ready!(Pin::new(source).poll_frame(cx));
         match &frame {
-            Some(Ok(frame)) => tape.record(frame),
-            Some(Err(_)) => tape.tear(),
-            None => tape.source = None,
+            Some(Ok(frame)) => shared.record(frame),
+            Some(Err(_)) => shared.discard(),
+            None => shared.source = None,
         }
         Poll::Ready(frame.map(|frame| Ok(frame?)))
     }
 
     fn is_end_stream(&self) -> bool {
-        let tape = self.tape.lock();
+        let shared = self.shared.lock();
         let replayed = self.recorded.len() == 0 && self.trailers.is_none();
         replayed
-            && tape.reader == self.reader
-            && tape.source.as_ref().is_none_or(Body::is_end_stream)
+            && shared.reader == self.reader
+            && shared.source.as_ref().is_none_or(Body::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {
         let recorded = self.recorded.as_slice().iter().map(|chunk| chunk.len() as u64).sum();
         let unread =
-            self.tape.lock().source.as_ref().map_or(SizeHint::with_exact(0), Body::size_hint);
+            self.shared.lock().source.as_ref().map_or(SizeHint::with_exact(0), Body::size_hint);
         unread + SizeHint::with_exact(recorded)
     }
 }

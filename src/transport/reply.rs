@@ -13,8 +13,8 @@ use reqwest::{Response, ResponseBuilderExt};
 use tokio::time::{Instant, timeout_at};
 use url::{Position, Url};
 
-use super::Watch;
-use super::reader::Reader;
+use super::AttemptProgress;
+use super::reader::BodyReader;
 use crate::report::{BoxError, CallError, ErrorKind, History};
 use crate::transport::read_ahead::ReadAhead;
 use crate::transport::timeouts::Timeouts;
@@ -26,15 +26,19 @@ pub(crate) struct Reply {
     pub(crate) url: Url,
     /// What `content_length()` said.
     pub(crate) length: Option<u64>,
-    body: Reader,
+    body: BodyReader,
 }
 
 impl Reply {
     #[inline(always)]
-    pub(crate) fn new(response: Response, timeouts: &Timeouts, upload: Option<Arc<Watch>>) -> Self {
+    pub(crate) fn new(
+        response: Response,
+        timeouts: &Timeouts,
+        upload: Option<Arc<AttemptProgress>>,
+    ) -> Self {
         let (url, length) = (response.url().clone(), response.content_length());
         let (head, body) = http::Response::from(response).into_parts();
-        Self { head, url, length, body: Reader::new(body, timeouts, upload) }
+        Self { head, url, length, body: BodyReader::new(body, timeouts, upload) }
     }
 
     /// Reads ahead as far as it can without waiting. True if that was all of `plan`, unbroken.
@@ -64,10 +68,12 @@ impl Reply {
     pub(crate) fn into_response(self, history: History) -> Response {
         let Self { mut head, url, length, body } = self;
         let body = match body {
-            Reader { ahead, last: None, live: None, .. } if length.is_some() => ahead.into(),
-            reader => {
-                reqwest::Body::wrap(Guarded { reader, remaining: length, history: history.clone() })
-            }
+            BodyReader { ahead, last: None, live: None, .. } if length.is_some() => ahead.into(),
+            reader => reqwest::Body::wrap(GuardedBody {
+                reader,
+                remaining: length,
+                history: history.clone(),
+            }),
         };
         // The URL survives only as a private extension, which only a builder can add.
         let mut carrier = http::Response::builder();
@@ -92,13 +98,13 @@ pub(crate) fn is_redirected(from: &Url, to: &Url) -> bool {
 }
 
 /// The body as the caller gets it.
-struct Guarded {
-    reader: Reader,
+struct GuardedBody {
+    reader: BodyReader,
     remaining: Option<u64>,
     history: History,
 }
 
-impl Body for Guarded {
+impl Body for GuardedBody {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -119,7 +125,7 @@ impl Body for Guarded {
     }
 
     fn is_end_stream(&self) -> bool {
-        matches!(&self.reader, Reader { ahead, last: None, live: None, .. } if ahead.is_empty())
+        matches!(&self.reader, BodyReader { ahead, last: None, live: None, .. } if ahead.is_empty())
     }
 
     fn size_hint(&self) -> SizeHint {

@@ -13,16 +13,16 @@ use tokio::task::unconstrained;
 use tokio::time::{Instant, Sleep};
 use url::Url;
 
-use super::progress::{WATCH, Watch};
+use super::progress::{AttemptProgress, CURRENT_ATTEMPT};
 use super::timeout_error;
-use super::watched_body::WatchedBody;
+use super::tracked_body::TrackedBody;
 use crate::report::Timeout;
 use crate::transport::timeouts::Timeouts;
 
 /// An attempt's limits, and the one timer that serves them all.
-pub(crate) struct Sentry<'a> {
+pub(crate) struct AttemptTimer<'a> {
     pub(crate) timeouts: &'a Timeouts,
-    pub(crate) watch: &'a Arc<Watch>,
+    pub(crate) progress: &'a Arc<AttemptProgress>,
     /// Set to [`Timeouts::first_alarm`].
     pub(crate) alarm: Pin<&'a mut Sleep>,
     /// The request's, for an error to carry.
@@ -35,23 +35,24 @@ pub(crate) fn send<'a>(
     next: Next<'a>,
     mut request: Request,
     extensions: &'a mut Extensions,
-    mut sentry: Sentry<'a>,
+    mut timer: AttemptTimer<'a>,
 ) -> impl Future<Output = Result<Response, Error>> {
-    watch_body(request.body_mut(), sentry.watch);
+    track_body(request.body_mut(), timer.progress);
     let mut sending = next.run(request, extensions);
     poll_fn(move |cx| {
         // Returned from the closure, the response would be copied once more at each level.
         let mut polled = Poll::Pending;
-        WATCH.sync_scope(Arc::clone(sentry.watch), || polled = sending.as_mut().poll(cx));
+        CURRENT_ATTEMPT
+            .sync_scope(Arc::clone(timer.progress), || polled = sending.as_mut().poll(cx));
         if polled.is_ready() {
-            return polled.map_err(|error| sentry.name_deadline(error));
+            return polled.map_err(|error| timer.name_deadline(error));
         }
-        sentry.watch.polled();
-        sentry.poll_timeout(cx).map(|timeout| Err(timeout_error(timeout, sentry.url)))
+        timer.progress.polled();
+        timer.poll_timeout(cx).map(|timeout| Err(timeout_error(timeout, timer.url)))
     })
 }
 
-impl Sentry<'_> {
+impl AttemptTimer<'_> {
     #[inline]
     fn poll_timeout(&mut self, cx: &mut Context<'_>) -> Poll<Timeout> {
         loop {
@@ -66,7 +67,7 @@ impl Sentry<'_> {
     #[cold]
     fn set_next_alarm(&mut self) -> Result<(), Timeout> {
         let now = Instant::now();
-        let next = self.timeouts.alarm(self.watch.check(self.timeouts, now), now)?;
+        let next = self.timeouts.alarm(self.progress.check(self.timeouts, now), now)?;
         self.alarm.as_mut().reset(next);
         Ok(())
     }
@@ -86,10 +87,10 @@ impl Sentry<'_> {
 /// A wrapped body cannot be cloned, which stops reqwest from following 307 and 308 unless it is
 /// empty. So only a stream is wrapped, and an empty body where there is no other witness.
 #[inline]
-fn watch_body(body: &mut Option<Body>, watch: &Arc<Watch>) {
+fn track_body(body: &mut Option<Body>, progress: &Arc<AttemptProgress>) {
     let in_memory = body.as_ref().map_or(Some(&[][..]), Body::as_bytes);
-    match in_memory.filter(|bytes| watch.prepared || !bytes.is_empty()) {
-        Some(bytes) => watch.body_in_memory(bytes.len()),
-        None => *body = Some(WatchedBody::wrap(body.take().unwrap_or_default(), watch)),
+    match in_memory.filter(|bytes| progress.prepared || !bytes.is_empty()) {
+        Some(bytes) => progress.body_in_memory(bytes.len()),
+        None => *body = Some(TrackedBody::wrap(body.take().unwrap_or_default(), progress)),
     }
 }

@@ -8,10 +8,10 @@ use crate::report::Timeout;
 use crate::util::time::after;
 
 /// In a call without a deadline, the limit on any one wait that has no timeout of its own.
-const PATIENCE: Duration = Duration::from_secs(5 * 60);
+const MAX_LOCAL_WAIT: Duration = Duration::from_secs(5 * 60);
 
 /// No wait ends closer than this to the deadline: the request would go out only to be cut off.
-pub(crate) const LEAST_ATTEMPT: Duration = Duration::from_millis(20);
+pub(crate) const MIN_ATTEMPT_TIME: Duration = Duration::from_millis(20);
 
 /// An upload earns one more read timeout for every so many bytes whose progress cannot be seen.
 /// At the default of 10 s that allows for a link of 50 KiB a second.
@@ -51,7 +51,7 @@ pub(crate) struct Timeouts {
 impl Timeouts {
     /// When a wait for something local that starts `now` must end.
     pub(crate) fn wait_limit(&self, now: Instant) -> Deadline {
-        self.deadline.unwrap_or_else(|| Deadline::new(now, PATIENCE, Timeout::Deadline))
+        self.deadline.unwrap_or_else(|| Deadline::new(now, MAX_LOCAL_WAIT, Timeout::Deadline))
     }
 
     /// The soonest that any timeout can end an attempt that starts `now`.
@@ -79,7 +79,7 @@ impl Timeouts {
     /// A retry that starts on the stroke of the deadline would only turn the response in hand
     /// into a timeout, so a little time is left for it.
     pub(crate) fn time_to_wait(&self, now: Instant, last_attempt: Duration) -> Option<Duration> {
-        let reserve = last_attempt.clamp(LEAST_ATTEMPT, Duration::from_millis(100));
+        let reserve = last_attempt.clamp(MIN_ATTEMPT_TIME, Duration::from_millis(100));
         Some(self.deadline?.at.duration_since(now).saturating_sub(reserve))
     }
 

@@ -39,11 +39,11 @@ const MAX_LABEL: usize = 1024;
 pub struct Message {
     request: Request,
     keyed: bool,
-    terms: Terms,
+    options: MessageOptions,
 }
 
 /// All of a message but its request.
-pub(in crate::outbox) struct Terms {
+pub(in crate::outbox) struct MessageOptions {
     pub(in crate::outbox) labels: Labels,
     pub(in crate::outbox) dedupe_key: Option<String>,
     pub(in crate::outbox) key_lifetime: Duration,
@@ -63,13 +63,13 @@ pub(in crate::outbox) struct Labels {
 /// A message that has passed every check.
 pub(in crate::outbox) struct Accepted {
     pub(in crate::outbox) request: StoredRequest,
-    pub(in crate::outbox) terms: Terms,
+    pub(in crate::outbox) options: MessageOptions,
 }
 
 impl Message {
     /// A message that is due at once, in no particular order.
     pub fn new(request: Request) -> Self {
-        let terms = Terms {
+        let options = MessageOptions {
             labels: Labels::default(),
             dedupe_key: None,
             key_lifetime: Duration::from_secs(23 * 60 * 60),
@@ -77,25 +77,25 @@ impl Message {
             delay: Duration::ZERO,
             ordered: false,
         };
-        Self { request, keyed: false, terms }
+        Self { request, keyed: false, options }
     }
 
     /// What the message is about, such as `lead-123`. It is logged, and finds the message in
     /// [`Outbox::by_entity`](crate::outbox::Outbox::by_entity).
     pub fn entity(mut self, id: impl Into<String>) -> Self {
-        self.terms.labels.entity = Some(id.into());
+        self.options.labels.entity = Some(id.into());
         self
     }
 
     /// A label for the API, such as `crm`.
     pub fn service(mut self, name: impl Into<String>) -> Self {
-        self.terms.labels.service = Some(name.into());
+        self.options.labels.service = Some(name.into());
         self
     }
 
     /// A label for the action, such as `create_lead`.
     pub fn operation(mut self, name: impl Into<String>) -> Self {
-        self.terms.labels.operation = Some(name.into());
+        self.options.labels.operation = Some(name.into());
         self
     }
 
@@ -103,7 +103,7 @@ impl Message {
     /// [`CallOptions::partition`](crate::CallOptions::partition). It is stored, so name a tenant
     /// here and never its secret.
     pub fn partition(mut self, name: impl Into<String>) -> Self {
-        self.terms.labels.partition = Some(name.into());
+        self.options.labels.partition = Some(name.into());
         self
     }
 
@@ -120,27 +120,27 @@ impl Message {
     ///
     /// Stay below what the API promises: a delivery under a forgotten key acts a second time.
     pub fn key_lifetime(mut self, lifetime: Duration) -> Self {
-        self.terms.key_lifetime = lifetime;
+        self.options.key_lifetime = lifetime;
         self
     }
 
     /// When it may be delivered again. The default is [`Repeat::IfRejected`], whatever the client's
     /// own setting. [`Repeat::Always`] prefers a duplicate to a failure.
     pub fn repeat(mut self, repeat: Repeat) -> Self {
-        self.terms.repeat = repeat;
+        self.options.repeat = repeat;
         self
     }
 
     /// Makes enqueueing a no-op, which returns the earlier id, if the outbox already has a message
     /// with this key. The key is taken until that message is purged, and is never sent.
     pub fn dedupe_key(mut self, key: impl Into<String>) -> Self {
-        self.terms.dedupe_key = Some(key.into());
+        self.options.dedupe_key = Some(key.into());
         self
     }
 
     /// Puts off the first try until this long after the enqueue.
     pub fn delay(mut self, delay: Duration) -> Self {
-        self.terms.delay = delay;
+        self.options.delay = delay;
         self
     }
 
@@ -149,35 +149,35 @@ impl Message {
     ///
     /// A failed message therefore holds up those behind it until a person deals with it.
     pub fn ordered(mut self) -> Self {
-        self.terms.ordered = true;
+        self.options.ordered = true;
         self
     }
 
     pub(in crate::outbox) fn accept(self, body_limit: usize) -> Result<Accepted, Error> {
-        let Self { terms, .. } = self;
+        let Self { options, .. } = self;
         let mut request = StoredRequest::new(self.request, body_limit)?;
         if self.keyed {
             request.key.get_or_insert_with(|| Uuid::new_v4().to_string());
         }
         for (name, text) in [
-            ("entity id", &terms.labels.entity),
-            ("service", &terms.labels.service),
-            ("operation", &terms.labels.operation),
-            ("partition", &terms.labels.partition),
-            ("dedupe key", &terms.dedupe_key),
+            ("entity id", &options.labels.entity),
+            ("service", &options.labels.service),
+            ("operation", &options.labels.operation),
+            ("partition", &options.labels.partition),
+            ("dedupe key", &options.dedupe_key),
             ("idempotency key", &request.key),
         ] {
             check_label(name, text.as_deref().unwrap_or_default())?;
         }
-        if terms.dedupe_key.as_deref() == Some("") {
+        if options.dedupe_key.as_deref() == Some("") {
             return Err(Error::invalid(
                 "its dedupe key is empty, which would make unrelated messages count as one",
             ));
         }
-        if terms.ordered && terms.labels.entity.is_none() {
+        if options.ordered && options.labels.entity.is_none() {
             return Err(Error::invalid("`ordered` needs an `entity` to order by"));
         }
-        Ok(Accepted { request, terms })
+        Ok(Accepted { request, options })
     }
 }
 
@@ -199,11 +199,11 @@ impl fmt::Debug for Message {
         f.debug_struct("Message")
             .field("method", self.request.method())
             .field("origin", &origin::of(self.request.url()))
-            .field("entity", &self.terms.labels.entity)
-            .field("service", &self.terms.labels.service)
-            .field("operation", &self.terms.labels.operation)
+            .field("entity", &self.options.labels.entity)
+            .field("service", &self.options.labels.service)
+            .field("operation", &self.options.labels.operation)
             .field("keyed", &self.keyed)
-            .field("ordered", &self.terms.ordered)
+            .field("ordered", &self.options.ordered)
             .finish_non_exhaustive()
     }
 }

@@ -7,8 +7,8 @@ use reqwest::Request;
 use tokio::time::Instant;
 
 use super::lease::Lease;
-use super::ordering::Line;
-use super::{Lane, repeat_from_name};
+use super::ordering::OrderingKey;
+use super::{Destination, repeat_from_name};
 use crate::Repeat;
 use crate::outbox::error::Error;
 use crate::outbox::model::message::Labels;
@@ -16,8 +16,8 @@ use crate::outbox::model::record::MessageId;
 use crate::outbox::model::request::{Damaged, StoredRequest, parse};
 use crate::outbox::store::db::{Row, Session, Statement, millis};
 
-/// Hops from lane to lane along the index, at a cost that does not depend on their lengths.
-const SURVEY: &str = "
+/// Hops from destination to destination along the index, at a cost that does not depend on their lengths.
+const SCAN: &str = "
     WITH RECURSIVE hops (lane, n) AS (
         SELECT $1, 0
         UNION ALL
@@ -40,41 +40,41 @@ const CLAIM: &str = "
     RETURNING id, lane, line, tries, may_have_acted, repeat, key_lifetime,
         {now} - first_try_at AS key_age, entity, service, operation, partition_name, {request}";
 
-/// The lanes that have a message due, among those that one survey looked at.
-pub(in crate::outbox) struct Survey {
-    pub(in crate::outbox) due: Vec<Lane>,
-    /// Where the next survey starts: the empty lane, once this one has reached the end.
-    pub(in crate::outbox) next: Lane,
+/// The destinations that have a message due, among those that one scan looked at.
+pub(in crate::outbox) struct Scan {
+    pub(in crate::outbox) due: Vec<Destination>,
+    /// Where the next scan starts: the empty destination, once this one has reached the end.
+    pub(in crate::outbox) next: Destination,
 }
 
-/// Looks at up to `limit` lanes that come after `after`.
-pub(in crate::outbox) async fn survey(
+/// Looks at up to `limit` destinations that come after `after`.
+pub(in crate::outbox) async fn scan(
     tx: &mut dyn Session,
-    after: Lane,
+    after: Destination,
     limit: usize,
-) -> Result<Survey, Error> {
-    let hop = Statement::new(SURVEY).bind(after.0).bind(limit as i64);
+) -> Result<Scan, Error> {
+    let hop = Statement::new(SCAN).bind(after.0).bind(limit as i64);
     let rows = tx.fetch(hop).await?;
     let mut due = Vec::new();
     for row in &rows {
         if row.get("is_due")? {
-            due.push(Lane::read(row)?);
+            due.push(Destination::read(row)?);
         }
     }
     let last = rows.last().filter(|_| rows.len() == limit);
-    let next = last.map(Lane::read).transpose()?.unwrap_or_default();
-    Ok(Survey { due, next })
+    let next = last.map(Destination::read).transpose()?.unwrap_or_default();
+    Ok(Scan { due, next })
 }
 
 /// Takes up to `limit` of the messages that have been due longest in `lane`.
-pub(in crate::outbox) async fn from_lane(
+pub(in crate::outbox) async fn from_destination(
     tx: &mut dyn Session,
     lease: Lease,
-    lane: &Lane,
+    destination: &Destination,
     limit: usize,
 ) -> Result<Vec<Claim>, Error> {
     let claim = statement(lease, "lane = $3 AND due_at <= {now} ORDER BY due_at, id LIMIT $4");
-    take(tx, lease, claim.bind(lane.0.clone()).bind(limit as i64)).await
+    take(tx, lease, claim.bind(destination.0.clone()).bind(limit as i64)).await
 }
 
 /// Takes one message, if it is due.
@@ -92,7 +92,7 @@ fn statement(lease: Lease, which: &'static str) -> Statement {
     Statement::new(CLAIM)
         .with("{which}", which)
         .with("{request}", StoredRequest::COLUMNS)
-        .bind(lease.token)
+        .bind(lease.id)
         .bind(millis(lease.length))
 }
 
@@ -104,20 +104,20 @@ async fn take(tx: &mut dyn Session, lease: Lease, claim: Statement) -> Result<Ve
 
 /// A message that this worker holds.
 pub(in crate::outbox) struct Claim {
-    pub(in crate::outbox) ticket: Ticket,
+    pub(in crate::outbox) claimed: ClaimedRow,
     pub(in crate::outbox) labels: Labels,
     pub(in crate::outbox) tries: u32,
     pub(in crate::outbox) may_have_acted: bool,
-    /// What was left of the key's lifetime at [`Ticket::taken_at`]. Zero if there is no key.
+    /// What was left of the key's lifetime at [`ClaimedRow::taken_at`]. Zero if there is no key.
     pub(in crate::outbox) key_left: Duration,
     pub(in crate::outbox) contents: Result<(Request, Repeat), Damaged>,
 }
 
 /// Which message a claim is for, and by what right.
-pub(in crate::outbox) struct Ticket {
+pub(in crate::outbox) struct ClaimedRow {
     pub(in crate::outbox) id: MessageId,
-    pub(in crate::outbox) lane: Lane,
-    pub(super) line: Option<Line>,
+    pub(in crate::outbox) destination: Destination,
+    pub(super) ordering_key: Option<OrderingKey>,
     pub(in crate::outbox) lease: Lease,
     /// No later than the moment from which the database counts the lease.
     pub(in crate::outbox) taken_at: Instant,
@@ -125,10 +125,10 @@ pub(in crate::outbox) struct Ticket {
 
 impl Claim {
     fn read(row: &Row, lease: Lease, taken_at: Instant) -> Result<Self, Error> {
-        let ticket = Ticket {
+        let claimed = ClaimedRow {
             id: row.get("id")?,
-            lane: Lane::read(row)?,
-            line: row.optional("line")?.map(Line),
+            destination: Destination::read(row)?,
+            ordering_key: row.optional("line")?.map(OrderingKey),
             lease,
             taken_at,
         };
@@ -141,7 +141,7 @@ impl Claim {
         let has_key = row.optional::<Bytes>("idempotency_key")?.is_some();
         let key_age = row.optional("key_age")?.filter(|_| has_key).unwrap_or(Duration::MAX);
         Ok(Self {
-            ticket,
+            claimed,
             labels,
             tries: row.get("tries")?,
             may_have_acted: row.get("may_have_acted")?,

@@ -1,7 +1,7 @@
 //! Storing a message.
 
-use super::ordering::{self, Line};
-use super::{Lane, repeat_name, schema};
+use super::ordering::{self, OrderingKey};
+use super::{Destination, repeat_name, schema};
 use crate::outbox::error::{Error, ErrorKind};
 use crate::outbox::model::message::Accepted;
 use crate::outbox::model::record::MessageId;
@@ -42,8 +42,8 @@ pub(in crate::outbox) async fn insert(
     session: &mut dyn Session,
     message: &Accepted,
 ) -> Result<Inserted, Error> {
-    if let Some(line) = Line::of(message) {
-        ordering::ring(session, line).await?;
+    if let Some(ordering_key) = OrderingKey::of(message) {
+        ordering::request_wake_up(session, ordering_key).await?;
     }
     // The second pass is for a duplicate that is purged between the two statements.
     for _ in 0..2 {
@@ -51,7 +51,7 @@ pub(in crate::outbox) async fn insert(
             return row.get("id").map(Inserted::New);
         }
         schema::check(session).await?;
-        let find = Statement::new(FIND_DUPLICATE).bind(message.terms.dedupe_key.as_deref());
+        let find = Statement::new(FIND_DUPLICATE).bind(message.options.dedupe_key.as_deref());
         if let Some(row) = session.fetch(find).await?.first() {
             return row.get("id").map(Inserted::Duplicate);
         }
@@ -60,20 +60,20 @@ pub(in crate::outbox) async fn insert(
 }
 
 fn statement(message: &Accepted) -> Statement {
-    let Accepted { request, terms } = message;
-    let delay = millis(terms.delay);
+    let Accepted { request, options } = message;
+    let delay = millis(options.delay);
     Statement::new(INSERT)
         .bind(delay)
-        .bind((!terms.ordered).then_some(delay))
-        .bind(Lane::of(&request.url).0)
-        .bind(Line::of(message).map(|line| line.0))
-        .bind(terms.labels.entity.as_deref())
-        .bind(terms.labels.service.as_deref())
-        .bind(terms.labels.operation.as_deref())
-        .bind(terms.labels.partition.as_deref())
-        .bind(terms.dedupe_key.as_deref())
-        .bind(millis(terms.key_lifetime))
-        .bind(repeat_name(terms.repeat))
+        .bind((!options.ordered).then_some(delay))
+        .bind(Destination::of(&request.url).0)
+        .bind(OrderingKey::of(message).map(|ordering_key| ordering_key.0))
+        .bind(options.labels.entity.as_deref())
+        .bind(options.labels.service.as_deref())
+        .bind(options.labels.operation.as_deref())
+        .bind(options.labels.partition.as_deref())
+        .bind(options.dedupe_key.as_deref())
+        .bind(millis(options.key_lifetime))
+        .bind(repeat_name(options.repeat))
         .bind(request.method.as_str())
         .bind(request.url.as_str())
         .bind(request.headers.clone())

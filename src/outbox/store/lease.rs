@@ -36,14 +36,13 @@ const EXPIRE: &str = "
 #[derive(Clone, Copy)]
 pub(in crate::outbox) struct Lease {
     /// Chosen by the worker, so that it can undo a claim whose answer it never got.
-    pub(super) token: i64,
+    pub(super) id: i64,
     pub(in crate::outbox) length: Duration,
 }
 
 impl Lease {
     pub(in crate::outbox) fn new(length: Duration) -> Self {
-        let token = rand::random();
-        Self { token, length }
+        Self { id: rand::random(), length }
     }
 
     /// Extends the lease on one message, and says whether it was still held.
@@ -52,14 +51,14 @@ impl Lease {
         session: &mut dyn Session,
         id: MessageId,
     ) -> Result<bool, Error> {
-        let renew = Statement::new(RENEW).bind(id).bind(self.token);
+        let renew = Statement::new(RENEW).bind(id).bind(self.id);
         let rows = session.fetch(renew.bind(millis(self.length))).await?;
         Ok(!rows.is_empty())
     }
 
     /// Puts back all that was claimed under this lease. None of it may have been sent.
     pub(in crate::outbox) async fn release(self, tx: &mut dyn Session) -> Result<(), Error> {
-        let release = Statement::new(RELEASE).bind(self.token);
+        let release = Statement::new(RELEASE).bind(self.id);
         tx.fetch(release).await.map(drop)
     }
 }

@@ -7,7 +7,7 @@
 //! ```
 //!
 //! A message can be claimed only while it has a `due_at`, and claims read an index of just those
-//! rows, by *lane*: the origin that they go to. So finished messages, ordered ones that wait for
+//! rows, by *destination*: the origin that they go to. So finished messages, ordered ones that wait for
 //! their turn, and the backlog of another API cost a claim nothing.
 
 pub(super) mod claim;
@@ -31,9 +31,9 @@ use crate::util::origin;
 /// The messages for one origin. It is stored as bytes, so that even a damaged one can be read and
 /// then matched again.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Lane(pub(super) Bytes);
+pub(super) struct Destination(pub(super) Bytes);
 
-impl Lane {
+impl Destination {
     pub(super) fn of(url: &Url) -> Self {
         Self(origin::of(url).into_owned().into())
     }

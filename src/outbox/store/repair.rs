@@ -7,8 +7,8 @@ use crate::outbox::handle::{Hint, Outbox};
 use crate::outbox::model::record::MessageId;
 use crate::outbox::model::status::{Failure, Settlement, Status};
 use crate::outbox::store::db::{Statement, millis};
-use crate::outbox::store::ordering::{self, Line};
-use crate::outbox::store::{Lane, schema};
+use crate::outbox::store::ordering::{self, OrderingKey};
+use crate::outbox::store::{Destination, schema};
 use crate::report::require;
 
 /// Rows deleted in one transaction, so that a purge never holds SQLite's lock for long.
@@ -21,7 +21,8 @@ const REQUEUE: &str = "
     WHERE id = $1 AND failure <> 'abandoned'
     RETURNING lane";
 
-const FIND_LINE: &str = "SELECT line FROM resilience_outbox WHERE id = $1 AND line IS NOT NULL";
+const FIND_ORDERING_KEY: &str =
+    "SELECT line FROM resilience_outbox WHERE id = $1 AND line IS NOT NULL";
 
 const SETTLE: &str = "
     UPDATE resilience_outbox
@@ -54,7 +55,7 @@ impl Outbox {
             let rule = "only a failed message that was not abandoned can be requeued";
             return Err(self.refusal(id, rule).await);
         };
-        self.hint(Hint::Due(Lane::read(row)?));
+        self.hint(Hint::Due(Destination::read(row)?));
         Ok(())
     }
 
@@ -68,8 +69,8 @@ impl Outbox {
             Settlement::Abandoned => (Status::Failed, Some(Failure::Abandoned)),
         };
         let mut tx = schema::begin(&*self.pools.writer).await?;
-        if let Some(row) = tx.fetch(Statement::new(FIND_LINE).bind(id)).await?.pop() {
-            ordering::ring(&mut *tx, Line(row.get("line")?)).await?;
+        if let Some(row) = tx.fetch(Statement::new(FIND_ORDERING_KEY).bind(id)).await?.pop() {
+            ordering::request_wake_up(&mut *tx, OrderingKey(row.get("line")?)).await?;
         }
         let settle = Statement::new(SETTLE)
             .bind(id)
@@ -82,7 +83,7 @@ impl Outbox {
             let rule = "only a waiting or failed message can be settled";
             return Err(self.refusal(id, rule).await);
         }
-        self.hint(Hint::Bell);
+        self.hint(Hint::WakeUp);
         Ok(())
     }
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::StatusCode;
 
-use super::claim::Ticket;
-use super::{Lane, ordering};
+use super::claim::ClaimedRow;
+use super::{Destination, ordering};
 use crate::outbox::error::Error;
 use crate::outbox::model::record::Record;
 use crate::outbox::model::status::{Failure, Status};
@@ -32,14 +32,14 @@ const WRITE: &str = "
 
 /// What becomes of a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::outbox) enum Fate {
+pub(in crate::outbox) enum NextStep {
     Success,
     Retry(Duration),
     Failed(Failure),
 }
 
 /// What a claim leaves for people to read.
-pub(in crate::outbox) enum Evidence {
+pub(in crate::outbox) enum TryDetails {
     /// Nothing was tried, so that of the try before stands.
     Unchanged,
     Error(Cow<'static, str>),
@@ -53,28 +53,28 @@ pub(in crate::outbox) struct StoredResponse {
 }
 
 pub(in crate::outbox) struct Report {
-    pub(in crate::outbox) ticket: Ticket,
-    pub(in crate::outbox) fate: Fate,
+    pub(in crate::outbox) claimed: ClaimedRow,
+    pub(in crate::outbox) next_step: NextStep,
     pub(in crate::outbox) tries: u32,
     pub(in crate::outbox) may_have_acted: bool,
-    pub(in crate::outbox) evidence: Evidence,
+    pub(in crate::outbox) details: TryDetails,
 }
 
 impl Report {
     fn row(&self) -> [Arg; 11] {
-        let (status, wait, failure) = match self.fate {
-            Fate::Success => (Status::Success, None, None),
-            Fate::Retry(wait) => (Status::Retry, Some(wait), None),
-            Fate::Failed(failure) => (Status::Failed, None, Some(failure)),
+        let (status, wait, failure) = match self.next_step {
+            NextStep::Success => (Status::Success, None, None),
+            NextStep::Retry(wait) => (Status::Retry, Some(wait), None),
+            NextStep::Failed(failure) => (Status::Failed, None, Some(failure)),
         };
-        let (error, response) = match &self.evidence {
-            Evidence::Unchanged => (None, None),
-            Evidence::Error(label) => (Some(label.as_ref()), None),
-            Evidence::Response(response) => (None, Some(response)),
+        let (error, response) = match &self.details {
+            TryDetails::Unchanged => (None, None),
+            TryDetails::Error(label) => (Some(label.as_ref()), None),
+            TryDetails::Response(response) => (None, Some(response)),
         };
         [
-            self.ticket.id.into(),
-            self.ticket.lease.token.into(),
+            self.claimed.id.into(),
+            self.claimed.lease.id.into(),
             status.as_str().into(),
             wait.map(millis).into(),
             failure.map(Failure::as_str).into(),
@@ -92,8 +92,8 @@ impl Report {
 pub(in crate::outbox) struct Written {
     /// The messages that reached a final status, if their records were asked for.
     pub(in crate::outbox) finished: Vec<Record>,
-    /// The lanes in which an ordered message has had its turn come.
-    pub(in crate::outbox) lanes: Vec<Lane>,
+    /// The destinations in which an ordered message has had its turn come.
+    pub(in crate::outbox) destinations: Vec<Destination>,
 }
 
 /// Writes each report whose lease still stands.
@@ -117,8 +117,8 @@ pub(in crate::outbox) async fn write(
     }
     finished.retain(|record| record.status().is_final());
 
-    let delivered = reports.iter().filter(|it| it.fate == Fate::Success);
-    let lines = Vec::from_iter(delivered.filter_map(|it| it.ticket.line.clone()));
-    let lanes = ordering::advance(tx, &lines).await?;
-    Ok(Written { finished, lanes })
+    let delivered = reports.iter().filter(|it| it.next_step == NextStep::Success);
+    let keys = Vec::from_iter(delivered.filter_map(|it| it.claimed.ordering_key.clone()));
+    let destinations = ordering::advance(tx, &keys).await?;
+    Ok(Written { finished, destinations })
 }

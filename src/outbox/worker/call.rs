@@ -7,17 +7,17 @@ use reqwest::{Request, Response};
 use reqwest_middleware::Result;
 use url::Url;
 
-use super::rules::{Ending, Outcome, Standing};
+use super::rules::{DeliveryState, Ending, TryOutcome};
 use crate::outbox::model::message::Labels;
 use crate::retry::classify::{Class, may_have_acted};
-use crate::retry::repeat::Nature;
+use crate::retry::repeat::Idempotency;
 use crate::retry::retry_after;
-use crate::state::Name;
+use crate::state::PartitionName;
 use crate::transport::is_redirected;
 use crate::{Attempt, CallOptions, ErrorKind, History, HistoryHandle, StopReason};
 
 /// Follows one call, and outlives its future.
-pub(super) struct Call {
+pub(super) struct TrackedCall {
     handle: HistoryHandle,
     method: Method,
     url: Url,
@@ -25,19 +25,19 @@ pub(super) struct Call {
     conflict_may_pass: bool,
 }
 
-impl Call {
+impl TrackedCall {
     /// Also gives the extensions to send `request` with.
     pub(super) fn new(
         request: &Request,
-        standing: &Standing,
+        state: &DeliveryState,
         labels: &Labels,
     ) -> (Self, Extensions) {
         // A key that the client made would differ from one try to the next, and protect nothing.
         let once = CallOptions::new().max_attempts(1).no_hedge().idempotency_keys(false);
         let options = CallOptions {
-            repeat: Some(standing.repeat),
-            after_unknown_outcome: standing.may_have_acted,
-            partition: labels.partition.as_deref().map(Name::new),
+            repeat: Some(state.repeat),
+            after_unknown_outcome: state.may_have_acted,
+            partition: labels.partition.as_deref().map(PartitionName::new),
             service: labels.service.as_deref().map(Into::into),
             operation: labels.operation.as_deref().map(Into::into),
             entity_id: labels.entity.as_deref().map(Into::into),
@@ -47,15 +47,15 @@ impl Call {
         let mut extensions = Extensions::new();
         extensions.insert(options);
         extensions.insert(handle.clone());
-        let is_keyed = standing.nature(Duration::ZERO) == Nature::KeyedWrite;
-        let conflict_may_pass = is_keyed && standing.may_have_acted;
+        let is_keyed = state.idempotency(Duration::ZERO) == Idempotency::KeyedWrite;
+        let conflict_may_pass = is_keyed && state.may_have_acted;
         let (method, url) = (request.method().clone(), request.url().clone());
         (Self { handle, method, url, conflict_may_pass }, extensions)
     }
 
     /// The outcome of a call whose future was dropped.
-    pub(super) fn cut_off(self) -> Outcome {
-        self.handle.get().as_ref().map_or(Outcome::UNKNOWN, Outcome::from)
+    pub(super) fn cut_off(self) -> TryOutcome {
+        self.handle.get().as_ref().map_or(TryOutcome::UNKNOWN, TryOutcome::from)
     }
 
     /// Nothing shows whether a redirect was a 307, which keeps the body, or a 301, which does not.
@@ -98,7 +98,7 @@ impl Call {
     }
 }
 
-impl From<&History> for Outcome {
+impl From<&History> for TryOutcome {
     fn from(history: &History) -> Self {
         let last = history.attempts().last();
         let status = last.and_then(Attempt::status);

@@ -11,15 +11,15 @@ use reqwest::{Request, Response};
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::Worker;
-use super::call::Call;
-use super::rules::{Ending, Outcome, Standing};
+use super::call::TrackedCall;
+use super::rules::{DeliveryState, Ending, TryOutcome};
 use crate::ErrorKind;
 use crate::outbox::error::Error;
 use crate::outbox::model::message::Labels;
 use crate::outbox::model::request::Damaged;
 use crate::outbox::model::status::Failure;
-use crate::outbox::store::claim::{Claim, Ticket};
-use crate::outbox::store::report::{Evidence, Fate, Report, StoredResponse};
+use crate::outbox::store::claim::{Claim, ClaimedRow};
+use crate::outbox::store::report::{NextStep, Report, StoredResponse, TryDetails};
 use crate::transport::Reply;
 use crate::transport::read_ahead::ReadAhead;
 use crate::transport::timeouts::Timeouts;
@@ -34,53 +34,53 @@ pub(super) struct Delivered {
     /// With all of its body still to be read.
     pub(super) response: Option<Response>,
     /// The client would send nothing to this origin, whatever the message.
-    pub(super) lane_refused: bool,
+    pub(super) destination_refused: bool,
 }
 
-struct Tried {
-    outcome: Outcome,
-    evidence: Evidence,
+struct TryResult {
+    outcome: TryOutcome,
+    details: TryDetails,
     response: Option<Response>,
 }
 
-impl Tried {
-    fn unanswered(outcome: Outcome, label: &'static str) -> Self {
-        Self { outcome, evidence: Evidence::Error(label.into()), response: None }
+impl TryResult {
+    fn unanswered(outcome: TryOutcome, label: &'static str) -> Self {
+        Self { outcome, details: TryDetails::Error(label.into()), response: None }
     }
 }
 
 impl Worker {
     pub(super) async fn deliver(self: Arc<Self>, claim: Claim) -> Delivered {
-        let Claim { ticket, labels, tries, may_have_acted, key_left, contents } = claim;
-        let fail_untried = |ticket, failure, evidence| {
-            let fate = Fate::Failed(failure);
-            let report = Report { ticket, fate, tries, may_have_acted, evidence };
+        let Claim { claimed, labels, tries, may_have_acted, key_left, contents } = claim;
+        let fail_untried = |claimed, failure, details| {
+            let next_step = NextStep::Failed(failure);
+            let report = Report { claimed, next_step, tries, may_have_acted, details };
             log(&report, &labels);
-            Delivered { report, response: None, lane_refused: false }
+            Delivered { report, response: None, destination_refused: false }
         };
         let (request, repeat) = match contents {
             Ok(contents) => contents,
             Err(Damaged(column)) => {
-                let evidence = Evidence::Error(format!("damaged_{column}").into());
-                return fail_untried(ticket, Failure::Damaged, evidence);
+                let details = TryDetails::Error(format!("damaged_{column}").into());
+                return fail_untried(claimed, Failure::Damaged, details);
             }
         };
         let method = request.method().clone();
-        let mut standing = Standing { method, repeat, key_left, tries, may_have_acted };
-        if let Some(failure) = self.rules.objection(&standing) {
-            return fail_untried(ticket, failure, Evidence::Unchanged);
+        let mut state = DeliveryState { method, repeat, key_left, tries, may_have_acted };
+        if let Some(failure) = self.rules.reason_not_to_send(&state) {
+            return fail_untried(claimed, failure, TryDetails::Unchanged);
         }
 
-        let tried = AssertUnwindSafe(self.try_once(request, &standing, &labels, &ticket));
-        let Tried { outcome, evidence, response } = (tried.catch_unwind().await)
-            .unwrap_or_else(|_| Tried::unanswered(Outcome::UNKNOWN, "panic"));
-        standing.add(&outcome, ticket.taken_at.elapsed());
-        let fate = self.rules.fate(&standing, &outcome, jitter::sample());
-        let Standing { tries, may_have_acted, .. } = standing;
-        let report = Report { ticket, fate, tries, may_have_acted, evidence };
+        let tried = AssertUnwindSafe(self.try_once(request, &state, &labels, &claimed));
+        let TryResult { outcome, details, response } = (tried.catch_unwind().await)
+            .unwrap_or_else(|_| TryResult::unanswered(TryOutcome::UNKNOWN, "panic"));
+        state.add(&outcome, claimed.taken_at.elapsed());
+        let next_step = self.rules.next_step(&state, &outcome, jitter::sample());
+        let DeliveryState { tries, may_have_acted, .. } = state;
+        let report = Report { claimed, next_step, tries, may_have_acted, details };
         log(&report, &labels);
-        let lane_refused = outcome.ending == Ending::NotSent && labels.partition.is_none();
-        Delivered { report, response, lane_refused }
+        let destination_refused = outcome.ending == Ending::NotSent && labels.partition.is_none();
+        Delivered { report, response, destination_refused }
     }
 
     /// The call is cut off when the lease is lost. It might still be queued in the client, and by
@@ -88,15 +88,15 @@ impl Worker {
     async fn try_once(
         &self,
         request: Request,
-        standing: &Standing,
+        state: &DeliveryState,
         labels: &Labels,
-        ticket: &Ticket,
-    ) -> Tried {
-        if ticket.taken_at.elapsed() >= ticket.lease.length {
-            return Tried::unanswered(Outcome::NOT_SENT, "lease_lost");
+        claimed: &ClaimedRow,
+    ) -> TryResult {
+        if claimed.taken_at.elapsed() >= claimed.lease.length {
+            return TryResult::unanswered(TryOutcome::NOT_SENT, "lease_lost");
         }
-        let mut lease_lost = pin!(self.hold(ticket));
-        let (call, mut extensions) = Call::new(&request, standing, labels);
+        let mut lease_lost = pin!(self.hold(claimed));
+        let (call, mut extensions) = TrackedCall::new(&request, state, labels);
         let ended = tokio::select! {
             biased;
             () = &mut lease_lost => Err("lease_lost"),
@@ -107,27 +107,27 @@ impl Worker {
         };
         let result = match ended {
             Ok(result) => result,
-            Err(label) => return Tried::unanswered(call.cut_off(), label),
+            Err(label) => return TryResult::unanswered(call.cut_off(), label),
         };
         if result.as_ref().is_ok_and(|response| call.may_have_lost_its_body(response)) {
-            let id = i64::from(ticket.id);
+            let id = i64::from(claimed.id);
             tracing::warn!(outbox.id = id, "an outbox write was redirected, perhaps as a GET");
         }
         let history = call.history(&result);
-        let outcome = Outcome::from(&history);
+        let outcome = TryOutcome::from(&history);
         match result {
             Ok(response) => {
                 let (reply, stored) = self.read_start(response, lease_lost).await;
                 let response = Some(reply.into_response(history));
-                Tried { outcome, evidence: Evidence::Response(stored), response }
+                TryResult { outcome, details: TryDetails::Response(stored), response }
             }
-            Err(error) => Tried::unanswered(outcome, ErrorKind::of(&error).as_str()),
+            Err(error) => TryResult::unanswered(outcome, ErrorKind::of(&error).as_str()),
         }
     }
 
     /// Renews the lease, and completes when it is lost or can no longer be vouched for.
-    async fn hold(&self, ticket: &Ticket) {
-        let Ticket { id, lease, taken_at: mut renewed_at, .. } = *ticket;
+    async fn hold(&self, claimed: &ClaimedRow) {
+        let ClaimedRow { id, lease, taken_at: mut renewed_at, .. } = *claimed;
         let renew = async || {
             let mut session = self.outbox.pools.writer.acquire().await?;
             let asked_at = Instant::now();
@@ -180,9 +180,9 @@ impl Worker {
 
 /// The client has logged the call itself. What is left to tell is a message that needs a person.
 fn log(report: &Report, labels: &Labels) {
-    if let Fate::Failed(failure) = report.fate {
+    if let NextStep::Failed(failure) = report.next_step {
         tracing::warn!(
-            outbox.id = i64::from(report.ticket.id),
+            outbox.id = i64::from(report.claimed.id),
             outbox.failure = failure.as_str(),
             outbox.tries = report.tries,
             service = labels.service,

@@ -6,9 +6,9 @@ use http::{Method, StatusCode};
 
 use super::HOUR;
 use crate::outbox::model::status::Failure;
-use crate::outbox::store::report::Fate;
+use crate::outbox::store::report::NextStep;
 use crate::report::require;
-use crate::retry::repeat::Nature;
+use crate::retry::repeat::Idempotency;
 use crate::util::time::scale;
 use crate::{Backoff, ConfigError, Repeat};
 
@@ -23,7 +23,7 @@ pub(super) struct Rules {
 }
 
 /// A message's past, as far as it bears on another try.
-pub(super) struct Standing {
+pub(super) struct DeliveryState {
     pub(super) method: Method,
     pub(super) repeat: Repeat,
     /// Zero if there is no key.
@@ -34,7 +34,7 @@ pub(super) struct Standing {
 
 /// What came of a call.
 #[derive(Clone, Copy)]
-pub(super) struct Outcome {
+pub(super) struct TryOutcome {
     pub(super) ending: Ending,
     pub(super) status: Option<StatusCode>,
     pub(super) may_have_acted: bool,
@@ -50,7 +50,7 @@ pub(super) enum Ending {
     NotSent,
 }
 
-impl Outcome {
+impl TryOutcome {
     pub(super) const NOT_SENT: Self =
         Self { ending: Ending::NotSent, status: None, may_have_acted: false, retry_after: None };
 
@@ -58,8 +58,8 @@ impl Outcome {
         Self { ending: Ending::Transient, may_have_acted: true, ..Self::NOT_SENT };
 }
 
-impl Standing {
-    pub(super) fn add(&mut self, outcome: &Outcome, took: Duration) {
+impl DeliveryState {
+    pub(super) fn add(&mut self, outcome: &TryOutcome, took: Duration) {
         self.key_left = self.key_left.saturating_sub(took);
         self.may_have_acted |= outcome.may_have_acted;
         if outcome.ending != Ending::NotSent {
@@ -68,12 +68,12 @@ impl Standing {
     }
 
     /// A key protects a delivery only if it is still alive after the `wait` for it.
-    pub(super) fn nature(&self, wait: Duration) -> Nature {
-        Nature::of(&self.method, self.key_left > wait, false)
+    pub(super) fn idempotency(&self, wait: Duration) -> Idempotency {
+        Idempotency::of(&self.method, self.key_left > wait, false)
     }
 
     fn allows(&self, repeat: Repeat, wait: Duration) -> bool {
-        repeat.allows(self.nature(wait), self.may_have_acted)
+        repeat.allows(self.idempotency(wait), self.may_have_acted)
     }
 }
 
@@ -91,37 +91,42 @@ impl Rules {
 
     /// Why a message that was just claimed must not be sent. Since it was scheduled, its key may
     /// have expired, or a worker may have died with it.
-    pub(super) fn objection(&self, standing: &Standing) -> Option<Failure> {
-        if standing.may_have_acted && !standing.allows(standing.repeat, Duration::ZERO) {
+    pub(super) fn reason_not_to_send(&self, state: &DeliveryState) -> Option<Failure> {
+        if state.may_have_acted && !state.allows(state.repeat, Duration::ZERO) {
             Some(Failure::OutcomeUnknown)
         } else {
-            (standing.tries >= self.tries()).then_some(Failure::TriesExhausted)
+            (state.tries >= self.tries()).then_some(Failure::TriesExhausted)
         }
     }
 
-    /// `standing` already counts the `outcome`. `sample`, between 0 and 1, is the jitter.
-    pub(super) fn fate(&self, standing: &Standing, outcome: &Outcome, sample: f64) -> Fate {
+    /// `state` already counts the `outcome`. `sample`, between 0 and 1, is the jitter.
+    pub(super) fn next_step(
+        &self,
+        state: &DeliveryState,
+        outcome: &TryOutcome,
+        sample: f64,
+    ) -> NextStep {
         let asked = outcome.retry_after.unwrap_or_default();
         let wait = |n| {
             let jitter = scale(asked.min(HOUR) / 10, sample);
             self.backoff.wait(n, sample).max(asked.saturating_add(jitter))
         };
         let wait = match outcome.ending {
-            Ending::Success => return Fate::Success,
-            Ending::Permanent => return Fate::Failed(Failure::Permanent),
-            Ending::NotSent => return Fate::Retry(wait(0)),
-            Ending::Transient => wait(standing.tries.saturating_sub(1)),
+            Ending::Success => return NextStep::Success,
+            Ending::Permanent => return NextStep::Failed(Failure::Permanent),
+            Ending::NotSent => return NextStep::Retry(wait(0)),
+            Ending::Transient => wait(state.tries.saturating_sub(1)),
         };
         let repeat = match outcome.status {
-            Some(StatusCode::UNAUTHORIZED) => standing.repeat.after_401(),
-            _ => standing.repeat,
+            Some(StatusCode::UNAUTHORIZED) => state.repeat.after_401(),
+            _ => state.repeat,
         };
-        Fate::Failed(match standing.allows(repeat, wait) {
-            false if standing.may_have_acted => Failure::OutcomeUnknown,
+        NextStep::Failed(match state.allows(repeat, wait) {
+            false if state.may_have_acted => Failure::OutcomeUnknown,
             false => Failure::NotRepeatable,
-            true if standing.tries >= self.tries() => Failure::TriesExhausted,
+            true if state.tries >= self.tries() => Failure::TriesExhausted,
             true if asked > MAX_RETRY_AFTER => Failure::RetryAfterTooLong,
-            true => return Fate::Retry(wait),
+            true => return NextStep::Retry(wait),
         })
     }
 }
@@ -138,58 +143,63 @@ mod tests {
     use super::*;
 
     const SECOND: Duration = Duration::from_secs(1);
-    const REJECTED: Outcome = Outcome { may_have_acted: false, ..Outcome::UNKNOWN };
+    const REJECTED: TryOutcome = TryOutcome { may_have_acted: false, ..TryOutcome::UNKNOWN };
 
-    fn post(repeat: Repeat, key_left: Duration) -> Standing {
-        Standing { method: Method::POST, repeat, key_left, tries: 0, may_have_acted: false }
+    fn post(repeat: Repeat, key_left: Duration) -> DeliveryState {
+        DeliveryState { method: Method::POST, repeat, key_left, tries: 0, may_have_acted: false }
     }
 
-    fn fate(mut standing: Standing, outcome: Outcome) -> Fate {
-        standing.add(&outcome, Duration::ZERO);
-        Rules::default().fate(&standing, &outcome, 0.0)
+    fn next_step(mut state: DeliveryState, outcome: TryOutcome) -> NextStep {
+        state.add(&outcome, Duration::ZERO);
+        Rules::default().next_step(&state, &outcome, 0.0)
     }
 
     #[test]
     fn a_write_goes_again_only_when_that_is_safe() {
-        let (none, again) = (Duration::ZERO, Fate::Retry(SECOND));
-        let refused_token = Outcome { status: Some(StatusCode::UNAUTHORIZED), ..REJECTED };
+        let (none, again) = (Duration::ZERO, NextStep::Retry(SECOND));
+        let refused_token = TryOutcome { status: Some(StatusCode::UNAUTHORIZED), ..REJECTED };
         for (repeat, key_left, outcome, expected) in [
             (Repeat::IfRejected, none, REJECTED, again),
-            (Repeat::IfRejected, none, Outcome::UNKNOWN, Fate::Failed(OutcomeUnknown)),
-            (Repeat::IfRejected, HOUR, Outcome::UNKNOWN, again),
-            (Repeat::IfRejected, SECOND, Outcome::UNKNOWN, Fate::Failed(OutcomeUnknown)),
-            (Repeat::Always, none, Outcome::UNKNOWN, again),
-            (Repeat::IfIdempotent, none, REJECTED, Fate::Failed(NotRepeatable)),
+            (Repeat::IfRejected, none, TryOutcome::UNKNOWN, NextStep::Failed(OutcomeUnknown)),
+            (Repeat::IfRejected, HOUR, TryOutcome::UNKNOWN, again),
+            (Repeat::IfRejected, SECOND, TryOutcome::UNKNOWN, NextStep::Failed(OutcomeUnknown)),
+            (Repeat::Always, none, TryOutcome::UNKNOWN, again),
+            (Repeat::IfIdempotent, none, REJECTED, NextStep::Failed(NotRepeatable)),
             (Repeat::IfIdempotent, none, refused_token, again),
-            (Repeat::Never, HOUR, REJECTED, Fate::Failed(NotRepeatable)),
-            (Repeat::Never, none, Outcome::NOT_SENT, again),
+            (Repeat::Never, HOUR, REJECTED, NextStep::Failed(NotRepeatable)),
+            (Repeat::Never, none, TryOutcome::NOT_SENT, again),
         ] {
-            assert_eq!(fate(post(repeat, key_left), outcome), expected, "{repeat:?} {key_left:?}");
+            assert_eq!(
+                next_step(post(repeat, key_left), outcome),
+                expected,
+                "{repeat:?} {key_left:?}"
+            );
         }
     }
 
     #[test]
     fn retry_after_is_a_minimum_up_to_a_week() {
         let after = |wait| {
-            let outcome = Outcome { retry_after: Some(wait), ..REJECTED };
-            fate(post(Repeat::Always, HOUR), outcome)
+            let outcome = TryOutcome { retry_after: Some(wait), ..REJECTED };
+            next_step(post(Repeat::Always, HOUR), outcome)
         };
-        assert_eq!(after(Duration::ZERO), Fate::Retry(SECOND));
-        assert_eq!(after(MAX_RETRY_AFTER), Fate::Retry(MAX_RETRY_AFTER));
-        assert_eq!(after(Duration::MAX), Fate::Failed(RetryAfterTooLong));
+        assert_eq!(after(Duration::ZERO), NextStep::Retry(SECOND));
+        assert_eq!(after(MAX_RETRY_AFTER), NextStep::Retry(MAX_RETRY_AFTER));
+        assert_eq!(after(Duration::MAX), NextStep::Failed(RetryAfterTooLong));
     }
 
     #[test]
     fn a_refusal_cannot_use_up_the_last_try() {
-        let on_its_last = || Standing { tries: DEFAULT_TRIES - 1, ..post(Repeat::Always, HOUR) };
-        assert_eq!(fate(on_its_last(), Outcome::NOT_SENT), Fate::Retry(SECOND));
-        assert_eq!(fate(on_its_last(), REJECTED), Fate::Failed(TriesExhausted));
+        let on_its_last =
+            || DeliveryState { tries: DEFAULT_TRIES - 1, ..post(Repeat::Always, HOUR) };
+        assert_eq!(next_step(on_its_last(), TryOutcome::NOT_SENT), NextStep::Retry(SECOND));
+        assert_eq!(next_step(on_its_last(), REJECTED), NextStep::Failed(TriesExhausted));
     }
 
     #[test]
     fn a_message_that_kills_its_workers_runs_out_of_tries() {
-        let standing = Standing { tries: DEFAULT_TRIES, ..post(Repeat::Always, HOUR) };
-        assert_eq!(Rules::default().objection(&standing), Some(TriesExhausted));
+        let state = DeliveryState { tries: DEFAULT_TRIES, ..post(Repeat::Always, HOUR) };
+        assert_eq!(Rules::default().reason_not_to_send(&state), Some(TriesExhausted));
     }
 
     #[test]

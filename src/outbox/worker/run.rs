@@ -18,14 +18,14 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
 use super::Worker;
 use super::deliver::Delivered;
-use super::fairness::{self, Lanes, Load};
+use super::fairness::{self, Load, Rotation};
 use crate::outbox::error::Error;
 use crate::outbox::handle::Hint;
 use crate::outbox::store::claim::{self, Claim};
 use crate::outbox::store::db::Session;
 use crate::outbox::store::lease::{self, Lease};
 use crate::outbox::store::report::{self, Report};
-use crate::outbox::store::{Lane, ordering, schema};
+use crate::outbox::store::{Destination, ordering, schema};
 
 /// How often a database that stays unusable is logged.
 const REMINDER: Duration = Duration::from_secs(60);
@@ -69,7 +69,7 @@ impl Worker {
 
 struct Run {
     worker: Arc<Worker>,
-    lanes: Lanes,
+    destinations: Rotation,
     load: Load,
     deliveries: JoinSet<Delivered>,
     hooks: JoinSet<()>,
@@ -78,9 +78,9 @@ struct Run {
     /// The lease of a round that may or may not have committed. Its claims were never sent, and
     /// nothing more is claimed until they are released.
     unconfirmed: Option<Lease>,
-    survey_from: Lane,
+    scan_from: Destination,
     poll_due: bool,
-    bells_due: bool,
+    wake_ups_due: bool,
     /// Set while rounds fail: when to try the next.
     retry_at: Option<Instant>,
     warned_at: Option<Instant>,
@@ -92,15 +92,15 @@ impl Run {
     fn new(worker: Arc<Worker>) -> Self {
         Self {
             worker,
-            lanes: Lanes::default(),
+            destinations: Rotation::default(),
             load: Load::default(),
             deliveries: JoinSet::new(),
             hooks: JoinSet::new(),
             reports: Vec::new(),
             unconfirmed: None,
-            survey_from: Lane::default(),
+            scan_from: Destination::default(),
             poll_due: true,
-            bells_due: true,
+            wake_ups_due: true,
             retry_at: None,
             warned_at: None,
             stopped_at: None,
@@ -122,9 +122,9 @@ impl Run {
     }
 
     fn has_work(&self) -> bool {
-        let has_turn = || self.lanes.has_turn(&self.load, self.slots());
+        let has_turn = || self.destinations.has_turn(&self.load, self.slots());
         let may_find_more =
-            || self.is_claiming() && (self.poll_due || self.bells_due || has_turn());
+            || self.is_claiming() && (self.poll_due || self.wake_ups_due || has_turn());
         self.owes_writes() || may_find_more()
     }
 
@@ -141,11 +141,11 @@ impl Run {
         self.stop();
     }
 
-    fn collect(&mut self, Delivered { report, lane_refused, .. }: Delivered) {
-        self.load.remove(&report.ticket.lane);
+    fn collect(&mut self, Delivered { report, destination_refused, .. }: Delivered) {
+        self.load.remove(&report.claimed.destination);
         // Or an open circuit would have the whole backlog claimed and put back, over and over.
-        if lane_refused {
-            self.lanes.rest(&report.ticket.lane);
+        if destination_refused {
+            self.destinations.rest(&report.claimed.destination);
         }
         self.reports.push(report);
     }
@@ -153,14 +153,14 @@ impl Run {
     /// `None` stands for hints that were missed.
     fn take_hint(&mut self, hint: Option<Hint>) {
         match hint {
-            Some(Hint::Due(lane)) => self.lanes.offer([lane]),
-            Some(Hint::Bell) => self.bells_due = true,
+            Some(Hint::Due(destination)) => self.destinations.offer([destination]),
+            Some(Hint::WakeUp) => self.wake_ups_due = true,
             None => self.poll(),
         }
     }
 
     fn poll(&mut self) {
-        (self.poll_due, self.bells_due) = (true, true);
+        (self.poll_due, self.wake_ups_due) = (true, true);
     }
 
     async fn try_round(&mut self) {
@@ -176,7 +176,7 @@ impl Run {
             tracing::warn!(%error, "the outbox worker cannot use its database");
         }
         self.retry_at = Some(Instant::now() + self.worker.database_pause());
-        // The round may have taken lanes out of turn for claims that it then rolled back.
+        // The round may have taken destinations out of turn for claims that it then rolled back.
         self.poll();
         let is_late = |since: Instant| since.elapsed() >= self.worker.lease;
         if !error.may_pass() || self.stopped_at.is_some_and(is_late) {
@@ -197,7 +197,7 @@ impl Run {
         }
         let has_hook = self.worker.on_finish.is_some();
         let written = report::write(&mut *tx, &self.reports, has_hook).await?;
-        self.lanes.offer(written.lanes);
+        self.destinations.offer(written.destinations);
 
         let lease = Lease::new(self.worker.lease);
         let mut claims = Vec::new();
@@ -219,7 +219,7 @@ impl Run {
             self.hooks.spawn(self.worker.clone().announce(record));
         }
         for claim in claims {
-            self.load.add(&claim.ticket.lane, 1);
+            self.load.add(&claim.claimed.destination, 1);
             // Dropping the response at once frees its connection, even if a round takes long.
             let delivery = self.worker.clone().deliver(claim);
             self.deliveries.spawn(delivery.map(|it| Delivered { response: None, ..it }));
@@ -228,17 +228,17 @@ impl Run {
     }
 
     async fn look_for_work(&mut self, tx: &mut dyn Session) -> Result<(), Error> {
-        if self.bells_due {
-            let answered = ordering::answer(tx).await?;
-            self.lanes.offer(answered.lanes);
-            self.bells_due = answered.more;
+        if self.wake_ups_due {
+            let answered = ordering::process_wake_ups(tx).await?;
+            self.destinations.offer(answered.destinations);
+            self.wake_ups_due = answered.more;
         }
         if self.poll_due {
             lease::expire(tx).await?;
-            if !self.lanes.is_full() {
-                let survey = claim::survey(tx, self.survey_from.clone(), fairness::PAGE).await?;
-                self.lanes.offer(survey.due);
-                self.survey_from = survey.next;
+            if !self.destinations.is_full() {
+                let scan = claim::scan(tx, self.scan_from.clone(), fairness::PAGE).await?;
+                self.destinations.offer(scan.due);
+                self.scan_from = scan.next;
             }
         }
         Ok(())
@@ -249,11 +249,11 @@ impl Run {
         // The slots count as taken only once the claims are committed.
         let mut load = self.load.clone();
         let mut claims = Vec::new();
-        while let Some((lane, room)) = self.lanes.next_turn(&load, slots) {
-            let taken = claim::from_lane(tx, lease, &lane, room).await?;
-            load.add(&lane, taken.len());
+        while let Some((destination, room)) = self.destinations.next_turn(&load, slots) {
+            let taken = claim::from_destination(tx, lease, &destination, room).await?;
+            load.add(&destination, taken.len());
             if taken.len() == room {
-                self.lanes.offer([lane]);
+                self.destinations.offer([destination]);
             }
             claims.extend(taken);
         }

@@ -19,8 +19,8 @@ use crate::outbox::model::status::Failure;
 use crate::outbox::store::claim::{self, Claim};
 use crate::outbox::store::insert::{Inserted, insert};
 use crate::outbox::store::lease::Lease;
-use crate::outbox::store::ordering::{self, Line};
-use crate::outbox::store::report::{self, Fate, Report};
+use crate::outbox::store::ordering::{self, OrderingKey};
+use crate::outbox::store::report::{self, NextStep, Report};
 
 /// The longest that a caller is kept from an answer in hand while it is being recorded.
 const RECORDING_GRACE: Duration = Duration::from_secs(2);
@@ -126,9 +126,9 @@ impl Worker {
             (Inserted::Duplicate(id), _) => return Ok(Sent::Duplicate { id }),
         };
         let Delivered { report, response, .. } = self.clone().deliver(claim).await;
-        let sent = match (report.fate, response) {
-            (Fate::Success, Some(response)) => Sent::Delivered { id, response },
-            (Fate::Failed(failure), response) => Sent::Failed { id, failure, response },
+        let sent = match (report.next_step, response) {
+            (NextStep::Success, Some(response)) => Sent::Delivered { id, response },
+            (NextStep::Failed(failure), response) => Sent::Failed { id, failure, response },
             _ => Sent::Saved { id },
         };
         let (recording, recorded) = oneshot::channel();
@@ -146,7 +146,7 @@ impl Worker {
         let inserted = insert(&mut *tx, message).await?;
         let (lease, mut claim) = (Lease::new(self.lease), None);
         if let Inserted::New(id) = inserted {
-            ordering::advance(&mut *tx, Line::of(message).as_slice()).await?;
+            ordering::advance(&mut *tx, OrderingKey::of(message).as_slice()).await?;
             claim = claim::by_id(&mut *tx, lease, id).await?;
         }
         let committed = tx.commit().await;
@@ -178,8 +178,8 @@ impl Worker {
             Err(error) => return tracing::warn!(%error, "an outbox result was not recorded"),
         };
         drop(recording);
-        for lane in written.lanes {
-            self.outbox.hint(Hint::Due(lane));
+        for destination in written.destinations {
+            self.outbox.hint(Hint::Due(destination));
         }
         for record in written.finished {
             self.clone().announce(record).await;

@@ -41,7 +41,7 @@ pub(super) struct Transfer {
 enum Break {
     Final(Cause),
     /// Another request may get further, after at least this wait.
-    Passing(Cause, Option<Duration>),
+    Transient(Cause, Option<Duration>),
 }
 
 impl Transfer {
@@ -78,8 +78,10 @@ impl Transfer {
             match self.read().await {
                 Ok(chunk) => return Ok(chunk),
                 Err(Break::Final(cause)) => return Err(cause),
-                Err(Break::Passing(..)) if self.length() == Some(self.received) => return Ok(None),
-                Err(Break::Passing(cause, wait)) => {
+                Err(Break::Transient(..)) if self.length() == Some(self.received) => {
+                    return Ok(None);
+                }
+                Err(Break::Transient(cause, wait)) => {
                     self.pause(cause, wait.unwrap_or_default()).await?
                 }
             }
@@ -94,7 +96,11 @@ impl Transfer {
         let Some(chunk) = response.chunk().await.map_err(broken_body)? else {
             // A server may send less than the rest, and one that states no length may have done so.
             let is_whole = self.length().map_or(end.is_none(), |length| length == self.received);
-            return if is_whole { Ok(None) } else { Err(Break::Passing(Cause::EndedEarly, None)) };
+            return if is_whole {
+                Ok(None)
+            } else {
+                Err(Break::Transient(Cause::EndedEarly, None))
+            };
         };
         self.received += chunk.len() as u64;
         if end.is_some_and(|end| self.received > end) {
@@ -130,7 +136,7 @@ impl Transfer {
         let status = response.status();
         if !status.is_success() && history.is_some_and(|it| may_pass(it.stop_reason())) {
             let wait = retry_after::parse(response.headers(), SystemTime::now());
-            return Err(Break::Passing(Cause::Status(status), wait));
+            return Err(Break::Transient(Cause::Status(status), wait));
         }
         let Some(version) = resumed else {
             if !matches!(status, StatusCode::OK | StatusCode::NON_AUTHORITATIVE_INFORMATION) {
@@ -142,7 +148,7 @@ impl Transfer {
         };
         let end = version.check_resumed(status, response.headers(), self.received);
         match end.map_err(Break::Final)? {
-            end if end == self.received => Err(Break::Passing(Cause::EndedEarly, None)),
+            end if end == self.received => Err(Break::Transient(Cause::EndedEarly, None)),
             _ if may_be_decoded(&response) => Err(Break::Final(Cause::BadRange(
                 "the rest has no length, so it may be compressed",
             ))),
@@ -197,7 +203,7 @@ fn broken(error: Error) -> Break {
     let wait = history.and_then(History::retry_after);
     let gave_up = history.is_some_and(|history| may_pass(history.stop_reason()));
     if gave_up || Class::of_error(ErrorKind::of(&error)).is_transient() {
-        Break::Passing(Cause::Transport(error), wait)
+        Break::Transient(Cause::Transport(error), wait)
     } else {
         Break::Final(Cause::Transport(error))
     }

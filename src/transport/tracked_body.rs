@@ -7,27 +7,27 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 
-use super::Watch;
+use super::AttemptProgress;
 
 /// One huge frame would be taken at once and then show no progress, so frames are cut to this size.
 const MAX_FRAME: usize = 256 * 1024;
 
-pub(super) struct WatchedBody {
+pub(super) struct TrackedBody {
     inner: reqwest::Body,
     /// What is left of a frame that was cut.
     rest: Bytes,
-    watch: Arc<Watch>,
+    progress: Arc<AttemptProgress>,
 }
 
-impl WatchedBody {
+impl TrackedBody {
     #[inline]
-    pub(super) fn wrap(inner: reqwest::Body, watch: &Arc<Watch>) -> reqwest::Body {
-        watch.body_watched();
-        reqwest::Body::wrap(Self { inner, rest: Bytes::new(), watch: Arc::clone(watch) })
+    pub(super) fn wrap(inner: reqwest::Body, progress: &Arc<AttemptProgress>) -> reqwest::Body {
+        progress.body_tracked();
+        reqwest::Body::wrap(Self { inner, rest: Bytes::new(), progress: Arc::clone(progress) })
     }
 }
 
-impl Body for WatchedBody {
+impl Body for TrackedBody {
     type Data = Bytes;
     type Error = reqwest::Error;
 
@@ -42,24 +42,24 @@ impl Body for WatchedBody {
                 Some(Ok(Ok(data))) => self.rest = data,
                 Some(Ok(Err(trailers))) => return Poll::Ready(Some(Ok(trailers))),
                 Some(Err(error)) => {
-                    self.watch.body_failed();
+                    self.progress.body_failed();
                     return Poll::Ready(Some(Err(error)));
                 }
                 None => {
-                    self.watch.body_touched(0);
+                    self.progress.body_touched(0);
                     return Poll::Ready(None);
                 }
             }
         }
         let length = self.rest.len().min(MAX_FRAME);
-        self.watch.body_touched(length);
+        self.progress.body_touched(length);
         Poll::Ready(Some(Ok(Frame::data(self.rest.split_to(length)))))
     }
 
     /// hyper asks this before it writes the head, over HTTP/1 and HTTP/2 alike.
     fn is_end_stream(&self) -> bool {
-        if !self.watch.has_connected() {
-            self.watch.body_touched(0);
+        if !self.progress.has_connected() {
+            self.progress.body_touched(0);
         }
         self.rest.is_empty() && self.inner.is_end_stream()
     }
@@ -70,8 +70,8 @@ impl Body for WatchedBody {
     }
 }
 
-impl Drop for WatchedBody {
+impl Drop for TrackedBody {
     fn drop(&mut self) {
-        self.watch.body_dropped();
+        self.progress.body_dropped();
     }
 }

@@ -7,12 +7,12 @@ use crate::config::options::CallOptions;
 
 /// Whom a call goes to, and how the user labelled it. It shows no more of the request than that.
 #[derive(Clone, Copy)]
-pub(crate) struct Subject<'a> {
+pub(crate) struct CallLabels<'a> {
     request: &'a Request,
     options: &'a CallOptions,
 }
 
-impl<'a> Subject<'a> {
+impl<'a> CallLabels<'a> {
     pub(crate) fn new(request: &'a Request, options: &'a CallOptions) -> Self {
         Self { request, options }
     }
