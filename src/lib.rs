@@ -61,20 +61,14 @@ mod transport;
 mod util;
 
 pub use auth::{Auth, RefreshContext, RefreshReason, Token, TokenRefresher};
-pub use breaker::settings::{CircuitBreaker, CircuitChange, CircuitState};
-pub use client::Resilience;
-pub use client::builder::ResilienceBuilder;
-pub use client::request_ext::RequestBuilderExt;
-pub use config::options::CallOptions;
-pub use limit::settings::RateLimit;
+pub use breaker::{CircuitBreaker, CircuitChange, CircuitState};
+pub use client::{RequestBuilderExt, Resilience, ResilienceBuilder};
+pub use config::CallOptions;
+pub use limit::RateLimit;
 pub use report::{
     Attempt, BoxError, CallError, ConfigError, ErrorKind, History, HistoryHandle, StopReason,
 };
-pub use retry::backoff::Backoff;
-pub use retry::budget::RetryBudget;
-pub use retry::classify::{Outcome, Verdict};
-pub use retry::hedge::Hedge;
-pub use retry::repeat::Repeat;
+pub use retry::{Backoff, Hedge, Outcome, Repeat, RetryBudget, Verdict};
 pub use scope::Scope;
 #[cfg(feature = "server")]
 pub use scope::{ScopeLayer, ScopeService};

@@ -9,10 +9,10 @@ use futures_util::FutureExt;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
-use super::state::{Credential, NoToken, TokenState};
+use super::state::{Credential, TokenState};
 use super::{Auth, RefreshContext, RefreshReason};
-use crate::state::PartitionName;
-use crate::state::Retain;
+use crate::report::Refusal;
+use crate::state::{PartitionName, Retain};
 use crate::telemetry::Telemetry;
 use crate::util::sync::Lock;
 
@@ -65,7 +65,7 @@ impl TokenCache {
     pub(crate) async fn ready(
         self: &Arc<Self>,
         refused: Option<&Arc<Credential>>,
-    ) -> Result<(), NoToken> {
+    ) -> Result<(), Refusal> {
         loop {
             let mut refresh = {
                 let (mut state, now) = (self.state.lock(), Instant::now());
@@ -148,11 +148,7 @@ impl TokenCache {
     }
 }
 
-impl Retain for TokenCache {
-    fn must_retain(&self, _: Instant) -> bool {
-        false
-    }
-}
+impl Retain for TokenCache {}
 
 impl fmt::Debug for TokenCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

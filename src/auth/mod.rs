@@ -1,18 +1,17 @@
 //! Tokens: bound to an origin, shared by all calls, refreshed once for all of them.
 
 mod cache;
-pub(crate) mod renewal;
+mod renewal;
 mod state;
 mod store;
 mod token;
 
 use std::sync::Arc;
 
+pub(crate) use cache::{TokenCache, in_refresher};
 use futures_util::future::BoxFuture;
 use http::header::{AUTHORIZATION, HeaderName, HeaderValue};
-
-pub(crate) use cache::{TokenCache, in_refresher};
-pub(crate) use state::{Credential, NoToken};
+pub(crate) use state::Credential;
 pub(crate) use store::TokenStore;
 pub use token::{RefreshContext, RefreshReason, Token, TokenRefresher};
 
@@ -55,7 +54,7 @@ impl Auth {
     pub fn bearer(origin: impl AsRef<str>, refresher: impl TokenRefresher) -> Self {
         let refresher = Arc::new(refresher);
         Self {
-            origin: Origin::new(origin.as_ref()),
+            origin: origin.as_ref().into(),
             header: AUTHORIZATION,
             scheme: None,
             initial: None,

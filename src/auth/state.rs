@@ -9,7 +9,6 @@
 //! | Unproven | Good | Doubted; pause | Doubted; pause |
 //! | Doubted | | Refresh, after the pause | |
 
-use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,9 +16,9 @@ use http::{HeaderName, HeaderValue};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::renewal::{Lifetime, RefreshBackoff};
 use super::{Auth, RefreshReason, Token};
-use crate::auth::renewal::{Lifetime, RefreshBackoff};
-use crate::report::BoxError;
+use crate::report::{BoxError, Cause, Refusal};
 
 /// A token that is due for renewal this soon after it arrives counts as stale on arrival.
 const SHORTEST_LIFE: Duration = Duration::from_millis(10);
@@ -40,11 +39,6 @@ impl Credential {
     }
 }
 
-pub(crate) struct NoToken {
-    pub(crate) cause: Arc<dyn Error + Send + Sync>,
-    pub(crate) retry_after: Option<Duration>,
-}
-
 #[derive(Default)]
 pub(super) struct TokenState {
     pub(super) current: Option<Arc<Credential>>,
@@ -55,7 +49,7 @@ pub(super) struct TokenState {
     pub(super) replacing: bool,
     failures: RefreshBackoff,
     refusals: RefreshBackoff,
-    last_error: Option<Arc<dyn Error + Send + Sync>>,
+    last_error: Option<Cause>,
 }
 
 /// What the server has made of the current token.
@@ -97,10 +91,11 @@ impl TokenState {
         (now < until).then(|| until - now)
     }
 
-    pub(super) fn no_token(&self, reason: RefreshReason, now: Instant) -> NoToken {
+    pub(super) fn no_token(&self, reason: RefreshReason, now: Instant) -> Refusal {
         let refusals = "fresh tokens keep being refused, so refreshes are spaced out";
-        let cause = self.last_error.clone().unwrap_or_else(|| BoxError::from(refusals).into());
-        NoToken { cause, retry_after: self.pause(reason, now) }
+        let cause =
+            self.last_error.clone().unwrap_or_else(|| Cause(BoxError::from(refusals).into()));
+        Refusal::NoToken { cause, retry_after: self.pause(reason, now) }
     }
 
     pub(super) fn accepted(&mut self) {
@@ -123,7 +118,7 @@ impl TokenState {
             Ok(credential) => self.adopt(credential, now),
             Err(error) => {
                 self.failures.extend(now);
-                self.last_error = Some(error.into());
+                self.last_error = Some(Cause(error.into()));
             }
         }
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::auth::renewal::Lifetime;
+use super::renewal::Lifetime;
 use crate::report::BoxError;
 use crate::state::PartitionName;
 

@@ -1,4 +1,168 @@
-//! The circuit breaker.
+//! The circuit breaker: its settings, and what users see of it.
+//!
+//! [`circuit`] is the state machine, and [`shared`] lets calls share one.
 
-pub(crate) mod circuit;
-pub(crate) mod settings;
+mod circuit;
+mod shared;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use self::circuit::WINDOW;
+pub(crate) use self::shared::{CircuitPermit, SharedCircuit};
+use crate::config::defaults;
+use crate::report::{ConfigError, require};
+use crate::util::hook::Hook;
+
+/// Refuses calls to a partition that keeps failing, so that they fail fast. Off by default.
+///
+/// The circuit opens when at least half of the last 64 attempts failed, given 20 attempts and
+/// failures for 1 s. After 5 s one call goes through as a probe. Its success closes the circuit,
+/// and its failure opens it for twice as long, up to 12 times the first period.
+///
+/// Transport failures and transient 5xx are failures. 4xx, cancellations and local refusals are not.
+///
+/// ```
+/// use std::time::Duration;
+/// use reqwest_resilience::{CircuitBreaker, Resilience};
+///
+/// let breaker = CircuitBreaker::default()
+///     .open_for(Duration::from_secs(10))
+///     .on_change(|change| println!("{} is now {:?}", change.origin(), change.state()));
+/// let resilience = Resilience::builder().circuit_breaker(breaker).build()?;
+/// # Ok::<(), reqwest_resilience::ConfigError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct CircuitBreaker {
+    pub(crate) failure_rate: f64,
+    pub(crate) min_attempts: u32,
+    pub(crate) min_duration: Duration,
+    pub(crate) open_for: Duration,
+    pub(crate) on_change: Option<Hook<OnChange>>,
+}
+
+pub(crate) type OnChange = dyn Fn(&CircuitChange<'_>) + Send + Sync;
+
+impl CircuitBreaker {
+    /// The share of failures in the window that opens the circuit. The default is 0.5.
+    #[must_use]
+    pub fn failure_rate(mut self, rate: f64) -> Self {
+        self.failure_rate = rate;
+        self
+    }
+
+    /// How many attempts must be seen before the circuit can open, from 1 to 64. The default is 20.
+    #[must_use]
+    pub fn min_attempts(mut self, attempts: u32) -> Self {
+        self.min_attempts = attempts;
+        self
+    }
+
+    /// How long failures must have kept coming. The default is 1 s; with zero, a short burst of
+    /// failures opens the circuit.
+    #[must_use]
+    pub fn min_duration(mut self, duration: Duration) -> Self {
+        self.min_duration = duration;
+        self
+    }
+
+    /// How long the circuit stays open before the first probe. The default is 5 s.
+    #[must_use]
+    pub fn open_for(mut self, duration: Duration) -> Self {
+        self.open_for = duration;
+        self
+    }
+
+    /// Calls `hook` whenever a circuit changes state. It runs inside a call, so keep it short.
+    #[must_use]
+    pub fn on_change(mut self, hook: impl Fn(&CircuitChange<'_>) + Send + Sync + 'static) -> Self {
+        self.on_change = Some(Hook(Arc::new(hook)));
+        self
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+        let Self { failure_rate: rate, min_attempts: attempts, open_for, .. } = *self;
+        require(
+            rate > 0.0 && rate <= 1.0,
+            "circuit_breaker.failure_rate",
+            rate,
+            "must be above 0 and at most 1",
+        )?;
+        require(
+            (1..=WINDOW).contains(&attempts),
+            "circuit_breaker.min_attempts",
+            attempts,
+            "must be from 1 to 64",
+        )?;
+        require(!open_for.is_zero(), "circuit_breaker.open_for", open_for, "must be above zero")
+    }
+}
+
+impl Default for CircuitBreaker {
+    fn default() -> Self {
+        Self {
+            failure_rate: defaults::BREAKER_FAILURE_RATE,
+            min_attempts: defaults::BREAKER_MIN_ATTEMPTS,
+            min_duration: defaults::BREAKER_MIN_DURATION,
+            open_for: defaults::BREAKER_OPEN_FOR,
+            on_change: None,
+        }
+    }
+}
+
+/// The state of one partition's circuit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum CircuitState {
+    /// Calls go through.
+    Closed,
+    /// Calls are refused.
+    Open,
+    /// One call may go through as a probe, or has.
+    HalfOpen,
+}
+
+impl CircuitState {
+    #[cfg(feature = "metrics")]
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Closed => "closed",
+            Self::Open => "open",
+            Self::HalfOpen => "half_open",
+        }
+    }
+}
+
+/// A circuit has changed state; see [`CircuitBreaker::on_change`].
+pub struct CircuitChange<'a> {
+    pub(crate) origin: &'a str,
+    pub(crate) partition: Option<&'a str>,
+    pub(crate) state: CircuitState,
+}
+
+impl CircuitChange<'_> {
+    /// The origin of the call that caused the change, such as `https://api.example.com`.
+    pub fn origin(&self) -> &str {
+        self.origin
+    }
+
+    /// The partition that the call named. Without one, the circuit is the origin's.
+    pub fn partition(&self) -> Option<&str> {
+        self.partition
+    }
+
+    /// The new state.
+    pub fn state(&self) -> CircuitState {
+        self.state
+    }
+}
+
+impl fmt::Debug for CircuitChange<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CircuitChange")
+            .field("origin", &self.origin)
+            .field("state", &self.state)
+            .finish_non_exhaustive()
+    }
+}

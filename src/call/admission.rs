@@ -1,134 +1,256 @@
-//! What an attempt needs before it may be sent:
-//! breaker check, token, limiter, body, breaker permit, and last the token as it is by then.
+//! Admission: everything that an attempt needs before it may be sent.
+//!
+//! [`Gates::try_admit`] checks each need in a fixed order, and never waits. If one is not met, it
+//! says which. [`Gates::admit`] then waits for that one and starts the checks again, since the
+//! deadline, the circuit and the token can all change during a wait.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use tokio::time::{Instant, timeout_at};
 
+use super::Stop;
 use super::plan::Plan;
-use super::stop::Stop;
-use crate::auth::Credential;
-use crate::breaker::settings::{CircuitChange, CircuitState};
-use crate::limit::limiter::Limiter;
-use crate::limit::limiter::RatePermit;
-use crate::retry::budgets::CircuitPermit;
-use crate::state::PartitionName;
+use crate::auth::{self, Credential, TokenCache};
+use crate::breaker::{CircuitChange, CircuitPermit, CircuitState, SharedCircuit};
+use crate::limit::{Limiter, RateGate, RatePermit, Waiter};
+use crate::report::{Refusal, StopReason};
+use crate::retry::{RetryPermit, SharedBudget};
+use crate::state::{Partition, PartitionName};
 use crate::telemetry::Event;
-use crate::transport::Upload;
-use crate::transport::timeouts::{Deadline, MIN_ATTEMPT_TIME};
+use crate::transport::{Deadline, MIN_ATTEMPT_TIME, Upload};
 use crate::util::hook::Hook;
 use crate::util::origin;
 
-/// Leave to send one attempt. Dropping it gives everything back.
-pub(super) struct Admission<'a> {
-    pub(super) upload: Option<Box<Upload>>,
-    pub(super) credential: Option<Arc<Credential>>,
-    pub(super) permit: Option<RatePermit<'a>>,
-    pub(super) pass: CircuitPermit<'a>,
-    pub(super) issued: Instant,
+/// The shared state that decides whether a call's attempts may be sent.
+pub(super) struct Gates<'a> {
+    pub(super) plan: &'a Plan<'a>,
+    pub(super) budget: Arc<SharedBudget>,
+    circuit: Option<Arc<SharedCircuit>>,
+    rate: Option<RateGate>,
+    pub(super) tokens: Option<Arc<TokenCache>>,
 }
 
-impl Plan<'_> {
-    pub(super) async fn admit(&self, mut now: Instant) -> Result<Admission<'_>, Stop> {
-        let limit = self.timeouts.wait_limit(now);
-        in_time(limit, now)?;
-        self.health.check_circuit(now).map_err(Stop::CircuitOpen)?;
-        let mut upload = None;
-        loop {
-            if self.tokens.as_ref().is_some_and(|tokens| tokens.current(now).is_none()) {
-                Box::pin(self.wait_for_token(None, limit)).await?;
-                now = Instant::now();
-            }
-            let mut permit = None;
-            if let Some(limiter) = &self.limiter {
-                permit = Some(self.take_turn(limiter, limit, now).await?);
-                now = Instant::now();
-            }
-            // After the queue, or every queued upload would hold a file open.
-            if self.template.is_streamed() && upload.is_none() {
-                let made = Box::pin(within(limit, self.template.upload())).await?;
-                upload = made.map_err(Stop::NoBody)?.map(Box::new);
-                now = Instant::now();
-            }
-            in_time(limit, now)?;
-            // If the token expired in the queue, the turn is given back: the refresher may need it.
-            if let Some(admission) = self.issue(permit, now)? {
-                return Ok(Admission { upload, ..admission });
-            }
+/// What one attempt has been granted. Dropping it gives everything back.
+pub(super) struct Admission<'a> {
+    /// The time of the last check. Once admitted, the attempt starts at this time.
+    pub(super) at: Instant,
+    pub(super) credential: Option<Arc<Credential>>,
+    pub(super) rate: Option<RatePermit>,
+    pub(super) upload: Option<Box<Upload>>,
+    pub(super) circuit: Option<CircuitPermit<'a>>,
+}
+
+impl Admission<'_> {
+    #[inline]
+    pub(super) fn new(now: Instant) -> Self {
+        Self { at: now, credential: None, rate: None, upload: None, circuit: None }
+    }
+}
+
+/// What an attempt must wait for.
+#[derive(Clone, Copy, PartialEq)]
+enum Need {
+    Token,
+    Turn,
+    Body,
+}
+
+impl<'a> Gates<'a> {
+    #[inline]
+    pub(super) fn new(plan: &'a Plan<'a>) -> Self {
+        let (target, request, now) = (&*plan.options.target, plan.request(), plan.start);
+        let (settings, tables) = (&target.settings, &target.tables);
+        let (origin, name) = (origin::of(request.url()), plan.options.partition());
+        let (key, capacity) = (Partition { origin: &origin, name }.key(), settings.max_partitions);
+        let tokens = target.tokens.as_ref();
+        let tokens = tokens.filter(|_| plan.options.overrides().is_none_or(|it| !it.skip_auth));
+        Self {
+            plan,
+            budget: tables.budgets.get_or_insert(key, capacity, now, || SharedBudget::new(now)),
+            circuit: (settings.circuit_breaker.as_ref())
+                .map(|_| tables.circuits.get_or_insert(key, capacity, now, SharedCircuit::new)),
+            rate: settings.rate_limit.map(|limit| RateGate {
+                limiter: tables.limiters.get_or_insert(key, capacity, now, || Limiter::new(now)),
+                limit,
+            }),
+            tokens: tokens.and_then(|store| store.cache(request.headers(), name, capacity, now)),
         }
     }
 
-    /// A admission for a hedge, which never waits and never probes.
-    pub(super) fn admit_hedge(&self, now: Instant) -> Option<Admission<'_>> {
-        if self.health.circuit_state(now) != CircuitState::Closed {
-            return None;
-        }
-        let permit = match &self.limiter {
-            Some(limiter) => Some(limiter.try_acquire(now)?),
-            None => None,
+    /// Fills `admission` with all that the next attempt needs.
+    #[inline]
+    pub(super) async fn admit(&'a self, admission: &mut Admission<'a>) -> Result<(), Refusal> {
+        let queued = match self.try_admit(admission)? {
+            None => Duration::ZERO,
+            Some(need) => self.wait_and_admit(need, admission).await?,
         };
-        self.issue(permit, now).ok()?.filter(|_| self.health.hedges.lock().try_spend())
+        if admission.rate.is_some() {
+            self.plan.shared.telemetry.waited_for_turn(&self.plan.labels(), queued);
+        }
+        Ok(())
     }
 
-    /// Waits for a token, other than the `refused` one.
+    /// Admits a hedge, which never waits and never probes a circuit.
+    pub(super) fn admit_hedge(&'a self, now: Instant) -> Option<Admission<'a>> {
+        let mut admission = Admission::new(now);
+        let is_admitted =
+            self.circuit.as_ref().is_none_or(|it| it.state(now) == CircuitState::Closed)
+                && matches!(self.try_admit(&mut admission), Ok(None))
+                && self.budget.hedges.lock().try_spend();
+        is_admitted.then_some(admission)
+    }
+
+    /// Takes what can be had at once. Gives the first need that is not met, if there is one.
+    #[inline]
+    fn try_admit(&'a self, admission: &mut Admission<'a>) -> Result<Option<Need>, Refusal> {
+        let now = admission.at;
+        if let Some(deadline) = self.plan.timeouts.deadline.as_ref().filter(|it| now >= it.at) {
+            return Err(Refusal::Deadline(deadline.timeout));
+        }
+        self.check_circuit(now)?;
+        if let Some(tokens) = &self.tokens {
+            admission.credential = tokens.current(now);
+            if admission.credential.is_none() {
+                // If the token expired in the queue, the refresher may need this call's turn.
+                admission.rate = None;
+                return Ok(Some(Need::Token));
+            }
+        }
+        if let (Some(gate), None) = (&self.rate, &admission.rate) {
+            admission.rate = gate.clone().try_acquire(now);
+            if admission.rate.is_none() {
+                return Ok(Some(Need::Turn));
+            }
+        }
+        // The body comes after the queue. Otherwise every queued upload would hold a file open.
+        if self.plan.template.is_streamed() && admission.upload.is_none() {
+            return Ok(Some(Need::Body));
+        }
+        // The circuit's permit comes last, so that a probe is never held up by a wait.
+        if let Some(circuit) = &self.circuit {
+            let (permit, change) = circuit.admit(now).map_err(circuit_open)?;
+            admission.circuit = Some(permit);
+            self.announce(change);
+        }
+        Ok(None)
+    }
+
+    /// Waits for each need in turn. Gives the time spent in the rate limit's queue.
+    #[cold]
+    fn wait_and_admit<'w>(
+        &'a self,
+        mut need: Need,
+        admission: &'w mut Admission<'a>,
+    ) -> BoxFuture<'w, Result<Duration, Refusal>> {
+        Box::pin(async move {
+            let (limit, mut queued) = (self.plan.timeouts.wait_limit(admission.at), Duration::ZERO);
+            loop {
+                match need {
+                    Need::Token => self.wait_for_token(None, limit).await?,
+                    Need::Turn => {
+                        admission.rate = self.wait_for_turn(limit).await?;
+                        queued += admission.at.elapsed();
+                    }
+                    Need::Body => {
+                        let upload = within(limit, self.plan.template.upload()).await?;
+                        admission.upload = upload.map(Box::new);
+                    }
+                }
+                admission.at = Instant::now();
+                // A call without a deadline has a limit on its waits too.
+                if admission.at >= limit.at {
+                    return Err(Refusal::Deadline(limit.timeout));
+                }
+                match self.try_admit(admission)? {
+                    Some(next) => need = next,
+                    None => return Ok(queued),
+                }
+            }
+        })
+    }
+
+    /// Waits until there is a token, other than the `refused` one.
     pub(super) async fn wait_for_token(
         &self,
         refused: Option<&Arc<Credential>>,
         limit: Deadline,
-    ) -> Result<(), Stop> {
-        let Some(tokens) = &self.tokens else {
-            return Ok(());
-        };
-        within(limit, tokens.ready(refused)).await?.map_err(Stop::NoToken)
+    ) -> Result<(), Refusal> {
+        match &self.tokens {
+            Some(tokens) => within(limit, tokens.ready(refused)).await,
+            None => Ok(()),
+        }
     }
 
-    async fn take_turn<'l>(
-        &self,
-        limiter: &'l Limiter,
-        limit: Deadline,
-        now: Instant,
-    ) -> Result<RatePermit<'l>, Stop> {
-        let (permit, wait) = match limiter.try_acquire(now) {
-            Some(permit) => (permit, Duration::ZERO),
-            None => {
-                let queueing = Box::pin(limiter.acquire(limit.at - MIN_ATTEMPT_TIME));
-                (queueing.await.map_err(Stop::RateLimited)?, now.elapsed())
-            }
-        };
-        self.shared.telemetry.waited_for_turn(&self.call(), wait);
-        Ok(permit)
+    async fn wait_for_turn(&self, limit: Deadline) -> Result<Option<RatePermit>, Refusal> {
+        let Some(gate) = &self.rate else { return Ok(None) };
+        let (number, until) = (self.plan.shared.next_waiter(), limit.at - MIN_ATTEMPT_TIME);
+        let waiter = Waiter { number, arrived: Instant::now(), until };
+        if gate.can_serve(&waiter, gate.limiter.queued())
+            && let Some(place) = gate.join(waiter)
+            && let Some(permit) = place.acquire().await
+        {
+            return Ok(Some(permit));
+        }
+        let retry_after = gate.retry_after(gate.limiter.queued(), Instant::now());
+        Err(Refusal::RateLimited { retry_after })
     }
 
-    /// `None` if there should be a token and is none.
-    fn issue<'p>(
-        &'p self,
-        permit: Option<RatePermit<'p>>,
-        now: Instant,
-    ) -> Result<Option<Admission<'p>>, Stop> {
-        let (pass, change) = self.health.pass(now).map_err(Stop::CircuitOpen)?;
-        self.announce(change);
-        let credential = self.tokens.as_ref().and_then(|tokens| tokens.current(now));
-        let complete = credential.is_some() || self.tokens.is_none();
-        Ok(complete.then_some(Admission { upload: None, credential, permit, pass, issued: now }))
+    /// Stops the call if a retry after `wait` would be refused, so that it does not sleep in vain.
+    pub(super) fn check_retry(&self, wait: Duration, now: Instant) -> Result<(), Stop> {
+        match self.check_circuit(now) {
+            Err(Refusal::CircuitOpen { retry_after }) if retry_after <= wait => {}
+            checked => checked?,
+        }
+        if self.budget.is_spent(&self.plan.settings().retry_budget, now) {
+            return Err(Stop::Decided(StopReason::BudgetSpent));
+        }
+        Ok(())
     }
 
+    /// Borrows the budget's credit for a retry, if the call needs one.
+    pub(super) async fn borrow_for_retry(&self) -> Result<Option<RetryPermit<'_>>, Stop> {
+        // All credits may be on loan to calls that are waiting for this refresher.
+        if auth::in_refresher() {
+            return Ok(None);
+        }
+        let limit = self.plan.timeouts.wait_limit(Instant::now());
+        let permit = self.budget.borrow(&self.plan.settings().retry_budget, limit.at).await;
+        permit.map(Some).ok_or(Stop::Decided(StopReason::BudgetSpent))
+    }
+
+    #[inline]
+    fn check_circuit(&self, now: Instant) -> Result<(), Refusal> {
+        self.circuit.as_ref().map_or(Ok(()), |circuit| circuit.check(now).map_err(circuit_open))
+    }
+
+    /// Reports a change of the circuit's state, if there was one.
+    #[inline]
     pub(super) fn announce(&self, change: Option<CircuitState>) {
-        let Some(state) = change else { return };
-        let partition = self.terms.options.partition.as_ref().map(PartitionName::as_str);
-        self.emit(Event::Circuit { state, named: partition.is_some() });
-        let breaker = self.shared.settings.breaker.as_ref();
-        if let Some(Hook(on_change)) = breaker.and_then(|breaker| breaker.on_change.as_ref()) {
-            let origin = &origin::of(self.request().url());
+        if let Some(state) = change {
+            self.report_circuit(state);
+        }
+    }
+
+    #[cold]
+    fn report_circuit(&self, state: CircuitState) {
+        let partition = self.plan.options.partition().map(PartitionName::as_str);
+        self.plan.emit(Event::Circuit { state, named: partition.is_some() });
+        if let Some(Hook(on_change)) = &self.plan.settings().on_circuit_change {
+            let origin = &origin::of(self.plan.request().url());
             on_change(&CircuitChange { origin, partition, state });
         }
     }
 }
 
-fn in_time(limit: Deadline, now: Instant) -> Result<(), Stop> {
-    if now < limit.at { Ok(()) } else { Err(Stop::Deadline(limit.timeout)) }
+fn circuit_open(retry_after: Duration) -> Refusal {
+    Refusal::CircuitOpen { retry_after }
 }
 
-async fn within<T>(limit: Deadline, future: impl Future<Output = T>) -> Result<T, Stop> {
-    timeout_at(limit.at, future).await.map_err(|_| Stop::Deadline(limit.timeout))
+async fn within<T>(
+    limit: Deadline,
+    future: impl Future<Output = Result<T, Refusal>>,
+) -> Result<T, Refusal> {
+    timeout_at(limit.at, future).await.unwrap_or(Err(Refusal::Deadline(limit.timeout)))
 }

@@ -1,182 +1,198 @@
-//! One attempt: stamp the token, send under the timeouts, classify, and tell the partition.
+//! One admitted attempt: stamp the token, send under the timeouts, assess the result, and settle.
 
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
-use http::Extensions;
-use reqwest::{Request, Response};
-use reqwest_middleware::Result;
-use tokio::time::{Instant, Sleep, sleep_until};
+use http::{Extensions, StatusCode};
+use reqwest::Request;
+use reqwest_middleware::{Next, Result};
+use tokio::time::{Instant, sleep_until};
 
-use super::admission::Admission;
+use super::admission::{Admission, Gates};
+use super::feedback::{Feedback, TokenFeedback};
 use super::plan::Plan;
 use super::result::AttemptResult;
-use crate::limit::pacer::Signal;
-use crate::report::{ErrorKind, Timeout};
-use crate::retry::classify::Class;
+use crate::limit::is_throttling;
+use crate::report::ErrorKind;
+use crate::retry::{Assessment, Circumstances, Class, Idempotency, Outcome, Verdict};
 use crate::scope::peer;
-use crate::transport::read_ahead::ReadAhead;
-use crate::transport::{AttemptProgress, AttemptTimer, OuterAttempt, Reply, send};
+use crate::transport::{
+    AttemptProgress, AttemptTimer, OuterAttempt, ReadAhead, Reply, is_redirected, send,
+};
+use crate::util::hook::Hook;
+use crate::util::origin;
 
-/// An attempt that a scope's deadline cuts sooner than this was not given a fair chance.
-const FAIR_CHANCE: Duration = Duration::from_secs(1);
+pub(super) struct Sender<'a> {
+    pub(super) plan: &'a Plan<'a>,
+    pub(super) gates: &'a Gates<'a>,
+    pub(super) next: Next<'a>,
+}
 
-/// What an attempt must know of the call so far.
-#[derive(Clone, Copy)]
-pub(super) struct Context {
+/// What an attempt must know about the call so far.
+pub(super) struct AttemptContext {
     /// Its place in the history, from 0.
     pub(super) index: usize,
-    pub(super) start: Instant,
     pub(super) may_have_acted: bool,
     pub(super) after_refresh: bool,
 }
 
-/// What came back from sending, not yet judged.
-pub(super) struct Sent {
-    pub(super) result: Result<Box<Reply>>,
-    pub(super) progress: Arc<AttemptProgress>,
-}
-
-impl Plan<'_> {
+impl Sender<'_> {
     pub(super) async fn attempt(
         &self,
-        mut admission: Admission<'_>,
-        context: Context,
+        admission: &mut Admission<'_>,
+        context: &AttemptContext,
         extensions: &mut Extensions,
     ) -> AttemptResult {
-        let progress = self.progress(extensions, context.start);
-        let request = self.stamp(&mut admission, context);
-        let result =
-            self.send(request, extensions, &progress, pin!(self.alarm(context.start))).await;
-        let upload = self.template.is_streamed().then(|| Arc::clone(&progress));
-        let result = result.map(|response| Box::new(Reply::new(response, &self.timeouts, upload)));
-        self.judge(Sent { result, progress }, admission, context).await
+        let Plan { timeouts, template, .. } = self.plan;
+        let progress = self.track(extensions, admission.at);
+        let mut result = {
+            let alarm = pin!(sleep_until(timeouts.first_alarm(admission.at)));
+            let timer =
+                AttemptTimer { timeouts, progress: &progress, alarm, url: template.request.url() };
+            let sent =
+                send(self.next.clone(), self.stamp(admission, context), extensions, timer).await;
+            let upload = template.is_streamed().then(|| Arc::clone(&progress));
+            sent.map(|response| Box::new(Reply::new(response, timeouts, upload)))
+        };
+
+        if let Ok(reply) = &mut result
+            && let Some(extent) = self.to_peek(reply)
+        {
+            reply.read_ahead(extent, timeouts).await;
+        }
+        let (mut assessment, is_401) = self.assess(&result, &progress, admission, context);
+        if let Ok(reply) = &mut result
+            && self.verifies_body(&assessment)
+        {
+            if let Some(extent) = self.to_verify(reply) {
+                reply.read_ahead(extent, timeouts).await;
+            }
+            if let Some(kind) = reply.body_failure() {
+                assessment.body_broke(kind);
+            }
+        }
+
+        let refused_token = admission.credential.as_ref().filter(|_| is_401).cloned();
+        let end = Instant::now();
+        let feedback = Feedback {
+            assessment: &assessment,
+            head: result.as_ref().ok().map(|reply| &reply.head),
+            latency: end - admission.at,
+            end,
+            token: match (is_401, context.after_refresh) {
+                (false, _) => TokenFeedback::NotRefused,
+                (true, false) => TokenFeedback::Refused,
+                (true, true) => TokenFeedback::RefusedAgain,
+            },
+        };
+        self.gates.settle(admission, &feedback);
+        let (index, latency) = (context.index, feedback.latency);
+        AttemptResult { index, end, latency, result, assessment, refused_token }
     }
 
     #[inline]
-    pub(super) fn progress(&self, extensions: &Extensions, start: Instant) -> Arc<AttemptProgress> {
-        let outer = OuterAttempt::new(self.repeat, extensions);
-        AttemptProgress::new(&self.timeouts, self.shared.prepared.load(Relaxed), outer, start)
+    fn track(&self, extensions: &Extensions, start: Instant) -> Arc<AttemptProgress> {
+        let outer = OuterAttempt::new(self.plan.repeat, extensions);
+        let is_prepared = self.plan.shared.is_prepared.load(Relaxed);
+        AttemptProgress::new(&self.plan.timeouts, is_prepared, outer, start)
     }
 
+    /// Makes the request that this attempt sends.
     #[inline]
-    pub(super) fn alarm(&self, start: Instant) -> Sleep {
-        sleep_until(self.timeouts.first_alarm(start))
-    }
-
-    #[inline(always)]
-    pub(super) fn send<'s>(
-        &'s self,
-        request: Request,
-        extensions: &'s mut Extensions,
-        progress: &'s Arc<AttemptProgress>,
-        alarm: Pin<&'s mut Sleep>,
-    ) -> impl Future<Output = Result<Response>> {
-        let timer =
-            AttemptTimer { timeouts: &self.timeouts, progress, alarm, url: self.request().url() };
-        send(self.next.clone(), request, extensions, timer)
-    }
-
-    /// The half of an attempt that follows sending.
-    pub(super) async fn judge(
-        &self,
-        sent: Sent,
-        admission: Admission<'_>,
-        context: Context,
-    ) -> AttemptResult {
-        let Sent { mut result, progress } = sent;
-        if let Ok(reply) = &mut result {
-            let peek = self.shared.settings.classifier_peek;
-            self.read_ahead(ReadAhead::to_peek(&reply.head.headers, reply.length, peek), reply)
-                .await;
-        }
-        let mut tried = self.classify(result, &progress, admission.credential.as_ref(), context);
-        self.verify_body(&mut tried).await;
-        tried.end = Instant::now();
-        self.settle(admission, &tried, context);
-        tried
-    }
-
-    pub(super) async fn read_ahead(&self, extent: Option<ReadAhead>, reply: &mut Reply) {
-        if let Some(extent) = extent {
-            reply.read_ahead(extent, self.wait_limit().at).await;
-        }
-    }
-
-    fn stamp(&self, admission: &mut Admission<'_>, context: Context) -> Request {
-        if let Some(permit) = &mut admission.permit {
+    fn stamp(&self, admission: &mut Admission<'_>, context: &AttemptContext) -> Request {
+        if let Some(permit) = &mut admission.rate {
             permit.mark_used();
         }
-        let mut request = self.template.instantiate(admission.upload.take());
+        let mut request = self.plan.template.instantiate(admission.upload.take());
         if let Some(credential) = &admission.credential {
             request.headers_mut().insert(&credential.header, credential.value.clone());
         }
-        if self.is_to_peer {
-            let time_left = self.timeouts.deadline.map(|it| it.at.duration_since(context.start));
+        if self.plan.settings().is_peer {
+            let time_left =
+                self.plan.timeouts.deadline.map(|it| it.at.duration_since(admission.at));
             peer::write(request.headers_mut(), time_left, context.index + 1);
         }
         request
     }
 
-    /// Reads a small final answer whole, so that a break in it is a failure of this attempt.
-    async fn verify_body(&self, tried: &mut AttemptResult) {
-        let is_final = matches!(tried.class, Class::Success | Class::Permanent);
-        let Ok(reply) = &mut tried.result else { return };
-        if !is_final || tried.vetoed || !self.idempotency.answer_repeats() {
-            return;
-        }
-        self.read_ahead(self.to_verify(reply), reply).await;
-        tried.error_kind = reply.body_failure();
-        if tried.error_kind.is_some_and(|kind| Class::of_error(kind).is_transient()) {
-            tried.class = Class::Transient;
-        }
+    /// Also tells whether the result is a 401 that refuses this attempt's token.
+    #[inline]
+    fn assess(
+        &self,
+        result: &Result<Box<Reply>>,
+        progress: &AttemptProgress,
+        admission: &Admission<'_>,
+        context: &AttemptContext,
+    ) -> (Assessment, bool) {
+        let (settings, outcome) = (self.plan.settings(), self.outcome(result, progress));
+        let verdict = settings.classifier.as_ref().and_then(|Hook(classify)| classify(&outcome));
+        let circumstances = Circumstances {
+            verdict,
+            is_throttled: admission.rate.is_some()
+                && is_throttling(&outcome, settings.throttled_when.as_ref()),
+            conflict_may_pass: self.plan.idempotency == Idempotency::KeyedWrite
+                && context.may_have_acted,
+        };
+        let got_further = || match result {
+            Ok(reply) => is_redirected(outcome.url, &reply.url),
+            Err(error) => {
+                progress.has_connected()
+                    || error.url().is_some_and(|to| is_redirected(outcome.url, to))
+            }
+        };
+        let is_401 = !matches!(verdict, Some(Verdict::Success | Verdict::Permanent))
+            && result.as_ref().is_ok_and(|reply| self.is_own_401(reply));
+        (Assessment::of(&outcome, circumstances, got_further), is_401)
     }
 
     #[inline]
-    pub(super) fn to_verify(&self, reply: &Reply) -> Option<ReadAhead> {
+    fn outcome<'o>(
+        &'o self,
+        result: &'o Result<Box<Reply>>,
+        progress: &AttemptProgress,
+    ) -> Outcome<'o> {
+        let kind = |error| {
+            if progress.upload_failed() { ErrorKind::RequestBody } else { ErrorKind::of(error) }
+        };
+        let body = result.as_ref().map_or(&[][..], |reply| reply.start_of_body());
+        Outcome {
+            method: self.plan.request().method(),
+            url: self.plan.request().url(),
+            head: result.as_ref().map(|reply| (reply.head.status, &reply.head.headers)),
+            error_kind: result.as_ref().err().map(|error| kind(error)),
+            body: &body[..body.len().min(self.plan.settings().classifier_peek)],
+        }
+    }
+
+    /// A 401 from another origin, which a redirect led to, is not about our token.
+    #[inline]
+    fn is_own_401(&self, reply: &Reply) -> bool {
+        let (from, to) = (self.plan.request().url(), &reply.url);
+        reply.head.status == StatusCode::UNAUTHORIZED
+            && (!is_redirected(from, to) || origin::of(from) == origin::of(to))
+    }
+
+    /// Whether a break in the body counts as a failure of this attempt. It does if the answer is
+    /// final, and a resend would get the same answer.
+    #[inline]
+    fn verifies_body(&self, assessment: &Assessment) -> bool {
+        matches!(assessment.class, Class::Success | Class::Permanent)
+            && !assessment.is_vetoed
+            && self.plan.idempotency.answer_repeats()
+    }
+
+    #[inline]
+    fn to_peek(&self, reply: &Reply) -> Option<ReadAhead> {
+        ReadAhead::to_peek(&reply.head.headers, reply.length, self.plan.settings().classifier_peek)
+    }
+
+    #[inline]
+    fn to_verify(&self, reply: &Reply) -> Option<ReadAhead> {
         ReadAhead::to_verify(
             &reply.head.headers,
             reply.length,
-            self.shared.settings.read_ahead_limit,
+            self.plan.settings().read_ahead_limit,
         )
-    }
-
-    fn settle(&self, admission: Admission<'_>, tried: &AttemptResult, context: Context) {
-        if let (Some(tokens), Some(credential)) = (&self.tokens, &admission.credential) {
-            if tried.refused.is_some() {
-                tokens.refused(credential, context.after_refresh, tried.end);
-            } else if tried.is_answer() {
-                tokens.accepted(credential);
-            }
-        }
-        if let (Some(permit), Ok(reply)) = (&admission.permit, &tried.result) {
-            let signal = match (tried.throttled, tried.is_answer()) {
-                (true, _) => Signal::Throttled { retry_after: tried.retry_after },
-                (false, true) => Signal::Passed,
-                (false, false) => Signal::Failed,
-            };
-            permit.record(signal, &reply.head.headers, tried.end);
-        }
-        if tried.is_answer() {
-            self.health.earn();
-        }
-        if let Some(failed) = self.server_failed(tried, context) {
-            self.announce(admission.pass.settle(failed, tried.end));
-        }
-    }
-
-    /// What the breaker should make of an attempt. `None` if it says nothing of the server.
-    fn server_failed(&self, tried: &AttemptResult, context: Context) -> Option<bool> {
-        let failed = tried.class.is_transient();
-        if let Some(status) = tried.status() {
-            return Some(failed && !tried.throttled && !status.is_client_error());
-        }
-        // Callers with a sliver of their time left must not open the circuit for all the others.
-        let was_hurried = tried.error_kind == Some(ErrorKind::Deadline)
-            && self.timeouts.deadline.is_some_and(|it| matches!(it.timeout, Timeout::Scope(_)))
-            && tried.end - context.start < FAIR_CHANCE;
-        (failed && !was_hurried).then_some(true)
     }
 }

@@ -1,26 +1,31 @@
-//! The async driver, which acts on what `policy` decides.
+//! The one path that every call takes.
 //!
 //! ```text
-//! call:     options -> deadline -> key -> retry loop -> history, body guard
-//! attempt:  breaker check -> token ready -> limiter -> breaker permit -> stamp token
-//!           -> timeouts -> send -> classify
+//! call:     resolve settings -> deadline -> key -> loop -> history, body guard
+//! attempt:  admit -> stamp token -> send -> assess -> settle
 //! ```
 //!
-//! [`Call::drive`] is the retry loop, and [`express`] a short cut past it for the commonest call.
-//! What a call seldom does is boxed, to keep its future small. The `inline` and `cold` hints on the
-//! way keep a healthy call's code together; run the `overhead` benchmark if you change one.
+//! | Type | Job |
+//! | --- | --- |
+//! | [`Plan`] | Holds what is fixed before the first attempt |
+//! | [`Gates`] | Admits each attempt, and passes its result to the budget, circuit, limiter and token |
+//! | [`Sender`] | Sends one attempt and assesses it |
+//! | [`Recorder`] | Writes the history, and reports it however the call ends |
+//! | [`Call`] | Runs the loop |
+//!
+//! The cost of a healthy call is mostly the code and memory that it touches. So every wait, and all
+//! that follows a failure, is in a boxed future of its own. Run the `overhead` benchmark if you
+//! change that, or one of the `inline` and `cold` hints.
 
 mod admission;
 mod attempt;
-mod express;
+mod feedback;
 mod plan;
 mod race;
 mod recorder;
 mod result;
-mod stop;
 
-use std::convert::Infallible;
-use std::ops::ControlFlow;
+use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -29,20 +34,15 @@ use reqwest::{Request, Response};
 use reqwest_middleware::{Error, Next};
 use tokio::time::{Instant, sleep_until};
 
-use self::admission::Admission;
-use self::attempt::Sent;
+use self::admission::{Admission, Gates};
+use self::attempt::Sender;
 use self::plan::Plan;
 use self::recorder::Recorder;
 use self::result::AttemptResult;
-use self::stop::Stop;
-use crate::auth;
-use crate::config::settings::Shared;
-use crate::report::{CallError, StopReason};
-use crate::retry::budgets::RetryPermit;
-use crate::retry::classify::Class;
-use crate::retry::rules::{AttemptFacts, RetryRules, Step};
-use crate::transport::hide_url;
-use crate::transport::read_ahead::ReadAhead;
+use crate::client::Shared;
+use crate::report::{CallError, Refusal, StopReason};
+use crate::retry::{AttemptFacts, Class, RetryPermit, Step, Used};
+use crate::transport::{ReadAhead, hide_url, refusal_error};
 use crate::util::jitter;
 use crate::util::time::after;
 
@@ -53,161 +53,177 @@ pub(crate) fn run<'a>(
     next: Next<'a>,
 ) -> BoxFuture<'a, Result<Response, Error>> {
     Box::pin(async move {
-        let plan = Plan::new(shared, &mut request, extensions, next);
-        let mut sent = None;
-        if plan.may_go_express() {
-            match plan.express(extensions).await {
-                ControlFlow::Break(response) => return Ok(response),
-                ControlFlow::Continue(unfinished) => sent = Some(unfinished),
-            }
-        }
-        Call::run(&plan, sent, extensions).await
+        let plan = Plan::new(shared, &mut request, extensions);
+        let gates = Gates::new(&plan);
+        let sender = Sender { plan: &plan, gates: &gates, next };
+        let mut call = Call::new(&sender, extensions);
+        let stop = call.drive(extensions).await;
+        call.finish(stop)
     })
 }
 
+/// Why a call goes no further.
+enum Stop {
+    /// The result of the last attempt allows no other, or needs none.
+    Decided(StopReason),
+    Refused(Refusal),
+}
+
+impl From<Refusal> for Stop {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
 struct Call<'a> {
-    plan: &'a Plan<'a>,
-    retries: RetryRules,
+    sender: &'a Sender<'a>,
     recorder: Recorder<'a>,
-    /// The first attempt, if it was sent express.
-    sent: Option<Sent>,
-    /// The budget's token for the next attempt, if that is a retry.
-    loan: Option<RetryPermit<'a>>,
-    /// Kept until the next attempt is certain, since the call returns it if there is none.
+    used: Used,
+    /// The budget's permit for the next attempt, if that is a retry.
+    retry_permit: Option<RetryPermit<'a>>,
+    /// Kept until the next attempt is admitted, since the call returns it if there is none.
     last: Option<AttemptResult>,
-    /// A final answer whose body broke. The call returns it if no retry does better.
+    /// A final answer whose body broke. The call returns it if no retry gets a better one.
     cut_short: Option<Box<AttemptResult>>,
 }
 
 impl<'a> Call<'a> {
-    #[inline(never)]
-    fn run(
-        plan: &'a Plan<'a>,
-        sent: Option<Sent>,
-        extensions: &'a mut Extensions,
-    ) -> BoxFuture<'a, Result<Response, Error>> {
-        Box::pin(async move {
-            let (retries, recorder) = (plan.retries(), Recorder::new(plan));
-            let mut call =
-                Self { plan, retries, recorder, sent, loan: None, last: None, cut_short: None };
-            let Err(stop) = call.drive(extensions).await;
-            call.finish(stop)
-        })
+    #[inline]
+    fn new(sender: &'a Sender<'a>, extensions: &Extensions) -> Self {
+        let (recorder, used) = (Recorder::new(sender.plan, extensions), Used::default());
+        Self { sender, recorder, used, retry_permit: None, last: None, cut_short: None }
     }
 
-    /// Makes attempts until something halts the call, as a success does too.
-    async fn drive(&mut self, extensions: &mut Extensions) -> Result<Infallible, Stop> {
-        self.plan.validate().map_err(|error| Stop::BadOptions(error.into()))?;
-        let mut now = self.plan.start;
+    /// Makes attempts until one succeeds or something stops the call.
+    async fn drive(&mut self, extensions: &mut Extensions) -> Stop {
+        let Sender { plan, gates, .. } = *self.sender;
+        if let Err(error) = plan.options.validate() {
+            return Stop::Refused(error.into());
+        }
+        let mut now = plan.start;
         loop {
-            let admission = self.plan.admit(now).await?;
-            let facts = self.attempt(admission, extensions).await;
-            // A success draws no random number, here or on the express way.
-            let sample = if facts.class == Class::Success { 0.0 } else { jitter::sample() };
-            match self.retries.next(&facts, sample) {
-                Step::Stop(reason) => return Err(Stop::Rules(reason)),
-                Step::Refresh => Box::pin(self.refresh()).await?,
-                Step::Retry(wait) => Box::pin(self.back_off(wait)).await?,
+            let mut admission = Admission::new(now);
+            if let Err(refusal) = gates.admit(&mut admission).await {
+                return Stop::Refused(refusal);
+            }
+            if self.attempt(&mut admission, extensions).await == Class::Success {
+                return Stop::Decided(StopReason::Success);
+            }
+            if let Err(stop) = self.prepare_resend().await {
+                return stop;
             }
             now = Instant::now();
         }
     }
 
+    /// Makes one attempt, with its hedge if it gets one. Gives the class of the result.
     async fn attempt(
         &mut self,
-        admission: Admission<'_>,
+        admission: &mut Admission<'a>,
         extensions: &mut Extensions,
-    ) -> AttemptFacts {
-        self.cut_short = self.take_best().filter(AttemptResult::is_cut_short).map(Box::new);
-        let context = self.recorder.begin(self.retries.used.refresh, admission.issued);
-        let tried = self.last.insert(match (self.sent.take(), self.plan.hedge()) {
-            (Some(sent), _) => self.plan.judge(sent, admission, context).await,
-            (None, None) => self.plan.attempt(admission, context, extensions).await,
-            (None, Some(hedge)) => {
-                Box::pin(self.plan.race(hedge, admission, context, &mut self.recorder, extensions))
-                    .await
+    ) -> Class {
+        let sender = self.sender;
+        if self.last.is_some() {
+            self.cut_short = self.take_best().filter(AttemptResult::is_cut_short).map(Box::new);
+        }
+        let context = self.recorder.begin(self.used.refresh, admission.at);
+        let hedge = sender.plan.hedge().map(|hedge| (hedge, extensions.clone()));
+        let attempt = pin!(sender.attempt(admission, &context, extensions));
+        let result = match hedge {
+            None => attempt.await,
+            Some((hedge, extensions)) => {
+                let recorder = &mut self.recorder;
+                Box::pin(race::run(sender, attempt, &context, hedge, extensions, recorder)).await
             }
-        });
-        if let Some(loan) = self.loan.take() {
-            loan.settle(tried.class.is_transient());
+        };
+        let class = result.assessment.class;
+        if let Some(permit) = self.retry_permit.take() {
+            permit.settle(class.is_transient());
         }
-        let duration = self.recorder.end(tried);
-        AttemptFacts {
-            class: tried.class,
-            token_refused: tried.refused.is_some(),
+        self.recorder.end(self.last.insert(result));
+        class
+    }
+
+    /// Decides what follows an attempt that did not succeed, and waits for it.
+    #[cold]
+    fn prepare_resend(&mut self) -> BoxFuture<'_, Result<(), Stop>> {
+        Box::pin(async move {
+            match self.next_step() {
+                Step::Stop(reason) => Err(Stop::Decided(reason)),
+                Step::Refresh => self.refresh().await,
+                Step::Retry(wait) => self.back_off(wait).await,
+            }
+        })
+    }
+
+    fn next_step(&mut self) -> Step {
+        let plan = self.sender.plan;
+        let last = self.last.as_ref().expect("an attempt has just ended");
+        let facts = AttemptFacts {
+            class: last.assessment.class,
+            token_refused: last.refused_token.is_some(),
             may_have_acted: self.recorder.may_have_acted,
-            replayable: self.plan.template.is_replayable(),
-            retry_after: tried.retry_after,
-            // The attempt that counts can have ended long before one that it raced.
-            time_to_wait: self.plan.timeouts.time_to_wait(self.recorder.last_event, duration),
-        }
+            replayable: plan.template.is_replayable(),
+            retry_after: last.assessment.retry_after,
+            // After a race, the attempt that counts may have ended long before the other one.
+            time_to_wait: plan.timeouts.time_to_wait(self.recorder.last_event, last.latency),
+        };
+        plan.retry_rules().next(&mut self.used, &facts, jitter::sample())
     }
 
     async fn refresh(&mut self) -> Result<(), Stop> {
         self.drain(Duration::ZERO).await;
-        let refused = self.last.as_ref().and_then(|last| last.refused.clone());
-        self.plan.wait_for_token(refused.as_ref(), self.plan.wait_limit()).await?;
+        let refused = self.last.as_ref().and_then(|last| last.refused_token.as_ref());
+        let limit = self.sender.plan.timeouts.wait_limit(Instant::now());
+        self.sender.gates.wait_for_token(refused, limit).await?;
         self.recorder.retrying(Duration::ZERO);
         Ok(())
     }
 
     async fn back_off(&mut self, wait: Duration) -> Result<(), Stop> {
-        let (health, now) = (&self.plan.health, Instant::now());
-        // No sleep is worth it if the retry after it would be refused.
-        if let Err(closed_for) = health.check_circuit(now)
-            && closed_for > wait
-        {
-            return Err(Stop::CircuitOpen(closed_for));
-        }
-        if health.is_spent(now) {
-            return Err(Stop::Rules(StopReason::BudgetSpent));
-        }
+        let (gates, now) = (self.sender.gates, Instant::now());
+        gates.check_retry(wait, now)?;
         self.recorder.retrying(wait);
         self.drain(wait).await;
         sleep_until(after(now, wait)).await;
-
-        // Every token may be on loan to calls that are waiting for this very refresher.
-        if !auth::in_refresher() {
-            let loan = health.borrow(self.plan.wait_limit().at).await;
-            self.loan = Some(loan.ok_or(Stop::Rules(StopReason::BudgetSpent))?);
-        }
+        self.retry_permit = gates.borrow_for_retry().await?;
         Ok(())
     }
 
-    /// Reads the last response to its end, if that is near, so that its connection can be reused.
+    /// Reads a short response to its end, so that its connection can be used again.
     async fn drain(&mut self, wait: Duration) {
         if let Some(AttemptResult { result: Ok(reply), .. }) = &mut self.last {
-            self.plan.read_ahead(Some(ReadAhead::to_drain(wait)), reply).await;
+            reply.read_ahead(ReadAhead::to_drain(wait), &self.sender.plan.timeouts).await;
         }
     }
 
     /// The attempt to return, if the call ended now.
+    #[inline]
     fn take_best(&mut self) -> Option<AttemptResult> {
         let last = self.last.take()?;
         match self.cut_short.take() {
-            Some(earlier) if !last.does_better_than(&earlier, self.plan.idempotency) => {
+            Some(earlier) if !last.replaces(&earlier, self.sender.plan.idempotency) => {
                 Some(*earlier)
             }
             _ => Some(last),
         }
     }
 
-    fn finish(mut self, stop: Stop) -> Result<Response, Error> {
-        let Plan { shared, is_nested, .. } = *self.plan;
-        let result = match self.take_best() {
-            Some(tried) => tried.result,
-            None => Err(stop.error(self.plan.request().url())),
+    #[inline]
+    fn finish(&mut self, stop: Stop) -> Result<Response, Error> {
+        let plan = self.sender.plan;
+        let history = self.recorder.close(&stop);
+        let error = match (self.take_best().map(|best| best.result), stop) {
+            (Some(Ok(reply)), _) => return Ok(reply.into_response(history)),
+            (Some(Err(error)), _) => error,
+            (None, Stop::Refused(refusal)) => refusal_error(refusal, plan.request().url()),
+            (None, Stop::Decided(_)) => unreachable!("a decision follows an attempt"),
         };
-        let history = self.recorder.close(stop);
-        match result {
-            Ok(reply) => Ok(reply.into_response(history)),
-            Err(error) if is_nested => Err(error),
-            Err(error) => {
-                let error =
-                    if shared.settings.full_urls_in_errors { error } else { hide_url(error) };
-                CallError::explain(&error, &history);
-                Err(error)
-            }
+        if plan.is_nested {
+            return Err(error);
         }
+        let error = if plan.settings().full_urls_in_errors { error } else { hide_url(error) };
+        CallError::explain(&error, &history);
+        Err(error)
     }
 }

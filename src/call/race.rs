@@ -1,60 +1,65 @@
 //! An attempt, and a hedge against it if it is slow.
 
-use std::pin::pin;
+use std::pin::{Pin, pin};
 
-use futures_util::future::select;
+use futures_util::future::{Either, select};
 use http::Extensions;
 use tokio::time::{Instant, timeout};
 
-use super::admission::Admission;
-use super::attempt::Context;
-use super::plan::Plan;
+use super::attempt::{AttemptContext, Sender};
 use super::recorder::Recorder;
 use super::result::AttemptResult;
-use crate::retry::classify::Class;
-use crate::retry::hedge::Hedge;
+use crate::retry::{Class, Hedge};
 
-impl Plan<'_> {
-    /// Gives the attempt that counts: the first answer that is no transient failure, or else the
-    /// most telling failure. The other is dropped.
-    pub(super) async fn race(
-        &self,
-        hedge: &Hedge,
-        admission: Admission<'_>,
-        context: Context,
-        recorder: &mut Recorder<'_>,
-        extensions: &mut Extensions,
-    ) -> AttemptResult {
-        if context.index == 0 {
-            self.health.hedges.lock().earn(hedge);
-        }
-        let mut spare_extensions = extensions.clone();
-        let mut original = pin!(self.attempt(admission, context, extensions));
-        if let Ok(tried) = timeout(hedge.delay, &mut original).await {
-            return tried;
-        }
-        let now = Instant::now();
-        let Some(admission) = self.admit_hedge(now) else {
+/// Gives the result that counts. The other attempt, if there was one, is dropped.
+///
+/// `extensions` is a copy for the hedge, since the `original` has borrowed the call's.
+pub(super) async fn run(
+    sender: &Sender<'_>,
+    mut original: Pin<&mut impl Future<Output = AttemptResult>>,
+    context: &AttemptContext,
+    hedge: &Hedge,
+    mut extensions: Extensions,
+    recorder: &mut Recorder<'_>,
+) -> AttemptResult {
+    if context.index == 0 {
+        sender.gates.budget.hedges.lock().earn(hedge);
+    }
+    if let Ok(result) = timeout(hedge.delay, &mut original).await {
+        return result;
+    }
+    Box::pin(async {
+        let Some(mut admission) = sender.gates.admit_hedge(Instant::now()) else {
             return original.await;
         };
-        let context = recorder.begin(context.after_refresh, now);
-        let rival = pin!(self.attempt(admission, context, &mut spare_extensions));
-
-        let (first, slower) = select(original, rival).await.factor_first();
-        if first.is_answer() {
-            return first;
-        }
-        let second = slower.await;
-        let first_tells_more =
-            !second.is_answer() && first.result.is_ok() && second.result.is_err();
-        let (mut winner, loser) = if first_tells_more { (first, second) } else { (second, first) };
-        if winner.class.is_transient() {
-            winner.retry_after = winner.retry_after.max(loser.retry_after);
-            if loser.class == Class::Declined {
-                winner.class = Class::Declined;
+        let context = recorder.begin(context.after_refresh, admission.at);
+        let rival = pin!(sender.attempt(&mut admission, &context, &mut extensions));
+        let (first, second) = match select(original, rival).await {
+            Either::Left((first, _)) | Either::Right((first, _)) if first.is_answer() => {
+                return first;
             }
-        }
-        recorder.end_outrun(&loser);
+            Either::Left((first, slower)) => (first, slower.await),
+            Either::Right((first, slower)) => (first, slower.await),
+        };
+        let (winner, loser) = choose(first, second);
+        recorder.end_loser(&loser);
         winner
+    })
+    .await
+}
+
+/// Chooses between two results, of which the `first` to arrive was a failure. A response is
+/// preferred to an error, and otherwise the second counts.
+fn choose(first: AttemptResult, second: AttemptResult) -> (AttemptResult, AttemptResult) {
+    let only_first_responded = first.result.is_ok() && second.result.is_err();
+    let (mut winner, loser) = if only_first_responded { (first, second) } else { (second, first) };
+    // What the server told the loser about retrying applies to the whole call.
+    if winner.assessment.class.is_transient() {
+        let assessment = &mut winner.assessment;
+        assessment.retry_after = assessment.retry_after.max(loser.assessment.retry_after);
+        if loser.assessment.class == Class::Declined {
+            assessment.class = Class::Declined;
+        }
     }
+    (winner, loser)
 }

@@ -1,47 +1,52 @@
-//! The history of a call as it happens, and its publication however the call ends.
+//! Writes a call's history as it happens, and reports it however the call ends.
 
 use std::time::Duration;
 
+use http::Extensions;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::attempt::Context;
+use super::Stop;
+use super::attempt::AttemptContext;
 use super::plan::Plan;
 use super::result::AttemptResult;
-use super::stop::Stop;
-use crate::report::{Attempt, ErrorKind, History, StopReason};
-use crate::retry::repeat::Idempotency;
+use crate::report::{Attempt, ErrorKind, History, HistoryHandle, StopReason};
+use crate::retry::Idempotency;
 use crate::telemetry::Event;
 
 pub(super) struct Recorder<'a> {
     plan: &'a Plan<'a>,
+    handle: Option<HistoryHandle>,
     attempts: SmallVec<[Attempt; 1]>,
-    /// The attempts in flight, which are two while a hedge is out.
+    /// The index and start of the attempt in flight, and of its hedge.
     in_flight: [Option<(usize, Instant)>; 2],
     /// The last attempt whose result counted.
     latest: Option<usize>,
     pub(super) last_event: Instant,
     retry_after: Option<Duration>,
     pub(super) may_have_acted: bool,
-    closed: bool,
+    is_closed: bool,
 }
 
 impl<'a> Recorder<'a> {
-    pub(super) fn new(plan: &'a Plan<'a>) -> Self {
+    #[inline]
+    pub(super) fn new(plan: &'a Plan<'a>, extensions: &Extensions) -> Self {
         Self {
             plan,
+            handle: extensions.get().cloned(),
             attempts: SmallVec::new(),
             in_flight: [None; 2],
             latest: None,
             last_event: plan.start,
             retry_after: None,
-            may_have_acted: plan.terms.options.after_unknown_outcome,
-            closed: false,
+            may_have_acted: plan.options.overrides().is_some_and(|it| it.after_unknown_outcome),
+            is_closed: false,
         }
     }
 
-    /// Until it ends, an attempt stands in the history as cancelled.
-    pub(super) fn begin(&mut self, after_refresh: bool, start: Instant) -> Context {
+    /// Adds an attempt to the history. It is listed as cancelled until it ends.
+    #[inline]
+    pub(super) fn begin(&mut self, after_refresh: bool, start: Instant) -> AttemptContext {
         let (index, is_hedge) = (self.attempts.len(), self.in_flight[0].is_some());
         self.attempts.push(Attempt {
             status: None,
@@ -52,23 +57,25 @@ impl<'a> Recorder<'a> {
         });
         self.in_flight[usize::from(is_hedge)] = Some((index, start));
         self.last_event = start;
-        Context { index, start, may_have_acted: self.may_have_acted, after_refresh }
+        AttemptContext { index, may_have_acted: self.may_have_acted, after_refresh }
     }
 
-    /// Records an attempt whose result counts, and gives its duration. One that still races it has lost.
-    pub(super) fn end(&mut self, tried: &AttemptResult) -> Duration {
-        self.record(tried);
-        (self.latest, self.retry_after) = (Some(tried.index), tried.retry_after);
-        if let Some(loser) = self.cancel_in_flight(tried.end) {
-            self.plan.emit(Event::LostRace { attempt: (loser, &self.attempts[loser]) });
+    /// Records the attempt whose result counts. An attempt that is still racing it has lost.
+    #[inline]
+    pub(super) fn end(&mut self, result: &AttemptResult) {
+        self.record(result);
+        (self.latest, self.retry_after) = (Some(result.index), result.assessment.retry_after);
+        if self.in_flight != [None; 2]
+            && let Some(loser) = self.cancel_in_flight(result.end)
+        {
+            self.lost_race(loser);
         }
-        self.attempts[tried.index].duration
     }
 
-    /// Records an attempt that lost a race by its result.
-    pub(super) fn end_outrun(&mut self, tried: &AttemptResult) {
-        self.record(tried);
-        self.plan.emit(Event::LostRace { attempt: (tried.index, &self.attempts[tried.index]) });
+    /// Records an attempt that ran to its end, but lost its race.
+    pub(super) fn end_loser(&mut self, result: &AttemptResult) {
+        self.record(result);
+        self.lost_race(result.index);
     }
 
     pub(super) fn retrying(&self, wait: Duration) {
@@ -77,33 +84,56 @@ impl<'a> Recorder<'a> {
         }
     }
 
-    pub(super) fn close(&mut self, stop: Stop) -> History {
-        self.closed = true;
+    /// Finishes the history, and reports it to the log, the caller's handle and the scope.
+    #[inline]
+    pub(super) fn close(&mut self, stop: &Stop) -> History {
+        let plan = self.plan;
+        self.is_closed = true;
+        let (stop_reason, retry_after, cause) = match stop {
+            Stop::Decided(reason) => (*reason, None, None),
+            Stop::Refused(it) => (it.stop_reason(), it.retry_after(), it.cause().cloned()),
+        };
         let history = History {
             attempts: std::mem::take(&mut self.attempts),
-            key: self.plan.key.clone(),
-            stop_reason: stop.stop_reason(),
-            retry_after: stop.retry_after().or(self.retry_after),
+            key: plan.key.clone(),
+            stop_reason,
+            retry_after: retry_after.or(self.retry_after),
             may_have_acted: self.may_have_acted,
-            may_resend: self.plan.repeat.allows(self.plan.idempotency, self.may_have_acted),
-            cause: stop.into_cause(),
+            may_resend: plan.repeat.allows(plan.idempotency, self.may_have_acted),
+            cause,
         };
-        self.plan.publish(&history, self.latest);
+
+        let attempt = self.latest.map(|index| (index, &history.attempts[index]));
+        let is_write = plan.idempotency != Idempotency::Read;
+        plan.emit(Event::Stopped { attempt, history: &history, is_write });
+        if !plan.is_nested {
+            if let Some(handle) = &self.handle {
+                handle.set(history.clone());
+            }
+            if let Some(scope) = plan.options.scope.as_ref().filter(|_| stop_reason.is_give_up()) {
+                scope.note_give_up();
+            }
+        }
         history
     }
 
-    fn record(&mut self, tried: &AttemptResult) {
-        let mut flights = self.in_flight.iter_mut();
-        let flight = flights.find_map(|flight| flight.take_if(|(index, _)| *index == tried.index));
-        let attempt = &mut self.attempts[tried.index];
-        (attempt.status, attempt.error_kind) = (tried.status(), tried.error_kind);
-        attempt.duration =
-            flight.map_or(Duration::ZERO, |(_, start)| tried.end.duration_since(start));
-        self.may_have_acted |= tried.may_have_acted;
-        self.last_event = self.last_event.max(tried.end);
+    #[inline]
+    fn record(&mut self, result: &AttemptResult) {
+        let attempt = &mut self.attempts[result.index];
+        (attempt.status, attempt.error_kind) = (result.status(), result.assessment.error_kind);
+        attempt.duration = result.latency;
+        self.in_flight[usize::from(attempt.is_hedge)] = None;
+        self.may_have_acted |= result.assessment.may_have_acted;
+        self.last_event = self.last_event.max(result.end);
     }
 
-    /// Gives the last attempt that was still in flight.
+    #[cold]
+    fn lost_race(&self, index: usize) {
+        self.plan.emit(Event::LostRace { attempt: (index, &self.attempts[index]) });
+    }
+
+    /// Gives the index of the last attempt that was still in flight.
+    #[cold]
     fn cancel_in_flight(&mut self, now: Instant) -> Option<usize> {
         let mut last = None;
         for (index, start) in self.in_flight.iter_mut().filter_map(Option::take) {
@@ -113,38 +143,19 @@ impl<'a> Recorder<'a> {
         }
         last
     }
-}
 
-impl Drop for Recorder<'_> {
-    fn drop(&mut self) {
-        if !self.closed {
-            self.latest = self.cancel_in_flight(Instant::now()).or(self.latest);
-            self.close(Stop::Rules(StopReason::Cancelled));
-        }
+    #[cold]
+    fn cancel(&mut self) {
+        self.latest = self.cancel_in_flight(Instant::now()).or(self.latest);
+        self.close(&Stop::Decided(StopReason::Cancelled));
     }
 }
 
-impl Plan<'_> {
-    /// Tells the log, the caller's handle and the scope how the call ended. `latest` is the last
-    /// attempt whose result counted.
+impl Drop for Recorder<'_> {
     #[inline]
-    pub(super) fn publish(&self, history: &History, latest: Option<usize>) {
-        let attempt = latest.map(|index| (index, &history.attempts[index]));
-        self.emit(Event::Stopped {
-            attempt,
-            history,
-            is_write: self.idempotency != Idempotency::Read,
-        });
-        if self.is_nested {
-            return;
-        }
-        if let Some(handle) = &self.handle {
-            handle.set(history.clone());
-        }
-        if let Some(scope) = &self.terms.scope
-            && history.stop_reason.is_give_up()
-        {
-            scope.note_give_up();
+    fn drop(&mut self) {
+        if !self.is_closed {
+            self.cancel();
         }
     }
 }

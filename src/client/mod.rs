@@ -1,7 +1,8 @@
 //! The middleware, its builder, and the methods that it adds to a request.
 
-pub(crate) mod builder;
-pub(crate) mod request_ext;
+mod builder;
+mod request_ext;
+mod shared;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,10 +13,13 @@ use reqwest::{Request, Response, Url};
 use reqwest_middleware::{Middleware, Next, Result};
 use tokio::time::Instant;
 
-use crate::breaker::settings::CircuitState;
+pub use self::builder::ResilienceBuilder;
+pub use self::request_ext::RequestBuilderExt;
+pub(crate) use self::shared::Shared;
+use crate::auth::Auth;
+use crate::breaker::CircuitState;
 use crate::call;
-use crate::client::builder::ResilienceBuilder;
-use crate::config::settings::{Settings, Shared};
+use crate::config::Config;
 use crate::state::PartitionName;
 use crate::transport::ConnectLayer;
 use crate::util::origin;
@@ -42,8 +46,8 @@ impl Resilience {
         ResilienceBuilder::default()
     }
 
-    pub(crate) fn new(settings: Settings) -> Self {
-        Self(Arc::new(Shared::new(settings)))
+    fn new(code: Config, auths: Vec<Auth>) -> Self {
+        Self(Arc::new(Shared::new(code, auths)))
     }
 
     /// Lets this middleware see when the client is connecting. It changes nothing else.
@@ -52,7 +56,7 @@ impl Resilience {
     /// middleware cannot clone a request that has no body. Once you prepare one client, prepare all
     /// that share this `Resilience`: on the others, a connect counts against the read timeout.
     pub fn prepare(&self, builder: reqwest::ClientBuilder) -> reqwest::ClientBuilder {
-        self.0.prepared.store(true, Relaxed);
+        self.0.is_prepared.store(true, Relaxed);
         builder.connector_layer(ConnectLayer)
     }
 
@@ -68,14 +72,14 @@ impl Resilience {
     }
 
     fn circuit_state_by_key(&self, key: &str) -> CircuitState {
-        let health = self.0.health.get(key);
-        health.map_or(CircuitState::Closed, |health| health.circuit_state(Instant::now()))
+        let circuit = self.0.snapshot.default.tables.circuits.get(key);
+        circuit.map_or(CircuitState::Closed, |circuit| circuit.state(Instant::now()))
     }
 }
 
 impl Default for Resilience {
     fn default() -> Self {
-        Self::new(Settings::default())
+        Self::new(Config::default(), Vec::new())
     }
 }
 

@@ -1,6 +1,6 @@
 use reqwest_middleware::RequestBuilder;
 
-use crate::config::options::CallOptions;
+use crate::config::CallOptions;
 use crate::report::BoxError;
 use crate::transport::{BodyFactory, Upload};
 

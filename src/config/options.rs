@@ -1,14 +1,12 @@
-//! Settings for one call. The builder and a scope keep theirs in the same form, one layer down.
+//! Settings for one call. A scope keeps its defaults in the same form.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderValue;
 
-use crate::report::{ConfigError, require};
-use crate::retry::backoff::Backoff;
-use crate::retry::hedge::Hedge;
-use crate::retry::repeat::Repeat;
+use crate::report::{ConfigError, require, require_above_zero};
+use crate::retry::{Backoff, Hedge, Repeat};
 use crate::state::PartitionName;
 
 /// Settings for one call. What it leaves unset comes from the [`Scope`](crate::Scope), then from
@@ -200,11 +198,4 @@ impl CallOptions {
         self.backoff.iter().try_for_each(Backoff::validate)?;
         self.hedge.iter().flatten().try_for_each(Hedge::validate)
     }
-}
-
-pub(crate) fn require_above_zero(
-    setting: &'static str,
-    value: Option<Duration>,
-) -> Result<(), ConfigError> {
-    require(value != Some(Duration::ZERO), setting, Duration::ZERO, "must be above zero")
 }

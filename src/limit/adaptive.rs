@@ -1,13 +1,19 @@
 //! Finding a server's rate limit without being told it.
 //!
-//! As in TCP, the rate grows quickly until the first sign of a limit and slowly after it. A cut is
-//! made from what got through, not from what was tried, so one cut is usually enough.
+//! The method is that of TCP's congestion control, applied to a rate:
+//!
+//! 1. Until the first 429, each success adds 1 a second, so the rate grows exponentially.
+//! 2. A 429 cuts the rate to 80% of the last second's successes. The cut starts from what got
+//!    through and not from what was tried, so one cut is usually enough.
+//! 3. After that, each success adds very little, to probe for a higher limit.
+//!
+//! A quota in the server's headers replaces the learned rate. After a 429 the lower one counts.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::limit::quota::Quota;
+use super::quota::Quota;
 use crate::util::time::{after, seconds};
 
 /// All rates here are in requests a second.
@@ -15,65 +21,72 @@ const START: f64 = 20.0;
 const MAX_RATE: f64 = 1e6;
 const CUT_TO: f64 = 0.8;
 const SHARE_OF_QUOTA: f64 = 0.95;
+/// A shorter `max_pause` counts as this, so that the rate can always drop to 1 a second.
+const MIN_MAX_PAUSE: Duration = Duration::from_secs(1);
 
+/// Each method takes `max_pause`: the longest gap between requests, and the longest time for
+/// which one header is trusted.
 #[derive(Debug)]
-pub(crate) struct Adaptive {
+pub(super) struct Adaptive {
     learned: f64,
     last_cut: Option<Instant>,
-    /// The rate that the server's headers allow, and until when they are believed.
+    /// The rate that the server's headers allow, and until when they are trusted.
     advertised: Option<(f64, Instant)>,
     successes: LastSecond,
-    /// The longest gap between requests, and the longest that one header is believed.
-    max_pause: Duration,
 }
 
 impl Adaptive {
-    pub(crate) fn new(max_pause: Duration, now: Instant) -> Self {
+    pub(super) fn new(now: Instant) -> Self {
         Self {
             learned: START,
             last_cut: None,
             advertised: None,
             successes: LastSecond { counts: [0; 10], start: now, newest: 0 },
-            max_pause: max_pause.max(Duration::from_secs(1)),
         }
     }
 
-    pub(crate) fn interval(&self, now: Instant) -> Duration {
-        seconds(self.rate(now).recip())
+    pub(super) fn interval(&self, max_pause: Duration, now: Instant) -> Duration {
+        seconds(self.rate(max_pause, now).recip())
     }
 
     /// How long `calls` take to go, if the growth that is under way continues.
-    pub(crate) fn time_to_serve(&self, calls: usize, now: Instant) -> Duration {
-        let at_this_rate = calls as f64 / self.rate(now);
+    pub(super) fn time_to_serve(
+        &self,
+        calls: usize,
+        max_pause: Duration,
+        now: Instant,
+    ) -> Duration {
+        let at_this_rate = calls as f64 / self.rate(max_pause, now);
         // Gaining 1 for each success multiplies the rate by e every second.
         let growing = self.last_cut.is_none() && self.quota(now).is_none();
         seconds(if growing { at_this_rate.ln_1p() } else { at_this_rate })
     }
 
-    pub(crate) fn passed(&mut self, held_back: bool, now: Instant) {
+    pub(super) fn passed(&mut self, held_back: bool, max_pause: Duration, now: Instant) {
         self.successes.add(now);
-        // A rate that is not what holds calls back has not been put to the test.
-        if held_back && self.learned <= self.rate(now) {
+        // A success shows that the learned rate is safe only if calls were waiting for that rate.
+        if held_back && self.learned <= self.rate(max_pause, now) {
             let step = if self.last_cut.is_some() { (self.learned / 100.0).min(0.05) } else { 1.0 };
             self.learned += step;
         }
     }
 
-    pub(crate) fn throttled(&mut self, sent: Instant, now: Instant) {
-        // A request that left before the last cut says nothing about the rate since.
+    pub(super) fn throttled(&mut self, sent: Instant, max_pause: Duration, now: Instant) {
+        // A request that left before the last cut says nothing about the new rate.
         if self.last_cut.is_some_and(|cut| sent <= cut) {
             return;
         }
-        let tried = self.rate(now);
+        let tried = self.rate(max_pause, now);
         let got_through = f64::from(self.successes.count(now)).min(tried);
-        // A quiet second shows no limit at all, so one cut goes only so far.
+        // A second with few calls has few successes whatever the limit is, so a cut has a floor.
         self.learned = (CUT_TO * got_through).max(tried.min(START) / 4.0);
         self.last_cut = Some(now);
     }
 
-    pub(crate) fn advertised(&mut self, quota: &Quota, now: Instant) {
-        if let Some(rate) = quota.rate(self.rate(now) / SHARE_OF_QUOTA) {
-            self.advertised = Some((rate * SHARE_OF_QUOTA, after(now, self.max_pause)));
+    pub(super) fn advertised(&mut self, quota: &Quota, max_pause: Duration, now: Instant) {
+        if let Some(rate) = quota.rate(self.rate(max_pause, now) / SHARE_OF_QUOTA) {
+            let until = after(now, max_pause.max(MIN_MAX_PAUSE));
+            self.advertised = Some((rate * SHARE_OF_QUOTA, until));
         }
     }
 
@@ -81,14 +94,14 @@ impl Adaptive {
         self.advertised.filter(|&(_, until)| now < until).map(|(rate, _)| rate)
     }
 
-    fn rate(&self, now: Instant) -> f64 {
+    fn rate(&self, max_pause: Duration, now: Instant) -> f64 {
         let rate = match self.quota(now) {
-            // A 429 has shown that the headers are not the whole truth.
+            // A 429 has shown that there is also a limit that the headers do not state.
             Some(quota) if self.last_cut.is_some() => quota.min(self.learned),
             Some(quota) => quota,
             None => self.learned,
         };
-        rate.clamp(self.max_pause.as_secs_f64().recip(), MAX_RATE)
+        rate.clamp(max_pause.max(MIN_MAX_PAUSE).as_secs_f64().recip(), MAX_RATE)
     }
 }
 
@@ -126,10 +139,11 @@ mod tests {
     use super::*;
 
     const MS: fn(u64) -> Duration = Duration::from_millis;
+    const MINUTE: Duration = Duration::from_secs(60);
 
     fn fresh() -> (Adaptive, Instant) {
         let now = Instant::now();
-        (Adaptive::new(Duration::from_secs(60), now), now)
+        (Adaptive::new(now), now)
     }
 
     fn policy(rate: f64) -> Quota {
@@ -138,28 +152,28 @@ mod tests {
 
     #[track_caller]
     fn assert_rate(adaptive: &Adaptive, now: Instant, expected: f64) {
-        let rate = adaptive.interval(now).as_secs_f64().recip();
+        let rate = adaptive.interval(MINUTE, now).as_secs_f64().recip();
         assert!((rate / expected - 1.0).abs() < 1e-5, "{rate} is not {expected}");
     }
 
     #[test]
     fn it_grows_only_while_it_holds_calls_back() {
         let (mut adaptive, now) = fresh();
-        adaptive.passed(false, now);
+        adaptive.passed(false, MINUTE, now);
         assert_rate(&adaptive, now, 20.0);
-        adaptive.passed(true, now);
+        adaptive.passed(true, MINUTE, now);
         assert_rate(&adaptive, now, 21.0);
     }
 
     #[test]
     fn one_overshoot_is_one_cut_from_the_last_seconds_successes() {
         let (mut adaptive, start) = fresh();
-        (0..200).for_each(|n| adaptive.passed(true, start + MS(n * 10)));
+        (0..200).for_each(|n| adaptive.passed(true, MINUTE, start + MS(n * 10)));
         let now = start + MS(1999);
-        adaptive.throttled(now, now);
-        adaptive.throttled(now, now + MS(900));
+        adaptive.throttled(now, MINUTE, now);
+        adaptive.throttled(now, MINUTE, now + MS(900));
         assert_rate(&adaptive, now, 80.0);
-        adaptive.passed(true, now + MS(1000));
+        adaptive.passed(true, MINUTE, now + MS(1000));
         assert_rate(&adaptive, now, 80.05);
     }
 
@@ -168,28 +182,28 @@ mod tests {
         let (mut adaptive, mut now) = fresh();
         for expected in [5.0, 1.25] {
             now += MS(2000);
-            adaptive.throttled(now, now);
+            adaptive.throttled(now, MINUTE, now);
             assert_rate(&adaptive, now, expected);
         }
-        adaptive.passed(true, now);
+        adaptive.passed(true, MINUTE, now);
         assert_rate(&adaptive, now, 1.2625);
     }
 
     #[test]
     fn a_quota_is_followed_until_a_429_belies_it() {
         let (mut adaptive, now) = fresh();
-        adaptive.advertised(&policy(100.0), now);
-        (0..50).for_each(|_| adaptive.passed(true, now));
+        adaptive.advertised(&policy(100.0), MINUTE, now);
+        (0..50).for_each(|_| adaptive.passed(true, MINUTE, now));
         assert_rate(&adaptive, now, 95.0);
-        adaptive.throttled(now, now);
+        adaptive.throttled(now, MINUTE, now);
         assert_rate(&adaptive, now, 40.0);
     }
 
     #[test]
     fn an_absurd_quota_is_bounded_and_expires() {
         let (mut adaptive, now) = fresh();
-        adaptive.advertised(&policy(1e-12), now);
-        adaptive.passed(true, now);
+        adaptive.advertised(&policy(1e-12), MINUTE, now);
+        adaptive.passed(true, MINUTE, now);
         assert_rate(&adaptive, now, 1.0 / 60.0);
         assert_rate(&adaptive, now + MS(60_000), 20.0);
     }
@@ -197,8 +211,8 @@ mod tests {
     #[test]
     fn a_queue_is_expected_to_move_faster_while_the_rate_grows() {
         let (mut adaptive, now) = fresh();
-        assert_eq!(adaptive.time_to_serve(1000, now).as_secs(), 3);
-        adaptive.throttled(now, now);
-        assert_eq!(adaptive.time_to_serve(1000, now).as_secs(), 200);
+        assert_eq!(adaptive.time_to_serve(1000, MINUTE, now).as_secs(), 3);
+        adaptive.throttled(now, MINUTE, now);
+        assert_eq!(adaptive.time_to_serve(1000, MINUTE, now).as_secs(), 200);
     }
 }

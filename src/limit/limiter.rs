@@ -1,159 +1,244 @@
 //! The queue in front of a partition's pacer.
 //!
-//! A fair semaphore of one is the queue: its holder is the head, and only the head watches the
-//! pacer. The rest cost nothing while they wait, and leave by being dropped.
+//! Calls wait in the order in which they arrived. Only the head of the queue watches the pacer.
+//! The others sleep until they become the head or run out of time, and leave by being dropped.
 
-use std::pin::pin;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use http::HeaderMap;
-use tokio::sync::{Notify, Semaphore, SemaphorePermit};
+use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-use crate::limit::pacer::{Pacer, Signal, Turn};
-use crate::limit::quota::Quota;
-use crate::limit::settings::RateLimit;
+use super::Limit;
+use super::pacer::{Pacer, Signal, Turn};
+use super::quota::Quota;
 use crate::state::Retain;
 use crate::util::sync::Lock;
 
-/// The most calls that may wait in one partition.
+/// The most calls that may wait in one queue.
 const MAX_QUEUE: usize = 100_000;
-/// What a call is told when the cap on attempts in flight refused it, since nobody knows their end.
-const WHILE_FULL: Duration = Duration::from_secs(1);
+/// The wait that a call is told when `max_in_flight` refused it, since no attempt's end is known.
+const WAIT_WHEN_FULL: Duration = Duration::from_secs(1);
+
+/// The state of one rate limit, for one partition.
+#[derive(Debug)]
+pub(crate) struct Limiter(Lock<LimiterState>);
 
 #[derive(Debug)]
-pub(crate) struct Limiter {
-    pub(crate) settings: RateLimit,
-    pacer: Lock<Pacer>,
-    head: Semaphore,
-    in_flight: Semaphore,
-    queued: AtomicUsize,
-    /// Tells the head that its turn may have moved.
-    rescheduled: Notify,
-    /// Tells the whole queue that its turns are further off.
-    paused: Notify,
+struct LimiterState {
+    pacer: Pacer,
+    in_flight: u32,
+    /// By [`Waiter::number`], so the first entry is the head.
+    queue: BTreeMap<u64, QueueEntry>,
+}
+
+#[derive(Debug)]
+struct QueueEntry {
+    until: Instant,
+    wake: Arc<Notify>,
+}
+
+/// A call that waits for a turn.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Waiter {
+    /// Unique, and higher for a call that began to wait later.
+    pub(crate) number: u64,
+    pub(crate) arrived: Instant,
+    /// The call gives up at this time.
+    pub(crate) until: Instant,
 }
 
 impl Limiter {
-    pub(crate) fn new(settings: RateLimit, max_pause: Duration, now: Instant) -> Self {
-        let slots = settings.max_in_flight.map_or(usize::MAX, |slots| slots as usize);
-        Self {
-            pacer: Lock::new(Pacer::new(&settings, max_pause, now)),
-            head: Semaphore::new(1),
-            in_flight: Semaphore::new(slots.min(Semaphore::MAX_PERMITS)),
-            queued: AtomicUsize::new(0),
-            rescheduled: Notify::new(),
-            paused: Notify::new(),
-            settings,
-        }
+    pub(crate) fn new(now: Instant) -> Self {
+        Self(Lock::new(LimiterState {
+            pacer: Pacer::new(now),
+            in_flight: 0,
+            queue: BTreeMap::new(),
+        }))
     }
 
-    /// A turn, if one is free now and nobody is waiting.
-    pub(crate) fn try_acquire(&self, now: Instant) -> Option<RatePermit<'_>> {
-        if self.queued.load(Relaxed) > 0 {
-            return None;
-        }
-        let slot = self.in_flight.try_acquire().ok()?;
-        let turn = self.pacer.lock().take(now, now).ok()?;
-        Some(RatePermit { limiter: self, turn, used: false, _slot: slot })
-    }
-
-    /// Waits for a turn. As soon as there can be none before `limit`, says when to come back.
-    pub(crate) async fn acquire(&self, limit: Instant) -> Result<RatePermit<'_>, Duration> {
-        let arrived = Instant::now();
-        let ahead = self.queued.fetch_add(1, Relaxed);
-        let _place = Place(&self.queued);
-        if ahead < MAX_QUEUE && self.pacer.lock().estimate(ahead, arrived) < limit {
-            let permit = tokio::select! {
-                biased;
-                () = self.too_late_for(limit) => None,
-                permit = self.wait_in_line(arrived) => permit,
-            };
-            if let Some(permit) = permit {
-                return Ok(permit);
-            }
-        }
-        let now = Instant::now();
-        let wait = self.pacer.lock().estimate(self.queued.load(Relaxed) - 1, now) - now;
-        Err(if wait.is_zero() { WHILE_FULL } else { wait })
-    }
-
-    /// `None` would mean a closed semaphore, and these are never closed.
-    async fn wait_in_line(&self, arrived: Instant) -> Option<RatePermit<'_>> {
-        let _head = self.head.acquire().await.ok()?;
-        let slot = self.in_flight.acquire().await.ok()?;
-        loop {
-            let turn = self.pacer.lock().take(arrived, Instant::now());
-            match turn {
-                Ok(turn) => {
-                    return Some(RatePermit { limiter: self, turn, used: false, _slot: slot });
-                }
-                Err(due) => _ = timeout_at(due, self.rescheduled.notified()).await,
-            }
-        }
-    }
-
-    /// Ends at `limit`, or when a pause reaches past it.
-    async fn too_late_for(&self, limit: Instant) {
-        loop {
-            let paused = pin!(self.paused.notified());
-            if self.pacer.lock().next(Instant::now()) >= limit
-                || timeout_at(limit, paused).await.is_err()
-            {
-                return;
-            }
-        }
+    pub(crate) fn queued(&self) -> usize {
+        self.0.lock().queue.len()
     }
 }
 
 impl Retain for Limiter {
     fn must_retain(&self, now: Instant) -> bool {
-        self.pacer.lock().is_holding_back(now)
+        self.0.lock().pacer.is_holding_back(now)
     }
 }
 
-struct Place<'a>(&'a AtomicUsize);
+impl LimiterState {
+    fn has_room(&self, limit: &Limit) -> bool {
+        limit.max_in_flight.is_none_or(|max| self.in_flight < max)
+    }
 
-impl Drop for Place<'_> {
+    fn is_head(&self, number: u64) -> bool {
+        self.queue.first_key_value().is_some_and(|(&head, _)| head == number)
+    }
+
+    fn take(&mut self, limit: &Limit, arrived: Instant, now: Instant) -> Option<Turn> {
+        let turn = self.has_room(limit).then(|| self.pacer.take(limit, arrived, now))??;
+        self.in_flight += 1;
+        Some(turn)
+    }
+
+    fn wake_head(&self) {
+        if let Some((_, head)) = self.queue.first_key_value() {
+            head.wake.notify_one();
+        }
+    }
+
+    /// Sends away the calls that would give up before the next turn.
+    fn remove_late_calls(&mut self, next_turn: Instant) {
+        self.queue.retain(|_, entry| {
+            let is_in_time = next_turn < entry.until;
+            if !is_in_time {
+                entry.wake.notify_one();
+            }
+            is_in_time
+        });
+    }
+}
+
+/// A limiter, with the limit that it is to apply.
+#[derive(Clone, Debug)]
+pub(crate) struct RateGate {
+    pub(crate) limiter: Arc<Limiter>,
+    pub(crate) limit: Limit,
+}
+
+impl RateGate {
+    /// Takes a turn, if one is due now and no call is waiting.
+    #[inline]
+    pub(crate) fn try_acquire(self, now: Instant) -> Option<RatePermit> {
+        let turn = {
+            let mut state = self.limiter.0.lock();
+            state.queue.is_empty().then(|| state.take(&self.limit, now, now))??
+        };
+        Some(RatePermit { gate: self, turn, is_used: false })
+    }
+
+    /// Whether a call with `ahead` others before it can expect a turn in time.
+    pub(crate) fn can_serve(&self, waiter: &Waiter, ahead: usize) -> bool {
+        let estimate = self.limiter.0.lock().pacer.estimate(&self.limit, ahead, waiter.arrived);
+        ahead < MAX_QUEUE && estimate < waiter.until
+    }
+
+    /// The wait to tell a call that was refused.
+    pub(crate) fn retry_after(&self, ahead: usize, now: Instant) -> Duration {
+        let wait = self.limiter.0.lock().pacer.estimate(&self.limit, ahead, now) - now;
+        if wait.is_zero() { WAIT_WHEN_FULL } else { wait }
+    }
+
+    /// Joins the queue, unless even the next turn would come too late.
+    pub(crate) fn join(&self, waiter: Waiter) -> Option<QueuePlace<'_>> {
+        let mut state = self.limiter.0.lock();
+        if state.pacer.next(&self.limit, Instant::now()) >= waiter.until {
+            return None;
+        }
+        let wake = Arc::new(Notify::new());
+        let entry = QueueEntry { until: waiter.until, wake: Arc::clone(&wake) };
+        state.queue.insert(waiter.number, entry);
+        Some(QueuePlace { gate: self, waiter, wake })
+    }
+}
+
+/// A call's place in a queue. Dropping it leaves the queue.
+pub(crate) struct QueuePlace<'a> {
+    gate: &'a RateGate,
+    waiter: Waiter,
+    wake: Arc<Notify>,
+}
+
+impl QueuePlace<'_> {
+    /// Waits for a turn, and takes it. `None` if the call runs out of time.
+    pub(crate) async fn acquire(self) -> Option<RatePermit> {
+        loop {
+            self.ready().await?;
+            if let Some(permit) = self.try_take() {
+                return Some(permit);
+            }
+        }
+    }
+
+    /// Waits until the call is the head and its turn is due. `None` if it runs out of time.
+    pub(super) async fn ready(&self) -> Option<()> {
+        let (RateGate { limiter, limit }, Waiter { number, until, .. }) = (self.gate, self.waiter);
+        loop {
+            let wake_at = {
+                let (state, now) = (limiter.0.lock(), Instant::now());
+                if now >= until || !state.queue.contains_key(&number) {
+                    return None;
+                }
+                let is_next = state.is_head(number) && state.has_room(limit);
+                match is_next.then(|| state.pacer.next(limit, now)) {
+                    Some(due) if due <= now => return Some(()),
+                    Some(due) => due.min(until),
+                    None => until,
+                }
+            };
+            let _ = timeout_at(wake_at, self.wake.notified()).await;
+        }
+    }
+
+    /// Takes the turn, unless something has changed since [`Self::ready`].
+    pub(super) fn try_take(&self) -> Option<RatePermit> {
+        let RateGate { limiter, limit } = self.gate;
+        let turn = limiter.0.lock().take(limit, self.waiter.arrived, Instant::now())?;
+        Some(RatePermit { gate: self.gate.clone(), turn, is_used: false })
+    }
+}
+
+impl Drop for QueuePlace<'_> {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
+        let mut state = self.gate.limiter.0.lock();
+        let was_head = state.is_head(self.waiter.number);
+        state.queue.remove(&self.waiter.number);
+        if was_head {
+            state.wake_head();
+        }
     }
 }
 
 /// A turn, and a slot in flight. Dropping it frees the slot, and the turn too if it was not used.
 #[derive(Debug)]
-pub(crate) struct RatePermit<'a> {
-    limiter: &'a Limiter,
+pub(crate) struct RatePermit {
+    gate: RateGate,
     turn: Turn,
-    used: bool,
-    _slot: SemaphorePermit<'a>,
+    is_used: bool,
 }
 
-impl RatePermit<'_> {
+impl RatePermit {
     pub(crate) fn mark_used(&mut self) {
-        self.used = true;
+        self.is_used = true;
     }
 
-    /// Tells the pacer of the answer.
+    /// Tells the pacer about the answer.
     pub(crate) fn record(&self, signal: Signal, headers: &HeaderMap, now: Instant) {
-        let Limiter { pacer, rescheduled, paused, .. } = self.limiter;
-        if !pacer.lock().learns_from(signal) {
+        let RateGate { limiter, limit } = &self.gate;
+        if !signal.matters_to(limit) {
             return;
         }
         let quota = Quota::parse(headers, SystemTime::now());
-        if pacer.lock().record(&self.turn, signal, quota, now) {
-            paused.notify_waiters();
+        let mut state = limiter.0.lock();
+        if state.pacer.record(limit, &self.turn, signal, quota, now) {
+            let next_turn = state.pacer.next(limit, now);
+            state.remove_late_calls(next_turn);
         }
-        rescheduled.notify_one();
     }
 }
 
-impl Drop for RatePermit<'_> {
+impl Drop for RatePermit {
     fn drop(&mut self) {
-        if !self.used {
-            self.limiter.pacer.lock().give_back(&self.turn);
-            self.limiter.rescheduled.notify_one();
+        let mut state = self.gate.limiter.0.lock();
+        state.in_flight -= 1;
+        if !self.is_used {
+            state.pacer.give_back(&self.turn);
         }
+        // A slot is free, and the answer may have changed the rate.
+        state.wake_head();
     }
 }

@@ -1,7 +1,181 @@
-//! The rate limiter.
+//! The rate limiter, and its settings.
+//!
+//! [`pacer`] decides when the next request may go, and [`adaptive`] finds the rate if none is given.
+//! [`limiter`] puts a queue in front of the pacer.
 
-pub(crate) mod adaptive;
-pub(crate) mod limiter;
-pub(crate) mod pacer;
-pub(crate) mod quota;
-pub(crate) mod settings;
+mod adaptive;
+mod limiter;
+mod pacer;
+mod quota;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::StatusCode;
+
+pub(crate) use self::limiter::{Limiter, RateGate, RatePermit, Waiter};
+pub(crate) use self::pacer::Signal;
+use crate::report::{ConfigError, require};
+use crate::retry::Outcome;
+use crate::util::hook::Hook;
+
+/// Paces the requests of each partition, first come first served. Off by default.
+///
+/// Retries and hedges take turns too. A 429 pauses the whole partition for its `Retry-After`. A
+/// call that cannot get its turn before its deadline is refused at once.
+///
+/// ```
+/// use reqwest_resilience::{RateLimit, Resilience};
+///
+/// let resilience = Resilience::builder()
+///     .rate_limit(RateLimit::adaptive())
+///     .rate_limit_for("https://api.example.com", RateLimit::per_minute(600).burst(10))
+///     .build()?;
+/// # Ok::<(), reqwest_resilience::ConfigError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct RateLimit {
+    pub(crate) rate: Rate,
+    pub(crate) burst: u32,
+    pub(crate) max_in_flight: Option<u32>,
+    pub(crate) throttled_when: Option<Hook<ThrottledWhen>>,
+}
+
+pub(crate) type ThrottledWhen = dyn Fn(&Outcome<'_>) -> bool + Send + Sync;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Rate {
+    Fixed { requests: u32, period: Duration },
+    Adaptive,
+}
+
+impl RateLimit {
+    /// `requests` a second, evenly spaced.
+    pub fn per_second(requests: u32) -> Self {
+        Self::per_period(requests, Duration::from_secs(1))
+    }
+
+    /// `requests` a minute, evenly spaced.
+    pub fn per_minute(requests: u32) -> Self {
+        Self::per_period(requests, Duration::from_secs(60))
+    }
+
+    /// `requests` in each `period`, evenly spaced.
+    pub fn per_period(requests: u32, period: Duration) -> Self {
+        Self::new(Rate::Fixed { requests, period })
+    }
+
+    /// Learns the rate from 429s and from `RateLimit` and `X-RateLimit-*` headers.
+    ///
+    /// It starts at 20 a second and speeds up while calls are queued. It takes 95% of an
+    /// advertised quota, and after a 429 drops to 80% of what got through.
+    pub fn adaptive() -> Self {
+        Self::new(Rate::Adaptive)
+    }
+
+    fn new(rate: Rate) -> Self {
+        Self { rate, burst: 1, max_in_flight: None, throttled_when: None }
+    }
+
+    /// How many requests may go at once after a quiet time. The default is 1: no burst.
+    ///
+    /// A server that counts in fixed windows can then see the rate plus the burst in one window.
+    #[must_use]
+    pub fn burst(mut self, requests: u32) -> Self {
+        self.burst = requests;
+        self
+    }
+
+    /// How many attempts may be in flight at once. There is no cap by default.
+    ///
+    /// An attempt ends with the response's head and whatever is read ahead, so a response that
+    /// you hold or stream blocks no other call.
+    #[must_use]
+    pub fn max_in_flight(mut self, attempts: u32) -> Self {
+        self.max_in_flight = Some(attempts);
+        self
+    }
+
+    /// Treats other answers as a 429 too, such as nginx's 503 or GitHub's 403.
+    ///
+    /// ```
+    /// use reqwest::StatusCode;
+    /// use reqwest_resilience::RateLimit;
+    ///
+    /// let behind_nginx = RateLimit::adaptive()
+    ///     .throttled_when(|outcome| outcome.status() == Some(StatusCode::SERVICE_UNAVAILABLE));
+    /// ```
+    #[must_use]
+    pub fn throttled_when(
+        mut self,
+        predicate: impl Fn(&Outcome<'_>) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.throttled_when = Some(Hook(Arc::new(predicate)));
+        self
+    }
+
+    pub(crate) fn resolve(&self, max_pause: Duration) -> Limit {
+        let interval = match self.rate {
+            Rate::Fixed { requests, period } => Some(period / requests),
+            Rate::Adaptive => None,
+        };
+        Limit { interval, burst: self.burst, max_in_flight: self.max_in_flight, max_pause }
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+        if let Rate::Fixed { requests, period } = self.rate {
+            require(requests > 0, "rate_limit.requests", requests, "must be at least 1")?;
+            require(!period.is_zero(), "rate_limit.period", period, "must be above zero")?;
+        }
+        require(self.burst > 0, "rate_limit.burst", self.burst, "must be at least 1")?;
+        require(self.max_in_flight != Some(0), "rate_limit.max_in_flight", 0, "must be at least 1")
+    }
+}
+
+/// The numbers of a valid [`RateLimit`], as the limiter uses them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limit {
+    /// The time between two requests. `None` if the rate is adaptive.
+    interval: Option<Duration>,
+    burst: u32,
+    max_in_flight: Option<u32>,
+    /// The longest that a server can make the partition wait.
+    max_pause: Duration,
+}
+
+/// Whether a rate limit counts `outcome` as a 429.
+pub(crate) fn is_throttling(outcome: &Outcome<'_>, also: Option<&Hook<ThrottledWhen>>) -> bool {
+    outcome.status() == Some(StatusCode::TOO_MANY_REQUESTS)
+        || also.is_some_and(|Hook(holds)| holds(outcome))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::util::testing::with_outcome;
+
+    #[test]
+    fn a_predicate_adds_to_the_429() {
+        let throttles = |limit: RateLimit| {
+            let also = limit.throttled_when.as_ref();
+            [200, 429, 503].map(|status| with_outcome(Ok(status), |it| is_throttling(it, also)))
+        };
+        let behind_nginx = RateLimit::adaptive()
+            .throttled_when(|outcome| outcome.status() == Some(StatusCode::SERVICE_UNAVAILABLE));
+        assert_eq!(throttles(RateLimit::adaptive()), [false, true, false]);
+        assert_eq!(throttles(behind_nginx), [false, true, true]);
+    }
+
+    #[test]
+    fn no_setting_may_be_zero() {
+        assert!(RateLimit::per_second(1).burst(1).max_in_flight(1).validate().is_ok());
+        for (limit, setting) in [
+            (RateLimit::per_second(0), "`rate_limit.requests`"),
+            (RateLimit::per_period(1, Duration::ZERO), "`rate_limit.period`"),
+            (RateLimit::adaptive().burst(0), "`rate_limit.burst`"),
+            (RateLimit::adaptive().max_in_flight(0), "`rate_limit.max_in_flight`"),
+        ] {
+            assert!(limit.validate().unwrap_err().to_string().contains(setting), "{setting}");
+        }
+    }
+}

@@ -1,71 +1,75 @@
-//! When the next request may go: the generic cell rate algorithm, with pauses.
+//! When the next request may go: the generic cell rate algorithm (GCRA), with pauses.
 //!
-//! Turns are not booked ahead. Only the call at the head of the queue asks, so a dropped call
-//! leaves no hole, and a pause or a new rate applies at once to all who wait.
+//! Each request takes a *turn*. The pacer remembers one instant: when the last turn would have
+//! been if all turns were evenly spaced. The next turn is scheduled one interval later. A burst of
+//! `n` lets a request go up to `n - 1` intervals before its scheduled time.
+//!
+//! Turns are not booked ahead. Only the call at the head of the queue asks for one. So a dropped
+//! call leaves no gap, and a pause or a new rate applies at once to all calls that wait.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::limit::adaptive::Adaptive;
-use crate::limit::quota::Quota;
-use crate::limit::settings::{Rate, RateLimit};
+use super::Limit;
+use super::adaptive::Adaptive;
+use super::quota::Quota;
 use crate::util::time::{after, scale};
 
-/// Timers wake late and tick in milliseconds. Up to this much lateness is made up for, or the
-/// rate would always fall short and could never pass 1,000 a second.
+/// Timers fire late and count in milliseconds. The pacer makes up for this much lateness.
+/// Otherwise the rate would always fall short, and could never pass 1,000 a second.
 const CATCH_UP: Duration = Duration::from_millis(5);
 /// The pause after a 429 that names no time.
 const DEFAULT_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
-pub(crate) struct Pacer {
-    pace: Pace,
-    burst: u32,
-    /// The longest that a server can make the partition wait.
-    max_pause: Duration,
+pub(super) struct Pacer {
     last: Option<Scheduled>,
+    /// What `last` becomes again if its turn is given back.
+    before_last: Option<Scheduled>,
+    turns_taken: u64,
     paused_until: Option<Instant>,
+    adaptive: Adaptive,
 }
 
-#[derive(Debug)]
-enum Pace {
-    Fixed(Duration),
-    Adaptive(Box<Adaptive>),
-}
-
-/// Where a turn would have been, had every turn been evenly spaced.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// A turn's place in the even schedule.
+#[derive(Clone, Copy, Debug)]
 struct Scheduled {
     at: Instant,
-    /// How far ahead of the clock that was, as it is in a burst.
+    /// How long before `at` the turn was taken. It is above zero only in a burst.
     lead: Duration,
-    /// The interval that the lead was run up at.
+    /// The interval between turns at that time.
     interval: Duration,
 }
 
 impl Scheduled {
-    /// A burst is owed in turns, not in time. Or one taken at a slow pace would stall a faster
-    /// pace for minutes, and a drop in the pace would grant a new burst.
-    fn at_pace(self, interval: Duration) -> Instant {
-        if interval == self.interval {
+    /// Where the turn would have been under the current settings.
+    ///
+    /// The lead is kept as a number of turns, not as a time. Otherwise a burst at a slow rate would
+    /// stall a faster rate for minutes, and a drop in the rate would grant a new burst.
+    fn rescaled(self, interval: Duration, burst: u32) -> Instant {
+        if self.lead.is_zero() {
             return self.at;
         }
-        after(self.at - self.lead, scale(interval, self.lead.div_duration_f64(self.interval)))
+        let lead = if interval == self.interval {
+            self.lead
+        } else {
+            scale(interval, self.lead.div_duration_f64(self.interval))
+        };
+        after(self.at - self.lead, lead.min(burst_span(interval, burst)))
     }
 }
 
 /// A turn that was taken.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Turn {
+pub(super) struct Turn {
     at: Instant,
-    /// The pace held the call back, so a faster one would have been of use.
+    number: u64,
+    /// The call had to wait for the rate, so a faster rate would have helped it.
     held_back: bool,
-    slot: Scheduled,
-    previous_slot: Option<Scheduled>,
 }
 
-/// What an answer says about the pace.
+/// What an answer says about the rate.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Signal {
     Passed,
@@ -73,69 +77,79 @@ pub(crate) enum Signal {
     Failed,
 }
 
+impl Signal {
+    /// Whether the answer can change the pacer, so that its headers are worth parsing.
+    pub(super) fn matters_to(self, limit: &Limit) -> bool {
+        limit.interval.is_none() || matches!(self, Self::Throttled { .. })
+    }
+}
+
 impl Pacer {
-    pub(crate) fn new(limit: &RateLimit, max_pause: Duration, now: Instant) -> Self {
-        let pace = match limit.rate {
-            Rate::Fixed { requests, period } => Pace::Fixed(period / requests),
-            Rate::Adaptive => Pace::Adaptive(Box::new(Adaptive::new(max_pause, now))),
-        };
-        Self { pace, burst: limit.burst, max_pause, last: None, paused_until: None }
+    pub(super) fn new(now: Instant) -> Self {
+        let adaptive = Adaptive::new(now);
+        Self { last: None, before_last: None, turns_taken: 0, paused_until: None, adaptive }
     }
 
-    /// When the next turn is.
-    pub(crate) fn next(&self, now: Instant) -> Instant {
-        let early = self.burst_span(now);
-        let paced = self.next_slot(now).and_then(|slot| slot.checked_sub(early));
-        paced.max(self.paused_until).unwrap_or(now)
+    /// When the next turn is due.
+    pub(super) fn next(&self, limit: &Limit, now: Instant) -> Instant {
+        self.schedule(self.interval(limit, now), limit.burst, now).1
     }
 
     /// The earliest that a call with `ahead` others before it can expect its turn.
-    pub(crate) fn estimate(&self, ahead: usize, now: Instant) -> Instant {
-        let queue = match &self.pace {
-            Pace::Fixed(interval) => scale(*interval, ahead as f64),
-            Pace::Adaptive(adaptive) => adaptive.time_to_serve(ahead, now),
+    pub(super) fn estimate(&self, limit: &Limit, ahead: usize, now: Instant) -> Instant {
+        let interval = self.interval(limit, now);
+        let queue = match limit.interval {
+            Some(_) => scale(interval, ahead as f64),
+            None => self.adaptive.time_to_serve(ahead, limit.max_pause, now),
         };
-        let start = self.next_slot(now).map_or(now, |slot| slot.max(now));
-        let paced = after(start, queue).checked_sub(self.burst_span(now));
-        paced.unwrap_or(now).max(self.next(now)).max(now)
+        let (scheduled, due) = self.schedule(interval, limit.burst, now);
+        let start = scheduled.map_or(now, |at| at.max(now));
+        let paced = after(start, queue).checked_sub(burst_span(interval, limit.burst));
+        paced.unwrap_or(now).max(due).max(now)
     }
 
-    /// Takes the turn if it is due, or says when it is. The call began to wait when it `arrived`.
-    pub(crate) fn take(&mut self, arrived: Instant, now: Instant) -> Result<Turn, Instant> {
-        let due = self.next(now);
+    /// Takes the next turn if it is due. The call began to wait when it `arrived`.
+    pub(super) fn take(&mut self, limit: &Limit, arrived: Instant, now: Instant) -> Option<Turn> {
+        let interval = self.interval(limit, now);
+        let (scheduled, due) = self.schedule(interval, limit.burst, now);
         if due > now {
-            return Err(due);
+            return None;
         }
-        let earliest = arrived.max(now.checked_sub(CATCH_UP).unwrap_or(now));
-        let at = self.next_slot(now).map_or(earliest, |slot| slot.max(earliest));
-        let slot = Scheduled { at, lead: at.duration_since(now), interval: self.interval(now) };
-        let previous_slot = self.last.replace(slot);
-        Ok(Turn { at: now, held_back: due > arrived, slot, previous_slot })
+        // Time in which nobody asked for a turn is not saved up.
+        let earliest =
+            if arrived < now { arrived.max(now.checked_sub(CATCH_UP).unwrap_or(now)) } else { now };
+        let at = scheduled.map_or(earliest, |at| at.max(earliest));
+        self.before_last =
+            self.last.replace(Scheduled { at, lead: at.duration_since(now), interval });
+        self.turns_taken += 1;
+        Some(Turn { at: now, number: self.turns_taken, held_back: due > arrived })
     }
 
-    /// Takes back a turn in which nothing was sent, unless the schedule has moved on.
-    pub(crate) fn give_back(&mut self, turn: &Turn) {
-        if self.last == Some(turn.slot) {
-            self.last = turn.previous_slot;
+    /// Takes back a turn in which nothing was sent, unless a later turn has been taken.
+    pub(super) fn give_back(&mut self, turn: &Turn) {
+        if turn.number == self.turns_taken {
+            self.last = self.before_last;
         }
     }
 
     /// Learns from the answer to the request sent in `turn`. True if it paused the partition.
-    pub(crate) fn record(
+    pub(super) fn record(
         &mut self,
+        limit: &Limit,
         turn: &Turn,
         signal: Signal,
         quota: Option<Quota>,
         now: Instant,
     ) -> bool {
-        if let Pace::Adaptive(adaptive) = &mut self.pace {
+        let max_pause = limit.max_pause;
+        if limit.interval.is_none() {
             match signal {
-                Signal::Passed => adaptive.passed(turn.held_back, now),
-                Signal::Throttled { .. } => adaptive.throttled(turn.at, now),
+                Signal::Passed => self.adaptive.passed(turn.held_back, max_pause, now),
+                Signal::Throttled { .. } => self.adaptive.throttled(turn.at, max_pause, now),
                 Signal::Failed => {}
             }
             if let Some(quota) = &quota {
-                adaptive.advertised(quota, now);
+                self.adaptive.advertised(quota, max_pause, now);
             }
         }
         let refill = quota.and_then(|quota| quota.exhausted_for());
@@ -143,40 +157,35 @@ impl Pacer {
             Signal::Throttled { retry_after } => retry_after.or(refill).or(Some(DEFAULT_PAUSE)),
             Signal::Passed | Signal::Failed => refill,
         };
-        pause.inspect(|&pause| self.pause(pause, now)).is_some()
-    }
-
-    /// Whether such an answer can change anything, and so is worth the reading of its headers.
-    pub(crate) fn learns_from(&self, signal: Signal) -> bool {
-        matches!(self.pace, Pace::Adaptive(_)) || matches!(signal, Signal::Throttled { .. })
+        let until = pause.map(|pause| after(now, pause.min(max_pause)));
+        self.paused_until = self.paused_until.max(until);
+        until.is_some()
     }
 
     /// Whether forgetting this pacer would let a request out early.
-    pub(crate) fn is_holding_back(&self, now: Instant) -> bool {
-        self.next_slot(now) > Some(now)
+    pub(super) fn is_holding_back(&self, now: Instant) -> bool {
+        let next = self.last.map(|last| after(last.at, last.interval));
+        next.max(self.paused_until) > Some(now)
     }
 
-    fn pause(&mut self, pause: Duration, now: Instant) {
-        self.paused_until = self.paused_until.max(Some(after(now, pause.min(self.max_pause))));
+    pub(super) fn interval(&self, limit: &Limit, now: Instant) -> Duration {
+        limit.interval.unwrap_or_else(|| self.adaptive.interval(limit.max_pause, now))
     }
 
-    /// A pause uses up the burst, so that the partition resumes paced.
-    fn next_slot(&self, now: Instant) -> Option<Instant> {
-        let interval = self.interval(now);
-        let paced = self.last.map(|last| after(last.at_pace(interval), interval));
-        paced.max(self.paused_until.map(|until| after(until, self.burst_span(now))))
+    /// The next turn's place in the even schedule, if there is one yet, and when that turn is due.
+    fn schedule(&self, interval: Duration, burst: u32, now: Instant) -> (Option<Instant>, Instant) {
+        let span = burst_span(interval, burst);
+        let paced = self.last.map(|last| after(last.rescaled(interval, burst), interval));
+        // A pause uses up the burst, so that the partition starts again at an even rate.
+        let scheduled = paced.max(self.paused_until.map(|until| after(until, span)));
+        let due = scheduled.and_then(|at| at.checked_sub(span)).max(self.paused_until);
+        (scheduled, due.unwrap_or(now))
     }
+}
 
-    fn burst_span(&self, now: Instant) -> Duration {
-        self.interval(now).saturating_mul(self.burst - 1)
-    }
-
-    fn interval(&self, now: Instant) -> Duration {
-        match &self.pace {
-            Pace::Fixed(interval) => *interval,
-            Pace::Adaptive(adaptive) => adaptive.interval(now),
-        }
-    }
+/// How long before its scheduled time a turn may be taken.
+fn burst_span(interval: Duration, burst: u32) -> Duration {
+    interval.saturating_mul(burst - 1)
 }
 
 #[cfg(test)]

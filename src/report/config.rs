@@ -1,4 +1,5 @@
 use std::fmt;
+use std::time::Duration;
 
 /// A setting that cannot work. The message names the setting, its value and the rule it breaks.
 ///
@@ -16,6 +17,7 @@ pub struct ConfigError {
 }
 
 impl ConfigError {
+    #[cold]
     pub(crate) fn new(setting: &'static str, value: impl fmt::Debug, rule: &'static str) -> Self {
         let value = format!("{value:?}");
         Self { setting, value, rule }
@@ -32,6 +34,7 @@ impl fmt::Display for ConfigError {
 impl std::error::Error for ConfigError {}
 
 /// Fails with `rule` unless it `holds`.
+#[inline]
 pub(crate) fn require(
     holds: bool,
     setting: &'static str,
@@ -39,4 +42,12 @@ pub(crate) fn require(
     rule: &'static str,
 ) -> Result<(), ConfigError> {
     if holds { Ok(()) } else { Err(ConfigError::new(setting, value, rule)) }
+}
+
+#[inline]
+pub(crate) fn require_above_zero(
+    setting: &'static str,
+    value: Option<Duration>,
+) -> Result<(), ConfigError> {
+    require(value != Some(Duration::ZERO), setting, Duration::ZERO, "must be above zero")
 }

@@ -3,7 +3,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 use std::{fmt, io, iter};
 
-use super::{ConfigError, ErrorKind, History};
+use super::{ErrorKind, History, Refusal};
 
 /// A failure that this crate found itself: a timeout, or a refusal to send.
 ///
@@ -21,11 +21,7 @@ pub struct CallError {
 enum Detail {
     /// reqwest knows a timeout by an `io::Error` in the chain.
     Timeout(Timeout, io::Error),
-    Options(ConfigError),
-    Refused {
-        kind: ErrorKind,
-        retry_after: Option<Duration>,
-    },
+    Refused(Refusal),
     Withheld(ErrorKind),
 }
 
@@ -51,8 +47,8 @@ impl CallError {
                 ErrorKind::Deadline
             }
             Detail::Timeout(..) => ErrorKind::ReadTimeout,
-            Detail::Options(_) => ErrorKind::InvalidRequest,
-            Detail::Refused { kind, .. } | Detail::Withheld(kind) => kind,
+            Detail::Refused(ref refusal) => refusal.kind(),
+            Detail::Withheld(kind) => kind,
         }
     }
 
@@ -65,12 +61,8 @@ impl CallError {
         Self::new(Detail::Timeout(timeout, io::ErrorKind::TimedOut.into()))
     }
 
-    pub(crate) fn options(error: ConfigError) -> Self {
-        Self::new(Detail::Options(error))
-    }
-
-    pub(crate) fn refused(kind: ErrorKind, retry_after: Option<Duration>) -> Self {
-        Self::new(Detail::Refused { kind, retry_after })
+    pub(crate) fn refused(refusal: Refusal) -> Self {
+        Self::new(Detail::Refused(refusal))
     }
 
     /// Stands in for an error whose text cannot be cleaned of a URL.
@@ -98,22 +90,7 @@ impl fmt::Display for CallError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.detail {
             Detail::Timeout(timeout, _) => timeout.fmt(f)?,
-            Detail::Options(error) => error.fmt(f)?,
-            Detail::Refused { kind, retry_after } => {
-                f.write_str(match kind {
-                    ErrorKind::CircuitOpen => "the circuit is open (`circuit_breaker`)",
-                    ErrorKind::RateLimited => {
-                        "no turn can be had in time (`rate_limit`, `deadline`)"
-                    }
-                    ErrorKind::NoToken => {
-                        "the token refresher failed (`History::cause` has its error)"
-                    }
-                    _ => "the body factory failed (`History::cause` has its error)",
-                })?;
-                if let Some(wait) = retry_after {
-                    write!(f, ", come back in {wait:.1?}")?;
-                }
-            }
+            Detail::Refused(refusal) => refusal.fmt(f)?,
             Detail::Withheld(kind) => {
                 write!(f, "{kind} error, whose text holds a URL (`full_urls_in_errors` shows it)")?;
             }

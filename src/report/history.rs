@@ -6,7 +6,7 @@ use std::time::Duration;
 use http::{HeaderValue, StatusCode};
 use smallvec::SmallVec;
 
-use super::{CallError, ErrorKind, StopReason};
+use super::{CallError, Cause, ErrorKind, StopReason};
 use crate::util::sync::Lock;
 
 /// What a call tried, why it stopped, and whether the server may have acted.
@@ -39,7 +39,7 @@ pub struct History {
     pub(crate) may_have_acted: bool,
     /// Whether `Repeat` would allow another attempt, for what is built on top of a call.
     pub(crate) may_resend: bool,
-    pub(crate) cause: Option<Arc<dyn Error + Send + Sync>>,
+    pub(crate) cause: Option<Cause>,
 }
 
 impl History {
@@ -90,7 +90,7 @@ impl History {
     ///
     /// Such errors often quote a URL or a credential, so it is printed nowhere and found only here.
     pub fn cause(&self) -> Option<&(dyn Error + Send + Sync + 'static)> {
-        self.cause.as_deref()
+        Some(&*self.cause.as_ref()?.0)
     }
 }
 

@@ -4,14 +4,16 @@ mod config;
 mod error;
 mod history;
 mod kind;
+mod refusal;
 mod stop;
 
 pub use config::ConfigError;
-pub(crate) use config::require;
+pub(crate) use config::{require, require_above_zero};
 pub use error::CallError;
 pub(crate) use error::{Timeout, chain};
 pub use history::{Attempt, History, HistoryHandle};
 pub use kind::ErrorKind;
+pub(crate) use refusal::{Cause, Refusal};
 pub use stop::StopReason;
 
 /// Any error of yours, as a [`TokenRefresher`](crate::TokenRefresher) or a body factory returns it.

@@ -7,6 +7,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::config::defaults;
 use crate::report::{ConfigError, require};
 use crate::util::time::scale;
 
@@ -21,10 +22,10 @@ use crate::util::time::scale;
 /// # Ok::<(), reqwest_resilience::ConfigError>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct Backoff(Shape);
+pub struct Backoff(pub(crate) Shape);
 
 #[derive(Clone, Debug)]
-enum Shape {
+pub(crate) enum Shape {
     Exponential { base: Duration, cap: Duration },
     Schedule(Arc<[Duration]>),
 }
@@ -82,7 +83,7 @@ impl Backoff {
 
 impl Default for Backoff {
     fn default() -> Self {
-        Self::exponential(Duration::from_millis(200), Duration::from_secs(10))
+        defaults::BACKOFF
     }
 }
 

@@ -1,4 +1,4 @@
-//! Is the failure transient, and may the server have acted?
+//! Whether a failure is transient: by the classifier, the server's headers, or a table.
 
 use std::fmt;
 use std::time::Duration;
@@ -10,6 +10,8 @@ use crate::report::ErrorKind;
 
 pub(crate) const X_SHOULD_RETRY: &str = "x-should-retry";
 const OVERRIDE_HEADERS: [&str; 3] = [X_SHOULD_RETRY, "stripe-should-retry", "transient-error"];
+
+pub(crate) type Classifier = dyn Fn(&Outcome<'_>) -> Option<Verdict> + Send + Sync;
 
 /// What came of an attempt, as your classifier sees it.
 ///
@@ -60,7 +62,8 @@ impl Outcome<'_> {
     }
 
     /// Whether the classifier, or else the server, has said not to retry this.
-    pub(crate) fn is_vetoed(&self, verdict: Option<Verdict>) -> bool {
+    #[inline]
+    pub(super) fn is_vetoed(&self, verdict: Option<Verdict>) -> bool {
         match (verdict, self.head) {
             (None, Ok((status, headers))) => {
                 status.as_u16() >= 400 && should_retry(headers) == Some(false)
@@ -121,7 +124,8 @@ impl Class {
     ///
     /// `throttled` makes any answer a 429. `conflict_may_pass` holds for a keyed write whose earlier
     /// attempt may still be running.
-    pub(crate) fn of(
+    #[inline]
+    pub(super) fn of(
         outcome: &Outcome<'_>,
         verdict: Option<Verdict>,
         throttled: bool,
@@ -178,24 +182,6 @@ fn should_retry(headers: &HeaderMap) -> Option<bool> {
     let words = values.flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
     let read = |word: &[u8]| str::from_utf8(word.trim_ascii()).ok()?.to_lowercase().parse().ok();
     words.filter_map(read).min()
-}
-
-/// Whether the server may have acted, for all that `outcome` shows. A redirect before it is
-/// another matter.
-pub(crate) fn may_have_acted(outcome: &Outcome<'_>) -> bool {
-    !outcome.status().is_some_and(is_rejection) && !outcome.error_kind.is_some_and(precedes_sending)
-}
-
-fn is_rejection(status: StatusCode) -> bool {
-    status.is_client_error() || status == StatusCode::SERVICE_UNAVAILABLE
-}
-
-fn precedes_sending(kind: ErrorKind) -> bool {
-    use ErrorKind::*;
-    matches!(
-        kind,
-        Dns | Connect | ConnectTimeout | Tls | InvalidRequest | CircuitOpen | RateLimited | NoToken
-    )
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::config::defaults;
 use crate::report::{ConfigError, require};
 
 /// The most hedges that a run of quick calls can save up.
@@ -23,13 +24,13 @@ const MAX_SAVED: f64 = 10.0;
 #[derive(Clone, Debug)]
 pub struct Hedge {
     pub(crate) delay: Duration,
-    share: f64,
+    pub(crate) share: f64,
 }
 
 impl Hedge {
     /// Hedges an attempt that has no answer after `delay`. The API's 95th percentile is a good one.
     pub fn after(delay: Duration) -> Self {
-        Self { delay, share: 0.1 }
+        Self { delay, share: defaults::HEDGE_BUDGET }
     }
 
     /// The share of calls that may be hedged. The default is 0.1.

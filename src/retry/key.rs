@@ -1,6 +1,7 @@
 //! Which idempotency key a request carries.
 
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
+use uuid::Uuid;
 
 pub(crate) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 
@@ -16,6 +17,10 @@ pub(crate) fn supplied<'a>(
     let standard = (header != IDEMPOTENCY_KEY).then(|| headers.get(IDEMPOTENCY_KEY)).flatten();
     let mut candidates = headers.get(header).into_iter().chain(standard).chain(from_options);
     candidates.find(|key| !key.as_bytes().trim_ascii().is_empty())
+}
+
+pub(crate) fn generate() -> Option<HeaderValue> {
+    Uuid::new_v4().to_string().try_into().ok()
 }
 
 /// Whether a request without a key gets one, when the API honours keys.

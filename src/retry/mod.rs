@@ -1,11 +1,28 @@
-//! Retries.
+//! Whether to send a request again, and when.
+//!
+//! The work has three steps, kept apart. [`Assessment`] says what an attempt's result means.
+//! [`RetryRules`] decides what follows from it. The loop in `call` then acts on that decision.
+//! The first two do no I/O and read no clock, so each of their rules can be tested as a table.
 
-pub(crate) mod backoff;
-pub(crate) mod budget;
-pub(crate) mod budgets;
-pub(crate) mod classify;
-pub(crate) mod hedge;
+mod assessment;
+mod backoff;
+mod budget;
+mod classify;
+mod hedge;
 pub(crate) mod key;
-pub(crate) mod repeat;
+mod repeat;
 pub(crate) mod retry_after;
-pub(crate) mod rules;
+mod rules;
+
+pub(crate) use assessment::{Assessment, Circumstances, Ending};
+pub use backoff::Backoff;
+pub use budget::RetryBudget;
+pub(crate) use budget::{RetryPermit, SharedBudget};
+#[cfg(feature = "server")]
+pub(crate) use classify::X_SHOULD_RETRY;
+pub(crate) use classify::{Class, Classifier};
+pub use classify::{Outcome, Verdict};
+pub use hedge::Hedge;
+pub(crate) use repeat::Idempotency;
+pub use repeat::Repeat;
+pub(crate) use rules::{AttemptFacts, RetryRules, Step, Used};

@@ -10,9 +10,6 @@ use http::header::{DATE, RETRY_AFTER};
 
 use crate::util::time::seconds;
 
-/// The longest wait that is obeyed, unless the user says otherwise.
-pub(crate) const DEFAULT_MAX: Duration = Duration::from_secs(60);
-
 /// The wait that a response asks for, if it can be read. `now` stands in for a missing `Date`.
 pub(crate) fn parse(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
     // Lossy, so that a stray byte spoils one value of a list and not all of them.

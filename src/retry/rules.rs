@@ -1,28 +1,26 @@
-//! What follows an attempt: an end, a token refresh, or a wait and a retry.
+//! What follows an attempt: the call stops, refreshes its token, or waits and retries.
 
 use std::time::Duration;
 
 use crate::report::StopReason;
-use crate::retry::backoff::Backoff;
-use crate::retry::classify::Class;
-use crate::retry::repeat::{Idempotency, Repeat};
+use crate::retry::{Backoff, Class, Idempotency, Repeat};
 use crate::util::time::scale;
 
 /// The most jitter that is added to a wait that the server asked for.
 const MAX_JITTER: Duration = Duration::from_secs(1);
 
-/// One call's rules, and how much of them it has used.
+/// The settings that decide one call's retries.
 #[derive(Debug)]
-pub(crate) struct RetryRules {
+pub(crate) struct RetryRules<'a> {
     pub(crate) repeat: Repeat,
     pub(crate) idempotency: Idempotency,
-    pub(crate) backoff: Backoff,
+    pub(crate) backoff: &'a Backoff,
     pub(crate) max_attempts: u32,
     pub(crate) max_retries_on_500: u32,
     pub(crate) max_retry_after: Duration,
-    pub(crate) used: Used,
 }
 
+/// The resends that a call has made so far.
 #[derive(Debug, Default)]
 pub(crate) struct Used {
     retries: u32,
@@ -51,38 +49,43 @@ pub(crate) enum Step {
     Retry(Duration),
 }
 
-impl RetryRules {
+impl RetryRules<'_> {
     /// `sample`, between 0 and 1, is the jitter.
-    pub(crate) fn next(&mut self, facts: &AttemptFacts, sample: f64) -> Step {
-        let refresh = facts.token_refused && !self.used.refresh;
+    pub(crate) fn next(&self, used: &mut Used, facts: &AttemptFacts, sample: f64) -> Step {
+        let refresh = facts.token_refused && !used.refresh;
         let step = match facts.class {
             Class::Success => Err(StopReason::Success),
             Class::Permanent => Err(StopReason::Permanent),
             Class::Declined => Err(StopReason::ServerDeclined),
-            _ if refresh => self.refresh(facts),
+            _ if refresh => self.refresh(used, facts),
             Class::Unauthorized => Err(StopReason::Unauthorized),
-            Class::Transient | Class::InternalError => self.retry(facts, sample),
+            Class::Transient | Class::InternalError => self.retry(used, facts, sample),
         };
         step.unwrap_or_else(Step::Stop)
     }
 
-    fn refresh(&mut self, facts: &AttemptFacts) -> Result<Step, StopReason> {
+    fn refresh(&self, used: &mut Used, facts: &AttemptFacts) -> Result<Step, StopReason> {
         self.check_resend(self.repeat.after_401(), facts)?;
-        self.used.refresh = true;
+        used.refresh = true;
         Ok(Step::Refresh)
     }
 
-    fn retry(&mut self, facts: &AttemptFacts, sample: f64) -> Result<Step, StopReason> {
+    fn retry(
+        &self,
+        used: &mut Used,
+        facts: &AttemptFacts,
+        sample: f64,
+    ) -> Result<Step, StopReason> {
         self.check_resend(self.repeat, facts)?;
         let is_500 = facts.class == Class::InternalError;
-        if self.used.retries + 1 >= self.max_attempts
-            || (is_500 && self.used.retries_on_500 >= self.max_retries_on_500)
+        if used.retries + 1 >= self.max_attempts
+            || (is_500 && used.retries_on_500 >= self.max_retries_on_500)
         {
             return Err(StopReason::AttemptsExhausted);
         }
-        let wait = self.wait(facts, sample)?;
-        self.used.retries += 1;
-        self.used.retries_on_500 += u32::from(is_500);
+        let wait = self.wait(used, facts, sample)?;
+        used.retries += 1;
+        used.retries_on_500 += u32::from(is_500);
         Ok(Step::Retry(wait))
     }
 
@@ -96,12 +99,12 @@ impl RetryRules {
         }
     }
 
-    fn wait(&self, facts: &AttemptFacts, sample: f64) -> Result<Duration, StopReason> {
+    fn wait(&self, used: &Used, facts: &AttemptFacts, sample: f64) -> Result<Duration, StopReason> {
         let asked = facts.retry_after.unwrap_or_default();
         if asked > self.max_retry_after {
             return Err(StopReason::RetryAfterTooLong);
         }
-        let wait = asked.max(self.backoff.wait(self.used.retries, sample));
+        let wait = asked.max(self.backoff.wait(used.retries, sample));
         // Everyone was told the same time to come back, so spread them out after it.
         let jitter = scale((asked / 10).min(MAX_JITTER), sample);
         match facts.time_to_wait {
@@ -128,21 +131,21 @@ mod tests {
     const REFUSED: AttemptFacts =
         AttemptFacts { class: Class::Unauthorized, token_refused: true, ..TRANSIENT };
 
-    fn retries(idempotency: Idempotency) -> RetryRules {
+    fn retries(idempotency: Idempotency) -> RetryRules<'static> {
+        static BACKOFF: Backoff = crate::config::defaults::BACKOFF;
         RetryRules {
             repeat: Repeat::IfIdempotent,
             idempotency,
-            backoff: Backoff::default(),
+            backoff: &BACKOFF,
             max_attempts: 3,
             max_retries_on_500: 1,
             max_retry_after: Duration::from_secs(60),
-            used: Used::default(),
         }
     }
 
     fn steps<const N: usize>(idempotency: Idempotency, script: [AttemptFacts; N]) -> [Step; N] {
-        let mut retries = retries(idempotency);
-        script.map(|facts| retries.next(&facts, 0.0))
+        let (rules, mut used) = (retries(idempotency), Used::default());
+        script.map(|facts| rules.next(&mut used, &facts, 0.0))
     }
 
     #[test]
@@ -186,8 +189,8 @@ mod tests {
     fn the_servers_wait_is_a_minimum_within_the_limits() {
         let step = |asked, time_to_wait: Option<u64>, sample| {
             let (retry_after, time_to_wait) = (Some(MS(asked)), time_to_wait.map(MS));
-            retries(Idempotency::Read)
-                .next(&AttemptFacts { retry_after, time_to_wait, ..TRANSIENT }, sample)
+            let facts = AttemptFacts { retry_after, time_to_wait, ..TRANSIENT };
+            retries(Idempotency::Read).next(&mut Used::default(), &facts, sample)
         };
         assert_eq!(step(0, None, 0.0), Step::Retry(MS(200)));
         assert_eq!(step(2000, None, 0.0), Step::Retry(MS(2000)));

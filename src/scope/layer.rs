@@ -1,6 +1,7 @@
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
 use http::{HeaderValue, Request, Response, StatusCode};
@@ -8,7 +9,7 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use super::{Scope, peer};
-use crate::retry::classify::X_SHOULD_RETRY;
+use crate::retry::X_SHOULD_RETRY;
 
 /// A tower layer that opens a [`Scope`] for each inbound request, so that only the tier next to a
 /// fault retries.

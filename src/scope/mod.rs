@@ -6,7 +6,8 @@ mod layer;
 pub(crate) mod peer;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 #[cfg(feature = "server")]
@@ -14,10 +15,10 @@ pub use layer::{ScopeLayer, ScopeService};
 use tokio::time::Instant;
 
 pub(crate) use self::carrier::current;
-use crate::config::options::CallOptions;
+use crate::config::CallOptions;
 use crate::report::Timeout;
-use crate::retry::repeat::Repeat;
-use crate::transport::timeouts::Deadline;
+use crate::retry::Repeat;
+use crate::transport::Deadline;
 
 /// Settings for every call made inside a future, however deep in other people's code.
 ///
@@ -108,7 +109,7 @@ impl Scope {
         let own = self.time_allowed.map(|time| Deadline::new(Instant::now(), time, Timeout::Scope));
         Self {
             time_allowed: None,
-            deadline: Deadline::earliest([own, self.deadline, outer.deadline]),
+            deadline: Deadline::earlier(Deadline::earlier(own, self.deadline), outer.deadline),
             no_retries: self.no_retries || outer.no_retries,
             max_repeat: lower(self.max_repeat, outer.max_repeat),
             options: self.options.or(&outer.options),

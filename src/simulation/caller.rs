@@ -2,7 +2,8 @@
 
 use std::error::Error;
 use std::future::pending;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use std::{io, iter};
 

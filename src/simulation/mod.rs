@@ -34,7 +34,7 @@ use std::time::Duration;
 use std::{env, panic};
 
 use self::coverage::Coverage;
-use self::run::{run, run_with};
+use self::run::run;
 
 const RUNS: u64 = 10_000;
 
@@ -76,15 +76,5 @@ fn the_promises_hold_under_faults() {
 fn a_seed_replays_exactly() {
     for seed in 0..200 {
         assert_eq!(run(seed).to_string(), run(seed).to_string(), "seed {seed}");
-    }
-}
-
-/// A classifier keeps every call off the express way, and one without an opinion changes nothing else.
-#[test]
-fn the_express_way_changes_nothing() {
-    for seed in seeds().take(3000) {
-        let (express, long) = (run(seed), run_with(seed, |builder| builder.classifier(|_| None)));
-        assert_eq!(express.to_string(), long.to_string(), "SIMULATION_SEEDS={seed}");
-        assert_eq!(express.logs, long.logs, "SIMULATION_SEEDS={seed}");
     }
 }

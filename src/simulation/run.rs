@@ -15,10 +15,8 @@ use super::scenario::{Phase, Scenario};
 use super::server::Server;
 use super::trace::{Change, Seen, Trace};
 use super::{caller, join, logs};
+use crate::Auth;
 use crate::util::jitter;
-use crate::{Auth, ResilienceBuilder};
-
-type Adjust = fn(ResilienceBuilder) -> ResilienceBuilder;
 
 /// Outlasts every pause, open circuit and refresh, and refills any budget.
 const REST: Duration = Duration::from_secs(10 * 60);
@@ -48,18 +46,13 @@ impl World {
 }
 
 pub(super) fn run(seed: u64) -> Trace {
-    run_with(seed, |builder| builder)
-}
-
-/// Lets `adjust` change the settings that the seed chose.
-pub(super) fn run_with(seed: u64, adjust: Adjust) -> Trace {
     jitter::seed(seed);
     let runtime = Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    let (trace, logs) = logs::capture(|| runtime.block_on(play(Scenario::draw(seed), adjust)));
+    let (trace, logs) = logs::capture(|| runtime.block_on(play(Scenario::draw(seed))));
     Trace { logs, ..trace }
 }
 
-async fn play(scenario: Scenario, adjust: Adjust) -> Trace {
+async fn play(scenario: Scenario) -> Trace {
     let world = Arc::new(World { scenario, start: Instant::now(), seen: Mutex::default() });
     let Scenario { settings, calls, .. } = &world.scenario;
 
@@ -77,7 +70,7 @@ async fn play(scenario: Scenario, adjust: Adjust) -> Trace {
     if settings.auth {
         builder = builder.auth(Auth::bearer(Partition::Api.origin(), Issuer(Arc::clone(&world))));
     }
-    let resilience = adjust(builder).build().unwrap();
+    let resilience = builder.build().unwrap();
     let client = ClientBuilder::new(HTTP.clone())
         .with(resilience.clone())
         .with(Server(Arc::clone(&world)))

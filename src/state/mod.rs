@@ -3,5 +3,5 @@
 mod partition;
 mod table;
 
-pub(crate) use partition::PartitionName;
+pub(crate) use partition::{Partition, PartitionName};
 pub(crate) use table::{Retain, Table};

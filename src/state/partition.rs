@@ -1,4 +1,4 @@
-//! Partitions: the units for which state is kept.
+//! Partitions: the units for which budgets, circuits, limits and tokens are kept.
 
 use std::fmt;
 use std::sync::Arc;
@@ -8,18 +8,18 @@ use std::sync::Arc;
 pub(crate) struct PartitionName(Arc<str>);
 
 impl PartitionName {
-    /// No origin starts with this, so names and origins can share a table.
-    const MARK: &str = "#";
+    /// No origin starts with this, so names and origins can be keys of the same table.
+    const PREFIX: &str = "#";
 
     pub(crate) fn new(name: &str) -> Self {
-        Self([Self::MARK, name].concat().into())
+        Self([Self::PREFIX, name].concat().into())
     }
 
     pub(crate) fn as_str(&self) -> &str {
-        &self.0[Self::MARK.len()..]
+        &self.0[Self::PREFIX.len()..]
     }
 
-    /// What to look it up by in a [`Table`].
+    /// Its key in a [`Table`](super::Table).
     pub(crate) fn key(&self) -> &str {
         &self.0
     }
@@ -28,5 +28,18 @@ impl PartitionName {
 impl fmt::Debug for PartitionName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("..")
+    }
+}
+
+/// Chooses a call's entry in each table: by the name that the call gave, or else by its origin.
+#[derive(Clone, Copy)]
+pub(crate) struct Partition<'a> {
+    pub(crate) origin: &'a str,
+    pub(crate) name: Option<&'a PartitionName>,
+}
+
+impl<'a> Partition<'a> {
+    pub(crate) fn key(self) -> &'a str {
+        self.name.map_or(self.origin, PartitionName::key)
     }
 }

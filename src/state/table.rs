@@ -1,10 +1,10 @@
-//! A bounded table of per-partition state that prunes itself.
+//! A bounded table of per-partition state that evicts old entries.
 //!
-//! A full table drops its least recently used entries in one sweep, so that a look-up needs no
-//! list to be kept in order. It never drops an entry that a call holds or that asks to be kept.
+//! A look-up only stamps its entry with a counter, so no list has to be kept in order. When the
+//! table is full, one sweep sorts the entries by that stamp and drops the oldest quarter. A sweep
+//! never drops an entry that a call holds, or one whose loss would let too much traffic through.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 
 use tokio::time::Instant;
@@ -13,20 +13,20 @@ use crate::util::sync::Lock;
 
 pub(crate) trait Retain {
     /// Whether to keep this entry although no call holds it.
-    fn must_retain(&self, now: Instant) -> bool;
+    fn must_retain(&self, _now: Instant) -> bool {
+        false
+    }
 }
 
-pub(crate) struct Table<T> {
-    capacity: usize,
-    inner: Lock<Inner<T>>,
-}
+pub(crate) struct Table<T>(Lock<Inner<T>>);
 
 struct Inner<T> {
     /// Most clients have a few partitions, and comparing those costs less than hashing one.
     entries: BTreeMap<Box<str>, Entry<T>>,
     lookups: u64,
+    /// Keeps sweeps far enough apart that their cost for each insert is constant.
     misses_until_sweep: usize,
-    /// The entries that ask to be kept fill the table by themselves.
+    /// The entries that must be retained fill the table by themselves.
     saturated: bool,
 }
 
@@ -36,34 +36,26 @@ struct Entry<T> {
 }
 
 impl<T: Retain> Table<T> {
-    pub(crate) fn new(capacity: usize) -> Self {
-        let inner = Inner {
-            entries: BTreeMap::new(),
-            lookups: 0,
-            misses_until_sweep: capacity,
-            saturated: false,
-        };
-        Self { capacity, inner: Lock::new(inner) }
-    }
-
     pub(crate) fn get(&self, key: &str) -> Option<Arc<T>> {
-        self.inner.lock().entries.get(key).map(|entry| Arc::clone(&entry.state))
+        self.0.lock().entries.get(key).map(|entry| Arc::clone(&entry.state))
     }
 
     /// The state for `key`. In a saturated table, new state lasts only for the call that asked.
+    #[inline]
     pub(crate) fn get_or_insert(
         &self,
         key: &str,
+        capacity: usize,
         now: Instant,
         make: impl FnOnce() -> T,
     ) -> Arc<T> {
-        let inner = &mut *self.inner.lock();
+        let inner = &mut *self.0.lock();
         inner.lookups += 1;
         if let Some(entry) = inner.entries.get_mut(key) {
             entry.last_lookup = inner.lookups;
             return Arc::clone(&entry.state);
         }
-        inner.insert(key, self.capacity, now, make)
+        inner.insert(key, capacity, now, make)
     }
 }
 
@@ -76,10 +68,10 @@ impl<T: Retain> Inner<T> {
         now: Instant,
         make: impl FnOnce() -> T,
     ) -> Arc<T> {
-        if self.misses_until_sweep == 0 {
+        if self.misses_until_sweep == 0 && (self.saturated || self.entries.len() >= capacity) {
             self.sweep(capacity, now);
         }
-        self.misses_until_sweep -= 1;
+        self.misses_until_sweep = self.misses_until_sweep.saturating_sub(1);
         let state = Arc::new(make());
         if !self.saturated {
             let entry = Entry { state: Arc::clone(&state), last_lookup: self.lookups };
@@ -96,18 +88,17 @@ impl<T: Retain> Inner<T> {
 
         let excess = self.entries.len().saturating_sub(capacity - capacity.div_ceil(4));
         idle.sort_unstable_by_key(|entry| entry.last_lookup);
-        let doomed: Vec<_> = idle.iter().take(excess).map(|entry| entry.last_lookup).collect();
-        self.entries.retain(|_, entry| doomed.binary_search(&entry.last_lookup).is_err());
-
-        // Even if little could be dropped, the next sweep is far enough off to pay for this one.
-        let len = self.entries.len();
-        self.misses_until_sweep = capacity.saturating_sub(len).max(len / 8).max(1);
+        // No two entries have the same stamp, so the stamps identify those to drop.
+        let evicted: Vec<_> = idle.iter().take(excess).map(|entry| entry.last_lookup).collect();
+        self.entries.retain(|_, entry| evicted.binary_search(&entry.last_lookup).is_err());
+        self.misses_until_sweep = self.entries.len() / 8;
     }
 }
 
-impl<T> fmt::Debug for Table<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Table").field("capacity", &self.capacity).finish_non_exhaustive()
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        let entries = BTreeMap::new();
+        Self(Lock::new(Inner { entries, lookups: 0, misses_until_sweep: 0, saturated: false }))
     }
 }
 
@@ -122,23 +113,28 @@ mod tests {
     }
 
     /// Looks up `keys`, and gives the most entries that the table ever had.
-    fn fill(table: &Table<bool>, keys: std::ops::Range<u32>, retain: bool) -> usize {
+    fn fill(
+        table: &Table<bool>,
+        capacity: usize,
+        keys: std::ops::Range<u32>,
+        retain: bool,
+    ) -> usize {
         let now = Instant::now();
         let sizes = keys.map(|key| {
-            table.get_or_insert(&key.to_string(), now, || retain);
-            table.inner.lock().entries.len()
+            table.get_or_insert(&key.to_string(), capacity, now, || retain);
+            table.0.lock().entries.len()
         });
         sizes.max().unwrap()
     }
 
     #[test]
     fn a_million_partitions_evict_nothing_that_matters() {
-        let (table, now) = (Table::new(100), Instant::now());
-        let held = table.get_or_insert("held", now, || false);
-        table.get_or_insert("retained", now, || true);
-        table.get_or_insert("idle", now, || false);
+        let (table, now) = (Table::default(), Instant::now());
+        let held = table.get_or_insert("held", 100, now, || false);
+        table.get_or_insert("retained", 100, now, || true);
+        table.get_or_insert("idle", 100, now, || false);
 
-        assert_eq!(fill(&table, 0..1_000_000, false), 100);
+        assert_eq!(fill(&table, 100, 0..1_000_000, false), 100);
         assert!(Arc::ptr_eq(&table.get("held").unwrap(), &held));
         assert!(table.get("retained").is_some());
         assert!(table.get("idle").is_none());
@@ -146,10 +142,10 @@ mod tests {
 
     #[test]
     fn the_least_recently_used_go_first() {
-        let table = Table::new(100);
-        fill(&table, 0..100, false);
-        fill(&table, 0..1, false);
-        fill(&table, 100..101, false);
+        let table = Table::default();
+        fill(&table, 100, 0..100, false);
+        fill(&table, 100, 0..1, false);
+        fill(&table, 100, 100..101, false);
         assert_eq!(
             ["0", "1", "25", "26"].map(|key| table.get(key).is_some()),
             [true, false, false, true]
@@ -159,8 +155,8 @@ mod tests {
     #[test]
     fn entries_that_ask_to_be_kept_cannot_outgrow_the_table() {
         for (capacity, bound) in [(1, 1), (100, 113)] {
-            let table = Table::new(capacity);
-            assert!(fill(&table, 0..10_000, true) <= bound);
+            let table = Table::default();
+            assert!(fill(&table, capacity, 0..10_000, true) <= bound);
             assert!(table.get("0").is_some());
         }
     }

@@ -3,17 +3,17 @@
 use http::Method;
 use reqwest::Request;
 
-use crate::config::options::CallOptions;
+use crate::config::ResolvedOptions;
 
 /// Whom a call goes to, and how the user labelled it. It shows no more of the request than that.
 #[derive(Clone, Copy)]
 pub(crate) struct CallLabels<'a> {
     request: &'a Request,
-    options: &'a CallOptions,
+    options: &'a ResolvedOptions,
 }
 
 impl<'a> CallLabels<'a> {
-    pub(crate) fn new(request: &'a Request, options: &'a CallOptions) -> Self {
+    pub(crate) fn new(request: &'a Request, options: &'a ResolvedOptions) -> Self {
         Self { request, options }
     }
 
@@ -30,14 +30,14 @@ impl<'a> CallLabels<'a> {
     }
 
     pub(super) fn service(&self) -> Option<&str> {
-        self.options.service.as_deref()
+        self.options.service()
     }
 
     pub(super) fn operation(&self) -> Option<&str> {
-        self.options.operation.as_deref()
+        self.options.operation()
     }
 
     pub(super) fn entity_id(&self) -> Option<&str> {
-        self.options.entity_id.as_deref()
+        self.options.entity_id()
     }
 }

@@ -3,7 +3,7 @@ use std::time::Duration;
 use tracing::Level;
 
 use super::{CallLabels, Event};
-use crate::breaker::settings::CircuitState;
+use crate::breaker::CircuitState;
 use crate::report::{History, StopReason};
 
 /// `tracing` wants each event's level as a constant.

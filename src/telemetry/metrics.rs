@@ -5,7 +5,7 @@ use std::time::Duration;
 use metrics::{Label, SharedString, counter, gauge, histogram};
 
 use super::{CallLabels, Event};
-use crate::breaker::settings::CircuitState;
+use crate::breaker::CircuitState;
 use crate::report::Attempt;
 use crate::util::sync::Lock;
 

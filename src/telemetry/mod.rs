@@ -11,7 +11,7 @@ mod metrics;
 use std::time::Duration;
 
 pub(crate) use self::labels::CallLabels;
-use crate::breaker::settings::CircuitState;
+use crate::breaker::CircuitState;
 use crate::report::{Attempt, History};
 use crate::util::origin::Origin;
 

@@ -6,9 +6,9 @@ use reqwest::{Response, StatusCode};
 use reqwest_middleware::{Error, RequestBuilder};
 use tokio::time::{Instant, sleep_until};
 
+use crate::config::defaults;
 use crate::report::{CallError, History, require};
-use crate::retry::backoff::Backoff;
-use crate::retry::retry_after;
+use crate::retry::{Backoff, retry_after};
 use crate::scope;
 use crate::util::jitter;
 use crate::util::time::after;
@@ -82,7 +82,7 @@ impl ConflictRetry {
         let max_rounds = self.max_rounds.or(backoff.attempts()).unwrap_or(MAX_ROUNDS);
         let valid =
             require(max_rounds > 0, "max_rounds", 0, "must be at least 1").and(backoff.validate());
-        valid.map_err(|error| Error::middleware(CallError::options(error)))?;
+        valid.map_err(|error| Error::middleware(CallError::refused(error.into())))?;
 
         let mut round = 1;
         loop {
@@ -107,5 +107,5 @@ fn next_round(response: &Response, backoff: Duration) -> Option<Instant> {
     }
     let asked = retry_after::parse(response.headers(), SystemTime::now()).unwrap_or_default();
     let at = after(Instant::now(), asked.max(backoff));
-    (asked <= retry_after::DEFAULT_MAX && scope::allows_until(at)).then_some(at)
+    (asked <= defaults::MAX_RETRY_AFTER && scope::allows_until(at)).then_some(at)
 }

@@ -17,11 +17,19 @@ use reqwest_middleware::Error;
 use tower_service::Service;
 use url::Url;
 
-use crate::report::{BoxError, CallError, ErrorKind, Timeout, chain};
+use crate::report::{BoxError, CallError, ErrorKind, Refusal, Timeout, chain};
 use crate::util::origin;
 
+/// The error of a call that was refused before any attempt.
+pub(crate) fn refusal_error(refusal: Refusal, url: &Url) -> Error {
+    match refusal {
+        Refusal::Deadline(timeout) => timeout_error(timeout, url),
+        refusal => Error::middleware(CallError::refused(refusal)),
+    }
+}
+
 /// An error for which `is_timeout()` holds, and `is_connect()` too if that is what timed out.
-pub(crate) fn timeout_error(timeout: Timeout, url: &Url) -> Error {
+pub(super) fn timeout_error(timeout: Timeout, url: &Url) -> Error {
     let connect_error = matches!(timeout, Timeout::Connect(_)).then(|| as_connect_error(timeout));
     let source = connect_error.flatten().unwrap_or_else(|| CallError::timeout(timeout).into());
     as_reqwest_error(source).with_url(url.clone())

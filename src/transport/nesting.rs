@@ -9,7 +9,7 @@ use std::ptr;
 use http::Extensions;
 
 use super::progress::CURRENT_ATTEMPT;
-use crate::retry::repeat::Repeat;
+use crate::retry::Repeat;
 
 /// The attempt of the outer `Resilience`.
 #[derive(Clone, Copy, Debug)]

@@ -5,14 +5,15 @@
 //! [`super::tracked_body`] reports along with the upload's progress.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::OuterAttempt;
+use super::timeouts::{SOCKET_BUFFER, Timeouts};
 use crate::report::Timeout;
-use crate::transport::timeouts::{SOCKET_BUFFER, Timeouts};
 use crate::util::sync::Lock;
 use crate::util::time::after;
 

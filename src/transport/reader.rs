@@ -12,7 +12,7 @@ use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::AttemptProgress;
 use crate::report::{BoxError, CallError, Timeout};
-use crate::transport::timeouts::{Deadline, Timeouts};
+use crate::transport::{Deadline, Timeouts};
 use crate::util::time::after;
 
 type Item = Result<Frame<Bytes>, BoxError>;

@@ -4,20 +4,21 @@ use std::future::poll_fn;
 use std::mem;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use http::response::Parts;
 use http_body::{Body, Frame, SizeHint};
 use reqwest::{Response, ResponseBuilderExt};
-use tokio::time::{Instant, timeout_at};
+use tokio::task::unconstrained;
+use tokio::time::{Instant, Sleep, sleep_until};
 use url::{Position, Url};
 
 use super::AttemptProgress;
 use super::reader::BodyReader;
 use crate::report::{BoxError, CallError, ErrorKind, History};
-use crate::transport::read_ahead::ReadAhead;
-use crate::transport::timeouts::Timeouts;
+use crate::transport::{ReadAhead, Timeouts};
 use crate::util::origin;
 use crate::util::time::after;
 
@@ -41,17 +42,22 @@ impl Reply {
         Self { head, url, length, body: BodyReader::new(body, timeouts, upload) }
     }
 
-    /// Reads ahead as far as it can without waiting. True if that was all of `plan`, unbroken.
-    #[inline(always)]
-    pub(crate) fn try_read_ahead(&mut self, plan: ReadAhead) -> bool {
-        let polled = self.body.poll_ahead(plan.bytes, &mut Context::from_waker(Waker::noop()));
-        polled.is_ready() && self.body_failure().is_none()
-    }
-
-    /// Reads the start of the body, giving up quietly at `limit`. Nothing that is read is lost.
-    pub(crate) async fn read_ahead(&mut self, plan: ReadAhead, limit: Instant) {
-        let limit = plan.time.map_or(limit, |time| after(Instant::now(), time).min(limit));
-        let _ = timeout_at(limit, poll_fn(|cx| self.body.poll_ahead(plan.bytes, cx))).await;
+    /// Reads the start of the body, for as long as `timeouts` allow. What is read stays in the body.
+    #[inline]
+    pub(crate) fn read_ahead(
+        &mut self,
+        extent: ReadAhead,
+        timeouts: &Timeouts,
+    ) -> impl Future<Output = ()> {
+        // A small body has usually arrived with the head, and then needs no timer.
+        let mut timer = None;
+        poll_fn(move |cx| match self.body.poll_ahead(extent.bytes, cx) {
+            Poll::Ready(()) => Poll::Ready(()),
+            Poll::Pending => {
+                let timer = timer.get_or_insert_with(|| time_limit(extent, timeouts));
+                unconstrained(timer).poll_unpin(cx)
+            }
+        })
     }
 
     pub(crate) fn start_of_body(&self) -> &[u8] {
@@ -87,6 +93,13 @@ impl Reply {
         response.extensions_mut().insert(history);
         response
     }
+}
+
+#[cold]
+fn time_limit(extent: ReadAhead, timeouts: &Timeouts) -> Pin<Box<Sleep>> {
+    let now = Instant::now();
+    let limit = timeouts.wait_limit(now).at;
+    Box::pin(sleep_until(extent.time.map_or(limit, |time| after(now, time).min(limit))))
 }
 
 /// Whether the URL of a response or an error shows that the request to `from` was redirected.

@@ -13,11 +13,11 @@ use tokio::task::unconstrained;
 use tokio::time::{Instant, Sleep};
 use url::Url;
 
+use super::errors::timeout_error;
 use super::progress::{AttemptProgress, CURRENT_ATTEMPT};
-use super::timeout_error;
 use super::tracked_body::TrackedBody;
 use crate::report::Timeout;
-use crate::transport::timeouts::Timeouts;
+use crate::transport::Timeouts;
 
 /// An attempt's limits, and the one timer that serves them all.
 pub(crate) struct AttemptTimer<'a> {

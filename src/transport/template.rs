@@ -5,7 +5,7 @@ use reqwest::{Body, Request};
 
 use super::replay::Recording;
 use super::{BodyFactory, Upload};
-use crate::report::BoxError;
+use crate::report::{Cause, Refusal};
 use crate::util::sync::Lock;
 
 pub(crate) struct Template<'a> {
@@ -19,12 +19,6 @@ enum Source {
     Memory,
     Stream(Recording),
     Factory { first: Lock<Option<Box<Body>>>, factory: BodyFactory },
-}
-
-/// Why an attempt has no body to send.
-pub(crate) enum NoBody {
-    Spent,
-    FactoryFailed(BoxError),
 }
 
 impl Source {
@@ -75,16 +69,19 @@ impl<'a> Template<'a> {
         matches!(self.source, Source::Stream(_) | Source::Factory { .. })
     }
 
-    pub(crate) async fn upload(&self) -> Result<Option<Upload>, NoBody> {
+    /// The body for the next attempt, if it is not in memory.
+    pub(crate) async fn upload(&self) -> Result<Option<Upload>, Refusal> {
         match &self.source {
             Source::Empty | Source::Memory => Ok(None),
-            Source::Stream(recording) => Ok(Some(recording.replay().ok_or(NoBody::Spent)?.into())),
+            Source::Stream(recording) => {
+                Ok(Some(recording.replay().ok_or(Refusal::BodyConsumed)?.into()))
+            }
             Source::Factory { first, factory } => {
-                let first = first.lock().take();
-                match first {
-                    Some(body) => Ok(Some((*body).into())),
-                    None => factory.make().await.map(Some).map_err(NoBody::FactoryFailed),
+                if let Some(body) = first.lock().take() {
+                    return Ok(Some((*body).into()));
                 }
+                let made = factory.make().await;
+                made.map(Some).map_err(|error| Refusal::BodyFactoryFailed(Cause(error.into())))
             }
         }
     }

@@ -32,9 +32,13 @@ impl Deadline {
         Self { at: after(start, limit), timeout: setting(limit) }
     }
 
-    #[inline(never)]
-    pub(crate) fn earliest<const N: usize>(deadlines: [Option<Self>; N]) -> Option<Self> {
-        deadlines.into_iter().flatten().min_by_key(|deadline| deadline.at)
+    /// The one that comes first, or `a` if they are at the same time.
+    #[inline]
+    pub(crate) fn earlier(a: Option<Self>, b: Option<Self>) -> Option<Self> {
+        match (a, b) {
+            (Some(a), Some(b)) => Some(if b.at < a.at { b } else { a }),
+            _ => a.or(b),
+        }
     }
 }
 
@@ -49,7 +53,7 @@ pub(crate) struct Timeouts {
 }
 
 impl Timeouts {
-    /// When a wait for something local that starts `now` must end.
+    /// When a local wait that starts `now` must end.
     pub(crate) fn wait_limit(&self, now: Instant) -> Deadline {
         self.deadline.unwrap_or_else(|| Deadline::new(now, MAX_LOCAL_WAIT, Timeout::Deadline))
     }
@@ -115,7 +119,7 @@ mod tests {
             Deadline::new(now, MS(9), Timeout::Deadline),
             Deadline::new(now, MS(5), Timeout::Scope),
         );
-        let earliest = Deadline::earliest([None, Some(own), Some(scope)]);
+        let earliest = Deadline::earlier(Deadline::earlier(None, Some(own)), Some(scope));
         assert_eq!(earliest.map(|deadline| deadline.timeout), Some(Timeout::Scope(MS(5))));
     }
 

@@ -41,8 +41,8 @@ pub(crate) enum Origin {
     Invalid(String),
 }
 
-impl Origin {
-    pub(crate) fn new(text: &str) -> Self {
+impl From<&str> for Origin {
+    fn from(text: &str) -> Self {
         match Url::parse(text) {
             Ok(url) if matches!(url.scheme(), "http" | "https") && is_bare(&url) => {
                 Self::Valid(url)
@@ -50,9 +50,15 @@ impl Origin {
             _ => Self::Invalid(without_secrets(text)),
         }
     }
+}
 
-    pub(crate) fn is(&self, origin: &str) -> bool {
-        matches!(self, Self::Valid(own) if of(own) == origin)
+impl Origin {
+    /// The text that [`of`] gives for URLs of this origin.
+    pub(crate) fn as_str(&self) -> &str {
+        match self {
+            Self::Valid(url) => &url[..Position::AfterPort],
+            Self::Invalid(text) => text,
+        }
     }
 
     /// Checks the origins given to one setting.
@@ -78,10 +84,7 @@ impl Origin {
 
 impl fmt::Debug for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Valid(url) => of(url).fmt(f),
-            Self::Invalid(text) => text.fmt(f),
-        }
+        self.as_str().fmt(f)
     }
 }
 

@@ -4,12 +4,13 @@ const MS: fn(u64) -> Duration = Duration::from_millis;
 
 struct Bench {
     circuit: Circuit,
+    settings: CircuitBreaker,
     now: Instant,
 }
 
 impl Bench {
     fn new() -> Self {
-        Self { circuit: Circuit::new(CircuitBreaker::default()), now: Instant::now() }
+        Self { circuit: Circuit::new(), settings: CircuitBreaker::default(), now: Instant::now() }
     }
 
     /// Makes attempts `gap` ms apart until one changes the state, and says which one did.
@@ -17,7 +18,7 @@ impl Bench {
         let changed = failures.into_iter().position(|failed| {
             self.now += MS(gap);
             let (epoch, _) = self.circuit.admit(self.now).unwrap();
-            self.circuit.record(epoch, failed, self.now).is_some()
+            self.circuit.record(&self.settings, epoch, failed, self.now).is_some()
         });
         changed.map(|index| index + 1)
     }
@@ -43,7 +44,7 @@ fn its_thresholds_and_its_period_are_settings() {
         .min_attempts(8)
         .min_duration(Duration::ZERO)
         .open_for(MS(700));
-    let mut bench = Bench { circuit: Circuit::new(settings), ..Bench::new() };
+    let mut bench = Bench { settings, ..Bench::new() };
     assert_eq!(bench.run(0, (1..100).map(|n| n % 4 == 0)), Some(8));
     let states = [699, 700].map(|later| bench.circuit.state(bench.now + MS(later)));
     assert_eq!(states, [CircuitState::Open, CircuitState::HalfOpen]);
@@ -87,13 +88,13 @@ fn each_relapse_keeps_it_open_for_longer() {
 
 #[test]
 fn one_probe_is_out_at_a_time_and_earlier_attempts_do_not_count() {
-    let Bench { mut circuit, now } = Bench::open();
+    let Bench { mut circuit, settings, now } = Bench::open();
     let now = now + MS(5000);
     assert_eq!(circuit.state(now), CircuitState::HalfOpen);
     let (probe, change) = circuit.admit(now).unwrap();
     assert_eq!(change, Some(CircuitState::HalfOpen));
 
-    assert_eq!(circuit.record(Epoch(0), false, now), None);
+    assert_eq!(circuit.record(&settings, Epoch(0), false, now), None);
     circuit.abandon(Epoch(0));
     assert!(circuit.admit(now).is_err());
 

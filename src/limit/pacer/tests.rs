@@ -1,6 +1,7 @@
 use std::time::SystemTime;
 
 use super::*;
+use crate::RateLimit;
 use crate::util::testing::headers;
 
 const MS: fn(u64) -> Duration = Duration::from_millis;
@@ -9,6 +10,7 @@ const MAX_PAUSE: Duration = Duration::from_secs(60);
 /// A pacer and its clock. All times are in milliseconds since it was made.
 struct Bench {
     pacer: Pacer,
+    limit: Limit,
     start: Instant,
     now: Instant,
 }
@@ -16,7 +18,7 @@ struct Bench {
 impl Bench {
     fn new(limit: RateLimit) -> Self {
         let start = Instant::now();
-        Self { pacer: Pacer::new(&limit, MAX_PAUSE, start), start, now: start }
+        Self { pacer: Pacer::new(start), limit: limit.resolve(MAX_PAUSE), start, now: start }
     }
 
     fn millis(&self, instant: Instant) -> u128 {
@@ -25,9 +27,9 @@ impl Bench {
 
     /// Waits for a turn, on a timer that rings `late`.
     fn turn(&mut self, arrived: Instant, late: u64) -> Turn {
-        self.pacer.take(arrived, self.now).unwrap_or_else(|due| {
-            self.now = due + MS(late);
-            self.pacer.take(arrived, self.now).unwrap()
+        self.pacer.take(&self.limit, arrived, self.now).unwrap_or_else(|| {
+            self.now = self.pacer.next(&self.limit, self.now) + MS(late);
+            self.pacer.take(&self.limit, arrived, self.now).unwrap()
         })
     }
 
@@ -41,7 +43,7 @@ impl Bench {
     fn call(&mut self, signal: Signal, rate_limit_header: &str) -> bool {
         let turn = self.turn(self.now, 0);
         let quota = Quota::parse(&headers(&[("ratelimit", rate_limit_header)]), SystemTime::now());
-        self.pacer.record(&turn, signal, quota, self.now)
+        self.pacer.record(&self.limit, &turn, signal, quota, self.now)
     }
 }
 
@@ -73,7 +75,8 @@ fn the_estimate_is_when_a_queued_call_goes() {
     for (burst, signal) in [(1, Signal::Passed), (3, Signal::Passed), (3, throttled_for(2000))] {
         let mut bench = Bench::new(RateLimit::per_second(10).burst(burst));
         bench.call(signal, "");
-        let estimates = [0, 1, 2, 3, 4].map(|ahead| bench.pacer.estimate(ahead, bench.now));
+        let estimates =
+            [0, 1, 2, 3, 4].map(|ahead| bench.pacer.estimate(&bench.limit, ahead, bench.now));
         assert_eq!(estimates.map(|at| bench.millis(at)), bench.queue(0), "{burst}, {signal:?}");
     }
 }
@@ -83,7 +86,7 @@ fn only_the_latest_turn_can_be_given_back() {
     let mut bench = Bench::new(RateLimit::per_second(10));
     let [first, second] = [(); 2].map(|()| bench.turn(bench.start, 0));
     bench.pacer.give_back(&first);
-    assert_eq!(bench.millis(bench.pacer.next(bench.now)), 200);
+    assert_eq!(bench.millis(bench.pacer.next(&bench.limit, bench.now)), 200);
     bench.pacer.give_back(&second);
     assert_eq!(bench.queue(0), [100, 200]);
 }
@@ -110,7 +113,7 @@ fn a_later_answer_cannot_shorten_a_pause() {
     let mut bench = Bench::new(RateLimit::per_second(10).burst(2));
     let in_flight = bench.turn(bench.start, 0);
     bench.call(throttled_for(2000), "");
-    bench.pacer.record(&in_flight, throttled_for(10), None, bench.now);
+    bench.pacer.record(&bench.limit, &in_flight, throttled_for(10), None, bench.now);
     assert_eq!(bench.queue(0), [2000]);
 }
 
@@ -128,8 +131,8 @@ fn it_may_be_forgotten_once_it_holds_nothing_back() {
 #[test]
 fn a_fixed_pace_learns_only_from_throttling() {
     let learns = |limit| {
-        let Bench { pacer, .. } = Bench::new(limit);
-        [Signal::Passed, Signal::Failed, throttled_for(0)].map(|signal| pacer.learns_from(signal))
+        let Bench { limit, .. } = Bench::new(limit);
+        [Signal::Passed, Signal::Failed, throttled_for(0)].map(|signal| signal.matters_to(&limit))
     };
     assert_eq!(learns(RateLimit::per_second(10)), [false, false, true]);
     assert_eq!(learns(RateLimit::adaptive()), [true; 3]);
@@ -148,7 +151,11 @@ fn an_adaptive_pace_follows_the_answers() {
         for _ in 0..3 {
             bench.call(signal, header);
         }
-        assert_eq!(bench.pacer.interval(bench.now).as_millis(), interval, "{signal:?}, {header}");
+        assert_eq!(
+            bench.pacer.interval(&bench.limit, bench.now).as_millis(),
+            interval,
+            "{signal:?}, {header}"
+        );
     }
 }
 

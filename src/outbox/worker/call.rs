@@ -1,20 +1,18 @@
 //! One try as a call through the user's client, and what its history means for the message.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use http::{Extensions, Method, StatusCode};
 use reqwest::{Request, Response};
 use reqwest_middleware::Result;
 use url::Url;
 
-use super::rules::{DeliveryState, Ending, TryOutcome};
+use super::rules::{DeliveryState, TryOutcome};
 use crate::outbox::model::message::Labels;
-use crate::retry::classify::{Class, may_have_acted};
-use crate::retry::repeat::Idempotency;
-use crate::retry::retry_after;
+use crate::retry::{Circumstances, Ending, Idempotency};
 use crate::state::PartitionName;
 use crate::transport::is_redirected;
-use crate::{Attempt, CallOptions, ErrorKind, History, HistoryHandle, StopReason};
+use crate::{Attempt, CallOptions, History, HistoryHandle};
 
 /// Follows one call, and outlives its future.
 pub(super) struct TrackedCall {
@@ -63,53 +61,20 @@ impl TrackedCall {
         !self.method.is_safe() && is_redirected(&self.url, response.url())
     }
 
-    /// The history of a call that ended. If the client has no `Resilience` to write one, its rules
-    /// are applied here.
+    /// The history of a call that ended, even if the client has no `Resilience` to write one.
     pub(super) fn history(self, result: &Result<Response>) -> History {
-        self.handle.get().unwrap_or_else(|| self.judge(result))
-    }
-
-    fn judge(&self, result: &Result<Response>) -> History {
-        let outcome = crate::Outcome {
-            method: &self.method,
-            url: &self.url,
-            head: result.as_ref().map(|response| (response.status(), response.headers())),
-            error_kind: result.as_ref().err().map(|error| ErrorKind::of(error)),
-            body: &[],
-        };
-        let (status, error_kind) = (outcome.status(), outcome.error_kind());
-        let reached = result.as_ref().map_or_else(|error| error.url(), |it| Some(it.url()));
-        let got_further = reached.is_some_and(|to| is_redirected(&self.url, to));
-        let (duration, wait) = Default::default();
-        let attempt = Attempt { status, error_kind, duration, wait, is_hedge: false };
-        History {
-            attempts: [attempt].into(),
-            key: None,
-            stop_reason: match Class::of(&outcome, None, false, self.conflict_may_pass) {
-                Class::Success => StopReason::Success,
-                Class::Permanent => StopReason::Permanent,
-                _ => StopReason::AttemptsExhausted,
-            },
-            retry_after: outcome.headers().and_then(|it| retry_after::parse(it, SystemTime::now())),
-            may_have_acted: may_have_acted(&outcome) || got_further,
-            may_resend: false,
-            cause: None,
-        }
+        let Self { handle, method, url, conflict_may_pass } = self;
+        let circumstances = Circumstances { conflict_may_pass, ..Circumstances::default() };
+        handle.get().unwrap_or_else(|| History::from_result(&method, &url, result, circumstances))
     }
 }
 
 impl From<&History> for TryOutcome {
     fn from(history: &History) -> Self {
-        let last = history.attempts().last();
-        let status = last.and_then(Attempt::status);
-        let ending = match history.stop_reason() {
-            StopReason::Success if status.is_some_and(says_send_elsewhere) => Ending::Permanent,
-            StopReason::Success => Ending::Success,
-            StopReason::Permanent => Ending::Permanent,
-            _ if last.is_none() => Ending::NotSent,
-            // That includes a 401 that no token cured. It is a fault of the client's, which should
-            // not fail the whole backlog in the time that it takes to notice.
-            _ => Ending::Transient,
+        let status = history.attempts().last().and_then(Attempt::status);
+        let ending = match history.ending() {
+            Ending::Success if status.is_some_and(says_send_elsewhere) => Ending::Permanent,
+            ending => ending,
         };
         let (may_have_acted, retry_after) = (history.may_have_acted(), history.retry_after());
         Self { ending, status, may_have_acted, retry_after }

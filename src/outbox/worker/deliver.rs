@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::Worker;
 use super::call::TrackedCall;
-use super::rules::{DeliveryState, Ending, TryOutcome};
+use super::rules::{DeliveryState, TryOutcome};
 use crate::ErrorKind;
 use crate::outbox::error::Error;
 use crate::outbox::model::message::Labels;
@@ -20,11 +20,9 @@ use crate::outbox::model::request::Damaged;
 use crate::outbox::model::status::Failure;
 use crate::outbox::store::claim::{Claim, ClaimedRow};
 use crate::outbox::store::report::{NextStep, Report, StoredResponse, TryDetails};
-use crate::transport::Reply;
-use crate::transport::read_ahead::ReadAhead;
-use crate::transport::timeouts::Timeouts;
+use crate::retry::Ending;
+use crate::transport::{ReadAhead, Reply, Timeouts};
 use crate::util::jitter;
-use crate::util::time::after;
 
 /// The longest wait for the part of a response's body that is stored.
 const BODY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -161,10 +159,10 @@ impl Worker {
         let timeouts = Timeouts { connect: patience, read: patience, deadline: None, total: None };
         let mut reply = Reply::new(response, &timeouts, None);
         // One byte over, to tell a body that fits exactly from one that does not.
-        let plan = ReadAhead { bytes: limit + 1, time: None };
+        let extent = ReadAhead { bytes: limit + 1, time: None };
         let in_time = tokio::select! {
             biased;
-            () = reply.read_ahead(plan, after(Instant::now(), Duration::MAX)) => true,
+            () = reply.read_ahead(extent, &timeouts) => true,
             () = sleep(BODY_TIMEOUT) => false,
             _ = lease_lost => false,
         };

@@ -8,7 +8,7 @@ use super::HOUR;
 use crate::outbox::model::status::Failure;
 use crate::outbox::store::report::NextStep;
 use crate::report::require;
-use crate::retry::repeat::Idempotency;
+use crate::retry::{Ending, Idempotency};
 use crate::util::time::scale;
 use crate::{Backoff, ConfigError, Repeat};
 
@@ -39,15 +39,6 @@ pub(super) struct TryOutcome {
     pub(super) status: Option<StatusCode>,
     pub(super) may_have_acted: bool,
     pub(super) retry_after: Option<Duration>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Ending {
-    Success,
-    Permanent,
-    Transient,
-    /// The client refused the call, or the lease ran out before it.
-    NotSent,
 }
 
 impl TryOutcome {
@@ -115,7 +106,9 @@ impl Rules {
             Ending::Success => return NextStep::Success,
             Ending::Permanent => return NextStep::Failed(Failure::Permanent),
             Ending::NotSent => return NextStep::Retry(wait(0)),
-            Ending::Transient => wait(state.tries.saturating_sub(1)),
+            // That includes a 401 that no token cured. It is a fault of the client and not of the
+            // message, so it must not fail the whole backlog before someone notices.
+            Ending::Transient | Ending::NotRetried => wait(state.tries.saturating_sub(1)),
         };
         let repeat = match outcome.status {
             Some(StatusCode::UNAUTHORIZED) => state.repeat.after_401(),

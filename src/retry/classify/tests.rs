@@ -1,6 +1,5 @@
 use super::*;
-use crate::util::testing::headers;
-use crate::util::testing::with_outcome;
+use crate::util::testing::{headers, with_outcome};
 
 fn class(status: u16, pairs: &[(&'static str, &str)]) -> Class {
     Class::of_response(StatusCode::from_u16(status).unwrap(), &headers(pairs), false)
@@ -52,26 +51,4 @@ fn throttling_and_a_conflict_with_an_earlier_attempt_pass() {
     assert_eq!(class(403, true, false), Class::Transient);
     assert_eq!(class(409, false, true), Class::Transient);
     assert_eq!(class(412, false, true), Class::Permanent);
-}
-
-#[test]
-fn a_failure_is_a_rejection_only_if_the_server_cannot_have_acted() {
-    let rejects = |status: u16| is_rejection(status.try_into().unwrap());
-    assert_eq!([401, 408, 429, 503].map(rejects), [true; 4]);
-    assert_eq!([200, 303, 500, 502, 504].map(rejects), [false; 5]);
-
-    for (kind, transient, unsent) in [
-        (ErrorKind::Dns, true, true),
-        (ErrorKind::Connect, true, true),
-        (ErrorKind::ConnectTimeout, true, true),
-        (ErrorKind::Tls, false, true),
-        (ErrorKind::ReadTimeout, true, false),
-        (ErrorKind::Deadline, true, false),
-        (ErrorKind::ConnectionLost, true, false),
-        (ErrorKind::Redirect, false, false),
-        (ErrorKind::Other, false, false),
-    ] {
-        let class = with_outcome(Err(kind), |it| Class::of(it, None, false, false));
-        assert_eq!((class.is_transient(), precedes_sending(kind)), (transient, unsent), "{kind}");
-    }
 }

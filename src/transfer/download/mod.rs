@@ -20,7 +20,7 @@ use self::error::Cause;
 pub use self::error::DownloadError;
 use self::file::PartialFile;
 use self::transfer::Transfer;
-use crate::retry::backoff::Backoff;
+use crate::retry::Backoff;
 
 type OnProgress = Box<dyn FnMut(&Progress) + Send>;
 

@@ -1,6 +1,6 @@
 //! The state of one download: where it is, and how it goes on after a break.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{ACCEPT_ENCODING, IF_RANGE, RANGE, TRANSFER_ENCODING};
@@ -12,10 +12,9 @@ use tokio::time::{Instant, sleep_until};
 use super::error::Cause;
 use super::version::Version;
 use super::{Download, OnProgress, Progress};
-use crate::report::{ErrorKind, History, StopReason};
-use crate::retry::backoff::Backoff;
-use crate::retry::classify::Class;
-use crate::retry::retry_after;
+use crate::config::defaults;
+use crate::report::{ErrorKind, History};
+use crate::retry::{Backoff, Circumstances, Class, Ending};
 use crate::scope;
 use crate::util::jitter;
 use crate::util::time::after;
@@ -42,6 +41,16 @@ enum Break {
     Final(Cause),
     /// Another request may get further, after at least this wait.
     Transient(Cause, Option<Duration>),
+}
+
+impl Break {
+    /// What a call that brought no bytes means for the download.
+    fn after(history: &History, cause: Cause) -> Self {
+        match history.ending() {
+            Ending::Transient | Ending::NotSent => Self::Transient(cause, history.retry_after()),
+            Ending::Success | Ending::Permanent | Ending::NotRetried => Self::Final(cause),
+        }
+    }
 }
 
 impl Transfer {
@@ -127,16 +136,20 @@ impl Transfer {
         }
         let mut extensions = self.extensions.clone();
         let sending = self.client.execute_with_extensions(request, &mut extensions);
-        let response = sending.await.map_err(broken)?;
-        let history = History::of(&response);
-        if history.is_some_and(|history| !history.may_resend) {
+        let result = sending.await;
+        let history = history_of(&self.request, &result);
+        let response = match result {
+            Ok(response) => response,
+            Err(error) => return Err(Break::after(&history, Cause::Transport(error))),
+        };
+        if History::of(&response).is_some_and(|history| !history.may_resend) {
             self.max_fruitless = 0;
         }
-
         let status = response.status();
-        if !status.is_success() && history.is_some_and(|it| may_pass(it.stop_reason())) {
-            let wait = retry_after::parse(response.headers(), SystemTime::now());
-            return Err(Break::Transient(Cause::Status(status), wait));
+        if !status.is_success()
+            && let transient @ Break::Transient(..) = Break::after(&history, Cause::Status(status))
+        {
+            return Err(transient);
         }
         let Some(version) = resumed else {
             if !matches!(status, StatusCode::OK | StatusCode::NON_AUTHORITATIVE_INFORMATION) {
@@ -168,7 +181,7 @@ impl Transfer {
         let at =
             after(Instant::now(), asked.max(self.backoff.wait(self.fruitless, jitter::sample())));
         if self.fruitless >= self.max_fruitless
-            || asked > retry_after::DEFAULT_MAX
+            || asked > defaults::MAX_RETRY_AFTER
             || !scope::allows_until(at)
         {
             return Err(cause);
@@ -198,27 +211,20 @@ fn may_be_decoded(response: &Response) -> bool {
     response.content_length().is_none() && !response.headers().contains_key(TRANSFER_ENCODING)
 }
 
-fn broken(error: Error) -> Break {
-    let history = History::of_error(&error);
-    let wait = history.and_then(History::retry_after);
-    let gave_up = history.is_some_and(|history| may_pass(history.stop_reason()));
-    if gave_up || Class::of_error(ErrorKind::of(&error)).is_transient() {
-        Break::Transient(Cause::Transport(error), wait)
-    } else {
-        Break::Final(Cause::Transport(error))
-    }
+fn history_of(request: &Request, result: &Result<Response, Error>) -> History {
+    let recorded = result.as_ref().map_or_else(|error| History::of_error(error), History::of);
+    recorded.cloned().unwrap_or_else(|| {
+        History::from_result(request.method(), request.url(), result, Circumstances::default())
+    })
 }
 
 fn broken_body(error: reqwest::Error) -> Break {
     let error = error.without_url().into();
-    match ErrorKind::of(&error) {
-        // The user has limited the whole response, and a resume would get round that.
-        ErrorKind::Deadline => Break::Final(Cause::Transport(error)),
-        _ => broken(error),
+    let kind = ErrorKind::of(&error);
+    // With a deadline the user has limited the whole response, and a resume would avoid that limit.
+    if kind != ErrorKind::Deadline && Class::of_error(kind).is_transient() {
+        Break::Transient(Cause::Transport(error), None)
+    } else {
+        Break::Final(Cause::Transport(error))
     }
-}
-
-fn may_pass(reason: StopReason) -> bool {
-    reason.is_give_up()
-        && !matches!(reason, StopReason::ServerDeclined | StopReason::UnsafeToResend)
 }

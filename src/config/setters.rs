@@ -1,0 +1,235 @@
+//! The methods that set settings, written once for all the types that have them.
+//!
+//! A type that uses these macros has a method `layer`, which gives its [`Layer`](super::Layer).
+
+/// The settings that every level has.
+macro_rules! route_setters {
+    () => {
+        /// The limit on DNS, TCP and TLS together, for each attempt. The default is 3 s.
+        ///
+        /// For a request with a body in memory it needs a client from [`Resilience::prepare`](crate::Resilience::prepare).
+        pub fn connect_timeout(mut self, timeout: std::time::Duration) -> Self {
+            self.layer().connect_timeout = Some(timeout);
+            self
+        }
+
+        /// The limit on the wait for the response's head, and on each silence in its body. The default
+        /// is 10 s.
+        ///
+        /// A transfer that keeps moving is never cut by it: a streamed upload's progress resets it,
+        /// and it is granted once more for every 512 KiB whose progress cannot be seen.
+        pub fn read_timeout(mut self, timeout: std::time::Duration) -> Self {
+            self.layer().read_timeout = Some(timeout);
+            self
+        }
+
+        /// The limit on everything until `send()` returns: queueing, token refresh, uploads, attempts
+        /// and waits. The default is 30 s.
+        ///
+        /// reqwest's own `RequestBuilder::timeout` takes its place for that call, body included, and
+        /// lifts a read timeout that was left at its default.
+        pub fn deadline(mut self, deadline: std::time::Duration) -> Self {
+            self.layer().deadline = Some(Some(deadline));
+            self
+        }
+
+        /// Lifts the deadline. Every silence and every wait is still bounded.
+        pub fn no_deadline(mut self) -> Self {
+            self.layer().deadline = Some(None);
+            self
+        }
+
+        /// A limit on a call and the reading of its body together. There is none by default, so that a
+        /// long download or an event stream can go on.
+        pub fn total_timeout(mut self, timeout: std::time::Duration) -> Self {
+            self.layer().total_timeout = Some(Some(timeout));
+            self
+        }
+
+        /// The most attempts in a call, the first included. The default is 3.
+        ///
+        /// The resend after a 401 and hedges come on top.
+        pub fn max_attempts(mut self, attempts: u32) -> Self {
+            self.layer().max_attempts = Some(attempts);
+            self
+        }
+
+        /// How many of a call's retries may follow a 500. The default is 1, since a 500 may be a bug
+        /// that fails every time.
+        pub fn max_retries_on_500(mut self, retries: u32) -> Self {
+            self.layer().max_retries_on_500 = Some(retries);
+            self
+        }
+
+        /// The waits between attempts. The default is exponential, from 200 ms up to 10 s.
+        pub fn backoff(mut self, backoff: $crate::Backoff) -> Self {
+            self.layer().backoff = Some(backoff);
+            self
+        }
+
+        /// The longest that a server can make you wait. The default is 60 s.
+        ///
+        /// A response that asks for longer is returned at once. The rate limiter's pauses have the
+        /// same limit.
+        pub fn max_retry_after(mut self, wait: std::time::Duration) -> Self {
+            self.layer().max_retry_after = Some(wait);
+            self
+        }
+
+        /// Which requests may be sent more than once. The default is [`Repeat::IfIdempotent`](crate::Repeat::IfIdempotent).
+        pub fn repeat(mut self, repeat: $crate::Repeat) -> Self {
+            self.layer().repeat = Some(repeat);
+            self
+        }
+
+        /// States that every API that this client calls honours `Idempotency-Key`. Off by default.
+        ///
+        /// Each POST or PATCH without a key then gets a new UUID, the same on every attempt, and is
+        /// retried. An API that ignores the header will apply such a write twice.
+        pub fn idempotency_keys(mut self, honoured: bool) -> Self {
+            self.layer().idempotency_keys = Some(honoured);
+            self
+        }
+
+        /// Has the first word on whether an outcome is transient. `None` leaves it to the usual rules.
+        ///
+        /// It cannot make a resend safe: that is [`repeat`](Self::repeat).
+        ///
+        /// ```
+        /// use reqwest_resilience::{Resilience, Verdict};
+        ///
+        /// let builder = Resilience::builder().classifier_peek(1024).classifier(|outcome| {
+        ///     let body = String::from_utf8_lossy(outcome.body());
+        ///     match outcome.status()?.as_u16() {
+        ///         429 if body.contains("insufficient_quota") => Some(Verdict::Permanent),
+        ///         200 if body.contains(r#""error":"try_again""#) => Some(Verdict::Transient),
+        ///         _ => None,
+        ///     }
+        /// });
+        /// ```
+        pub fn classifier(
+            mut self,
+            classifier: impl Fn(&$crate::Outcome<'_>) -> Option<$crate::Verdict> + Send + Sync + 'static,
+        ) -> Self {
+            self.layer().classifier =
+                Some($crate::util::hook::Hook(std::sync::Arc::new(classifier)));
+            self
+        }
+
+        /// Shows the classifier up to this many bytes of each body. The default is 0.
+        ///
+        /// The caller still gets the whole body. One of unknown length is waited for for 500 ms at
+        /// most, and an event stream not at all.
+        pub fn classifier_peek(mut self, bytes: usize) -> Self {
+            self.layer().classifier_peek = Some(bytes);
+            self
+        }
+
+        /// Paces the requests of each partition. Off by default.
+        pub fn rate_limit(mut self, limit: $crate::RateLimit) -> Self {
+            self.layer().throttled_when = limit.throttled_when.clone();
+            self.layer().rate_limit = Some(Some(limit));
+            self
+        }
+
+        /// Races a second request against a slow read. Off by default.
+        pub fn hedge(mut self, hedge: $crate::Hedge) -> Self {
+            self.layer().hedge = Some(Some(hedge));
+            self
+        }
+
+        /// The largest streamed or multipart request body that is kept for a retry. The default is
+        /// 1 MiB. A larger one needs a [body factory](crate::RequestBuilderExt::body_factory).
+        pub fn replay_limit(mut self, bytes: usize) -> Self {
+            self.layer().replay_limit = Some(bytes);
+            self
+        }
+
+        /// The largest response body, of a read or a keyed write, that is read before `send()` returns
+        /// so that a break in it can be retried. The default is 256 KiB, and 0 turns it off.
+        pub fn read_ahead_limit(mut self, bytes: usize) -> Self {
+            self.layer().read_ahead_limit = Some(bytes);
+            self
+        }
+
+        /// Leaves the whole URL in an error from `send()`. By default it is cut to its origin, since
+        /// paths and queries hold secrets.
+        pub fn full_urls_in_errors(mut self, full: bool) -> Self {
+            self.layer().full_urls_in_errors = Some(full);
+            self
+        }
+    };
+}
+
+/// The settings that cover a whole API.
+macro_rules! api_setters {
+    () => {
+        /// Stops retries while they keep failing. The default is [`RetryBudget::default`](crate::RetryBudget::default).
+        pub fn retry_budget(mut self, budget: $crate::RetryBudget) -> Self {
+            self.layer().retry_budget = Some(budget);
+            self
+        }
+
+        /// Refuses calls to a server that keeps failing. Off by default.
+        pub fn circuit_breaker(mut self, breaker: $crate::CircuitBreaker) -> Self {
+            self.layer().on_circuit_change = breaker.on_change.clone();
+            self.layer().circuit_breaker = Some(Some(breaker));
+            self
+        }
+
+        /// Names the API, in logs and metrics.
+        pub fn service(mut self, service: impl AsRef<str>) -> Self {
+            self.layer().service = Some(service.as_ref().into());
+            self
+        }
+    };
+}
+
+/// The settings of the client alone. They need a method `client`, which gives the `Config`.
+macro_rules! client_setters {
+    () => {
+        /// States that the API at `origin` honours idempotency keys, in this header.
+        ///
+        /// ```
+        /// use reqwest::header::HeaderName;
+        ///
+        /// let builder = reqwest_resilience::Resilience::builder()
+        ///     .idempotency_keys_for("https://api-m.paypal.com", HeaderName::from_static("paypal-request-id"));
+        /// ```
+        pub fn idempotency_keys_for(
+            mut self,
+            origin: impl AsRef<str>,
+            header: http::HeaderName,
+        ) -> Self {
+            self.client().idempotency_keys_for.push((origin.as_ref().into(), header));
+            self
+        }
+
+        /// Paces the requests to one origin, in place of [`rate_limit`](Self::rate_limit).
+        ///
+        /// Like that, it is for each partition: calls that name one get the whole rate to themselves.
+        pub fn rate_limit_for(mut self, origin: impl AsRef<str>, limit: $crate::RateLimit) -> Self {
+            self.client().rate_limit_for.push((origin.as_ref().into(), limit));
+            self
+        }
+
+        /// Tells the service at `origin` each attempt's number and remaining time, in headers that
+        /// `ScopeLayer::trust_peers` and Envoy use. Call it once for each service of your own.
+        pub fn propagate_to(mut self, origin: impl AsRef<str>) -> Self {
+            self.client().propagate_to.get_or_insert_default().push(origin.as_ref().into());
+            self
+        }
+
+        /// How many partitions keep their state and their tokens. The default is 10,000.
+        ///
+        /// The least recently used go first, but never one in use, with an open circuit or in a pause.
+        pub fn max_partitions(mut self, partitions: usize) -> Self {
+            self.client().max_partitions = Some(partitions);
+            self
+        }
+    };
+}
+
+pub(crate) use api_setters;
+pub(crate) use client_setters;
+pub(crate) use route_setters;

@@ -1,0 +1,118 @@
+//! Why the client itself did not send an attempt.
+//!
+//! No `match` on a refusal has a catch-all arm, so a new variant cannot be added without deciding
+//! what it means in each place.
+
+use std::error::Error;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{ConfigError, ErrorKind, StopReason, Timeout};
+
+#[derive(Clone, Debug)]
+pub(crate) enum Refusal {
+    BadOptions(Box<ConfigError>),
+    /// The time ran out before the attempt could be sent.
+    Deadline(Timeout),
+    CircuitOpen {
+        retry_after: Duration,
+    },
+    RateLimited {
+        retry_after: Duration,
+    },
+    NoToken {
+        cause: Cause,
+        retry_after: Option<Duration>,
+    },
+    /// The body is a stream that was too long to keep, and a part of it has been sent.
+    BodyConsumed,
+    BodyFactoryFailed(Cause),
+}
+
+/// The error of a user's hook. Such errors often quote a credential, so it is never printed.
+#[derive(Clone)]
+pub(crate) struct Cause(pub(crate) Arc<dyn Error + Send + Sync>);
+
+impl Refusal {
+    pub(crate) fn kind(&self) -> ErrorKind {
+        match self {
+            Self::BadOptions(_) => ErrorKind::InvalidRequest,
+            Self::Deadline(_) => ErrorKind::Deadline,
+            Self::CircuitOpen { .. } => ErrorKind::CircuitOpen,
+            Self::RateLimited { .. } => ErrorKind::RateLimited,
+            Self::NoToken { .. } => ErrorKind::NoToken,
+            Self::BodyConsumed | Self::BodyFactoryFailed(_) => ErrorKind::RequestBody,
+        }
+    }
+
+    pub(crate) fn stop_reason(&self) -> StopReason {
+        match self {
+            Self::BadOptions(_) => StopReason::Permanent,
+            Self::Deadline(_) => StopReason::Deadline,
+            Self::CircuitOpen { .. } => StopReason::CircuitOpen,
+            Self::RateLimited { .. } => StopReason::RateLimited,
+            Self::NoToken { .. } => StopReason::NoToken,
+            Self::BodyConsumed | Self::BodyFactoryFailed(_) => StopReason::BodyNotReplayable,
+        }
+    }
+
+    /// How long the caller should wait before it calls again, if that is known.
+    pub(crate) fn retry_after(&self) -> Option<Duration> {
+        match *self {
+            Self::CircuitOpen { retry_after } | Self::RateLimited { retry_after } => {
+                Some(retry_after)
+            }
+            Self::NoToken { retry_after, .. } => retry_after,
+            Self::BadOptions(_)
+            | Self::Deadline(_)
+            | Self::BodyConsumed
+            | Self::BodyFactoryFailed(_) => None,
+        }
+    }
+
+    pub(crate) fn cause(&self) -> Option<&Cause> {
+        match self {
+            Self::NoToken { cause, .. } | Self::BodyFactoryFailed(cause) => Some(cause),
+            Self::BadOptions(_)
+            | Self::Deadline(_)
+            | Self::CircuitOpen { .. }
+            | Self::RateLimited { .. }
+            | Self::BodyConsumed => None,
+        }
+    }
+}
+
+impl From<ConfigError> for Refusal {
+    fn from(error: ConfigError) -> Self {
+        Self::BadOptions(Box::new(error))
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::BadOptions(error) => return error.fmt(f),
+            Self::Deadline(timeout) => return timeout.fmt(f),
+            Self::CircuitOpen { .. } => "the circuit is open (`circuit_breaker`)",
+            Self::RateLimited { .. } => {
+                "the rate limit allows no request before the deadline (`rate_limit`, `deadline`)"
+            }
+            Self::NoToken { .. } => "the token refresher failed (`History::cause` has its error)",
+            Self::BodyConsumed => "the body is too long to send again (`replay_limit`)",
+            Self::BodyFactoryFailed(_) => {
+                "the body factory failed (`History::cause` has its error)"
+            }
+        })?;
+        match self.retry_after() {
+            Some(wait) => write!(f, ", come back in {wait:.1?}"),
+            None => Ok(()),
+        }
+    }
+}
+
+impl fmt::Debug for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
+}

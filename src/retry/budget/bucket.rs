@@ -1,0 +1,115 @@
+//! The budget's state machine.
+//!
+//! The bucket counts the credits that are missing, not those that are left. A new bucket is then
+//! full whatever its capacity, and a change of capacity keeps what has been spent.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::RetryBudget;
+
+/// One credit is added this often, so that a client that gets no good answers can still retry.
+const REFILL_INTERVAL: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+pub(super) struct Bucket {
+    spent: f64,
+    on_loan: u32,
+    refilled_at: Instant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Credit {
+    Available,
+    /// What is left is on loan to other retries, and may come back.
+    OnLoan,
+    Spent,
+}
+
+impl Bucket {
+    pub(super) fn new(now: Instant) -> Self {
+        Self { spent: 0.0, on_loan: 0, refilled_at: now }
+    }
+
+    pub(super) fn credit(&mut self, budget: &RetryBudget, now: Instant) -> Credit {
+        // The capacity may have been lowered since the credits were spent.
+        self.spent = self.spent.min(budget.capacity);
+        self.add(now.duration_since(self.refilled_at).div_duration_f64(REFILL_INTERVAL));
+        self.refilled_at = self.refilled_at.max(now);
+
+        let left = budget.capacity - self.spent;
+        if left < 1.0 {
+            Credit::Spent
+        } else if left - f64::from(self.on_loan) < 1.0 {
+            Credit::OnLoan
+        } else {
+            Credit::Available
+        }
+    }
+
+    /// Lends a credit if one is available, and returns what it found.
+    pub(super) fn borrow(&mut self, budget: &RetryBudget, now: Instant) -> Credit {
+        let credit = self.credit(budget, now);
+        self.on_loan += u32::from(credit == Credit::Available);
+        credit
+    }
+
+    /// Ends a loan. The credit is lost if the retry `failed`.
+    pub(super) fn settle(&mut self, budget: &RetryBudget, failed: bool) {
+        self.on_loan -= 1;
+        if failed && budget.capacity.is_finite() {
+            self.spent += 1.0;
+        }
+    }
+
+    pub(super) fn earn(&mut self, budget: &RetryBudget) {
+        self.add(budget.earned_per_answer);
+    }
+
+    fn add(&mut self, credits: f64) {
+        self.spent = (self.spent - credits).max(0.0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_failed_retries_cost_a_credit() {
+        let now = Instant::now();
+        let (mut bucket, budget) = (Bucket::new(now), &RetryBudget::new(2, 0.5));
+        let credits = [(); 3].map(|()| bucket.borrow(budget, now));
+        assert_eq!(credits, [Credit::Available, Credit::Available, Credit::OnLoan]);
+        bucket.settle(budget, true);
+        assert_eq!(bucket.credit(budget, now), Credit::OnLoan);
+        bucket.settle(budget, false);
+        assert_eq!(bucket.borrow(budget, now), Credit::Available);
+        bucket.settle(budget, true);
+        assert_eq!(bucket.borrow(budget, now), Credit::Spent);
+    }
+
+    #[test]
+    fn an_unlimited_budget_is_never_spent() {
+        let now = Instant::now();
+        let (mut bucket, budget) = (Bucket::new(now), &RetryBudget::unlimited());
+        for _ in 0..1000 {
+            assert_eq!(bucket.borrow(budget, now), Credit::Available);
+            bucket.settle(budget, true);
+        }
+    }
+
+    #[test]
+    fn answers_and_time_refill_the_bucket_up_to_its_capacity() {
+        let start = Instant::now();
+        let (mut bucket, budget) = (Bucket::new(start), &RetryBudget::new(1, 0.5));
+        bucket.earn(budget);
+        bucket.borrow(budget, start);
+        bucket.settle(budget, true);
+        bucket.earn(budget);
+        assert_eq!(bucket.credit(budget, start + Duration::from_millis(500)), Credit::Spent);
+        assert_eq!(bucket.credit(budget, start + Duration::from_millis(750)), Credit::Spent);
+        assert_eq!(bucket.credit(budget, start + Duration::from_millis(1000)), Credit::Available);
+    }
+}

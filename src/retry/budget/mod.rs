@@ -1,0 +1,61 @@
+//! The retry budget.
+//!
+//! A budget that charges for every retry cannot tell an outage from a flaky server: it is either
+//! too large for the first or too small for the second. This one charges only for retries that
+//! fail. A retry borrows one credit and returns it if the retry helped. So retries that work are
+//! nearly free, and an outage costs one bucket of credits.
+
+mod bucket;
+mod shared;
+
+pub(crate) use self::shared::{RetryPermit, SharedBudget};
+use crate::config::defaults;
+use crate::report::{ConfigError, require};
+
+/// Stops retries, for one partition, while they keep failing. On by default.
+///
+/// The bucket starts with 30 credits. A retry that fails transiently costs one, every other answer
+/// earns 0.1, and one is added every 2 s. With less than one left, calls make a single attempt.
+///
+/// ```
+/// use reqwest_resilience::{Resilience, RetryBudget};
+///
+/// let resilience = Resilience::builder().retry_budget(RetryBudget::new(100, 0.2)).build()?;
+/// # Ok::<(), reqwest_resilience::ConfigError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct RetryBudget {
+    pub(crate) capacity: f64,
+    pub(crate) earned_per_answer: f64,
+}
+
+impl RetryBudget {
+    /// A bucket of `capacity` credits, to which each answer that is not a transient failure adds
+    /// `earned_per_answer`. The capacity also bounds the retries in flight.
+    pub fn new(capacity: u32, earned_per_answer: f64) -> Self {
+        Self { capacity: capacity.into(), earned_per_answer }
+    }
+
+    /// No budget. An outage then multiplies your traffic by `max_attempts`.
+    pub fn unlimited() -> Self {
+        Self { capacity: f64::INFINITY, earned_per_answer: 0.0 }
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+        let Self { capacity, earned_per_answer: earned } = *self;
+        require(capacity >= 1.0, "retry_budget.capacity", capacity, "must be at least 1")?;
+        let in_range = (0.0..=capacity).contains(&earned);
+        require(
+            in_range,
+            "retry_budget.earned_per_answer",
+            earned,
+            "must be from 0 to the capacity",
+        )
+    }
+}
+
+impl Default for RetryBudget {
+    fn default() -> Self {
+        Self::new(defaults::BUDGET_CAPACITY, defaults::BUDGET_EARNED_PER_ANSWER)
+    }
+}
