@@ -82,6 +82,11 @@ impl<'a> Gates<'a> {
     /// Fills `admission` with all that the next attempt needs.
     #[inline]
     pub(super) async fn admit(&'a self, admission: &mut Admission<'a>) -> Result<(), Refusal> {
+        if let Some(deadline) = &self.plan.timeouts.deadline {
+            in_time(deadline, admission.at)?;
+        }
+        // A call that an open circuit would refuse must not wait or start a refresh first.
+        self.check_circuit(admission.at)?;
         let queued = match self.try_admit(admission)? {
             None => Duration::ZERO,
             Some(need) => self.wait_and_admit(need, admission).await?,
@@ -106,10 +111,6 @@ impl<'a> Gates<'a> {
     #[inline]
     fn try_admit(&'a self, admission: &mut Admission<'a>) -> Result<Option<Need>, Refusal> {
         let now = admission.at;
-        if let Some(deadline) = self.plan.timeouts.deadline.as_ref().filter(|it| now >= it.at) {
-            return Err(Refusal::Deadline(deadline.timeout));
-        }
-        self.check_circuit(now)?;
         if let Some(tokens) = &self.tokens {
             admission.credential = tokens.current(now);
             if admission.credential.is_none() {
@@ -159,10 +160,7 @@ impl<'a> Gates<'a> {
                     }
                 }
                 admission.at = Instant::now();
-                // A call without a deadline has a limit on its waits too.
-                if admission.at >= limit.at {
-                    return Err(Refusal::Deadline(limit.timeout));
-                }
+                in_time(&limit, admission.at)?;
                 match self.try_admit(admission)? {
                     Some(next) => need = next,
                     None => return Ok(queued),
@@ -242,6 +240,11 @@ impl<'a> Gates<'a> {
             on_change(&CircuitChange { origin, partition, state });
         }
     }
+}
+
+#[inline]
+fn in_time(limit: &Deadline, now: Instant) -> Result<(), Refusal> {
+    if now < limit.at { Ok(()) } else { Err(Refusal::Deadline(limit.timeout)) }
 }
 
 fn circuit_open(retry_after: Duration) -> Refusal {

@@ -37,6 +37,8 @@ struct LimiterState {
 #[derive(Debug)]
 struct QueueEntry {
     until: Instant,
+    /// A pause reaches past `until`.
+    is_late: bool,
     wake: Arc<Notify>,
 }
 
@@ -91,15 +93,12 @@ impl LimiterState {
         }
     }
 
-    /// Sends away the calls that would give up before the next turn.
-    fn remove_late_calls(&mut self, next_turn: Instant) {
-        self.queue.retain(|_, entry| {
-            let is_in_time = next_turn < entry.until;
-            if !is_in_time {
-                entry.wake.notify_one();
-            }
-            is_in_time
-        });
+    /// Wakes the calls that would give up before the next turn, so that they give up now.
+    fn wake_late_calls(&mut self, next_turn: Instant) {
+        for entry in self.queue.values_mut().filter(|entry| entry.until <= next_turn) {
+            entry.is_late = true;
+            entry.wake.notify_one();
+        }
     }
 }
 
@@ -140,7 +139,7 @@ impl RateGate {
             return None;
         }
         let wake = Arc::new(Notify::new());
-        let entry = QueueEntry { until: waiter.until, wake: Arc::clone(&wake) };
+        let entry = QueueEntry { until: waiter.until, is_late: false, wake: Arc::clone(&wake) };
         state.queue.insert(waiter.number, entry);
         Some(QueuePlace { gate: self, waiter, wake })
     }
@@ -170,7 +169,7 @@ impl QueuePlace<'_> {
         loop {
             let wake_at = {
                 let (state, now) = (limiter.0.lock(), Instant::now());
-                if now >= until || !state.queue.contains_key(&number) {
+                if now >= until || state.queue.get(&number).is_none_or(|it| it.is_late) {
                     return None;
                 }
                 let is_next = state.is_head(number) && state.has_room(limit);
@@ -226,7 +225,7 @@ impl RatePermit {
         let mut state = limiter.0.lock();
         if state.pacer.record(limit, &self.turn, signal, quota, now) {
             let next_turn = state.pacer.next(limit, now);
-            state.remove_late_calls(next_turn);
+            state.wake_late_calls(next_turn);
         }
     }
 }
