@@ -22,6 +22,8 @@
 //! | To | See |
 //! | --- | --- |
 //! | Change the defaults | [`ResilienceBuilder`] |
+//! | Give each API, or some of its paths, settings of their own | [`Api`], [`Route`] |
+//! | Read settings from a file, and change them while running | [`Config`], [`Resilience::reload`] |
 //! | Change them for one call, or for all inside a future | [`CallOptions`], [`Scope`] |
 //! | Retry writes | [`ResilienceBuilder::idempotency_keys`], [`Repeat`] |
 //! | Refresh tokens | [`Auth`], [`TokenRefresher`] |
@@ -35,6 +37,7 @@
 //!
 //! | Feature | Adds |
 //! | --- | --- |
+//! | `serde` | Reading and writing a [`Config`] as TOML, YAML, JSON or any other serde format |
 //! | `server` | `ScopeLayer`, so that only the service next to a fault retries |
 //! | `metrics` | Counters and histograms through the `metrics` crate |
 //! | `outbox-sqlite`, `outbox-postgres` | The module `outbox`, for requests that must not be lost |
@@ -62,8 +65,8 @@ mod util;
 
 pub use auth::{Auth, RefreshContext, RefreshReason, Token, TokenRefresher};
 pub use breaker::{CircuitBreaker, CircuitChange, CircuitState};
-pub use client::{RequestBuilderExt, Resilience, ResilienceBuilder};
-pub use config::CallOptions;
+pub use client::{ApiStatus, RequestBuilderExt, Resilience, ResilienceBuilder};
+pub use config::{Api, CallOptions, Config, Route};
 pub use limit::RateLimit;
 pub use report::{
     Attempt, BoxError, CallError, ConfigError, ErrorKind, History, HistoryHandle, StopReason,

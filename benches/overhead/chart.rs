@@ -14,7 +14,7 @@ const PEERS: RGBColor = RGBColor(0xa0, 0xae, 0xc0);
 
 /// A bar for each contender's median throughput, with its confidence interval.
 pub(crate) fn draw(rounds: &Rounds) -> Result<(), Box<dyn Error>> {
-    let canvas = SVGBackend::new(PATH, (760, 360)).into_drawing_area();
+    let canvas = SVGBackend::new(PATH, (760, 460)).into_drawing_area();
     canvas.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&canvas)
         .caption("Throughput of healthy GETs, 64 in flight", ("sans-serif", 22))

@@ -1,18 +1,23 @@
 //! The clients that are timed, and the requests that they send.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use reqwest::Url;
+use rand::seq::SliceRandom;
+use reqwest::{Method, Url};
 use reqwest_middleware::{ClientWithMiddleware, RequestBuilder};
 use reqwest_resilience::{
-    Auth, CircuitBreaker, Hedge, RateLimit, Resilience, ResilienceBuilder, Scope, Token,
+    Api, Auth, CircuitBreaker, Hedge, RateLimit, Resilience, ResilienceBuilder, Route, Scope, Token,
 };
 use tokio::runtime::Runtime;
 
 use crate::support::{self, clients, load};
 
 const IN_FLIGHT: u32 = 64;
+const MANY_APIS: u32 = 100;
+/// In each API.
+const ROUTES: u32 = 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Contender {
@@ -23,17 +28,25 @@ pub(crate) enum Contender {
     Control,
     Plain,
     Prepared,
+    /// The README's client for a real API.
+    Real,
+    /// That client, with one named API.
+    OneApi,
+    ManyApis,
     Everything,
 }
 
 impl Contender {
-    pub(crate) const ALL: [Self; 7] = [
+    pub(crate) const ALL: [Self; 10] = [
         Self::Bare,
         Self::BuiltIn,
         Self::Retry,
         Self::Control,
         Self::Plain,
         Self::Prepared,
+        Self::Real,
+        Self::OneApi,
+        Self::ManyApis,
         Self::Everything,
     ];
 
@@ -45,13 +58,16 @@ impl Contender {
             Self::Control => "The same again (control)",
             Self::Plain => "This crate, plain client",
             Self::Prepared => "This crate, prepared client",
+            Self::Real => "This crate, real client",
+            Self::OneApi => "Real client, 1 API",
+            Self::ManyApis => "Real client, 100 APIs",
             Self::Everything if cfg!(feature = "metrics") => "This crate, all on, with metrics",
             Self::Everything => "This crate, all on",
         }
     }
 
     pub(crate) fn is_this_crate(self) -> bool {
-        matches!(self, Self::Plain | Self::Prepared | Self::Everything)
+        !matches!(self, Self::Bare | Self::BuiltIn | Self::Retry | Self::Control)
     }
 
     fn client(self, url: &Url) -> ClientWithMiddleware {
@@ -61,22 +77,64 @@ impl Contender {
             Self::Retry | Self::Control => clients::reqwest_retry(),
             Self::Plain => clients::plain(Resilience::builder()),
             Self::Prepared => clients::prepared(Resilience::builder()),
+            Self::Real | Self::OneApi | Self::ManyApis => {
+                let apis = (0..self.apis()).map(|number| api(url, number));
+                clients::prepared(apis.fold(real(url), ResilienceBuilder::api))
+            }
             Self::Everything => clients::prepared(everything(url)),
         };
         stack.build()
     }
+
+    fn apis(self) -> u32 {
+        match self {
+            Self::OneApi => 1,
+            Self::ManyApis => MANY_APIS,
+            _ => 0,
+        }
+    }
+
+    /// The URLs that the calls go to in turn. With named APIs, they cover every route of every API.
+    fn urls(self, server: &Url) -> Arc<[Url]> {
+        if self.apis() == 0 {
+            return [server.clone()].into();
+        }
+        // Both clients get as many URLs, so that they differ only in their settings.
+        let paths = (0..MANY_APIS * ROUTES)
+            .map(|n| format!("api-{:02}/things-{:02}/1042", n % self.apis(), n / MANY_APIS));
+        let mut urls = Vec::from_iter(paths.map(|path| server.join(&path).unwrap()));
+        urls.shuffle(&mut rand::rng());
+        urls.into()
+    }
 }
 
-/// Every mechanism does its bookkeeping, under limits so wide that none holds a call back.
-fn everything(url: &Url) -> ResilienceBuilder {
+/// As in the README, but with a rate that no call reaches.
+fn real(url: &Url) -> ResilienceBuilder {
     let origin = url.origin().ascii_serialization();
     Resilience::builder()
         .idempotency_keys(true)
         .auth(Auth::bearer(&origin, |_| async { Ok(Token::new("a-token")) }))
         .circuit_breaker(CircuitBreaker::default())
+        .rate_limit(RateLimit::per_second(1_000_000))
+}
+
+fn api(server: &Url, number: u32) -> Api {
+    let name = format!("api-{number:02}");
+    let routes = (0..ROUTES).map(|route| {
+        Route::new(format!("/things-{route:02}/{{id}}"))
+            .name(format!("thing-{route:02}"))
+            .methods([Method::GET, Method::POST])
+            .read_timeout(Duration::from_secs(5))
+    });
+    routes.fold(Api::new(&name, server.join(&name).unwrap()), Api::route)
+}
+
+/// Every mechanism does its bookkeeping, under limits so wide that none holds a call back.
+fn everything(url: &Url) -> ResilienceBuilder {
+    real(url)
         .rate_limit(RateLimit::per_second(1_000_000).burst(100_000).max_in_flight(2 * IN_FLIGHT))
         .hedge(Hedge::after(Duration::from_secs(5)))
-        .propagate_to(&origin)
+        .propagate_to(url.origin().ascii_serialization())
 }
 
 #[derive(Clone)]
@@ -113,7 +171,7 @@ impl Workload {
 pub(crate) struct Runner {
     pub(crate) contender: Contender,
     client: ClientWithMiddleware,
-    url: Url,
+    urls: Arc<[Url]>,
     workload: Workload,
     runtime: Runtime,
     #[cfg(feature = "metrics")]
@@ -125,7 +183,7 @@ impl Runner {
         let runner = Self {
             contender,
             client: contender.client(url),
-            url: url.clone(),
+            urls: contender.urls(url),
             workload: workload.clone(),
             runtime: support::runtime(),
             #[cfg(feature = "metrics")]
@@ -151,10 +209,13 @@ impl Runner {
         #[cfg(feature = "metrics")]
         let _recording = all_on.then(|| metrics::set_default_local_recorder(&self.recorder));
 
-        let (client, url, workload) =
-            (self.client.clone(), self.url.clone(), self.workload.clone());
+        let (client, urls, workload) =
+            (self.client.clone(), self.urls.clone(), self.workload.clone());
         let calls = workload.calls_a_round();
-        let call = move |_| load::succeeds(workload.request(&client, url.clone()));
+        let call = move |number: u32| {
+            let url = urls[number as usize % urls.len()].clone();
+            load::succeeds(workload.request(&client, url))
+        };
         let successes = if all_on {
             let scope = Scope::new().deadline(Duration::from_secs(30));
             let call = move |number| scope.clone().run(call(number));

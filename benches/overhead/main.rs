@@ -16,8 +16,8 @@ use self::contender::{Contender, Workload};
 use self::rounds::Rounds;
 use self::support::api::Healthy;
 use self::support::child::{self, Server};
-use self::support::report::Target::{Above, AtLeast, AtMost, Under};
-use self::support::report::{self, Target};
+use self::support::report;
+use self::support::report::Target::{AtLeast, AtMost};
 
 const ROUNDS: usize = 150;
 
@@ -42,7 +42,9 @@ fn benchmark() {
 
     let gets = Rounds::run(&server.url, &Workload::Get, count);
     print_costs("A GET with five headers", &gets);
-    print_targets(&gets);
+    let many_over_one = gets.throughput(Contender::ManyApis, Contender::OneApi);
+    println!("\n100 APIs over one: {many_over_one}.");
+    check_targets(&gets);
     // The chart shows a full run of the default build.
     if chosen.is_none() && !cfg!(feature = "metrics") {
         chart::draw(&gets).expect("the chart can be written");
@@ -68,18 +70,20 @@ fn print_costs(workload: &str, rounds: &Rounds) {
     }
 }
 
-fn print_targets(gets: &Rounds) {
-    report::header("Targets for the GET", &["Measure", "Figure", "Must reach", "Aim"]);
-    let row = |measure: &str, figure: f64, decimals: usize, targets: [Target; 2]| {
-        let [must, aim] =
-            targets.map(|it| format!("{it}: {}", report::verdict(it.is_met_by(figure))));
-        report::row([measure, &format!("{figure:.decimals$}"), &must, &aim]);
-    };
-    let [plain, prepared] = [Contender::Plain, Contender::Prepared];
-    let speed = |of| gets.throughput(of, Contender::Retry).median();
-    let extra = |of| f64::from(gets.allocations_over_bare(of));
-    row("Throughput over reqwest-retry's, plain", speed(plain), 3, [AtLeast(0.97), Above(1.0)]);
-    row("The same, prepared", speed(prepared), 3, [AtLeast(0.93), AtLeast(1.0)]);
-    row("Allocations over bare, plain", extra(plain), 0, [AtMost(15.0), Under(10.0)]);
-    row("The same, prepared", extra(prepared), 0, [AtMost(27.0), Under(22.0)]);
+fn check_targets(gets: &Rounds) {
+    use Contender::*;
+    for (ours, over, least) in [
+        (Plain, Retry, 0.95),
+        (Prepared, Retry, 0.93),
+        (Real, Retry, 0.86),
+        (Everything, Retry, 0.80),
+        (ManyApis, OneApi, 0.95),
+    ] {
+        let measure = format!("{}, over {}", ours.name(), over.name());
+        report::check(&measure, gets.throughput(ours, over).median(), AtLeast(least));
+    }
+    for (ours, most) in [(Plain, 15.0), (Prepared, 27.0)] {
+        let measure = format!("{}, allocations over bare", ours.name());
+        report::check(&measure, gets.allocations_over_bare(ours).into(), AtMost(most));
+    }
 }

@@ -1,4 +1,4 @@
-//! Markdown tables, printed a row at a time, that set figures beside their targets.
+//! Markdown tables for the manual, printed a row at a time. Missed targets go to standard error.
 
 use std::fmt;
 
@@ -19,7 +19,6 @@ fn join(parts: impl IntoIterator<Item: fmt::Display>, separator: &str) -> String
 #[derive(Clone, Copy)]
 pub(crate) enum Target {
     AtLeast(f64),
-    Above(f64),
     AtMost(f64),
     Under(f64),
     Exactly(f64),
@@ -29,7 +28,6 @@ impl Target {
     pub(crate) fn is_met_by(self, figure: f64) -> bool {
         match self {
             Self::AtLeast(bound) => figure >= bound,
-            Self::Above(bound) => figure > bound,
             Self::AtMost(bound) => figure <= bound,
             Self::Under(bound) => figure < bound,
             Self::Exactly(bound) => figure == bound,
@@ -41,7 +39,6 @@ impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::AtLeast(bound) => write!(f, "at least {bound}"),
-            Self::Above(bound) => write!(f, "above {bound}"),
             Self::AtMost(bound) => write!(f, "at most {bound}"),
             Self::Under(bound) => write!(f, "under {bound}"),
             Self::Exactly(bound) => write!(f, "{bound}"),
@@ -49,8 +46,10 @@ impl fmt::Display for Target {
     }
 }
 
-pub(crate) fn verdict(met: bool) -> &'static str {
-    if met { "met" } else { "**missed**" }
+pub(crate) fn check(measure: &str, figure: f64, target: Target) {
+    if !target.is_met_by(figure) {
+        eprintln!("MISSED: {measure}: {figure:.3}, where the target is {target}");
+    }
 }
 
 /// A figure to read from a `T`, and how to write it.
@@ -78,7 +77,7 @@ impl<T> Measure<T> {
 
 /// Starts a table of [`compare`]'s rows.
 pub(crate) fn comparison(title: &str, peers: &[&str]) {
-    header(title, &[&["Scenario", "Target", "Verdict", "This crate"], peers].concat());
+    header(title, &[&["Scenario", "This crate"], peers].concat());
 }
 
 /// One scenario's row. A peer without a result could not do what was asked.
@@ -88,10 +87,12 @@ pub(crate) fn compare<T>(
     ours: &T,
     peers: impl IntoIterator<Item = Option<T>>,
 ) {
-    let targets = || measures.iter().filter_map(|measure| Some((measure, measure.target?)));
-    let wanted = join(targets().map(|(measure, target)| format!("{target}{}", measure.unit)), "; ");
-    let met = targets().all(|(measure, target)| target.is_met_by((measure.read)(ours)));
     let cell = |result: &T| join(measures.iter().map(|measure| measure.show(result)), "; ");
     let peers = peers.into_iter().map(|result| result.as_ref().map_or("fails".into(), cell));
-    row([scenario.into(), wanted, verdict(met).into(), cell(ours)].into_iter().chain(peers));
+    row([scenario.into(), cell(ours)].into_iter().chain(peers));
+    for measure in measures {
+        if let Some(target) = measure.target {
+            check(&format!("{scenario} ({})", measure.unit.trim()), (measure.read)(ours), target);
+        }
+    }
 }

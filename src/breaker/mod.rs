@@ -39,6 +39,7 @@ pub struct CircuitBreaker {
     pub(crate) min_attempts: u32,
     pub(crate) min_duration: Duration,
     pub(crate) open_for: Duration,
+    pub(crate) across_partitions: bool,
     pub(crate) on_change: Option<Hook<OnChange>>,
 }
 
@@ -74,7 +75,17 @@ impl CircuitBreaker {
         self
     }
 
+    /// Keeps one circuit for all partitions of an [`Api`](crate::Api), or else of an origin. By
+    /// default each partition has its own.
+    #[must_use]
+    pub fn across_partitions(mut self) -> Self {
+        self.across_partitions = true;
+        self
+    }
+
     /// Calls `hook` whenever a circuit changes state. It runs inside a call, so keep it short.
+    ///
+    /// A breaker without a hook, such as one from a file, uses the hook of the one that it replaces.
     #[must_use]
     pub fn on_change(mut self, hook: impl Fn(&CircuitChange<'_>) + Send + Sync + 'static) -> Self {
         self.on_change = Some(Hook(Arc::new(hook)));
@@ -106,6 +117,7 @@ impl Default for CircuitBreaker {
             min_attempts: defaults::BREAKER_MIN_ATTEMPTS,
             min_duration: defaults::BREAKER_MIN_DURATION,
             open_for: defaults::BREAKER_OPEN_FOR,
+            across_partitions: false,
             on_change: None,
         }
     }
@@ -113,6 +125,7 @@ impl Default for CircuitBreaker {
 
 /// The state of one partition's circuit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum CircuitState {
     /// Calls go through.
@@ -124,6 +137,15 @@ pub enum CircuitState {
 }
 
 impl CircuitState {
+    /// 0 when closed, 1 when half open and 2 when open.
+    pub(crate) fn severity(self) -> u8 {
+        match self {
+            Self::Closed => 0,
+            Self::HalfOpen => 1,
+            Self::Open => 2,
+        }
+    }
+
     #[cfg(feature = "metrics")]
     pub(crate) fn as_str(self) -> &'static str {
         match self {
@@ -137,6 +159,7 @@ impl CircuitState {
 /// A circuit has changed state; see [`CircuitBreaker::on_change`].
 pub struct CircuitChange<'a> {
     pub(crate) origin: &'a str,
+    pub(crate) api: Option<&'a str>,
     pub(crate) partition: Option<&'a str>,
     pub(crate) state: CircuitState,
 }
@@ -147,7 +170,13 @@ impl CircuitChange<'_> {
         self.origin
     }
 
-    /// The partition that the call named. Without one, the circuit is the origin's.
+    /// The name of the [`Api`](crate::Api) that the circuit belongs to, if it belongs to one.
+    pub fn api(&self) -> Option<&str> {
+        self.api
+    }
+
+    /// The partition that the circuit belongs to. `None` if the call named none, or if the circuit
+    /// [spans all partitions](CircuitBreaker::across_partitions).
     pub fn partition(&self) -> Option<&str> {
         self.partition
     }
@@ -162,6 +191,7 @@ impl fmt::Debug for CircuitChange<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CircuitChange")
             .field("origin", &self.origin)
+            .field("api", &self.api)
             .field("state", &self.state)
             .finish_non_exhaustive()
     }

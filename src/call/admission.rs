@@ -14,7 +14,8 @@ use super::Stop;
 use super::plan::Plan;
 use crate::auth::{self, Credential, TokenCache};
 use crate::breaker::{CircuitChange, CircuitPermit, CircuitState, SharedCircuit};
-use crate::limit::{Limiter, RateGate, RatePermit, Waiter};
+use crate::config::Target;
+use crate::limit::{RateGates, RatePermits, Waiter};
 use crate::report::{Refusal, StopReason};
 use crate::retry::{RetryPermit, SharedBudget};
 use crate::state::{Partition, PartitionName};
@@ -28,7 +29,6 @@ pub(super) struct Gates<'a> {
     pub(super) plan: &'a Plan<'a>,
     pub(super) budget: Arc<SharedBudget>,
     circuit: Option<Arc<SharedCircuit>>,
-    rate: Option<RateGate>,
     pub(super) tokens: Option<Arc<TokenCache>>,
 }
 
@@ -37,7 +37,7 @@ pub(super) struct Admission<'a> {
     /// The time of the last check. Once admitted, the attempt starts at this time.
     pub(super) at: Instant,
     pub(super) credential: Option<Arc<Credential>>,
-    pub(super) rate: Option<RatePermit>,
+    pub(super) rate: Option<RatePermits>,
     pub(super) upload: Option<Box<Upload>>,
     pub(super) circuit: Option<CircuitPermit<'a>>,
 }
@@ -61,20 +61,15 @@ impl<'a> Gates<'a> {
     #[inline]
     pub(super) fn new(plan: &'a Plan<'a>) -> Self {
         let (target, request, now) = (&*plan.options.target, plan.request(), plan.start);
-        let (settings, tables) = (&target.settings, &target.tables);
         let (origin, name) = (origin::of(request.url()), plan.options.partition());
-        let (key, capacity) = (Partition { origin: &origin, name }.key(), settings.max_partitions);
+        let partition = Partition { origin: &origin, name };
         let tokens = target.tokens.as_ref();
         let tokens = tokens.filter(|_| plan.options.overrides().is_none_or(|it| !it.skip_auth));
+        let capacity = target.settings.max_partitions;
         Self {
             plan,
-            budget: tables.budgets.get_or_insert(key, capacity, now, || SharedBudget::new(now)),
-            circuit: (settings.circuit_breaker.as_ref())
-                .map(|_| tables.circuits.get_or_insert(key, capacity, now, SharedCircuit::new)),
-            rate: settings.rate_limit.map(|limit| RateGate {
-                limiter: tables.limiters.get_or_insert(key, capacity, now, || Limiter::new(now)),
-                limit,
-            }),
+            budget: target.budget(partition, now),
+            circuit: target.circuit(partition, now),
             tokens: tokens.and_then(|store| store.cache(request.headers(), name, capacity, now)),
         }
     }
@@ -110,7 +105,8 @@ impl<'a> Gates<'a> {
     /// Takes what can be had at once. Gives the first need that is not met, if there is one.
     #[inline]
     fn try_admit(&'a self, admission: &mut Admission<'a>) -> Result<Option<Need>, Refusal> {
-        let now = admission.at;
+        let (target, now) = (self.plan.current_target(), admission.at);
+        check_kill_switch(&target)?;
         if let Some(tokens) = &self.tokens {
             admission.credential = tokens.current(now);
             if admission.credential.is_none() {
@@ -119,8 +115,8 @@ impl<'a> Gates<'a> {
                 return Ok(Some(Need::Token));
             }
         }
-        if let (Some(gate), None) = (&self.rate, &admission.rate) {
-            admission.rate = gate.clone().try_acquire(now);
+        if admission.rate.is_none() && target.has_rate_limit() {
+            admission.rate = self.rate_gates(&target, now).try_acquire(now);
             if admission.rate.is_none() {
                 return Ok(Some(Need::Turn));
             }
@@ -151,7 +147,7 @@ impl<'a> Gates<'a> {
                 match need {
                     Need::Token => self.wait_for_token(None, limit).await?,
                     Need::Turn => {
-                        admission.rate = self.wait_for_turn(limit).await?;
+                        admission.rate = Some(self.wait_for_turn(limit).await?);
                         queued += admission.at.elapsed();
                     }
                     Need::Body => {
@@ -181,22 +177,42 @@ impl<'a> Gates<'a> {
         }
     }
 
-    async fn wait_for_turn(&self, limit: Deadline) -> Result<Option<RatePermit>, Refusal> {
-        let Some(gate) = &self.rate else { return Ok(None) };
-        let (number, until) = (self.plan.shared.next_waiter(), limit.at - MIN_ATTEMPT_TIME);
+    /// Waits in the queues of the rate limits. After each reload the call looks its limits up again.
+    /// It keeps its number, and so its place, even if it moves to another queue.
+    async fn wait_for_turn(&self, limit: Deadline) -> Result<RatePermits, Refusal> {
+        let shared = self.plan.shared;
+        let (number, until) = (shared.next_waiter(), limit.at - MIN_ATTEMPT_TIME);
         let waiter = Waiter { number, arrived: Instant::now(), until };
-        if gate.can_serve(&waiter, gate.limiter.queued())
-            && let Some(place) = gate.join(waiter)
-            && let Some(permit) = place.acquire().await
-        {
-            return Ok(Some(permit));
+        let mut has_place = false;
+        loop {
+            // Made before the target is read, so that no reload can fall between the two.
+            let reloaded = shared.reloaded.notified();
+            let target = self.plan.current_target();
+            check_kill_switch(&target)?;
+            let gates = self.rate_gates(&target, Instant::now());
+            if has_place || gates.can_serve(&waiter) {
+                has_place = true;
+                tokio::select! {
+                    biased;
+                    () = reloaded => continue,
+                    permits = gates.acquire(waiter) => if let Some(permits) = permits {
+                        return Ok(permits);
+                    },
+                }
+            }
+            return Err(Refusal::RateLimited { retry_after: gates.retry_after(Instant::now()) });
         }
-        let retry_after = gate.retry_after(gate.limiter.queued(), Instant::now());
-        Err(Refusal::RateLimited { retry_after })
+    }
+
+    #[inline]
+    fn rate_gates(&self, target: &Target, now: Instant) -> RateGates {
+        let origin = &origin::of(self.plan.request().url());
+        target.rate_gates(Partition { origin, name: self.plan.options.partition() }, now)
     }
 
     /// Stops the call if a retry after `wait` would be refused, so that it does not sleep in vain.
     pub(super) fn check_retry(&self, wait: Duration, now: Instant) -> Result<(), Stop> {
+        check_kill_switch(&self.plan.current_target())?;
         match self.check_circuit(now) {
             Err(Refusal::CircuitOpen { retry_after }) if retry_after <= wait => {}
             checked => checked?,
@@ -233,11 +249,15 @@ impl<'a> Gates<'a> {
 
     #[cold]
     fn report_circuit(&self, state: CircuitState) {
-        let partition = self.plan.options.partition().map(PartitionName::as_str);
-        self.plan.emit(Event::Circuit { state, named: partition.is_some() });
-        if let Some(Hook(on_change)) = &self.plan.settings().on_circuit_change {
+        let settings = self.plan.settings();
+        let spans_all = settings.circuit_breaker.as_ref().is_some_and(|it| it.across_partitions);
+        let partition =
+            self.plan.options.partition().filter(|_| !spans_all).map(PartitionName::as_str);
+        let api = settings.api.as_deref();
+        self.plan.emit(Event::Circuit { state, api, named: partition.is_some() });
+        if let Some(Hook(on_change)) = &settings.on_circuit_change {
             let origin = &origin::of(self.plan.request().url());
-            on_change(&CircuitChange { origin, partition, state });
+            on_change(&CircuitChange { origin, api, partition, state });
         }
     }
 }
@@ -245,6 +265,11 @@ impl<'a> Gates<'a> {
 #[inline]
 fn in_time(limit: &Deadline, now: Instant) -> Result<(), Refusal> {
     if now < limit.at { Ok(()) } else { Err(Refusal::Deadline(limit.timeout)) }
+}
+
+#[inline]
+fn check_kill_switch(target: &Target) -> Result<(), Refusal> {
+    if target.settings.kill_switch { Err(Refusal::KillSwitch) } else { Ok(()) }
 }
 
 fn circuit_open(retry_after: Duration) -> Refusal {

@@ -1,5 +1,6 @@
 //! Everything about a call that is fixed before its first attempt: settings, deadline and key.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use http::{Extensions, HeaderValue, Method};
@@ -7,7 +8,7 @@ use reqwest::Request;
 use tokio::time::Instant;
 
 use crate::client::Shared;
-use crate::config::{ResolvedOptions, Settings};
+use crate::config::{ResolvedOptions, Settings, Target};
 use crate::retry::{Hedge, Idempotency, Repeat, RetryRules, key};
 use crate::scope;
 use crate::telemetry::{CallLabels, Event};
@@ -34,7 +35,7 @@ impl<'a> Plan<'a> {
         extensions: &Extensions,
     ) -> Self {
         let (start, outer) = (Instant::now(), OuterAttempt::of(extensions));
-        let target = Arc::clone(shared.snapshot.find(request.url()));
+        let target = shared.target(request);
         let options = ResolvedOptions::new(target, scope::current(), extensions.get());
         let key = attach_key(request, &options, outer.is_some());
         Self {
@@ -58,6 +59,19 @@ impl<'a> Plan<'a> {
     #[inline]
     pub(super) fn settings(&self) -> &Settings {
         self.options.settings()
+    }
+
+    /// The request's target under the settings that are in force now.
+    ///
+    /// A call keeps the settings that it started with, except for rate limits and the kill switch.
+    /// Operators change those to protect a server, so they must apply to every request not yet sent.
+    #[inline]
+    pub(super) fn current_target(&self) -> Cow<'_, Arc<Target>> {
+        if self.shared.is_current(&self.options.target) {
+            Cow::Borrowed(&self.options.target)
+        } else {
+            Cow::Owned(self.shared.target(self.request()))
+        }
     }
 
     pub(super) fn retry_rules(&self) -> RetryRules<'_> {

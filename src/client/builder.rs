@@ -1,10 +1,15 @@
-use super::Resilience;
+use std::sync::Arc;
+
+use super::{Resilience, Shared};
 use crate::auth::Auth;
 use crate::config::{Config, Layer, api_setters, client_setters, route_setters};
 use crate::report::ConfigError;
 use crate::util::origin::Origin;
 
-/// Configures a [`Resilience`]. [`CallOptions`](crate::CallOptions) overrides it for one call.
+/// Configures a [`Resilience`].
+///
+/// An [`Api`](crate::Api) or a [`Route`](crate::Route) overrides these settings for some URLs, and
+/// [`CallOptions`](crate::CallOptions) for one call.
 ///
 /// ```
 /// use std::time::Duration;
@@ -22,6 +27,7 @@ use crate::util::origin::Origin;
 #[must_use]
 pub struct ResilienceBuilder {
     code: Config,
+    config: Config,
     auths: Vec<Auth>,
 }
 
@@ -36,16 +42,22 @@ impl ResilienceBuilder {
         self
     }
 
+    /// Lays `config` over the builder's other settings, whatever the order of the calls.
+    ///
+    /// [`Resilience::reload`] can replace it later, and so does a second call of this method.
+    pub fn config(self, config: Config) -> Self {
+        Self { config, ..self }
+    }
+
     /// Checks the settings and makes the middleware.
     ///
     /// # Errors
     ///
     /// If a setting cannot work. The error names it and its value.
     pub fn build(self) -> Result<Resilience, ConfigError> {
-        self.code.validate()?;
         Origin::validate("auth", self.auths.iter().map(|auth| &auth.origin))?;
         self.auths.iter().try_for_each(Auth::validate)?;
-        Ok(Resilience::new(self.code, self.auths))
+        Ok(Resilience(Arc::new(Shared::new(self.code, self.auths, &self.config)?)))
     }
 
     fn client(&mut self) -> &mut Config {

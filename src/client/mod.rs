@@ -3,6 +3,7 @@
 mod builder;
 mod request_ext;
 mod shared;
+mod status;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,17 +11,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use futures_util::future::BoxFuture;
 use http::Extensions;
 use reqwest::{Request, Response, Url};
-use reqwest_middleware::{Middleware, Next, Result};
+use reqwest_middleware::{Middleware, Next};
 use tokio::time::Instant;
 
 pub use self::builder::ResilienceBuilder;
 pub use self::request_ext::RequestBuilderExt;
 pub(crate) use self::shared::Shared;
-use crate::auth::Auth;
+pub use self::status::ApiStatus;
 use crate::breaker::CircuitState;
 use crate::call;
 use crate::config::Config;
-use crate::state::PartitionName;
+use crate::report::ConfigError;
+use crate::state::{Partition, PartitionName};
 use crate::transport::ConnectLayer;
 use crate::util::origin;
 
@@ -46,10 +48,6 @@ impl Resilience {
         ResilienceBuilder::default()
     }
 
-    fn new(code: Config, auths: Vec<Auth>) -> Self {
-        Self(Arc::new(Shared::new(code, auths)))
-    }
-
     /// Lets this middleware see when the client is connecting. It changes nothing else.
     ///
     /// Without it, a request with a body in memory has no connect timeout of its own, and later
@@ -60,37 +58,84 @@ impl Resilience {
         builder.connector_layer(ConnectLayer)
     }
 
-    /// The state of the circuit of `url`'s origin, as for a health check. Without a
-    /// [`CircuitBreaker`](crate::CircuitBreaker) it is always closed.
+    /// Replaces the [`Config`], for this middleware and all its clones.
+    ///
+    /// The whole of the earlier config goes, so a setting that `config` leaves out returns to the
+    /// builder's value. Circuits, budgets, tokens, pauses, learned rates and places in a queue stay.
+    /// Calls under way keep their settings, except that rate limits and the kill switch apply at once
+    /// to every request that has not been sent.
+    ///
+    /// ```
+    /// use reqwest_resilience::{Api, CircuitState, Config, Resilience};
+    ///
+    /// let crm = Api::new("crm", "https://crm.example.com");
+    /// let resilience = Resilience::builder().api(crm.clone()).build()?;
+    ///
+    /// resilience.reload(Config::new().api(crm.kill_switch(true)))?;
+    /// assert_eq!(resilience.status()[0].circuit_state(), CircuitState::Open);
+    /// # Ok::<(), reqwest_resilience::ConfigError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If a setting cannot work. The error names it, and nothing has changed.
+    pub fn reload(&self, config: Config) -> Result<(), ConfigError> {
+        self.0.reload(&config)
+    }
+
+    /// The settings in force: the builder's, with the [`Config`] laid over them.
+    ///
+    /// With the feature `serde` they can be written out. A setting that nobody has set is left out,
+    /// and so are hooks and tokens.
+    pub fn config(&self) -> Config {
+        self.0.snapshot().config.clone()
+    }
+
+    /// The state of each [`Api`](crate::Api), in the order of their names, as for an admin page.
+    ///
+    /// Its cost grows with the number of partitions.
+    pub fn status(&self) -> Vec<ApiStatus> {
+        let (snapshot, now) = (self.0.snapshot(), Instant::now());
+        let mut all = Vec::from_iter(snapshot.apis.iter().map(|api| ApiStatus::new(api, now)));
+        all.sort_by(|a, b| a.name().cmp(b.name()));
+        all
+    }
+
+    /// The state of the circuit of `url`'s [`Api`](crate::Api), or else of its origin, as for a
+    /// health check. Without a [`CircuitBreaker`](crate::CircuitBreaker) only the kill switch opens it.
     pub fn circuit_state(&self, url: &Url) -> CircuitState {
-        self.circuit_state_by_key(&origin::of(url))
+        let partition = Partition { origin: &origin::of(url), name: None };
+        self.0.snapshot().find(url, None).circuit_state(partition, Instant::now())
     }
 
     /// The state of the circuit of a [named partition](crate::CallOptions::partition).
+    ///
+    /// A partition also has a circuit in each [`Api`](crate::Api), and this is the worst of them all.
     pub fn partition_circuit_state(&self, partition: &str) -> CircuitState {
-        self.circuit_state_by_key(PartitionName::new(partition).key())
-    }
-
-    fn circuit_state_by_key(&self, key: &str) -> CircuitState {
-        let circuit = self.0.snapshot.default.tables.circuits.get(key);
-        circuit.map_or(CircuitState::Closed, |circuit| circuit.state(Instant::now()))
+        let (snapshot, now) = (self.0.snapshot(), Instant::now());
+        let name = Some(&PartitionName::new(partition));
+        let of_apis = snapshot.apis.iter().map(|api| (&api.default, api.origin.as_str()));
+        let states = of_apis
+            .chain([(&snapshot.default, "")])
+            .map(|(target, origin)| target.circuit_state(Partition { origin, name }, now));
+        states.max_by_key(|state| state.severity()).unwrap_or(CircuitState::Closed)
     }
 }
 
 impl Default for Resilience {
     fn default() -> Self {
-        Self::new(Config::default(), Vec::new())
+        Self::builder().build().expect("the defaults are valid")
     }
 }
 
-/// This is what `#[async_trait]` would write, less a second copy of the request in every call's future.
+/// Written by hand, since `#[async_trait]` would put a second copy of the request in each future.
 impl Middleware for Resilience {
     fn handle<'this, 'extensions, 'next, 'call>(
         &'this self,
         request: Request,
         extensions: &'extensions mut Extensions,
         next: Next<'next>,
-    ) -> BoxFuture<'call, Result<Response>>
+    ) -> BoxFuture<'call, reqwest_middleware::Result<Response>>
     where
         'this: 'call,
         'extensions: 'call,

@@ -1,45 +1,103 @@
-//! What all clones of a `Resilience` share.
+//! What all clones of a `Resilience` share, and how a reload replaces its settings.
 
-use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+use std::{fmt, mem};
+
+use reqwest::Request;
+use tokio::sync::Notify;
 
 use crate::auth::{Auth, TokenStore};
-use crate::config::{Config, Snapshot};
+use crate::config::{Config, Snapshot, Target};
+use crate::report::ConfigError;
 use crate::telemetry::Telemetry;
+use crate::util::sync::Lock;
 
 pub(crate) struct Shared {
-    pub(crate) snapshot: Snapshot,
-    pub(crate) telemetry: Telemetry,
+    snapshot: RwLock<Arc<Snapshot>>,
+    /// That of the snapshot, so that a call can see a reload without taking the lock.
+    generation: AtomicU64,
+    /// Wakes the calls that wait for a rate limit.
+    pub(crate) reloaded: Notify,
+    waiters: AtomicU64,
     /// Whether `prepare` has been called. Nothing else is known about the reqwest client.
     pub(crate) is_prepared: AtomicBool,
-    waiters: AtomicU64,
-    code: Config,
+    pub(crate) telemetry: Telemetry,
+    /// Held during a reload, so that each snapshot takes its state from the one just before it.
+    code: Lock<CodeSettings>,
+}
+
+/// What the builder was given, apart from its `Config`.
+struct CodeSettings {
+    config: Config,
+    tokens: Vec<Arc<TokenStore>>,
 }
 
 impl Shared {
-    pub(super) fn new(code: Config, auths: Vec<Auth>) -> Self {
+    pub(super) fn new(
+        code: Config,
+        auths: Vec<Auth>,
+        config: &Config,
+    ) -> Result<Self, ConfigError> {
         let telemetry = Telemetry::default();
         let store = |auth| Arc::new(TokenStore::new(auth, telemetry.clone()));
         let tokens = Vec::from_iter(auths.into_iter().map(store));
-        Self {
-            snapshot: Snapshot::new(&code, &tokens),
-            telemetry,
-            is_prepared: AtomicBool::new(false),
+        Ok(Self {
+            snapshot: RwLock::new(Arc::new(Snapshot::new(config.over(&code)?, &tokens, None))),
+            generation: AtomicU64::new(0),
+            reloaded: Notify::new(),
             waiters: AtomicU64::new(0),
-            code,
-        }
+            is_prepared: AtomicBool::new(false),
+            telemetry,
+            code: Lock::new(CodeSettings { config: code, tokens }),
+        })
+    }
+
+    pub(super) fn reload(&self, config: &Config) -> Result<(), ConfigError> {
+        let code = self.code.lock();
+        // All that can fail or take time comes before the swap, and the old snapshot is dropped
+        // after it. So calls wait only for the swap of one pointer.
+        let new = Snapshot::new(config.over(&code.config)?, &code.tokens, Some(&self.snapshot()));
+        let (generation, apis) = (new.default.generation, new.apis.len());
+        let old = {
+            let mut current = self.snapshot.write().unwrap_or_else(PoisonError::into_inner);
+            self.generation.store(generation, Release);
+            mem::replace(&mut *current, Arc::new(new))
+        };
+        drop((code, old));
+        self.reloaded.notify_waiters();
+        self.telemetry.reloaded(apis);
+        Ok(())
+    }
+
+    pub(super) fn snapshot(&self) -> Arc<Snapshot> {
+        Arc::clone(&self.read())
+    }
+
+    #[inline]
+    pub(crate) fn target(&self, request: &Request) -> Arc<Target> {
+        Arc::clone(self.read().find(request.url(), Some(request.method())))
+    }
+
+    #[inline]
+    pub(crate) fn is_current(&self, target: &Target) -> bool {
+        target.generation == self.generation.load(Acquire)
     }
 
     /// The number of a call that starts to wait for a rate limit.
     pub(crate) fn next_waiter(&self) -> u64 {
         self.waiters.fetch_add(1, Relaxed)
     }
+
+    #[inline]
+    fn read(&self) -> RwLockReadGuard<'_, Arc<Snapshot>> {
+        self.snapshot.read().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl fmt::Debug for Shared {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.code.fmt(f)
+        self.snapshot().config.fmt(f)
     }
 }

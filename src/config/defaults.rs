@@ -2,16 +2,14 @@
 
 use std::time::Duration;
 
-use crate::retry::Backoff;
-
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 pub(crate) const READ_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) const DEADLINE: Duration = Duration::from_secs(30);
 
 pub(crate) const MAX_ATTEMPTS: u32 = 3;
 pub(crate) const MAX_RETRIES_ON_500: u32 = 1;
-pub(crate) const BACKOFF: Backoff =
-    Backoff::exponential(Duration::from_millis(200), Duration::from_secs(10));
+pub(crate) const BACKOFF_BASE: Duration = Duration::from_millis(200);
+pub(crate) const BACKOFF_CAP: Duration = Duration::from_secs(10);
 pub(crate) const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 
 pub(crate) const BUDGET_CAPACITY: u32 = 30;

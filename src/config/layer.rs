@@ -42,6 +42,7 @@ layer! {
     repeat: Repeat,
     idempotency_keys: bool,
     idempotency_header: HeaderName,
+    read_only: bool,
     classifier: Hook<Classifier>,
     classifier_peek: usize,
     retry_budget: RetryBudget,
@@ -52,6 +53,7 @@ layer! {
     /// Kept apart from the limit, for the same reason.
     throttled_when: Hook<ThrottledWhen>,
     hedge: Option<Hedge>,
+    kill_switch: bool,
     replay_limit: usize,
     read_ahead_limit: usize,
     service: Arc<str>,

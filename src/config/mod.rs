@@ -1,49 +1,203 @@
 //! Settings: how they are given, how they combine, and what a call finally uses.
 //!
 //! ```text
-//! Config                 what the user set, as one `Layer` of optional values for each level
-//!   -> Snapshot          finds a request's `Target`, and never changes
+//! Config, Api, Route     what the user set, as one `Layer` of optional values for each level
+//!   -> Snapshot          finds a request's `Target`; a reload replaces it with a new one
 //!        -> Target       the `Settings` that apply, with defaults, and the state that they govern
 //!             -> ResolvedOptions    those settings under a call's own options and its scope's
 //! ```
 
+mod api;
 pub(crate) mod defaults;
+#[cfg(feature = "serde")]
+mod file;
 mod layer;
 mod options;
+mod path_tree;
+mod pattern;
 mod resolved;
+mod route;
 mod setters;
 mod settings;
 mod snapshot;
+mod target;
 
 use http::HeaderName;
 
+pub use self::api::Api;
 pub(crate) use self::layer::Layer;
 pub use self::options::CallOptions;
 pub(crate) use self::resolved::ResolvedOptions;
+pub use self::route::Route;
 pub(crate) use self::setters::{api_setters, client_setters, route_setters};
 pub(crate) use self::settings::Settings;
-pub(crate) use self::snapshot::{Snapshot, Target};
+pub(crate) use self::snapshot::{ApiTargets, Snapshot};
+pub(crate) use self::target::Target;
 use crate::limit::RateLimit;
 use crate::report::{ConfigError, require};
 use crate::util::origin::Origin;
 
-/// All settings of a client.
+/// Settings that can change while the program runs.
+///
+/// Give it to [`ResilienceBuilder::config`](crate::ResilienceBuilder::config) at the start, and to
+/// [`Resilience::reload`](crate::Resilience::reload) later. Each value in it replaces the builder's
+/// value for the same setting at the same level: the client, an [`Api`] or a [`Route`]. It holds no
+/// tokens or other secrets.
+///
+/// With the feature `serde` it is read from any self-describing format, such as TOML, YAML or JSON.
+/// `docs/settings.md` lists the keys.
+///
+/// ```
+/// # #[cfg(feature = "serde")] {
+/// use reqwest_resilience::{Config, Resilience};
+///
+/// let config: Config = toml::from_str(r#"
+///     read_timeout = "5s"
+///
+///     [apis.crm]
+///     url = "https://crm.example.com/v2"
+///     rate_limit = { requests = 20, per = "1s" }
+/// "#)?;
+/// let resilience = Resilience::builder().config(config).build()?;
+/// # }
+/// # Ok::<(), reqwest_resilience::BoxError>(())
+/// ```
+///
+/// The same can be written in code, with no feature:
+///
+/// ```
+/// use std::time::Duration;
+/// use reqwest_resilience::{Api, Config, RateLimit};
+///
+/// let crm = Api::new("crm", "https://crm.example.com/v2").rate_limit(RateLimit::per_second(20));
+/// let config = Config::new().read_timeout(Duration::from_secs(5)).api(crm);
+/// ```
+///
+/// # Errors
+///
+/// Reading fails on an unknown key or a value of the wrong form. A value that cannot work, such as
+/// a rate of zero, fails `build` or `reload`. Each error names the key, such as
+/// `apis.crm.rate_limit.requests`.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Config {
+#[must_use]
+pub struct Config {
     pub(crate) layer: Layer,
     pub(crate) max_partitions: Option<usize>,
     pub(crate) idempotency_keys_for: Vec<(Origin, HeaderName)>,
     pub(crate) rate_limit_for: Vec<(Origin, RateLimit)>,
     pub(crate) propagate_to: Option<Vec<Origin>>,
+    pub(crate) apis: Vec<Api>,
 }
 
 impl Config {
-    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+    /// A config that changes nothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    route_setters!();
+    api_setters!();
+    client_setters!();
+
+    fn client(&mut self) -> &mut Self {
+        self
+    }
+
+    fn layer(&mut self) -> &mut Layer {
+        &mut self.layer
+    }
+
+    /// This config laid over the settings from `code`. The result is valid and complete.
+    pub(crate) fn over(&self, code: &Self) -> Result<Self, ConfigError> {
+        // Each is checked alone first. A bad value in code is an error even while a file hides it.
+        code.validate()?;
+        self.validate()?;
+        let merged = Self {
+            layer: self.layer.or(&code.layer),
+            max_partitions: self.max_partitions.or(code.max_partitions),
+            idempotency_keys_for: merge(
+                &self.idempotency_keys_for,
+                &code.idempotency_keys_for,
+                &[|own, code| own.0 == code.0],
+                |own, _| own.clone(),
+            ),
+            rate_limit_for: merge(
+                &self.rate_limit_for,
+                &code.rate_limit_for,
+                &[|own, code| own.0 == code.0],
+                |(origin, own), (_, code)| (origin.clone(), own.clone().or_hook_of(code)),
+            ),
+            propagate_to: self.propagate_to.as_ref().or(code.propagate_to.as_ref()).cloned(),
+            apis: merge(&self.apis, &code.apis, &[Api::has_same_name], Api::over),
+        };
+        api::validate_together(&merged.apis)?;
+        Ok(merged)
+    }
+
+    fn rate_limit_of(&self, origin: &Origin) -> Option<&RateLimit> {
+        self.rate_limit_for.iter().find(|(it, _)| it == origin).map(|(_, limit)| limit)
+    }
+
+    /// The client's layer, with the settings that name `origin` applied.
+    fn layer_of(&self, origin: &Origin) -> Layer {
+        let mut layer = self.layer.clone();
+        if let Some((_, header)) = self.idempotency_keys_for.iter().find(|(it, _)| it == origin) {
+            layer.idempotency_keys = Some(true);
+            layer.idempotency_header = Some(header.clone());
+        }
+        if let Some(limit) = self.rate_limit_of(origin) {
+            layer.rate_limit = Some(Some(limit.clone()));
+            layer.throttled_when = limit.throttled_when.clone();
+        }
+        layer
+    }
+
+    fn validate(&self) -> Result<(), ConfigError> {
         self.layer.validate()?;
         require(self.max_partitions != Some(0), "max_partitions", 0, "must be at least 1")?;
         Origin::validate("idempotency_keys_for", self.idempotency_keys_for.iter().map(|it| &it.0))?;
         Origin::validate("rate_limit_for", self.rate_limit_for.iter().map(|it| &it.0))?;
         Origin::validate("propagate_to", self.propagate_to.iter().flatten())?;
-        self.rate_limit_for.iter().try_for_each(|(_, limit)| limit.validate())
+        for (origin, limit) in &self.rate_limit_for {
+            let place = format_args!("in `rate_limit_for` {origin:?}");
+            limit.validate().map_err(|error| error.note(place))?;
+        }
+        api::validate_each(&self.apis)
     }
+}
+
+/// A test of whether two items are versions of the same thing.
+type IsSame<T> = fn(&T, &T) -> bool;
+
+/// For each `new` item, the index of the `old` one that it is a version of. The `tests` are tried
+/// in order, and no old item is used twice.
+fn pair_up<T>(new: &[T], old: &[T], tests: &[IsSame<T>]) -> Vec<Option<usize>> {
+    let (mut pairs, mut is_used) = (vec![None; new.len()], vec![false; old.len()]);
+    for is_same in tests {
+        for (item, pair) in new.iter().zip(&mut pairs).filter(|(_, pair)| pair.is_none()) {
+            *pair = (0..old.len()).find(|&index| !is_used[index] && is_same(item, &old[index]));
+            if let Some(index) = *pair {
+                is_used[index] = true;
+            }
+        }
+    }
+    pairs
+}
+
+/// Each of `own`, combined with its version in `code` if there is one, and then the rest of `code`.
+/// So an item keeps the index that it has in the file, which errors use to name it.
+fn merge<T: Clone>(own: &[T], code: &[T], tests: &[IsSame<T>], combine: fn(&T, &T) -> T) -> Vec<T> {
+    let pairs = pair_up(own, code, tests);
+    let combined = own.iter().zip(&pairs).map(|(item, pair)| match *pair {
+        Some(index) => combine(item, &code[index]),
+        None => item.clone(),
+    });
+    let unpaired = (0..code.len()).filter(|&index| !pairs.contains(&Some(index)));
+    combined.chain(unpaired.map(|index| code[index].clone())).collect()
+}
+
+/// Checks a name that logs and metrics will show.
+fn validate_name(setting: &'static str, name: &str) -> Result<(), ConfigError> {
+    let is_valid = !name.trim().is_empty() && name.len() <= 128 && !name.contains(char::is_control);
+    require(is_valid, setting, name, "must have 1 to 128 bytes, and no control character")
 }

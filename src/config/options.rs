@@ -10,7 +10,8 @@ use crate::retry::{Backoff, Hedge, Repeat};
 use crate::state::PartitionName;
 
 /// Settings for one call. What it leaves unset comes from the [`Scope`](crate::Scope), then from
-/// the [builder](crate::ResilienceBuilder), whose methods of the same names give the defaults.
+/// the request's [`Route`](crate::Route) and [`Api`](crate::Api), and then from the
+/// [builder](crate::ResilienceBuilder), whose methods of the same names give the defaults.
 ///
 /// CircuitPermit it with [`RequestBuilderExt::options`](crate::RequestBuilderExt::options), or with
 /// `with_extension`, which replaces any options already there. A bad value fails the call before

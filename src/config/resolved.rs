@@ -104,7 +104,7 @@ impl ResolvedOptions {
 
     #[inline]
     pub(crate) fn is_read_only(&self) -> bool {
-        self.overrides().is_some_and(|it| it.read_only)
+        self.settings().read_only || self.overrides().is_some_and(|it| it.read_only)
     }
 
     #[inline]
@@ -117,7 +117,7 @@ impl ResolvedOptions {
     }
 
     pub(crate) fn operation(&self) -> Option<&str> {
-        self.get(|it| it.operation.as_deref())
+        self.get(|it| it.operation.as_deref()).or(self.settings().operation.as_deref())
     }
 
     pub(crate) fn entity_id(&self) -> Option<&str> {

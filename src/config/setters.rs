@@ -27,13 +27,13 @@ macro_rules! route_setters {
         /// and waits. The default is 30 s.
         ///
         /// reqwest's own `RequestBuilder::timeout` takes its place for that call, body included, and
-        /// lifts a read timeout that was left at its default.
+        /// removes a read timeout that was left at its default.
         pub fn deadline(mut self, deadline: std::time::Duration) -> Self {
             self.layer().deadline = Some(Some(deadline));
             self
         }
 
-        /// Lifts the deadline. Every silence and every wait is still bounded.
+        /// Removes the deadline. Every silence and every wait is still bounded.
         pub fn no_deadline(mut self) -> Self {
             self.layer().deadline = Some(None);
             self
@@ -46,9 +46,15 @@ macro_rules! route_setters {
             self
         }
 
+        /// Removes a total timeout that is set elsewhere.
+        pub fn no_total_timeout(mut self) -> Self {
+            self.layer().total_timeout = Some(None);
+            self
+        }
+
         /// The most attempts in a call, the first included. The default is 3.
         ///
-        /// The resend after a 401 and hedges come on top.
+        /// Hedges and the resend after a 401 do not count.
         pub fn max_attempts(mut self, attempts: u32) -> Self {
             self.layer().max_attempts = Some(attempts);
             self
@@ -82,7 +88,8 @@ macro_rules! route_setters {
             self
         }
 
-        /// States that every API that this client calls honours `Idempotency-Key`. Off by default.
+        /// States that every request covered here goes to an API that honours
+        /// `Idempotency-Key`. Off by default.
         ///
         /// Each POST or PATCH without a key then gets a new UUID, the same on every attempt, and is
         /// retried. An API that ignores the header will apply such a write twice.
@@ -91,9 +98,17 @@ macro_rules! route_setters {
             self
         }
 
-        /// Has the first word on whether an outcome is transient. `None` leaves it to the usual rules.
+        /// The header in which the API reads idempotency keys. The default is `Idempotency-Key`.
         ///
-        /// It cannot make a resend safe: that is [`repeat`](Self::repeat).
+        /// It does not turn on [`idempotency_keys`](Self::idempotency_keys).
+        pub fn idempotency_header(mut self, header: http::HeaderName) -> Self {
+            self.layer().idempotency_header = Some(header);
+            self
+        }
+
+        /// Decides whether an outcome is transient. `None` leaves it to the usual rules.
+        ///
+        /// It cannot make a resend safe. Only [`repeat`](Self::repeat) can.
         ///
         /// ```
         /// use reqwest_resilience::{Resilience, Verdict};
@@ -118,8 +133,8 @@ macro_rules! route_setters {
 
         /// Shows the classifier up to this many bytes of each body. The default is 0.
         ///
-        /// The caller still gets the whole body. One of unknown length is waited for for 500 ms at
-        /// most, and an event stream not at all.
+        /// The caller still gets the whole body. The wait for a body of unknown length is 500 ms at
+        /// most, and an event stream is not read.
         pub fn classifier_peek(mut self, bytes: usize) -> Self {
             self.layer().classifier_peek = Some(bytes);
             self
@@ -132,9 +147,31 @@ macro_rules! route_setters {
             self
         }
 
+        /// Removes a rate limit that is set elsewhere. On a route, the API's limit still applies.
+        pub fn no_rate_limit(mut self) -> Self {
+            self.layer().rate_limit = Some(None);
+            self
+        }
+
         /// Races a second request against a slow read. Off by default.
         pub fn hedge(mut self, hedge: $crate::Hedge) -> Self {
             self.layer().hedge = Some(Some(hedge));
+            self
+        }
+
+        /// Turns off hedging that is set elsewhere.
+        pub fn no_hedge(mut self) -> Self {
+            self.layer().hedge = Some(None);
+            self
+        }
+
+        /// Holds the circuit open, with or without a breaker, so that nothing is sent. Off by default.
+        ///
+        /// Calls are refused as [`CircuitOpen`](crate::ErrorKind::CircuitOpen). After a
+        /// [`reload`](crate::Resilience::reload) that includes the calls that wait in a queue or for a
+        /// retry. Attempts in flight are not cut off.
+        pub fn kill_switch(mut self, is_on: bool) -> Self {
+            self.layer().kill_switch = Some(is_on);
             self
         }
 
@@ -177,7 +214,13 @@ macro_rules! api_setters {
             self
         }
 
-        /// Names the API, in logs and metrics.
+        /// Removes a circuit breaker that is set elsewhere.
+        pub fn no_circuit_breaker(mut self) -> Self {
+            self.layer().circuit_breaker = Some(None);
+            self
+        }
+
+        /// The `service` label in logs and metrics. For an [`Api`](crate::Api) the default is its name.
         pub fn service(mut self, service: impl AsRef<str>) -> Self {
             self.layer().service = Some(service.as_ref().into());
             self
@@ -207,7 +250,8 @@ macro_rules! client_setters {
 
         /// Paces the requests to one origin, in place of [`rate_limit`](Self::rate_limit).
         ///
-        /// Like that, it is for each partition: calls that name one get the whole rate to themselves.
+        /// It is for each partition, and each [`Api`](crate::Api) at the origin has a limiter of its
+        /// own.
         pub fn rate_limit_for(mut self, origin: impl AsRef<str>, limit: $crate::RateLimit) -> Self {
             self.client().rate_limit_for.push((origin.as_ref().into(), limit));
             self
@@ -225,6 +269,12 @@ macro_rules! client_setters {
         /// The least recently used go first, but never one in use, with an open circuit or in a pause.
         pub fn max_partitions(mut self, partitions: usize) -> Self {
             self.client().max_partitions = Some(partitions);
+            self
+        }
+
+        /// Adds a named API with settings of its own. Call it once for each.
+        pub fn api(mut self, api: $crate::Api) -> Self {
+            self.client().apis.push(api);
             self
         }
     };

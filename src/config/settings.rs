@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use http::HeaderName;
 
-use super::{Layer, defaults};
+use super::{Layer, Route, defaults};
 use crate::breaker::{CircuitBreaker, OnChange};
 use crate::limit::{Limit, ThrottledWhen};
 use crate::retry::key::IDEMPOTENCY_KEY;
@@ -27,17 +27,23 @@ pub(crate) struct Settings {
     pub(crate) repeat: Repeat,
     pub(crate) idempotency_keys: bool,
     pub(crate) idempotency_header: HeaderName,
+    pub(crate) read_only: bool,
     pub(crate) classifier: Option<Hook<Classifier>>,
     pub(crate) classifier_peek: usize,
     pub(crate) retry_budget: RetryBudget,
     pub(crate) circuit_breaker: Option<CircuitBreaker>,
     pub(crate) on_circuit_change: Option<Hook<OnChange>>,
+    /// The limit of the API, or else of the origin or the client.
     pub(crate) rate_limit: Option<Limit>,
+    pub(crate) route_limit: Option<Limit>,
     pub(crate) throttled_when: Option<Hook<ThrottledWhen>>,
     pub(crate) hedge: Option<Hedge>,
+    pub(crate) kill_switch: bool,
     pub(crate) replay_limit: usize,
     pub(crate) read_ahead_limit: usize,
+    pub(crate) api: Option<Arc<str>>,
     pub(crate) service: Option<Arc<str>>,
+    pub(crate) operation: Option<Arc<str>>,
     pub(crate) full_urls_in_errors: bool,
     /// Whether the origin is one of `propagate_to`.
     pub(crate) is_peer: bool,
@@ -60,20 +66,43 @@ impl Settings {
             repeat: layer.repeat.unwrap_or_default(),
             idempotency_keys: layer.idempotency_keys.unwrap_or(false),
             idempotency_header: layer.idempotency_header.unwrap_or(IDEMPOTENCY_KEY),
+            read_only: layer.read_only.unwrap_or(false),
             classifier: layer.classifier,
             classifier_peek: layer.classifier_peek.unwrap_or(0),
             retry_budget: layer.retry_budget.unwrap_or_default(),
             circuit_breaker: layer.circuit_breaker.flatten(),
             on_circuit_change: layer.on_circuit_change,
             rate_limit: layer.rate_limit.flatten().map(|limit| limit.resolve(max_retry_after)),
+            route_limit: None,
             throttled_when: layer.throttled_when,
             hedge: layer.hedge.flatten(),
+            kill_switch: layer.kill_switch.unwrap_or(false),
             replay_limit: layer.replay_limit.unwrap_or(defaults::REPLAY_LIMIT),
             read_ahead_limit: layer.read_ahead_limit.unwrap_or(defaults::READ_AHEAD_LIMIT),
+            api: None,
             service: layer.service,
+            operation: None,
             full_urls_in_errors: layer.full_urls_in_errors.unwrap_or(false),
             is_peer,
             max_partitions,
+        }
+    }
+
+    /// The settings of an API at this origin. `layer` is the API's, combined with the origin's.
+    pub(super) fn for_api(&self, layer: Layer, name: &Arc<str>) -> Self {
+        Self { api: Some(Arc::clone(name)), ..Self::new(layer, self.is_peer, self.max_partitions) }
+    }
+
+    /// The settings of a route of this API, whose combined layer is `api_layer`.
+    pub(super) fn for_route(&self, route: &Route, api_layer: &Layer) -> Self {
+        let own = Self::new(route.layer.or(api_layer), self.is_peer, self.max_partitions);
+        Self {
+            // The route's limit does not replace the API's, as its other settings do. Both apply.
+            rate_limit: self.rate_limit,
+            route_limit: own.rate_limit.filter(|_| route.layer.rate_limit.is_some()),
+            api: self.api.clone(),
+            operation: route.name.clone(),
+            ..own
         }
     }
 }

@@ -1,68 +1,167 @@
-//! A client's settings, worked out ahead for every origin that has settings of its own.
+//! A client's settings, worked out ahead for every origin, API and route.
+//!
+//! A snapshot never changes. A reload builds a new one, which takes over the state tables of the
+//! old one. A call that is under way keeps the [`Target`] that it started with.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use http::Method;
 use url::Url;
 
-use super::{Config, Settings, defaults};
+use super::path_tree::PathTree;
+use super::pattern::Segment;
+use super::target::Tables;
+use super::{Api, Config, IsSame, Layer, Route, Settings, Target, defaults, pair_up};
 use crate::auth::TokenStore;
-use crate::breaker::SharedCircuit;
-use crate::limit::Limiter;
-use crate::retry::SharedBudget;
-use crate::state::Table;
 use crate::util::origin::{self, Origin};
 
+/// An API keeps its state if it keeps its URL, or else its name and its origin.
+const IS_SAME_API: [IsSame<Api>; 2] =
+    [|a, b| a.url == b.url, |a, b| a.has_same_name(b) && a.origin() == b.origin()];
+
 pub(crate) struct Snapshot {
+    pub(crate) config: Config,
+    /// For origins that have no settings of their own.
     pub(crate) default: Arc<Target>,
-    origins: BTreeMap<Box<str>, Arc<Target>>,
+    /// In the order of `config.apis`.
+    pub(crate) apis: Vec<ApiTargets>,
+    origins: BTreeMap<Box<str>, OriginTargets>,
 }
 
-/// The settings for a request, and the tables that hold its state.
-pub(crate) struct Target {
-    pub(crate) settings: Settings,
-    pub(crate) tables: Tables,
-    pub(crate) tokens: Option<Arc<TokenStore>>,
+struct OriginTargets {
+    /// For requests outside every API of this origin.
+    default: Arc<Target>,
+    /// Indexes into [`Snapshot::apis`].
+    apis: PathTree<usize>,
 }
 
-#[derive(Clone, Default)]
-pub(crate) struct Tables {
-    pub(crate) budgets: Arc<Table<SharedBudget>>,
-    pub(crate) circuits: Arc<Table<SharedCircuit>>,
-    pub(crate) limiters: Arc<Table<Limiter>>,
+pub(crate) struct ApiTargets {
+    pub(crate) name: Arc<str>,
+    pub(crate) origin: Origin,
+    /// For requests that match no route.
+    pub(crate) default: Arc<Target>,
+    /// In the order of the API's routes.
+    pub(crate) routes: Vec<Arc<Target>>,
+    by_path: PathTree<RouteEntry>,
+}
+
+struct RouteEntry {
+    methods: Option<Vec<Method>>,
+    target: Arc<Target>,
 }
 
 impl Snapshot {
-    pub(crate) fn new(config: &Config, tokens: &[Arc<TokenStore>]) -> Self {
+    /// `config` is the result of [`Config::over`].
+    pub(crate) fn new(config: Config, tokens: &[Arc<TokenStore>], old: Option<&Self>) -> Self {
         let max_partitions = config.max_partitions.unwrap_or(defaults::MAX_PARTITIONS);
-        let settings = Settings::new(config.layer.clone(), false, max_partitions);
-        let default = Arc::new(Target { settings, tables: Tables::default(), tokens: None });
-
-        let target = |origin: &Origin| {
-            let (mut layer, mut tables) = (config.layer.clone(), default.tables.clone());
-            if let Some((_, header)) = config.idempotency_keys_for.iter().find(|it| it.0 == *origin)
-            {
-                (layer.idempotency_keys, layer.idempotency_header) =
-                    (Some(true), Some(header.clone()));
-            }
-            if let Some((_, limit)) = config.rate_limit_for.iter().find(|it| it.0 == *origin) {
-                layer.rate_limit = Some(Some(limit.clone()));
-                layer.throttled_when = limit.throttled_when.clone();
-                tables.limiters = Arc::default();
-            }
-            let is_peer = config.propagate_to.iter().flatten().any(|peer| peer == origin);
-            let tokens = tokens.iter().find(|store| store.origin() == origin).cloned();
-            let settings = Settings::new(layer, is_peer, max_partitions);
-            (origin.as_str().into(), Arc::new(Target { settings, tables, tokens }))
-        };
-        let origins = (config.idempotency_keys_for.iter().map(|it| &it.0))
-            .chain(config.rate_limit_for.iter().map(|it| &it.0))
-            .chain(config.propagate_to.iter().flatten())
-            .chain(tokens.iter().map(|store| store.origin()));
-        Self { origins: origins.map(target).collect(), default }
+        let default = Arc::new(Target {
+            generation: old.map_or(0, |old| old.default.generation + 1),
+            settings: Settings::new(config.layer.clone(), false, max_partitions),
+            tables: old.map(|old| old.default.tables.clone()).unwrap_or_default(),
+            tokens: None,
+        });
+        let mut snapshot = Self { config, default, apis: Vec::new(), origins: BTreeMap::new() };
+        snapshot.add_origins(tokens, old);
+        snapshot.add_apis(old);
+        snapshot
     }
 
-    pub(crate) fn find(&self, url: &Url) -> &Arc<Target> {
-        self.origins.get(&*origin::of(url)).unwrap_or(&self.default)
+    /// The target of a request. Without a `method`, routes are left out.
+    #[inline]
+    pub(crate) fn find(&self, url: &Url, method: Option<&Method>) -> &Arc<Target> {
+        if self.origins.is_empty() {
+            return &self.default;
+        }
+        let Some(origin) = self.origins.get(&*origin::of(url)) else {
+            return &self.default;
+        };
+        let Some((&index, path)) = origin.apis.find(url.path(), &|_| true) else {
+            return &origin.default;
+        };
+        let api = &self.apis[index];
+        let route = method.and_then(|method| {
+            api.by_path.find(path, &|it| it.methods.as_ref().is_none_or(|it| it.contains(method)))
+        });
+        route.map_or(&api.default, |(route, _)| &route.target)
+    }
+
+    /// An origin shares the client's tables, except for the limiters of a `rate_limit_for`.
+    fn add_origins(&mut self, tokens: &[Arc<TokenStore>], old: Option<&Self>) {
+        let config = &self.config;
+        let origins = (config.idempotency_keys_for.iter().map(|it| it.0.clone()))
+            .chain(config.rate_limit_for.iter().map(|it| it.0.clone()))
+            .chain(config.propagate_to.iter().flatten().cloned())
+            .chain(config.apis.iter().map(Api::origin))
+            .chain(tokens.iter().map(|store| store.origin().clone()));
+        for origin in origins {
+            let mut tables = self.default.tables.clone();
+            if config.rate_limit_of(&origin).is_some() {
+                let old = old.filter(|old| old.config.rate_limit_of(&origin).is_some());
+                let old = old.map(|old| &old.origins[origin.as_str()].default.tables.limiters);
+                tables.limiters = old.cloned().unwrap_or_default();
+            }
+            let is_peer = config.propagate_to.iter().flatten().any(|peer| *peer == origin);
+            let max_partitions = self.default.settings.max_partitions;
+            let default = Arc::new(Target {
+                generation: self.default.generation,
+                settings: Settings::new(config.layer_of(&origin), is_peer, max_partitions),
+                tables,
+                tokens: tokens.iter().find(|store| *store.origin() == origin).cloned(),
+            });
+            let targets = OriginTargets { default, apis: PathTree::default() };
+            self.origins.insert(origin.as_str().into(), targets);
+        }
+    }
+
+    fn add_apis(&mut self, old: Option<&Self>) {
+        let old_apis = old.map_or(&[][..], |old| &old.config.apis);
+        let pairs = pair_up(&self.config.apis, old_apis, &IS_SAME_API);
+        for (api, pair) in self.config.apis.iter().zip(pairs) {
+            let origin =
+                self.origins.get_mut(api.origin().as_str()).expect("`add_origins` added it");
+            let segments = api.base().path().split('/').filter(|it| !it.is_empty());
+            let pattern = segments.map(|it| Segment::Literal(it.into())).chain([Segment::Rest]);
+            origin.apis.insert(&Vec::from_iter(pattern), self.apis.len());
+
+            let old = old.zip(pair).map(|(old, index)| (&old_apis[index], &old.apis[index]));
+            let outer = self.config.layer_of(&api.origin());
+            self.apis.push(ApiTargets::new(api, &outer, &origin.default, old));
+        }
+    }
+}
+
+impl ApiTargets {
+    /// `outer` and `origin` are the layer and the target of the API's origin.
+    fn new(api: &Api, outer: &Layer, origin: &Target, old: Option<(&Api, &Self)>) -> Self {
+        let mut layer = api.layer.or(outer);
+        layer.service = Some(Arc::clone(api.layer.service.as_ref().unwrap_or(&api.name)));
+        let default = Arc::new(Target {
+            settings: origin.settings.for_api(layer.clone(), &api.name),
+            tables: old.map(|(_, old)| old.default.tables.clone()).unwrap_or_default(),
+            ..origin.clone()
+        });
+
+        let pairs = pair_up(&api.routes, old.map_or(&[], |(old, _)| &old.routes), &Route::IS_SAME);
+        let routes = Vec::from_iter(api.routes.iter().zip(pairs).map(|(route, pair)| {
+            let old =
+                old.zip(pair).map(|((_, old), index)| &old.routes[index].tables.route_limiters);
+            let route_limiters = old.cloned().unwrap_or_default();
+            Arc::new(Target {
+                settings: default.settings.for_route(route, &layer),
+                tables: Tables { route_limiters, ..default.tables.clone() },
+                ..origin.clone()
+            })
+        }));
+
+        let mut in_order = Vec::from_iter(api.routes.iter().zip(&routes));
+        // For one pattern, a route with methods must be tried before a route without.
+        in_order.sort_by_key(|(route, _)| route.methods.is_none());
+        let mut by_path = PathTree::default();
+        for (route, target) in in_order {
+            let entry = RouteEntry { methods: route.methods.clone(), target: Arc::clone(target) };
+            by_path.insert(route.segments().expect("the route was validated"), entry);
+        }
+        Self { name: Arc::clone(&api.name), origin: api.origin(), default, routes, by_path }
     }
 }

@@ -19,8 +19,6 @@ use crate::util::sync::Lock;
 
 /// The most calls that may wait in one queue.
 const MAX_QUEUE: usize = 100_000;
-/// The wait that a call is told when `max_in_flight` refused it, since no attempt's end is known.
-const WAIT_WHEN_FULL: Duration = Duration::from_secs(1);
 
 /// The state of one rate limit, for one partition.
 #[derive(Debug)]
@@ -61,8 +59,24 @@ impl Limiter {
         }))
     }
 
-    pub(crate) fn queued(&self) -> usize {
+    /// The numbers of the calls in the queue.
+    pub(crate) fn waiters(&self) -> Vec<u64> {
+        self.0.lock().queue.keys().copied().collect()
+    }
+
+    pub(super) fn queued(&self) -> usize {
         self.0.lock().queue.len()
+    }
+
+    /// What is left of a pause that the server asked for.
+    pub(crate) fn paused_for(&self, now: Instant) -> Option<Duration> {
+        self.0.lock().pacer.paused_until.filter(|&until| now < until).map(|until| until - now)
+    }
+
+    /// The requests a second that `limit` allows now.
+    pub(crate) fn rate(&self, limit: &Limit, now: Instant) -> f64 {
+        let interval = self.0.lock().pacer.interval(limit, now);
+        Duration::from_secs(1).div_duration_f64(interval.max(Duration::from_nanos(1)))
     }
 }
 
@@ -112,7 +126,7 @@ pub(crate) struct RateGate {
 impl RateGate {
     /// Takes a turn, if one is due now and no call is waiting.
     #[inline]
-    pub(crate) fn try_acquire(self, now: Instant) -> Option<RatePermit> {
+    pub(super) fn try_acquire(self, now: Instant) -> Option<RatePermit> {
         let turn = {
             let mut state = self.limiter.0.lock();
             state.queue.is_empty().then(|| state.take(&self.limit, now, now))??
@@ -121,19 +135,18 @@ impl RateGate {
     }
 
     /// Whether a call with `ahead` others before it can expect a turn in time.
-    pub(crate) fn can_serve(&self, waiter: &Waiter, ahead: usize) -> bool {
+    pub(super) fn can_serve(&self, waiter: &Waiter, ahead: usize) -> bool {
         let estimate = self.limiter.0.lock().pacer.estimate(&self.limit, ahead, waiter.arrived);
         ahead < MAX_QUEUE && estimate < waiter.until
     }
 
-    /// The wait to tell a call that was refused.
-    pub(crate) fn retry_after(&self, ahead: usize, now: Instant) -> Duration {
-        let wait = self.limiter.0.lock().pacer.estimate(&self.limit, ahead, now) - now;
-        if wait.is_zero() { WAIT_WHEN_FULL } else { wait }
+    /// How long a call with `ahead` others before it can expect to wait.
+    pub(super) fn time_to_turn(&self, ahead: usize, now: Instant) -> Duration {
+        self.limiter.0.lock().pacer.estimate(&self.limit, ahead, now) - now
     }
 
     /// Joins the queue, unless even the next turn would come too late.
-    pub(crate) fn join(&self, waiter: Waiter) -> Option<QueuePlace<'_>> {
+    pub(super) fn join(&self, waiter: Waiter) -> Option<QueuePlace<'_>> {
         let mut state = self.limiter.0.lock();
         if state.pacer.next(&self.limit, Instant::now()) >= waiter.until {
             return None;
@@ -146,7 +159,7 @@ impl RateGate {
 }
 
 /// A call's place in a queue. Dropping it leaves the queue.
-pub(crate) struct QueuePlace<'a> {
+pub(super) struct QueuePlace<'a> {
     gate: &'a RateGate,
     waiter: Waiter,
     wake: Arc<Notify>,
@@ -154,7 +167,7 @@ pub(crate) struct QueuePlace<'a> {
 
 impl QueuePlace<'_> {
     /// Waits for a turn, and takes it. `None` if the call runs out of time.
-    pub(crate) async fn acquire(self) -> Option<RatePermit> {
+    pub(super) async fn acquire(self) -> Option<RatePermit> {
         loop {
             self.ready().await?;
             if let Some(permit) = self.try_take() {
@@ -204,19 +217,19 @@ impl Drop for QueuePlace<'_> {
 
 /// A turn, and a slot in flight. Dropping it frees the slot, and the turn too if it was not used.
 #[derive(Debug)]
-pub(crate) struct RatePermit {
+pub(super) struct RatePermit {
     gate: RateGate,
     turn: Turn,
     is_used: bool,
 }
 
 impl RatePermit {
-    pub(crate) fn mark_used(&mut self) {
+    pub(super) fn mark_used(&mut self) {
         self.is_used = true;
     }
 
     /// Tells the pacer about the answer.
-    pub(crate) fn record(&self, signal: Signal, headers: &HeaderMap, now: Instant) {
+    pub(super) fn record(&self, signal: Signal, headers: &HeaderMap, now: Instant) {
         let RateGate { limiter, limit } = &self.gate;
         if !signal.matters_to(limit) {
             return;

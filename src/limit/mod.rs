@@ -1,9 +1,11 @@
 //! The rate limiter, and its settings.
 //!
 //! [`pacer`] decides when the next request may go, and [`adaptive`] finds the rate if none is given.
-//! [`limiter`] puts a queue in front of the pacer.
+//! [`limiter`] puts a queue in front of the pacer, and [`gates`] combines a route's limit with its
+//! API's.
 
 mod adaptive;
+mod gates;
 mod limiter;
 mod pacer;
 mod quota;
@@ -13,7 +15,8 @@ use std::time::Duration;
 
 use http::StatusCode;
 
-pub(crate) use self::limiter::{Limiter, RateGate, RatePermit, Waiter};
+pub(crate) use self::gates::{RateGates, RatePermits};
+pub(crate) use self::limiter::{Limiter, RateGate, Waiter};
 pub(crate) use self::pacer::Signal;
 use crate::report::{ConfigError, require};
 use crate::retry::Outcome;
@@ -38,6 +41,7 @@ pub struct RateLimit {
     pub(crate) rate: Rate,
     pub(crate) burst: u32,
     pub(crate) max_in_flight: Option<u32>,
+    pub(crate) across_partitions: bool,
     pub(crate) throttled_when: Option<Hook<ThrottledWhen>>,
 }
 
@@ -74,7 +78,7 @@ impl RateLimit {
     }
 
     fn new(rate: Rate) -> Self {
-        Self { rate, burst: 1, max_in_flight: None, throttled_when: None }
+        Self { rate, burst: 1, max_in_flight: None, across_partitions: false, throttled_when: None }
     }
 
     /// How many requests may go at once after a quiet time. The default is 1: no burst.
@@ -96,7 +100,19 @@ impl RateLimit {
         self
     }
 
+    /// Keeps one limit for all partitions of an [`Api`](crate::Api), or else of an origin. By
+    /// default each partition has the whole rate.
+    ///
+    /// Use it when tenants have their own tokens, but the server counts them under one quota.
+    #[must_use]
+    pub fn across_partitions(mut self) -> Self {
+        self.across_partitions = true;
+        self
+    }
+
     /// Treats other answers as a 429 too, such as nginx's 503 or GitHub's 403.
+    ///
+    /// A limit without a predicate, such as one from a file, uses that of the one that it replaces.
     ///
     /// ```
     /// use reqwest::StatusCode;
@@ -114,12 +130,20 @@ impl RateLimit {
         self
     }
 
+    pub(crate) fn or_hook_of(self, other: &Self) -> Self {
+        Self {
+            throttled_when: self.throttled_when.or_else(|| other.throttled_when.clone()),
+            ..self
+        }
+    }
+
     pub(crate) fn resolve(&self, max_pause: Duration) -> Limit {
         let interval = match self.rate {
             Rate::Fixed { requests, period } => Some(period / requests),
             Rate::Adaptive => None,
         };
-        Limit { interval, burst: self.burst, max_in_flight: self.max_in_flight, max_pause }
+        let Self { burst, max_in_flight, across_partitions, .. } = *self;
+        Limit { interval, burst, max_in_flight, max_pause, across_partitions }
     }
 
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
@@ -141,6 +165,7 @@ pub(crate) struct Limit {
     max_in_flight: Option<u32>,
     /// The longest that a server can make the partition wait.
     max_pause: Duration,
+    pub(crate) across_partitions: bool,
 }
 
 /// Whether a rate limit counts `outcome` as a 429.

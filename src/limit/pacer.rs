@@ -28,7 +28,7 @@ pub(super) struct Pacer {
     /// What `last` becomes again if its turn is given back.
     before_last: Option<Scheduled>,
     turns_taken: u64,
-    paused_until: Option<Instant>,
+    pub(super) paused_until: Option<Instant>,
     adaptive: Adaptive,
 }
 

@@ -1,7 +1,10 @@
+use std::borrow::Cow;
 use std::fmt;
 use std::time::Duration;
 
 /// A setting that cannot work. The message names the setting, its value and the rule it breaks.
+///
+/// A setting of an API or a route is named with its place, such as `apis.crm.routes[0].path`.
 ///
 /// ```
 /// use reqwest_resilience::Resilience;
@@ -11,16 +14,28 @@ use std::time::Duration;
 /// ```
 #[derive(Clone, Debug)]
 pub struct ConfigError {
-    setting: &'static str,
+    setting: String,
     value: String,
-    rule: &'static str,
+    rule: Cow<'static, str>,
 }
 
 impl ConfigError {
     #[cold]
-    pub(crate) fn new(setting: &'static str, value: impl fmt::Debug, rule: &'static str) -> Self {
-        let value = format!("{value:?}");
-        Self { setting, value, rule }
+    pub(crate) fn new(
+        setting: &'static str,
+        value: impl fmt::Debug,
+        rule: impl Into<Cow<'static, str>>,
+    ) -> Self {
+        Self { setting: setting.into(), value: format!("{value:?}"), rule: rule.into() }
+    }
+
+    /// Says that the setting belongs to the table at `place`.
+    pub(crate) fn within(self, place: impl fmt::Display) -> Self {
+        Self { setting: format!("{place}.{}", self.setting), ..self }
+    }
+
+    pub(crate) fn note(self, note: impl fmt::Display) -> Self {
+        Self { rule: format!("{} ({note})", self.rule).into(), ..self }
     }
 }
 

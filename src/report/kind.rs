@@ -28,11 +28,11 @@ pub enum ErrorKind {
     InvalidResponse,
     /// A redirect could not be followed, as in a loop.
     Redirect,
-    /// The circuit breaker is open. Nothing was sent.
+    /// The circuit breaker is open, or the kill switch is on. Nothing was sent.
     CircuitOpen,
-    /// The rate limiter had no turn to give in time. Nothing was sent.
+    /// The rate limit allowed no request before the deadline. Nothing was sent.
     RateLimited,
-    /// No token could be had. Nothing was sent.
+    /// There is no valid token, and the refresher gave none. Nothing was sent.
     NoToken,
     /// The attempt was dropped: by the caller, or because its hedge won.
     Cancelled,

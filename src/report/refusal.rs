@@ -10,6 +10,9 @@ use std::time::Duration;
 
 use super::{ConfigError, ErrorKind, StopReason, Timeout};
 
+/// The wait that a call is told while the kill switch is on, since nobody knows when that ends.
+const WAIT_WHEN_KILLED: Duration = Duration::from_secs(5);
+
 #[derive(Clone, Debug)]
 pub(crate) enum Refusal {
     BadOptions(Box<ConfigError>),
@@ -18,6 +21,7 @@ pub(crate) enum Refusal {
     CircuitOpen {
         retry_after: Duration,
     },
+    KillSwitch,
     RateLimited {
         retry_after: Duration,
     },
@@ -39,7 +43,7 @@ impl Refusal {
         match self {
             Self::BadOptions(_) => ErrorKind::InvalidRequest,
             Self::Deadline(_) => ErrorKind::Deadline,
-            Self::CircuitOpen { .. } => ErrorKind::CircuitOpen,
+            Self::CircuitOpen { .. } | Self::KillSwitch => ErrorKind::CircuitOpen,
             Self::RateLimited { .. } => ErrorKind::RateLimited,
             Self::NoToken { .. } => ErrorKind::NoToken,
             Self::BodyConsumed | Self::BodyFactoryFailed(_) => ErrorKind::RequestBody,
@@ -50,7 +54,7 @@ impl Refusal {
         match self {
             Self::BadOptions(_) => StopReason::Permanent,
             Self::Deadline(_) => StopReason::Deadline,
-            Self::CircuitOpen { .. } => StopReason::CircuitOpen,
+            Self::CircuitOpen { .. } | Self::KillSwitch => StopReason::CircuitOpen,
             Self::RateLimited { .. } => StopReason::RateLimited,
             Self::NoToken { .. } => StopReason::NoToken,
             Self::BodyConsumed | Self::BodyFactoryFailed(_) => StopReason::BodyNotReplayable,
@@ -63,6 +67,7 @@ impl Refusal {
             Self::CircuitOpen { retry_after } | Self::RateLimited { retry_after } => {
                 Some(retry_after)
             }
+            Self::KillSwitch => Some(WAIT_WHEN_KILLED),
             Self::NoToken { retry_after, .. } => retry_after,
             Self::BadOptions(_)
             | Self::Deadline(_)
@@ -77,6 +82,7 @@ impl Refusal {
             Self::BadOptions(_)
             | Self::Deadline(_)
             | Self::CircuitOpen { .. }
+            | Self::KillSwitch
             | Self::RateLimited { .. }
             | Self::BodyConsumed => None,
         }
@@ -95,6 +101,7 @@ impl fmt::Display for Refusal {
             Self::BadOptions(error) => return error.fmt(f),
             Self::Deadline(timeout) => return timeout.fmt(f),
             Self::CircuitOpen { .. } => "the circuit is open (`circuit_breaker`)",
+            Self::KillSwitch => "the circuit is held open (`kill_switch`)",
             Self::RateLimited { .. } => {
                 "the rate limit allows no request before the deadline (`rate_limit`, `deadline`)"
             }

@@ -27,11 +27,11 @@ pub enum StopReason {
     Deadline,
     /// Too many retries have failed lately; see [`RetryBudget`](crate::RetryBudget).
     BudgetSpent,
-    /// The circuit breaker is open.
+    /// The circuit breaker is open, or the kill switch is on.
     CircuitOpen,
-    /// The rate limiter had no turn to give in time.
+    /// The rate limit allowed no request before the deadline.
     RateLimited,
-    /// No token could be had. [`History::cause`](crate::History::cause) has the refresher's error.
+    /// There is no valid token. [`History::cause`](crate::History::cause) has the refresher's error.
     NoToken,
     /// The caller dropped the call.
     Cancelled,

@@ -83,7 +83,7 @@ impl Backoff {
 
 impl Default for Backoff {
     fn default() -> Self {
-        defaults::BACKOFF
+        Self::exponential(defaults::BACKOFF_BASE, defaults::BACKOFF_CAP)
     }
 }
 

@@ -16,6 +16,8 @@ mod rules;
 
 pub(crate) use assessment::{Assessment, Circumstances, Ending};
 pub use backoff::Backoff;
+#[cfg(feature = "serde")]
+pub(crate) use backoff::Shape;
 pub use budget::RetryBudget;
 pub(crate) use budget::{RetryPermit, SharedBudget};
 #[cfg(feature = "server")]

@@ -49,6 +49,22 @@ impl Idempotency {
     }
 }
 
+#[cfg(any(feature = "serde", feature = "outbox-sqlite", feature = "outbox-postgres"))]
+impl Repeat {
+    pub(crate) const ALL: [Self; 4] =
+        [Self::Never, Self::IfIdempotent, Self::IfRejected, Self::Always];
+
+    /// Its name in a settings file and in the outbox's table.
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Never => "never",
+            Self::IfIdempotent => "if_idempotent",
+            Self::IfRejected => "if_rejected",
+            Self::Always => "always",
+        }
+    }
+}
+
 impl Repeat {
     /// Whether a request may be sent again, given whether the server may have acted on it so far.
     pub(crate) fn allows(self, idempotency: Idempotency, may_have_acted: bool) -> bool {

@@ -132,7 +132,8 @@ mod tests {
         AttemptFacts { class: Class::Unauthorized, token_refused: true, ..TRANSIENT };
 
     fn retries(idempotency: Idempotency) -> RetryRules<'static> {
-        static BACKOFF: Backoff = crate::config::defaults::BACKOFF;
+        static BACKOFF: Backoff =
+            Backoff::exponential(Duration::from_millis(200), Duration::from_secs(10));
         RetryRules {
             repeat: Repeat::IfIdempotent,
             idempotency,

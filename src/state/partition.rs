@@ -39,6 +39,13 @@ pub(crate) struct Partition<'a> {
 }
 
 impl<'a> Partition<'a> {
+    /// State that spans all partitions is kept under the origin, whatever name the call gave.
+    #[inline]
+    pub(crate) fn spanning(self, across_partitions: bool) -> Self {
+        Self { name: self.name.filter(|_| !across_partitions), ..self }
+    }
+
+    #[inline]
     pub(crate) fn key(self) -> &'a str {
         self.name.map_or(self.origin, PartitionName::key)
     }

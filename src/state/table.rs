@@ -40,6 +40,11 @@ impl<T: Retain> Table<T> {
         self.0.lock().entries.get(key).map(|entry| Arc::clone(&entry.state))
     }
 
+    /// A copy of the entries, so that reading them does not hold up calls.
+    pub(crate) fn values(&self) -> Vec<Arc<T>> {
+        self.0.lock().entries.values().map(|entry| Arc::clone(&entry.state)).collect()
+    }
+
     /// The state for `key`. In a saturated table, new state lasts only for the call that asked.
     #[inline]
     pub(crate) fn get_or_insert(

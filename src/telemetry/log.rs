@@ -5,6 +5,7 @@ use tracing::Level;
 use super::{CallLabels, Event};
 use crate::breaker::CircuitState;
 use crate::report::{History, StopReason};
+use crate::util::time::millis;
 
 /// `tracing` wants each event's level as a constant.
 macro_rules! event_at {
@@ -77,6 +78,10 @@ pub(super) fn refreshed(
     );
 }
 
+pub(super) fn reloaded(apis: usize) {
+    tracing::info!(target: "reqwest_resilience", apis, "settings reloaded");
+}
+
 fn ending(history: &History, is_write: bool, is_4xx: bool) -> (Level, &'static str) {
     match history.stop_reason {
         StopReason::Success => (Level::DEBUG, "call finished"),
@@ -93,8 +98,4 @@ fn circuit_change(state: CircuitState) -> (Level, &'static str) {
         CircuitState::HalfOpen => (Level::INFO, "circuit half open"),
         CircuitState::Closed => (Level::INFO, "circuit closed"),
     }
-}
-
-fn millis(duration: Duration) -> u64 {
-    duration.as_millis().try_into().unwrap_or(u64::MAX)
 }

@@ -5,7 +5,6 @@ use std::time::Duration;
 use metrics::{Label, SharedString, counter, gauge, histogram};
 
 use super::{CallLabels, Event};
-use crate::breaker::CircuitState;
 use crate::report::Attempt;
 use crate::util::sync::Lock;
 
@@ -20,6 +19,7 @@ const METHODS: [&str; 10] =
 pub(super) struct Metrics {
     hosts: Values,
     ports: Values,
+    apis: Values,
     services: Values,
     operations: Values,
 }
@@ -39,16 +39,13 @@ impl Metrics {
                     counter!("resilience.give_ups", labels).increment(1);
                 }
             }
-            Event::Circuit { state, named } => {
+            Event::Circuit { state, api, named } => {
                 let mut labels = self.server(call.host(), call.port());
+                // Two APIs at one origin have two circuits.
+                labels.extend(api.map(|name| Label::new("api", self.apis.admit(name))));
                 // Named partitions would overwrite each other, and their names may be secret.
                 if !named {
-                    let level = match state {
-                        CircuitState::Closed => 0,
-                        CircuitState::HalfOpen => 1,
-                        CircuitState::Open => 2,
-                    };
-                    gauge!("resilience.circuit.state", labels.clone()).set(level);
+                    gauge!("resilience.circuit.state", labels.clone()).set(state.severity());
                 }
                 labels.push(Label::new("state", state.as_str()));
                 counter!("resilience.circuit.changes", labels).increment(1);

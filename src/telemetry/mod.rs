@@ -24,12 +24,9 @@ pub(crate) enum Event<'a> {
     LostRace { attempt: (usize, &'a Attempt) },
     /// The call ended. `attempt` is the last that counted.
     Stopped { attempt: Option<(usize, &'a Attempt)>, history: &'a History, is_write: bool },
-    /// `named` tells a circuit of a named partition from the origin's own.
-    Circuit {
-        state: CircuitState,
-        #[cfg_attr(not(feature = "metrics"), expect(dead_code))]
-        named: bool,
-    },
+    /// A circuit changed state. It is `named` if it belongs to a named partition.
+    #[cfg_attr(not(feature = "metrics"), expect(dead_code))]
+    Circuit { state: CircuitState, api: Option<&'a str>, named: bool },
 }
 
 #[derive(Clone, Debug, Default)]
@@ -49,6 +46,10 @@ impl Telemetry {
     pub(crate) fn waited_for_turn(&self, call: &CallLabels<'_>, wait: Duration) {
         #[cfg(feature = "metrics")]
         self.metrics.waited_for_turn(call, wait);
+    }
+
+    pub(crate) fn reloaded(&self, apis: usize) {
+        log::reloaded(apis);
     }
 
     pub(crate) fn refreshed(

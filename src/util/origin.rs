@@ -88,8 +88,8 @@ impl fmt::Debug for Origin {
     }
 }
 
-/// Enough of a would-be origin to recognise it by. It may not parse, so it is cut as text.
-fn without_secrets(text: &str) -> String {
+/// Enough of a bad URL for the user to recognise it. It may not parse, so it is cut as text.
+pub(crate) fn without_secrets(text: &str) -> String {
     let (scheme, rest) = text.split_at(text.find("://").map_or(0, |at| at + 3));
     if rest.contains('@') {
         // A password may hold a `/`, and a query an `@`, so there is no telling where the host is.

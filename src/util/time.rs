@@ -21,3 +21,7 @@ pub(crate) fn seconds(count: f64) -> Duration {
 pub(crate) fn scale(duration: Duration, factor: f64) -> Duration {
     seconds(duration.as_secs_f64() * factor)
 }
+
+pub(crate) fn millis(duration: Duration) -> u64 {
+    duration.as_millis().try_into().unwrap_or(u64::MAX)
+}

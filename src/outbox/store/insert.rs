@@ -1,7 +1,7 @@
 //! Storing a message.
 
 use super::ordering::{self, OrderingKey};
-use super::{Destination, repeat_name, schema};
+use super::{Destination, schema};
 use crate::outbox::error::{Error, ErrorKind};
 use crate::outbox::model::message::Accepted;
 use crate::outbox::model::record::MessageId;
@@ -73,7 +73,7 @@ fn statement(message: &Accepted) -> Statement {
         .bind(options.labels.partition.as_deref())
         .bind(options.dedupe_key.as_deref())
         .bind(millis(options.key_lifetime))
-        .bind(repeat_name(options.repeat))
+        .bind(options.repeat.as_str())
         .bind(request.method.as_str())
         .bind(request.url.as_str())
         .bind(request.headers.clone())

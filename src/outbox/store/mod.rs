@@ -43,18 +43,6 @@ impl Destination {
     }
 }
 
-fn repeat_name(repeat: Repeat) -> &'static str {
-    match repeat {
-        Repeat::Never => "never",
-        Repeat::IfIdempotent => "if_idempotent",
-        Repeat::IfRejected => "if_rejected",
-        Repeat::Always => "always",
-    }
-}
-
 fn repeat_from_name(name: Bytes) -> Option<Repeat> {
-    use Repeat::*;
-    [Never, IfIdempotent, IfRejected, Always]
-        .into_iter()
-        .find(|&repeat| repeat_name(repeat) == name)
+    Repeat::ALL.into_iter().find(|repeat| repeat.as_str() == name)
 }

@@ -1,0 +1,119 @@
+//! What an admin page can show about an API.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::breaker::CircuitState;
+use crate::config::ApiTargets;
+use crate::limit::Limiter;
+use crate::state::Partition;
+
+/// The state of one [`Api`](crate::Api) at one moment, from
+/// [`Resilience::status`](crate::Resilience::status).
+///
+/// It counts partitions but never names them, since a name may be a secret. With the feature `serde`
+/// it serializes under the names of its methods, with the pause as `paused_for_ms`.
+///
+/// ```
+/// use reqwest_resilience::{Api, Resilience};
+///
+/// let resilience = Resilience::builder().api(Api::new("crm", "https://crm.example.com")).build()?;
+/// for api in resilience.status() {
+///     println!("{}: {:?}, {} queued", api.name(), api.circuit_state(), api.queued());
+/// }
+/// # Ok::<(), reqwest_resilience::ConfigError>(())
+/// ```
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+pub struct ApiStatus {
+    name: String,
+    kill_switch: bool,
+    circuit_state: CircuitState,
+    open_circuits: usize,
+    spent_budgets: usize,
+    rate: Option<f64>,
+    queued: usize,
+    #[cfg_attr(feature = "serde", serde(rename = "paused_for_ms", serialize_with = "as_millis"))]
+    paused_for: Option<Duration>,
+}
+
+impl ApiStatus {
+    pub(super) fn new(api: &ApiTargets, now: Instant) -> Self {
+        let (settings, tables) = (&api.default.settings, &api.default.tables);
+        let unnamed = Partition { origin: api.origin.as_str(), name: None };
+
+        // A table keeps its state while its setting is off, but that state holds no call back.
+        let circuits = settings.circuit_breaker.iter().flat_map(|_| tables.circuits.values());
+        let own_limiters = settings.rate_limit.iter().flat_map(|_| tables.limiters.values());
+        let limited_routes = api.routes.iter().filter(|it| it.settings.route_limit.is_some());
+        let route_limiters = limited_routes.flat_map(|it| it.tables.route_limiters.values());
+        let limiters = Vec::from_iter(own_limiters.chain(route_limiters));
+
+        let budgets = tables.budgets.values().into_iter();
+        Self {
+            name: api.name.to_string(),
+            kill_switch: settings.kill_switch,
+            circuit_state: api.default.circuit_state(unnamed, now),
+            open_circuits: circuits.filter(|it| it.state(now) != CircuitState::Closed).count(),
+            spent_budgets: budgets.filter(|it| it.is_spent(&settings.retry_budget, now)).count(),
+            rate: settings.rate_limit.map(|limit| match tables.limiters.get(unnamed.key()) {
+                Some(limiter) => limiter.rate(&limit, now),
+                None => Limiter::new(now).rate(&limit, now),
+            }),
+            // The head of a route's queue can be in the API's queue too.
+            queued: HashSet::<_>::from_iter(limiters.iter().flat_map(|it| it.waiters())).len(),
+            paused_for: limiters.iter().filter_map(|it| it.paused_for(now)).max(),
+        }
+    }
+
+    /// The API's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Whether the API's [kill switch](crate::Api::kill_switch) is on. A route may differ.
+    pub fn kill_switch(&self) -> bool {
+        self.kill_switch
+    }
+
+    /// The state of the circuit for calls that name no partition. The kill switch holds it open.
+    pub fn circuit_state(&self) -> CircuitState {
+        self.circuit_state
+    }
+
+    /// How many partitions have a circuit that failures have made open or half open.
+    pub fn open_circuits(&self) -> usize {
+        self.open_circuits
+    }
+
+    /// How many partitions have no retry budget left.
+    pub fn spent_budgets(&self) -> usize {
+        self.spent_budgets
+    }
+
+    /// The requests a second that the API's rate limit allows to calls that name no partition. For
+    /// an adaptive limit, it is the rate that has been learned.
+    pub fn rate(&self) -> Option<f64> {
+        self.rate
+    }
+
+    /// How many calls are waiting for a rate limit, in all partitions and routes.
+    pub fn queued(&self) -> usize {
+        self.queued
+    }
+
+    /// What is left of the longest pause that the server has caused, in any partition or route.
+    pub fn paused_for(&self) -> Option<Duration> {
+        self.paused_for
+    }
+}
+
+#[cfg(feature = "serde")]
+fn as_millis<S: serde::Serializer>(
+    time: &Option<Duration>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    serde::Serialize::serialize(&time.map(crate::util::time::millis), serializer)
+}

@@ -1,0 +1,186 @@
+//! A named API, and its base URL.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use url::{Position, Url};
+
+use super::route::{self, Route};
+use super::{Layer, api_setters, merge, route_setters, validate_name};
+use crate::report::{ConfigError, require};
+use crate::util::origin::{self, Origin};
+
+const MAX_APIS: usize = 1000;
+
+/// Settings for all requests below one base URL.
+///
+/// A request belongs to the API with the longest URL that matches its origin and whole segments of
+/// its path. What the API leaves unset comes from the client. It has its own retry budget, circuit
+/// and rate limit for each partition, even if it takes their settings from the client. Its name is
+/// the `service` label in logs and metrics.
+///
+/// ```
+/// use std::time::Duration;
+/// use reqwest::Method;
+/// use reqwest_resilience::{Api, CircuitBreaker, RateLimit, Resilience, Route};
+///
+/// let report = Route::new("/leads/{id}/report")
+///     .methods([Method::POST])
+///     .read_only(true)
+///     .read_timeout(Duration::from_secs(20));
+/// let crm = Api::new("crm", "https://crm.example.com/v2")
+///     .rate_limit(RateLimit::per_second(20))
+///     .circuit_breaker(CircuitBreaker::default())
+///     .route(report);
+/// let resilience = Resilience::builder().api(crm).build()?;
+/// # Ok::<(), reqwest_resilience::ConfigError>(())
+/// ```
+///
+/// # Errors
+///
+/// `build` and `reload` fail if two APIs have the same name or the same URL, or if a URL has
+/// credentials, a query or a fragment.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Api {
+    pub(crate) name: Arc<str>,
+    /// A file may leave it to the code's API of the same name.
+    pub(super) url: Option<BaseUrl>,
+    pub(super) layer: Layer,
+    pub(super) routes: Vec<Route>,
+}
+
+impl Api {
+    /// An API at a `url` such as `https://crm.example.com/v2`. A last slash makes no difference.
+    pub fn new(name: impl AsRef<str>, url: impl AsRef<str>) -> Self {
+        let (name, url) = (name.as_ref().into(), Some(url.as_ref().into()));
+        Self { name, url, layer: Layer::default(), routes: Vec::new() }
+    }
+
+    /// Adds settings for some of the API's paths. The order of routes makes no difference.
+    pub fn route(mut self, route: Route) -> Self {
+        self.routes.push(route);
+        self
+    }
+
+    /// States that no request to this API changes anything, whatever its method, as with
+    /// [`CallOptions::read_only`](crate::CallOptions::read_only). A route can say otherwise.
+    pub fn read_only(mut self, read_only: bool) -> Self {
+        self.layer.read_only = Some(read_only);
+        self
+    }
+
+    route_setters!();
+    api_setters!();
+
+    fn layer(&mut self) -> &mut Layer {
+        &mut self.layer
+    }
+
+    /// The URL of an API that has passed [`validate_together`].
+    pub(super) fn base(&self) -> &Url {
+        match &self.url {
+            Some(BaseUrl::Valid(url)) => url,
+            _ => unreachable!("the API was validated"),
+        }
+    }
+
+    pub(super) fn origin(&self) -> Origin {
+        (*origin::of(self.base())).into()
+    }
+
+    pub(super) fn has_same_name(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+
+    /// This API laid over the `code`'s API of the same name.
+    pub(super) fn over(&self, code: &Self) -> Self {
+        Self {
+            name: Arc::clone(&self.name),
+            url: self.url.as_ref().or(code.url.as_ref()).cloned(),
+            layer: self.layer.or(&code.layer),
+            routes: merge(&self.routes, &code.routes, &Route::IS_SAME, Route::over),
+        }
+    }
+
+    fn validate(&self) -> Result<(), ConfigError> {
+        if let Some(BaseUrl::Invalid(text)) = &self.url {
+            let rule = "must be a URL such as https://api.example.com/v2, \
+                        without credentials, query, fragment or placeholder";
+            return Err(ConfigError::new("url", text, rule));
+        }
+        self.layer.validate()?;
+        route::validate_each(&self.routes)
+    }
+
+    fn locate(&self, error: ConfigError) -> ConfigError {
+        error.within(format_args!("apis.{}", self.name))
+    }
+}
+
+/// Checks the APIs of one source, which may leave things to the other.
+pub(super) fn validate_each(apis: &[Api]) -> Result<(), ConfigError> {
+    require(apis.len() <= MAX_APIS, "apis", apis.len(), "APIs are too many, as the limit is 1000")?;
+    for (index, api) in apis.iter().enumerate() {
+        validate_name("apis", &api.name)?;
+        let is_repeated = apis[..index].iter().any(|other| api.has_same_name(other));
+        require(!is_repeated, "apis", &api.name, "is given twice")?;
+        api.validate().map_err(|error| api.locate(error))?;
+    }
+    Ok(())
+}
+
+/// Checks that the APIs of both sources together are complete, and do not conflict.
+pub(super) fn validate_together(apis: &[Api]) -> Result<(), ConfigError> {
+    let mut names_by_url = HashMap::new();
+    for api in apis {
+        if api.url.is_none() {
+            let rule = "is missing, and the code has no API of this name";
+            return Err(api.locate(ConfigError::new("url", format_args!("the URL"), rule)));
+        }
+        if let Some(other) = names_by_url.insert(api.base(), &api.name) {
+            let rule = format!("is the same as `apis.{other}.url`");
+            return Err(api.locate(ConfigError::new("url", format_args!("the URL"), rule)));
+        }
+        route::validate_together(&api.routes).map_err(|error| api.locate(error))?;
+    }
+    Ok(())
+}
+
+/// An API's URL. A bad one is kept, without its secrets, for validation to report.
+#[derive(Clone, PartialEq)]
+pub(super) enum BaseUrl {
+    /// Its path has no empty segment, so equal URLs match the same requests.
+    Valid(Url),
+    Invalid(String),
+}
+
+impl From<&str> for BaseUrl {
+    fn from(text: &str) -> Self {
+        let is_plain = |url: &Url| {
+            let has_credentials = !url.username().is_empty() || url.password().is_some();
+            matches!(url.scheme(), "http" | "https")
+                && !has_credentials
+                && url[Position::AfterPath..].is_empty()
+        };
+        match Url::parse(text) {
+            Ok(mut url) if is_plain(&url) && !text.contains(['{', '}']) => {
+                let segments = url.path().split('/').filter(|segment| !segment.is_empty());
+                url.set_path(&Vec::from_iter(segments).join("/"));
+                Self::Valid(url)
+            }
+            _ => Self::Invalid(origin::without_secrets(text)),
+        }
+    }
+}
+
+/// Shows only the origin, since some APIs have a secret in their path.
+impl fmt::Debug for BaseUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Valid(url) => origin::of(url).fmt(f),
+            Self::Invalid(text) => text.fmt(f),
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! The form that a [`Config`] has in a file.
+//!
+//! This module checks only the form: that each key is known, and each value has the right shape.
+//! Whether the values can work is checked later, by the same code that checks the builder's.
+
+mod mechanisms;
+mod scalars;
+mod value;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{HeaderName, Method};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use self::value::{Entries, Field, Value};
+use super::api::BaseUrl;
+use super::pattern::Pattern;
+use super::{Api, Config, Layer, Route};
+use crate::breaker::CircuitBreaker;
+use crate::limit::RateLimit;
+use crate::retry::{Backoff, Hedge, Repeat, RetryBudget};
+use crate::util::origin::Origin;
+
+/// Declares the table of one level. Its keys are the level's own, then those of its [`Layer`] that
+/// every level has, then those of its `Layer` that only this level has, and then its children.
+///
+/// serde's `flatten` would do this too, but it cannot refuse an unknown key.
+macro_rules! level {
+    ($name:ident { own: $own:tt, layer: { $($extra:tt)* }, children: $children:tt, }) => {
+        level!(@define $name $own {
+            connect_timeout: Duration,
+            read_timeout: Duration,
+            deadline: Option<Duration>,
+            total_timeout: Option<Duration>,
+            max_attempts: u32,
+            max_retries_on_500: u32,
+            backoff: Backoff,
+            max_retry_after: Duration,
+            repeat: Repeat,
+            idempotency_keys: bool,
+            idempotency_header: HeaderName,
+            classifier_peek: usize,
+            rate_limit: Option<RateLimit>,
+            hedge: Option<Hedge>,
+            kill_switch: bool,
+            replay_limit: usize,
+            read_ahead_limit: usize,
+            full_urls_in_errors: bool,
+            $($extra)*
+        } $children);
+    };
+    (@define $name:ident
+        { $($own:ident: $own_type:ty,)* }
+        { $($key:ident: $type:ty,)* }
+        { $($child:ident: $child_type:ty,)* }
+    ) => {
+        #[derive(Default, Deserialize, Serialize)]
+        #[serde(default, deny_unknown_fields, expecting = "a table of settings")]
+        struct $name {
+            $(#[serde(skip_serializing_if = "Field::is_absent")] $own: Field<$own_type>,)*
+            $(#[serde(skip_serializing_if = "Field::is_absent")] $key: Field<$type>,)*
+            /// The builder's name for `deadline = "off"`.
+            #[serde(skip_serializing)]
+            no_deadline: Field<bool>,
+            $(#[serde(skip_serializing_if = "Option::is_none")] $child: Option<$child_type>,)*
+        }
+
+        impl $name {
+            fn from_layer(layer: &Layer) -> Self {
+                Self { $($key: Field(layer.$key.clone()),)* ..Self::default() }
+            }
+
+            fn take_layer<E: serde::de::Error>(&mut self) -> Result<Layer, E> {
+                if self.no_deadline.0 == Some(true) && self.deadline.0.replace(None).flatten().is_some() {
+                    return Err(E::custom("`no_deadline` and `deadline` contradict each other"));
+                }
+                Ok(Layer { $($key: self.$key.0.take(),)* ..Layer::default() })
+            }
+        }
+    };
+}
+
+level!(ClientTable {
+    own: {
+        max_partitions: usize,
+        propagate_to: Vec<Origin>,
+    },
+    layer: {
+        retry_budget: RetryBudget,
+        circuit_breaker: Option<CircuitBreaker>,
+        service: Arc<str>,
+    },
+    children: {
+        idempotency_keys_for: Entries<HeaderName>,
+        rate_limit_for: Entries<RateLimit>,
+        apis: Entries<Api>,
+    },
+});
+
+level!(ApiTable {
+    own: {
+        url: BaseUrl,
+    },
+    layer: {
+        read_only: bool,
+        retry_budget: RetryBudget,
+        circuit_breaker: Option<CircuitBreaker>,
+        service: Arc<str>,
+    },
+    children: {
+        routes: Vec<Field<Route>>,
+    },
+});
+
+level!(RouteTable {
+    own: {
+        name: Arc<str>,
+        path: Pattern,
+        methods: Vec<Method>,
+    },
+    layer: {
+        read_only: bool,
+    },
+    children: {},
+});
+
+impl<'de> Deserialize<'de> for Config {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        // Formats differ in what they say about an error's place, so the key's path is added here.
+        let mut table: ClientTable =
+            serde_path_to_error::deserialize(deserializer).map_err(|error| {
+                let (path, error) = (error.path().to_string(), error.into_inner());
+                if path == "." || error.to_string().contains(&path) && path.contains('.') {
+                    return error;
+                }
+                D::Error::custom(format_args!("invalid setting `{path}`: {error}"))
+            })?;
+        Ok(Self {
+            layer: table.take_layer()?,
+            max_partitions: table.max_partitions.0,
+            propagate_to: table.propagate_to.0,
+            idempotency_keys_for: by_origin(table.idempotency_keys_for),
+            rate_limit_for: by_origin(table.rate_limit_for),
+            apis: (table.apis.into_iter().flat_map(|apis| apis.0))
+                .map(|(name, api)| Api { name: name.into(), ..api })
+                .collect(),
+        })
+    }
+}
+
+impl Serialize for Config {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let keys = self.idempotency_keys_for.iter().map(|(origin, it)| (origin.as_str(), it));
+        let limits = self.rate_limit_for.iter().map(|(origin, it)| (origin.as_str(), it));
+        let table = ClientTable {
+            max_partitions: Field(self.max_partitions),
+            propagate_to: Field(self.propagate_to.clone()),
+            idempotency_keys_for: Entries::unless_empty(keys),
+            rate_limit_for: Entries::unless_empty(limits),
+            apis: Entries::unless_empty(self.apis.iter().map(|api| (&*api.name, api))),
+            ..ClientTable::from_layer(&self.layer)
+        };
+        table.serialize(serializer)
+    }
+}
+
+fn by_origin<T>(entries: Option<Entries<T>>) -> Vec<(Origin, T)> {
+    let entries = entries.into_iter().flat_map(|entries| entries.0);
+    entries.map(|(origin, value)| (origin.as_str().into(), value)).collect()
+}
+
+/// The name is the table's key, so it is filled in by the caller.
+impl Value for Api {
+    fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut table = ApiTable::deserialize(deserializer)?;
+        let layer = table.take_layer()?;
+        let routes = table.routes.into_iter().flatten().filter_map(|route| route.0).collect();
+        Ok(Self { name: "".into(), url: table.url.0, layer, routes })
+    }
+
+    fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let routes = Vec::from_iter(self.routes.iter().map(|route| Field(Some(route.clone()))));
+        let (url, routes) = (Field(self.url.clone()), (!routes.is_empty()).then_some(routes));
+        ApiTable { url, routes, ..ApiTable::from_layer(&self.layer) }.serialize(serializer)
+    }
+}
+
+impl Value for Route {
+    fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut table = RouteTable::deserialize(deserializer)?;
+        let layer = table.take_layer()?;
+        Ok(Self { name: table.name.0, path: table.path.0, methods: table.methods.0, layer })
+    }
+
+    fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let table = RouteTable {
+            name: Field(self.name.clone()),
+            path: Field(self.path.clone()),
+            methods: Field(self.methods.clone()),
+            ..RouteTable::from_layer(&self.layer)
+        };
+        table.serialize(serializer)
+    }
+}

@@ -1,0 +1,117 @@
+//! Values that are one piece of text, and lists of them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{HeaderName, Method};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::value::{Form, Value};
+use crate::config::api::BaseUrl;
+use crate::config::pattern::Pattern;
+use crate::retry::Repeat;
+use crate::util::origin::Origin;
+
+pub(super) trait Scalar: Sized {
+    /// What an error says that the text should have been.
+    const EXPECTED: &str;
+
+    fn parse(text: &str) -> Option<Self>;
+    fn output(&self) -> impl Serialize;
+
+    fn from_form<E: Error>(form: &Form) -> Result<Self, E> {
+        let parsed = if let Form::Text(text) = form { Self::parse(text) } else { None };
+        parsed.ok_or_else(|| form.mismatch(Self::EXPECTED))
+    }
+
+    fn from_list<E: Error>(items: impl IntoIterator<Item = String>) -> Result<Vec<Self>, E> {
+        items.into_iter().map(|item| Self::from_form(&Form::Text(item))).collect()
+    }
+}
+
+impl<T: Scalar> Value for T {
+    fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        T::from_form(&Form::deserialize(deserializer)?)
+    }
+
+    fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.output().serialize(serializer)
+    }
+}
+
+/// A list may also be text with commas, since the environment has no lists.
+impl<T: Scalar> Value for Vec<T> {
+    fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match <Form>::deserialize(deserializer)? {
+            Form::List(items) => T::from_list(items),
+            Form::Text(text) => T::from_list(text.split_terminator(',').map(|it| it.trim().into())),
+            table => Err(table.mismatch("a list")),
+        }
+    }
+
+    fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.iter().map(Scalar::output))
+    }
+}
+
+macro_rules! scalars {
+    ($($type:ty: $expected:literal, |$text:ident| $parse:expr, |$value:ident| $output:expr;)*) => {$(
+        impl Scalar for $type {
+            const EXPECTED: &str = $expected;
+
+            fn parse($text: &str) -> Option<Self> {
+                $parse
+            }
+
+            fn output(&self) -> impl Serialize {
+                let $value = self;
+                $output
+            }
+        }
+    )*};
+}
+
+// A bad URL, origin or pattern is accepted here. Validation reports it without its secrets, where a
+// format's own error would quote the whole line.
+scalars! {
+    u32: "a whole number from 0 to 4294967295", |text| text.parse().ok(), |it| it;
+    usize: "a whole number such as 1000", |text| text.parse().ok(), |it| it;
+    f64: "a number such as 0.5", |text| text.parse().ok(), |it| it;
+    bool: "true or false", |text| boolean(text), |it| it;
+    Duration: "a duration with a unit, such as \"500ms\", \"1.5s\" or \"2 min\"",
+        |text| duration(text), |it| humantime::format_duration(*it).to_string();
+    Option<Duration>: "a duration with a unit, such as \"30s\", or \"off\"",
+        |text| if <Form>::Text(text.into()).is_off() { Some(None) } else { duration(text).map(Some) },
+        |it| it.map_or("off".into(), |it| humantime::format_duration(it).to_string());
+    Repeat: "\"never\", \"if_idempotent\", \"if_rejected\" or \"always\"",
+        |text| repeat(text), |it| it.as_str();
+    Method: "a method such as \"POST\"", |text| text.to_ascii_uppercase().parse().ok(), |it| it.as_str();
+    HeaderName: "the name of a header", |text| text.parse().ok(), |it| it.as_str();
+    Arc<str>: "a name", |text| Some(text.into()), |it| &**it;
+    Origin: "an origin", |text| Some(text.into()), |it| it.as_str();
+    Pattern: "a path pattern", |text| Some(text.into()), |it| &*it.text;
+    BaseUrl: "a URL", |text| Some(text.into()), |it| match it {
+        BaseUrl::Valid(url) => url.as_str(),
+        BaseUrl::Invalid(text) => text,
+    };
+}
+
+fn boolean(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "true" | "yes" | "on" | "1" => Some(true),
+        "false" | "no" | "off" | "0" => Some(false),
+        _ => None,
+    }
+}
+
+fn duration(text: &str) -> Option<Duration> {
+    // To humantime, `2M` would be two months.
+    humantime::parse_duration(&text.to_lowercase()).ok()
+}
+
+/// Takes the name in a file and the name in Rust: `if_rejected` and `IfRejected`.
+fn repeat(text: &str) -> Option<Repeat> {
+    let letters = |name: &str| name.replace(['_', '-', ' '], "").to_ascii_lowercase();
+    Repeat::ALL.into_iter().find(|repeat| letters(repeat.as_str()) == letters(text))
+}

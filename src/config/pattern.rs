@@ -1,0 +1,153 @@
+//! Parsing a route's path pattern, such as `/leads/{id}/report`.
+
+use std::fmt;
+
+use url::Url;
+
+const MAX_SEGMENTS: usize = 64;
+
+/// A pattern as the user wrote it. A bad one is kept for validation to report.
+#[derive(Clone)]
+pub(super) struct Pattern {
+    pub(super) text: Box<str>,
+    /// The error is the rule that the text breaks.
+    pub(super) segments: Result<Vec<Segment>, &'static str>,
+}
+
+/// Its text is percent-encoded, as the path of a request is.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Segment {
+    Literal(Box<str>),
+    Parameter(Parameter),
+    /// All remaining segments, which may be none.
+    Rest,
+}
+
+/// A segment such as `{id}` or `v{number}.json`. The name makes no difference, so it is not kept.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Parameter {
+    prefix: Box<str>,
+    suffix: Box<str>,
+}
+
+impl Parameter {
+    pub(super) fn matches(&self, segment: &str) -> bool {
+        let value =
+            segment.strip_prefix(&*self.prefix).and_then(|it| it.strip_suffix(&*self.suffix));
+        value.is_some_and(|value| !value.is_empty())
+    }
+
+    /// Higher for a parameter with more fixed text. Two that match one segment never tie.
+    pub(super) fn specificity(&self) -> (usize, usize) {
+        (self.prefix.len() + self.suffix.len(), self.prefix.len())
+    }
+}
+
+impl From<&str> for Pattern {
+    fn from(text: &str) -> Self {
+        Self { text: text.into(), segments: parse(text.trim()) }
+    }
+}
+
+/// Shows nothing, since a path may hold a secret.
+impl fmt::Debug for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
+}
+
+fn parse(text: &str) -> Result<Vec<Segment>, &'static str> {
+    let path = text.strip_prefix('/').ok_or("must start with `/`, and be below the API's URL")?;
+    if path.contains(['?', '#']) {
+        return Err("must be only a path, without a query or a fragment");
+    }
+    let segments = path.split_terminator('/').map(segment).collect::<Result<Vec<_>, _>>()?;
+    if segments.iter().rev().skip(1).any(|segment| *segment == Segment::Rest) {
+        return Err("can have `{*rest}` only as its last segment");
+    }
+    if segments.len() > MAX_SEGMENTS {
+        return Err("has more than 64 segments");
+    }
+    Ok(segments)
+}
+
+fn segment(text: &str) -> Result<Segment, &'static str> {
+    if matches!(text, "" | "." | "..") {
+        return Err("has an empty segment, or a `.` or `..`");
+    }
+    // Other routers' syntax would pass for literal text, and the route would never match.
+    if text.starts_with(':') || text.contains("${") || text.contains(['<', '>']) {
+        return Err("must write a parameter as `{name}`");
+    }
+    let Some((prefix, rest)) = text.split_once('{') else {
+        return literal(text).map(Segment::Literal);
+    };
+    let (name, suffix) = rest.split_once('}').ok_or("has a `{` without a `}`")?;
+    let is_name = |name: &str| {
+        !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || matches!(c, '_' | '-'))
+    };
+    match name.strip_prefix('*') {
+        Some(name) if is_name(name) && prefix.is_empty() && suffix.is_empty() => Ok(Segment::Rest),
+        None if is_name(name) => {
+            Ok(Segment::Parameter(Parameter { prefix: literal(prefix)?, suffix: literal(suffix)? }))
+        }
+        _ => Err("must write a parameter as `{name}`, or as a whole segment `{*name}`"),
+    }
+}
+
+fn literal(text: &str) -> Result<Box<str>, &'static str> {
+    if text.contains(['{', '}']) {
+        return Err("has a `}` without a `{`, or two parameters in one segment");
+    }
+    if text.contains('*') {
+        return Err("must write a wildcard as `{name}` for one segment, or `{*name}` for the rest");
+    }
+    if text.contains(|c: char| c.is_whitespace() || c.is_control() || c == '\\') {
+        return Err("has a space, a backslash or a control character; percent-encode it");
+    }
+    // The `_` stops the URL from reading a prefix such as `.` as a relative segment.
+    let mut url = Url::parse("http://localhost").expect("this is a URL");
+    url.set_path(&format!("/_{text}"));
+    Ok(url.path()["/_".len()..].into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spellings_of_one_pattern_are_equal() {
+        for text in ["/caf%C3%A9/{id}", "/café/{other}/", " /café/{id}\n"] {
+            assert_eq!(Pattern::from(text).segments, Ok(parse("/café/{id}").unwrap()), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_bad_pattern_names_its_fault() {
+        for (text, fault) in [
+            ("", "start with `/`"),
+            ("leads", "start with `/`"),
+            ("https://crm.example.com/leads", "start with `/`"),
+            ("/leads?page=1", "query"),
+            ("/leads//x", "empty segment"),
+            ("//", "empty segment"),
+            ("/leads/../x", "`..`"),
+            ("/leads/:id", "`{name}`"),
+            ("/leads/<id>", "`{name}`"),
+            ("/leads/${id}", "`{name}`"),
+            ("/leads/{}", "`{name}`"),
+            ("/leads/{{id}}", "`{name}`"),
+            ("/leads/{id:\\d+}", "`{name}`"),
+            ("/leads/x{*rest}", "whole segment"),
+            ("/leads/{id", "`{` without"),
+            ("/leads/id}", "`}` without"),
+            ("/leads/{a}-{b}", "two parameters"),
+            ("/leads/*", "wildcard"),
+            ("/{*rest}/x", "last segment"),
+            ("/my leads", "space"),
+            (&"/a".repeat(65), "64 segments"),
+        ] {
+            assert!(parse(text).unwrap_err().contains(fault), "{text}: {:?}", parse(text));
+        }
+    }
+}

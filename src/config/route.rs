@@ -1,0 +1,179 @@
+//! Settings for some paths of an API.
+
+use std::sync::Arc;
+
+use http::Method;
+
+use super::pattern::{Pattern, Segment};
+use super::{IsSame, Layer, route_setters, validate_name};
+use crate::report::{ConfigError, require};
+
+const MAX_ROUTES: usize = 1000;
+
+/// Settings for the requests to an [`Api`](crate::Api) that match a path pattern.
+///
+/// | Pattern, below the API's URL | Matches |
+/// | --- | --- |
+/// | `/leads` | That path, and nothing below it |
+/// | `/leads/{id}` | Any one segment in place of `{id}` |
+/// | `/leads/{id}.json` | Any one segment that ends so |
+/// | `/files/{*rest}` | `/files`, and everything below it |
+///
+/// A request takes one route. If several match, the most specific one counts, comparing segments
+/// from the left. For one pattern, a route with [`methods`](Self::methods) comes before one without.
+///
+/// What the route leaves unset comes from its API. Its rate limit applies in addition to the API's.
+/// It shares the API's retry budget and circuit.
+///
+/// ```
+/// use reqwest::Method;
+/// use reqwest_resilience::{Api, RateLimit, Route};
+///
+/// let search = Route::new("/search")
+///     .name("search")
+///     .methods([Method::POST])
+///     .read_only(true)
+///     .rate_limit(RateLimit::per_minute(30));
+/// let api = Api::new("catalog", "https://catalog.example.com").route(search);
+/// ```
+///
+/// # Errors
+///
+/// `build` and `reload` fail on a bad pattern, and if two routes of an API have the same name, or
+/// the same pattern and a method in common.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Route {
+    pub(super) name: Option<Arc<str>>,
+    /// A file may leave it to the code's route of the same name.
+    pub(super) path: Option<Pattern>,
+    /// `None` stands for all methods.
+    pub(super) methods: Option<Vec<Method>>,
+    pub(super) layer: Layer,
+}
+
+impl Route {
+    /// A route for every method, at a `path` such as `/leads/{id}`.
+    pub fn new(path: impl AsRef<str>) -> Self {
+        Self {
+            name: None,
+            path: Some(path.as_ref().into()),
+            methods: None,
+            layer: Layer::default(),
+        }
+    }
+
+    /// Names the route. The name is the `operation` label in logs and metrics, and a
+    /// [`Config`](crate::Config) can refer to the route by it.
+    pub fn name(self, name: impl AsRef<str>) -> Self {
+        Self { name: Some(name.as_ref().into()), ..self }
+    }
+
+    /// Limits the route to these methods.
+    pub fn methods(self, methods: impl IntoIterator<Item = Method>) -> Self {
+        Self { methods: Some(methods.into_iter().collect()), ..self }
+    }
+
+    /// States that these requests change nothing, whatever their method, as with
+    /// [`CallOptions::read_only`](crate::CallOptions::read_only).
+    pub fn read_only(mut self, read_only: bool) -> Self {
+        self.layer.read_only = Some(read_only);
+        self
+    }
+
+    route_setters!();
+
+    fn layer(&mut self) -> &mut Layer {
+        &mut self.layer
+    }
+
+    /// Two routes are versions of one if they have the same name, or else match the same requests.
+    pub(super) const IS_SAME: [IsSame<Self>; 2] = [Self::has_same_name, Self::has_same_requests];
+
+    /// The pattern's segments. `None` if the pattern is missing or bad.
+    pub(super) fn segments(&self) -> Option<&[Segment]> {
+        self.path.as_ref()?.segments.as_deref().ok()
+    }
+
+    /// This route laid over the `code`'s version of it.
+    pub(super) fn over(&self, code: &Self) -> Self {
+        Self {
+            name: self.name.as_ref().or(code.name.as_ref()).cloned(),
+            path: self.path.as_ref().or(code.path.as_ref()).cloned(),
+            methods: self.methods.as_ref().or(code.methods.as_ref()).cloned(),
+            layer: self.layer.or(&code.layer),
+        }
+    }
+
+    fn has_same_name(&self, other: &Self) -> bool {
+        self.name.is_some() && self.name == other.name
+    }
+
+    fn has_same_requests(&self, other: &Self) -> bool {
+        let covers = |a: &Self, b: &Self| match (&a.methods, &b.methods) {
+            (Some(a), Some(b)) => b.iter().all(|method| a.contains(method)),
+            (a, b) => a == b,
+        };
+        self.segments() == other.segments() && covers(self, other) && covers(other, self)
+    }
+
+    /// Whether some request matches both routes equally well.
+    fn conflicts_with(&self, other: &Self) -> bool {
+        self.segments() == other.segments()
+            && match (&self.methods, &other.methods) {
+                (Some(a), Some(b)) => a.iter().any(|method| b.contains(method)),
+                (a, b) => a == b,
+            }
+    }
+
+    fn validate(&self, earlier: &[Self]) -> Result<(), ConfigError> {
+        if let Some(name) = &self.name {
+            validate_name("name", name)?;
+            let is_repeated = earlier.iter().any(|other| self.has_same_name(other));
+            require(!is_repeated, "name", name, "is given twice")?;
+        }
+        if let Some(Pattern { text, segments: Err(rule) }) = &self.path {
+            return Err(ConfigError::new("path", text, *rule));
+        }
+        if let Some(methods) = &self.methods {
+            let rule = "would match nothing; leave it out to match every method";
+            require(!methods.is_empty(), "methods", methods, rule)?;
+        }
+        self.layer.validate()
+    }
+}
+
+/// Checks the routes of one source, which may leave things to the other.
+pub(super) fn validate_each(routes: &[Route]) -> Result<(), ConfigError> {
+    let rule = "routes are too many, as the limit is 1000";
+    require(routes.len() <= MAX_ROUTES, "routes", routes.len(), rule)?;
+    for_each(routes, Route::validate)
+}
+
+/// Checks that the routes of both sources together are complete, and do not conflict.
+pub(super) fn validate_together(routes: &[Route]) -> Result<(), ConfigError> {
+    for_each(routes, |route, earlier| {
+        let Some(Pattern { text, .. }) = &route.path else {
+            let rule = "is missing, and the code has no route of this name";
+            return Err(ConfigError::new("path", format_args!("the path"), rule));
+        };
+        match earlier.iter().position(|other| route.conflicts_with(other)) {
+            Some(other) => {
+                let rule = format!("has the same pattern and method as `routes[{other}]`");
+                Err(ConfigError::new("path", text, rule))
+            }
+            None => Ok(()),
+        }
+    })
+}
+
+/// Runs `check` on each route and those before it, and adds the route's place to any error.
+fn for_each(
+    routes: &[Route],
+    check: impl Fn(&Route, &[Route]) -> Result<(), ConfigError>,
+) -> Result<(), ConfigError> {
+    routes.iter().enumerate().try_for_each(|(index, route)| {
+        check(route, &routes[..index])
+            .map_err(|error| error.within(format_args!("routes[{index}]")))
+    })
+}

@@ -1,0 +1,87 @@
+//! What a request resolves to: its settings, and the tables that hold its state.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::Settings;
+use crate::auth::TokenStore;
+use crate::breaker::{CircuitState, SharedCircuit};
+use crate::limit::{Limit, Limiter, RateGate, RateGates};
+use crate::retry::SharedBudget;
+use crate::state::{Partition, Table};
+
+/// One level of a snapshot: the client, an origin, an API or a route.
+#[derive(Clone)]
+pub(crate) struct Target {
+    /// How many reloads came before its snapshot.
+    pub(crate) generation: u64,
+    pub(crate) settings: Settings,
+    pub(crate) tables: Tables,
+    pub(crate) tokens: Option<Arc<TokenStore>>,
+}
+
+/// State for each partition. Levels that share a kind of state hold the same table, and a reload
+/// hands each table on to the next snapshot.
+#[derive(Clone, Default)]
+pub(crate) struct Tables {
+    pub(crate) budgets: Arc<Table<SharedBudget>>,
+    pub(crate) circuits: Arc<Table<SharedCircuit>>,
+    pub(crate) limiters: Arc<Table<Limiter>>,
+    /// Used only by a route.
+    pub(crate) route_limiters: Arc<Table<Limiter>>,
+}
+
+impl Target {
+    #[inline]
+    pub(crate) fn budget(&self, partition: Partition<'_>, now: Instant) -> Arc<SharedBudget> {
+        let (key, capacity) = (partition.key(), self.settings.max_partitions);
+        self.tables.budgets.get_or_insert(key, capacity, now, || SharedBudget::new(now))
+    }
+
+    #[inline]
+    pub(crate) fn circuit(
+        &self,
+        partition: Partition<'_>,
+        now: Instant,
+    ) -> Option<Arc<SharedCircuit>> {
+        let (key, capacity) = (self.circuit_key(partition)?, self.settings.max_partitions);
+        Some(self.tables.circuits.get_or_insert(key, capacity, now, SharedCircuit::new))
+    }
+
+    /// The state that a call of `partition` would find, without making a circuit for it.
+    pub(crate) fn circuit_state(&self, partition: Partition<'_>, now: Instant) -> CircuitState {
+        if self.settings.kill_switch {
+            return CircuitState::Open;
+        }
+        let circuit = self.circuit_key(partition).and_then(|key| self.tables.circuits.get(key));
+        circuit.map_or(CircuitState::Closed, |circuit| circuit.state(now))
+    }
+
+    #[inline]
+    pub(crate) fn has_rate_limit(&self) -> bool {
+        self.settings.rate_limit.is_some() || self.settings.route_limit.is_some()
+    }
+
+    #[inline]
+    pub(crate) fn rate_gates(&self, partition: Partition<'_>, now: Instant) -> RateGates {
+        let gate = |limit: Limit, table: &Table<Limiter>| {
+            let key = partition.spanning(limit.across_partitions).key();
+            let capacity = self.settings.max_partitions;
+            RateGate {
+                limiter: table.get_or_insert(key, capacity, now, || Limiter::new(now)),
+                limit,
+            }
+        };
+        RateGates {
+            route: self.settings.route_limit.map(|it| gate(it, &self.tables.route_limiters)),
+            api: self.settings.rate_limit.map(|it| gate(it, &self.tables.limiters)),
+        }
+    }
+
+    #[inline]
+    fn circuit_key<'p>(&self, partition: Partition<'p>) -> Option<&'p str> {
+        let breaker = self.settings.circuit_breaker.as_ref()?;
+        Some(partition.spanning(breaker.across_partitions).key())
+    }
+}
