@@ -5,16 +5,19 @@
 //! match. So the first match is the most specific one, whatever order the patterns were added in.
 //! The cost depends on the length of the path, and hardly on the number of patterns.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
+
+use smallvec::SmallVec;
 
 use super::pattern::{Parameter, Segment};
 
 pub(super) struct PathTree<T> {
-    literals: BTreeMap<Box<str>, Self>,
+    literals: HashMap<Box<str>, Self>,
     /// The most specific first.
     parameters: Vec<(Parameter, Self)>,
-    /// The values of the patterns that end at this node.
-    exact: Vec<T>,
+    /// The values of the patterns that end at this node. With thousands of routes, a search costs
+    /// mostly its cache misses, so the usual single value is stored in the node.
+    exact: SmallVec<[T; 1]>,
     /// The values of the patterns that have a `{*rest}` at this node.
     rest: Vec<T>,
 }
@@ -68,9 +71,9 @@ impl<T> PathTree<T> {
 impl<T> Default for PathTree<T> {
     fn default() -> Self {
         Self {
-            literals: BTreeMap::new(),
+            literals: HashMap::new(),
             parameters: Vec::new(),
-            exact: Vec::new(),
+            exact: SmallVec::new(),
             rest: Vec::new(),
         }
     }

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use http::Method;
+use smallvec::SmallVec;
 use url::Url;
 
 use super::path_tree::PathTree;
@@ -47,7 +48,7 @@ pub(crate) struct ApiTargets {
 }
 
 struct RouteEntry {
-    methods: Option<Vec<Method>>,
+    methods: Option<SmallVec<[Method; 2]>>,
     target: Arc<Target>,
 }
 
@@ -159,7 +160,8 @@ impl ApiTargets {
         in_order.sort_by_key(|(route, _)| route.methods.is_none());
         let mut by_path = PathTree::default();
         for (route, target) in in_order {
-            let entry = RouteEntry { methods: route.methods.clone(), target: Arc::clone(target) };
+            let methods = route.methods.as_deref().map(SmallVec::from);
+            let entry = RouteEntry { methods, target: Arc::clone(target) };
             by_path.insert(route.segments().expect("the route was validated"), entry);
         }
         Self { name: Arc::clone(&api.name), origin: api.origin(), default, routes, by_path }

@@ -5,6 +5,7 @@ mod carrier;
 mod layer;
 pub(crate) mod peer;
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -100,16 +101,18 @@ impl Scope {
 
     /// Runs `future` in this scope.
     pub async fn run<F: Future>(self, future: F) -> F::Output {
-        carrier::carry(Arc::new(self.start(current().as_deref())), future).await
+        let scope = Arc::new(self.start(current().as_deref()));
+        // Pinned here, so that the layers below move a pointer and not the whole future.
+        carrier::carry(scope, pin!(future)).await
     }
 
-    fn start(self, outer: Option<&Self>) -> Self {
-        let unscoped = Self::default();
-        let outer = outer.unwrap_or(&unscoped);
-        let own = self.time_allowed.map(|time| Deadline::new(Instant::now(), time, Timeout::Scope));
+    fn start(mut self, outer: Option<&Self>) -> Self {
+        let own = self.time_allowed.take().map(|it| Deadline::new(Instant::now(), it, Timeout::Scope));
+        self.deadline = Deadline::earlier(own, self.deadline);
+        let Some(outer) = outer else { return self };
         Self {
             time_allowed: None,
-            deadline: Deadline::earlier(Deadline::earlier(own, self.deadline), outer.deadline),
+            deadline: Deadline::earlier(self.deadline, outer.deadline),
             no_retries: self.no_retries || outer.no_retries,
             max_repeat: lower(self.max_repeat, outer.max_repeat),
             options: self.options.or(&outer.options),
