@@ -14,16 +14,14 @@ use crate::util::origin::Origin;
 pub(crate) struct TokenStore {
     auth: Arc<Auth>,
     telemetry: Telemetry,
-    /// Kept out of the table, so that the initial token is never evicted and then tried again.
-    unnamed: Arc<TokenCache>,
-    named: Table<TokenCache>,
+    /// Calls without a partition use the entry that is never evicted. So the initial token is not
+    /// tried a second time.
+    caches: Table<TokenCache>,
 }
 
 impl TokenStore {
     pub(crate) fn new(auth: Auth, telemetry: Telemetry) -> Self {
-        let auth = Arc::new(auth);
-        let unnamed = Arc::new(TokenCache::new(Arc::clone(&auth), None, telemetry.clone()));
-        Self { auth, telemetry, unnamed, named: Table::default() }
+        Self { auth: Arc::new(auth), telemetry, caches: Table::default() }
     }
 
     pub(crate) fn origin(&self) -> &Origin {
@@ -43,11 +41,8 @@ impl TokenStore {
         if has_its_own || super::cache::is_refreshing(&self.auth) {
             return None;
         }
-        Some(match partition {
-            None => Arc::clone(&self.unnamed),
-            Some(name) => self.named.get_or_insert(name.key(), capacity, now, || {
-                TokenCache::new(Arc::clone(&self.auth), Some(name.clone()), self.telemetry.clone())
-            }),
-        })
+        Some(self.caches.get_or_insert(partition.map(PartitionName::key), capacity, now, || {
+            TokenCache::new(Arc::clone(&self.auth), partition.cloned(), self.telemetry.clone())
+        }))
     }
 }

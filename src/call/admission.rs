@@ -18,7 +18,7 @@ use crate::config::Target;
 use crate::limit::{RateGates, RatePermits, Waiter};
 use crate::report::{Refusal, StopReason};
 use crate::retry::{RetryPermit, SharedBudget};
-use crate::state::{Partition, PartitionName};
+use crate::state::PartitionName;
 use crate::telemetry::Event;
 use crate::transport::{Deadline, MIN_ATTEMPT_TIME, Upload};
 use crate::util::hook::Hook;
@@ -61,15 +61,17 @@ impl<'a> Gates<'a> {
     #[inline]
     pub(super) fn new(plan: &'a Plan<'a>) -> Self {
         let (target, request, now) = (&*plan.options.target, plan.request(), plan.start);
-        let (origin, name) = (origin::of(request.url()), plan.options.partition());
-        let partition = Partition { origin: &origin, name };
+        let name = plan.options.partition();
+        let (budget, circuit) = target.with_partition(request.url(), name, |partition| {
+            (target.budget(partition, now), target.circuit(partition, now))
+        });
         let tokens = target.tokens.as_ref();
         let tokens = tokens.filter(|_| plan.options.overrides().is_none_or(|it| !it.skip_auth));
-        let capacity = target.settings.max_partitions;
+        let capacity = target.settings.api.max_partitions;
         Self {
             plan,
-            budget: target.budget(partition, now),
-            circuit: target.circuit(partition, now),
+            budget,
+            circuit,
             tokens: tokens.and_then(|store| store.cache(request.headers(), name, capacity, now)),
         }
     }
@@ -206,8 +208,8 @@ impl<'a> Gates<'a> {
 
     #[inline]
     fn rate_gates(&self, target: &Target, now: Instant) -> RateGates {
-        let origin = &origin::of(self.plan.request().url());
-        target.rate_gates(Partition { origin, name: self.plan.options.partition() }, now)
+        let (url, name) = (self.plan.request().url(), self.plan.options.partition());
+        target.with_partition(url, name, |partition| target.rate_gates(partition, now))
     }
 
     /// Stops the call if a retry after `wait` would be refused, so that it does not sleep in vain.
@@ -217,7 +219,7 @@ impl<'a> Gates<'a> {
             Err(Refusal::CircuitOpen { retry_after }) if retry_after <= wait => {}
             checked => checked?,
         }
-        if self.budget.is_spent(&self.plan.settings().retry_budget, now) {
+        if self.budget.is_spent(&self.plan.settings().api.retry_budget, now) {
             return Err(Stop::Decided(StopReason::BudgetSpent));
         }
         Ok(())
@@ -230,7 +232,7 @@ impl<'a> Gates<'a> {
             return Ok(None);
         }
         let limit = self.plan.timeouts.wait_limit(Instant::now());
-        let permit = self.budget.borrow(&self.plan.settings().retry_budget, limit.at).await;
+        let permit = self.budget.borrow(&self.plan.settings().api.retry_budget, limit.at).await;
         permit.map(Some).ok_or(Stop::Decided(StopReason::BudgetSpent))
     }
 
@@ -250,12 +252,13 @@ impl<'a> Gates<'a> {
     #[cold]
     fn report_circuit(&self, state: CircuitState) {
         let settings = self.plan.settings();
-        let spans_all = settings.circuit_breaker.as_ref().is_some_and(|it| it.across_partitions);
+        let spans_all =
+            settings.api.circuit_breaker.as_ref().is_some_and(|it| it.across_partitions);
         let partition =
             self.plan.options.partition().filter(|_| !spans_all).map(PartitionName::as_str);
-        let api = settings.api.as_deref();
+        let api = settings.api.name.as_deref();
         self.plan.emit(Event::Circuit { state, api, named: partition.is_some() });
-        if let Some(Hook(on_change)) = &settings.on_circuit_change {
+        if let Some(Hook(on_change)) = &settings.api.on_circuit_change {
             let origin = &origin::of(self.plan.request().url());
             on_change(&CircuitChange { origin, api, partition, state });
         }

@@ -108,7 +108,7 @@ impl Sender<'_> {
         if let Some(credential) = &admission.credential {
             request.headers_mut().insert(&credential.header, credential.value.clone());
         }
-        if self.plan.settings().is_peer {
+        if self.plan.settings().api.is_peer {
             let time_left =
                 self.plan.timeouts.deadline.map(|it| it.at.duration_since(admission.at));
             peer::write(request.headers_mut(), time_left, context.index + 1);

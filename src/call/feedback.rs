@@ -49,9 +49,10 @@ impl Gates<'_> {
             permit.record(feedback.rate_signal(), &head.headers, now);
         }
         if feedback.is_answer() {
-            self.budget.earn(&settings.retry_budget);
+            self.budget.earn(&settings.api.retry_budget);
         }
-        if let (Some(permit), Some(breaker)) = (admission.circuit.take(), &settings.circuit_breaker)
+        if let (Some(permit), Some(breaker)) =
+            (admission.circuit.take(), &settings.api.circuit_breaker)
             && let Some(failed) = feedback.server_failed(&self.plan.timeouts)
         {
             self.announce(permit.settle(breaker, failed, now));

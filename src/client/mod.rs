@@ -24,7 +24,6 @@ use crate::config::Config;
 use crate::report::ConfigError;
 use crate::state::{Partition, PartitionName};
 use crate::transport::ConnectLayer;
-use crate::util::origin;
 
 /// The middleware. Clones share their budgets, circuits, rate limits and tokens.
 ///
@@ -104,8 +103,9 @@ impl Resilience {
     /// The state of the circuit of `url`'s [`Api`](crate::Api), or else of its origin, as for a
     /// health check. Without a [`CircuitBreaker`](crate::CircuitBreaker) only the kill switch opens it.
     pub fn circuit_state(&self, url: &Url) -> CircuitState {
-        let partition = Partition { origin: &origin::of(url), name: None };
-        self.0.snapshot().find(url, None).circuit_state(partition, Instant::now())
+        let target = Arc::clone(self.0.snapshot().find(url, None));
+        target
+            .with_partition(url, None, |partition| target.circuit_state(partition, Instant::now()))
     }
 
     /// The state of the circuit of a [named partition](crate::CallOptions::partition).
@@ -113,11 +113,9 @@ impl Resilience {
     /// A partition also has a circuit in each [`Api`](crate::Api), and this is the worst of them all.
     pub fn partition_circuit_state(&self, partition: &str) -> CircuitState {
         let (snapshot, now) = (self.0.snapshot(), Instant::now());
-        let name = Some(&PartitionName::new(partition));
-        let of_apis = snapshot.apis.iter().map(|api| (&api.default, api.origin.as_str()));
-        let states = of_apis
-            .chain([(&snapshot.default, "")])
-            .map(|(target, origin)| target.circuit_state(Partition { origin, name }, now));
+        let partition = Partition { origin: None, name: Some(&PartitionName::new(partition)) };
+        let targets = snapshot.apis.iter().map(|api| &api.default).chain([&snapshot.default]);
+        let states = targets.map(|target| target.circuit_state(partition, now));
         states.max_by_key(|state| state.severity()).unwrap_or(CircuitState::Closed)
     }
 }

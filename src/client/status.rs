@@ -42,11 +42,11 @@ pub struct ApiStatus {
 impl ApiStatus {
     pub(super) fn new(api: &ApiTargets, now: Instant) -> Self {
         let (settings, tables) = (&api.default.settings, &api.default.tables);
-        let unnamed = Partition { origin: api.origin.as_str(), name: None };
+        let unnamed = Partition { origin: None, name: None };
 
         // A table keeps its state while its setting is off, but that state holds no call back.
-        let circuits = settings.circuit_breaker.iter().flat_map(|_| tables.circuits.values());
-        let own_limiters = settings.rate_limit.iter().flat_map(|_| tables.limiters.values());
+        let circuits = settings.api.circuit_breaker.iter().flat_map(|_| tables.circuits.values());
+        let own_limiters = settings.api.rate_limit.iter().flat_map(|_| tables.limiters.values());
         let limited_routes = api.routes.iter().filter(|it| it.settings.route_limit.is_some());
         let route_limiters = limited_routes.flat_map(|it| it.tables.route_limiters.values());
         let limiters = Vec::from_iter(own_limiters.chain(route_limiters));
@@ -57,8 +57,10 @@ impl ApiStatus {
             kill_switch: settings.kill_switch,
             circuit_state: api.default.circuit_state(unnamed, now),
             open_circuits: circuits.filter(|it| it.state(now) != CircuitState::Closed).count(),
-            spent_budgets: budgets.filter(|it| it.is_spent(&settings.retry_budget, now)).count(),
-            rate: settings.rate_limit.map(|limit| match tables.limiters.get(unnamed.key()) {
+            spent_budgets: budgets
+                .filter(|it| it.is_spent(&settings.api.retry_budget, now))
+                .count(),
+            rate: settings.api.rate_limit.map(|limit| match tables.limiters.get(unnamed.key()) {
                 Some(limiter) => limiter.rate(&limit, now),
                 None => Limiter::new(now).rate(&limit, now),
             }),

@@ -36,6 +36,7 @@ impl<T> PathTree<T> {
                 let index = branches.iter().position(|(it, _)| it == new).unwrap_or_else(|| {
                     let index =
                         branches.partition_point(|(it, _)| it.specificity() > new.specificity());
+                    branches.reserve_exact(1);
                     branches.insert(index, (new.clone(), Self::default()));
                     index
                 });

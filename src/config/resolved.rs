@@ -113,7 +113,7 @@ impl ResolvedOptions {
     }
 
     pub(crate) fn service(&self) -> Option<&str> {
-        self.get(|it| it.service.as_deref()).or(self.settings().service.as_deref())
+        self.get(|it| it.service.as_deref()).or(self.settings().api.service.as_deref())
     }
 
     pub(crate) fn operation(&self) -> Option<&str> {

@@ -30,30 +30,66 @@ pub(crate) struct Settings {
     pub(crate) read_only: bool,
     pub(crate) classifier: Option<Hook<Classifier>>,
     pub(crate) classifier_peek: usize,
-    pub(crate) retry_budget: RetryBudget,
-    pub(crate) circuit_breaker: Option<CircuitBreaker>,
-    pub(crate) on_circuit_change: Option<Hook<OnChange>>,
-    /// The limit of the API, or else of the origin or the client.
-    pub(crate) rate_limit: Option<Limit>,
-    pub(crate) route_limit: Option<Limit>,
+    pub(crate) route_limit: Option<Box<Limit>>,
     pub(crate) throttled_when: Option<Hook<ThrottledWhen>>,
     pub(crate) hedge: Option<Hedge>,
     pub(crate) kill_switch: bool,
     pub(crate) replay_limit: usize,
     pub(crate) read_ahead_limit: usize,
-    pub(crate) api: Option<Arc<str>>,
-    pub(crate) service: Option<Arc<str>>,
     pub(crate) operation: Option<Arc<str>>,
     pub(crate) full_urls_in_errors: bool,
+    pub(crate) api: Arc<ApiSettings>,
+}
+
+/// What all routes of an API share. Outside every API, these belong to the origin or the client.
+#[derive(Debug)]
+pub(crate) struct ApiSettings {
+    pub(crate) name: Option<Arc<str>>,
+    pub(crate) service: Option<Arc<str>>,
+    pub(crate) retry_budget: RetryBudget,
+    pub(crate) circuit_breaker: Option<CircuitBreaker>,
+    pub(crate) on_circuit_change: Option<Hook<OnChange>>,
+    pub(crate) rate_limit: Option<Limit>,
     /// Whether the origin is one of `propagate_to`.
     pub(crate) is_peer: bool,
     pub(crate) max_partitions: usize,
 }
 
 impl Settings {
-    /// `layer` holds all levels combined, and is valid.
-    pub(super) fn new(layer: Layer, is_peer: bool, max_partitions: usize) -> Self {
-        let max_retry_after = layer.max_retry_after.unwrap_or(defaults::MAX_RETRY_AFTER);
+    /// `layer` holds all levels combined, and is valid. `name` is the API's, if there is one.
+    pub(super) fn new(
+        layer: Layer,
+        name: Option<Arc<str>>,
+        is_peer: bool,
+        max_partitions: usize,
+    ) -> Self {
+        let api = ApiSettings {
+            name,
+            service: layer.service.clone(),
+            retry_budget: layer.retry_budget.clone().unwrap_or_default(),
+            circuit_breaker: layer.circuit_breaker.clone().flatten(),
+            on_circuit_change: layer.on_circuit_change.clone(),
+            rate_limit: limit_of(&layer),
+            is_peer,
+            max_partitions,
+        };
+        Self::under(Arc::new(api), layer)
+    }
+
+    /// The settings of a route of this API, whose combined layer is `api_layer`.
+    pub(super) fn for_route(&self, route: &Route, api_layer: &Layer) -> Self {
+        let layer = route.layer.or(api_layer);
+        Self {
+            // The route's limit does not replace the API's, as its other settings do. Both apply.
+            route_limit: limit_of(&layer)
+                .filter(|_| route.layer.rate_limit.is_some())
+                .map(Box::new),
+            operation: route.name.clone(),
+            ..Self::under(Arc::clone(&self.api), layer)
+        }
+    }
+
+    fn under(api: Arc<ApiSettings>, layer: Layer) -> Self {
         Self {
             connect_timeout: layer.connect_timeout.unwrap_or(defaults::CONNECT_TIMEOUT),
             read_timeout: layer.read_timeout,
@@ -62,47 +98,27 @@ impl Settings {
             max_attempts: layer.max_attempts,
             max_retries_on_500: layer.max_retries_on_500.unwrap_or(defaults::MAX_RETRIES_ON_500),
             backoff: layer.backoff.unwrap_or_default(),
-            max_retry_after,
+            max_retry_after: layer.max_retry_after.unwrap_or(defaults::MAX_RETRY_AFTER),
             repeat: layer.repeat.unwrap_or_default(),
             idempotency_keys: layer.idempotency_keys.unwrap_or(false),
             idempotency_header: layer.idempotency_header.unwrap_or(IDEMPOTENCY_KEY),
             read_only: layer.read_only.unwrap_or(false),
             classifier: layer.classifier,
             classifier_peek: layer.classifier_peek.unwrap_or(0),
-            retry_budget: layer.retry_budget.unwrap_or_default(),
-            circuit_breaker: layer.circuit_breaker.flatten(),
-            on_circuit_change: layer.on_circuit_change,
-            rate_limit: layer.rate_limit.flatten().map(|limit| limit.resolve(max_retry_after)),
             route_limit: None,
             throttled_when: layer.throttled_when,
             hedge: layer.hedge.flatten(),
             kill_switch: layer.kill_switch.unwrap_or(false),
             replay_limit: layer.replay_limit.unwrap_or(defaults::REPLAY_LIMIT),
             read_ahead_limit: layer.read_ahead_limit.unwrap_or(defaults::READ_AHEAD_LIMIT),
-            api: None,
-            service: layer.service,
             operation: None,
             full_urls_in_errors: layer.full_urls_in_errors.unwrap_or(false),
-            is_peer,
-            max_partitions,
+            api,
         }
     }
+}
 
-    /// The settings of an API at this origin. `layer` is the API's, combined with the origin's.
-    pub(super) fn for_api(&self, layer: Layer, name: &Arc<str>) -> Self {
-        Self { api: Some(Arc::clone(name)), ..Self::new(layer, self.is_peer, self.max_partitions) }
-    }
-
-    /// The settings of a route of this API, whose combined layer is `api_layer`.
-    pub(super) fn for_route(&self, route: &Route, api_layer: &Layer) -> Self {
-        let own = Self::new(route.layer.or(api_layer), self.is_peer, self.max_partitions);
-        Self {
-            // The route's limit does not replace the API's, as its other settings do. Both apply.
-            rate_limit: self.rate_limit,
-            route_limit: own.rate_limit.filter(|_| route.layer.rate_limit.is_some()),
-            api: self.api.clone(),
-            operation: route.name.clone(),
-            ..own
-        }
-    }
+fn limit_of(layer: &Layer) -> Option<Limit> {
+    let max_pause = layer.max_retry_after.unwrap_or(defaults::MAX_RETRY_AFTER);
+    Some(layer.rate_limit.as_ref()?.as_ref()?.resolve(max_pause))
 }

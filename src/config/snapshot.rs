@@ -12,10 +12,11 @@ use url::Url;
 
 use super::path_tree::PathTree;
 use super::pattern::Segment;
+use super::settings::ApiSettings;
 use super::target::Tables;
 use super::{Api, Config, IsSame, Layer, Route, Settings, Target, defaults, pair_up};
 use crate::auth::TokenStore;
-use crate::util::origin::{self, Origin};
+use crate::util::origin::{self};
 
 /// An API keeps its state if it keeps its URL, or else its name and its origin.
 const IS_SAME_API: [IsSame<Api>; 2] =
@@ -39,7 +40,6 @@ struct OriginTargets {
 
 pub(crate) struct ApiTargets {
     pub(crate) name: Arc<str>,
-    pub(crate) origin: Origin,
     /// For requests that match no route.
     pub(crate) default: Arc<Target>,
     /// In the order of the API's routes.
@@ -58,7 +58,7 @@ impl Snapshot {
         let max_partitions = config.max_partitions.unwrap_or(defaults::MAX_PARTITIONS);
         let default = Arc::new(Target {
             generation: old.map_or(0, |old| old.default.generation + 1),
-            settings: Settings::new(config.layer.clone(), false, max_partitions),
+            settings: Settings::new(config.layer.clone(), None, false, max_partitions),
             tables: old.map(|old| old.default.tables.clone()).unwrap_or_default(),
             tokens: None,
         });
@@ -103,10 +103,10 @@ impl Snapshot {
                 tables.limiters = old.cloned().unwrap_or_default();
             }
             let is_peer = config.propagate_to.iter().flatten().any(|peer| *peer == origin);
-            let max_partitions = self.default.settings.max_partitions;
+            let max_partitions = self.default.settings.api.max_partitions;
             let default = Arc::new(Target {
                 generation: self.default.generation,
-                settings: Settings::new(config.layer_of(&origin), is_peer, max_partitions),
+                settings: Settings::new(config.layer_of(&origin), None, is_peer, max_partitions),
                 tables,
                 tokens: tokens.iter().find(|store| *store.origin() == origin).cloned(),
             });
@@ -135,10 +135,16 @@ impl Snapshot {
 impl ApiTargets {
     /// `outer` and `origin` are the layer and the target of the API's origin.
     fn new(api: &Api, outer: &Layer, origin: &Target, old: Option<(&Api, &Self)>) -> Self {
+        let ApiSettings { is_peer, max_partitions, .. } = *origin.settings.api;
         let mut layer = api.layer.or(outer);
         layer.service = Some(Arc::clone(api.layer.service.as_ref().unwrap_or(&api.name)));
         let default = Arc::new(Target {
-            settings: origin.settings.for_api(layer.clone(), &api.name),
+            settings: Settings::new(
+                layer.clone(),
+                Some(Arc::clone(&api.name)),
+                is_peer,
+                max_partitions,
+            ),
             tables: old.map(|(_, old)| old.default.tables.clone()).unwrap_or_default(),
             ..origin.clone()
         });
@@ -164,6 +170,6 @@ impl ApiTargets {
             let entry = RouteEntry { methods, target: Arc::clone(target) };
             by_path.insert(route.segments().expect("the route was validated"), entry);
         }
-        Self { name: Arc::clone(&api.name), origin: api.origin(), default, routes, by_path }
+        Self { name: Arc::clone(&api.name), default, routes, by_path }
     }
 }

@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use tokio::time::Instant;
+use url::Url;
 
 use super::Settings;
 use crate::auth::TokenStore;
 use crate::breaker::{CircuitState, SharedCircuit};
 use crate::limit::{Limit, Limiter, RateGate, RateGates};
 use crate::retry::SharedBudget;
-use crate::state::{Partition, Table};
+use crate::state::{Partition, PartitionName, Table};
+use crate::util::origin;
 
 /// One level of a snapshot: the client, an origin, an API or a route.
 #[derive(Clone)]
@@ -33,10 +35,22 @@ pub(crate) struct Tables {
 }
 
 impl Target {
+    /// Calls `use_it` with the partition of a call to `url` that gave this `name`.
+    #[inline]
+    pub(crate) fn with_partition<T>(
+        &self,
+        url: &Url,
+        name: Option<&PartitionName>,
+        use_it: impl FnOnce(Partition<'_>) -> T,
+    ) -> T {
+        let origin = self.settings.api.name.is_none().then(|| origin::of(url));
+        use_it(Partition { origin: origin.as_deref(), name })
+    }
+
     #[inline]
     pub(crate) fn budget(&self, partition: Partition<'_>, now: Instant) -> Arc<SharedBudget> {
-        let (key, capacity) = (partition.key(), self.settings.max_partitions);
-        self.tables.budgets.get_or_insert(key, capacity, now, || SharedBudget::new(now))
+        let capacity = self.settings.api.max_partitions;
+        self.tables.budgets.get_or_insert(partition.key(), capacity, now, || SharedBudget::new(now))
     }
 
     #[inline]
@@ -45,7 +59,8 @@ impl Target {
         partition: Partition<'_>,
         now: Instant,
     ) -> Option<Arc<SharedCircuit>> {
-        let (key, capacity) = (self.circuit_key(partition)?, self.settings.max_partitions);
+        let (key, capacity) =
+            (self.circuit_partition(partition)?.key(), self.settings.api.max_partitions);
         Some(self.tables.circuits.get_or_insert(key, capacity, now, SharedCircuit::new))
     }
 
@@ -54,34 +69,39 @@ impl Target {
         if self.settings.kill_switch {
             return CircuitState::Open;
         }
-        let circuit = self.circuit_key(partition).and_then(|key| self.tables.circuits.get(key));
+        let circuit =
+            self.circuit_partition(partition).and_then(|it| self.tables.circuits.get(it.key()));
         circuit.map_or(CircuitState::Closed, |circuit| circuit.state(now))
     }
 
     #[inline]
     pub(crate) fn has_rate_limit(&self) -> bool {
-        self.settings.rate_limit.is_some() || self.settings.route_limit.is_some()
+        self.settings.api.rate_limit.is_some() || self.settings.route_limit.is_some()
     }
 
     #[inline]
     pub(crate) fn rate_gates(&self, partition: Partition<'_>, now: Instant) -> RateGates {
-        let gate = |limit: Limit, table: &Table<Limiter>| {
+        let gate = |&limit: &Limit, table: &Table<Limiter>| {
             let key = partition.spanning(limit.across_partitions).key();
-            let capacity = self.settings.max_partitions;
+            let capacity = self.settings.api.max_partitions;
             RateGate {
                 limiter: table.get_or_insert(key, capacity, now, || Limiter::new(now)),
                 limit,
             }
         };
         RateGates {
-            route: self.settings.route_limit.map(|it| gate(it, &self.tables.route_limiters)),
-            api: self.settings.rate_limit.map(|it| gate(it, &self.tables.limiters)),
+            route: self
+                .settings
+                .route_limit
+                .as_deref()
+                .map(|it| gate(it, &self.tables.route_limiters)),
+            api: self.settings.api.rate_limit.as_ref().map(|it| gate(it, &self.tables.limiters)),
         }
     }
 
+    /// The partition whose circuit a call of `partition` uses. `None` if there is no breaker.
     #[inline]
-    fn circuit_key<'p>(&self, partition: Partition<'p>) -> Option<&'p str> {
-        let breaker = self.settings.circuit_breaker.as_ref()?;
-        Some(partition.spanning(breaker.across_partitions).key())
+    fn circuit_partition<'p>(&self, partition: Partition<'p>) -> Option<Partition<'p>> {
+        Some(partition.spanning(self.settings.api.circuit_breaker.as_ref()?.across_partitions))
     }
 }

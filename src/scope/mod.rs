@@ -107,7 +107,8 @@ impl Scope {
     }
 
     fn start(mut self, outer: Option<&Self>) -> Self {
-        let own = self.time_allowed.take().map(|it| Deadline::new(Instant::now(), it, Timeout::Scope));
+        let own =
+            self.time_allowed.take().map(|it| Deadline::new(Instant::now(), it, Timeout::Scope));
         self.deadline = Deadline::earlier(own, self.deadline);
         let Some(outer) = outer else { return self };
         Self {

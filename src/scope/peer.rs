@@ -13,8 +13,10 @@ static TIME_LEFT_MS: [HeaderName; 2] = [
     HeaderName::from_static("x-envoy-expected-rq-timeout-ms"),
 ];
 /// Counted from 1.
-static ATTEMPT: [HeaderName; 2] =
-    [HeaderName::from_static("x-request-attempt"), HeaderName::from_static("x-envoy-attempt-count")];
+static ATTEMPT: [HeaderName; 2] = [
+    HeaderName::from_static("x-request-attempt"),
+    HeaderName::from_static("x-envoy-attempt-count"),
+];
 
 pub(crate) fn write(headers: &mut HeaderMap, time_left: Option<Duration>, attempt: usize) {
     // reqwest copies the headers several times, and a static value is the cheapest to copy.

@@ -34,19 +34,20 @@ impl fmt::Debug for PartitionName {
 /// Chooses a call's entry in each table: by the name that the call gave, or else by its origin.
 #[derive(Clone, Copy)]
 pub(crate) struct Partition<'a> {
-    pub(crate) origin: &'a str,
+    /// `None` in the tables of an API, which has only one origin.
+    pub(crate) origin: Option<&'a str>,
     pub(crate) name: Option<&'a PartitionName>,
 }
 
 impl<'a> Partition<'a> {
-    /// State that spans all partitions is kept under the origin, whatever name the call gave.
+    /// State that spans all partitions is that of calls without a name, whatever name a call gave.
     #[inline]
     pub(crate) fn spanning(self, across_partitions: bool) -> Self {
         Self { name: self.name.filter(|_| !across_partitions), ..self }
     }
 
     #[inline]
-    pub(crate) fn key(self) -> &'a str {
-        self.name.map_or(self.origin, PartitionName::key)
+    pub(crate) fn key(self) -> Option<&'a str> {
+        self.name.map(PartitionName::key).or(self.origin)
     }
 }

@@ -5,7 +5,7 @@
 //! never drops an entry that a call holds, or one whose loss would let too much traffic through.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tokio::time::Instant;
 
@@ -18,7 +18,11 @@ pub(crate) trait Retain {
     }
 }
 
-pub(crate) struct Table<T>(Lock<Inner<T>>);
+pub(crate) struct Table<T> {
+    /// The entry for the key `None`. It is never evicted, and needs no lock.
+    unkeyed: OnceLock<Arc<T>>,
+    inner: Lock<Inner<T>>,
+}
 
 struct Inner<T> {
     /// Most clients have a few partitions, and comparing those costs less than hashing one.
@@ -36,25 +40,36 @@ struct Entry<T> {
 }
 
 impl<T: Retain> Table<T> {
-    pub(crate) fn get(&self, key: &str) -> Option<Arc<T>> {
-        self.0.lock().entries.get(key).map(|entry| Arc::clone(&entry.state))
+    pub(crate) fn get(&self, key: Option<&str>) -> Option<Arc<T>> {
+        let Some(key) = key else { return self.unkeyed.get().cloned() };
+        self.inner.lock().entries.get(key).map(|entry| Arc::clone(&entry.state))
     }
 
     /// A copy of the entries, so that reading them does not hold up calls.
     pub(crate) fn values(&self) -> Vec<Arc<T>> {
-        self.0.lock().entries.values().map(|entry| Arc::clone(&entry.state)).collect()
+        let inner = self.inner.lock();
+        inner
+            .entries
+            .values()
+            .map(|entry| &entry.state)
+            .chain(self.unkeyed.get())
+            .cloned()
+            .collect()
     }
 
     /// The state for `key`. In a saturated table, new state lasts only for the call that asked.
     #[inline]
     pub(crate) fn get_or_insert(
         &self,
-        key: &str,
+        key: Option<&str>,
         capacity: usize,
         now: Instant,
         make: impl FnOnce() -> T,
     ) -> Arc<T> {
-        let inner = &mut *self.0.lock();
+        let Some(key) = key else {
+            return Arc::clone(self.unkeyed.get_or_init(|| Arc::new(make())));
+        };
+        let inner = &mut *self.inner.lock();
         inner.lookups += 1;
         if let Some(entry) = inner.entries.get_mut(key) {
             entry.last_lookup = inner.lookups;
@@ -103,7 +118,8 @@ impl<T: Retain> Inner<T> {
 impl<T> Default for Table<T> {
     fn default() -> Self {
         let entries = BTreeMap::new();
-        Self(Lock::new(Inner { entries, lookups: 0, misses_until_sweep: 0, saturated: false }))
+        let inner = Inner { entries, lookups: 0, misses_until_sweep: 0, saturated: false };
+        Self { unkeyed: OnceLock::new(), inner: Lock::new(inner) }
     }
 }
 
@@ -126,8 +142,8 @@ mod tests {
     ) -> usize {
         let now = Instant::now();
         let sizes = keys.map(|key| {
-            table.get_or_insert(&key.to_string(), capacity, now, || retain);
-            table.0.lock().entries.len()
+            table.get_or_insert(Some(&key.to_string()), capacity, now, || retain);
+            table.inner.lock().entries.len()
         });
         sizes.max().unwrap()
     }
@@ -135,14 +151,16 @@ mod tests {
     #[test]
     fn a_million_partitions_evict_nothing_that_matters() {
         let (table, now) = (Table::default(), Instant::now());
-        let held = table.get_or_insert("held", 100, now, || false);
-        table.get_or_insert("retained", 100, now, || true);
-        table.get_or_insert("idle", 100, now, || false);
+        let held = table.get_or_insert(Some("held"), 100, now, || false);
+        table.get_or_insert(Some("retained"), 100, now, || true);
+        table.get_or_insert(None, 100, now, || false);
+        table.get_or_insert(Some("idle"), 100, now, || false);
 
         assert_eq!(fill(&table, 100, 0..1_000_000, false), 100);
-        assert!(Arc::ptr_eq(&table.get("held").unwrap(), &held));
-        assert!(table.get("retained").is_some());
-        assert!(table.get("idle").is_none());
+        assert!(Arc::ptr_eq(&table.get(Some("held")).unwrap(), &held));
+        assert!(table.get(Some("retained")).is_some());
+        assert!(table.get(None).is_some());
+        assert!(table.get(Some("idle")).is_none());
     }
 
     #[test]
@@ -152,7 +170,7 @@ mod tests {
         fill(&table, 100, 0..1, false);
         fill(&table, 100, 100..101, false);
         assert_eq!(
-            ["0", "1", "25", "26"].map(|key| table.get(key).is_some()),
+            ["0", "1", "25", "26"].map(|key| table.get(Some(key)).is_some()),
             [true, false, false, true]
         );
     }
@@ -162,7 +180,7 @@ mod tests {
         for (capacity, bound) in [(1, 1), (100, 113)] {
             let table = Table::default();
             assert!(fill(&table, capacity, 0..10_000, true) <= bound);
-            assert!(table.get("0").is_some());
+            assert!(table.get(Some("0")).is_some());
         }
     }
 }
