@@ -16,7 +16,7 @@ use self::support::child::{self, Server};
 use self::support::report::Target::{AtLeast, AtMost, Exactly};
 use self::support::report::{self, Target};
 use self::usage::{Growth, Usage};
-use self::workload::{Contender, Workload};
+use self::workload::{CALLS_A_RELOAD, Contender, Workload};
 
 const SHORT: u32 = 100_000;
 const LONG: u32 = 1_000_000;
@@ -51,8 +51,9 @@ fn benchmark() {
     report::comparison("Long runs and crowds", &["reqwest-retry"]);
     mixed_faults();
     crowd();
-    report::comparison("Distinct partitions", &[]);
-    partitions();
+    report::comparison("Partitions and reloads", &[]);
+    growth(Workload::Partitions, 1, "partitions");
+    growth(Workload::Reloads, CALLS_A_RELOAD, "reloads");
 }
 
 fn run(workload: Workload, calls: u32, server: Option<Role>) -> Usage {
@@ -92,13 +93,14 @@ fn crowd() {
     report::compare(&format!("{CROWD} calls in flight"), &measures, &ours, [Some(peer)]);
 }
 
-fn partitions() {
+/// Runs a workload that needs no socket, and makes one of its `things` in so many calls.
+fn growth(workload: Workload, calls_each: u32, things: &str) {
     let [short, long] = [SHORT, LONG].map(|calls| {
-        let usage = run(Workload::Partitions, calls, None);
+        let usage = run(workload, calls, None);
         let measures = [Usage::SUCCESS_RATE.must_be(Exactly(100.0)), Usage::SECONDS, Usage::MEMORY];
-        report::compare(&format!("{calls} partitions"), &measures, &usage, []);
+        report::compare(&format!("{} {things}", calls / calls_each), &measures, &usage, []);
         usage
     });
     let measures = [Growth::TIME.must_be(IN_PROPORTION), Growth::MEMORY.must_be(FLAT)];
-    report::compare("Ten times the partitions", &measures, &Growth(short, long), []);
+    report::compare(&format!("Ten times the {things}"), &measures, &Growth(short, long), []);
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use reqwest::Url;
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
 use reqwest_resilience::{
-    Auth, Backoff, CallOptions, CircuitBreaker, Hedge, RateLimit, RequestBuilderExt, Resilience,
-    ResilienceBuilder, Token,
+    Api, Auth, Backoff, CallOptions, CircuitBreaker, Config, Hedge, RateLimit, RequestBuilderExt,
+    Resilience, ResilienceBuilder, Route, Token,
 };
 use reqwest_retry::Jitter;
 use serde::{Deserialize, Serialize};
@@ -17,6 +17,8 @@ use crate::support::api::{Healthy, InProcess};
 use crate::support::{clients, load};
 
 const TASKS: u32 = 64;
+const APIS: u32 = 10;
+pub(crate) const CALLS_A_RELOAD: u32 = 100;
 /// Short, so that a run's time goes on calls and not on waiting.
 const READ_TIMEOUT: Duration = Duration::from_millis(500);
 const FIRST_WAIT: Duration = Duration::from_millis(2);
@@ -68,6 +70,8 @@ pub(crate) enum Workload {
     Crowd(Contender),
     /// Each call names a new one. It needs no socket.
     Partitions,
+    /// The config of ten APIs is replaced once in every hundred calls. It needs no socket.
+    Reloads,
 }
 
 impl Workload {
@@ -93,8 +97,35 @@ impl Workload {
                 };
                 load::from_tasks(TASKS, calls, call).await
             }
+            Self::Reloads => {
+                let resilience = stateful(&url).config(config(&url, 0)).build().unwrap();
+                let client = clients::bare()
+                    .with(resilience.clone())
+                    .with(InProcess(Arc::new(Healthy)))
+                    .build();
+                let call = move |number: u32| {
+                    if number.is_multiple_of(CALLS_A_RELOAD) {
+                        resilience.reload(config(&url, number / CALLS_A_RELOAD)).unwrap();
+                    }
+                    let tenant = CallOptions::new().partition(format!("tenant-{}", number % 97));
+                    let url = url.join(&format!("api-{}/things/7", number % APIS)).unwrap();
+                    load::succeeds(client.get(url).options(tenant))
+                };
+                load::from_tasks(TASKS, calls, call).await
+            }
         }
     }
+}
+
+/// Its rates are low enough for calls to queue, and each version has one API that no other has.
+fn config(url: &Url, version: u32) -> Config {
+    let api = |number| {
+        let limit = || RateLimit::per_second(5000 + version % 1000).across_partitions();
+        let name = format!("api-{number}");
+        let route = Route::new("/things/{id}").rate_limit(limit());
+        Api::new(&name, url.join(&name).unwrap()).rate_limit(limit()).route(route)
+    };
+    (0..APIS).chain([APIS + version]).map(api).fold(Config::new(), Config::api)
 }
 
 /// One call in four is a write, and one in 999 is dropped by its caller if it takes a millisecond.

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use http::Method;
 
+use super::apis::Version;
 use super::dice::Dice;
 use super::fault::Step;
 use super::settings::{REPEATS, REPLAY_LIMIT, Settings};
@@ -15,6 +16,7 @@ pub(super) struct Call {
     /// The wait before it is made.
     pub(super) delay: Duration,
     pub(super) partition: Partition,
+    pub(super) is_on_route: bool,
     pub(super) method: Method,
     pub(super) key: Option<Key>,
     pub(super) payload: Option<Payload>,
@@ -34,6 +36,8 @@ pub(super) enum Partition {
     Api,
     /// The same origin, under a name.
     Tenant,
+    /// Another API at the same origin.
+    Billing,
     Elsewhere,
 }
 
@@ -102,15 +106,11 @@ impl Call {
         Self {
             delay: dice.millis(&[0, 0, 0, 10, 100, 400, 1500, 6000]),
             partition: aside.unwrap_or_default(),
+            is_on_route: false,
             method,
             key: dice.maybe(25, |dice| dice.pick(&[Key::InHeader, Key::InOptions, Key::Blank])),
             payload,
-            overrides: Overrides {
-                repeat: dice.maybe(15, |dice| dice.pick(&REPEATS)),
-                deadline: dice.maybe(15, |dice| dice.maybe(60, |it| it.millis(&[0, 100, 5000]))),
-                read_timeout: dice.maybe(5, |dice| dice.millis(&[100, 5000])),
-                max_attempts: dice.maybe(10, |dice| dice.pick(&[1, 4])),
-            },
+            overrides: Overrides::draw(dice, 1, &[0, 100, 5000]),
             scope: dice.maybe(20, |dice| Ambient {
                 deadline: dice.maybe(50, |dice| dice.millis(&[100, 1000, 60_000])),
                 repeat: dice.maybe(40, |dice| dice.pick(&REPEATS)),
@@ -122,12 +122,32 @@ impl Call {
         }
     }
 
+    /// Moves the call to the route or to the other API, or leaves it where it is.
+    pub(super) fn place_among_apis(&mut self, dice: &mut Dice) {
+        if self.partition == Partition::Api && dice.chance(20) {
+            self.partition = dice.pick(&[Partition::Billing, Partition::Tenant]);
+        }
+        self.is_on_route =
+            matches!(self.partition, Partition::Api | Partition::Tenant) && dice.chance(40);
+    }
+
+    pub(super) fn url(&self) -> String {
+        let folder = match self.partition {
+            Partition::Billing => "/billing",
+            _ if self.is_on_route => "/reports",
+            _ => "",
+        };
+        format!("{}{folder}/{SECRET}?q={SECRET}", self.partition.origin())
+    }
+
     pub(super) fn step(&self, request: usize) -> Step {
         self.script.get(request).copied().unwrap_or(Step::answer(200, ms(0)))
     }
 
-    pub(super) fn rules(&self, settings: &Settings) -> Rules {
-        let Self { overrides: own, scope, .. } = self;
+    /// `version` is the config that was in force when the call began.
+    pub(super) fn rules(&self, settings: &Settings, version: Option<&Version>) -> Rules {
+        let levels = version.into_iter().flat_map(|version| version.overrides(self));
+        let (own, scope) = (levels.fold(self.overrides.clone(), Overrides::or), &self.scope);
         let repeat = own.repeat.unwrap_or(settings.repeat);
         let deadlines =
             [own.deadline.unwrap_or(settings.deadline), scope.and_then(|it| it.deadline)];
@@ -143,12 +163,34 @@ impl Call {
     }
 }
 
-impl Partition {
-    pub(super) const ALL: [Self; 3] = [Self::Api, Self::Tenant, Self::Elsewhere];
+impl Overrides {
+    /// A `weight` of 1 sets each with the chance that a call has.
+    pub(super) fn draw(dice: &mut Dice, weight: u32, deadlines: &[u64]) -> Self {
+        Self {
+            repeat: dice.maybe(15 * weight, |dice| dice.pick(&REPEATS)),
+            deadline: dice.maybe(15 * weight, |dice| dice.maybe(60, |it| it.millis(deadlines))),
+            read_timeout: dice.maybe(5 * weight, |dice| dice.millis(&[100, 5000])),
+            max_attempts: dice.maybe(10 * weight, |dice| dice.pick(&[1, 4])),
+        }
+    }
 
-    pub(super) fn of(origin: &str, name: Option<&str>) -> Self {
+    fn or(self, next: &Self) -> Self {
+        Self {
+            repeat: self.repeat.or(next.repeat),
+            deadline: self.deadline.or(next.deadline),
+            read_timeout: self.read_timeout.or(next.read_timeout),
+            max_attempts: self.max_attempts.or(next.max_attempts),
+        }
+    }
+}
+
+impl Partition {
+    pub(super) const ALL: [Self; 4] = [Self::Api, Self::Tenant, Self::Billing, Self::Elsewhere];
+
+    pub(super) fn of(origin: &str, api: Option<&str>, name: Option<&str>) -> Self {
         match name {
             Some(_) => Self::Tenant,
+            None if api == Some("billing") => Self::Billing,
             None if origin == Self::Api.origin() => Self::Api,
             None => Self::Elsewhere,
         }
@@ -156,13 +198,14 @@ impl Partition {
 
     pub(super) fn origin(self) -> &'static str {
         match self {
-            Self::Api | Self::Tenant => "http://api.invalid",
+            Self::Api | Self::Tenant | Self::Billing => "http://api.invalid",
             Self::Elsewhere => "http://elsewhere.invalid",
         }
     }
 
-    pub(super) fn url(self) -> String {
-        format!("{}/{SECRET}?q={SECRET}", self.origin())
+    /// The partition whose token it uses. A token belongs to an origin, not to an API.
+    pub(super) fn token_owner(self) -> Self {
+        if self == Self::Billing { Self::Api } else { self }
     }
 }
 

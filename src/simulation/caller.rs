@@ -37,9 +37,10 @@ pub(super) async fn make(client: &ClientWithMiddleware, world: &World, id: usize
         }
     };
 
-    let began = world.now();
+    let (began, reloads_before) = (world.now(), world.seen().reloads.len());
     let result = timeout(call.cancel_after.unwrap_or(FOREVER), sending).await;
     let (ended, history) = (world.now(), handle.get());
+    let reloads = reloads_before..=world.seen().reloads.len();
     printed.extend(history.iter().map(|history| format!("{history} {history:?}")));
     let told = match result {
         Ok(Ok(response)) => {
@@ -60,14 +61,14 @@ pub(super) async fn make(client: &ClientWithMiddleware, world: &World, id: usize
         Err(_) if call.cancel_after.is_some() => Told::Cancelled,
         Err(_) => Told::Hung,
     };
-    Ending { began, ended, told, history, printed }
+    Ending { reloads, began, ended, told, history, printed }
 }
 
 pub(super) fn own_key(id: usize) -> String {
     format!("{SECRET}-key-{id}")
 }
 
-/// `None` if the call sets nothing, since it then shares the client's terms.
+/// `None` if the call sets nothing, so that calls without options are covered too.
 fn options(call: &Call, id: usize) -> Option<CallOptions> {
     let Overrides { repeat, deadline, read_timeout, max_attempts } = call.overrides;
     let mut options = match deadline {
@@ -98,7 +99,7 @@ fn scope(Ambient { deadline, repeat, no_retries }: Ambient) -> Scope {
 }
 
 fn request(client: &ClientWithMiddleware, call: &Call, id: usize) -> RequestBuilder {
-    let request = client.request(call.method.clone(), call.partition.url());
+    let request = client.request(call.method.clone(), call.url());
     let request = match call.key {
         Some(Key::InHeader) => request.header("idempotency-key", own_key(id)),
         Some(Key::Blank) => request.header("idempotency-key", " "),

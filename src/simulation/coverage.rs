@@ -5,7 +5,7 @@
 
 use std::fmt;
 
-use super::call::Payload;
+use super::call::{Partition, Payload};
 use super::fault::Answer;
 use super::oracle::Story;
 use super::trace::{Exchange, Told, Trace};
@@ -61,6 +61,30 @@ const STATES: &[(&str, IsReached)] = &[
             rival.ended() > hedge.ended() && rival.failed_transiently() && !it.was_cancelled()
         }
         _ => false,
+    }),
+    ("resent across a reload", |it| {
+        it.exchanges.windows(2).any(|it| it[0].reloads < it[1].reloads)
+    }),
+    ("queued across a change of the limit", |story| {
+        let limits = Vec::from_iter(story.versions().map(|it| it.limit));
+        let sent_after =
+            story.exchanges.first().map_or(0, |it| it.reloads - story.ending.reloads.start());
+        !story.settings.auth && sent_after > 0 && limits[0] != limits[sent_after]
+    }),
+    ("waited for two limits", |story| {
+        let has_both = story.call.is_on_route
+            && story.versions().any(|it| it.limit.and(it.route_rate).is_some());
+        has_both
+            && !story.settings.auth
+            && story.exchanges.first().is_some_and(|it| it.arrived > story.ending.began)
+    }),
+    ("stopped by a kill switch that came later", |it| {
+        let began_alive = it.versions().next().is_some_and(|first| !first.kills(it.call));
+        began_alive && it.met_the_kill_switch() && stopped(it, StopReason::CircuitOpen)
+    }),
+    ("tenant refused by a circuit that spans partitions", |it| {
+        let spans = it.settings.breaker_spans_partitions && it.call.partition == Partition::Tenant;
+        spans && !it.met_the_kill_switch() && stopped(it, StopReason::CircuitOpen)
     }),
     ("hedge won", |story| {
         let Told::Response(response) = &story.ending.told else { return false };

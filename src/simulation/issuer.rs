@@ -39,7 +39,7 @@ impl TokenRefresher for Issuer {
             let mut seen = world.seen();
             let index = seen.refreshes.len();
             seen.refreshes.push(Refresh {
-                partition: Partition::of(Partition::Api.origin(), context.partition()),
+                partition: Partition::of(Partition::Api.origin(), None, context.partition()),
                 refused: context.refused_token().map(number_of),
                 began: world.now(),
                 issued: None,

@@ -18,23 +18,23 @@ pub(super) async fn in_order<F: Future>(futures: impl Iterator<Item = F>) -> Vec
 
 async fn only_when_woken<F: Future>(future: F) -> F::Output {
     let task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-    let bell = Arc::new(Bell { rung: AtomicBool::new(true), task });
-    let (mut future, waker) = (Box::pin(future), Waker::from(Arc::clone(&bell)));
-    poll_fn(|_| match bell.rung.swap(false, Relaxed) {
+    let flag = Arc::new(WakeFlag { is_woken: AtomicBool::new(true), task });
+    let (mut future, waker) = (Box::pin(future), Waker::from(Arc::clone(&flag)));
+    poll_fn(|_| match flag.is_woken.swap(false, Relaxed) {
         true => future.as_mut().poll(&mut Context::from_waker(&waker)),
         false => Poll::Pending,
     })
     .await
 }
 
-struct Bell {
-    rung: AtomicBool,
+struct WakeFlag {
+    is_woken: AtomicBool,
     task: Waker,
 }
 
-impl Wake for Bell {
+impl Wake for WakeFlag {
     fn wake(self: Arc<Self>) {
-        self.rung.store(true, Relaxed);
+        self.is_woken.store(true, Relaxed);
         self.task.wake_by_ref();
     }
 }

@@ -1,7 +1,7 @@
 //! The crate's promises, checked in thousands of random worlds on paused time.
 //!
 //! ```text
-//! seed -> scenario: settings, calls, and a script of faults for each call
+//! seed -> scenario: settings, reloads, calls, and a script of faults for each call
 //!      -> trace:    what the server saw, and what each caller was told
 //!      -> oracle:   the promises, as rules over the trace
 //! ```
@@ -14,6 +14,7 @@
 //! SIMULATION_SEEDS=0..1000000 cargo test --lib simulation -- --nocapture
 //! ```
 
+mod apis;
 mod call;
 mod caller;
 mod coverage;

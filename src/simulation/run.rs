@@ -4,6 +4,7 @@ use std::future::ready;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 use std::time::Duration;
 
+use futures_util::future;
 use reqwest::dns::{Name, Resolve, Resolving};
 use reqwest_middleware::ClientBuilder;
 use tokio::runtime::{Builder, Handle};
@@ -54,14 +55,14 @@ pub(super) fn run(seed: u64) -> Trace {
 
 async fn play(scenario: Scenario) -> Trace {
     let world = Arc::new(World { scenario, start: Instant::now(), seen: Mutex::default() });
-    let Scenario { settings, calls, .. } = &world.scenario;
+    let Scenario { settings, apis, calls, .. } = &world.scenario;
 
     let witness = Arc::clone(&world);
     let mut builder = settings.builder(move |change| {
         let mut seen = witness.seen();
         let after_exchanges = seen.exchanges.len();
         seen.changes.push(Change {
-            partition: Partition::of(change.origin(), change.partition()),
+            partition: Partition::of(change.origin(), change.api(), change.partition()),
             state: change.state(),
             at: witness.now(),
             after_exchanges,
@@ -70,17 +71,32 @@ async fn play(scenario: Scenario) -> Trace {
     if settings.auth {
         builder = builder.auth(Auth::bearer(Partition::Api.origin(), Issuer(Arc::clone(&world))));
     }
-    let resilience = builder.build().unwrap();
+    let mut configs = apis.iter().flat_map(|it| &it.versions).map(|it| it.config(settings));
+    let resilience = builder.config(configs.next().unwrap_or_default()).build().unwrap();
     let client = ClientBuilder::new(HTTP.clone())
         .with(resilience.clone())
         .with(Server(Arc::clone(&world)))
         .build();
 
+    let mut reload = || {
+        if let Some(config) = configs.next() {
+            resilience.reload(config).unwrap();
+            world.seen().reloads.push(world.now());
+        }
+    };
     let mut endings = Vec::new();
     for phase in Phase::ALL {
         world.seen().phase = phase;
         let ids = (0..calls.len()).filter(|&id| calls[id].0 == phase);
-        endings.extend(join::in_order(ids.map(|id| caller::make(&client, &world, id))).await);
+        let calls = join::in_order(ids.map(|id| caller::make(&client, &world, id)));
+        let reloads = async {
+            for &wait in apis.iter().flat_map(|it| &it.waits).filter(|_| phase == Phase::Storm) {
+                pause(wait).await;
+                reload();
+            }
+        };
+        endings.extend(future::join(calls, reloads).await.0);
+        reload();
         sleep(REST).await;
     }
     Trace {

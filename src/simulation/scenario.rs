@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use http::Method;
 
+use super::apis::{Apis, Version};
 use super::call::{Call, Overrides};
 use super::dice::Dice;
 use super::fault::Step;
@@ -15,6 +16,7 @@ use crate::Repeat;
 #[derive(Clone, Debug)]
 pub(super) struct Scenario {
     pub(super) settings: Settings,
+    pub(super) apis: Option<Apis>,
     /// What the token endpoint does during the storm, refresh by refresh.
     pub(super) grants: Vec<Grant>,
     pub(super) calls: Vec<(Phase, Call)>,
@@ -38,11 +40,18 @@ impl Phase {
 impl Scenario {
     pub(super) fn draw(seed: u64) -> Self {
         let dice = &mut Dice::new(seed);
-        let settings = Settings::draw(dice);
+        let mut settings = Settings::draw(dice);
         let grants = dice.several(if settings.auth { 4 } else { 0 }, Grant::draw);
         let (count, percent_faulty) = (dice.pick(&[1, 2, 4, 6, 10]), dice.pick(&[30, 70, 100]));
         let mut calls =
             dice.several(count, |dice| (Phase::Storm, Call::draw(dice, percent_faulty)));
+
+        let apis = dice.maybe(50, |dice| {
+            settings.limit_spans_partitions = dice.chance(40);
+            settings.breaker_spans_partitions = dice.chance(40);
+            calls.iter_mut().for_each(|(_, call)| call.place_among_apis(dice));
+            Apis::draw(dice, &settings)
+        });
 
         calls.push((Phase::Probe, check_up(ms(5), Vec::new())));
         // A 408 is retried, but neither trips the breaker nor pauses the limiter.
@@ -51,7 +60,12 @@ impl Scenario {
         for _ in 0..width.unwrap_or(0) {
             calls.push((Phase::FullLoad, check_up(Duration::MAX, slow_twice.clone())));
         }
-        Self { settings, grants, calls }
+        Self { settings, apis, grants, calls }
+    }
+
+    /// The config that is in force after so many reloads.
+    pub(super) fn version(&self, reloads: usize) -> Option<&Version> {
+        Some(&self.apis.as_ref()?.versions[reloads])
     }
 }
 

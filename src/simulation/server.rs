@@ -64,6 +64,7 @@ impl Middleware for Server {
 impl Server {
     fn accept(&self, CallId(call_id): CallId, request: &Request) -> (Line, Step) {
         let Self(world) = self;
+        let (settings, reloads) = (&world.scenario.settings, world.seen().reloads.len());
         let ((_, call), exchanges) = (&world.scenario.calls[call_id], &mut world.seen().exchanges);
         let earlier = exchanges.iter().filter(|it| it.call == call_id);
         let waiting = exchanges.iter().filter(|it| it.acted.is_none() && it.closed.is_none());
@@ -75,7 +76,12 @@ impl Server {
             partition: call.partition,
             step,
             is_hedge: earlier.clone().any(|it| it.closed.is_none()),
-            in_flight: 1 + waiting.filter(|it| it.partition == call.partition).count(),
+            reloads,
+            in_flight: 1 + waiting
+                .filter(|it| {
+                    settings.limiter_of(it.partition) == settings.limiter_of(call.partition)
+                })
+                .count(),
             key: header("idempotency-key").filter(|key| !key.trim().is_empty()).map(Into::into),
             token: header(AUTHORIZATION.as_str()).map(issuer::number_of),
             upload_is_intact: true,

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::call::Partition;
 use super::dice::Dice;
 use crate::{
     Backoff, CircuitBreaker, CircuitChange, Hedge, RateLimit, Repeat, Resilience,
@@ -27,6 +28,8 @@ pub(super) struct Settings {
     pub(super) limit: Option<Limit>,
     pub(super) hedging: Option<Hedging>,
     pub(super) auth: bool,
+    pub(super) limit_spans_partitions: bool,
+    pub(super) breaker_spans_partitions: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -48,7 +51,7 @@ pub(super) struct Breaker {
     pub(super) open_for: Duration,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Limit {
     /// `None` is adaptive.
     pub(super) per_second: Option<u32>,
@@ -88,16 +91,14 @@ impl Settings {
                 min_duration: dice.millis(&[0, 0, 90]),
                 open_for: dice.millis(&[100, 1000, 5000]),
             }),
-            limit: dice.maybe(40, |dice| Limit {
-                per_second: dice.maybe(70, |dice| dice.pick(&[1, 10, 100])),
-                burst: dice.pick(&[1, 1, 3]),
-                max_in_flight: dice.maybe(50, |dice| dice.pick(&[1, 2, 3])),
-            }),
+            limit: dice.maybe(40, Limit::draw),
             hedging: dice.maybe(50, |dice| Hedging {
                 delay: dice.millis(&[0, 10, 50]),
                 share: dice.pick(&[0.1, 1.0]),
             }),
             auth: dice.chance(40),
+            limit_spans_partitions: false,
+            breaker_spans_partitions: false,
         }
     }
 
@@ -126,14 +127,12 @@ impl Settings {
                 .min_attempts(min_attempts)
                 .min_duration(min_duration)
                 .open_for(open_for);
+            let breaker =
+                if self.breaker_spans_partitions { breaker.across_partitions() } else { breaker };
             builder = builder.circuit_breaker(breaker.on_change(on_change));
         }
-        if let Some(Limit { per_second, burst, max_in_flight }) = self.limit {
-            let mut limit = per_second.map_or_else(RateLimit::adaptive, RateLimit::per_second);
-            if let Some(max) = max_in_flight {
-                limit = limit.max_in_flight(max);
-            }
-            builder = builder.rate_limit(limit.burst(burst));
+        if let Some(limit) = self.limit {
+            builder = builder.rate_limit(self.rate_limit(limit));
         }
         if let Some(Hedging { delay, share }) = self.hedging {
             builder = builder.hedge(Hedge::after(delay).budget(share));
@@ -141,8 +140,40 @@ impl Settings {
         builder
     }
 
+    pub(super) fn rate_limit(
+        &self,
+        Limit { per_second, burst, max_in_flight }: Limit,
+    ) -> RateLimit {
+        let limit = per_second.map_or_else(RateLimit::adaptive, RateLimit::per_second).burst(burst);
+        let limit = max_in_flight.into_iter().fold(limit, RateLimit::max_in_flight);
+        if self.limit_spans_partitions { limit.across_partitions() } else { limit }
+    }
+
+    /// The partition whose limiter the calls of `partition` use.
+    pub(super) fn limiter_of(&self, partition: Partition) -> Partition {
+        shared_by(partition, self.limit_spans_partitions)
+    }
+
+    pub(super) fn circuit_of(&self, partition: Partition) -> Partition {
+        shared_by(partition, self.breaker_spans_partitions)
+    }
+
     pub(super) fn max_in_flight(&self) -> Option<u32> {
         self.limit?.max_in_flight
+    }
+}
+
+fn shared_by(partition: Partition, spans_partitions: bool) -> Partition {
+    if spans_partitions && partition == Partition::Tenant { Partition::Api } else { partition }
+}
+
+impl Limit {
+    pub(super) fn draw(dice: &mut Dice) -> Self {
+        Self {
+            per_second: dice.maybe(70, |dice| dice.pick(&[1, 10, 100])),
+            burst: dice.pick(&[1, 1, 3]),
+            max_in_flight: dice.maybe(50, |dice| dice.pick(&[1, 2, 3])),
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! What happened in a run. These are observations only: the oracle draws the conclusions.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -25,6 +26,8 @@ pub(super) struct Trace {
 #[derive(Default)]
 pub(super) struct Seen {
     pub(super) phase: Phase,
+    /// The time of each.
+    pub(super) reloads: Vec<Duration>,
     pub(super) exchanges: Vec<Exchange>,
     pub(super) refreshes: Vec<Refresh>,
     pub(super) changes: Vec<Change>,
@@ -39,7 +42,9 @@ pub(super) struct Exchange {
     pub(super) step: Step,
     /// It arrived while another request of its call was open.
     pub(super) is_hedge: bool,
-    /// The partition's unanswered requests when it arrived, itself included.
+    /// How many reloads came before it.
+    pub(super) reloads: usize,
+    /// Its limiter's unanswered requests when it arrived, itself included.
     pub(super) in_flight: usize,
     pub(super) key: Option<String>,
     /// The refresh that its token came from.
@@ -72,6 +77,8 @@ pub(super) struct Change {
 
 /// A call as its caller saw it.
 pub(super) struct Ending {
+    /// How many reloads came before the call began, and before it ended.
+    pub(super) reloads: RangeInclusive<usize>,
     pub(super) began: Duration,
     pub(super) ended: Duration,
     pub(super) told: Told,
@@ -113,6 +120,7 @@ impl fmt::Display for Trace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { scenario, seen, endings, .. } = self;
         writeln!(f, "{:?}\n{:?}", scenario.settings, scenario.grants)?;
+        writeln!(f, "{:?}\nreloaded at {:?}", scenario.apis, seen.reloads)?;
         for (id, ((phase, call), ending)) in scenario.calls.iter().zip(endings).enumerate() {
             let Ending { began, ended, told, history, .. } = ending;
             // The steps that were played are shown with their exchanges.

@@ -1,5 +1,6 @@
 //! The crate's behaviour, as a user sees it. Each file is one area.
 
+mod apis;
 mod bodies;
 mod breaker;
 mod budget;
@@ -8,13 +9,17 @@ mod conflicts;
 mod downloads;
 mod duplicates;
 mod errors;
+#[cfg(feature = "serde")]
+mod files;
 mod hedging;
 mod limiter;
 #[cfg(feature = "metrics")]
 mod metrics;
 mod nginx;
+mod reloads;
 mod reports;
 mod retries;
+mod route_limits;
 mod scopes;
 mod secrets;
 mod settings;

@@ -36,7 +36,7 @@ fn check_response(story: &Story<'_>, response: &Received) -> Ruling {
 
     let url_is_kept = match answer.redirected {
         true => response.url.contains(REDIRECT_PATH),
-        false => response.url == story.call.partition.url(),
+        false => response.url == story.call.url(),
     };
     let length = answer.states_length.then_some(DOCUMENT.len() as u64);
     ensure(

@@ -10,7 +10,7 @@ use crate::simulation::trace::{Exchange, Told};
 use crate::{Attempt, CircuitState, ErrorKind, History, StopReason};
 
 /// The limit on one wait in a call without a deadline.
-const PATIENCE: Duration = Duration::from_secs(5 * 60);
+const MAX_LOCAL_WAIT: Duration = Duration::from_secs(5 * 60);
 
 pub(super) fn check(story: &Story<'_>) -> Ruling {
     let Story { exchanges, ending, .. } = story;
@@ -91,14 +91,21 @@ fn is_true_reason(story: &Story<'_>, history: &History) -> bool {
             history.retry_after() > Some(settings.max_retry_after)
                 && last_was(&|it| it.retry_after() == history.retry_after())
         }
-        StopReason::Deadline => rules.deadline.is_some() || ending.ended - ending.began >= PATIENCE,
+        StopReason::Deadline => {
+            rules.deadline.is_some() || ending.ended - ending.began >= MAX_LOCAL_WAIT
+        }
         StopReason::BudgetSpent => settings.budget.is_some(),
         StopReason::CircuitOpen => {
-            let mut changes = trace.seen.changes.iter().filter(|it| it.partition == call.partition);
+            let mut changes = trace
+                .seen
+                .changes
+                .iter()
+                .filter(|it| it.partition == settings.circuit_of(call.partition));
             history.retry_after().is_some()
-                && changes.any(|it| it.state == CircuitState::Open && it.at <= ending.ended)
+                && (story.met_the_kill_switch()
+                    || changes.any(|it| it.state == CircuitState::Open && it.at <= ending.ended))
         }
-        StopReason::RateLimited => settings.limit.is_some() && history.retry_after().is_some(),
+        StopReason::RateLimited => story.meets_a_rate_limit() && history.retry_after().is_some(),
         StopReason::NoToken => settings.auth && history.cause().is_some(),
     }
 }

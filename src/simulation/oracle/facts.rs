@@ -5,6 +5,7 @@ use std::time::Duration;
 use http::Method;
 
 use crate::Repeat;
+use crate::simulation::apis::Version;
 use crate::simulation::call::{Call, Payload, Rules};
 use crate::simulation::fault::{Act, Answer};
 use crate::simulation::scenario::Phase;
@@ -32,10 +33,26 @@ impl<'a> Story<'a> {
         let calls = trace.scenario.calls.iter().zip(&trace.endings).enumerate();
         let stories = calls.map(|(id, ((phase, call), ending))| {
             let exchanges = trace.seen.exchanges.iter().filter(|it| it.call == id).collect();
-            let (phase, rules) = (*phase, call.rules(settings));
+            let (phase, rules) =
+                (*phase, call.rules(settings, trace.scenario.version(*ending.reloads.start())));
             Self { id, trace, settings, phase, call, rules, exchanges, ending }
         });
         stories.collect()
+    }
+
+    /// Each config that was in force during the call.
+    pub(crate) fn versions(&self) -> impl Iterator<Item = &'a Version> + use<'a> {
+        let scenario = &self.trace.scenario;
+        self.ending.reloads.clone().filter_map(|reloads| scenario.version(reloads))
+    }
+
+    pub(super) fn meets_a_rate_limit(&self) -> bool {
+        self.settings.limit.is_some()
+            || (self.call.is_on_route && self.versions().any(|it| it.route_rate.is_some()))
+    }
+
+    pub(crate) fn met_the_kill_switch(&self) -> bool {
+        self.versions().any(|version| version.kills(self.call))
     }
 
     pub(super) fn rounds(&self) -> impl DoubleEndedIterator<Item = Round<'_>> {

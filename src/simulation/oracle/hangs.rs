@@ -42,9 +42,10 @@ pub(super) fn check(story: &Story<'_>) -> Ruling {
 }
 
 /// Whether the call can meet a wait whose length is not known when it starts.
-fn waits_for_others(Story { settings, call, .. }: &Story<'_>) -> bool {
+fn waits_for_others(story: &Story<'_>) -> bool {
+    let Story { settings, call, .. } = story;
     settings.auth
-        || settings.limit.is_some()
+        || story.meets_a_rate_limit()
         || settings.budget.is_some()
         || call.payload == Some(Payload::FactoryThatHangsLater)
 }

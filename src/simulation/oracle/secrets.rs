@@ -18,7 +18,7 @@ pub(super) fn check(trace: &Trace) -> Ruling {
         let token = exchange.token.map(|number| &seen.refreshes[number]);
         let needs_one = scenario.settings.auth && exchange.partition != Partition::Elsewhere;
         ensure(
-            token.map(|it| it.partition) == needs_one.then_some(exchange.partition),
+            token.map(|it| it.partition) == needs_one.then_some(exchange.partition.token_owner()),
             "a request carries its own partition's token, and only to the token's origin",
         )?;
         ensure(

@@ -1,0 +1,276 @@
+//! What a reload changes, and what it keeps.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use reqwest_middleware::ClientWithMiddleware;
+use reqwest_resilience::{
+    Api as NamedApi, Auth, Backoff, CallOptions, CircuitBreaker, CircuitState, Config, ErrorKind,
+    RateLimit, RequestBuilderExt, Resilience, RetryBudget, Route, StopReason, Token,
+};
+use tokio::time::sleep;
+
+use crate::support::*;
+
+/// A server, and a client whose one API is all in its `Config`.
+struct Rig {
+    server: Api,
+    resilience: Resilience,
+    client: ClientWithMiddleware,
+}
+
+impl Rig {
+    fn new(server: Api, settings: impl FnOnce(NamedApi) -> NamedApi) -> Self {
+        let config = Config::new().api(settings(NamedApi::new("crm", &server.url)));
+        let resilience = quick().config(config).build().unwrap();
+        Self { client: server.client_with(&resilience), server, resilience }
+    }
+
+    fn reload(&self, settings: impl FnOnce(NamedApi) -> NamedApi) {
+        let crm = settings(NamedApi::new("crm", &self.server.url));
+        self.resilience.reload(Config::new().api(crm)).unwrap();
+    }
+
+    async fn get(&self) -> reqwest_middleware::Result<reqwest::Response> {
+        self.client.get(&self.server.url).send().await
+    }
+
+    /// Starts `count` calls in order, reloads after `wait`, and gives each call's error.
+    async fn reload_during(
+        &self,
+        count: usize,
+        wait: Duration,
+        settings: impl FnOnce(NamedApi) -> NamedApi,
+    ) -> Vec<Option<ErrorKind>> {
+        let calls = (0..count)
+            .map(|n| tokio::spawn(self.client.get(self.server.at(&format!("/{n}"))).send()));
+        let calls = futures_util::future::try_join_all(Vec::from_iter(calls));
+        sleep(wait).await;
+        self.reload(settings);
+        calls.await.unwrap().into_iter().map(|it| it.err().map(|it| ErrorKind::of(&it))).collect()
+    }
+}
+
+fn per_second(requests: u32) -> impl Fn(NamedApi) -> NamedApi {
+    move |api| api.rate_limit(RateLimit::per_second(requests))
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reload_replaces_the_whole_config_and_a_failed_one_changes_nothing() {
+    let server = Api::script([status(503)]);
+    let resilience = quick().max_attempts(2).config(Config::new().max_attempts(4)).build().unwrap();
+    let client = server.client_with(&resilience.clone());
+    let attempts =
+        async || history(&client.get(&server.url).send().await.unwrap()).attempts().len();
+
+    let half_good = Config::new().max_attempts(1).api(NamedApi::new("crm", "no URL"));
+    assert!(resilience.reload(half_good).unwrap_err().to_string().contains("`apis.crm.url`"));
+    assert_eq!(attempts().await, 4);
+    resilience.reload(Config::new()).unwrap();
+    assert_eq!(attempts().await, 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_under_way_keeps_its_settings() {
+    let rig = Rig::new(Api::script([status(503).after(secs(1))]), |api| api.max_attempts(3));
+    let errors =
+        rig.reload_during(1, ms(100), |api| api.max_attempts(1).read_timeout(ms(200))).await;
+    assert_eq!((errors, rig.server.count()), (vec![None], 3));
+    assert_eq!(ErrorKind::of(&rig.get().await.unwrap_err()), ErrorKind::ReadTimeout);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_limit_applies_to_queued_calls_and_they_keep_their_places() {
+    type Change = fn(NamedApi) -> NamedApi;
+    let changes: [(Change, _); 5] = [
+        (|api| per_second(10)(api), [0, 1000, 1100, 1200, 1300]),
+        (|api| api.rate_limit(RateLimit::per_minute(30)), [0, 1000, 3000, 5000, 7000]),
+        (|api| api, [0, 1000, 1050, 1050, 1050]),
+        (|api| per_second(1)(api), [0, 1000, 2000, 3000, 4000]),
+        (
+            |api| api.route(Route::new("/{n}").rate_limit(RateLimit::per_second(2))),
+            [0, 1000, 1050, 1545, 2045],
+        ),
+    ];
+    for (change, times) in changes {
+        let rig = Rig::new(Api::script([ok()]), per_second(1));
+        assert_eq!(rig.reload_during(5, ms(1050), change).await, [None; 5]);
+        assert_eq!(rig.server.times(), times);
+        let paths = Vec::from_iter(rig.server.seen().into_iter().map(|it| it.path));
+        assert_eq!(paths, ["/0", "/1", "/2", "/3", "/4"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_cap_counts_the_attempts_already_in_flight() {
+    let cap = |max| {
+        move |api: NamedApi| api.rate_limit(RateLimit::per_second(1000).burst(9).max_in_flight(max))
+    };
+    for (before, after, times) in [(1, 3, [0, 500, 500, 1000]), (3, 1, [0, 0, 0, 1000])] {
+        let rig = Rig::new(Api::script([ok().after(secs(1))]), cap(before));
+        assert_eq!(rig.reload_during(4, ms(500), cap(after)).await, [None; 4]);
+        assert_eq!(rig.server.times(), times);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_old_burst_does_not_stall_a_limit_without_one() {
+    let rig =
+        Rig::new(Api::script([ok()]), |api| api.rate_limit(RateLimit::per_second(1).burst(100)));
+    at_once(&rig.client, &rig.server.url, 100).await;
+    rig.reload(per_second(1));
+    rig.get().await.unwrap();
+    assert_eq!(rig.server.elapsed(), secs(1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_obeys_a_limit_that_came_after_its_call() {
+    let slow_retry = |api: NamedApi| api.backoff(Backoff::schedule([ms(100)]));
+    let rig = Rig::new(Api::script([status(503), status(503), ok()]), slow_retry);
+    rig.reload_during(2, ms(50), per_second(1)).await;
+    let times = rig.server.times();
+    assert_eq!(times[3] - times[2], 1000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_kill_switch_empties_the_queue_and_stops_retries() {
+    let rig = Rig::new(Api::script([ok()]), per_second(1));
+    let errors = rig.reload_during(3, ms(500), |api| per_second(1)(api).kill_switch(true)).await;
+    assert_eq!(errors, [None, Some(ErrorKind::CircuitOpen), Some(ErrorKind::CircuitOpen)]);
+    assert_eq!((rig.server.elapsed(), rig.server.count()), (ms(500), 1));
+    rig.reload(per_second(1));
+    assert_eq!(rig.get().await.unwrap().status(), 200);
+
+    let rig = Rig::new(Api::script([status(503).after(secs(1))]), |api| api);
+    let (response, ()) = tokio::join!(rig.get(), async { rig.reload(|api| api.kill_switch(true)) });
+    assert_eq!(ending(&response.unwrap()), (503, StopReason::CircuitOpen));
+    assert_eq!(rig.server.count(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_and_a_learned_rate_survive() {
+    let adaptive = |api: NamedApi| api.rate_limit(RateLimit::adaptive()).max_attempts(1);
+    let rig = Rig::new(Api::script([status(429).header("retry-after", "7"), ok()]), adaptive);
+    assert_eq!(rig.resilience.status()[0].rate(), Some(20.0));
+    rig.get().await.unwrap();
+    rig.reload(|api| adaptive(api).read_timeout(secs(1)));
+
+    let status = &rig.resilience.status()[0];
+    assert_eq!((status.rate(), status.paused_for()), (Some(5.0), Some(secs(7))));
+    rig.get().await.unwrap();
+    assert_eq!(rig.server.times(), [0, 7000]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_routes_pause_survives_a_new_name_or_a_new_pattern() {
+    let route = |path, name| {
+        move |api: NamedApi| {
+            api.route(Route::new(path).name(name).rate_limit(RateLimit::per_second(9)))
+        }
+    };
+    let rig = Rig::new(Api::script([status(429).header("retry-after", "7")]), route("/", "a"));
+    rig.client.post(&rig.server.url).send().await.unwrap();
+    for (path, name, is_paused) in [("/", "b", true), ("/{*all}", "b", true), ("/x", "c", false)] {
+        rig.reload(route(path, name));
+        assert_eq!(rig.resilience.status()[0].paused_for().is_some(), is_paused, "{path}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_spent_budget_stays_spent_until_its_capacity_grows() {
+    let budget = |capacity| move |api: NamedApi| api.retry_budget(RetryBudget::new(capacity, 0.0));
+    let rig = Rig::new(Api::script([status(503)]), budget(2));
+    let attempts = async || history(&rig.get().await.unwrap()).attempts().len();
+    assert_eq!(attempts().await, 3);
+    rig.reload(budget(2));
+    assert_eq!(attempts().await, 1);
+    rig.reload(budget(3));
+    assert_eq!(attempts().await, 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_circuit_stays_with_its_url_or_its_name_but_not_with_another_server() {
+    let breaker = || CircuitBreaker::default().min_attempts(1).min_duration(ms(0));
+    let rig = Rig::new(Api::script([status(502)]), |api| api.circuit_breaker(breaker()));
+    rig.get().await.unwrap();
+    for (name, url, expected) in [
+        ("renamed", rig.server.at("/"), CircuitState::Open),
+        ("renamed", rig.server.at("/v2"), CircuitState::Open),
+        ("renamed", "http://127.0.0.1:2/v2".into(), CircuitState::Closed),
+    ] {
+        let api = NamedApi::new(name, &url).circuit_breaker(breaker());
+        rig.resilience.reload(Config::new().api(api)).unwrap();
+        assert_eq!(rig.resilience.status()[0].circuit_state(), expected, "{url}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn new_numbers_keep_the_codes_predicate() {
+    let server = Api::script([status(403), ok()]);
+    let code =
+        RateLimit::per_second(1).throttled_when(|it| it.status().is_some_and(|it| it == 403));
+    let resilience = quick().rate_limit(code).build().unwrap();
+    resilience.reload(Config::new().rate_limit(RateLimit::per_second(100))).unwrap();
+    server.client_with(&resilience).get(&server.url).send().await.unwrap();
+    assert_eq!(server.times(), [0, 250]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn a_thousand_reloads_under_load_lose_nothing_and_keep_no_old_settings() {
+    let server =
+        Api::from_fn(|seen| if seen.path == "/dead" { status(502) } else { ok().after(ms(1)) });
+    let refreshes = Arc::new(AtomicUsize::new(0));
+    let counter = Arc::clone(&refreshes);
+    let auth = Auth::bearer(&server.url, move |_| {
+        counter.fetch_add(1, SeqCst);
+        async { Ok(Token::new("t")) }
+    });
+    // Each config's classifier holds this, so its count shows how many configs are still in memory.
+    let witness = Arc::new(());
+    let config = |n: u32| {
+        let witness = Arc::clone(&witness);
+        let limit = RateLimit::per_second(5000 + n).max_in_flight(2 + n % 5).across_partitions();
+        let route = Route::new("/{n}").rate_limit(RateLimit::per_second(9000 - n));
+        let live =
+            NamedApi::new("live", server.at("/live")).rate_limit(limit).classifier(move |_| {
+                let _held = &witness;
+                None
+            });
+        let breaker = CircuitBreaker::default().min_attempts(1).min_duration(ms(0));
+        let dead =
+            NamedApi::new("dead", server.at("/dead")).circuit_breaker(breaker.open_for(secs(3600)));
+        Config::new().api(if n.is_multiple_of(3) { live } else { live.route(route) }).api(dead)
+    };
+    let resilience = quick().auth(auth).no_deadline().config(config(0)).build().unwrap();
+    let client = server.client_with(&resilience);
+    client.get(server.at("/dead")).send().await.unwrap();
+
+    let reloads = Arc::new(AtomicUsize::new(0));
+    let callers = Vec::from_iter((0..16).map(|task| {
+        let (client, url, reloads) = (client.clone(), server.at("/live/7"), Arc::clone(&reloads));
+        tokio::spawn(async move {
+            let (tenant, mut calls) = (CallOptions::new().partition(format!("{}", task % 4)), 0);
+            while calls == 0 || reloads.load(SeqCst) < 1000 {
+                assert_eq!(
+                    client.get(&url).options(tenant.clone()).send().await.unwrap().status(),
+                    200
+                );
+                calls += 1;
+            }
+            calls
+        })
+    }));
+    for n in 1..=1000 {
+        resilience.reload(config(n)).unwrap();
+        reloads.fetch_add(1, SeqCst);
+        sleep(ms(1)).await;
+    }
+    let calls: usize = futures_util::future::try_join_all(callers).await.unwrap().into_iter().sum();
+
+    assert_eq!(server.count(), 1 + calls);
+    assert_eq!(refreshes.load(SeqCst), 1 + 4);
+    let status = resilience.status();
+    assert_eq!((status[0].circuit_state(), status[1].queued()), (CircuitState::Open, 0));
+    assert_eq!(Arc::strong_count(&witness), 2);
+}
