@@ -23,7 +23,7 @@ tokio::task_local! {
     static REFRESHING: Vec<Arc<Auth>>;
 }
 
-/// Whether this task is `auth`'s refresher, whose calls would wait for themselves for a token.
+/// Whether this task is `auth`'s refresher. Its calls would deadlock if they waited for a token.
 pub(super) fn is_refreshing(auth: &Arc<Auth>) -> bool {
     REFRESHING.try_with(|all| all.iter().any(|one| Arc::ptr_eq(one, auth))).unwrap_or(false)
 }
@@ -108,7 +108,7 @@ impl TokenCache {
         }
     }
 
-    /// Does nothing while one is running, or while they are being spaced out.
+    /// Does nothing while a refresh is running, or during the backoff between refreshes.
     fn start_refresh(
         self: &Arc<Self>,
         state: &mut TokenState,

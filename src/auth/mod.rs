@@ -27,9 +27,9 @@ type Refresher =
 /// A 401 causes one refresh, shared by all concurrent calls, and one resend, whatever the method.
 /// A request that has an `Authorization` header of its own is left alone.
 ///
-/// Redirects are followed beneath any middleware, so they can carry a token further than you
-/// meant, or hide that a write was applied before its 401. For a client with tokens, prefer
-/// `reqwest::ClientBuilder::redirect(Policy::none())`.
+/// reqwest follows redirects below all middleware, so a redirect can send a token somewhere that
+/// you did not intend, or hide that a write was applied before its 401. For a client with tokens,
+/// prefer `reqwest::ClientBuilder::redirect(Policy::none())`.
 ///
 /// ```
 /// use reqwest_resilience::{Auth, Resilience, Token};

@@ -1,4 +1,4 @@
-//! When a token is renewed, and how refreshes are spaced out while they do not help.
+//! When a token is renewed, and the backoff between refreshes that do not help.
 
 use std::time::Duration;
 
@@ -16,13 +16,14 @@ pub(crate) struct Lifetime {
 }
 
 impl Lifetime {
-    /// The margin is a share of the life: a fixed minute would renew a 30 s token on every call.
+    /// The margin is a tenth of the lifetime. A fixed minute would renew a 30 s token on every
+    /// call.
     pub(crate) fn new(issued: Instant, life: Duration) -> Self {
         Self { renew_at: after(issued, life - life / 10), expires_at: after(issued, life) }
     }
 }
 
-/// A pause that doubles with each setback in a row.
+/// A pause that doubles with each consecutive failure.
 #[derive(Debug, Default)]
 pub(crate) struct RefreshBackoff {
     failures_in_a_row: u32,

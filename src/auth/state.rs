@@ -1,7 +1,8 @@
-//! What a slot knows: its token, and whether another refresh may help.
+//! The state of a token cache: its token, and whether another refresh may help.
 //!
-//! Two things space refreshes out, each with a pause that doubles. Failures of the refresher hold
-//! back every refresh. Refusals of fresh tokens hold back only the refreshes that a 401 asks for:
+//! There are two backoffs between refreshes, each with a pause that doubles. A failure of the
+//! refresher delays every refresh. A 401 to a fresh token delays only the refreshes that a 401
+//! triggers. The table shows how each event changes the `Trust` in the current token:
 //!
 //! | Trust | The server accepts it | A call's first 401 | A call's second 401 |
 //! | --- | --- | --- | --- |
@@ -23,7 +24,7 @@ use crate::report::{BoxError, Cause, Refusal};
 /// A token that is due for renewal this soon after it arrives counts as stale on arrival.
 const SHORTEST_LIFE: Duration = Duration::from_millis(10);
 
-/// A token as it goes on a request. Each is told from the next by its `Arc`.
+/// A token in the form of a request header. Credentials are compared by `Arc` identity.
 #[derive(Debug)]
 pub(crate) struct Credential {
     pub(super) token: Token,
@@ -52,7 +53,7 @@ pub(super) struct TokenState {
     last_error: Option<Cause>,
 }
 
-/// What the server has made of the current token.
+/// How the server has responded to the current token.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Trust {
     #[default]
@@ -125,8 +126,8 @@ impl TokenState {
 
     fn adopt(&mut self, mut credential: Credential, now: Instant) {
         match &mut credential.token.lifetime {
-            // Clocks can disagree, so such a token is tried. But to ask for the next one at once
-            // would never end.
+            // Clocks can disagree, so a token that looks stale on arrival is still used. Its
+            // renewal is delayed, because otherwise refreshes could loop forever.
             Some(life) if life.renew_at <= now + SHORTEST_LIFE => {
                 let until = self.failures.extend(now);
                 *life = Lifetime { renew_at: until, expires_at: life.expires_at.max(until) };

@@ -14,8 +14,8 @@ use crate::util::origin::Origin;
 pub(crate) struct TokenStore {
     auth: Arc<Auth>,
     telemetry: Telemetry,
-    /// Calls without a partition use the entry that is never evicted. So the initial token is not
-    /// tried a second time.
+    /// Calls without a partition use the entry that is never evicted, so an eviction cannot bring
+    /// the initial token back into use.
     caches: Table<TokenCache>,
 }
 

@@ -37,9 +37,9 @@ impl fmt::Debug for Token {
 
 /// Fetches tokens for an [`Auth`](crate::Auth). A closure that returns a future is one too.
 ///
-/// A refresh runs in a task of its own, to its end or for 2 minutes, even if every caller has
-/// gone: a refresh token may be good for one use only. It may call through the same client, and
-/// those calls carry no token of this `Auth`.
+/// A refresh runs in its own task until it ends or 2 minutes pass, even if every caller has been
+/// cancelled, because a refresh token may be valid for one use only. It may call through the same
+/// client, and those calls carry no token of this `Auth`.
 ///
 /// ```
 /// use std::time::Duration;

@@ -20,8 +20,8 @@ use crate::util::time::seconds;
 /// A reset above this is an epoch time in seconds, and above 1,000 times this, in milliseconds.
 const EPOCH_TIMES: f64 = 1e9;
 
-/// The most seconds that a quota is spread over. Paced over its whole day, a quota of 1,000 would
-/// turn the second call away with 999 left.
+/// The most seconds that a quota is spread over. If a daily quota of 1,000 were spread over the
+/// whole day, the second call would be refused with 999 left.
 const MAX_WINDOW_SECS: f64 = 60.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,9 +40,9 @@ pub(super) struct QuotaWindow {
 }
 
 impl Quota {
-    /// `now` stands in for a missing `Date`. What is malformed is ignored, as the draft asks.
+    /// `now` is used if `Date` is missing. Malformed values are ignored, as the draft asks.
     pub(crate) fn parse(headers: &HeaderMap, now: SystemTime) -> Option<Self> {
-        // A cache repeats what the quota was.
+        // A cached response shows an outdated quota.
         if headers.get(AGE).is_some_and(|age| age != "0") {
             return None;
         }
@@ -64,8 +64,9 @@ impl Quota {
 
     /// The rate that the quota allows a client that is going at `current`.
     ///
-    /// The true time to the reset is up to a second less than the header's. Dividing by the
-    /// header's would slow down towards the end of every window, so any rate that fits stands.
+    /// The true time to the reset is up to a second less than the header says. Dividing by the
+    /// header's value would slow the client towards the end of every window. So the policy's rate,
+    /// or else the current one, is kept if the remaining quota covers it for the shorter time.
     pub(crate) fn rate(&self, current: f64) -> Option<f64> {
         let Some(window) = self.window.filter(|window| window.remaining >= 1.0) else {
             return self.policy;

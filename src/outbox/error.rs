@@ -1,4 +1,4 @@
-//! The outbox's one error.
+//! The outbox's error type.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -7,8 +7,8 @@ use crate::ConfigError;
 
 /// Why an operation on the outbox failed.
 ///
-/// `Display` and `Debug` name the cause and are safe to log. The database's own words, which may
-/// quote stored data, are only in [`source`](std::error::Error::source).
+/// `Display` and `Debug` name the cause and are safe to log. The database's own message may quote
+/// stored data, so it is only in [`source`](std::error::Error::source).
 pub struct Error {
     kind: ErrorKind,
     message: Cow<'static, str>,
@@ -21,10 +21,10 @@ pub struct Error {
 pub enum ErrorKind {
     /// A setting, an argument or the database URL cannot be used.
     Config,
-    /// The message cannot be stored as it is, and was not.
+    /// The message is not valid, and was not stored.
     InvalidMessage,
-    /// The database failed or could not be reached. If the connection broke or fell silent, the
-    /// write may still have been applied.
+    /// The database failed or could not be reached. If the connection broke or timed out, the write
+    /// may still have been applied.
     Database,
     /// A newer release has upgraded the database. Nothing was changed.
     NewerFormat,
@@ -32,7 +32,7 @@ pub enum ErrorKind {
     Damaged,
     /// No message has that id.
     NotFound,
-    /// The operation does not apply to the message as it now stands.
+    /// The operation does not apply to a message with this status.
     WrongStatus,
     /// One of the outbox's tasks panicked, or its runtime shut down.
     Interrupted,
@@ -74,7 +74,7 @@ impl Error {
         Self { kind, message: describe(&error), source: Some(Box::new(error)) }
     }
 
-    /// Whether a worker can outwait this error.
+    /// Whether the error may be temporary, so that a worker should wait and try again.
     pub(super) fn may_pass(&self) -> bool {
         self.kind == ErrorKind::Database
             && !matches!(self.source.as_deref(), Some(sqlx::Error::PoolClosed))

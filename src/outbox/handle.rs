@@ -11,7 +11,7 @@ use super::store::db::{Database, Pools};
 use super::store::insert::insert;
 use super::store::{Destination, schema};
 
-/// A worker that falls further behind than this finds its work by polling.
+/// A worker that misses hints because more than this many are queued polls for its work.
 const MAX_HINTS: usize = 256;
 
 /// A durable queue of HTTP requests. Clones are cheap and share their connections.
@@ -74,8 +74,8 @@ impl Outbox {
 
     /// Stores a message for the workers to deliver. It is durable when this returns `Ok`.
     ///
-    /// If the future is dropped, or the connection breaks during the commit, the message may have
-    /// been stored all the same. A [`dedupe_key`](Message::dedupe_key) makes it safe to try again.
+    /// If the future is dropped, or the connection breaks during the commit, the message may still
+    /// have been stored. A [`dedupe_key`](Message::dedupe_key) makes it safe to try again.
     pub async fn enqueue(&self, message: Message) -> Result<MessageId, Error> {
         let message = message.accept(self.body_limit)?;
         let inserted = if message.options.ordered {

@@ -5,7 +5,7 @@
 //! SQLite (feature `outbox-sqlite`) or, for workers on many machines, PostgreSQL
 //! (`outbox-postgres`).
 //!
-//! A message is delivered again only when that is known to be safe: the API turned it down, it is
+//! A message is delivered again only when that is known to be safe: the API rejected it, it is
 //! idempotent, or it has an idempotency key. Otherwise it fails as [`Failure::OutcomeUnknown`], for
 //! a person to settle. `docs/outbox.md` has the rules, every limit and the stored format.
 //!

@@ -13,13 +13,13 @@ use super::{ErrorKind, History, Refusal};
 #[derive(Debug)]
 pub struct CallError {
     detail: Detail,
-    /// An error is made where it happens, and learns the history when its call ends.
+    /// Set when the call ends, which is after the error is created.
     history: OnceLock<History>,
 }
 
 #[derive(Debug)]
 enum Detail {
-    /// reqwest knows a timeout by an `io::Error` in the chain.
+    /// reqwest recognises a timeout by an `io::Error` in the source chain.
     Timeout(Timeout, io::Error),
     Refused(Refusal),
     Withheld(ErrorKind),
@@ -30,7 +30,7 @@ enum Detail {
 pub(crate) enum Timeout {
     Connect(Duration),
     Head(Duration),
-    /// The connect could not be seen, so it may be what took the time.
+    /// The connect could not be observed, so either it or the response took too long.
     ConnectOrHead(Duration),
     Body(Duration),
     Deadline(Duration),
@@ -65,7 +65,7 @@ impl CallError {
         Self::new(Detail::Refused(refusal))
     }
 
-    /// Stands in for an error whose text cannot be cleaned of a URL.
+    /// Replaces an error whose text contains a URL that cannot be removed.
     pub(crate) fn withheld(kind: ErrorKind) -> Self {
         Self::new(Detail::Withheld(kind))
     }
@@ -78,7 +78,7 @@ impl CallError {
         chain(error).find_map(|link| link.downcast_ref())
     }
 
-    /// Gives `history` to our error within `error`, if there is one.
+    /// Attaches `history` to the `CallError` within `error`, if there is one.
     pub(crate) fn explain(error: &(dyn Error + 'static), history: &History) {
         if let Some(ours) = Self::find(error) {
             ours.history.get_or_init(|| history.clone());
@@ -134,10 +134,10 @@ impl fmt::Display for Timeout {
     }
 }
 
-/// `error` and everything beneath it.
+/// `error` and all its sources.
 ///
 /// A plain walk over `source()` would skip the errors that reqwest-middleware's error and
-/// `io::Error` wrap, since both answer with the source of what they wrap.
+/// `io::Error` wrap, since both return the source of the wrapped error.
 pub(crate) fn chain<'a>(
     error: &'a (dyn Error + 'static),
 ) -> impl Iterator<Item = &'a (dyn Error + 'static)> {

@@ -12,8 +12,8 @@ use crate::util::sync::Lock;
 /// What a call tried, why it stopped, and whether the server may have acted.
 ///
 /// It is on every response ([`History::of`]) and in every error that this crate builds
-/// ([`History::of_error`]). An error of reqwest's own has no room for it, and a cancelled call
-/// returns nothing: for those, pass a [`HistoryHandle`].
+/// ([`History::of_error`]). reqwest's own errors cannot carry it, and a cancelled call returns
+/// nothing: for those, pass a [`HistoryHandle`].
 ///
 /// ```
 /// use reqwest_resilience::HistoryHandle;
@@ -37,7 +37,7 @@ pub struct History {
     pub(crate) stop_reason: StopReason,
     pub(crate) retry_after: Option<Duration>,
     pub(crate) may_have_acted: bool,
-    /// Whether `Repeat` would allow another attempt, for what is built on top of a call.
+    /// Whether `Repeat` would allow another attempt. A download checks this before it resumes.
     pub(crate) may_resend: bool,
     pub(crate) cause: Option<Cause>,
 }
@@ -71,24 +71,26 @@ impl History {
         self.stop_reason
     }
 
-    /// The wait that the last answer asked for, or after a local refusal, when to come back.
+    /// The wait that the last response asked for, or after a local refusal, how long to wait before
+    /// trying again.
     pub fn retry_after(&self) -> Option<Duration> {
         self.retry_after
     }
 
     /// Whether any attempt may have taken effect, a successful one included.
     ///
-    /// It is false only if the server turned every attempt down (4xx, 503) or never got one. So
-    /// on a 412 it says that an earlier attempt, whose reply was lost, may be the cause.
+    /// It is false only if the server rejected every attempt (4xx, 503) or never got one. So if it
+    /// is true on a 412, an earlier attempt whose response was lost may be the cause.
     ///
-    /// It speaks of this call alone. A 409 may mean that another call with the same key is running.
+    /// It covers only this call. A 409 may mean that another call with the same key is running.
     pub fn may_have_acted(&self) -> bool {
         self.may_have_acted
     }
 
     /// The error of your token refresher or body factory, if that is what stopped the call.
     ///
-    /// Such errors often quote a URL or a credential, so it is printed nowhere and found only here.
+    /// Such errors often quote a URL or a credential, so it is never printed and is available only
+    /// here.
     pub fn cause(&self) -> Option<&(dyn Error + Send + Sync + 'static)> {
         Some(&*self.cause.as_ref()?.0)
     }
@@ -125,7 +127,7 @@ impl fmt::Debug for History {
     }
 }
 
-/// One request of a call, and what came of it.
+/// One request of a call, and its result.
 #[derive(Clone, Debug)]
 pub struct Attempt {
     pub(crate) status: Option<StatusCode>,
@@ -151,7 +153,7 @@ impl Attempt {
         self.duration
     }
 
-    /// How long the call waited before this attempt: for the backoff, a token or a turn.
+    /// How long the call waited before this attempt: for the backoff, a token or the rate limit.
     pub fn wait(&self) -> Duration {
         self.wait
     }
@@ -190,7 +192,7 @@ impl fmt::Display for Attempt {
 pub struct HistoryHandle(Arc<Lock<Option<History>>>);
 
 impl HistoryHandle {
-    /// An empty handle. CircuitPermit a clone of it to `with_extension`.
+    /// An empty handle. Pass a clone of it to `with_extension`.
     pub fn new() -> Self {
         Self::default()
     }

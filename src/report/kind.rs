@@ -2,7 +2,7 @@ use std::fmt;
 
 /// What went wrong with an attempt that got no usable response, or with a call that made none.
 ///
-/// [`ErrorKind::of`] tells it for any error from `send()` or from reading a body.
+/// [`ErrorKind::of`] gives the kind of any error from `send()` or from reading a body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -14,7 +14,7 @@ pub enum ErrorKind {
     ConnectTimeout,
     /// The TLS handshake cannot succeed, as when the certificate is not trusted.
     Tls,
-    /// The server was silent for longer than the read timeout.
+    /// The server sent nothing for longer than the read timeout.
     ReadTimeout,
     /// The call as a whole ran out of time.
     Deadline,

@@ -4,16 +4,16 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum StopReason {
-    /// The answer was no failure.
+    /// The response was not a failure.
     Success,
     /// Trying again cannot help, as with a 404 or an untrusted certificate.
     Permanent,
-    /// The answer was 401, and a fresh token did not cure it or there is no [`Auth`](crate::Auth).
+    /// The response was 401, and a fresh token did not help or there is no [`Auth`](crate::Auth).
     Unauthorized,
     /// Another attempt might help, but [`Repeat`](crate::Repeat) does not allow one.
     UnsafeToResend,
-    /// The request's body cannot be had again: a stream over the replay limit without a body
-    /// factory, or a factory that failed.
+    /// The request's body cannot be sent again: it is a stream over the replay limit without a body
+    /// factory, or the factory failed.
     BodyNotReplayable,
     /// The call used all its attempts, or all its retries of a 500.
     AttemptsExhausted,
@@ -58,7 +58,7 @@ impl StopReason {
         }
     }
 
-    /// Whether the call gave up on a failure that may pass.
+    /// Whether the call gave up on a failure that may be temporary.
     pub(crate) fn is_give_up(self) -> bool {
         !matches!(self, Self::Success | Self::Permanent | Self::Unauthorized | Self::Cancelled)
     }

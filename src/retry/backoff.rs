@@ -1,8 +1,8 @@
 //! How long to wait between attempts.
 //!
-//! Jitter that reaches down to zero lets some retries through at once, and jitter that is applied
-//! before the cap vanishes at the cap, where callers then march in step. Here the base is a true
-//! minimum, and the range stays wide at the cap.
+//! This avoids two common problems. Jitter that goes down to zero lets some retries start at once.
+//! Jitter that is applied before the cap disappears at the cap, so callers then retry at the same
+//! moments. Here the base is a true minimum, and the range stays wide at the cap.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,7 +33,7 @@ pub(crate) enum Shape {
 impl Backoff {
     /// Wait `n`, from 0, is uniform between `max(base, hi / 2)` and `hi = min(cap, base * 2^(n + 1))`.
     ///
-    /// Keep `cap` at least twice `base`, or there is little room for jitter.
+    /// Keep `cap` at least twice `base`. Otherwise there is little room for jitter.
     pub const fn exponential(base: Duration, cap: Duration) -> Self {
         Self(Shape::Exponential { base, cap })
     }

@@ -13,7 +13,7 @@ const OVERRIDE_HEADERS: [&str; 3] = [X_SHOULD_RETRY, "stripe-should-retry", "tra
 
 pub(crate) type Classifier = dyn Fn(&Outcome<'_>) -> Option<Verdict> + Send + Sync;
 
-/// What came of an attempt, as your classifier sees it.
+/// The result of an attempt, as your classifier sees it.
 ///
 /// See [`ResilienceBuilder::classifier`](crate::ResilienceBuilder::classifier).
 pub struct Outcome<'a> {
@@ -93,7 +93,7 @@ pub enum Verdict {
     Transient,
     /// Worth a retry after this wait, which counts as a `Retry-After` does.
     TransientAfter(Duration),
-    /// A failure that no retry can cure.
+    /// A failure that a retry cannot fix.
     Permanent,
 }
 
@@ -120,10 +120,10 @@ pub(crate) enum Class {
 }
 
 impl Class {
-    /// The classifier's `verdict` comes first, then the server's word, then the table.
+    /// The classifier's `verdict` has priority, then the server's retry headers, then the table.
     ///
-    /// `throttled` makes any answer a 429. `conflict_may_pass` holds for a keyed write whose earlier
-    /// attempt may still be running.
+    /// With `throttled`, any response is treated as a 429. `conflict_may_pass` is true for a keyed
+    /// write whose earlier attempt may still be running.
     #[inline]
     pub(super) fn of(
         outcome: &Outcome<'_>,
@@ -175,7 +175,7 @@ impl Class {
     }
 }
 
-/// The server's own word on retrying. Where its headers disagree, "no" is the safe reading.
+/// What the server's headers say about retrying. If they disagree, "no" wins, since it is safer.
 fn should_retry(headers: &HeaderMap) -> Option<bool> {
     let values = OVERRIDE_HEADERS.iter().flat_map(|name| headers.get_all(*name));
     // A proxy may join a repeated header into one list.

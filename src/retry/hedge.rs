@@ -5,14 +5,14 @@ use std::time::Duration;
 use crate::config::defaults;
 use crate::report::{ConfigError, require};
 
-/// The most hedges that a run of quick calls can save up.
+/// The most credits that the hedge budget can hold. A hedge costs one.
 const MAX_SAVED: f64 = 10.0;
 
 /// Sends a second request when a read is slow, and takes the first good answer. Off by default.
 ///
 /// Only reads are hedged (GET, HEAD, OPTIONS, QUERY, or a call marked
 /// [`read_only`](crate::CallOptions::read_only)), since even idempotent writes must not race.
-/// A hedge never queues: it is left out if its budget, the rate limit or the breaker has no room.
+/// A hedge never waits: it is skipped if its budget, the rate limit or the breaker refuses it.
 ///
 /// ```
 /// use std::time::Duration;
@@ -48,12 +48,13 @@ impl Hedge {
     }
 }
 
-/// The hedges that a partition has earned.
+/// A partition's credits for hedges. Each eligible call adds the hedge's share, and a hedge costs
+/// one.
 #[derive(Debug)]
 pub(crate) struct HedgeBudget(f64);
 
 impl HedgeBudget {
-    /// Starts with one, so that even the first call can be hedged.
+    /// Starts with one credit, so that even the first call can be hedged.
     pub(crate) fn new() -> Self {
         Self(1.0)
     }

@@ -7,8 +7,8 @@ pub(crate) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempote
 
 /// The key that the caller supplied, for an API that reads it from `header`.
 ///
-/// One in the standard header counts for such an API too, or it would be passed over for a
-/// generated key that protects only this call.
+/// A key in the standard header is accepted for such an API too. Otherwise it would be ignored in
+/// favour of a generated key, which protects only this call.
 pub(crate) fn supplied<'a>(
     headers: &'a HeaderMap,
     header: &HeaderName,

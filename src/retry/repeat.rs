@@ -1,4 +1,4 @@
-//! Is a resend safe? Retries, resends after a 401, hedges and redeliveries all ask here.
+//! Whether a resend is safe. Retries, resends after a 401, hedges and redeliveries all use this.
 
 use http::Method;
 
@@ -10,12 +10,12 @@ pub enum Repeat {
     Never,
     /// GET, HEAD, OPTIONS, TRACE, PUT, DELETE, QUERY, and any request with an idempotency key.
     ///
-    /// A POST or PATCH without a key is sent once whatever the failure, a 401 aside: even a connect
+    /// A POST or PATCH without a key is not resent after any failure except a 401. Even a connect
     /// error can come from a redirect that followed the applied POST.
     #[default]
     IfIdempotent,
-    /// Those, and any request whose attempts were all rejected: by 401, 408, 429 or 503, or for want
-    /// of a connection. For APIs without keys that do not redirect writes.
+    /// Those, and any request whose attempts were all rejected: by 401, 408, 429 or 503, or because
+    /// there was no connection. For APIs without keys that do not redirect writes.
     IfRejected,
     /// Anything: you know that a duplicate is harmless.
     Always,
@@ -25,7 +25,7 @@ pub enum Repeat {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Idempotency {
     Read,
-    /// The server knows a duplicate by its key, and repeats its answer.
+    /// The server recognises a duplicate by its key, and repeats its response.
     KeyedWrite,
     IdempotentWrite,
     Write,
@@ -76,13 +76,14 @@ impl Repeat {
         }
     }
 
-    /// The more careful of this and a `ceiling`.
+    /// The stricter of this and `ceiling`.
     pub(crate) fn capped(self, ceiling: Option<Self>) -> Self {
-        // The variants are declared from the most careful to the least.
+        // The variants are declared from the strictest to the most permissive.
         ceiling.filter(|&ceiling| (ceiling as u8) < self as u8).unwrap_or(self)
     }
 
-    /// The rule after a 401, which proves a rejection well enough for any method.
+    /// The rule after a 401. A 401 shows that the request was rejected, so any method may be
+    /// resent.
     pub(crate) fn after_401(self) -> Self {
         match self {
             Self::IfIdempotent => Self::IfRejected,

@@ -1,7 +1,7 @@
 //! Reading `Retry-After` (RFC 9110, section 10.2.3) and `retry-after-ms`.
 //!
-//! Coming back too early harms the server, so every doubt is settled for the longer wait: a number
-//! too large to hold is the longest duration, and of several values the longest counts.
+//! Retrying too early harms the server, so an ambiguous header means the longer wait: a number that
+//! overflows becomes the longest duration, and of several values the longest is used.
 
 use std::time::{Duration, SystemTime};
 
@@ -10,7 +10,7 @@ use http::header::{DATE, RETRY_AFTER};
 
 use crate::util::time::seconds;
 
-/// The wait that a response asks for, if it can be read. `now` stands in for a missing `Date`.
+/// The wait that a response asks for, if it can be read. `now` is used if `Date` is missing.
 pub(crate) fn parse(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
     // Lossy, so that a stray byte spoils one value of a list and not all of them.
     let texts =
@@ -40,14 +40,14 @@ fn largest_number(list: &str) -> Option<f64> {
     list.split(',').filter_map(number).max_by(f64::total_cmp)
 }
 
-/// The dates in a list whose commas also stand inside dates, after the weekday.
+/// The dates in a comma-separated list. A date may itself contain a comma, after the weekday.
 fn dates(list: &str) -> Vec<SystemTime> {
     let parts: Vec<_> = list.split(',').collect();
     let pairs = parts.windows(2).filter_map(|pair| date(&pair.join(", ")));
     parts.iter().filter_map(|part| date(part)).chain(pairs).collect()
 }
 
-/// An HTTP date in any of its three forms, respelled the one way that `httpdate` reads.
+/// Parses an HTTP date in any of its three forms, after normalising it for the strict `httpdate`.
 fn date(text: &str) -> Option<SystemTime> {
     let words: Vec<_> = text.split_whitespace().take(7).map(title_case).collect();
     let is_gmt =

@@ -34,7 +34,7 @@ pub(crate) struct AttemptFacts {
     pub(crate) class: Class,
     /// The answer was a 401 to a token of ours.
     pub(crate) token_refused: bool,
-    /// Of the whole call so far, not only of this attempt.
+    /// Covers the whole call so far, not only this attempt.
     pub(crate) may_have_acted: bool,
     pub(crate) replayable: bool,
     pub(crate) retry_after: Option<Duration>,
@@ -105,7 +105,8 @@ impl RetryRules<'_> {
             return Err(StopReason::RetryAfterTooLong);
         }
         let wait = asked.max(self.backoff.wait(used.retries, sample));
-        // Everyone was told the same time to come back, so spread them out after it.
+        // Many callers may get the same `Retry-After`, so jitter spreads their retries out after
+        // it.
         let jitter = scale((asked / 10).min(MAX_JITTER), sample);
         match facts.time_to_wait {
             Some(limit) if wait >= limit => Err(StopReason::Deadline),

@@ -37,11 +37,11 @@ impl ScopeLayer {
         Self { scope, trust_peers: false }
     }
 
-    /// Heeds the caller's remaining time and attempt number. Off by default.
+    /// Uses the caller's remaining time and attempt number. Off by default.
     ///
-    /// The time tightens the scope's deadline, and a request that is itself a retry makes no
-    /// retries. They come from a client with [`propagate_to`], or from Envoy. Leave this off where
-    /// strangers can reach you: they would choose how long your backends are given.
+    /// The time shortens the scope's deadline, and a request that is itself a retry makes no
+    /// retries. Both come in headers from a client with [`propagate_to`], or from Envoy. Leave this
+    /// off if untrusted callers can reach you: they could choose how long your backends are given.
     ///
     /// [`propagate_to`]: crate::ResilienceBuilder::propagate_to
     pub fn trust_peers(self, trust: bool) -> Self {

@@ -50,7 +50,7 @@ pub struct Scope {
     time_allowed: Option<Duration>,
     pub(crate) deadline: Option<Deadline>,
     pub(crate) no_retries: bool,
-    /// Kept apart from the options, since it is a ceiling and they are defaults.
+    /// Separate from `options`, because it is an upper limit and they are defaults.
     pub(crate) max_repeat: Option<Repeat>,
     pub(crate) options: CallOptions,
     /// Set when a call inside gives up, for the layer that opened the scope to see.
@@ -83,10 +83,11 @@ impl Scope {
 
     /// Defaults for what a call's own options leave unset.
     ///
-    /// What speaks of a single request is left out, since a scope could make a resend unsafe with it:
-    /// [`idempotency_key`](CallOptions::idempotency_key), [`read_only`](CallOptions::read_only) and
+    /// Options that describe a single request are ignored, since in a scope they could allow an
+    /// unsafe resend: [`idempotency_key`](CallOptions::idempotency_key),
+    /// [`read_only`](CallOptions::read_only) and
     /// [`after_unknown_outcome`](CallOptions::after_unknown_outcome). For the same reason,
-    /// [`repeat`](CallOptions::repeat) is a ceiling here and not a default.
+    /// [`repeat`](CallOptions::repeat) is an upper limit here and not a default.
     pub fn options(self, options: CallOptions) -> Self {
         let max_repeat = lower(self.max_repeat, options.repeat);
         let defaults = CallOptions {

@@ -1,6 +1,7 @@
 //! The headers in which the remaining time and the attempt number travel to a trusted peer.
 //!
-//! Each has a name of ours beside Envoy's, since an Envoy on the way may strip or rewrite its own.
+//! Each value is sent under our header name and under Envoy's, since an Envoy proxy on the way may
+//! strip or rewrite its own header.
 
 use std::time::Duration;
 

@@ -5,7 +5,7 @@ use reqwest::Request;
 
 use crate::config::ResolvedOptions;
 
-/// Whom a call goes to, and how the user labelled it. It shows no more of the request than that.
+/// A call's method, host and port, and the user's labels. It exposes nothing else of the request.
 #[derive(Clone, Copy)]
 pub(crate) struct CallLabels<'a> {
     request: &'a Request,

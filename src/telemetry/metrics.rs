@@ -8,9 +8,9 @@ use super::{CallLabels, Event};
 use crate::report::Attempt;
 use crate::util::sync::Lock;
 
-/// The most values that a label of free text takes, in one `Resilience`.
+/// The most distinct values of a free-text label, in one `Resilience`.
 const MAX_VALUES: usize = 100;
-/// What OpenTelemetry calls the rest.
+/// OpenTelemetry's name for all other values.
 const OTHER: &str = "_OTHER";
 const METHODS: [&str; 10] =
     ["GET", "POST", "PUT", "DELETE", "PATCH", "HEAD", "OPTIONS", "QUERY", "TRACE", "CONNECT"];

@@ -1,7 +1,7 @@
 //! Logs and metrics.
 //!
-//! Secrets stay out by construction: a request is seen only through a [`CallLabels`], and no header, body
-//! or error is handed in at all.
+//! Secrets cannot be logged by mistake: this module sees a request only through [`CallLabels`], and
+//! is never given a header, a body or an error.
 
 mod labels;
 mod log;
@@ -20,9 +20,9 @@ use crate::util::origin::Origin;
 pub(crate) enum Event<'a> {
     /// An attempt ended and was followed by a resend, after `wait`.
     Retrying { attempt: (usize, &'a Attempt), wait: Duration },
-    /// An attempt ended, and another that raced it counts instead.
+    /// An attempt ended, but the result of the attempt that raced it is used.
     LostRace { attempt: (usize, &'a Attempt) },
-    /// The call ended. `attempt` is the last that counted.
+    /// The call ended. `attempt` is the last one whose result was used.
     Stopped { attempt: Option<(usize, &'a Attempt)>, history: &'a History, is_write: bool },
     /// A circuit changed state. It is `named` if it belongs to a named partition.
     #[cfg_attr(not(feature = "metrics"), expect(dead_code))]

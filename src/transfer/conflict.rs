@@ -13,18 +13,18 @@ use crate::scope;
 use crate::util::jitter;
 use crate::util::time::after;
 
-/// RetryRules a write that met a conflict (409 or 412), by running your whole step again.
+/// Retries a write that met a conflict (409 or 412), by running your whole step again.
 ///
-/// The same request would only meet the same conflict. So the step reads the current state and
-/// builds the request from it, and this sends it.
+/// Resending the same request would only cause the same conflict. So your step reads the current
+/// state and builds the request from it, and [`run`](Self::run) sends that request.
 ///
-/// Each round is a new call, and so gets a new generated idempotency key. A key of your own is never
-/// changed, since a 409 can also mean that a request with that key is still running. Make it in the
-/// step, from the version that you read.
+/// Each round is a new call, and so gets a new generated idempotency key. A key of your own is
+/// never changed, since a 409 can also mean that a request with that key is still running. Make
+/// your key in the step, from the version that you read.
 ///
 /// The last response is returned when the rounds run out, when a wait would pass the
-/// [`Scope`](crate::Scope)'s deadline, or when the conflict follows an attempt that
-/// [may have been applied](History::may_have_acted): it could be with your own write.
+/// [`Scope`](crate::Scope)'s deadline, or when the conflict follows an attempt that [may have been
+/// applied](History::may_have_acted), since it could be a conflict with your own write.
 ///
 /// ```
 /// use reqwest::header::{ETAG, IF_MATCH};
@@ -54,7 +54,8 @@ const BACKOFF: Backoff = Backoff::exponential(Duration::from_millis(20), Duratio
 impl ConflictRetry {
     /// How often the step may run, the first time included. The default is 20.
     ///
-    /// A round is lost only to another's success, so 20 writers that start together all get through.
+    /// A writer loses a round only when another one succeeds, so 20 writers that start together all
+    /// succeed.
     pub fn max_rounds(self, rounds: u32) -> Self {
         Self { max_rounds: Some(rounds), ..self }
     }
@@ -67,7 +68,7 @@ impl ConflictRetry {
         Self { backoff: Some(backoff), ..self }
     }
 
-    /// Runs `step` and sends the request that it gives, until the answer is no conflict.
+    /// Runs `step` and sends the request that it returns, until the response is not a conflict.
     ///
     /// # Errors
     ///
@@ -98,7 +99,7 @@ impl ConflictRetry {
     }
 }
 
-/// When to run the step again, if that is safe and of use.
+/// When to run the step again, or `None` if that is unsafe or would not help.
 fn next_round(response: &Response, backoff: Duration) -> Option<Instant> {
     let is_conflict =
         matches!(response.status(), StatusCode::CONFLICT | StatusCode::PRECONDITION_FAILED);

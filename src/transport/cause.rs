@@ -18,7 +18,7 @@ impl ErrorKind {
     pub fn of(error: &(dyn Error + 'static)) -> Self {
         for link in chain(error) {
             if let Some(reqwest_middleware::Error::Middleware(foreign)) = link.downcast_ref() {
-                // Another middleware's error is its own, even if it holds one of reqwest's.
+                // Another middleware's error is `Other`, even if it wraps a reqwest error.
                 return foreign.downcast_ref().map_or(Self::Other, CallError::kind);
             } else if let Some(ours) = link.downcast_ref::<CallError>() {
                 return ours.kind();
@@ -33,7 +33,7 @@ impl ErrorKind {
 fn of_reqwest(error: &reqwest::Error) -> ErrorKind {
     let hyper = chain(error).find_map(|link| link.downcast_ref::<hyper::Error>());
     if hyper.is_some_and(hyper::Error::is_user) {
-        // Whatever lies beneath is the error of the user's own body stream.
+        // The underlying error comes from the user's own body stream.
         ErrorKind::RequestBody
     } else if let Some(ours) = CallError::find(error) {
         ours.kind()
@@ -62,7 +62,8 @@ fn of_connect(error: &reqwest::Error) -> ErrorKind {
     } else if error.is_dns() {
         ErrorKind::Dns
     } else if io_kinds(error).any(|kind| kind == io::ErrorKind::InvalidData) {
-        // How rustls's errors arrive. native-tls has no typed sign, so its are plain connect errors.
+        // rustls errors arrive as `InvalidData`. native-tls errors have no type to detect, so they
+        // count as plain connect errors.
         ErrorKind::Tls
     } else {
         ErrorKind::Connect

@@ -1,4 +1,5 @@
-//! The connector layer that `prepare` adds: it times each connect, and says when one is under way.
+//! The connector layer that `prepare` adds. It applies the connect timeout, and reports each
+//! connect's start and end to the attempt.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -49,7 +50,7 @@ where
         };
         match CURRENT_ATTEMPT.try_with(Arc::clone) {
             Ok(progress) => Box::pin(timed(connect, progress)),
-            // The request does not pass through the middleware, so it is none of our business.
+            // The request did not pass through the middleware, so leave its connect unchanged.
             Err(_) => Box::pin(connect),
         }
     }

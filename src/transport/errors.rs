@@ -1,4 +1,4 @@
-//! Making errors that reqwest's own predicates understand, and cleaning those that it makes.
+//! Building errors that reqwest's predicates recognise, and removing URLs from reqwest's errors.
 //!
 //! `reqwest::Error` has no public constructor, and `Error::Middleware` answers false to
 //! `is_timeout()`. So our errors are passed through library code that wraps them, without any I/O.
@@ -44,7 +44,8 @@ pub(crate) fn hide_url(mut error: Error) -> Error {
     if let Some(url) = outermost.and_then(reqwest::Error::url_mut) {
         origin::cut(url);
     }
-    // An error further down cannot be changed, as after a redirect that `https_only` forbids.
+    // A nested error cannot be edited, so if one holds a full URL, replace the whole error. That
+    // happens after a redirect that `https_only` forbids, for example.
     if chain(&error)
         .filter_map(|link| link.downcast_ref::<reqwest::Error>()?.url())
         .all(origin::is_bare)
@@ -66,7 +67,8 @@ fn as_reqwest_error(source: BoxError) -> Error {
     }
 }
 
-/// `is_connect()` looks for the error of hyper's client, so one is asked to use a failing connector.
+/// `is_connect()` looks for the error type of hyper's client. To get one, this runs a hyper client
+/// with a connector that always fails.
 fn as_connect_error(timeout: Timeout) -> Option<BoxError> {
     let mut builder = Client::builder(TokioExecutor::new());
     let client = builder.pool_max_idle_per_host(0).build::<_, String>(TimedOutConnector(timeout));

@@ -1,4 +1,4 @@
-//! Bodies that the user makes anew for each attempt.
+//! Request bodies that the user creates again for each attempt.
 
 use std::fmt;
 use std::sync::Arc;
@@ -14,7 +14,8 @@ use crate::util::hook::Hook;
 /// What a [body factory](crate::RequestBuilderExt::body_factory) makes.
 ///
 /// It comes from a `reqwest::Body`, or from a `reqwest::Request`, of which only the body and the
-/// `Content-*` headers count. A multipart form needs the second way, since each has a new boundary:
+/// `Content-*` headers are used. A multipart form needs a `Request`, since each form has a new
+/// boundary:
 ///
 /// ```
 /// use reqwest::multipart::Form;
@@ -68,7 +69,7 @@ impl fmt::Debug for Upload {
 
 type Make = dyn Fn() -> BoxFuture<'static, Result<Upload, BoxError>> + Send + Sync;
 
-/// A factory as it travels in a request's extensions.
+/// A body factory, as stored in a request's extensions.
 #[derive(Clone, Debug)]
 pub(crate) struct BodyFactory(Hook<Make>);
 

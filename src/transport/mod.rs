@@ -1,4 +1,5 @@
-//! Everything that knows reqwest's insides: its errors, its connector, and bodies both ways.
+//! All code that depends on reqwest's internals: errors, the connector, request and response
+//! bodies.
 
 mod cause;
 mod connect;

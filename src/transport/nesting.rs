@@ -1,8 +1,9 @@
-//! Telling that another `Resilience` comes earlier in the same middleware stack.
+//! Detecting that another `Resilience` comes earlier in the same middleware stack.
 //!
-//! The outer one's attempt is being polled, but so it is when a middleware between the two makes a
-//! call of its own. What tells them apart is that one call has one `Extensions`. Its address is
-//! compared, since a marker inside it would cost every call two allocations and outlive the call.
+//! In that case the inner one runs while the outer one's attempt is being polled. But the same is
+//! true when a middleware between the two makes a separate call. The difference is that one call
+//! has one `Extensions`, so this compares their addresses. A marker inside the `Extensions` would
+//! cost every call two allocations and outlive the call.
 
 use std::ptr;
 

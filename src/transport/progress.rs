@@ -1,8 +1,9 @@
-//! Seeing what an attempt is waiting for, which a middleware is not told.
+//! Tracking whether an attempt is connecting, uploading or waiting for the response. reqwest does
+//! not tell a middleware this, but the phase decides which timeout applies.
 //!
-//! There are two witnesses. On a prepared client, [`super::connect`] reports each connect. On any
-//! client, hyper first touches a request's body when it has a connection, which
-//! [`super::tracked_body`] reports along with the upload's progress.
+//! There are two sources of information. On a prepared client, [`super::connect`] reports each
+//! connect. On any client, hyper first accesses a request's body when it has a connection, and
+//! [`super::tracked_body`] reports that along with the upload's progress.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -35,11 +36,11 @@ pub(crate) struct AttemptProgress {
 struct State {
     /// Connects under way in the connector layer, which times them itself.
     connects: u32,
-    /// The body is the only witness, and hyper has not touched it yet.
+    /// Only the body can show that there is a connection, and hyper has not accessed it yet.
     untouched: bool,
     connected: bool,
     last_progress: Instant,
-    /// Bytes of the request that may be on their way with nothing to show for it.
+    /// Bytes of the request that may still be in transit, whose progress cannot be observed.
     unseen: u64,
     upload_failed: bool,
 }
@@ -69,7 +70,7 @@ impl AttemptProgress {
         })
     }
 
-    /// Whether there are signs that the attempt had a connection, even if a later hop had none.
+    /// Whether the attempt seems to have had a connection, even if a later redirect got none.
     pub(crate) fn has_connected(&self) -> bool {
         self.state.lock().connected
     }
@@ -83,9 +84,9 @@ impl AttemptProgress {
         self.state.lock().last_progress
     }
 
-    /// The timeout that has run out, or else when to look again.
+    /// Returns when to check again, or the timeout that has expired.
     ///
-    /// Progress only ever puts a timeout off, so nobody needs waking when there is some.
+    /// Progress can only postpone a timeout, so it does not need to wake the task.
     pub(super) fn check(&self, timeouts: &Timeouts, now: Instant) -> Result<Instant, Timeout> {
         let state = self.state.lock();
         let if_connected_now = || after(now, timeouts.read.max(Duration::from_millis(1)));
@@ -115,8 +116,8 @@ impl AttemptProgress {
     pub(super) fn connect_started(&self) {
         let mut state = self.state.lock();
         state.connects += 1;
-        // hyper starts a request's own connect in the first poll. A later one may be a redirect's,
-        // after the request went out, unseen, on a pooled connection.
+        // hyper starts a request's own connect in the first poll. A later connect may be for a
+        // redirect, after the request was sent on a pooled connection, which is not reported.
         state.connected |= self.polled.load(Relaxed);
     }
 
@@ -136,7 +137,7 @@ impl AttemptProgress {
         self.state.lock().untouched = !self.prepared;
     }
 
-    /// hyper has looked at the body, and has taken `bytes` more of it.
+    /// hyper has accessed the body, and has taken `bytes` more of it.
     pub(super) fn body_touched(&self, bytes: usize) {
         let mut state = self.state.lock();
         state.unseen = (state.unseen + bytes as u64).min(SOCKET_BUFFER);
@@ -147,7 +148,8 @@ impl AttemptProgress {
         self.state.lock().upload_failed = true;
     }
 
-    /// A later middleware may have swapped the body for another, so its silence proves nothing now.
+    /// A later middleware may have replaced the body, so an unread body no longer means that there
+    /// is no connection.
     pub(super) fn body_dropped(&self) {
         self.state.lock().untouched = false;
     }

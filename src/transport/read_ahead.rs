@@ -1,20 +1,20 @@
 //! How much of a response's body is read before `send()` returns.
 //!
-//! A break in what is read ahead can be retried. But whoever asked for a stream wants its first
-//! bytes at once, so only what looks like a small document is waited for.
+//! A failure while reading ahead can be retried. But the caller of a streaming API wants the first
+//! bytes at once, so `send()` waits only for a body that looks like a small document.
 
 use std::time::Duration;
 
 use http::HeaderMap;
 use http::header::CONTENT_TYPE;
 
-/// How long a body of unknown length is given to prove that it is a small document.
+/// The longest wait for a body of unknown length. A slower body is treated as a stream.
 const UNKNOWN_LENGTH_WAIT: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ReadAhead {
     pub(crate) bytes: usize,
-    /// `None` leaves it to the call's timeouts.
+    /// With `None`, only the call's timeouts limit the wait.
     pub(crate) time: Option<Duration>,
 }
 
@@ -29,7 +29,7 @@ impl ReadAhead {
             Some(length) => length <= limit as u64,
             None => is_json(media_type(headers)),
         };
-        // One byte over, so that the end of a body of exactly `limit` bytes is seen.
+        // Read one extra byte, to see the end of a body of exactly `limit` bytes.
         Self::to_peek(headers, length, limit.saturating_add(1)).filter(|_| whole && limit > 0)
     }
 

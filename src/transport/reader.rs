@@ -1,4 +1,4 @@
-//! A response's body under its timeouts, with whatever was read ahead put back in front.
+//! Reading a response's body with timeouts. The bytes that were read ahead are returned first.
 
 use std::mem;
 use std::pin::Pin;
@@ -26,7 +26,7 @@ pub(super) struct BodyReader {
     pub(super) live: Option<reqwest::Body>,
     read_timeout: Duration,
     total: Option<Deadline>,
-    /// An upload that goes on after the response has begun is no silence.
+    /// Upload progress after the response has begun also resets the read timeout.
     upload: Option<Arc<AttemptProgress>>,
     silent_since: Option<Instant>,
     timer: Option<Pin<Box<Sleep>>>,
@@ -51,7 +51,7 @@ impl BodyReader {
         }
     }
 
-    /// Reads ahead until there are `bytes`, or no more.
+    /// Reads ahead until `bytes` bytes are buffered or the body ends.
     #[inline]
     pub(super) fn poll_ahead(&mut self, bytes: usize, cx: &mut Context<'_>) -> Poll<()> {
         while self.ahead.len() < bytes
@@ -90,7 +90,7 @@ impl BodyReader {
         let overdue = self.total.filter(|total| Instant::now() >= total.at);
         let timeout = match overdue {
             Some(total) => total.timeout,
-            // The body comes before the timer, or a slow consumer would be taken for a silent server.
+            // Poll the body before the timer. Otherwise a slow consumer would cause a read timeout.
             None => match Pin::new(&mut *body).poll_frame(cx) {
                 Poll::Ready(item) => {
                     if !matches!(item, Some(Ok(_))) || body.is_end_stream() {

@@ -1,7 +1,8 @@
 //! Sending a stream more than once.
 //!
-//! The stream is recorded as it is sent, never collected first. A replay is the recorded start and
-//! then the unread rest, so it is whole even if the last attempt broke off in the middle.
+//! The stream is recorded as it is sent, never collected first. A replay yields the recorded chunks
+//! and then the unread part of the stream, so it is complete even if the last attempt stopped in
+//! the middle.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -25,9 +26,10 @@ struct Recorded {
     chunks: Vec<Bytes>,
     trailers: Option<HeaderMap>,
     room: usize,
-    /// Something was read that is not on the shared, or the source failed.
+    /// A chunk was read but not recorded, or the source failed.
     is_incomplete: bool,
-    /// The newest replay, which alone may read. hyper can hold an older one for a while.
+    /// The number of the newest replay. Only that one may read the source, although hyper can hold
+    /// an older one for a while.
     reader: u32,
 }
 
@@ -51,7 +53,7 @@ impl Recording {
         !self.0.lock().is_incomplete
     }
 
-    /// The body from its start, if that can still be had.
+    /// The body from its start, or `None` if the recording is incomplete.
     pub(super) fn replay(&self) -> Option<reqwest::Body> {
         let mut shared = self.0.lock();
         if shared.is_incomplete {
@@ -73,7 +75,7 @@ impl Recorded {
             self.trailers = frame.trailers_ref().cloned();
             return;
         };
-        // A chunk costs at least its handle, so that a stream of single bytes is bounded too.
+        // Count at least the size of a `Bytes`, so that a stream of tiny chunks is bounded too.
         match self.room.checked_sub(data.len().max(size_of::<Bytes>())) {
             Some(room) if !self.is_incomplete => {
                 self.room = room;
@@ -109,7 +111,7 @@ impl Body for Replay {
         }
         let mut shared = self.shared.lock();
         if shared.reader != self.reader {
-            // To end quietly would hand the server a short body as a whole one.
+            // Ending without an error would make a truncated body look complete to the server.
             return Poll::Ready(Some(Err("a later attempt has taken the body over".into())));
         }
         let Some(source) = &mut shared.source else {

@@ -1,4 +1,5 @@
-//! A response, taken apart so that its body can be read ahead and guarded, and put together once.
+//! A response split into head and body, so that the body can be read ahead and given timeouts. It
+//! is reassembled once, for the caller.
 
 use std::future::poll_fn;
 use std::mem;
@@ -81,7 +82,7 @@ impl Reply {
                 history: history.clone(),
             }),
         };
-        // The URL survives only as a private extension, which only a builder can add.
+        // A response keeps its URL in a private extension, which only a builder can add.
         let mut carrier = http::Response::builder();
         if let Some(extensions) = carrier.extensions_mut() {
             *extensions = mem::take(&mut head.extensions);
@@ -105,7 +106,7 @@ fn time_limit(extent: ReadAhead, timeouts: &Timeouts) -> Pin<Box<Sleep>> {
 /// Whether the URL of a response or an error shows that the request to `from` was redirected.
 pub(crate) fn is_redirected(from: &Url, to: &Url) -> bool {
     let target = Position::BeforePath..Position::AfterQuery;
-    // What reqwest puts in a response that a later middleware, such as a test's stub, made itself.
+    // reqwest uses this host for a response built by a later middleware, such as a test's stub.
     let is_unknown = to.host_str() == Some("no.url.provided.local");
     !is_unknown && (origin::of(from) != origin::of(to) || from[target.clone()] != to[target])
 }

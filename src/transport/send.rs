@@ -19,13 +19,13 @@ use super::tracked_body::TrackedBody;
 use crate::report::Timeout;
 use crate::transport::Timeouts;
 
-/// An attempt's limits, and the one timer that serves them all.
+/// An attempt's timeouts, and the single timer that they share.
 pub(crate) struct AttemptTimer<'a> {
     pub(crate) timeouts: &'a Timeouts,
     pub(crate) progress: &'a Arc<AttemptProgress>,
     /// Set to [`Timeouts::first_alarm`].
     pub(crate) alarm: Pin<&'a mut Sleep>,
-    /// The request's, for an error to carry.
+    /// The request's URL, to put in a timeout error.
     pub(crate) url: &'a Url,
 }
 
@@ -40,7 +40,7 @@ pub(crate) fn send<'a>(
     track_body(request.body_mut(), timer.progress);
     let mut sending = next.run(request, extensions);
     poll_fn(move |cx| {
-        // Returned from the closure, the response would be copied once more at each level.
+        // Returning the response from the closure would copy it once more at each level.
         let mut polled = Poll::Pending;
         CURRENT_ATTEMPT
             .sync_scope(Arc::clone(timer.progress), || polled = sending.as_mut().poll(cx));
@@ -56,7 +56,8 @@ impl AttemptTimer<'_> {
     #[inline]
     fn poll_timeout(&mut self, cx: &mut Context<'_>) -> Poll<Timeout> {
         loop {
-            // Or a request that uses up tokio's budget in every poll would never time out.
+            // Without `unconstrained`, a request that uses up tokio's cooperative budget in every
+            // poll would never time out.
             ready!(unconstrained(self.alarm.as_mut()).poll_unpin(cx));
             if let Err(timeout) = self.set_next_alarm() {
                 return Poll::Ready(timeout);
@@ -72,7 +73,8 @@ impl AttemptTimer<'_> {
         Ok(())
     }
 
-    /// reqwest runs a timer of its own for `Request::timeout`, and it may ring before ours.
+    /// reqwest has its own timer for `Request::timeout`, which may fire before ours. This replaces
+    /// its error with one that names the setting.
     #[cold]
     fn name_deadline(&self, error: Error) -> Error {
         match self.timeouts.deadline {
@@ -85,7 +87,8 @@ impl AttemptTimer<'_> {
 }
 
 /// A wrapped body cannot be cloned, which stops reqwest from following 307 and 308 unless it is
-/// empty. So only a stream is wrapped, and an empty body where there is no other witness.
+/// empty. So this wraps only a stream, or an empty body on a client that is not prepared, where
+/// nothing else shows that there is a connection.
 #[inline]
 fn track_body(body: &mut Option<Body>, progress: &Arc<AttemptProgress>) {
     let in_memory = body.as_ref().map_or(Some(&[][..]), Body::as_bytes);

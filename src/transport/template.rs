@@ -1,4 +1,4 @@
-//! The caller's request, from which each attempt's is made.
+//! The caller's request, from which the request of each attempt is made.
 
 use http::header::CONTENT_LENGTH;
 use reqwest::{Body, Request};
@@ -64,7 +64,7 @@ impl<'a> Template<'a> {
         }
     }
 
-    /// Whether attempts need a body from [`Self::upload`]. Such attempts cannot race.
+    /// Whether attempts need a body from [`Self::upload`]. Such attempts cannot be hedged.
     pub(crate) fn is_streamed(&self) -> bool {
         matches!(self.source, Source::Stream(_) | Source::Factory { .. })
     }
@@ -98,8 +98,9 @@ impl<'a> Template<'a> {
         request
     }
 
-    /// Three allocations fewer than `try_clone`, which also copies the private extensions. A request
-    /// has more in them than its timeout only if it was an `http::Request`, and then it has a body.
+    /// Makes three allocations fewer than `try_clone`, which also copies the private extensions.
+    /// Those hold more than the timeout only if the request came from an `http::Request`. Such a
+    /// request always has a body, so it is not copied here.
     #[inline]
     fn copy_head(&self) -> Request {
         let original = self.request;

@@ -1,4 +1,4 @@
-//! How long a call, and each silence in it, may last.
+//! The time limits of a call: its deadlines, and how long it may go without progress.
 
 use std::time::Duration;
 
@@ -10,14 +10,14 @@ use crate::util::time::after;
 /// In a call without a deadline, the limit on any one wait that has no timeout of its own.
 const MAX_LOCAL_WAIT: Duration = Duration::from_secs(5 * 60);
 
-/// No wait ends closer than this to the deadline: the request would go out only to be cut off.
+/// No wait ends closer than this to the deadline, because the request could not finish in time.
 pub(crate) const MIN_ATTEMPT_TIME: Duration = Duration::from_millis(20);
 
-/// An upload earns one more read timeout for every so many bytes whose progress cannot be seen.
-/// At the default of 10 s that allows for a link of 50 KiB a second.
+/// An upload gets one extra read timeout for each block of this many bytes whose progress cannot be
+/// observed. At the default of 10 s, that allows for a link of 50 KiB a second.
 const BYTES_PER_READ_TIMEOUT: u64 = 512 * 1024;
 
-/// The most that an operating system is taken to buffer of a streamed upload; Linux's default.
+/// The most of a streamed upload that the operating system is assumed to buffer (Linux's default).
 pub(crate) const SOCKET_BUFFER: u64 = 4 * 1024 * 1024;
 
 /// A moment at which a call fails, and the setting that chose it.
@@ -46,9 +46,9 @@ impl Deadline {
 pub(crate) struct Timeouts {
     pub(crate) connect: Duration,
     pub(crate) read: Duration,
-    /// Ends with `send()`. It is never later than `total`.
+    /// Applies until `send()` returns. It is never later than `total`.
     pub(crate) deadline: Option<Deadline>,
-    /// Ends with the body.
+    /// Applies until the response's body ends.
     pub(crate) total: Option<Deadline>,
 }
 
@@ -65,7 +65,8 @@ impl Timeouts {
         self.deadline.map_or(soonest, |deadline| deadline.at.min(soonest))
     }
 
-    /// When to look at an attempt again, given its `phase`'s own limit; or the limit that has run out.
+    /// Combines the deadline with the current `phase`'s own limit. Returns when to check the
+    /// attempt again, or the timeout that has expired.
     pub(crate) fn alarm(
         &self,
         phase: Result<Instant, Timeout>,
@@ -80,14 +81,14 @@ impl Timeouts {
 
     /// The longest wait before a retry, after an attempt that took `last_attempt`.
     ///
-    /// A retry that starts on the stroke of the deadline would only turn the response in hand
-    /// into a timeout, so a little time is left for it.
+    /// A retry that starts right at the deadline would only replace the last response with a
+    /// timeout, so this reserves a little time for it.
     pub(crate) fn time_to_wait(&self, now: Instant, last_attempt: Duration) -> Option<Duration> {
         let reserve = last_attempt.clamp(MIN_ATTEMPT_TIME, Duration::from_millis(100));
         Some(self.deadline?.at.duration_since(now).saturating_sub(reserve))
     }
 
-    /// The silence allowed while `unseen` bytes of the request may still be on their way.
+    /// The time allowed without progress while `unseen` bytes of the request may be in transit.
     pub(crate) fn read_allowance(&self, unseen: u64) -> Duration {
         let extra = u32::try_from(unseen / BYTES_PER_READ_TIMEOUT).unwrap_or(u32::MAX);
         self.read.saturating_mul(extra.saturating_add(1))

@@ -1,4 +1,4 @@
-//! A request body that tells its attempt when hyper touches it.
+//! A request body that reports to its attempt when hyper accesses it.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -9,12 +9,13 @@ use http_body::{Body, Frame, SizeHint};
 
 use super::AttemptProgress;
 
-/// One huge frame would be taken at once and then show no progress, so frames are cut to this size.
+/// hyper would take one huge frame at once and show no more progress, so frames are split to this
+/// size.
 const MAX_FRAME: usize = 256 * 1024;
 
 pub(super) struct TrackedBody {
     inner: reqwest::Body,
-    /// What is left of a frame that was cut.
+    /// The remainder of a frame that was split.
     rest: Bytes,
     progress: Arc<AttemptProgress>,
 }
@@ -64,7 +65,7 @@ impl Body for TrackedBody {
         self.rest.is_empty() && self.inner.is_end_stream()
     }
 
-    /// No touch: the redirect layer asks this before there is a connection.
+    /// This is not progress: the redirect layer calls it before there is a connection.
     fn size_hint(&self) -> SizeHint {
         self.inner.size_hint() + SizeHint::with_exact(self.rest.len() as u64)
     }

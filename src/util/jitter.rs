@@ -1,4 +1,4 @@
-//! The crate's one source of chance, which its own tests can seed.
+//! The crate's source of random jitter. Unit tests can seed it.
 
 /// A uniform sample from 0 up to 1.
 #[cfg(not(test))]

@@ -9,7 +9,7 @@ use crate::report::ConfigError;
 
 /// The origin of `url` as text, such as `https://api.example.com:8443`.
 ///
-/// Every call asks for this, so it borrows from the URL unless credentials are in the way.
+/// Every call needs this, so it borrows from the URL unless the URL contains credentials.
 #[inline]
 pub(crate) fn of(url: &Url) -> Cow<'_, str> {
     if url.username().is_empty() && url.password().is_none() {
@@ -21,7 +21,7 @@ pub(crate) fn of(url: &Url) -> Cow<'_, str> {
 
 /// Cuts `url` down to its origin.
 pub(crate) fn cut(url: &mut Url) {
-    // These two refuse only a URL that has no host, and so no credentials either.
+    // These two fail only for a URL without a host, which has no credentials either.
     let _ = url.set_username("");
     let _ = url.set_password(None);
     url.set_path("");
@@ -92,7 +92,7 @@ impl fmt::Debug for Origin {
 pub(crate) fn without_secrets(text: &str) -> String {
     let (scheme, rest) = text.split_at(text.find("://").map_or(0, |at| at + 3));
     if rest.contains('@') {
-        // A password may hold a `/`, and a query an `@`, so there is no telling where the host is.
+        // A password may contain `/`, and a query `@`, so the host cannot be found reliably.
         return format!("{scheme}…@…");
     }
     match rest.find(['/', '?', '#']) {

@@ -5,7 +5,7 @@ pub(crate) fn headers(pairs: &[(&'static str, &str)]) -> http::HeaderMap {
     pairs.iter().map(|(key, value)| (name(key), value.as_bytes().try_into().unwrap())).collect()
 }
 
-/// Shows `look` the outcome of a GET that got this status, or failed in this way.
+/// Calls `look` with the outcome of a GET that got this status, or failed in this way.
 pub(crate) fn with_outcome<T>(
     result: Result<u16, crate::report::ErrorKind>,
     look: impl FnOnce(&crate::Outcome<'_>) -> T,

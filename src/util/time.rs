@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// Later than anyone waits, yet small enough for every platform's `Instant`.
+/// Longer than any real wait, but small enough for every platform's `Instant`.
 const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
 
 /// The instant `wait` after `start`.

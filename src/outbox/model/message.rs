@@ -1,4 +1,4 @@
-//! A request on its way into the outbox.
+//! A message before it is stored, and its validation.
 
 use std::fmt;
 use std::time::Duration;
@@ -42,7 +42,7 @@ pub struct Message {
     options: MessageOptions,
 }
 
-/// All of a message but its request.
+/// Everything in a message except its request.
 pub(in crate::outbox) struct MessageOptions {
     pub(in crate::outbox) labels: Labels,
     pub(in crate::outbox) dedupe_key: Option<String>,
@@ -118,7 +118,7 @@ impl Message {
 
     /// How long the API remembers a key, counted from the first try. The default is 23 hours.
     ///
-    /// Stay below what the API promises: a delivery under a forgotten key acts a second time.
+    /// Stay below what the API promises. If it has forgotten the key, it applies the request again.
     pub fn key_lifetime(mut self, lifetime: Duration) -> Self {
         self.options.key_lifetime = lifetime;
         self
@@ -131,14 +131,14 @@ impl Message {
         self
     }
 
-    /// Makes enqueueing a no-op, which returns the earlier id, if the outbox already has a message
-    /// with this key. The key is taken until that message is purged, and is never sent.
+    /// If the outbox already has a message with this key, enqueueing stores nothing and returns
+    /// that message's id. The key stays in use until that message is purged, and is never sent.
     pub fn dedupe_key(mut self, key: impl Into<String>) -> Self {
         self.options.dedupe_key = Some(key.into());
         self
     }
 
-    /// Puts off the first try until this long after the enqueue.
+    /// Delays the first try until this long after the enqueue.
     pub fn delay(mut self, delay: Duration) -> Self {
         self.options.delay = delay;
         self
@@ -147,7 +147,7 @@ impl Message {
     /// Holds the message until every earlier ordered message of its [`entity`](Self::entity) has
     /// succeeded or been [settled](crate::outbox::Outbox::settle).
     ///
-    /// A failed message therefore holds up those behind it until a person deals with it.
+    /// A failed message therefore blocks the later ones until a person requeues or settles it.
     pub fn ordered(mut self) -> Self {
         self.options.ordered = true;
         self
@@ -186,7 +186,7 @@ fn check_label(name: &str, text: &str) -> Result<(), Error> {
         length if length > MAX_LABEL => Err(Error::invalid(format_args!(
             "its {name} has {length} bytes, and the limit is {MAX_LABEL}"
         ))),
-        // SQLite could store it, but a message should mean the same to both databases.
+        // SQLite could store it, but both databases should accept the same messages.
         _ if text.contains('\0') => Err(Error::invalid(format_args!(
             "its {name} contains a NUL character, which SQL text cannot hold"
         ))),

@@ -12,7 +12,7 @@ use crate::outbox::error::Error;
 use crate::outbox::model::status::{Failure, Status};
 use crate::outbox::store::db::{Arg, Decode, Row};
 
-/// Names a message within its outbox. Ids grow, and none is used twice.
+/// Identifies a message within its outbox. Ids increase, and none is used twice.
 ///
 /// It converts to and from `i64` and text, to be kept in a table or put in a URL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -63,7 +63,7 @@ impl Decode for Status {
     }
 }
 
-/// What had become of a message when it was looked up. Times are by the database's clock.
+/// The state of a message when it was looked up. Times are by the database's clock.
 #[derive(Clone)]
 pub struct Record {
     id: MessageId,
@@ -123,7 +123,7 @@ impl Record {
         self.id
     }
 
-    /// Where it stands.
+    /// The message's status.
     pub fn status(&self) -> Status {
         self.status
     }

@@ -1,4 +1,4 @@
-//! A request as it is kept: whole, bounded and free of credentials.
+//! A request as it is stored: complete, limited in size and without credentials.
 
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ const USE_AUTH: &str = "credentials are never stored, so give the worker's clien
 pub(in crate::outbox) struct StoredRequest {
     pub(in crate::outbox) method: Method,
     pub(in crate::outbox) url: Url,
-    /// A `name: value\r\n` for each header but the key.
+    /// One `name: value\r\n` for each header except the idempotency key.
     pub(in crate::outbox) headers: Bytes,
     pub(in crate::outbox) key: Option<String>,
     pub(in crate::outbox) body: Option<Bytes>,
@@ -90,7 +90,7 @@ fn is_http(url: &Url) -> bool {
 }
 
 fn refuse_credentials(request: &Request) -> Result<(), Error> {
-    // A user name on its own is how many APIs take their token.
+    // Many APIs take their token as a user name with no password.
     if request.url().password().is_some() || !request.url().username().is_empty() {
         return Err(Error::invalid(format_args!(
             "its URL has a user name or a password; {USE_AUTH}"
@@ -118,7 +118,8 @@ fn copy_body(body: &Body, limit: usize) -> Result<Bytes, Error> {
     }
 }
 
-/// No header name holds a colon, and no value a line break, so nothing needs escaping.
+/// A header name cannot contain a colon, and a value cannot contain a line break, so nothing needs
+/// escaping.
 fn encode_headers(headers: &HeaderMap) -> Bytes {
     let kept = headers.iter().filter(|(name, _)| **name != IDEMPOTENCY_KEY);
     let parts =
@@ -137,13 +138,13 @@ fn decode_headers(bytes: &[u8]) -> Option<HeaderMap> {
     Some(headers)
 }
 
-/// A blank key would pass for protection and give none.
+/// Rejects a blank key, which would make a resend look safe without preventing a duplicate.
 fn decode_key(bytes: Bytes) -> Option<HeaderValue> {
     let key = HeaderValue::from_maybe_shared(bytes).ok()?;
     (!key.as_bytes().trim_ascii().is_empty()).then_some(key)
 }
 
-/// Reads a column strictly: a request that was repaired might go to the wrong place.
+/// Reads a column strictly, because a request with repaired text might go to the wrong place.
 pub(in crate::outbox) fn parse<T>(
     row: &Row,
     column: &'static str,

@@ -1,8 +1,8 @@
-//! Where a message stands. The names here are part of the stored format.
+//! The status of a message. The names here are part of the stored format.
 
 use std::fmt;
 
-/// Where a message stands.
+/// The status of a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Status {
@@ -54,7 +54,8 @@ pub enum Failure {
     /// The answer or the error is one that another try would not change, such as 404.
     Permanent,
     /// The server may have acted, and another delivery could make it act twice. A person must find
-    /// out, then [`settle`](crate::outbox::Outbox::settle) or [`requeue`](crate::outbox::Outbox::requeue) it.
+    /// out, then [`settle`](crate::outbox::Outbox::settle) or
+    /// [`requeue`](crate::outbox::Outbox::requeue) it.
     OutcomeUnknown,
     /// The server did not act, but the message's [`Repeat`](crate::Repeat) forbids another try.
     NotRepeatable,
@@ -62,8 +63,8 @@ pub enum Failure {
     TriesExhausted,
     /// The server asked for a wait of more than seven days.
     RetryAfterTooLong,
-    /// The stored request cannot be read. [`Record::last_error`](crate::outbox::Record::last_error) names
-    /// the column.
+    /// The stored request cannot be read. [`Record::last_error`](crate::outbox::Record::last_error)
+    /// names the column.
     Damaged,
     /// It was settled as [`Settlement::Abandoned`].
     Abandoned,
@@ -104,11 +105,11 @@ impl fmt::Display for Failure {
     }
 }
 
-/// A person's last word on a message, for [`Outbox::settle`](crate::outbox::Outbox::settle).
+/// A person's final decision on a message, for [`Outbox::settle`](crate::outbox::Outbox::settle).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Settlement {
-    /// The API has it after all. It becomes [`Status::Success`].
+    /// The API did receive it. It becomes [`Status::Success`].
     Delivered,
     /// It is no longer wanted. It becomes [`Status::Failed`], as [`Failure::Abandoned`].
     Abandoned,

@@ -1,4 +1,4 @@
-//! Finding due messages and taking them.
+//! Finding due messages and claiming them.
 
 use std::time::Duration;
 
@@ -16,7 +16,8 @@ use crate::outbox::model::record::MessageId;
 use crate::outbox::model::request::{Damaged, StoredRequest, parse};
 use crate::outbox::store::db::{Row, Session, Statement, millis};
 
-/// Hops from destination to destination along the index, at a cost that does not depend on their lengths.
+/// A loose index scan: it skips from each destination to the next in the index, so its cost does
+/// not depend on how many messages a destination has.
 const SCAN: &str = "
     WITH RECURSIVE hops (lane, n) AS (
         SELECT $1, 0
@@ -43,7 +44,7 @@ const CLAIM: &str = "
 /// The destinations that have a message due, among those that one scan looked at.
 pub(in crate::outbox) struct Scan {
     pub(in crate::outbox) due: Vec<Destination>,
-    /// Where the next scan starts: the empty destination, once this one has reached the end.
+    /// Where the next scan starts. It is the empty destination if this scan reached the end.
     pub(in crate::outbox) next: Destination,
 }
 
@@ -66,7 +67,7 @@ pub(in crate::outbox) async fn scan(
     Ok(Scan { due, next })
 }
 
-/// Takes up to `limit` of the messages that have been due longest in `lane`.
+/// Claims up to `limit` of the messages for `destination` that have been due longest.
 pub(in crate::outbox) async fn from_destination(
     tx: &mut dyn Session,
     lease: Lease,
@@ -77,13 +78,13 @@ pub(in crate::outbox) async fn from_destination(
     take(tx, lease, claim.bind(destination.0.clone()).bind(limit as i64)).await
 }
 
-/// Takes one message, if it is due.
+/// Claims one message, if it is due.
 pub(in crate::outbox) async fn by_id(
     tx: &mut dyn Session,
     lease: Lease,
     id: MessageId,
 ) -> Result<Option<Claim>, Error> {
-    // Worded so that the index of due messages is no candidate for it.
+    // `coalesce` stops the planner from choosing the index of due messages.
     let claim = statement(lease, "id = $3 AND coalesce(due_at <= {now}, FALSE)").bind(id);
     Ok(take(tx, lease, claim).await?.pop())
 }
@@ -102,7 +103,7 @@ async fn take(tx: &mut dyn Session, lease: Lease, claim: Statement) -> Result<Ve
     rows.iter().map(|row| Claim::read(row, lease, at)).collect()
 }
 
-/// A message that this worker holds.
+/// A message that this worker has claimed.
 pub(in crate::outbox) struct Claim {
     pub(in crate::outbox) claimed: ClaimedRow,
     pub(in crate::outbox) labels: Labels,
@@ -113,13 +114,13 @@ pub(in crate::outbox) struct Claim {
     pub(in crate::outbox) contents: Result<(Request, Repeat), Damaged>,
 }
 
-/// Which message a claim is for, and by what right.
+/// Identifies a claimed message and the lease on it.
 pub(in crate::outbox) struct ClaimedRow {
     pub(in crate::outbox) id: MessageId,
     pub(in crate::outbox) destination: Destination,
     pub(super) ordering_key: Option<OrderingKey>,
     pub(in crate::outbox) lease: Lease,
-    /// No later than the moment from which the database counts the lease.
+    /// Measured before the claim, so the worker's view of the lease never outlasts the database's.
     pub(in crate::outbox) taken_at: Instant,
 }
 

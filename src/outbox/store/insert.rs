@@ -7,7 +7,7 @@ use crate::outbox::model::message::Accepted;
 use crate::outbox::model::record::MessageId;
 use crate::outbox::store::db::{Session, Statement, millis};
 
-/// Checks the format by itself, which spares an enqueue a transaction.
+/// The statement checks the format version itself, so that an enqueue needs no transaction.
 const INSERT: &str = "
     INSERT INTO resilience_outbox (
         created_at, updated_at, not_before, due_at, lane, line,

@@ -1,4 +1,4 @@
-//! Asking what became of messages.
+//! Read-only queries about messages.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::report::require;
 
 const MAX_PAGE: u32 = 1000;
 
-/// The condition lets PostgreSQL count in the index of statuses.
+/// The `WHERE` clause lets PostgreSQL count from the status index.
 const COUNT: &str = "
     SELECT status, count(*) AS count FROM resilience_outbox
     WHERE status IN ('new', 'processing', 'success', 'retry', 'failed') GROUP BY status";
@@ -41,8 +41,8 @@ impl Outbox {
 
     /// The age of the oldest message that is `new` or `retry`: the figure to alert on.
     ///
-    /// A [delayed](crate::outbox::Message::delay) message counts only from the end of its delay. The cost
-    /// grows with the number of waiting messages.
+    /// A [delayed](crate::outbox::Message::delay) message counts only from the end of its delay.
+    /// The cost grows with the number of waiting messages.
     pub async fn oldest_waiting(&self) -> Result<Option<Duration>, Error> {
         let rows = self.read(Statement::new(OLDEST)).await?;
         rows.first().map_or(Ok(None), |row| row.optional("age"))
@@ -95,7 +95,7 @@ impl Outbox {
         after: Option<MessageId>,
         limit: u32,
     ) -> Result<Vec<Record>, Error> {
-        // No stored id has a NUL, which PostgreSQL would refuse even to look for.
+        // No stored entity id contains a NUL, and PostgreSQL rejects one even in a query.
         let entity = Some(entity).filter(|entity| !entity.contains('\0'));
         self.page("entity", entity.into(), after, limit).await
     }

@@ -1,7 +1,7 @@
-//! A worker's hold on the messages that it is delivering.
+//! Leases: a worker's exclusive, time-limited right to deliver the messages that it has claimed.
 //!
-//! The database's clock alone says when a lease has expired. Every later write by the worker names
-//! the lease, so one that has lost it changes nothing.
+//! Only the database's clock decides when a lease has expired. Every later write by the worker
+//! checks the lease id, so a worker that has lost its lease changes nothing.
 
 use std::time::Duration;
 
@@ -35,7 +35,7 @@ const EXPIRE: &str = "
 
 #[derive(Clone, Copy)]
 pub(in crate::outbox) struct Lease {
-    /// Chosen by the worker, so that it can undo a claim whose answer it never got.
+    /// The worker chooses it, so that it can undo a claim whose commit was never confirmed.
     pub(super) id: i64,
     pub(in crate::outbox) length: Duration,
 }
@@ -56,14 +56,14 @@ impl Lease {
         Ok(!rows.is_empty())
     }
 
-    /// Puts back all that was claimed under this lease. None of it may have been sent.
+    /// Returns every message claimed under this lease to the queue. Call it only if none was sent.
     pub(in crate::outbox) async fn release(self, tx: &mut dyn Session) -> Result<(), Error> {
         let release = Statement::new(RELEASE).bind(self.id);
         tx.fetch(release).await.map(drop)
     }
 }
 
-/// Takes back the messages of workers that have stopped renewing.
+/// Requeues the messages whose leases have expired.
 pub(in crate::outbox) async fn expire(tx: &mut dyn Session) -> Result<(), Error> {
     tx.fetch(Statement::new(EXPIRE)).await.map(drop)
 }

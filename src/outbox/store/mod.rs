@@ -6,9 +6,12 @@
 //!              retry ◀───────────┘ report, or the lease expires
 //! ```
 //!
-//! A message can be claimed only while it has a `due_at`, and claims read an index of just those
-//! rows, by *destination*: the origin that they go to. So finished messages, ordered ones that wait for
-//! their turn, and the backlog of another API cost a claim nothing.
+//! A message can be claimed only while it has a `due_at`. Claims read an index of only those rows,
+//! by *destination*: the origin that the message goes to. So a claim is not slowed by finished
+//! messages, by ordered ones that wait for their turn, or by the backlog of another API.
+//!
+//! The stored format has its own names for three things. The column `lane` is the destination, the
+//! column `line` is the ordering key, and the table `resilience_outbox_bells` holds the wake-ups.
 
 pub(super) mod claim;
 pub(super) mod db;
@@ -28,8 +31,8 @@ use super::error::Error;
 use crate::Repeat;
 use crate::util::origin;
 
-/// The messages for one origin. It is stored as bytes, so that even a damaged one can be read and
-/// then matched again.
+/// The origin that a message goes to. It is stored as bytes, so that even a damaged value can be
+/// read and then used in a query.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Destination(pub(super) Bytes);
 

@@ -1,18 +1,19 @@
-//! Order within an entity.
+//! Delivering the ordered messages of an entity one at a time.
 //!
-//! The ordered messages of an entity stand in a *ordering_key*, and leave it by succeeding or being
-//! settled. Only the first has a `due_at`, so the rest cost claims nothing however many they are.
-//! The hard part is to wake the next one while transactions that cannot see each other add to the
-//! ordering_key and take from it.
+//! These messages share an *ordering key* and form a queue. A message leaves the queue when it
+//! succeeds or is settled. Only the first has a `due_at`, so the others do not slow claims, however
+//! many they are. The hard part is to make the next one due while concurrent transactions, which
+//! cannot see each other's changes, add and remove messages.
 //!
-//! An enqueue never judges whether it is first, since it may run in the user's transaction, on an
-//! old snapshot. It rings the ordering_key's *bell*: a row that it holds locked until it commits, so that
-//! ids within a ordering_key are in commit order. Workers answer the bells that are not locked, and so
-//! never wait for a user's transaction.
+//! An enqueue never decides whether its message is first, because it may run in the user's
+//! transaction, on an old snapshot. It writes a *wake-up* for the key: a row that stays locked
+//! until the enqueue commits, so that the ids for one key are in commit order. Workers process only
+//! the wake-ups that are not locked, so they never wait for a user's transaction.
 //!
-//! A worker that reports a success advances that ordering_key itself, but cannot see a message that commits
-//! meanwhile. That message's bell covers the gap: a bell stays for as long as the first in its ordering_key
-//! is `processing`, which is how a success looks to others until it is committed.
+//! A worker that reports a success makes the next message due itself, but it cannot see a message
+//! that commits meanwhile. That message's wake-up covers this case. A wake-up is kept while the
+//! first message for its key is `processing`, and other transactions see that status until the
+//! success is committed.
 
 use bytes::Bytes;
 
@@ -21,8 +22,8 @@ use crate::outbox::error::Error;
 use crate::outbox::model::message::Accepted;
 use crate::outbox::store::db::{Session, Statement};
 
-/// The first message of the ordering_key `b.line`. A range in place of `=` leaves only the ordering_key's index
-/// able to give this order, where PostgreSQL might otherwise walk the whole primary key.
+/// The first message with the ordering key `b.line`. With `BETWEEN` in place of `=`, only the index
+/// of ordering keys can give this order. Otherwise PostgreSQL might scan the whole primary key.
 const FIRST: &str = "
     FROM resilience_outbox AS m WHERE m.line BETWEEN b.line AND b.line
     ORDER BY m.line, m.id LIMIT 1";
@@ -36,14 +37,14 @@ const LOCK_WAKE_UPS: &str = "
     WHERE (SELECT status {first}) IS DISTINCT FROM 'processing'
     LIMIT $1 {skip_locked}";
 
-/// Repeats the condition, because only a statement that starts after the lock is sure to see every
-/// message that rang.
+/// Repeats the condition, because only a statement that starts after the lock is taken is sure to
+/// see every message that requested the wake-up.
 const CLEAR_WAKE_UPS: &str = "
     DELETE FROM resilience_outbox_bells AS b
     WHERE line IN ({values}) AND (SELECT status {first}) IS DISTINCT FROM 'processing'";
 
-/// The first may be settled while this waits for its row, so the status is checked again. It is
-/// worded so that the index of statuses is no candidate for it.
+/// The first message may be settled while this waits for its row lock, so the status is checked
+/// again. `coalesce` stops the planner from choosing the status index.
 const ADVANCE: &str = "
     WITH b (line) AS ({values}), chosen (id) AS (SELECT (SELECT id {first}) FROM b)
     UPDATE resilience_outbox SET due_at = not_before
@@ -62,7 +63,8 @@ impl OrderingKey {
     }
 }
 
-/// Asks the workers to look at `line` once `tx` has committed. Call it before changing the ordering_key.
+/// Asks the workers to check `ordering_key` once `tx` has committed. Call it before adding or
+/// removing a message with that key.
 pub(in crate::outbox) async fn request_wake_up(
     tx: &mut dyn Session,
     ordering_key: OrderingKey,
@@ -71,12 +73,12 @@ pub(in crate::outbox) async fn request_wake_up(
 }
 
 pub(in crate::outbox) struct Woken {
-    /// The destinations in which a message has had its turn come.
+    /// The destinations for which an ordered message became due.
     pub(in crate::outbox) destinations: Vec<Destination>,
     pub(in crate::outbox) more: bool,
 }
 
-/// Answers one batch of bells.
+/// Processes one batch of wake-ups.
 pub(in crate::outbox) async fn process_wake_ups(tx: &mut dyn Session) -> Result<Woken, Error> {
     let lock = Statement::new(LOCK_WAKE_UPS).with("{first}", FIRST);
     let rows = tx.fetch(lock.bind(Statement::MAX_VALUES as i64)).await?;
@@ -88,7 +90,8 @@ pub(in crate::outbox) async fn process_wake_ups(tx: &mut dyn Session) -> Result<
     Ok(Woken { destinations: advance(tx, &keys).await?, more: keys.len() == Statement::MAX_VALUES })
 }
 
-/// Makes the first message of each ordering_key due if it was waiting for its turn, and returns its destination.
+/// For each key, makes the first message due if it was waiting for its turn. Returns the
+/// destinations of those messages.
 pub(in crate::outbox) async fn advance(
     tx: &mut dyn Session,
     keys: &[OrderingKey],

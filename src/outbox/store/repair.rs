@@ -42,11 +42,11 @@ const PURGE: &str = "
 
 /// # Dealing with messages
 impl Outbox {
-    /// Starts a failed message afresh, with all its tries and the same idempotency key.
+    /// Restarts a failed message, with its count of tries reset and the same idempotency key.
     ///
-    /// This is your word that it may be sent again. After [`Failure::OutcomeUnknown`], first make
-    /// sure that the API does not have it. The key's lifetime does not start again, and an abandoned
-    /// message cannot be requeued.
+    /// By calling this you confirm that it may be sent again. After [`Failure::OutcomeUnknown`],
+    /// first make sure that the API does not have it. The key's lifetime does not start again, and
+    /// an abandoned message cannot be requeued.
     pub async fn requeue(&self, id: MessageId) -> Result<(), Error> {
         let mut tx = schema::begin(&*self.pools.writer).await?;
         let rows = tx.fetch(Statement::new(REQUEUE).bind(id)).await?;
@@ -90,8 +90,8 @@ impl Outbox {
     /// Deletes the messages that have been [`Status::Success`], or [`Status::Failed`], for at least
     /// `age`, and returns their number. Nothing else ever deletes a message.
     ///
-    /// That frees their dedupe keys. A failed [`ordered`](crate::outbox::Message::ordered) message is kept
-    /// until it is settled, since others may be waiting behind it.
+    /// That frees their dedupe keys. A failed [`ordered`](crate::outbox::Message::ordered) message
+    /// is kept until it is settled, since others may be waiting behind it.
     pub async fn purge(&self, status: Status, age: Duration) -> Result<u64, Error> {
         let rule = "must be `Success` or `Failed`; `settle` cancels a waiting message";
         require(status.is_final(), "status", status, rule).map_err(Error::config)?;

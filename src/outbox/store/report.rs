@@ -1,4 +1,4 @@
-//! Writing down what came of claims.
+//! Storing the results of deliveries.
 
 use std::borrow::Cow;
 use std::time::Duration;
@@ -13,8 +13,8 @@ use crate::outbox::model::record::Record;
 use crate::outbox::model::status::{Failure, Status};
 use crate::outbox::store::db::{Arg, Session, Statement, millis};
 
-/// The row keeps its lease token, and every value is absolute. So a report whose commit went
-/// unconfirmed can be written again, to the same effect.
+/// The row keeps its lease id (`token` in this SQL), and no value is an increment. So a report
+/// whose commit was not confirmed can be written again, with the same effect.
 const WRITE: &str = "
     WITH r (message, token, new_status, wait, new_failure, new_tries, acted,
             error, code, content, truncated) AS ({values}),
@@ -30,7 +30,7 @@ const WRITE: &str = "
     FROM r WHERE {is_chosen} AND id = message AND lease = token
     RETURNING {columns}";
 
-/// What becomes of a message.
+/// What happens to a message after a try.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::outbox) enum NextStep {
     Success,
@@ -38,9 +38,9 @@ pub(in crate::outbox) enum NextStep {
     Failed(Failure),
 }
 
-/// What a claim leaves for people to read.
+/// The error or response of a try, stored for diagnosis.
 pub(in crate::outbox) enum TryDetails {
-    /// Nothing was tried, so that of the try before stands.
+    /// Nothing was sent, so keep the previous try's details.
     Unchanged,
     Error(Cow<'static, str>),
     Response(StoredResponse),
@@ -92,11 +92,11 @@ impl Report {
 pub(in crate::outbox) struct Written {
     /// The messages that reached a final status, if their records were asked for.
     pub(in crate::outbox) finished: Vec<Record>,
-    /// The destinations in which an ordered message has had its turn come.
+    /// The destinations for which an ordered message became due.
     pub(in crate::outbox) destinations: Vec<Destination>,
 }
 
-/// Writes each report whose lease still stands.
+/// Writes each report whose message is still under the same lease.
 pub(in crate::outbox) async fn write(
     tx: &mut dyn Session,
     reports: &[Report],

@@ -8,7 +8,7 @@ use crate::outbox::store::db::{Pool, Session, Statement, Transaction};
 /// The format that this release reads and writes.
 pub(super) const FORMAT: u32 = 1;
 
-/// Brings the database to [`FORMAT`]. One that is already there is only read, so that a role
+/// Upgrades the database to [`FORMAT`]. A database that is up to date is only read, so that a role
 /// without the right to create tables can use it.
 pub(in crate::outbox) async fn migrate(pool: &dyn Pool) -> Result<(), Error> {
     if is_current(pool).await? {

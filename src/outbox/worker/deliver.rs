@@ -1,4 +1,4 @@
-//! From a claim to its report: one try, under a lease that is kept alive.
+//! Delivering one claimed message: make one try, renew the lease meanwhile, and build the report.
 
 use std::panic::AssertUnwindSafe;
 use std::pin::{Pin, pin};
@@ -29,9 +29,9 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Delivered {
     pub(super) report: Report,
-    /// With all of its body still to be read.
+    /// The caller can still read its whole body.
     pub(super) response: Option<Response>,
-    /// The client would send nothing to this origin, whatever the message.
+    /// The client refused to send, and would refuse any other message to this origin too.
     pub(super) destination_refused: bool,
 }
 
@@ -81,8 +81,8 @@ impl Worker {
         Delivered { report, response, destination_refused }
     }
 
-    /// The call is cut off when the lease is lost. It might still be queued in the client, and by
-    /// the time that it left, the message could have been requeued or overtaken.
+    /// The call is cancelled when the lease is lost. Otherwise it might wait in the client and be
+    /// sent after the message was requeued, or after a later message was delivered.
     async fn try_once(
         &self,
         request: Request,
@@ -123,7 +123,7 @@ impl Worker {
         }
     }
 
-    /// Renews the lease, and completes when it is lost or can no longer be vouched for.
+    /// Keeps renewing the lease. Completes when the lease is lost, or was not renewed in time.
     async fn hold(&self, claimed: &ClaimedRow) {
         let ClaimedRow { id, lease, taken_at: mut renewed_at, .. } = *claimed;
         let renew = async || {
@@ -158,7 +158,7 @@ impl Worker {
         let (limit, patience) = (self.response_limit, self.try_timeout);
         let timeouts = Timeouts { connect: patience, read: patience, deadline: None, total: None };
         let mut reply = Reply::new(response, &timeouts, None);
-        // One byte over, to tell a body that fits exactly from one that does not.
+        // Read one extra byte, to tell a body that fits exactly from one that is too long.
         let extent = ReadAhead { bytes: limit + 1, time: None };
         let in_time = tokio::select! {
             biased;
@@ -176,7 +176,7 @@ impl Worker {
     }
 }
 
-/// The client has logged the call itself. What is left to tell is a message that needs a person.
+/// Logs only a failed message, which needs a person's attention. The client logs the call itself.
 fn log(report: &Report, labels: &Labels) {
     if let NextStep::Failed(failure) = report.next_step {
         tracing::warn!(

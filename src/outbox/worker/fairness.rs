@@ -1,14 +1,15 @@
-//! Sharing a worker's slots among origins.
+//! Sharing a worker's concurrency among destinations. A *slot* is room for one delivery in flight.
 //!
-//! Rotation with work take turns, and none may fill more than three quarters of the slots that the
-//! others leave. So however long its backlog, an API that hangs leaves room for the rest, and
-//! several that hang together settle on equal shares with some to spare.
+//! Destinations with due messages are served round-robin. Each may fill at most three quarters of
+//! the slots that the others are not using, but always at least one. So an API that hangs leaves
+//! room for the others, however long its backlog is. Several APIs that hang together converge on
+//! equal shares, with some slots still free.
 
 use std::collections::{HashMap, VecDeque};
 
 use crate::outbox::store::Destination;
 
-/// The destinations that one poll looks at. The queue holds fewer than twice as many.
+/// The number of destinations that one poll scans. The queue holds fewer than twice as many.
 pub(super) const PAGE: usize = 1024;
 
 /// The deliveries in flight, by destination.
@@ -28,7 +29,7 @@ impl Load {
     }
 }
 
-/// The destinations that are thought to have a message due, next turn first.
+/// A round-robin queue of the destinations that probably have a message due.
 #[derive(Default)]
 pub(super) struct Rotation {
     queue: VecDeque<Destination>,
@@ -39,7 +40,8 @@ impl Rotation {
         self.queue.len() >= PAGE
     }
 
-    /// Queues the destinations that are not yet queued, or none if it is full: a poll finds them again.
+    /// Adds the destinations that are not yet queued. If the queue is full it adds none, and a
+    /// later poll finds them again.
     pub(super) fn offer(&mut self, destinations: impl IntoIterator<Item = Destination>) {
         if self.is_full() {
             return;
@@ -51,7 +53,7 @@ impl Rotation {
         }
     }
 
-    /// Takes `lane` out of turn until something offers it again.
+    /// Removes `destination` from the queue until it is offered again.
     pub(super) fn rest(&mut self, destination: &Destination) {
         self.queue.retain(|queued| queued != destination);
     }
@@ -60,7 +62,7 @@ impl Rotation {
         self.find_turn(load, slots).is_some()
     }
 
-    /// Takes out the first destination that may start a delivery, and says how many it may start.
+    /// Removes the first destination that may start a delivery, and returns how many it may start.
     pub(super) fn next_turn(&mut self, load: &Load, slots: usize) -> Option<(Destination, usize)> {
         let (index, room) = self.find_turn(load, slots)?;
         Some((self.queue.remove(index)?, room))

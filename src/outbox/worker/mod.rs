@@ -66,7 +66,7 @@ impl Outbox {
     /// [`Resilience`](crate::Resilience) and no other middleware that retries.
     ///
     /// It should follow no redirects. reqwest follows a 301 or 302 with a GET that has no body, and
-    /// a 200 to that would pass for a delivery.
+    /// a 200 to that GET would be counted as a delivery.
     pub fn worker(&self, client: ClientWithMiddleware) -> Worker {
         Worker {
             outbox: self.clone(),
@@ -86,25 +86,26 @@ impl Worker {
     /// The most deliveries that [`run`](Self::run) has in flight, from 1 to 10,000. The default
     /// is 32.
     ///
-    /// An origin may take three quarters of what the others leave, so that an API that hangs never
-    /// holds every slot.
+    /// One origin may use three quarters of the capacity that the others are not using, so that an
+    /// API that hangs never takes all of it.
     pub fn concurrency(mut self, deliveries: usize) -> Self {
         self.concurrency = deliveries;
         self
     }
 
-    /// How long a message stays with a worker that has gone silent, from 100 ms to a day. The
-    /// default is 60 s.
+    /// How long a message stays claimed by a worker that has stopped responding, from 100 ms to a
+    /// day. The default is 60 s.
     ///
     /// A live worker renews it, so a delivery may take longer. But a database outage or a pause of
-    /// two thirds of the lease can cut a delivery off, with its outcome unknown.
+    /// two thirds of the lease can cancel a delivery, with its outcome unknown.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.lease = lease;
         self
     }
 
-    /// The most tries of one message, the first included. The default is 30, which with the default
-    /// backoff span 10 to 19 hours; or for a [`Backoff::schedule`], one more than its waits.
+    /// The most tries of one message, the first included. The default is 30, which take 10 to 19
+    /// hours with the default backoff. With a [`Backoff::schedule`], the default is one more than
+    /// the number of its waits.
     pub fn max_tries(mut self, tries: u32) -> Self {
         self.rules.max_tries = Some(tries);
         self
@@ -126,7 +127,7 @@ impl Worker {
 
     /// The longest that a try, or a call of the hook, may take. The default is 5 minutes.
     ///
-    /// It is a backstop: the client's own deadline normally ends a try long before.
+    /// It is a safety limit: the client's own deadline normally ends a try long before.
     pub fn try_timeout(mut self, timeout: Duration) -> Self {
         self.try_timeout = timeout;
         self
@@ -143,8 +144,9 @@ impl Worker {
     /// Calls `hook` for each message that this worker brings to `success` or `failed`, once that is
     /// committed.
     ///
-    /// A crash in between skips the call, so the table, not the hook, is the record. A running hook
-    /// takes up a slot of [`concurrency`](Self::concurrency), and one that panics harms nothing.
+    /// A crash between the commit and the call skips the call, so only the table is a complete
+    /// record. A running hook counts against [`concurrency`](Self::concurrency). A panic in the
+    /// hook does not affect the worker.
     pub fn on_finish<F>(mut self, hook: impl Fn(Record) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = ()> + Send + 'static,
@@ -169,7 +171,7 @@ impl Worker {
         self.rules.validate()
     }
 
-    /// A checked copy for the tasks to share.
+    /// Validates the settings, and wraps the worker for its tasks to share.
     fn start(self) -> Result<Arc<Self>, Error> {
         self.validate().map_err(Error::config)?;
         Ok(Arc::new(self))

@@ -1,4 +1,4 @@
-//! What becomes of a message, decided without I/O, a clock or a random source.
+//! Deciding what happens to a message next, without I/O, a clock or a random source.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::util::time::scale;
 use crate::{Backoff, ConfigError, Repeat};
 
 const DEFAULT_TRIES: u32 = 30;
-/// A longer `Retry-After` is a matter for a person.
+/// A longer `Retry-After` fails the message, so that a person decides.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 
 #[derive(Clone, Debug)]
@@ -22,17 +22,17 @@ pub(super) struct Rules {
     pub(super) max_tries: Option<u32>,
 }
 
-/// A message's past, as far as it bears on another try.
+/// The facts about a message that decide whether it may be tried again.
 pub(super) struct DeliveryState {
     pub(super) method: Method,
     pub(super) repeat: Repeat,
-    /// Zero if there is no key.
+    /// The remaining lifetime of the idempotency key. Zero if there is no key.
     pub(super) key_left: Duration,
     pub(super) tries: u32,
     pub(super) may_have_acted: bool,
 }
 
-/// What came of a call.
+/// The result of one try.
 #[derive(Clone, Copy)]
 pub(super) struct TryOutcome {
     pub(super) ending: Ending,
@@ -58,7 +58,7 @@ impl DeliveryState {
         }
     }
 
-    /// A key protects a delivery only if it is still alive after the `wait` for it.
+    /// A key protects a delivery only if it has not expired after `wait`.
     pub(super) fn idempotency(&self, wait: Duration) -> Idempotency {
         Idempotency::of(&self.method, self.key_left > wait, false)
     }
@@ -81,7 +81,7 @@ impl Rules {
     }
 
     /// Why a message that was just claimed must not be sent. Since it was scheduled, its key may
-    /// have expired, or a worker may have died with it.
+    /// have expired, or a worker may have died while delivering it.
     pub(super) fn reason_not_to_send(&self, state: &DeliveryState) -> Option<Failure> {
         if state.may_have_acted && !state.allows(state.repeat, Duration::ZERO) {
             Some(Failure::OutcomeUnknown)
@@ -106,8 +106,8 @@ impl Rules {
             Ending::Success => return NextStep::Success,
             Ending::Permanent => return NextStep::Failed(Failure::Permanent),
             Ending::NotSent => return NextStep::Retry(wait(0)),
-            // That includes a 401 that no token cured. It is a fault of the client and not of the
-            // message, so it must not fail the whole backlog before someone notices.
+            // This includes a 401 that a new token did not fix. The fault is in the client and not
+            // in the message, so it must not fail the whole backlog before someone notices.
             Ending::Transient | Ending::NotRetried => wait(state.tries.saturating_sub(1)),
         };
         let repeat = match outcome.status {

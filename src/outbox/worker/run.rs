@@ -1,11 +1,12 @@
 //! The worker's loop.
 //!
-//! All its writes but lease renewals go in *rounds*: one transaction that reports the deliveries
-//! that have ended and claims as many new ones as there are free slots. Deliveries that end during
-//! a round share the next one's commit, so batches grow with the load and no timer is needed.
+//! Except for lease renewals, all its writes happen in *rounds*. A round is one transaction that
+//! reports the deliveries that have ended and claims as many new messages as the concurrency limit
+//! allows. Deliveries that end during a round share the next round's commit, so batches grow with
+//! the load and no timer is needed.
 //!
-//! Nothing is claimed ahead of a free slot. A killed worker leaves every claim in doubt, and a
-//! message that merely sat in its memory should not be.
+//! The worker never prefetches messages. If it is killed, every message that it had claimed gets an
+//! unknown outcome, and that should not happen to one that was only waiting in memory.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -33,11 +34,11 @@ const REMINDER: Duration = Duration::from_secs(60);
 impl Worker {
     /// Delivers messages until `shutdown` completes, then finishes those in flight.
     ///
-    /// It outwaits a database that is down or locked. It returns an error for a bad setting, a
-    /// closed pool, a database that a newer release has upgraded, or results that could not be
-    /// recorded within a [`lease`](Self::lease) of the shutdown.
+    /// If the database is down or locked, it waits and tries again. It returns an error for a bad
+    /// setting, a closed pool, a database that a newer release has upgraded, or results that could
+    /// not be recorded within a [`lease`](Self::lease) of the shutdown.
     ///
-    /// Dropping this future is like killing the process: deliveries in flight are cut off, with
+    /// Dropping this future is like killing the process: deliveries in flight are cancelled, with
     /// their outcomes unknown.
     pub async fn run(self, shutdown: impl Future) -> Result<(), Error> {
         let mut hints = self.outbox.hints.subscribe();
@@ -49,7 +50,7 @@ impl Worker {
         });
         while !run.is_over() {
             let pause = OptionFuture::from(run.retry_at.map(sleep_until));
-            // A round comes last, so that it carries all that has happened so far.
+            // The round is the last branch, so that it includes every event that is ready.
             tokio::select! {
                 biased;
                 () = &mut shutdown, if run.is_claiming() => run.stop(),
@@ -73,7 +74,7 @@ struct Run {
     load: Load,
     deliveries: JoinSet<Delivered>,
     hooks: JoinSet<()>,
-    /// At most one for each slot, since nothing is claimed until these are written.
+    /// At most `concurrency` of them, since nothing more is claimed until these are written.
     reports: Vec<Report>,
     /// The lease of a round that may or may not have committed. Its claims were never sent, and
     /// nothing more is claimed until they are released.
@@ -143,14 +144,15 @@ impl Run {
 
     fn collect(&mut self, Delivered { report, destination_refused, .. }: Delivered) {
         self.load.remove(&report.claimed.destination);
-        // Or an open circuit would have the whole backlog claimed and put back, over and over.
+        // Otherwise, with an open circuit, the whole backlog would be claimed and put back
+        // repeatedly.
         if destination_refused {
             self.destinations.rest(&report.claimed.destination);
         }
         self.reports.push(report);
     }
 
-    /// `None` stands for hints that were missed.
+    /// `None` means that hints were missed.
     fn take_hint(&mut self, hint: Option<Hint>) {
         match hint {
             Some(Hint::Due(destination)) => self.destinations.offer([destination]),
@@ -176,11 +178,11 @@ impl Run {
             tracing::warn!(%error, "the outbox worker cannot use its database");
         }
         self.retry_at = Some(Instant::now() + self.worker.database_pause());
-        // The round may have taken destinations out of turn for claims that it then rolled back.
+        // The round may have dequeued destinations for claims that were then rolled back.
         self.poll();
         let is_late = |since: Instant| since.elapsed() >= self.worker.lease;
         if !error.may_pass() || self.stopped_at.is_some_and(is_late) {
-            // What stays unwritten is taken back when its lease expires.
+            // Messages whose reports are not written are requeued when their leases expire.
             self.reports.clear();
             self.unconfirmed = None;
             self.fail(error);
@@ -212,7 +214,7 @@ impl Run {
             return Err(error);
         }
 
-        // What was released is due again.
+        // Released messages are due again, so poll for them.
         self.poll_due = self.unconfirmed.take().is_some();
         self.reports.clear();
         for record in written.finished {
@@ -246,7 +248,7 @@ impl Run {
 
     async fn claim(&mut self, tx: &mut dyn Session, lease: Lease) -> Result<Vec<Claim>, Error> {
         let slots = self.slots();
-        // The slots count as taken only once the claims are committed.
+        // Work on a copy, because the claims count as load only once they are committed.
         let mut load = self.load.clone();
         let mut claims = Vec::new();
         while let Some((destination, room)) = self.destinations.next_turn(&load, slots) {

@@ -22,10 +22,10 @@ use crate::outbox::store::lease::Lease;
 use crate::outbox::store::ordering::{self, OrderingKey};
 use crate::outbox::store::report::{self, NextStep, Report};
 
-/// The longest that a caller is kept from an answer in hand while it is being recorded.
+/// The longest that the caller waits for the result to be stored, once the try has ended.
 const RECORDING_GRACE: Duration = Duration::from_secs(2);
 
-/// What came of [`Worker::send_now`]. In every case the outbox has the message.
+/// The result of [`Worker::send_now`]. In every case the outbox has the message.
 #[non_exhaustive]
 pub enum Sent {
     /// The API accepted it.
@@ -36,8 +36,8 @@ pub enum Sent {
         /// The API's answer, with its whole body.
         response: Response,
     },
-    /// It is saved for a worker to deliver later: the try failed for now, or the message is delayed
-    /// or waiting for its turn.
+    /// It is saved for a worker to deliver later: the try had a temporary failure, or the message
+    /// is delayed or waiting for its turn.
     #[non_exhaustive]
     Saved {
         /// The message's id.
@@ -48,12 +48,12 @@ pub enum Sent {
     Failed {
         /// The message's id.
         id: MessageId,
-        /// Why not.
+        /// Why it failed.
         failure: Failure,
         /// The API's answer, if there was one.
         response: Option<Response>,
     },
-    /// A message with its [`dedupe_key`](Message::dedupe_key) was there before. Nothing was sent.
+    /// A message with the same [`dedupe_key`](Message::dedupe_key) exists. Nothing was sent.
     #[non_exhaustive]
     Duplicate {
         /// The earlier message's id.
@@ -72,7 +72,7 @@ impl Sent {
     }
 }
 
-/// A response's own `Debug` shows its URL and headers.
+/// Omits the response, whose own `Debug` shows its URL and headers.
 impl fmt::Debug for Sent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (name, failure) = match self {
@@ -97,8 +97,9 @@ impl Worker {
     ///
     /// It fails as [`enqueue`](crate::outbox::Outbox::enqueue) does, before anything is sent.
     ///
-    /// Once started, the work goes on in a task even if this future is dropped, so a visitor who
-    /// leaves does not put the outcome in doubt. A shutdown of `run` does not wait for that task.
+    /// Once started, the work continues in a task even if this future is dropped, so a visitor who
+    /// disconnects does not cause an unknown outcome. A shutdown of `run` does not wait for that
+    /// task.
     ///
     /// ```
     /// use reqwest_resilience::BoxError;
@@ -137,7 +138,7 @@ impl Worker {
         Ok(sent)
     }
 
-    /// One transaction, so that no other worker can take the message first.
+    /// Uses one transaction, so that no other worker can claim the message first.
     async fn store_and_claim(
         self: &Arc<Self>,
         message: &Accepted,
@@ -156,7 +157,8 @@ impl Worker {
         committed.map(|()| (inserted, claim))
     }
 
-    /// Undoes a claim that may have been committed, or it would count as a try of unknown outcome.
+    /// Undoes a claim that may have been committed. Otherwise its lease would expire, which counts
+    /// as a try of unknown outcome.
     async fn release(self: Arc<Self>, lease: Lease) -> Result<(), Error> {
         let release = || async {
             let mut tx = self.outbox.pools.writer.begin().await?;
@@ -186,7 +188,7 @@ impl Worker {
         }
     }
 
-    /// Keeps trying for the length of a lease, after which the message is another worker's concern.
+    /// Retries `write` for the length of a lease. After that, another worker can claim the message.
     async fn persist<T, F>(&self, write: impl Fn() -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<T, Error>>,

@@ -6,7 +6,7 @@ use http::StatusCode;
 
 use crate::report::ConfigError;
 
-/// Why a [`Download`](crate::Download) failed. Every byte that it yielded before is right.
+/// Why a [`Download`](crate::Download) failed. Every byte yielded before the error is correct.
 #[derive(Debug)]
 pub struct DownloadError(pub(super) Cause);
 
@@ -16,10 +16,10 @@ pub(super) enum Cause {
     Unsuitable(&'static str),
     Transport(reqwest_middleware::Error),
     Status(StatusCode),
-    /// The transfer broke, and nothing could prove that the rest is of the same file.
+    /// The transfer broke, and there is no validator to prove that a resume gets the same file.
     NoValidator(Box<Cause>),
     Changed,
-    /// The answer to a `Range` request is not the rest, for this reason.
+    /// The response to a `Range` request does not continue the file, for this reason.
     BadRange(&'static str),
     EndedEarly,
     File(PathBuf, io::Error),

@@ -1,4 +1,4 @@
-//! A file that appears under its name only when it is whole.
+//! A temporary file that is renamed to its target only when it is complete.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -7,7 +7,7 @@ use tokio::fs::File;
 use tokio::io::{AsyncWriteExt, BufWriter};
 use uuid::Uuid;
 
-/// Each write to a tokio file is a trip to another thread, so they are made few.
+/// Each write to a tokio file runs on another thread, so a large buffer keeps the writes few.
 const BUFFER: usize = 256 * 1024;
 
 pub(super) struct PartialFile {
@@ -17,9 +17,10 @@ pub(super) struct PartialFile {
 }
 
 impl PartialFile {
-    /// Beside `target`, since a rename is atomic only within one file system.
+    /// Creates the file next to `target`, since a rename is atomic only within one file system.
     pub(super) async fn beside(target: &Path) -> io::Result<Self> {
-        // The file and its guard are made in one step, which a dropped future cannot split.
+        // One blocking task creates the file and its guard, so a dropped future cannot leak the
+        // file.
         let target = target.to_owned();
         tokio::task::spawn_blocking(move || Self::create(&target)).await?
     }

@@ -1,7 +1,7 @@
-//! Downloads that go on after a break.
+//! Downloads that resume after an interruption.
 //!
-//! A response's body cannot send again through the middleware that returned it, so this sits above
-//! the client and makes an ordinary call for each resume.
+//! A response's body cannot send a request through the middleware that returned it. So a download
+//! wraps the client and makes an ordinary call for each resume.
 
 mod error;
 mod file;
@@ -24,7 +24,7 @@ use crate::retry::Backoff;
 
 type OnProgress = Box<dyn FnMut(&Progress) + Send>;
 
-/// A GET that goes on where it broke, with `Range` and `If-Range`.
+/// A GET that resumes where it was interrupted, with `Range` and `If-Range`.
 ///
 /// Each resume must prove, by its status, `Content-Range`, validator and encoding, that it continues
 /// the same bytes. Otherwise the download fails: two versions are never spliced. It asks for the
@@ -51,7 +51,8 @@ pub struct Download {
 impl Download {
     /// Downloads what `request` gets. Its headers and options apply to every resume.
     ///
-    /// With [`Repeat::Never`](crate::Repeat::Never), or when a total timeout runs out, a break is final.
+    /// It does not resume with [`Repeat::Never`](crate::Repeat::Never), or after a total timeout
+    /// runs out.
     pub fn new(request: RequestBuilder) -> Self {
         let backoff = Backoff::exponential(Duration::from_millis(100), Duration::from_secs(10));
         Self { request, backoff, max_fruitless: 5, on_progress: None }
@@ -84,11 +85,11 @@ impl Download {
         chunks.map(|chunk| chunk.map_err(DownloadError)).boxed()
     }
 
-    /// Writes the file to `path`, and gives its length. A file that is there is replaced, and its
-    /// permissions kept.
+    /// Writes the file to `path`, and returns its length. An existing file is replaced, and its
+    /// permissions are kept.
     ///
-    /// It is written under a hidden name in the same directory, and gets its own only when it is
-    /// whole and on disk. If the download fails or is dropped, nothing is left behind.
+    /// It is written under a hidden name in the same directory, and renamed only when it is
+    /// complete and synced to disk. If the download fails or is dropped, nothing is left behind.
     ///
     /// # Errors
     ///
@@ -113,7 +114,7 @@ impl fmt::Debug for Download {
     }
 }
 
-/// How far a [`Download`] has come.
+/// The progress of a [`Download`].
 #[derive(Clone, Debug)]
 pub struct Progress {
     received: u64,
@@ -132,7 +133,7 @@ impl Progress {
         self.total
     }
 
-    /// How often the download has asked again after a break.
+    /// How many times the download has tried to resume.
     pub fn resumes(&self) -> u32 {
         self.resumes
     }

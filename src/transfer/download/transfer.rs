@@ -1,4 +1,4 @@
-//! The state of one download: where it is, and how it goes on after a break.
+//! The state of one download: its offset, and how it resumes after an interruption.
 
 use std::time::Duration;
 
@@ -36,7 +36,7 @@ pub(super) struct Transfer {
     fruitless: u32,
 }
 
-/// Something ended a response or a request.
+/// Why a request or its response ended early.
 enum Break {
     Final(Cause),
     /// Another request may get further, after at least this wait.
@@ -44,7 +44,7 @@ enum Break {
 }
 
 impl Break {
-    /// What a call that brought no bytes means for the download.
+    /// Classifies a call that failed before it delivered any bytes.
     fn after(history: &History, cause: Cause) -> Self {
         match history.ending() {
             Ending::Transient | Ending::NotSent => Self::Transient(cause, history.retry_after()),
@@ -63,7 +63,8 @@ impl Transfer {
         if request.method() != Method::GET || request.headers().contains_key(RANGE) {
             return Err(Cause::Unsuitable("it must be a GET without a `Range` of its own"));
         }
-        // reqwest may decompress on the way, and an offset into the result means nothing to the server.
+        // reqwest may decompress the body, and the server cannot use an offset into the
+        // decompressed bytes.
         request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         let (version, reading) = (None, None);
         Ok(Self {
@@ -103,7 +104,8 @@ impl Transfer {
             None => self.open().await?,
         };
         let Some(chunk) = response.chunk().await.map_err(broken_body)? else {
-            // A server may send less than the rest, and one that states no length may have done so.
+            // A server may send only part of the requested range. If the file's length is unknown,
+            // only another request can show that a resumed response reached the end.
             let is_whole = self.length().map_or(end.is_none(), |length| length == self.received);
             return if is_whole {
                 Ok(None)
@@ -163,15 +165,16 @@ impl Transfer {
         match end.map_err(Break::Final)? {
             end if end == self.received => Err(Break::Transient(Cause::EndedEarly, None)),
             _ if may_be_decoded(&response) => Err(Break::Final(Cause::BadRange(
-                "the rest has no length, so it may be compressed",
+                "the resumed response has no length, so it may be compressed",
             ))),
             end => Ok((response, Some(end))),
         }
     }
 
-    /// Waits before the next request, or fails with `cause` if there is to be none.
+    /// Waits before the next request, or fails with `cause` if no more requests are allowed.
     async fn pause(&mut self, cause: Cause, asked: Duration) -> Result<(), Cause> {
-        // Until there is something to lose, the client's own retries are enough.
+        // Before the first response there is nothing to resume, and the client's own retries are
+        // enough.
         let Some(version) = &self.version else {
             return Err(cause);
         };
@@ -205,8 +208,8 @@ impl Transfer {
     }
 }
 
-/// A store may send a compressed file whatever was asked for. reqwest then decodes it, and the only
-/// trace is that `Content-Length` has gone along with `Content-Encoding`.
+/// A server may send a compressed file whatever `Accept-Encoding` says. reqwest then decodes it and
+/// removes `Content-Encoding` and `Content-Length`, so the missing length is the only sign.
 fn may_be_decoded(response: &Response) -> bool {
     response.content_length().is_none() && !response.headers().contains_key(TRANSFER_ENCODING)
 }
@@ -221,7 +224,8 @@ fn history_of(request: &Request, result: &Result<Response, Error>) -> History {
 fn broken_body(error: reqwest::Error) -> Break {
     let error = error.without_url().into();
     let kind = ErrorKind::of(&error);
-    // With a deadline the user has limited the whole response, and a resume would avoid that limit.
+    // With a deadline the user has limited the whole response, and a resume would bypass that
+    // limit.
     if kind != ErrorKind::Deadline && Class::of_error(kind).is_transient() {
         Break::Transient(Cause::Transport(error), None)
     } else {

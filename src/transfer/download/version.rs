@@ -24,7 +24,8 @@ impl Version {
         let (etag, last_modified) = (etag.cloned(), headers.get(LAST_MODIFIED).cloned());
         let date =
             |name| httpdate::parse_http_date(headers.get::<HeaderName>(name)?.to_str().ok()?).ok();
-        // Within its second, a file could change again and keep its date.
+        // Dates have a resolution of one second, so a file can change again in that second and keep
+        // its date.
         let is_settled = date(LAST_MODIFIED)
             .zip(date(DATE))
             .is_some_and(|(changed, now)| now >= changed + Duration::from_secs(1));
@@ -36,7 +37,8 @@ impl Version {
         Self { etag, last_modified, encoding: encoding(headers).cloned(), validator, length }
     }
 
-    /// Checks the answer to a request for the bytes from `offset`, and gives where its body must end.
+    /// Checks the response to a request for the bytes from `offset`, and returns the offset at
+    /// which its body must end.
     pub(super) fn check_resumed(
         &mut self,
         status: StatusCode,
@@ -59,7 +61,7 @@ impl Version {
             (StatusCode::PARTIAL_CONTENT, _) => {
                 return Err(Cause::BadRange("`Content-Range` is missing or malformed"));
             }
-            // A body of unknown length broke between its last byte and its end.
+            // A body of unknown length broke after its last byte, so the file is already complete.
             (StatusCode::RANGE_NOT_SATISFIABLE, Some((None, Some(length)))) if length == offset => {
                 ((offset, offset), Some(length))
             }
@@ -77,7 +79,7 @@ impl Version {
             return Err(Cause::BadRange("the `Content-Encoding` has changed"));
         }
         if start < end && self.etag.is_some() && !headers.contains_key(ETAG) {
-            return Err(Cause::BadRange("the rest comes without the `ETag`"));
+            return Err(Cause::BadRange("the resumed response came without the `ETag`"));
         }
         Ok(end)
     }

@@ -1,4 +1,4 @@
-//! All that knows sqlx: SQLite and PostgreSQL behind one small interface.
+//! The database layer: SQLite and PostgreSQL, through sqlx, behind one small interface.
 //!
 //! The two agree on nearly all the SQL that the outbox needs, so each statement is written once
 //! and a [`Dialect`] fills in the rest.
@@ -34,7 +34,7 @@ pub trait Database: sqlx::Database + Driver {}
 pub(in crate::outbox) struct Dialect {
     /// Replaces `{now}`: the database's clock, in milliseconds since 1970.
     pub(in crate::outbox) now: &'static str,
-    /// Replaces `{skip_locked}`: locks the selected rows, passing over those that others hold.
+    /// Replaces `{skip_locked}`: locks the selected rows, and skips those that are already locked.
     pub(in crate::outbox) skip_locked: &'static str,
     /// Replaces `{is_chosen}`: true of the rows whose ids the statement's table `chosen` lists.
     pub(in crate::outbox) is_chosen: &'static str,
@@ -73,7 +73,7 @@ pub(in crate::outbox) trait Pool: Send + Sync {
     fn begin(&self) -> BoxFuture<'_, Result<Box<dyn Transaction>, Error>>;
 }
 
-/// The pools of one outbox. They are the same one, except for a SQLite file that we opened.
+/// The pools of one outbox. Both are the same pool, except for a SQLite file that we opened.
 #[derive(Clone)]
 pub(in crate::outbox) struct Pools {
     pub(in crate::outbox) reader: Arc<dyn Pool>,
@@ -134,7 +134,7 @@ impl<DB: Driver> Transaction for sqlx::Transaction<'static, DB> {
     }
 }
 
-/// sqlx sets no limit on a server that has gone silent.
+/// Adds a timeout, because sqlx waits forever for a server that has stopped answering.
 async fn bounded<T>(work: impl Future<Output = sqlx::Result<T>>) -> Result<T, Error> {
     match tokio::time::timeout(TIMEOUT, work).await {
         Ok(result) => result.map_err(Error::database),

@@ -1,4 +1,4 @@
-//! PostgreSQL: workers on many machines, kept apart by row locks.
+//! PostgreSQL: workers on many machines, coordinated by row locks.
 
 use std::io;
 use std::time::Duration;
@@ -22,9 +22,9 @@ impl Driver for Postgres {
         skip_locked: "FOR UPDATE SKIP LOCKED",
         // `IN` would be a join, which may run the selection twice, or read the whole table for it.
         is_chosen: "id = ANY (ARRAY(SELECT id FROM chosen))",
-        // A queue outgrows its statistics in seconds, and a plan made for an empty table would then
-        // read a full one. Every statement here is a short walk along an index, so the planner is
-        // left no other choice, and need not plan again. The timeout frees the row locks of a
+        // A queue's statistics go stale in seconds, and a plan made for an empty table would then
+        // scan a full one. Every statement here needs only a short index scan, so these settings
+        // disable the other plans and avoid replanning. The timeout frees the row locks of a
         // process that has frozen.
         begin: "BEGIN ISOLATION LEVEL READ COMMITTED;
                 SET LOCAL enable_seqscan = off;
@@ -56,8 +56,8 @@ pub(super) async fn connect(url: &str) -> Result<Pools, Error> {
     Ok(Pools::shared(pool))
 }
 
-/// sqlx pings each connection that comes back, with no time limit, so those that a failover left
-/// silent would fill the pool. An error here makes it drop the connection.
+/// sqlx pings each connection that is returned to the pool, with no timeout, so connections that
+/// hang after a failover would fill the pool. An error here makes sqlx drop the connection.
 async fn answers(connection: &mut PgConnection) -> sqlx::Result<bool> {
     timeout(PING_TIMEOUT, connection.ping()).await.map_err(io::Error::from)?.map(|()| true)
 }

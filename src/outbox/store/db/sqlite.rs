@@ -21,7 +21,7 @@ impl Database for Sqlite {}
 impl Driver for Sqlite {
     const DIALECT: &'static Dialect = &Dialect {
         now: "CAST(round(unixepoch('subsec') * 1000) AS INTEGER)",
-        // A transaction holds the only write lock from its start, which leaves nothing to lock.
+        // A transaction holds the only write lock from its start, so it needs no row locks.
         skip_locked: "",
         is_chosen: "id IN (SELECT id FROM chosen)",
         begin: "BEGIN IMMEDIATE",
@@ -44,7 +44,7 @@ pub(super) async fn connect(url: &str) -> Result<Pools, Error> {
         .map_err(Error::database)?
         .create_if_missing(true)
         .synchronous(SqliteSynchronous::Full)
-        // On macOS a plain sync stops at the drive's cache.
+        // On macOS a plain `fsync` does not flush the drive's cache.
         .pragma("fullfsync", "ON")
         .busy_timeout(BUSY_TIMEOUT);
     let pool = |size| {
@@ -53,11 +53,11 @@ pub(super) async fn connect(url: &str) -> Result<Pools, Error> {
             .test_before_acquire(false)
             .connect_lazy_with(options.clone())
     };
-    // Writers queue for one connection in turn. With several, they would poll for SQLite's lock,
-    // and a busy worker could keep `enqueue` from ever getting it.
+    // Writers queue for one connection. With several connections, they would poll for SQLite's
+    // lock, and a busy worker could starve `enqueue`.
     let (writer, reader) = (pool(1), pool(READERS));
     require_file(&writer).await?;
-    // First, so that a file from a newer release is refused before its journal mode is changed.
+    // Migrate first, to refuse a file from a newer release before its journal mode is changed.
     schema::migrate(&writer).await?;
     use_write_ahead_log(&writer).await?;
     Ok(Pools { reader: Arc::new(reader), writer: Arc::new(writer) })
@@ -75,8 +75,8 @@ async fn require_file(pool: &SqlitePool) -> Result<(), Error> {
     }
 }
 
-/// SQLite does not apply its busy timeout to this change, so processes that start together must
-/// take turns by themselves.
+/// SQLite does not apply its busy timeout to this change, so this retries while another process
+/// that is starting holds the lock.
 async fn use_write_ahead_log(pool: &SqlitePool) -> Result<(), Error> {
     const SQLITE_BUSY: &str = "5";
     let give_up = Instant::now() + BUSY_TIMEOUT;

@@ -64,7 +64,7 @@ impl Statement {
     /// The most rows for one call of [`Statement::values`].
     pub(in crate::outbox) const MAX_VALUES: usize = 64;
 
-    /// The SQL is static and so are the fragments put into it: data can only be bound.
+    /// The SQL and its fragments are `'static`, so data can enter only as a bound argument.
     pub(in crate::outbox) fn new(sql: &'static str) -> Self {
         Self { sql: sql.to_owned(), args: Vec::new(), is_script: false }
     }
