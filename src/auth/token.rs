@@ -105,7 +105,8 @@ impl RefreshContext {
         self.refused.as_ref().map(|token| token.secret.as_str())
     }
 
-    /// The partition that the call named with [`CallOptions::partition`](crate::CallOptions::partition).
+    /// The partition that the call named with
+    /// [`CallOptions::partition`](crate::CallOptions::partition).
     pub fn partition(&self) -> Option<&str> {
         self.partition.as_ref().map(PartitionName::as_str)
     }

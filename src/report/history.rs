@@ -96,7 +96,8 @@ impl History {
     }
 }
 
-/// One line, such as `2 attempts (503, read_timeout); stopped: deadline; the server may have acted`.
+/// One line, such as
+/// `2 attempts (503, read_timeout); stopped: deadline; the server may have acted`.
 impl fmt::Display for History {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.attempts.split_first() {

@@ -31,7 +31,8 @@ pub enum StopReason {
     CircuitOpen,
     /// The rate limit allowed no request before the deadline.
     RateLimited,
-    /// There is no valid token. [`History::cause`](crate::History::cause) has the refresher's error.
+    /// There is no valid token. [`History::cause`](crate::History::cause) has the refresher's
+    /// error.
     NoToken,
     /// The caller dropped the call.
     Cancelled,

@@ -31,7 +31,8 @@ pub(crate) enum Shape {
 }
 
 impl Backoff {
-    /// Wait `n`, from 0, is uniform between `max(base, hi / 2)` and `hi = min(cap, base * 2^(n + 1))`.
+    /// Wait `n`, from 0, is uniform between `max(base, hi / 2)` and
+    /// `hi = min(cap, base * 2^(n + 1))`.
     ///
     /// Keep `cap` at least twice `base`. Otherwise there is little room for jitter.
     pub const fn exponential(base: Duration, cap: Duration) -> Self {

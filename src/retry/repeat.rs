@@ -43,7 +43,8 @@ impl Idempotency {
         }
     }
 
-    /// Whether a resend would get the same answer, so that one whose body breaks can be fetched again.
+    /// Whether a resend would get the same response, so that a response with a broken body can be
+    /// fetched again.
     pub(crate) fn answer_repeats(self) -> bool {
         matches!(self, Self::Read | Self::KeyedWrite)
     }

@@ -43,7 +43,8 @@ impl Reply {
         Self { head, url, length, body: BodyReader::new(body, timeouts, upload) }
     }
 
-    /// Reads the start of the body, for as long as `timeouts` allow. What is read stays in the body.
+    /// Reads the start of the body, for as long as `timeouts` allow. What is read stays in the
+    /// body.
     #[inline]
     pub(crate) fn read_ahead(
         &mut self,

@@ -26,9 +26,10 @@ type OnProgress = Box<dyn FnMut(&Progress) + Send>;
 
 /// A GET that resumes where it was interrupted, with `Range` and `If-Range`.
 ///
-/// Each resume must prove, by its status, `Content-Range`, validator and encoding, that it continues
-/// the same bytes. Otherwise the download fails: two versions are never spliced. It asks for the
-/// file uncompressed, and needs a strong `ETag` or a `Last-Modified` from the server to resume.
+/// Each resume must prove, by its status, `Content-Range`, validator and encoding, that it
+/// continues the same bytes. Otherwise the download fails: two versions are never spliced. It asks
+/// for the file uncompressed, and needs a strong `ETag` or a `Last-Modified` from the server to
+/// resume.
 ///
 /// ```
 /// use reqwest_resilience::{Download, DownloadError};
