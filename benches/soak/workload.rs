@@ -120,7 +120,7 @@ impl Workload {
 /// Its rates are low enough for calls to queue, and each version has one API that no other has.
 fn config(url: &Url, version: u32) -> Config {
     let api = |number| {
-        let limit = || RateLimit::per_second(5000 + version % 1000).across_partitions();
+        let limit = || RateLimit::per_second(5000 + version % 1000).across_partitions(true);
         let name = format!("api-{number}");
         let route = Route::new("/things/{id}").rate_limit(limit());
         Api::new(&name, url.join(&name).unwrap()).rate_limit(limit()).route(route)

@@ -65,7 +65,7 @@ async fn main() -> Result<(), BoxError> {
     let mistake = FILE.replace("requests = 20", "requests = 0");
     let error = resilience.reload(load(&mistake, &apis)?).unwrap_err();
     watch(&format!("a refused reload ({error})"), &resilience, &apis).await;
-    assert_eq!(resilience.status()[0].rate(), Some(5.0));
+    assert_eq!(resilience.status()[0].requests_per_second(), Some(5.0));
 
     resilience.reload(load(FILE, &apis)?)?;
     watch("the first file again", &resilience, &apis).await;

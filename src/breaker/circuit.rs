@@ -55,6 +55,18 @@ impl Circuit {
         }
     }
 
+    /// A copy without the probe that may be in flight. `None` if the circuit is closed.
+    pub(super) fn fork(&self) -> Option<Self> {
+        let phase = match self.phase {
+            Phase::Closed(_) => return None,
+            Phase::Open { until, failed_probes } => Phase::Open { until, failed_probes },
+            Phase::HalfOpen { failed_probes, .. } => {
+                Phase::HalfOpen { probing: false, failed_probes }
+            }
+        };
+        Some(Self { phase, ..Self::new() })
+    }
+
     /// Whether forgetting this circuit would let calls through that it should refuse.
     pub(super) fn is_guarding(&self, now: Instant) -> bool {
         matches!(self.phase, Phase::Open { until, .. } if now < after(until, FORGET_AFTER))

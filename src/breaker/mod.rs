@@ -39,7 +39,7 @@ pub struct CircuitBreaker {
     pub(crate) min_attempts: u32,
     pub(crate) min_duration: Duration,
     pub(crate) open_for: Duration,
-    pub(crate) across_partitions: bool,
+    pub(crate) across_partitions: Option<bool>,
     pub(crate) on_change: Option<Hook<OnChange>>,
 }
 
@@ -78,8 +78,8 @@ impl CircuitBreaker {
     /// Keeps one circuit for all partitions of an [`Api`](crate::Api), or else of an origin. By
     /// default each partition has its own.
     #[must_use]
-    pub fn across_partitions(mut self) -> Self {
-        self.across_partitions = true;
+    pub fn across_partitions(mut self, across: bool) -> Self {
+        self.across_partitions = Some(across);
         self
     }
 
@@ -90,6 +90,11 @@ impl CircuitBreaker {
     pub fn on_change(mut self, hook: impl Fn(&CircuitChange<'_>) + Send + Sync + 'static) -> Self {
         self.on_change = Some(Hook(Arc::new(hook)));
         self
+    }
+
+    #[inline]
+    pub(crate) fn spans_partitions(&self) -> bool {
+        self.across_partitions.unwrap_or(false)
     }
 
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
@@ -117,7 +122,7 @@ impl Default for CircuitBreaker {
             min_attempts: defaults::BREAKER_MIN_ATTEMPTS,
             min_duration: defaults::BREAKER_MIN_DURATION,
             open_for: defaults::BREAKER_OPEN_FOR,
-            across_partitions: false,
+            across_partitions: None,
             on_change: None,
         }
     }

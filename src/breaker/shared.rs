@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::circuit::{Circuit, Epoch};
 use super::{CircuitBreaker, CircuitState};
-use crate::state::Retain;
+use crate::state::{Fork, Retain};
 use crate::util::sync::Lock;
 
 #[derive(Debug)]
@@ -39,6 +39,12 @@ impl SharedCircuit {
 impl Retain for SharedCircuit {
     fn must_retain(&self, now: Instant) -> bool {
         self.0.lock().is_guarding(now)
+    }
+}
+
+impl Fork for SharedCircuit {
+    fn fork(&self, _: Instant) -> Option<Self> {
+        self.0.lock().fork().map(|circuit| Self(Lock::new(circuit)))
     }
 }
 

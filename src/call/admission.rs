@@ -253,7 +253,7 @@ impl<'a> Gates<'a> {
     fn report_circuit(&self, state: CircuitState) {
         let settings = self.plan.settings();
         let spans_all =
-            settings.api.circuit_breaker.as_ref().is_some_and(|it| it.across_partitions);
+            settings.api.circuit_breaker.as_ref().is_some_and(|it| it.spans_partitions());
         let partition =
             self.plan.options.partition().filter(|_| !spans_all).map(PartitionName::as_str);
         let api = settings.api.name.as_deref();

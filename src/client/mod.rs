@@ -20,7 +20,7 @@ pub(crate) use self::shared::Shared;
 pub use self::status::ApiStatus;
 use crate::breaker::CircuitState;
 use crate::call;
-use crate::config::Config;
+use crate::config::{Config, Target};
 use crate::report::ConfigError;
 use crate::state::{Partition, PartitionName};
 use crate::transport::ConnectLayer;
@@ -116,7 +116,11 @@ impl Resilience {
         let partition = Partition { origin: None, name: Some(&PartitionName::new(partition)) };
         let targets = snapshot.apis.iter().map(|api| &api.default).chain([&snapshot.default]);
         let states = targets.map(|target| target.circuit_state(partition, now));
-        states.max_by_key(|state| state.severity()).unwrap_or(CircuitState::Closed)
+        // Outside every API, a breaker that spans partitions keeps its circuits under the origins.
+        let Target { settings, tables, .. } = &*snapshot.default;
+        let spanning = settings.api.circuit_breaker.iter().filter(|it| it.spans_partitions());
+        let shared = spanning.flat_map(|_| tables.circuits.values()).map(|it| it.state(now));
+        states.chain(shared).max_by_key(|state| state.severity()).unwrap_or(CircuitState::Closed)
     }
 }
 

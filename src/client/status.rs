@@ -33,7 +33,7 @@ pub struct ApiStatus {
     circuit_state: CircuitState,
     open_circuits: usize,
     spent_budgets: usize,
-    rate: Option<f64>,
+    requests_per_second: Option<f64>,
     queued: usize,
     #[cfg_attr(feature = "serde", serde(rename = "paused_for_ms", serialize_with = "as_millis"))]
     paused_for: Option<Duration>,
@@ -60,9 +60,11 @@ impl ApiStatus {
             spent_budgets: budgets
                 .filter(|it| it.is_spent(&settings.api.retry_budget, now))
                 .count(),
-            rate: settings.api.rate_limit.map(|limit| match tables.limiters.get(unnamed.key()) {
-                Some(limiter) => limiter.rate(&limit, now),
-                None => Limiter::new(now).rate(&limit, now),
+            requests_per_second: settings.api.rate_limit.map(|limit| {
+                match tables.limiters.get(unnamed.key()) {
+                    Some(limiter) => limiter.rate(&limit, now),
+                    None => Limiter::new(now).rate(&limit, now),
+                }
             }),
             // The head of a route's queue can be in the API's queue too.
             queued: HashSet::<_>::from_iter(limiters.iter().flat_map(|it| it.waiters())).len(),
@@ -97,8 +99,8 @@ impl ApiStatus {
 
     /// The requests a second that the API's rate limit allows to calls that name no partition. For
     /// an adaptive limit, it is the rate that has been learned.
-    pub fn rate(&self) -> Option<f64> {
-        self.rate
+    pub fn requests_per_second(&self) -> Option<f64> {
+        self.requests_per_second
     }
 
     /// How many calls are waiting for a rate limit, in all partitions and routes.

@@ -99,7 +99,7 @@ impl Api {
         Self {
             name: Arc::clone(&self.name),
             url: self.url.as_ref().or(code.url.as_ref()).cloned(),
-            layer: self.layer.or(&code.layer),
+            layer: self.layer.over(&code.layer),
             routes: merge(&self.routes, &code.routes, &Route::IS_SAME, Route::over),
         }
     }
@@ -129,6 +129,14 @@ pub(super) fn validate_each(apis: &[Api]) -> Result<(), ConfigError> {
         api.validate().map_err(|error| api.locate(error))?;
     }
     Ok(())
+}
+
+/// Checks each API against the `code`'s API of the same name.
+pub(super) fn validate_over(apis: &[Api], code: &[Api]) -> Result<(), ConfigError> {
+    apis.iter().try_for_each(|api| {
+        let code = code.iter().find(|it| it.has_same_name(api)).map_or(&[][..], |it| &it.routes);
+        route::validate_over(&api.routes, code).map_err(|error| api.locate(error))
+    })
 }
 
 /// Checks that the APIs of both sources together are complete, and do not conflict.

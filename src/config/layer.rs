@@ -61,6 +61,23 @@ layer! {
 }
 
 impl Layer {
+    /// This layer of a `Config`, laid over the `code`'s layer for the same level.
+    ///
+    /// An operator who lowers a rate must not give it to each tenant by accident. So a limit or a
+    /// breaker that does not say whether it spans partitions keeps what the code said.
+    pub(super) fn over(&self, code: &Self) -> Self {
+        let mut layer = self.or(code);
+        if let (Some(Some(new)), Some(Some(old))) = (&mut layer.rate_limit, &code.rate_limit) {
+            new.across_partitions = new.across_partitions.or(old.across_partitions);
+        }
+        if let (Some(Some(new)), Some(Some(old))) =
+            (&mut layer.circuit_breaker, &code.circuit_breaker)
+        {
+            new.across_partitions = new.across_partitions.or(old.across_partitions);
+        }
+        layer
+    }
+
     pub(super) fn validate(&self) -> Result<(), ConfigError> {
         require_above_zero("connect_timeout", self.connect_timeout)?;
         require_above_zero("read_timeout", self.read_timeout)?;

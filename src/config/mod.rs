@@ -112,8 +112,13 @@ impl Config {
         // Each is checked alone first. A bad value in code is an error even while a file hides it.
         code.validate()?;
         self.validate()?;
+        api::validate_over(&self.apis, &code.apis)?;
+        let own_limits = Vec::from_iter(self.rate_limit_for.iter().map(|(origin, limit)| {
+            let replaced = code.layer_of(origin).rate_limit.flatten();
+            (origin.clone(), limit.clone().replacing(replaced.as_ref()))
+        }));
         let merged = Self {
-            layer: self.layer.or(&code.layer),
+            layer: self.layer.over(&code.layer),
             max_partitions: self.max_partitions.or(code.max_partitions),
             idempotency_keys_for: merge(
                 &self.idempotency_keys_for,
@@ -122,10 +127,10 @@ impl Config {
                 |own, _| own.clone(),
             ),
             rate_limit_for: merge(
-                &self.rate_limit_for,
+                &own_limits,
                 &code.rate_limit_for,
                 &[|own, code| own.0 == code.0],
-                |(origin, own), (_, code)| (origin.clone(), own.clone().or_hook_of(code)),
+                |own, _| own.clone(),
             ),
             propagate_to: self.propagate_to.as_ref().or(code.propagate_to.as_ref()).cloned(),
             apis: merge(&self.apis, &code.apis, &[Api::has_same_name], Api::over),

@@ -13,7 +13,7 @@ use crate::state::PartitionName;
 /// the request's [`Route`](crate::Route) and [`Api`](crate::Api), and then from the
 /// [builder](crate::ResilienceBuilder), whose methods of the same names give the defaults.
 ///
-/// CircuitPermit it with [`RequestBuilderExt::options`](crate::RequestBuilderExt::options), or with
+/// Pass it with [`RequestBuilderExt::options`](crate::RequestBuilderExt::options), or with
 /// `with_extension`, which replaces any options already there. A bad value fails the call before
 /// anything is sent.
 ///

@@ -1,8 +1,11 @@
 //! Parsing a route's path pattern, such as `/leads/{id}/report`.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use url::Url;
+
+use crate::report::ConfigError;
 
 const MAX_SEGMENTS: usize = 64;
 
@@ -46,6 +49,17 @@ impl Parameter {
 impl From<&str> for Pattern {
     fn from(text: &str) -> Self {
         Self { text: text.into(), segments: parse(text.trim()) }
+    }
+}
+
+impl Pattern {
+    pub(super) fn error(&self, rule: impl Into<Cow<'static, str>>) -> ConfigError {
+        // What is not a plain path may be a whole URL that was pasted in, with its secrets.
+        if self.text.starts_with('/') && !self.text.contains(['?', '#']) {
+            ConfigError::new("path", &self.text, rule)
+        } else {
+            ConfigError::new("path", format_args!("the path"), rule)
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::Method;
 
 use super::pattern::{Pattern, Segment};
-use super::{IsSame, Layer, route_setters, validate_name};
+use super::{IsSame, Layer, pair_up, route_setters, validate_name};
 use crate::report::{ConfigError, require};
 
 const MAX_ROUTES: usize = 1000;
@@ -101,7 +101,7 @@ impl Route {
             name: self.name.as_ref().or(code.name.as_ref()).cloned(),
             path: self.path.as_ref().or(code.path.as_ref()).cloned(),
             methods: self.methods.as_ref().or(code.methods.as_ref()).cloned(),
-            layer: self.layer.or(&code.layer),
+            layer: self.layer.over(&code.layer),
         }
     }
 
@@ -132,8 +132,8 @@ impl Route {
             let is_repeated = earlier.iter().any(|other| self.has_same_name(other));
             require(!is_repeated, "name", name, "is given twice")?;
         }
-        if let Some(Pattern { text, segments: Err(rule) }) = &self.path {
-            return Err(ConfigError::new("path", text, *rule));
+        if let Some(path @ Pattern { segments: Err(rule), .. }) = &self.path {
+            return Err(path.error(*rule));
         }
         if let Some(methods) = &self.methods {
             let rule = "would match nothing; leave it out to match every method";
@@ -153,16 +153,43 @@ pub(super) fn validate_each(routes: &[Route]) -> Result<(), ConfigError> {
 /// Checks that the routes of both sources together are complete, and do not conflict.
 pub(super) fn validate_together(routes: &[Route]) -> Result<(), ConfigError> {
     for_each(routes, |route, earlier| {
-        let Some(Pattern { text, .. }) = &route.path else {
+        let Some(path) = &route.path else {
             let rule = "is missing, and the code has no route of this name";
             return Err(ConfigError::new("path", format_args!("the path"), rule));
         };
         match earlier.iter().position(|other| route.conflicts_with(other)) {
             Some(other) => {
                 let rule = format!("has the same pattern and method as `routes[{other}]`");
-                Err(ConfigError::new("path", text, rule))
+                Err(path.error(rule))
             }
             None => Ok(()),
+        }
+    })
+}
+
+/// Refuses a route that looks like a change to one of the `code`'s, but would be a second route.
+///
+/// If the two have the same pattern and different methods, one hides the other. Either the new
+/// settings would not apply, or the code's would be lost, and those may forbid a resend.
+pub(super) fn validate_over(routes: &[Route], code: &[Route]) -> Result<(), ConfigError> {
+    let pairs = pair_up(routes, code, &Route::IS_SAME);
+    let unpaired = (0..code.len()).filter(|&index| !pairs.contains(&Some(index)));
+    let unpaired = Vec::from_iter(unpaired.map(|index| &code[index]));
+    for_each(routes, |route, earlier| {
+        let hides = |other: &&&Route| {
+            route.segments() == other.segments()
+                && (route.methods.is_none() || other.methods.is_none())
+        };
+        match (&route.path, pairs[earlier.len()], unpaired.iter().find(hides)) {
+            (Some(path), None, Some(other)) => {
+                let methods =
+                    other.methods.as_ref().map_or("every method".into(), |it| format!("{it:?}"));
+                Err(path.error(format!(
+                    "is also a route in the code, for {methods}; give the same `methods` to change \
+                     that route, or list both routes"
+                )))
+            }
+            _ => Ok(()),
         }
     })
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use http::Method;
 use smallvec::SmallVec;
+use tokio::time::Instant;
 use url::Url;
 
 use super::path_tree::PathTree;
@@ -98,9 +99,13 @@ impl Snapshot {
         for origin in origins {
             let mut tables = self.default.tables.clone();
             if config.rate_limit_of(&origin).is_some() {
-                let old = old.filter(|old| old.config.rate_limit_of(&origin).is_some());
-                let old = old.map(|old| &old.origins[origin.as_str()].default.tables.limiters);
-                tables.limiters = old.cloned().unwrap_or_default();
+                let key = Some(origin.as_str());
+                tables.limiters = match old
+                    .filter(|old| old.config.rate_limit_of(&origin).is_some())
+                {
+                    Some(old) => Arc::clone(&old.origins[origin.as_str()].default.tables.limiters),
+                    None => Arc::new(tables.limiters.fork(key, key, Instant::now())),
+                };
             }
             let is_peer = config.propagate_to.iter().flatten().any(|peer| *peer == origin);
             let max_partitions = self.default.settings.api.max_partitions;
@@ -125,16 +130,29 @@ impl Snapshot {
             let pattern = segments.map(|it| Segment::Literal(it.into())).chain([Segment::Rest]);
             origin.apis.insert(&Vec::from_iter(pattern), self.apis.len());
 
+            let tables = match (old, pair) {
+                (Some(old), Some(index)) => old.apis[index].default.tables.clone(),
+                (Some(old), None) => {
+                    old.find(api.base(), None).fork_tables(api.base(), Instant::now())
+                }
+                (None, _) => Tables::default(),
+            };
             let old = old.zip(pair).map(|(old, index)| (&old_apis[index], &old.apis[index]));
             let outer = self.config.layer_of(&api.origin());
-            self.apis.push(ApiTargets::new(api, &outer, &origin.default, old));
+            self.apis.push(ApiTargets::new(api, &outer, &origin.default, tables, old));
         }
     }
 }
 
 impl ApiTargets {
     /// `outer` and `origin` are the layer and the target of the API's origin.
-    fn new(api: &Api, outer: &Layer, origin: &Target, old: Option<(&Api, &Self)>) -> Self {
+    fn new(
+        api: &Api,
+        outer: &Layer,
+        origin: &Target,
+        tables: Tables,
+        old: Option<(&Api, &Self)>,
+    ) -> Self {
         let ApiSettings { is_peer, max_partitions, .. } = *origin.settings.api;
         let mut layer = api.layer.or(outer);
         layer.service = Some(Arc::clone(api.layer.service.as_ref().unwrap_or(&api.name)));
@@ -145,7 +163,7 @@ impl ApiTargets {
                 is_peer,
                 max_partitions,
             ),
-            tables: old.map(|(_, old)| old.default.tables.clone()).unwrap_or_default(),
+            tables,
             ..origin.clone()
         });
 

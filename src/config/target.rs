@@ -99,9 +99,20 @@ impl Target {
         }
     }
 
+    /// The tables of a new API at `url`, whose requests have had this target so far. Naming an API
+    /// during an incident must not end its pause or close its circuit.
+    pub(super) fn fork_tables(&self, url: &Url, now: Instant) -> Tables {
+        self.with_partition(url, None, |unnamed| Tables {
+            budgets: Arc::new(self.tables.budgets.fork(unnamed.key(), None, now)),
+            circuits: Arc::new(self.tables.circuits.fork(unnamed.key(), None, now)),
+            limiters: Arc::new(self.tables.limiters.fork(unnamed.key(), None, now)),
+            route_limiters: Arc::default(),
+        })
+    }
+
     /// The partition whose circuit a call of `partition` uses. `None` if there is no breaker.
     #[inline]
     fn circuit_partition<'p>(&self, partition: Partition<'p>) -> Option<Partition<'p>> {
-        Some(partition.spanning(self.settings.api.circuit_breaker.as_ref()?.across_partitions))
+        Some(partition.spanning(self.settings.api.circuit_breaker.as_ref()?.spans_partitions()))
     }
 }

@@ -26,7 +26,7 @@ const MIN_MAX_PAUSE: Duration = Duration::from_secs(1);
 
 /// Each method takes `max_pause`: the longest gap between requests, and the longest time for
 /// which one header is trusted.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Adaptive {
     learned: f64,
     last_cut: Option<Instant>,
@@ -43,6 +43,10 @@ impl Adaptive {
             advertised: None,
             successes: LastSecond { counts: [0; 10], start: now, newest: 0 },
         }
+    }
+
+    pub(super) fn has_learned(&self) -> bool {
+        self.learned != START || self.last_cut.is_some() || self.advertised.is_some()
     }
 
     pub(super) fn interval(&self, max_pause: Duration, now: Instant) -> Duration {
@@ -106,7 +110,7 @@ impl Adaptive {
 }
 
 /// Counts the events of the last second, in tenths.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct LastSecond {
     counts: [u32; 10],
     start: Instant,

@@ -13,7 +13,7 @@ use http::HeaderMap;
 use tokio::time::Instant;
 
 use super::limiter::{RateGate, RatePermit, Waiter};
-use super::pacer::Signal;
+use super::pacer::{CATCH_UP, Signal};
 
 /// The wait that a call is told when `max_in_flight` refused it, since no attempt's end is known.
 const WAIT_WHEN_FULL: Duration = Duration::from_secs(1);
@@ -63,10 +63,15 @@ impl RateGates {
         let Some(route) = &self.route else {
             return Some(RatePermits { route: None, api: self.acquire_api(waiter).await? });
         };
-        let place = route.join(waiter)?;
+        let mut place = route.join(waiter)?;
         loop {
             place.ready().await?;
+            let ready_at = Instant::now();
             let api = self.acquire_api(waiter).await?;
+            if ready_at.elapsed() > CATCH_UP {
+                // The API's limit was the slower one, so the route must not learn a faster rate.
+                place.since = ready_at;
+            }
             // The route may have been paused meanwhile. Dropping `api` then gives its turn back.
             if let Some(route) = place.try_take() {
                 return Some(RatePermits { route: Some(Box::new(route)), api });

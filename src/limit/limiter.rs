@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout_at};
 use super::Limit;
 use super::pacer::{Pacer, Signal, Turn};
 use super::quota::Quota;
-use crate::state::Retain;
+use crate::state::{Fork, Retain};
 use crate::util::sync::Lock;
 
 /// The most calls that may wait in one queue.
@@ -52,11 +52,11 @@ pub(crate) struct Waiter {
 
 impl Limiter {
     pub(crate) fn new(now: Instant) -> Self {
-        Self(Lock::new(LimiterState {
-            pacer: Pacer::new(now),
-            in_flight: 0,
-            queue: BTreeMap::new(),
-        }))
+        Self::with(Pacer::new(now))
+    }
+
+    fn with(pacer: Pacer) -> Self {
+        Self(Lock::new(LimiterState { pacer, in_flight: 0, queue: BTreeMap::new() }))
     }
 
     /// The numbers of the calls in the queue.
@@ -83,6 +83,13 @@ impl Limiter {
 impl Retain for Limiter {
     fn must_retain(&self, now: Instant) -> bool {
         self.0.lock().pacer.is_holding_back(now)
+    }
+}
+
+impl Fork for Limiter {
+    fn fork(&self, now: Instant) -> Option<Self> {
+        let pacer = &self.0.lock().pacer;
+        (pacer.is_holding_back(now) || pacer.has_learned()).then(|| Self::with(pacer.clone()))
     }
 }
 
@@ -147,14 +154,14 @@ impl RateGate {
 
     /// Joins the queue, unless even the next turn would come too late.
     pub(super) fn join(&self, waiter: Waiter) -> Option<QueuePlace<'_>> {
-        let mut state = self.limiter.0.lock();
-        if state.pacer.next(&self.limit, Instant::now()) >= waiter.until {
+        let (mut state, now) = (self.limiter.0.lock(), Instant::now());
+        if state.pacer.next(&self.limit, now) >= waiter.until {
             return None;
         }
         let wake = Arc::new(Notify::new());
         let entry = QueueEntry { until: waiter.until, is_late: false, wake: Arc::clone(&wake) };
         state.queue.insert(waiter.number, entry);
-        Some(QueuePlace { gate: self, waiter, wake })
+        Some(QueuePlace { gate: self, waiter, wake, since: now })
     }
 }
 
@@ -163,6 +170,8 @@ pub(super) struct QueuePlace<'a> {
     gate: &'a RateGate,
     waiter: Waiter,
     wake: Arc<Notify>,
+    /// Since when this queue, and nothing else, has held the call back.
+    pub(super) since: Instant,
 }
 
 impl QueuePlace<'_> {
@@ -199,7 +208,8 @@ impl QueuePlace<'_> {
     /// Takes the turn, unless something has changed since [`Self::ready`].
     pub(super) fn try_take(&self) -> Option<RatePermit> {
         let RateGate { limiter, limit } = self.gate;
-        let turn = limiter.0.lock().take(limit, self.waiter.arrived, Instant::now())?;
+        let mut turn = limiter.0.lock().take(limit, self.waiter.arrived, Instant::now())?;
+        turn.waiting_since = self.since;
         Some(RatePermit { gate: self.gate.clone(), turn, is_used: false })
     }
 }

@@ -41,7 +41,7 @@ pub struct RateLimit {
     pub(crate) rate: Rate,
     pub(crate) burst: u32,
     pub(crate) max_in_flight: Option<u32>,
-    pub(crate) across_partitions: bool,
+    pub(crate) across_partitions: Option<bool>,
     pub(crate) throttled_when: Option<Hook<ThrottledWhen>>,
 }
 
@@ -78,7 +78,7 @@ impl RateLimit {
     }
 
     fn new(rate: Rate) -> Self {
-        Self { rate, burst: 1, max_in_flight: None, across_partitions: false, throttled_when: None }
+        Self { rate, burst: 1, max_in_flight: None, across_partitions: None, throttled_when: None }
     }
 
     /// How many requests may go at once after a quiet time. The default is 1: no burst.
@@ -105,8 +105,8 @@ impl RateLimit {
     ///
     /// Use it when tenants have their own tokens, but the server counts them under one quota.
     #[must_use]
-    pub fn across_partitions(mut self) -> Self {
-        self.across_partitions = true;
+    pub fn across_partitions(mut self, across: bool) -> Self {
+        self.across_partitions = Some(across);
         self
     }
 
@@ -130,9 +130,12 @@ impl RateLimit {
         self
     }
 
-    pub(crate) fn or_hook_of(self, other: &Self) -> Self {
+    /// This limit of a `Config`, with what it leaves unsaid taken from the `code`'s.
+    pub(crate) fn replacing(self, code: Option<&Self>) -> Self {
+        let Some(code) = code else { return self };
         Self {
-            throttled_when: self.throttled_when.or_else(|| other.throttled_when.clone()),
+            throttled_when: self.throttled_when.or_else(|| code.throttled_when.clone()),
+            across_partitions: self.across_partitions.or(code.across_partitions),
             ..self
         }
     }
@@ -142,7 +145,8 @@ impl RateLimit {
             Rate::Fixed { requests, period } => Some(period / requests),
             Rate::Adaptive => None,
         };
-        let Self { burst, max_in_flight, across_partitions, .. } = *self;
+        let Self { burst, max_in_flight, .. } = *self;
+        let across_partitions = self.across_partitions.unwrap_or(false);
         Limit { interval, burst, max_in_flight, max_pause, across_partitions }
     }
 

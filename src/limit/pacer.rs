@@ -18,11 +18,11 @@ use crate::util::time::{after, scale};
 
 /// Timers fire late and count in milliseconds. The pacer makes up for this much lateness.
 /// Otherwise the rate would always fall short, and could never pass 1,000 a second.
-const CATCH_UP: Duration = Duration::from_millis(5);
+pub(super) const CATCH_UP: Duration = Duration::from_millis(5);
 /// The pause after a 429 that names no time.
 const DEFAULT_PAUSE: Duration = Duration::from_millis(250);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Pacer {
     last: Option<Scheduled>,
     /// What `last` becomes again if its turn is given back.
@@ -65,8 +65,9 @@ impl Scheduled {
 pub(super) struct Turn {
     at: Instant,
     number: u64,
-    /// The call had to wait for the rate, so a faster rate would have helped it.
-    held_back: bool,
+    due: Instant,
+    /// If this is before `due`, the call waited for the rate, and a faster rate would have helped it.
+    pub(super) waiting_since: Instant,
 }
 
 /// What an answer says about the rate.
@@ -122,7 +123,7 @@ impl Pacer {
         self.before_last =
             self.last.replace(Scheduled { at, lead: at.duration_since(now), interval });
         self.turns_taken += 1;
-        Some(Turn { at: now, number: self.turns_taken, held_back: due > arrived })
+        Some(Turn { at: now, number: self.turns_taken, due, waiting_since: arrived })
     }
 
     /// Takes back a turn in which nothing was sent, unless a later turn has been taken.
@@ -144,7 +145,9 @@ impl Pacer {
         let max_pause = limit.max_pause;
         if limit.interval.is_none() {
             match signal {
-                Signal::Passed => self.adaptive.passed(turn.held_back, max_pause, now),
+                Signal::Passed => {
+                    self.adaptive.passed(turn.waiting_since < turn.due, max_pause, now)
+                }
                 Signal::Throttled { .. } => self.adaptive.throttled(turn.at, max_pause, now),
                 Signal::Failed => {}
             }
@@ -166,6 +169,10 @@ impl Pacer {
     pub(super) fn is_holding_back(&self, now: Instant) -> bool {
         let next = self.last.map(|last| after(last.at, last.interval));
         next.max(self.paused_until) > Some(now)
+    }
+
+    pub(super) fn has_learned(&self) -> bool {
+        self.adaptive.has_learned()
     }
 
     pub(super) fn interval(&self, limit: &Limit, now: Instant) -> Duration {

@@ -127,8 +127,7 @@ impl Settings {
                 .min_attempts(min_attempts)
                 .min_duration(min_duration)
                 .open_for(open_for);
-            let breaker =
-                if self.breaker_spans_partitions { breaker.across_partitions() } else { breaker };
+            let breaker = breaker.across_partitions(self.breaker_spans_partitions);
             builder = builder.circuit_breaker(breaker.on_change(on_change));
         }
         if let Some(limit) = self.limit {
@@ -146,7 +145,7 @@ impl Settings {
     ) -> RateLimit {
         let limit = per_second.map_or_else(RateLimit::adaptive, RateLimit::per_second).burst(burst);
         let limit = max_in_flight.into_iter().fold(limit, RateLimit::max_in_flight);
-        if self.limit_spans_partitions { limit.across_partitions() } else { limit }
+        limit.across_partitions(self.limit_spans_partitions)
     }
 
     /// The partition whose limiter the calls of `partition` use.

@@ -4,4 +4,4 @@ mod partition;
 mod table;
 
 pub(crate) use partition::{Partition, PartitionName};
-pub(crate) use table::{Retain, Table};
+pub(crate) use table::{Fork, Retain, Table};

@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use tokio::time::Instant;
 
+use super::PartitionName;
 use crate::util::sync::Lock;
 
 pub(crate) trait Retain {
@@ -16,6 +17,12 @@ pub(crate) trait Retain {
     fn must_retain(&self, _now: Instant) -> bool {
         false
     }
+}
+
+pub(crate) trait Fork: Sized {
+    /// A copy of what this state has learned about the server, without the calls that use it.
+    /// `None` if new state would behave the same.
+    fn fork(&self, now: Instant) -> Option<Self>;
 }
 
 pub(crate) struct Table<T> {
@@ -76,6 +83,29 @@ impl<T: Retain> Table<T> {
             return Arc::clone(&entry.state);
         }
         inner.insert(key, capacity, now, make)
+    }
+}
+
+impl<T: Retain + Fork> Table<T> {
+    /// A table for some of the requests that have used this one so far.
+    ///
+    /// It starts with copies of the named partitions' state. The state of calls without a name is
+    /// copied from the key `from` to the key `to`.
+    pub(crate) fn fork(&self, from: Option<&str>, to: Option<&str>, now: Instant) -> Self {
+        let new = Self::default();
+        let copy = |key: Option<&str>, state: &T| {
+            if let Some(copy) = state.fork(now) {
+                new.get_or_insert(key, usize::MAX, now, || copy);
+            }
+        };
+        if let Some(state) = self.get(from) {
+            copy(to, &state);
+        }
+        let inner = self.inner.lock();
+        for (key, entry) in inner.entries.iter().filter(|(key, _)| PartitionName::is_key(key)) {
+            copy(Some(key), &entry.state);
+        }
+        new
     }
 }
 

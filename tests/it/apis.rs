@@ -176,7 +176,7 @@ async fn apis_at_one_origin_have_their_own_circuits_and_budgets() {
 async fn tenants_have_their_own_tokens_under_one_quota() {
     for (limit, times) in [
         (RateLimit::per_second(10), [0, 0, 100]),
-        (RateLimit::per_second(10).across_partitions(), [0, 100, 200]),
+        (RateLimit::per_second(10).across_partitions(true), [0, 100, 200]),
     ] {
         let server = Api::script([ok()]);
         let auth =
@@ -197,7 +197,7 @@ async fn tenants_have_their_own_tokens_under_one_quota() {
 async fn a_breaker_can_span_all_tenants() {
     for (breaker, partition, other) in [
         (opens_at_once(), Some("a"), CircuitState::Closed),
-        (opens_at_once().across_partitions(), None, CircuitState::Open),
+        (opens_at_once().across_partitions(true), None, CircuitState::Open),
     ] {
         let (server, changes) = (Api::script([status(502)]), Arc::new(Mutex::new(Vec::new())));
         let seen = Arc::clone(&changes);
@@ -269,6 +269,32 @@ async fn a_config_replaces_the_same_key_at_the_same_level() {
 }
 
 #[test]
+fn a_configs_route_cannot_hide_the_codes_by_accident() {
+    let (all, post) = (|| Route::new("/charge"), || Route::new("/charge").methods([Method::POST]));
+    let api = |routes: Vec<Route>| {
+        routes.into_iter().fold(NamedApi::new("a", "https://a.example.com"), NamedApi::route)
+    };
+    for (code, config) in [(all(), post()), (post(), all())] {
+        let resilience = Resilience::builder().api(api(vec![code.clone()])).build().unwrap();
+        let error = resilience.reload(Config::new().api(api(vec![config.clone()]))).unwrap_err();
+        assert!(error.to_string().contains("is also a route in the code"), "{error}");
+        resilience.reload(Config::new().api(api(vec![config, code]))).unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_breaker_can_span_the_tenants_of_an_origin() {
+    let server = Api::script([status(502)]);
+    let resilience =
+        quick().circuit_breaker(opens_at_once().across_partitions(true)).build().unwrap();
+    let client = server.client_with(&resilience);
+    as_tenant(&client, server.at("/"), "a").send().await.unwrap();
+    as_tenant(&client, server.at("/"), "b").send().await.unwrap_err();
+    assert_eq!(resilience.partition_circuit_state("b"), CircuitState::Open);
+    as_tenant(&client, "http://127.0.0.1:2".into(), "b").send().await.unwrap();
+}
+
+#[test]
 fn a_bad_api_or_route_is_named_with_its_place() {
     let api = |name: &str| NamedApi::new(name, format!("https://{}.example.com/v2", name.trim()));
     let post = || Route::new("/a/{id}").methods([Method::POST]);
@@ -292,6 +318,8 @@ fn a_bad_api_or_route_is_named_with_its_place() {
             vec![api("a").route(post()).route(Route::new("/{id"))],
             r#"`apis.a.routes[1].path`: "/{id" has a `{`"#,
         ),
+        (vec![api("a").route(Route::new("https://a.example.com/SECRET"))], "routes[0].path`"),
+        (vec![api("a").route(Route::new("/a?key=SECRET"))], "routes[0].path`"),
         (vec![api("a").route(post().methods([]))], "`apis.a.routes[0].methods`: []"),
         (vec![api("a").route(post().deadline(ms(0)))], "`apis.a.routes[0].deadline`: 0ns"),
         (

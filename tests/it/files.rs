@@ -76,10 +76,9 @@ fn every_format_and_spelling_gives_the_same_settings() {
         "apis": { "crm": {
             "url": "https://crm.example.com/v2",
             "max_attempts": 4,
-            "rate_limit": { "requests": 20, "per": "1s", "burst": 1, "across_partitions": false },
+            "rate_limit": { "requests": 20, "per": "1s", "burst": 1 },
             "circuit_breaker": {
                 "failure_rate": 0.5, "min_attempts": 20, "min_duration": "1s", "open_for": "5s",
-                "across_partitions": false,
             },
             "routes": [{
                 "name": "lead_report", "path": "/leads/{id}/report", "methods": ["POST"],
@@ -226,10 +225,13 @@ fn a_mistake_is_refused_with_its_place_in_every_format() {
         ("{ requests = 20, per = \"1s\" }", "0", "apis.crm.rate_limit", "expected"),
         ("= 4", "= -1", "apis.crm.max_attempts", "whole number"),
         ("max_attempts = 4", "repeat = 'twice'", "apis.crm.repeat", "if_rejected"),
-        ("max_attempts = 4", "deadline = '1s'\nno_deadline = true", "apis.crm", "contradict"),
+        ("max_attempts = 4", "deadline = '1s'\nno_deadline = true", "apis.crm", "either"),
         ("[apis.crm]", other_api, ".url", "the same as"),
         ("url = \"https://crm.example.com/v2\"", "", "apis.crm.url", "missing"),
         ("path = \"/leads/{id}/report\"", "", "apis.crm.routes[0].path", "missing"),
+        ("max_attempts = 4", "no_deadline = false", "apis.crm", "either"),
+        ("\"POST\"", "'PSOT'", "apis.crm.routes[0].methods", "a method"),
+        ("\"POST\"", "'*'", "apis.crm.routes[0].methods", "match all"),
         ("{id}", ":id", "apis.crm.routes[0].path", "`{name}`"),
         ("\"POST\"", "'GET POST'", "apis.crm.routes[0].methods", "a method"),
     ] {
@@ -284,7 +286,7 @@ async fn a_files_settings_reach_the_call_and_the_status_serializes() {
         serde_json::to_value(resilience.status()).unwrap(),
         json!([{
             "name": "crm", "kill_switch": false, "circuit_state": "closed", "open_circuits": 0,
-            "spent_budgets": 0, "rate": 20.0, "queued": 0, "paused_for_ms": 60_000,
+            "spent_budgets": 0, "requests_per_second": 20.0, "queued": 0, "paused_for_ms": 60_000,
         }])
     );
 }

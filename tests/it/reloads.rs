@@ -152,12 +152,12 @@ async fn the_kill_switch_empties_the_queue_and_stops_retries() {
 async fn a_pause_and_a_learned_rate_survive() {
     let adaptive = |api: NamedApi| api.rate_limit(RateLimit::adaptive()).max_attempts(1);
     let rig = Rig::new(Api::script([status(429).header("retry-after", "7"), ok()]), adaptive);
-    assert_eq!(rig.resilience.status()[0].rate(), Some(20.0));
+    assert_eq!(rig.resilience.status()[0].requests_per_second(), Some(20.0));
     rig.get().await.unwrap();
     rig.reload(|api| adaptive(api).read_timeout(secs(1)));
 
     let status = &rig.resilience.status()[0];
-    assert_eq!((status.rate(), status.paused_for()), (Some(5.0), Some(secs(7))));
+    assert_eq!((status.requests_per_second(), status.paused_for()), (Some(5.0), Some(secs(7))));
     rig.get().await.unwrap();
     assert_eq!(rig.server.times(), [0, 7000]);
 }
@@ -206,14 +206,56 @@ async fn a_circuit_stays_with_its_url_or_its_name_but_not_with_another_server() 
 }
 
 #[tokio::test(start_paused = true)]
-async fn new_numbers_keep_the_codes_predicate() {
-    let server = Api::script([status(403), ok()]);
-    let code =
-        RateLimit::per_second(1).throttled_when(|it| it.status().is_some_and(|it| it == 403));
-    let resilience = quick().rate_limit(code).build().unwrap();
-    resilience.reload(Config::new().rate_limit(RateLimit::per_second(100))).unwrap();
+async fn new_numbers_keep_the_codes_predicate_and_its_span() {
+    let (url, faster) = (Api::script([ok()]).url, || RateLimit::per_second(100));
+    for config in [Config::new().rate_limit(faster()), Config::new().rate_limit_for(&url, faster())]
+    {
+        let server = Api::script([status(403), ok()]);
+        let code =
+            RateLimit::per_second(1).throttled_when(|it| it.status().is_some_and(|it| it == 403));
+        let resilience = quick().rate_limit(code.across_partitions(true)).build().unwrap();
+        resilience.reload(config).unwrap();
+        let client = server.client_with(&resilience);
+        for tenant in ["a", "b"] {
+            client.get(&url).options(CallOptions::new().partition(tenant)).send().await.unwrap();
+        }
+        assert_eq!(server.times(), [0, 250, 260]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_level_that_a_reload_adds_takes_over_a_pause() {
+    let (url, slower) = (Api::script([ok()]).url, || RateLimit::per_second(1));
+    let configs = [
+        Config::new().api(NamedApi::new("crm", &url).rate_limit(slower())),
+        Config::new().rate_limit_for(&url, slower()),
+    ];
+    for config in configs {
+        for options in [CallOptions::new(), CallOptions::new().partition("tenant")] {
+            let server = Api::script([status(429).header("retry-after", "7"), ok()]);
+            let resilience = quick().rate_limit(RateLimit::per_second(10)).build().unwrap();
+            let client = server.client_with(&resilience);
+            let post = || client.post(&url).options(options.clone()).send();
+            post().await.unwrap();
+            let _ =
+                tokio::join!(post(), post(), async { resilience.reload(config.clone()).unwrap() });
+            assert_eq!(server.times(), [0, 7000, 8000]);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_api_that_a_reload_adds_takes_over_a_circuit_and_a_budget() {
+    let server = Api::script([status(502)]);
+    let breaker = CircuitBreaker::default().min_attempts(2).min_duration(ms(0));
+    let resilience =
+        quick().circuit_breaker(breaker).retry_budget(RetryBudget::new(1, 0.0)).build().unwrap();
     server.client_with(&resilience).get(&server.url).send().await.unwrap();
-    assert_eq!(server.times(), [0, 250]);
+
+    let elsewhere = NamedApi::new("b", "http://127.0.0.1:2");
+    resilience.reload(Config::new().api(NamedApi::new("a", &server.url)).api(elsewhere)).unwrap();
+    let states = resilience.status().into_iter().map(|it| (it.circuit_state(), it.spent_budgets()));
+    assert_eq!(Vec::from_iter(states), [(CircuitState::Open, 1), (CircuitState::Closed, 0)]);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
@@ -230,7 +272,8 @@ async fn a_thousand_reloads_under_load_lose_nothing_and_keep_no_old_settings() {
     let witness = Arc::new(());
     let config = |n: u32| {
         let witness = Arc::clone(&witness);
-        let limit = RateLimit::per_second(5000 + n).max_in_flight(2 + n % 5).across_partitions();
+        let limit =
+            RateLimit::per_second(5000 + n).max_in_flight(2 + n % 5).across_partitions(true);
         let route = Route::new("/{n}").rate_limit(RateLimit::per_second(9000 - n));
         let live =
             NamedApi::new("live", server.at("/live")).rate_limit(limit).classifier(move |_| {

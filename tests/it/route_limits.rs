@@ -68,3 +68,12 @@ async fn a_429_pauses_both_limits() {
     client.get(server.at("/other")).send().await.unwrap();
     assert_eq!(server.times(), [0, 2000]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_adaptive_rate_does_not_grow_while_the_other_limit_holds_calls_back() {
+    let server = Api::script([ok()]);
+    let resilience = limited(&server, RateLimit::adaptive(), RateLimit::per_second(2));
+    at_once(&server.client_with(&resilience), &server.at("/search"), 20).await;
+    assert_eq!(server.count(), 20);
+    assert_eq!(resilience.status()[0].requests_per_second(), Some(20.0));
+}

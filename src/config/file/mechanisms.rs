@@ -59,7 +59,7 @@ impl Value for Option<RateLimit> {
         Ok(Some(RateLimit {
             burst: table.burst.0.unwrap_or(limit.burst),
             max_in_flight: table.max_in_flight.0,
-            across_partitions: table.across_partitions.0.unwrap_or(false),
+            across_partitions: table.across_partitions.0,
             ..limit
         }))
     }
@@ -69,7 +69,7 @@ impl Value for Option<RateLimit> {
         let mut table = RateLimitTable {
             burst: set(limit.burst),
             max_in_flight: Field(limit.max_in_flight),
-            across_partitions: set(limit.across_partitions),
+            across_partitions: Field(limit.across_partitions),
             ..RateLimitTable::default()
         };
         match limit.rate {
@@ -119,7 +119,7 @@ impl Value for Option<CircuitBreaker> {
             min_attempts: table.min_attempts.0.unwrap_or(default.min_attempts),
             min_duration: table.min_duration.0.unwrap_or(default.min_duration),
             open_for: table.open_for.0.unwrap_or(default.open_for),
-            across_partitions: table.across_partitions.0.unwrap_or(false),
+            across_partitions: table.across_partitions.0,
             ..default
         }))
     }
@@ -131,7 +131,7 @@ impl Value for Option<CircuitBreaker> {
             min_attempts: set(breaker.min_attempts),
             min_duration: set(breaker.min_duration),
             open_for: set(breaker.open_for),
-            across_partitions: set(breaker.across_partitions),
+            across_partitions: Field(breaker.across_partitions),
         };
         table.serialize(serializer)
     }

@@ -73,8 +73,10 @@ macro_rules! level {
             }
 
             fn take_layer<E: serde::de::Error>(&mut self) -> Result<Layer, E> {
-                if self.no_deadline.0 == Some(true) && self.deadline.0.replace(None).flatten().is_some() {
-                    return Err(E::custom("`no_deadline` and `deadline` contradict each other"));
+                match (self.no_deadline.0, self.deadline.0.flatten()) {
+                    (Some(true), None) => self.deadline = Field(Some(None)),
+                    (None, _) | (Some(false), Some(_)) => {}
+                    _ => return Err(E::custom("give either `no_deadline = true` or a `deadline`")),
                 }
                 Ok(Layer { $($key: self.$key.0.take(),)* ..Layer::default() })
             }

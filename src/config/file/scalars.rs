@@ -86,7 +86,7 @@ scalars! {
         |it| it.map_or("off".into(), |it| humantime::format_duration(it).to_string());
     Repeat: "\"never\", \"if_idempotent\", \"if_rejected\" or \"always\"",
         |text| repeat(text), |it| it.as_str();
-    Method: "a method such as \"POST\"", |text| text.to_ascii_uppercase().parse().ok(), |it| it.as_str();
+    Method: "a method such as \"POST\" (leave `methods` out to match all)", |text| method(text), |it| it.as_str();
     HeaderName: "the name of a header", |text| text.parse().ok(), |it| it.as_str();
     Arc<str>: "a name", |text| Some(text.into()), |it| &**it;
     Origin: "an origin", |text| Some(text.into()), |it| it.as_str();
@@ -103,6 +103,16 @@ fn boolean(text: &str) -> Option<bool> {
         "false" | "no" | "off" | "0" => Some(false),
         _ => None,
     }
+}
+
+/// Almost any word is a valid method, so a typing error would give a route that never matches.
+/// A file can therefore name only the methods that IANA lists, and two that are in wide use.
+fn method(text: &str) -> Option<Method> {
+    const KNOWN: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS QUERY TRACE CONNECT ACL \
+        BASELINE-CONTROL BIND CHECKIN CHECKOUT COPY LABEL LINK LOCK MERGE MKACTIVITY MKCALENDAR MKCOL \
+        MKREDIRECTREF MKWORKSPACE MOVE ORDERPATCH PROPFIND PROPPATCH REBIND REPORT SEARCH UNBIND \
+        UNCHECKOUT UNLINK UNLOCK UPDATE UPDATEREDIRECTREF VERSION-CONTROL LIST PURGE";
+    KNOWN.split(' ').find(|known| known.eq_ignore_ascii_case(text))?.parse().ok()
 }
 
 fn duration(text: &str) -> Option<Duration> {

@@ -32,6 +32,11 @@ impl Bucket {
         Self { spent: 0.0, on_loan: 0, refilled_at: now }
     }
 
+    /// A copy without the loans. `None` if nothing is spent.
+    pub(super) fn fork(&self) -> Option<Self> {
+        (self.spent > 0.0).then_some(Self { on_loan: 0, ..*self })
+    }
+
     pub(super) fn credit(&mut self, budget: &RetryBudget, now: Instant) -> Credit {
         // The capacity may have been lowered since the credits were spent.
         self.spent = self.spent.min(budget.capacity);

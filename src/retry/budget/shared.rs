@@ -8,7 +8,7 @@ use tokio::time::{Instant, timeout_at};
 use super::RetryBudget;
 use super::bucket::{Bucket, Credit};
 use crate::retry::hedge::HedgeBudget;
-use crate::state::Retain;
+use crate::state::{Fork, Retain};
 use crate::util::sync::Lock;
 
 #[derive(Debug)]
@@ -69,6 +69,12 @@ impl SharedBudget {
 }
 
 impl Retain for SharedBudget {}
+
+impl Fork for SharedBudget {
+    fn fork(&self, now: Instant) -> Option<Self> {
+        Some(Self { bucket: Lock::new(self.bucket.lock().fork()?), ..Self::new(now) })
+    }
+}
 
 /// The credit that a retry has borrowed. Dropping it returns the credit.
 #[derive(Debug)]
