@@ -19,7 +19,7 @@ use self::support::child::{self, Server};
 use self::support::report;
 use self::support::report::Target::{AtLeast, AtMost};
 
-const ROUNDS: usize = 150;
+const ROUNDS: usize = 600;
 
 #[derive(Serialize, Deserialize)]
 enum Role {
@@ -51,7 +51,7 @@ fn benchmark() {
     }
 
     let post = Workload::Post(vec![b'x'; 1 << 20].into());
-    print_costs("A 1 MiB POST", &Rounds::run(&server.url, &post, count.div_ceil(4)));
+    print_costs("A 1 MiB POST", &Rounds::run(&server.url, &post, count.div_ceil(15)));
 }
 
 fn print_costs(workload: &str, rounds: &Rounds) {

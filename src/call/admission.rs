@@ -10,27 +10,13 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, timeout_at};
 
-use super::Stop;
-use super::plan::Plan;
-use crate::auth::{self, Credential, TokenCache};
-use crate::breaker::{CircuitChange, CircuitPermit, CircuitState, SharedCircuit};
+use super::gates::{Gates, check_kill_switch, circuit_open};
+use crate::auth::Credential;
+use crate::breaker::{CircuitPermit, CircuitState};
 use crate::config::Target;
 use crate::limit::{RateGates, RatePermits, Waiter};
-use crate::report::{Refusal, StopReason};
-use crate::retry::{RetryPermit, SharedBudget};
-use crate::state::PartitionName;
-use crate::telemetry::Event;
+use crate::report::Refusal;
 use crate::transport::{Deadline, MIN_ATTEMPT_TIME, Upload};
-use crate::util::hook::Hook;
-use crate::util::origin;
-
-/// The shared state that decides whether a call's attempts may be sent.
-pub(super) struct Gates<'a> {
-    pub(super) plan: &'a Plan<'a>,
-    pub(super) budget: Arc<SharedBudget>,
-    circuit: Option<Arc<SharedCircuit>>,
-    pub(super) tokens: Option<Arc<TokenCache>>,
-}
 
 /// What one attempt has been granted. Dropping it gives everything back.
 pub(super) struct Admission<'a> {
@@ -58,24 +44,6 @@ enum Need {
 }
 
 impl<'a> Gates<'a> {
-    #[inline]
-    pub(super) fn new(plan: &'a Plan<'a>) -> Self {
-        let (target, request, now) = (&*plan.options.target, plan.request(), plan.start);
-        let name = plan.options.partition();
-        let (budget, circuit) = target.with_partition(request.url(), name, |partition| {
-            (target.budget(partition, now), target.circuit(partition, now))
-        });
-        let tokens = target.tokens.as_ref();
-        let tokens = tokens.filter(|_| plan.options.overrides().is_none_or(|it| !it.skip_auth));
-        let capacity = target.settings.api.max_partitions;
-        Self {
-            plan,
-            budget,
-            circuit,
-            tokens: tokens.and_then(|store| store.cache(request.headers(), name, capacity, now)),
-        }
-    }
-
     /// Fills `admission` with all that the next attempt needs.
     #[inline]
     pub(super) async fn admit(&'a self, admission: &mut Admission<'a>) -> Result<(), Refusal> {
@@ -211,72 +179,11 @@ impl<'a> Gates<'a> {
         let (url, name) = (self.plan.request().url(), self.plan.options.partition());
         target.with_partition(url, name, |partition| target.rate_gates(partition, now))
     }
-
-    /// Stops the call if a retry after `wait` would be refused, so that it does not sleep in vain.
-    pub(super) fn check_retry(&self, wait: Duration, now: Instant) -> Result<(), Stop> {
-        check_kill_switch(&self.plan.current_target())?;
-        match self.check_circuit(now) {
-            Err(Refusal::CircuitOpen { retry_after }) if retry_after <= wait => {}
-            checked => checked?,
-        }
-        if self.budget.is_spent(&self.plan.settings().api.retry_budget, now) {
-            return Err(Stop::Decided(StopReason::BudgetSpent));
-        }
-        Ok(())
-    }
-
-    /// Borrows the budget's credit for a retry, if the call needs one.
-    pub(super) async fn borrow_for_retry(&self) -> Result<Option<RetryPermit<'_>>, Stop> {
-        // All credits may be on loan to calls that are waiting for this refresher.
-        if auth::in_refresher() {
-            return Ok(None);
-        }
-        let limit = self.plan.timeouts.wait_limit(Instant::now());
-        let permit = self.budget.borrow(&self.plan.settings().api.retry_budget, limit.at).await;
-        permit.map(Some).ok_or(Stop::Decided(StopReason::BudgetSpent))
-    }
-
-    #[inline]
-    fn check_circuit(&self, now: Instant) -> Result<(), Refusal> {
-        self.circuit.as_ref().map_or(Ok(()), |circuit| circuit.check(now).map_err(circuit_open))
-    }
-
-    /// Reports a change of the circuit's state, if there was one.
-    #[inline]
-    pub(super) fn announce(&self, change: Option<CircuitState>) {
-        if let Some(state) = change {
-            self.report_circuit(state);
-        }
-    }
-
-    #[cold]
-    fn report_circuit(&self, state: CircuitState) {
-        let settings = self.plan.settings();
-        let spans_all =
-            settings.api.circuit_breaker.as_ref().is_some_and(|it| it.spans_partitions());
-        let partition =
-            self.plan.options.partition().filter(|_| !spans_all).map(PartitionName::as_str);
-        let api = settings.api.name.as_deref();
-        self.plan.emit(Event::Circuit { state, api, named: partition.is_some() });
-        if let Some(Hook(on_change)) = &settings.api.on_circuit_change {
-            let origin = &origin::of(self.plan.request().url());
-            on_change(&CircuitChange { origin, api, partition, state });
-        }
-    }
 }
 
 #[inline]
 fn in_time(limit: &Deadline, now: Instant) -> Result<(), Refusal> {
     if now < limit.at { Ok(()) } else { Err(Refusal::Deadline(limit.timeout)) }
-}
-
-#[inline]
-fn check_kill_switch(target: &Target) -> Result<(), Refusal> {
-    if target.settings.kill_switch { Err(Refusal::KillSwitch) } else { Ok(()) }
-}
-
-fn circuit_open(retry_after: Duration) -> Refusal {
-    Refusal::CircuitOpen { retry_after }
 }
 
 async fn within<T>(

@@ -9,8 +9,9 @@ use reqwest::Request;
 use reqwest_middleware::{Next, Result};
 use tokio::time::{Instant, sleep_until};
 
-use super::admission::{Admission, Gates};
+use super::admission::Admission;
 use super::feedback::{Feedback, TokenFeedback};
+use super::gates::Gates;
 use super::plan::Plan;
 use super::result::AttemptResult;
 use crate::limit::is_throttling;

@@ -5,7 +5,8 @@ use std::time::Duration;
 use http::response::Parts;
 use tokio::time::Instant;
 
-use super::admission::{Admission, Gates};
+use super::admission::Admission;
+use super::gates::Gates;
 use crate::limit::Signal;
 use crate::report::{ErrorKind, Timeout};
 use crate::retry::Assessment;

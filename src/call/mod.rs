@@ -20,6 +20,7 @@
 mod admission;
 mod attempt;
 mod feedback;
+mod gates;
 mod plan;
 mod race;
 mod recorder;
@@ -34,8 +35,9 @@ use reqwest::{Request, Response};
 use reqwest_middleware::{Error, Next};
 use tokio::time::{Instant, sleep_until};
 
-use self::admission::{Admission, Gates};
+use self::admission::Admission;
 use self::attempt::Sender;
+use self::gates::Gates;
 use self::plan::Plan;
 use self::recorder::Recorder;
 use self::result::AttemptResult;

@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use url::{Position, Url};
 
+use super::merge::merge;
 use super::route::{self, Route};
-use super::{Layer, api_setters, merge, route_setters, validate_name};
+use super::{Layer, api_setters, route_setters, validate_name};
 use crate::report::{ConfigError, require};
 use crate::util::origin::{self, Origin};
 

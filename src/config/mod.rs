@@ -12,6 +12,7 @@ pub(crate) mod defaults;
 #[cfg(feature = "serde")]
 mod file;
 mod layer;
+mod merge;
 mod options;
 mod path_tree;
 mod pattern;
@@ -26,6 +27,7 @@ use http::HeaderName;
 
 pub use self::api::Api;
 pub(crate) use self::layer::Layer;
+use self::merge::merge;
 pub use self::options::CallOptions;
 pub(crate) use self::resolved::ResolvedOptions;
 pub use self::route::Route;
@@ -169,36 +171,6 @@ impl Config {
         }
         api::validate_each(&self.apis)
     }
-}
-
-/// A test of whether two items are versions of the same thing.
-type IsSame<T> = fn(&T, &T) -> bool;
-
-/// For each `new` item, the index of the `old` one that it is a version of. The `tests` are tried
-/// in order, and no old item is used twice.
-fn pair_up<T>(new: &[T], old: &[T], tests: &[IsSame<T>]) -> Vec<Option<usize>> {
-    let (mut pairs, mut is_used) = (vec![None; new.len()], vec![false; old.len()]);
-    for is_same in tests {
-        for (item, pair) in new.iter().zip(&mut pairs).filter(|(_, pair)| pair.is_none()) {
-            *pair = (0..old.len()).find(|&index| !is_used[index] && is_same(item, &old[index]));
-            if let Some(index) = *pair {
-                is_used[index] = true;
-            }
-        }
-    }
-    pairs
-}
-
-/// Each of `own`, combined with its version in `code` if there is one, and then the rest of `code`.
-/// So an item keeps the index that it has in the file, which errors use to name it.
-fn merge<T: Clone>(own: &[T], code: &[T], tests: &[IsSame<T>], combine: fn(&T, &T) -> T) -> Vec<T> {
-    let pairs = pair_up(own, code, tests);
-    let combined = own.iter().zip(&pairs).map(|(item, pair)| match *pair {
-        Some(index) => combine(item, &code[index]),
-        None => item.clone(),
-    });
-    let unpaired = (0..code.len()).filter(|&index| !pairs.contains(&Some(index)));
-    combined.chain(unpaired.map(|index| code[index].clone())).collect()
 }
 
 /// Checks a name that logs and metrics will show.

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use http::Method;
 
+use super::merge::{IsSame, pair_up, unpaired};
 use super::pattern::{Pattern, Segment};
-use super::{IsSame, Layer, pair_up, route_setters, validate_name};
+use super::{Layer, route_setters, validate_name};
 use crate::report::{ConfigError, require};
 
 const MAX_ROUTES: usize = 1000;
@@ -173,8 +174,7 @@ pub(super) fn validate_together(routes: &[Route]) -> Result<(), ConfigError> {
 /// settings would not apply, or the code's would be lost, and those may forbid a resend.
 pub(super) fn validate_over(routes: &[Route], code: &[Route]) -> Result<(), ConfigError> {
     let pairs = pair_up(routes, code, &Route::IS_SAME);
-    let unpaired = (0..code.len()).filter(|&index| !pairs.contains(&Some(index)));
-    let unpaired = Vec::from_iter(unpaired.map(|index| &code[index]));
+    let unpaired = Vec::from_iter(unpaired(code, &pairs));
     for_each(routes, |route, earlier| {
         let hides = |other: &&&Route| {
             route.segments() == other.segments()

@@ -11,11 +11,12 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 use url::Url;
 
+use super::merge::{IsSame, pair_up};
 use super::path_tree::PathTree;
 use super::pattern::Segment;
 use super::settings::ApiSettings;
 use super::target::Tables;
-use super::{Api, Config, IsSame, Layer, Route, Settings, Target, defaults, pair_up};
+use super::{Api, Config, Layer, Route, Settings, Target, defaults};
 use crate::auth::TokenStore;
 use crate::util::origin::{self};
 

@@ -1,0 +1,43 @@
+//! Matching the items of two lists, such as the APIs of a `Config` and those of the code.
+
+/// A test of whether two items are versions of the same thing.
+pub(super) type IsSame<T> = fn(&T, &T) -> bool;
+
+/// For each `new` item, the index of the `old` one that it is a version of. The `tests` are tried
+/// in order, and no old item is used twice.
+pub(super) fn pair_up<T>(new: &[T], old: &[T], tests: &[IsSame<T>]) -> Vec<Option<usize>> {
+    let (mut pairs, mut is_used) = (vec![None; new.len()], vec![false; old.len()]);
+    for is_same in tests {
+        for (item, pair) in new.iter().zip(&mut pairs).filter(|(_, pair)| pair.is_none()) {
+            *pair = (0..old.len()).find(|&index| !is_used[index] && is_same(item, &old[index]));
+            if let Some(index) = *pair {
+                is_used[index] = true;
+            }
+        }
+    }
+    pairs
+}
+
+/// Each of `own`, combined with its version in `code` if there is one, and then the rest of `code`.
+/// So an item keeps the index that it has in the file, which errors use to name it.
+pub(super) fn merge<T: Clone>(
+    own: &[T],
+    code: &[T],
+    tests: &[IsSame<T>],
+    combine: fn(&T, &T) -> T,
+) -> Vec<T> {
+    let pairs = pair_up(own, code, tests);
+    let combined = own.iter().zip(&pairs).map(|(item, pair)| match *pair {
+        Some(index) => combine(item, &code[index]),
+        None => item.clone(),
+    });
+    combined.chain(unpaired(code, &pairs).cloned()).collect()
+}
+
+/// The `old` items that [`pair_up`] did not use.
+pub(super) fn unpaired<'a, T>(
+    old: &'a [T],
+    pairs: &[Option<usize>],
+) -> impl Iterator<Item = &'a T> {
+    old.iter().enumerate().filter(|(index, _)| !pairs.contains(&Some(*index))).map(|(_, item)| item)
+}
