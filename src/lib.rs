@@ -92,6 +92,8 @@ mod manual {
     #[doc = include_str!("../README.md")]
     mod readme {}
     pages!(load migrating observability retries timeouts tokens transfers);
+    #[cfg(feature = "serde")]
+    pages!(settings);
     #[cfg(feature = "outbox-sqlite")]
     pages!(outbox);
 }

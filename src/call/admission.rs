@@ -72,7 +72,7 @@ impl<'a> Gates<'a> {
         is_admitted.then_some(admission)
     }
 
-    /// Takes what can be had at once. Gives the first need that is not met, if there is one.
+    /// Takes what is available at once. Gives the first need that is not met, if there is one.
     #[inline]
     fn try_admit(&'a self, admission: &mut Admission<'a>) -> Result<Option<Need>, Refusal> {
         let (target, now) = (self.plan.current_target(), admission.at);

@@ -29,7 +29,7 @@ pub(super) enum Phase {
     Storm,
     /// One call, with no time to queue. It must get through, and close the circuit.
     Probe,
-    /// Slow calls with slow retries, enough to need every slot in flight and every retry token.
+    /// Slow calls with slow retries, enough to need every slot in flight and every retry credit.
     FullLoad,
 }
 

@@ -201,3 +201,12 @@ async fn a_private_file_stays_private_when_it_is_replaced() {
     download(&api).to_file(&file).await.unwrap();
     assert_eq!(std::fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
 }
+
+#[tokio::test]
+async fn a_transient_status_is_waited_out_on_a_client_without_the_middleware() {
+    let rest = tagged(partial("400-999/1000", 400..LENGTH));
+    let api = Api::script([tagged(first_part()).then_cut(), status(503), rest]).listen().await;
+    let client = reqwest_middleware::ClientBuilder::new(http().build().unwrap()).build();
+    let (length, error) = collect(Download::new(client.get(&api.url))).await;
+    assert_eq!((length, error.map(|it| it.to_string()), api.count()), (LENGTH, None, 3));
+}

@@ -67,3 +67,24 @@ async fn labels_have_a_bounded_number_of_values() {
     }
     assert_eq!(series(&recorder.snapshotter()).len(), 2 * 101);
 }
+
+#[tokio::test(start_paused = true)]
+async fn two_apis_at_one_origin_have_two_circuit_gauges() {
+    let recorder = DebuggingRecorder::new();
+    let _local = metrics::set_default_local_recorder(&recorder);
+    let api = Api::script([status(502)]);
+    let named = |name| reqwest_resilience::Api::new(name, api.at(&format!("/{name}")));
+    let breaker = CircuitBreaker::default().min_attempts(1).min_duration(ms(0));
+    let client = api.client(quick().circuit_breaker(breaker).api(named("a")).api(named("b")));
+    for path in ["/a", "/b"] {
+        client.get(api.at(path)).send().await.unwrap();
+    }
+    let series = series(&recorder.snapshotter());
+    for name in ["a", "b"] {
+        let labels = format!("server.address=127.0.0.1,server.port=1,api={name}");
+        assert!(
+            series.contains(&format!("resilience.circuit.state{{{labels}}} 2.0")),
+            "{series:#?}"
+        );
+    }
+}

@@ -24,6 +24,7 @@ on_both_databases!(
     a_damaged_row_fails_alone,
     the_current_token_is_sent_and_none_is_stored,
     a_local_refusal_spends_no_try,
+    a_message_waits_for_the_kill_switch,
     a_message_gets_the_token_of_its_partition,
     the_clients_rate_limit_holds_messages_back_without_spending_tries,
 );
@@ -197,6 +198,20 @@ async fn a_local_refusal_spends_no_try(db: Db) {
     tokens.0.store(1, SeqCst);
     let done = finished(&outbox, id).await;
     assert_eq!((done.status(), done.tries(), done.last_error()), (Status::Success, 1, None));
+}
+
+async fn a_message_waits_for_the_kill_switch(db: Db) {
+    let (api, outbox) = (Api::start().await, db.open().await);
+    let killed = reqwest_resilience::Config::new().kill_switch(true);
+    let resilience = Resilience::builder().config(killed).build().unwrap();
+    let _worker =
+        start(worker_with(&outbox, bare_client().with(resilience.clone()).build()).max_tries(1));
+    let id = outbox.enqueue(api.post("/200")).await.unwrap();
+    let refused = reaches(&outbox, id, Status::Retry).await;
+    assert_eq!((refused.tries(), refused.last_error(), api.count()), (0, Some("circuit_open"), 0));
+
+    resilience.reload(reqwest_resilience::Config::new()).unwrap();
+    assert_eq!(finished(&outbox, id).await.status(), Status::Success);
 }
 
 async fn a_message_gets_the_token_of_its_partition(db: Db) {

@@ -28,7 +28,7 @@ pub(super) fn check(trace: &Trace, stories: &[Story<'_>]) -> Ruling {
     }
     if let Some(budget) = scenario.settings.budget {
         let expected = budget.capacity.min(slots.unwrap_or(u32::MAX));
-        ensure(most_at_once(&attempts(1)) == expected, "every retry token can be had")?;
+        ensure(most_at_once(&attempts(1)) == expected, "every retry credit can be had")?;
     }
     Ok(())
 }
