@@ -16,8 +16,8 @@
 //!
 //! That client has a 3 s connect timeout, a 10 s read timeout and a 30 s deadline. It makes up to
 //! three attempts after a 408, 429, 502, 503, 504 or a transport failure, and two after a 500. It
-//! obeys `Retry-After`, stops retrying during an outage, and never sends a POST twice unless that is
-//! safe. As in reqwest, any final status is `Ok`.
+//! obeys `Retry-After`, stops retrying during an outage, and never sends a POST twice unless that
+//! is safe. As in reqwest, any final status is `Ok`.
 //!
 //! | To | See |
 //! | --- | --- |

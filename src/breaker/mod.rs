@@ -21,7 +21,8 @@ use crate::util::hook::Hook;
 /// failures for 1 s. After 5 s one call goes through as a probe. Its success closes the circuit,
 /// and its failure opens it for twice as long, up to 12 times the first period.
 ///
-/// Transport failures and transient 5xx are failures. 4xx, cancellations and local refusals are not.
+/// Transport failures and transient 5xx are failures. 4xx, cancellations and local refusals are
+/// not.
 ///
 /// ```
 /// use std::time::Duration;
@@ -85,7 +86,8 @@ impl CircuitBreaker {
 
     /// Calls `hook` whenever a circuit changes state. It runs inside a call, so keep it short.
     ///
-    /// A breaker without a hook, such as one from a file, uses the hook of the one that it replaces.
+    /// A breaker without a hook, such as one from a file, uses the hook of the one that it
+    /// replaces.
     #[must_use]
     pub fn on_change(mut self, hook: impl Fn(&CircuitChange<'_>) + Send + Sync + 'static) -> Self {
         self.on_change = Some(Hook(Arc::new(hook)));

@@ -147,8 +147,8 @@ impl<'a> Gates<'a> {
         }
     }
 
-    /// Waits in the queues of the rate limits. After each reload the call looks its limits up again.
-    /// It keeps its number, and so its place, even if it moves to another queue.
+    /// Waits in the queues of the rate limits. After each reload the call looks its limits up
+    /// again. It keeps its number, and so its place, even if it moves to another queue.
     async fn wait_for_turn(&self, limit: Deadline) -> Result<RatePermits, Refusal> {
         let shared = self.plan.shared;
         let (number, until) = (shared.next_waiter(), limit.at - MIN_ATTEMPT_TIME);

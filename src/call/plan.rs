@@ -64,7 +64,8 @@ impl<'a> Plan<'a> {
     /// The request's target under the settings that are in force now.
     ///
     /// A call keeps the settings that it started with, except for rate limits and the kill switch.
-    /// Operators change those to protect a server, so they must apply to every request not yet sent.
+    /// Operators change those to protect a server, so they must apply to every request not yet
+    /// sent.
     #[inline]
     pub(super) fn current_target(&self) -> Cow<'_, Arc<Target>> {
         if self.shared.is_current(&self.options.target) {

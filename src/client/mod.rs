@@ -60,9 +60,9 @@ impl Resilience {
     /// Replaces the [`Config`], for this middleware and all its clones.
     ///
     /// The whole of the earlier config goes, so a setting that `config` leaves out returns to the
-    /// builder's value. Circuits, budgets, tokens, pauses, learned rates and places in a queue stay.
-    /// Calls under way keep their settings, except that rate limits and the kill switch apply at once
-    /// to every request that has not been sent.
+    /// builder's value. Circuits, budgets, tokens, pauses, learned rates and places in a queue
+    /// stay. Calls under way keep their settings, except that rate limits and the kill switch apply
+    /// at once to every request that has not been sent.
     ///
     /// ```
     /// use reqwest_resilience::{Api, CircuitState, Config, Resilience};
@@ -101,7 +101,8 @@ impl Resilience {
     }
 
     /// The state of the circuit of `url`'s [`Api`](crate::Api), or else of its origin, as for a
-    /// health check. Without a [`CircuitBreaker`](crate::CircuitBreaker) only the kill switch opens it.
+    /// health check. Without a [`CircuitBreaker`](crate::CircuitBreaker) only the kill switch opens
+    /// it.
     pub fn circuit_state(&self, url: &Url) -> CircuitState {
         let target = Arc::clone(self.0.snapshot().find(url, None));
         target
@@ -110,7 +111,8 @@ impl Resilience {
 
     /// The state of the circuit of a [named partition](crate::CallOptions::partition).
     ///
-    /// A partition also has a circuit in each [`Api`](crate::Api), and this is the worst of them all.
+    /// A partition also has a circuit in each [`Api`](crate::Api), and this is the worst of them
+    /// all.
     pub fn partition_circuit_state(&self, partition: &str) -> CircuitState {
         let (snapshot, now) = (self.0.snapshot(), Instant::now());
         let partition = Partition { origin: None, name: Some(&PartitionName::new(partition)) };

@@ -13,8 +13,8 @@ use crate::state::Partition;
 /// The state of one [`Api`](crate::Api) at one moment, from
 /// [`Resilience::status`](crate::Resilience::status).
 ///
-/// It counts partitions but never names them, since a name may be a secret. With the feature `serde`
-/// it serializes under the names of its methods, with the pause as `paused_for_ms`.
+/// It counts partitions but never names them, since a name may be a secret. With the feature
+/// `serde` it serializes under the names of its methods, with the pause as `paused_for_ms`.
 ///
 /// ```
 /// use reqwest_resilience::{Api, Resilience};

@@ -21,7 +21,8 @@ const MAX_ROUTES: usize = 1000;
 /// | `/files/{*rest}` | `/files`, and everything below it |
 ///
 /// A request takes one route. If several match, the most specific one counts, comparing segments
-/// from the left. For one pattern, a route with [`methods`](Self::methods) comes before one without.
+/// from the left. For one pattern, a route with [`methods`](Self::methods) comes before one
+/// without.
 ///
 /// What the route leaves unset comes from its API. Its rate limit applies in addition to the API's.
 /// It shares the API's retry budget and circuit.

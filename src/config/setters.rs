@@ -7,14 +7,15 @@ macro_rules! route_setters {
     () => {
         /// The limit on DNS, TCP and TLS together, for each attempt. The default is 3 s.
         ///
-        /// For a request with a body in memory it needs a client from [`Resilience::prepare`](crate::Resilience::prepare).
+        /// For a request with a body in memory it needs a client from
+        /// [`Resilience::prepare`](crate::Resilience::prepare).
         pub fn connect_timeout(mut self, timeout: std::time::Duration) -> Self {
             self.layer().connect_timeout = Some(timeout);
             self
         }
 
-        /// The limit on the wait for the response's head, and on each silence in its body. The default
-        /// is 10 s.
+        /// The limit on the wait for the response's head, and on each silence in its body. The
+        /// default is 10 s.
         ///
         /// A transfer that keeps moving is never cut by it: a streamed upload's progress resets it,
         /// and it is granted once more for every 512 KiB whose progress cannot be seen.
@@ -23,11 +24,11 @@ macro_rules! route_setters {
             self
         }
 
-        /// The limit on everything until `send()` returns: queueing, token refresh, uploads, attempts
-        /// and waits. The default is 30 s.
+        /// The limit on everything until `send()` returns: queueing, token refresh, uploads,
+        /// attempts and waits. The default is 30 s.
         ///
-        /// reqwest's own `RequestBuilder::timeout` takes its place for that call, body included, and
-        /// removes a read timeout that was left at its default.
+        /// reqwest's own `RequestBuilder::timeout` takes its place for that call, body included,
+        /// and removes a read timeout that was left at its default.
         pub fn deadline(mut self, deadline: std::time::Duration) -> Self {
             self.layer().deadline = Some(Some(deadline));
             self
@@ -39,8 +40,8 @@ macro_rules! route_setters {
             self
         }
 
-        /// A limit on a call and the reading of its body together. There is none by default, so that a
-        /// long download or an event stream can go on.
+        /// A limit on a call and the reading of its body together. There is none by default, so
+        /// that a long download or an event stream can go on.
         pub fn total_timeout(mut self, timeout: std::time::Duration) -> Self {
             self.layer().total_timeout = Some(Some(timeout));
             self
@@ -60,8 +61,8 @@ macro_rules! route_setters {
             self
         }
 
-        /// How many of a call's retries may follow a 500. The default is 1, since a 500 may be a bug
-        /// that fails every time.
+        /// How many of a call's retries may follow a 500. The default is 1, since a 500 may be a
+        /// bug that fails every time.
         pub fn max_retries_on_500(mut self, retries: u32) -> Self {
             self.layer().max_retries_on_500 = Some(retries);
             self
@@ -82,7 +83,8 @@ macro_rules! route_setters {
             self
         }
 
-        /// Which requests may be sent more than once. The default is [`Repeat::IfIdempotent`](crate::Repeat::IfIdempotent).
+        /// Which requests may be sent more than once. The default is
+        /// [`Repeat::IfIdempotent`](crate::Repeat::IfIdempotent).
         pub fn repeat(mut self, repeat: $crate::Repeat) -> Self {
             self.layer().repeat = Some(repeat);
             self
@@ -140,7 +142,8 @@ macro_rules! route_setters {
             self
         }
 
-        /// Paces the requests of each partition. Off by default.
+        /// Paces the requests of each partition. Off by default. A route's limit applies in
+        /// addition to its API's.
         pub fn rate_limit(mut self, limit: $crate::RateLimit) -> Self {
             self.layer().throttled_when = limit.throttled_when.clone();
             self.layer().rate_limit = Some(Some(limit));
@@ -165,11 +168,12 @@ macro_rules! route_setters {
             self
         }
 
-        /// Holds the circuit open, with or without a breaker, so that nothing is sent. Off by default.
+        /// Holds the circuit open, with or without a breaker, so that nothing is sent. Off by
+        /// default.
         ///
-        /// Calls are refused as [`CircuitOpen`](crate::ErrorKind::CircuitOpen). After a
-        /// [`reload`](crate::Resilience::reload) that includes the calls that wait in a queue or for a
-        /// retry. Attempts in flight are not cut off.
+        /// Calls are refused as [`CircuitOpen`](crate::ErrorKind::CircuitOpen). When a
+        /// [`reload`](crate::Resilience::reload) turns it on, calls that wait in a queue or for a
+        /// retry are refused too. Attempts in flight are not cut off.
         pub fn kill_switch(mut self, is_on: bool) -> Self {
             self.layer().kill_switch = Some(is_on);
             self
@@ -182,15 +186,16 @@ macro_rules! route_setters {
             self
         }
 
-        /// The largest response body, of a read or a keyed write, that is read before `send()` returns
-        /// so that a break in it can be retried. The default is 256 KiB, and 0 turns it off.
+        /// The largest response body, of a read or a keyed write, that is read before `send()`
+        /// returns so that a break in it can be retried. The default is 256 KiB, and 0 turns it
+        /// off.
         pub fn read_ahead_limit(mut self, bytes: usize) -> Self {
             self.layer().read_ahead_limit = Some(bytes);
             self
         }
 
-        /// Leaves the whole URL in an error from `send()`. By default it is cut to its origin, since
-        /// paths and queries hold secrets.
+        /// Leaves the whole URL in an error from `send()`. By default it is cut to its origin,
+        /// since paths and queries hold secrets.
         pub fn full_urls_in_errors(mut self, full: bool) -> Self {
             self.layer().full_urls_in_errors = Some(full);
             self
@@ -201,7 +206,8 @@ macro_rules! route_setters {
 /// The settings that cover a whole API.
 macro_rules! api_setters {
     () => {
-        /// Stops retries while they keep failing. The default is [`RetryBudget::default`](crate::RetryBudget::default).
+        /// Stops retries while they keep failing. The default is
+        /// [`RetryBudget::default`](crate::RetryBudget::default).
         pub fn retry_budget(mut self, budget: $crate::RetryBudget) -> Self {
             self.layer().retry_budget = Some(budget);
             self
@@ -220,7 +226,8 @@ macro_rules! api_setters {
             self
         }
 
-        /// The `service` label in logs and metrics. For an [`Api`](crate::Api) the default is its name.
+        /// The `service` label in logs and metrics. For an [`Api`](crate::Api) the default is its
+        /// name.
         pub fn service(mut self, service: impl AsRef<str>) -> Self {
             self.layer().service = Some(service.as_ref().into());
             self
@@ -250,8 +257,8 @@ macro_rules! client_setters {
 
         /// Paces the requests to one origin, in place of [`rate_limit`](Self::rate_limit).
         ///
-        /// It is for each partition, and each [`Api`](crate::Api) at the origin has a limiter of its
-        /// own.
+        /// It is for each partition, and each [`Api`](crate::Api) at the origin has a limiter of
+        /// its own.
         pub fn rate_limit_for(mut self, origin: impl AsRef<str>, limit: $crate::RateLimit) -> Self {
             self.client().rate_limit_for.push((origin.as_ref().into(), limit));
             self
@@ -266,7 +273,8 @@ macro_rules! client_setters {
 
         /// How many partitions keep their state and their tokens. The default is 10,000.
         ///
-        /// The least recently used go first, but never one in use, with an open circuit or in a pause.
+        /// The least recently used go first, but never one in use, with an open circuit or in a
+        /// pause.
         pub fn max_partitions(mut self, partitions: usize) -> Self {
             self.client().max_partitions = Some(partitions);
             self

@@ -1,11 +1,12 @@
 //! Passing a route's rate limit and its API's together.
 //!
-//! The two turns must be taken at the same moment. If a call took one and then waited for the other,
-//! calls would pile up in between, and later leave faster than the first limit allows.
+//! The two turns must be taken at the same moment. If a call took one and then waited for the
+//! other, calls would pile up in between, and later leave faster than the first limit allows.
 //!
-//! So a call first becomes the head of its route's queue, but takes no turn there. It then joins the
-//! API's queue, at the place that its time of arrival gives it. When the API's turn comes, it takes
-//! both. A slow route thus never holds up the API's queue, and a busy API does not starve a route.
+//! So a call first becomes the head of its route's queue, but takes no turn there. It then joins
+//! the API's queue, at the place that its time of arrival gives it. When the API's turn comes, it
+//! takes both. A slow route thus never holds up the API's queue, and a busy API does not starve a
+//! route.
 
 use std::time::Duration;
 

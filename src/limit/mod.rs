@@ -1,8 +1,8 @@
 //! The rate limiter, and its settings.
 //!
-//! [`pacer`] decides when the next request may go, and [`adaptive`] finds the rate if none is given.
-//! [`limiter`] puts a queue in front of the pacer, and [`gates`] combines a route's limit with its
-//! API's.
+//! [`pacer`] decides when the next request may go, and [`adaptive`] finds the rate if none is
+//! given. [`limiter`] puts a queue in front of the pacer, and [`gates`] combines a route's limit
+//! with its API's.
 
 mod adaptive;
 mod gates;

@@ -66,7 +66,8 @@ pub(super) struct Turn {
     at: Instant,
     number: u64,
     due: Instant,
-    /// If this is before `due`, the call waited for the rate, and a faster rate would have helped it.
+    /// If this is before `due`, the call waited for the rate, and a faster rate would have helped
+    /// it.
     pub(super) waiting_since: Instant,
 }
 

@@ -254,6 +254,8 @@ fn a_mistake_is_refused_with_its_place_in_every_format() {
 fn an_error_keeps_the_formats_line_number() {
     let error = toml::from_str::<Config>(&TOML.replace("= 4", "= 'four'")).unwrap_err();
     assert!(error.to_string().contains("line 6"), "{error}");
+    let error = serde_json::from_str::<Config>(r#"{ "max_attempts": 2, }"#).unwrap_err();
+    assert!(error.to_string().starts_with("trailing comma at line 1"), "{error}");
 }
 
 #[test]

@@ -17,8 +17,8 @@ pub(super) trait Value: Sized {
     fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error>;
 }
 
-/// A key that may be absent. A key that is present must have a value: unlike `Option`, this does not
-/// take a null for "absent", since `circuit_breaker:` in YAML could mean on as well as off.
+/// A key that may be absent. A key that is present must have a value: unlike `Option`, this does
+/// not take a null for "absent", since `circuit_breaker:` in YAML could mean on as well as off.
 pub(super) struct Field<T>(pub(super) Option<T>);
 
 impl<T> Field<T> {

@@ -1,4 +1,5 @@
-//! A failure explains itself: what was tried, why it stopped, and whether the server may have acted.
+//! A failure explains itself: what was tried, why it stopped, and whether the server may have
+//! acted.
 
 use std::time::Duration;
 
