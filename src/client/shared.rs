@@ -40,6 +40,8 @@ impl Shared {
         auths: Vec<Auth>,
         config: &Config,
     ) -> Result<Self, ConfigError> {
+        // A bad value in code is an error even while a `Config` hides it.
+        code.validate()?;
         let telemetry = Telemetry::default();
         let store = |auth| Arc::new(TokenStore::new(auth, telemetry.clone()));
         let tokens = Vec::from_iter(auths.into_iter().map(store));

@@ -68,7 +68,7 @@ impl Layer {
     pub(super) fn over(&self, code: &Self) -> Self {
         let mut layer = self.or(code);
         if let (Some(Some(new)), Some(Some(old))) = (&mut layer.rate_limit, &code.rate_limit) {
-            new.across_partitions = new.across_partitions.or(old.across_partitions);
+            *new = new.clone().replacing(Some(old));
         }
         if let (Some(Some(new)), Some(Some(old))) =
             (&mut layer.circuit_breaker, &code.circuit_breaker)

@@ -109,10 +109,8 @@ impl Config {
         &mut self.layer
     }
 
-    /// This config laid over the settings from `code`. The result is valid and complete.
+    /// This config laid over the valid settings from `code`. The result is valid and complete.
     pub(crate) fn over(&self, code: &Self) -> Result<Self, ConfigError> {
-        // Each is checked alone first. A bad value in code is an error even while a file hides it.
-        code.validate()?;
         self.validate()?;
         api::validate_over(&self.apis, &code.apis)?;
         let own_limits = Vec::from_iter(self.rate_limit_for.iter().map(|(origin, limit)| {
@@ -122,18 +120,11 @@ impl Config {
         let merged = Self {
             layer: self.layer.over(&code.layer),
             max_partitions: self.max_partitions.or(code.max_partitions),
-            idempotency_keys_for: merge(
+            idempotency_keys_for: merge_by_origin(
                 &self.idempotency_keys_for,
                 &code.idempotency_keys_for,
-                &[|own, code| own.0 == code.0],
-                |own, _| own.clone(),
             ),
-            rate_limit_for: merge(
-                &own_limits,
-                &code.rate_limit_for,
-                &[|own, code| own.0 == code.0],
-                |own, _| own.clone(),
-            ),
+            rate_limit_for: merge_by_origin(&own_limits, &code.rate_limit_for),
             propagate_to: self.propagate_to.as_ref().or(code.propagate_to.as_ref()).cloned(),
             apis: merge(&self.apis, &code.apis, &[Api::has_same_name], Api::over),
         };
@@ -159,7 +150,7 @@ impl Config {
         layer
     }
 
-    fn validate(&self) -> Result<(), ConfigError> {
+    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
         self.layer.validate()?;
         require(self.max_partitions != Some(0), "max_partitions", 0, "must be at least 1")?;
         Origin::validate("idempotency_keys_for", self.idempotency_keys_for.iter().map(|it| &it.0))?;
@@ -171,6 +162,11 @@ impl Config {
         }
         api::validate_each(&self.apis)
     }
+}
+
+/// The `own` entries, and those of the `code` for other origins.
+fn merge_by_origin<T: Clone>(own: &[(Origin, T)], code: &[(Origin, T)]) -> Vec<(Origin, T)> {
+    merge(own, code, &[|own, code| own.0 == code.0], |own, _| own.clone())
 }
 
 /// Checks a name that logs and metrics will show.

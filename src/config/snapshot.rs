@@ -18,7 +18,7 @@ use super::settings::ApiSettings;
 use super::target::Tables;
 use super::{Api, Config, Layer, Route, Settings, Target, defaults};
 use crate::auth::TokenStore;
-use crate::util::origin::{self};
+use crate::util::origin;
 
 /// An API keeps its state if it keeps its URL, or else its name and its origin.
 const IS_SAME_API: [IsSame<Api>; 2] =
@@ -98,6 +98,9 @@ impl Snapshot {
             .chain(config.apis.iter().map(Api::origin))
             .chain(tokens.iter().map(|store| store.origin().clone()));
         for origin in origins {
+            if self.origins.contains_key(origin.as_str()) {
+                continue;
+            }
             let mut tables = self.default.tables.clone();
             if config.rate_limit_of(&origin).is_some() {
                 let key = Some(origin.as_str());
@@ -125,8 +128,8 @@ impl Snapshot {
         let old_apis = old.map_or(&[][..], |old| &old.config.apis);
         let pairs = pair_up(&self.config.apis, old_apis, &IS_SAME_API);
         for (api, pair) in self.config.apis.iter().zip(pairs) {
-            let origin =
-                self.origins.get_mut(api.origin().as_str()).expect("`add_origins` added it");
+            let key = api.origin();
+            let origin = self.origins.get_mut(key.as_str()).expect("`add_origins` added it");
             let segments = api.base().path().split('/').filter(|it| !it.is_empty());
             let pattern = segments.map(|it| Segment::Literal(it.into())).chain([Segment::Rest]);
             origin.apis.insert(&Vec::from_iter(pattern), self.apis.len());
@@ -139,7 +142,7 @@ impl Snapshot {
                 (None, _) => Tables::default(),
             };
             let old = old.zip(pair).map(|(old, index)| (&old_apis[index], &old.apis[index]));
-            let outer = self.config.layer_of(&api.origin());
+            let outer = self.config.layer_of(&key);
             self.apis.push(ApiTargets::new(api, &outer, &origin.default, tables, old));
         }
     }

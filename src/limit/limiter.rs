@@ -143,8 +143,8 @@ impl RateGate {
 
     /// Whether a call with `ahead` others before it can expect a turn in time.
     pub(super) fn can_serve(&self, waiter: &Waiter, ahead: usize) -> bool {
-        let estimate = self.limiter.0.lock().pacer.estimate(&self.limit, ahead, waiter.arrived);
-        ahead < MAX_QUEUE && estimate < waiter.until
+        ahead < MAX_QUEUE
+            && waiter.arrived + self.time_to_turn(ahead, waiter.arrived) < waiter.until
     }
 
     /// How long a call with `ahead` others before it can expect to wait.

@@ -118,8 +118,7 @@ impl Pacer {
             return None;
         }
         // Time in which nobody asked for a turn is not saved up.
-        let earliest =
-            if arrived < now { arrived.max(now.checked_sub(CATCH_UP).unwrap_or(now)) } else { now };
+        let earliest = arrived.max(now.checked_sub(CATCH_UP).unwrap_or(now));
         let at = scheduled.map_or(earliest, |at| at.max(earliest));
         self.before_last =
             self.last.replace(Scheduled { at, lead: at.duration_since(now), interval });

@@ -137,8 +137,7 @@ impl Transfer {
             request.headers_mut().extend(range.map(|range| (RANGE, range)));
         }
         let mut extensions = self.extensions.clone();
-        let sending = self.client.execute_with_extensions(request, &mut extensions);
-        let result = sending.await;
+        let result = self.client.execute_with_extensions(request, &mut extensions).await;
         let history = history_of(&self.request, &result);
         let response = match result {
             Ok(response) => response,
