@@ -6,7 +6,7 @@
 //!
 //! # async fn run() -> Result<(), reqwest_resilience::BoxError> {
 //! let resilience = Resilience::default();
-//! let http = resilience.prepare(reqwest::Client::builder()).build()?;
+//! let http = resilience.client_builder().build()?;
 //! let client = ClientBuilder::new(http).with(resilience).build();
 //!
 //! let orders = client.get("https://api.example.com/orders").send().await?.text().await?;
@@ -27,6 +27,8 @@
 //! | Change them for one call, or for all inside a future | [`CallOptions`], [`Scope`] |
 //! | Retry writes | [`ResilienceBuilder::idempotency_keys`], [`Repeat`] |
 //! | Refresh tokens | [`Auth`], [`TokenRefresher`] |
+//! | Sign each attempt | [`ResilienceBuilder::signer`] |
+//! | Say what an answer or an error of yours means | [`Verdict`], [`NotSent`], [`RefreshError`] |
 //! | Learn what happened, and whether the server may have acted | [`History`], [`ErrorKind`] |
 //! | Spare a struggling server, or keep to a quota | [`RetryBudget`], [`CircuitBreaker`], [`RateLimit`] |
 //! | Cut the slow tail | [`Hedge`] |
@@ -37,6 +39,7 @@
 //!
 //! | Feature | Adds |
 //! | --- | --- |
+//! | `http2` | HTTP/2, with pings that find a dead connection, in [`Resilience::client_builder`] |
 //! | `serde` | Reading and writing a [`Config`] as TOML, YAML, JSON or any other serde format |
 //! | `server` | `ScopeLayer`, so that only the service next to a fault retries |
 //! | `metrics` | Counters and histograms through the `metrics` crate |
@@ -63,13 +66,16 @@ mod transfer;
 mod transport;
 mod util;
 
-pub use auth::{Auth, RefreshContext, RefreshReason, Token, TokenRefresher};
+pub use auth::{
+    Auth, RefreshContext, RefreshError, RefreshReason, SignContext, Token, TokenRefresher,
+};
 pub use breaker::{CircuitBreaker, CircuitChange, CircuitState};
 pub use client::{ApiStatus, RequestBuilderExt, Resilience, ResilienceBuilder};
 pub use config::{Api, CallOptions, Config, Route};
 pub use limit::RateLimit;
 pub use report::{
-    Attempt, BoxError, CallError, ConfigError, ErrorKind, History, HistoryHandle, StopReason,
+    Attempt, BoxError, CallError, ConfigError, ErrorKind, History, HistoryHandle, NotSent,
+    StopReason,
 };
 pub use retry::{Backoff, Hedge, Outcome, Repeat, RetryBudget, Verdict};
 pub use scope::Scope;

@@ -1,43 +1,61 @@
 //! One partition's token, and the single refresh that all its calls share.
 
 use std::fmt;
-use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::time::Duration;
 
-use futures_util::FutureExt;
-use tokio::sync::watch;
-use tokio::time::{Instant, timeout};
+use http::header::WWW_AUTHENTICATE;
+use http::{HeaderMap, HeaderValue};
+use tokio::time::{Instant, sleep, timeout_at};
 
+use super::refresh::{self, Refresh};
 use super::state::{Credential, TokenState};
 use super::{Auth, RefreshContext, RefreshReason};
-use crate::report::Refusal;
+use crate::report::{BoxError, Refusal};
 use crate::state::{PartitionName, Retain};
 use crate::telemetry::Telemetry;
 use crate::util::sync::Lock;
-
-const REFRESH_LIMIT: Duration = Duration::from_secs(120);
-
-tokio::task_local! {
-    /// The `Auth`s whose refreshes wait for this task.
-    static REFRESHING: Vec<Arc<Auth>>;
-}
-
-/// Whether this task is `auth`'s refresher. Its calls would deadlock if they waited for a token.
-pub(super) fn is_refreshing(auth: &Arc<Auth>) -> bool {
-    REFRESHING.try_with(|all| all.iter().any(|one| Arc::ptr_eq(one, auth))).unwrap_or(false)
-}
-
-/// Whether this task is any refresher, which other calls may be waiting for.
-pub(crate) fn in_refresher() -> bool {
-    REFRESHING.try_with(|_| ()).is_ok()
-}
+use crate::util::time::after;
 
 pub(crate) struct TokenCache {
     auth: Arc<Auth>,
     partition: Option<PartitionName>,
     telemetry: Telemetry,
-    state: Lock<TokenState>,
+    inner: Lock<Inner>,
+}
+
+struct Inner {
+    state: TokenState,
+    refresh: Option<Refresh>,
+}
+
+impl Inner {
+    /// The token to send now, and whether its renewal is due.
+    ///
+    /// A refused token that cannot be replaced stays in use: the 401 may have been about one path.
+    #[inline]
+    fn usable(&self, now: Instant) -> Option<(&Arc<Credential>, bool)> {
+        let current = self.state.current.as_ref()?;
+        let left = current.token.time_left(now);
+        let is_being_replaced = self.refresh.as_ref().is_some_and(|it| it.is_replacing);
+        (!left.to_expiry.is_zero() && !is_being_replaced)
+            .then_some((current, left.to_renewal.is_zero()))
+    }
+
+    /// Why a call needs a refresh, if it does.
+    fn need(&self, refused: Option<&Credential>, now: Instant) -> Option<RefreshReason> {
+        match self.usable(now) {
+            Some(_) => {
+                refused.filter(|it| self.state.is_current(it)).map(|_| RefreshReason::Refused)
+            }
+            None if self.state.current.is_some() => Some(RefreshReason::Expiring),
+            None => Some(RefreshReason::Missing),
+        }
+    }
+
+    /// The refresh that this task runs, unless a call has given it up.
+    fn own_refresh(&mut self) -> Option<&mut Refresh> {
+        self.refresh.as_mut().filter(|it| it.task.id() == tokio::task::id())
+    }
 }
 
 impl TokenCache {
@@ -48,104 +66,155 @@ impl TokenCache {
     ) -> Self {
         let initial = auth.initial.clone().filter(|_| partition.is_none());
         let state = TokenState::new(initial.and_then(|token| Credential::new(&auth, token).ok()));
-        Self { auth, partition, telemetry, state: Lock::new(state) }
+        Self { auth, partition, telemetry, inner: Lock::new(Inner { state, refresh: None }) }
     }
 
     /// The token to send now, if there is one. Starts its renewal when that is due.
     pub(crate) fn current(self: &Arc<Self>, now: Instant) -> Option<Arc<Credential>> {
-        let mut state = self.state.lock();
-        let usable = state.usable(now)?;
-        if usable.token.lifetime.is_some_and(|life| now >= life.renew_at) {
-            self.start_refresh(&mut state, RefreshReason::Expiring, now);
+        let mut inner = self.inner.lock();
+        let (usable, is_due) = inner.usable(now)?;
+        let usable = Arc::clone(usable);
+        if is_due {
+            self.give_up_if_overdue(&mut inner, now);
+            self.start_refresh(&mut inner, RefreshReason::Expiring, now);
         }
         Some(usable)
     }
 
-    /// Waits until there is a token to send, other than the `refused` one.
+    /// Waits until there is a token to send, other than the `refused` one. It sits out a pause only
+    /// if that ends before `limit`.
     pub(crate) async fn ready(
         self: &Arc<Self>,
-        refused: Option<&Arc<Credential>>,
+        refused: Option<&Credential>,
+        limit: Instant,
     ) -> Result<(), Refusal> {
         loop {
-            let mut refresh = {
-                let (mut state, now) = (self.state.lock(), Instant::now());
-                let reason = match state.usable(now) {
-                    Some(usable) if refused.is_some_and(|it| Arc::ptr_eq(it, &usable)) => {
-                        RefreshReason::Refused
+            let running = {
+                let (mut inner, now) = (self.inner.lock(), Instant::now());
+                self.give_up_if_overdue(&mut inner, now);
+                let Some(reason) = inner.need(refused, now) else { return Ok(()) };
+                self.start_refresh(&mut inner, reason, now);
+                let pause = inner.state.pause(reason, now).unwrap_or_default();
+                match &inner.refresh {
+                    Some(refresh) => Ok((refresh.due(&self.auth), refresh.ended.clone())),
+                    None if inner.state.is_worth_waiting() && after(now, pause) < limit => {
+                        Err(pause)
                     }
-                    Some(_) => return Ok(()),
-                    None if state.current.is_some() => RefreshReason::Expiring,
-                    None => RefreshReason::Missing,
-                };
-                self.start_refresh(&mut state, reason, now);
-                state.running().cloned().ok_or_else(|| state.no_token(reason, now))?
+                    None => return Err(inner.state.no_token(pause)),
+                }
             };
-            let _ = refresh.changed().await;
+            match running {
+                Ok((due, mut ended)) => drop(timeout_at(due, ended.changed()).await),
+                Err(pause) => sleep(pause).await,
+            }
         }
     }
 
-    pub(crate) fn accepted(&self, credential: &Arc<Credential>) {
-        let mut state = self.state.lock();
+    pub(crate) fn accepted(&self, credential: &Credential) {
+        let state = &mut self.inner.lock().state;
         if state.is_current(credential) {
             state.accepted();
         }
     }
 
-    /// Notes a 401, and starts a refresh if one may help. `again` marks a call's second 401.
+    /// Notes a 401 with these `headers`, and starts a refresh if one may help. `again` marks a
+    /// call's second 401.
     pub(crate) fn refused(
         self: &Arc<Self>,
-        credential: &Arc<Credential>,
+        credential: &Credential,
+        headers: Option<&HeaderMap>,
         again: bool,
         now: Instant,
     ) {
-        let mut state = self.state.lock();
-        if !state.is_current(credential) {
+        let mut inner = self.inner.lock();
+        if !inner.state.is_current(credential) {
             return;
         }
-        state.refused(again, now);
+        inner.state.challenge = headers.and_then(challenge);
+        inner.state.refused(again, now);
         if !again {
-            self.start_refresh(&mut state, RefreshReason::Refused, now);
+            self.give_up_if_overdue(&mut inner, now);
+            self.start_refresh(&mut inner, RefreshReason::Refused, now);
+        }
+    }
+
+    /// A refresh that is running goes on to its end, since it may have a refresh token to store.
+    pub(super) fn forget(&self) {
+        let mut inner = self.inner.lock();
+        inner.state.forget();
+        if let Some(refresh) = &mut inner.refresh {
+            refresh.is_void = true;
         }
     }
 
     /// Does nothing while a refresh is running, or during the backoff between refreshes.
-    fn start_refresh(
-        self: &Arc<Self>,
-        state: &mut TokenState,
-        reason: RefreshReason,
-        now: Instant,
-    ) {
-        let replacing = reason == RefreshReason::Refused;
-        if state.running().is_some() {
-            state.replacing |= replacing;
-        } else if state.pause(reason, now).is_none() {
-            let refused = state.current.as_ref().filter(|_| replacing).map(|it| it.token.clone());
-            let context = RefreshContext { reason, refused, partition: self.partition.clone() };
-            let (running, refresh) = watch::channel(());
-            (state.refresh, state.replacing) = (Some(refresh), replacing);
-
-            let mut waiting = REFRESHING.try_with(Vec::clone).unwrap_or_default();
-            waiting.push(Arc::clone(&self.auth));
-            tokio::spawn(REFRESHING.scope(waiting, Arc::clone(self).refresh(context, running)));
+    #[cold]
+    fn start_refresh(self: &Arc<Self>, inner: &mut Inner, reason: RefreshReason, now: Instant) {
+        let is_refused = reason == RefreshReason::Refused;
+        if let Some(refresh) = &mut inner.refresh {
+            refresh.is_replacing |= is_refused;
+        } else if inner.state.pause(reason, now).is_none() {
+            let refused = inner.state.current.as_ref().filter(|_| is_refused);
+            let context = RefreshContext {
+                reason,
+                refused: refused.map(|it| it.token.clone()),
+                challenge: inner.state.challenge.clone(),
+                partition: self.partition.clone(),
+            };
+            inner.refresh = Some(Refresh::spawn(
+                &self.auth,
+                reason,
+                now,
+                Arc::clone(self).refresh(context, now),
+            ));
         }
     }
 
-    async fn refresh(self: Arc<Self>, context: RefreshContext, _running: watch::Sender<()>) {
-        let (reason, start) = (context.reason, Instant::now());
-        let fetch = AssertUnwindSafe((self.auth.refresher.0)(context)).catch_unwind();
-        let result = match timeout(REFRESH_LIMIT, fetch).await {
-            Ok(Ok(fetched)) => fetched.and_then(|token| Credential::new(&self.auth, token)),
-            Ok(Err(_)) => Err("the token refresher panicked".into()),
-            Err(_) => Err(format!("the token refresher took over {REFRESH_LIMIT:?}").into()),
-        };
-        self.telemetry.refreshed(
-            &self.auth.origin,
-            reason.as_str(),
-            result.is_ok(),
-            start.elapsed(),
-        );
-        self.state.lock().finish_refresh(result, Instant::now());
+    async fn refresh(self: Arc<Self>, context: RefreshContext, started: Instant) {
+        match self.inner.lock().own_refresh() {
+            Some(refresh) => refresh.has_begun = true,
+            None => return,
+        }
+        let result = refresh::fetch(&self.auth, context, started).await;
+        let mut inner = self.inner.lock();
+        if inner.own_refresh().is_some() {
+            self.finish(&mut inner, result, Instant::now());
+        }
     }
+
+    /// Ends a refresh whose own task cannot, because its runtime is idle or gone.
+    #[cold]
+    fn give_up_if_overdue(&self, inner: &mut Inner, now: Instant) {
+        let Some(refresh) = &inner.refresh else { return };
+        if refresh.is_lost() || now >= refresh.due(&self.auth) {
+            refresh.task.abort();
+            if refresh.has_begun && !refresh.is_lost() {
+                self.finish(inner, Err(refresh::timed_out(&self.auth)), now);
+            }
+            inner.refresh = None;
+        }
+    }
+
+    fn finish(&self, inner: &mut Inner, result: Result<Credential, BoxError>, now: Instant) {
+        let Some(Refresh { reason, started, is_replacing, is_void, .. }) = inner.refresh.take()
+        else {
+            return;
+        };
+        self.telemetry.refreshed(&self.auth.origin, reason.as_str(), result.is_ok(), now - started);
+        match result {
+            _ if is_void => {}
+            Ok(credential) => inner.state.adopt(credential, reason, is_replacing, now),
+            Err(error) => inner.state.fail(error, now),
+        }
+    }
+}
+
+/// All the challenges of a response, as one list.
+fn challenge(headers: &HeaderMap) -> Option<HeaderValue> {
+    let all = Vec::from_iter(headers.get_all(WWW_AUTHENTICATE).iter().map(HeaderValue::as_bytes));
+    let mut list = HeaderValue::from_bytes(&all.join(&b", "[..])).ok()?;
+    list.set_sensitive(true);
+    (!list.is_empty()).then_some(list)
 }
 
 impl Retain for TokenCache {}

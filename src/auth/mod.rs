@@ -1,23 +1,38 @@
-//! Tokens: bound to an origin, shared by all calls, refreshed once for all of them.
+//! Credentials, each bound to an origin: tokens, which all calls share and refresh once, and signers.
 
 mod cache;
+mod error;
+pub(crate) mod isolation;
+mod refresh;
 mod renewal;
+mod signer;
 mod state;
 mod store;
 mod token;
 
 use std::sync::Arc;
+use std::time::Duration;
 
-pub(crate) use cache::{TokenCache, in_refresher};
+pub(crate) use cache::TokenCache;
+pub use error::RefreshError;
 use futures_util::future::BoxFuture;
 use http::header::{AUTHORIZATION, HeaderName, HeaderValue};
+pub(crate) use refresh::in_refresher;
+pub use signer::SignContext;
+pub(crate) use signer::Signer;
 pub(crate) use state::Credential;
 pub(crate) use store::TokenStore;
 pub use token::{RefreshContext, RefreshReason, Token, TokenRefresher};
 
-use crate::report::{BoxError, ConfigError, require};
+use crate::report::{BoxError, ConfigError, require, require_above_zero};
 use crate::util::hook::Hook;
 use crate::util::origin::Origin;
+
+/// What the builder was given that may hold a secret. No `Config` can change where it goes.
+pub(crate) struct Credentials {
+    pub(crate) tokens: Vec<Arc<TokenStore>>,
+    pub(crate) signers: Vec<Arc<Signer>>,
+}
 
 type Refresher =
     dyn Fn(RefreshContext) -> BoxFuture<'static, Result<Token, BoxError>> + Send + Sync;
@@ -28,8 +43,8 @@ type Refresher =
 /// A request that has an `Authorization` header of its own is left alone.
 ///
 /// reqwest follows redirects below all middleware, so a redirect can send a token somewhere that
-/// you did not intend, or hide that a write was applied before its 401. For a client with tokens,
-/// prefer `reqwest::ClientBuilder::redirect(Policy::none())`.
+/// you did not intend, or hide that a write was applied before its 401. A client from
+/// [`Resilience::client_builder`](crate::Resilience::client_builder) follows no such redirect.
 ///
 /// ```
 /// use reqwest_resilience::{Auth, Resilience, Token};
@@ -46,6 +61,7 @@ pub struct Auth {
     header: HeaderName,
     scheme: Option<String>,
     initial: Option<Token>,
+    refresh_timeout: Option<Duration>,
     refresher: Hook<Refresher>,
 }
 
@@ -58,6 +74,7 @@ impl Auth {
             header: AUTHORIZATION,
             scheme: None,
             initial: None,
+            refresh_timeout: None,
             refresher: Hook(Arc::new(move |context| {
                 let refresher = Arc::clone(&refresher);
                 Box::pin(async move { refresher.refresh(context).await })
@@ -88,7 +105,19 @@ impl Auth {
         self
     }
 
+    /// The limit on one refresh. The default is 2 minutes, after which the waiting calls fail.
+    ///
+    /// A refresh that is cut off by a limit of yours counts as a
+    /// [transient](RefreshError::transient) failure, so the waiting calls try again. Do not set a
+    /// short one if the refresher spends a refresh token that works only once.
+    #[must_use]
+    pub fn refresh_timeout(mut self, timeout: Duration) -> Self {
+        self.refresh_timeout = Some(timeout);
+        self
+    }
+
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+        require_above_zero("auth.refresh_timeout", self.refresh_timeout)?;
         let rule = "cannot stand in a header";
         require(self.header_value(&Token::new("-")).is_some(), "auth.scheme", &self.scheme, rule)?;
         let usable = self.initial.iter().all(|token| self.header_value(token).is_some());

@@ -1,8 +1,10 @@
 //! The state of a token cache: its token, and whether another refresh may help.
 //!
-//! There are two backoffs between refreshes, each with a pause that doubles. A failure of the
-//! refresher delays every refresh. A 401 to a fresh token delays only the refreshes that a 401
-//! triggers. The table shows how each event changes the `Trust` in the current token:
+//! There are three backoffs between refreshes, each with a pause that doubles. A failure of the
+//! refresher delays every refresh. A token that arrives expired delays only its own renewal. A 401
+//! to a fresh token delays only the refreshes that a 401 triggers.
+//!
+//! The table shows how each event changes the `Trust` in the current token:
 //!
 //! | Trust | The server accepts it | A call's first 401 | A call's second 401 |
 //! | --- | --- | --- | --- |
@@ -14,43 +16,48 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderName, HeaderValue};
-use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::renewal::{Lifetime, RefreshBackoff};
+use super::error::Advice;
+use super::renewal::RefreshBackoff;
 use super::{Auth, RefreshReason, Token};
 use crate::report::{BoxError, Cause, Refusal};
 
 /// A token that is due for renewal this soon after it arrives counts as stale on arrival.
 const SHORTEST_LIFE: Duration = Duration::from_millis(10);
 
-/// A token in the form of a request header. Credentials are compared by `Arc` identity.
+/// How far apart two statements of one token's end can be. Issuers round to whole seconds.
+const ROUNDING: Duration = Duration::from_secs(2);
+
+/// A token in the form of a request header.
 #[derive(Debug)]
 pub(crate) struct Credential {
     pub(super) token: Token,
     pub(crate) header: HeaderName,
     pub(crate) value: HeaderValue,
+    /// Tells the tokens of one cache apart. A renewal that brings the same secret keeps it.
+    pub(super) serial: u64,
 }
 
 impl Credential {
     pub(super) fn new(auth: &Auth, token: Token) -> Result<Self, BoxError> {
         let value = auth.header_value(&token);
         let value = value.ok_or("the token is empty or cannot stand in a header")?;
-        Ok(Self { token, header: auth.header.clone(), value })
+        Ok(Self { token, header: auth.header.clone(), value, serial: 0 })
     }
 }
 
 #[derive(Default)]
 pub(super) struct TokenState {
     pub(super) current: Option<Arc<Credential>>,
+    serial: u64,
     trust: Trust,
-    /// Its sender is dropped when the refresh ends, however it ends.
-    pub(super) refresh: Option<watch::Receiver<()>>,
-    /// The refresh is to replace a refused token, so calls wait for it.
-    pub(super) replacing: bool,
+    /// The `WWW-Authenticate` of the last answer that refused the current token.
+    pub(super) challenge: Option<HeaderValue>,
     failures: RefreshBackoff,
+    stale_arrivals: RefreshBackoff,
     refusals: RefreshBackoff,
-    last_error: Option<Cause>,
+    last_error: Option<(Cause, Advice)>,
 }
 
 /// How the server has responded to the current token.
@@ -69,20 +76,13 @@ impl TokenState {
         Self { current: initial.map(Arc::new), ..Self::default() }
     }
 
-    pub(super) fn running(&self) -> Option<&watch::Receiver<()>> {
-        self.refresh.as_ref().filter(|refresh| refresh.has_changed().is_ok())
+    /// Drops the token and all that was learned about it. An answer to it no longer counts.
+    pub(super) fn forget(&mut self) {
+        *self = Self { serial: self.serial, ..Self::default() };
     }
 
-    pub(super) fn is_current(&self, credential: &Arc<Credential>) -> bool {
-        self.current.as_ref().is_some_and(|current| Arc::ptr_eq(current, credential))
-    }
-
-    /// A refused token that cannot be replaced stays in use: the 401 may have been about one path.
-    pub(super) fn usable(&self, now: Instant) -> Option<Arc<Credential>> {
-        let current = self.current.as_ref()?;
-        let is_live = current.token.lifetime.is_none_or(|life| now < life.expires_at);
-        let is_being_replaced = self.replacing && self.running().is_some();
-        (is_live && !is_being_replaced).then(|| Arc::clone(current))
+    pub(super) fn is_current(&self, credential: &Credential) -> bool {
+        self.current.as_ref().is_some_and(|current| current.serial == credential.serial)
     }
 
     /// How long a refresh for `reason` must still wait, if it must.
@@ -92,11 +92,18 @@ impl TokenState {
         (now < until).then(|| until - now)
     }
 
-    pub(super) fn no_token(&self, reason: RefreshReason, now: Instant) -> Refusal {
+    /// Whether calls should wait for the end of a pause, since the last failure may pass.
+    pub(super) fn is_worth_waiting(&self) -> bool {
+        self.last_error.as_ref().is_some_and(|(_, advice)| advice.will_pass)
+    }
+
+    pub(super) fn no_token(&self, retry_after: Duration) -> Refusal {
         let refusals = "fresh tokens keep being refused, so refreshes are spaced out";
-        let cause =
-            self.last_error.clone().unwrap_or_else(|| Cause(BoxError::from(refusals).into()));
-        Refusal::NoToken { cause, retry_after: self.pause(reason, now) }
+        let cause = match &self.last_error {
+            Some((cause, _)) => cause.clone(),
+            None => Cause(BoxError::from(refusals).into()),
+        };
+        Refusal::NoToken { cause, retry_after }
     }
 
     pub(super) fn accepted(&mut self) {
@@ -109,35 +116,57 @@ impl TokenState {
     pub(super) fn refused(&mut self, again: bool, now: Instant) {
         if let (Trust::Unproven, _) | (Trust::Good, true) = (self.trust, again) {
             self.trust = Trust::Doubted;
-            self.refusals.extend(now);
+            self.refusals.extend(Duration::ZERO, now);
         }
     }
 
-    pub(super) fn finish_refresh(&mut self, result: Result<Credential, BoxError>, now: Instant) {
-        self.refresh = None;
-        match result {
-            Ok(credential) => self.adopt(credential, now),
-            Err(error) => {
-                self.failures.extend(now);
-                self.last_error = Some(Cause(error.into()));
+    pub(super) fn fail(&mut self, error: BoxError, now: Instant) {
+        let advice = Advice::of(&*error);
+        self.failures.extend(advice.shortest_pause, now);
+        self.last_error = Some((Cause(error.into()), advice));
+    }
+
+    /// Takes the result of a refresh that began for `reason`. `replacing` says whether the current
+    /// token was refused before the refresh ended.
+    pub(super) fn adopt(
+        &mut self,
+        mut new: Credential,
+        reason: RefreshReason,
+        replacing: bool,
+        now: Instant,
+    ) {
+        let old = self.current.take().filter(|old| old.token.secret == new.token.secret);
+        self.set_renewal(&mut new.token, old.as_ref().map(|old| &old.token), now);
+        // A renewal that was asked for before a 401, and brings the refused secret, replaces nothing.
+        if old.is_none() || reason == RefreshReason::Refused {
+            if self.trust == Trust::Good {
+                self.refusals = RefreshBackoff::default();
             }
+            self.trust = if replacing { Trust::Unproven } else { Trust::Good };
+            (self.serial, self.challenge) = (self.serial + 1, None);
         }
+        new.serial = self.serial;
+        (self.current, self.last_error) = (Some(Arc::new(new)), None);
+        self.failures = RefreshBackoff::default();
     }
 
-    fn adopt(&mut self, mut credential: Credential, now: Instant) {
-        match &mut credential.token.lifetime {
+    /// `repeated` is the last token, if `new` has the same secret.
+    fn set_renewal(&mut self, new: &mut Token, repeated: Option<&Token>, now: Instant) {
+        let left = new.time_left(now);
+        let put_off_by = if left.to_renewal <= SHORTEST_LIFE {
             // Clocks can disagree, so a token that looks stale on arrival is still used. Its
             // renewal is delayed, because otherwise refreshes could loop forever.
-            Some(life) if life.renew_at <= now + SHORTEST_LIFE => {
-                let until = self.failures.extend(now);
-                *life = Lifetime { renew_at: until, expires_at: life.expires_at.max(until) };
-            }
-            _ => self.failures = RefreshBackoff::default(),
+            Some(self.stale_arrivals.extend(Duration::ZERO, now))
+        } else {
+            self.stale_arrivals = RefreshBackoff::default();
+            // An issuer that caches has nothing new until this token ends.
+            let has_same_end = |old: &Token| {
+                left.to_expiry <= old.time_left(now).to_expiry.saturating_add(ROUNDING)
+            };
+            repeated.is_some_and(has_same_end).then_some(left.to_expiry)
+        };
+        if let (Some(lifetime), Some(time)) = (&mut new.lifetime, put_off_by) {
+            *lifetime = lifetime.ending_in(time, now);
         }
-        if self.trust == Trust::Good {
-            self.refusals = RefreshBackoff::default();
-        }
-        self.trust = if self.replacing { Trust::Unproven } else { Trust::Good };
-        (self.current, self.last_error) = (Some(Arc::new(credential)), None);
     }
 }

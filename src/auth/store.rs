@@ -38,11 +38,28 @@ impl TokenStore {
     ) -> Option<Arc<TokenCache>> {
         let has_its_own =
             headers.contains_key(AUTHORIZATION) || headers.contains_key(&self.auth.header);
-        if has_its_own || super::cache::is_refreshing(&self.auth) {
+        if has_its_own || super::refresh::is_refreshing(&self.auth) {
             return None;
         }
         Some(self.caches.get_or_insert(partition.map(PartitionName::key), capacity, now, || {
-            TokenCache::new(Arc::clone(&self.auth), partition.cloned(), self.telemetry.clone())
+            self.new_cache(partition)
         }))
+    }
+
+    pub(crate) fn forget(&self, partition: Option<&PartitionName>) {
+        let cache = match partition {
+            Some(name) => self.caches.get(Some(name.key())),
+            // Made if it is missing, since it would otherwise start from the initial token.
+            None => {
+                Some(self.caches.get_or_insert(None, 1, Instant::now(), || self.new_cache(None)))
+            }
+        };
+        if let Some(cache) = cache {
+            cache.forget();
+        }
+    }
+
+    fn new_cache(&self, partition: Option<&PartitionName>) -> TokenCache {
+        TokenCache::new(Arc::clone(&self.auth), partition.cloned(), self.telemetry.clone())
     }
 }

@@ -2,9 +2,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::HeaderValue;
 use tokio::time::Instant;
 
-use super::renewal::Lifetime;
+use super::renewal::{Lifetime, TimeLeft};
 use crate::report::BoxError;
 use crate::state::PartitionName;
 
@@ -22,10 +23,17 @@ impl Token {
     }
 
     /// Says that the token expires `life` from now. It is renewed in the last tenth of that time.
+    ///
+    /// The time counts on the wall clock too, so it goes on while the machine sleeps.
     #[must_use]
     pub fn expires_in(mut self, life: Duration) -> Self {
         self.lifetime = Some(Lifetime::new(Instant::now(), life));
         self
+    }
+
+    #[inline]
+    pub(super) fn time_left(&self, now: Instant) -> TimeLeft {
+        self.lifetime.map_or(TimeLeft::UNLIMITED, |lifetime| lifetime.left(now))
     }
 }
 
@@ -37,9 +45,12 @@ impl fmt::Debug for Token {
 
 /// Fetches tokens for an [`Auth`](crate::Auth). A closure that returns a future is one too.
 ///
-/// A refresh runs in its own task until it ends or 2 minutes pass, even if every caller has been
-/// cancelled, because a refresh token may be valid for one use only. It may call through the same
-/// client, and those calls carry no token of this `Auth`.
+/// A refresh runs in its own task until it ends or [times out](crate::Auth::refresh_timeout), even
+/// if every caller has been cancelled, because a refresh token may be valid for one use only. It
+/// may call through the same client. Those calls carry no token of this `Auth`, and get no
+/// generated idempotency key unless their own options ask for one.
+///
+/// A [`RefreshError`](crate::RefreshError) tells the waiting calls whether a failure will pass.
 ///
 /// ```
 /// use std::time::Duration;
@@ -90,6 +101,7 @@ impl<R: TokenRefresher> TokenRefresher for Arc<R> {
 pub struct RefreshContext {
     pub(super) reason: RefreshReason,
     pub(super) refused: Option<Token>,
+    pub(super) challenge: Option<HeaderValue>,
     pub(super) partition: Option<PartitionName>,
 }
 
@@ -103,6 +115,12 @@ impl RefreshContext {
     /// whether it holds a newer one.
     pub fn refused_token(&self) -> Option<&str> {
         self.refused.as_ref().map(|token| token.secret.as_str())
+    }
+
+    /// The `WWW-Authenticate` header of the answer that refused the current token. It may name a
+    /// scope, a realm or claims that the next token needs. Several headers are joined by commas.
+    pub fn challenge(&self) -> Option<&str> {
+        str::from_utf8(self.challenge.as_ref()?.as_bytes()).ok()
     }
 
     /// The partition that the call named with
@@ -120,7 +138,7 @@ pub enum RefreshReason {
     Missing,
     /// The current one has expired, or soon will.
     Expiring,
-    /// The server answered the current one with 401.
+    /// The server answered the current one with 401, or your classifier asked for a refresh.
     Refused,
 }
 

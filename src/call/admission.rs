@@ -8,10 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use reqwest::Request;
 use tokio::time::{Instant, timeout_at};
 
 use super::gates::{Gates, check_kill_switch, circuit_open};
-use crate::auth::Credential;
+use crate::auth::{Credential, Signer};
 use crate::breaker::{CircuitPermit, CircuitState};
 use crate::config::Target;
 use crate::limit::{RateGates, RatePermits, Waiter};
@@ -22,16 +23,28 @@ use crate::transport::{Deadline, MIN_ATTEMPT_TIME, Upload};
 pub(super) struct Admission<'a> {
     /// The time of the last check. Once admitted, the attempt starts at this time.
     pub(super) at: Instant,
+    /// The attempt's place in the history, from 0.
+    pub(super) index: usize,
     pub(super) credential: Option<Arc<Credential>>,
     pub(super) rate: Option<RatePermits>,
     pub(super) upload: Option<Box<Upload>>,
     pub(super) circuit: Option<CircuitPermit<'a>>,
+    /// The whole request, if the origin has a signer.
+    pub(super) signed: Option<Box<Request>>,
 }
 
 impl Admission<'_> {
     #[inline]
-    pub(super) fn new(now: Instant) -> Self {
-        Self { at: now, credential: None, rate: None, upload: None, circuit: None }
+    pub(super) fn new(index: usize, now: Instant) -> Self {
+        Self {
+            at: now,
+            index,
+            signed: None,
+            credential: None,
+            rate: None,
+            upload: None,
+            circuit: None,
+        }
     }
 }
 
@@ -59,16 +72,23 @@ impl<'a> Gates<'a> {
         if admission.rate.is_some() {
             self.plan.shared.telemetry.waited_for_turn(&self.plan.labels(), queued);
         }
-        Ok(())
+        match self.signer {
+            Some(signer) => self.sign_until_current(signer, admission).await,
+            None => Ok(()),
+        }
     }
 
-    /// Admits a hedge, which never waits and never probes a circuit.
-    pub(super) fn admit_hedge(&'a self, now: Instant) -> Option<Admission<'a>> {
-        let mut admission = Admission::new(now);
+    /// Admits a hedge, which waits only for its signature, and never probes a circuit.
+    pub(super) async fn admit_hedge(&'a self, index: usize, now: Instant) -> Option<Admission<'a>> {
+        let mut admission = Admission::new(index, now);
         let is_admitted =
             self.circuit.as_ref().is_none_or(|it| it.state(now) == CircuitState::Closed)
                 && matches!(self.try_admit(&mut admission), Ok(None))
                 && self.budget.hedges.lock().try_spend();
+        if let Some(signer) = self.signer.filter(|_| is_admitted) {
+            self.sign(signer, &mut admission).await.ok()?;
+            admission.signed.as_ref()?;
+        }
         is_admitted.then_some(admission)
     }
 
@@ -135,14 +155,35 @@ impl<'a> Gates<'a> {
         })
     }
 
+    /// Signs the request, and starts admission again if its token did not outlast the signer.
+    #[cold]
+    fn sign_until_current<'w>(
+        &'a self,
+        signer: &'a Signer,
+        admission: &'w mut Admission<'a>,
+    ) -> BoxFuture<'w, Result<(), Refusal>> {
+        Box::pin(async move {
+            let limit = self.plan.timeouts.wait_limit(admission.at);
+            loop {
+                self.sign(signer, admission).await?;
+                if admission.signed.is_some() {
+                    return Ok(());
+                }
+                in_time(&limit, admission.at)?;
+                *admission = Admission::new(admission.index, admission.at);
+                self.wait_and_admit(Need::Token, admission).await?;
+            }
+        })
+    }
+
     /// Waits until there is a token, other than the `refused` one.
     pub(super) async fn wait_for_token(
         &self,
-        refused: Option<&Arc<Credential>>,
+        refused: Option<&Credential>,
         limit: Deadline,
     ) -> Result<(), Refusal> {
         match &self.tokens {
-            Some(tokens) => within(limit, tokens.ready(refused)).await,
+            Some(tokens) => within(limit, tokens.ready(refused, limit.at - MIN_ATTEMPT_TIME)).await,
             None => Ok(()),
         }
     }
@@ -182,11 +223,11 @@ impl<'a> Gates<'a> {
 }
 
 #[inline]
-fn in_time(limit: &Deadline, now: Instant) -> Result<(), Refusal> {
+pub(super) fn in_time(limit: &Deadline, now: Instant) -> Result<(), Refusal> {
     if now < limit.at { Ok(()) } else { Err(Refusal::Deadline(limit.timeout)) }
 }
 
-async fn within<T>(
+pub(super) async fn within<T>(
     limit: Deadline,
     future: impl Future<Output = Result<T, Refusal>>,
 ) -> Result<T, Refusal> {

@@ -1,28 +1,25 @@
-//! One admitted attempt: stamp the token, send under the timeouts, assess the result, and settle.
+//! One admitted attempt: send it under the timeouts, assess the result, and settle.
 
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use http::{Extensions, StatusCode};
+use http::Extensions;
 use reqwest::Request;
-use reqwest_middleware::{Next, Result};
+use reqwest_middleware::Next;
 use tokio::time::{Instant, sleep_until};
 
 use super::admission::Admission;
+use super::assess::{Evidence, Explanation};
 use super::feedback::{Feedback, TokenFeedback};
 use super::gates::Gates;
 use super::plan::Plan;
 use super::result::AttemptResult;
-use crate::limit::is_throttling;
-use crate::report::ErrorKind;
-use crate::retry::{Assessment, Circumstances, Class, Idempotency, Outcome, Verdict};
-use crate::scope::peer;
+use crate::auth::isolation;
+use crate::retry::{Assessment, Class, Effect, Idempotency, proxy};
 use crate::transport::{
-    AttemptProgress, AttemptTimer, OuterAttempt, ReadAhead, Reply, is_redirected, send,
+    AttemptProgress, AttemptTimer, OuterAttempt, ReadAhead, Redirects, Reply, send,
 };
-use crate::util::hook::Hook;
-use crate::util::origin;
 
 pub(super) struct Sender<'a> {
     pub(super) plan: &'a Plan<'a>,
@@ -31,38 +28,71 @@ pub(super) struct Sender<'a> {
 }
 
 /// What an attempt must know about the call so far.
+#[derive(Clone, Copy)]
 pub(super) struct AttemptContext {
-    /// Its place in the history, from 0.
-    pub(super) index: usize,
-    pub(super) may_have_acted: bool,
+    /// What the earlier attempts may have done.
+    pub(super) effect: Effect,
     pub(super) after_refresh: bool,
+    /// If the connection turns the request away unseen, the call may send it again at once.
+    pub(super) may_bounce: bool,
 }
 
 impl Sender<'_> {
+    #[inline]
+    pub(super) fn track(
+        &self,
+        admission: &Admission<'_>,
+        extensions: &Extensions,
+    ) -> Arc<AttemptProgress> {
+        let outer = OuterAttempt::new(self.plan.repeat, extensions);
+        let is_prepared = self.plan.shared.is_prepared.load(Relaxed);
+        let is_write = self.plan.idempotency != Idempotency::Read;
+        AttemptProgress::new(
+            &self.plan.timeouts,
+            is_prepared,
+            outer,
+            admission.index,
+            is_write,
+            admission.at,
+        )
+    }
+
     pub(super) async fn attempt(
         &self,
         admission: &mut Admission<'_>,
-        context: &AttemptContext,
+        progress: &Arc<AttemptProgress>,
+        context: AttemptContext,
         extensions: &mut Extensions,
     ) -> AttemptResult {
         let Plan { timeouts, template, .. } = self.plan;
-        let progress = self.track(extensions, admission.at);
+        let signed_url = admission.signed.as_ref().map(|request| Box::new(request.url().clone()));
         let mut result = {
             let alarm = pin!(sleep_until(timeouts.first_alarm(admission.at)));
-            let timer =
-                AttemptTimer { timeouts, progress: &progress, alarm, url: template.request.url() };
-            let sent =
-                send(self.next.clone(), self.stamp(admission, context), extensions, timer).await;
-            let upload = template.is_streamed().then(|| Arc::clone(&progress));
+            let timer = AttemptTimer { timeouts, progress, alarm, url: template.request.url() };
+            let sending = {
+                let (request, redirects) = self.request(admission);
+                send(self.next.clone(), request, redirects, extensions, timer)
+            };
+            let mut sent = sending.await;
+            if self.gates.isolates_request() {
+                sent = sent.and_then(isolation::refuse_stale);
+            }
+            let upload = template.is_streamed().then(|| Arc::clone(progress));
             sent.map(|response| Box::new(Reply::new(response, timeouts, upload)))
         };
 
-        if let Ok(reply) = &mut result
-            && let Some(extent) = self.to_peek(reply)
-        {
-            reply.read_ahead(extent, timeouts).await;
+        let mut explanation = Explanation::default();
+        if let Ok(reply) = &mut result {
+            if proxy::is_ambiguous(reply.head.status) {
+                explanation = Box::pin(Explanation::read(reply, progress, timeouts)).await;
+            }
+            if let Some(extent) = self.to_peek(reply) {
+                reply.read_ahead(extent, timeouts).await;
+            }
         }
-        let (mut assessment, is_401) = self.assess(&result, &progress, admission, context);
+        let url = signed_url.as_deref().unwrap_or(template.request.url());
+        let evidence = Evidence { url, result: &result, progress, explanation };
+        let (mut assessment, is_401) = self.assess(&evidence, admission.rate.is_some(), context);
         if let Ok(reply) = &mut result
             && self.verifies_body(&assessment)
         {
@@ -88,90 +118,25 @@ impl Sender<'_> {
             },
         };
         self.gates.settle(admission, &feedback);
-        let (index, latency) = (context.index, feedback.latency);
+        let (index, latency) = (admission.index, feedback.latency);
         AttemptResult { index, end, latency, result, assessment, refused_token }
     }
 
+    /// The request to send, and the redirects that it may follow.
     #[inline]
-    fn track(&self, extensions: &Extensions, start: Instant) -> Arc<AttemptProgress> {
-        let outer = OuterAttempt::new(self.plan.repeat, extensions);
-        let is_prepared = self.plan.shared.is_prepared.load(Relaxed);
-        AttemptProgress::new(&self.plan.timeouts, is_prepared, outer, start)
-    }
-
-    /// Makes the request that this attempt sends.
-    #[inline]
-    fn stamp(&self, admission: &mut Admission<'_>, context: &AttemptContext) -> Request {
+    fn request(&self, admission: &mut Admission<'_>) -> (Request, Redirects) {
         if let Some(permit) = &mut admission.rate {
             permit.mark_used();
         }
-        let mut request = self.plan.template.instantiate(admission.upload.take());
-        if let Some(credential) = &admission.credential {
-            request.headers_mut().insert(&credential.header, credential.value.clone());
-        }
-        if self.plan.settings().api.is_peer {
-            let time_left =
-                self.plan.timeouts.deadline.map(|it| it.at.duration_since(admission.at));
-            peer::write(request.headers_mut(), time_left, context.index + 1);
-        }
-        request
-    }
-
-    /// Also tells whether the result is a 401 that refuses this attempt's token.
-    #[inline]
-    fn assess(
-        &self,
-        result: &Result<Box<Reply>>,
-        progress: &AttemptProgress,
-        admission: &Admission<'_>,
-        context: &AttemptContext,
-    ) -> (Assessment, bool) {
-        let (settings, outcome) = (self.plan.settings(), self.outcome(result, progress));
-        let verdict = settings.classifier.as_ref().and_then(|Hook(classify)| classify(&outcome));
-        let circumstances = Circumstances {
-            verdict,
-            is_throttled: admission.rate.is_some()
-                && is_throttling(&outcome, settings.throttled_when.as_ref()),
-            conflict_may_pass: self.plan.idempotency == Idempotency::KeyedWrite
-                && context.may_have_acted,
+        let request = match admission.signed.take() {
+            Some(signed) => *signed,
+            None => self.gates.stamp(admission),
         };
-        let got_further = || match result {
-            Ok(reply) => is_redirected(outcome.url, &reply.url),
-            Err(error) => {
-                progress.has_connected()
-                    || error.url().is_some_and(|to| is_redirected(outcome.url, to))
-            }
+        let redirects = match self.plan.idempotency {
+            Idempotency::Read => Redirects::of_read(request.headers()),
+            _ => Redirects::SameRequestWithinOrigin,
         };
-        let is_401 = !matches!(verdict, Some(Verdict::Success | Verdict::Permanent))
-            && result.as_ref().is_ok_and(|reply| self.is_own_401(reply));
-        (Assessment::of(&outcome, circumstances, got_further), is_401)
-    }
-
-    #[inline]
-    fn outcome<'o>(
-        &'o self,
-        result: &'o Result<Box<Reply>>,
-        progress: &AttemptProgress,
-    ) -> Outcome<'o> {
-        let kind = |error| {
-            if progress.upload_failed() { ErrorKind::RequestBody } else { ErrorKind::of(error) }
-        };
-        let body = result.as_ref().map_or(&[][..], |reply| reply.start_of_body());
-        Outcome {
-            method: self.plan.request().method(),
-            url: self.plan.request().url(),
-            head: result.as_ref().map(|reply| (reply.head.status, &reply.head.headers)),
-            error_kind: result.as_ref().err().map(|error| kind(error)),
-            body: &body[..body.len().min(self.plan.settings().classifier_peek)],
-        }
-    }
-
-    /// A 401 from another origin, which a redirect led to, is not about our token.
-    #[inline]
-    fn is_own_401(&self, reply: &Reply) -> bool {
-        let (from, to) = (self.plan.request().url(), &reply.url);
-        reply.head.status == StatusCode::UNAUTHORIZED
-            && (!is_redirected(from, to) || origin::of(from) == origin::of(to))
+        (request, redirects)
     }
 
     /// Whether a break in the body counts as a failure of this attempt. It does if the answer is

@@ -39,11 +39,12 @@ impl Gates<'_> {
     pub(super) fn settle(&self, admission: &mut Admission<'_>, feedback: &Feedback<'_>) {
         let (settings, now) = (self.plan.settings(), feedback.end);
         if let (Some(tokens), Some(credential)) = (&self.tokens, &admission.credential) {
+            let headers = feedback.head.map(|head| &head.headers);
             match feedback.token {
                 TokenFeedback::NotRefused if feedback.is_answer() => tokens.accepted(credential),
                 TokenFeedback::NotRefused => {}
-                TokenFeedback::Refused => tokens.refused(credential, false, now),
-                TokenFeedback::RefusedAgain => tokens.refused(credential, true, now),
+                TokenFeedback::Refused => tokens.refused(credential, headers, false, now),
+                TokenFeedback::RefusedAgain => tokens.refused(credential, headers, true, now),
             }
         }
         if let (Some(permit), Some(head)) = (&admission.rate, feedback.head) {
@@ -91,6 +92,6 @@ impl Feedback<'_> {
         let had_no_time = self.assessment.error_kind == Some(ErrorKind::Deadline)
             && timeouts.deadline.is_some_and(|it| matches!(it.timeout, Timeout::Scope(_)))
             && self.latency < MIN_TIME_TO_BLAME;
-        (failed && !had_no_time).then_some(true)
+        (failed && !had_no_time && !self.assessment.is_bounced).then_some(true)
     }
 }

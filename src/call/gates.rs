@@ -5,11 +5,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::Method;
 use tokio::time::Instant;
 
 use super::Stop;
 use super::plan::Plan;
-use crate::auth::{self, TokenCache};
+use crate::auth::{self, Signer, TokenCache};
 use crate::breaker::{CircuitChange, CircuitState, SharedCircuit};
 use crate::config::Target;
 use crate::report::{Refusal, StopReason};
@@ -25,6 +26,7 @@ pub(super) struct Gates<'a> {
     pub(super) budget: Arc<SharedBudget>,
     pub(super) circuit: Option<Arc<SharedCircuit>>,
     pub(super) tokens: Option<Arc<TokenCache>>,
+    pub(super) signer: Option<&'a Signer>,
 }
 
 impl<'a> Gates<'a> {
@@ -43,7 +45,22 @@ impl<'a> Gates<'a> {
             budget,
             circuit,
             tokens: tokens.and_then(|store| store.cache(request.headers(), name, capacity, now)),
+            signer: target.signer.as_deref().filter(|signer| !signer.is_running()),
         }
+    }
+
+    /// Whether a cache must be kept from sharing this call's response.
+    #[inline]
+    pub(super) fn isolates_response(&self) -> bool {
+        (self.tokens.is_some() || self.signer.is_some())
+            && self.plan.settings().cache_isolation
+            && matches!(*self.plan.request().method(), Method::GET | Method::HEAD)
+    }
+
+    /// Whether its request must say so too, for a cache that comes after this middleware.
+    #[inline]
+    pub(super) fn isolates_request(&self) -> bool {
+        self.isolates_response() && self.plan.options.partition().is_some()
     }
 
     /// Stops the call if a retry after `wait` would be refused, so that it does not sleep in vain.

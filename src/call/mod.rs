@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! call:     resolve settings -> deadline -> key -> loop -> history, body guard
-//! attempt:  admit -> stamp token -> send -> assess -> settle
+//! attempt:  admit -> stamp token, sign -> send -> assess -> settle
 //! ```
 //!
 //! | Type | Job |
@@ -18,6 +18,7 @@
 //! change that, or one of the `inline` and `cold` hints.
 
 mod admission;
+mod assess;
 mod attempt;
 mod feedback;
 mod gates;
@@ -25,8 +26,10 @@ mod plan;
 mod race;
 mod recorder;
 mod result;
+mod stamp;
 
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -36,14 +39,15 @@ use reqwest_middleware::{Error, Next};
 use tokio::time::{Instant, sleep_until};
 
 use self::admission::Admission;
-use self::attempt::Sender;
+use self::attempt::{AttemptContext, Sender};
 use self::gates::Gates;
 use self::plan::Plan;
 use self::recorder::Recorder;
 use self::result::AttemptResult;
+use crate::auth::isolation;
 use crate::client::Shared;
-use crate::report::{CallError, Refusal, StopReason};
-use crate::retry::{AttemptFacts, Class, RetryPermit, Step, Used};
+use crate::report::{CallError, Cause, NotSent, Refusal, StopReason};
+use crate::retry::{AttemptFacts, Class, Effect, RetryPermit, Step, Used};
 use crate::transport::{ReadAhead, hide_url, refusal_error};
 use crate::util::jitter;
 use crate::util::time::after;
@@ -104,14 +108,17 @@ impl<'a> Call<'a> {
         }
         let mut now = plan.start;
         loop {
-            let mut admission = Admission::new(now);
-            if let Err(refusal) = gates.admit(&mut admission).await {
-                return Stop::Refused(refusal);
-            }
-            if self.attempt(&mut admission, extensions).await == Class::Success {
-                return Stop::Decided(StopReason::Success);
-            }
-            if let Err(stop) = self.prepare_resend().await {
+            let refusal = {
+                let mut admission = Admission::new(self.recorder.next_index(), now);
+                let refusal = gates.admit(&mut admission).await.err();
+                if refusal.is_none()
+                    && self.attempt(&mut admission, extensions).await == Class::Success
+                {
+                    return Stop::Decided(StopReason::Success);
+                }
+                refusal
+            };
+            if let Err(stop) = self.prepare_resend(refusal).await {
                 return stop;
             }
             now = Instant::now();
@@ -128,14 +135,20 @@ impl<'a> Call<'a> {
         if self.last.is_some() {
             self.cut_short = self.take_best().filter(AttemptResult::is_cut_short).map(Box::new);
         }
-        let context = self.recorder.begin(self.used.refresh, admission.at);
+        let context = AttemptContext {
+            effect: self.recorder.effect,
+            after_refresh: self.used.refresh,
+            may_bounce: self.used.may_bounce(),
+        };
+        let progress = sender.track(admission, extensions);
+        self.recorder.begin(&progress, admission.at);
         let hedge = sender.plan.hedge().map(|hedge| (hedge, extensions.clone()));
-        let attempt = pin!(sender.attempt(admission, &context, extensions));
+        let attempt = pin!(sender.attempt(admission, &progress, context, extensions));
         let result = match hedge {
             None => attempt.await,
             Some((hedge, extensions)) => {
                 let recorder = &mut self.recorder;
-                Box::pin(race::run(sender, attempt, &context, hedge, extensions, recorder)).await
+                Box::pin(race::run(sender, attempt, context, hedge, extensions, recorder)).await
             }
         };
         let class = result.assessment.class;
@@ -146,16 +159,39 @@ impl<'a> Call<'a> {
         class
     }
 
-    /// Decides what follows an attempt that did not succeed, and waits for it.
+    /// Decides what follows a `refusal`, or else an attempt that did not succeed, and waits for it.
     #[cold]
-    fn prepare_resend(&mut self) -> BoxFuture<'_, Result<(), Stop>> {
+    fn prepare_resend(&mut self, refusal: Option<Refusal>) -> BoxFuture<'_, Result<(), Stop>> {
         Box::pin(async move {
+            if let Some(refusal) = refusal {
+                return self.outwait(refusal).await;
+            }
             match self.next_step() {
                 Step::Stop(reason) => Err(Stop::Decided(reason)),
                 Step::Refresh => self.refresh().await,
                 Step::Retry(wait) => self.back_off(wait).await,
+                Step::Resend(wait) => {
+                    self.recorder.retrying(wait);
+                    pause(wait).await;
+                    Ok(())
+                }
             }
         })
+    }
+
+    /// A refusal stops the call, unless a hook has asked for another try.
+    async fn outwait(&mut self, refusal: Refusal) -> Result<(), Stop> {
+        let Refusal::Postponed { retry_after, .. } = refusal else { return Err(refusal.into()) };
+        let plan = self.sender.plan;
+        let time_to_wait = plan.timeouts.time_to_wait(Instant::now(), Duration::ZERO);
+        let facts = AttemptFacts::postponed(retry_after, time_to_wait);
+        match plan.retry_rules().next(&mut self.used, &facts, jitter::sample()) {
+            Step::Resend(wait) => {
+                pause(wait).await;
+                Ok(())
+            }
+            _ => Err(refusal.into()),
+        }
     }
 
     fn next_step(&mut self) -> Step {
@@ -164,7 +200,8 @@ impl<'a> Call<'a> {
         let facts = AttemptFacts {
             class: last.assessment.class,
             token_refused: last.refused_token.is_some(),
-            may_have_acted: self.recorder.may_have_acted,
+            is_bounced: last.assessment.is_bounced,
+            may_have_acted: self.recorder.effect == Effect::Possible,
             replayable: plan.template.is_replayable(),
             retry_after: last.assessment.retry_after,
             // After a race, the attempt that counts may have ended long before the other one.
@@ -175,7 +212,7 @@ impl<'a> Call<'a> {
 
     async fn refresh(&mut self) -> Result<(), Stop> {
         self.drain(Duration::ZERO).await;
-        let refused = self.last.as_ref().and_then(|last| last.refused_token.as_ref());
+        let refused = self.last.as_ref().and_then(|last| last.refused_token.as_deref());
         let limit = self.sender.plan.timeouts.wait_limit(Instant::now());
         self.sender.gates.wait_for_token(refused, limit).await?;
         self.recorder.retrying(Duration::ZERO);
@@ -213,19 +250,53 @@ impl<'a> Call<'a> {
 
     #[inline]
     fn finish(&mut self, stop: Stop) -> Result<Response, Error> {
-        let plan = self.sender.plan;
-        let history = self.recorder.close(&stop);
-        let error = match (self.take_best().map(|best| best.result), stop) {
-            (Some(Ok(reply)), _) => return Ok(reply.into_response(history)),
-            (Some(Err(error)), _) => error,
-            (None, Stop::Refused(refusal)) => refusal_error(refusal, plan.request().url()),
+        match self.take_best().map(|best| best.result) {
+            Some(Ok(mut reply)) => {
+                if self.sender.gates.isolates_response() {
+                    isolation::mark_response(&mut reply.head.headers);
+                }
+                Ok(reply.into_response(self.recorder.close(&stop, None)))
+            }
+            Some(Err(error)) => Err(self.fail(Some(error), &stop)),
+            None => Err(self.fail(None, &stop)),
+        }
+    }
+
+    /// The error to return: that of the last attempt, or else the refusal.
+    #[cold]
+    fn fail(&mut self, error: Option<Error>, stop: &Stop) -> Error {
+        let (plan, url) = (self.sender.plan, self.sender.plan.request().url());
+        let error = match (error, stop) {
+            (Some(error), _) => error,
+            (None, Stop::Refused(refusal)) => refusal_error(refusal.clone(), url),
             (None, Stop::Decided(_)) => unreachable!("a decision follows an attempt"),
         };
         if plan.is_nested {
-            return Err(error);
+            self.recorder.close(stop, None);
+            return error;
         }
-        let error = if plan.settings().full_urls_in_errors { error } else { hide_url(error) };
-        CallError::explain(&error, &history);
-        Err(error)
+        let not_sent = NotSent::find(&error).filter(|_| error.is_middleware());
+        let (error, hidden) = match not_sent.map(NotSent::wait) {
+            // If the caller is a middleware that passes this error on, it must not say "not sent"
+            // about the caller's own request.
+            Some(retry_after) => {
+                let cause = Cause(Arc::new(error));
+                (
+                    refusal_error(Refusal::Postponed { cause: cause.clone(), retry_after }, url),
+                    Some(cause),
+                )
+            }
+            None if plan.settings().full_urls_in_errors => (error, None),
+            None => hide_url(error, url),
+        };
+        CallError::explain(&error, &self.recorder.close(stop, hidden));
+        error
+    }
+}
+
+/// A timer, even of no length, would last until the runtime's next tick.
+async fn pause(wait: Duration) {
+    if !wait.is_zero() {
+        sleep_until(after(Instant::now(), wait)).await;
     }
 }

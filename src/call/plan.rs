@@ -7,6 +7,7 @@ use http::{Extensions, HeaderValue, Method};
 use reqwest::Request;
 use tokio::time::Instant;
 
+use crate::auth;
 use crate::client::Shared;
 use crate::config::{ResolvedOptions, Settings, Target};
 use crate::retry::{Hedge, Idempotency, Repeat, RetryRules, key};
@@ -124,9 +125,16 @@ fn attach_key(
     let is_write = key::is_needed(request.method()) && !options.is_read_only();
     let key = match key::supplied(request.headers(), header, from_options) {
         Some(key) => key.clone(),
-        None if is_write && options.generates_keys() && !is_nested => key::generate()?,
+        None if is_write && generates_keys(options) && !is_nested => key::generate()?,
         None => return None,
     };
     request.headers_mut().insert(header, key.clone());
     Some(key)
+}
+
+/// An API's promise to honour keys does not cover its token endpoint. A key would make a refresher's
+/// POST look safe to resend, and a refresh token may work only once.
+fn generates_keys(options: &ResolvedOptions) -> bool {
+    let asked = options.overrides().and_then(|it| it.generate_key);
+    asked.unwrap_or_else(|| options.settings().idempotency_keys && !auth::in_refresher())
 }

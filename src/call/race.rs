@@ -17,23 +17,28 @@ use crate::retry::{Class, Hedge};
 pub(super) async fn run(
     sender: &Sender<'_>,
     mut original: Pin<&mut impl Future<Output = AttemptResult>>,
-    context: &AttemptContext,
+    context: AttemptContext,
     hedge: &Hedge,
     mut extensions: Extensions,
     recorder: &mut Recorder<'_>,
 ) -> AttemptResult {
-    if context.index == 0 {
+    let index = recorder.next_index();
+    if index == 1 {
         sender.gates.budget.hedges.lock().earn(hedge);
     }
     if let Ok(result) = timeout(hedge.delay, &mut original).await {
         return result;
     }
     Box::pin(async {
-        let Some(mut admission) = sender.gates.admit_hedge(Instant::now()) else {
-            return original.await;
+        let admitting = pin!(sender.gates.admit_hedge(index, Instant::now()));
+        let mut admission = match select(admitting, &mut original).await {
+            Either::Left((Some(admission), _)) => admission,
+            Either::Left((None, original)) => return original.await,
+            Either::Right((result, _)) => return result,
         };
-        let context = recorder.begin(context.after_refresh, admission.at);
-        let rival = pin!(sender.attempt(&mut admission, &context, &mut extensions));
+        let progress = sender.track(&admission, &extensions);
+        recorder.begin(&progress, admission.at);
+        let rival = pin!(sender.attempt(&mut admission, &progress, context, &mut extensions));
         let (first, second) = match select(original, rival).await {
             Either::Left((first, _)) | Either::Right((first, _)) if first.is_answer() => {
                 return first;

@@ -1,5 +1,6 @@
 //! Writes a call's history as it happens, and reports it however the call ends.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::Extensions;
@@ -7,25 +8,33 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::Stop;
-use super::attempt::AttemptContext;
+
 use super::plan::Plan;
 use super::result::AttemptResult;
-use crate::report::{Attempt, ErrorKind, History, HistoryHandle, StopReason};
-use crate::retry::Idempotency;
+use crate::report::{Attempt, Cause, ErrorKind, History, HistoryHandle, StopReason};
+use crate::retry::{Class, Effect, Idempotency};
 use crate::telemetry::Event;
+use crate::transport::AttemptProgress;
 
 pub(super) struct Recorder<'a> {
     plan: &'a Plan<'a>,
     handle: Option<HistoryHandle>,
     attempts: SmallVec<[Attempt; 1]>,
-    /// The index and start of the attempt in flight, and of its hedge.
-    in_flight: [Option<(usize, Instant)>; 2],
+    /// The attempt in flight, and its hedge.
+    in_flight: [Option<InFlight>; 2],
     /// The last attempt whose result counted.
     latest: Option<usize>,
     pub(super) last_event: Instant,
     retry_after: Option<Duration>,
-    pub(super) may_have_acted: bool,
+    last_class: Option<Class>,
+    pub(super) effect: Effect,
     is_closed: bool,
+}
+
+struct InFlight {
+    index: usize,
+    start: Instant,
+    progress: Arc<AttemptProgress>,
 }
 
 impl<'a> Recorder<'a> {
@@ -35,18 +44,24 @@ impl<'a> Recorder<'a> {
             plan,
             handle: extensions.get().cloned(),
             attempts: SmallVec::new(),
-            in_flight: [None; 2],
+            in_flight: [None, None],
             latest: None,
             last_event: plan.start,
             retry_after: None,
-            may_have_acted: plan.options.overrides().is_some_and(|it| it.after_unknown_outcome),
+            last_class: None,
+            effect: plan.options.overrides().map_or(Effect::None, |it| it.earlier),
             is_closed: false,
         }
     }
 
+    #[inline]
+    pub(super) fn next_index(&self) -> usize {
+        self.attempts.len()
+    }
+
     /// Adds an attempt to the history. It is listed as cancelled until it ends.
     #[inline]
-    pub(super) fn begin(&mut self, after_refresh: bool, start: Instant) -> AttemptContext {
+    pub(super) fn begin(&mut self, progress: &Arc<AttemptProgress>, start: Instant) {
         let (index, is_hedge) = (self.attempts.len(), self.in_flight[0].is_some());
         self.attempts.push(Attempt {
             status: None,
@@ -55,9 +70,9 @@ impl<'a> Recorder<'a> {
             wait: start.duration_since(self.last_event),
             is_hedge,
         });
-        self.in_flight[usize::from(is_hedge)] = Some((index, start));
+        self.in_flight[usize::from(is_hedge)] =
+            Some(InFlight { index, start, progress: Arc::clone(progress) });
         self.last_event = start;
-        AttemptContext { index, may_have_acted: self.may_have_acted, after_refresh }
     }
 
     /// Records the attempt whose result counts. An attempt that is still racing it has lost.
@@ -65,7 +80,8 @@ impl<'a> Recorder<'a> {
     pub(super) fn end(&mut self, result: &AttemptResult) {
         self.record(result);
         (self.latest, self.retry_after) = (Some(result.index), result.assessment.retry_after);
-        if self.in_flight != [None; 2]
+        self.last_class = Some(result.assessment.class);
+        if self.in_flight.iter().any(Option::is_some)
             && let Some(loser) = self.cancel_in_flight(result.end)
         {
             self.lost_race(loser);
@@ -84,9 +100,10 @@ impl<'a> Recorder<'a> {
         }
     }
 
-    /// Finishes the history, and reports it to the log, the caller's handle and the scope.
+    /// Finishes the history, and reports it to the log, the caller's handle and the scope. `hidden`
+    /// is an error that the caller gets only as the cause.
     #[inline]
-    pub(super) fn close(&mut self, stop: &Stop) -> History {
+    pub(super) fn close(&mut self, stop: &Stop, hidden: Option<Cause>) -> History {
         let plan = self.plan;
         self.is_closed = true;
         let (stop_reason, retry_after, cause) = match stop {
@@ -98,9 +115,10 @@ impl<'a> Recorder<'a> {
             key: plan.key.clone(),
             stop_reason,
             retry_after: retry_after.or(self.retry_after),
-            may_have_acted: self.may_have_acted,
-            may_resend: plan.repeat.allows(plan.idempotency, self.may_have_acted),
-            cause,
+            effect: self.effect,
+            last_class: self.last_class,
+            may_resend: plan.repeat.allows(plan.idempotency, self.effect == Effect::Possible),
+            cause: cause.or(hidden),
         };
 
         let attempt = self.latest.map(|index| (index, &history.attempts[index]));
@@ -123,7 +141,7 @@ impl<'a> Recorder<'a> {
         (attempt.status, attempt.error_kind) = (result.status(), result.assessment.error_kind);
         attempt.duration = result.latency;
         self.in_flight[usize::from(attempt.is_hedge)] = None;
-        self.may_have_acted |= result.assessment.may_have_acted;
+        self.effect = self.effect.max(result.assessment.effect);
         self.last_event = self.last_event.max(result.end);
     }
 
@@ -136,9 +154,13 @@ impl<'a> Recorder<'a> {
     #[cold]
     fn cancel_in_flight(&mut self, now: Instant) -> Option<usize> {
         let mut last = None;
-        for (index, start) in self.in_flight.iter_mut().filter_map(Option::take) {
+        for InFlight { index, start, progress } in
+            self.in_flight.iter_mut().filter_map(Option::take)
+        {
             self.attempts[index].duration = now.duration_since(start);
-            self.may_have_acted = true;
+            if !progress.never_left() {
+                self.effect = Effect::Possible;
+            }
             last = Some(index);
         }
         last
@@ -147,7 +169,7 @@ impl<'a> Recorder<'a> {
     #[cold]
     fn cancel(&mut self) {
         self.latest = self.cancel_in_flight(Instant::now()).or(self.latest);
-        self.close(&Stop::Decided(StopReason::Cancelled));
+        self.close(&Stop::Decided(StopReason::Cancelled), None);
     }
 }
 

@@ -1,9 +1,11 @@
 use std::sync::Arc;
 
+use reqwest::Request;
+
 use super::{Resilience, Shared};
-use crate::auth::Auth;
+use crate::auth::{Auth, SignContext, Signer};
 use crate::config::{Config, Layer, api_setters, client_setters, route_setters};
-use crate::report::ConfigError;
+use crate::report::{BoxError, ConfigError};
 use crate::util::origin::Origin;
 
 /// Configures a [`Resilience`].
@@ -29,6 +31,7 @@ pub struct ResilienceBuilder {
     code: Config,
     config: Config,
     auths: Vec<Auth>,
+    signers: Vec<Arc<Signer>>,
 }
 
 impl ResilienceBuilder {
@@ -39,6 +42,34 @@ impl ResilienceBuilder {
     /// Adds tokens for one origin. Call it once for each.
     pub fn auth(mut self, auth: Auth) -> Self {
         self.auths.push(auth);
+        self
+    }
+
+    /// Signs each attempt to one origin, such as `https://api.example.com`. Call it once for each.
+    ///
+    /// `sign` runs after all waiting, so a timestamp in the signature is fresh. It runs under the
+    /// call's deadline. If it fails, nothing is sent and the call stops, unless its error is a
+    /// [`NotSent`](crate::NotSent). Its own calls to that origin are not signed.
+    ///
+    /// ```
+    /// use std::time::SystemTime;
+    /// use reqwest_resilience::Resilience;
+    ///
+    /// # fn hmac(_: u64, _: &[u8]) -> String { String::new() }
+    /// let builder = Resilience::builder().signer("https://api.example.com", |context| async {
+    ///     let mut request = context.into_request();
+    ///     let now = SystemTime::UNIX_EPOCH.elapsed()?.as_secs();
+    ///     let signature = hmac(now, request.body().and_then(|body| body.as_bytes()).unwrap_or_default());
+    ///     request.headers_mut().insert("x-signature", format!("t={now},v1={signature}").parse()?);
+    ///     Ok(request)
+    /// });
+    /// ```
+    pub fn signer<F, Fut>(mut self, origin: impl AsRef<str>, sign: F) -> Self
+    where
+        F: Fn(SignContext) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<Request, BoxError>> + Send + 'static,
+    {
+        self.signers.push(Arc::new(Signer::new(origin.as_ref().into(), sign)));
         self
     }
 
@@ -56,8 +87,9 @@ impl ResilienceBuilder {
     /// If a setting cannot work. The error names it and its value.
     pub fn build(self) -> Result<Resilience, ConfigError> {
         Origin::validate("auth", self.auths.iter().map(|auth| &auth.origin))?;
+        Origin::validate("signer", self.signers.iter().map(|signer| &signer.origin))?;
         self.auths.iter().try_for_each(Auth::validate)?;
-        Ok(Resilience(Arc::new(Shared::new(self.code, self.auths, &self.config)?)))
+        Ok(Resilience(Arc::new(Shared::new(self.code, self.auths, self.signers, &self.config)?)))
     }
 
     fn client(&mut self) -> &mut Config {

@@ -23,7 +23,8 @@ use crate::call;
 use crate::config::{Config, Target};
 use crate::report::ConfigError;
 use crate::state::{Partition, PartitionName};
-use crate::transport::ConnectLayer;
+use crate::transport::{ConnectLayer, harden};
+use crate::util::origin;
 
 /// The middleware. Clones share their budgets, circuits, rate limits and tokens.
 ///
@@ -34,7 +35,7 @@ use crate::transport::ConnectLayer;
 /// use reqwest_resilience::Resilience;
 ///
 /// let resilience = Resilience::default();
-/// let http = resilience.prepare(reqwest::Client::builder()).build()?;
+/// let http = resilience.client_builder().build()?;
 /// let client = ClientBuilder::new(http).with(resilience).build();
 /// # Ok::<(), reqwest::Error>(())
 /// ```
@@ -47,6 +48,39 @@ impl Resilience {
         ResilienceBuilder::default()
     }
 
+    /// A builder for the reqwest client under this middleware. It is [prepared](Self::prepare), and
+    /// has these settings, each of which you can override:
+    ///
+    /// | What it does | Method of `reqwest::ClientBuilder` |
+    /// | --- | --- |
+    /// | Tries a name's next address if one hangs | `connect_timeout` |
+    /// | Starts each retry at another address, using the system's resolver | `dns_resolver` |
+    /// | Closes a connection after 50 s without use, before gateways drop it | `pool_idle_timeout` |
+    /// | Finds a dead HTTP/2 connection in 9 s, with the feature `http2` | `http2_keep_alive_interval` |
+    /// | Follows a redirect only if that is safe, and sends no `Referer` | `redirect`, `referer` |
+    ///
+    /// A read follows redirects, but leaves its origin only where no credential goes with it. A
+    /// write follows only a 307 or a 308 within its origin. Any other redirect is the response.
+    ///
+    /// reqwest's connect timeout is fixed, and is set to the longest in the settings at this
+    /// moment. If a call or a reload may need a longer one, set that on the builder.
+    ///
+    /// ```
+    /// use reqwest_middleware::ClientBuilder;
+    /// use reqwest_resilience::Resilience;
+    ///
+    /// let resilience = Resilience::default();
+    /// let http = resilience.client_builder().user_agent("shop/1.4").build()?;
+    /// let client = ClientBuilder::new(http).with(resilience).build();
+    /// # Ok::<(), reqwest::Error>(())
+    /// ```
+    pub fn client_builder(&self) -> reqwest::ClientBuilder {
+        harden(
+            self.prepare(reqwest::Client::builder()),
+            self.0.snapshot().longest_connect_timeout(),
+        )
+    }
+
     /// Lets this middleware see when the client is connecting. It changes nothing else.
     ///
     /// Without it, a request with a body in memory has no connect timeout of its own, and later
@@ -55,6 +89,26 @@ impl Resilience {
     pub fn prepare(&self, builder: reqwest::ClientBuilder) -> reqwest::ClientBuilder {
         self.0.is_prepared.store(true, Relaxed);
         builder.connector_layer(ConnectLayer)
+    }
+
+    /// Drops the token for `url`'s origin, as when another user signs in. The next call fetches one.
+    ///
+    /// It also ends a pause between refreshes, and discards the result of a refresh that is running.
+    /// A call under way uses the new token for its next attempt. Named partitions keep their tokens.
+    pub fn forget_token(&self, url: &Url) {
+        let origin = origin::of(url);
+        if let Some(store) =
+            self.0.credentials.tokens.iter().find(|it| it.origin().as_str() == origin)
+        {
+            store.forget(None);
+        }
+    }
+
+    /// Does what [`forget_token`](Self::forget_token) does for a
+    /// [named partition](crate::CallOptions::partition), at every origin.
+    pub fn forget_partition_tokens(&self, partition: &str) {
+        let name = PartitionName::new(partition);
+        self.0.credentials.tokens.iter().for_each(|store| store.forget(Some(&name)));
     }
 
     /// Replaces the [`Config`], for this middleware and all its clones.

@@ -8,7 +8,7 @@ use std::{fmt, mem};
 use reqwest::Request;
 use tokio::sync::Notify;
 
-use crate::auth::{Auth, TokenStore};
+use crate::auth::{Auth, Credentials, Signer, TokenStore};
 use crate::config::{Config, Snapshot, Target};
 use crate::report::ConfigError;
 use crate::telemetry::Telemetry;
@@ -24,35 +24,33 @@ pub(crate) struct Shared {
     /// Whether `prepare` has been called. Nothing else is known about the reqwest client.
     pub(crate) is_prepared: AtomicBool,
     pub(crate) telemetry: Telemetry,
-    /// Held during a reload, so that each snapshot takes its state from the one just before it.
-    code: Lock<CodeSettings>,
-}
-
-/// What the builder was given, apart from its `Config`.
-struct CodeSettings {
-    config: Config,
-    tokens: Vec<Arc<TokenStore>>,
+    /// The builder's settings. It is held during a reload, so that each snapshot takes its state
+    /// from the one just before it.
+    code: Lock<Config>,
+    pub(super) credentials: Credentials,
 }
 
 impl Shared {
     pub(super) fn new(
         code: Config,
         auths: Vec<Auth>,
+        signers: Vec<Arc<Signer>>,
         config: &Config,
     ) -> Result<Self, ConfigError> {
         // A bad value in code is an error even while a `Config` hides it.
         code.validate()?;
         let telemetry = Telemetry::default();
         let store = |auth| Arc::new(TokenStore::new(auth, telemetry.clone()));
-        let tokens = Vec::from_iter(auths.into_iter().map(store));
+        let credentials = Credentials { tokens: auths.into_iter().map(store).collect(), signers };
         Ok(Self {
-            snapshot: RwLock::new(Arc::new(Snapshot::new(config.over(&code)?, &tokens, None))),
+            snapshot: RwLock::new(Arc::new(Snapshot::new(config.over(&code)?, &credentials, None))),
             generation: AtomicU64::new(0),
             reloaded: Notify::new(),
             waiters: AtomicU64::new(0),
             is_prepared: AtomicBool::new(false),
             telemetry,
-            code: Lock::new(CodeSettings { config: code, tokens }),
+            code: Lock::new(code),
+            credentials,
         })
     }
 
@@ -60,7 +58,7 @@ impl Shared {
         let code = self.code.lock();
         // All that can fail or take time comes before the swap, and the old snapshot is dropped
         // after it. So calls wait only for the swap of one pointer.
-        let new = Snapshot::new(config.over(&code.config)?, &code.tokens, Some(&self.snapshot()));
+        let new = Snapshot::new(config.over(&code)?, &self.credentials, Some(&self.snapshot()));
         let (generation, apis) = (new.default.generation, new.apis.len());
         let old = {
             let mut current = self.snapshot.write().unwrap_or_else(PoisonError::into_inner);

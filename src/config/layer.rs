@@ -40,6 +40,7 @@ layer! {
     backoff: Backoff,
     max_retry_after: Duration,
     repeat: Repeat,
+    strict_rejections: bool,
     idempotency_keys: bool,
     idempotency_header: HeaderName,
     read_only: bool,
@@ -58,6 +59,7 @@ layer! {
     read_ahead_limit: usize,
     service: Arc<str>,
     full_urls_in_errors: bool,
+    cache_isolation: bool,
 }
 
 impl Layer {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use http::HeaderValue;
 
 use crate::report::{ConfigError, require, require_above_zero};
-use crate::retry::{Backoff, Hedge, Repeat};
+use crate::retry::{Backoff, Effect, Hedge, Repeat};
 use crate::state::PartitionName;
 
 /// Settings for one call. What it leaves unset comes from the [`Scope`](crate::Scope), then from
@@ -44,7 +44,8 @@ pub struct CallOptions {
     /// The inner `None` is text that cannot stand in a header.
     pub(crate) key: Option<Option<HeaderValue>>,
     pub(crate) read_only: bool,
-    pub(crate) after_unknown_outcome: bool,
+    /// What earlier calls with this request may have done.
+    pub(crate) earlier: Effect,
     pub(crate) skip_auth: bool,
     pub(crate) partition: Option<PartitionName>,
     pub(crate) service: Option<Arc<str>>,
@@ -127,7 +128,7 @@ impl CallOptions {
     ///
     /// A 409 on a keyed write is then retried, and the history starts as "may have acted".
     pub fn after_unknown_outcome(self) -> Self {
-        Self { after_unknown_outcome: true, ..self }
+        Self { earlier: Effect::Possible, ..self }
     }
 
     /// Says that the request changes nothing whatever its method, as with a search over POST.
@@ -176,7 +177,7 @@ impl CallOptions {
             key: self.key.or_else(|| base.key.clone()),
             generate_key: self.generate_key.or(base.generate_key),
             read_only: self.read_only || base.read_only,
-            after_unknown_outcome: self.after_unknown_outcome || base.after_unknown_outcome,
+            earlier: self.earlier.max(base.earlier),
             skip_auth: self.skip_auth || base.skip_auth,
             partition: self.partition.or_else(|| base.partition.clone()),
             service: self.service.or_else(|| base.service.clone()),

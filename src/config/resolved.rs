@@ -98,11 +98,6 @@ impl ResolvedOptions {
     }
 
     #[inline]
-    pub(crate) fn generates_keys(&self) -> bool {
-        self.get(|it| it.generate_key).unwrap_or(self.settings().idempotency_keys)
-    }
-
-    #[inline]
     pub(crate) fn is_read_only(&self) -> bool {
         self.settings().read_only || self.overrides().is_some_and(|it| it.read_only)
     }

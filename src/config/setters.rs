@@ -90,6 +90,16 @@ macro_rules! route_setters {
             self
         }
 
+        /// Counts every 503 and 408 as an unknown outcome, and never as a rejection. Off by default.
+        ///
+        /// Proxies and timeout layers can send these after the write was applied, and the answer
+        /// does not always show it. With this, [`Repeat::IfRejected`](crate::Repeat::IfRejected)
+        /// does not resend after one, unless your classifier or `throttled_when` knows better.
+        pub fn strict_rejections(mut self, strict: bool) -> Self {
+            self.layer().strict_rejections = Some(strict);
+            self
+        }
+
         /// States that every request covered here goes to an API that honours
         /// `Idempotency-Key`. Off by default.
         ///
@@ -110,7 +120,8 @@ macro_rules! route_setters {
 
         /// Decides whether an outcome is transient. `None` leaves it to the usual rules.
         ///
-        /// It cannot make a resend safe. Only [`repeat`](Self::repeat) can.
+        /// It can also say that the server did not act, or that the token needs a refresh. It
+        /// cannot allow a resend that [`repeat`](Self::repeat) forbids.
         ///
         /// ```
         /// use reqwest_resilience::{Resilience, Verdict};
@@ -200,6 +211,17 @@ macro_rules! route_setters {
             self.layer().full_urls_in_errors = Some(full);
             self
         }
+
+        /// Stops an HTTP cache in the same middleware stack from giving one partition's response to
+        /// another. On by default.
+        ///
+        /// If a GET or a HEAD carries a token or a signature of this middleware, its response gets
+        /// `Cache-Control: no-store`. In a named partition the request gets it too. Turn this off
+        /// if there is only one partition, or if the cache's key includes the partition.
+        pub fn cache_isolation(mut self, is_on: bool) -> Self {
+            self.layer().cache_isolation = Some(is_on);
+            self
+        }
     };
 }
 
@@ -264,7 +286,7 @@ macro_rules! client_setters {
             self
         }
 
-        /// Tells the service at `origin` each attempt's number and remaining time, in headers that
+        /// Tells the service at `origin` each attempt's number and time limit, in headers that
         /// `ScopeLayer::trust_peers` and Envoy use. Call it once for each service of your own.
         pub fn propagate_to(mut self, origin: impl AsRef<str>) -> Self {
             self.client().propagate_to.get_or_insert_default().push(origin.as_ref().into());

@@ -25,6 +25,7 @@ pub(crate) struct Settings {
     pub(crate) backoff: Backoff,
     pub(crate) max_retry_after: Duration,
     pub(crate) repeat: Repeat,
+    pub(crate) strict_rejections: bool,
     pub(crate) idempotency_keys: bool,
     pub(crate) idempotency_header: HeaderName,
     pub(crate) read_only: bool,
@@ -38,6 +39,7 @@ pub(crate) struct Settings {
     pub(crate) read_ahead_limit: usize,
     pub(crate) operation: Option<Arc<str>>,
     pub(crate) full_urls_in_errors: bool,
+    pub(crate) cache_isolation: bool,
     pub(crate) api: Arc<ApiSettings>,
 }
 
@@ -100,6 +102,7 @@ impl Settings {
             backoff: layer.backoff.unwrap_or_default(),
             max_retry_after: layer.max_retry_after.unwrap_or(defaults::MAX_RETRY_AFTER),
             repeat: layer.repeat.unwrap_or_default(),
+            strict_rejections: layer.strict_rejections.unwrap_or(false),
             idempotency_keys: layer.idempotency_keys.unwrap_or(false),
             idempotency_header: layer.idempotency_header.unwrap_or(IDEMPOTENCY_KEY),
             read_only: layer.read_only.unwrap_or(false),
@@ -113,6 +116,7 @@ impl Settings {
             read_ahead_limit: layer.read_ahead_limit.unwrap_or(defaults::READ_AHEAD_LIMIT),
             operation: None,
             full_urls_in_errors: layer.full_urls_in_errors.unwrap_or(false),
+            cache_isolation: layer.cache_isolation.unwrap_or(true),
             api,
         }
     }

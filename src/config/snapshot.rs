@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::Method;
 use smallvec::SmallVec;
@@ -17,7 +18,7 @@ use super::pattern::Segment;
 use super::settings::ApiSettings;
 use super::target::Tables;
 use super::{Api, Config, Layer, Route, Settings, Target, defaults};
-use crate::auth::TokenStore;
+use crate::auth::Credentials;
 use crate::util::origin;
 
 /// An API keeps its state if it keeps its URL, or else its name and its origin.
@@ -56,16 +57,17 @@ struct RouteEntry {
 
 impl Snapshot {
     /// `config` is the result of [`Config::over`].
-    pub(crate) fn new(config: Config, tokens: &[Arc<TokenStore>], old: Option<&Self>) -> Self {
+    pub(crate) fn new(config: Config, credentials: &Credentials, old: Option<&Self>) -> Self {
         let max_partitions = config.max_partitions.unwrap_or(defaults::MAX_PARTITIONS);
         let default = Arc::new(Target {
             generation: old.map_or(0, |old| old.default.generation + 1),
             settings: Settings::new(config.layer.clone(), None, false, max_partitions),
             tables: old.map(|old| old.default.tables.clone()).unwrap_or_default(),
             tokens: None,
+            signer: None,
         });
         let mut snapshot = Self { config, default, apis: Vec::new(), origins: BTreeMap::new() };
-        snapshot.add_origins(tokens, old);
+        snapshot.add_origins(credentials, old);
         snapshot.add_apis(old);
         snapshot
     }
@@ -89,14 +91,23 @@ impl Snapshot {
         route.map_or(&api.default, |(route, _)| &route.target)
     }
 
+    /// The longest connect timeout of any level.
+    pub(crate) fn longest_connect_timeout(&self) -> Duration {
+        let of_apis = self.apis.iter().flat_map(|api| api.routes.iter().chain([&api.default]));
+        of_apis
+            .map(|it| it.settings.connect_timeout)
+            .fold(self.default.settings.connect_timeout, Duration::max)
+    }
+
     /// An origin shares the client's tables, except for the limiters of a `rate_limit_for`.
-    fn add_origins(&mut self, tokens: &[Arc<TokenStore>], old: Option<&Self>) {
+    fn add_origins(&mut self, Credentials { tokens, signers }: &Credentials, old: Option<&Self>) {
         let config = &self.config;
         let origins = (config.idempotency_keys_for.iter().map(|it| it.0.clone()))
             .chain(config.rate_limit_for.iter().map(|it| it.0.clone()))
             .chain(config.propagate_to.iter().flatten().cloned())
             .chain(config.apis.iter().map(Api::origin))
-            .chain(tokens.iter().map(|store| store.origin().clone()));
+            .chain(tokens.iter().map(|store| store.origin().clone()))
+            .chain(signers.iter().map(|signer| signer.origin.clone()));
         for origin in origins {
             if self.origins.contains_key(origin.as_str()) {
                 continue;
@@ -118,6 +129,7 @@ impl Snapshot {
                 settings: Settings::new(config.layer_of(&origin), None, is_peer, max_partitions),
                 tables,
                 tokens: tokens.iter().find(|store| *store.origin() == origin).cloned(),
+                signer: signers.iter().find(|signer| signer.origin == origin).cloned(),
             });
             let targets = OriginTargets { default, apis: PathTree::default() };
             self.origins.insert(origin.as_str().into(), targets);

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 use url::Url;
 
 use super::Settings;
-use crate::auth::TokenStore;
+use crate::auth::{Signer, TokenStore};
 use crate::breaker::{CircuitState, SharedCircuit};
 use crate::limit::{Limit, Limiter, RateGate, RateGates};
 use crate::retry::SharedBudget;
@@ -21,6 +21,7 @@ pub(crate) struct Target {
     pub(crate) settings: Settings,
     pub(crate) tables: Tables,
     pub(crate) tokens: Option<Arc<TokenStore>>,
+    pub(crate) signer: Option<Arc<Signer>>,
 }
 
 /// State for each partition. Levels that share a kind of state hold the same table, and a reload

@@ -92,7 +92,10 @@ impl fmt::Display for CallError {
             Detail::Timeout(timeout, _) => timeout.fmt(f)?,
             Detail::Refused(refusal) => refusal.fmt(f)?,
             Detail::Withheld(kind) => {
-                write!(f, "{kind} error, whose text holds a URL (`full_urls_in_errors` shows it)")?;
+                write!(
+                    f,
+                    "{kind} error, whose text holds a URL (`History::cause` has it, and `full_urls_in_errors` shows it)"
+                )?;
             }
         }
         match self.history() {

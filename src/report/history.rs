@@ -7,6 +7,7 @@ use http::{HeaderValue, StatusCode};
 use smallvec::SmallVec;
 
 use super::{CallError, Cause, ErrorKind, StopReason};
+use crate::retry::{Class, Effect};
 use crate::util::sync::Lock;
 
 /// What a call tried, why it stopped, and whether the server may have acted.
@@ -36,7 +37,9 @@ pub struct History {
     pub(crate) key: Option<HeaderValue>,
     pub(crate) stop_reason: StopReason,
     pub(crate) retry_after: Option<Duration>,
-    pub(crate) may_have_acted: bool,
+    pub(crate) effect: Effect,
+    /// That of the last attempt whose result counted.
+    pub(crate) last_class: Option<Class>,
     /// Whether `Repeat` would allow another attempt. A download checks this before it resumes.
     pub(crate) may_resend: bool,
     pub(crate) cause: Option<Cause>,
@@ -79,15 +82,20 @@ impl History {
 
     /// Whether any attempt may have taken effect, a successful one included.
     ///
-    /// It is false only if the server rejected every attempt (4xx, 503) or never got one. So if it
-    /// is true on a 412, an earlier attempt whose response was lost may be the cause.
+    /// It is false only if the server rejected every attempt or never got one. So if it is true on
+    /// a 412, an earlier attempt whose response was lost may be the cause.
+    ///
+    /// A 4xx or a 503 is a rejection. But a 503 or a 408 is not if it is slow and has no
+    /// `Retry-After`, if Envoy says that it lost the request, or under
+    /// [`strict_rejections`](crate::ResilienceBuilder::strict_rejections).
     ///
     /// It covers only this call. A 409 may mean that another call with the same key is running.
     pub fn may_have_acted(&self) -> bool {
-        self.may_have_acted
+        self.effect == Effect::Possible
     }
 
-    /// The error of your token refresher or body factory, if that is what stopped the call.
+    /// The error of your token refresher, signer or body factory, if that is what stopped the call,
+    /// or an error that the call replaced because its text held a URL.
     ///
     /// Such errors often quote a URL or a credential, so it is never printed and is available only
     /// here.
@@ -110,7 +118,7 @@ impl fmt::Display for History {
             }
         }
         write!(f, "; stopped: {}", self.stop_reason)?;
-        if self.may_have_acted && self.stop_reason != StopReason::Success {
+        if self.may_have_acted() && self.stop_reason != StopReason::Success {
             f.write_str("; the server may have acted")?;
         }
         Ok(())
@@ -123,7 +131,7 @@ impl fmt::Debug for History {
             .field("attempts", &self.attempts)
             .field("stop_reason", &self.stop_reason)
             .field("retry_after", &self.retry_after)
-            .field("may_have_acted", &self.may_have_acted)
+            .field("may_have_acted", &self.may_have_acted())
             .finish_non_exhaustive()
     }
 }

@@ -12,7 +12,7 @@ pub enum ErrorKind {
     Connect,
     /// DNS, TCP and TLS together took longer than the connect timeout.
     ConnectTimeout,
-    /// The TLS handshake cannot succeed, as when the certificate is not trusted.
+    /// The TLS handshake cannot succeed, as when one side does not trust the other's certificate.
     Tls,
     /// The server sent nothing for longer than the read timeout.
     ReadTimeout,
@@ -38,6 +38,8 @@ pub enum ErrorKind {
     Cancelled,
     /// Anything else, such as the error of another middleware.
     Other,
+    /// The signer failed, or a hook or a later middleware gave a [`NotSent`](crate::NotSent).
+    NotSent,
 }
 
 impl ErrorKind {
@@ -60,6 +62,7 @@ impl ErrorKind {
             Self::NoToken => "no_token",
             Self::Cancelled => "cancelled",
             Self::Other => "other",
+            Self::NotSent => "not_sent",
         }
     }
 }

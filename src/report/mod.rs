@@ -4,6 +4,7 @@ mod config;
 mod error;
 mod history;
 mod kind;
+mod not_sent;
 mod refusal;
 mod stop;
 
@@ -13,6 +14,7 @@ pub use error::CallError;
 pub(crate) use error::{Timeout, chain};
 pub use history::{Attempt, History, HistoryHandle};
 pub use kind::ErrorKind;
+pub use not_sent::NotSent;
 pub(crate) use refusal::{Cause, Refusal};
 pub use stop::StopReason;
 

@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{ConfigError, ErrorKind, StopReason, Timeout};
+use super::{BoxError, ConfigError, ErrorKind, NotSent, StopReason, Timeout};
 
 /// The wait that a call is told while the kill switch is on, since nobody knows when that ends.
 const WAIT_WHEN_KILLED: Duration = Duration::from_secs(5);
@@ -27,11 +27,17 @@ pub(crate) enum Refusal {
     },
     NoToken {
         cause: Cause,
-        retry_after: Option<Duration>,
+        retry_after: Duration,
     },
     /// The body is a stream that was too long to keep, and a part of it has been sent.
     BodyConsumed,
     BodyFactoryFailed(Cause),
+    SignerFailed(Cause),
+    /// A hook or a later middleware failed with a [`NotSent`].
+    Postponed {
+        cause: Cause,
+        retry_after: Duration,
+    },
 }
 
 /// The error of a user's hook. Such errors often quote a credential, so it is never printed.
@@ -39,6 +45,14 @@ pub(crate) enum Refusal {
 pub(crate) struct Cause(pub(crate) Arc<dyn Error + Send + Sync>);
 
 impl Refusal {
+    /// The refusal for a hook's `error`. It is `failed`, unless the error asks for another try.
+    pub(crate) fn of_hook(error: BoxError, failed: fn(Cause) -> Self) -> Self {
+        let (wait, cause) = (NotSent::find(&*error).map(NotSent::wait), Cause(error.into()));
+        match wait {
+            Some(retry_after) => Self::Postponed { cause, retry_after },
+            None => failed(cause),
+        }
+    }
     pub(crate) fn kind(&self) -> ErrorKind {
         match self {
             Self::BadOptions(_) => ErrorKind::InvalidRequest,
@@ -47,6 +61,7 @@ impl Refusal {
             Self::RateLimited { .. } => ErrorKind::RateLimited,
             Self::NoToken { .. } => ErrorKind::NoToken,
             Self::BodyConsumed | Self::BodyFactoryFailed(_) => ErrorKind::RequestBody,
+            Self::SignerFailed(_) | Self::Postponed { .. } => ErrorKind::NotSent,
         }
     }
 
@@ -58,27 +73,33 @@ impl Refusal {
             Self::RateLimited { .. } => StopReason::RateLimited,
             Self::NoToken { .. } => StopReason::NoToken,
             Self::BodyConsumed | Self::BodyFactoryFailed(_) => StopReason::BodyNotReplayable,
+            Self::SignerFailed(_) | Self::Postponed { .. } => StopReason::NotSent,
         }
     }
 
     /// How long the caller should wait before it calls again, if that is known.
     pub(crate) fn retry_after(&self) -> Option<Duration> {
         match *self {
-            Self::CircuitOpen { retry_after } | Self::RateLimited { retry_after } => {
-                Some(retry_after)
-            }
+            Self::CircuitOpen { retry_after }
+            | Self::RateLimited { retry_after }
+            | Self::NoToken { retry_after, .. }
+            | Self::Postponed { retry_after, .. } => Some(retry_after),
             Self::KillSwitch => Some(WAIT_WHEN_KILLED),
-            Self::NoToken { retry_after, .. } => retry_after,
+
             Self::BadOptions(_)
             | Self::Deadline(_)
             | Self::BodyConsumed
-            | Self::BodyFactoryFailed(_) => None,
+            | Self::BodyFactoryFailed(_)
+            | Self::SignerFailed(_) => None,
         }
     }
 
     pub(crate) fn cause(&self) -> Option<&Cause> {
         match self {
-            Self::NoToken { cause, .. } | Self::BodyFactoryFailed(cause) => Some(cause),
+            Self::NoToken { cause, .. }
+            | Self::BodyFactoryFailed(cause)
+            | Self::SignerFailed(cause)
+            | Self::Postponed { cause, .. } => Some(cause),
             Self::BadOptions(_)
             | Self::Deadline(_)
             | Self::CircuitOpen { .. }
@@ -109,6 +130,10 @@ impl fmt::Display for Refusal {
             Self::BodyConsumed => "the body is too long to send again (`replay_limit`)",
             Self::BodyFactoryFailed(_) => {
                 "the body factory failed (`History::cause` has its error)"
+            }
+            Self::SignerFailed(_) => "the signer failed (`History::cause` has its error)",
+            Self::Postponed { .. } => {
+                "a hook or a middleware put the request off (`History::cause` has its error)"
             }
         })?;
         match self.retry_after() {

@@ -36,6 +36,9 @@ pub enum StopReason {
     NoToken,
     /// The caller dropped the call.
     Cancelled,
+    /// The signer failed, or a hook gave a [`NotSent`](crate::NotSent) and the call could not wait.
+    /// [`History::cause`](crate::History::cause) has the error.
+    NotSent,
 }
 
 impl StopReason {
@@ -56,6 +59,7 @@ impl StopReason {
             Self::RateLimited => "rate_limited",
             Self::NoToken => "no_token",
             Self::Cancelled => "cancelled",
+            Self::NotSent => "not_sent",
         }
     }
 

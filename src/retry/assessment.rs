@@ -2,13 +2,13 @@
 
 use std::time::{Duration, SystemTime};
 
-use http::{Method, StatusCode};
+use http::Method;
 use reqwest::Response;
 use url::Url;
 
-use super::{Class, Outcome, Verdict, retry_after};
-use crate::report::{Attempt, ErrorKind, History, StopReason};
-use crate::transport::is_redirected;
+use super::{Class, Effect, Observed, Outcome, Verdict, retry_after};
+use crate::report::{Attempt, ErrorKind, History, NotSent, StopReason};
+use crate::transport::Detour;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Assessment {
@@ -19,11 +19,13 @@ pub(crate) struct Assessment {
     pub(crate) is_vetoed: bool,
     /// The server asked the client to slow down.
     pub(crate) is_throttled: bool,
-    pub(crate) may_have_acted: bool,
+    /// The connection turned the request away unseen, and the call will send it again at once.
+    pub(crate) is_bounced: bool,
+    pub(crate) effect: Effect,
     pub(crate) retry_after: Option<Duration>,
 }
 
-/// What is known about an attempt besides its [`Outcome`].
+/// What the user's hooks and settings add to an attempt's [`Outcome`].
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Circumstances {
     /// What the user's classifier said.
@@ -32,28 +34,60 @@ pub(crate) struct Circumstances {
     pub(crate) is_throttled: bool,
     /// The request is a keyed write, and an earlier attempt may still be running.
     pub(crate) conflict_may_pass: bool,
+    pub(crate) strict_rejections: bool,
 }
 
 impl Assessment {
-    /// `got_further` tells whether the request reached a server before this outcome came about, as
-    /// it does before a redirect. It is asked only if the outcome looks like a rejection.
+    const SUCCESS: Self = Self {
+        class: Class::Success,
+        error_kind: None,
+        is_vetoed: false,
+        is_throttled: false,
+        is_bounced: false,
+        effect: Effect::Possible,
+        retry_after: None,
+    };
+
+    /// `observe` is not called for a plain success.
     #[inline]
-    pub(crate) fn of(
+    pub(crate) fn of<'a>(
         outcome: &Outcome<'_>,
-        Circumstances { verdict, is_throttled, conflict_may_pass }: Circumstances,
-        got_further: impl FnOnce() -> bool,
+        circumstances: Circumstances,
+        observe: impl FnOnce() -> Observed<'a>,
     ) -> Self {
+        let is_overruled = circumstances.verdict.is_some() || circumstances.is_throttled;
+        if outcome.status().is_some_and(|status| status.is_success()) && !is_overruled {
+            Self::SUCCESS
+        } else {
+            Self::in_full(outcome, circumstances, &observe())
+        }
+    }
+
+    #[cold]
+    fn in_full(
+        outcome: &Outcome<'_>,
+        mut circumstances: Circumstances,
+        observed: &Observed<'_>,
+    ) -> Self {
+        let Circumstances { verdict, is_throttled, conflict_may_pass, .. } = circumstances;
         let class = Class::of(outcome, verdict, is_throttled, conflict_may_pass);
-        let failure_headers = outcome.headers().filter(|_| class != Class::Success);
-        let asked = failure_headers.and_then(|it| retry_after::parse(it, SystemTime::now()));
-        let looks_rejected = outcome.status().is_some_and(is_rejection)
-            || outcome.error_kind.is_some_and(precedes_sending);
+        circumstances.is_throttled &= class.is_transient();
+        let effect = Effect::of(outcome, &circumstances, observed);
+        let asked = match outcome.head {
+            Ok(_) if class == Class::Success => None,
+            Ok((_, headers)) => retry_after::parse(headers, SystemTime::now()),
+            Err(error) => NotSent::find(error).map(NotSent::wait),
+        };
         Self {
-            class,
+            class: match class {
+                Class::Postponed if effect != Effect::None => Class::Permanent,
+                class => class,
+            },
             error_kind: outcome.error_kind,
             is_vetoed: outcome.is_vetoed(verdict),
-            is_throttled: is_throttled && class.is_transient(),
-            may_have_acted: !looks_rejected || got_further(),
+            is_throttled: circumstances.is_throttled,
+            is_bounced: false,
+            effect,
             retry_after: asked.max(verdict.and_then(Verdict::wait)),
         }
     }
@@ -67,18 +101,6 @@ impl Assessment {
     }
 }
 
-fn is_rejection(status: StatusCode) -> bool {
-    status.is_client_error() || status == StatusCode::SERVICE_UNAVAILABLE
-}
-
-fn precedes_sending(kind: ErrorKind) -> bool {
-    use ErrorKind::*;
-    matches!(
-        kind,
-        Dns | Connect | ConnectTimeout | Tls | InvalidRequest | CircuitOpen | RateLimited | NoToken
-    )
-}
-
 /// What a finished call means to code that can make the call again later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Ending {
@@ -86,8 +108,8 @@ pub(crate) enum Ending {
     Permanent,
     /// The failure may pass, and the call had no attempts, time or budget left.
     Transient,
-    /// The failure may pass, but the call had a reason not to resend: a 401, a header that forbids
-    /// it, its `Repeat`, or a caller that had gone.
+    /// The failure may pass, but the call had a reason not to resend: a 401, a bad certificate, a
+    /// header that forbids it, its `Repeat`, or a caller that had gone.
     NotRetried,
     /// The client refused the call, for a reason that may pass.
     NotSent,
@@ -96,19 +118,32 @@ pub(crate) enum Ending {
 impl History {
     pub(crate) fn ending(&self) -> Ending {
         use StopReason::*;
+        let was_postponed = |it: &Attempt| it.error_kind == Some(ErrorKind::NotSent);
         match self.stop_reason {
             Success => Ending::Success,
+            Permanent if self.last_class == Some(Class::Misconfigured) => Ending::NotRetried,
             Permanent => Ending::Permanent,
-            _ if self.attempts.is_empty() => Ending::NotSent,
+            _ if self.attempts.iter().all(was_postponed) => Ending::NotSent,
             Unauthorized | ServerDeclined | UnsafeToResend | Cancelled => Ending::NotRetried,
             BodyNotReplayable | AttemptsExhausted | RetryAfterTooLong | Deadline | BudgetSpent
-            | CircuitOpen | RateLimited | NoToken => Ending::Transient,
+            | CircuitOpen | RateLimited | NoToken | NotSent => Ending::Transient,
         }
     }
 
     /// Assesses a result that came without a history, as a call of one attempt. An error of
     /// reqwest's own has none, and neither has any result from a client without `Resilience`.
     pub(crate) fn from_result(
+        method: &Method,
+        url: &Url,
+        result: &reqwest_middleware::Result<Response>,
+        circumstances: Circumstances,
+    ) -> Self {
+        Self::after(Duration::ZERO, method, url, result, circumstances)
+    }
+
+    /// The same, for a result that took as long as `waited`.
+    pub(crate) fn after(
+        waited: Duration,
         method: &Method,
         url: &Url,
         result: &reqwest_middleware::Result<Response>,
@@ -122,9 +157,14 @@ impl History {
             body: &[],
         };
         let reached = result.as_ref().map_or_else(|error| error.url(), |it| Some(it.url()));
-        let got_further = || reached.is_some_and(|to| is_redirected(url, to));
-        let Assessment { class, error_kind, may_have_acted, retry_after, .. } =
-            Assessment::of(&outcome, circumstances, got_further);
+        let observe = || Observed {
+            detour: Detour::new(url, reached, None),
+            waited,
+            body: Some(&[]),
+            ..Observed::default()
+        };
+        let Assessment { class, error_kind, effect, retry_after, .. } =
+            Assessment::of(&outcome, circumstances, observe);
 
         let (status, duration, wait) = (outcome.status(), Duration::ZERO, Duration::ZERO);
         Self {
@@ -132,47 +172,17 @@ impl History {
             key: None,
             stop_reason: match class {
                 Class::Success => StopReason::Success,
-                Class::Permanent => StopReason::Permanent,
+                Class::Permanent | Class::Misconfigured => StopReason::Permanent,
+                Class::Postponed => StopReason::NotSent,
                 Class::Unauthorized => StopReason::Unauthorized,
                 Class::Declined => StopReason::ServerDeclined,
                 Class::Transient | Class::InternalError => StopReason::AttemptsExhausted,
             },
             retry_after,
-            may_have_acted,
+            effect,
+            last_class: Some(class),
             may_resend: false,
             cause: None,
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::util::testing::with_outcome;
-
-    #[test]
-    fn a_failure_is_a_rejection_only_if_the_server_cannot_have_acted() {
-        let rejects = |status: u16| is_rejection(status.try_into().unwrap());
-        assert_eq!([401, 408, 429, 503].map(rejects), [true; 4]);
-        assert_eq!([200, 303, 500, 502, 504].map(rejects), [false; 5]);
-
-        for (kind, transient, unsent) in [
-            (ErrorKind::Dns, true, true),
-            (ErrorKind::Connect, true, true),
-            (ErrorKind::ConnectTimeout, true, true),
-            (ErrorKind::Tls, false, true),
-            (ErrorKind::ReadTimeout, true, false),
-            (ErrorKind::Deadline, true, false),
-            (ErrorKind::ConnectionLost, true, false),
-            (ErrorKind::Redirect, false, false),
-            (ErrorKind::Other, false, false),
-        ] {
-            let class = with_outcome(Err(kind), |it| Class::of(it, None, false, false));
-            assert_eq!(
-                (class.is_transient(), precedes_sending(kind)),
-                (transient, unsent),
-                "{kind}"
-            );
         }
     }
 }

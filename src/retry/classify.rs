@@ -7,6 +7,7 @@ use http::{HeaderMap, Method, StatusCode};
 use url::Url;
 
 use crate::report::ErrorKind;
+use crate::transport::Symptom;
 
 pub(crate) const X_SHOULD_RETRY: &str = "x-should-retry";
 const OVERRIDE_HEADERS: [&str; 3] = [X_SHOULD_RETRY, "stripe-should-retry", "transient-error"];
@@ -61,6 +62,11 @@ impl Outcome<'_> {
         self.error_kind
     }
 
+    pub(crate) fn symptom(&self) -> Option<Symptom> {
+        // The error of the request's own body may come from another connection.
+        Symptom::of(self.error().filter(|_| self.error_kind != Some(ErrorKind::RequestBody))?)
+    }
+
     /// Whether the classifier, or else the server, has said not to retry this.
     #[inline]
     pub(super) fn is_vetoed(&self, verdict: Option<Verdict>) -> bool {
@@ -95,6 +101,14 @@ pub enum Verdict {
     TransientAfter(Duration),
     /// A failure that a retry cannot fix.
     Permanent,
+    /// Worth a retry, and the server did not act on the request, as with a 429.
+    ///
+    /// [`Repeat::IfRejected`](crate::Repeat::IfRejected) then sends a write again. After a redirect
+    /// the outcome stays unknown, since the answer may be to a later request.
+    Rejected,
+    /// The server did not act on the request, because of its token. It is handled as a 401 is: one
+    /// refresh, and one resend.
+    RefreshToken,
 }
 
 impl Verdict {
@@ -117,6 +131,10 @@ pub(crate) enum Class {
     InternalError,
     /// Transient, but the server says not to retry.
     Declined,
+    /// No request can get through until someone changes a certificate or a proxy's settings.
+    Misconfigured,
+    /// A later middleware did not send the request, and asks for another try.
+    Postponed,
 }
 
 impl Class {
@@ -132,19 +150,25 @@ impl Class {
         conflict_may_pass: bool,
     ) -> Self {
         match (verdict, outcome.head) {
-            (Some(Verdict::Transient | Verdict::TransientAfter(_)), _) => Self::Transient,
+            (Some(Verdict::Transient | Verdict::TransientAfter(_) | Verdict::Rejected), _) => {
+                Self::Transient
+            }
+            (Some(Verdict::RefreshToken), _) => Self::Unauthorized,
             (Some(Verdict::Success), Ok(_)) => Self::Success,
             (Some(Verdict::Success | Verdict::Permanent), _) => Self::Permanent,
             (None, Ok((status, headers))) => {
                 let status = if throttled { StatusCode::TOO_MANY_REQUESTS } else { status };
                 Self::of_response(status, headers, conflict_may_pass)
             }
+            (None, Err(_)) if outcome.symptom() == Some(Symptom::Misconfigured) => {
+                Self::Misconfigured
+            }
             (None, Err(_)) => outcome.error_kind.map_or(Self::Permanent, Self::of_error),
         }
     }
 
     fn of_response(status: StatusCode, headers: &HeaderMap, conflict_may_pass: bool) -> Self {
-        let by_status = match status.as_u16() {
+        let by_status = match standard(status).as_u16() {
             ..=399 => return Self::Success,
             401 => Self::Unauthorized,
             408 | 429 | 502..=504 => Self::Transient,
@@ -166,12 +190,28 @@ impl Class {
             Dns | Connect | ConnectTimeout | ReadTimeout | Deadline | ConnectionLost => {
                 Self::Transient
             }
+            Tls => Self::Misconfigured,
+            NotSent => Self::Postponed,
             _ => Self::Permanent,
         }
     }
 
     pub(crate) fn is_transient(self) -> bool {
         matches!(self, Self::Transient | Self::InternalError | Self::Declined)
+    }
+}
+
+/// The registered status that a server error counts as. Other statuses stay as they are.
+#[inline]
+pub(super) fn standard(status: StatusCode) -> StatusCode {
+    match status.as_u16() {
+        ..=508 | 510 | 511 => status,
+        // "Overloaded", at Anthropic and others.
+        529 => StatusCode::SERVICE_UNAVAILABLE,
+        // Cloudflare could not reach the origin, or got no usable answer from it.
+        520..=530 => StatusCode::BAD_GATEWAY,
+        // RFC 9110, section 15, asks this for an unknown 5xx and for anything above 599.
+        _ => StatusCode::INTERNAL_SERVER_ERROR,
     }
 }
 

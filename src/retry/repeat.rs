@@ -2,13 +2,16 @@
 
 use http::Method;
 
+use super::method;
+
 /// Which requests may be sent more than once. Neither a classifier nor a server overrides it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Repeat {
     /// Nothing, not even after a 401. For APIs that write over GET.
     Never,
-    /// GET, HEAD, OPTIONS, TRACE, PUT, DELETE, QUERY, and any request with an idempotency key.
+    /// GET, HEAD, PUT, DELETE and the other methods that IANA lists as idempotent, and any request
+    /// with an idempotency key.
     ///
     /// A POST or PATCH without a key is not resent after any failure except a 401. Even a connect
     /// error can come from a redirect that followed the applied POST.
@@ -16,6 +19,10 @@ pub enum Repeat {
     IfIdempotent,
     /// Those, and any request whose attempts were all rejected: by 401, 408, 429 or 503, or because
     /// there was no connection. For APIs without keys that do not redirect writes.
+    ///
+    /// A proxy can send a 503 or a 408 after the write was applied. If the answer does not show
+    /// that, the write is sent again, unless you set
+    /// [`strict_rejections`](crate::ResilienceBuilder::strict_rejections).
     IfRejected,
     /// Anything: you know that a duplicate is harmless.
     Always,
@@ -34,12 +41,14 @@ pub(crate) enum Idempotency {
 impl Idempotency {
     #[inline]
     pub(crate) fn of(method: &Method, keyed: bool, read_only: bool) -> Self {
-        match *method {
-            Method::GET | Method::HEAD | Method::OPTIONS | Method::TRACE => Self::Read,
-            _ if read_only || method == "QUERY" => Self::Read,
-            _ if keyed => Self::KeyedWrite,
-            Method::PUT | Method::DELETE => Self::IdempotentWrite,
-            _ => Self::Write,
+        if read_only || method::is_safe(method) {
+            Self::Read
+        } else if keyed {
+            Self::KeyedWrite
+        } else if method::is_idempotent_write(method) {
+            Self::IdempotentWrite
+        } else {
+            Self::Write
         }
     }
 
@@ -111,6 +120,15 @@ mod tests {
             ("POST", Write, KeyedWrite),
             ("PATCH", Write, KeyedWrite),
             ("PURGE", Write, KeyedWrite),
+            ("PROPFIND", Read, Read),
+            ("REPORT", Read, Read),
+            ("SEARCH", Read, Read),
+            ("PROPPATCH", IdempotentWrite, KeyedWrite),
+            ("MKCOL", IdempotentWrite, KeyedWrite),
+            ("VERSION-CONTROL", IdempotentWrite, KeyedWrite),
+            ("LOCK", Write, KeyedWrite),
+            ("CONNECT", Write, KeyedWrite),
+            ("report", Write, KeyedWrite),
         ] {
             let method = method.parse().unwrap();
             assert_eq!(Idempotency::of(&method, false, false), bare, "{method}");

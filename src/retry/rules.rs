@@ -9,6 +9,9 @@ use crate::util::time::scale;
 /// The most jitter that is added to a wait that the server asked for.
 const MAX_JITTER: Duration = Duration::from_secs(1);
 
+/// How often a request that was turned away unseen is sent again at once. reqwest does the same.
+const MAX_BOUNCES: u32 = 2;
+
 /// The settings that decide one call's retries.
 #[derive(Debug)]
 pub(crate) struct RetryRules<'a> {
@@ -25,7 +28,15 @@ pub(crate) struct RetryRules<'a> {
 pub(crate) struct Used {
     retries: u32,
     retries_on_500: u32,
+    bounces: u32,
     pub(crate) refresh: bool,
+}
+
+impl Used {
+    #[inline]
+    pub(crate) fn may_bounce(&self) -> bool {
+        self.bounces < MAX_BOUNCES
+    }
 }
 
 /// What is known after an attempt.
@@ -34,6 +45,7 @@ pub(crate) struct AttemptFacts {
     pub(crate) class: Class,
     /// The answer was a 401 to a token of ours.
     pub(crate) token_refused: bool,
+    pub(crate) is_bounced: bool,
     /// Covers the whole call so far, not only this attempt.
     pub(crate) may_have_acted: bool,
     pub(crate) replayable: bool,
@@ -42,11 +54,28 @@ pub(crate) struct AttemptFacts {
     pub(crate) time_to_wait: Option<Duration>,
 }
 
+impl AttemptFacts {
+    /// For an attempt that a hook put off by `wait`, before it was sent.
+    pub(crate) fn postponed(wait: Duration, time_to_wait: Option<Duration>) -> Self {
+        Self {
+            class: Class::Postponed,
+            token_refused: false,
+            is_bounced: false,
+            may_have_acted: false,
+            replayable: true,
+            retry_after: Some(wait),
+            time_to_wait,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
     Stop(StopReason),
     Refresh,
     Retry(Duration),
+    /// The server has not seen the request, so a resend after this wait is safe and costs no credit.
+    Resend(Duration),
 }
 
 impl RetryRules<'_> {
@@ -55,8 +84,13 @@ impl RetryRules<'_> {
         let refresh = facts.token_refused && !used.refresh;
         let step = match facts.class {
             Class::Success => Err(StopReason::Success),
-            Class::Permanent => Err(StopReason::Permanent),
+            Class::Permanent | Class::Misconfigured => Err(StopReason::Permanent),
             Class::Declined => Err(StopReason::ServerDeclined),
+            Class::Postponed => self.count_and_wait(used, facts, sample).map(Step::Resend),
+            _ if facts.is_bounced => {
+                used.bounces += 1;
+                Ok(Step::Resend(Duration::ZERO))
+            }
             _ if refresh => self.refresh(used, facts),
             Class::Unauthorized => Err(StopReason::Unauthorized),
             Class::Transient | Class::InternalError => self.retry(used, facts, sample),
@@ -77,6 +111,16 @@ impl RetryRules<'_> {
         sample: f64,
     ) -> Result<Step, StopReason> {
         self.check_resend(self.repeat, facts)?;
+        self.count_and_wait(used, facts, sample).map(Step::Retry)
+    }
+
+    /// Takes one of the call's attempts, and gives the wait before it.
+    fn count_and_wait(
+        &self,
+        used: &mut Used,
+        facts: &AttemptFacts,
+        sample: f64,
+    ) -> Result<Duration, StopReason> {
         let is_500 = facts.class == Class::InternalError;
         if used.retries + 1 >= self.max_attempts
             || (is_500 && used.retries_on_500 >= self.max_retries_on_500)
@@ -86,7 +130,7 @@ impl RetryRules<'_> {
         let wait = self.wait(used, facts, sample)?;
         used.retries += 1;
         used.retries_on_500 += u32::from(is_500);
-        Ok(Step::Retry(wait))
+        Ok(wait)
     }
 
     fn check_resend(&self, repeat: Repeat, facts: &AttemptFacts) -> Result<(), StopReason> {
@@ -124,6 +168,7 @@ mod tests {
     const TRANSIENT: AttemptFacts = AttemptFacts {
         class: Class::Transient,
         token_refused: false,
+        is_bounced: false,
         may_have_acted: false,
         replayable: true,
         retry_after: None,

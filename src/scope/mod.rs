@@ -18,7 +18,7 @@ use tokio::time::Instant;
 pub(crate) use self::carrier::current;
 use crate::config::CallOptions;
 use crate::report::Timeout;
-use crate::retry::Repeat;
+use crate::retry::{Effect, Repeat};
 use crate::transport::Deadline;
 
 /// Settings for every call made inside a future, however deep in other people's code.
@@ -94,7 +94,7 @@ impl Scope {
             repeat: None,
             key: None,
             read_only: false,
-            after_unknown_outcome: false,
+            earlier: Effect::None,
             ..options
         };
         Self { max_repeat, options: defaults.or(&self.options), ..self }

@@ -85,7 +85,7 @@ pub(super) fn reloaded(apis: usize) {
 fn ending(history: &History, is_write: bool, is_4xx: bool) -> (Level, &'static str) {
     match history.stop_reason {
         StopReason::Success => (Level::DEBUG, "call finished"),
-        _ if is_write && history.may_have_acted => (Level::WARN, "outcome of write unknown"),
+        _ if is_write && history.may_have_acted() => (Level::WARN, "outcome of write unknown"),
         reason if reason.is_give_up() => (Level::WARN, "giving up"),
         _ if is_4xx => (Level::INFO, "call finished"),
         _ => (Level::DEBUG, "call finished"),

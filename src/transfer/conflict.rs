@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::config::defaults;
 use crate::report::{CallError, History, require};
-use crate::retry::{Backoff, retry_after};
+use crate::retry::{Backoff, Effect, retry_after};
 use crate::scope;
 use crate::util::jitter;
 use crate::util::time::after;
@@ -24,7 +24,8 @@ use crate::util::time::after;
 ///
 /// The last response is returned when the rounds run out, when a wait would pass the
 /// [`Scope`](crate::Scope)'s deadline, or when the conflict follows an attempt that [may have been
-/// applied](History::may_have_acted), since it could be a conflict with your own write.
+/// applied](History::may_have_acted), since it could be a conflict with your own write. Any 503 or
+/// 408 counts as such an attempt here.
 ///
 /// ```
 /// use reqwest::header::{ETAG, IF_MATCH};
@@ -103,7 +104,7 @@ impl ConflictRetry {
 fn next_round(response: &Response, backoff: Duration) -> Option<Instant> {
     let is_conflict =
         matches!(response.status(), StatusCode::CONFLICT | StatusCode::PRECONDITION_FAILED);
-    if !is_conflict || History::of(response).is_some_and(History::may_have_acted) {
+    if !is_conflict || History::of(response).is_some_and(|it| it.effect != Effect::None) {
         return None;
     }
     let asked = retry_after::parse(response.headers(), SystemTime::now()).unwrap_or_default();

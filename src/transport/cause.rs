@@ -1,9 +1,12 @@
-//! Finding what kind of failure an error is, by the types in its chain and never by its text.
+//! Finding what kind of failure an error is: by the types in its chain, or else by its [`Symptom`].
 
 use std::error::Error;
 use std::io;
 
-use crate::report::{CallError, ErrorKind, chain};
+use hyper_util::client::legacy;
+
+use super::Symptom;
+use crate::report::{CallError, ErrorKind, NotSent, chain};
 
 impl ErrorKind {
     /// The kind of any error from `send()`, or from reading a response's body.
@@ -19,7 +22,11 @@ impl ErrorKind {
         for link in chain(error) {
             if let Some(reqwest_middleware::Error::Middleware(foreign)) = link.downcast_ref() {
                 // Another middleware's error is `Other`, even if it wraps a reqwest error.
-                return foreign.downcast_ref().map_or(Self::Other, CallError::kind);
+                return match foreign.downcast_ref::<CallError>() {
+                    Some(ours) => ours.kind(),
+                    None if NotSent::find(link).is_some() => Self::NotSent,
+                    None => Self::Other,
+                };
             } else if let Some(ours) = link.downcast_ref::<CallError>() {
                 return ours.kind();
             } else if let Some(reqwest) = link.downcast_ref() {
@@ -32,11 +39,12 @@ impl ErrorKind {
 
 fn of_reqwest(error: &reqwest::Error) -> ErrorKind {
     let hyper = chain(error).find_map(|link| link.downcast_ref::<hyper::Error>());
-    if hyper.is_some_and(hyper::Error::is_user) {
-        // The underlying error comes from the user's own body stream.
-        ErrorKind::RequestBody
+    if let Some(hyper) = hyper.filter(|hyper| hyper.is_user()) {
+        of_user_error(hyper)
     } else if let Some(ours) = CallError::find(error) {
         ours.kind()
+    } else if let Some(kind) = of_symptom(error) {
+        kind
     } else if error.is_connect() {
         of_connect(error)
     } else if error.is_timeout() {
@@ -47,13 +55,42 @@ fn of_reqwest(error: &reqwest::Error) -> ErrorKind {
         if hyper.is_parse() { ErrorKind::InvalidResponse } else { ErrorKind::ConnectionLost }
     } else if io_kinds(error).any(is_broken_connection) {
         ErrorKind::ConnectionLost
-    } else if error.is_builder() || error.is_request() {
+    } else if error.is_builder() || chain(error).any(|link| link.is::<legacy::Error>()) {
         ErrorKind::InvalidRequest
+    } else if error.is_request() || is_foreign_body_error(error) {
+        // HTTP/3 does not go through hyper, and its errors have types that we cannot name.
+        ErrorKind::ConnectionLost
     } else if error.is_decode() || error.is_body() {
         ErrorKind::InvalidResponse
     } else {
         ErrorKind::Other
     }
+}
+
+fn of_user_error(error: &hyper::Error) -> ErrorKind {
+    match error.source() {
+        Some(source) if source.is::<reqwest::Error>() => ErrorKind::RequestBody,
+        // "dispatch task is gone": the runtime that ran the connection has shut down.
+        Some(_) => ErrorKind::ConnectionLost,
+        None if error.is_body_write_aborted() => ErrorKind::RequestBody,
+        None => ErrorKind::InvalidRequest,
+    }
+}
+
+fn of_symptom(error: &reqwest::Error) -> Option<ErrorKind> {
+    match Symptom::of_reqwest(error)? {
+        Symptom::HandshakeRefused => Some(ErrorKind::Tls),
+        Symptom::HandshakeFailed if error.is_connect() => Some(ErrorKind::Connect),
+        Symptom::NotForHttp2 => Some(ErrorKind::InvalidRequest),
+        Symptom::NotHttp2 => Some(ErrorKind::InvalidResponse),
+        _ => None,
+    }
+}
+
+/// Whether a body failed for another reason than a bad encoding, which is always an `io::Error`.
+fn is_foreign_body_error(error: &reqwest::Error) -> bool {
+    chain(error).filter_map(|link| link.downcast_ref()).any(reqwest::Error::is_body)
+        && io_kinds(error).next().is_none()
 }
 
 fn of_connect(error: &reqwest::Error) -> ErrorKind {

@@ -69,7 +69,11 @@ async fn timed<T>(
         if CURRENT_ATTEMPT.try_with(|_| ()).is_err() {
             connecting.end(true);
         }
-        connect.as_mut().poll(cx)
+        let polled = connect.as_mut().poll(cx);
+        if let (Poll::Pending, Some(progress)) = (&polled, &connecting.0) {
+            progress.still_connecting();
+        }
+        polled
     });
     let result =
         result.await.unwrap_or_else(|_| Err(CallError::timeout(Timeout::Connect(limit)).into()));

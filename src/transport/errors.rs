@@ -1,9 +1,10 @@
-//! Building errors that reqwest's predicates recognise, and removing URLs from reqwest's errors.
+//! Building errors that reqwest's predicates recognise.
 //!
 //! `reqwest::Error` has no public constructor, and `Error::Middleware` answers false to
 //! `is_timeout()`. So our errors are passed through library code that wraps them, without any I/O.
 
 use std::future::{Ready, ready};
+use std::io;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -17,8 +18,7 @@ use reqwest_middleware::Error;
 use tower_service::Service;
 use url::Url;
 
-use crate::report::{BoxError, CallError, ErrorKind, Refusal, Timeout, chain};
-use crate::util::origin;
+use crate::report::{BoxError, CallError, Refusal, Timeout};
 
 /// The error of a call that was refused before any attempt.
 pub(crate) fn refusal_error(refusal: Refusal, url: &Url) -> Error {
@@ -35,31 +35,12 @@ pub(super) fn timeout_error(timeout: Timeout, url: &Url) -> Error {
     as_reqwest_error(source).with_url(url.clone())
 }
 
-/// Cuts the URL in `error` to its origin.
-pub(crate) fn hide_url(mut error: Error) -> Error {
-    let outermost = match &mut error {
-        Error::Reqwest(error) => Some(error),
-        Error::Middleware(error) => error.downcast_mut(),
-    };
-    if let Some(url) = outermost.and_then(reqwest::Error::url_mut) {
-        origin::cut(url);
-    }
-    // A nested error cannot be edited, so if one holds a full URL, replace the whole error. That
-    // happens after a redirect that `https_only` forbids, for example.
-    if chain(&error)
-        .filter_map(|link| link.downcast_ref::<reqwest::Error>()?.url())
-        .all(origin::is_bare)
-    {
-        return error;
-    }
-    let replacement = CallError::withheld(ErrorKind::of(&error));
-    match error {
-        Error::Reqwest(_) => as_reqwest_error(replacement.into()),
-        Error::Middleware(_) => Error::middleware(replacement),
-    }
+/// An error that counts as a lost connection.
+pub(crate) fn lost_connection_error(message: &str) -> Error {
+    as_reqwest_error(io::Error::new(io::ErrorKind::ConnectionAborted, message).into())
 }
 
-fn as_reqwest_error(source: BoxError) -> Error {
+pub(super) fn as_reqwest_error(source: BoxError) -> Error {
     let failing = StreamBody::new(stream::iter([Err::<Frame<Bytes>, _>(source)]));
     match reqwest::Body::wrap(failing).frame().now_or_never() {
         Some(Some(Err(error))) => Error::Reqwest(error),

@@ -2,28 +2,39 @@
 //! bodies.
 
 mod cause;
+mod client;
 mod connect;
+mod detour;
 mod errors;
 mod factory;
 mod nesting;
 mod progress;
 mod read_ahead;
 mod reader;
+mod redaction;
+mod redirects;
 mod replay;
 mod reply;
+mod resolver;
 mod send;
+mod symptom;
 mod template;
 mod timeouts;
 mod tracked_body;
 
+pub(crate) use client::harden;
 pub(crate) use connect::ConnectLayer;
-pub(crate) use errors::{hide_url, refusal_error};
+pub(crate) use detour::{Detour, is_redirected};
+pub(crate) use errors::{lost_connection_error, refusal_error};
 pub(crate) use factory::BodyFactory;
 pub use factory::Upload;
 pub(crate) use nesting::OuterAttempt;
 pub(crate) use progress::AttemptProgress;
 pub(crate) use read_ahead::ReadAhead;
-pub(crate) use reply::{Reply, is_redirected};
+pub(crate) use redaction::hide_url;
+pub(crate) use redirects::Redirects;
+pub(crate) use reply::Reply;
 pub(crate) use send::{AttemptTimer, send};
+pub(crate) use symptom::Symptom;
 pub(crate) use template::Template;
 pub(crate) use timeouts::{Deadline, MIN_ATTEMPT_TIME, Timeouts};

@@ -5,15 +5,18 @@
 //! connect. On any client, hyper first accesses a request's body when it has a connection, and
 //! [`super::tracked_body`] reports that along with the upload's progress.
 
+use std::mem;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::time::Instant;
+use url::Url;
 
-use super::OuterAttempt;
+use super::detour::RedirectWatch;
 use super::timeouts::{SOCKET_BUFFER, Timeouts};
+use super::{Detour, OuterAttempt, Redirects};
 use crate::report::Timeout;
 use crate::util::sync::Lock;
 use crate::util::time::after;
@@ -28,7 +31,12 @@ pub(crate) struct AttemptProgress {
     pub(super) connect_timeout: Duration,
     pub(super) prepared: bool,
     pub(super) outer: OuterAttempt,
-    polled: AtomicBool,
+    /// The attempt's place in its call, from 0.
+    pub(super) index: usize,
+    /// Only a write has one.
+    pub(super) watch: Option<Arc<RedirectWatch>>,
+    /// How many polls have returned `Pending`.
+    polls: AtomicU32,
     state: Lock<State>,
 }
 
@@ -36,9 +44,13 @@ pub(crate) struct AttemptProgress {
 struct State {
     /// Connects under way in the connector layer, which times them itself.
     connects: u32,
-    /// Only the body can show that there is a connection, and hyper has not accessed it yet.
+    is_tracked: bool,
+    /// The body is tracked, and hyper has not accessed it yet.
     untouched: bool,
     connected: bool,
+    /// After this many polls the request had not been handed to a connection.
+    unsent_after: Option<u32>,
+    redirects: Redirects,
     last_progress: Instant,
     /// Bytes of the request that may still be in transit, whose progress cannot be observed.
     unseen: u64,
@@ -51,12 +63,17 @@ impl AttemptProgress {
         timeouts: &Timeouts,
         prepared: bool,
         outer: OuterAttempt,
+        index: usize,
+        is_write: bool,
         now: Instant,
     ) -> Arc<Self> {
         let state = State {
             connects: 0,
+            is_tracked: false,
             untouched: false,
             connected: false,
+            unsent_after: None,
+            redirects: Redirects::All,
             last_progress: now,
             unseen: 0,
             upload_failed: false,
@@ -65,7 +82,9 @@ impl AttemptProgress {
             connect_timeout: timeouts.connect,
             prepared,
             outer,
-            polled: AtomicBool::new(false),
+            index,
+            watch: is_write.then(Arc::default),
+            polls: AtomicU32::new(0),
             state: Lock::new(state),
         })
     }
@@ -75,12 +94,38 @@ impl AttemptProgress {
         self.state.lock().connected
     }
 
+    /// Whether the request was still waiting for a connection when the attempt stopped.
+    ///
+    /// The proof must come from the last poll, because a pooled connection can take the request in
+    /// any poll while the connect goes on.
+    pub(crate) fn never_left(&self) -> bool {
+        let state = self.state.lock();
+        !state.connected && state.unsent_after == Some(self.polls.load(Relaxed))
+    }
+
+    pub(crate) fn detour(&self, from: &Url, to: Option<&Url>) -> Detour {
+        match Detour::new(from, to, self.watch.as_deref()) {
+            // A hidden redirect of a read has done no harm.
+            Detour::Unseen if self.watch.is_none() => Detour::None,
+            detour => detour,
+        }
+    }
+
+    /// Whether the body was wrapped, so that reqwest could not clone it for a resend.
+    pub(crate) fn is_tracked(&self) -> bool {
+        self.state.lock().is_tracked
+    }
+
+    pub(super) fn redirects(&self) -> Redirects {
+        self.state.lock().redirects
+    }
+
     /// Whether the request's own body stream failed. Over HTTP/2 the error does not show it.
     pub(crate) fn upload_failed(&self) -> bool {
         self.state.lock().upload_failed
     }
 
-    pub(super) fn last_progress(&self) -> Instant {
+    pub(crate) fn last_progress(&self) -> Instant {
         self.state.lock().last_progress
     }
 
@@ -92,6 +137,16 @@ impl AttemptProgress {
         let if_connected_now = || after(now, timeouts.read.max(Duration::from_millis(1)));
         if state.connects > 0 {
             return Ok(if_connected_now());
+        }
+        if state.untouched && self.prepared {
+            // There is a connection, but the server has no free HTTP/2 stream on it. The server is
+            // not silent, so only the limit on a local wait applies.
+            let limit = timeouts.wait_limit(state.last_progress);
+            return if now < limit.at {
+                Ok(limit.at.min(if_connected_now()))
+            } else {
+                Err(limit.timeout)
+            };
         }
         if state.untouched {
             let due = after(state.last_progress, timeouts.connect);
@@ -110,7 +165,7 @@ impl AttemptProgress {
     }
 
     pub(super) fn polled(&self) {
-        self.polled.store(true, Relaxed);
+        self.polls.store(self.polls.load(Relaxed).saturating_add(1), Relaxed);
     }
 
     pub(super) fn connect_started(&self) {
@@ -118,29 +173,40 @@ impl AttemptProgress {
         state.connects += 1;
         // hyper starts a request's own connect in the first poll. A later connect may be for a
         // redirect, after the request was sent on a pooled connection, which is not reported.
-        state.connected |= self.polled.load(Relaxed);
+        state.connected |= self.polls.load(Relaxed) > 0;
+    }
+
+    /// The connect is still under way, in a poll that is about to return `Pending`.
+    pub(super) fn still_connecting(&self) {
+        self.state.lock().unsent_after = self.polls.load(Relaxed).checked_add(1);
     }
 
     pub(super) fn connect_ended(&self, connected: bool) {
         let mut state = self.state.lock();
         state.connects -= 1;
         if connected {
+            state.untouched &= self.prepared;
             state.progress();
         }
     }
 
-    pub(super) fn body_in_memory(&self, bytes: usize) {
-        self.state.lock().unseen = bytes as u64;
+    /// `in_memory` is the length of the body, or `None` if the body is tracked.
+    #[inline]
+    pub(super) fn sending(&self, in_memory: Option<usize>, redirects: Redirects) {
+        let mut state = self.state.lock();
+        (state.is_tracked, state.untouched) = (in_memory.is_none(), in_memory.is_none());
+        (state.unseen, state.redirects) = (in_memory.unwrap_or(0) as u64, redirects);
     }
 
-    pub(super) fn body_tracked(&self) {
-        self.state.lock().untouched = !self.prepared;
+    pub(super) fn is_untouched(&self) -> bool {
+        self.state.lock().untouched
     }
 
     /// hyper has accessed the body, and has taken `bytes` more of it.
     pub(super) fn body_touched(&self, bytes: usize) {
         let mut state = self.state.lock();
         state.unseen = (state.unseen + bytes as u64).min(SOCKET_BUFFER);
+        state.untouched = false;
         state.progress();
     }
 
@@ -148,15 +214,18 @@ impl AttemptProgress {
         self.state.lock().upload_failed = true;
     }
 
-    /// A later middleware may have replaced the body, so an unread body no longer means that there
-    /// is no connection.
+    /// If the attempt stops here, the request did not leave. If it goes on, a later middleware has
+    /// replaced the body, so an unread body no longer means that there is no connection.
     pub(super) fn body_dropped(&self) {
-        self.state.lock().untouched = false;
+        let mut state = self.state.lock();
+        if mem::take(&mut state.untouched) {
+            state.unsent_after = Some(self.polls.load(Relaxed));
+        }
     }
 }
 
 impl State {
     fn progress(&mut self) {
-        (self.untouched, self.connected, self.last_progress) = (false, true, Instant::now());
+        (self.connected, self.last_progress) = (true, Instant::now());
     }
 }

@@ -1,16 +1,17 @@
 //! Reading a response's body with timeouts. The bytes that were read ahead are returned first.
 
-use std::mem;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
+use std::{io, mem};
 
 use bytes::{Bytes, BytesMut};
 use http_body::{Body, Frame};
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::AttemptProgress;
+use super::errors::as_reqwest_error;
 use crate::report::{BoxError, CallError, Timeout};
 use crate::transport::{Deadline, Timeouts};
 use crate::util::time::after;
@@ -24,6 +25,8 @@ pub(super) struct BodyReader {
     pub(super) last: Option<Box<Item>>,
     /// `None` once it has ended or failed.
     pub(super) live: Option<reqwest::Body>,
+    /// How much of its stated length `live` has yet to deliver.
+    missing: u64,
     read_timeout: Duration,
     total: Option<Deadline>,
     /// Upload progress after the response has begun also resets the read timeout.
@@ -36,6 +39,7 @@ impl BodyReader {
     #[inline]
     pub(super) fn new(
         body: reqwest::Body,
+        length: Option<u64>,
         timeouts: &Timeouts,
         upload: Option<Arc<AttemptProgress>>,
     ) -> Self {
@@ -43,6 +47,7 @@ impl BodyReader {
             ahead: Bytes::new(),
             last: None,
             live: (!body.is_end_stream()).then_some(body),
+            missing: length.unwrap_or(0),
             read_timeout: timeouts.read,
             total: timeouts.total,
             upload,
@@ -93,10 +98,17 @@ impl BodyReader {
             // Poll the body before the timer. Otherwise a slow consumer would cause a read timeout.
             None => match Pin::new(&mut *body).poll_frame(cx) {
                 Poll::Ready(item) => {
-                    if !matches!(item, Some(Ok(_))) || body.is_end_stream() {
+                    self.silent_since = None;
+                    if let Some(Ok(frame)) = &item {
+                        let length = frame.data_ref().map_or(0, Bytes::len);
+                        self.missing = self.missing.saturating_sub(length as u64);
+                    }
+                    if !matches!(item, Some(Ok(_))) || (self.missing == 0 && body.is_end_stream()) {
                         self.live = None;
                     }
-                    self.silent_since = None;
+                    if item.is_none() && self.missing > 0 {
+                        return Poll::Ready(Some(Err(cut_short(self.missing))));
+                    }
                     return Poll::Ready(item.map(|item| Ok(item?)));
                 }
                 Poll::Pending => ready!(self.poll_silence(cx)),
@@ -122,4 +134,11 @@ impl BodyReader {
         }
         timer.as_mut().poll(cx).map(|()| due.timeout)
     }
+}
+
+/// The error for a body that ends before its stated length without an error of its own.
+#[cold]
+fn cut_short(missing: u64) -> BoxError {
+    let message = format!("the response body ended {missing} bytes before its stated length");
+    as_reqwest_error(io::Error::new(io::ErrorKind::UnexpectedEof, message).into()).into()
 }

@@ -14,13 +14,13 @@ use http_body::{Body, Frame, SizeHint};
 use reqwest::{Response, ResponseBuilderExt};
 use tokio::task::unconstrained;
 use tokio::time::{Instant, Sleep, sleep_until};
-use url::{Position, Url};
+use url::Url;
 
 use super::AttemptProgress;
 use super::reader::BodyReader;
 use crate::report::{BoxError, CallError, ErrorKind, History};
 use crate::transport::{ReadAhead, Timeouts};
-use crate::util::origin;
+
 use crate::util::time::after;
 
 pub(crate) struct Reply {
@@ -40,7 +40,7 @@ impl Reply {
     ) -> Self {
         let (url, length) = (response.url().clone(), response.content_length());
         let (head, body) = http::Response::from(response).into_parts();
-        Self { head, url, length, body: BodyReader::new(body, timeouts, upload) }
+        Self { head, url, length, body: BodyReader::new(body, length, timeouts, upload) }
     }
 
     /// Reads the start of the body, for as long as `timeouts` allow. What is read stays in the
@@ -64,6 +64,12 @@ impl Reply {
 
     pub(crate) fn start_of_body(&self) -> &[u8] {
         &self.body.ahead
+    }
+
+    /// Whether reading ahead got as far as `extent`, or to the end of the body.
+    pub(crate) fn has_read(&self, extent: ReadAhead) -> bool {
+        (self.body.live.is_none() && self.body_failure().is_none())
+            || self.body.ahead.len() >= extent.bytes
     }
 
     /// How the body broke while it was read ahead, if it did.
@@ -102,14 +108,6 @@ fn time_limit(extent: ReadAhead, timeouts: &Timeouts) -> Pin<Box<Sleep>> {
     let now = Instant::now();
     let limit = timeouts.wait_limit(now).at;
     Box::pin(sleep_until(extent.time.map_or(limit, |time| after(now, time).min(limit))))
-}
-
-/// Whether the URL of a response or an error shows that the request to `from` was redirected.
-pub(crate) fn is_redirected(from: &Url, to: &Url) -> bool {
-    let target = Position::BeforePath..Position::AfterQuery;
-    // reqwest uses this host for a response built by a later middleware, such as a test's stub.
-    let is_unknown = to.host_str() == Some("no.url.provided.local");
-    !is_unknown && (origin::of(from) != origin::of(to) || from[target.clone()] != to[target])
 }
 
 /// The body as the caller gets it.

@@ -17,7 +17,7 @@ use super::errors::timeout_error;
 use super::progress::{AttemptProgress, CURRENT_ATTEMPT};
 use super::tracked_body::TrackedBody;
 use crate::report::Timeout;
-use crate::transport::Timeouts;
+use crate::transport::{Redirects, Timeouts};
 
 /// An attempt's timeouts, and the single timer that they share.
 pub(crate) struct AttemptTimer<'a> {
@@ -34,16 +34,19 @@ pub(crate) struct AttemptTimer<'a> {
 pub(crate) fn send<'a>(
     next: Next<'a>,
     mut request: Request,
+    redirects: Redirects,
     extensions: &'a mut Extensions,
     mut timer: AttemptTimer<'a>,
 ) -> impl Future<Output = Result<Response, Error>> {
-    track_body(request.body_mut(), timer.progress);
+    timer.progress.sending(track_body(request.body_mut(), timer.progress), redirects);
     let mut sending = next.run(request, extensions);
     poll_fn(move |cx| {
         // Returning the response from the closure would copy it once more at each level.
         let mut polled = Poll::Pending;
-        CURRENT_ATTEMPT
-            .sync_scope(Arc::clone(timer.progress), || polled = sending.as_mut().poll(cx));
+        CURRENT_ATTEMPT.sync_scope(Arc::clone(timer.progress), || match &timer.progress.watch {
+            None => polled = sending.as_mut().poll(cx),
+            Some(watch) => watch.during(cx, |cx| polled = sending.as_mut().poll(cx)),
+        });
         if polled.is_ready() {
             return polled.map_err(|error| timer.name_deadline(error));
         }
@@ -88,12 +91,13 @@ impl AttemptTimer<'_> {
 
 /// A wrapped body cannot be cloned, which stops reqwest from following 307 and 308 unless it is
 /// empty. So this wraps only a stream, or an empty body on a client that is not prepared, where
-/// nothing else shows that there is a connection.
+/// nothing else shows that there is a connection. It gives the length of a body that it leaves.
 #[inline]
-fn track_body(body: &mut Option<Body>, progress: &Arc<AttemptProgress>) {
+fn track_body(body: &mut Option<Body>, progress: &Arc<AttemptProgress>) -> Option<usize> {
     let in_memory = body.as_ref().map_or(Some(&[][..]), Body::as_bytes);
-    match in_memory.filter(|bytes| progress.prepared || !bytes.is_empty()) {
-        Some(bytes) => progress.body_in_memory(bytes.len()),
-        None => *body = Some(TrackedBody::wrap(body.take().unwrap_or_default(), progress)),
+    let length = in_memory.map(<[u8]>::len).filter(|&length| progress.prepared || length > 0);
+    if length.is_none() {
+        *body = Some(TrackedBody::wrap(body.take().unwrap_or_default(), progress));
     }
+    length
 }

@@ -5,7 +5,7 @@ use reqwest::{Body, Request};
 
 use super::replay::Recording;
 use super::{BodyFactory, Upload};
-use crate::report::{Cause, Refusal};
+use crate::report::Refusal;
 use crate::util::sync::Lock;
 
 pub(crate) struct Template<'a> {
@@ -81,7 +81,7 @@ impl<'a> Template<'a> {
                     return Ok(Some((*body).into()));
                 }
                 let made = factory.make().await;
-                made.map(Some).map_err(|error| Refusal::BodyFactoryFailed(Cause(error.into())))
+                made.map(Some).map_err(|error| Refusal::of_hook(error, Refusal::BodyFactoryFailed))
             }
         }
     }

@@ -88,6 +88,13 @@ impl Timeouts {
         Some(self.deadline?.at.duration_since(now).saturating_sub(reserve))
     }
 
+    /// How long an attempt that starts `now` will wait for its response at most. `body` is the
+    /// length of the request's body, or `None` for a stream, which may take any time to send.
+    pub(crate) fn attempt_limit(&self, now: Instant, body: Option<usize>) -> Option<Duration> {
+        let silence = body.map(|length| self.read_allowance(length as u64));
+        self.deadline.map(|it| it.at.duration_since(now)).into_iter().chain(silence).min()
+    }
+
     /// The time allowed without progress while `unseen` bytes of the request may be in transit.
     pub(crate) fn read_allowance(&self, unseen: u64) -> Duration {
         let extra = u32::try_from(unseen / BYTES_PER_READ_TIMEOUT).unwrap_or(u32::MAX);

@@ -23,7 +23,6 @@ pub(super) struct TrackedBody {
 impl TrackedBody {
     #[inline]
     pub(super) fn wrap(inner: reqwest::Body, progress: &Arc<AttemptProgress>) -> reqwest::Body {
-        progress.body_tracked();
         reqwest::Body::wrap(Self { inner, rest: Bytes::new(), progress: Arc::clone(progress) })
     }
 }
@@ -59,7 +58,7 @@ impl Body for TrackedBody {
 
     /// hyper asks this before it writes the head, over HTTP/1 and HTTP/2 alike.
     fn is_end_stream(&self) -> bool {
-        if !self.progress.has_connected() {
+        if self.progress.is_untouched() {
             self.progress.body_touched(0);
         }
         self.rest.is_empty() && self.inner.is_end_stream()

@@ -1,5 +1,12 @@
 //! Shorthands for unit tests.
 
+use std::cell::Cell;
+use std::time::SystemTime;
+
+thread_local! {
+    pub(crate) static WALL_CLOCK: Cell<SystemTime> = Cell::new(SystemTime::now());
+}
+
 pub(crate) fn headers(pairs: &[(&'static str, &str)]) -> http::HeaderMap {
     let name = http::HeaderName::from_static;
     pairs.iter().map(|(key, value)| (name(key), value.as_bytes().try_into().unwrap())).collect()

@@ -1,6 +1,6 @@
 //! Time arithmetic that saturates, since both users and servers supply durations.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 
@@ -10,6 +10,15 @@ const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
 /// The instant `wait` after `start`.
 pub(crate) fn after(start: Instant, wait: Duration) -> Instant {
     start + wait.min(FOREVER)
+}
+
+/// The time of day. In unit tests it stands still, until a test sets it.
+#[inline]
+pub(crate) fn wall_clock() -> SystemTime {
+    #[cfg(test)]
+    return super::testing::WALL_CLOCK.get();
+    #[cfg(not(test))]
+    SystemTime::now()
 }
 
 /// A count of seconds, which must not be negative, as a duration.

@@ -39,6 +39,7 @@ macro_rules! level {
             backoff: Backoff,
             max_retry_after: Duration,
             repeat: Repeat,
+            strict_rejections: bool,
             idempotency_keys: bool,
             idempotency_header: HeaderName,
             classifier_peek: usize,
@@ -48,6 +49,7 @@ macro_rules! level {
             replay_limit: usize,
             read_ahead_limit: usize,
             full_urls_in_errors: bool,
+            cache_isolation: bool,
             $($extra)*
         } $children);
     };

@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::value::{Form, Value};
 use crate::config::api::BaseUrl;
 use crate::config::pattern::Pattern;
-use crate::retry::Repeat;
+use crate::retry::{self, Repeat};
 use crate::util::origin::Origin;
 
 pub(super) trait Scalar: Sized {
@@ -108,11 +108,8 @@ fn boolean(text: &str) -> Option<bool> {
 /// Almost any word is a valid method, so a typing error would give a route that never matches.
 /// A file can therefore name only the methods that IANA lists, and two that are in wide use.
 fn method(text: &str) -> Option<Method> {
-    const KNOWN: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS QUERY TRACE CONNECT ACL \
-        BASELINE-CONTROL BIND CHECKIN CHECKOUT COPY LABEL LINK LOCK MERGE MKACTIVITY MKCALENDAR MKCOL \
-        MKREDIRECTREF MKWORKSPACE MOVE ORDERPATCH PROPFIND PROPPATCH REBIND REPORT SEARCH UNBIND \
-        UNCHECKOUT UNLINK UNLOCK UPDATE UPDATEREDIRECTREF VERSION-CONTROL LIST PURGE";
-    KNOWN.split(' ').find(|known| known.eq_ignore_ascii_case(text))?.parse().ok()
+    let mut known = retry::method::registered().chain(["LIST", "PURGE"]);
+    known.find(|known| known.eq_ignore_ascii_case(text))?.parse().ok()
 }
 
 fn duration(text: &str) -> Option<Duration> {

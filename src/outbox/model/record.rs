@@ -94,9 +94,14 @@ impl Record {
         rows.iter().map(Self::read).collect()
     }
 
+    pub(in crate::outbox) fn status_in(row: &Row) -> Result<Option<StatusCode>, Error> {
+        let code = row.optional::<i64>("response_status")?;
+        Ok(code.and_then(|code| StatusCode::from_u16(code.try_into().ok()?).ok()))
+    }
+
     fn read(row: &Row) -> Result<Self, Error> {
         let failure = row.optional::<String>("failure")?;
-        let code = row.optional::<i64>("response_status")?;
+
         Ok(Self {
             id: row.get("id")?,
             status: row.get("status")?,
@@ -112,7 +117,7 @@ impl Record {
             updated_at: row.get("updated_at")?,
             next_try_at: row.optional("due_at")?,
             last_error: row.optional("last_error")?,
-            response_status: code.and_then(|code| StatusCode::from_u16(code.try_into().ok()?).ok()),
+            response_status: Self::status_in(row)?,
             response_body: row.optional("response_body")?,
             response_truncated: row.optional("response_truncated")?.unwrap_or(false),
         })

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use reqwest::Request;
+use reqwest::{Request, StatusCode};
 use tokio::time::Instant;
 
 use super::lease::Lease;
@@ -12,7 +12,7 @@ use super::{Destination, repeat_from_name};
 use crate::Repeat;
 use crate::outbox::error::Error;
 use crate::outbox::model::message::Labels;
-use crate::outbox::model::record::MessageId;
+use crate::outbox::model::record::{MessageId, Record};
 use crate::outbox::model::request::{Damaged, StoredRequest, parse};
 use crate::outbox::store::db::{Row, Session, Statement, millis};
 
@@ -38,7 +38,7 @@ const CLAIM: &str = "
         lease = $1, lease_until = {now} + $2,
         first_try_at = coalesce(first_try_at, {now})
     WHERE {is_chosen}
-    RETURNING id, lane, line, tries, may_have_acted, repeat, key_lifetime,
+    RETURNING id, lane, line, tries, may_have_acted, response_status, repeat, key_lifetime,
         {now} - first_try_at AS key_age, entity, service, operation, partition_name, {request}";
 
 /// The destinations that have a message due, among those that one scan looked at.
@@ -109,6 +109,7 @@ pub(in crate::outbox) struct Claim {
     pub(in crate::outbox) labels: Labels,
     pub(in crate::outbox) tries: u32,
     pub(in crate::outbox) may_have_acted: bool,
+    pub(in crate::outbox) last_status: Option<StatusCode>,
     /// What was left of the key's lifetime at [`ClaimedRow::taken_at`]. Zero if there is no key.
     pub(in crate::outbox) key_left: Duration,
     pub(in crate::outbox) contents: Result<(Request, Repeat), Damaged>,
@@ -146,6 +147,7 @@ impl Claim {
             labels,
             tries: row.get("tries")?,
             may_have_acted: row.get("may_have_acted")?,
+            last_status: Record::status_in(row)?,
             key_left: row.get::<Duration>("key_lifetime")?.saturating_sub(key_age),
             contents: StoredRequest::restore(row)
                 .and_then(|request| Ok((request, parse(row, "repeat", repeat_from_name)?))),

@@ -5,11 +5,12 @@ use std::time::Duration;
 use http::{Extensions, Method, StatusCode};
 use reqwest::{Request, Response};
 use reqwest_middleware::Result;
+use tokio::time::Instant;
 use url::Url;
 
 use super::rules::{DeliveryState, TryOutcome};
 use crate::outbox::model::message::Labels;
-use crate::retry::{Circumstances, Ending, Idempotency};
+use crate::retry::{Circumstances, Class, Effect, Ending, Idempotency, method, proxy};
 use crate::state::PartitionName;
 use crate::transport::is_redirected;
 use crate::{Attempt, CallOptions, History, HistoryHandle};
@@ -21,6 +22,7 @@ pub(super) struct TrackedCall {
     url: Url,
     /// Whether a 409 may mean that an earlier try is still running.
     conflict_may_pass: bool,
+    started: Instant,
 }
 
 impl TrackedCall {
@@ -34,7 +36,7 @@ impl TrackedCall {
         let once = CallOptions::new().max_attempts(1).no_hedge().idempotency_keys(false);
         let options = CallOptions {
             repeat: Some(state.repeat),
-            after_unknown_outcome: state.may_have_acted,
+            earlier: state.effect(),
             partition: labels.partition.as_deref().map(PartitionName::new),
             service: labels.service.as_deref().map(Into::into),
             operation: labels.operation.as_deref().map(Into::into),
@@ -46,9 +48,9 @@ impl TrackedCall {
         extensions.insert(options);
         extensions.insert(handle.clone());
         let is_keyed = state.idempotency(Duration::ZERO) == Idempotency::KeyedWrite;
-        let conflict_may_pass = is_keyed && state.may_have_acted;
+        let conflict_may_pass = is_keyed && state.effect() != Effect::None;
         let (method, url) = (request.method().clone(), request.url().clone());
-        (Self { handle, method, url, conflict_may_pass }, extensions)
+        (Self { handle, method, url, conflict_may_pass, started: Instant::now() }, extensions)
     }
 
     /// The outcome of a call whose future was dropped.
@@ -59,14 +61,26 @@ impl TrackedCall {
     /// Whether a write was redirected. reqwest does not show whether that was by a 307, which keeps
     /// the body, or by a 301, which drops it.
     pub(super) fn may_have_lost_its_body(&self, response: &Response) -> bool {
-        !self.method.is_safe() && is_redirected(&self.url, response.url())
+        !method::is_safe(&self.method) && is_redirected(&self.url, response.url())
     }
 
     /// The history of a call that ended, even if the client has no `Resilience` to write one.
-    pub(super) fn history(self, result: &Result<Response>) -> History {
-        let Self { handle, method, url, conflict_may_pass } = self;
-        let circumstances = Circumstances { conflict_may_pass, ..Circumstances::default() };
-        handle.get().unwrap_or_else(|| History::from_result(&method, &url, result, circumstances))
+    pub(super) fn history(&self, result: &Result<Response>) -> History {
+        let circumstances =
+            Circumstances { conflict_may_pass: self.conflict_may_pass, ..Circumstances::default() };
+        self.handle.get().unwrap_or_else(|| {
+            History::after(self.started.elapsed(), &self.method, &self.url, result, circumstances)
+        })
+    }
+
+    /// Without a `Resilience`, nothing has yet looked for a proxy's explanation in the body.
+    pub(super) fn add_body(&self, history: &mut History, body: &[u8]) {
+        if self.handle.get().is_none()
+            && history.effect == Effect::Unlikely
+            && proxy::reports_lost_request(body)
+        {
+            history.effect = Effect::Possible;
+        }
     }
 }
 
@@ -78,11 +92,13 @@ impl From<&History> for TryOutcome {
             ending => ending,
         };
         let (may_have_acted, retry_after) = (history.may_have_acted(), history.retry_after());
-        Self { ending, status, may_have_acted, retry_after }
+        let is_unauthorized = status == Some(StatusCode::UNAUTHORIZED)
+            || history.last_class == Some(Class::Unauthorized);
+        Self { ending, is_unauthorized, may_have_acted, retry_after }
     }
 }
 
 /// A client that follows no redirects does not treat these as failures, but nothing was delivered.
 fn says_send_elsewhere(status: StatusCode) -> bool {
-    matches!(status.as_u16(), 301 | 307 | 308)
+    matches!(status.as_u16(), 301 | 302 | 307 | 308)
 }

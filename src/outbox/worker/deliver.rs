@@ -49,7 +49,8 @@ impl TryResult {
 
 impl Worker {
     pub(super) async fn deliver(self: Arc<Self>, claim: Claim) -> Delivered {
-        let Claim { claimed, labels, tries, may_have_acted, key_left, contents } = claim;
+        let Claim { claimed, labels, tries, may_have_acted, last_status, key_left, contents } =
+            claim;
         let fail_untried = |claimed, failure, details| {
             let next_step = NextStep::Failed(failure);
             let report = Report { claimed, next_step, tries, may_have_acted, details };
@@ -64,7 +65,8 @@ impl Worker {
             }
         };
         let method = request.method().clone();
-        let mut state = DeliveryState { method, repeat, key_left, tries, may_have_acted };
+        let mut state =
+            DeliveryState { method, repeat, key_left, tries, may_have_acted, last_status };
         if let Some(failure) = self.rules.reason_not_to_send(&state) {
             return fail_untried(claimed, failure, TryDetails::Unchanged);
         }
@@ -111,15 +113,16 @@ impl Worker {
             let id = i64::from(claimed.id);
             tracing::warn!(outbox.id = id, "an outbox write was redirected, perhaps as a GET");
         }
-        let history = call.history(&result);
-        let outcome = TryOutcome::from(&history);
+        let mut history = call.history(&result);
         match result {
             Ok(response) => {
                 let (reply, stored) = self.read_start(response, lease_lost).await;
+                call.add_body(&mut history, reply.start_of_body());
+                let outcome = TryOutcome::from(&history);
                 let response = Some(reply.into_response(history));
                 TryResult { outcome, details: TryDetails::Response(stored), response }
             }
-            Err(error) => TryResult::unanswered(outcome, ErrorKind::of(&error).as_str()),
+            Err(error) => TryResult::unanswered((&history).into(), ErrorKind::of(&error).as_str()),
         }
     }
 

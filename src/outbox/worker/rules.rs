@@ -8,7 +8,7 @@ use super::HOUR;
 use crate::outbox::model::status::Failure;
 use crate::outbox::store::report::NextStep;
 use crate::report::require;
-use crate::retry::{Ending, Idempotency};
+use crate::retry::{Effect, Ending, Idempotency, proxy};
 use crate::util::time::scale;
 use crate::{Backoff, ConfigError, Repeat};
 
@@ -30,20 +30,27 @@ pub(super) struct DeliveryState {
     pub(super) key_left: Duration,
     pub(super) tries: u32,
     pub(super) may_have_acted: bool,
+    /// Of the last response before this try.
+    pub(super) last_status: Option<StatusCode>,
 }
 
 /// The result of one try.
 #[derive(Clone, Copy)]
 pub(super) struct TryOutcome {
     pub(super) ending: Ending,
-    pub(super) status: Option<StatusCode>,
+    /// The server refused the token.
+    pub(super) is_unauthorized: bool,
     pub(super) may_have_acted: bool,
     pub(super) retry_after: Option<Duration>,
 }
 
 impl TryOutcome {
-    pub(super) const NOT_SENT: Self =
-        Self { ending: Ending::NotSent, status: None, may_have_acted: false, retry_after: None };
+    pub(super) const NOT_SENT: Self = Self {
+        ending: Ending::NotSent,
+        is_unauthorized: false,
+        may_have_acted: false,
+        retry_after: None,
+    };
 
     pub(super) const UNKNOWN: Self =
         Self { ending: Ending::Transient, may_have_acted: true, ..Self::NOT_SENT };
@@ -55,6 +62,18 @@ impl DeliveryState {
         self.may_have_acted |= outcome.may_have_acted;
         if outcome.ending != Ending::NotSent {
             self.tries = self.tries.saturating_add(1);
+        }
+    }
+
+    /// What the earlier tries may have done. Only the last response is stored, so after two tries
+    /// this assumes that one of them got a 503.
+    pub(super) fn effect(&self) -> Effect {
+        match self.last_status {
+            _ if self.may_have_acted => Effect::Possible,
+            Some(status) if self.tries > 1 || (self.tries == 1 && proxy::is_ambiguous(status)) => {
+                Effect::Unlikely
+            }
+            _ => Effect::None,
         }
     }
 
@@ -106,14 +125,11 @@ impl Rules {
             Ending::Success => return NextStep::Success,
             Ending::Permanent => return NextStep::Failed(Failure::Permanent),
             Ending::NotSent => return NextStep::Retry(wait(0)),
-            // This includes a 401 that a new token did not fix. The fault is in the client and not
+            // This includes a bad certificate, and a 401 that a new token did not fix. The fault is not
             // in the message, so it must not fail the whole backlog before someone notices.
             Ending::Transient | Ending::NotRetried => wait(state.tries.saturating_sub(1)),
         };
-        let repeat = match outcome.status {
-            Some(StatusCode::UNAUTHORIZED) => state.repeat.after_401(),
-            _ => state.repeat,
-        };
+        let repeat = if outcome.is_unauthorized { state.repeat.after_401() } else { state.repeat };
         NextStep::Failed(match state.allows(repeat, wait) {
             false if state.may_have_acted => Failure::OutcomeUnknown,
             false => Failure::NotRepeatable,
@@ -139,7 +155,14 @@ mod tests {
     const REJECTED: TryOutcome = TryOutcome { may_have_acted: false, ..TryOutcome::UNKNOWN };
 
     fn post(repeat: Repeat, key_left: Duration) -> DeliveryState {
-        DeliveryState { method: Method::POST, repeat, key_left, tries: 0, may_have_acted: false }
+        DeliveryState {
+            method: Method::POST,
+            repeat,
+            key_left,
+            tries: 0,
+            may_have_acted: false,
+            last_status: None,
+        }
     }
 
     fn next_step(mut state: DeliveryState, outcome: TryOutcome) -> NextStep {
@@ -150,7 +173,7 @@ mod tests {
     #[test]
     fn a_write_goes_again_only_when_that_is_safe() {
         let (none, again) = (Duration::ZERO, NextStep::Retry(SECOND));
-        let refused_token = TryOutcome { status: Some(StatusCode::UNAUTHORIZED), ..REJECTED };
+        let refused_token = TryOutcome { is_unauthorized: true, ..REJECTED };
         for (repeat, key_left, outcome, expected) in [
             (Repeat::IfRejected, none, REJECTED, again),
             (Repeat::IfRejected, none, TryOutcome::UNKNOWN, NextStep::Failed(OutcomeUnknown)),

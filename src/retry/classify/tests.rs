@@ -6,9 +6,12 @@ fn class(status: u16, pairs: &[(&'static str, &str)]) -> Class {
 }
 
 #[test]
-fn only_six_statuses_are_transient() {
-    let transient: Vec<_> = (100..1000).filter(|&s| class(s, &[]).is_transient()).collect();
-    assert_eq!(transient, [408, 429, 500, 502, 503, 504]);
+fn each_status_has_its_class() {
+    let all = |wanted| Vec::from_iter((100..1000).filter(|&s| class(s, &[]) == wanted));
+    let transient = [408, 429, 502, 503, 504].into_iter().chain(520..=530);
+    assert_eq!(all(Class::Transient), Vec::from_iter(transient));
+    let as_500 = [500, 509].into_iter().chain(512..520).chain(531..1000);
+    assert_eq!(all(Class::InternalError), Vec::from_iter(as_500));
     assert_eq!(
         [399, 400, 401].map(|s| class(s, &[])),
         [Class::Success, Class::Permanent, Class::Unauthorized]

@@ -1,0 +1,92 @@
+use std::error::Error;
+use std::fmt;
+use std::time::Duration;
+
+use crate::report::{BoxError, NotSent, chain};
+
+/// How long the refresher is left alone after a permanent error. It is asked again in the end,
+/// since its credentials may have been replaced from outside.
+const PAUSE_WHEN_PERMANENT: Duration = Duration::from_secs(5 * 60);
+
+/// An error of a [`TokenRefresher`](crate::TokenRefresher) that says whether it will pass.
+///
+/// After any other error, the waiting calls fail at once, and a later call tries again.
+///
+/// ```
+/// use reqwest::StatusCode;
+/// use reqwest_resilience::{BoxError, RefreshError, Token};
+///
+/// async fn log_in(request: reqwest::RequestBuilder) -> Result<Token, BoxError> {
+///     let response = request.send().await.map_err(RefreshError::transient)?;
+///     match response.status() {
+///         StatusCode::OK => Ok(Token::new(response.text().await.map_err(RefreshError::transient)?)),
+///         StatusCode::BAD_REQUEST => Err(RefreshError::permanent("the grant was revoked").into()),
+///         status => Err(RefreshError::transient(format!("the issuer answered {status}")).into()),
+///     }
+/// }
+/// ```
+#[derive(Debug)]
+pub struct RefreshError {
+    is_permanent: bool,
+    source: BoxError,
+}
+
+impl RefreshError {
+    /// The failure may pass. Waiting calls try again after a pause, within their deadlines.
+    pub fn transient(error: impl Into<BoxError>) -> Self {
+        Self { is_permanent: false, source: error.into() }
+    }
+
+    /// Another refresh cannot help, as when the grant was revoked.
+    ///
+    /// Calls that have no live token fail at once. The refresher is not asked again for 5 minutes,
+    /// unless you call [`Resilience::forget_token`](crate::Resilience::forget_token).
+    pub fn permanent(error: impl Into<BoxError>) -> Self {
+        Self { is_permanent: true, source: error.into() }
+    }
+
+    /// Whether it was made by [`permanent`](Self::permanent). Find it in
+    /// [`History::cause`](crate::History::cause).
+    pub fn is_permanent(&self) -> bool {
+        self.is_permanent
+    }
+}
+
+impl fmt::Display for RefreshError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.is_permanent {
+            "the token cannot be refreshed"
+        } else {
+            "the token cannot be refreshed now"
+        })
+    }
+}
+
+impl Error for RefreshError {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        Some(&*self.source)
+    }
+}
+
+/// What a refresher's error asks for.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Advice {
+    /// Calls should wait for the next refresh.
+    pub(super) will_pass: bool,
+    pub(super) shortest_pause: Duration,
+}
+
+impl Advice {
+    pub(super) fn of(error: &(dyn Error + 'static)) -> Self {
+        let wait = NotSent::find(error).map(NotSent::wait);
+        match chain(error).find_map(|link| link.downcast_ref::<RefreshError>()) {
+            Some(marked) if marked.is_permanent => {
+                Self { will_pass: false, shortest_pause: PAUSE_WHEN_PERMANENT }
+            }
+            marked => Self {
+                will_pass: marked.is_some() || wait.is_some(),
+                shortest_pause: wait.unwrap_or_default(),
+            },
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! The user's signer, which gets each attempt's request last.
+
+use std::fmt;
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use reqwest::Request;
+
+use crate::report::{BoxError, Refusal};
+use crate::state::PartitionName;
+use crate::util::hook::Hook;
+use crate::util::origin::Origin;
+
+type Sign = dyn Fn(SignContext) -> BoxFuture<'static, Result<Request, BoxError>> + Send + Sync;
+
+tokio::task_local! {
+    /// The origin whose signer is running.
+    static SIGNING: Origin;
+}
+
+/// A request that a [signer](crate::ResilienceBuilder::signer) is to sign.
+pub struct SignContext {
+    request: Request,
+    partition: Option<PartitionName>,
+}
+
+impl SignContext {
+    /// The partition that the call named with
+    /// [`CallOptions::partition`](crate::CallOptions::partition), so that each tenant can have a key.
+    pub fn partition(&self) -> Option<&str> {
+        self.partition.as_ref().map(PartitionName::as_str)
+    }
+
+    /// The request, with its token and its idempotency key. Sign it and return it.
+    ///
+    /// Only a body in memory can be read, with `as_bytes`. The client's default headers are added
+    /// later.
+    pub fn into_request(self) -> Request {
+        self.request
+    }
+}
+
+impl fmt::Debug for SignContext {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SignContext").finish_non_exhaustive()
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Signer {
+    pub(crate) origin: Origin,
+    sign: Hook<Sign>,
+}
+
+impl Signer {
+    pub(crate) fn new<Fut>(
+        origin: Origin,
+        sign: impl Fn(SignContext) -> Fut + Send + Sync + 'static,
+    ) -> Self
+    where
+        Fut: Future<Output = Result<Request, BoxError>> + Send + 'static,
+    {
+        Self { origin, sign: Hook(Arc::new(move |context| Box::pin(sign(context)))) }
+    }
+
+    /// Whether the signer itself is making this call. Signing that would never end.
+    pub(crate) fn is_running(&self) -> bool {
+        SIGNING.try_with(|origin| *origin == self.origin).unwrap_or(false)
+    }
+
+    pub(crate) async fn sign(
+        &self,
+        request: Request,
+        partition: Option<&PartitionName>,
+    ) -> Result<Request, Refusal> {
+        let (unsigned, partition) = (request.headers().clone(), partition.cloned());
+        let signing = async { (self.sign.0)(SignContext { request, partition }).await };
+        let signed = SIGNING.scope(self.origin.clone(), signing).await;
+        let mut signed = signed.map_err(|error| Refusal::of_hook(error, Refusal::SignerFailed))?;
+        // What the signer added must not be logged, or follow a redirect to another origin.
+        for (name, value) in signed.headers_mut() {
+            if !unsigned.get_all(name).iter().any(|old| old == value) {
+                value.set_sensitive(true);
+            }
+        }
+        Ok(signed)
+    }
+}

@@ -1,0 +1,133 @@
+//! Gathering what is known about an attempt's result, and asking the user's hooks about it.
+
+use std::time::Duration;
+
+use http::StatusCode;
+use reqwest_middleware::Result;
+use url::Url;
+
+use super::attempt::{AttemptContext, Sender};
+use crate::limit::is_throttling;
+use crate::report::ErrorKind;
+use crate::retry::{
+    Assessment, Circumstances, Class, Effect, Idempotency, Observed, Outcome, Verdict, proxy,
+};
+use crate::transport::{AttemptProgress, Reply, Symptom, Timeouts, is_redirected};
+use crate::util::hook::Hook;
+use crate::util::origin;
+
+pub(super) struct Evidence<'a> {
+    /// The URL that was sent, which a signer may have changed.
+    pub(super) url: &'a Url,
+    pub(super) result: &'a Result<Box<Reply>>,
+    pub(super) progress: &'a AttemptProgress,
+    pub(super) explanation: Explanation,
+}
+
+/// What is needed to judge a 503 or a 408, besides its head.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Explanation {
+    waited: Duration,
+    /// The body may say what happened, but did not arrive.
+    is_missing: bool,
+}
+
+impl Explanation {
+    pub(super) async fn read(
+        reply: &mut Reply,
+        progress: &AttemptProgress,
+        timeouts: &Timeouts,
+    ) -> Self {
+        let waited = progress.last_progress().elapsed();
+        let Some(extent) = proxy::to_explain(&reply.head.headers, reply.length) else {
+            return Self { waited, is_missing: false };
+        };
+        reply.read_ahead(extent, timeouts).await;
+        Self { waited, is_missing: !reply.has_read(extent) }
+    }
+}
+
+impl Sender<'_> {
+    /// Also tells whether the result refuses this attempt's token.
+    #[inline]
+    pub(super) fn assess(
+        &self,
+        evidence: &Evidence<'_>,
+        has_rate_limit: bool,
+        context: AttemptContext,
+    ) -> (Assessment, bool) {
+        let (settings, outcome) = (self.plan.settings(), self.outcome(evidence));
+        let verdict = settings.classifier.as_ref().and_then(|Hook(classify)| classify(&outcome));
+        let circumstances = Circumstances {
+            verdict,
+            is_throttled: has_rate_limit
+                && is_throttling(&outcome, settings.throttled_when.as_ref()),
+            conflict_may_pass: self.plan.idempotency == Idempotency::KeyedWrite
+                && context.effect != Effect::None,
+            strict_rejections: settings.strict_rejections,
+        };
+        let mut assessment = Assessment::of(&outcome, circumstances, || evidence.observed());
+        if assessment.class == Class::Success {
+            return (assessment, false);
+        }
+        assessment.is_bounced = context.may_bounce
+            && (assessment.class, assessment.effect) == (Class::Transient, Effect::None)
+            && self.needs_our_resend(&outcome, evidence.progress);
+        (assessment, evidence.refuses_token(verdict))
+    }
+
+    #[inline]
+    fn outcome<'o>(&'o self, &Evidence { result, progress, .. }: &Evidence<'o>) -> Outcome<'o> {
+        let kind = |error| {
+            if progress.upload_failed() { ErrorKind::RequestBody } else { ErrorKind::of(error) }
+        };
+        let body = result.as_ref().map_or(&[][..], |reply| reply.start_of_body());
+        Outcome {
+            method: self.plan.request().method(),
+            url: self.plan.request().url(),
+            head: result.as_ref().map(|reply| (reply.head.status, &reply.head.headers)),
+            error_kind: result.as_ref().err().map(|error| kind(error)),
+            body: &body[..body.len().min(self.plan.settings().classifier_peek)],
+        }
+    }
+
+    /// Whether the connection turned the request away, and reqwest has not resent it itself.
+    #[cold]
+    fn needs_our_resend(&self, outcome: &Outcome<'_>, progress: &AttemptProgress) -> bool {
+        self.plan.template.is_replayable()
+            && match outcome.symptom() {
+                Some(Symptom::StreamRefused) => progress.is_tracked(),
+                symptom => symptom == Some(Symptom::NeverWritten),
+            }
+    }
+}
+
+impl<'a> Evidence<'a> {
+    #[cold]
+    fn observed(&self) -> Observed<'a> {
+        let reached =
+            self.result.as_ref().map_or_else(|error| error.url(), |reply| Some(&reply.url));
+        let reply = self.result.as_ref().ok().filter(|_| !self.explanation.is_missing);
+        Observed {
+            detour: self.progress.detour(self.url, reached),
+            has_connected: self.progress.has_connected(),
+            never_left: self.progress.never_left(),
+            waited: self.explanation.waited,
+            body: reply.map(|reply| reply.start_of_body()),
+        }
+    }
+
+    /// An answer from another origin, which a redirect led to, is not about our token.
+    #[cold]
+    fn refuses_token(&self, verdict: Option<Verdict>) -> bool {
+        let reply = self.result.as_ref().ok();
+        let is_refusal = match verdict {
+            Some(Verdict::RefreshToken) => true,
+            Some(Verdict::Success | Verdict::Permanent) => false,
+            _ => reply.is_some_and(|reply| reply.head.status == StatusCode::UNAUTHORIZED),
+        };
+        let is_foreign =
+            |to: &Url| is_redirected(self.url, to) && origin::of(self.url) != origin::of(to);
+        is_refusal && !reply.is_some_and(|reply| is_foreign(&reply.url))
+    }
+}

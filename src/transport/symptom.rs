@@ -1,0 +1,79 @@
+//! Failures that can be told apart only by their text.
+//!
+//! The types of these errors are private, or belong to crates that only some builds of reqwest
+//! have (h2, rustls). A test pins each text. If one changes, the failure is treated as a plain lost
+//! connection or failed connect, which never causes a duplicate.
+
+use std::error::Error;
+
+use crate::report::chain;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Symptom {
+    /// An HTTP/2 server turned the stream away (RFC 9113, section 8.7). reqwest resends such a
+    /// request if it can clone the body.
+    StreamRefused,
+    /// The connection closed while the request was still in hyper's queue.
+    NeverWritten,
+    /// The server refused the client's side of TLS. With TLS 1.3 the client learns this only after
+    /// it has sent the request.
+    HandshakeRefused,
+    /// The server's side of TLS had a fault of its own, which may pass.
+    HandshakeFailed,
+    /// The proxy refused the credentials, or the client cannot connect to this kind of URL.
+    Misconfigured,
+    /// The request cannot be sent over HTTP/2.
+    NotForHttp2,
+    /// The server does not speak HTTP/2.
+    NotHttp2,
+}
+
+/// Each text is the start of an error's message. What a server can write comes only after it.
+const TEXTS: &[(&str, Symptom)] = &[
+    ("stream error received: refused stream before", Symptom::StreamRefused),
+    ("connection error received: not a result of an error", Symptom::StreamRefused),
+    ("client error (Canceled)", Symptom::NeverWritten),
+    ("received fatal alert: CertificateRequired", Symptom::HandshakeRefused),
+    ("received fatal alert: CertificateUnknown", Symptom::HandshakeRefused),
+    ("received fatal alert: CertificateExpired", Symptom::HandshakeRefused),
+    ("received fatal alert: CertificateRevoked", Symptom::HandshakeRefused),
+    ("received fatal alert: BadCertificate", Symptom::HandshakeRefused),
+    ("received fatal alert: UnsupportedCertificate", Symptom::HandshakeRefused),
+    ("received fatal alert: UnknownCA", Symptom::HandshakeRefused),
+    ("received fatal alert: AccessDenied", Symptom::HandshakeRefused),
+    ("received fatal alert: DecryptError", Symptom::HandshakeRefused),
+    ("received fatal alert: HandshakeFailure", Symptom::HandshakeRefused),
+    ("connection error received: security properties", Symptom::HandshakeRefused),
+    ("received fatal alert: InternalError", Symptom::HandshakeFailed),
+    ("tunnel error: proxy authorization required", Symptom::Misconfigured),
+    ("SOCKS error: credentials not accepted", Symptom::Misconfigured),
+    ("SOCKS error: server does not support user/pass", Symptom::Misconfigured),
+    ("invalid URL, scheme is not http", Symptom::Misconfigured),
+    ("invalid dns name", Symptom::Misconfigured),
+    ("stream error received: endpoint requires HTTP/1.1", Symptom::NotForHttp2),
+    ("connection error received: endpoint requires HTTP/1.1", Symptom::NotForHttp2),
+    ("connection error detected: frame with invalid size", Symptom::NotHttp2),
+];
+
+impl Symptom {
+    pub(crate) fn of(error: &reqwest_middleware::Error) -> Option<Self> {
+        match error {
+            reqwest_middleware::Error::Reqwest(error) => Self::of_reqwest(error),
+            reqwest_middleware::Error::Middleware(_) => None,
+        }
+    }
+
+    pub(super) fn of_reqwest(error: &reqwest::Error) -> Option<Self> {
+        let of_link = |link: &(dyn Error + 'static)| {
+            let text = link.to_string();
+            TEXTS.iter().find(|(start, _)| text.starts_with(start)).map(|&(_, symptom)| symptom)
+        };
+        // The innermost error is the most exact.
+        chain(error).filter_map(of_link).last()
+    }
+
+    /// Whether the request that failed cannot have reached the server's handler.
+    pub(crate) fn proves_unprocessed(self) -> bool {
+        matches!(self, Self::StreamRefused | Self::NeverWritten | Self::HandshakeRefused)
+    }
+}
