@@ -3,6 +3,7 @@
 use http::Method;
 use reqwest::Request;
 
+use super::conventions::Server;
 use crate::config::ResolvedOptions;
 
 /// A call's method, host and port, and the user's labels. It exposes nothing else of the request.
@@ -21,12 +22,8 @@ impl<'a> CallLabels<'a> {
         self.request.method()
     }
 
-    pub(super) fn host(&self) -> &str {
-        self.request.url().host_str().unwrap_or_default()
-    }
-
-    pub(super) fn port(&self) -> Option<u16> {
-        self.request.url().port_or_known_default()
+    pub(super) fn server(&self) -> Server<'_> {
+        Server::of(self.request.url())
     }
 
     pub(super) fn service(&self) -> Option<&str> {

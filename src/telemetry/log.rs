@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use tracing::Level;
 
+use super::conventions::{KnownMethods, OTHER, Server, error_type};
 use super::{CallLabels, Event};
 use crate::breaker::CircuitState;
 use crate::report::{History, StopReason};
@@ -18,7 +19,7 @@ macro_rules! event_at {
     };
 }
 
-pub(super) fn event(call: &CallLabels<'_>, event: Event<'_>) {
+pub(super) fn event(call: &CallLabels<'_>, methods: &KnownMethods, event: Event<'_>) {
     let ((level, message), attempt, wait, stop_reason) = match event {
         Event::Retrying { attempt, wait } => {
             ((Level::WARN, "retrying"), Some(attempt), Some(wait), None)
@@ -38,18 +39,21 @@ pub(super) fn event(call: &CallLabels<'_>, event: Event<'_>) {
         }
         Event::Circuit { state, .. } => (circuit_change(state), None, None, None),
     };
-    let (resend_count, attempt) = attempt.unzip();
+    let (earlier_attempts, attempt) = attempt.unzip();
+    let is_known = || methods.find(call.method()).is_some();
+    // The fields are computed inside the macro, and so only if a subscriber wants the event.
     event_at!(
         level,
         service = call.service(),
         operation = call.operation(),
         entity_id = call.entity_id(),
-        http.request.method = call.method().as_str(),
-        server.address = call.host(),
-        server.port = call.port(),
+        http.request.method = if is_known() { call.method().as_str() } else { OTHER },
+        http.request.method_original = (!is_known()).then(|| call.method().as_str()),
+        server.address = call.server().address(),
+        server.port = call.server().port(),
         http.response.status_code = attempt.and_then(|it| it.status).map(|it| it.as_u16()),
-        "error.type" = attempt.and_then(|it| it.error_kind).map(|it| it.as_str()),
-        http.request.resend_count = resend_count,
+        "error.type" = attempt.map_or_else(|| stop_reason.and_then(refusal_type), error_type),
+        http.request.resend_count = earlier_attempts.filter(|&count| count > 0),
         duration_ms = attempt.map(|it| millis(it.duration)),
         wait_ms = wait.map(millis),
         stop_reason = stop_reason.map(StopReason::as_str),
@@ -57,13 +61,7 @@ pub(super) fn event(call: &CallLabels<'_>, event: Event<'_>) {
     );
 }
 
-pub(super) fn refreshed(
-    host: &str,
-    port: Option<u16>,
-    reason: &str,
-    succeeded: bool,
-    duration: Duration,
-) {
+pub(super) fn refreshed(server: Server<'_>, reason: &str, succeeded: bool, duration: Duration) {
     let (level, message) = if succeeded {
         (Level::DEBUG, "token refreshed")
     } else {
@@ -71,8 +69,8 @@ pub(super) fn refreshed(
     };
     event_at!(
         level,
-        server.address = host,
-        server.port = port,
+        server.address = server.address(),
+        server.port = server.port(),
         duration_ms = millis(duration),
         "{message} ({reason})"
     );
@@ -80,6 +78,11 @@ pub(super) fn refreshed(
 
 pub(super) fn reloaded(apis: usize) {
     tracing::info!(target: "reqwest_resilience", apis, "settings reloaded");
+}
+
+/// `error.type` of a call that ended before its first attempt.
+fn refusal_type(reason: StopReason) -> Option<&'static str> {
+    (reason != StopReason::Cancelled).then(|| reason.as_str())
 }
 
 fn ending(history: &History, is_write: bool, is_4xx: bool) -> (Level, &'static str) {

@@ -4,19 +4,18 @@ use std::time::Duration;
 
 use metrics::{Label, SharedString, counter, gauge, histogram};
 
+use super::conventions::{KnownMethods, OTHER, Server, error_type};
+use super::instruments::{self, Descriptions};
 use super::{CallLabels, Event};
-use crate::report::Attempt;
+use crate::report::{Attempt, ErrorKind};
 use crate::util::sync::Lock;
 
 /// The most distinct values of a free-text label, in one `Resilience`.
 const MAX_VALUES: usize = 100;
-/// OpenTelemetry's name for all other values.
-const OTHER: &str = "_OTHER";
-const METHODS: [&str; 10] =
-    ["GET", "POST", "PUT", "DELETE", "PATCH", "HEAD", "OPTIONS", "QUERY", "TRACE", "CONNECT"];
 
 #[derive(Debug, Default)]
 pub(super) struct Metrics {
+    descriptions: Descriptions,
     hosts: Values,
     ports: Values,
     apis: Values,
@@ -25,61 +24,60 @@ pub(super) struct Metrics {
 }
 
 impl Metrics {
-    pub(super) fn event(&self, call: &CallLabels<'_>, event: Event<'_>) {
+    pub(super) fn event(&self, call: &CallLabels<'_>, methods: &KnownMethods, event: Event<'_>) {
+        self.descriptions.ensure_given();
         match event {
-            Event::Retrying { .. } => counter!("resilience.retries", self.call(call)).increment(1),
+            Event::Retrying { .. } => {
+                counter!(instruments::RETRIES, self.call(call, methods)).increment(1)
+            }
             Event::LostRace { .. } => {}
             Event::Stopped { history, .. } => {
-                let mut labels = self.call(call);
+                let mut labels = self.call(call, methods);
                 for attempt in &history.attempts {
                     record_attempt(labels.clone(), attempt);
                 }
                 if history.stop_reason.is_give_up() {
                     labels.push(Label::new("stop_reason", history.stop_reason.as_str()));
-                    counter!("resilience.give_ups", labels).increment(1);
+                    counter!(instruments::GIVE_UPS, labels).increment(1);
                 }
             }
             Event::Circuit { state, api, named } => {
-                let mut labels = self.server(call.host(), call.port());
+                let mut labels = self.server(call.server());
                 // Two APIs at one origin have two circuits.
                 labels.extend(api.map(|name| Label::new("api", self.apis.admit(name))));
                 // Named partitions would overwrite each other, and their names may be secret.
                 if !named {
-                    gauge!("resilience.circuit.state", labels.clone()).set(state.severity());
+                    gauge!(instruments::CIRCUIT_STATE, labels.clone()).set(state.severity());
                 }
                 labels.push(Label::new("state", state.as_str()));
-                counter!("resilience.circuit.changes", labels).increment(1);
+                counter!(instruments::CIRCUIT_CHANGES, labels).increment(1);
             }
         }
     }
 
     pub(super) fn waited_for_turn(&self, call: &CallLabels<'_>, wait: Duration) {
-        histogram!("resilience.limiter.wait", self.server(call.host(), call.port())).record(wait);
+        self.descriptions.ensure_given();
+        histogram!(instruments::LIMITER_WAIT, self.server(call.server())).record(wait);
     }
 
-    pub(super) fn refreshed(
-        &self,
-        host: &str,
-        port: Option<u16>,
-        reason: &'static str,
-        succeeded: bool,
-    ) {
-        let mut labels = self.server(host, port);
+    pub(super) fn refreshed(&self, server: Server<'_>, reason: &'static str, succeeded: bool) {
+        self.descriptions.ensure_given();
+        let mut labels = self.server(server);
         labels.push(Label::new("reason", reason));
         labels.push(Label::new("result", if succeeded { "success" } else { "failure" }));
-        counter!("resilience.token.refreshes", labels).increment(1);
+        counter!(instruments::TOKEN_REFRESHES, labels).increment(1);
     }
 
-    fn server(&self, host: &str, port: Option<u16>) -> Vec<Label> {
-        vec![
-            Label::new("server.address", self.hosts.admit(host)),
-            Label::new("server.port", self.ports.admit(&port.unwrap_or_default().to_string())),
-        ]
+    fn server(&self, server: Server<'_>) -> Vec<Label> {
+        let address = server.address().map(|address| self.hosts.admit(address));
+        let port = server.port().map(|port| self.ports.admit(&port.to_string()));
+        let address = address.map(|address| Label::new("server.address", address));
+        address.into_iter().chain(port.map(|port| Label::new("server.port", port))).collect()
     }
 
-    fn call(&self, call: &CallLabels<'_>) -> Vec<Label> {
-        let method = METHODS.into_iter().find(|known| call.method() == known).unwrap_or(OTHER);
-        let mut labels = self.server(call.host(), call.port());
+    fn call(&self, call: &CallLabels<'_>, methods: &KnownMethods) -> Vec<Label> {
+        let method = shared_or_other(methods.find(call.method()));
+        let mut labels = self.server(call.server());
         labels.extend([
             Label::new("http.request.method", method),
             Label::new("service", self.services.admit(call.service().unwrap_or_default())),
@@ -91,13 +89,21 @@ impl Metrics {
 
 fn record_attempt(mut labels: Vec<Label>, attempt: &Attempt) {
     if attempt.is_hedge {
-        counter!("resilience.hedges", labels.clone()).increment(1);
+        counter!(instruments::HEDGES, labels.clone()).increment(1);
     }
     let status = attempt.status.map(|status| status.as_str().to_owned());
     labels.extend(status.map(|status| Label::new("http.response.status_code", status)));
-    labels.extend(attempt.error_kind.map(|kind| Label::new("error.type", kind.as_str())));
-    counter!("resilience.attempts", labels.clone()).increment(1);
-    histogram!("http.client.request.duration", labels).record(attempt.duration);
+    labels.extend(error_type(attempt).map(|error| Label::new("error.type", error.to_owned())));
+    histogram!(instruments::DURATION, labels.clone()).record(attempt.duration);
+    // The conventions do not govern this counter, so it can tell a cancelled attempt by name.
+    if let Some(kind @ ErrorKind::Cancelled) = attempt.error_kind {
+        labels.push(Label::new("error.type", kind.as_str()));
+    }
+    counter!(instruments::ATTEMPTS, labels).increment(1);
+}
+
+fn shared_or_other(value: Option<&Arc<str>>) -> SharedString {
+    value.map_or(OTHER.into(), |value| Arc::clone(value).into())
 }
 
 /// The values that one label has taken.
@@ -110,6 +116,6 @@ impl Values {
         if seen.len() < MAX_VALUES && !seen.contains(value) {
             seen.insert(value.into());
         }
-        seen.get(value).map_or(OTHER.into(), |value| Arc::clone(value).into())
+        shared_or_other(seen.get(value))
     }
 }

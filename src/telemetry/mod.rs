@@ -3,6 +3,9 @@
 //! Secrets cannot be logged by mistake: this module sees a request only through [`CallLabels`], and
 //! is never given a header, a body or an error.
 
+mod conventions;
+#[cfg(feature = "metrics")]
+mod instruments;
 mod labels;
 mod log;
 #[cfg(feature = "metrics")]
@@ -10,6 +13,7 @@ mod metrics;
 
 use std::time::Duration;
 
+use self::conventions::{KnownMethods, Server};
 pub(crate) use self::labels::CallLabels;
 use crate::breaker::CircuitState;
 use crate::report::{Attempt, History};
@@ -29,18 +33,29 @@ pub(crate) enum Event<'a> {
     Circuit { state: CircuitState, api: Option<&'a str>, named: bool },
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub(crate) struct Telemetry {
+    methods: KnownMethods,
     #[cfg(feature = "metrics")]
     metrics: std::sync::Arc<metrics::Metrics>,
+}
+
+impl Default for Telemetry {
+    fn default() -> Self {
+        Self {
+            methods: KnownMethods::from_env(),
+            #[cfg(feature = "metrics")]
+            metrics: Default::default(),
+        }
+    }
 }
 
 #[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
 impl Telemetry {
     pub(crate) fn emit(&self, call: &CallLabels<'_>, event: Event<'_>) {
-        log::event(call, event);
+        log::event(call, &self.methods, event);
         #[cfg(feature = "metrics")]
-        self.metrics.event(call, event);
+        self.metrics.event(call, &self.methods, event);
     }
 
     pub(crate) fn waited_for_turn(&self, call: &CallLabels<'_>, wait: Duration) {
@@ -62,9 +77,9 @@ impl Telemetry {
         let Origin::Valid(origin) = origin else {
             return;
         };
-        let (host, port) = (origin.host_str().unwrap_or_default(), origin.port_or_known_default());
-        log::refreshed(host, port, reason, succeeded, duration);
+        let server = Server::of(origin);
+        log::refreshed(server, reason, succeeded, duration);
         #[cfg(feature = "metrics")]
-        self.metrics.refreshed(host, port, reason, succeeded);
+        self.metrics.refreshed(server, reason, succeeded);
     }
 }
