@@ -19,7 +19,7 @@ pub struct Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// A setting, an argument or the database URL cannot be used.
+    /// A setting, an argument, the database URL or the linked version of SQLite cannot be used.
     Config,
     /// The message is not valid, and was not stored.
     InvalidMessage,

@@ -46,7 +46,8 @@ impl Outbox {
     /// and creates or upgrades its tables. Any number of processes may do so at once.
     ///
     /// A SQLite file is created if it is missing, and set to a write-ahead log that is synced on
-    /// every commit. A database from a newer release is refused and left as it is.
+    /// every commit. A database from a newer release is refused and left as it is. A version of
+    /// SQLite that can lose commits is refused too.
     pub async fn connect(url: &str) -> Result<Self, Error> {
         Pools::connect(url).await.map(Self::new)
     }
@@ -54,7 +55,9 @@ impl Outbox {
     /// Opens the outbox in the database of your own pool, and creates or upgrades its tables.
     ///
     /// The pool's settings are left alone, so a message is as durable as your own commits are.
+    /// A version of SQLite that can lose commits is refused.
     pub async fn with_pool<DB: Database>(pool: sqlx::Pool<DB>) -> Result<Self, Error> {
+        DB::check_version(&pool).await?;
         schema::migrate(&pool).await?;
         Ok(Self::new(Pools::shared(pool)))
     }

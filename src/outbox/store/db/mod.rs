@@ -8,6 +8,8 @@ mod postgres;
 mod row;
 #[cfg(feature = "outbox-sqlite")]
 mod sqlite;
+#[cfg(feature = "outbox-sqlite")]
+mod sqlite_version;
 mod statement;
 
 use std::ops::DerefMut;
@@ -50,6 +52,11 @@ pub(in crate::outbox) struct Dialect {
 
 pub(in crate::outbox) trait Driver: sqlx::Database {
     const DIALECT: &'static Dialect;
+
+    /// Refuses a version of the database that is known to lose commits.
+    fn check_version(_: &sqlx::Pool<Self>) -> BoxFuture<'_, Result<(), Error>> {
+        Box::pin(async { Ok(()) })
+    }
 
     fn fetch(
         connection: &mut Self::Connection,

@@ -8,7 +8,7 @@ use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous};
 use sqlx::{Sqlite, SqliteConnection, SqlitePool};
 use tokio::time::{Instant, sleep};
 
-use super::{Database, Dialect, Driver, Pools, Row, Statement};
+use super::{Database, Dialect, Driver, Pools, Row, Statement, sqlite_version};
 use crate::outbox::error::{Error, ErrorKind};
 use crate::outbox::store::schema;
 
@@ -29,6 +29,10 @@ impl Driver for Sqlite {
         lock_schema: None,
         migrations: &[include_str!("format-1.sqlite.sql")],
     };
+
+    fn check_version(pool: &SqlitePool) -> BoxFuture<'_, Result<(), Error>> {
+        Box::pin(sqlite_version::check(pool))
+    }
 
     fn fetch(
         connection: &mut SqliteConnection,
@@ -56,6 +60,7 @@ pub(super) async fn connect(url: &str) -> Result<Pools, Error> {
     // Writers queue for one connection. With several connections, they would poll for SQLite's
     // lock, and a busy worker could starve `enqueue`.
     let (writer, reader) = (pool(1), pool(READERS));
+    sqlite_version::check(&writer).await?;
     require_file(&writer).await?;
     // Migrate first, to refuse a file from a newer release before its journal mode is changed.
     schema::migrate(&writer).await?;
