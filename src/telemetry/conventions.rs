@@ -7,7 +7,7 @@ use std::sync::Arc;
 use http::Method;
 use url::Url;
 
-use crate::report::{Attempt, ErrorKind};
+use crate::report::Attempt;
 
 /// The value of an attribute whose real value is not in its known set.
 pub(super) const OTHER: &str = "_OTHER";
@@ -58,11 +58,8 @@ impl<'a> Server<'a> {
 }
 
 /// `error.type`: the kind of the attempt's error, and otherwise a status of 400 or more.
-///
-/// An attempt that was cancelled on purpose, by the caller or by a hedge, did not fail.
 pub(super) fn error_type(attempt: &Attempt) -> Option<&str> {
     match attempt.error_kind {
-        Some(ErrorKind::Cancelled) => None,
         Some(kind) => Some(kind.as_str()),
         None => attempt.status.as_ref().filter(|it| it.as_u16() >= 400).map(|it| it.as_str()),
     }

@@ -7,7 +7,7 @@ use metrics::{Label, SharedString, counter, gauge, histogram};
 use super::conventions::{KnownMethods, OTHER, Server, error_type};
 use super::instruments::{self, Descriptions};
 use super::{CallLabels, Event};
-use crate::report::{Attempt, ErrorKind};
+use crate::report::Attempt;
 use crate::util::sync::Lock;
 
 /// The most distinct values of a free-text label, in one `Resilience`.
@@ -95,10 +95,6 @@ fn record_attempt(mut labels: Vec<Label>, attempt: &Attempt) {
     labels.extend(status.map(|status| Label::new("http.response.status_code", status)));
     labels.extend(error_type(attempt).map(|error| Label::new("error.type", error.to_owned())));
     histogram!(instruments::DURATION, labels.clone()).record(attempt.duration);
-    // The conventions do not govern this counter, so it can tell a cancelled attempt by name.
-    if let Some(kind @ ErrorKind::Cancelled) = attempt.error_kind {
-        labels.push(Label::new("error.type", kind.as_str()));
-    }
     counter!(instruments::ATTEMPTS, labels).increment(1);
 }
 

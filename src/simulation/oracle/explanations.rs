@@ -108,5 +108,6 @@ fn is_true_reason(story: &Story<'_>, history: &History) -> bool {
         }
         StopReason::RateLimited => story.meets_a_rate_limit() && history.retry_after().is_some(),
         StopReason::NoToken => settings.auth && history.cause().is_some(),
+        StopReason::NotSent => false,
     }
 }
