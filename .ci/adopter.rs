@@ -23,7 +23,7 @@ async fn main() -> Result<(), BoxError> {
     });
 
     let resilience = Resilience::default();
-    let http = resilience.prepare(reqwest::Client::builder().no_proxy()).build()?;
+    let http = resilience.client_builder().no_proxy().build()?;
     let client = ClientBuilder::new(http).with(resilience).build();
     assert_eq!(client.get(format!("http://{address}")).send().await?.status(), 200);
     client.get(format!("https://{address}")).send().await.unwrap_err();

@@ -45,7 +45,7 @@ async fn main() -> Result<(), BoxError> {
 
     let resilience =
         Resilience::builder().circuit_breaker(CircuitBreaker::default().min_attempts(6)).build()?;
-    let http = resilience.prepare(reqwest::Client::builder().no_proxy()).build()?;
+    let http = resilience.client_builder().no_proxy().build()?;
     let client = ClientBuilder::new(http).with(resilience.clone()).build();
     let app = Router::new()
         .route("/recommendations", get(recommendations))

@@ -55,15 +55,17 @@ async fn main() -> Result<(), BoxError> {
     let app = Router::new().route("/token", post(token)).route("/orders", get(orders));
     let origin = support::serve(app.with_state(Arc::clone(&server))).await?;
 
-    let http = || reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+    let to_issuer =
+        reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
     let refresher = ClientCredentials {
         oauth: BasicClient::new(ClientId::new("shop".into()))
             .set_client_secret(ClientSecret::new("client secret".into()))
             .set_token_uri(TokenUrl::new(format!("{origin}/token"))?),
-        http: http().build()?,
+        http: to_issuer.build()?,
     };
     let resilience = Resilience::builder().auth(Auth::bearer(&origin, refresher)).build()?;
-    let client = ClientBuilder::new(resilience.prepare(http()).build()?).with(resilience).build();
+    let http = resilience.client_builder().no_proxy().build()?;
+    let client = ClientBuilder::new(http).with(resilience).build();
 
     for _ in 0..2 {
         let responses =

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use axum::http::{HeaderMap, StatusCode};
 use axum::routing::post;
-use reqwest::redirect::Policy;
+
 use reqwest_middleware::ClientBuilder;
 use reqwest_resilience::outbox::{Counts, Message, Outbox, Sent, Status, Worker};
 use reqwest_resilience::{Backoff, BoxError, Resilience};
@@ -57,9 +57,7 @@ async fn main() -> Result<(), BoxError> {
 /// What a program does as it starts.
 async fn start(database: &str) -> Result<(Outbox, Worker), BoxError> {
     let resilience = Resilience::default();
-    // A redirect could turn a POST into a GET, whose 200 would pass for a delivery.
-    let http = reqwest::Client::builder().no_proxy().redirect(Policy::none());
-    let http = resilience.prepare(http).build()?;
+    let http = resilience.client_builder().no_proxy().build()?;
     let client = ClientBuilder::new(http).with(resilience).build();
     let outbox = Outbox::connect(database).await?;
     let quickly = Backoff::exponential(Duration::from_millis(100), Duration::from_millis(400));

@@ -64,7 +64,7 @@ async fn main() -> Result<(), BoxError> {
     let origin = support::serve(Router::new().route("/charges", post(charge))).await?;
 
     let resilience = Resilience::default();
-    let http = resilience.prepare(reqwest::Client::builder().no_proxy()).build()?;
+    let http = resilience.client_builder().no_proxy().build()?;
     let client = ClientBuilder::new(http).with(resilience).build();
 
     println!("paying for order 1042");

@@ -24,7 +24,7 @@ impl Weather {
     fn new(origin: String) -> Result<Self, BoxError> {
         let backoff = Backoff::exponential(Duration::from_secs(2), Duration::from_secs(20));
         let resilience = Resilience::builder().backoff(backoff).build()?;
-        let http = resilience.prepare(reqwest::Client::builder().no_proxy()).build()?;
+        let http = resilience.client_builder().no_proxy().build()?;
         Ok(Self { client: ClientBuilder::new(http).with(resilience).build(), origin })
     }
 

@@ -28,7 +28,7 @@ async fn main() -> Result<(), BoxError> {
     Mock::given(any()).respond_with(ResponseTemplate::new(200)).mount(&server).await;
 
     let resilience = Resilience::builder().service("crm").build()?;
-    let http = resilience.prepare(reqwest::Client::builder().no_proxy()).build()?;
+    let http = resilience.client_builder().no_proxy().build()?;
     let client = ClientBuilder::new(http)
         // First, so that it runs once a call and sees errors with their URLs already cut. Placed
         // after `resilience` it makes a span for each attempt, and records errors with whole URLs.

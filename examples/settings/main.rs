@@ -50,7 +50,7 @@ async fn main() -> Result<(), BoxError> {
     let apis = [stand_in("crm").await?, stand_in("payments").await?, stand_in("search").await?];
 
     let resilience = Resilience::builder().config(load(FILE, &apis)?).build()?;
-    let http = resilience.prepare(reqwest::Client::builder().no_proxy()).build()?;
+    let http = resilience.client_builder().no_proxy().build()?;
     let client = ClientBuilder::new(http).with(resilience.clone()).build();
     for api in apis.iter().cycle().take(8 * apis.len()) {
         tokio::spawn(keep_calling(client.clone(), api.url.clone()));

@@ -98,7 +98,7 @@ async fn a_quota(api: &Api, origin: &str) -> Result<(), BoxError> {
 
 fn connect(builder: ResilienceBuilder) -> Result<(ClientWithMiddleware, Resilience), BoxError> {
     let resilience = builder.build()?;
-    let http = resilience.prepare(reqwest::Client::builder().no_proxy()).build()?;
+    let http = resilience.client_builder().no_proxy().build()?;
     Ok((ClientBuilder::new(http).with(resilience.clone()).build(), resilience))
 }
 

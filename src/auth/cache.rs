@@ -224,3 +224,38 @@ impl fmt::Debug for TokenCache {
         f.debug_struct("TokenCache").finish_non_exhaustive()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::Token;
+    use crate::util::testing::WALL_CLOCK;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    fn holding_a_token_for_an_hour() -> Arc<TokenCache> {
+        let auth = Auth::bearer("https://api.example.com", |_| std::future::pending());
+        let auth = auth.initial_token(Token::new("t").expires_in(HOUR));
+        Arc::new(TokenCache::new(Arc::new(auth), None, Telemetry::default()))
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_token_expires_while_the_machine_sleeps() {
+        let cache = holding_a_token_for_an_hour();
+        WALL_CLOCK.set(WALL_CLOCK.get() + HOUR - Duration::from_secs(1));
+        assert!(cache.current(Instant::now()).is_some());
+        assert!(cache.inner.lock().refresh.is_some(), "its renewal is due");
+        WALL_CLOCK.set(WALL_CLOCK.get() + Duration::from_secs(1));
+        assert!(cache.current(Instant::now()).is_none());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_wall_clock_that_is_set_back_does_not_prolong_a_token() {
+        let cache = holding_a_token_for_an_hour();
+        WALL_CLOCK.set(WALL_CLOCK.get() - 2 * HOUR);
+        assert!(cache.current(Instant::now()).is_some());
+        assert!(cache.current(Instant::now() + HOUR).is_none());
+    }
+}

@@ -47,6 +47,9 @@ struct State {
     is_tracked: bool,
     /// The body is tracked, and hyper has not accessed it yet.
     untouched: bool,
+    /// hyper has at most the body's first chunk, and has not asked for more. Over HTTP/2 that lasts
+    /// until the server has a free stream.
+    awaits_stream: bool,
     connected: bool,
     /// After this many polls the request had not been handed to a connection.
     unsent_after: Option<u32>,
@@ -71,6 +74,7 @@ impl AttemptProgress {
             connects: 0,
             is_tracked: false,
             untouched: false,
+            awaits_stream: false,
             connected: false,
             unsent_after: None,
             redirects: Redirects::All,
@@ -138,9 +142,8 @@ impl AttemptProgress {
         if state.connects > 0 {
             return Ok(if_connected_now());
         }
-        if state.untouched && self.prepared {
-            // There is a connection, but the server has no free HTTP/2 stream on it. The server is
-            // not silent, so only the limit on a local wait applies.
+        if state.awaits_stream && self.prepared {
+            // The server is busy and not silent, so only the limit on a local wait applies.
             let limit = timeouts.wait_limit(state.last_progress);
             return if now < limit.at {
                 Ok(limit.at.min(if_connected_now()))
@@ -185,7 +188,6 @@ impl AttemptProgress {
         let mut state = self.state.lock();
         state.connects -= 1;
         if connected {
-            state.untouched &= self.prepared;
             state.progress();
         }
     }
@@ -194,19 +196,21 @@ impl AttemptProgress {
     #[inline]
     pub(super) fn sending(&self, in_memory: Option<usize>, redirects: Redirects) {
         let mut state = self.state.lock();
-        (state.is_tracked, state.untouched) = (in_memory.is_none(), in_memory.is_none());
+        let is_tracked = in_memory.is_none();
+        (state.is_tracked, state.untouched, state.awaits_stream) =
+            (is_tracked, is_tracked, is_tracked);
         (state.unseen, state.redirects) = (in_memory.unwrap_or(0) as u64, redirects);
     }
 
-    pub(super) fn is_untouched(&self) -> bool {
-        self.state.lock().untouched
+    pub(super) fn body_polled(&self) {
+        self.state.lock().got_stream();
     }
 
     /// hyper has accessed the body, and has taken `bytes` more of it.
     pub(super) fn body_touched(&self, bytes: usize) {
         let mut state = self.state.lock();
+        state.awaits_stream |= state.unseen == 0 && bytes > 0;
         state.unseen = (state.unseen + bytes as u64).min(SOCKET_BUFFER);
-        state.untouched = false;
         state.progress();
     }
 
@@ -218,6 +222,7 @@ impl AttemptProgress {
     /// replaced the body, so an unread body no longer means that there is no connection.
     pub(super) fn body_dropped(&self) {
         let mut state = self.state.lock();
+        state.got_stream();
         if mem::take(&mut state.untouched) {
             state.unsent_after = Some(self.polls.load(Relaxed));
         }
@@ -226,6 +231,12 @@ impl AttemptProgress {
 
 impl State {
     fn progress(&mut self) {
-        (self.connected, self.last_progress) = (true, Instant::now());
+        (self.untouched, self.connected, self.last_progress) = (false, true, Instant::now());
+    }
+
+    fn got_stream(&mut self) {
+        if mem::take(&mut self.awaits_stream) && self.connected {
+            self.last_progress = Instant::now();
+        }
     }
 }

@@ -35,6 +35,7 @@ impl Body for TrackedBody {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<reqwest::Result<Frame<Bytes>>>> {
+        self.progress.body_polled();
         if self.rest.is_empty() {
             match ready!(Pin::new(&mut self.inner).poll_frame(cx))
                 .map(|frame| frame.map(Frame::into_data))
@@ -58,7 +59,7 @@ impl Body for TrackedBody {
 
     /// hyper asks this before it writes the head, over HTTP/1 and HTTP/2 alike.
     fn is_end_stream(&self) -> bool {
-        if self.progress.is_untouched() {
+        if !self.progress.has_connected() {
             self.progress.body_touched(0);
         }
         self.rest.is_empty() && self.inner.is_end_stream()

@@ -164,7 +164,8 @@ async fn a_409_is_retried_only_while_the_original_may_be_running() {
     for (script, expected, attempts) in [
         (vec![silence(), status(409), ok()], (200, StopReason::Success), 3),
         (vec![status(409), ok()], (409, StopReason::Permanent), 1),
-        (vec![status(503), status(409), ok()], (409, StopReason::Permanent), 2),
+        (vec![status(503), status(409), ok()], (200, StopReason::Success), 3),
+        (vec![status(429), status(409), ok()], (409, StopReason::Permanent), 2),
     ] {
         let api = Api::script(script);
         let response =

@@ -160,6 +160,7 @@ fn every_key_is_written_out_as_it_was_read() {
         "repeat": "never", "idempotency_keys": true, "idempotency_header": "request-id",
         "classifier_peek": 10, "rate_limit": limit, "hedge": { "after": "50ms", "budget": 0.2 },
         "kill_switch": false, "replay_limit": 1, "read_ahead_limit": 2, "full_urls_in_errors": true,
+        "strict_rejections": true, "cache_isolation": false,
         "retry_budget": { "capacity": 5, "earned_per_answer": 0.5 }, "circuit_breaker": "off",
         "service": "all", "max_partitions": 7, "propagate_to": ["https://a.example.com"],
         "idempotency_keys_for": { "https://b.example.com": "b-key" },

@@ -4,18 +4,23 @@ mod apis;
 mod bodies;
 mod breaker;
 mod budget;
+mod caches;
+mod client_builder;
 mod compatibility;
 mod conflicts;
+mod connects;
 mod downloads;
 mod duplicates;
 mod errors;
 #[cfg(feature = "serde")]
 mod files;
 mod hedging;
+mod http2;
 mod limiter;
 #[cfg(feature = "metrics")]
 mod metrics;
 mod nginx;
+mod rejections;
 mod reloads;
 mod reports;
 mod retries;
@@ -23,11 +28,14 @@ mod route_limits;
 mod scopes;
 mod secrets;
 mod settings;
+mod signer;
 #[expect(unreachable_pub, reason = "nothing in a test binary is reachable")]
 mod support;
 #[cfg(feature = "server")]
 mod tiers;
 mod timeouts;
+mod token_life;
 mod tokens;
+mod unsent;
 mod uploads;
 mod waits;

@@ -125,14 +125,14 @@ async fn a_failed_attempt_has_an_error_type() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_cancelled_attempt_is_counted_but_is_no_http_error() {
+async fn a_cancelled_attempt_does_not_look_like_a_success() {
     let recorder = DebuggingRecorder::new();
     let _local = metrics::set_default_local_recorder(&recorder);
     let api = Api::script([silence(), ok()]);
     api.client(quick().hedge(Hedge::after(ms(50)))).get(&api.url).send().await.unwrap();
 
     let (series, winner) = (series(&recorder.snapshotter()), "http.response.status_code=200");
-    assert_eq!(outcomes(&series, "http.client.request.duration"), ["", winner]);
+    assert_eq!(outcomes(&series, "http.client.request.duration"), ["error.type=cancelled", winner]);
     assert_eq!(outcomes(&series, "resilience.attempts"), ["error.type=cancelled", winner]);
 }
 

@@ -138,19 +138,19 @@ async fn a_body_that_breaks_is_the_error_type_whatever_the_status() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_cancellation_is_no_error() {
+async fn only_an_attempt_that_was_dropped_is_logged_as_cancelled() {
     logs::capture();
     let api = Api::script([silence(), ok()]);
     api.client(quick().hedge(Hedge::after(ms(50)))).get(&api.url).send().await.unwrap();
-    assert_eq!(field(&logs::take(), "error.type"), ["-", "-"]);
+    assert_eq!(field(&logs::take(), "error.type"), ["cancelled", "-"]);
 
     let api = Api::script([silence()]);
     let no_token = Auth::bearer(&api.url, |_| std::future::pending());
-    for builder in [quick(), quick().auth(no_token)] {
+    for (builder, error_type) in [(quick(), "cancelled"), (quick().auth(no_token), "-")] {
         tokio::time::timeout(secs(1), api.client(builder).get(&api.url).send()).await.unwrap_err();
         let lines = logs::take();
         assert_eq!(field(&lines, "stop_reason"), ["cancelled"]);
-        assert_eq!(field(&lines, "error.type"), ["-"]);
+        assert_eq!(field(&lines, "error.type"), [error_type]);
     }
 }
 

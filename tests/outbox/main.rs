@@ -37,4 +37,5 @@ mod send_now;
 mod sqlite;
 mod support;
 mod tries;
+mod unsent;
 mod workers;

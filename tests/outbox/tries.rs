@@ -47,6 +47,10 @@ async fn check_fates(db: Db, client: ClientWithMiddleware) {
     let always: Kind = |api, script| api.post(script).repeat(Repeat::Always);
     let never: Kind = |api, script| api.post(script).keyed().repeat(Repeat::Never);
 
+    // The server echoes the body.
+    let behind_envoy: Kind =
+        |api, script| Message::new(api.request(Method::POST, script, "reset reason: remote reset"));
+
     let outbox = db.open().await;
     let _worker = start(worker_with(&outbox, client).max_tries(3));
     for (kind, script, failure, tries) in [
@@ -61,7 +65,13 @@ async fn check_fates(db: Db, client: ClientWithMiddleware) {
         (plain, "/503?retry-after=18446744073709551615", Some(RetryAfterTooLong), 1),
         (keyed, "/500,500,200", None, 3),
         (keyed, "/502,409,200", None, 3),
-        (keyed, "/503,409,200", Some(Permanent), 2),
+        (keyed, "/503,409,200", None, 3),
+        (keyed, "/429,409,200", Some(Permanent), 2),
+        (keyed, "/522,599,200", None, 3),
+        (plain, "/529,200", None, 2),
+        (plain, "/522,200", Some(OutcomeUnknown), 1),
+        (plain, "/302", Some(Permanent), 1),
+        (behind_envoy, "/503,200?server=envoy", Some(OutcomeUnknown), 1),
         (put, "/504,200", None, 2),
         (always, "/502,200", None, 2),
         (never, "/503,200", Some(NotRepeatable), 1),

@@ -1,6 +1,7 @@
 //! Servers and shorthands that the tests share.
 
 mod api;
+mod between;
 pub mod logs;
 pub mod net;
 pub mod nginx;
@@ -9,10 +10,13 @@ mod step;
 use std::time::Duration;
 
 pub use api::Api;
+pub use between::Between;
 use futures_util::StreamExt;
 use reqwest::Response;
-use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
-use reqwest_resilience::{Backoff, History, Resilience, ResilienceBuilder, StopReason};
+use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, RequestBuilder};
+use reqwest_resilience::{
+    Backoff, History, HistoryHandle, Resilience, ResilienceBuilder, StopReason,
+};
 pub use step::{Step, closed, ok, silence, status};
 
 pub const fn ms(millis: u64) -> Duration {
@@ -55,6 +59,13 @@ pub fn both(builder: ResilienceBuilder) -> [ClientWithMiddleware; 2] {
 
 pub fn history(response: &Response) -> &History {
     History::of(response).expect("every response has a history")
+}
+
+/// The history of a call, however it ends.
+pub async fn history_of(request: RequestBuilder) -> History {
+    let handle = HistoryHandle::new();
+    let _ = request.with_extension(handle.clone()).send().await;
+    handle.get().unwrap()
 }
 
 /// The status of a response, and why the call stopped at it.
