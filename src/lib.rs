@@ -97,7 +97,7 @@ mod manual {
 
     #[doc = include_str!("../README.md")]
     mod readme {}
-    pages!(load migrating observability retries timeouts tokens transfers);
+    pages!(client load migrating observability retries timeouts tokens transfers);
     #[cfg(feature = "serde")]
     pages!(settings);
     #[cfg(feature = "outbox-sqlite")]

@@ -1,8 +1,8 @@
 //! Failures that can be told apart only by their text.
 //!
 //! The types of these errors are private, or belong to crates that only some builds of reqwest
-//! have (h2, rustls). A test pins each text. If one changes, the failure is treated as a plain lost
-//! connection or failed connect, which never causes a duplicate.
+//! have (h2, rustls). Tests provoke these failures. If a text changes, its failure is treated as a
+//! plain lost connection or failed connect, which never causes a duplicate.
 
 use std::error::Error;
 
@@ -75,5 +75,23 @@ impl Symptom {
     /// Whether the request that failed cannot have reached the server's handler.
     pub(crate) fn proves_unprocessed(self) -> bool {
         matches!(self, Self::StreamRefused | Self::NeverWritten | Self::HandshakeRefused)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio_rustls::rustls::{AlertDescription, Error};
+
+    use super::*;
+
+    #[test]
+    fn each_alert_is_spelled_as_rustls_spells_it() {
+        let spelled = |code| Error::AlertReceived(AlertDescription::from(code)).to_string();
+        let all = Vec::from_iter((0..=u8::MAX).map(spelled));
+        let ours = Vec::from_iter(TEXTS.iter().filter(|(text, _)| text.contains("alert")));
+        assert_eq!(ours.len(), 11);
+        for (text, _) in ours {
+            assert!(all.iter().any(|known| known == text), "{text}");
+        }
     }
 }

@@ -65,8 +65,9 @@ impl Outbox {
     /// A worker that delivers through `client`, which should have a
     /// [`Resilience`](crate::Resilience) and no other middleware that retries.
     ///
-    /// It should follow no redirects. reqwest follows a 301 or 302 with a GET that has no body, and
-    /// a 200 to that GET would be counted as a delivery.
+    /// Build it with [`client_builder`](crate::Resilience::client_builder), or turn redirects off.
+    /// By default reqwest follows a 301 or 302 with a GET that has no body, and a 200 to that GET
+    /// would be counted as a delivery.
     pub fn worker(&self, client: ClientWithMiddleware) -> Worker {
         Worker {
             outbox: self.clone(),
