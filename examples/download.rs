@@ -42,7 +42,8 @@ async fn main() -> Result<(), BoxError> {
         .on_progress(move |progress| {
             shown.set_length(progress.total().unwrap_or(0));
             shown.set_position(progress.received());
-            shown.set_message(format!("resumed {} times", progress.resumes()));
+            let (resumes, restarts) = (progress.resumes(), progress.restarts());
+            shown.set_message(format!("resumed {resumes} times, started over {restarts} times"));
         })
         .to_file(&path)
         .await?;
@@ -56,7 +57,7 @@ async fn main() -> Result<(), BoxError> {
 async fn serve_badly(file: Bytes, headers: HeaderMap) -> Response {
     let range = headers.get("range").and_then(|range| range.to_str().ok());
     let start =
-        range.and_then(|range| range.strip_prefix("bytes=")?.strip_suffix('-')?.parse().ok());
+        range.and_then(|range| range.strip_prefix("bytes=")?.split_once('-')?.0.parse().ok());
     let (offset, length) = (start.unwrap_or(0), file.len());
 
     let chunks = stream::iter((offset..length).step_by(MIB / 4)).then(move |at| {

@@ -102,7 +102,7 @@ impl Api for FileServer {
 
 fn resume_offset(headers: &HeaderMap) -> Option<u64> {
     headers.get(IF_RANGE).filter(|&version| version == VERSION)?;
-    headers.get(RANGE)?.to_str().ok()?.strip_prefix("bytes=")?.strip_suffix('-')?.parse().ok()
+    headers.get(RANGE)?.to_str().ok()?.strip_prefix("bytes=")?.split_once('-')?.0.parse().ok()
 }
 
 /// Each chunk is a new allocation, as from a disk, so that a client that keeps them is found out.

@@ -57,7 +57,15 @@ async fn it_goes_on_after_cuts_stalls_outages_and_short_ranges() {
     assert!(matches!(collect(watched).await, (LENGTH, None)));
     assert_eq!(
         api.headers("range"),
-        ["-", "bytes=400-", "bytes=600-", "bytes=600-", "bytes=600-", "bytes=600-", "bytes=800-"]
+        [
+            "-",
+            "bytes=400-999",
+            "bytes=600-999",
+            "bytes=600-999",
+            "bytes=600-999",
+            "bytes=600-999",
+            "bytes=800-999"
+        ]
     );
     assert_eq!(api.headers("if-range")[1..], ["\"v1\""; 6]);
     assert_eq!(api.headers("accept-encoding"), ["identity"; 7]);

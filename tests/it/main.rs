@@ -6,6 +6,7 @@ mod breaker;
 mod budget;
 mod compatibility;
 mod conflicts;
+mod download_cases;
 mod downloads;
 mod duplicates;
 mod errors;

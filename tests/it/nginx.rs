@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use futures_util::TryStreamExt;
 use reqwest::StatusCode;
 use reqwest_resilience::{Download, RateLimit, Resilience};
 use tokio::io::AsyncReadExt;
@@ -79,21 +80,34 @@ async fn a_download_resumes() {
     assert!(nginx.answered(206) >= 7);
 }
 
-#[tokio::test]
-#[ignore = "needs nginx on the PATH"]
-async fn a_file_that_changes_midway_is_a_clear_error() {
-    let (nginx, url) = cut_every_mebibyte().await;
+/// A download whose file is replaced by zeros during its second resume.
+fn changing_midway(nginx: &Nginx, url: String) -> Download {
     let (new, served) = (nginx.path("new"), nginx.path("file"));
     fs::write(&new, vec![0; 8 * MIB]).unwrap();
     // nginx makes its ETag of the length and the time, and only the time differs.
     fs::File::open(&new).unwrap().set_modified(std::time::UNIX_EPOCH + secs(1_000_000)).unwrap();
 
-    let download = Download::new(prepared(quick()).get(url)).on_progress(move |progress| {
+    Download::new(prepared(quick()).get(url)).on_progress(move |progress| {
         if progress.resumes() == 2 && new.exists() {
             fs::rename(&new, &served).unwrap();
         }
-    });
-    let error = download.to_file(nginx.path("copy")).await.unwrap_err();
+    })
+}
+
+#[tokio::test]
+#[ignore = "needs nginx on the PATH"]
+async fn a_file_that_changes_midway_is_a_clear_error() {
+    let (nginx, url) = cut_every_mebibyte().await;
+    let chunks = changing_midway(&nginx, url).into_stream();
+    let error = chunks.try_collect::<Vec<_>>().await.unwrap_err();
     assert_eq!(error.to_string(), "the file changed on the server during the download");
-    assert!(error.is_changed() && !nginx.path("copy").exists());
+    assert!(error.is_changed());
+}
+
+#[tokio::test]
+#[ignore = "needs nginx on the PATH"]
+async fn a_download_to_a_file_starts_over_with_the_new_version() {
+    let (nginx, url) = cut_every_mebibyte().await;
+    changing_midway(&nginx, url).to_file(nginx.path("copy")).await.unwrap();
+    assert!(fs::read(nginx.path("copy")).unwrap() == vec![0; 8 * MIB]);
 }

@@ -1,5 +1,6 @@
 use std::error::Error;
 use std::path::PathBuf;
+use std::time::Duration;
 use std::{fmt, io};
 
 use http::StatusCode;
@@ -27,6 +28,9 @@ pub(super) enum Cause {
 
 impl DownloadError {
     /// Whether the file changed on the server midway. Starting over gets the new version.
+    ///
+    /// [`to_file`](crate::Download::to_file) starts over by itself, so it fails in this way only
+    /// when it may make no more requests.
     pub fn is_changed(&self) -> bool {
         matches!(self.0, Cause::Changed)
     }
@@ -49,14 +53,20 @@ impl fmt::Display for DownloadError {
             Cause::Status(status) => write!(f, "the download was answered with {status}"),
             Cause::NoValidator(_) => f.write_str(
                 "the download broke and cannot resume: the server gave neither a strong `ETag` \
-                 nor a usable `Last-Modified`",
+                 nor a usable `Last-Modified` (see `validator_header` and `immutable`)",
             ),
             Cause::Changed => f.write_str("the file changed on the server during the download"),
             Cause::BadRange(reason) => write!(f, "the download cannot resume: {reason}"),
             Cause::EndedEarly => {
                 f.write_str("the download keeps ending before the end of the file")
             }
-            Cause::File(path, _) => write!(f, "cannot write the download to {}", path.display()),
+            Cause::File(path, error) => {
+                write!(f, "cannot write the download to {}", path.display())?;
+                match error.get_ref().and_then(|inner| inner.downcast_ref::<NotAFile>()) {
+                    Some(reason) => write!(f, ": {reason}"),
+                    None => Ok(()),
+                }
+            }
         }
     }
 }
@@ -73,4 +83,25 @@ impl Error for DownloadError {
             _ => None,
         }
     }
+}
+
+/// The path names a directory, a FIFO, a device or a socket.
+#[derive(Debug)]
+pub(super) struct NotAFile;
+
+impl fmt::Display for NotAFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("it is not a regular file")
+    }
+}
+
+impl Error for NotAFile {}
+
+/// Why a request or its response ended early, and what can be done about it.
+pub(super) enum Break {
+    Final(Cause),
+    /// Another request may get further, after at least this wait.
+    Transient(Cause, Option<Duration>),
+    /// The bytes so far cannot be continued, but a request for the whole file may work.
+    CannotResume(Cause),
 }

@@ -2,10 +2,18 @@
 //!
 //! A response's body cannot send a request through the middleware that returned it. So a download
 //! wraps the client and makes an ordinary call for each resume.
+//!
+//! `transfer` is the loop. It sends through `source`, asks `version` whether a response continues
+//! the same bytes, and asks `resumes` whether to try again. `file` puts the bytes on disk.
 
 mod error;
 mod file;
+mod progress;
+mod range;
+mod resumes;
+mod source;
 mod transfer;
+mod validator;
 mod version;
 
 use std::fmt;
@@ -14,22 +22,25 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
+use http::HeaderName;
 use reqwest_middleware::RequestBuilder;
 
-use self::error::Cause;
 pub use self::error::DownloadError;
-use self::file::PartialFile;
-use self::transfer::Transfer;
+use self::progress::OnProgress;
+pub use self::progress::Progress;
+use self::transfer::{Destination, Event, Transfer};
+use self::validator::ValidatorChoice;
 use crate::retry::Backoff;
-
-type OnProgress = Box<dyn FnMut(&Progress) + Send>;
 
 /// A GET that resumes where it was interrupted, with `Range` and `If-Range`.
 ///
 /// Each resume must prove, by its status, `Content-Range`, validator and encoding, that it
-/// continues the same bytes. Otherwise the download fails: two versions are never spliced. It asks
-/// for the file uncompressed, and needs a strong `ETag` or a `Last-Modified` from the server to
-/// resume.
+/// continues the same bytes: two versions are never spliced. Where it cannot,
+/// [`to_file`](Self::to_file) starts over, and a stream that has yielded bytes fails.
+///
+/// It asks for the file uncompressed. To resume, it needs a strong `ETag` or a `Last-Modified` from
+/// the server, unless you use [`validator_header`](Self::validator_header) or
+/// [`immutable`](Self::immutable).
 ///
 /// ```
 /// use reqwest_resilience::{Download, DownloadError};
@@ -46,20 +57,25 @@ pub struct Download {
     request: RequestBuilder,
     backoff: Backoff,
     max_fruitless: u32,
+    validator: ValidatorChoice,
     on_progress: Option<OnProgress>,
 }
 
 impl Download {
     /// Downloads what `request` gets. Its headers and options apply to every resume.
     ///
-    /// It does not resume with [`Repeat::Never`](crate::Repeat::Never), or after a total timeout
-    /// runs out.
+    /// It makes no second request with [`Repeat::Never`](crate::Repeat::Never), or after a total
+    /// timeout runs out.
     pub fn new(request: RequestBuilder) -> Self {
         let backoff = Backoff::exponential(Duration::from_millis(100), Duration::from_secs(10));
-        Self { request, backoff, max_fruitless: 5, on_progress: None }
+        let validator = ValidatorChoice::Standard;
+        Self { request, backoff, max_fruitless: 5, validator, on_progress: None }
     }
 
-    /// How many resumes in a row may bring no new byte. The default is 5; 0 never resumes.
+    /// How many resumes in a row may bring no new byte. The default is 5; with 0, there is no
+    /// second request.
+    ///
+    /// Starting over counts as one of them, unless it gets further than any start before it.
     pub fn max_fruitless_resumes(self, resumes: u32) -> Self {
         Self { max_fruitless: resumes, ..self }
     }
@@ -70,7 +86,43 @@ impl Download {
         Self { backoff, ..self }
     }
 
-    /// Calls `hook` when the download starts, and after each chunk.
+    /// Tells versions of the file apart by this response header, in place of `ETag` and
+    /// `Last-Modified`. It must describe the whole file, as a generation number or a checksum does.
+    ///
+    /// Each resumed response must repeat its value. If the first response does not have the header,
+    /// the usual validators apply. This replaces [`immutable`](Self::immutable).
+    ///
+    /// ```
+    /// use reqwest::header::HeaderName;
+    /// use reqwest_resilience::Download;
+    ///
+    /// fn object(request: reqwest_middleware::RequestBuilder) -> Download {
+    ///     Download::new(request).validator_header(HeaderName::from_static("x-goog-generation"))
+    /// }
+    /// ```
+    pub fn validator_header(self, name: HeaderName) -> Self {
+        Self { validator: ValidatorChoice::Header(name), ..self }
+    }
+
+    /// Promises that the content at this URL never changes, so that a resume needs no validator.
+    ///
+    /// `ETag` and `Last-Modified` are then ignored, since mirrors of one file often disagree on
+    /// them. The length and the encoding are still checked. If the promise is false, two versions
+    /// can be spliced. This replaces [`validator_header`](Self::validator_header).
+    ///
+    /// ```
+    /// use reqwest_resilience::Download;
+    ///
+    /// fn blob(client: &reqwest_middleware::ClientWithMiddleware, sha256: &str) -> Download {
+    ///     Download::new(client.get(format!("https://files.example.com/blobs/{sha256}"))).immutable()
+    /// }
+    /// ```
+    pub fn immutable(self) -> Self {
+        Self { validator: ValidatorChoice::Immutable, ..self }
+    }
+
+    /// Calls `hook` when the download starts or starts over, and after each chunk. The first call
+    /// comes before any byte, and has the response's [headers](Progress::headers).
     pub fn on_progress(self, hook: impl FnMut(&Progress) + Send + 'static) -> Self {
         Self { on_progress: Some(Box::new(hook)), ..self }
     }
@@ -79,63 +131,39 @@ impl Download {
     pub fn into_stream(
         self,
     ) -> impl Stream<Item = Result<Bytes, DownloadError>> + Send + Unpin + 'static {
-        let chunks = stream::try_unfold(Transfer::new(self).map(Box::new), |transfer| async {
+        let transfer = Transfer::new(self, Destination::Stream).map(Box::new);
+        let chunks = stream::try_unfold(transfer, |transfer| async {
             let mut transfer = transfer?;
-            Ok(transfer.next().await?.map(|chunk| (chunk, Ok(transfer))))
+            while let Some(event) = transfer.next().await? {
+                if let Event::Bytes(chunk) = event {
+                    return Ok(Some((chunk, Ok(transfer))));
+                }
+            }
+            Ok(None)
         });
         chunks.map(|chunk| chunk.map_err(DownloadError)).boxed()
     }
 
     /// Writes the file to `path`, and returns its length. An existing file is replaced, and its
-    /// permissions are kept.
+    /// permissions are kept. A symbolic link is followed, and stays a link.
     ///
     /// It is written under a hidden name in the same directory, and renamed only when it is
-    /// complete and synced to disk. If the download fails or is dropped, nothing is left behind.
+    /// complete and synced to disk. If the download fails or is dropped, nothing is left behind. If
+    /// the process is killed, the next download of the same request to `path` asks only for the
+    /// rest. Several downloads to one path can run at once, and the last to finish wins.
     ///
     /// # Errors
     ///
-    /// If the download fails, or the file cannot be written.
+    /// If the download fails, or the file cannot be written. If `path` is not a regular file, such
+    /// as a directory or a device, it fails before any request.
     pub async fn to_file(self, path: impl AsRef<Path>) -> Result<u64, DownloadError> {
-        let path = path.as_ref();
-        let unwritable = |error| DownloadError(Cause::File(path.to_owned(), error));
-        let mut file = PartialFile::beside(path).await.map_err(unwritable)?;
-        let (mut chunks, mut length) = (self.into_stream(), 0);
-        while let Some(chunk) = chunks.next().await.transpose()? {
-            file.write(&chunk).await.map_err(unwritable)?;
-            length += chunk.len() as u64;
-        }
-        file.persist(path).await.map_err(unwritable)?;
-        Ok(length)
+        let transfer = Transfer::new(self, Destination::File).map_err(DownloadError)?;
+        file::save(transfer, path.as_ref()).await.map_err(DownloadError)
     }
 }
 
 impl fmt::Debug for Download {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Download").finish_non_exhaustive()
-    }
-}
-
-/// The progress of a [`Download`].
-#[derive(Clone, Debug)]
-pub struct Progress {
-    received: u64,
-    total: Option<u64>,
-    resumes: u32,
-}
-
-impl Progress {
-    /// The bytes so far. It never goes down.
-    pub fn received(&self) -> u64 {
-        self.received
-    }
-
-    /// The file's length, if the server has stated it.
-    pub fn total(&self) -> Option<u64> {
-        self.total
-    }
-
-    /// How many times the download has tried to resume.
-    pub fn resumes(&self) -> u32 {
-        self.resumes
     }
 }

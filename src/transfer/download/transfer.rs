@@ -1,197 +1,205 @@
-//! The state of one download: its offset, and how it resumes after an interruption.
+//! The state of one download: its offset, and how it resumes or starts over after a break.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{ACCEPT_ENCODING, IF_RANGE, RANGE, TRANSFER_ENCODING};
-use http::{Extensions, HeaderValue, Method, StatusCode};
-use reqwest::{Request, Response};
-use reqwest_middleware::{ClientWithMiddleware, Error};
+use http::HeaderMap;
+use reqwest::Response;
 use tokio::time::{Instant, sleep_until};
 
-use super::error::Cause;
+use super::error::{Break, Cause};
+use super::progress::{self, OnProgress, Progress};
+use super::resumes::Resumes;
+use super::source::{self, Body, Source};
+use super::validator::ValidatorChoice;
 use super::version::Version;
-use super::{Download, OnProgress, Progress};
-use crate::config::defaults;
-use crate::report::{ErrorKind, History};
-use crate::retry::{Backoff, Circumstances, Class, Ending};
+use super::{Download, range};
 use crate::scope;
 use crate::util::jitter;
 use crate::util::time::after;
 
+/// Where the bytes go. A file can take them back, and a stream cannot.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Destination {
+    File,
+    Stream,
+}
+
+pub(super) enum Event {
+    /// The first byte of this version comes next. Any earlier bytes are void.
+    Start(Version),
+    Bytes(Bytes),
+}
+
 pub(super) struct Transfer {
-    client: ClientWithMiddleware,
-    request: Request,
-    extensions: Extensions,
-    backoff: Backoff,
-    max_fruitless: u32,
+    pub(super) source: Source,
+    pub(super) validator: ValidatorChoice,
+    destination: Destination,
+    resumes: Resumes,
     on_progress: Option<OnProgress>,
-    /// `None` until the first response.
+    /// `None` until the first response, unless a saved part is continued.
     version: Option<Version>,
-    /// The response being read, and the offset at which a resumed one must end.
-    reading: Option<(Response, Option<u64>)>,
-    received: u64,
-    resumes: u32,
-    /// Resumes since the last new byte.
-    fruitless: u32,
-}
-
-/// Why a request or its response ended early.
-enum Break {
-    Final(Cause),
-    /// Another request may get further, after at least this wait.
-    Transient(Cause, Option<Duration>),
-}
-
-impl Break {
-    /// Classifies a call that failed before it delivered any bytes.
-    fn after(history: &History, cause: Cause) -> Self {
-        match history.ending() {
-            Ending::Transient | Ending::NotSent => Self::Transient(cause, history.retry_after()),
-            Ending::Success | Ending::Permanent | Ending::NotRetried => Self::Final(cause),
-        }
-    }
+    /// For the user. `None` until the first response.
+    headers: Option<Arc<HeaderMap>>,
+    body: Option<Body>,
+    offset: u64,
 }
 
 impl Transfer {
-    pub(super) fn new(download: Download) -> Result<Self, Cause> {
-        let Download { mut request, backoff, max_fruitless, on_progress } = download;
+    pub(super) fn new(download: Download, destination: Destination) -> Result<Self, Cause> {
+        let Download { request, backoff, max_fruitless, validator, on_progress } = download;
         backoff.validate().map_err(Cause::Setting)?;
-        let extensions = std::mem::take(request.extensions());
-        let (client, request) = request.build_split();
-        let mut request = request.map_err(|error| Cause::Transport(error.without_url().into()))?;
-        if request.method() != Method::GET || request.headers().contains_key(RANGE) {
-            return Err(Cause::Unsuitable("it must be a GET without a `Range` of its own"));
-        }
-        // reqwest may decompress the body, and the server cannot use an offset into the
-        // decompressed bytes.
-        request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        let (version, reading) = (None, None);
         Ok(Self {
-            client,
-            request,
-            extensions,
-            backoff,
-            max_fruitless,
+            source: Source::new(request)?,
+            validator,
+            destination,
+            resumes: Resumes::new(backoff, max_fruitless),
             on_progress,
-            version,
-            reading,
-            received: 0,
-            resumes: 0,
-            fruitless: 0,
+            version: None,
+            headers: None,
+            body: None,
+            offset: 0,
         })
     }
 
-    /// The next bytes, or `None` when the file is whole.
-    pub(super) async fn next(&mut self) -> Result<Option<Bytes>, Cause> {
+    /// Makes the first request ask for what follows `offset` bytes of `version`.
+    pub(super) fn continue_from(&mut self, version: Version, offset: u64) {
+        (self.version, self.offset) = (Some(version), offset);
+    }
+
+    /// What happens next, or `None` when the file is whole.
+    pub(super) async fn next(&mut self) -> Result<Option<Event>, Cause> {
         loop {
-            match self.read().await {
-                Ok(chunk) => return Ok(chunk),
-                Err(Break::Final(cause)) => return Err(cause),
-                Err(Break::Transient(..)) if self.length() == Some(self.received) => {
-                    return Ok(None);
-                }
-                Err(Break::Transient(cause, wait)) => {
-                    self.pause(cause, wait.unwrap_or_default()).await?
-                }
+            match self.advance().await {
+                Ok(event) => return Ok(event),
+                Err(Break::Transient(..)) if self.length() == Some(self.offset) => return Ok(None),
+                Err(break_) => self.recover(break_).await?,
             }
         }
     }
 
-    async fn read(&mut self) -> Result<Option<Bytes>, Break> {
-        let (mut response, end) = match self.reading.take() {
-            Some(reading) => reading,
-            None => self.open().await?,
+    async fn advance(&mut self) -> Result<Option<Event>, Break> {
+        if let Some(body) = self.body.take() {
+            return self.read(body).await;
+        }
+        let Some(version) = self.version.as_mut().filter(|_| self.offset > 0) else {
+            let response = self.source.send(HeaderMap::new()).await?;
+            return self.start(response).map(Some);
         };
-        let Some(chunk) = response.chunk().await.map_err(broken_body)? else {
-            // A server may send only part of the requested range. If the file's length is unknown,
-            // only another request can show that a resumed response reached the end.
-            let is_whole = self.length().map_or(end.is_none(), |length| length == self.received);
+        let response = self.source.send(version.ask_from(self.offset)).await?;
+        let (status, headers) = (response.status(), response.headers());
+        match version.check_resumed(status, headers, self.offset) {
+            Ok(end) => {
+                let body = self.resume(response, end)?;
+                self.read(body).await
+            }
+            // The server has sent the whole file, so starting over needs no other request.
+            Err(_)
+                if self.destination == Destination::File
+                    && source::is_whole_file(status)
+                    && !version.may_be_partial(headers, length_of(&response)) =>
+            {
+                self.start_over();
+                self.start(response).map(Some)
+            }
+            Err(cause) if source::may_be_due_to_range(status) => Err(Break::CannotResume(cause)),
+            Err(cause) => Err(Break::Final(cause)),
+        }
+    }
+
+    /// Takes `response` as the file from its first byte.
+    fn start(&mut self, response: Response) -> Result<Event, Break> {
+        if !source::is_whole_file(response.status()) {
+            return Err(Break::Final(Cause::Status(response.status())));
+        }
+        let version = Version::new(response.headers(), length_of(&response), &self.validator);
+        self.version = Some(version.clone());
+        self.headers = Some(Arc::new(response.headers().clone()));
+        self.body = Some(Body { response, end: None });
+        self.report();
+        Ok(Event::Start(version))
+    }
+
+    /// Takes `response` as the bytes from the offset to `end`.
+    fn resume(&mut self, response: Response, end: u64) -> Result<Body, Break> {
+        if end == self.offset {
+            return Err(Break::Transient(Cause::EndedEarly, None));
+        }
+        if source::may_be_decoded(&response) {
+            return Err(bad_range("the resumed response has no length, so it may be compressed"));
+        }
+        // Saved bytes count as received only now that the server has confirmed their version.
+        if self.headers.is_none() {
+            self.headers = Some(progress::of_whole_file(response.headers(), self.length()).into());
+            self.resumes.advanced_to(self.offset);
+            self.report();
+        }
+        Ok(Body { response, end: Some(end) })
+    }
+
+    async fn read(&mut self, mut body: Body) -> Result<Option<Event>, Break> {
+        let Some(chunk) = body.chunk().await? else {
+            // A body can end early with no error, and a server may send only part of a range. If
+            // the file's length is unknown, only another request can show that a range was the
+            // last.
+            let is_whole = self.length().map_or(body.end.is_none(), |length| length == self.offset);
             return if is_whole {
                 Ok(None)
             } else {
                 Err(Break::Transient(Cause::EndedEarly, None))
             };
         };
-        self.received += chunk.len() as u64;
-        if end.is_some_and(|end| self.received > end) {
-            return Err(Break::Final(Cause::BadRange(
-                "the body is longer than its `Content-Range`",
-            )));
+        let offset = self.offset + chunk.len() as u64;
+        if body.end.is_some_and(|end| offset > end) {
+            return Err(bad_range("the body is longer than its `Content-Range`"));
+        }
+        // Only a middleware that rewrites the body can pass the stated length, which is then void.
+        if let Some(version) = &mut self.version {
+            version.length = version.length.filter(|&length| offset <= length);
         }
         if !chunk.is_empty() {
-            self.fruitless = 0;
+            self.resumes.advanced_to(offset);
         }
-        self.reading = Some((response, end));
+        (self.offset, self.body) = (offset, Some(body));
         self.report();
-        Ok(Some(chunk))
+        Ok(Some(Event::Bytes(chunk)))
     }
 
-    async fn open(&mut self) -> Result<(Response, Option<u64>), Break> {
-        let unsuitable = Cause::Unsuitable("its body is a stream");
-        let mut request = self.request.try_clone().ok_or(Break::Final(unsuitable))?;
-        let resumed = self.version.as_mut().filter(|_| self.received > 0);
-        if let Some(validator) = resumed.as_ref().and_then(|version| version.validator.clone()) {
-            request.headers_mut().insert(IF_RANGE, validator);
-            let range = format!("bytes={}-", self.received).parse();
-            request.headers_mut().extend(range.map(|range| (RANGE, range)));
-        }
-        let mut extensions = self.extensions.clone();
-        let result = self.client.execute_with_extensions(request, &mut extensions).await;
-        let history = history_of(&self.request, &result);
-        let response = match result {
-            Ok(response) => response,
-            Err(error) => return Err(Break::after(&history, Cause::Transport(error))),
-        };
-        if History::of(&response).is_some_and(|history| !history.may_resend) {
-            self.max_fruitless = 0;
-        }
-        let status = response.status();
-        if !status.is_success()
-            && let transient @ Break::Transient(..) = Break::after(&history, Cause::Status(status))
-        {
-            return Err(transient);
-        }
-        let Some(version) = resumed else {
-            if !matches!(status, StatusCode::OK | StatusCode::NON_AUTHORITATIVE_INFORMATION) {
-                return Err(Break::Final(Cause::Status(status)));
+    /// Gets ready for the next request after `break_`, or fails if there is to be none.
+    async fn recover(&mut self, break_: Break) -> Result<(), Cause> {
+        // Before the first response there is nothing to resume, and the client's own retries are
+        // enough.
+        let (cause, asked) = match (break_, &self.version) {
+            (Break::Final(cause), _) | (Break::Transient(cause, _), None) => return Err(cause),
+            (Break::Transient(cause, asked), Some(version)) => {
+                if self.offset == 0 || version.validator.is_some() {
+                    return self.pause(cause, asked).await;
+                }
+                (Cause::NoValidator(Box::new(cause)), asked)
             }
-            self.version = Some(Version::new(response.headers(), response.content_length()));
-            self.report();
-            return Ok((response, None));
+            (Break::CannotResume(cause), _) => (cause, None),
         };
-        let end = version.check_resumed(status, response.headers(), self.received);
-        match end.map_err(Break::Final)? {
-            end if end == self.received => Err(Break::Transient(Cause::EndedEarly, None)),
-            _ if may_be_decoded(&response) => Err(Break::Final(Cause::BadRange(
-                "the resumed response has no length, so it may be compressed",
-            ))),
-            end => Ok((response, Some(end))),
+        if self.destination == Destination::Stream {
+            return Err(cause);
         }
+        self.pause(cause, asked).await?;
+        self.start_over();
+        Ok(())
     }
 
     /// Waits before the next request, or fails with `cause` if no more requests are allowed.
-    async fn pause(&mut self, cause: Cause, asked: Duration) -> Result<(), Cause> {
-        // Before the first response there is nothing to resume, and the client's own retries are
-        // enough.
-        let Some(version) = &self.version else {
-            return Err(cause);
-        };
-        if self.received > 0 && version.validator.is_none() {
-            return Err(Cause::NoValidator(Box::new(cause)));
-        }
-        let at =
-            after(Instant::now(), asked.max(self.backoff.wait(self.fruitless, jitter::sample())));
-        if self.fruitless >= self.max_fruitless
-            || asked > defaults::MAX_RETRY_AFTER
-            || !scope::allows_until(at)
-        {
-            return Err(cause);
-        }
-        self.fruitless += 1;
-        self.resumes = self.resumes.saturating_add(1);
+    async fn pause(&mut self, cause: Cause, asked: Option<Duration>) -> Result<(), Cause> {
+        let wait = self.resumes.next(asked.unwrap_or_default(), jitter::sample());
+        let at = wait.map(|wait| after(Instant::now(), wait));
+        let at = at.filter(|&at| self.source.may_resend && scope::allows_until(at)).ok_or(cause)?;
         sleep_until(at).await;
         Ok(())
+    }
+
+    fn start_over(&mut self) {
+        self.offset = 0;
+        self.resumes.started_over();
     }
 
     fn length(&self) -> Option<u64> {
@@ -199,35 +207,19 @@ impl Transfer {
     }
 
     fn report(&mut self) {
-        let progress =
-            Progress { received: self.received, total: self.length(), resumes: self.resumes };
-        if let Some(on_progress) = &mut self.on_progress {
-            on_progress(&progress);
+        let length = self.length();
+        let Resumes { furthest: received, count: resumes, restarts, .. } = self.resumes;
+        if let (Some(on_progress), Some(headers)) = (&mut self.on_progress, &self.headers) {
+            let headers = Arc::clone(headers);
+            on_progress(&Progress { received, length, resumes, restarts, headers });
         }
     }
 }
 
-/// A server may send a compressed file whatever `Accept-Encoding` says. reqwest then decodes it and
-/// removes `Content-Encoding` and `Content-Length`, so the missing length is the only sign.
-fn may_be_decoded(response: &Response) -> bool {
-    response.content_length().is_none() && !response.headers().contains_key(TRANSFER_ENCODING)
+fn length_of(response: &Response) -> Option<u64> {
+    range::body_length(response.headers(), response.content_length())
 }
 
-fn history_of(request: &Request, result: &Result<Response, Error>) -> History {
-    let recorded = result.as_ref().map_or_else(|error| History::of_error(error), History::of);
-    recorded.cloned().unwrap_or_else(|| {
-        History::from_result(request.method(), request.url(), result, Circumstances::default())
-    })
-}
-
-fn broken_body(error: reqwest::Error) -> Break {
-    let error = error.without_url().into();
-    let kind = ErrorKind::of(&error);
-    // With a deadline the user has limited the whole response, and a resume would bypass that
-    // limit.
-    if kind != ErrorKind::Deadline && Class::of_error(kind).is_transient() {
-        Break::Transient(Cause::Transport(error), None)
-    } else {
-        Break::Final(Cause::Transport(error))
-    }
+fn bad_range(reason: &'static str) -> Break {
+    Break::CannotResume(Cause::BadRange(reason))
 }

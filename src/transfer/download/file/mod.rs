@@ -1,0 +1,120 @@
+//! Downloading to a file, in a way that survives a killed process.
+//!
+//! The bytes go to a hidden part file, which is renamed to the `target` when it is whole. Beside it
+//! is a `record` of whose bytes they are, by the download's `identity`, and of how many are good.
+//! The two files are a `slot`, which one download holds at a time. `part` puts these together with
+//! blocking I/O, and this file keeps that off the runtime's threads.
+
+mod identity;
+mod part;
+mod platform;
+mod record;
+mod slot;
+mod target;
+
+use std::path::Path;
+use std::pin::pin;
+use std::time::Duration;
+use std::{io, mem};
+
+use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::time::{Instant, timeout_at};
+
+use self::identity::Identity;
+use self::part::Part;
+use self::slot::Claim;
+use super::error::Cause;
+use super::transfer::{Event, Transfer};
+use super::version::Version;
+
+/// Each write runs on another thread, so a large buffer keeps the writes few.
+const BUFFER: usize = 256 * 1024;
+/// How long bytes wait for the buffer to fill. A killed process loses those that are waiting.
+const BUFFER_TIME: Duration = Duration::from_millis(100);
+
+/// Runs `transfer` into the file at `path`, and returns the file's length.
+pub(super) async fn save(mut transfer: Transfer, path: &Path) -> Result<u64, Cause> {
+    let unwritable = |error| Cause::File(path.to_owned(), error);
+    let source = &transfer.source;
+    let identity = Identity::of(&source.request, source.partition().as_ref(), &transfer.validator);
+    let (mut file, saved) = Writer::open(path, identity).await.map_err(unwritable)?;
+    if let Some((version, offset)) = saved {
+        transfer.continue_from(version, offset);
+    }
+    loop {
+        let mut next = pin!(transfer.next());
+        let event = match file.due {
+            None => next.await,
+            Some(due) => match timeout_at(due, &mut next).await {
+                Ok(event) => event,
+                Err(_) => {
+                    file.flush().await.map_err(unwritable)?;
+                    next.await
+                }
+            },
+        };
+        match event? {
+            Some(Event::Start(version)) => file.start(version).await.map_err(unwritable)?,
+            Some(Event::Bytes(chunk)) => file.write(&chunk).await.map_err(unwritable)?,
+            None => return file.persist().await.map_err(unwritable),
+        }
+    }
+}
+
+/// Writes to a [`Part`] on a blocking thread, while the next bytes are being received.
+struct Writer {
+    /// The latest operation, which hands the part back.
+    pending: JoinHandle<io::Result<Part>>,
+    buffer: Vec<u8>,
+    /// When the buffer must be written, if it holds anything.
+    due: Option<Instant>,
+    /// Kept on this side, so that a dropped future removes the files at once.
+    claim: Claim,
+}
+
+impl Writer {
+    /// Also returns the version and the length of any saved bytes that the part starts with.
+    async fn open(path: &Path, identity: Identity) -> io::Result<(Self, Option<(Version, u64)>)> {
+        // One task creates the files and their guard, so a dropped future cannot leak them.
+        let path = path.to_owned();
+        let (claim, part, saved) = spawn_blocking(move || Part::open(&path, identity)).await??;
+        let saved = saved.map(|version| (version, part.length()));
+        let pending = spawn_blocking(|| Ok(part));
+        Ok((Self { pending, buffer: Vec::new(), due: None, claim }, saved))
+    }
+
+    async fn start(&mut self, version: Version) -> io::Result<()> {
+        (self.buffer, self.due) = (Vec::new(), None);
+        self.enqueue(move |part| part.start(&version)).await
+    }
+
+    async fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.buffer.extend_from_slice(bytes);
+        self.due.get_or_insert_with(|| Instant::now() + BUFFER_TIME);
+        if self.buffer.len() >= BUFFER { self.flush().await } else { Ok(()) }
+    }
+
+    async fn flush(&mut self) -> io::Result<()> {
+        let bytes = mem::take(&mut self.buffer);
+        self.due = None;
+        self.enqueue(move |part| part.append(&bytes)).await
+    }
+
+    async fn persist(mut self) -> io::Result<u64> {
+        self.flush().await?;
+        // Syncing can take long. It is its own step, so that no rename follows a drop during it.
+        self.enqueue(|part| part.sync()).await?;
+        let (part, claim) = (self.pending.await??, self.claim);
+        spawn_blocking(move || part.persist(claim)).await?
+    }
+
+    /// Waits for the operation before this one, and starts this one.
+    async fn enqueue(
+        &mut self,
+        operation: impl FnOnce(&mut Part) -> io::Result<()> + Send + 'static,
+    ) -> io::Result<()> {
+        let mut part = (&mut self.pending).await??;
+        self.pending = spawn_blocking(move || operation(&mut part).map(|()| part));
+        Ok(())
+    }
+}

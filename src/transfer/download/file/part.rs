@@ -1,0 +1,130 @@
+//! A part file and its record, kept in step. All I/O here blocks.
+//!
+//! The process may die between any two operations. That is safe, since the next download keeps only
+//! the blocks that both files agree on.
+
+use std::fs::{File, Permissions};
+use std::io::{self, BufReader, Seek, SeekFrom, Write};
+use std::path::Path;
+
+use super::identity::Identity;
+use super::record::{self, MAX_BLOCK, Position};
+use super::slot::{Claim, Slot};
+use super::target;
+use crate::transfer::download::version::Version;
+
+pub(super) struct Part {
+    file: File,
+    record: File,
+    identity: Identity,
+    position: Position,
+    /// Without a validator nothing can be resumed, so the record stays empty.
+    is_recorded: bool,
+    /// Those of the target when the download began.
+    permissions: Option<Permissions>,
+}
+
+impl Part {
+    /// Takes over a part that this download left for `path`, and returns the version of its bytes.
+    /// If there is none, it creates an empty part.
+    pub(super) fn open(
+        path: &Path,
+        identity: Identity,
+    ) -> io::Result<(Claim, Self, Option<Version>)> {
+        let target = target::resolve(path)?;
+        let permissions = target::permissions(&target)?;
+        let new = |slot: &Slot, file| -> io::Result<Self> {
+            let (record, permissions) = (slot.record.try_clone()?, permissions.clone());
+            let position = Position::default();
+            Ok(Self { file, record, identity, position, is_recorded: true, permissions })
+        };
+        // The new files come first, because they show which owner this user's files have here.
+        let (fresh, file) = Slot::create(&target, permissions.as_ref())?;
+        let own = file.metadata()?;
+        let saved = Slot::leftovers(&target, &own).find_map(|slot| {
+            let mut part = new(&slot, slot.reopen_part(&own)?).ok()?;
+            let version = part.recover()?;
+            Some((slot, part, Some(version)))
+        });
+        let empty = new(&fresh, file)?;
+        let (slot, part, version) = saved.unwrap_or((fresh, empty, None));
+        Ok((Claim { slot, target }, part, version))
+    }
+
+    /// Keeps the blocks that match the record, and returns their version if there are any.
+    fn recover(&mut self) -> Option<Version> {
+        let mut record = BufReader::new(&self.record);
+        let (version, mut end) = record::read_head(&mut record, self.identity)?;
+        let stored = self.file.metadata().ok()?.len();
+        if version.length.is_some_and(|length| stored > length) {
+            return None;
+        }
+        let mut last = None;
+        while let Some((block, next)) = end.read_block(&mut record, &self.file) {
+            (last, end) = (Some((end, block)), next);
+        }
+        let (last_start, last_block) = last?;
+        if version.length.is_some_and(|length| end.part < length) {
+            self.truncate(end).ok()?;
+        } else {
+            // The part may be complete, but the file may have changed since. One byte is given up,
+            // so that there is a range to ask for, and its response tells.
+            self.truncate(last_start).ok()?;
+            self.append(last_block.split_last()?.1).ok()?;
+        }
+        (self.length() > 0).then_some(version)
+    }
+
+    pub(super) fn length(&self) -> u64 {
+        self.position.part
+    }
+
+    /// Empties the part, for the bytes of `version`.
+    pub(super) fn start(&mut self, version: &Version) -> io::Result<()> {
+        self.truncate(Position::default())?;
+        let head = record::head(self.identity, version);
+        self.is_recorded = head.is_some();
+        if let Some(head) = head {
+            self.record.write_all(&head)?;
+            self.position = Position::after_head(&head);
+        }
+        Ok(())
+    }
+
+    pub(super) fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.file.write_all(bytes)?;
+        if !self.is_recorded {
+            self.position.part += bytes.len() as u64;
+            return Ok(());
+        }
+        for block in bytes.chunks(MAX_BLOCK) {
+            let (position, entry) = self.position.after(block);
+            self.record.write_all(entry.as_flattened())?;
+            self.position = position;
+        }
+        Ok(())
+    }
+
+    pub(super) fn sync(&self) -> io::Result<()> {
+        self.file.sync_all()
+    }
+
+    /// Makes the part the target, and returns its length.
+    pub(super) fn persist(self, claim: Claim) -> io::Result<u64> {
+        // Something that must not be replaced may have appeared at the target meanwhile.
+        if let Some(permissions) = target::permissions(&claim.target)?.or(self.permissions) {
+            self.file.set_permissions(permissions)?;
+        }
+        claim.rename(&self.file)?;
+        Ok(self.position.part)
+    }
+
+    fn truncate(&mut self, to: Position) -> io::Result<()> {
+        for (mut file, length) in [(&self.record, to.record), (&self.file, to.part)] {
+            file.set_len(length)?;
+            file.seek(SeekFrom::Start(length))?;
+        }
+        self.position = to;
+        Ok(())
+    }
+}

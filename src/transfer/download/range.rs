@@ -1,0 +1,73 @@
+//! The headers that say which bytes a request wants, and which a response has.
+
+use http::header::{CONTENT_LENGTH, CONTENT_RANGE, TRANSFER_ENCODING};
+use http::{HeaderMap, HeaderValue};
+
+/// The `Range` for the bytes from `offset`. It names the last byte if it can, since some servers
+/// ignore a range with an open end.
+pub(super) fn rest(offset: u64, length: Option<u64>) -> Option<HeaderValue> {
+    let last = length.and_then(|length| length.checked_sub(1)).map(|last| last.to_string());
+    format!("bytes={offset}-{}", last.unwrap_or_default()).parse().ok()
+}
+
+/// The length that a body must reach. `size` is what the body says of itself, and that is too small
+/// if a layer below took a cut for the end and buffered what it had.
+pub(super) fn body_length(headers: &HeaderMap, size: Option<u64>) -> Option<u64> {
+    // `Transfer-Encoding` overrides `Content-Length` (RFC 9112, section 6.3).
+    let stated = headers.get(CONTENT_LENGTH).filter(|_| !headers.contains_key(TRANSFER_ENCODING));
+    stated.and_then(|value| value.to_str().ok()?.parse().ok()).max(size)
+}
+
+/// The response's `Content-Range`, if it has a valid one.
+pub(super) fn stated(headers: &HeaderMap) -> Option<ContentRange> {
+    content_range(headers.get(CONTENT_RANGE)?.to_str().ok()?)
+}
+
+/// The start and the exclusive end, and the file's length. Either may be `*`.
+type ContentRange = (Option<(u64, u64)>, Option<u64>);
+
+fn content_range(text: &str) -> Option<ContentRange> {
+    let number = |digits: &str| digits.parse::<u64>().ok().filter(|_| !digits.starts_with('+'));
+    let (unit, rest) = text.trim().split_once(' ')?;
+    let (span, length) = rest.split_once('/').filter(|_| unit.eq_ignore_ascii_case("bytes"))?;
+    let length = if length == "*" { None } else { Some(number(length)?) };
+    if span == "*" {
+        return Some((None, length));
+    }
+    let (first, last) = span.split_once('-')?;
+    let (start, end) = (number(first)?, number(last)?.checked_add(1)?);
+    (start < end).then_some((Some((start, end)), length))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::util::testing::headers;
+
+    #[test]
+    fn a_content_range_is_read_strictly() {
+        assert_eq!(content_range("bytes 5-9/10"), Some((Some((5, 10)), Some(10))));
+        assert_eq!(content_range("Bytes 5-5/*"), Some((Some((5, 6)), None)));
+        assert_eq!(content_range("bytes */10"), Some((None, Some(10))));
+        for text in [
+            "",
+            "bytes",
+            "items 5-9/10",
+            "bytes 5-4/10",
+            "bytes +5-9/10",
+            "bytes 5-9",
+            "bytes 0-18446744073709551615/*",
+        ] {
+            assert_eq!(content_range(text), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_body_must_reach_its_content_length() {
+        let stated = ("content-length", "10");
+        assert_eq!(body_length(&headers(&[stated]), None), Some(10));
+        assert_eq!(body_length(&headers(&[stated]), Some(4)), Some(10));
+        assert_eq!(body_length(&headers(&[]), Some(4)), Some(4));
+        assert_eq!(body_length(&headers(&[stated, ("transfer-encoding", "chunked")]), None), None);
+    }
+}

@@ -1,0 +1,116 @@
+//! Sending a download's requests, and judging how they fail.
+
+use bytes::Bytes;
+use http::header::{ACCEPT_ENCODING, RANGE, TRANSFER_ENCODING};
+use http::{Extensions, HeaderMap, HeaderValue, Method, StatusCode};
+use reqwest::{Request, Response};
+use reqwest_middleware::{ClientWithMiddleware, Error, RequestBuilder};
+
+use super::error::{Break, Cause};
+use crate::config::CallOptions;
+use crate::report::{ErrorKind, History};
+use crate::retry::{Circumstances, Class, Ending};
+use crate::scope;
+use crate::state::PartitionName;
+
+pub(super) struct Source {
+    client: ClientWithMiddleware,
+    pub(super) request: Request,
+    extensions: Extensions,
+    /// Whether `Repeat` allows another request. Until a response says so, it is not known.
+    pub(super) may_resend: bool,
+}
+
+impl Source {
+    pub(super) fn new(mut builder: RequestBuilder) -> Result<Self, Cause> {
+        let extensions = std::mem::take(builder.extensions());
+        let (client, request) = builder.build_split();
+        let mut request = request.map_err(|error| Cause::Transport(error.without_url().into()))?;
+        if request.method() != Method::GET || request.headers().contains_key(RANGE) {
+            return Err(Cause::Unsuitable("it must be a GET without a `Range` of its own"));
+        }
+        // reqwest may decompress the body, and the server cannot use an offset into the
+        // decompressed bytes.
+        request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        Ok(Self { client, request, extensions, may_resend: false })
+    }
+
+    /// The partition that the request's options or the current scope name.
+    pub(super) fn partition(&self) -> Option<PartitionName> {
+        let own = self.extensions.get::<CallOptions>().and_then(|it| it.partition.clone());
+        own.or_else(|| scope::current()?.options.partition.clone())
+    }
+
+    /// Makes one call, with `extra` headers. A transient status is returned as a break.
+    pub(super) async fn send(&mut self, extra: HeaderMap) -> Result<Response, Break> {
+        let unsuitable = Cause::Unsuitable("its body is a stream");
+        let mut request = self.request.try_clone().ok_or(Break::Final(unsuitable))?;
+        request.headers_mut().extend(extra);
+        let mut extensions = self.extensions.clone();
+        let result = self.client.execute_with_extensions(request, &mut extensions).await;
+        let history = history_of(&self.request, &result);
+        let response = result.map_err(|error| failed_call(&history, Cause::Transport(error)))?;
+        self.may_resend = History::of(&response).is_none_or(|history| history.may_resend);
+        let status = response.status();
+        match failed_call(&history, Cause::Status(status)) {
+            transient @ Break::Transient(..) if !status.is_success() => Err(transient),
+            _ => Ok(response),
+        }
+    }
+}
+
+/// A response that is being read.
+pub(super) struct Body {
+    pub(super) response: Response,
+    /// The offset in the file at which it must end, if it is a range.
+    pub(super) end: Option<u64>,
+}
+
+impl Body {
+    pub(super) async fn chunk(&mut self) -> Result<Option<Bytes>, Break> {
+        self.response.chunk().await.map_err(|error| {
+            let error = error.without_url().into();
+            let kind = ErrorKind::of(&error);
+            let cause = Cause::Transport(error);
+            match kind {
+                // The user has limited the whole response, and a resume would bypass that limit.
+                ErrorKind::Deadline => Break::Final(cause),
+                _ if Class::of_error(kind).is_transient() => Break::Transient(cause, None),
+                // A range from the middle of a compressed file cannot be decoded.
+                ErrorKind::InvalidResponse if self.end.is_some() => Break::CannotResume(cause),
+                _ => Break::Final(cause),
+            }
+        })
+    }
+}
+
+/// Whether a response with this status has the file from its first byte.
+pub(super) fn is_whole_file(status: StatusCode) -> bool {
+    matches!(status, StatusCode::OK | StatusCode::NON_AUTHORITATIVE_INFORMATION)
+}
+
+/// Whether the range may be why a request for one got this status, which was of no use.
+pub(super) fn may_be_due_to_range(status: StatusCode) -> bool {
+    status.is_success() || matches!(status.as_u16(), 400 | 412 | 416 | 501)
+}
+
+/// A server may send a compressed file whatever `Accept-Encoding` says. reqwest then decodes it and
+/// removes `Content-Encoding` and `Content-Length`, so the missing length is the only sign.
+pub(super) fn may_be_decoded(response: &Response) -> bool {
+    response.content_length().is_none() && !response.headers().contains_key(TRANSFER_ENCODING)
+}
+
+fn history_of(request: &Request, result: &Result<Response, Error>) -> History {
+    let recorded = result.as_ref().map_or_else(|error| History::of_error(error), History::of);
+    recorded.cloned().unwrap_or_else(|| {
+        History::from_result(request.method(), request.url(), result, Circumstances::default())
+    })
+}
+
+/// Classifies a call that failed before it delivered any bytes.
+fn failed_call(history: &History, cause: Cause) -> Break {
+    match history.ending() {
+        Ending::Transient | Ending::NotSent => Break::Transient(cause, history.retry_after()),
+        Ending::Success | Ending::Permanent | Ending::NotRetried => Break::Final(cause),
+    }
+}
