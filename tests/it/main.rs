@@ -9,6 +9,7 @@ mod client_builder;
 mod compatibility;
 mod conflicts;
 mod connects;
+mod download_cases;
 mod downloads;
 mod duplicates;
 mod errors;
