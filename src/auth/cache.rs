@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use http::header::WWW_AUTHENTICATE;
 use http::{HeaderMap, HeaderValue};
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::refresh::{self, Refresh};
 use super::state::{Credential, TokenState};
@@ -21,6 +22,8 @@ pub(crate) struct TokenCache {
     partition: Option<PartitionName>,
     telemetry: Telemetry,
     inner: Lock<Inner>,
+    /// Wakes the calls that sit out a pause.
+    forgotten: Notify,
 }
 
 struct Inner {
@@ -66,7 +69,13 @@ impl TokenCache {
     ) -> Self {
         let initial = auth.initial.clone().filter(|_| partition.is_none());
         let state = TokenState::new(initial.and_then(|token| Credential::new(&auth, token).ok()));
-        Self { auth, partition, telemetry, inner: Lock::new(Inner { state, refresh: None }) }
+        Self {
+            auth,
+            partition,
+            telemetry,
+            inner: Lock::new(Inner { state, refresh: None }),
+            forgotten: Notify::new(),
+        }
     }
 
     /// The token to send now, if there is one. Starts its renewal when that is due.
@@ -89,6 +98,7 @@ impl TokenCache {
         limit: Instant,
     ) -> Result<(), Refusal> {
         loop {
+            let forgotten = self.forgotten.notified();
             let running = {
                 let (mut inner, now) = (self.inner.lock(), Instant::now());
                 self.give_up_if_overdue(&mut inner, now);
@@ -105,7 +115,7 @@ impl TokenCache {
             };
             match running {
                 Ok((due, mut ended)) => drop(timeout_at(due, ended.changed()).await),
-                Err(pause) => sleep(pause).await,
+                Err(pause) => drop(timeout(pause, forgotten).await),
             }
         }
     }
@@ -143,8 +153,10 @@ impl TokenCache {
         let mut inner = self.inner.lock();
         inner.state.forget();
         if let Some(refresh) = &mut inner.refresh {
-            refresh.is_void = true;
+            // A refresher may sign the user out itself, and then its result is the latest news.
+            refresh.is_void |= tokio::task::try_id() != Some(refresh.task.id());
         }
+        self.forgotten.notify_waiters();
     }
 
     /// Does nothing while a refresh is running, or during the backoff between refreshes.

@@ -8,7 +8,7 @@
 //!   partition tells it neither to store a response nor to reuse one unchecked. It then holds only
 //!   the responses of calls without a partition, which may use them.
 
-use http::header::{CACHE_CONTROL, WARNING};
+use http::header::CACHE_CONTROL;
 use http::{HeaderMap, HeaderValue};
 use reqwest::Response;
 use reqwest_middleware::Result;
@@ -25,12 +25,18 @@ pub(crate) fn mark_request(headers: &mut HeaderMap) {
     headers.append(CACHE_CONTROL, HeaderValue::from_static("no-store, max-age=0"));
 }
 
-/// When its request fails, a later cache may answer with what it has stored, whoever fetched that.
-/// Such a response has no peer, and a warning from 110 to 113 (RFC 7234, section 5.5).
-pub(crate) fn refuse_stale(response: Response) -> Result<Response> {
-    let is_stale =
-        response.headers().get_all(WARNING).iter().any(|it| it.as_bytes().starts_with(b"11"));
-    if is_stale && response.remote_addr().is_none() {
+/// A later cache may still answer with what a call without a partition stored: if the request
+/// fails, or if the server answers 304 to the stored validator.
+///
+/// Such a response has no peer. It has a warning from 110 to 113 (RFC 7234, section 5.5), or the
+/// two headers with which `http-cache` reports a hit.
+pub(crate) fn refuse_stored(response: Response) -> Result<Response> {
+    let has = |name, start: &[u8]| {
+        response.headers().get_all(name).iter().any(|it| it.as_bytes().starts_with(start))
+    };
+    let is_stored =
+        has("warning", b"11") || (has("x-cache", b"HIT") && has("x-cache-lookup", b"HIT"));
+    if is_stored && response.remote_addr().is_none() {
         return Err(lost_connection_error(
             "a cache answered with a stored response that may be another partition's (`cache_isolation`)",
         ));

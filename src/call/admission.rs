@@ -4,6 +4,7 @@
 //! says which. [`Gates::admit`] then waits for that one and starts the checks again, since the
 //! deadline, the circuit and the token can all change during a wait.
 
+use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use reqwest::Request;
 use tokio::time::{Instant, timeout_at};
 
 use super::gates::{Gates, check_kill_switch, circuit_open};
-use crate::auth::{Credential, Signer};
+use crate::auth::Credential;
 use crate::breaker::{CircuitPermit, CircuitState};
 use crate::config::Target;
 use crate::limit::{RateGates, RatePermits, Waiter};
@@ -54,6 +55,7 @@ enum Need {
     Token,
     Turn,
     Body,
+    Signature,
 }
 
 impl<'a> Gates<'a> {
@@ -72,24 +74,29 @@ impl<'a> Gates<'a> {
         if admission.rate.is_some() {
             self.plan.shared.telemetry.waited_for_turn(&self.plan.labels(), queued);
         }
-        match self.signer {
-            Some(signer) => self.sign_until_current(signer, admission).await,
-            None => Ok(()),
-        }
+        Ok(())
     }
 
     /// Admits a hedge, which waits only for its signature, and never probes a circuit.
     pub(super) async fn admit_hedge(&'a self, index: usize, now: Instant) -> Option<Admission<'a>> {
         let mut admission = Admission::new(index, now);
-        let is_admitted =
-            self.circuit.as_ref().is_none_or(|it| it.state(now) == CircuitState::Closed)
-                && matches!(self.try_admit(&mut admission), Ok(None))
-                && self.budget.hedges.lock().try_spend();
-        if let Some(signer) = self.signer.filter(|_| is_admitted) {
-            self.sign(signer, &mut admission).await.ok()?;
-            admission.signed.as_ref()?;
+        let is_closed =
+            |now| self.circuit.as_ref().is_none_or(|it| it.state(now) == CircuitState::Closed);
+        if !is_closed(now) {
+            return None;
         }
-        is_admitted.then_some(admission)
+        let need = self.try_admit(&mut admission).ok()?;
+        if !matches!(need, None | Some(Need::Signature)) || !self.budget.hedges.lock().try_spend() {
+            return None;
+        }
+        if need.is_some() {
+            self.sign(&mut admission).await.ok()?;
+            admission.at = Instant::now();
+            if !is_closed(admission.at) || self.try_admit(&mut admission).ok()?.is_some() {
+                return None;
+            }
+        }
+        Some(admission)
     }
 
     /// Takes what is available at once. Gives the first need that is not met, if there is one.
@@ -98,7 +105,11 @@ impl<'a> Gates<'a> {
         let (target, now) = (self.plan.current_target(), admission.at);
         check_kill_switch(&target)?;
         if let Some(tokens) = &self.tokens {
-            admission.credential = tokens.current(now);
+            let earlier = mem::replace(&mut admission.credential, tokens.current(now));
+            if earlier.as_ref().map(Arc::as_ptr) != admission.credential.as_ref().map(Arc::as_ptr) {
+                // The token expired or was replaced while the signer ran.
+                admission.signed = None;
+            }
             if admission.credential.is_none() {
                 // If the token expired in the queue, the refresher may need this call's turn.
                 admission.rate = None;
@@ -108,12 +119,19 @@ impl<'a> Gates<'a> {
         if admission.rate.is_none() && target.has_rate_limit() {
             admission.rate = self.rate_gates(&target, now).try_acquire(now);
             if admission.rate.is_none() {
+                admission.signed = None;
                 return Ok(Some(Need::Turn));
             }
         }
         // The body comes after the queue. Otherwise every queued upload would hold a file open.
-        if self.plan.template.is_streamed() && admission.upload.is_none() {
+        if self.plan.template.is_streamed()
+            && admission.upload.is_none()
+            && admission.signed.is_none()
+        {
             return Ok(Some(Need::Body));
+        }
+        if self.signer.is_some() && admission.signed.is_none() {
+            return Ok(Some(Need::Signature));
         }
         // The circuit's permit comes last, so that a probe is never held up by a wait.
         if let Some(circuit) = &self.circuit {
@@ -144,6 +162,7 @@ impl<'a> Gates<'a> {
                         let upload = within(limit, self.plan.template.upload()).await?;
                         admission.upload = upload.map(Box::new);
                     }
+                    Need::Signature => within(limit, self.sign(admission)).await?,
                 }
                 admission.at = Instant::now();
                 in_time(&limit, admission.at)?;
@@ -151,27 +170,6 @@ impl<'a> Gates<'a> {
                     Some(next) => need = next,
                     None => return Ok(queued),
                 }
-            }
-        })
-    }
-
-    /// Signs the request, and starts admission again if its token did not outlast the signer.
-    #[cold]
-    fn sign_until_current<'w>(
-        &'a self,
-        signer: &'a Signer,
-        admission: &'w mut Admission<'a>,
-    ) -> BoxFuture<'w, Result<(), Refusal>> {
-        Box::pin(async move {
-            let limit = self.plan.timeouts.wait_limit(admission.at);
-            loop {
-                self.sign(signer, admission).await?;
-                if admission.signed.is_some() {
-                    return Ok(());
-                }
-                in_time(&limit, admission.at)?;
-                *admission = Admission::new(admission.index, admission.at);
-                self.wait_and_admit(Need::Token, admission).await?;
             }
         })
     }
@@ -223,11 +221,11 @@ impl<'a> Gates<'a> {
 }
 
 #[inline]
-pub(super) fn in_time(limit: &Deadline, now: Instant) -> Result<(), Refusal> {
+fn in_time(limit: &Deadline, now: Instant) -> Result<(), Refusal> {
     if now < limit.at { Ok(()) } else { Err(Refusal::Deadline(limit.timeout)) }
 }
 
-pub(super) async fn within<T>(
+async fn within<T>(
     limit: Deadline,
     future: impl Future<Output = Result<T, Refusal>>,
 ) -> Result<T, Refusal> {

@@ -16,7 +16,7 @@ use super::gates::Gates;
 use super::plan::Plan;
 use super::result::AttemptResult;
 use crate::auth::isolation;
-use crate::retry::{Assessment, Class, Effect, Idempotency, proxy};
+use crate::retry::{Assessment, Class, Effect, Idempotency, Repeat, proxy};
 use crate::transport::{
     AttemptProgress, AttemptTimer, OuterAttempt, ReadAhead, Redirects, Reply, send,
 };
@@ -46,7 +46,9 @@ impl Sender<'_> {
     ) -> Arc<AttemptProgress> {
         let outer = OuterAttempt::new(self.plan.repeat, extensions);
         let is_prepared = self.plan.shared.is_prepared.load(Relaxed);
-        let is_write = self.plan.idempotency != Idempotency::Read;
+        // `Never` is for APIs that write over GET.
+        let is_write =
+            self.plan.idempotency != Idempotency::Read || self.plan.repeat == Repeat::Never;
         AttemptProgress::new(
             &self.plan.timeouts,
             is_prepared,
@@ -75,7 +77,7 @@ impl Sender<'_> {
             };
             let mut sent = sending.await;
             if self.gates.isolates_request() {
-                sent = sent.and_then(isolation::refuse_stale);
+                sent = sent.and_then(isolation::refuse_stored);
             }
             let upload = template.is_streamed().then(|| Arc::clone(progress));
             sent.map(|response| Box::new(Reply::new(response, timeouts, upload)))

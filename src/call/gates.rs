@@ -17,6 +17,7 @@ use crate::report::{Refusal, StopReason};
 use crate::retry::{RetryPermit, SharedBudget};
 use crate::state::PartitionName;
 use crate::telemetry::Event;
+use crate::transport::Redirects;
 use crate::util::hook::Hook;
 use crate::util::origin;
 
@@ -52,7 +53,11 @@ impl<'a> Gates<'a> {
     /// Whether a cache must be kept from sharing this call's response.
     #[inline]
     pub(super) fn isolates_response(&self) -> bool {
-        (self.tokens.is_some() || self.signer.is_some())
+        let has_its_own = || {
+            self.plan.options.partition().is_some()
+                && Redirects::has_credential(self.plan.request().headers())
+        };
+        (self.tokens.is_some() || self.signer.is_some() || has_its_own())
             && self.plan.settings().cache_isolation
             && matches!(*self.plan.request().method(), Method::GET | Method::HEAD)
     }

@@ -1,13 +1,10 @@
 //! Making the request that an admitted attempt sends: its body, token, headers and signature.
 
-use std::sync::Arc;
-
 use reqwest::{Body, Request};
-use tokio::time::Instant;
 
-use super::admission::{Admission, in_time, within};
+use super::admission::Admission;
 use super::gates::Gates;
-use crate::auth::{Signer, isolation};
+use crate::auth::isolation;
 use crate::report::Refusal;
 use crate::scope::peer;
 
@@ -29,20 +26,12 @@ impl Gates<'_> {
         request
     }
 
-    /// Stamps and signs the request, and keeps it in `admission`. It keeps none if the token
-    /// expired or was replaced while the signer ran.
-    pub(super) async fn sign(
-        &self,
-        signer: &Signer,
-        admission: &mut Admission<'_>,
-    ) -> Result<(), Refusal> {
-        let (request, limit) = (self.stamp(admission), self.plan.timeouts.wait_limit(admission.at));
-        let signed = within(limit, signer.sign(request, self.plan.options.partition())).await?;
-        admission.at = Instant::now();
-        let current = self.tokens.as_ref().and_then(|tokens| tokens.current(admission.at));
-        if current.as_ref().map(Arc::as_ptr) == admission.credential.as_ref().map(Arc::as_ptr) {
+    /// Stamps and signs the request, and keeps it in `admission`.
+    pub(super) async fn sign(&self, admission: &mut Admission<'_>) -> Result<(), Refusal> {
+        if let Some(signer) = self.signer {
+            let signed = signer.sign(self.stamp(admission), self.plan.options.partition()).await?;
             admission.signed = Some(Box::new(signed));
         }
-        in_time(&limit, admission.at)
+        Ok(())
     }
 }

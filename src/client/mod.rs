@@ -93,8 +93,9 @@ impl Resilience {
 
     /// Drops the token for `url`'s origin, as when another user signs in. The next call fetches one.
     ///
-    /// It also ends a pause between refreshes, and discards the result of a refresh that is running.
-    /// A call under way uses the new token for its next attempt. Named partitions keep their tokens.
+    /// It also ends a pause between refreshes. A refresh that is running goes on to its end before
+    /// the next one starts, and its token is discarded. A call under way uses the new token for its
+    /// next attempt. Named partitions keep their tokens.
     pub fn forget_token(&self, url: &Url) {
         let origin = origin::of(url);
         if let Some(store) =

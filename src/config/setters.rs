@@ -216,8 +216,9 @@ macro_rules! route_setters {
         /// another. On by default.
         ///
         /// If a GET or a HEAD carries a token or a signature of this middleware, its response gets
-        /// `Cache-Control: no-store`. In a named partition the request gets it too. Turn this off
-        /// if there is only one partition, or if the cache's key includes the partition.
+        /// `Cache-Control: no-store`. In a named partition, any credential causes that, and the
+        /// request gets the header too. Turn this off if there is only one partition, or if the
+        /// cache's key includes the partition.
         pub fn cache_isolation(mut self, is_on: bool) -> Self {
             self.layer().cache_isolation = Some(is_on);
             self

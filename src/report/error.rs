@@ -3,7 +3,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 use std::{fmt, io, iter};
 
-use super::{ErrorKind, History, Refusal};
+use super::{ErrorKind, History, NotSent, Refusal};
 
 /// A failure that this crate found itself: a timeout, or a refusal to send.
 ///
@@ -76,6 +76,14 @@ impl CallError {
 
     pub(crate) fn find<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a Self> {
         chain(error).find_map(|link| link.downcast_ref())
+    }
+
+    /// The wait that `error` asks for, if it is a [`NotSent`] or a nested `Resilience`'s report of one.
+    pub(crate) fn postponement(error: &(dyn Error + 'static)) -> Option<Duration> {
+        match Self::find(error).map(|ours| &ours.detail) {
+            Some(&Detail::Refused(Refusal::Postponed { retry_after, .. })) => Some(retry_after),
+            _ => NotSent::find(error).map(NotSent::wait),
+        }
     }
 
     /// Attaches `history` to the `CallError` within `error`, if there is one.

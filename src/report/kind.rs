@@ -39,6 +39,7 @@ pub enum ErrorKind {
     /// Anything else, such as the error of another middleware.
     Other,
     /// The signer failed, or a hook or a later middleware gave a [`NotSent`](crate::NotSent).
+    /// That is about the last attempt: the history tells whether an earlier one may have acted.
     NotSent,
 }
 

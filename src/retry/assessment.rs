@@ -7,7 +7,7 @@ use reqwest::Response;
 use url::Url;
 
 use super::{Class, Effect, Observed, Outcome, Verdict, retry_after};
-use crate::report::{Attempt, ErrorKind, History, NotSent, StopReason};
+use crate::report::{Attempt, CallError, ErrorKind, History, StopReason};
 use crate::transport::Detour;
 
 #[derive(Clone, Copy, Debug)]
@@ -76,11 +76,13 @@ impl Assessment {
         let asked = match outcome.head {
             Ok(_) if class == Class::Success => None,
             Ok((_, headers)) => retry_after::parse(headers, SystemTime::now()),
-            Err(error) => NotSent::find(error).map(NotSent::wait),
+            Err(error) => CallError::postponement(error),
         };
         Self {
             class: match class {
                 Class::Postponed if effect != Effect::None => Class::Permanent,
+                // The signer of a nested `Resilience` has failed.
+                Class::Postponed if asked.is_none() => Class::Misconfigured,
                 class => class,
             },
             error_kind: outcome.error_kind,

@@ -131,7 +131,7 @@ pub(crate) enum Class {
     InternalError,
     /// Transient, but the server says not to retry.
     Declined,
-    /// No request can get through until someone changes a certificate or a proxy's settings.
+    /// No request can get through until someone fixes a certificate, a proxy or a signer.
     Misconfigured,
     /// A later middleware did not send the request, and asks for another try.
     Postponed,

@@ -69,10 +69,10 @@ fn of_reqwest(error: &reqwest::Error) -> ErrorKind {
 
 fn of_user_error(error: &hyper::Error) -> ErrorKind {
     match error.source() {
+        _ if error.is_body_write_aborted() => ErrorKind::RequestBody,
         Some(source) if source.is::<reqwest::Error>() => ErrorKind::RequestBody,
         // "dispatch task is gone": the runtime that ran the connection has shut down.
         Some(_) => ErrorKind::ConnectionLost,
-        None if error.is_body_write_aborted() => ErrorKind::RequestBody,
         None => ErrorKind::InvalidRequest,
     }
 }

@@ -21,6 +21,10 @@ use crate::report::Timeout;
 use crate::util::sync::Lock;
 use crate::util::time::after;
 
+/// The extra read timeouts that a request gets while it seems to wait for an HTTP/2 stream. There is
+/// a limit, because a server that has stopped reading looks the same.
+const STREAM_WAIT: u32 = 3;
+
 tokio::task_local! {
     /// The attempt that is being polled. reqwest passes no extensions down to its connector.
     pub(super) static CURRENT_ATTEMPT: Arc<AttemptProgress>;
@@ -142,16 +146,7 @@ impl AttemptProgress {
         if state.connects > 0 {
             return Ok(if_connected_now());
         }
-        if state.awaits_stream && self.prepared {
-            // The server is busy and not silent, so only the limit on a local wait applies.
-            let limit = timeouts.wait_limit(state.last_progress);
-            return if now < limit.at {
-                Ok(limit.at.min(if_connected_now()))
-            } else {
-                Err(limit.timeout)
-            };
-        }
-        if state.untouched {
+        if state.untouched && !self.prepared {
             let due = after(state.last_progress, timeouts.connect);
             return if now < due {
                 Ok(due.min(if_connected_now()))
@@ -159,9 +154,13 @@ impl AttemptProgress {
                 Err(Timeout::Connect(timeouts.connect))
             };
         }
-        let allowance = timeouts.read_allowance(state.unseen);
+        let extra = if state.awaits_stream && self.prepared { STREAM_WAIT } else { 0 };
+        let allowance = timeouts
+            .read_allowance(state.unseen)
+            .saturating_add(timeouts.read.saturating_mul(extra));
         match after(state.last_progress, allowance) {
-            due if now < due => Ok(due),
+            // The wait for a stream can end at any moment, and its extra time with it.
+            due if now < due => Ok(due.min(if_connected_now())),
             _ if self.prepared || state.connected => Err(Timeout::Head(allowance)),
             _ => Err(Timeout::ConnectOrHead(allowance)),
         }

@@ -45,6 +45,10 @@ impl Redirects {
         allowed
     }
 
+    pub(crate) fn has_credential(headers: &HeaderMap) -> bool {
+        Self::of_read(headers) != Self::All
+    }
+
     /// `previous` starts with the request's own URL.
     fn allow(self, status: StatusCode, next: &Url, previous: &[Url]) -> bool {
         let is_at = |url: Option<&Url>| url.is_some_and(|url| url.origin() == next.origin());

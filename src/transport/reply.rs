@@ -40,7 +40,9 @@ impl Reply {
     ) -> Self {
         let (url, length) = (response.url().clone(), response.content_length());
         let (head, body) = http::Response::from(response).into_parts();
-        Self { head, url, length, body: BodyReader::new(body, length, timeouts, upload) }
+        // A 304 may state the length of the body that it does not have.
+        let expected = length.filter(|_| !matches!(head.status.as_u16(), 204 | 304));
+        Self { head, url, length, body: BodyReader::new(body, expected, timeouts, upload) }
     }
 
     /// Reads the start of the body, for as long as `timeouts` allow. What is read stays in the

@@ -88,6 +88,39 @@ async fn a_failure_does_not_bring_out_anothers_stored_response() {
 }
 
 #[tokio::test]
+async fn a_304_to_anothers_validator_does_not_bring_out_its_response() {
+    let api = Api::from_fn(|seen| match seen.header("if-none-match") {
+        Some(_) => status(304),
+        None => ok().header("etag", "\"1\"").body(seen.header("authorization").unwrap().to_owned()),
+    })
+    .listen()
+    .await;
+    for client in clients(&quick().auth(auth(&api))) {
+        assert_eq!(fetch(&client, &api.url, "none").await.unwrap(), "none");
+        assert_ne!(fetch(&client, &api.url, "b").await.as_deref(), Some("none"));
+    }
+}
+
+#[tokio::test]
+async fn partitions_that_bring_their_own_keys_are_kept_apart_too() {
+    let api = Api::from_fn(|seen| {
+        ok().header("cache-control", "max-age=60")
+            .body(seen.header("x-api-key").unwrap().to_owned())
+    })
+    .listen()
+    .await;
+    for client in clients(&quick()) {
+        for tenant in ["a", "b"] {
+            let request = client
+                .get(&api.url)
+                .header("x-api-key", tenant)
+                .options(CallOptions::new().partition(tenant));
+            assert_eq!(request.send().await.unwrap().text().await.unwrap(), tenant);
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_cache_still_works_without_credentials_or_with_isolation_off() {
     let api = Api::script([ok().header("cache-control", "public, max-age=60")]).listen().await;
     for builder in [quick(), quick().auth(auth(&api)).cache_isolation(false)] {

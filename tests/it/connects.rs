@@ -165,3 +165,11 @@ async fn a_body_that_ends_before_its_length_is_an_error_though_the_transport_rep
     assert_eq!(ErrorKind::of(&error), ErrorKind::ConnectionLost);
     assert!(full_text(&error).contains("ended 5 bytes before its stated length"));
 }
+
+#[tokio::test]
+async fn a_request_body_that_is_shorter_than_its_length_is_our_own_fault() {
+    let api = Api::script([ok()]).listen().await;
+    let request =
+        prepared(quick()).put(&api.url).header("content-length", 10).body(stream([pattern(3)]));
+    assert_eq!(summary(&history_of(request).await), (ErrorKind::RequestBody, 1, true));
+}

@@ -97,6 +97,44 @@ async fn a_refusal_after_a_redirect_does_not_resend_the_post() {
 }
 
 #[tokio::test]
+async fn a_refusal_after_a_redirect_does_not_resend_a_get_that_writes() {
+    for client in clients(quick().repeat(Repeat::Never)) {
+        let (url, _) = serve(|number, mut stream| match number {
+            0 => respond(stream, 302),
+            _ => stream.send_reset(Reason::REFUSED_STREAM),
+        })
+        .await;
+        let history = history_of(client.get(url)).await;
+        assert_eq!((history.attempts().len(), history.may_have_acted()), (1, true));
+    }
+}
+
+#[tokio::test]
+async fn a_304_may_state_a_length_without_a_body() {
+    let (url, _) = serve(|_, mut stream| {
+        let head = http::Response::builder().status(304).header("content-length", 1234);
+        stream.send_response(head.body(()).unwrap(), true).unwrap();
+    })
+    .await;
+    let [_, client] = clients(quick());
+    assert_eq!(history_of(client.get(url)).await.to_string(), "1 attempt (304); stopped: success");
+}
+
+#[tokio::test]
+async fn a_server_that_never_frees_a_stream_ends_in_a_read_timeout() {
+    let server = net::serve(|_, socket| async move {
+        let mut builder = h2::server::Builder::new();
+        let mut connection =
+            builder.max_concurrent_streams(0).handshake::<_, Bytes>(socket).await.unwrap();
+        while connection.accept().await.is_some() {}
+    })
+    .await;
+    let [_, client] = clients(quick().read_timeout(ms(200)).no_deadline());
+    let error = client.post(server.http()).body(stream([pattern(9)])).send().await.unwrap_err();
+    assert!(full_text(&error).contains("no response within 800ms (`read_timeout`)"), "{error:?}");
+}
+
+#[tokio::test]
 async fn a_post_beyond_a_graceful_goaway_is_resent_on_a_new_connection() {
     // An empty SETTINGS frame, and then a GOAWAY that accepts no stream.
     const GOAWAY: &[u8] =

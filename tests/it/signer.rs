@@ -5,10 +5,10 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use reqwest::Request;
-use reqwest_middleware::ClientWithMiddleware;
+use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
 use reqwest_resilience::{
-    Auth, BoxError, CallOptions, ErrorKind, Hedge, History, NotSent, RateLimit, RequestBuilderExt,
-    ResilienceBuilder, SignContext, StopReason, Token,
+    Auth, BoxError, CallOptions, CircuitBreaker, ErrorKind, Hedge, History, NotSent, RateLimit,
+    RequestBuilderExt, ResilienceBuilder, SignContext, StopReason, Token,
 };
 use tokio::time::sleep;
 
@@ -145,16 +145,40 @@ async fn a_token_that_expires_while_the_signer_runs_is_not_sent() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_signers_own_calls_are_not_signed() {
-    let (api, own) =
-        (Api::script([ok().body("nonce")]), Arc::new(OnceLock::<ClientWithMiddleware>::new()));
+async fn the_signers_own_calls_are_not_signed_and_can_probe_the_circuit() {
+    let (api, own) = (
+        Api::script([status(502), ok().body("nonce")]),
+        Arc::new(OnceLock::<ClientWithMiddleware>::new()),
+    );
     let (client, url) = (Arc::clone(&own), api.at("/nonce"));
     let builder = quick().signer(&api.url, move |context| {
         let nonce = client.get().unwrap().get(&url).send();
         async { with_header(context, nonce.await?.text().await?) }
     });
-    own.get_or_init(|| api.client(builder)).post(&api.url).send().await.unwrap();
-    assert_eq!(api.headers("x-signed"), ["-", "nonce"]);
+    let breaker = CircuitBreaker::default().min_attempts(1).min_duration(ms(0));
+    let client = own.get_or_init(|| api.client(builder.circuit_breaker(breaker)));
+    assert_eq!(
+        ErrorKind::of(&client.post(&api.url).send().await.unwrap_err()),
+        ErrorKind::CircuitOpen
+    );
+    sleep(secs(60)).await;
+    client.post(&api.url).send().await.unwrap();
+    assert_eq!(api.headers("x-signed"), ["-", "-", "nonce"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outer_resilience_obeys_the_signer_of_a_nested_one() {
+    let errors: [(fn() -> BoxError, _); 2] = [
+        (|| NotSent::retry_after(secs(5)).into(), (3, Some(secs(5)))),
+        (|| "down".into(), (1, None)),
+    ];
+    for (error, expected) in errors {
+        let api = Api::script([ok()]);
+        let inner = quick().signer(&api.url, move |_| async move { Err(error()) }).build().unwrap();
+        let stack = ClientBuilder::new(http().build().unwrap()).with(quick().build().unwrap());
+        let history = history_of(stack.with(inner).with(api.clone()).build().post(&api.url)).await;
+        assert_eq!((history.attempts().len(), history.retry_after()), expected);
+    }
 }
 
 #[test]

@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use reqwest_middleware::ClientWithMiddleware;
 use reqwest_resilience::{
     Auth, BoxError, CallOptions, ErrorKind, History, NotSent, RefreshContext, RefreshError,
-    RequestBuilderExt, StopReason, Token, Verdict,
+    RequestBuilderExt, Resilience, StopReason, Token, Verdict,
 };
 use tokio::runtime::{Builder, Runtime};
 use tokio::time::{Instant, sleep};
@@ -173,6 +173,33 @@ async fn a_refresh_that_began_before_the_token_was_forgotten_ends_but_is_not_use
     resilience.forget_token(&api.url.parse().unwrap());
     call.await.unwrap().unwrap();
     assert_eq!((api.headers(AUTHORIZATION), api.times()), (vec!["t1".into()], vec![4000]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn forgetting_wakes_a_call_that_sits_out_a_pause() {
+    let api = Api::script([ok()]);
+    let (auth, _) = counted(&api, |n| async move {
+        if n == 0 { Err(NotSent::retry_after(secs(9)).into()) } else { numbered(n).await }
+    });
+    let resilience = quick().auth(auth).build().unwrap();
+    let call = tokio::spawn(api.client_with(&resilience).get(&api.url).send());
+    sleep(secs(1)).await;
+    resilience.forget_token(&api.url.parse().unwrap());
+    call.await.unwrap().unwrap();
+    assert_eq!(api.times(), [1000]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refresher_can_sign_the_user_out() {
+    let (api, own) = (Api::script([ok()]), Arc::new(OnceLock::<Resilience>::new()));
+    let (resilience, url) = (Arc::clone(&own), api.url.parse().unwrap());
+    let (auth, fetches) = counted(&api, move |_| {
+        resilience.get().unwrap().forget_token(&url);
+        sleep(ms(10)).map(|()| Err(RefreshError::permanent("revoked").into()))
+    });
+    let client = api.client_with(own.get_or_init(|| quick().auth(auth).build().unwrap()));
+    let history = history_of(client.get(&api.url)).await;
+    assert_eq!((history.stop_reason(), fetches.load(SeqCst)), (StopReason::NoToken, 1));
 }
 
 #[tokio::test(start_paused = true)]

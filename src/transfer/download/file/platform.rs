@@ -46,6 +46,7 @@ mod other {
     /// On Windows, nobody can open a record that is open. So it cannot change hands between opening
     /// and locking, which is what comparing identities finds on Unix.
     pub(crate) fn record_options() -> OpenOptions {
+        #[cfg_attr(not(windows), expect(unused_mut))]
         let mut options = part_options(None);
         #[cfg(windows)]
         {
