@@ -1,6 +1,7 @@
 //! Servers and shorthands that the tests share.
 
 mod api;
+pub mod daemon;
 pub mod logs;
 pub mod net;
 pub mod nginx;

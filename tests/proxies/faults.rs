@@ -1,0 +1,170 @@
+//! The backend is killed, hung and restarted, and the proxy is reloaded, all under load.
+//!
+//! Each step waits until callers of every style have met its fault, so no result depends on the
+//! machine's speed, and a fault that does not happen fails the test.
+
+use http::Version;
+use reqwest_resilience::{Backoff, ErrorKind, Repeat, Resilience, RetryBudget};
+
+use crate::backend::{Backend, Mode};
+use crate::caller::{Call, Style, assert_truthful};
+use crate::load::Load;
+use crate::proxy::{Program, Proxy, RELOADS, Setup};
+use crate::support::ms;
+use crate::until;
+
+#[tokio::test]
+#[ignore = "needs haproxy on the PATH"]
+async fn haproxy_by_default() {
+    survive(Setup::haproxy(Version::HTTP_11), Repeat::default()).await;
+}
+
+/// Without `retries 0`, HAProxy takes 3 s to answer 503, and that is too late for a rejection.
+#[tokio::test]
+#[ignore = "needs haproxy on the PATH"]
+async fn haproxy_if_rejected() {
+    survive(Setup::haproxy(Version::HTTP_11).with("retries 0"), Repeat::IfRejected).await;
+}
+
+#[tokio::test]
+#[ignore = "needs nginx on the PATH"]
+async fn nginx_by_default() {
+    survive(Setup::nginx(), Repeat::default()).await;
+}
+
+#[tokio::test]
+#[ignore = "needs nginx on the PATH"]
+async fn nginx_if_rejected() {
+    survive(Setup::nginx(), Repeat::IfRejected).await;
+}
+
+async fn survive(setup: Setup, repeat: Repeat) {
+    let backend = Backend::start().await;
+    let proxy = Proxy::start(setup, &backend).await;
+    // With no budget to spend, only `Repeat` stands between a failure and a resend.
+    let settings = Resilience::builder()
+        .repeat(repeat)
+        .max_attempts(6)
+        .backoff(Backoff::exponential(ms(50), ms(200)))
+        .retry_budget(RetryBudget::unlimited());
+    let mut run = Run { load: Load::start(&proxy, &settings), proxy, backend };
+
+    run.recover().await;
+    run.go_down(repeat).await;
+    run.crash(Mode::HangAfterApplying).await;
+    run.crash(Mode::HangBeforeApplying).await;
+    run.crash_at_any_point().await;
+    run.hang(Mode::HangAfterApplying).await;
+    run.hang(Mode::HangBeforeApplying).await;
+    run.answer_503_late().await;
+    for _ in 0..3 {
+        run.reload().await;
+    }
+
+    let calls = run.load.stop().await;
+    assert_truthful(&calls, &run.backend);
+    let count = |wanted: &dyn Fn(&Call) -> bool| calls.iter().filter(|it| wanted(it)).count();
+    let applied = run.backend.applied();
+    let successes = count(&Call::succeeded);
+    let lost = count(&|call| !call.succeeded() && applied.contains_key(&call.id));
+    let resent = count(&|call| call.began_with(503) && call.succeeded());
+    println!("{} calls, {successes} successes, {lost} replies lost, {resent} resent", calls.len());
+    assert!(successes * 2 > calls.len());
+    assert!(lost > 0);
+    assert_eq!(resent > 0, repeat == Repeat::IfRejected);
+}
+
+struct Run {
+    load: Load,
+    proxy: Proxy,
+    backend: Backend,
+}
+
+impl Run {
+    async fn each_style(&mut self, what: &str, wanted: impl Fn(&Call) -> bool) {
+        self.load.each_style(what, 1, &self.backend, wanted).await;
+    }
+
+    async fn recover(&mut self) {
+        self.backend.set(Mode::Serve).await;
+        self.load.begin_phase();
+        self.load.each_style("succeeds again", 25, &self.backend, Call::succeeded).await;
+        self.load.begin_phase();
+    }
+
+    /// Makes the backend hang until it holds a write of each style, and gives the ids of all.
+    async fn hold(&mut self, mode: Mode) -> Vec<u64> {
+        let (earlier, mut held) = (self.backend.hung().len(), Vec::new());
+        self.backend.set(mode).await;
+        until("each style of write hangs", || {
+            held = self.backend.hung().split_off(earlier);
+            Style::ALL.into_iter().all(|style| held.iter().any(|&id| Style::of(id) == style))
+        })
+        .await;
+        held
+    }
+
+    /// The backend stays away for a while, and then rejects writes while it starts.
+    async fn go_down(&mut self, repeat: Repeat) {
+        let resends = repeat == Repeat::IfRejected;
+        self.backend.kill();
+        let program = self.proxy.setup.program;
+        self.each_style("finds no backend", |call| match program {
+            Program::Haproxy => call.status() == Some(503) && (call.attempts() > 1) == resends,
+            // nginx gives the same answer when the backend dies after applying a write.
+            Program::Nginx => call.status() == Some(502) && call.attempts() == 1,
+        })
+        .await;
+
+        self.backend.restart(Mode::RejectOnce).await;
+        self.load.begin_phase();
+        let is_as_allowed = |call: &Call| call.began_with(503) && call.succeeded() == resends;
+        self.each_style("is rejected, and resent if that is allowed", is_as_allowed).await;
+        self.recover().await;
+    }
+
+    /// The backend is killed with writes in hand. It is back at once, so a resend would be applied.
+    async fn crash(&mut self, mode: Mode) {
+        let held = self.hold(mode).await;
+        self.backend.kill();
+        self.backend.restart(Mode::Serve).await;
+        self.each_style("loses its reply", |it| held.contains(&it.id) && !it.succeeded()).await;
+        let applied = self.backend.applied();
+        for id in held {
+            assert_eq!(applied.contains_key(&id), mode == Mode::HangAfterApplying);
+        }
+        self.recover().await;
+    }
+
+    async fn crash_at_any_point(&mut self) {
+        for _ in 0..3 {
+            self.backend.kill();
+            self.backend.restart(Mode::Serve).await;
+            self.recover().await;
+        }
+    }
+
+    /// The backend hangs until callers and the proxy have given up, and then finishes its work.
+    async fn hang(&mut self, mode: Mode) {
+        let held = self.hold(mode).await;
+        self.each_style("times out", |it| it.error_kind() == Some(ErrorKind::ReadTimeout)).await;
+        self.each_style("gets a 504", |it| it.status() == Some(504)).await;
+        self.recover().await;
+        let applied = self.backend.applied();
+        assert!(held.iter().all(|id| applied.contains_key(id)));
+    }
+
+    /// As a timeout layer in the backend does, when the handler has already run.
+    async fn answer_503_late(&mut self) {
+        self.backend.set(Mode::FailAfterApplying { status: 503, delay: ms(2200) }).await;
+        self.each_style("gets a late 503", |it| it.status() == Some(503)).await;
+        self.recover().await;
+    }
+
+    async fn reload(&mut self) {
+        self.proxy.reload();
+        let reloads = Some(self.proxy.reloads);
+        self.each_style("reaches a new worker", |it| it.number_in(RELOADS) == reloads).await;
+        self.recover().await;
+    }
+}

@@ -1,0 +1,53 @@
+//! Over HTTP/2, HAProxy answers `REFUSED_STREAM` when the backend dies with a request in hand.
+//!
+//! RFC 9113 reserves that code for a request that was not processed, so reqwest resends it.
+
+use std::error::Error;
+
+use http::Version;
+use reqwest::ClientBuilder;
+
+use crate::backend::{Backend, Mode};
+use crate::proxy::{Proxy, Setup};
+use crate::until;
+
+async fn start() -> (Backend, Proxy) {
+    let backend = Backend::start().await;
+    // HAProxy keeps a resend waiting until the backend is back.
+    let proxy = Proxy::start(Setup::haproxy(Version::HTTP_2).with("retries 20"), &backend).await;
+    (backend, proxy)
+}
+
+/// Kills the backend once it has applied `write`, and starts it again.
+async fn crash_during<T>(backend: &mut Backend, write: impl Future<Output = T>) -> T {
+    let earlier = backend.hung().len();
+    backend.set(Mode::HangAfterApplying).await;
+    let (result, ()) = tokio::join!(write, async {
+        until("the write is applied", || backend.hung().len() > earlier).await;
+        backend.kill();
+        backend.restart(Mode::Serve).await;
+    });
+    result
+}
+
+fn never_resending(http: ClientBuilder) -> ClientBuilder {
+    http.retry(reqwest::retry::never())
+}
+
+#[tokio::test]
+#[ignore = "needs haproxy on the PATH"]
+async fn haproxy_refuses_the_stream_of_an_applied_write_and_reqwest_alone_doubles_it() {
+    let (mut backend, proxy) = start().await;
+    let post = |http: ClientBuilder, id: u64| {
+        proxy.trusted_by(http).build().unwrap().post(format!("{}/writes/{id}", proxy.url())).send()
+    };
+
+    let write = post(never_resending(ClientBuilder::new()), 1);
+    let error = crash_during(&mut backend, write).await.unwrap_err();
+    let mut chain = std::iter::successors(error.source(), |&link| link.source());
+    let reason = chain.find_map(|link| link.downcast_ref::<h2::Error>()?.reason());
+    assert_eq!(reason, Some(h2::Reason::REFUSED_STREAM));
+
+    crash_during(&mut backend, post(ClientBuilder::new(), 2)).await.unwrap();
+    assert_eq!(backend.applied(), [(1, 1), (2, 2)].into());
+}
