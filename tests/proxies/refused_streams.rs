@@ -6,9 +6,12 @@ use std::error::Error;
 
 use http::Version;
 use reqwest::ClientBuilder;
+use reqwest_resilience::Repeat;
 
 use crate::backend::{Backend, Mode};
+use crate::caller::{Build, Caller, Style, assert_truthful};
 use crate::proxy::{Proxy, Setup};
+use crate::support::quick;
 use crate::until;
 
 async fn start() -> (Backend, Proxy) {
@@ -50,4 +53,28 @@ async fn haproxy_refuses_the_stream_of_an_applied_write_and_reqwest_alone_double
 
     crash_during(&mut backend, post(ClientBuilder::new(), 2)).await.unwrap();
     assert_eq!(backend.applied(), [(1, 1), (2, 2)].into());
+}
+
+async fn stays_truthful(builds: &[Build], adjust: fn(ClientBuilder) -> ClientBuilder) {
+    let (mut backend, proxy) = start().await;
+    for style in Style::ALL.into_iter().filter(|style| builds.contains(&style.build)) {
+        for repeat in [Repeat::default(), Repeat::IfRejected] {
+            let caller = Caller::with_http(&proxy, style, quick().repeat(repeat), adjust);
+            let call = crash_during(&mut backend, caller.post()).await;
+            assert_truthful(&[call], &backend);
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs haproxy on the PATH"]
+async fn a_client_from_client_builder_does_not_double_it() {
+    stays_truthful(&[Build::ClientBuilder], |http| http).await;
+}
+
+/// reqwest's own resend happens below every middleware, so only the client's builder can stop it.
+#[tokio::test]
+#[ignore = "needs haproxy on the PATH"]
+async fn nor_does_any_other_client_once_reqwests_own_resend_is_off() {
+    stays_truthful(&[Build::Plain, Build::Prepared], never_resending).await;
 }
