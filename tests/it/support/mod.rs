@@ -2,6 +2,7 @@
 
 mod api;
 mod between;
+pub mod daemon;
 pub mod logs;
 pub mod net;
 pub mod nginx;
