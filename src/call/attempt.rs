@@ -66,9 +66,10 @@ impl Sender<'_> {
     ) -> AttemptResult {
         let Plan { timeouts, template, .. } = self.plan;
         let signed_url = admission.signed.as_ref().map(|request| Box::new(request.url().clone()));
+        let url = signed_url.as_deref().unwrap_or(template.request.url());
         let mut result = {
             let alarm = pin!(sleep_until(timeouts.first_alarm(admission.at)));
-            let timer = AttemptTimer { timeouts, progress, alarm, url: template.request.url() };
+            let timer = AttemptTimer { timeouts, progress, alarm, url };
             let sending = {
                 let (request, redirects) = self.request(admission);
                 send(self.next.clone(), request, redirects, extensions, timer)
@@ -90,7 +91,6 @@ impl Sender<'_> {
                 reply.read_ahead(extent, timeouts).await;
             }
         }
-        let url = signed_url.as_deref().unwrap_or(template.request.url());
         let evidence = Evidence { url, result: &result, progress, explanation };
         let (mut assessment, is_401) = self.assess(&evidence, admission.rate.is_some(), context);
         if let Ok(reply) = &mut result
