@@ -81,13 +81,15 @@ impl<'a> Gates<'a> {
     /// Admits a hedge, which waits only for its signature, and never probes a circuit.
     pub(super) async fn admit_hedge(&'a self, index: usize, now: Instant) -> Option<Admission<'a>> {
         let mut admission = Admission::new(index, now);
-        let is_admitted =
-            self.circuit.as_ref().is_none_or(|it| it.state(now) == CircuitState::Closed)
-                && matches!(self.try_admit(&mut admission), Ok(None))
-                && self.budget.hedges.lock().try_spend();
+        let is_closed =
+            |at| self.circuit.as_ref().is_none_or(|it| it.state(at) == CircuitState::Closed);
+        let is_admitted = is_closed(now)
+            && matches!(self.try_admit(&mut admission), Ok(None))
+            && self.budget.hedges.lock().try_spend();
         if let Some(signer) = self.signer.filter(|_| is_admitted) {
             self.sign(signer, &mut admission).await.ok()?;
-            admission.signed.as_ref()?;
+            admission.signed.as_ref().filter(|_| is_closed(admission.at))?;
+            self.admit_signed(&mut admission).ok()?;
         }
         is_admitted.then_some(admission)
     }
@@ -116,12 +118,27 @@ impl<'a> Gates<'a> {
             return Ok(Some(Need::Body));
         }
         // The circuit's permit comes last, so that a probe is never held up by a wait.
+        match self.signer {
+            Some(_) => self.check_circuit(now)?,
+            None => self.pass_circuit(admission)?,
+        }
+        Ok(None)
+    }
+
+    /// The kill switch and the circuit may have changed while the signer ran.
+    fn admit_signed(&'a self, admission: &mut Admission<'a>) -> Result<(), Refusal> {
+        check_kill_switch(&self.plan.current_target())?;
+        self.pass_circuit(admission)
+    }
+
+    #[inline]
+    fn pass_circuit(&'a self, admission: &mut Admission<'a>) -> Result<(), Refusal> {
         if let Some(circuit) = &self.circuit {
-            let (permit, change) = circuit.admit(now).map_err(circuit_open)?;
+            let (permit, change) = circuit.admit(admission.at).map_err(circuit_open)?;
             admission.circuit = Some(permit);
             self.announce(change);
         }
-        Ok(None)
+        Ok(())
     }
 
     /// Waits for each need in turn. Gives the time spent in the rate limit's queue.
@@ -167,7 +184,7 @@ impl<'a> Gates<'a> {
             loop {
                 self.sign(signer, admission).await?;
                 if admission.signed.is_some() {
-                    return Ok(());
+                    return self.admit_signed(admission);
                 }
                 in_time(&limit, admission.at)?;
                 *admission = Admission::new(admission.index, admission.at);
