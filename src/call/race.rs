@@ -31,10 +31,11 @@ pub(super) async fn run(
     }
     Box::pin(async {
         let admitting = pin!(sender.gates.admit_hedge(index, Instant::now()));
-        let mut admission = match select(admitting, &mut original).await {
-            Either::Left((Some(admission), _)) => admission,
-            Either::Left((None, original)) => return original.await,
-            Either::Right((result, _)) => return result,
+        // The original comes first, so that no hedge starts once it has ended.
+        let mut admission = match select(&mut original, admitting).await {
+            Either::Left((result, _)) => return result,
+            Either::Right((Some(admission), _)) => admission,
+            Either::Right((None, original)) => return original.await,
         };
         let progress = sender.track(&admission, &extensions);
         recorder.begin(&progress, admission.at);
