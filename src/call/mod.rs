@@ -152,7 +152,8 @@ impl<'a> Call<'a> {
             }
         };
         let class = result.assessment.class;
-        if let Some(permit) = self.retry_permit.take() {
+        // A retry that was put off keeps its permit, since it has yet to be sent.
+        if let Some(permit) = self.retry_permit.take_if(|_| class != Class::Postponed) {
             permit.settle(class.is_transient());
         }
         self.recorder.end(self.last.insert(result));
