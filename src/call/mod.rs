@@ -143,12 +143,15 @@ impl<'a> Call<'a> {
         let progress = sender.track(admission, extensions);
         self.recorder.begin(&progress, admission.at);
         let hedge = sender.plan.hedge().map(|hedge| (hedge, extensions.clone()));
-        let attempt = pin!(sender.attempt(admission, &progress, context, extensions));
-        let result = match hedge {
-            None => attempt.await,
-            Some((hedge, extensions)) => {
-                let recorder = &mut self.recorder;
-                Box::pin(race::run(sender, attempt, context, hedge, extensions, recorder)).await
+        // An attempt that lost its race is dropped before it is recorded, which shows if it left.
+        let result = {
+            let attempt = pin!(sender.attempt(admission, &progress, context, extensions));
+            match hedge {
+                None => attempt.await,
+                Some((hedge, extensions)) => {
+                    let recorder = &mut self.recorder;
+                    Box::pin(race::run(sender, attempt, context, hedge, extensions, recorder)).await
+                }
             }
         };
         let class = result.assessment.class;
