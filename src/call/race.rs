@@ -40,14 +40,16 @@ pub(super) async fn run(
         let progress = sender.track(&admission, &extensions);
         recorder.begin(&progress, admission.at);
         let rival = pin!(sender.attempt(&mut admission, &progress, context, &mut extensions));
-        let (first, second) = match select(original, rival).await {
+        let (first, slower) = match select(original, rival).await {
             Either::Left((first, _)) | Either::Right((first, _)) if first.is_answer() => {
                 return first;
             }
-            Either::Left((first, slower)) => (first, slower.await),
-            Either::Right((first, slower)) => (first, slower.await),
+            Either::Left((first, slower)) => (first, Either::Left(slower)),
+            Either::Right((first, slower)) => (first, Either::Right(slower)),
         };
-        let (winner, loser) = choose(first, second);
+        // The caller may drop the call while it waits for the slower one.
+        recorder.record(&first);
+        let (winner, loser) = choose(first, slower.await);
         recorder.end_loser(&loser);
         winner
     })

@@ -135,8 +135,9 @@ impl<'a> Recorder<'a> {
         history
     }
 
+    /// Writes an attempt's result into the history. Doing so again changes nothing.
     #[inline]
-    fn record(&mut self, result: &AttemptResult) {
+    pub(super) fn record(&mut self, result: &AttemptResult) {
         let attempt = &mut self.attempts[result.index];
         (attempt.status, attempt.error_kind) = (result.status(), result.assessment.error_kind);
         attempt.duration = result.latency;
