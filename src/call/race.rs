@@ -57,12 +57,13 @@ pub(super) async fn run(
 }
 
 /// Chooses between two results, of which the `first` to arrive was a failure. A response is
-/// preferred to an error, and otherwise the second counts.
+/// preferred to an error, and any result to a request that was put off. Otherwise the second counts.
 fn choose(first: AttemptResult, second: AttemptResult) -> (AttemptResult, AttemptResult) {
     let only_first_responded = first.result.is_ok() && second.result.is_err();
-    let (mut winner, loser) = if only_first_responded { (first, second) } else { (second, first) };
+    let first_wins = only_first_responded || second.assessment.class == Class::Postponed;
+    let (mut winner, loser) = if first_wins { (first, second) } else { (second, first) };
     // What the server told the loser about retrying applies to the whole call.
-    if winner.assessment.class.is_transient() {
+    if winner.assessment.class.is_transient() || winner.assessment.class == Class::Postponed {
         let assessment = &mut winner.assessment;
         assessment.retry_after = assessment.retry_after.max(loser.assessment.retry_after);
         if loser.assessment.class == Class::Declined {
