@@ -8,6 +8,7 @@ use super::apis::Version;
 use super::dice::Dice;
 use super::fault::Step;
 use super::settings::{REPEATS, REPLAY_LIMIT, Settings};
+use super::signer::SignerStep;
 use super::{SECRET, ms};
 use crate::Repeat;
 
@@ -27,6 +28,8 @@ pub(super) struct Call {
     pub(super) read_after: Duration,
     /// A step for each request. After them, the server is healthy.
     pub(super) script: Vec<Step>,
+    /// A step for each signing. After them, the signer signs at once.
+    pub(super) signer: Vec<SignerStep>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -99,8 +102,16 @@ impl Call {
         });
         let mut script = dice.several(5, |dice| Step::draw(dice, percent_faulty));
         // These matter most after some other fault, which chance alone seldom brings about.
-        if dice.chance(15) {
+        if dice.chance(20) {
             script[1] = Step::answer(dice.pick(&[401, 409]), ms(10));
+            if dice.chance(50) {
+                script[0] = Step::draw_unavailable(dice);
+            }
+        } else if dice.chance(8) {
+            script[1] = Step::postponed(dice.millis(&[0, 300]));
+        }
+        if method.is_safe() && dice.chance(3) {
+            script[..2].copy_from_slice(&[Step::answer(502, ms(100)), Step::declined()]);
         }
         let aside = dice.maybe(15, |dice| dice.pick(&[Partition::Tenant, Partition::Elsewhere]));
         Self {
@@ -119,6 +130,18 @@ impl Call {
             cancel_after: dice.maybe(20, |dice| dice.millis(&[0, 10, 50, 100, 400, 1500])),
             read_after: dice.millis(&[0, 0, 0, 300, 5000]),
             script,
+            signer: Vec::new(),
+        }
+    }
+
+    /// Sometimes makes it a write that only a rejection lets through again, and that meets a proxy.
+    pub(super) fn put_behind_a_proxy(&mut self, dice: &mut Dice) {
+        if !self.method.is_safe() && dice.chance(25) {
+            (self.method, self.overrides.repeat) = (Method::POST, Some(Repeat::IfRejected));
+            // Time enough for a slow answer.
+            self.overrides.read_timeout = dice.maybe(60, |_| ms(5000));
+            self.script[0] =
+                if dice.chance(55) { Step::draw_unavailable(dice) } else { Step::draw(dice, 100) };
         }
     }
 

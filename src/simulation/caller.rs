@@ -15,6 +15,7 @@ use tokio::time::{sleep, timeout};
 use super::call::{Ambient, Call, Key, Overrides, Partition, Payload};
 use super::run::{World, pause};
 use super::server::{CallId, ExchangeId};
+use super::signer::CALL_HEADER;
 use super::trace::{Ending, Failure, Received, Told};
 use super::{SECRET, ms};
 use crate::{CallOptions, ErrorKind, History, HistoryHandle, RequestBuilderExt, Scope};
@@ -41,6 +42,7 @@ pub(super) async fn make(client: &ClientWithMiddleware, world: &World, id: usize
     let result = timeout(call.cancel_after.unwrap_or(FOREVER), sending).await;
     let (ended, history) = (world.now(), handle.get());
     let reloads = reloads_before..=world.seen().reloads.len();
+    let refreshes = world.seen().refreshes.len();
     printed.extend(history.iter().map(|history| format!("{history} {history:?}")));
     let told = match result {
         Ok(Ok(response)) => {
@@ -61,7 +63,7 @@ pub(super) async fn make(client: &ClientWithMiddleware, world: &World, id: usize
         Err(_) if call.cancel_after.is_some() => Told::Cancelled,
         Err(_) => Told::Hung,
     };
-    Ending { reloads, began, ended, told, history, printed }
+    Ending { reloads, refreshes, began, ended, told, history, printed }
 }
 
 pub(super) fn own_key(id: usize) -> String {
@@ -105,7 +107,7 @@ fn request(client: &ClientWithMiddleware, call: &Call, id: usize) -> RequestBuil
         Some(Key::Blank) => request.header("idempotency-key", " "),
         Some(Key::InOptions) | None => request,
     };
-    let request = request.with_extension(CallId(id));
+    let request = request.with_extension(CallId(id)).header(CALL_HEADER, id);
     match call.payload {
         None => request,
         Some(payload @ Payload::Memory) => request.body(payload.bytes()),

@@ -3,11 +3,17 @@
 use std::time::Duration;
 
 use super::dice::Dice;
+use super::page::Page;
+
+/// The waits that a server or a hook asks for.
+pub(super) const WAITS: [u64; 6] = [0, 300, 1000, 1500, 5000, 3_600_000];
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Step {
     /// If not, it acts after the upload's first chunk.
     pub(super) reads_all: bool,
+    /// The handler runs once the request is read, whatever the client is told afterwards.
+    pub(super) applies: bool,
     pub(super) delay: Duration,
     pub(super) act: Act,
 }
@@ -20,18 +26,29 @@ pub(super) enum Act {
     NeverAnswer,
     /// The error of a later middleware.
     FailForGood,
+    /// A later middleware fails with a `NotSent` that asks for this wait.
+    Postpone(Duration),
     Answer(Answer),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Answer {
     pub(super) status: u16,
+    pub(super) page: Page,
+    pub(super) code: Option<Code>,
     pub(super) retry_after: Option<Duration>,
     pub(super) should_retry: Option<bool>,
     /// The request was applied, and this is the answer of the page that it was redirected to.
     pub(super) redirected: bool,
     pub(super) flow: Flow,
     pub(super) states_length: bool,
+}
+
+/// The API's own word for a refusal, in a header that only the user's classifier knows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Code {
+    Busy,
+    TokenLapsed,
 }
 
 /// How a response's body arrives.
@@ -46,15 +63,18 @@ pub(super) enum Flow {
 
 impl Step {
     pub(super) fn answer(status: u16, delay: Duration) -> Self {
-        let answer = Answer {
-            status,
-            retry_after: None,
-            should_retry: None,
-            redirected: false,
-            flow: Flow::AtOnce,
-            states_length: true,
-        };
-        Self { reads_all: true, delay, act: Act::Answer(answer) }
+        let act = Act::Answer(Answer::plain(status));
+        Self { reads_all: true, applies: status == 200, delay, act }
+    }
+
+    pub(super) fn postponed(wait: Duration) -> Self {
+        Self { reads_all: true, applies: false, delay: Duration::ZERO, act: Act::Postpone(wait) }
+    }
+
+    /// A quick 503 that says not to retry.
+    pub(super) fn declined() -> Self {
+        let act = Act::Answer(Answer { should_retry: Some(false), ..Answer::plain(503) });
+        Self { act, ..Self::answer(503, Duration::ZERO) }
     }
 
     pub(super) fn draw(dice: &mut Dice, percent_faulty: u32) -> Self {
@@ -63,27 +83,85 @@ impl Step {
         if !dice.chance(percent_faulty) {
             return Self::answer(200, delay);
         }
-        let act = if dice.chance(30) {
-            dice.pick(&[FailToConnect, NeverConnect, Reset, Reset, NeverAnswer, FailForGood])
+        if dice.chance(20) {
+            return Self::draw_unavailable(dice);
+        }
+        let act = if dice.chance(35) {
+            let postpone = Postpone(dice.millis(&WAITS));
+            dice.pick(&[
+                FailToConnect,
+                NeverConnect,
+                Reset,
+                Reset,
+                NeverAnswer,
+                FailForGood,
+                postpone,
+            ])
         } else {
             Answer(self::Answer::draw(dice))
         };
-        Self { reads_all: dice.chance(75), delay, act }
+        Self::with(dice, delay, act)
+    }
+
+    /// A 503 or one of its kin, which may be a refusal or a proxy's word for a lost answer.
+    pub(super) fn draw_unavailable(dice: &mut Dice) -> Self {
+        let mut answer = Answer::plain(dice.pick(&[503, 503, 408, 529]));
+        answer.retry_after = dice.maybe(25, |dice| dice.millis(&[0, 300, 1000]));
+        let mut delay = dice.millis(&[0, 10, 1999, 2000, 2000, 8000]);
+        if dice.chance(45) {
+            (answer.status, answer.page) = (503, Page::draw_envoy(dice));
+            delay = dice.millis(&[0, 0, 10, 50, 2000]);
+            if dice.chance(30) {
+                answer.flow = dice.pick(&[Flow::Trickle, Flow::Cut, Flow::Stall]);
+            }
+        }
+        Self::with(dice, delay, Act::Answer(answer))
+    }
+
+    fn with(dice: &mut Dice, delay: Duration, act: Act) -> Self {
+        let percent_applied = match act {
+            Act::FailToConnect | Act::NeverConnect | Act::Postpone(_) => 0,
+            Act::Reset | Act::NeverAnswer | Act::FailForGood => 70,
+            Act::Answer(answer) => answer.percent_applied(),
+        };
+        Self { reads_all: dice.chance(75), applies: dice.chance(percent_applied), delay, act }
+    }
+
+    pub(super) fn reaches_the_server(self) -> bool {
+        !matches!(self.act, Act::FailToConnect | Act::NeverConnect | Act::Postpone(_))
     }
 }
 
 impl Answer {
-    fn draw(dice: &mut Dice) -> Self {
-        let status = if dice.chance(65) {
-            dice.pick(&[408, 429, 429, 500, 500, 502, 503, 503, 504])
-        } else {
-            dice.pick(&[200, 200, 400, 401, 401, 401, 401, 409, 409, 501])
-        };
-        let advises = !matches!(status, 200 | 401);
-        let waits = [0, 300, 1000, 1500, 5000, 3_600_000];
+    fn plain(status: u16) -> Self {
         Self {
             status,
-            retry_after: dice.maybe(30, |dice| dice.millis(&waits)).filter(|_| advises),
+            page: Page::Document,
+            code: None,
+            retry_after: None,
+            should_retry: None,
+            redirected: false,
+            flow: Flow::AtOnce,
+            states_length: true,
+        }
+    }
+
+    fn draw(dice: &mut Dice) -> Self {
+        let (status, code) = if dice.chance(14) {
+            let busy = (dice.pick(&[400, 500, 503]), Some(Code::Busy));
+            dice.pick(&[busy, (403, Some(Code::TokenLapsed))])
+        } else if dice.chance(60) {
+            let of_cdn = dice.pick(&[520, 521, 522, 524, 527, 530]);
+            let unregistered = dice.pick(&[509, 512, 519, 531, 599]);
+            (dice.pick(&[408, 429, 429, 500, 500, 502, 503, 504, of_cdn, unregistered]), None)
+        } else {
+            let lasting = dice.pick(&[501, 505, 507, 511]);
+            (dice.pick(&[200, 200, 400, 401, 401, 401, 401, 409, 409, lasting]), None)
+        };
+        let advises = !matches!(status, 200 | 401) && code.is_none();
+        Self {
+            code,
+            retry_after: dice.maybe(30, |dice| dice.millis(&WAITS)).filter(|_| advises),
             should_retry: dice.maybe(25, |dice| dice.chance(60)).filter(|_| advises),
             redirected: dice.chance(10),
             flow: if status == 200 || dice.chance(20) {
@@ -92,10 +170,36 @@ impl Answer {
                 Flow::AtOnce
             },
             states_length: dice.chance(70),
+            ..Self::plain(status)
+        }
+    }
+
+    /// How often a server that answers like this has run the handler.
+    fn percent_applied(self) -> u32 {
+        match self {
+            Self { redirected: true, .. } | Self { status: 200, .. } => 100,
+            Self { code: Some(_), .. }
+            | Self { page: Page::Envoy { forwarded: false, .. }, .. } => 0,
+            Self { page: Page::Envoy { .. }, .. } => 85,
+            // A gateway may put `Retry-After` on every answer.
+            Self { status: 408 | 503 | 529, retry_after: Some(_), .. } => 25,
+            Self { status: 408 | 500.., .. } => 70,
+            _ => 0,
         }
     }
 
     pub(super) fn breaks_off(self) -> bool {
         matches!(self.flow, Flow::Cut | Flow::Stall)
+    }
+}
+
+impl Code {
+    pub(super) const HEADER: &str = "x-error-code";
+
+    pub(super) fn as_str(self) -> &'static str {
+        match self {
+            Self::Busy => "busy",
+            Self::TokenLapsed => "token-lapsed",
+        }
     }
 }

@@ -10,13 +10,22 @@ use super::dice::Dice;
 use super::run::{World, pause};
 use super::scenario::Phase;
 use super::trace::Refresh;
-use crate::{BoxError, RefreshContext, Token, TokenRefresher};
+use crate::{BoxError, NotSent, RefreshContext, RefreshError, Token, TokenRefresher};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Grant {
     Token { delay: Duration, life: Option<Duration> },
-    Failure { delay: Duration },
+    Failure { delay: Duration, mark: Mark },
     Silence,
+}
+
+/// What a refresher's error says about itself.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Mark {
+    Unmarked,
+    Transient,
+    Permanent,
+    NotSent(Duration),
 }
 
 impl Grant {
@@ -24,9 +33,11 @@ impl Grant {
 
     pub(super) fn draw(dice: &mut Dice) -> Self {
         let delay = dice.millis(&[0, 10, 100, 1500]);
-        let life = dice.maybe(50, |dice| dice.millis(&[400, 2000, 30_000]));
-        let fault = dice.pick(&[Self::Failure { delay }, Self::Failure { delay }, Self::Silence]);
-        if dice.chance(20) { fault } else { Self::Token { delay, life } }
+        let life = dice.maybe(50, |dice| dice.millis(&[0, 400, 400, 2000, 30_000]));
+        let not_sent = Mark::NotSent(dice.millis(&[0, 1500]));
+        let mark = dice.pick(&[Mark::Unmarked, Mark::Transient, Mark::Permanent, not_sent]);
+        let fault = if dice.chance(80) { Self::Failure { delay, mark } } else { Self::Silence };
+        if dice.chance(25) { fault } else { Self::Token { delay, life } }
     }
 }
 
@@ -38,31 +49,50 @@ impl TokenRefresher for Issuer {
         let (index, grant) = {
             let mut seen = world.seen();
             let index = seen.refreshes.len();
+            let scripted = world.scenario.grants.get(index).filter(|_| seen.phase == Phase::Storm);
+            let grant = *scripted.unwrap_or(&Grant::PROMPT);
             seen.refreshes.push(Refresh {
                 partition: Partition::of(Partition::Api.origin(), None, context.partition()),
                 refused: context.refused_token().map(number_of),
                 began: world.now(),
-                issued: None,
-                expires: None,
+                grant,
+                has_answered: false,
+                ended: None,
             });
-            let scripted = world.scenario.grants.get(index).filter(|_| seen.phase == Phase::Storm);
-            (index, *scripted.unwrap_or(&Grant::PROMPT))
+            (index, grant)
         };
-        match grant {
+        let _running = Running { world, index };
+        let result = match grant {
             Grant::Silence => pending().await,
-            Grant::Failure { delay } => {
+            Grant::Failure { delay, mark } => {
                 pause(delay).await;
-                Err(SECRET.into())
+                Err(match mark {
+                    Mark::Unmarked => SECRET.into(),
+                    Mark::Transient => RefreshError::transient(SECRET).into(),
+                    Mark::Permanent => RefreshError::permanent(SECRET).into(),
+                    Mark::NotSent(wait) => NotSent::retry_after(wait).because(SECRET).into(),
+                })
             }
             Grant::Token { delay, life } => {
                 pause(delay).await;
-                let refresh = &mut world.seen().refreshes[index];
-                refresh.issued = Some(world.now());
-                refresh.expires = life.map(|life| world.now() + life);
                 let token = Token::new(format!("{SECRET}-{index}"));
                 Ok(life.into_iter().fold(token, Token::expires_in))
             }
-        }
+        };
+        world.seen().refreshes[index].has_answered = true;
+        result
+    }
+}
+
+/// Notes the end of a refresh, even of one that is cut off.
+struct Running<'a> {
+    world: &'a World,
+    index: usize,
+}
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        self.world.seen().refreshes[self.index].ended = Some(self.world.now());
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! seed -> scenario: settings, reloads, calls, and a script of faults for each call
-//!      -> trace:    what the server saw, and what each caller was told
+//!      -> trace:    what the server saw and did, and what each caller was told
 //!      -> oracle:   the promises, as rules over the trace
 //! ```
 //!
@@ -24,10 +24,12 @@ mod issuer;
 mod join;
 mod logs;
 mod oracle;
+mod page;
 mod run;
 mod scenario;
 mod server;
 mod settings;
+mod signer;
 mod trace;
 
 use std::ops::Range;

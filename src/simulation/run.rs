@@ -15,7 +15,7 @@ use super::issuer::Issuer;
 use super::scenario::{Phase, Scenario};
 use super::server::Server;
 use super::trace::{Change, Seen, Trace};
-use super::{caller, join, logs};
+use super::{caller, join, logs, signer};
 use crate::Auth;
 use crate::util::jitter;
 
@@ -69,7 +69,14 @@ async fn play(scenario: Scenario) -> Trace {
         });
     });
     if settings.auth {
-        builder = builder.auth(Auth::bearer(Partition::Api.origin(), Issuer(Arc::clone(&world))));
+        let auth = Auth::bearer(Partition::Api.origin(), Issuer(Arc::clone(&world)));
+        builder =
+            builder.auth(settings.refresh_timeout.into_iter().fold(auth, Auth::refresh_timeout));
+    }
+    if settings.signer {
+        let world = Arc::clone(&world);
+        builder =
+            builder.signer(Partition::Api.origin(), move |it| signer::sign(Arc::clone(&world), it));
     }
     let mut configs = apis.iter().flat_map(|it| &it.versions).map(|it| it.config(settings));
     let resilience = builder.config(configs.next().unwrap_or_default()).build().unwrap();

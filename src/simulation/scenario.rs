@@ -11,6 +11,7 @@ use super::fault::Step;
 use super::issuer::Grant;
 use super::ms;
 use super::settings::Settings;
+use super::signer::SignerStep;
 use crate::Repeat;
 
 #[derive(Clone, Debug)]
@@ -45,6 +46,10 @@ impl Scenario {
         let (count, percent_faulty) = (dice.pick(&[1, 2, 4, 6, 10]), dice.pick(&[30, 70, 100]));
         let mut calls =
             dice.several(count, |dice| (Phase::Storm, Call::draw(dice, percent_faulty)));
+        calls.iter_mut().for_each(|(_, call)| call.put_behind_a_proxy(dice));
+        if settings.signer {
+            calls.iter_mut().for_each(|(_, call)| call.signer = dice.several(3, SignerStep::draw));
+        }
 
         let apis = dice.maybe(50, |dice| {
             settings.limit_spans_partitions = dice.chance(40);

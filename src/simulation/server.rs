@@ -10,18 +10,20 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use http::Extensions;
-use http::header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER, SERVER};
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::BodyExt;
 use reqwest::{Request, Response, ResponseBuilderExt, Url};
 use reqwest_middleware::{Error, Middleware, Next, Result};
 
-use super::fault::{Act, Answer, Flow, Step};
+use super::fault::{Act, Answer, Code, Flow, Step};
 use super::run::{World, pause};
 use super::trace::Exchange;
-use super::{issuer, ms};
+use super::{SECRET, issuer, ms, signer};
+use crate::NotSent;
 
-pub(super) const DOCUMENT: &[u8] = br#"{"first":1,"second":2}"#;
+/// The wait before each of the two chunks of a body that does not come at once.
+pub(super) const CHUNK_GAP: Duration = ms(60);
 pub(super) const REDIRECT_PATH: &str = "/receipt";
 
 #[derive(Clone, Copy)]
@@ -41,7 +43,7 @@ impl Middleware for Server {
         next: Next<'_>,
     ) -> Result<Response> {
         let (line, step) = self.accept(*extensions.get().unwrap(), &request);
-        if !matches!(step.act, Act::FailToConnect | Act::NeverConnect) {
+        if step.reaches_the_server() {
             line.read(request.body_mut().take().unwrap_or_default(), step).await?;
         }
         pause(step.delay).await;
@@ -50,6 +52,7 @@ impl Middleware for Server {
             Act::Answer(answer) => return Ok(line.answer(answer, request.url().clone())),
             Act::FailToConnect => next.run(request, extensions).await.unwrap_err(),
             Act::FailForGood => Error::middleware(io::Error::other("a later middleware failed")),
+            Act::Postpone(wait) => Error::middleware(NotSent::retry_after(wait).because(SECRET)),
             Act::Reset => {
                 // The only way to make a `reqwest::Error` without a socket.
                 let failing = reqwest::Body::wrap_stream(stream::iter([reset()]));
@@ -68,7 +71,6 @@ impl Server {
         let ((_, call), exchanges) = (&world.scenario.calls[call_id], &mut world.seen().exchanges);
         let earlier = exchanges.iter().filter(|it| it.call == call_id);
         let waiting = exchanges.iter().filter(|it| it.acted.is_none() && it.closed.is_none());
-        let header = |name| request.headers().get(name).map(|value| value.to_str().unwrap());
         let (id, step) = (exchanges.len(), call.step(earlier.clone().count()));
         let exchange = Exchange {
             id,
@@ -82,8 +84,10 @@ impl Server {
                     settings.limiter_of(it.partition) == settings.limiter_of(call.partition)
                 })
                 .count(),
-            key: header("idempotency-key").filter(|key| !key.trim().is_empty()).map(Into::into),
-            token: header(AUTHORIZATION.as_str()).map(issuer::number_of),
+            key: key_of(request),
+            token: token_of(request),
+            signature: signer::signature_of(request),
+            applied: false,
             upload_is_intact: true,
             arrived: world.now(),
             last_read: world.now(),
@@ -93,6 +97,16 @@ impl Server {
         exchanges.push(exchange);
         (Line { world: Arc::clone(world), id }, step)
     }
+}
+
+pub(super) fn key_of(request: &Request) -> Option<String> {
+    let key = request.headers().get("idempotency-key")?.to_str().unwrap();
+    (!key.trim().is_empty()).then(|| key.into())
+}
+
+/// Which refresh a request's token came from.
+pub(super) fn token_of(request: &Request) -> Option<usize> {
+    Some(issuer::number_of(request.headers().get(AUTHORIZATION)?.to_str().unwrap()))
 }
 
 /// An exchange for as long as it is open: until the client drops it, or has all of the response.
@@ -122,6 +136,7 @@ impl Line {
             let sent = call.payload.map(|payload| payload.bytes()).unwrap_or_default();
             exchange.upload_is_intact =
                 if step.reads_all { sent == upload } else { sent.starts_with(&upload) };
+            exchange.applied = step.applies;
         });
         Ok(())
     }
@@ -135,30 +150,37 @@ impl Line {
             .status(answer.status)
             .url(url)
             .extension(ExchangeId(self.id))
-            .header(CONTENT_TYPE, "application/json");
+            .header(CONTENT_TYPE, answer.page.content_type());
+        if let Some(name) = answer.page.server() {
+            head = head.header(SERVER, name);
+        }
+        if let Some(code) = answer.code {
+            head = head.header(Code::HEADER, code.as_str());
+        }
         if let Some(wait) = answer.retry_after {
             head = head.header(RETRY_AFTER, wait.as_secs_f64().to_string());
         }
         if let Some(word) = answer.should_retry {
             head = head.header("x-should-retry", word.to_string());
         }
-        let length = answer.states_length.then_some(DOCUMENT.len() as u64);
-        let body = Download { chunks: Mutex::new(self.chunks(answer.flow)), length };
+        let text = Bytes::from(answer.page.text());
+        let length = answer.states_length.then_some(text.len() as u64);
+        let body = Download { chunks: Mutex::new(self.chunks(text, answer.flow)), length };
         head.body(reqwest::Body::wrap(body)).unwrap().into()
     }
 
-    fn chunks(self, flow: Flow) -> BoxStream<'static, io::Result<Bytes>> {
-        let (start, rest) = DOCUMENT.split_at(10);
-        let gap = if flow == Flow::AtOnce { ms(0) } else { ms(60) };
+    fn chunks(self, text: Bytes, flow: Flow) -> BoxStream<'static, io::Result<Bytes>> {
+        let (start, rest) = (text.slice(..10), text.slice(10..));
+        let gap = if flow == Flow::AtOnce { ms(0) } else { CHUNK_GAP };
         let first = async move {
             pause(gap).await;
-            Ok(start.into())
+            Ok(start)
         };
         let last = async move {
             let _open_until_now = self;
             pause(gap).await;
             match flow {
-                Flow::AtOnce | Flow::Trickle => Ok(rest.into()),
+                Flow::AtOnce | Flow::Trickle => Ok(rest),
                 Flow::Cut => reset(),
                 Flow::Stall => pending().await,
             }

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use super::call::Partition;
 use super::dice::Dice;
+use super::fault::Code;
 use crate::{
-    Backoff, CircuitBreaker, CircuitChange, Hedge, RateLimit, Repeat, Resilience,
-    ResilienceBuilder, RetryBudget,
+    Backoff, CircuitBreaker, CircuitChange, Hedge, Outcome, RateLimit, Repeat, Resilience,
+    ResilienceBuilder, RetryBudget, Verdict,
 };
 
 pub(super) const REPEATS: [Repeat; 4] =
@@ -16,6 +17,7 @@ pub(super) const REPLAY_LIMIT: usize = 200;
 #[derive(Clone, Debug)]
 pub(super) struct Settings {
     pub(super) repeat: Repeat,
+    pub(super) strict_rejections: bool,
     pub(super) keys: bool,
     pub(super) connect_timeout: Duration,
     pub(super) read_timeout: Duration,
@@ -28,6 +30,8 @@ pub(super) struct Settings {
     pub(super) limit: Option<Limit>,
     pub(super) hedging: Option<Hedging>,
     pub(super) auth: bool,
+    pub(super) refresh_timeout: Option<Duration>,
+    pub(super) signer: bool,
     pub(super) limit_spans_partitions: bool,
     pub(super) breaker_spans_partitions: bool,
 }
@@ -46,8 +50,8 @@ pub(super) struct Budget {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Breaker {
-    min_attempts: u32,
-    min_duration: Duration,
+    pub(super) min_attempts: u32,
+    pub(super) min_duration: Duration,
     pub(super) open_for: Duration,
 }
 
@@ -70,6 +74,7 @@ impl Settings {
     pub(super) fn draw(dice: &mut Dice) -> Self {
         Self {
             repeat: if dice.chance(40) { Repeat::IfIdempotent } else { dice.pick(&REPEATS) },
+            strict_rejections: dice.chance(25),
             keys: dice.chance(30),
             connect_timeout: dice.millis(&[50, 500, 3000]),
             read_timeout: dice.millis(&[100, 1000, 10_000]),
@@ -97,12 +102,14 @@ impl Settings {
                 share: dice.pick(&[0.1, 1.0]),
             }),
             auth: dice.chance(40),
+            refresh_timeout: dice.maybe(40, |dice| dice.millis(&[100, 1000])),
+            signer: dice.chance(25),
             limit_spans_partitions: false,
             breaker_spans_partitions: false,
         }
     }
 
-    /// All but `auth`, which needs the run's issuer.
+    /// All but the issuer and the signer, which need the run's world.
     pub(super) fn builder(
         &self,
         on_change: impl Fn(&CircuitChange<'_>) + Send + Sync + 'static,
@@ -110,6 +117,8 @@ impl Settings {
         let budget = self.budget.map(|it| RetryBudget::new(it.capacity, it.earned));
         let mut builder = Resilience::builder()
             .repeat(self.repeat)
+            .strict_rejections(self.strict_rejections)
+            .classifier(classify)
             .idempotency_keys(self.keys)
             .connect_timeout(self.connect_timeout)
             .read_timeout(self.read_timeout)
@@ -162,6 +171,11 @@ impl Settings {
     }
 }
 
+fn classify(outcome: &Outcome<'_>) -> Option<Verdict> {
+    let is_busy = outcome.headers()?.get(Code::HEADER)? == Code::Busy.as_str();
+    Some(if is_busy { Verdict::Rejected } else { Verdict::RefreshToken })
+}
+
 fn shared_by(partition: Partition, spans_partitions: bool) -> Partition {
     if spans_partitions && partition == Partition::Tenant { Partition::Api } else { partition }
 }
@@ -177,6 +191,13 @@ impl Limit {
 }
 
 impl Waits {
+    pub(super) fn longest(&self) -> Duration {
+        match self {
+            Self::Exponential { cap, .. } => *cap,
+            Self::Schedule(waits) => waits.iter().copied().max().unwrap_or_default(),
+        }
+    }
+
     fn backoff(&self) -> Backoff {
         match self {
             Self::Exponential { base, cap } => Backoff::exponential(*base, *cap),

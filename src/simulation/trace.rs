@@ -8,7 +8,9 @@ use bytes::Bytes;
 
 use super::call::{Call, Partition};
 use super::fault::Step;
+use super::issuer::Grant;
 use super::scenario::{Phase, Scenario};
+use super::signer::SignerAct;
 use crate::{CircuitState, ErrorKind, History};
 
 pub(super) struct Trace {
@@ -22,7 +24,7 @@ pub(super) struct Trace {
     pub(super) tasks_left: usize,
 }
 
-/// What the server, the token endpoint and the breaker's hook saw, each in order.
+/// What the server, the token endpoint, the signer and the breaker's hook saw, each in order.
 #[derive(Default)]
 pub(super) struct Seen {
     pub(super) phase: Phase,
@@ -30,6 +32,7 @@ pub(super) struct Seen {
     pub(super) reloads: Vec<Duration>,
     pub(super) exchanges: Vec<Exchange>,
     pub(super) refreshes: Vec<Refresh>,
+    pub(super) signings: Vec<Signing>,
     pub(super) changes: Vec<Change>,
 }
 
@@ -49,6 +52,10 @@ pub(super) struct Exchange {
     pub(super) key: Option<String>,
     /// The refresh that its token came from.
     pub(super) token: Option<usize>,
+    /// The signing that its signature came from.
+    pub(super) signature: Option<usize>,
+    /// The handler ran. No client can see this.
+    pub(super) applied: bool,
     pub(super) upload_is_intact: bool,
     pub(super) arrived: Duration,
     pub(super) last_read: Duration,
@@ -62,8 +69,24 @@ pub(super) struct Refresh {
     pub(super) partition: Partition,
     pub(super) refused: Option<usize>,
     pub(super) began: Duration,
-    pub(super) issued: Option<Duration>,
-    pub(super) expires: Option<Duration>,
+    pub(super) grant: Grant,
+    /// It gave its token or its error, and was not cut off.
+    pub(super) has_answered: bool,
+    pub(super) ended: Option<Duration>,
+}
+
+/// One run of the signer.
+#[derive(Clone, Debug)]
+pub(super) struct Signing {
+    pub(super) call: usize,
+    pub(super) act: SignerAct,
+    pub(super) key: Option<String>,
+    pub(super) token: Option<usize>,
+    /// How many reloads came before it.
+    pub(super) reloads: usize,
+    pub(super) began: Duration,
+    /// `None` if it was cut off.
+    pub(super) ended: Option<Duration>,
 }
 
 #[derive(Debug)]
@@ -79,6 +102,8 @@ pub(super) struct Change {
 pub(super) struct Ending {
     /// How many reloads came before the call began, and before it ended.
     pub(super) reloads: RangeInclusive<usize>,
+    /// How many refreshes had begun when it ended.
+    pub(super) refreshes: usize,
     pub(super) began: Duration,
     pub(super) ended: Duration,
     pub(super) told: Told,
@@ -124,12 +149,16 @@ impl fmt::Display for Trace {
         for (id, ((phase, call), ending)) in scenario.calls.iter().zip(endings).enumerate() {
             let Ending { began, ended, told, history, .. } = ending;
             // The steps that were played are shown with their exchanges.
-            let call = Call { script: Vec::new(), ..call.clone() };
+            let call = Call { script: Vec::new(), signer: Vec::new(), ..call.clone() };
             writeln!(f, "\ncall {id}, {phase:?}, {began:?} to {ended:?}: {call:?}")?;
             for exchange in seen.exchanges.iter().filter(|it| it.call == id) {
                 // A generated key is the one thing that a replay does not repeat.
                 let key = exchange.key.as_ref().map(|_| "..".into());
                 writeln!(f, "  {:?}", Exchange { key, ..exchange.clone() })?;
+            }
+            for signing in seen.signings.iter().filter(|it| it.call == id) {
+                let key = signing.key.as_ref().map(|_| "..".into());
+                writeln!(f, "  {:?}", Signing { key, ..signing.clone() })?;
             }
             writeln!(f, "  {told:?}\n  {history:?}")?;
         }

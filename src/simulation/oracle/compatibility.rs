@@ -3,7 +3,7 @@
 use super::{Ruling, Story, ensure};
 use crate::ErrorKind;
 use crate::simulation::fault::{Act, Flow};
-use crate::simulation::server::{DOCUMENT, REDIRECT_PATH};
+use crate::simulation::server::REDIRECT_PATH;
 use crate::simulation::trace::{Failure, Received, Told};
 
 pub(super) fn check(story: &Story<'_>) -> Ruling {
@@ -27,24 +27,27 @@ pub(super) fn check(story: &Story<'_>) -> Ruling {
 
 fn check_response(story: &Story<'_>, response: &Received) -> Ruling {
     let is_source = |id| response.exchange == Some(id);
-    let answer = story.exchanges.iter().find(|it| is_source(it.id)).and_then(|it| it.answer());
+    let source = story.exchanges.iter().find(|it| is_source(it.id));
+    let answer = source.and_then(|it| it.answer());
     let answer = answer.ok_or("a response is one that the server gave to this call")?;
     ensure(
         answer.breaks_off() || story.last_round().iter().any(|it| is_source(it.id)),
         "the last response is returned, or one whose body broke if no retry did better",
     )?;
 
+    let signature = source.and_then(|it| it.signature).map(|it| format!("&signature={it}"));
     let url_is_kept = match answer.redirected {
         true => response.url.contains(REDIRECT_PATH),
-        false => response.url == story.call.url(),
+        false => response.url == story.call.url() + &signature.unwrap_or_default(),
     };
-    let length = answer.states_length.then_some(DOCUMENT.len() as u64);
+    let text = answer.page.text();
+    let length = answer.states_length.then_some(text.len() as u64);
     ensure(
         response.status == answer.status && url_is_kept && response.length == length,
         "a response keeps its status, URL and length",
     )?;
     let body = match answer.flow {
-        Flow::AtOnce | Flow::Trickle => Ok(DOCUMENT.into()),
+        Flow::AtOnce | Flow::Trickle => Ok(text.into()),
         Flow::Cut => Err(ErrorKind::ConnectionLost),
         Flow::Stall => Err(ErrorKind::ReadTimeout),
     };
@@ -60,6 +63,7 @@ fn check_error(story: &Story<'_>, failure: &Failure) -> Ruling {
         None => is_reqwest && is_timeout && is_connect == (kind == ErrorKind::ConnectTimeout),
         Some(Act::FailToConnect) => is_reqwest && is_connect && !is_timeout,
         Some(Act::Reset) => is_reqwest && kind == ErrorKind::ConnectionLost && !is_timeout,
+        Some(Act::Postpone(_)) => !is_reqwest && kind == ErrorKind::NotSent,
         Some(_) => !is_reqwest && kind == ErrorKind::Other,
     };
     if last.is_empty() {

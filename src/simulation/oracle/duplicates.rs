@@ -3,14 +3,24 @@
 use http::Method;
 
 use super::{Ruling, Story, ensure};
+use crate::Repeat;
 use crate::simulation::call::Key;
 use crate::simulation::caller::own_key;
 
 pub(super) fn check(story: &Story<'_>) -> Ruling {
     let Story { call, exchanges, .. } = story;
+    // This rule rests on what the server did, and the next on what the client could know.
+    if story.is_bare_write() && story.rules.repeat != Repeat::Always {
+        let mut before_the_last = exchanges.iter().filter(|it| it.applied).rev().skip(1);
+        ensure(
+            before_the_last
+                .all(|it| story.rules.repeat == Repeat::IfRejected && story.was_misled_by(it)),
+            "a write without a key is never applied twice",
+        )?;
+    }
     for (index, exchange) in exchanges.iter().enumerate() {
         ensure(
-            index == 0 || story.may_resend_after(&exchanges[..index]),
+            story.may_send_after(&exchanges[..index]),
             "a request is sent again only if `Repeat` allows it",
         )?;
         ensure(!exchange.is_hedge || call.method.is_safe(), "writes never race")?;

@@ -1,17 +1,14 @@
 //! A failure explains itself: what was tried, why it stopped, and whether the server may have
 //! acted.
 
-use std::time::Duration;
-
-use super::retries::is_bare_500;
-use super::{Ruling, Story, ensure};
+use super::facts::{MAX_LOCAL_WAIT, TIME_FOR_AN_ATTEMPT};
+use super::retries::{is_bare_500, is_passing_conflict};
+use super::{Ruling, Story, effects, ensure};
 use crate::simulation::call::Payload;
 use crate::simulation::fault::Act;
+use crate::simulation::signer::SignerAct;
 use crate::simulation::trace::{Exchange, Told};
-use crate::{Attempt, CircuitState, ErrorKind, History, StopReason};
-
-/// The limit on one wait in a call without a deadline.
-const MAX_LOCAL_WAIT: Duration = Duration::from_secs(5 * 60);
+use crate::{Attempt, CircuitState, ErrorKind, History, Repeat, StopReason};
 
 pub(super) fn check(story: &Story<'_>) -> Ruling {
     let Story { exchanges, ending, .. } = story;
@@ -33,18 +30,9 @@ pub(super) fn check(story: &Story<'_>) -> Ruling {
         exchanges.iter().all(|it| it.key.as_deref() == history.idempotency_key()),
         "the history has the key",
     )?;
-
-    let all_rejected = exchanges.iter().all(|it| it.was_rejected());
-    let all_heard_of = attempts.iter().all(|it| it.error_kind() != Some(ErrorKind::Cancelled))
-        && exchanges.iter().all(|it| it.acted.is_some());
-    ensure(
-        history.may_have_acted() || all_rejected,
-        "the history says if the server may have acted",
-    )?;
-    ensure(
-        !(history.may_have_acted() && all_rejected && all_heard_of),
-        "the history says if the server turned everything down",
-    )?;
+    let was_not_sent = matches!(&ending.told, Told::Error(it) if it.kind == ErrorKind::NotSent);
+    ensure(!was_not_sent || history.cause().is_some(), "the history has the hook's error")?;
+    effects::check(story, history)?;
     ensure(is_true_reason(story, history), "the history says truly why the call stopped")
 }
 
@@ -69,20 +57,26 @@ fn is_true_reason(story: &Story<'_>, history: &History) -> bool {
         StopReason::Success => last_was(&|it| it.status() == Some(200)),
         StopReason::Permanent => last_was(&|it| {
             it.outcome() == Some(Act::FailForGood)
-                || (it.status() >= Some(400) && !it.failed_transiently())
+                || (it.status() >= Some(400)
+                    && !it.failed_transiently()
+                    && !it.was_unauthorized()
+                    && !is_passing_conflict(story, it))
         }),
         StopReason::Unauthorized => {
             let refusals = exchanges.iter().filter(|it| it.refused_our_token()).count();
-            last_was(&|it| it.status() == Some(401)) && refusals != 1
+            last_was(&Exchange::was_unauthorized) && refusals != 1
         }
         StopReason::UnsafeToResend => {
-            !story.may_resend_after(exchanges) || exchanges.iter().any(|it| it.acted.is_none())
+            let is_in_doubt = exchanges.iter().any(|it| !story.must_count_as_rejected(it));
+            !story.may_send_after(exchanges)
+                || (story.is_bare_write() && rules.repeat != Repeat::Always && is_in_doubt)
         }
         StopReason::BodyNotReplayable => {
             matches!(call.payload, Some(Payload::LongStream | Payload::FactoryThatFailsLater))
         }
         StopReason::AttemptsExhausted => {
-            story.retries().count() + 1 == rules.max_attempts as usize
+            let left = (rules.max_attempts as usize).saturating_sub(story.retries().count() + 1);
+            story.put_off_by_signer().contains(&left)
                 || exchanges.iter().filter(|it| is_bare_500(it)).count() > 1
         }
         StopReason::ServerDeclined => {
@@ -108,6 +102,23 @@ fn is_true_reason(story: &Story<'_>, history: &History) -> bool {
         }
         StopReason::RateLimited => story.meets_a_rate_limit() && history.retry_after().is_some(),
         StopReason::NoToken => settings.auth && history.cause().is_some(),
-        StopReason::NotSent => false,
+        StopReason::NotSent => history.cause().is_some() && signer_stopped(story, history),
     }
+}
+
+/// The signer failed, or it asked for a wait that the call had no attempt or time for.
+fn signer_stopped(story: &Story<'_>, history: &History) -> bool {
+    let Story { settings, rules, signings, ending, .. } = story;
+    let Some(last) = signings.last().filter(|it| it.ended == Some(ending.ended)) else {
+        return false;
+    };
+    let Some(wait) = last.postponed_by() else { return last.act == SignerAct::Fail };
+    let attempts = story.rounds().count() + story.put_off_by_signer().end() + 1;
+    let is_late = |deadline| {
+        ending.ended + wait.max(settings.waits.longest()) + TIME_FOR_AN_ATTEMPT >= deadline
+    };
+    history.retry_after() == Some(wait)
+        && (attempts >= rules.max_attempts as usize
+            || wait > settings.max_retry_after
+            || story.deadline().is_some_and(is_late))
 }

@@ -1,5 +1,6 @@
 //! The contract's terms, defined on what the server saw.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use http::Method;
@@ -7,10 +8,16 @@ use http::Method;
 use crate::Repeat;
 use crate::simulation::apis::Version;
 use crate::simulation::call::{Call, Payload, Rules};
-use crate::simulation::fault::{Act, Answer};
+use crate::simulation::fault::{Act, Answer, Code};
 use crate::simulation::scenario::Phase;
 use crate::simulation::settings::Settings;
-use crate::simulation::trace::{Ending, Exchange, Told, Trace};
+use crate::simulation::signer::SignerAct;
+use crate::simulation::trace::{Ending, Exchange, Refresh, Signing, Told, Trace};
+
+/// The limit on one wait in a call without a deadline.
+pub(super) const MAX_LOCAL_WAIT: Duration = Duration::from_secs(5 * 60);
+/// No wait ends closer than this to the deadline.
+pub(super) const TIME_FOR_AN_ATTEMPT: Duration = Duration::from_millis(20);
 
 /// All that concerns one call.
 pub(in crate::simulation) struct Story<'a> {
@@ -21,6 +28,7 @@ pub(in crate::simulation) struct Story<'a> {
     pub(crate) call: &'a Call,
     pub(crate) rules: Rules,
     pub(crate) exchanges: Vec<&'a Exchange>,
+    pub(crate) signings: Vec<&'a Signing>,
     pub(crate) ending: &'a Ending,
 }
 
@@ -33,9 +41,10 @@ impl<'a> Story<'a> {
         let calls = trace.scenario.calls.iter().zip(&trace.endings).enumerate();
         let stories = calls.map(|(id, ((phase, call), ending))| {
             let exchanges = trace.seen.exchanges.iter().filter(|it| it.call == id).collect();
+            let signings = trace.seen.signings.iter().filter(|it| it.call == id).collect();
             let (phase, rules) =
                 (*phase, call.rules(settings, trace.scenario.version(*ending.reloads.start())));
-            Self { id, trace, settings, phase, call, rules, exchanges, ending }
+            Self { id, trace, settings, phase, call, rules, exchanges, signings, ending }
         });
         stories.collect()
     }
@@ -44,6 +53,13 @@ impl<'a> Story<'a> {
     pub(crate) fn versions(&self) -> impl Iterator<Item = &'a Version> + use<'a> {
         let scenario = &self.trace.scenario;
         self.ending.reloads.clone().filter_map(|reloads| scenario.version(reloads))
+    }
+
+    /// The refreshes of the call's token that had begun when it ended.
+    pub(crate) fn refreshes(&self) -> impl Iterator<Item = &'a Refresh> + use<'a> {
+        let owner = self.call.partition.token_owner();
+        let begun = &self.trace.seen.refreshes[..self.ending.refreshes];
+        begun.iter().filter(move |it| it.partition == owner)
     }
 
     pub(super) fn meets_a_rate_limit(&self) -> bool {
@@ -65,9 +81,23 @@ impl<'a> Story<'a> {
 
     /// Each retry, with the round that it follows. The one resend after a 401 is no retry.
     pub(super) fn retries(&self) -> impl Iterator<Item = (Round<'_>, Round<'_>)> {
-        let refusal = self.rounds().position(|round| round.iter().any(|it| it.refused_our_token()));
-        let resends = self.rounds().zip(self.rounds().skip(1)).enumerate();
-        resends.filter(move |&(index, _)| Some(index) != refusal).map(|(_, resend)| resend)
+        retries_among(self.rounds().collect())
+    }
+
+    /// The same, as the server sees them: without the rounds that a middleware put off.
+    pub(super) fn sent_retries(&self) -> impl Iterator<Item = (Round<'_>, Round<'_>)> {
+        retries_among(self.rounds().filter(|it| !it.iter().all(|it| it.was_postponed())).collect())
+    }
+
+    pub(super) fn may_be_hedged(&self) -> bool {
+        self.settings.hedging.is_some() && self.call.method.is_safe()
+    }
+
+    /// How often the call tried again after the signer had put it off, at least and at most. The
+    /// signer may have put off a hedge, which costs no attempt.
+    pub(super) fn put_off_by_signer(&self) -> RangeInclusive<usize> {
+        let count = self.signings.iter().rev().skip(1).filter_map(|it| it.postponed_by()).count();
+        if self.may_be_hedged() { 0..=count } else { count..=count }
     }
 
     pub(crate) fn deadline(&self) -> Option<Duration> {
@@ -82,31 +112,75 @@ impl<'a> Story<'a> {
         self.exchanges.first().is_some_and(|first| first.key.is_some())
     }
 
-    /// The `Repeat` table, for a resend after `earlier` requests.
-    pub(super) fn may_resend_after(&self, earlier: &[&Exchange]) -> bool {
-        let is_idempotent =
-            self.is_keyed() || !matches!(self.call.method, Method::POST | Method::PATCH);
-        let all_rejected = earlier.iter().all(|it| it.was_rejected());
+    /// A write that takes effect as often as it is applied.
+    pub(crate) fn is_bare_write(&self) -> bool {
+        !self.is_keyed() && matches!(self.call.method, Method::POST | Method::PATCH)
+    }
+
+    /// The `Repeat` table, for a request after `earlier` ones. One that was put off does not count.
+    pub(super) fn may_send_after(&self, earlier: &[&Exchange]) -> bool {
+        let earlier = Vec::from_iter(earlier.iter().filter(|it| !it.was_postponed()));
+        let is_idempotent = !self.is_bare_write();
+        let all_rejected = earlier.iter().all(|it| self.may_count_as_rejected(it));
         match self.rules.repeat {
+            _ if earlier.is_empty() => true,
             Repeat::Never => false,
             Repeat::IfIdempotent => {
                 is_idempotent
-                    || (all_rejected && matches!(earlier, [only] if only.refused_our_token()))
+                    || (all_rejected && matches!(earlier[..], [only] if only.refused_our_token()))
             }
             Repeat::IfRejected => is_idempotent || all_rejected,
             Repeat::Always => true,
         }
     }
 
+    /// On a client that was not prepared, a body in memory hides the connect.
+    pub(super) fn sees_connects(&self) -> bool {
+        self.call.payload != Some(Payload::Memory)
+    }
+
     /// When the client must stop waiting for the head of a response.
     pub(super) fn timeout_of(&self, exchange: &Exchange) -> Duration {
-        // On a client that was not prepared, a body in memory hides the connect.
-        let sees_connect = self.call.payload != Some(Payload::Memory);
-        let limit = match exchange.step.act {
-            Act::FailToConnect | Act::NeverConnect if sees_connect => self.settings.connect_timeout,
-            _ => self.rules.read_timeout,
-        };
+        let is_connecting = self.sees_connects() && !exchange.step.reaches_the_server();
+        let limit =
+            if is_connecting { self.settings.connect_timeout } else { self.rules.read_timeout };
         exchange.last_read.saturating_add(limit).min(self.deadline().unwrap_or(Duration::MAX))
+    }
+}
+
+fn retries_among(rounds: Vec<Round<'_>>) -> impl Iterator<Item = (Round<'_>, Round<'_>)> {
+    let refusal = rounds.iter().position(|round| round.iter().any(|it| it.refused_our_token()));
+    let retries = (1..rounds.len()).filter(move |index| Some(index - 1) != refusal);
+    retries.map(move |index| (rounds[index - 1], rounds[index]))
+}
+
+impl Trace {
+    pub(crate) fn refresh_of(&self, exchange: &Exchange) -> Option<&Refresh> {
+        Some(&self.seen.refreshes[exchange.token?])
+    }
+
+    pub(super) fn signing_of(&self, exchange: &Exchange) -> Option<&Signing> {
+        Some(&self.seen.signings[exchange.signature?])
+    }
+}
+
+impl Signing {
+    pub(crate) fn postponed_by(&self) -> Option<Duration> {
+        let SignerAct::Postpone(wait) = self.act else { return None };
+        self.ended.and(Some(wait))
+    }
+}
+
+impl Answer {
+    /// The registered status that this one counts as.
+    pub(crate) fn counts_as(self) -> u16 {
+        let is_registered = matches!(self.status, ..500 | 500..=508 | 510 | 511);
+        match self.status {
+            529 => 503,
+            520..=528 | 530 => 502,
+            status if is_registered => status,
+            _ => 500,
+        }
     }
 }
 
@@ -127,8 +201,16 @@ impl Exchange {
         Some(self.answer()?.status)
     }
 
+    pub(crate) fn was_postponed(&self) -> bool {
+        matches!(self.outcome(), Some(Act::Postpone(_)))
+    }
+
+    /// The wait that the server, or the middleware in its place, asked for.
     pub(super) fn retry_after(&self) -> Option<Duration> {
-        self.answer()?.retry_after
+        match self.outcome()? {
+            Act::Postpone(wait) => Some(wait),
+            _ => self.answer()?.retry_after,
+        }
     }
 
     /// When the client had its answer or its error, or went away.
@@ -136,25 +218,24 @@ impl Exchange {
         self.acted.or(self.closed).unwrap_or(Duration::MAX)
     }
 
-    pub(super) fn refused_our_token(&self) -> bool {
-        self.token.is_some() && self.status() == Some(401)
+    /// It got a 401, or what the user's classifier takes for one.
+    pub(super) fn was_unauthorized(&self) -> bool {
+        self.answer().is_some_and(|it| it.status == 401 || it.code == Some(Code::TokenLapsed))
     }
 
-    /// Whether the server is sure not to have applied the request.
-    pub(crate) fn was_rejected(&self) -> bool {
-        match self.answer() {
-            Some(answer) => !answer.redirected && matches!(answer.status, 400..500 | 503),
-            None => matches!(self.step.act, Act::FailToConnect | Act::NeverConnect),
-        }
+    pub(super) fn refused_our_token(&self) -> bool {
+        self.token.is_some() && self.was_unauthorized()
     }
 
     /// The table of transient failures. A request that the client gave up on counts as a timeout.
     pub(crate) fn failed_transiently(&self) -> bool {
         match self.outcome() {
-            Some(Act::Answer(Answer { status, should_retry, .. })) => {
-                should_retry == Some(true) || matches!(status, 408 | 429 | 500 | 502..=504)
+            Some(Act::Answer(answer)) => {
+                answer.should_retry == Some(true)
+                    || answer.code == Some(Code::Busy)
+                    || matches!(answer.counts_as(), 408 | 429 | 500 | 502..=504)
             }
-            outcome => outcome != Some(Act::FailForGood),
+            outcome => !matches!(outcome, Some(Act::FailForGood | Act::Postpone(_))),
         }
     }
 

@@ -3,7 +3,7 @@
 use super::{Ruling, Story, ensure};
 use crate::simulation::call::Payload;
 use crate::simulation::fault::Flow;
-use crate::simulation::ms;
+use crate::simulation::server::CHUNK_GAP;
 use crate::simulation::trace::{Exchange, Told};
 
 pub(super) fn check(story: &Story<'_>) -> Ruling {
@@ -31,10 +31,10 @@ pub(super) fn check(story: &Story<'_>) -> Ruling {
         "a silent server is given up on at the connect or read timeout",
     )?;
     match &ending.told {
-        // A body's first chunk takes up to 60 ms, and only then does it stall.
+        // A body's first chunk takes a moment, and only then does it stall.
         Told::Response(response) => ensure(
             response.read_by - ending.ended - story.call.read_after
-                <= rules.read_timeout.saturating_add(ms(60)),
+                <= rules.read_timeout.saturating_add(CHUNK_GAP),
             "a silent body is given up on at the read timeout",
         ),
         _ => Ok(()),
@@ -45,6 +45,7 @@ pub(super) fn check(story: &Story<'_>) -> Ruling {
 fn waits_for_others(story: &Story<'_>) -> bool {
     let Story { settings, call, .. } = story;
     settings.auth
+        || settings.signer
         || story.meets_a_rate_limit()
         || settings.budget.is_some()
         || call.payload == Some(Payload::FactoryThatHangsLater)

@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
-use super::{Ruling, Story, ensure};
-use crate::CircuitState;
+use super::{Ruling, Story, circuits, ensure};
 use crate::simulation::call::Partition;
 use crate::simulation::ms;
-use crate::simulation::scenario::Scenario;
-use crate::simulation::settings::{Breaker, Budget, Hedging, Limit};
-use crate::simulation::trace::{Change, Exchange, Refresh, Trace};
+use crate::simulation::settings::{Budget, Hedging, Limit};
+use crate::simulation::trace::{Change, Exchange, Trace};
 
 /// The budget gains a credit this often by itself.
 const TRICKLE: Duration = Duration::from_secs(2);
@@ -38,18 +36,19 @@ pub(super) fn check(trace: &Trace, stories: &[Story<'_>]) -> Ruling {
         };
         let (own, of_circuit) = (load(&|it| it), load(&|it| settings.circuit_of(it)));
         settings.budget.map_or(Ok(()), |budget| own.check_budget(budget))?;
-        settings.breaker.map_or(Ok(()), |breaker| of_circuit.check_breaker(breaker))?;
+        settings.breaker.map_or(Ok(()), |breaker| {
+            circuits::check(breaker, &of_circuit.exchanges, &of_circuit.changes)
+        })?;
         settings.hedging.map_or(Ok(()), |hedging| own.check_hedges(hedging))?;
-        load(&|it| settings.limiter_of(it)).check_limit(scenario)?;
-        own.check_route_limit(scenario)?;
+        load(&|it| settings.limiter_of(it)).check_limit(trace)?;
+        own.check_route_limit(trace)?;
     }
     let is_killed = |it: &Exchange| {
         scenario
             .version(it.reloads)
             .is_some_and(|version| version.kills(&scenario.calls[it.call].1))
     };
-    ensure(!seen.exchanges.iter().any(is_killed), "nothing is sent while the kill switch is on")?;
-    check_refreshes(&seen.refreshes)
+    ensure(!seen.exchanges.iter().any(is_killed), "nothing is sent while the kill switch is on")
 }
 
 impl Load<'_> {
@@ -58,8 +57,8 @@ impl Load<'_> {
         // A retry takes its credit between the failure before it and its own arrival.
         let mut loans = Vec::new();
         for story in self.stories.iter().filter(|story| !story.was_cancelled()) {
-            for (before, retry) in story.retries() {
-                if retry.iter().all(|it| it.failed_transiently()) {
+            for (before, retry) in story.sent_retries() {
+                if retry.iter().all(|it| it.failed_transiently() || it.was_postponed()) {
                     loans.push((before[0].ended(), retry[0].arrived));
                 }
             }
@@ -78,19 +77,24 @@ impl Load<'_> {
         ensure(is_paid_for, "failed retries stay within the budget")
     }
 
-    /// Each request keeps to the limit in force when it is sent, even if its call began earlier.
-    fn check_limit(&self, scenario: &Scenario) -> Ruling {
+    /// Each request keeps to the limit in force at its turn, even if its call began earlier.
+    fn check_limit(&self, trace: &Trace) -> Ruling {
+        let scenario = &trace.scenario;
         let Some(first) = scenario.settings.limit else { return Ok(()) };
-        let limit_at =
-            |it: &Exchange| scenario.version(it.reloads).and_then(|it| it.limit).unwrap_or(first);
-        for run in self.exchanges.chunk_by(|a, b| limit_at(a) == limit_at(b)) {
-            let Limit { per_second, burst, max_in_flight } = limit_at(run[0]);
+        let limit_at = |reloads| scenario.version(reloads).and_then(|it| it.limit).unwrap_or(first);
+        let turns = turns(trace, self.exchanges.iter().copied());
+        for run in turns.chunk_by(|a, b| limit_at(a.reloads) == limit_at(b.reloads)) {
+            let Limit { per_second, burst, .. } = limit_at(run[0].reloads);
             ensure(
                 per_second.is_none_or(|rate| is_paced(run, rate, burst)),
                 "requests keep to the rate, retries and hedges included",
             )?;
+        }
+        for exchange in &self.exchanges {
+            let reloads = Turn::of(trace, exchange).reloads..=exchange.reloads;
+            let mut caps = reloads.map(|reloads| limit_at(reloads).max_in_flight);
             ensure(
-                max_in_flight.is_none_or(|max| run.iter().all(|it| it.in_flight <= max as usize)),
+                caps.any(|cap| cap.is_none_or(|cap| exchange.in_flight <= cap as usize)),
                 "requests in flight keep to the cap",
             )?;
         }
@@ -99,42 +103,22 @@ impl Load<'_> {
             let from = throttled.ended();
             let until = from + throttled.retry_after().unwrap_or_default().min(max_pause);
             ensure(
-                !self.exchanges.iter().any(|it| from < it.arrived && it.arrived < until),
+                !turns.iter().any(|it| from < it.at && it.at < until),
                 "a 429 pauses the whole partition",
             )?;
         }
         Ok(())
     }
 
-    fn check_route_limit(&self, scenario: &Scenario) -> Ruling {
-        let rate_at = |it: &Exchange| scenario.version(it.reloads)?.route_rate;
+    fn check_route_limit(&self, trace: &Trace) -> Ruling {
+        let scenario = &trace.scenario;
+        let rate_at = |it: &Turn| scenario.version(it.reloads)?.route_rate;
         let on_route =
             self.exchanges.iter().copied().filter(|it| scenario.calls[it.call].1.is_on_route);
-        let keeps_to_it = Vec::from_iter(on_route)
+        let keeps_to_it = turns(trace, on_route)
             .chunk_by(|a, b| rate_at(a) == rate_at(b))
-            .all(|run| rate_at(run[0]).is_none_or(|rate| is_paced(run, rate, 1)));
+            .all(|run| rate_at(&run[0]).is_none_or(|rate| is_paced(run, rate, 1)));
         ensure(keeps_to_it, "requests keep to their route's rate too")
-    }
-
-    fn check_breaker(&self, breaker: Breaker) -> Ruling {
-        for (index, change) in self.changes.iter().enumerate() {
-            let next = self.changes.get(index + 1);
-            let ids = change.after_exchanges..next.map_or(usize::MAX, |it| it.after_exchanges);
-            let during: Vec<_> = self.exchanges.iter().filter(|it| ids.contains(&it.id)).collect();
-            match change.state {
-                CircuitState::Open => ensure(
-                    during.is_empty()
-                        && next.is_none_or(|it| it.at >= change.at + breaker.open_for),
-                    "an open circuit lets nothing through for its whole period",
-                )?,
-                CircuitState::HalfOpen => ensure(
-                    during.is_sorted_by(|probe, next| probe.ended() <= next.arrived),
-                    "a half-open circuit has one probe out at a time",
-                )?,
-                CircuitState::Closed => {}
-            }
-        }
-        Ok(())
     }
 
     fn check_hedges(&self, hedging: Hedging) -> Ruling {
@@ -144,24 +128,33 @@ impl Load<'_> {
     }
 }
 
-fn is_paced(exchanges: &[&Exchange], per_second: u32, burst: u32) -> bool {
-    let interval = ms(1000) / per_second;
-    exchanges.iter().enumerate().all(|(index, first)| {
-        let beyond_burst = exchanges.iter().skip(index + burst as usize);
-        (1..).zip(beyond_burst).all(|(n, it)| it.arrived + CATCH_UP >= first.arrived + interval * n)
-    })
+/// When a request passed its rate limits. The signer comes after them, so it is not always when
+/// the request arrived.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Turn {
+    at: Duration,
+    reloads: usize,
 }
 
-fn check_refreshes(refreshes: &[Refresh]) -> Ruling {
-    for (index, refresh) in refreshes.iter().enumerate() {
-        let Some(issued) = refresh.issued else { continue };
-        for later in refreshes[index + 1..].iter().filter(|it| it.partition == refresh.partition) {
-            ensure(later.began >= issued, "concurrent calls share one refresh")?;
-            ensure(
-                later.refused.is_none_or(|token| token >= index),
-                "a 401 for a token already replaced causes no refresh",
-            )?;
+impl Turn {
+    fn of(trace: &Trace, exchange: &Exchange) -> Self {
+        match trace.signing_of(exchange) {
+            Some(signing) => Self { at: signing.began, reloads: signing.reloads },
+            None => Self { at: exchange.arrived, reloads: exchange.reloads },
         }
     }
-    Ok(())
+}
+
+fn turns<'a>(trace: &Trace, exchanges: impl Iterator<Item = &'a Exchange>) -> Vec<Turn> {
+    let mut turns = Vec::from_iter(exchanges.map(|it| Turn::of(trace, it)));
+    turns.sort();
+    turns
+}
+
+fn is_paced(turns: &[Turn], per_second: u32, burst: u32) -> bool {
+    let interval = ms(1000) / per_second;
+    turns.iter().enumerate().all(|(index, first)| {
+        let beyond_burst = turns.iter().skip(index + burst as usize);
+        (1..).zip(beyond_burst).all(|(n, it)| it.at + CATCH_UP >= first.at + interval * n)
+    })
 }

@@ -1,10 +1,12 @@
 //! The promises, as rules over a trace.
 //!
-//! The rules restate the documented contract in terms of what the server saw. They share no code
-//! with `policy`, and the history is checked against the server, never trusted in its place.
+//! The rules restate the documented contract in terms of what the server saw and did. They share no
+//! code with the crate, and the history is checked against the server, never trusted in its place.
 
+mod circuits;
 mod compatibility;
 mod duplicates;
+mod effects;
 mod explanations;
 mod facts;
 mod hangs;
@@ -12,6 +14,8 @@ mod leaks;
 mod load;
 mod retries;
 mod secrets;
+mod signatures;
+mod tokens;
 
 use std::fmt;
 
@@ -27,6 +31,7 @@ enum Promise {
     ReqwestCodeKeepsWorking,
     FailuresExplainThemselves,
     NothingLeaks,
+    HooksAreHeeded,
 }
 
 pub(super) struct Breach {
@@ -52,9 +57,12 @@ pub(super) fn judge(trace: &Trace) -> Result<(), Breach> {
         retries::check(story).map_err(broke(NoHarmToTheServer))?;
         compatibility::check(story).map_err(broke(ReqwestCodeKeepsWorking))?;
         explanations::check(story).map_err(broke(FailuresExplainThemselves))?;
+        signatures::check(story).map_err(broke(HooksAreHeeded))?;
+        tokens::check_waiter(story).map_err(broke(HooksAreHeeded))?;
     }
     let broke = |promise| move |rule| Breach { promise, call: None, rule };
     load::check(trace, &stories).map_err(broke(NoHarmToTheServer))?;
+    tokens::check_refreshes(trace).map_err(broke(NoHarmToTheServer))?;
     secrets::check(trace).map_err(broke(NoSecretShows))?;
     leaks::check(trace, &stories).map_err(broke(NothingLeaks))
 }

@@ -10,8 +10,10 @@ use crate::simulation::trace::Exchange;
 
 pub(super) fn check(story: &Story<'_>) -> Ruling {
     let Story { settings, rules, .. } = story;
-    for (n, (failed, retry)) in (0..).zip(story.retries()) {
-        ensure(n + 2 <= rules.max_attempts, "a call makes at most `max_attempts`")?;
+    let put_off = story.put_off_by_signer();
+    let attempts = story.rounds().take(1).count() + story.retries().count() + put_off.start();
+    ensure(attempts <= rules.max_attempts as usize, "a call makes at most `max_attempts`")?;
+    for (n, (failed, retry)) in story.retries().enumerate() {
         ensure(
             failed.iter().any(|it| is_worth_a_retry(story, it)),
             "only a transient failure is retried",
@@ -23,7 +25,9 @@ pub(super) fn check(story: &Story<'_>) -> Ruling {
 
         let waited = retry[0].arrived - failed.iter().map(|it| it.ended()).max().unwrap();
         let asked = failed.iter().filter_map(|it| it.retry_after()).max().unwrap_or_default();
-        ensure(waited >= shortest_wait(&settings.waits, n), "a retry waits out the backoff")?;
+        // Each attempt that the signer put off has moved the backoff on by a step.
+        let backoff = (n..=n + put_off.end()).map(|n| shortest_wait(&settings.waits, n)).min();
+        ensure(Some(waited) >= backoff, "a retry waits out the backoff")?;
         ensure(waited >= asked, "a retry waits out `Retry-After`")?;
         ensure(asked <= settings.max_retry_after, "a wait over the maximum ends the call")?;
     }
@@ -33,23 +37,39 @@ pub(super) fn check(story: &Story<'_>) -> Ruling {
 }
 
 pub(super) fn is_bare_500(exchange: &Exchange) -> bool {
-    matches!(exchange.answer(), Some(Answer { status: 500, should_retry: None, .. }))
+    exchange
+        .answer()
+        .is_some_and(|it| it.counts_as() == 500 && it.should_retry.is_none() && it.code.is_none())
 }
 
 fn is_worth_a_retry(story: &Story<'_>, exchange: &Exchange) -> bool {
     let answer_repeats = story.call.method.is_safe() || story.is_keyed();
     let mut earlier = story.exchanges.iter().filter(|it| it.id < exchange.id);
-    // To the client, a connect that hangs unseen is an unknown outcome too.
-    let may_be_running = earlier.any(|it| !it.was_rejected() || it.acted.is_none());
+    let may_be_running =
+        earlier.any(|it| it.was_unavailable() || !story.must_count_as_rejected(it));
     exchange.failed_transiently()
+        || exchange.was_postponed()
         || (answer_repeats && exchange.answer().is_some_and(Answer::breaks_off))
-        || (exchange.status() == Some(409) && story.is_keyed() && may_be_running)
+        || (is_keyed_conflict(story, exchange) && may_be_running)
 }
 
-fn shortest_wait(waits: &Waits, n: u32) -> Duration {
+/// A keyed write's 409 after an unknown outcome, or after any 503 or 408, is worth a retry.
+pub(super) fn is_passing_conflict(story: &Story<'_>, exchange: &Exchange) -> bool {
+    let mut earlier = story.exchanges.iter().filter(|it| it.id < exchange.id);
+    is_keyed_conflict(story, exchange)
+        && earlier.any(|it| it.was_unavailable() || !story.may_count_as_rejected(it))
+}
+
+fn is_keyed_conflict(story: &Story<'_>, exchange: &Exchange) -> bool {
+    exchange.status() == Some(409) && story.is_keyed() && !story.call.method.is_safe()
+}
+
+fn shortest_wait(waits: &Waits, n: usize) -> Duration {
     match waits {
-        Waits::Exponential { base, cap } => ((*base * 2_u32.pow(n + 1)).min(*cap) / 2).max(*base),
-        Waits::Schedule(waits) => waits[(n as usize).min(waits.len() - 1)],
+        Waits::Exponential { base, cap } => {
+            ((*base * 2_u32.pow(n as u32 + 1)).min(*cap) / 2).max(*base)
+        }
+        Waits::Schedule(waits) => waits[n.min(waits.len() - 1)],
     }
 }
 

@@ -15,14 +15,16 @@ pub(super) fn check(trace: &Trace) -> Ruling {
         "options, histories and errors print no secret",
     )?;
     for exchange in &seen.exchanges {
-        let token = exchange.token.map(|number| &seen.refreshes[number]);
+        let token = trace.refresh_of(exchange);
         let needs_one = scenario.settings.auth && exchange.partition != Partition::Elsewhere;
         ensure(
             token.map(|it| it.partition) == needs_one.then_some(exchange.partition.token_owner()),
             "a request carries its own partition's token, and only to the token's origin",
         )?;
+        // One that arrives expired is tried, since the clocks may disagree.
+        let expiry = token.and_then(|it| it.expires().filter(|&end| Some(end) > it.issued()));
         ensure(
-            token.and_then(|it| it.expires).is_none_or(|expiry| exchange.arrived < expiry),
+            expiry.is_none_or(|expiry| exchange.arrived < expiry),
             "no token is sent after its expiry",
         )?;
     }

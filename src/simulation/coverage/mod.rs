@@ -3,6 +3,8 @@
 //! A rule about hedges holds trivially if no run hedges, so a change to the dice or to the crate
 //! that makes such a state rare fails the test.
 
+mod outcomes;
+
 use std::fmt;
 
 use super::call::{Partition, Payload};
@@ -35,15 +37,15 @@ const STATES: &[(&str, IsReached)] = &[
         stopped(it, StopReason::Deadline) && it.deadline().is_none()
     }),
     ("keyed write resent after an unknown outcome", |it| {
-        it.is_keyed() && !it.call.method.is_safe() && resent_after(it, |it| !it.was_rejected())
+        let is_unknown = |exchange: &Exchange| !it.may_count_as_rejected(exchange);
+        it.is_keyed() && !it.call.method.is_safe() && resent_after(it, is_unknown)
     }),
     ("keyed write resent after a plain 409", |it| {
         let is_plain = |it: Answer| it.should_retry.is_none() && !it.breaks_off();
         resent_after(it, |it| it.status() == Some(409) && it.answer().is_some_and(is_plain))
     }),
     ("bare write resent after a 401", |it| {
-        let is_bare = !it.is_keyed() && !it.call.method.is_idempotent();
-        is_bare && resent_after(it, |it| it.status() == Some(401))
+        it.is_bare_write() && resent_after(it, |it| it.status() == Some(401))
     }),
     ("stream resent after a part was read", |it| {
         it.call.payload == Some(Payload::Stream) && resent_after(it, |it| !it.step.reads_all)
@@ -122,12 +124,16 @@ fn dropped_request<'a>(story: &Story<'a>) -> Option<&'a Exchange> {
     last.filter(|it| it.acted.is_none() && it.closed == Some(story.ending.ended))
 }
 
+fn states() -> impl Iterator<Item = &'static (&'static str, IsReached)> {
+    STATES.iter().chain(outcomes::STATES)
+}
+
 #[derive(Default)]
 pub(super) struct Coverage {
     pub(super) runs: u64,
     calls: usize,
     requests: usize,
-    reached: [u64; STATES.len()],
+    reached: Vec<u64>,
 }
 
 impl Coverage {
@@ -136,7 +142,8 @@ impl Coverage {
         self.runs += 1;
         self.calls += stories.len();
         self.requests += trace.seen.exchanges.len();
-        for (runs, (_, is_reached)) in self.reached.iter_mut().zip(STATES) {
+        self.reached.resize(states().count(), 0);
+        for (runs, (_, is_reached)) in self.reached.iter_mut().zip(states()) {
             *runs += u64::from(stories.iter().any(is_reached));
         }
     }
@@ -146,7 +153,7 @@ impl Coverage {
     }
 
     fn counts(&self) -> impl Iterator<Item = (&str, u64)> {
-        STATES.iter().map(|&(name, _)| name).zip(self.reached)
+        states().map(|&(name, _)| name).zip(self.reached.iter().copied())
     }
 }
 
