@@ -31,22 +31,25 @@ pub(super) async fn run(
     }
     Box::pin(async {
         let admitting = pin!(sender.gates.admit_hedge(index, Instant::now()));
-        let mut admission = match select(admitting, &mut original).await {
-            Either::Left((Some(admission), _)) => admission,
-            Either::Left((None, original)) => return original.await,
-            Either::Right((result, _)) => return result,
+        // The original comes first, so that no hedge starts once it has ended.
+        let mut admission = match select(&mut original, admitting).await {
+            Either::Left((result, _)) => return result,
+            Either::Right((Some(admission), _)) => admission,
+            Either::Right((None, original)) => return original.await,
         };
         let progress = sender.track(&admission, &extensions);
         recorder.begin(&progress, admission.at);
         let rival = pin!(sender.attempt(&mut admission, &progress, context, &mut extensions));
-        let (first, second) = match select(original, rival).await {
+        let (first, slower) = match select(original, rival).await {
             Either::Left((first, _)) | Either::Right((first, _)) if first.is_answer() => {
                 return first;
             }
-            Either::Left((first, slower)) => (first, slower.await),
-            Either::Right((first, slower)) => (first, slower.await),
+            Either::Left((first, slower)) => (first, Either::Left(slower)),
+            Either::Right((first, slower)) => (first, Either::Right(slower)),
         };
-        let (winner, loser) = choose(first, second);
+        // The caller may drop the call while it waits for the slower one.
+        recorder.record(&first);
+        let (winner, loser) = choose(first, slower.await);
         recorder.end_loser(&loser);
         winner
     })
@@ -54,12 +57,13 @@ pub(super) async fn run(
 }
 
 /// Chooses between two results, of which the `first` to arrive was a failure. A response is
-/// preferred to an error, and otherwise the second counts.
+/// preferred to an error, and any result to a request that was put off. Otherwise the second counts.
 fn choose(first: AttemptResult, second: AttemptResult) -> (AttemptResult, AttemptResult) {
     let only_first_responded = first.result.is_ok() && second.result.is_err();
-    let (mut winner, loser) = if only_first_responded { (first, second) } else { (second, first) };
+    let first_wins = only_first_responded || second.assessment.class == Class::Postponed;
+    let (mut winner, loser) = if first_wins { (first, second) } else { (second, first) };
     // What the server told the loser about retrying applies to the whole call.
-    if winner.assessment.class.is_transient() {
+    if winner.assessment.class.is_transient() || winner.assessment.class == Class::Postponed {
         let assessment = &mut winner.assessment;
         assessment.retry_after = assessment.retry_after.max(loser.assessment.retry_after);
         if loser.assessment.class == Class::Declined {
