@@ -1,5 +1,6 @@
 //! Gathering what is known about an attempt's result, and asking the user's hooks about it.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::StatusCode;
@@ -96,7 +97,10 @@ impl Sender<'_> {
     fn needs_our_resend(&self, outcome: &Outcome<'_>, progress: &AttemptProgress) -> bool {
         self.plan.template.is_replayable()
             && match outcome.symptom() {
-                Some(Symptom::StreamRefused) => progress.is_tracked(),
+                // reqwest resends these if it can clone the body, unless that is turned off.
+                Some(Symptom::StreamRefused | Symptom::BeyondGoaway) => {
+                    progress.is_tracked() || self.plan.shared.has_built_client.load(Relaxed)
+                }
                 symptom => symptom == Some(Symptom::NeverWritten),
             }
     }
@@ -112,7 +116,10 @@ impl<'a> Evidence<'a> {
             detour: self.progress.detour(self.url, reached),
             has_connected: self.progress.has_connected(),
             never_left: self.progress.never_left(),
-            waited: self.explanation.waited,
+            waited: match self.result {
+                Ok(_) => self.explanation.waited,
+                Err(_) => self.progress.last_progress().elapsed(),
+            },
             body: reply.map(|reply| reply.start_of_body()),
         }
     }

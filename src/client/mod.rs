@@ -58,6 +58,7 @@ impl Resilience {
     /// | Closes a connection after 50 s without use, before gateways drop it | `pool_idle_timeout` |
     /// | Finds a dead HTTP/2 connection in 9 s, with the feature `http2` | `http2_keep_alive_interval` |
     /// | Follows a redirect only if that is safe, and sends no `Referer` | `redirect`, `referer` |
+    /// | Leaves it to the middleware to resend what an HTTP/2 server refused | `retry` |
     ///
     /// A read follows redirects, but leaves its origin only where no credential goes with it. A
     /// write follows only a 307 or a 308 within its origin. Any other redirect is the response.
@@ -75,6 +76,7 @@ impl Resilience {
     /// # Ok::<(), reqwest::Error>(())
     /// ```
     pub fn client_builder(&self) -> reqwest::ClientBuilder {
+        self.0.has_built_client.store(true, Relaxed);
         harden(
             self.prepare(reqwest::Client::builder()),
             self.0.snapshot().longest_connect_timeout(),

@@ -21,8 +21,10 @@ pub(crate) struct Shared {
     /// Wakes the calls that wait for a rate limit.
     pub(crate) reloaded: Notify,
     waiters: AtomicU64,
-    /// Whether `prepare` has been called. Nothing else is known about the reqwest client.
+    /// Whether `prepare` has been called. The reqwest client itself cannot be asked.
     pub(crate) is_prepared: AtomicBool,
+    /// A client has come from `client_builder`, which turns reqwest's own resends off.
+    pub(crate) has_built_client: AtomicBool,
     pub(crate) telemetry: Telemetry,
     /// The builder's settings. It is held during a reload, so that each snapshot takes its state
     /// from the one just before it.
@@ -48,6 +50,7 @@ impl Shared {
             reloaded: Notify::new(),
             waiters: AtomicU64::new(0),
             is_prepared: AtomicBool::new(false),
+            has_built_client: AtomicBool::new(false),
             telemetry,
             code: Lock::new(code),
             credentials,

@@ -90,11 +90,14 @@ macro_rules! route_setters {
             self
         }
 
-        /// Counts every 503 and 408 as an unknown outcome, and never as a rejection. Off by default.
+        /// Counts every 503, 408 and refused HTTP/2 stream as an unknown outcome, and never as a
+        /// rejection. Off by default.
         ///
         /// Proxies and timeout layers can send these after the write was applied, and the answer
-        /// does not always show it. With this, [`Repeat::IfRejected`](crate::Repeat::IfRejected)
-        /// does not resend after one, unless your classifier or `throttled_when` knows better.
+        /// does not always show it. With this, a write without a key is not resent after one,
+        /// unless your classifier or `throttled_when` knows better. reqwest resends a refused
+        /// stream by itself, except on a client from
+        /// [`client_builder`](crate::Resilience::client_builder).
         pub fn strict_rejections(mut self, strict: bool) -> Self {
             self.layer().strict_rejections = Some(strict);
             self

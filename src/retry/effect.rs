@@ -31,7 +31,7 @@ pub(crate) struct Observed<'a> {
     pub(crate) has_connected: bool,
     /// The request was still waiting for its first connection when the attempt ended.
     pub(crate) never_left: bool,
-    /// The time from sending the request to getting the response's head.
+    /// The time from sending the request to getting the response's head, or the error.
     pub(crate) waited: Duration,
     /// The start of the response's body. `None` if reading it failed.
     pub(crate) body: Option<&'a [u8]>,
@@ -54,7 +54,7 @@ impl Effect {
                 Self::None
             }
             Ok((status, headers)) => Self::of_response(status, headers, circumstances, observed),
-            Err(_) if was_not_processed(outcome, observed) => Self::None,
+            Err(_) if was_not_processed(outcome, circumstances, observed) => Self::None,
             Err(_) => Self::Possible,
         }
     }
@@ -87,11 +87,20 @@ fn follows_handler(headers: &HeaderMap, observed: &Observed<'_>) -> bool {
         || (observed.waited >= proxy::SLOW_ANSWER && !is_deliberate())
 }
 
-fn was_not_processed(outcome: &Outcome<'_>, observed: &Observed<'_>) -> bool {
+fn was_not_processed(
+    outcome: &Outcome<'_>,
+    circumstances: &Circumstances,
+    observed: &Observed<'_>,
+) -> bool {
     use ErrorKind::*;
-    if observed.detour == Detour::None && outcome.symptom().is_some_and(Symptom::proves_unprocessed)
-    {
-        return true;
+    match outcome.symptom().filter(|_| observed.detour == Detour::None) {
+        Some(Symptom::BeyondGoaway | Symptom::NeverWritten | Symptom::HandshakeRefused) => {
+            return true;
+        }
+        Some(Symptom::StreamRefused) => {
+            return !circumstances.strict_rejections && observed.waited < proxy::SLOW_ANSWER;
+        }
+        _ => {}
     }
     // An error with a history is from another call, which a later middleware made for itself.
     if outcome.error().is_some_and(|error| History::of_error(error).is_some()) {

@@ -33,4 +33,6 @@ pub(crate) fn harden(builder: ClientBuilder, connect_timeout: Duration) -> Clien
         .redirect(redirects::policy())
         // `Referer` would give the last URL, with any key in its query, to the next origin.
         .referer(false)
+        // reqwest would resend after any `REFUSED_STREAM`, even one that follows an applied write.
+        .retry(reqwest::retry::never())
 }

@@ -10,9 +10,11 @@ use crate::report::chain;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Symptom {
-    /// An HTTP/2 server turned the stream away (RFC 9113, section 8.7). reqwest resends such a
-    /// request if it can clone the body.
+    /// An HTTP/2 server sent `REFUSED_STREAM`. RFC 9113 (section 8.7) reserves that for a request
+    /// that was not processed, but HAProxy also sends it if its backend dies with one in hand.
     StreamRefused,
+    /// An HTTP/2 server's graceful GOAWAY named an earlier stream as the last that it took.
+    BeyondGoaway,
     /// The connection closed while the request was still in hyper's queue.
     NeverWritten,
     /// The server refused the client's side of TLS. With TLS 1.3 the client learns this only after
@@ -31,7 +33,7 @@ pub(crate) enum Symptom {
 /// Each text is the start of an error's message. What a server can write comes only after it.
 const TEXTS: &[(&str, Symptom)] = &[
     ("stream error received: refused stream before", Symptom::StreamRefused),
-    ("connection error received: not a result of an error", Symptom::StreamRefused),
+    ("connection error received: not a result of an error", Symptom::BeyondGoaway),
     ("client error (Canceled)", Symptom::NeverWritten),
     ("received fatal alert: CertificateRequired", Symptom::HandshakeRefused),
     ("received fatal alert: CertificateUnknown", Symptom::HandshakeRefused),
@@ -70,11 +72,6 @@ impl Symptom {
         };
         // The innermost error is the most exact.
         chain(error).filter_map(of_link).last()
-    }
-
-    /// Whether the request that failed cannot have reached the server's handler.
-    pub(crate) fn proves_unprocessed(self) -> bool {
-        matches!(self, Self::StreamRefused | Self::NeverWritten | Self::HandshakeRefused)
     }
 }
 

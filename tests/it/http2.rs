@@ -45,6 +45,17 @@ fn respond(mut stream: SendResponse<Bytes>, status: u16) {
     let _ = stream.send_response(head.body(()).unwrap(), true);
 }
 
+fn from_client_builder(builder: ResilienceBuilder) -> ClientWithMiddleware {
+    let resilience = builder.build().unwrap();
+    let http = resilience.client_builder().no_proxy().http2_prior_knowledge().build().unwrap();
+    ClientBuilder::new(http).with(resilience).build()
+}
+
+fn each_client(builder: ResilienceBuilder) -> [ClientWithMiddleware; 3] {
+    let [plain, prepared] = clients(builder.clone());
+    [plain, prepared, from_client_builder(builder)]
+}
+
 /// An unprepared client and a prepared one.
 fn clients(builder: ResilienceBuilder) -> [ClientWithMiddleware; 2] {
     let http = || http().http2_prior_knowledge();
@@ -58,9 +69,9 @@ async fn a_refused_post_is_resent_at_once_whatever_its_body() {
         [|| "".into(), || "pay".into(), || stream([pattern(9)])];
     let breaker = CircuitBreaker::default().min_attempts(1).min_duration(ms(0));
     for body in bodies {
-        for client in
-            clients(quick().max_attempts(1).repeat(Repeat::Never).circuit_breaker(breaker.clone()))
-        {
+        for client in each_client(
+            quick().max_attempts(1).repeat(Repeat::Never).circuit_breaker(breaker.clone()),
+        ) {
             let (url, requests) = serve(|number, mut stream| match number {
                 0 | 1 => stream.send_reset(Reason::REFUSED_STREAM),
                 _ => respond(stream, 200),
@@ -74,11 +85,43 @@ async fn a_refused_post_is_resent_at_once_whatever_its_body() {
 
 #[tokio::test]
 async fn a_post_that_is_always_refused_is_sent_three_times_and_is_not_in_doubt() {
-    for client in clients(quick()) {
+    for client in each_client(quick()) {
         let (url, requests) =
             serve(|_, mut stream| stream.send_reset(Reason::REFUSED_STREAM)).await;
         let history = history_of(client.post(url)).await;
         assert_eq!((requests.load(SeqCst), history.may_have_acted()), (3, false));
+    }
+}
+
+#[tokio::test]
+async fn a_refusal_that_is_late_or_meets_strict_rejections_has_an_unknown_outcome() {
+    for (builder, delay) in [(quick(), ms(2100)), (quick().strict_rejections(true), ms(0))] {
+        let (url, requests) = serve(move |number, mut stream| match number {
+            0 | 1 => drop(tokio::spawn(async move {
+                tokio::time::sleep(delay).await;
+                stream.send_reset(Reason::REFUSED_STREAM);
+            })),
+            _ => respond(stream, 200),
+        })
+        .await;
+        let client = from_client_builder(builder.repeat(Repeat::IfRejected));
+        let history = history_of(client.post(&url).body("pay")).await;
+        assert_eq!((requests.load(SeqCst), history.may_have_acted()), (1, true));
+
+        let keyed = client.post(&url).header("idempotency-key", "order-7").body("pay");
+        assert_eq!(
+            (keyed.send().await.unwrap().status().as_u16(), requests.load(SeqCst)),
+            (200, 3)
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_burst_of_posts_on_a_new_connection_passes_the_servers_limit_on_streams() {
+    for client in each_client(quick()) {
+        let (url, requests) = serve(|_, stream| respond(stream, 200)).await;
+        let results = join_all((0..30).map(|_| client.post(&url).body("pay").send())).await;
+        assert_eq!((results.iter().flatten().count(), requests.load(SeqCst)), (30, 30));
     }
 }
 
@@ -139,7 +182,9 @@ async fn a_post_beyond_a_graceful_goaway_is_resent_on_a_new_connection() {
     // An empty SETTINGS frame, and then a GOAWAY that accepts no stream.
     const GOAWAY: &[u8] =
         &[0, 0, 0, 4, 0, 0, 0, 0, 0, 0, 0, 8, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
-    for client in clients(quick()) {
+    for client in
+        each_client(quick()).into_iter().chain(each_client(quick().strict_rejections(true)))
+    {
         let server = net::serve(|number, mut socket| async move {
             if number == 0 {
                 tokio::time::sleep(ms(100)).await;

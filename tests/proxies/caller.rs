@@ -44,6 +44,11 @@ impl Style {
     }
 }
 
+/// Turns reqwest's own resends off, as `client_builder` does.
+pub fn never_resending(http: reqwest::ClientBuilder) -> reqwest::ClientBuilder {
+    http.retry(reqwest::retry::never())
+}
+
 /// Clones share their connections.
 #[derive(Clone)]
 pub struct Caller {

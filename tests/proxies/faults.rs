@@ -4,10 +4,11 @@
 //! machine's speed, and a fault that does not happen fails the test.
 
 use http::Version;
-use reqwest_resilience::{Backoff, ErrorKind, Repeat, Resilience, RetryBudget};
+use reqwest::ClientBuilder;
+use reqwest_resilience::{Backoff, ErrorKind, Repeat, Resilience, ResilienceBuilder, RetryBudget};
 
 use crate::backend::{Backend, Mode};
-use crate::caller::{Call, Style, assert_truthful};
+use crate::caller::{Call, Style, assert_truthful, never_resending};
 use crate::load::Load;
 use crate::proxy::{Program, Proxy, RELOADS, Setup};
 use crate::support::ms;
@@ -27,6 +28,14 @@ async fn haproxy_if_rejected() {
 }
 
 #[tokio::test]
+#[ignore = "needs haproxy on the PATH"]
+async fn haproxy_over_http2_with_strict_rejections() {
+    let (setup, strict) =
+        (Setup::haproxy(Version::HTTP_2), Resilience::builder().strict_rejections(true));
+    survive_with(setup, Repeat::default(), strict, never_resending).await;
+}
+
+#[tokio::test]
 #[ignore = "needs nginx on the PATH"]
 async fn nginx_by_default() {
     survive(Setup::nginx(), Repeat::default()).await;
@@ -39,15 +48,24 @@ async fn nginx_if_rejected() {
 }
 
 async fn survive(setup: Setup, repeat: Repeat) {
+    survive_with(setup, repeat, Resilience::builder(), |http| http).await;
+}
+
+async fn survive_with(
+    setup: Setup,
+    repeat: Repeat,
+    settings: ResilienceBuilder,
+    adjust: fn(ClientBuilder) -> ClientBuilder,
+) {
     let backend = Backend::start().await;
     let proxy = Proxy::start(setup, &backend).await;
     // With no budget to spend, only `Repeat` stands between a failure and a resend.
-    let settings = Resilience::builder()
+    let settings = settings
         .repeat(repeat)
         .max_attempts(6)
         .backoff(Backoff::exponential(ms(50), ms(200)))
         .retry_budget(RetryBudget::unlimited());
-    let mut run = Run { load: Load::start(&proxy, &settings), proxy, backend };
+    let mut run = Run { load: Load::start(&proxy, &settings, adjust), proxy, backend };
 
     run.recover().await;
     run.go_down(repeat).await;

@@ -6,7 +6,7 @@ use futures_util::{StreamExt, stream};
 use reqwest_resilience::Resilience;
 
 use crate::backend::Backend;
-use crate::caller::{Build, Call, Caller, Style, assert_truthful};
+use crate::caller::{Build, Call, Caller, Style, assert_truthful, never_resending};
 use crate::proxy::{CONNECTION, Proxy, Setup};
 use crate::support::secs;
 
@@ -58,7 +58,7 @@ async fn no_write_of_a_client_from_client_builder_fails() {
 #[ignore = "needs nginx on the PATH"]
 async fn a_client_that_never_resends_loses_writes_and_none_of_those_is_applied() {
     let (backend, proxy) = start().await;
-    let http = proxy.trusted_by(reqwest::Client::builder()).retry(reqwest::retry::never());
+    let http = never_resending(proxy.trusted_by(reqwest::Client::builder()));
     let (http, url) = (http.build().unwrap(), proxy.url());
     let post = async |id| (id, http.post(format!("{url}/writes/{id}")).send().await.is_ok());
     let results = stream::iter(0..WRITES as u64).map(post).buffer_unordered(AT_ONCE);

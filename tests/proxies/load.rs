@@ -2,6 +2,7 @@
 
 use std::sync::mpsc;
 
+use reqwest::ClientBuilder;
 use reqwest_resilience::ResilienceBuilder;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -24,13 +25,18 @@ pub struct Load {
 impl Load {
     /// Each style has two tasks that share a client and wait longer than the proxy does, and one
     /// that gives up sooner.
-    pub fn start(proxy: &Proxy, settings: &ResilienceBuilder) -> Self {
+    pub fn start(
+        proxy: &Proxy,
+        settings: &ResilienceBuilder,
+        adjust: fn(ClientBuilder) -> ClientBuilder,
+    ) -> Self {
         let (report, ended) = mpsc::channel();
         let (is_running, mut tasks) = (watch::Sender::new(true), JoinSet::new());
         for style in Style::ALL {
-            let patient = Caller::new(proxy, style, settings.clone());
+            let patient = Caller::with_http(proxy, style, settings.clone(), adjust);
             let hasty = settings.clone().connect_timeout(secs(1)).read_timeout(secs(1));
-            for caller in [patient.clone(), patient, Caller::new(proxy, style, hasty)] {
+            for caller in [patient.clone(), patient, Caller::with_http(proxy, style, hasty, adjust)]
+            {
                 let (report, is_running) = (report.clone(), is_running.subscribe());
                 tasks.spawn(async move {
                     while *is_running.borrow() {
