@@ -6,7 +6,8 @@ use super::{Ruling, Story, circuits, ensure};
 use crate::simulation::call::Partition;
 use crate::simulation::ms;
 use crate::simulation::settings::{Budget, Hedging, Limit};
-use crate::simulation::trace::{Change, Exchange, Trace};
+use crate::simulation::signer::SignerAct;
+use crate::simulation::trace::{Change, Exchange, Seen, Trace};
 
 /// The budget gains a credit this often by itself.
 const TRICKLE: Duration = Duration::from_secs(2);
@@ -138,10 +139,21 @@ struct Turn {
 
 impl Turn {
     fn of(trace: &Trace, exchange: &Exchange) -> Self {
-        match trace.signing_of(exchange) {
-            Some(signing) => Self { at: signing.began, reloads: signing.reloads },
-            None => Self { at: exchange.arrived, reloads: exchange.reloads },
+        let Some(last) = exchange.signature else {
+            return Self { at: exchange.arrived, reloads: exchange.reloads };
+        };
+        // A request keeps its turn if it is signed again because its token was replaced.
+        let Seen { signings, exchanges, .. } = &trace.seen;
+        let mut first = &signings[last];
+        for (number, earlier) in signings[..last].iter().enumerate().rev() {
+            let was_signed_again = (earlier.call, earlier.act) == (first.call, SignerAct::Sign)
+                && earlier.ended == Some(first.began)
+                && exchanges.iter().all(|it| it.signature != Some(number));
+            if was_signed_again {
+                first = earlier;
+            }
         }
+        Self { at: first.began, reloads: first.reloads }
     }
 }
 
