@@ -79,9 +79,9 @@ impl Contender {
             Self::Prepared => clients::prepared(Resilience::builder()),
             Self::Real | Self::OneApi | Self::ManyApis => {
                 let apis = (0..self.apis()).map(|number| api(url, number));
-                clients::prepared(apis.fold(real(url), ResilienceBuilder::api))
+                clients::from_client_builder(apis.fold(real(url), ResilienceBuilder::api))
             }
-            Self::Everything => clients::prepared(everything(url)),
+            Self::Everything => clients::from_client_builder(everything(url)),
         };
         stack.build()
     }

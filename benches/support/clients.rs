@@ -37,6 +37,11 @@ pub(crate) fn prepared(settings: ResilienceBuilder) -> ClientBuilder {
     stack_on(resilience.prepare(http())).with(resilience)
 }
 
+pub(crate) fn from_client_builder(settings: ResilienceBuilder) -> ClientBuilder {
+    let resilience = settings.build().unwrap();
+    stack_on(resilience.client_builder().no_proxy()).with(resilience)
+}
+
 /// reqwest's built-in retry, which retries nothing until it is told what to.
 pub(crate) fn built_in_policy() -> retry::Builder {
     retry::for_host("127.0.0.1").max_retries_per_request(2).classify_fn(|attempt| {

@@ -34,5 +34,6 @@ pub(crate) fn harden(builder: ClientBuilder, connect_timeout: Duration) -> Clien
         // `Referer` would give the last URL, with any key in its query, to the next origin.
         .referer(false)
         // reqwest would resend after any `REFUSED_STREAM`, even one that follows an applied write.
-        .retry(reqwest::retry::never())
+        // With a limit of 0 it also makes no copy of each request.
+        .retry(reqwest::retry::never().max_retries_per_request(0))
 }
