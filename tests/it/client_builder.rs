@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use reqwest::header::HeaderName;
 use reqwest::redirect::Policy;
-use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
+use reqwest_middleware::ClientWithMiddleware;
 use reqwest_resilience::{
     Api as NamedApi, Auth, CallOptions, ErrorKind, RequestBuilderExt, ResilienceBuilder, Token,
 };
@@ -13,17 +13,8 @@ use tokio::time::timeout;
 
 use crate::support::*;
 
-fn client_with(
-    builder: ResilienceBuilder,
-    change: impl FnOnce(reqwest::ClientBuilder) -> reqwest::ClientBuilder,
-) -> ClientWithMiddleware {
-    let resilience = builder.build().unwrap();
-    let http = change(resilience.client_builder().no_proxy().tls_certs_only([]));
-    ClientBuilder::new(http.build().unwrap()).with(resilience).build()
-}
-
 fn client(builder: ResilienceBuilder) -> ClientWithMiddleware {
-    client_with(builder, |http| http)
+    from_client_builder(builder, |http| http)
 }
 
 fn redirect(code: u16, to: &str) -> Step {
@@ -51,7 +42,8 @@ async fn the_second_address_is_reached_when_the_first_hangs() {
     let ((dead, _listener, _held), api) = (hanging().await, Api::script([ok()]).listen().await);
     let addresses = [dead, api.url.trim_start_matches("http://").parse().unwrap()];
     let builder = || quick().connect_timeout(secs(2));
-    let hardened = client_with(builder(), |http| http.resolve_to_addrs("localhost", &addresses));
+    let hardened =
+        from_client_builder(builder(), |http| http.resolve_to_addrs("localhost", &addresses));
     let only_prepared = prepared_from(http().resolve_to_addrs("localhost", &addresses), builder());
 
     let (reached, missed) = tokio::join!(
@@ -115,7 +107,8 @@ async fn a_retry_does_not_use_a_dead_http2_connection() {
         }
     })
     .await;
-    let client = client_with(quick().read_timeout(secs(25)), |http| http.http2_prior_knowledge());
+    let client =
+        from_client_builder(quick().read_timeout(secs(25)), |http| http.http2_prior_knowledge());
     assert_eq!(client.get(server.http()).send().await.unwrap().status(), 200);
     assert_eq!(server.connections(), 2);
 }
@@ -201,7 +194,9 @@ async fn a_loop_is_an_error_and_the_policy_can_be_replaced() {
         ErrorKind::of(&client(quick()).get(&api.url).send().await.unwrap_err()),
         ErrorKind::Redirect
     );
-    let response =
-        client_with(quick(), |http| http.redirect(Policy::none())).get(&api.url).send().await;
+    let response = from_client_builder(quick(), |http| http.redirect(Policy::none()))
+        .get(&api.url)
+        .send()
+        .await;
     assert_eq!((response.unwrap().status().as_u16(), api.count()), (302, 12));
 }

@@ -45,15 +45,9 @@ fn respond(mut stream: SendResponse<Bytes>, status: u16) {
     let _ = stream.send_response(head.body(()).unwrap(), true);
 }
 
-fn from_client_builder(builder: ResilienceBuilder) -> ClientWithMiddleware {
-    let resilience = builder.build().unwrap();
-    let http = resilience.client_builder().no_proxy().http2_prior_knowledge().build().unwrap();
-    ClientBuilder::new(http).with(resilience).build()
-}
-
 fn each_client(builder: ResilienceBuilder) -> [ClientWithMiddleware; 3] {
     let [plain, prepared] = clients(builder.clone());
-    [plain, prepared, from_client_builder(builder)]
+    [plain, prepared, from_client_builder(builder, |http| http.http2_prior_knowledge())]
 }
 
 /// An unprepared client and a prepared one.
@@ -104,7 +98,9 @@ async fn a_refusal_that_is_late_or_meets_strict_rejections_has_an_unknown_outcom
             _ => respond(stream, 200),
         })
         .await;
-        let client = from_client_builder(builder.repeat(Repeat::IfRejected));
+        let client = from_client_builder(builder.repeat(Repeat::IfRejected), |http| {
+            http.http2_prior_knowledge()
+        });
         let history = history_of(client.post(&url).body("pay")).await;
         assert_eq!((requests.load(SeqCst), history.may_have_acted()), (1, true));
 

@@ -42,6 +42,16 @@ pub fn plain(builder: ResilienceBuilder) -> ClientWithMiddleware {
     ClientBuilder::new(http().build().unwrap()).with(builder.build().unwrap()).build()
 }
 
+/// A client from `client_builder`, which ignores what [`http`] ignores.
+pub fn from_client_builder(
+    builder: ResilienceBuilder,
+    change: impl FnOnce(reqwest::ClientBuilder) -> reqwest::ClientBuilder,
+) -> ClientWithMiddleware {
+    let resilience = builder.build().unwrap();
+    let http = change(resilience.client_builder().no_proxy().tls_certs_only([]));
+    ClientBuilder::new(http.build().unwrap()).with(resilience).build()
+}
+
 pub fn prepared(builder: ResilienceBuilder) -> ClientWithMiddleware {
     prepared_from(http(), builder)
 }
