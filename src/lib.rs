@@ -31,6 +31,8 @@
 //! | Say what an answer or an error of yours means | [`Verdict`], [`NotSent`], [`RefreshError`] |
 //! | Learn what happened, and whether the server may have acted | [`History`], [`ErrorKind`] |
 //! | Spare a struggling server, or keep to a quota | [`RetryBudget`], [`CircuitBreaker`], [`RateLimit`] |
+//! | Limit the calls in flight, or what they cost | [`Concurrency`], [`CostLimit`] |
+//! | Let urgent calls pass bulk work, and keep queues short | [`CallOptions::background`], [`ResilienceBuilder::max_queue_wait`] |
 //! | Cut the slow tail | [`Hedge`] |
 //! | Upload or download something large | [`RequestBuilderExt::body_factory`], [`Download`] |
 //! | Get past a 409 or a 412 | [`ConflictRetry`] |
@@ -72,7 +74,7 @@ pub use auth::{
 pub use breaker::{CircuitBreaker, CircuitChange, CircuitState};
 pub use client::{ApiStatus, RequestBuilderExt, Resilience, ResilienceBuilder};
 pub use config::{Api, CallOptions, Config, Route};
-pub use limit::RateLimit;
+pub use limit::{Concurrency, Cost, CostLimit, RateLimit};
 pub use report::{
     Attempt, BoxError, CallError, ConfigError, ErrorKind, History, HistoryHandle, NotSent,
     StopReason,

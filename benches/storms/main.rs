@@ -1,8 +1,12 @@
 //! Many calls at once against servers that fail or throttle: how many succeed, and what load the
 //! server has to bear for it.
+//!
+//! Name `bursts` or `lasting` to run only that part. `sockets` repeats some of the lasting load in
+//! real time, and runs only if it is named.
 
 mod contender;
 mod faults;
+mod lasting;
 mod quotas;
 mod server;
 #[path = "../support/mod.rs"]
@@ -21,10 +25,27 @@ const SLOW: Quota = Quota { requests: 60, window: Duration::from_secs(60), ..FAS
 const DISTANT: Quota = Quota { round_trip: Duration::from_millis(200), ..FAST };
 
 fn main() {
-    if support::is_cargo_bench() {
-        support::runtime().block_on(on_loopback());
-        support::runtime().block_on(on_paused_time());
+    if !support::is_cargo_bench() {
+        return;
     }
+    let named = Vec::from_iter(std::env::args().skip(1).filter(|it| !it.starts_with('-')));
+    let default = ["bursts".into(), "lasting".into()];
+    for part in if named.is_empty() { &default[..] } else { &named } {
+        match part.as_str() {
+            "bursts" => {
+                support::runtime().block_on(on_loopback());
+                paused(on_paused_time());
+            }
+            "lasting" => paused(lasting::on_paused_time()),
+            "sockets" => support::runtime().block_on(lasting::on_sockets()),
+            _ => panic!("the parts are `bursts`, `lasting` and `sockets`, and not {part:?}"),
+        }
+    }
+}
+
+fn paused(scenarios: impl Future<Output = ()>) {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_time().start_paused(true).build().unwrap().block_on(scenarios);
 }
 
 async fn on_loopback() {
@@ -39,7 +60,6 @@ async fn on_loopback() {
 }
 
 async fn on_paused_time() {
-    tokio::time::pause();
     start_table("On paused time", Contender::MIDDLEWARE);
     SLOW.compare("60 a minute", Contender::MIDDLEWARE, Link::InProcess).await;
     DISTANT.compare("100 a second, 200 ms away", Contender::MIDDLEWARE, Link::InProcess).await;

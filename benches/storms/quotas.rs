@@ -24,10 +24,12 @@ pub(crate) struct Quota {
 
 /// How the client comes to know the quota.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Knowledge {
+pub(crate) enum Knowledge {
     Configured,
     Advertised,
     OnlyRefusals,
+    /// Not even a `Retry-After`.
+    Nothing,
 }
 
 impl Quota {
@@ -58,7 +60,7 @@ impl Quota {
     async fn run(self, contender: Contender, knowledge: Knowledge, link: Link) -> Tally {
         let limit = match knowledge {
             Knowledge::Configured => RateLimit::per_period(self.requests * 95 / 100, self.window),
-            Knowledge::Advertised | Knowledge::OnlyRefusals => RateLimit::adaptive(),
+            _ => RateLimit::adaptive(),
         };
         // This is the default deadline when the window is a second.
         let ours = Resilience::builder().rate_limit(limit).deadline(self.window * 30);
@@ -68,7 +70,7 @@ impl Quota {
         server.tally(server.connect(client, link), calls, calls).await
     }
 
-    fn enforce(self, knowledge: Knowledge) -> impl FnMut(&Arrival) -> Response<Body> {
+    pub(crate) fn enforce(self, knowledge: Knowledge) -> impl FnMut(&Arrival) -> Response<Body> {
         let (mut window_end, mut remaining) = (Duration::ZERO, 0);
         move |arrival| {
             while window_end <= arrival.at {
@@ -80,7 +82,9 @@ impl Quota {
                 remaining -= 1;
             } else {
                 *response.status_mut() = StatusCode::TOO_MANY_REQUESTS;
-                response.headers_mut().insert(RETRY_AFTER, reset.into());
+                if knowledge != Knowledge::Nothing {
+                    response.headers_mut().insert(RETRY_AFTER, reset.into());
+                }
             }
             if knowledge == Knowledge::Advertised {
                 let policy = format!(r#""api";q={};w={}"#, self.requests, self.window.as_secs());

@@ -71,7 +71,10 @@ impl<T> Measure<T> {
     }
 
     fn show(&self, result: &T) -> String {
-        format!("{:.*}{}", self.decimals, (self.read)(result), self.unit)
+        match (self.read)(result) {
+            f64::INFINITY => "never".into(),
+            figure => format!("{figure:.*}{}", self.decimals, self.unit),
+        }
     }
 }
 
@@ -87,8 +90,19 @@ pub(crate) fn compare<T>(
     ours: &T,
     peers: impl IntoIterator<Item = Option<T>>,
 ) {
+    compare_or("fails", scenario, measures, ours, peers);
+}
+
+/// The same, with this text for a peer that is `missing`.
+pub(crate) fn compare_or<T>(
+    missing: &str,
+    scenario: &str,
+    measures: &[Measure<T>],
+    ours: &T,
+    peers: impl IntoIterator<Item = Option<T>>,
+) {
     let cell = |result: &T| join(measures.iter().map(|measure| measure.show(result)), "; ");
-    let peers = peers.into_iter().map(|result| result.as_ref().map_or("fails".into(), cell));
+    let peers = peers.into_iter().map(|result| result.as_ref().map_or(missing.into(), cell));
     row([scenario.into(), cell(ours)].into_iter().chain(peers));
     for measure in measures {
         if let Some(target) = measure.target {

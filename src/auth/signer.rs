@@ -8,7 +8,7 @@ use reqwest::Request;
 
 use crate::report::{BoxError, Refusal};
 use crate::state::PartitionName;
-use crate::util::hook::Hook;
+use crate::util::hook::{self, Hook};
 use crate::util::origin::Origin;
 
 type Sign = dyn Fn(SignContext) -> BoxFuture<'static, Result<Request, BoxError>> + Send + Sync;
@@ -74,7 +74,7 @@ impl Signer {
         partition: Option<&PartitionName>,
     ) -> Result<Request, Refusal> {
         let (unsigned, partition) = (request.headers().clone(), partition.cloned());
-        let signing = async { (self.sign.0)(SignContext { request, partition }).await };
+        let signing = hook::run(|| (self.sign.0)(SignContext { request, partition }));
         let signed = SIGNING.scope(self.origin.clone(), signing).await;
         let mut signed = signed.map_err(|error| Refusal::of_hook(error, Refusal::SignerFailed))?;
         // What the signer added must not be logged, or follow a redirect to another origin.

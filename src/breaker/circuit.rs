@@ -33,13 +33,28 @@ pub(super) struct Circuit {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Epoch(u64);
+struct Epoch(u64);
+
+/// When an attempt was let through.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Entry {
+    epoch: Epoch,
+    /// Until when it holds other calls back, if it is a probe.
+    holds_until: Option<Instant>,
+}
 
 #[derive(Debug)]
 enum Phase {
     Closed(FailureWindow),
-    Open { until: Instant, failed_probes: u32 },
-    HalfOpen { probing: bool, failed_probes: u32 },
+    Open {
+        until: Instant,
+        failed_probes: u32,
+    },
+    /// A probe in flight holds other calls back until `held_until` at most.
+    HalfOpen {
+        held_until: Option<Instant>,
+        failed_probes: u32,
+    },
 }
 
 impl Circuit {
@@ -61,7 +76,7 @@ impl Circuit {
             Phase::Closed(_) => return None,
             Phase::Open { until, failed_probes } => Phase::Open { until, failed_probes },
             Phase::HalfOpen { failed_probes, .. } => {
-                Phase::HalfOpen { probing: false, failed_probes }
+                Phase::HalfOpen { held_until: None, failed_probes }
             }
         };
         Some(Self { phase, ..Self::new() })
@@ -76,7 +91,9 @@ impl Circuit {
     pub(super) fn check(&self, now: Instant) -> Result<(), Duration> {
         match self.phase {
             Phase::Open { until, .. } if now < until => Err(until - now),
-            Phase::HalfOpen { probing: true, .. } => Err(WHILE_PROBING),
+            Phase::HalfOpen { held_until: Some(until), .. } if now < until => {
+                Err(WHILE_PROBING.min(until - now))
+            }
             _ => Ok(()),
         }
     }
@@ -85,32 +102,35 @@ impl Circuit {
     /// Also gives the new state, if this changed it.
     pub(super) fn admit(
         &mut self,
+        settings: &CircuitBreaker,
         now: Instant,
-    ) -> Result<(Epoch, Option<CircuitState>), Duration> {
+    ) -> Result<(Entry, Option<CircuitState>), Duration> {
         self.check(now)?;
+        let is_probe = !matches!(self.phase, Phase::Closed(_));
+        let holds_until = is_probe.then(|| after(now, settings.open_for));
         let change = match &mut self.phase {
             Phase::Closed(_) => None,
             &mut Phase::Open { failed_probes, .. } => {
-                Some(self.enter(Phase::HalfOpen { probing: true, failed_probes }, now))
+                Some(self.enter(Phase::HalfOpen { held_until: holds_until, failed_probes }, now))
             }
-            Phase::HalfOpen { probing, .. } => {
-                *probing = true;
+            Phase::HalfOpen { held_until, .. } => {
+                *held_until = holds_until;
                 None
             }
         };
-        Ok((self.epoch, change))
+        Ok((Entry { epoch: self.epoch, holds_until }, change))
     }
 
     /// Takes an attempt's result. Gives the new state, if this changed it.
     pub(super) fn record(
         &mut self,
         settings: &CircuitBreaker,
-        epoch: Epoch,
+        entry: Entry,
         failed: bool,
         now: Instant,
     ) -> Option<CircuitState> {
         let failed_probes = match &mut self.phase {
-            _ if epoch != self.epoch => return None,
+            _ if entry.epoch != self.epoch => return None,
             Phase::Closed(window) => window.trips(failed, settings, now).then_some(0)?,
             Phase::HalfOpen { failed_probes, .. } if failed => failed_probes.saturating_add(1),
             _ => return Some(self.enter(Phase::Closed(FailureWindow::default()), now)),
@@ -121,11 +141,12 @@ impl Circuit {
     }
 
     /// An attempt ended without saying anything about the server.
-    pub(super) fn abandon(&mut self, epoch: Epoch) {
-        if let Phase::HalfOpen { probing, .. } = &mut self.phase
-            && epoch == self.epoch
+    pub(super) fn abandon(&mut self, entry: Entry) {
+        if let Phase::HalfOpen { held_until, .. } = &mut self.phase
+            && entry.epoch == self.epoch
         {
-            *probing = false;
+            // A later probe may have taken its place.
+            held_until.take_if(|until| Some(*until) == entry.holds_until);
         }
     }
 

@@ -21,8 +21,9 @@ use crate::util::hook::Hook;
 /// failures for 1 s. After 5 s one call goes through as a probe. Its success closes the circuit,
 /// and its failure opens it for twice as long, up to 12 times the first period.
 ///
-/// Transport failures and transient 5xx are failures. 4xx, cancellations and local refusals are
-/// not.
+/// Transport failures and transient 5xx are failures. 4xx and local refusals are not. An attempt
+/// that its caller drops, or cuts with a timeout of its own, is a failure only if it had lasted over
+/// a second and well beyond what successes take.
 ///
 /// ```
 /// use std::time::Duration;
@@ -70,6 +71,8 @@ impl CircuitBreaker {
     }
 
     /// How long the circuit stays open before the first probe. The default is 5 s.
+    ///
+    /// It is also the longest that a slow probe keeps the next one from being sent.
     #[must_use]
     pub fn open_for(mut self, duration: Duration) -> Self {
         self.open_for = duration;

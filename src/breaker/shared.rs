@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::circuit::{Circuit, Epoch};
+use super::circuit::{Circuit, Entry};
 use super::{CircuitBreaker, CircuitState};
 use crate::state::{Fork, Retain};
 use crate::util::sync::Lock;
@@ -29,10 +29,11 @@ impl SharedCircuit {
     /// Lets an attempt through. Also gives the new state, if this changed it.
     pub(crate) fn admit(
         &self,
+        settings: &CircuitBreaker,
         now: Instant,
     ) -> Result<(CircuitPermit<'_>, Option<CircuitState>), Duration> {
-        let (epoch, change) = self.0.lock().admit(now)?;
-        Ok((CircuitPermit { circuit: self, epoch, is_settled: false }, change))
+        let (entry, change) = self.0.lock().admit(settings, now)?;
+        Ok((CircuitPermit { circuit: self, entry, is_settled: false }, change))
     }
 }
 
@@ -52,7 +53,7 @@ impl Fork for SharedCircuit {
 #[derive(Debug)]
 pub(crate) struct CircuitPermit<'a> {
     circuit: &'a SharedCircuit,
-    epoch: Epoch,
+    entry: Entry,
     is_settled: bool,
 }
 
@@ -65,14 +66,14 @@ impl CircuitPermit<'_> {
         now: Instant,
     ) -> Option<CircuitState> {
         self.is_settled = true;
-        self.circuit.0.lock().record(settings, self.epoch, failed, now)
+        self.circuit.0.lock().record(settings, self.entry, failed, now)
     }
 }
 
 impl Drop for CircuitPermit<'_> {
     fn drop(&mut self) {
         if !self.is_settled {
-            self.circuit.0.lock().abandon(self.epoch);
+            self.circuit.0.lock().abandon(self.entry);
         }
     }
 }

@@ -15,10 +15,9 @@ use tokio::time::{Instant, timeout_at};
 use super::gates::{Gates, check_kill_switch, circuit_open};
 use crate::auth::Credential;
 use crate::breaker::{CircuitPermit, CircuitState};
-use crate::config::Target;
-use crate::limit::{RateGates, RatePermits, Waiter};
+use crate::limit::Permits;
 use crate::report::Refusal;
-use crate::transport::{Deadline, MIN_ATTEMPT_TIME, Upload};
+use crate::transport::{Deadline, Upload};
 
 /// What one attempt has been granted. Dropping it gives everything back.
 pub(super) struct Admission<'a> {
@@ -27,7 +26,10 @@ pub(super) struct Admission<'a> {
     /// The attempt's place in the history, from 0.
     pub(super) index: usize,
     pub(super) credential: Option<Arc<Credential>>,
-    pub(super) rate: Option<RatePermits>,
+    pub(super) permits: Option<Permits>,
+    pub(super) has_queued: bool,
+    /// The time that the body factory and the signer took.
+    pub(super) prepared_in: Duration,
     pub(super) upload: Option<Box<Upload>>,
     pub(super) circuit: Option<CircuitPermit<'a>>,
     /// The whole request, if the origin has a signer.
@@ -42,7 +44,9 @@ impl Admission<'_> {
             index,
             signed: None,
             credential: None,
-            rate: None,
+            permits: None,
+            has_queued: false,
+            prepared_in: Duration::ZERO,
             upload: None,
             circuit: None,
         }
@@ -53,7 +57,7 @@ impl Admission<'_> {
 #[derive(Clone, Copy, PartialEq)]
 enum Need {
     Token,
-    Turn,
+    Permits,
     Body,
     Signature,
 }
@@ -71,7 +75,7 @@ impl<'a> Gates<'a> {
             None => Duration::ZERO,
             Some(need) => self.wait_and_admit(need, admission).await?,
         };
-        if admission.rate.is_some() {
+        if admission.permits.is_some() {
             self.plan.shared.telemetry.waited_for_turn(&self.plan.labels(), queued);
         }
         Ok(())
@@ -111,16 +115,16 @@ impl<'a> Gates<'a> {
                 admission.signed = None;
             }
             if admission.credential.is_none() {
-                // If the token expired in the queue, the refresher may need this call's turn.
-                admission.rate = None;
+                // If the token expired in the queue, the refresher may need this call's permits.
+                admission.permits = None;
                 return Ok(Some(Need::Token));
             }
         }
-        if admission.rate.is_none() && target.has_rate_limit() {
-            admission.rate = self.rate_gates(&target, now).try_acquire(now);
-            if admission.rate.is_none() {
+        if admission.permits.is_none() && target.has_limits() {
+            admission.permits = self.try_permits(&target, now)?;
+            if admission.permits.is_none() {
                 admission.signed = None;
-                return Ok(Some(Need::Turn));
+                return Ok(Some(Need::Permits));
             }
         }
         // The body comes after the queue. Otherwise every queued upload would hold a file open.
@@ -134,15 +138,17 @@ impl<'a> Gates<'a> {
             return Ok(Some(Need::Signature));
         }
         // The circuit's permit comes last, so that a probe is never held up by a wait.
-        if let Some(circuit) = &self.circuit {
-            let (permit, change) = circuit.admit(now).map_err(circuit_open)?;
+        if let (Some(circuit), Some(breaker)) =
+            (&self.circuit, &self.plan.settings().api.circuit_breaker)
+        {
+            let (permit, change) = circuit.admit(breaker, now).map_err(circuit_open)?;
             admission.circuit = Some(permit);
             self.announce(change);
         }
         Ok(None)
     }
 
-    /// Waits for each need in turn. Gives the time spent in the rate limit's queue.
+    /// Waits for each need in turn. Gives the time spent in the limits' queues.
     #[cold]
     fn wait_and_admit<'w>(
         &'a self,
@@ -152,20 +158,23 @@ impl<'a> Gates<'a> {
         Box::pin(async move {
             let (limit, mut queued) = (self.plan.timeouts.wait_limit(admission.at), Duration::ZERO);
             loop {
+                let waited = self.wait_for(need, limit, admission).await;
+                let (began, now) = (admission.at, Instant::now());
+                admission.at = now;
                 match need {
-                    Need::Token => self.wait_for_token(None, limit).await?,
-                    Need::Turn => {
-                        admission.rate = Some(self.wait_for_turn(limit).await?);
-                        queued += admission.at.elapsed();
+                    Need::Token => {}
+                    Need::Permits => {
+                        (queued, admission.has_queued) = (queued + (now - began), true)
                     }
-                    Need::Body => {
-                        let upload = within(limit, self.plan.template.upload()).await?;
-                        admission.upload = upload.map(Box::new);
+                    Need::Body | Need::Signature => {
+                        admission.prepared_in += now - began;
+                        if admission.has_queued && now >= limit.at {
+                            self.record_too_little_time(admission.prepared_in, now);
+                        }
                     }
-                    Need::Signature => within(limit, self.sign(admission)).await?,
                 }
-                admission.at = Instant::now();
-                in_time(&limit, admission.at)?;
+                waited?;
+                in_time(&limit, now)?;
                 match self.try_admit(admission)? {
                     Some(next) => need = next,
                     None => return Ok(queued),
@@ -174,49 +183,32 @@ impl<'a> Gates<'a> {
         })
     }
 
-    /// Waits until there is a token, other than the `refused` one.
+    async fn wait_for(
+        &self,
+        need: Need,
+        limit: Deadline,
+        admission: &mut Admission<'a>,
+    ) -> Result<(), Refusal> {
+        match need {
+            Need::Token => self.wait_for_token(None, limit).await?,
+            Need::Permits => admission.permits = Some(self.wait_for_permits(limit).await?),
+            Need::Body => {
+                admission.upload = within(limit, self.plan.template.upload()).await?.map(Box::new);
+            }
+            Need::Signature => within(limit, self.sign(admission)).await?,
+        }
+        Ok(())
+    }
+
+    /// Waits until there is a token, other than the `refused` one, while there is time to finish.
     pub(super) async fn wait_for_token(
         &self,
         refused: Option<&Credential>,
         limit: Deadline,
     ) -> Result<(), Refusal> {
-        match &self.tokens {
-            Some(tokens) => within(limit, tokens.ready(refused, limit.at - MIN_ATTEMPT_TIME)).await,
-            None => Ok(()),
-        }
-    }
-
-    /// Waits in the queues of the rate limits. After each reload the call looks its limits up
-    /// again. It keeps its number, and so its place, even if it moves to another queue.
-    async fn wait_for_turn(&self, limit: Deadline) -> Result<RatePermits, Refusal> {
-        let shared = self.plan.shared;
-        let (number, until) = (shared.next_waiter(), limit.at - MIN_ATTEMPT_TIME);
-        let waiter = Waiter { number, arrived: Instant::now(), until };
-        let mut has_place = false;
-        loop {
-            // Made before the target is read, so that no reload can fall between the two.
-            let reloaded = shared.reloaded.notified();
-            let target = self.plan.current_target();
-            check_kill_switch(&target)?;
-            let gates = self.rate_gates(&target, Instant::now());
-            if has_place || gates.can_serve(&waiter) {
-                has_place = true;
-                tokio::select! {
-                    biased;
-                    () = reloaded => continue,
-                    permits = gates.acquire(waiter) => if let Some(permits) = permits {
-                        return Ok(permits);
-                    },
-                }
-            }
-            return Err(Refusal::RateLimited { retry_after: gates.retry_after(Instant::now()) });
-        }
-    }
-
-    #[inline]
-    fn rate_gates(&self, target: &Target, now: Instant) -> RateGates {
-        let (url, name) = (self.plan.request().url(), self.plan.options.partition());
-        target.with_partition(url, name, |partition| target.rate_gates(partition, now))
+        let Some(tokens) = &self.tokens else { return Ok(()) };
+        let latest = self.latest_start(limit, Instant::now());
+        within(latest, tokens.ready(refused, latest.at)).await
     }
 }
 

@@ -16,6 +16,7 @@ use super::gates::Gates;
 use super::plan::Plan;
 use super::result::AttemptResult;
 use crate::auth::isolation;
+use crate::limit::Permits;
 use crate::retry::{Assessment, Class, Effect, Idempotency, Repeat, proxy};
 use crate::transport::{
     AttemptProgress, AttemptTimer, OuterAttempt, ReadAhead, Redirects, Reply, send,
@@ -94,7 +95,8 @@ impl Sender<'_> {
             }
         }
         let evidence = Evidence { url, result: &result, progress, explanation };
-        let (mut assessment, is_401) = self.assess(&evidence, admission.rate.is_some(), context);
+        let has_rate_limit = admission.permits.as_ref().is_some_and(Permits::has_rate_limit);
+        let (mut assessment, is_401) = self.assess(&evidence, has_rate_limit, context);
         if let Ok(reply) = &mut result
             && self.verifies_body(&assessment)
         {
@@ -119,16 +121,22 @@ impl Sender<'_> {
                 (true, true) => TokenFeedback::RefusedAgain,
             },
         };
-        self.gates.settle(admission, &feedback);
         let (index, latency) = (admission.index, feedback.latency);
+        let reserved = self.gates.settle(admission, &feedback);
+        if let (Some(permits), Ok(reply)) = (admission.permits.take(), &mut result) {
+            reply.hold(permits);
+            if let Some(reserved) = reserved {
+                reply.head.extensions.insert(reserved);
+            }
+        }
         AttemptResult { index, end, latency, result, assessment, refused_token }
     }
 
     /// The request to send, and the redirects that it may follow.
     #[inline]
     fn request(&self, admission: &mut Admission<'_>) -> (Request, Redirects) {
-        if let Some(permit) = &mut admission.rate {
-            permit.mark_used();
+        if let Some(permits) = &mut admission.permits {
+            permits.mark_used();
         }
         let request = match admission.signed.take() {
             Some(signed) => *signed,

@@ -1,19 +1,17 @@
-//! Telling the budget, the circuit, the limiter and the token what came of an attempt.
+//! Telling the budget, the circuit, the limits and the token what came of an attempt.
 
+use std::thread;
 use std::time::Duration;
 
+use http::StatusCode;
 use http::response::Parts;
 use tokio::time::Instant;
 
 use super::admission::Admission;
 use super::gates::Gates;
-use crate::limit::Signal;
-use crate::report::{ErrorKind, Timeout};
-use crate::retry::Assessment;
-use crate::transport::Timeouts;
-
-/// If a scope's deadline cuts an attempt sooner than this, the server is not blamed.
-const MIN_TIME_TO_BLAME: Duration = Duration::from_secs(1);
+use crate::limit::{Report, Reserved, Signal};
+use crate::report::ErrorKind;
+use crate::retry::{Assessment, Class, Effect, says_overloaded};
 
 /// All that the gates learn about one attempt.
 pub(super) struct Feedback<'a> {
@@ -34,10 +32,14 @@ pub(super) enum TokenFeedback {
 }
 
 impl Gates<'_> {
-    /// Passes `feedback` to every gate, and gives back what the attempt held.
+    /// Passes `feedback` to every gate. Gives the cost that the attempt has reserved, if any.
     #[inline]
-    pub(super) fn settle(&self, admission: &mut Admission<'_>, feedback: &Feedback<'_>) {
-        let (settings, now) = (self.plan.settings(), feedback.end);
+    pub(super) fn settle(
+        &self,
+        admission: &mut Admission<'_>,
+        feedback: &Feedback<'_>,
+    ) -> Option<Reserved> {
+        let (assessment, now) = (feedback.assessment, feedback.end);
         if let (Some(tokens), Some(credential)) = (&self.tokens, &admission.credential) {
             let headers = feedback.head.map(|head| &head.headers);
             match feedback.token {
@@ -47,19 +49,85 @@ impl Gates<'_> {
                 TokenFeedback::RefusedAgain => tokens.refused(credential, headers, true, now),
             }
         }
-        if let (Some(permit), Some(head)) = (&admission.rate, feedback.head) {
-            permit.record(feedback.rate_signal(), &head.headers, now);
+        let failed = self.server_failed(feedback);
+        let time = feedback.latency + admission.prepared_in;
+        if assessment.error_kind == Some(ErrorKind::Deadline) && admission.has_queued {
+            self.record_too_little_time(time, now);
+        } else if feedback.head.is_some() {
+            self.record_latency(time, assessment.class == Class::Success, now);
         }
         if feedback.is_answer() {
-            self.budget.earn(&settings.api.retry_budget);
+            self.budget.earn(&self.plan.settings().api.retry_budget);
         }
-        if let (Some(permit), Some(breaker)) =
-            (admission.circuit.take(), &settings.api.circuit_breaker)
-            && let Some(failed) = feedback.server_failed(&self.plan.timeouts)
+        self.settle_circuit(admission, failed, now);
+        admission.permits.as_mut()?.record(&Report {
+            signal: feedback.rate_signal(),
+            headers: feedback.head.map(|head| &head.headers),
+            is_overload: feedback.is_overload(failed),
+            is_rejected: assessment.effect != Effect::Possible,
+            ..self.report(feedback.latency, now)
+        })
+    }
+
+    /// Settles an attempt whose caller has dropped it.
+    #[cold]
+    fn settle_dropped(&self, admission: &mut Admission<'_>) {
+        let now = Instant::now();
+        // A panic is not the server's fault, and a hook must not run during one.
+        if self.was_too_slow(now - admission.at) && !thread::panicking() {
+            self.settle_circuit(admission, Some(true), now);
+            if let Some(permits) = &mut admission.permits {
+                permits
+                    .record(&Report { is_overload: true, ..self.report(now - admission.at, now) });
+            }
+        }
+    }
+
+    #[inline]
+    fn settle_circuit(&self, admission: &mut Admission<'_>, failed: Option<bool>, now: Instant) {
+        let breaker = &self.plan.settings().api.circuit_breaker;
+        if let (Some(permit), Some(breaker), Some(failed)) =
+            (admission.circuit.take(), breaker, failed)
         {
             self.announce(permit.settle(breaker, failed, now));
         }
-        admission.rate = None;
+    }
+
+    /// The report on an attempt that has told nothing.
+    #[inline]
+    fn report(&self, latency: Duration, now: Instant) -> Report<'_> {
+        let timeouts = &self.plan.timeouts;
+        let deadline = timeouts.deadline.map(|deadline| deadline.at - self.plan.start);
+        Report {
+            signal: Signal::Failed,
+            headers: None,
+            resource: self.resource(),
+            is_overload: false,
+            is_rejected: false,
+            latency,
+            time_allowed: deadline.map_or(timeouts.read, |deadline| deadline.min(timeouts.read)),
+            now,
+        }
+    }
+
+    /// Whether the breaker counts a failure. `None` if the attempt says nothing about the server.
+    #[inline]
+    fn server_failed(
+        &self,
+        &Feedback { assessment, head, latency, .. }: &Feedback<'_>,
+    ) -> Option<bool> {
+        // Callers with little patience must not open the circuit for all the others.
+        let was_cut_short = |kind| self.was_cut_short(kind, latency);
+        if assessment.error_kind.is_some_and(was_cut_short) && !self.was_too_slow(latency) {
+            return None;
+        }
+        let failed = assessment.class.is_transient();
+        match head {
+            Some(head) => {
+                Some(failed && !assessment.is_throttled && !head.status.is_client_error())
+            }
+            None => (failed && !assessment.is_bounced).then_some(true),
+        }
     }
 }
 
@@ -72,26 +140,55 @@ impl Feedback<'_> {
 
     #[inline]
     fn rate_signal(&self) -> Signal {
-        if self.assessment.is_throttled {
-            Signal::Throttled { retry_after: self.assessment.retry_after }
-        } else if self.is_answer() {
+        let is_429 = || self.head.is_some_and(|head| head.status == StatusCode::TOO_MANY_REQUESTS);
+        if self.is_answer() {
             Signal::Passed
+        } else if self.assessment.is_throttled || is_429() {
+            Signal::Throttled { retry_after: self.assessment.retry_after }
         } else {
             Signal::Failed
         }
     }
 
-    /// Whether the breaker counts a failure. `None` if the attempt says nothing about the server.
+    /// `failed` is the breaker's judgement.
     #[inline]
-    fn server_failed(&self, timeouts: &Timeouts) -> Option<bool> {
-        let failed = self.assessment.class.is_transient();
-        if let Some(head) = self.head {
-            return Some(failed && !self.assessment.is_throttled && !head.status.is_client_error());
+    fn is_overload(&self, failed: Option<bool>) -> bool {
+        use ErrorKind::{ConnectTimeout, Deadline, ReadTimeout};
+        let timed_out =
+            matches!(self.assessment.error_kind, Some(ConnectTimeout | Deadline | ReadTimeout));
+        let is_refusal =
+            |head: &Parts| self.assessment.is_throttled || says_overloaded(head.status);
+        self.assessment.class.is_transient()
+            && (self.head.is_some_and(is_refusal) || (timed_out && failed == Some(true)))
+    }
+}
+
+/// An attempt's admission while the attempt runs. If the caller drops the call meanwhile, this tells
+/// the gates.
+pub(super) struct Running<'r, 'a> {
+    gates: &'a Gates<'a>,
+    pub(super) admission: &'r mut Admission<'a>,
+    has_ended: bool,
+}
+
+impl<'r, 'a> Running<'r, 'a> {
+    #[inline]
+    pub(super) fn new(gates: &'a Gates<'a>, admission: &'r mut Admission<'a>) -> Self {
+        Self { gates, admission, has_ended: false }
+    }
+
+    /// The attempt has been settled, or has lost its race.
+    #[inline]
+    pub(super) fn end(mut self) {
+        self.has_ended = true;
+    }
+}
+
+impl Drop for Running<'_, '_> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.has_ended {
+            self.gates.settle_dropped(self.admission);
         }
-        // Callers that have almost no time left must not open the circuit for all the others.
-        let had_no_time = self.assessment.error_kind == Some(ErrorKind::Deadline)
-            && timeouts.deadline.is_some_and(|it| matches!(it.timeout, Timeout::Scope(_)))
-            && self.latency < MIN_TIME_TO_BLAME;
-        (failed && !had_no_time && !self.assessment.is_bounced).then_some(true)
     }
 }

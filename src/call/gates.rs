@@ -10,12 +10,13 @@ use tokio::time::Instant;
 
 use super::Stop;
 use super::plan::Plan;
-use crate::auth::{self, Signer, TokenCache};
+use crate::auth::{Signer, TokenCache};
 use crate::breaker::{CircuitChange, CircuitState, SharedCircuit};
 use crate::config::Target;
+use crate::limit::Priority;
 use crate::report::{Refusal, StopReason};
 use crate::retry::{RetryPermit, SharedBudget};
-use crate::state::PartitionName;
+use crate::state::{Latency, PartitionName};
 use crate::telemetry::Event;
 use crate::transport::Redirects;
 use crate::util::hook::Hook;
@@ -26,6 +27,8 @@ pub(super) struct Gates<'a> {
     pub(super) plan: &'a Plan<'a>,
     pub(super) budget: Arc<SharedBudget>,
     pub(super) circuit: Option<Arc<SharedCircuit>>,
+    /// That of the API, or else of the origin.
+    pub(super) latency: Arc<Latency>,
     pub(super) tokens: Option<Arc<TokenCache>>,
     pub(super) signer: Option<&'a Signer>,
 }
@@ -35,8 +38,12 @@ impl<'a> Gates<'a> {
     pub(super) fn new(plan: &'a Plan<'a>) -> Self {
         let (target, request, now) = (&*plan.options.target, plan.request(), plan.start);
         let name = plan.options.partition();
-        let (budget, circuit) = target.with_partition(request.url(), name, |partition| {
-            (target.budget(partition, now), target.circuit(partition, now))
+        let (budget, circuit, latency) = target.with_partition(request.url(), name, |partition| {
+            (
+                target.budget(partition, now),
+                target.circuit(partition, now),
+                target.latency(partition, now),
+            )
         });
         let tokens = target.tokens.as_ref();
         let tokens = tokens.filter(|_| plan.options.overrides().is_none_or(|it| !it.skip_auth));
@@ -45,6 +52,7 @@ impl<'a> Gates<'a> {
             plan,
             budget,
             circuit,
+            latency,
             tokens: tokens.and_then(|store| store.cache(request.headers(), name, capacity, now)),
             signer: target.signer.as_deref().filter(|signer| !signer.is_running()),
         }
@@ -83,12 +91,14 @@ impl<'a> Gates<'a> {
 
     /// Borrows the budget's credit for a retry, if the call needs one.
     pub(super) async fn borrow_for_retry(&self) -> Result<Option<RetryPermit<'_>>, Stop> {
-        // All credits may be on loan to calls that are waiting for this refresher.
-        if auth::in_refresher() {
+        // All credits may be on loan to calls that are waiting for this hook.
+        if self.demand().priority == Priority::Hook {
             return Ok(None);
         }
-        let limit = self.plan.timeouts.wait_limit(Instant::now());
-        let permit = self.budget.borrow(&self.plan.settings().api.retry_budget, limit.at).await;
+        let (budget, now) = (&self.plan.settings().api.retry_budget, Instant::now());
+        let (limit, waiter) = (self.plan.timeouts.wait_limit(now), self.waiter(now));
+        let permit =
+            self.budget.borrow(budget, &waiter, |now| self.latest_start(limit, now).at).await;
         permit.map(Some).ok_or(Stop::Decided(StopReason::BudgetSpent))
     }
 

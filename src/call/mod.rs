@@ -8,7 +8,7 @@
 //! | Type | Job |
 //! | --- | --- |
 //! | [`Plan`] | Holds what is fixed before the first attempt |
-//! | [`Gates`] | Admits each attempt, and passes its result to the budget, circuit, limiter and token |
+//! | [`Gates`] | Admits each attempt, and passes its result to the budget, circuit, limits and token |
 //! | [`Sender`] | Sends one attempt and assesses it |
 //! | [`Recorder`] | Writes the history, and reports it however the call ends |
 //! | [`Call`] | Runs the loop |
@@ -23,10 +23,12 @@ mod attempt;
 mod feedback;
 mod gates;
 mod plan;
+mod queueing;
 mod race;
 mod recorder;
 mod result;
 mod stamp;
+mod timing;
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -40,6 +42,7 @@ use tokio::time::{Instant, sleep_until};
 
 use self::admission::Admission;
 use self::attempt::{AttemptContext, Sender};
+use self::feedback::Running;
 use self::gates::Gates;
 use self::plan::Plan;
 use self::recorder::Recorder;
@@ -143,9 +146,10 @@ impl<'a> Call<'a> {
         let progress = sender.track(admission, extensions);
         self.recorder.begin(&progress, admission.at);
         let hedge = sender.plan.hedge().map(|hedge| (hedge, extensions.clone()));
+        let running = Running::new(sender.gates, admission);
         // An attempt that lost its race is dropped before it is recorded, which shows if it left.
         let result = {
-            let attempt = pin!(sender.attempt(admission, &progress, context, extensions));
+            let attempt = pin!(sender.attempt(running.admission, &progress, context, extensions));
             match hedge {
                 None => attempt.await,
                 Some((hedge, extensions)) => {
@@ -154,6 +158,7 @@ impl<'a> Call<'a> {
                 }
             }
         };
+        running.end();
         let class = result.assessment.class;
         // A retry that was put off keeps its permit, since it has yet to be sent.
         if let Some(permit) = self.retry_permit.take_if(|_| class != Class::Postponed) {
@@ -187,7 +192,7 @@ impl<'a> Call<'a> {
     async fn outwait(&mut self, refusal: Refusal) -> Result<(), Stop> {
         let Refusal::Postponed { retry_after, .. } = refusal else { return Err(refusal.into()) };
         let plan = self.sender.plan;
-        let time_to_wait = plan.timeouts.time_to_wait(Instant::now(), Duration::ZERO);
+        let time_to_wait = self.time_to_wait(Instant::now(), Duration::ZERO);
         let facts = AttemptFacts::postponed(retry_after, time_to_wait);
         match plan.retry_rules().next(&mut self.used, &facts, jitter::sample()) {
             Step::Resend(wait) => {
@@ -209,9 +214,14 @@ impl<'a> Call<'a> {
             replayable: plan.template.is_replayable(),
             retry_after: last.assessment.retry_after,
             // After a race, the attempt that counts may have ended long before the other one.
-            time_to_wait: plan.timeouts.time_to_wait(self.recorder.last_event, last.latency),
+            time_to_wait: self.time_to_wait(self.recorder.last_event, last.latency),
         };
         plan.retry_rules().next(&mut self.used, &facts, jitter::sample())
+    }
+
+    fn time_to_wait(&self, now: Instant, last_attempt: Duration) -> Option<Duration> {
+        let Sender { plan, gates, .. } = self.sender;
+        plan.timeouts.time_to_wait(now, gates.time_to_finish(now), last_attempt)
     }
 
     async fn refresh(&mut self) -> Result<(), Stop> {
@@ -233,10 +243,12 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
-    /// Reads a short response to its end, so that its connection can be used again.
+    /// Reads a short response to its end, so that its connection can be used again. Frees its slots
+    /// in any case, since the resend may need them.
     async fn drain(&mut self, wait: Duration) {
         if let Some(AttemptResult { result: Ok(reply), .. }) = &mut self.last {
             reply.read_ahead(ReadAhead::to_drain(wait), &self.sender.plan.timeouts).await;
+            reply.release_slots();
         }
     }
 

@@ -64,7 +64,7 @@ impl<'a> Plan<'a> {
 
     /// The request's target under the settings that are in force now.
     ///
-    /// A call keeps the settings that it started with, except for rate limits and the kill switch.
+    /// A call keeps the settings that it started with, except for its limits and the kill switch.
     /// Operators change those to protect a server, so they must apply to every request not yet
     /// sent.
     #[inline]

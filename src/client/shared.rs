@@ -18,7 +18,7 @@ pub(crate) struct Shared {
     snapshot: RwLock<Arc<Snapshot>>,
     /// That of the snapshot, so that a call can see a reload without taking the lock.
     generation: AtomicU64,
-    /// Wakes the calls that wait for a rate limit.
+    /// Wakes the calls that wait for a limit.
     pub(crate) reloaded: Notify,
     waiters: AtomicU64,
     /// Whether `prepare` has been called. The reqwest client itself cannot be asked.
@@ -88,7 +88,7 @@ impl Shared {
         target.generation == self.generation.load(Acquire)
     }
 
-    /// The number of a call that starts to wait for a rate limit.
+    /// The number of a call that joins a queue.
     pub(crate) fn next_waiter(&self) -> u64 {
         self.waiters.fetch_add(1, Relaxed)
     }

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use crate::breaker::CircuitState;
 use crate::config::ApiTargets;
 use crate::limit::Limiter;
-use crate::state::Partition;
+use crate::state::{Partition, Table};
 
 /// The state of one [`Api`](crate::Api) at one moment, from
 /// [`Resilience::status`](crate::Resilience::status).
@@ -34,6 +34,7 @@ pub struct ApiStatus {
     open_circuits: usize,
     spent_budgets: usize,
     requests_per_second: Option<f64>,
+    concurrency: Option<u32>,
     queued: usize,
     #[cfg_attr(feature = "serde", serde(rename = "paused_for_ms", serialize_with = "as_millis"))]
     paused_for: Option<Duration>,
@@ -46,10 +47,13 @@ impl ApiStatus {
 
         // A table keeps its state while its setting is off, but that state holds no call back.
         let circuits = settings.api.circuit_breaker.iter().flat_map(|_| tables.circuits.values());
-        let own_limiters = settings.api.rate_limit.iter().flat_map(|_| tables.limiters.values());
-        let limited_routes = api.routes.iter().filter(|it| it.settings.route_limit.is_some());
-        let route_limiters = limited_routes.flat_map(|it| it.tables.route_limiters.values());
-        let limiters = Vec::from_iter(own_limiters.chain(route_limiters));
+        let of_routes =
+            api.routes.iter().flat_map(|it| it.limits().take(it.settings.route_limits.len()));
+        let tables_in_use = api.default.limits().chain(of_routes).map(|(_, table)| table);
+        let limiters = Vec::from_iter(tables_in_use.flat_map(Table::values));
+        let own = Vec::from_iter(api.default.limits().map(|(limit, table)| {
+            (limit, table.get(unnamed.key()).unwrap_or_else(|| Limiter::new(now).into()))
+        }));
 
         let budgets = tables.budgets.values().into_iter();
         Self {
@@ -60,13 +64,9 @@ impl ApiStatus {
             spent_budgets: budgets
                 .filter(|it| it.is_spent(&settings.api.retry_budget, now))
                 .count(),
-            requests_per_second: settings.api.rate_limit.map(|limit| {
-                match tables.limiters.get(unnamed.key()) {
-                    Some(limiter) => limiter.rate(&limit, now),
-                    None => Limiter::new(now).rate(&limit, now),
-                }
-            }),
-            // The head of a route's queue can be in the API's queue too.
+            requests_per_second: own.iter().find_map(|(limit, limiter)| limiter.rate(limit, now)),
+            concurrency: own.iter().find_map(|(limit, limiter)| limiter.concurrency(limit)),
+            // A call can be in several queues.
             queued: HashSet::<_>::from_iter(limiters.iter().flat_map(|it| it.waiters())).len(),
             paused_for: limiters.iter().filter_map(|it| it.paused_for(now)).max(),
         }
@@ -103,7 +103,13 @@ impl ApiStatus {
         self.requests_per_second
     }
 
-    /// How many calls are waiting for a rate limit, in all partitions and routes.
+    /// The calls in flight that the API's [`Concurrency`](crate::Concurrency) allows to calls that
+    /// name no partition. For an adaptive limit, it is the number that has been learned.
+    pub fn concurrency(&self) -> Option<u32> {
+        self.concurrency
+    }
+
+    /// How many calls are waiting for a limit, in all partitions and routes.
     pub fn queued(&self) -> usize {
         self.queued
     }

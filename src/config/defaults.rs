@@ -21,6 +21,7 @@ pub(crate) const BREAKER_MIN_ATTEMPTS: u32 = 20;
 pub(crate) const BREAKER_MIN_DURATION: Duration = Duration::from_secs(1);
 pub(crate) const BREAKER_OPEN_FOR: Duration = Duration::from_secs(5);
 
+pub(crate) const MAX_CONCURRENCY: u32 = 10_000;
 pub(crate) const MAX_PARTITIONS: usize = 10_000;
 pub(crate) const REPLAY_LIMIT: usize = 1024 * 1024;
 pub(crate) const READ_AHEAD_LIMIT: usize = 256 * 1024;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use http::HeaderName;
 
 use crate::breaker::{CircuitBreaker, OnChange};
-use crate::limit::{RateLimit, ThrottledWhen};
+use crate::limit::{Concurrency, CostLimit, RateLimit, ThrottledWhen};
 use crate::report::{ConfigError, require, require_above_zero};
 use crate::retry::{Backoff, Classifier, Hedge, Repeat, RetryBudget};
 use crate::util::hook::Hook;
@@ -53,6 +53,11 @@ layer! {
     rate_limit: Option<RateLimit>,
     /// Kept apart from the limit, for the same reason.
     throttled_when: Hook<ThrottledWhen>,
+    concurrency: Option<Concurrency>,
+    cost_limit: Option<CostLimit>,
+    cost: u64,
+    background: bool,
+    max_queue_wait: Option<Duration>,
     hedge: Option<Hedge>,
     kill_switch: bool,
     replay_limit: usize,
@@ -72,11 +77,14 @@ impl Layer {
         if let (Some(Some(new)), Some(Some(old))) = (&mut layer.rate_limit, &code.rate_limit) {
             *new = new.clone().replacing(Some(old));
         }
-        if let (Some(Some(new)), Some(Some(old))) =
-            (&mut layer.circuit_breaker, &code.circuit_breaker)
-        {
-            new.across_partitions = new.across_partitions.or(old.across_partitions);
+        macro_rules! keep_span {
+            ($($field:ident)*) => {$(
+                if let (Some(Some(new)), Some(Some(old))) = (&mut layer.$field, &code.$field) {
+                    new.across_partitions = new.across_partitions.or(old.across_partitions);
+                }
+            )*};
         }
+        keep_span!(circuit_breaker concurrency cost_limit);
         layer
     }
 
@@ -90,6 +98,8 @@ impl Layer {
         self.retry_budget.iter().try_for_each(RetryBudget::validate)?;
         self.circuit_breaker.iter().flatten().try_for_each(CircuitBreaker::validate)?;
         self.rate_limit.iter().flatten().try_for_each(RateLimit::validate)?;
+        self.concurrency.iter().flatten().try_for_each(Concurrency::validate)?;
+        self.cost_limit.iter().flatten().try_for_each(CostLimit::validate)?;
         self.hedge.iter().flatten().try_for_each(Hedge::validate)
     }
 }

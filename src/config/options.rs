@@ -39,6 +39,9 @@ pub struct CallOptions {
     pub(crate) max_attempts: Option<u32>,
     pub(crate) backoff: Option<Backoff>,
     pub(crate) hedge: Option<Option<Hedge>>,
+    pub(crate) cost: Option<u64>,
+    pub(crate) background: Option<bool>,
+    pub(crate) max_queue_wait: Option<Duration>,
     pub(crate) repeat: Option<Repeat>,
     pub(crate) generate_key: Option<bool>,
     /// The inner `None` is text that cannot stand in a header.
@@ -104,6 +107,24 @@ impl CallOptions {
         Self { hedge: Some(None), ..self }
     }
 
+    /// The units that each attempt reserves of the [`CostLimit`](crate::CostLimit). It can be an
+    /// estimate, which you [settle](crate::Cost::settle) afterwards.
+    pub fn cost(self, units: u64) -> Self {
+        Self { cost: Some(units), ..self }
+    }
+
+    /// Whether the call yields to others in every queue, as bulk work should.
+    ///
+    /// While both kinds wait, background calls get one turn in ten.
+    pub fn background(self, is_background: bool) -> Self {
+        Self { background: Some(is_background), ..self }
+    }
+
+    /// The longest that an attempt may queue for its limits.
+    pub fn max_queue_wait(self, wait: Duration) -> Self {
+        Self { max_queue_wait: Some(wait), ..self }
+    }
+
     /// Whether this request may be sent more than once. A scope can still lower it.
     pub fn repeat(self, repeat: Repeat) -> Self {
         Self { repeat: Some(repeat), ..self }
@@ -142,7 +163,7 @@ impl CallOptions {
         Self { skip_auth: true, ..self }
     }
 
-    /// Keeps the budget, circuit, rate limit and token under this name, such as a tenant's, instead
+    /// Keeps the budget, circuit, limits and token under this name, such as a tenant's, instead
     /// of the origin's. The name is never logged.
     pub fn partition(self, name: impl AsRef<str>) -> Self {
         Self { partition: Some(PartitionName::new(name.as_ref())), ..self }
@@ -173,6 +194,9 @@ impl CallOptions {
             max_attempts: self.max_attempts.or(base.max_attempts),
             backoff: self.backoff.or_else(|| base.backoff.clone()),
             hedge: self.hedge.or_else(|| base.hedge.clone()),
+            cost: self.cost.or(base.cost),
+            background: self.background.or(base.background),
+            max_queue_wait: self.max_queue_wait.or(base.max_queue_wait),
             repeat: self.repeat.or(base.repeat),
             key: self.key.or_else(|| base.key.clone()),
             generate_key: self.generate_key.or(base.generate_key),

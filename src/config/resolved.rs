@@ -98,6 +98,20 @@ impl ResolvedOptions {
     }
 
     #[inline]
+    pub(crate) fn cost(&self) -> u64 {
+        self.get(|it| it.cost).unwrap_or(self.settings().cost)
+    }
+
+    #[inline]
+    pub(crate) fn is_background(&self) -> bool {
+        self.get(|it| it.background).unwrap_or(self.settings().background)
+    }
+
+    pub(crate) fn max_queue_wait(&self) -> Option<Duration> {
+        self.get(|it| it.max_queue_wait).or(self.settings().max_queue_wait)
+    }
+
+    #[inline]
     pub(crate) fn is_read_only(&self) -> bool {
         self.settings().read_only || self.overrides().is_some_and(|it| it.read_only)
     }

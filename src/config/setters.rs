@@ -170,6 +170,62 @@ macro_rules! route_setters {
             self
         }
 
+        /// Limits the calls in flight, for each partition. Off by default. A route's limit applies
+        /// in addition to its API's.
+        pub fn concurrency(mut self, limit: $crate::Concurrency) -> Self {
+            self.layer().concurrency = Some(Some(limit));
+            self
+        }
+
+        /// Removes a concurrency limit that is set elsewhere. On a route, the API's still applies.
+        pub fn no_concurrency(mut self) -> Self {
+            self.layer().concurrency = Some(None);
+            self
+        }
+
+        /// Limits what the calls of each partition [`cost`](Self::cost). Off by default. A route's
+        /// limit applies in addition to its API's.
+        pub fn cost_limit(mut self, limit: $crate::CostLimit) -> Self {
+            self.layer().cost_limit = Some(Some(limit));
+            self
+        }
+
+        /// Removes a cost limit that is set elsewhere. On a route, the API's still applies.
+        pub fn no_cost_limit(mut self) -> Self {
+            self.layer().cost_limit = Some(None);
+            self
+        }
+
+        /// The units that each attempt reserves of the [`cost_limit`](Self::cost_limit), unless
+        /// its call gives its own [`cost`](crate::CallOptions::cost). The default is 0.
+        pub fn cost(mut self, units: u64) -> Self {
+            self.layer().cost = Some(units);
+            self
+        }
+
+        /// Makes calls yield to others in every queue, as
+        /// [`CallOptions::background`](crate::CallOptions::background) does. Off by default.
+        pub fn background(mut self, is_background: bool) -> Self {
+            self.layer().background = Some(is_background);
+            self
+        }
+
+        /// The longest that an attempt may queue for its limits on rate, concurrency and cost. By
+        /// default it may queue for as long as its deadline leaves it time to finish.
+        ///
+        /// Under overload, queues grow to this length. So a shorter wait serves as many calls, and
+        /// serves them sooner. With zero, a call that would have to queue is refused.
+        pub fn max_queue_wait(mut self, wait: std::time::Duration) -> Self {
+            self.layer().max_queue_wait = Some(Some(wait));
+            self
+        }
+
+        /// Removes a limit on queueing that is set elsewhere.
+        pub fn no_max_queue_wait(mut self) -> Self {
+            self.layer().max_queue_wait = Some(None);
+            self
+        }
+
         /// Races a second request against a slow read. Off by default.
         pub fn hedge(mut self, hedge: $crate::Hedge) -> Self {
             self.layer().hedge = Some(Some(hedge));

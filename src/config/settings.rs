@@ -7,7 +7,7 @@ use http::HeaderName;
 
 use super::{Layer, Route, defaults};
 use crate::breaker::{CircuitBreaker, OnChange};
-use crate::limit::{Limit, ThrottledWhen};
+use crate::limit::{Concurrency, Limit, ThrottledWhen};
 use crate::retry::key::IDEMPOTENCY_KEY;
 use crate::retry::{Backoff, Classifier, Hedge, Repeat, RetryBudget};
 use crate::util::hook::Hook;
@@ -31,7 +31,11 @@ pub(crate) struct Settings {
     pub(crate) read_only: bool,
     pub(crate) classifier: Option<Hook<Classifier>>,
     pub(crate) classifier_peek: usize,
-    pub(crate) route_limit: Option<Box<Limit>>,
+    pub(crate) route_limits: Box<[Limit]>,
+    pub(crate) route_pattern: Option<Arc<str>>,
+    pub(crate) cost: u64,
+    pub(crate) background: bool,
+    pub(crate) max_queue_wait: Option<Duration>,
     pub(crate) throttled_when: Option<Hook<ThrottledWhen>>,
     pub(crate) hedge: Option<Hedge>,
     pub(crate) kill_switch: bool,
@@ -51,7 +55,7 @@ pub(crate) struct ApiSettings {
     pub(crate) retry_budget: RetryBudget,
     pub(crate) circuit_breaker: Option<CircuitBreaker>,
     pub(crate) on_circuit_change: Option<Hook<OnChange>>,
-    pub(crate) rate_limit: Option<Limit>,
+    pub(crate) limits: Box<[Limit]>,
     /// Whether the origin is one of `propagate_to`.
     pub(crate) is_peer: bool,
     pub(crate) max_partitions: usize,
@@ -71,7 +75,7 @@ impl Settings {
             retry_budget: layer.retry_budget.clone().unwrap_or_default(),
             circuit_breaker: layer.circuit_breaker.clone().flatten(),
             on_circuit_change: layer.on_circuit_change.clone(),
-            rate_limit: limit_of(&layer),
+            limits: limits_of(&layer, &layer),
             is_peer,
             max_partitions,
         };
@@ -82,10 +86,9 @@ impl Settings {
     pub(super) fn for_route(&self, route: &Route, api_layer: &Layer) -> Self {
         let layer = route.layer.or(api_layer);
         Self {
-            // The route's limit does not replace the API's, as its other settings do. Both apply.
-            route_limit: limit_of(&layer)
-                .filter(|_| route.layer.rate_limit.is_some())
-                .map(Box::new),
+            // The route's limits do not replace the API's, as its other settings do. Both apply.
+            route_limits: limits_of(&route.layer, &layer),
+            route_pattern: route.path.as_ref().map(|path| path.text.as_ref().into()),
             operation: route.name.clone(),
             ..Self::under(Arc::clone(&self.api), layer)
         }
@@ -108,7 +111,11 @@ impl Settings {
             read_only: layer.read_only.unwrap_or(false),
             classifier: layer.classifier,
             classifier_peek: layer.classifier_peek.unwrap_or(0),
-            route_limit: None,
+            route_limits: Box::default(),
+            route_pattern: None,
+            cost: layer.cost.unwrap_or(0),
+            background: layer.background.unwrap_or(false),
+            max_queue_wait: layer.max_queue_wait.flatten(),
             throttled_when: layer.throttled_when,
             hedge: layer.hedge.flatten(),
             kill_switch: layer.kill_switch.unwrap_or(false),
@@ -122,7 +129,13 @@ impl Settings {
     }
 }
 
-fn limit_of(layer: &Layer) -> Option<Limit> {
-    let max_pause = layer.max_retry_after.unwrap_or(defaults::MAX_RETRY_AFTER);
-    Some(layer.rate_limit.as_ref()?.as_ref()?.resolve(max_pause))
+/// The limits that `own` sets, in the order in which a call passes them. `all` holds all levels.
+fn limits_of(own: &Layer, all: &Layer) -> Box<[Limit]> {
+    let max_pause = all.max_retry_after.unwrap_or(defaults::MAX_RETRY_AFTER);
+    let rate = own.rate_limit.iter().flatten().map(|it| it.resolve(max_pause));
+    let cost = own.cost_limit.iter().flatten().map(|it| it.resolve(max_pause));
+    let concurrency = own.concurrency.iter().flatten().map(Concurrency::resolve);
+    let mut limits = Box::from_iter(rate.chain(cost).chain(concurrency));
+    limits.sort_by_key(|limit| (limit.across_partitions, limit.kind()));
+    limits
 }

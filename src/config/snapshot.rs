@@ -115,12 +115,13 @@ impl Snapshot {
             let mut tables = self.default.tables.clone();
             if config.rate_limit_of(&origin).is_some() {
                 let key = Some(origin.as_str());
-                tables.limiters = match old
-                    .filter(|old| old.config.rate_limit_of(&origin).is_some())
-                {
-                    Some(old) => Arc::clone(&old.origins[origin.as_str()].default.tables.limiters),
-                    None => Arc::new(tables.limiters.fork(key, key, Instant::now())),
-                };
+                tables.limiters.rate =
+                    match old.filter(|old| old.config.rate_limit_of(&origin).is_some()) {
+                        Some(old) => {
+                            Arc::clone(&old.origins[origin.as_str()].default.tables.limiters.rate)
+                        }
+                        None => Arc::new(tables.limiters.rate.fork(key, key, Instant::now())),
+                    };
             }
             let is_peer = config.propagate_to.iter().flatten().any(|peer| *peer == origin);
             let max_partitions = self.default.settings.api.max_partitions;
@@ -186,11 +187,10 @@ impl ApiTargets {
         let pairs = pair_up(&api.routes, old.map_or(&[], |(old, _)| &old.routes), &Route::IS_SAME);
         let routes = Vec::from_iter(api.routes.iter().zip(pairs).map(|(route, pair)| {
             let old =
-                old.zip(pair).map(|((_, old), index)| &old.routes[index].tables.route_limiters);
-            let route_limiters = old.cloned().unwrap_or_default();
+                old.zip(pair).and_then(|((_, old), index)| old.routes[index].tables.route.clone());
             Arc::new(Target {
                 settings: default.settings.for_route(route, &layer),
-                tables: Tables { route_limiters, ..default.tables.clone() },
+                tables: Tables { route: Some(old.unwrap_or_default()), ..default.tables.clone() },
                 ..origin.clone()
             })
         }));

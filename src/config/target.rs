@@ -8,9 +8,10 @@ use url::Url;
 use super::Settings;
 use crate::auth::{Signer, TokenStore};
 use crate::breaker::{CircuitState, SharedCircuit};
-use crate::limit::{Limit, Limiter, RateGate, RateGates};
+use crate::limit::{Demand, Limit, LimitGates, LimitKind, Limiter, Resource};
+use crate::report::ConfigError;
 use crate::retry::SharedBudget;
-use crate::state::{Partition, PartitionName, Table};
+use crate::state::{Latency, Partition, PartitionName, Table};
 use crate::util::origin;
 
 /// One level of a snapshot: the client, an origin, an API or a route.
@@ -30,9 +31,36 @@ pub(crate) struct Target {
 pub(crate) struct Tables {
     pub(crate) budgets: Arc<Table<SharedBudget>>,
     pub(crate) circuits: Arc<Table<SharedCircuit>>,
-    pub(crate) limiters: Arc<Table<Limiter>>,
-    /// Used only by a route.
-    pub(crate) route_limiters: Arc<Table<Limiter>>,
+    pub(crate) limiters: Limiters,
+    /// By origin alone, since a server is as quick for one tenant as for another.
+    pub(crate) latencies: Arc<Table<Latency>>,
+    pub(crate) route: Option<Arc<RouteState>>,
+}
+
+/// What a route has besides its API's state.
+#[derive(Default)]
+pub(crate) struct RouteState {
+    limiters: Limiters,
+    pub(crate) latency: Latency,
+}
+
+/// A table for each kind of limit.
+#[derive(Clone, Default)]
+pub(crate) struct Limiters {
+    pub(super) rate: Arc<Table<Limiter>>,
+    concurrency: Arc<Table<Limiter>>,
+    cost: Arc<Table<Limiter>>,
+}
+
+impl Limiters {
+    #[inline]
+    fn of(&self, limit: &Limit) -> &Table<Limiter> {
+        match limit.kind() {
+            LimitKind::Rate => &self.rate,
+            LimitKind::Concurrency => &self.concurrency,
+            LimitKind::Cost => &self.cost,
+        }
+    }
 }
 
 impl Target {
@@ -76,38 +104,59 @@ impl Target {
     }
 
     #[inline]
-    pub(crate) fn has_rate_limit(&self) -> bool {
-        self.settings.api.rate_limit.is_some() || self.settings.route_limit.is_some()
+    pub(crate) fn latency(&self, partition: Partition<'_>, now: Instant) -> Arc<Latency> {
+        let capacity = self.settings.api.max_partitions;
+        self.tables.latencies.get_or_insert(partition.origin, capacity, now, Latency::default)
     }
 
     #[inline]
-    pub(crate) fn rate_gates(&self, partition: Partition<'_>, now: Instant) -> RateGates {
-        let gate = |&limit: &Limit, table: &Table<Limiter>| {
+    pub(crate) fn has_limits(&self) -> bool {
+        !self.settings.api.limits.is_empty() || !self.settings.route_limits.is_empty()
+    }
+
+    /// Each limit with its table, in the order in which a call passes them: the route's first.
+    #[inline]
+    pub(crate) fn limits(&self) -> impl Iterator<Item = (&Limit, &Table<Limiter>)> {
+        let of_route = self.settings.route_limits.iter();
+        let of_route =
+            of_route.filter_map(|it| Some((it, self.tables.route.as_ref()?.limiters.of(it))));
+        of_route.chain(self.settings.api.limits.iter().map(|it| (it, self.tables.limiters.of(it))))
+    }
+
+    #[inline]
+    pub(crate) fn limit_gates(
+        &self,
+        partition: Partition<'_>,
+        demand: Demand,
+        resource: Resource<'_>,
+        now: Instant,
+    ) -> Result<LimitGates, ConfigError> {
+        let (mut gates, capacity) = (LimitGates::default(), self.settings.api.max_partitions);
+        for (&limit, table) in self.limits().filter(|(limit, _)| limit.applies_to(demand)) {
+            limit.check_fit(demand)?;
             let key = partition.spanning(limit.across_partitions).key();
-            let capacity = self.settings.api.max_partitions;
-            RateGate {
-                limiter: table.get_or_insert(key, capacity, now, || Limiter::new(now)),
+            gates.push(
+                table.get_or_insert(key, capacity, now, || Limiter::new(now)),
                 limit,
-            }
-        };
-        RateGates {
-            route: self
-                .settings
-                .route_limit
-                .as_deref()
-                .map(|it| gate(it, &self.tables.route_limiters)),
-            api: self.settings.api.rate_limit.as_ref().map(|it| gate(it, &self.tables.limiters)),
+                resource,
+            );
         }
+        Ok(gates)
     }
 
     /// The tables of a new API at `url`, whose requests have had this target so far. Naming an API
     /// during an incident must not end its pause or close its circuit.
     pub(super) fn fork_tables(&self, url: &Url, now: Instant) -> Tables {
-        self.with_partition(url, None, |unnamed| Tables {
-            budgets: Arc::new(self.tables.budgets.fork(unnamed.key(), None, now)),
-            circuits: Arc::new(self.tables.circuits.fork(unnamed.key(), None, now)),
-            limiters: Arc::new(self.tables.limiters.fork(unnamed.key(), None, now)),
-            route_limiters: Arc::default(),
+        self.with_partition(url, None, |unnamed| {
+            let Limiters { rate, concurrency, cost } = &self.tables.limiters;
+            let [rate, concurrency, cost] =
+                [rate, concurrency, cost].map(|it| Arc::new(it.fork(unnamed.key(), None, now)));
+            Tables {
+                budgets: Arc::new(self.tables.budgets.fork(unnamed.key(), None, now)),
+                circuits: Arc::new(self.tables.circuits.fork(unnamed.key(), None, now)),
+                limiters: Limiters { rate, concurrency, cost },
+                ..Tables::default()
+            }
         })
     }
 

@@ -1,116 +1,179 @@
-//! Passing a route's rate limit and its API's together.
+//! Passing all of a call's limits together.
 //!
-//! The two turns must be taken at the same moment. If a call took one and then waited for the
-//! other, calls would pile up in between, and later leave faster than the first limit allows.
+//! The permits must be taken at the same moment. If a call took one and then waited for another,
+//! calls would pile up in between, and later leave faster than the first limit allows.
 //!
-//! So a call first becomes the head of its route's queue, but takes no turn there. It then joins
-//! the API's queue, at the place that its time of arrival gives it. When the API's turn comes, it
-//! takes both. A slow route thus never holds up the API's queue, and a busy API does not starve a
-//! route.
+//! So the limits are put in order, from the one that fewest calls share. A call first becomes the
+//! head of the first queue, but takes nothing there. It then contends in the next queue, at the
+//! place that its time of arrival gives it. When it is the head of all, it takes all. A slow route
+//! thus never holds up its API's queue, and a busy API does not starve a route.
 
+use std::mem;
+use std::sync::Arc;
 use std::time::Duration;
 
-use http::HeaderMap;
+use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::limiter::{RateGate, RatePermit, Waiter};
-use super::pacer::{CATCH_UP, Signal};
+use super::limiter::{Gate, Limiter};
+use super::permit::Permits;
+use super::queue::{Backlog, Demand, Waiter};
+use super::rate::Resource;
+use super::{Limit, LimitKind, Rule};
+use crate::util::time::after;
 
-/// The wait that a call is told when `max_in_flight` refused it, since no attempt's end is known.
-const WAIT_WHEN_FULL: Duration = Duration::from_secs(1);
+/// The wait that a refused call is told if nothing is known about it.
+const WAIT_WHEN_UNKNOWN: Duration = Duration::from_secs(1);
 
-/// The rate limits that one attempt must pass.
-pub(crate) struct RateGates {
-    pub(crate) route: Option<RateGate>,
-    /// The limit of the API, or else of the origin or the client.
-    pub(crate) api: Option<RateGate>,
-}
+/// The limits that one attempt must pass, in order.
+#[derive(Default)]
+pub(crate) struct LimitGates(SmallVec<[Gate; 1]>);
 
-/// An attempt's permit from each of its [`RateGates`].
-#[derive(Debug)]
-pub(crate) struct RatePermits {
-    route: Option<Box<RatePermit>>,
-    api: Option<RatePermit>,
-}
-
-impl RateGates {
-    /// Takes a turn at each gate, if all are due now and no call is waiting.
+impl LimitGates {
+    /// Adds a limit, and before it the bucket that the server counts `resource` under.
     #[inline]
-    pub(crate) fn try_acquire(self, now: Instant) -> Option<RatePermits> {
-        let route = match self.route {
-            Some(gate) => Some(Box::new(gate.try_acquire(now)?)),
-            None => None,
-        };
-        let api = match self.api {
-            Some(gate) => Some(gate.try_acquire(now)?),
-            None => None,
-        };
-        Some(RatePermits { route, api })
+    pub(crate) fn push(&mut self, limiter: Arc<Limiter>, limit: Limit, resource: Resource<'_>) {
+        if let (Some(buckets), Rule::Rate(pace)) = (limiter.buckets.get(), limit.rule)
+            && let Some(limiter) = buckets.lock().find(resource)
+        {
+            let limit = Limit { rule: Rule::Rate(pace.for_bucket()), ..limit };
+            self.0.push(Gate { limiter, limit });
+        }
+        self.0.push(Gate { limiter, limit });
     }
 
-    /// Whether a call that joins the queues now can expect its turns in time.
-    pub(crate) fn can_serve(&self, waiter: &Waiter) -> bool {
-        self.with_calls_ahead().all(|(gate, ahead)| gate.can_serve(waiter, ahead))
+    /// Takes a permit at each gate, if all have room and no call is waiting.
+    #[inline]
+    pub(crate) fn try_acquire(self, demand: Demand, now: Instant) -> Option<Permits> {
+        self.0.into_iter().map(|gate| gate.try_acquire(demand, now)).collect()
+    }
+}
+
+/// What a waiting call is to do next.
+pub(crate) enum Wait {
+    Over(Permits),
+    /// Sleep until then, or until the [`Waiter`] is woken, and ask again.
+    Until(Instant),
+    Refused {
+        by: LimitKind,
+        retry_after: Duration,
+    },
+}
+
+/// A call's places in the queues of its limits. Dropping it leaves them.
+pub(crate) struct Places {
+    waiter: Arc<Waiter>,
+    places: Vec<Place>,
+}
+
+struct Place {
+    gate: Gate,
+    /// This limit decides how long the call waits. So later calls must count it among those before
+    /// them, even while it is not a contender here.
+    is_bottleneck: bool,
+}
+
+impl Places {
+    pub(crate) fn new(waiter: Arc<Waiter>) -> Self {
+        Self { waiter, places: Vec::new() }
     }
 
-    /// The wait to tell a call that was refused.
-    pub(crate) fn retry_after(&self, now: Instant) -> Duration {
-        let waits = self.with_calls_ahead().map(|(gate, ahead)| gate.time_to_turn(ahead, now));
-        waits.max().filter(|wait| !wait.is_zero()).unwrap_or(WAIT_WHEN_FULL)
-    }
-
-    /// Waits for a turn at each gate. `None` if the call runs out of time.
-    pub(crate) async fn acquire(&self, waiter: Waiter) -> Option<RatePermits> {
-        let Some(route) = &self.route else {
-            return Some(RatePermits { route: None, api: self.acquire_api(waiter).await? });
-        };
-        let mut place = route.join(waiter)?;
-        loop {
-            place.ready().await?;
-            let ready_at = Instant::now();
-            let api = self.acquire_api(waiter).await?;
-            if ready_at.elapsed() > CATCH_UP {
-                // The API's limit was the slower one, so the route must not learn a faster rate.
-                place.since = ready_at;
+    /// Moves the call forward. It gives up at `until`.
+    ///
+    /// The `gates` can differ each time, after a reload or when the server names a bucket. The call
+    /// keeps its number, and so its place, even if it moves to another queue.
+    pub(crate) fn advance(&mut self, gates: LimitGates, until: Instant, now: Instant) -> Wait {
+        let is_new = self.places.is_empty();
+        let is_same = |(place, gate): (&Place, &Gate)| place.is_at(gate);
+        if self.places.len() == gates.0.len() && self.places.iter().zip(&gates.0).all(is_same) {
+            self.places.iter_mut().zip(gates.0).for_each(|(place, gate)| place.gate = gate);
+        } else {
+            let waits = self.waits(gates.0.iter(), now);
+            let longest = waits.iter().copied().max().unwrap_or_default();
+            if is_new && after(now, longest) >= until {
+                return refusal(gates.0.iter(), &waits);
             }
-            // The route may have been paused meanwhile. Dropping `api` then gives its turn back.
-            if let Some(route) = place.try_take() {
-                return Some(RatePermits { route: Some(Box::new(route)), api });
+            let places = gates.0.into_iter().zip(waits);
+            self.move_to(
+                places.map(|(gate, wait)| Place { gate, is_bottleneck: wait >= longest / 2 }),
+            );
+        }
+        if now >= until || self.waiter.is_late() {
+            self.leave();
+            let gates = || self.places.iter().map(|place| &place.gate);
+            return refusal(gates(), &self.waits(gates(), now));
+        }
+        match self.contend(until, now) {
+            Ok(()) => self.acquire(now).map_or(Wait::Until(now), Wait::Over),
+            Err(due) => Wait::Until(due.map_or(until, |due| due.min(until))),
+        }
+    }
+
+    /// Contends at each gate in turn, up to the first that holds the call back.
+    fn contend(&self, until: Instant, now: Instant) -> Result<(), Option<Instant>> {
+        let mut places = self.places.iter();
+        let result = places.try_for_each(|place| place.gate.contend(&self.waiter, until, now));
+        for Place { gate, is_bottleneck } in places {
+            let queue = &mut gate.limiter.lock().queue;
+            if *is_bottleneck {
+                queue.put(&self.waiter, until, false);
+            } else {
+                queue.remove(&self.waiter);
+            }
+        }
+        result
+    }
+
+    fn acquire(&mut self, now: Instant) -> Option<Permits> {
+        let permits = self.places.iter().map(|place| place.gate.acquire(&self.waiter, now));
+        let permits = permits.collect::<Option<_>>()?;
+        for place in mem::take(&mut self.places) {
+            place.gate.limiter.lock().queue.serve(&self.waiter);
+        }
+        Some(permits)
+    }
+
+    /// The wait at each gate for a call that joins now.
+    fn waits<'g>(&self, gates: impl Iterator<Item = &'g Gate>, now: Instant) -> Vec<Duration> {
+        let (mut ahead, mut was_shared) = ([Backlog::default(); 2], false);
+        Vec::from_iter(gates.map(|gate| {
+            // The calls before it at one gate need the next one too, unless other tenants made them.
+            if mem::replace(&mut was_shared, gate.limit.across_partitions) && !was_shared {
+                ahead = Default::default();
+            }
+            gate.wait(self.waiter.demand, &mut ahead, now).unwrap_or(Duration::MAX)
+        }))
+    }
+
+    fn move_to(&mut self, places: impl Iterator<Item = Place>) {
+        for old in mem::replace(&mut self.places, places.collect()) {
+            if !self.places.iter().any(|new| new.is_at(&old.gate)) {
+                old.gate.limiter.lock().queue.remove(&self.waiter);
             }
         }
     }
 
-    /// The inner `None` means that there is no such gate.
-    async fn acquire_api(&self, waiter: Waiter) -> Option<Option<RatePermit>> {
-        match &self.api {
-            Some(gate) => gate.join(waiter)?.acquire().await.map(Some),
-            None => Some(None),
-        }
-    }
-
-    /// Each gate, with the number of calls that will pass it before a new call does.
-    fn with_calls_ahead(&self) -> impl Iterator<Item = (&RateGate, usize)> {
-        let queued = |gate: &Option<RateGate>| gate.as_ref().map_or(0, |it| it.limiter.queued());
-        let at_route = queued(&self.route);
-        // The calls in the route's queue need the API's turns too. Its head may be in both queues.
-        let at_api = queued(&self.api) + at_route.saturating_sub(1);
-        [(&self.route, at_route), (&self.api, at_api)]
-            .into_iter()
-            .filter_map(|(gate, ahead)| Some((gate.as_ref()?, ahead)))
+    fn leave(&self) {
+        self.places.iter().for_each(|place| place.gate.limiter.lock().queue.remove(&self.waiter));
     }
 }
 
-impl RatePermits {
-    #[inline]
-    pub(crate) fn mark_used(&mut self) {
-        self.route.as_deref_mut().into_iter().chain(&mut self.api).for_each(RatePermit::mark_used);
+impl Drop for Places {
+    fn drop(&mut self) {
+        self.leave();
     }
+}
 
-    /// Tells each pacer about the answer.
-    #[inline]
-    pub(crate) fn record(&self, signal: Signal, headers: &HeaderMap, now: Instant) {
-        for permit in self.route.as_deref().into_iter().chain(&self.api) {
-            permit.record(signal, headers, now);
-        }
+impl Place {
+    fn is_at(&self, gate: &Gate) -> bool {
+        Arc::ptr_eq(&self.gate.limiter, &gate.limiter)
     }
+}
+
+/// Names the gate with the longest of the `waits`.
+fn refusal<'g>(gates: impl Iterator<Item = &'g Gate>, waits: &[Duration]) -> Wait {
+    let slowest = waits.iter().zip(gates).map(|(&wait, gate)| (wait, gate.limit.kind())).max();
+    let (wait, by) = slowest.unwrap_or((Duration::ZERO, LimitKind::Rate));
+    let is_known = !wait.is_zero() && wait < Duration::MAX;
+    Wait::Refused { by, retry_after: if is_known { wait } else { WAIT_WHEN_UNKNOWN } }
 }

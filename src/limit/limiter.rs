@@ -1,266 +1,241 @@
-//! The queue in front of a partition's pacer.
-//!
-//! Calls wait in the order in which they arrived. Only the head of the queue watches the pacer.
-//! The others sleep until they become the head or run out of time, and leave by being dropped.
+//! One limit's state for one partition, and the queue in front of it.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::mem;
+use std::sync::{Arc, MutexGuard, OnceLock};
+use std::time::Duration;
 
-use http::HeaderMap;
-use tokio::sync::Notify;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
-use super::Limit;
-use super::pacer::{Pacer, Signal, Turn};
-use super::quota::Quota;
+use super::concurrency::{Cap, Slots};
+use super::cost::Units;
+use super::forecast::Forecast;
+use super::permit::{Grant, Permit};
+use super::queue::{Backlog, Demand, Queue, Waiter};
+use super::rate::{Buckets, Pacer};
+use super::{Limit, Rule};
 use crate::state::{Fork, Retain};
 use crate::util::sync::Lock;
-
-/// The most calls that may wait in one queue.
-const MAX_QUEUE: usize = 100_000;
-
-/// The state of one rate limit, for one partition.
-#[derive(Debug)]
-pub(crate) struct Limiter(Lock<LimiterState>);
+use crate::util::time::after;
 
 #[derive(Debug)]
-struct LimiterState {
-    pacer: Pacer,
-    in_flight: u32,
-    /// By [`Waiter::number`], so the first entry is the head.
-    queue: BTreeMap<u64, QueueEntry>,
+pub(crate) struct Limiter {
+    state: Lock<State>,
+    /// Only a rate limit has them, and only if the server names its quotas.
+    pub(super) buckets: OnceLock<Lock<Buckets>>,
 }
 
 #[derive(Debug)]
-struct QueueEntry {
-    until: Instant,
-    /// A pause reaches past `until`.
-    is_late: bool,
-    wake: Arc<Notify>,
+pub(super) struct State {
+    pub(super) queue: Queue,
+    pub(super) meters: Meters,
 }
 
-/// A call that waits for a turn.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Waiter {
-    /// Unique, and higher for a call that began to wait later.
-    pub(crate) number: u64,
-    pub(crate) arrived: Instant,
-    /// The call gives up at this time.
-    pub(crate) until: Instant,
+/// A limit's [`Rule`] says which of these it uses.
+#[derive(Debug)]
+pub(super) struct Meters {
+    pub(super) pacer: Pacer,
+    pub(super) slots: Slots,
+    pub(super) units: Units,
 }
 
 impl Limiter {
     pub(crate) fn new(now: Instant) -> Self {
-        Self::with(Pacer::new(now))
+        Self::with_pacer(Pacer::default(), now)
     }
 
-    fn with(pacer: Pacer) -> Self {
-        Self(Lock::new(LimiterState { pacer, in_flight: 0, queue: BTreeMap::new() }))
+    pub(super) fn with_pacer(pacer: Pacer, now: Instant) -> Self {
+        Self::with(Meters { pacer, slots: Slots::new(now), units: Units::new(now) })
     }
 
-    /// The numbers of the calls in the queue.
+    fn with(meters: Meters) -> Self {
+        let state = Lock::new(State { queue: Queue::default(), meters });
+        Self { state, buckets: OnceLock::new() }
+    }
+
+    #[inline]
+    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    /// The numbers of the calls in the queue, and in those of its buckets.
     pub(crate) fn waiters(&self) -> Vec<u64> {
-        self.0.lock().queue.keys().copied().collect()
+        let mut numbers = self.lock().queue.numbers();
+        numbers.extend(self.all_buckets().iter().flat_map(|it| it.waiters()));
+        numbers
     }
 
-    pub(super) fn queued(&self) -> usize {
-        self.0.lock().queue.len()
-    }
-
-    /// What is left of a pause that the server asked for.
+    /// What is left of the longest pause that the server has asked for.
     pub(crate) fn paused_for(&self, now: Instant) -> Option<Duration> {
-        self.0.lock().pacer.paused_until.filter(|&until| now < until).map(|until| until - now)
+        let of_buckets = self.all_buckets().iter().filter_map(|it| it.paused_for(now)).max();
+        let Meters { pacer, units, .. } = &self.lock().meters;
+        let until = pacer.paused_until.max(units.paused_until);
+        until.filter(|&until| now < until).map(|until| until - now).max(of_buckets)
     }
 
-    /// The requests a second that `limit` allows now.
-    pub(crate) fn rate(&self, limit: &Limit, now: Instant) -> f64 {
-        let interval = self.0.lock().pacer.interval(limit, now);
-        Duration::from_secs(1).div_duration_f64(interval.max(Duration::from_nanos(1)))
+    /// The requests a second that `limit` allows now, if it is a rate limit.
+    pub(crate) fn rate(&self, limit: &Limit, now: Instant) -> Option<f64> {
+        let Rule::Rate(pace) = &limit.rule else { return None };
+        let interval = self.lock().meters.pacer.interval(pace, now);
+        Some(Duration::from_secs(1).div_duration_f64(interval.max(Duration::from_nanos(1))))
+    }
+
+    /// The calls in flight that `limit` allows now, if it is a concurrency limit.
+    pub(crate) fn concurrency(&self, limit: &Limit) -> Option<u32> {
+        let Rule::Concurrency(cap) = limit.rule else { return None };
+        Some(self.lock().meters.slots.limit(cap))
+    }
+
+    fn all_buckets(&self) -> Vec<Arc<Self>> {
+        self.buckets.get().map(|buckets| buckets.lock().limiters()).unwrap_or_default()
     }
 }
 
 impl Retain for Limiter {
     fn must_retain(&self, now: Instant) -> bool {
-        self.0.lock().pacer.is_holding_back(now)
+        self.all_buckets().iter().any(|it| it.must_retain(now))
+            || self.lock().meters.is_holding_back(now)
     }
 }
 
 impl Fork for Limiter {
     fn fork(&self, now: Instant) -> Option<Self> {
-        let pacer = &self.0.lock().pacer;
-        (pacer.is_holding_back(now) || pacer.has_learned()).then(|| Self::with(pacer.clone()))
+        let buckets = self.buckets.get().map(|buckets| Lock::new(buckets.lock().clone()));
+        let meters = &self.lock().meters;
+        let Meters { pacer, slots, units } = meters;
+        let has_learned = pacer.has_learned() || slots.has_learned() || buckets.is_some();
+        (has_learned || meters.is_holding_back(now)).then(|| Self {
+            buckets: buckets.map(OnceLock::from).unwrap_or_default(),
+            ..Self::with(Meters { pacer: pacer.clone(), slots: slots.fork(), units: units.clone() })
+        })
     }
 }
 
-impl LimiterState {
-    fn has_room(&self, limit: &Limit) -> bool {
-        limit.max_in_flight.is_none_or(|max| self.in_flight < max)
-    }
-
-    fn is_head(&self, number: u64) -> bool {
-        self.queue.first_key_value().is_some_and(|(&head, _)| head == number)
-    }
-
-    fn take(&mut self, limit: &Limit, arrived: Instant, now: Instant) -> Option<Turn> {
-        let turn = self.has_room(limit).then(|| self.pacer.take(limit, arrived, now))??;
-        self.in_flight += 1;
-        Some(turn)
-    }
-
-    fn wake_head(&self) {
-        if let Some((_, head)) = self.queue.first_key_value() {
-            head.wake.notify_one();
+impl Meters {
+    /// When to look again, if the limit has no room now. The inner `None` means that the wait ends
+    /// only when a slot is given back.
+    fn check(&mut self, rule: &Rule, demand: Demand, now: Instant) -> Result<(), Option<Instant>> {
+        if let Some(cap) = rule.cap(demand) {
+            self.slots.check(cap, now)?;
         }
+        let due = match rule {
+            Rule::Cost(refill) => self.units.due(refill, demand.cost).unwrap_or(now),
+            Rule::Rate(pace) => self.pacer.next(pace, now),
+            Rule::Concurrency(_) => now,
+        };
+        if due <= now { Ok(()) } else { Err(Some(due)) }
     }
 
-    /// Wakes the calls that would give up before the next turn, so that they give up now.
-    fn wake_late_calls(&mut self, next_turn: Instant) {
-        for entry in self.queue.values_mut().filter(|entry| entry.until <= next_turn) {
-            entry.is_late = true;
-            entry.wake.notify_one();
+    /// Takes what the call needs, if the limit has room. The call began to wait when it `arrived`.
+    #[inline]
+    fn take(
+        &mut self,
+        rule: &Rule,
+        demand: Demand,
+        arrived: Instant,
+        now: Instant,
+    ) -> Option<Grant> {
+        if let Some(cap) = rule.cap(demand) {
+            self.slots.check(cap, now).ok()?;
         }
+        Some(match rule {
+            Rule::Cost(refill) => Grant::Units(self.units.take(refill, demand.cost, now)?),
+            Rule::Rate(pace) => {
+                let turn = self.pacer.take(pace, arrived, now)?;
+                // It counts even without a cap, since a reload can add one.
+                Grant::Turn(turn, demand.needs_slot().then(|| self.slots.take(None, now)))
+            }
+            Rule::Concurrency(cap) => Grant::Slot(self.slots.take(Some(*cap), now)),
+        })
+    }
+
+    fn forecast(&self, rule: &Rule, ahead: Backlog, demand: Demand, now: Instant) -> Forecast {
+        let for_slot = rule.cap(demand).map(|cap| self.slots.forecast(cap, ahead.calls, now));
+        for_slot.unwrap_or_default().max(match rule {
+            Rule::Cost(refill) => self.units.forecast(refill, ahead.cost, demand.cost, now),
+            Rule::Rate(pace) => self.pacer.forecast(pace, ahead.calls, now),
+            Rule::Concurrency(_) => Forecast::default(),
+        })
+    }
+
+    /// Whether forgetting them would let a request out early.
+    fn is_holding_back(&self, now: Instant) -> bool {
+        self.pacer.is_holding_back(now) || self.units.is_holding_back(now)
+    }
+}
+
+impl Rule {
+    /// The cap on slots that a call must keep to.
+    #[inline]
+    fn cap(&self, demand: Demand) -> Option<Cap> {
+        let cap = match self {
+            Self::Cost(_) => None,
+            Self::Rate(pace) => pace.max_in_flight.map(Cap::Fixed),
+            Self::Concurrency(cap) => Some(*cap),
+        };
+        cap.filter(|_| demand.needs_slot())
     }
 }
 
 /// A limiter, with the limit that it is to apply.
 #[derive(Clone, Debug)]
-pub(crate) struct RateGate {
-    pub(crate) limiter: Arc<Limiter>,
-    pub(crate) limit: Limit,
+pub(super) struct Gate {
+    pub(super) limiter: Arc<Limiter>,
+    pub(super) limit: Limit,
 }
 
-impl RateGate {
-    /// Takes a turn, if one is due now and no call is waiting.
+impl Gate {
+    /// Takes a permit, if the limit has room and no call is waiting.
     #[inline]
-    pub(super) fn try_acquire(self, now: Instant) -> Option<RatePermit> {
-        let turn = {
-            let mut state = self.limiter.0.lock();
-            state.queue.is_empty().then(|| state.take(&self.limit, now, now))??
+    pub(super) fn try_acquire(self, demand: Demand, now: Instant) -> Option<Permit> {
+        let grant = {
+            let State { queue, meters } = &mut *self.limiter.lock();
+            queue.is_clear().then(|| meters.take(&self.limit.rule, demand, now, now))??
         };
-        Some(RatePermit { gate: self, turn, is_used: false })
+        Some(Permit::new(self, grant))
     }
 
-    /// Whether a call with `ahead` others before it can expect a turn in time.
-    pub(super) fn can_serve(&self, waiter: &Waiter, ahead: usize) -> bool {
-        ahead < MAX_QUEUE
-            && waiter.arrived + self.time_to_turn(ahead, waiter.arrived) < waiter.until
+    /// The wait to plan for, if a call joins the queue now. `None` if the queue is full.
+    ///
+    /// `ahead` is what the call's earlier limits have before it, and becomes what this one has.
+    pub(super) fn wait(
+        &self,
+        demand: Demand,
+        ahead: &mut [Backlog; 2],
+        now: Instant,
+    ) -> Option<Duration> {
+        let State { queue, meters } = &*self.limiter.lock();
+        let (here, earlier) = (queue.ahead_of(demand.priority), mem::take(ahead));
+        *ahead = [0, 1].map(|bound| here[bound].max(earlier[bound]));
+        let [low, high] = ahead.map(|ahead| meters.forecast(&self.limit.rule, ahead, demand, now));
+        let forecast = Forecast { least: low.least, most: high.most };
+        (!queue.is_full(demand.priority)).then(|| forecast.to_plan_for(queue.age(now)))
     }
 
-    /// How long a call with `ahead` others before it can expect to wait.
-    pub(super) fn time_to_turn(&self, ahead: usize, now: Instant) -> Duration {
-        self.limiter.0.lock().pacer.estimate(&self.limit, ahead, now) - now
-    }
-
-    /// Joins the queue, unless even the next turn would come too late.
-    pub(super) fn join(&self, waiter: Waiter) -> Option<QueuePlace<'_>> {
-        let (mut state, now) = (self.limiter.0.lock(), Instant::now());
-        if state.pacer.next(&self.limit, now) >= waiter.until {
-            return None;
+    /// Puts the call in the queue. Succeeds if it is the head and the limit has room. Otherwise
+    /// gives the time to look again, if there is one.
+    pub(super) fn contend(
+        &self,
+        waiter: &Arc<Waiter>,
+        until: Instant,
+        now: Instant,
+    ) -> Result<(), Option<Instant>> {
+        let (State { queue, meters }, rule) = (&mut *self.limiter.lock(), &self.limit.rule);
+        queue.put(waiter, until, true);
+        if !queue.is_head(waiter) {
+            return Err(None);
         }
-        let wake = Arc::new(Notify::new());
-        let entry = QueueEntry { until: waiter.until, is_late: false, wake: Arc::clone(&wake) };
-        state.queue.insert(waiter.number, entry);
-        Some(QueuePlace { gate: self, waiter, wake, since: now })
-    }
-}
-
-/// A call's place in a queue. Dropping it leaves the queue.
-pub(super) struct QueuePlace<'a> {
-    gate: &'a RateGate,
-    waiter: Waiter,
-    wake: Arc<Notify>,
-    /// Since when this queue, and nothing else, has held the call back.
-    pub(super) since: Instant,
-}
-
-impl QueuePlace<'_> {
-    /// Waits for a turn, and takes it. `None` if the call runs out of time.
-    pub(super) async fn acquire(self) -> Option<RatePermit> {
-        loop {
-            self.ready().await?;
-            if let Some(permit) = self.try_take() {
-                return Some(permit);
-            }
-        }
+        // The head is woken by every answer, so it is the first to know of a pause or a lower rate.
+        meters.check(rule, waiter.demand, now).inspect_err(|_| {
+            queue.dismiss_late_calls(|ahead, demand| {
+                after(now, meters.forecast(rule, ahead, demand, now).least)
+            });
+        })
     }
 
-    /// Waits until the call is the head and its turn is due. `None` if it runs out of time.
-    pub(super) async fn ready(&self) -> Option<()> {
-        let (RateGate { limiter, limit }, Waiter { number, until, .. }) = (self.gate, self.waiter);
-        loop {
-            let wake_at = {
-                let (state, now) = (limiter.0.lock(), Instant::now());
-                if now >= until || state.queue.get(&number).is_none_or(|it| it.is_late) {
-                    return None;
-                }
-                let is_next = state.is_head(number) && state.has_room(limit);
-                match is_next.then(|| state.pacer.next(limit, now)) {
-                    Some(due) if due <= now => return Some(()),
-                    Some(due) => due.min(until),
-                    None => until,
-                }
-            };
-            let _ = timeout_at(wake_at, self.wake.notified()).await;
-        }
-    }
-
-    /// Takes the turn, unless something has changed since [`Self::ready`].
-    pub(super) fn try_take(&self) -> Option<RatePermit> {
-        let RateGate { limiter, limit } = self.gate;
-        let mut turn = limiter.0.lock().take(limit, self.waiter.arrived, Instant::now())?;
-        turn.waiting_since = self.since;
-        Some(RatePermit { gate: self.gate.clone(), turn, is_used: false })
-    }
-}
-
-impl Drop for QueuePlace<'_> {
-    fn drop(&mut self) {
-        let mut state = self.gate.limiter.0.lock();
-        let was_head = state.is_head(self.waiter.number);
-        state.queue.remove(&self.waiter.number);
-        if was_head {
-            state.wake_head();
-        }
-    }
-}
-
-/// A turn, and a slot in flight. Dropping it frees the slot, and the turn too if it was not used.
-#[derive(Debug)]
-pub(super) struct RatePermit {
-    gate: RateGate,
-    turn: Turn,
-    is_used: bool,
-}
-
-impl RatePermit {
-    pub(super) fn mark_used(&mut self) {
-        self.is_used = true;
-    }
-
-    /// Tells the pacer about the answer.
-    pub(super) fn record(&self, signal: Signal, headers: &HeaderMap, now: Instant) {
-        let RateGate { limiter, limit } = &self.gate;
-        if !signal.matters_to(limit) {
-            return;
-        }
-        let quota = Quota::parse(headers, SystemTime::now());
-        let mut state = limiter.0.lock();
-        if state.pacer.record(limit, &self.turn, signal, quota, now) {
-            let next_turn = state.pacer.next(limit, now);
-            state.wake_late_calls(next_turn);
-        }
-    }
-}
-
-impl Drop for RatePermit {
-    fn drop(&mut self) {
-        let mut state = self.gate.limiter.0.lock();
-        state.in_flight -= 1;
-        if !self.is_used {
-            state.pacer.give_back(&self.turn);
-        }
-        // A slot is free, and the answer may have changed the rate.
-        state.wake_head();
+    /// Takes a permit for the head, unless something has changed since [`Self::contend`].
+    pub(super) fn acquire(&self, waiter: &Waiter, now: Instant) -> Option<Permit> {
+        let meters = &mut self.limiter.lock().meters;
+        let grant = meters.take(&self.limit.rule, waiter.demand, waiter.arrived, now)?;
+        Some(Permit::new(self.clone(), grant))
     }
 }

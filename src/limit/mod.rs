@@ -1,210 +1,96 @@
-//! The rate limiter, and its settings.
+//! Limits on requests a second, on calls in flight and on cost, and the queues in front of them.
 //!
-//! [`pacer`] decides when the next request may go, and [`adaptive`] finds the rate if none is
-//! given. [`limiter`] puts a queue in front of the pacer, and [`gates`] combines a route's limit
-//! with its API's.
+//! | Module | Job |
+//! | --- | --- |
+//! | [`rate`], [`concurrency`], [`cost`] | A limit's settings, and the state machine that applies them |
+//! | [`queue`] | Decides which waiting call is next |
+//! | [`limiter`] | Puts a queue in front of one limit, for one partition |
+//! | [`gates`] | Takes a call through all its limits at once, or refuses it early |
+//! | [`permit`] | Holds what an attempt was granted, and tells each limit what came of it |
 
-mod adaptive;
+mod concurrency;
+mod cost;
+mod forecast;
 mod gates;
 mod limiter;
-mod pacer;
-mod quota;
+mod permit;
+mod queue;
+mod rate;
 
-use std::sync::Arc;
-use std::time::Duration;
+pub use self::concurrency::Concurrency;
+pub(crate) use self::cost::Reserved;
+pub use self::cost::{Cost, CostLimit};
+pub(crate) use self::gates::{LimitGates, Places, Wait};
+pub(crate) use self::limiter::Limiter;
+pub(crate) use self::permit::{BodySlots, Permits, Report};
+pub(crate) use self::queue::{Demand, Priority, Queue, Waiter};
+#[cfg(feature = "serde")]
+pub(crate) use self::rate::Rate;
+pub use self::rate::RateLimit;
+pub(crate) use self::rate::{Resource, Signal, ThrottledWhen, is_throttling};
+use crate::report::ConfigError;
 
-use http::StatusCode;
-
-pub(crate) use self::gates::{RateGates, RatePermits};
-pub(crate) use self::limiter::{Limiter, RateGate, Waiter};
-pub(crate) use self::pacer::Signal;
-use crate::report::{ConfigError, require};
-use crate::retry::Outcome;
-use crate::util::hook::Hook;
-
-/// Paces the requests of each partition, first come first served. Off by default.
-///
-/// Retries and hedges take turns too. A 429 pauses the whole partition for its `Retry-After`. A
-/// call that cannot get its turn before its deadline is refused at once.
-///
-/// ```
-/// use reqwest_resilience::{RateLimit, Resilience};
-///
-/// let resilience = Resilience::builder()
-///     .rate_limit(RateLimit::adaptive())
-///     .rate_limit_for("https://api.example.com", RateLimit::per_minute(600).burst(10))
-///     .build()?;
-/// # Ok::<(), reqwest_resilience::ConfigError>(())
-/// ```
-#[derive(Clone, Debug)]
-pub struct RateLimit {
-    pub(crate) rate: Rate,
-    pub(crate) burst: u32,
-    pub(crate) max_in_flight: Option<u32>,
-    pub(crate) across_partitions: Option<bool>,
-    pub(crate) throttled_when: Option<Hook<ThrottledWhen>>,
-}
-
-pub(crate) type ThrottledWhen = dyn Fn(&Outcome<'_>) -> bool + Send + Sync;
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Rate {
-    Fixed { requests: u32, period: Duration },
-    Adaptive,
-}
-
-impl RateLimit {
-    /// `requests` a second, evenly spaced.
-    pub fn per_second(requests: u32) -> Self {
-        Self::per_period(requests, Duration::from_secs(1))
-    }
-
-    /// `requests` a minute, evenly spaced.
-    pub fn per_minute(requests: u32) -> Self {
-        Self::per_period(requests, Duration::from_secs(60))
-    }
-
-    /// `requests` in each `period`, evenly spaced.
-    pub fn per_period(requests: u32, period: Duration) -> Self {
-        Self::new(Rate::Fixed { requests, period })
-    }
-
-    /// Learns the rate from 429s and from `RateLimit` and `X-RateLimit-*` headers.
-    ///
-    /// It starts at 20 a second and speeds up while calls are queued. It takes 95% of an
-    /// advertised quota, and after a 429 drops to 80% of what got through.
-    pub fn adaptive() -> Self {
-        Self::new(Rate::Adaptive)
-    }
-
-    fn new(rate: Rate) -> Self {
-        Self { rate, burst: 1, max_in_flight: None, across_partitions: None, throttled_when: None }
-    }
-
-    /// How many requests may go at once after a quiet time. The default is 1: no burst.
-    ///
-    /// A server that counts in fixed windows can then see the rate plus the burst in one window.
-    #[must_use]
-    pub fn burst(mut self, requests: u32) -> Self {
-        self.burst = requests;
-        self
-    }
-
-    /// How many attempts may be in flight at once. There is no cap by default.
-    ///
-    /// An attempt ends with the response's head and whatever is read ahead, so a response that
-    /// you hold or stream blocks no other call.
-    #[must_use]
-    pub fn max_in_flight(mut self, attempts: u32) -> Self {
-        self.max_in_flight = Some(attempts);
-        self
-    }
-
-    /// Keeps one limit for all partitions of an [`Api`](crate::Api), or else of an origin. By
-    /// default each partition has the whole rate.
-    ///
-    /// Use it when tenants have their own tokens, but the server counts them under one quota.
-    #[must_use]
-    pub fn across_partitions(mut self, across: bool) -> Self {
-        self.across_partitions = Some(across);
-        self
-    }
-
-    /// Treats other answers as a 429 too, such as nginx's 503 or GitHub's 403.
-    ///
-    /// A limit without a predicate, such as one from a file, uses that of the one that it replaces.
-    ///
-    /// ```
-    /// use reqwest::StatusCode;
-    /// use reqwest_resilience::RateLimit;
-    ///
-    /// let behind_nginx = RateLimit::adaptive()
-    ///     .throttled_when(|outcome| outcome.status() == Some(StatusCode::SERVICE_UNAVAILABLE));
-    /// ```
-    #[must_use]
-    pub fn throttled_when(
-        mut self,
-        predicate: impl Fn(&Outcome<'_>) -> bool + Send + Sync + 'static,
-    ) -> Self {
-        self.throttled_when = Some(Hook(Arc::new(predicate)));
-        self
-    }
-
-    /// This limit of a `Config`, with what it leaves unsaid taken from the `code`'s.
-    pub(crate) fn replacing(self, code: Option<&Self>) -> Self {
-        let Some(code) = code else { return self };
-        Self {
-            throttled_when: self.throttled_when.or_else(|| code.throttled_when.clone()),
-            across_partitions: self.across_partitions.or(code.across_partitions),
-            ..self
-        }
-    }
-
-    pub(crate) fn resolve(&self, max_pause: Duration) -> Limit {
-        let interval = match self.rate {
-            Rate::Fixed { requests, period } => Some(period / requests),
-            Rate::Adaptive => None,
-        };
-        let Self { burst, max_in_flight, .. } = *self;
-        let across_partitions = self.across_partitions.unwrap_or(false);
-        Limit { interval, burst, max_in_flight, max_pause, across_partitions }
-    }
-
-    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
-        if let Rate::Fixed { requests, period } = self.rate {
-            require(requests > 0, "rate_limit.requests", requests, "must be at least 1")?;
-            require(!period.is_zero(), "rate_limit.period", period, "must be above zero")?;
-        }
-        require(self.burst > 0, "rate_limit.burst", self.burst, "must be at least 1")?;
-        require(self.max_in_flight != Some(0), "rate_limit.max_in_flight", 0, "must be at least 1")
-    }
-}
-
-/// The numbers of a valid [`RateLimit`], as the limiter uses them.
+/// A valid limit, as a [`Limiter`] applies it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limit {
-    /// The time between two requests. `None` if the rate is adaptive.
-    interval: Option<Duration>,
-    burst: u32,
-    max_in_flight: Option<u32>,
-    /// The longest that a server can make the partition wait.
-    max_pause: Duration,
+    rule: Rule,
     pub(crate) across_partitions: bool,
 }
 
-/// Whether a rate limit counts `outcome` as a 429.
-pub(crate) fn is_throttling(outcome: &Outcome<'_>, also: Option<&Hook<ThrottledWhen>>) -> bool {
-    outcome.status() == Some(StatusCode::TOO_MANY_REQUESTS)
-        || also.is_some_and(|Hook(holds)| holds(outcome))
+#[derive(Clone, Copy, Debug)]
+enum Rule {
+    Cost(cost::Refill),
+    Rate(rate::Pace),
+    Concurrency(concurrency::Cap),
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::util::testing::with_outcome;
+/// In the order in which a call passes the limits of one level.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum LimitKind {
+    Cost,
+    Rate,
+    Concurrency,
+}
 
-    #[test]
-    fn a_predicate_adds_to_the_429() {
-        let throttles = |limit: RateLimit| {
-            let also = limit.throttled_when.as_ref();
-            [200, 429, 503].map(|status| with_outcome(Ok(status), |it| is_throttling(it, also)))
-        };
-        let behind_nginx = RateLimit::adaptive()
-            .throttled_when(|outcome| outcome.status() == Some(StatusCode::SERVICE_UNAVAILABLE));
-        assert_eq!(throttles(RateLimit::adaptive()), [false, true, false]);
-        assert_eq!(throttles(behind_nginx), [false, true, true]);
+impl Limit {
+    #[inline]
+    pub(crate) fn kind(&self) -> LimitKind {
+        match self.rule {
+            Rule::Cost(_) => LimitKind::Cost,
+            Rule::Rate(_) => LimitKind::Rate,
+            Rule::Concurrency(_) => LimitKind::Concurrency,
+        }
     }
 
-    #[test]
-    fn no_setting_may_be_zero() {
-        assert!(RateLimit::per_second(1).burst(1).max_in_flight(1).validate().is_ok());
-        for (limit, setting) in [
-            (RateLimit::per_second(0), "`rate_limit.requests`"),
-            (RateLimit::per_period(1, Duration::ZERO), "`rate_limit.period`"),
-            (RateLimit::adaptive().burst(0), "`rate_limit.burst`"),
-            (RateLimit::adaptive().max_in_flight(0), "`rate_limit.max_in_flight`"),
-        ] {
-            assert!(limit.validate().unwrap_err().to_string().contains(setting), "{setting}");
+    #[inline]
+    pub(crate) fn applies_to(&self, demand: Demand) -> bool {
+        match self.rule {
+            Rule::Cost(_) => demand.cost > 0,
+            Rule::Rate(_) => true,
+            Rule::Concurrency(_) => demand.needs_slot(),
+        }
+    }
+
+    /// Fails if the limit could never have room for the call.
+    #[inline]
+    pub(crate) fn check_fit(&self, demand: Demand) -> Result<(), ConfigError> {
+        match self.rule {
+            Rule::Cost(refill) if demand.cost > refill.max_cost => {
+                let rule = format!("can never fit the {} units of `cost_limit`", refill.max_cost);
+                Err(ConfigError::new("cost", demand.cost, rule))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl LimitKind {
+    /// What an error calls it, and the name of its setting.
+    pub(crate) fn names(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Cost => ("cost limit", "cost_limit"),
+            Self::Rate => ("rate limit", "rate_limit"),
+            Self::Concurrency => ("concurrency limit", "concurrency"),
         }
     }
 }

@@ -162,7 +162,7 @@ impl Attempt {
         self.duration
     }
 
-    /// How long the call waited before this attempt: for the backoff, a token or the rate limit.
+    /// How long the call waited before this attempt: for the backoff, a token or a limit.
     pub fn wait(&self) -> Duration {
         self.wait
     }

@@ -30,7 +30,7 @@ pub enum ErrorKind {
     Redirect,
     /// The circuit breaker is open, or the kill switch is on. Nothing was sent.
     CircuitOpen,
-    /// The rate limit allowed no request before the deadline. Nothing was sent.
+    /// A limit on rate, concurrency or cost allowed no request in time. Nothing was sent.
     RateLimited,
     /// There is no valid token, and the refresher gave none. Nothing was sent.
     NoToken,

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{BoxError, ConfigError, ErrorKind, NotSent, StopReason, Timeout};
+use crate::limit::LimitKind;
 
 /// The wait that a call is told while the kill switch is on, since nobody knows when that ends.
 const WAIT_WHEN_KILLED: Duration = Duration::from_secs(5);
@@ -22,8 +23,11 @@ pub(crate) enum Refusal {
         retry_after: Duration,
     },
     KillSwitch,
-    RateLimited {
+    Limited {
+        by: LimitKind,
         retry_after: Duration,
+        /// `max_queue_wait` set the time that the call had, and not its deadline.
+        is_max_wait: bool,
     },
     NoToken {
         cause: Cause,
@@ -58,7 +62,7 @@ impl Refusal {
             Self::BadOptions(_) => ErrorKind::InvalidRequest,
             Self::Deadline(_) => ErrorKind::Deadline,
             Self::CircuitOpen { .. } | Self::KillSwitch => ErrorKind::CircuitOpen,
-            Self::RateLimited { .. } => ErrorKind::RateLimited,
+            Self::Limited { .. } => ErrorKind::RateLimited,
             Self::NoToken { .. } => ErrorKind::NoToken,
             Self::BodyConsumed | Self::BodyFactoryFailed(_) => ErrorKind::RequestBody,
             Self::SignerFailed(_) | Self::Postponed { .. } => ErrorKind::NotSent,
@@ -70,7 +74,7 @@ impl Refusal {
             Self::BadOptions(_) => StopReason::Permanent,
             Self::Deadline(_) => StopReason::Deadline,
             Self::CircuitOpen { .. } | Self::KillSwitch => StopReason::CircuitOpen,
-            Self::RateLimited { .. } => StopReason::RateLimited,
+            Self::Limited { .. } => StopReason::RateLimited,
             Self::NoToken { .. } => StopReason::NoToken,
             Self::BodyConsumed | Self::BodyFactoryFailed(_) => StopReason::BodyNotReplayable,
             Self::SignerFailed(_) | Self::Postponed { .. } => StopReason::NotSent,
@@ -81,7 +85,7 @@ impl Refusal {
     pub(crate) fn retry_after(&self) -> Option<Duration> {
         match *self {
             Self::CircuitOpen { retry_after }
-            | Self::RateLimited { retry_after }
+            | Self::Limited { retry_after, .. }
             | Self::NoToken { retry_after, .. }
             | Self::Postponed { retry_after, .. } => Some(retry_after),
             Self::KillSwitch => Some(WAIT_WHEN_KILLED),
@@ -104,7 +108,7 @@ impl Refusal {
             | Self::Deadline(_)
             | Self::CircuitOpen { .. }
             | Self::KillSwitch
-            | Self::RateLimited { .. }
+            | Self::Limited { .. }
             | Self::BodyConsumed => None,
         }
     }
@@ -123,8 +127,14 @@ impl fmt::Display for Refusal {
             Self::Deadline(timeout) => return timeout.fmt(f),
             Self::CircuitOpen { .. } => "the circuit is open (`circuit_breaker`)",
             Self::KillSwitch => "the circuit is held open (`kill_switch`)",
-            Self::RateLimited { .. } => {
-                "the rate limit allows no request before the deadline (`rate_limit`, `deadline`)"
+            Self::Limited { by, retry_after, is_max_wait } => {
+                let (limit, setting) = by.names();
+                let (when, time) = match is_max_wait {
+                    true => ("within the longest wait", "max_queue_wait"),
+                    false => ("before the deadline", "deadline"),
+                };
+                write!(f, "the {limit} allows no request {when} (`{setting}`, `{time}`)")?;
+                return write!(f, ", come back in {retry_after:.1?}");
             }
             Self::NoToken { .. } => "the token refresher failed (`History::cause` has its error)",
             Self::BodyConsumed => "the body is too long to send again (`replay_limit`)",

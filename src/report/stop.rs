@@ -23,13 +23,13 @@ pub enum StopReason {
     ///
     /// [`History::retry_after`]: crate::History::retry_after
     RetryAfterTooLong,
-    /// The deadline passed, or the next wait would have ended past it.
+    /// The deadline passed, or the next wait would have left an attempt no time to finish.
     Deadline,
     /// Too many retries have failed lately; see [`RetryBudget`](crate::RetryBudget).
     BudgetSpent,
     /// The circuit breaker is open, or the kill switch is on.
     CircuitOpen,
-    /// The rate limit allowed no request before the deadline.
+    /// A limit on rate, concurrency or cost allowed no request in time.
     RateLimited,
     /// There is no valid token. [`History::cause`](crate::History::cause) has the refresher's
     /// error.

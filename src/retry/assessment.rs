@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use http::Method;
+use http::{Method, StatusCode};
 use reqwest::Response;
 use url::Url;
 
@@ -75,7 +75,14 @@ impl Assessment {
         let effect = Effect::of(outcome, &circumstances, observed);
         let asked = match outcome.head {
             Ok(_) if class == Class::Success => None,
-            Ok((_, headers)) => retry_after::parse(headers, SystemTime::now()),
+            Ok((status, headers)) => {
+                // A classifier may know that an API throttles with a 400 or a 403.
+                let by_classifier = verdict.is_some() && class.is_transient();
+                let is_throttled = is_throttled
+                    || status == StatusCode::TOO_MANY_REQUESTS
+                    || (by_classifier && !status.is_server_error());
+                retry_after::of_failure(headers, is_throttled, SystemTime::now())
+            }
             Err(error) => CallError::postponement(error),
         };
         Self {

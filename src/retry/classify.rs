@@ -215,6 +215,11 @@ pub(super) fn standard(status: StatusCode) -> StatusCode {
     }
 }
 
+/// Whether a server answers so when it has too much to do.
+pub(crate) fn says_overloaded(status: StatusCode) -> bool {
+    matches!(standard(status).as_u16(), 429 | 503 | 504)
+}
+
 /// What the server's headers say about retrying. If they disagree, "no" wins, since it is safer.
 fn should_retry(headers: &HeaderMap) -> Option<bool> {
     let values = OVERRIDE_HEADERS.iter().flat_map(|name| headers.get_all(*name));

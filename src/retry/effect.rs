@@ -81,7 +81,7 @@ impl Effect {
 fn follows_handler(headers: &HeaderMap, observed: &Observed<'_>) -> bool {
     let is_deliberate = || {
         headers.contains_key("x-envoy-overloaded")
-            || retry_after::parse(headers, SystemTime::now()).is_some()
+            || retry_after::of_failure(headers, false, SystemTime::now()).is_some()
     };
     observed.body.map_or(proxy::is_envoy(headers), proxy::reports_lost_request)
         || (observed.waited >= proxy::SLOW_ANSWER && !is_deliberate())

@@ -1,4 +1,4 @@
-//! Reading `Retry-After` (RFC 9110, section 10.2.3) and `retry-after-ms`.
+//! Reading `Retry-After` (RFC 9110, section 10.2.3) and vendors' headers like it.
 //!
 //! Retrying too early harms the server, so an ambiguous header means the longer wait: a number that
 //! overflows becomes the longest duration, and of several values the longest is used.
@@ -8,10 +8,37 @@ use std::time::{Duration, SystemTime};
 use http::HeaderMap;
 use http::header::{DATE, RETRY_AFTER};
 
+use super::Quota;
 use crate::util::time::seconds;
 
+const IN_MILLISECONDS: [&str; 3] = ["retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after"];
+
+/// A shorter wait is obeyed even if it looks like a quota's reset. That may be chance, and obeying
+/// costs little.
+const LONG_WAIT: Duration = Duration::from_secs(10);
+
+/// The wait that a failed response calls for.
+///
+/// If it `is_throttled` and names none, that is the time until its empty quota refills. Some
+/// limiters put their reset in `Retry-After` on every answer. On a failure that is not theirs, it
+/// asks for nothing.
+pub(crate) fn of_failure(
+    headers: &HeaderMap,
+    is_throttled: bool,
+    now: SystemTime,
+) -> Option<Duration> {
+    let quota = || Quota::parse(headers, is_throttled, now);
+    match parse(headers, now) {
+        None if is_throttled => quota()?.exhausted_for(),
+        Some(wait) if !is_throttled && wait > LONG_WAIT => {
+            quota().is_none_or(|quota| !quota.has_room_until(wait)).then_some(wait)
+        }
+        asked => asked,
+    }
+}
+
 /// The wait that a response asks for, if it can be read. `now` is used if `Date` is missing.
-pub(crate) fn parse(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+fn parse(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
     // Lossy, so that a stray byte spoils one value of a list and not all of them.
     let texts =
         |name| headers.get_all(name).iter().map(|it| String::from_utf8_lossy(it.as_bytes()));
@@ -20,18 +47,19 @@ pub(crate) fn parse(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
         |date: SystemTime| date.duration_since(server_time(headers, now)).unwrap_or_default();
 
     let in_seconds = numbers(RETRY_AFTER.as_str()).map(seconds);
-    let in_millis = numbers("retry-after-ms").map(|millis| seconds(millis / 1000.0));
+    let in_millis =
+        IN_MILLISECONDS.into_iter().flat_map(numbers).map(|millis| seconds(millis / 1000.0));
     let by_date = texts(RETRY_AFTER.as_str()).flat_map(|list| dates(&list)).map(until);
     in_seconds.chain(in_millis).chain(by_date).max()
 }
 
 /// The time by the server's clock, which is the one its dates are measured on.
-pub(crate) fn server_time(headers: &HeaderMap, now: SystemTime) -> SystemTime {
+pub(super) fn server_time(headers: &HeaderMap, now: SystemTime) -> SystemTime {
     headers.get(DATE).and_then(|value| date(value.to_str().ok()?)).unwrap_or(now)
 }
 
 /// Digits with an optional fraction. `f64` alone would also take `-5`, `1e9` and `NaN`.
-pub(crate) fn number(text: &str) -> Option<f64> {
+pub(super) fn number(text: &str) -> Option<f64> {
     let text = text.trim();
     text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.').then(|| text.parse().ok())?
 }
@@ -44,7 +72,14 @@ fn largest_number(list: &str) -> Option<f64> {
 fn dates(list: &str) -> Vec<SystemTime> {
     let parts: Vec<_> = list.split(',').collect();
     let pairs = parts.windows(2).filter_map(|pair| date(&pair.join(", ")));
-    parts.iter().filter_map(|part| date(part)).chain(pairs).collect()
+    parts.iter().filter_map(|part| any_date(part)).chain(pairs).collect()
+}
+
+/// An HTTP date, or one of RFC 3339 in UTC, with or without its seconds.
+pub(super) fn any_date(text: &str) -> Option<SystemTime> {
+    let rfc3339 = |text: &str| humantime::parse_rfc3339(text).ok();
+    let text = text.trim();
+    date(text).or_else(|| rfc3339(text)).or_else(|| rfc3339(&text.replace('Z', ":00Z")))
 }
 
 /// Parses an HTTP date in any of its three forms, after normalising it for the strict `httpdate`.
@@ -103,6 +138,7 @@ mod tests {
             "Sunday, 06-Nov-94 08:49:37 GMT",
             "SUNDAY, 6-nov-94 08:49:37 UTC",
             "Sun Nov  6 08:49:37 1994",
+            "1994-11-06T08:49:37Z",
             "sun nov 6 08:49:37 1994",
             "Sun Nov 06 08:49:37 1994",
             "Sun, 06 Nov 1994 08:49:17 GMT, Sun, 06 Nov 1994 08:49:37 GMT, 7",

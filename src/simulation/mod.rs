@@ -6,6 +6,8 @@
 //!      -> oracle:   the promises, as rules over the trace
 //! ```
 //!
+//! These worlds have a few calls each. [`overload`] has worlds with thousands, and no faults.
+//!
 //! Apart from seeding the jitter, it uses only the public API. A seed replays exactly, and a
 //! failure prints its seed and its trace. `SIMULATION_SEEDS` chooses the seeds:
 //!
@@ -24,6 +26,7 @@ mod issuer;
 mod join;
 mod logs;
 mod oracle;
+mod overload;
 mod page;
 mod run;
 mod scenario;
@@ -48,8 +51,8 @@ const fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
 }
 
-fn seeds() -> Range<u64> {
-    let Ok(text) = env::var("SIMULATION_SEEDS") else { return 0..RUNS };
+fn seeds(runs: u64) -> Range<u64> {
+    let Ok(text) = env::var("SIMULATION_SEEDS") else { return 0..runs };
     let seed = |text: &str| text.parse().expect("SIMULATION_SEEDS is like `7` or `0..100`");
     match text.split_once("..") {
         Some((start, end)) => seed(start)..seed(end),
@@ -60,7 +63,7 @@ fn seeds() -> Range<u64> {
 #[test]
 fn the_promises_hold_under_faults() {
     let mut coverage = Coverage::default();
-    for seed in seeds() {
+    for seed in seeds(RUNS) {
         let Ok(trace) = panic::catch_unwind(|| run(seed)) else {
             panic!("SIMULATION_SEEDS={seed} panics");
         };

@@ -23,7 +23,7 @@ use crate::util::jitter;
 const REST: Duration = Duration::from_secs(10 * 60);
 
 /// Only a failure to connect gets this far, so that its error is reqwest's own.
-static HTTP: LazyLock<reqwest::Client> = LazyLock::new(|| {
+pub(super) static HTTP: LazyLock<reqwest::Client> = LazyLock::new(|| {
     let builder = reqwest::Client::builder().no_proxy().tls_certs_only([]);
     builder.dns_resolver(NoHosts).build().unwrap()
 });

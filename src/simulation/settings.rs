@@ -6,8 +6,8 @@ use super::call::Partition;
 use super::dice::Dice;
 use super::fault::Code;
 use crate::{
-    Backoff, CircuitBreaker, CircuitChange, Hedge, Outcome, RateLimit, Repeat, Resilience,
-    ResilienceBuilder, RetryBudget, Verdict,
+    Backoff, CircuitBreaker, CircuitChange, Concurrency, Hedge, Outcome, RateLimit, Repeat,
+    Resilience, ResilienceBuilder, RetryBudget, Verdict,
 };
 
 pub(super) const REPEATS: [Repeat; 4] =
@@ -28,6 +28,7 @@ pub(super) struct Settings {
     pub(super) budget: Option<Budget>,
     pub(super) breaker: Option<Breaker>,
     pub(super) limit: Option<Limit>,
+    pub(super) concurrency: Option<u32>,
     pub(super) hedging: Option<Hedging>,
     pub(super) auth: bool,
     pub(super) refresh_timeout: Option<Duration>,
@@ -97,6 +98,7 @@ impl Settings {
                 open_for: dice.millis(&[100, 1000, 5000]),
             }),
             limit: dice.maybe(40, Limit::draw),
+            concurrency: dice.maybe(25, |dice| dice.pick(&[1, 2, 3])),
             hedging: dice.maybe(50, |dice| Hedging {
                 delay: dice.millis(&[0, 10, 50]),
                 share: dice.pick(&[0.1, 1.0]),
@@ -142,6 +144,10 @@ impl Settings {
         if let Some(limit) = self.limit {
             builder = builder.rate_limit(self.rate_limit(limit));
         }
+        if let Some(calls) = self.concurrency {
+            let limit = Concurrency::fixed(calls).across_partitions(self.limit_spans_partitions);
+            builder = builder.concurrency(limit);
+        }
         if let Some(Hedging { delay, share }) = self.hedging {
             builder = builder.hedge(Hedge::after(delay).budget(share));
         }
@@ -167,7 +173,7 @@ impl Settings {
     }
 
     pub(super) fn max_in_flight(&self) -> Option<u32> {
-        self.limit?.max_in_flight
+        self.limit.and_then(|limit| limit.max_in_flight).into_iter().chain(self.concurrency).min()
     }
 }
 

@@ -1,7 +1,9 @@
 //! State that calls share.
 
+mod latency;
 mod partition;
 mod table;
 
+pub(crate) use latency::Latency;
 pub(crate) use partition::{Partition, PartitionName};
 pub(crate) use table::{Fork, Retain, Table};

@@ -6,11 +6,16 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::PartitionName;
+use crate::telemetry;
 use crate::util::sync::Lock;
+
+/// How often a saturated table says so in the log.
+const WARN_EVERY: Duration = Duration::from_secs(60);
 
 pub(crate) trait Retain {
     /// Whether to keep this entry although no call holds it.
@@ -39,6 +44,7 @@ struct Inner<T> {
     misses_until_sweep: usize,
     /// The entries that must be retained fill the table by themselves.
     saturated: bool,
+    warned_at: Option<Instant>,
 }
 
 struct Entry<T> {
@@ -76,13 +82,19 @@ impl<T: Retain> Table<T> {
         let Some(key) = key else {
             return Arc::clone(self.unkeyed.get_or_init(|| Arc::new(make())));
         };
-        let inner = &mut *self.inner.lock();
+        let mut guard = self.inner.lock();
+        let inner = &mut *guard;
         inner.lookups += 1;
         if let Some(entry) = inner.entries.get_mut(key) {
             entry.last_lookup = inner.lookups;
             return Arc::clone(&entry.state);
         }
-        inner.insert(key, capacity, now, make)
+        let (state, must_warn) = inner.insert(key, capacity, now, make);
+        drop(guard);
+        if must_warn {
+            telemetry::partitions_full(capacity);
+        }
+        state
     }
 }
 
@@ -110,6 +122,7 @@ impl<T: Retain + Fork> Table<T> {
 }
 
 impl<T: Retain> Inner<T> {
+    /// Also tells whether to warn that the state was not stored.
     #[cold]
     fn insert(
         &mut self,
@@ -117,7 +130,7 @@ impl<T: Retain> Inner<T> {
         capacity: usize,
         now: Instant,
         make: impl FnOnce() -> T,
-    ) -> Arc<T> {
+    ) -> (Arc<T>, bool) {
         if self.misses_until_sweep == 0 && (self.saturated || self.entries.len() >= capacity) {
             self.sweep(capacity, now);
         }
@@ -127,7 +140,11 @@ impl<T: Retain> Inner<T> {
             let entry = Entry { state: Arc::clone(&state), last_lookup: self.lookups };
             self.entries.insert(key.into(), entry);
         }
-        state
+        let must_warn = self.saturated && self.warned_at.is_none_or(|at| now - at >= WARN_EVERY);
+        if must_warn {
+            self.warned_at = Some(now);
+        }
+        (state, must_warn)
     }
 
     fn sweep(&mut self, capacity: usize, now: Instant) {
@@ -148,7 +165,8 @@ impl<T: Retain> Inner<T> {
 impl<T> Default for Table<T> {
     fn default() -> Self {
         let entries = BTreeMap::new();
-        let inner = Inner { entries, lookups: 0, misses_until_sweep: 0, saturated: false };
+        let inner =
+            Inner { entries, lookups: 0, misses_until_sweep: 0, saturated: false, warned_at: None };
         Self { unkeyed: OnceLock::new(), inner: Lock::new(inner) }
     }
 }

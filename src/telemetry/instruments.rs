@@ -41,7 +41,11 @@ impl Descriptions {
 fn describe() {
     // The conventions fix this one's unit and text.
     describe_histogram!(DURATION, Unit::Seconds, "Duration of HTTP client requests.");
-    describe_histogram!(LIMITER_WAIT, Unit::Seconds, "Time spent waiting for a rate limit.");
+    describe_histogram!(
+        LIMITER_WAIT,
+        Unit::Seconds,
+        "Time spent waiting for a limit on rate, concurrency or cost."
+    );
     describe_counter!(ATTEMPTS, Unit::Count, "Attempts, including retries and hedges.");
     describe_counter!(RETRIES, Unit::Count, "Retries, including resends after a 401.");
     describe_counter!(HEDGES, Unit::Count, "Attempts that were sent to race a slow one.");

@@ -80,6 +80,14 @@ pub(super) fn reloaded(apis: usize) {
     tracing::info!(target: "reqwest_resilience", apis, "settings reloaded");
 }
 
+pub(crate) fn partitions_full(max_partitions: usize) {
+    tracing::warn!(
+        target: "reqwest_resilience",
+        max_partitions,
+        "partition table full: new partitions keep no circuit, limit or token between calls (`max_partitions`)"
+    );
+}
+
 /// `error.type` of a call that ended before its first attempt.
 fn refusal_type(reason: StopReason) -> Option<&'static str> {
     (reason != StopReason::Cancelled).then(|| reason.as_str())

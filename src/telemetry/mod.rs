@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use self::conventions::{KnownMethods, Server};
 pub(crate) use self::labels::CallLabels;
+pub(crate) use self::log::partitions_full;
 use crate::breaker::CircuitState;
 use crate::report::{Attempt, History};
 use crate::util::origin::Origin;

@@ -107,7 +107,8 @@ fn next_round(response: &Response, backoff: Duration) -> Option<Instant> {
     if !is_conflict || History::of(response).is_some_and(|it| it.effect != Effect::None) {
         return None;
     }
-    let asked = retry_after::parse(response.headers(), SystemTime::now()).unwrap_or_default();
+    let asked =
+        retry_after::of_failure(response.headers(), false, SystemTime::now()).unwrap_or_default();
     let at = after(Instant::now(), asked.max(backoff));
     (asked <= defaults::MAX_RETRY_AFTER && scope::allows_until(at)).then_some(at)
 }

@@ -9,7 +9,7 @@ use http::header::CONTENT_LENGTH;
 use reqwest::{Body, Request};
 
 use crate::report::BoxError;
-use crate::util::hook::Hook;
+use crate::util::hook::{self, Hook};
 
 /// What a [body factory](crate::RequestBuilderExt::body_factory) makes.
 ///
@@ -86,7 +86,7 @@ impl BodyFactory {
         })))
     }
 
-    pub(super) fn make(&self) -> BoxFuture<'static, Result<Upload, BoxError>> {
-        (self.0.0)()
+    pub(super) async fn make(&self) -> Result<Upload, BoxError> {
+        hook::run(&*self.0.0).await
     }
 }

@@ -12,6 +12,7 @@ use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::AttemptProgress;
 use super::errors::as_reqwest_error;
+use crate::limit::BodySlots;
 use crate::report::{BoxError, CallError, Timeout};
 use crate::transport::{Deadline, Timeouts};
 use crate::util::time::after;
@@ -31,6 +32,8 @@ pub(super) struct BodyReader {
     total: Option<Deadline>,
     /// Upload progress after the response has begun also resets the read timeout.
     upload: Option<Arc<AttemptProgress>>,
+    /// Held for as long as `live` is.
+    pub(super) slots: Option<Box<BodySlots>>,
     silent_since: Option<Instant>,
     timer: Option<Pin<Box<Sleep>>>,
 }
@@ -51,6 +54,7 @@ impl BodyReader {
             read_timeout: timeouts.read,
             total: timeouts.total,
             upload,
+            slots: None,
             silent_since: None,
             timer: None,
         }
@@ -77,7 +81,16 @@ impl BodyReader {
         Poll::Ready(())
     }
 
+    /// Keeps the slots for one more read timeout.
+    pub(super) fn keep_slots(&mut self) {
+        if let Some(slots) = &mut self.slots {
+            let unread = after(Instant::now(), self.read_timeout);
+            slots.keep_until(self.total.map_or(unread, |total| total.at.min(unread)));
+        }
+    }
+
     pub(super) fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Item>> {
+        self.keep_slots();
         if !self.ahead.is_empty() {
             Poll::Ready(Some(Ok(Frame::data(mem::take(&mut self.ahead)))))
         } else if let Some(last) = self.last.take() {
@@ -104,7 +117,7 @@ impl BodyReader {
                         self.missing = self.missing.saturating_sub(length as u64);
                     }
                     if !matches!(item, Some(Ok(_))) || (self.missing == 0 && body.is_end_stream()) {
-                        self.live = None;
+                        (self.live, self.slots) = (None, None);
                     }
                     if item.is_none() && self.missing > 0 {
                         return Poll::Ready(Some(Err(cut_short(self.missing))));
@@ -114,7 +127,7 @@ impl BodyReader {
                 Poll::Pending => ready!(self.poll_silence(cx)),
             },
         };
-        self.live = None;
+        (self.live, self.slots) = (None, None);
         Poll::Ready(Some(Err(CallError::timeout(timeout).into())))
     }
 

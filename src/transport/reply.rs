@@ -18,9 +18,9 @@ use url::Url;
 
 use super::AttemptProgress;
 use super::reader::BodyReader;
+use crate::limit::Permits;
 use crate::report::{BoxError, CallError, ErrorKind, History};
 use crate::transport::{ReadAhead, Timeouts};
-
 use crate::util::time::after;
 
 pub(crate) struct Reply {
@@ -62,6 +62,19 @@ impl Reply {
                 unconstrained(timer).poll_unpin(cx)
             }
         })
+    }
+
+    /// Takes over the attempt's slots, if the body has yet to end. Gives the other permits back.
+    #[inline]
+    pub(crate) fn hold(&mut self, permits: Permits) {
+        if self.body.live.is_some() {
+            self.body.slots = permits.into_body_slots();
+            self.body.keep_slots();
+        }
+    }
+
+    pub(crate) fn release_slots(&mut self) {
+        self.body.slots = None;
     }
 
     pub(crate) fn start_of_body(&self) -> &[u8] {

@@ -10,7 +10,7 @@ use crate::util::time::after;
 /// In a call without a deadline, the limit on any one wait that has no timeout of its own.
 const MAX_LOCAL_WAIT: Duration = Duration::from_secs(5 * 60);
 
-/// No wait ends closer than this to the deadline, because the request could not finish in time.
+/// The least time that an attempt is taken to need.
 pub(crate) const MIN_ATTEMPT_TIME: Duration = Duration::from_millis(20);
 
 /// An upload gets one extra read timeout for each block of this many bytes whose progress cannot be
@@ -79,12 +79,18 @@ impl Timeouts {
         }
     }
 
-    /// The longest wait before a retry, after an attempt that took `last_attempt`.
+    /// The longest wait before a retry that `needs` this long, after an attempt that took
+    /// `last_attempt`.
     ///
-    /// A retry that starts right at the deadline would only replace the last response with a
-    /// timeout, so this reserves a little time for it.
-    pub(crate) fn time_to_wait(&self, now: Instant, last_attempt: Duration) -> Option<Duration> {
-        let reserve = last_attempt.clamp(MIN_ATTEMPT_TIME, Duration::from_millis(100));
+    /// A retry that starts too near the deadline would only replace the last response with a
+    /// timeout. If nothing is known of the time needed, the last attempt is a weak guide.
+    pub(crate) fn time_to_wait(
+        &self,
+        now: Instant,
+        needs: Duration,
+        last_attempt: Duration,
+    ) -> Option<Duration> {
+        let reserve = last_attempt.min(Duration::from_millis(100)).max(needs);
         Some(self.deadline?.at.duration_since(now).saturating_sub(reserve))
     }
 
@@ -136,8 +142,9 @@ mod tests {
         let now = Instant::now();
         let deadline = Some(Deadline::new(now, MS(1000), Timeout::Deadline));
         let timeouts = Timeouts { deadline, ..OPEN_ENDED };
-        let waits = [0, 50, 900].map(|last| timeouts.time_to_wait(now, MS(last)));
+        let waits = [0, 50, 900].map(|last| timeouts.time_to_wait(now, MIN_ATTEMPT_TIME, MS(last)));
         assert_eq!(waits, [980, 950, 900].map(|wait| Some(MS(wait))));
+        assert_eq!(timeouts.time_to_wait(now, MS(300), MS(50)), Some(MS(700)));
         assert_eq!(OPEN_ENDED.wait_limit(now).at - now, Duration::from_secs(300));
     }
 }

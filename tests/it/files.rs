@@ -276,7 +276,7 @@ fn an_empty_section_is_fine_but_an_empty_or_repeated_setting_is_not() {
 #[tokio::test(start_paused = true)]
 async fn a_files_settings_reach_the_call_and_the_status_serializes() {
     let server =
-        Api::script([status(502).after(secs(20)), status(429).header("retry-after", "60")]);
+        Api::script([status(502).after(secs(12)), status(429).header("retry-after", "60")]);
     let config = toml::from_str(&TOML.replace("https://crm.example.com", &server.url)).unwrap();
     let resilience = quick().config(config).build().unwrap();
     let response =
@@ -289,7 +289,8 @@ async fn a_files_settings_reach_the_call_and_the_status_serializes() {
         serde_json::to_value(resilience.status()).unwrap(),
         json!([{
             "name": "crm", "kill_switch": false, "circuit_state": "closed", "open_circuits": 0,
-            "spent_budgets": 0, "requests_per_second": 20.0, "queued": 0, "paused_for_ms": 60_000,
+            "spent_budgets": 0, "requests_per_second": 20.0, "concurrency": null, "queued": 0,
+            "paused_for_ms": 60_000,
         }])
     );
 }

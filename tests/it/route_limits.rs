@@ -48,14 +48,14 @@ async fn calls_that_the_apis_limit_cannot_serve_are_refused_at_once() {
     let calls =
         Vec::from_iter((0..10).map(|_| tokio::spawn(client.get(server.at("/search")).send())));
     sleep(ms(50)).await;
-    assert_eq!(resilience.status()[0].queued(), 3);
+    assert_eq!(resilience.status()[0].queued(), 2);
 
     let mut refused = 0;
     for call in calls.into_iter().filter(|call| call.is_finished()) {
         refused += call.await.unwrap().is_err_and(|it| ErrorKind::of(&it) == ErrorKind::RateLimited)
             as u32;
     }
-    assert_eq!(refused, 6);
+    assert_eq!(refused, 7);
 }
 
 #[tokio::test(start_paused = true)]

@@ -17,8 +17,8 @@ impl Bench {
     fn run(&mut self, gap: u64, failures: impl IntoIterator<Item = bool>) -> Option<usize> {
         let changed = failures.into_iter().position(|failed| {
             self.now += MS(gap);
-            let (epoch, _) = self.circuit.admit(self.now).unwrap();
-            self.circuit.record(&self.settings, epoch, failed, self.now).is_some()
+            let (entry, _) = self.circuit.admit(&self.settings, self.now).unwrap();
+            self.circuit.record(&self.settings, entry, failed, self.now).is_some()
         });
         changed.map(|index| index + 1)
     }
@@ -91,14 +91,25 @@ fn one_probe_is_out_at_a_time_and_earlier_attempts_do_not_count() {
     let Bench { mut circuit, settings, now } = Bench::open();
     let now = now + MS(5000);
     assert_eq!(circuit.state(now), CircuitState::HalfOpen);
-    let (probe, change) = circuit.admit(now).unwrap();
+    let (probe, change) = circuit.admit(&settings, now).unwrap();
     assert_eq!(change, Some(CircuitState::HalfOpen));
 
-    assert_eq!(circuit.record(&settings, Epoch(0), false, now), None);
-    circuit.abandon(Epoch(0));
-    assert!(circuit.admit(now).is_err());
+    let early = Entry { epoch: Epoch(0), holds_until: None };
+    assert_eq!(circuit.record(&settings, early, false, now), None);
+    circuit.abandon(early);
+    assert!(circuit.admit(&settings, now).is_err());
 
     circuit.abandon(probe);
-    assert_eq!(circuit.admit(now), Ok((probe, None)));
-    assert!(circuit.admit(now).is_err());
+    assert_eq!(circuit.admit(&settings, now), Ok((probe, None)));
+    assert!(circuit.admit(&settings, now).is_err());
+}
+
+#[test]
+fn a_slow_probe_holds_others_back_for_one_period_and_cannot_free_its_successor() {
+    let Bench { mut circuit, settings, now } = Bench::open();
+    let (slow, _) = circuit.admit(&settings, now + MS(5000)).unwrap();
+    assert_eq!(circuit.check(now + MS(9900)), Err(MS(100)));
+    circuit.admit(&settings, now + MS(10_000)).unwrap();
+    circuit.abandon(slow);
+    assert_eq!(circuit.check(now + MS(10_000)), Err(WHILE_PROBING));
 }

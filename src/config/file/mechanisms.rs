@@ -1,4 +1,4 @@
-//! Values that are tables: a rate limit, a breaker, a budget, a backoff and a hedge.
+//! Values that are tables: a breaker, a budget, a backoff and a hedge.
 
 use std::time::Duration;
 
@@ -6,94 +6,10 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::scalars::Scalar;
-use super::value::{Field, Form, Value};
+use super::value::{Field, Form, Value, set, table};
 use crate::breaker::CircuitBreaker;
 use crate::config::defaults;
-use crate::limit::{Rate, RateLimit};
 use crate::retry::{Backoff, Hedge, RetryBudget, Shape};
-
-/// Declares a table in which every key is optional, and no other key is allowed.
-macro_rules! table {
-    ($name:ident { $($(#[$attribute:meta])* $key:ident: $type:ty),* $(,)? }) => {
-        #[derive(Default, Deserialize, Serialize)]
-        #[serde(default, deny_unknown_fields)]
-        struct $name {
-            $($(#[$attribute])* #[serde(skip_serializing_if = "Field::is_absent")] $key: Field<$type>,)*
-        }
-    };
-}
-
-fn set<T>(value: T) -> Field<T> {
-    Field(Some(value))
-}
-
-table!(RateLimitTable {
-    requests: u32,
-    #[serde(alias = "period")]
-    per: Duration,
-    adaptive: bool,
-    burst: u32,
-    max_in_flight: u32,
-    across_partitions: bool,
-});
-
-impl Value for Option<RateLimit> {
-    fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let table: RateLimitTable = match Form::deserialize(deserializer)? {
-            Form::Table(table) => table,
-            form if form.is_off() => return Ok(None),
-            form if form.is(&["adaptive"]) => return Ok(Some(RateLimit::adaptive())),
-            form => {
-                return Err(form.mismatch(r#"{ requests = 20, per = "1s" }, "adaptive" or "off""#));
-            }
-        };
-        let limit = match (table.adaptive.0 == Some(true), table.requests.0, table.per.0) {
-            (true, None, None) => RateLimit::adaptive(),
-            (false, Some(requests), Some(period)) => RateLimit::per_period(requests, period),
-            _ => {
-                return Err(D::Error::custom(
-                    "give either `requests` and `per`, or `adaptive = true`",
-                ));
-            }
-        };
-        Ok(Some(RateLimit {
-            burst: table.burst.0.unwrap_or(limit.burst),
-            max_in_flight: table.max_in_flight.0,
-            across_partitions: table.across_partitions.0,
-            ..limit
-        }))
-    }
-
-    fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Some(limit) = self else { return serializer.serialize_str("off") };
-        let mut table = RateLimitTable {
-            burst: set(limit.burst),
-            max_in_flight: Field(limit.max_in_flight),
-            across_partitions: Field(limit.across_partitions),
-            ..RateLimitTable::default()
-        };
-        match limit.rate {
-            Rate::Fixed { requests, period } => {
-                (table.requests, table.per) = (set(requests), set(period))
-            }
-            Rate::Adaptive => table.adaptive = set(true),
-        }
-        table.serialize(serializer)
-    }
-}
-
-/// An entry of `rate_limit_for`, which cannot be turned off.
-impl Value for RateLimit {
-    fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let rule =
-            "an origin's limit cannot be off; name an API for the origin, and turn it off there";
-        Option::<Self>::read(deserializer)?.ok_or_else(|| D::Error::custom(rule))
-    }
-
-    fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        Some(self.clone()).write(serializer)
-    }
-}
 
 table!(BreakerTable {
     failure_rate: f64,

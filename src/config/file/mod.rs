@@ -3,6 +3,7 @@
 //! This module checks only the form: that each key is known, and each value has the right shape.
 //! Whether the values can work is checked later, by the same code that checks the builder's.
 
+mod limits;
 mod mechanisms;
 mod scalars;
 mod value;
@@ -19,7 +20,7 @@ use super::api::BaseUrl;
 use super::pattern::Pattern;
 use super::{Api, Config, Layer, Route};
 use crate::breaker::CircuitBreaker;
-use crate::limit::RateLimit;
+use crate::limit::{Concurrency, CostLimit, RateLimit};
 use crate::retry::{Backoff, Hedge, Repeat, RetryBudget};
 use crate::util::origin::Origin;
 
@@ -44,6 +45,11 @@ macro_rules! level {
             idempotency_header: HeaderName,
             classifier_peek: usize,
             rate_limit: Option<RateLimit>,
+            concurrency: Option<Concurrency>,
+            cost_limit: Option<CostLimit>,
+            cost: u64,
+            background: bool,
+            max_queue_wait: Option<Duration>,
             hedge: Option<Hedge>,
             kill_switch: bool,
             replay_limit: usize,

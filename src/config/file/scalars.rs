@@ -76,6 +76,7 @@ macro_rules! scalars {
 // format's own error would quote the whole line.
 scalars! {
     u32: "a whole number from 0 to 4294967295", |text| text.parse().ok(), |it| it;
+    u64: "a whole number such as 1000", |text| text.parse().ok(), |it| it;
     usize: "a whole number such as 1000", |text| text.parse().ok(), |it| it;
     f64: "a number such as 0.5", |text| text.parse().ok(), |it| it;
     bool: "true or false", |text| boolean(text), |it| it;

@@ -48,6 +48,23 @@ impl<T: Value> Serialize for Field<T> {
     }
 }
 
+/// Declares a table in which every key is optional, and no other key is allowed.
+macro_rules! table {
+    ($name:ident { $($(#[$attribute:meta])* $key:ident: $type:ty),* $(,)? }) => {
+        #[derive(Default, Deserialize, Serialize)]
+        #[serde(default, deny_unknown_fields)]
+        struct $name {
+            $($(#[$attribute])* #[serde(skip_serializing_if = "Field::is_absent")] $key: Field<$type>,)*
+        }
+    };
+}
+
+pub(super) use table;
+
+pub(super) fn set<T>(value: T) -> Field<T> {
+    Field(Some(value))
+}
+
 /// The shapes that a value can have. `T` gives the keys of a table.
 pub(super) enum Form<T = IgnoredAny> {
     /// A string, a number or a boolean, without spaces around it.

@@ -48,7 +48,8 @@ impl TryResult {
 }
 
 impl Worker {
-    pub(super) async fn deliver(self: Arc<Self>, claim: Claim) -> Delivered {
+    /// A delivery that nobody waits for `is_background`, and yields to other calls of the client.
+    pub(super) async fn deliver(self: Arc<Self>, claim: Claim, is_background: bool) -> Delivered {
         let Claim { claimed, labels, tries, may_have_acted, last_status, key_left, contents } =
             claim;
         let fail_untried = |claimed, failure, details| {
@@ -71,7 +72,8 @@ impl Worker {
             return fail_untried(claimed, failure, TryDetails::Unchanged);
         }
 
-        let tried = AssertUnwindSafe(self.try_once(request, &state, &labels, &claimed));
+        let tried =
+            AssertUnwindSafe(self.try_once(request, &state, &labels, &claimed, is_background));
         let TryResult { outcome, details, response } = (tried.catch_unwind().await)
             .unwrap_or_else(|_| TryResult::unanswered(TryOutcome::UNKNOWN, "panic"));
         state.add(&outcome, claimed.taken_at.elapsed());
@@ -91,12 +93,13 @@ impl Worker {
         state: &DeliveryState,
         labels: &Labels,
         claimed: &ClaimedRow,
+        is_background: bool,
     ) -> TryResult {
         if claimed.taken_at.elapsed() >= claimed.lease.length {
             return TryResult::unanswered(TryOutcome::NOT_SENT, "lease_lost");
         }
         let mut lease_lost = pin!(self.hold(claimed));
-        let (call, mut extensions) = TrackedCall::new(&request, state, labels);
+        let (call, mut extensions) = TrackedCall::new(&request, state, labels, is_background);
         let ended = tokio::select! {
             biased;
             () = &mut lease_lost => Err("lease_lost"),

@@ -223,7 +223,7 @@ impl Run {
         for claim in claims {
             self.load.add(&claim.claimed.destination, 1);
             // Dropping the response at once frees its connection, even if a round takes long.
-            let delivery = self.worker.clone().deliver(claim);
+            let delivery = self.worker.clone().deliver(claim, true);
             self.deliveries.spawn(delivery.map(|it| Delivered { response: None, ..it }));
         }
         Ok(())

@@ -126,7 +126,7 @@ impl Worker {
             (Inserted::New(id), None) => return Ok(Sent::Saved { id }),
             (Inserted::Duplicate(id), _) => return Ok(Sent::Duplicate { id }),
         };
-        let Delivered { report, response, .. } = self.clone().deliver(claim).await;
+        let Delivered { report, response, .. } = self.clone().deliver(claim, false).await;
         let sent = match (report.next_step, response) {
             (NextStep::Success, Some(response)) => Sent::Delivered { id, response },
             (NextStep::Failed(failure), response) => Sent::Failed { id, failure, response },

@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::RetryBudget;
+use crate::util::time::{after, scale};
 
 /// One credit is added this often, so that a client that gets no good answers can still retry.
 const REFILL_INTERVAL: Duration = Duration::from_secs(2);
@@ -58,6 +59,13 @@ impl Bucket {
         let credit = self.credit(budget, now);
         self.on_loan += u32::from(credit == Credit::Available);
         credit
+    }
+
+    /// While all credits are on loan: when time alone will have added one, if it ever will.
+    pub(super) fn refilled_by(&self, budget: &RetryBudget) -> Option<Instant> {
+        let missing = f64::from(self.on_loan) + 1.0 - (budget.capacity - self.spent);
+        let wait = scale(REFILL_INTERVAL, missing).max(Duration::from_millis(1));
+        (missing <= self.spent).then(|| after(self.refilled_at, wait))
     }
 
     /// Ends a loan. The credit is lost if the retry `failed`.

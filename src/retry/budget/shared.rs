@@ -1,69 +1,82 @@
 //! One partition's budgets as its calls share them, and the permit that a retry holds.
 
-use std::pin::pin;
+use std::sync::Arc;
 
-use tokio::sync::Notify;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use super::RetryBudget;
 use super::bucket::{Bucket, Credit};
+use crate::limit::{Queue, Waiter};
 use crate::retry::hedge::HedgeBudget;
 use crate::state::{Fork, Retain};
 use crate::util::sync::Lock;
 
 #[derive(Debug)]
 pub(crate) struct SharedBudget {
-    bucket: Lock<Bucket>,
+    state: Lock<State>,
     pub(crate) hedges: Lock<HedgeBudget>,
-    loan_ended: Notify,
+}
+
+#[derive(Debug)]
+struct State {
+    bucket: Bucket,
+    /// The retries that wait for a credit. Every change to the bucket wakes its head.
+    queue: Queue,
 }
 
 impl SharedBudget {
     pub(crate) fn new(now: Instant) -> Self {
-        Self {
-            bucket: Lock::new(Bucket::new(now)),
-            hedges: Lock::new(HedgeBudget::new()),
-            loan_ended: Notify::new(),
-        }
+        Self::with(Bucket::new(now))
+    }
+
+    fn with(bucket: Bucket) -> Self {
+        let state = Lock::new(State { bucket, queue: Queue::default() });
+        Self { state, hedges: Lock::new(HedgeBudget::new()) }
     }
 
     #[inline]
     pub(crate) fn earn(&self, budget: &RetryBudget) {
-        self.bucket.lock().earn(budget);
+        let State { bucket, queue } = &mut *self.state.lock();
+        bucket.earn(budget);
+        queue.wake_head();
     }
 
     pub(crate) fn is_spent(&self, budget: &RetryBudget, now: Instant) -> bool {
-        self.bucket.lock().credit(budget, now) == Credit::Spent
+        self.state.lock().bucket.credit(budget, now) == Credit::Spent
     }
 
-    /// Borrows a credit for a retry. If all are on loan, waits for one until `limit`.
+    /// Borrows a credit for a retry. If all are on loan, waits for one until the time that `limit`
+    /// gives, which may change.
     pub(crate) async fn borrow<'a>(
         &'a self,
         budget: &'a RetryBudget,
-        limit: Instant,
+        waiter: &Arc<Waiter>,
+        limit: impl Fn(Instant) -> Instant,
     ) -> Option<RetryPermit<'a>> {
+        let (_place, mut has_waited) = (Place { shared: self, waiter }, false);
         loop {
-            let mut ended = pin!(self.loan_ended.notified());
-            ended.as_mut().enable();
-            let credit = self.bucket.lock().borrow(budget, Instant::now());
-            if credit == Credit::OnLoan {
-                timeout_at(limit, ended).await.ok()?;
-                continue;
+            let now = Instant::now();
+            let until = limit(now);
+            if has_waited && now >= until {
+                return None;
             }
-            // This call may have been the only one that was woken, so it passes the wake-up on.
-            self.wake_waiters(budget);
-            let permit = || RetryPermit { shared: self, budget, failed: false };
-            return (credit == Credit::Available).then(permit);
-        }
-    }
-
-    /// Wakes one waiter if a credit is free, and all of them if the budget is spent.
-    fn wake_waiters(&self, budget: &RetryBudget) {
-        let credit = self.bucket.lock().credit(budget, Instant::now());
-        match credit {
-            Credit::Available => self.loan_ended.notify_one(),
-            Credit::OnLoan => {}
-            Credit::Spent => self.loan_ended.notify_waiters(),
+            let wake_at = {
+                let State { bucket, queue } = &mut *self.state.lock();
+                queue.put(waiter, until, true);
+                match queue.is_head(waiter).then(|| bucket.borrow(budget, now)) {
+                    Some(Credit::Available) => {
+                        queue.serve(waiter);
+                        return Some(RetryPermit { shared: self, budget, failed: false });
+                    }
+                    Some(Credit::Spent) => return None,
+                    Some(Credit::OnLoan) => {
+                        bucket.refilled_by(budget).map_or(until, |at| at.min(until))
+                    }
+                    None => until,
+                }
+            };
+            waiter.sleep_until(wake_at).await;
+            has_waited = true;
         }
     }
 }
@@ -71,8 +84,20 @@ impl SharedBudget {
 impl Retain for SharedBudget {}
 
 impl Fork for SharedBudget {
-    fn fork(&self, now: Instant) -> Option<Self> {
-        Some(Self { bucket: Lock::new(self.bucket.lock().fork()?), ..Self::new(now) })
+    fn fork(&self, _: Instant) -> Option<Self> {
+        self.state.lock().bucket.fork().map(Self::with)
+    }
+}
+
+/// A retry's place in the queue. Dropping it leaves the queue.
+struct Place<'a> {
+    shared: &'a SharedBudget,
+    waiter: &'a Waiter,
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        self.shared.state.lock().queue.remove(self.waiter);
     }
 }
 
@@ -92,7 +117,8 @@ impl RetryPermit<'_> {
 
 impl Drop for RetryPermit<'_> {
     fn drop(&mut self) {
-        self.shared.bucket.lock().settle(self.budget, self.failed);
-        self.shared.wake_waiters(self.budget);
+        let State { bucket, queue } = &mut *self.shared.state.lock();
+        bucket.settle(self.budget, self.failed);
+        queue.wake_head();
     }
 }

@@ -30,7 +30,7 @@ pub(super) fn check(breaker: Breaker, exchanges: &[&Exchange], changes: &[&Chang
                     "an open circuit lets nothing through for its whole period",
                 )?;
             }
-            CircuitState::HalfOpen => check_probes(&during, next.map(|it| it.state))?,
+            CircuitState::HalfOpen => check_probes(breaker, &during, next.copied())?,
             CircuitState::Closed => {}
         }
     }
@@ -41,20 +41,30 @@ pub(super) fn check(breaker: Breaker, exchanges: &[&Exchange], changes: &[&Chang
     )
 }
 
-/// `next` is the state that followed the probes.
-fn check_probes(probes: &[&Exchange], next: Option<CircuitState>) -> Ruling {
+/// `next` is the change that followed the probes.
+fn check_probes(breaker: Breaker, probes: &[&Exchange], next: Option<&Change>) -> Ruling {
     ensure(
-        probes.is_sorted_by(|probe, next| probe.ended() <= next.arrived),
-        "a half-open circuit has one probe out at a time",
+        probes.is_sorted_by(|probe, next| {
+            probe.ended().min(probe.arrived + breaker.open_for) <= next.arrived
+        }),
+        "a half-open circuit has one probe out at a time, unless that is slow",
     )?;
-    let failed = probes.iter().position(|it| it.must_count_as_failure());
-    let opened = next == Some(CircuitState::Open);
+    let opened = next.is_some_and(|it| it.state == CircuitState::Open);
+    // Of two probes that are out together, the first to end decides.
+    let is_heeded = |failed: &&Exchange| {
+        let ended_sooner = |it: &&Exchange| it.id != failed.id && it.ended() <= failed.ended();
+        next.is_some_and(|it| it.at <= failed.ended())
+            && (opened || probes.iter().any(ended_sooner))
+    };
     ensure(
-        failed.is_none_or(|index| opened && index + 1 == probes.len()),
+        probes.iter().filter(|it| it.must_count_as_failure()).all(is_heeded),
         "a probe that fails opens the circuit again",
     )?;
     ensure(
-        !opened || probes.last().is_some_and(|it| it.may_count_as_failure()),
+        !opened
+            || probes
+                .iter()
+                .any(|it| it.may_count_as_failure() && Some(it.ended()) <= next.map(|it| it.at)),
         "only a probe that fails opens the circuit again",
     )
 }

@@ -1,7 +1,7 @@
 //! A failure explains itself: what was tried, why it stopped, and whether the server may have
 //! acted.
 
-use super::facts::{MAX_LOCAL_WAIT, TIME_FOR_AN_ATTEMPT};
+use super::facts::MAX_LOCAL_WAIT;
 use super::retries::{is_bare_500, is_passing_conflict};
 use super::{Ruling, Story, effects, ensure};
 use crate::simulation::call::Payload;
@@ -100,7 +100,7 @@ fn is_true_reason(story: &Story<'_>, history: &History) -> bool {
                 && (story.met_the_kill_switch()
                     || changes.any(|it| it.state == CircuitState::Open && it.at <= ending.ended))
         }
-        StopReason::RateLimited => story.meets_a_rate_limit() && history.retry_after().is_some(),
+        StopReason::RateLimited => story.meets_a_limit() && history.retry_after().is_some(),
         StopReason::NoToken => settings.auth && history.cause().is_some(),
         StopReason::NotSent => history.cause().is_some() && signer_stopped(story, history),
     }
@@ -115,7 +115,7 @@ fn signer_stopped(story: &Story<'_>, history: &History) -> bool {
     let Some(wait) = last.postponed_by() else { return last.act == SignerAct::Fail };
     let attempts = story.rounds().count() + story.put_off_by_signer().end() + 1;
     let is_late = |deadline| {
-        ending.ended + wait.max(settings.waits.longest()) + TIME_FOR_AN_ATTEMPT >= deadline
+        ending.ended + wait.max(settings.waits.longest()) + story.time_for_an_attempt() >= deadline
     };
     history.retry_after() == Some(wait)
         && (attempts >= rules.max_attempts as usize

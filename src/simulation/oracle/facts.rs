@@ -12,12 +12,12 @@ use crate::simulation::fault::{Act, Answer, Code};
 use crate::simulation::scenario::Phase;
 use crate::simulation::settings::Settings;
 use crate::simulation::signer::SignerAct;
-use crate::simulation::trace::{Ending, Exchange, Refresh, Signing, Told, Trace};
+use crate::simulation::trace::{Ending, Exchange, Refresh, Seen, Signing, Told, Trace};
 
 /// The limit on one wait in a call without a deadline.
 pub(super) const MAX_LOCAL_WAIT: Duration = Duration::from_secs(5 * 60);
 /// No wait ends closer than this to the deadline.
-pub(super) const TIME_FOR_AN_ATTEMPT: Duration = Duration::from_millis(20);
+const TIME_FOR_AN_ATTEMPT: Duration = Duration::from_millis(20);
 
 /// All that concerns one call.
 pub(in crate::simulation) struct Story<'a> {
@@ -62,8 +62,9 @@ impl<'a> Story<'a> {
         begun.iter().filter(move |it| it.partition == owner)
     }
 
-    pub(super) fn meets_a_rate_limit(&self) -> bool {
+    pub(super) fn meets_a_limit(&self) -> bool {
         self.settings.limit.is_some()
+            || self.settings.concurrency.is_some()
             || (self.call.is_on_route && self.versions().any(|it| it.route_rate.is_some()))
     }
 
@@ -98,6 +99,16 @@ impl<'a> Story<'a> {
     pub(super) fn put_off_by_signer(&self) -> RangeInclusive<usize> {
         let count = self.signings.iter().rev().skip(1).filter_map(|it| it.postponed_by()).count();
         if self.may_be_hedged() { 0..=count } else { count..=count }
+    }
+
+    /// The most time that the call may think an attempt needs.
+    pub(super) fn time_for_an_attempt(&self) -> Duration {
+        let Seen { exchanges, signings, .. } = &self.trace.seen;
+        let starts =
+            exchanges.iter().map(|it| it.arrived).chain(signings.iter().map(|it| it.began));
+        let has_samples = starts.min().is_some_and(|first| first < self.ending.ended);
+        let half = self.rules.deadline.filter(|_| has_samples).unwrap_or_default() / 2;
+        half.max(TIME_FOR_AN_ATTEMPT)
     }
 
     pub(crate) fn deadline(&self) -> Option<Duration> {

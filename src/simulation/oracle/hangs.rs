@@ -46,7 +46,7 @@ fn waits_for_others(story: &Story<'_>) -> bool {
     let Story { settings, call, .. } = story;
     settings.auth
         || settings.signer
-        || story.meets_a_rate_limit()
+        || story.meets_a_limit()
         || settings.budget.is_some()
         || call.payload == Some(Payload::FactoryThatHangsLater)
 }

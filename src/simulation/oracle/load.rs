@@ -44,6 +44,11 @@ pub(super) fn check(trace: &Trace, stories: &[Story<'_>]) -> Ruling {
         load(&|it| settings.limiter_of(it)).check_limit(trace)?;
         own.check_route_limit(trace)?;
     }
+    let keeps_to_cap = |cap| seen.exchanges.iter().all(|it| it.in_flight <= cap as usize);
+    ensure(
+        settings.concurrency.is_none_or(keeps_to_cap),
+        "requests keep to the concurrency limit",
+    )?;
     let is_killed = |it: &Exchange| {
         scenario
             .version(it.reloads)

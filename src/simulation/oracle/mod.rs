@@ -41,9 +41,9 @@ pub(super) struct Breach {
 }
 
 /// The rule that was broken, if any.
-type Ruling = Result<(), &'static str>;
+pub(super) type Ruling = Result<(), &'static str>;
 
-fn ensure(holds: bool, rule: &'static str) -> Ruling {
+pub(super) fn ensure(holds: bool, rule: &'static str) -> Ruling {
     if holds { Ok(()) } else { Err(rule) }
 }
 

@@ -4,7 +4,7 @@ use std::error::Error;
 use std::iter;
 use std::time::Duration;
 
-use super::facts::{MAX_LOCAL_WAIT, TIME_FOR_AN_ATTEMPT};
+use super::facts::MAX_LOCAL_WAIT;
 use super::{Ruling, Story, ensure};
 use crate::simulation::call::Partition;
 use crate::simulation::issuer::{Grant, Mark};
@@ -65,7 +65,7 @@ pub(super) fn check_waiter(story: &Story<'_>) -> Ruling {
     let limit = story.deadline().unwrap_or(ending.began + MAX_LOCAL_WAIT);
     ensure(
         !matches!(failure, Some(Mark::Transient | Mark::NotSent(_)))
-            || next_try + TIME_FOR_AN_ATTEMPT >= limit,
+            || next_try + story.time_for_an_attempt() >= limit,
         "a call outwaits a refresher's error that may pass, if it has the time",
     )?;
     let mut causes =

@@ -2,6 +2,7 @@ use std::time::SystemTime;
 
 use super::*;
 use crate::RateLimit;
+use crate::limit::Rule;
 use crate::util::testing::headers;
 
 const MS: fn(u64) -> Duration = Duration::from_millis;
@@ -10,7 +11,7 @@ const MAX_PAUSE: Duration = Duration::from_secs(60);
 /// A pacer and its clock. All times are in milliseconds since it was made.
 struct Bench {
     pacer: Pacer,
-    limit: Limit,
+    limit: Pace,
     start: Instant,
     now: Instant,
 }
@@ -18,7 +19,8 @@ struct Bench {
 impl Bench {
     fn new(limit: RateLimit) -> Self {
         let start = Instant::now();
-        Self { pacer: Pacer::new(start), limit: limit.resolve(MAX_PAUSE), start, now: start }
+        let Rule::Rate(limit) = limit.resolve(MAX_PAUSE).rule else { panic!("not a rate") };
+        Self { pacer: Pacer::default(), limit, start, now: start }
     }
 
     fn millis(&self, instant: Instant) -> u128 {
@@ -42,8 +44,14 @@ impl Bench {
     /// Makes a call whose answer comes at once. True if that paused the partition.
     fn call(&mut self, signal: Signal, rate_limit_header: &str) -> bool {
         let turn = self.turn(self.now, 0);
-        let quota = Quota::parse(&headers(&[("ratelimit", rate_limit_header)]), SystemTime::now());
-        self.pacer.record(&self.limit, &turn, signal, quota, self.now)
+        self.answer(&turn, signal, rate_limit_header);
+        self.pacer.paused_until > Some(self.now)
+    }
+
+    fn answer(&mut self, turn: &Turn, signal: Signal, rate_limit_header: &str) {
+        let headers = headers(&[("ratelimit", rate_limit_header)]);
+        let quota = Quota::parse(&headers, false, SystemTime::now());
+        self.pacer.record(&self.limit, turn, signal, quota.as_ref(), self.now);
     }
 }
 
@@ -75,8 +83,8 @@ fn the_estimate_is_when_a_queued_call_goes() {
     for (burst, signal) in [(1, Signal::Passed), (3, Signal::Passed), (3, throttled_for(2000))] {
         let mut bench = Bench::new(RateLimit::per_second(10).burst(burst));
         bench.call(signal, "");
-        let estimates =
-            [0, 1, 2, 3, 4].map(|ahead| bench.pacer.estimate(&bench.limit, ahead, bench.now));
+        let estimates = [0, 1, 2, 3, 4]
+            .map(|ahead| bench.now + bench.pacer.forecast(&bench.limit, ahead, bench.now).most);
         assert_eq!(estimates.map(|at| bench.millis(at)), bench.queue(0), "{burst}, {signal:?}");
     }
 }
@@ -144,8 +152,9 @@ fn an_adaptive_pace_follows_the_answers() {
         // The first call was not held back, so only the other two add to the 20 a second.
         (Signal::Passed, "", 1000 / 22),
         (Signal::Failed, "", 1000 / 20),
-        (Signal::Failed, "a;r=2;t=3", 1052),
-        (throttled_for(0), "", 3200),
+        (Signal::Failed, "a;r=1;t=2", 1052),
+        (Signal::Failed, "a;r=4999;t=3600", 1000 / 20),
+        (throttled_for(0), "", 200),
     ] {
         let mut bench = Bench::new(RateLimit::adaptive());
         for _ in 0..3 {
@@ -160,16 +169,37 @@ fn an_adaptive_pace_follows_the_answers() {
 }
 
 #[test]
+fn what_is_left_of_a_long_quota_goes_at_once_less_what_is_in_flight() {
+    let mut bench = Bench::new(RateLimit::adaptive());
+    let [first, _in_flight] = [(); 2].map(|()| bench.turn(bench.start, 0));
+    bench.answer(&first, Signal::Failed, "a;r=3;t=40");
+    assert_eq!(bench.queue(0), [100, 150, 40_050, 40_100, 40_150, 40_200, 41_050]);
+}
+
+#[test]
+fn a_reset_beyond_the_longest_pause_is_probed_with_one_request() {
+    let mut bench = Bench::new(RateLimit::adaptive());
+    bench.call(Signal::Failed, "a;r=2;t=3600");
+    assert_eq!(bench.queue(0), [50, 100, 60_000, 61_000]);
+}
+
+#[test]
 fn a_burst_at_a_slow_pace_does_not_stall_a_faster_one() {
-    let mut bench = Bench::new(RateLimit::adaptive().burst(10));
-    bench.call(Signal::Passed, "a;r=1;t=3600");
-    assert_eq!(bench.queue(0), [0, 0, 0, 0, 0, 0, 0, 0, 0, 60_000, 60_000]);
+    let mut bench = Bench::new(RateLimit::adaptive().burst(4));
+    bench.call(Signal::Failed, "a;r=1;t=2");
+    assert_eq!(bench.queue(0), [0, 0, 0]);
+    bench.answer(
+        &Turn { at: bench.now, number: 4, was_held_back: false },
+        Signal::Failed,
+        "a;r=199;t=2",
+    );
+    assert_eq!(bench.queue(0), [10, 21]);
 }
 
 #[test]
 fn a_drop_in_the_pace_grants_no_new_burst() {
     let mut bench = Bench::new(RateLimit::adaptive().burst(3));
     assert_eq!(bench.queue(0), [0, 0]);
-    bench.call(Signal::Passed, "a;r=2;t=3");
+    bench.call(Signal::Passed, "a;r=1;t=2");
     assert_eq!(bench.queue(0), [1052, 2105]);
 }

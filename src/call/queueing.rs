@@ -1,0 +1,94 @@
+//! A call's way through the queues of its limits.
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::gates::{Gates, check_kill_switch};
+use crate::auth;
+use crate::config::Target;
+use crate::limit::{Demand, LimitGates, Permits, Places, Priority, Resource, Wait, Waiter};
+use crate::report::Refusal;
+use crate::transport::Deadline;
+use crate::util::hook;
+use crate::util::time::after;
+
+impl Gates<'_> {
+    /// Takes a permit from each limit of `target`, if none makes the call wait.
+    #[inline]
+    pub(super) fn try_permits(
+        &self,
+        target: &Target,
+        now: Instant,
+    ) -> Result<Option<Permits>, Refusal> {
+        let demand = self.demand();
+        Ok(self.limit_gates(target, demand, now)?.try_acquire(demand, now))
+    }
+
+    /// Waits for a permit from each limit. Whenever the call wakes, it looks its limits up again,
+    /// and works out again how much time it needs to finish.
+    pub(super) async fn wait_for_permits(&self, limit: Deadline) -> Result<Permits, Refusal> {
+        let (demand, arrived) = (self.demand(), Instant::now());
+        let waiter = self.waiter(arrived);
+        let mut places = Places::new(Arc::clone(&waiter));
+        let patience = self.plan.options.max_queue_wait().map(|wait| after(arrived, wait));
+        // It is made before the target is read, so that no reload can fall between the two. It is
+        // kept until it fires, so that a reload wakes calls in the order in which they arrived.
+        let mut reloaded = pin!(self.plan.shared.reloaded.notified());
+        loop {
+            let (target, now) = (self.plan.current_target(), Instant::now());
+            check_kill_switch(&target)?;
+            let latest = self.latest_start(limit, now).at;
+            let until = patience.map_or(latest, |patience| patience.min(latest));
+            match places.advance(self.limit_gates(&target, demand, now)?, until, now) {
+                Wait::Over(permits) => return Ok(permits),
+                Wait::Until(time) => tokio::select! {
+                    biased;
+                    () = &mut reloaded => reloaded.set(self.plan.shared.reloaded.notified()),
+                    () = waiter.sleep_until(time) => {}
+                },
+                Wait::Refused { by, retry_after } => {
+                    return Err(Refusal::Limited { by, retry_after, is_max_wait: until < latest });
+                }
+            }
+        }
+    }
+
+    pub(super) fn waiter(&self, now: Instant) -> Arc<Waiter> {
+        Waiter::new(self.plan.shared.next_waiter(), self.demand(), now)
+    }
+
+    #[inline]
+    pub(super) fn demand(&self) -> Demand {
+        let priority = if auth::in_refresher() || hook::is_running() {
+            Priority::Hook
+        } else if self.plan.options.is_background() {
+            Priority::Background
+        } else {
+            Priority::Normal
+        };
+        Demand { priority, cost: self.plan.options.cost() }
+    }
+
+    #[inline]
+    pub(super) fn resource(&self) -> Resource<'_> {
+        let request = self.plan.request();
+        let pattern = self.plan.settings().route_pattern.as_deref();
+        Resource { path: pattern.unwrap_or_else(|| request.url().path()), method: request.method() }
+    }
+
+    #[inline]
+    fn limit_gates(
+        &self,
+        target: &Target,
+        demand: Demand,
+        now: Instant,
+    ) -> Result<LimitGates, Refusal> {
+        let (url, name) = (self.plan.request().url(), self.plan.options.partition());
+        let gates = target.with_partition(url, name, |partition| {
+            target.limit_gates(partition, demand, self.resource(), now)
+        });
+        Ok(gates?)
+    }
+}

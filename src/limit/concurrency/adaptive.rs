@@ -1,0 +1,264 @@
+//! Finding how many calls a server can take at once.
+//!
+//! Slow answers and failures are signs of overload, but no proof. An API has quick and slow calls,
+//! their mix changes, and other clients use it too. A limit that believed every sign would throttle
+//! a healthy API. So each cut is an experiment:
+//!
+//! 1. The limit grows while its slots are in use and answers are as quick as usual.
+//! 2. Attempts are judged in *rounds*, of about one for each slot. A round that is much slower than
+//!    usual, or loses more attempts, cuts the limit.
+//! 3. If the rounds after the cuts are better, the load was the cause. The limit grows again, slowly
+//!    near the level at which the trouble began.
+//! 4. If they are no better, this is how the server is. That becomes "usual", and the cuts are undone.
+//!
+//! Latency is averaged on a log scale, so that a few very slow calls do not decide a round.
+
+use std::time::Duration;
+
+const START: f64 = 20.0;
+const CUT_TO: f64 = 0.7;
+const MIN_ROUND: u32 = 20;
+/// Below this, differences in latency are noise.
+const MIN_LATENCY: Duration = Duration::from_millis(5);
+/// A round may lose this share of its attempts more than usual.
+const TOLERATED_LOSS: f64 = 0.05;
+/// A loss above this share is never accepted as usual.
+const MAX_USUAL_LOSS: f64 = 0.5;
+
+/// What an attempt says about the server's load.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Sample {
+    /// `allowed` is the most that its timeouts would have let it take.
+    Served {
+        latency: Duration,
+        allowed: Duration,
+    },
+    Overload,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ticket {
+    /// The round that the attempt is part of, if any.
+    round: Option<u64>,
+    /// At least half of the slots were in use.
+    was_busy: bool,
+    max: u32,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Adaptive {
+    limit: f64,
+    /// The limit at which the server was last found to be overloaded.
+    ceiling: Option<f64>,
+    usual: Option<Health>,
+    experiment: Option<Experiment>,
+    round: Round,
+}
+
+/// How a round went. Latencies are natural logs of seconds.
+#[derive(Clone, Copy, Debug)]
+struct Health {
+    latency: f64,
+    slowest: f64,
+    loss: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Experiment {
+    limit_before: f64,
+    health_before: Health,
+    /// The sign was lost attempts, and not latency.
+    is_about_loss: bool,
+    cuts: u32,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Round {
+    number: u64,
+    size: u32,
+    started: u32,
+    ended: u32,
+    was_busy: bool,
+    lost: f64,
+    served: f64,
+    /// Sums over the served attempts.
+    latency: f64,
+    latency_squared: f64,
+    allowed: f64,
+    slowest: Option<f64>,
+}
+
+impl Default for Adaptive {
+    fn default() -> Self {
+        Self { limit: START, ceiling: None, usual: None, experiment: None, round: Round::default() }
+    }
+}
+
+impl Adaptive {
+    pub(super) fn fork(&self) -> Self {
+        Self { round: Round::default(), ..self.clone() }
+    }
+
+    pub(super) fn has_learned(&self) -> bool {
+        self.limit != START
+    }
+
+    pub(super) fn limit(&self, max: u32) -> u32 {
+        (self.limit as u32).min(max)
+    }
+
+    /// Whether nothing has slowed its growth yet.
+    pub(super) fn is_growing(&self, max: u32) -> bool {
+        self.ceiling.is_none() && self.limit(max) < max
+    }
+
+    /// An attempt starts, as one of `in_flight`. It must come to [`Self::end`].
+    pub(super) fn start(&mut self, in_flight: u32, max: u32) -> Ticket {
+        let (limit, round) = (self.limit(max), &mut self.round);
+        if round.started == 0 {
+            round.size = limit.max(MIN_ROUND);
+        }
+        let (is_in_round, was_busy) = (round.started < round.size, in_flight >= limit.div_ceil(2));
+        round.started += u32::from(is_in_round);
+        round.was_busy |= was_busy;
+        Ticket { round: is_in_round.then_some(round.number), was_busy, max }
+    }
+
+    pub(super) fn end(&mut self, ticket: Ticket, sample: Option<Sample>) {
+        if let Some(Sample::Served { latency, allowed }) = sample
+            && ticket.was_busy
+            && self.experiment.is_none()
+        {
+            self.limit += self.growth(log(latency), log(allowed));
+        }
+        self.limit = self.limit.min(ticket.max.into());
+        if ticket.round == Some(self.round.number) {
+            self.round.add(sample);
+            // It does not wait for the slowest tenth, which may be uploads that last for hours.
+            if self.round.ended * 10 >= self.round.size * 9 {
+                self.judge_round();
+                self.round = Round { number: self.round.number + 1, ..Round::default() };
+            }
+        }
+    }
+
+    /// What one success adds. 1 doubles the limit in a round trip, and `1 / limit` adds one slot.
+    fn growth(&self, latency: f64, allowed: f64) -> f64 {
+        let is_slow = |usual: Health| latency > usual.tolerated(allowed).max(usual.slowest + 0.2);
+        let least = self.limit.recip();
+        match self.ceiling {
+            _ if self.usual.is_some_and(is_slow) => least,
+            Some(ceiling) => ((self.limit - ceiling).abs() * least / 2.0).clamp(least, 1.0),
+            None => 1.0,
+        }
+    }
+
+    fn judge_round(&mut self) {
+        let round = &self.round;
+        let Some(health) = round.health(self.usual) else { return };
+        let usual = self.usual.unwrap_or(Health { loss: 0.0, ..health });
+        // A small round can differ from the usual by chance.
+        let loss_by_chance = 2.0 * (usual.loss.max(0.02) / (round.lost + round.served)).sqrt();
+        let is_lossy = health.loss > usual.loss + TOLERATED_LOSS + loss_by_chance;
+        let is_slow = round.served > 0.0
+            && health.latency > usual.tolerated(round.allowed / round.served) + 2.0 * round.error();
+        if round.served > 0.0 {
+            // With many slots free, the limit is not what decides the load.
+            self.usual = Some(usual.towards(health, !round.was_busy));
+        }
+        if !round.was_busy || !(is_lossy || is_slow) {
+            self.experiment = None;
+            return;
+        }
+        let experiment = self.experiment.get_or_insert(Experiment {
+            limit_before: self.limit,
+            health_before: health,
+            is_about_loss: is_lossy,
+            cuts: 0,
+        });
+        if experiment.has_failed(health) {
+            (self.limit, self.ceiling) = (experiment.limit_before, None);
+            (self.usual, self.experiment) = (Some(health), None);
+        } else if self.limit >= 2.0 {
+            experiment.cuts += 1;
+            (self.ceiling, self.limit) = (Some(self.limit), (self.limit * CUT_TO).max(1.0));
+        } else {
+            // There is nothing left to cut, so only growth can tell more.
+            let loss = health.loss.min(MAX_USUAL_LOSS);
+            self.usual = self.usual.map(|_| Health { loss, ..health });
+            self.experiment = None;
+        }
+    }
+}
+
+impl Experiment {
+    /// Whether the cuts have not helped, now that a round has this `health`.
+    fn has_failed(&self, health: Health) -> bool {
+        let before = self.health_before;
+        let has_helped = if self.is_about_loss {
+            health.loss < before.loss * 0.75
+        } else {
+            // In an overloaded server, latency falls as much as the limit does. Half of that will do.
+            health.latency < before.latency + f64::from(self.cuts) * CUT_TO.ln() / 2.0
+        };
+        self.cuts >= 2 && !has_helped && health.loss <= MAX_USUAL_LOSS
+    }
+}
+
+impl Health {
+    /// The latency up to which a server with this usual health is not suspected: 8 times the usual,
+    /// or a quarter of the time `allowed` if that is less, but at least twice the usual.
+    fn tolerated(self, allowed: f64) -> f64 {
+        (allowed - 4_f64.ln()).clamp(self.latency + 2_f64.ln(), self.latency + 8_f64.ln())
+    }
+
+    /// A step towards `new`, in the ways that it is better. With `is_trusted`, in all ways.
+    fn towards(self, new: Self, is_trusted: bool) -> Self {
+        let step = |old: f64, new: f64| {
+            if new < old || is_trusted { old + (new - old) / 4.0 } else { old }
+        };
+        Self {
+            latency: step(self.latency, new.latency),
+            slowest: step(self.slowest, new.slowest),
+            loss: step(self.loss, new.loss.min(MAX_USUAL_LOSS)),
+        }
+    }
+}
+
+impl Round {
+    fn add(&mut self, sample: Option<Sample>) {
+        self.ended += 1;
+        match sample {
+            Some(Sample::Served { latency, allowed }) => {
+                let latency = log(latency);
+                self.served += 1.0;
+                self.latency += latency;
+                self.latency_squared += latency * latency;
+                self.allowed += log(allowed);
+                self.slowest = Some(self.slowest.map_or(latency, |it| it.max(latency)));
+            }
+            Some(Sample::Overload) => self.lost += 1.0,
+            None => {}
+        }
+    }
+
+    /// `None` if no attempt said anything. If none was served, the latency is taken as `usual`.
+    fn health(&self, usual: Option<Health>) -> Option<Health> {
+        let loss =
+            (self.lost + self.served > 0.0).then(|| self.lost / (self.lost + self.served))?;
+        Some(match self.slowest {
+            Some(slowest) => Health { latency: self.latency / self.served, slowest, loss },
+            None => Health { loss, ..usual.unwrap_or(Health { latency: 0.0, slowest: 0.0, loss }) },
+        })
+    }
+
+    /// The standard error of the mean latency.
+    fn error(&self) -> f64 {
+        let variance = self.latency_squared / self.served - (self.latency / self.served).powi(2);
+        (variance.max(0.0) / self.served).sqrt()
+    }
+}
+
+fn log(time: Duration) -> f64 {
+    time.max(MIN_LATENCY).as_secs_f64().ln()
+}

@@ -1,0 +1,84 @@
+//! The limit on calls in flight, and its settings.
+//!
+//! [`slots`] counts the calls, and [`adaptive`] finds the limit if none is given.
+
+mod adaptive;
+mod slots;
+
+pub(super) use self::adaptive::Sample;
+pub(super) use self::slots::{Slot, Slots};
+use super::{Limit, Rule};
+use crate::config::defaults;
+use crate::report::{ConfigError, require};
+
+/// Limits how many calls of each partition are in flight at once. Off by default.
+///
+/// A call holds a slot from the moment that it is sent until its response's body ends or is
+/// dropped. So a streamed response holds its slot while you read it. A body that lies unread for a
+/// read timeout gives its slot up. Calls that a refresher, a signer or a body factory makes need none.
+///
+/// Other calls queue. One that cannot get a slot with time to finish is refused unsent, as
+/// [`RateLimited`](crate::ErrorKind::RateLimited).
+///
+/// ```
+/// use reqwest_resilience::{Api, Concurrency, Resilience};
+///
+/// let resilience = Resilience::builder()
+///     .concurrency(Concurrency::adaptive())
+///     .api(Api::new("reports", "https://reports.example.com").concurrency(Concurrency::fixed(4)))
+///     .build()?;
+/// # Ok::<(), reqwest_resilience::ConfigError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Concurrency {
+    pub(crate) max: u32,
+    pub(crate) is_adaptive: bool,
+    pub(crate) across_partitions: Option<bool>,
+}
+
+impl Concurrency {
+    /// At most this many `calls`.
+    pub fn fixed(calls: u32) -> Self {
+        Self { max: calls, is_adaptive: false, across_partitions: None }
+    }
+
+    /// Finds the limit from timeouts, throttling and latency, between 1 and 10,000.
+    ///
+    /// It starts at 20 and grows while the slots are in use. It drops when the server slows down or
+    /// refuses calls, and stays down only if that helps. So an API that is merely slow or flaky is
+    /// not throttled.
+    pub fn adaptive() -> Self {
+        Self::adaptive_up_to(defaults::MAX_CONCURRENCY)
+    }
+
+    /// As [`adaptive`](Self::adaptive), but never above this many `calls`.
+    pub fn adaptive_up_to(calls: u32) -> Self {
+        Self { is_adaptive: true, ..Self::fixed(calls) }
+    }
+
+    /// Keeps one limit for all partitions of an [`Api`](crate::Api), or else of an origin. By
+    /// default each partition has its own.
+    #[must_use]
+    pub fn across_partitions(mut self, across: bool) -> Self {
+        self.across_partitions = Some(across);
+        self
+    }
+
+    pub(crate) fn resolve(&self) -> Limit {
+        let cap = if self.is_adaptive { Cap::UpTo(self.max) } else { Cap::Fixed(self.max) };
+        let across_partitions = self.across_partitions.unwrap_or(false);
+        Limit { rule: Rule::Concurrency(cap), across_partitions }
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+        require(self.max > 0, "concurrency", self.max, "must be at least 1")
+    }
+}
+
+/// How many slots there are.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Cap {
+    Fixed(u32),
+    /// The number is learned.
+    UpTo(u32),
+}

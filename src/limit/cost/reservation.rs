@@ -1,0 +1,95 @@
+//! The units that an attempt has reserved, until its true cost is known.
+
+use std::fmt;
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::Refill;
+use crate::limit::limiter::{Limiter, State};
+use crate::limit::rate::DEFAULT_PAUSE;
+use crate::limit::{Report, Signal};
+use crate::util::sync::Lock;
+
+/// What a response's call has reserved of its [`CostLimit`](crate::CostLimit).
+///
+/// Take it before you read the body, and settle it when you know the true cost. If you never do, the
+/// estimate stands.
+///
+/// ```
+/// use reqwest_resilience::{BoxError, CallOptions, Cost, RequestBuilderExt};
+///
+/// async fn complete(request: reqwest_middleware::RequestBuilder) -> Result<(), BoxError> {
+///     let response = request.options(CallOptions::new().cost(2_000)).send().await?;
+///     let cost = Cost::of(&response);
+///     let answer: serde_json::Value = response.json().await?;
+///     if let Some(tokens) = answer["usage"]["total_tokens"].as_u64() {
+///         cost.settle(tokens);
+///     }
+///     Ok(())
+/// }
+/// ```
+pub struct Cost(Option<Reserved>);
+
+/// What a response's extensions hold. There is a reservation for each limit.
+#[derive(Clone)]
+pub(crate) struct Reserved(Arc<Lock<Vec<Reservation>>>);
+
+impl Cost {
+    /// The reservation of the call that gave `response`. If it made none, settling does nothing.
+    pub fn of(response: &reqwest::Response) -> Self {
+        Self(response.extensions().get().cloned())
+    }
+
+    /// Replaces the estimate with the true number of `units`. Only the first time counts.
+    ///
+    /// Units that were reserved but not used are free at once. Units beyond the estimate make later
+    /// calls wait.
+    pub fn settle(self, units: u64) {
+        let reservations = self.0.map(|reserved| std::mem::take(&mut *reserved.0.lock()));
+        for Reservation { limiter, refill, estimate } in reservations.into_iter().flatten() {
+            let State { queue, meters } = &mut *limiter.lock();
+            meters.units.correct(&refill, estimate, units, Instant::now());
+            meters.units.compare(estimate, units);
+            queue.wake_head();
+        }
+    }
+}
+
+impl fmt::Debug for Cost {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cost").finish_non_exhaustive()
+    }
+}
+
+impl Reserved {
+    pub(crate) fn new(reservations: Vec<Reservation>) -> Self {
+        Self(Arc::new(Lock::new(reservations)))
+    }
+}
+
+pub(crate) struct Reservation {
+    limiter: Arc<Limiter>,
+    refill: Refill,
+    estimate: u64,
+}
+
+impl Reservation {
+    pub(crate) fn new(limiter: &Arc<Limiter>, refill: Refill, estimate: u64) -> Self {
+        Self { limiter: Arc::clone(limiter), refill, estimate }
+    }
+
+    /// Takes the attempt's result. Gives the reservation back, unless the attempt cost nothing.
+    pub(crate) fn record(self, report: &Report<'_>) -> Option<Self> {
+        if !report.is_rejected {
+            return Some(self);
+        }
+        let State { queue, meters } = &mut *self.limiter.lock();
+        meters.units.correct(&self.refill, self.estimate, 0, report.now);
+        if let Signal::Throttled { retry_after } = report.signal {
+            meters.units.pause(&self.refill, retry_after.unwrap_or(DEFAULT_PAUSE), report.now);
+        }
+        queue.wake_head();
+        None
+    }
+}

@@ -1,0 +1,47 @@
+//! How long a call will wait, as far as that can be known.
+
+use std::time::Duration;
+
+use crate::util::time::scale;
+
+/// The bounds of a wait. They are equal for a fixed rate, and far apart when slots are held for
+/// uneven times.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Forecast {
+    pub(super) least: Duration,
+    pub(super) most: Duration,
+}
+
+impl Forecast {
+    pub(super) fn exactly(wait: Duration) -> Self {
+        Self { least: wait, most: wait }
+    }
+
+    /// The wait for two things that are both needed.
+    pub(super) fn max(self, other: Self) -> Self {
+        Self { least: self.least.max(other.least), most: self.most.max(other.most) }
+    }
+
+    /// The wait to plan for, in a queue that has not been empty for `age`.
+    ///
+    /// A new queue is a burst. A call that is refused is then work lost, so it is refused only if it
+    /// surely cannot fit. An old queue is overload: some calls must be refused anyway, and the limit
+    /// is fully used either way. So a call joins only if it surely fits.
+    pub(super) fn to_plan_for(self, age: Duration) -> Duration {
+        let doubt = self.most.saturating_sub(self.least);
+        let caution = if age >= self.most { 1.0 } else { age.div_duration_f64(self.most) };
+        self.least.saturating_add(scale(doubt, caution))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn caution_grows_with_the_age_of_the_queue() {
+        let forecast = Forecast { least: Duration::from_secs(4), most: Duration::from_secs(8) };
+        let waits = [0, 4, 8, 99].map(|age| forecast.to_plan_for(Duration::from_secs(age)));
+        assert_eq!(waits.map(|wait| wait.as_secs()), [4, 6, 8, 8]);
+    }
+}

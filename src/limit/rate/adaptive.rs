@@ -1,0 +1,219 @@
+//! Finding a server's rate limit without being told it.
+//!
+//! The method is that of TCP's congestion control, applied to a rate:
+//!
+//! 1. Until the first 429 the rate grows exponentially.
+//! 2. A 429 starts a *run*, which the next success ends. Single requests probe for that end, at
+//!    growing gaps.
+//! 3. The whole run is one signal. The rate drops to a little under what got through.
+//! 4. It then grows slowly, and faster the longer it meets no 429.
+//!
+//! "What got through" must be measured over the server's window, whose length is not known. But a
+//! window is a busy time followed by the run. So the requests before the run are divided by the time
+//! up to the run's end, and the starting point that gives the highest rate is taken. An earlier one
+//! adds time in which the quota was not used up, and a later one leaves requests out.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::pacer::{DEFAULT_PAUSE, Turn};
+use crate::limit::forecast::Forecast;
+use crate::util::time::{after, seconds};
+
+/// All rates here are in requests a second.
+const START: f64 = 20.0;
+pub(super) const MAX_RATE: f64 = 1e6;
+
+/// The share of the rate that a cut gives up, and that one step of the recovery wins back.
+const CUT: f64 = 0.05;
+/// A step takes at least this many successes, so that 429s stay rare under a small quota.
+const SUCCESSES_FOR_A_STEP: f64 = 50.0;
+/// The slowest growth before the first 429, as a share of the rate in each second.
+const SLOWEST_START: f64 = 0.25;
+
+const SECOND: Duration = Duration::from_secs(1);
+/// Probes are this far apart at most, until the run is much longer.
+const PROBE_GAP: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug)]
+pub(super) struct Adaptive {
+    rate: f64,
+    log: SendLog,
+    run: Option<Run>,
+    recovery: Option<Recovery>,
+}
+
+#[derive(Clone, Debug)]
+struct Run {
+    /// The first turn that got a 429.
+    first: Turn,
+    rate_before: f64,
+    /// When the next probe is due.
+    next_probe: Instant,
+    /// How long to wait for a probe's answer before sending another.
+    patience: Duration,
+    /// If no probe is sent by then, nobody knows whether the run went on.
+    expires: Instant,
+}
+
+#[derive(Clone, Debug)]
+struct Recovery {
+    /// When the last 429 that counted came. A request that left before says nothing new.
+    since: Instant,
+    /// The least time that a step takes.
+    step_time: Duration,
+    steps: f64,
+}
+
+impl Default for Adaptive {
+    fn default() -> Self {
+        Self { rate: START, log: SendLog::default(), run: None, recovery: None }
+    }
+}
+
+impl Adaptive {
+    pub(super) fn rate(&self) -> f64 {
+        self.rate
+    }
+
+    pub(super) fn was_throttled(&self) -> bool {
+        self.recovery.is_some()
+    }
+
+    pub(super) fn has_learned(&self) -> bool {
+        self.rate != START || self.was_throttled()
+    }
+
+    pub(super) fn next_probe(&self) -> Option<Instant> {
+        Some(self.run.as_ref()?.next_probe)
+    }
+
+    /// Skips the growth up to a `rate` that is known to be allowed.
+    pub(super) fn start_from(&mut self, rate: f64) {
+        if !self.was_throttled() {
+            self.rate = self.rate.max(rate.min(MAX_RATE));
+        }
+    }
+
+    /// How long calls take that would take `at_this_rate`, if the rate goes on growing.
+    pub(super) fn time_to_serve(&self, at_this_rate: Duration) -> Forecast {
+        if self.was_throttled() {
+            return Forecast { least: at_this_rate / 2, most: at_this_rate };
+        }
+        let growing_by = |share: f64| seconds((at_this_rate.as_secs_f64() * share).ln_1p() / share);
+        Forecast { least: growing_by(1.0), most: growing_by(SLOWEST_START) }
+    }
+
+    pub(super) fn sent(&mut self, turn: &Turn) {
+        self.log.add(turn);
+        if let Some(run) = &mut self.run {
+            run.next_probe = after(turn.at, run.patience);
+        }
+    }
+
+    /// `tested` is the rate that the success has shown to be safe, if it has shown any.
+    pub(super) fn passed(&mut self, turn: &Turn, tested: Option<f64>, now: Instant) {
+        if self.is_stale(turn) {
+            return;
+        }
+        if self.run.take().is_some() {
+            self.log.start_at(turn);
+        }
+        let Some(rate) = tested else { return };
+        match &mut self.recovery {
+            Some(Recovery { step_time, steps, .. }) => {
+                let step = (step_time.as_secs_f64() * rate).max(SUCCESSES_FOR_A_STEP).recip();
+                *steps += step;
+                self.rate *= 1.0 + CUT * step * steps.clamp(1.0, 10.0);
+            }
+            None => {
+                // All that is sent in the round trip after the limit is passed gets a 429. So the
+                // further away the server is, the less the rate may gain in a second.
+                let gain = (5.0 / (now - turn.at).as_secs_f64()).max(START);
+                self.rate += (gain / rate).clamp(SLOWEST_START, 1.0);
+            }
+        }
+    }
+
+    /// Takes a 429 to a request that was sent at the rate `tried`. Gives the pause to make, which is
+    /// at least the one that the server has `asked` for.
+    pub(super) fn throttled(
+        &mut self,
+        turn: &Turn,
+        tried: f64,
+        asked: Option<Duration>,
+        now: Instant,
+    ) -> Duration {
+        let least_pause = asked.unwrap_or(DEFAULT_PAUSE);
+        if self.is_stale(turn) {
+            return least_pause;
+        }
+        let run = self.run.take().filter(|run| turn.at < run.expires);
+        let (first, rate_before) = run.map_or((*turn, tried), |run| (run.first, run.rate_before));
+
+        let so_far = turn.at - first.at;
+        let pause = least_pause.max((so_far / 2).min(PROBE_GAP.max(so_far / 8)));
+        // A server rounds its wait up to whole seconds. Without one, the end may come at any time.
+        let rest = asked.map_or(pause / 2, |asked| asked.saturating_sub(SECOND));
+        let got_through = self.log.highest_rate(&first, so_far.saturating_add(rest));
+        // With few calls there are few successes whatever the limit is, so a cut has a floor.
+        self.rate = (got_through.min(rate_before) * (1.0 - CUT)).max(rate_before.min(START) / 4.0);
+
+        // The more time a run costs, the longer it should be until the next.
+        let step_time = least_pause.clamp(DEFAULT_PAUSE, SECOND) * 20;
+        self.recovery = Some(Recovery { since: now, step_time, steps: 0.0 });
+        let patience = if asked.is_some() { Duration::ZERO } else { (now - turn.at) * 5 / 4 };
+        let expires = after(now, pause.saturating_add(PROBE_GAP.max(seconds(2.0 / self.rate))));
+        self.run = Some(Run { first, rate_before, next_probe: now, patience, expires });
+        pause
+    }
+
+    fn is_stale(&self, turn: &Turn) -> bool {
+        self.recovery.as_ref().is_some_and(|recovery| turn.at <= recovery.since)
+    }
+}
+
+/// Some of the turns since the last run, oldest first. The older they are, the fewer are kept.
+#[derive(Clone, Debug, Default)]
+struct SendLog(Vec<Turn>);
+
+impl SendLog {
+    const CAPACITY: usize = 32;
+    const RESOLUTION: Duration = Duration::from_millis(100);
+
+    fn add(&mut self, turn: &Turn) {
+        if self.0.last().is_some_and(|last| turn.at - last.at < Self::RESOLUTION) {
+            return;
+        }
+        if self.0.len() == Self::CAPACITY {
+            // Drops the turn whose neighbours are closest to each other, for their age.
+            let closeness = |index: usize| {
+                let (before, after) = (self.0[index - 1].at, self.0[index + 1].at);
+                (after - before).div_duration_f64(turn.at - before)
+            };
+            let inner = 1..Self::CAPACITY - 1;
+            let index = inner.min_by(|&a, &b| closeness(a).total_cmp(&closeness(b)));
+            self.0.remove(index.unwrap_or(0));
+        }
+        self.0.push(*turn);
+    }
+
+    fn start_at(&mut self, turn: &Turn) {
+        self.0.retain(|it| it.number > turn.number);
+        self.0.truncate(Self::CAPACITY - 1);
+        self.0.insert(0, *turn);
+    }
+
+    /// The highest rate over any span of a second or more that ends `run` after the turn `end`.
+    fn highest_rate(&self, end: &Turn, run: Duration) -> f64 {
+        let rates = self.0.iter().map(|start| {
+            let span = (end.at - start.at).saturating_add(run).max(SECOND);
+            end.number.saturating_sub(start.number) as f64 / span.as_secs_f64()
+        });
+        rates.fold(0.0, f64::max)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,117 @@
+use super::*;
+
+const MS: fn(u64) -> Duration = Duration::from_millis;
+
+/// An [`Adaptive`], its clock, and the number of its last turn.
+struct Bench(Adaptive, Instant, u64);
+
+impl Bench {
+    fn at(rate: f64) -> Self {
+        Self(Adaptive { rate, ..Adaptive::default() }, Instant::now(), 0)
+    }
+
+    fn send(&mut self, after: Duration) -> Turn {
+        (self.1, self.2) = (self.1 + after, self.2 + 1);
+        let turn = Turn { at: self.1, number: self.2, was_held_back: true };
+        self.0.sent(&turn);
+        turn
+    }
+
+    /// Successes that do not test the rate.
+    fn succeed(&mut self, count: u32, gap: Duration) {
+        for _ in 0..count {
+            let turn = self.send(gap);
+            self.0.passed(&turn, None, self.1);
+        }
+    }
+
+    fn throttle(&mut self, after: Duration, asked: Option<Duration>) -> Duration {
+        let turn = self.send(after);
+        self.0.throttled(&turn, self.0.rate, asked, self.1)
+    }
+
+    /// The rate after one success at it, which took this long.
+    fn grown(&mut self, latency: Duration) -> f64 {
+        let turn = self.send(MS(1));
+        self.0.passed(&turn, Some(self.0.rate), self.1 + latency);
+        self.0.rate
+    }
+}
+
+#[track_caller]
+fn assert_near(rate: f64, expected: f64) {
+    assert!((rate / expected - 1.0).abs() < 0.03, "{rate} is not {expected}");
+}
+
+#[test]
+fn a_distant_server_is_approached_more_slowly() {
+    let grown = |rate, latency| Bench::at(rate).grown(MS(latency));
+    assert_eq!([grown(20.0, 200), grown(50.0, 1), grown(50.0, 200)], [21.0, 51.0, 50.5]);
+    assert_eq!(grown(1000.0, 200), 1000.25);
+}
+
+#[test]
+fn one_overshoot_is_one_cut_to_what_got_through() {
+    let mut bench = Bench::at(200.0);
+    bench.succeed(200, MS(10));
+    let in_flight = [(); 3].map(|()| bench.send(MS(10)));
+    for turn in in_flight {
+        bench.0.throttled(&turn, bench.0.rate, Some(SECOND), bench.1);
+    }
+    assert_near(bench.0.rate, 95.0);
+}
+
+#[test]
+fn a_long_window_is_measured_from_its_busy_time_and_its_run() {
+    let mut bench = Bench::at(2.0);
+    // An hour of light traffic says nothing of the quota.
+    bench.succeed(360, MS(10_000));
+    bench.succeed(60, MS(500));
+    let (mut pause, start) = (bench.throttle(MS(500), None), bench.1);
+    let mut probes = 0;
+    while bench.1 + pause < start + MS(30_000) {
+        (pause, probes) = (bench.throttle(pause, None), probes + 1);
+    }
+    assert_eq!(probes, 12);
+    assert!((0.9..1.05).contains(&bench.0.rate), "{}", bench.0.rate);
+}
+
+#[test]
+fn a_run_cuts_no_further_than_its_floor_however_long_it_is() {
+    let mut bench = Bench::at(START);
+    for expected in [5.0, 1.25] {
+        for _ in 0..30 {
+            bench.throttle(MS(1000), None);
+        }
+        assert_near(bench.0.rate, expected);
+        bench.succeed(1, MS(1000));
+    }
+}
+
+#[test]
+fn a_429_after_a_quiet_time_starts_a_new_run() {
+    let mut bench = Bench::at(START);
+    bench.throttle(MS(0), None);
+    assert_eq!(bench.throttle(MS(3_600_000), None), DEFAULT_PAUSE);
+}
+
+#[test]
+fn recovery_is_slow_at_first_and_then_quicker() {
+    let mut bench = Bench::at(START);
+    bench.throttle(MS(0), None);
+    let mut growth = || {
+        let before = bench.0.rate;
+        (0..50).map(|_| bench.grown(MS(1))).last().unwrap() / before
+    };
+    let growths = [(); 4].map(|()| growth());
+    assert_near(growths[0], 1.05);
+    assert!(growths[3] > 1.15, "{growths:?}");
+}
+
+#[test]
+fn a_queue_is_expected_to_move_faster_while_the_rate_grows() {
+    let mut bench = Bench::at(START);
+    assert_eq!(bench.0.time_to_serve(MS(50_000)).least.as_secs(), 3);
+    bench.throttle(MS(0), None);
+    assert_eq!(bench.0.time_to_serve(MS(50_000)).most.as_secs(), 50);
+}

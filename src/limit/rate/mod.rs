@@ -1,0 +1,221 @@
+//! The limit on requests a second, and its settings.
+//!
+//! [`pacer`] decides when the next request may go. If no rate is given, [`advertised`] follows the
+//! server's headers and [`adaptive`] learns from its 429s. [`buckets`] keeps apart the quotas that
+//! the server names.
+
+mod adaptive;
+mod advertised;
+mod buckets;
+mod pacer;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::StatusCode;
+
+pub(super) use self::buckets::Buckets;
+pub(crate) use self::buckets::Resource;
+pub(crate) use self::pacer::Signal;
+pub(super) use self::pacer::{DEFAULT_PAUSE, Pacer, Turn};
+use super::{Limit, Rule};
+use crate::report::{ConfigError, require};
+use crate::retry::Outcome;
+use crate::util::hook::Hook;
+
+/// Paces the requests of each partition, first come first served. Off by default.
+///
+/// Retries and hedges take turns too. A 429 pauses the whole partition for its `Retry-After`. A
+/// call that cannot get its turn with time to finish is refused at once.
+///
+/// ```
+/// use reqwest_resilience::{RateLimit, Resilience};
+///
+/// let resilience = Resilience::builder()
+///     .rate_limit(RateLimit::adaptive())
+///     .rate_limit_for("https://api.example.com", RateLimit::per_minute(600).burst(10))
+///     .build()?;
+/// # Ok::<(), reqwest_resilience::ConfigError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct RateLimit {
+    pub(crate) rate: Rate,
+    pub(crate) burst: u32,
+    pub(crate) max_in_flight: Option<u32>,
+    pub(crate) across_partitions: Option<bool>,
+    pub(crate) throttled_when: Option<Hook<ThrottledWhen>>,
+}
+
+pub(crate) type ThrottledWhen = dyn Fn(&Outcome<'_>) -> bool + Send + Sync;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Rate {
+    Fixed { requests: u32, period: Duration },
+    Adaptive,
+}
+
+impl RateLimit {
+    /// `requests` a second, evenly spaced.
+    pub fn per_second(requests: u32) -> Self {
+        Self::per_period(requests, Duration::from_secs(1))
+    }
+
+    /// `requests` a minute, evenly spaced.
+    pub fn per_minute(requests: u32) -> Self {
+        Self::per_period(requests, Duration::from_secs(60))
+    }
+
+    /// `requests` in each `period`, evenly spaced.
+    pub fn per_period(requests: u32, period: Duration) -> Self {
+        Self::new(Rate::Fixed { requests, period })
+    }
+
+    /// Learns the rate from 429s, and from the quota that the server's headers advertise.
+    ///
+    /// It starts at 20 a second and speeds up while calls are queued. It sends no more than an
+    /// advertised quota has left, and after a 429 drops to 95% of what got through.
+    pub fn adaptive() -> Self {
+        Self::new(Rate::Adaptive)
+    }
+
+    fn new(rate: Rate) -> Self {
+        Self { rate, burst: 1, max_in_flight: None, across_partitions: None, throttled_when: None }
+    }
+
+    /// How many requests may go at once after a quiet time. The default is 1: no burst.
+    ///
+    /// A server that counts in fixed windows can then see the rate plus the burst in one window.
+    #[must_use]
+    pub fn burst(mut self, requests: u32) -> Self {
+        self.burst = requests;
+        self
+    }
+
+    /// How many attempts may be in flight at once. There is no cap by default.
+    ///
+    /// An attempt ends with the response's head and whatever is read ahead, so a response that
+    /// you hold or stream blocks no other call. [`Concurrency`](crate::Concurrency) counts those
+    /// too, and needs no rate.
+    #[must_use]
+    pub fn max_in_flight(mut self, attempts: u32) -> Self {
+        self.max_in_flight = Some(attempts);
+        self
+    }
+
+    /// Keeps one limit for all partitions of an [`Api`](crate::Api), or else of an origin. By
+    /// default each partition has the whole rate.
+    ///
+    /// Use it when tenants have their own tokens, but the server counts them under one quota.
+    #[must_use]
+    pub fn across_partitions(mut self, across: bool) -> Self {
+        self.across_partitions = Some(across);
+        self
+    }
+
+    /// Treats other answers as a 429 too, such as nginx's 503 or GitHub's 403.
+    ///
+    /// A limit without a predicate, such as one from a file, uses that of the one that it replaces.
+    ///
+    /// ```
+    /// use reqwest::StatusCode;
+    /// use reqwest_resilience::RateLimit;
+    ///
+    /// let behind_nginx = RateLimit::adaptive()
+    ///     .throttled_when(|outcome| outcome.status() == Some(StatusCode::SERVICE_UNAVAILABLE));
+    /// ```
+    #[must_use]
+    pub fn throttled_when(
+        mut self,
+        predicate: impl Fn(&Outcome<'_>) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.throttled_when = Some(Hook(Arc::new(predicate)));
+        self
+    }
+
+    /// This limit of a `Config`, with what it leaves unsaid taken from the `code`'s.
+    pub(crate) fn replacing(self, code: Option<&Self>) -> Self {
+        let Some(code) = code else { return self };
+        Self {
+            throttled_when: self.throttled_when.or_else(|| code.throttled_when.clone()),
+            across_partitions: self.across_partitions.or(code.across_partitions),
+            ..self
+        }
+    }
+
+    pub(crate) fn resolve(&self, max_pause: Duration) -> Limit {
+        let interval = match self.rate {
+            Rate::Fixed { requests, period } => Some(period / requests),
+            Rate::Adaptive => None,
+        };
+        let Self { burst, max_in_flight, .. } = *self;
+        let across_partitions = self.across_partitions.unwrap_or(false);
+        let pace = Pace { interval, burst, max_in_flight, max_pause, is_bucket: false };
+        Limit { rule: Rule::Rate(pace), across_partitions }
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+        if let Rate::Fixed { requests, period } = self.rate {
+            require(requests > 0, "rate_limit.requests", requests, "must be at least 1")?;
+            require(!period.is_zero(), "rate_limit.period", period, "must be above zero")?;
+        }
+        require(self.burst > 0, "rate_limit.burst", self.burst, "must be at least 1")?;
+        require(self.max_in_flight != Some(0), "rate_limit.max_in_flight", 0, "must be at least 1")
+    }
+}
+
+/// The numbers of a valid [`RateLimit`], as the pacer uses them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pace {
+    /// The time between two requests. `None` if the rate is adaptive.
+    interval: Option<Duration>,
+    burst: u32,
+    pub(super) max_in_flight: Option<u32>,
+    /// The longest that a server can make the partition wait.
+    max_pause: Duration,
+    pub(super) is_bucket: bool,
+}
+
+impl Pace {
+    /// For a bucket within this limit. It holds calls back only when the server says so.
+    pub(super) fn for_bucket(&self) -> Self {
+        let interval = self.interval.and(Some(Duration::ZERO));
+        Self { interval, max_in_flight: None, is_bucket: true, ..*self }
+    }
+}
+
+/// Whether a rate limit counts `outcome` as a 429.
+pub(crate) fn is_throttling(outcome: &Outcome<'_>, also: Option<&Hook<ThrottledWhen>>) -> bool {
+    outcome.status() == Some(StatusCode::TOO_MANY_REQUESTS)
+        || also.is_some_and(|Hook(holds)| holds(outcome))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::util::testing::with_outcome;
+
+    #[test]
+    fn a_predicate_adds_to_the_429() {
+        let throttles = |limit: RateLimit| {
+            let also = limit.throttled_when.as_ref();
+            [200, 429, 503].map(|status| with_outcome(Ok(status), |it| is_throttling(it, also)))
+        };
+        let behind_nginx = RateLimit::adaptive()
+            .throttled_when(|outcome| outcome.status() == Some(StatusCode::SERVICE_UNAVAILABLE));
+        assert_eq!(throttles(RateLimit::adaptive()), [false, true, false]);
+        assert_eq!(throttles(behind_nginx), [false, true, true]);
+    }
+
+    #[test]
+    fn no_setting_may_be_zero() {
+        assert!(RateLimit::per_second(1).burst(1).max_in_flight(1).validate().is_ok());
+        for (limit, setting) in [
+            (RateLimit::per_second(0), "`rate_limit.requests`"),
+            (RateLimit::per_period(1, Duration::ZERO), "`rate_limit.period`"),
+            (RateLimit::adaptive().burst(0), "`rate_limit.burst`"),
+            (RateLimit::adaptive().max_in_flight(0), "`rate_limit.max_in_flight`"),
+        ] {
+            assert!(limit.validate().unwrap_err().to_string().contains(setting), "{setting}");
+        }
+    }
+}

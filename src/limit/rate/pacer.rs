@@ -1,0 +1,293 @@
+//! When the next request may go: the generic cell rate algorithm (GCRA), with pauses.
+//!
+//! Each request takes a *turn*. The pacer remembers one instant: when the last turn would have
+//! been if all turns were evenly spaced. The next turn is scheduled one interval later. A burst of
+//! `n` lets a request go up to `n - 1` intervals before its scheduled time.
+//!
+//! Turns are not booked ahead. Only the call at the head of the queue asks for one. So a dropped
+//! call leaves no gap, and a pause or a new rate applies at once to all calls that wait.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Pace;
+use super::adaptive::{Adaptive, MAX_RATE};
+use super::advertised::Advertised;
+use crate::limit::forecast::Forecast;
+use crate::retry::Quota;
+use crate::util::time::{after, scale, seconds};
+
+/// Timers fire late and count in milliseconds. The pacer makes up for this much lateness.
+/// Otherwise the rate would always fall short, and could never pass 1,000 a second.
+const CATCH_UP: Duration = Duration::from_millis(5);
+/// The pause after a 429 that names no time.
+pub(crate) const DEFAULT_PAUSE: Duration = Duration::from_millis(250);
+/// A shorter `max_pause` counts as this, so that the rate can always drop to 1 a second.
+const MIN_MAX_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Pacer {
+    last: Option<Scheduled>,
+    /// What `last` becomes again if its turn is given back.
+    before_last: Option<Scheduled>,
+    turns_taken: u64,
+    pub(crate) paused_until: Option<Instant>,
+    adaptive: Adaptive,
+    advertised: Advertised,
+}
+
+/// A turn's place in the even schedule.
+#[derive(Clone, Copy, Debug)]
+struct Scheduled {
+    at: Instant,
+    /// How long before `at` the turn was taken. It is above zero only in a burst.
+    lead: Duration,
+    /// The interval between turns at that time.
+    interval: Duration,
+}
+
+impl Scheduled {
+    /// Where the turn would have been under the current settings.
+    ///
+    /// The lead is kept as a number of turns, not as a time. Otherwise a burst at a slow rate would
+    /// stall a faster rate for minutes, and a drop in the rate would grant a new burst.
+    fn rescaled(self, interval: Duration, burst: u32) -> Instant {
+        if self.lead.is_zero() {
+            return self.at;
+        }
+        let lead = if interval == self.interval {
+            self.lead
+        } else {
+            scale(interval, self.lead.div_duration_f64(self.interval))
+        };
+        after(self.at - self.lead, lead.min(burst_span(interval, burst)))
+    }
+}
+
+/// A turn that was taken.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Turn {
+    pub(super) at: Instant,
+    /// Counts from 1.
+    pub(super) number: u64,
+    /// The call waited for this rate and for nothing slower, so a faster rate would have helped it.
+    pub(super) was_held_back: bool,
+}
+
+impl Turn {
+    /// This turn, for a pacer that did not give it.
+    pub(crate) fn elsewhere(self) -> Self {
+        Self { number: 0, was_held_back: false, ..self }
+    }
+}
+
+/// What an answer says about the rate.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Signal {
+    Passed,
+    Throttled { retry_after: Option<Duration> },
+    Failed,
+}
+
+impl Signal {
+    /// Whether the answer can change the pacer, so that its headers are worth parsing.
+    #[inline]
+    pub(crate) fn matters_to(self, pace: &Pace) -> bool {
+        pace.interval.is_none() || matches!(self, Self::Throttled { .. })
+    }
+}
+
+impl Pacer {
+    /// A new pacer that counts so many `turns` as taken.
+    pub(crate) fn after(turns: u64) -> Self {
+        Self { turns_taken: turns, ..Self::default() }
+    }
+
+    pub(crate) fn turns_since(&self, turn: &Turn) -> u64 {
+        self.turns_taken.saturating_sub(turn.number)
+    }
+
+    /// When the next turn is due.
+    pub(crate) fn next(&self, pace: &Pace, now: Instant) -> Instant {
+        self.schedule(self.interval(pace, now), pace, now).1
+    }
+
+    /// How long a call with `ahead` others before it will wait for its turn.
+    pub(crate) fn forecast(&self, pace: &Pace, ahead: u64, now: Instant) -> Forecast {
+        let interval = self.interval(pace, now);
+        let (scheduled, due) = self.schedule(interval, pace, now);
+        let start = scheduled.map_or(now, |at| at.max(now));
+        let wait = |queue| {
+            let paced = after(start, queue).checked_sub(burst_span(interval, pace.burst));
+            paced.unwrap_or(now).max(due) - now
+        };
+        let at_this_rate = scale(interval, ahead as f64);
+        if pace.interval.is_some() {
+            return Forecast::exactly(wait(at_this_rate));
+        }
+        let queue = match self.advertised.rate(now) {
+            Some(_) => Forecast { least: at_this_rate / 2, most: at_this_rate },
+            None => self.adaptive.time_to_serve(at_this_rate),
+        };
+        let for_quota = self.advertised.forecast(self.turns_taken + ahead, now);
+        Forecast { least: wait(queue.least), most: wait(queue.most) }.max(for_quota)
+    }
+
+    /// Takes the next turn if it is due. The call began to wait when it `arrived`.
+    pub(crate) fn take(&mut self, pace: &Pace, arrived: Instant, now: Instant) -> Option<Turn> {
+        let interval = self.interval(pace, now);
+        let (scheduled, due) = self.schedule(interval, pace, now);
+        if due > now {
+            return None;
+        }
+        // Time in which nobody asked for a turn is not saved up.
+        let lately = now.checked_sub(CATCH_UP).unwrap_or(now);
+        let earliest = arrived.max(lately);
+        let at = scheduled.map_or(earliest, |at| at.max(earliest));
+        self.before_last =
+            self.last.replace(Scheduled { at, lead: at.duration_since(now), interval });
+        self.turns_taken += 1;
+        let was_held_back = arrived < due && due >= lately;
+        let turn = Turn { at: now, number: self.turns_taken, was_held_back };
+        if pace.interval.is_none() {
+            self.adaptive.sent(&turn);
+            self.advertised.sent(&turn);
+        }
+        Some(turn)
+    }
+
+    /// Takes back a turn in which nothing was sent, unless a later turn has been taken.
+    pub(crate) fn give_back(&mut self, turn: &Turn) {
+        if turn.number == self.turns_taken {
+            self.last = self.before_last.take();
+            self.turns_taken -= 1;
+        }
+    }
+
+    /// Learns from the answer to the request sent in `turn`.
+    pub(crate) fn record(
+        &mut self,
+        pace: &Pace,
+        turn: &Turn,
+        signal: Signal,
+        quota: Option<&Quota>,
+        now: Instant,
+    ) {
+        let refill = quota.and_then(Quota::exhausted_for);
+        let asked = match signal {
+            Signal::Throttled { retry_after } => retry_after.or(refill),
+            Signal::Passed | Signal::Failed => refill,
+        };
+        let pause = match signal {
+            _ if pace.interval.is_none() => self.adapt(pace, turn, signal, quota, asked, now),
+            Signal::Throttled { .. } => asked.or(Some(DEFAULT_PAUSE)),
+            Signal::Passed | Signal::Failed => asked,
+        };
+        let until = pause.map(|pause| after(now, pause.min(pace.max_pause)));
+        self.paused_until = self.paused_until.max(until);
+    }
+
+    /// Gives the pause to make, if the server has `asked` for that one.
+    fn adapt(
+        &mut self,
+        pace: &Pace,
+        turn: &Turn,
+        signal: Signal,
+        quota: Option<&Quota>,
+        asked: Option<Duration>,
+        now: Instant,
+    ) -> Option<Duration> {
+        let rate = self.rate(pace, now);
+        let trust = pace.max_pause.max(MIN_MAX_PAUSE);
+        if let Some(quota) = quota {
+            self.advertised.record(turn, quota, trust, now);
+            self.make_room_for(quota);
+        }
+        let is_used_up = self.advertised.is_used_up(quota);
+        match signal {
+            // The headers have told the limit, so there is no other to look for.
+            Signal::Throttled { .. } if is_used_up => asked,
+            Signal::Throttled { .. } => Some(self.adaptive.throttled(turn, rate, asked, now)),
+            Signal::Passed => {
+                if quota.is_none() {
+                    self.advertised.was_silent();
+                }
+                // A success shows that the learned rate is safe only if calls waited for that rate.
+                let is_test = turn.was_held_back && self.learned(pace) <= rate;
+                self.adaptive.passed(turn, is_test.then_some(rate), now);
+                // At an even pace, the last request of a short window is expected to empty it.
+                asked.filter(|_| is_used_up || !turn.was_held_back)
+            }
+            Signal::Failed => asked,
+        }
+    }
+
+    /// Lets the learned rate start from what an advertised `quota` allows.
+    pub(crate) fn make_room_for(&mut self, quota: &Quota) {
+        self.adaptive.start_from(Advertised::even_rate(quota));
+    }
+
+    /// Whether forgetting this pacer would let a request out early.
+    pub(crate) fn is_holding_back(&self, now: Instant) -> bool {
+        let next = self.last.map(|last| after(last.at, last.interval));
+        next.max(self.paused_until).max(self.advertised.next(self.turns_taken)) > Some(now)
+    }
+
+    pub(crate) fn has_learned(&self) -> bool {
+        self.adaptive.has_learned()
+    }
+
+    #[inline]
+    pub(crate) fn interval(&self, pace: &Pace, now: Instant) -> Duration {
+        pace.interval.unwrap_or_else(|| seconds(self.rate(pace, now).recip()))
+    }
+
+    fn rate(&self, pace: &Pace, now: Instant) -> f64 {
+        let rate = match self.advertised.rate(now) {
+            // A 429 has shown that there is also a limit that the headers do not state.
+            Some(quota) if self.adaptive.was_throttled() => quota.min(self.learned(pace)),
+            Some(quota) => quota,
+            None => self.learned(pace),
+        };
+        rate.clamp(pace.max_pause.max(MIN_MAX_PAUSE).as_secs_f64().recip(), MAX_RATE)
+    }
+
+    /// A bucket has no rate of its own until it gets a 429, since its calls pass the whole limit too.
+    fn learned(&self, pace: &Pace) -> f64 {
+        if pace.is_bucket && !self.adaptive.was_throttled() {
+            MAX_RATE
+        } else {
+            self.adaptive.rate()
+        }
+    }
+
+    /// The next turn's place in the even schedule, if there is one yet, and when that turn is due.
+    #[inline]
+    fn schedule(
+        &self,
+        interval: Duration,
+        pace: &Pace,
+        now: Instant,
+    ) -> (Option<Instant>, Instant) {
+        let span = burst_span(interval, pace.burst);
+        let paced = self.last.map(|last| after(last.rescaled(interval, pace.burst), interval));
+        let mut paused_until = self.paused_until;
+        if pace.interval.is_none() {
+            let for_quota = self.advertised.next(self.turns_taken);
+            paused_until = paused_until.max(for_quota).max(self.adaptive.next_probe());
+        }
+        // A pause uses up the burst, so that the partition starts again at an even rate.
+        let scheduled = paced.max(paused_until.map(|until| after(until, span)));
+        let due = scheduled.and_then(|at| at.checked_sub(span)).max(paused_until);
+        (scheduled, due.unwrap_or(now))
+    }
+}
+
+/// How long before its scheduled time a turn may be taken.
+fn burst_span(interval: Duration, burst: u32) -> Duration {
+    interval.saturating_mul(burst - 1)
+}
+
+#[cfg(test)]
+mod tests;

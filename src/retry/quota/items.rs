@@ -1,0 +1,56 @@
+//! The IETF draft's form: lists of items, in which a state and its policy have the same name.
+
+use http::HeaderMap;
+use sfv::{BareItem, Item, List, ListEntry, Parser};
+
+use super::{BucketName, Quota, QuotaPolicy, QuotaWindow};
+
+pub(super) fn read(quota: &mut Quota, headers: &HeaderMap, state: &str, policy: &str) {
+    let (states, policies) = (items(headers, state), items(headers, policy));
+    quota.policies.extend(policies.iter().filter(|it| counts_requests(it)).filter_map(|item| {
+        let requests = parameter(item, "q").or(count(&item.bare_item))?;
+        let length = parameter(item, "w")?;
+        (requests > 0.0 && length > 0.0).then_some(QuotaPolicy { requests, length })
+    }));
+
+    let windows = Vec::from_iter(states.iter().filter_map(|item| {
+        let policy = policies.iter().find(|policy| name(policy) == name(item));
+        let length = policy.and_then(|policy| parameter(policy, "w"));
+        let window = QuotaWindow {
+            remaining: parameter(item, "r").or(parameter(item, "a"))?,
+            reset: parameter(item, "t").or(parameter(item, "w")).or(length)?,
+            length,
+            counts_requests: policy.is_none_or(counts_requests),
+        };
+        Some((window, name(item)))
+    }));
+    quota.windows.extend(windows.iter().map(|&(window, _)| window));
+    quota.bucket = quota.bucket.or(BucketName::of_policies(windows.iter().filter_map(|it| it.1)));
+}
+
+fn items(headers: &HeaderMap, name: &str) -> Vec<Item> {
+    let lists =
+        headers.get_all(name).iter().filter_map(|line| Parser::new(line).parse::<List>().ok());
+    Vec::from_iter(lists.flatten().filter_map(|entry| match entry {
+        ListEntry::Item(item) => Some(item),
+        ListEntry::InnerList(_) => None,
+    }))
+}
+
+fn name(item: &Item) -> Option<&str> {
+    let quoted = item.bare_item.as_string().map(|name| name.as_str());
+    quoted.or(item.bare_item.as_token().map(|name| name.as_str()))
+}
+
+fn counts_requests(policy: &Item) -> bool {
+    let unit = policy.params.get("qu").and_then(BareItem::as_string);
+    unit.is_none_or(|unit| unit.as_str() == "requests")
+}
+
+fn parameter(item: &Item, name: &str) -> Option<f64> {
+    count(item.params.get(name)?)
+}
+
+fn count(item: &BareItem) -> Option<f64> {
+    u64::try_from(i64::from(item.as_integer()?)).ok().map(|count| count as f64)
+}

@@ -1,0 +1,124 @@
+//! Reading the quota that a server advertises.
+//!
+//! Vendors differ in the names of their headers, but use only three shapes:
+//!
+//! | Shape | Examples |
+//! | --- | --- |
+//! | The IETF draft's items | `RateLimit: "api";r=5;t=30` or `"api";a=5;w=30`, and `RateLimit-Policy: "api";q=100;w=60` |
+//! | Fields in one header | `RateLimit: limit=100, remaining=5, reset=30` or `total=100; remaining=5; resets=30` |
+//! | A pair of headers | `X-RateLimit-Remaining` and `X-RateLimit-Reset`, with any prefix or suffix |
+//!
+//! A reset is a delay in seconds, an epoch time, a duration such as `6m0s`, or a date. Malformed
+//! values are ignored, as the draft asks.
+
+mod items;
+mod pairs;
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::time::{Duration, SystemTime};
+
+use http::HeaderMap;
+use http::header::AGE;
+use smallvec::SmallVec;
+
+use crate::util::time::seconds;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Quota {
+    pub(crate) windows: SmallVec<[QuotaWindow; 2]>,
+    /// Only those that count requests.
+    pub(crate) policies: SmallVec<[QuotaPolicy; 2]>,
+    pub(crate) bucket: Option<BucketName>,
+    /// What is left, by a header that gives no reset.
+    remaining_untimed: Option<f64>,
+    /// The server says that a 429 is about this bucket alone.
+    is_scoped: bool,
+}
+
+/// All times here are in seconds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct QuotaWindow {
+    pub(crate) remaining: f64,
+    /// Until the quota refills. Servers round it up.
+    pub(crate) reset: f64,
+    pub(crate) length: Option<f64>,
+    /// Otherwise it counts tokens, bytes or points.
+    pub(crate) counts_requests: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct QuotaPolicy {
+    pub(crate) requests: f64,
+    pub(crate) length: f64,
+}
+
+/// The hash of the name that a server gives a quota.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct BucketName {
+    hash: u64,
+    /// It is the name of a policy. The draft requires one, so it is no sign that there are others.
+    pub(crate) may_cover_all: bool,
+}
+
+impl BucketName {
+    pub(crate) fn of_resource(name: &str) -> Self {
+        let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(name);
+        Self { hash, may_cover_all: false }
+    }
+
+    /// The bucket of requests that count under all these policies, in any order.
+    fn of_policies<'a>(names: impl Iterator<Item = &'a str>) -> Option<Self> {
+        let hash = names.map(|name| Self::of_resource(name).hash).reduce(u64::wrapping_add)?;
+        Some(Self { hash, may_cover_all: true })
+    }
+}
+
+impl Quota {
+    /// `now` is used if `Date` is missing.
+    pub(crate) fn parse(headers: &HeaderMap, is_throttled: bool, now: SystemTime) -> Option<Self> {
+        // A cached response shows an outdated quota.
+        if headers.get(AGE).is_some_and(|age| age != "0") {
+            return None;
+        }
+        let mut quota = Self::default();
+        items::read(&mut quota, headers, "ratelimit", "ratelimit-policy");
+        if is_throttled {
+            // Atlassian's name for a quota that it may not enforce yet.
+            items::read(&mut quota, headers, "beta-ratelimit", "beta-ratelimit-policy");
+        }
+        pairs::read(&mut quota, headers, now);
+        let is_empty = quota.windows.is_empty() && quota.policies.is_empty();
+        (!is_empty || quota.remaining_untimed.is_some()).then_some(quota)
+    }
+
+    /// How long until there is quota again, if there is none now.
+    pub(crate) fn exhausted_for(&self) -> Option<Duration> {
+        self.windows.iter().filter(|it| it.is_empty()).map(|it| seconds(it.reset)).max()
+    }
+
+    pub(crate) fn explains_throttling(&self) -> bool {
+        self.is_scoped || self.exhausted_for().is_some()
+    }
+
+    pub(crate) fn request_windows(&self) -> impl Iterator<Item = &QuotaWindow> {
+        self.windows.iter().filter(|window| window.counts_requests)
+    }
+
+    /// Whether the quota has room, and `wait` may be just the time to its reset.
+    pub(super) fn has_room_until(&self, wait: Duration) -> bool {
+        let is_reset = |window: &QuotaWindow| (window.reset - wait.as_secs_f64()).abs() <= 2.0;
+        match &self.windows[..] {
+            [] => self.remaining_untimed >= Some(1.0),
+            windows => self.exhausted_for().is_none() && windows.iter().any(is_reset),
+        }
+    }
+}
+
+impl QuotaWindow {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.remaining < 1.0
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,126 @@
+//! Playing one overload.
+
+use std::future::pending;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::stream;
+use http::Extensions;
+use reqwest::{Body, Request, Response};
+use reqwest_middleware::{ClientBuilder, Middleware, Next};
+use tokio::runtime::Builder;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+
+use super::scenario::{JUDGED, SLOWDOWN, Scenario, URL};
+use crate::simulation::dice::Dice;
+use crate::simulation::run::{HTTP, pause};
+use crate::{CallOptions, ErrorKind, RequestBuilderExt};
+
+/// All times are since the start of the run.
+#[derive(Clone, Debug)]
+pub(super) struct Call {
+    pub(super) is_background: bool,
+    pub(super) arrived: Duration,
+    pub(super) sent: Option<Duration>,
+    /// When `send()` returned, and when the body had been read.
+    pub(super) returned: Duration,
+    pub(super) ended: Duration,
+    pub(super) result: Result<(), ErrorKind>,
+}
+
+pub(super) fn run(scenario: &Scenario, seed: u64) -> Vec<Call> {
+    let runtime = Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    runtime.block_on(play(scenario, &mut Dice::new(seed)))
+}
+
+async fn play(scenario: &Scenario, dice: &mut Dice) -> Vec<Call> {
+    let &Scenario { latency, was_quicker, streams_for, .. } = scenario;
+    let start = Instant::now();
+    let server = Server { start, latency, was_quicker, streams_for };
+    let client = ClientBuilder::new(HTTP.clone()).with(scenario.resilience()).with(server).build();
+    let mut calls = JoinSet::new();
+    while start.elapsed() < JUDGED.end {
+        // Their mean is the gap that the scenario asks for.
+        pause(scenario.mean_gap() * dice.pick(&[0, 1, 1, 2, 6]) / 2 / scenario.times_the_limit)
+            .await;
+        let (is_background, sent) = (dice.chance(scenario.percent_in_background), Sent::default());
+        let patience = dice.maybe(scenario.percent_impatient, |dice| dice.millis(&[0, 40, 900]));
+        let options = CallOptions::new().background(is_background);
+        let sending =
+            client.post(format!("{URL}/call")).options(options).with_extension(sent.clone()).send();
+        calls.spawn(async move {
+            let arrived = start.elapsed();
+            let response = tokio::select! {
+                biased;
+                response = sending => response.map_err(|error| ErrorKind::of(&error)),
+                () = give_up(patience, &sent) => Err(ErrorKind::Cancelled),
+            };
+            let returned = start.elapsed();
+            let result = match response {
+                Ok(response) => response.bytes().await.map(drop).map_err(|it| ErrorKind::of(&it)),
+                Err(kind) => Err(kind),
+            };
+            Call {
+                is_background,
+                arrived,
+                sent: sent.get(),
+                returned,
+                ended: start.elapsed(),
+                result,
+            }
+        });
+    }
+    calls.join_all().await
+}
+
+/// Completes if the call is still unsent when its caller's `patience` ends.
+async fn give_up(patience: Option<Duration>, sent: &Sent) {
+    if let Some(patience) = patience {
+        sleep(patience).await;
+        if sent.get().is_none() {
+            return;
+        }
+    }
+    pending().await
+}
+
+/// When the server saw a call.
+#[derive(Clone, Default)]
+struct Sent(Arc<Mutex<Option<Duration>>>);
+
+impl Sent {
+    fn get(&self) -> Option<Duration> {
+        *self.0.lock().unwrap()
+    }
+}
+
+struct Server {
+    start: Instant,
+    latency: Duration,
+    was_quicker: bool,
+    streams_for: Duration,
+}
+
+#[async_trait::async_trait]
+impl Middleware for Server {
+    async fn handle(
+        &self,
+        request: Request,
+        extensions: &mut Extensions,
+        _: Next<'_>,
+    ) -> reqwest_middleware::Result<Response> {
+        let now = self.start.elapsed();
+        *extensions.get::<Sent>().unwrap().0.lock().unwrap() = Some(now);
+        // As hyper does once it has a connection.
+        request.body().map(http_body::Body::is_end_stream);
+        sleep(if self.was_quicker && now < SLOWDOWN { self.latency / 10 } else { self.latency })
+            .await;
+        let time = self.streams_for;
+        let chunk = async move {
+            pause(time).await;
+            Ok::<_, std::io::Error>("done")
+        };
+        Ok(http::Response::new(Body::wrap_stream(stream::once(chunk))).into())
+    }
+}

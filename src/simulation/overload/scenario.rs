@@ -1,0 +1,128 @@
+//! All that a seed decides about one overload.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use crate::simulation::dice::Dice;
+use crate::simulation::ms;
+use crate::{Api, CircuitBreaker, Concurrency, CostLimit, RateLimit, Resilience, Route};
+
+pub(super) const URL: &str = "http://127.0.0.1:1";
+/// Calls arrive until its end. The time before it lets the client learn.
+pub(super) const JUDGED: Range<Duration> = ms(30_000)..ms(70_000);
+/// From then on, answers take [`Scenario::latency`]. Before, they may be quicker.
+pub(super) const SLOWDOWN: Duration = ms(12_000);
+
+const COST: u64 = 10;
+
+#[derive(Debug)]
+pub(super) struct Scenario {
+    /// Those of the route, and those of its API. Every call meets both.
+    pub(super) limits: [Limits; 2],
+    pub(super) latency: Duration,
+    pub(super) was_quicker: bool,
+    /// The time from a response's head to the end of its body.
+    pub(super) streams_for: Duration,
+    pub(super) deadline: Duration,
+    pub(super) max_queue_wait: Option<Duration>,
+    has_breaker: bool,
+    pub(super) times_the_limit: u32,
+    pub(super) percent_in_background: u32,
+    /// These callers leave the queue early.
+    pub(super) percent_impatient: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    per_second: Option<u32>,
+    max_in_flight: Option<u32>,
+    concurrency: Option<u32>,
+    /// The calls a second that the cost limit has units for.
+    paid_per_second: Option<u32>,
+}
+
+impl Scenario {
+    pub(super) fn draw(seed: u64) -> Self {
+        let dice = &mut Dice::new(seed);
+        let mut limits = [Limits::draw(dice, 20), Limits::draw(dice, 45)];
+        if limits.iter().all(|it| it.per_second.or(it.concurrency).or(it.paid_per_second).is_none())
+        {
+            limits[1].concurrency = Some(3);
+        }
+        Self {
+            limits,
+            latency: dice.millis(&[200, 500]),
+            was_quicker: dice.chance(40),
+            streams_for: dice.millis(&[0, 0, 300]),
+            deadline: dice.millis(&[3000, 8000]),
+            max_queue_wait: dice.maybe(30, |dice| dice.millis(&[1500, 2500])),
+            has_breaker: dice.chance(50),
+            times_the_limit: dice.pick(&[2, 5]),
+            percent_in_background: dice.pick(&[0, 0, 30, 90]),
+            percent_impatient: dice.pick(&[0, 0, 15]),
+        }
+    }
+
+    pub(super) fn resilience(&self) -> Resilience {
+        macro_rules! limited {
+            ($level:expr, $limits:expr) => {{
+                let (mut level, limits) = ($level, $limits);
+                if let Some(rate) = limits.per_second.map(RateLimit::per_second) {
+                    level = level.rate_limit(
+                        limits.max_in_flight.into_iter().fold(rate, RateLimit::max_in_flight),
+                    );
+                }
+                if let Some(calls) = limits.concurrency {
+                    level = level.concurrency(Concurrency::fixed(calls));
+                }
+                if let Some(calls) = limits.paid_per_second {
+                    level = level.cost_limit(
+                        CostLimit::per_period(COST * u64::from(calls), ms(1000)).burst(COST),
+                    );
+                }
+                level
+            }};
+        }
+        let route = limited!(Route::new("/{call}"), self.limits[0]);
+        let mut api = limited!(Api::new("api", URL).route(route), self.limits[1]);
+        if self.has_breaker {
+            api = api.circuit_breaker(CircuitBreaker::default());
+        }
+        api = self.max_queue_wait.into_iter().fold(api, Api::max_queue_wait);
+        Resilience::builder().deadline(self.deadline).cost(COST).api(api).build().unwrap()
+    }
+
+    /// The least time between two requests.
+    pub(super) fn interval(&self) -> Duration {
+        let rates = self.limits.iter().flat_map(|it| [it.per_second, it.paid_per_second]);
+        rates.flatten().min().map_or(Duration::ZERO, |rate| ms(1000) / rate)
+    }
+
+    /// The caps on requests that await their head, and on those whose body has not ended.
+    pub(super) fn caps(&self) -> [Option<u32>; 2] {
+        let [route, api] = self.limits;
+        let lowest = |a: Option<u32>, b: Option<u32>| a.into_iter().chain(b).min();
+        [lowest(route.max_in_flight, api.max_in_flight), lowest(route.concurrency, api.concurrency)]
+    }
+
+    /// The mean time between two requests that the tightest limit allows.
+    pub(super) fn mean_gap(&self) -> Duration {
+        let held_for = [self.latency, self.latency + self.streams_for];
+        let of_caps =
+            self.caps().into_iter().zip(held_for).filter_map(|(cap, time)| Some(time / cap?));
+        of_caps.fold(self.interval(), Duration::max)
+    }
+}
+
+impl Limits {
+    /// Each limit is there with a chance of `percent`.
+    fn draw(dice: &mut Dice, percent: u32) -> Self {
+        let per_second = dice.maybe(percent, |dice| dice.pick(&[5, 10, 20]));
+        Self {
+            per_second,
+            max_in_flight: per_second.and(dice.maybe(40, |dice| dice.pick(&[2, 4]))),
+            concurrency: dice.maybe(percent, |dice| dice.pick(&[1, 3, 5])),
+            paid_per_second: dice.maybe(percent, |dice| dice.pick(&[5, 10, 20])),
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! How long the attempts to one origin, API or route take.
+//!
+//! Admission needs the slow end of recent attempts, so those are counted in a histogram. It has two
+//! generations, and a new one replaces the older every half minute. The breaker needs to know what a
+//! success usually takes, even long after the last one, so that is a running mean.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Retain;
+use crate::util::sync::Lock;
+use crate::util::time::{scale, seconds};
+
+const GENERATION: Duration = Duration::from_secs(30);
+/// After this long without a sample, the histogram is out of date.
+const FORGET_AFTER: Duration = Duration::from_secs(120);
+/// One attempt in this many may take longer than the estimate.
+const TAIL: u64 = 200;
+const MARGIN: f64 = 1.1;
+
+/// Four for each doubling, from 1 ms. The last one takes everything above a minute.
+const BINS: usize = 64;
+
+#[derive(Debug, Default)]
+pub(crate) struct Latency(Lock<State>);
+
+#[derive(Debug, Default)]
+struct State {
+    /// When the newer generation began, and when it got its last sample.
+    span: Option<(Instant, Instant)>,
+    successes: Successes,
+    newer: Histogram,
+    older: Histogram,
+}
+
+impl Latency {
+    /// Adds an attempt that took this `time`.
+    #[inline]
+    pub(crate) fn record(&self, time: Duration, is_success: bool, now: Instant) {
+        let state = &mut *self.0.lock();
+        match &mut state.span {
+            Some((began, last)) if now - *began < GENERATION => *last = now,
+            _ => state.start_generation(now),
+        }
+        state.newer.add(time);
+        if is_success {
+            state.successes.add(time.as_secs_f64());
+        }
+    }
+
+    /// The time in which nearly every attempt is answered. `None` if no recent one was.
+    pub(crate) fn time_to_finish(&self, now: Instant) -> Option<Duration> {
+        let state = self.0.lock();
+        let State { newer, older, .. } = Some(&*state).filter(|it| it.is_recent(now))?;
+        let count = |bin: usize| u64::from(newer.bins[bin]) + u64::from(older.bins[bin]);
+        let mut may_be_slower = (0..BINS).map(count).sum::<u64>() / TAIL;
+        let bin = (0..BINS).rev().find(|&bin| {
+            may_be_slower.checked_sub(count(bin)).map(|rest| may_be_slower = rest).is_none()
+        })?;
+        Some(scale(upper_bound(bin).min(newer.longest.max(older.longest)), MARGIN))
+    }
+
+    /// The time that is well beyond what successes take. `None` if there has been none.
+    pub(crate) fn too_slow(&self) -> Option<Duration> {
+        let Successes { count, mean, deviation } = self.0.lock().successes;
+        (count > 0.0).then(|| seconds(mean + mean.max(4.0 * deviation)))
+    }
+}
+
+impl Retain for Latency {}
+
+impl State {
+    fn is_recent(&self, now: Instant) -> bool {
+        self.span.is_some_and(|(_, last)| now - last < FORGET_AFTER)
+    }
+
+    #[cold]
+    fn start_generation(&mut self, now: Instant) {
+        let newer = std::mem::take(&mut self.newer);
+        self.older = if self.is_recent(now) { newer } else { Histogram::default() };
+        self.span = Some((now, now));
+    }
+}
+
+#[derive(Debug)]
+struct Histogram {
+    longest: Duration,
+    bins: [u32; BINS],
+}
+
+impl Default for Histogram {
+    fn default() -> Self {
+        Self { longest: Duration::ZERO, bins: [0; BINS] }
+    }
+}
+
+impl Histogram {
+    #[inline]
+    fn add(&mut self, time: Duration) {
+        // The doubling, and the two bits that follow the highest one.
+        let quarters = (time.as_micros().min(u32::MAX.into()) as u32 / 256).max(4);
+        let doublings = quarters.ilog2() - 2;
+        let bin = doublings * 4 + (quarters >> doublings) - 4;
+        let bin = &mut self.bins[(bin as usize).min(BINS - 1)];
+        *bin = bin.saturating_add(1);
+        self.longest = self.longest.max(time);
+    }
+}
+
+fn upper_bound(bin: usize) -> Duration {
+    if bin == BINS - 1 {
+        return Duration::MAX;
+    }
+    Duration::from_micros(256 * ((bin as u64 % 4 + 5) << (bin / 4)))
+}
+
+/// In seconds, over about the last 32.
+#[derive(Clone, Copy, Debug, Default)]
+struct Successes {
+    count: f64,
+    mean: f64,
+    deviation: f64,
+}
+
+impl Successes {
+    #[inline]
+    fn add(&mut self, time: f64) {
+        self.count = (self.count + 1.0).min(32.0);
+        self.mean += (time - self.mean) / self.count;
+        self.deviation += ((time - self.mean).abs() - self.deviation) / self.count;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MS: fn(u64) -> Duration = Duration::from_millis;
+
+    fn of(times: impl IntoIterator<Item = u64>, now: Instant) -> Latency {
+        let latency = Latency::default();
+        times.into_iter().for_each(|time| latency.record(MS(time), true, now));
+        latency
+    }
+
+    #[test]
+    fn the_estimate_covers_slow_attempts_but_not_a_rare_outlier() {
+        let now = Instant::now();
+        let estimate = |slow_ones: usize| {
+            let times = (0..1000).map(|n| if n < slow_ones { 4000 } else { 100 });
+            of(times, now).time_to_finish(now).unwrap().as_millis()
+        };
+        assert_eq!([0, 5, 6].map(estimate), [110, 126, 4400]);
+    }
+
+    #[test]
+    fn every_time_falls_in_a_bin_that_is_a_little_above_it() {
+        for time in (0..45).map(|n| scale(MS(2), 1.25_f64.powi(n))) {
+            let mut histogram = Histogram::default();
+            histogram.add(time);
+            let bound = upper_bound(histogram.bins.iter().position(|&it| it == 1).unwrap());
+            assert!((time..=time * 5 / 4).contains(&bound), "{time:?} in {bound:?}");
+        }
+    }
+
+    #[test]
+    fn samples_age_out_with_traffic_and_without() {
+        let start = Instant::now();
+        let latency = of([5000], start);
+        assert_eq!(latency.time_to_finish(start + FORGET_AFTER), None);
+        for (generations, expected) in [(1, 5500), (2, 110)] {
+            let now = start + GENERATION * generations;
+            latency.record(MS(100), true, now);
+            assert_eq!(latency.time_to_finish(now).unwrap().as_millis(), expected);
+        }
+    }
+
+    #[test]
+    fn too_slow_is_further_out_when_successes_vary() {
+        let now = Instant::now();
+        assert_eq!(Latency::default().too_slow(), None);
+        assert_eq!(of([2000; 50], now).too_slow(), Some(MS(4000)));
+        assert!(of([10, 4000].repeat(50), now).too_slow() > Some(MS(8000)));
+    }
+}
