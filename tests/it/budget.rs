@@ -102,3 +102,32 @@ async fn a_dropped_retry_gives_its_token_back() {
     assert_eq!(client.get(&api.url).send().await.unwrap().status(), 200);
     assert!(api.elapsed() < ms(200));
 }
+
+/// A client with two credits, of which one is spent and one is on loan for 20 s.
+async fn with_no_credit_free(
+    earned_per_answer: f64,
+) -> (Api, reqwest_middleware::ClientWithMiddleware) {
+    let api = Api::from_fn(|seen| match (&*seen.path, seen.index) {
+        ("/ok", _) => ok(),
+        ("/slow", 3) => ok().after(secs(20)),
+        _ => status(503),
+    });
+    let budget = RetryBudget::new(2, earned_per_answer);
+    let client = api.client(quick().retry_budget(budget).max_attempts(2).read_timeout(secs(25)));
+    client.get(&api.url).send().await.unwrap();
+    tokio::spawn(client.get(api.at("/slow")).send());
+    sleep(ms(20)).await;
+    (api, client)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiting_retry_goes_when_answers_or_time_add_a_credit() {
+    for (earned_per_answer, waited) in [(1.0, 100..=101), (0.0, 1900..=2000)] {
+        let (api, client) = with_no_credit_free(earned_per_answer).await;
+        let waiting = tokio::spawn(history_of(client.get(&api.url)));
+        sleep(ms(100)).await;
+        client.get(api.at("/ok")).send().await.unwrap();
+        let wait = waiting.await.unwrap().attempts()[1].wait();
+        assert!(waited.contains(&wait.as_millis()), "{wait:?}");
+    }
+}

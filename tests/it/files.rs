@@ -138,6 +138,12 @@ fn short_forms_mean_what_long_forms_do() {
     for (short, long) in [
         (r#"rate_limit = "adaptive""#, "rate_limit = { adaptive = true }"),
         ("rate_limit = false", r#"rate_limit = "off""#),
+        ("concurrency = 8", "concurrency = { max = '8' }"),
+        ("concurrency = ' Adaptive'", "concurrency = { adaptive = true, max = 10000 }"),
+        (
+            "cost_limit = { units = 9, period = '1 min' }",
+            "cost_limit = { units = '9', per = '60s' }",
+        ),
         ("no_deadline = true", r#"deadline = "none""#),
         (r#"deadline = "2 min""#, r#"deadline = "120s""#),
         (r#"deadline = "2M""#, r#"deadline = "120s""#),
@@ -154,6 +160,18 @@ fn short_forms_mean_what_long_forms_do() {
 fn every_key_is_written_out_as_it_was_read() {
     let limit =
         json!({ "adaptive": true, "burst": 2, "max_in_flight": 3, "across_partitions": true });
+    let route = json!({
+        "path": "/{*all}",
+        "concurrency": { "max": 9, "adaptive": true, "across_partitions": true },
+        "cost_limit": { "units": 5_000_000_000_u64, "per": "1m", "burst": 7, "across_partitions": false },
+        "cost": 3, "background": true, "max_queue_wait": "1s",
+    });
+    let api = json!({
+        "url": "https://d.example.com/", "read_only": true, "retry_budget": "unlimited",
+        "hedge": "off", "rate_limit": "off", "total_timeout": "off",
+        "concurrency": "off", "cost_limit": "off", "max_queue_wait": "off",
+        "backoff": { "base": "1ms", "cap": "2ms" }, "routes": [route],
+    });
     let everything = json!({
         "connect_timeout": "1s", "read_timeout": "2s", "deadline": "off", "total_timeout": "1h",
         "max_attempts": 4, "max_retries_on_500": 0, "backoff": ["100ms", "1s"], "max_retry_after": "5m",
@@ -165,11 +183,7 @@ fn every_key_is_written_out_as_it_was_read() {
         "service": "all", "max_partitions": 7, "propagate_to": ["https://a.example.com"],
         "idempotency_keys_for": { "https://b.example.com": "b-key" },
         "rate_limit_for": { "https://c.example.com": limit },
-        "apis": { "d": {
-            "url": "https://d.example.com/", "read_only": true, "retry_budget": "unlimited",
-            "hedge": "off", "rate_limit": "off", "total_timeout": "off",
-            "backoff": { "base": "1ms", "cap": "2ms" }, "routes": [{ "path": "/{*all}" }],
-        } },
+        "apis": { "d": api },
     });
     let config: Config = serde_json::from_value(everything.clone()).unwrap();
     assert_eq!(from_toml(&toml::to_string(&config).unwrap()), everything);
@@ -224,6 +238,17 @@ fn a_mistake_is_refused_with_its_place_in_every_format() {
         ("requests = 20,", "", "apis.crm.rate_limit", "`requests` and `per`"),
         ("requests = 20", "adaptive = true, requests = 20", "apis.crm.rate_limit", "either"),
         ("{ requests = 20, per = \"1s\" }", "0", "apis.crm.rate_limit", "expected"),
+        ("max_attempts = 4", "concurrency = 0", "apis.crm.concurrency", "at least 1"),
+        ("max_attempts = 4", "concurrency = 'auto'", "apis.crm.concurrency", "adaptive"),
+        ("max_attempts = 4", "concurrency = {}", "apis.crm.concurrency", "`max`"),
+        ("max_attempts = 4", "cost_limit = { units = 9 }", "apis.crm.cost_limit", "missing"),
+        (
+            "read_only = true",
+            "cost_limit = { units = 0, per = '1s' }",
+            "routes[0].cost_limit.units",
+            "at least 1",
+        ),
+        ("max_attempts = 4", "max_queue_wait = 5", "apis.crm.max_queue_wait", "with a unit"),
         ("= 4", "= -1", "apis.crm.max_attempts", "whole number"),
         ("max_attempts = 4", "repeat = 'twice'", "apis.crm.repeat", "if_rejected"),
         ("max_attempts = 4", "deadline = '1s'\nno_deadline = true", "apis.crm", "either"),

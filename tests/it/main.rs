@@ -1,5 +1,6 @@
 //! The crate's behaviour, as a user sees it. Each file is one area.
 
+mod adaptive_concurrency;
 mod apis;
 mod bodies;
 mod breaker;
@@ -7,8 +8,10 @@ mod budget;
 mod caches;
 mod client_builder;
 mod compatibility;
+mod concurrency;
 mod conflicts;
 mod connects;
+mod cost;
 mod download_cases;
 mod downloads;
 mod duplicates;
@@ -17,10 +20,14 @@ mod errors;
 mod files;
 mod hedging;
 mod http2;
+mod impatience;
 mod limiter;
 #[cfg(feature = "metrics")]
 mod metrics;
 mod nginx;
+mod overload;
+mod priority;
+mod quotas;
 mod rejections;
 mod reloads;
 mod reports;

@@ -28,6 +28,7 @@ macro_rules! on_both_databases {
 mod crashes;
 mod enqueue;
 mod leases;
+mod limits;
 mod operate;
 mod order;
 #[cfg(feature = "outbox-postgres")]

@@ -78,7 +78,8 @@ struct Round {
     size: u32,
     started: u32,
     ended: u32,
-    was_busy: bool,
+    /// The most attempts that were in flight at once.
+    peak: u32,
     lost: f64,
     served: f64,
     /// Sums over the served attempts.
@@ -120,7 +121,7 @@ impl Adaptive {
         }
         let (is_in_round, was_busy) = (round.started < round.size, in_flight >= limit.div_ceil(2));
         round.started += u32::from(is_in_round);
-        round.was_busy |= was_busy;
+        round.peak = round.peak.max(in_flight);
         Ticket { round: is_in_round.then_some(round.number), was_busy, max }
     }
 
@@ -162,11 +163,13 @@ impl Adaptive {
         let is_lossy = health.loss > usual.loss + TOLERATED_LOSS + loss_by_chance;
         let is_slow = round.served > 0.0
             && health.latency > usual.tolerated(round.allowed / round.served) + 2.0 * round.error();
+        // A few calls at a time are not what overloads a server.
+        let in_use = self.limit.min(round.peak.into());
+        let is_light = in_use < self.limit.min(START).floor() / 2.0;
         if round.served > 0.0 {
-            // With many slots free, the limit is not what decides the load.
-            self.usual = Some(usual.towards(health, !round.was_busy));
+            self.usual = Some(usual.towards(health, is_light));
         }
-        if !round.was_busy || !(is_lossy || is_slow) {
+        if is_light || !(is_lossy || is_slow) {
             self.experiment = None;
             return;
         }
@@ -179,9 +182,9 @@ impl Adaptive {
         if experiment.has_failed(health) {
             (self.limit, self.ceiling) = (experiment.limit_before, None);
             (self.usual, self.experiment) = (Some(health), None);
-        } else if self.limit >= 2.0 {
+        } else if in_use >= 2.0 {
             experiment.cuts += 1;
-            (self.ceiling, self.limit) = (Some(self.limit), (self.limit * CUT_TO).max(1.0));
+            (self.ceiling, self.limit) = (Some(in_use), in_use * CUT_TO);
         } else {
             // There is nothing left to cut, so only growth can tell more.
             let loss = health.loss.min(MAX_USUAL_LOSS);

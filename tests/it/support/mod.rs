@@ -3,6 +3,7 @@
 mod api;
 mod between;
 pub mod daemon;
+mod load;
 pub mod logs;
 pub mod net;
 pub mod nginx;
@@ -13,6 +14,7 @@ use std::time::Duration;
 pub use api::Api;
 pub use between::Between;
 use futures_util::StreamExt;
+pub use load::offer;
 use reqwest::Response;
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, RequestBuilder};
 use reqwest_resilience::{
