@@ -169,7 +169,7 @@ impl<'a> Gates<'a> {
                     Need::Body | Need::Signature => {
                         admission.prepared_in += now - began;
                         if admission.has_queued && now >= limit.at {
-                            self.record_too_little_time(admission.prepared_in, now);
+                            self.record_run_out(admission.prepared_in, now);
                         }
                     }
                 }

@@ -45,7 +45,7 @@ impl Sender<'_> {
         admission: &Admission<'_>,
         extensions: &Extensions,
     ) -> Arc<AttemptProgress> {
-        let outer = OuterAttempt::new(self.plan.repeat, extensions);
+        let outer = OuterAttempt::new(self.plan.repeat, extensions, self.plan.shared);
         let is_prepared = self.plan.shared.is_prepared.load(Relaxed);
         // `Never` is for APIs that write over GET.
         let is_write =

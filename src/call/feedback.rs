@@ -52,7 +52,7 @@ impl Gates<'_> {
         let failed = self.server_failed(feedback);
         let time = feedback.latency + admission.prepared_in;
         if assessment.error_kind == Some(ErrorKind::Deadline) && admission.has_queued {
-            self.record_too_little_time(time, now);
+            self.record_run_out(time, now);
         } else if feedback.head.is_some() {
             self.record_latency(time, assessment.class == Class::Success, now);
         }
@@ -63,7 +63,7 @@ impl Gates<'_> {
         admission.permits.as_mut()?.record(&Report {
             signal: feedback.rate_signal(),
             headers: feedback.head.map(|head| &head.headers),
-            is_overload: feedback.is_overload(failed),
+            is_overload: self.is_overload(feedback, failed),
             is_rejected: assessment.effect != Effect::Possible,
             ..self.report(feedback.latency, now)
         })
@@ -72,14 +72,16 @@ impl Gates<'_> {
     /// Settles an attempt whose caller has dropped it.
     #[cold]
     fn settle_dropped(&self, admission: &mut Admission<'_>) {
-        let now = Instant::now();
         // A panic is not the server's fault, and a hook must not run during one.
-        if self.was_too_slow(now - admission.at) && !thread::panicking() {
-            self.settle_circuit(admission, Some(true), now);
-            if let Some(permits) = &mut admission.permits {
-                permits
-                    .record(&Report { is_overload: true, ..self.report(now - admission.at, now) });
-            }
+        if thread::panicking() {
+            return;
+        }
+        let now = Instant::now();
+        let time = now - admission.at;
+        self.settle_circuit(admission, self.was_too_slow(time).then_some(true), now);
+        if let Some(permits) = &mut admission.permits {
+            let is_overload = self.was_slower_than_usual(time);
+            permits.record(&Report { is_overload, ..self.report(time, now) });
         }
     }
 
@@ -99,7 +101,7 @@ impl Gates<'_> {
         let timeouts = &self.plan.timeouts;
         let deadline = timeouts.deadline.map(|deadline| deadline.at - self.plan.start);
         Report {
-            signal: Signal::Failed,
+            signal: Signal::Neutral,
             headers: None,
             resource: self.resource(),
             is_overload: false,
@@ -108,6 +110,25 @@ impl Gates<'_> {
             time_allowed: deadline.map_or(timeouts.read, |deadline| deadline.min(timeouts.read)),
             now,
         }
+    }
+
+    /// `failed` is the breaker's judgement.
+    #[inline]
+    fn is_overload(
+        &self,
+        &Feedback { assessment, head, latency, .. }: &Feedback<'_>,
+        failed: Option<bool>,
+    ) -> bool {
+        use ErrorKind::{ConnectTimeout, Deadline, ReadTimeout};
+        assessment.class.is_transient()
+            && match assessment.error_kind {
+                Some(ConnectTimeout | Deadline | ReadTimeout) => {
+                    failed == Some(true) || self.was_slower_than_usual(latency)
+                }
+                _ => {
+                    head.is_some_and(|head| assessment.is_throttled || says_overloaded(head.status))
+                }
+            }
     }
 
     /// Whether the breaker counts a failure. `None` if the attempt says nothing about the server.
@@ -146,20 +167,8 @@ impl Feedback<'_> {
         } else if self.assessment.is_throttled || is_429() {
             Signal::Throttled { retry_after: self.assessment.retry_after }
         } else {
-            Signal::Failed
+            Signal::Neutral
         }
-    }
-
-    /// `failed` is the breaker's judgement.
-    #[inline]
-    fn is_overload(&self, failed: Option<bool>) -> bool {
-        use ErrorKind::{ConnectTimeout, Deadline, ReadTimeout};
-        let timed_out =
-            matches!(self.assessment.error_kind, Some(ConnectTimeout | Deadline | ReadTimeout));
-        let is_refusal =
-            |head: &Parts| self.assessment.is_throttled || says_overloaded(head.status);
-        self.assessment.class.is_transient()
-            && (self.head.is_some_and(is_refusal) || (timed_out && failed == Some(true)))
     }
 }
 

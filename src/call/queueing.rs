@@ -8,9 +8,9 @@ use tokio::time::Instant;
 use super::gates::{Gates, check_kill_switch};
 use crate::auth;
 use crate::config::Target;
-use crate::limit::{Demand, LimitGates, Permits, Places, Priority, Resource, Wait, Waiter};
+use crate::limit::{Chain, Demand, Permits, Places, Priority, Resource, Wait, Waiter};
 use crate::report::Refusal;
-use crate::transport::Deadline;
+use crate::transport::{Deadline, OuterAttempt};
 use crate::util::hook;
 use crate::util::time::after;
 
@@ -23,7 +23,7 @@ impl Gates<'_> {
         now: Instant,
     ) -> Result<Option<Permits>, Refusal> {
         let demand = self.demand();
-        Ok(self.limit_gates(target, demand, now)?.try_acquire(demand, now))
+        Ok(self.chain(target, demand, now)?.try_acquire(demand, now))
     }
 
     /// Waits for a permit from each limit. Whenever the call wakes, it looks its limits up again,
@@ -41,7 +41,7 @@ impl Gates<'_> {
             check_kill_switch(&target)?;
             let latest = self.latest_start(limit, now).at;
             let until = patience.map_or(latest, |patience| patience.min(latest));
-            match places.advance(self.limit_gates(&target, demand, now)?, until, now) {
+            match places.advance(self.chain(&target, demand, now)?, until, now) {
                 Wait::Over(permits) => return Ok(permits),
                 Wait::Until(time) => tokio::select! {
                     biased;
@@ -61,7 +61,9 @@ impl Gates<'_> {
 
     #[inline]
     pub(super) fn demand(&self) -> Demand {
-        let priority = if auth::in_refresher() || hook::is_running() {
+        let is_awaited =
+            auth::in_refresher() || hook::is_running() || OuterAttempt::is_of(self.plan.shared);
+        let priority = if is_awaited {
             Priority::Hook
         } else if self.plan.options.is_background() {
             Priority::Background
@@ -79,15 +81,10 @@ impl Gates<'_> {
     }
 
     #[inline]
-    fn limit_gates(
-        &self,
-        target: &Target,
-        demand: Demand,
-        now: Instant,
-    ) -> Result<LimitGates, Refusal> {
+    fn chain(&self, target: &Target, demand: Demand, now: Instant) -> Result<Chain, Refusal> {
         let (url, name) = (self.plan.request().url(), self.plan.options.partition());
         let gates = target.with_partition(url, name, |partition| {
-            target.limit_gates(partition, demand, self.resource(), now)
+            target.chain(partition, demand, self.resource(), now)
         });
         Ok(gates?)
     }

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::gates::Gates;
 use crate::config::defaults;
 use crate::report::ErrorKind;
-use crate::state::Latency;
+use crate::state::{Latency, Successes};
 use crate::transport::{Deadline, MIN_ATTEMPT_TIME};
 
 /// If its caller cuts an attempt sooner than this, the server is never blamed.
@@ -19,8 +19,9 @@ impl Gates<'_> {
     /// would likely be cut off, and nobody would know whether it had acted.
     pub(super) fn time_to_finish(&self, now: Instant) -> Duration {
         let Some(deadline) = self.plan.timeouts.deadline else { return MIN_ATTEMPT_TIME };
-        let needed = self.latencies().find_map(|latency| latency.time_to_finish(now));
-        needed.unwrap_or_default().max(MIN_ATTEMPT_TIME).min((deadline.at - self.plan.start) / 2)
+        let half = (deadline.at - self.plan.start) / 2;
+        let needed = self.latencies().find_map(|latency| latency.time_to_finish(half, now));
+        needed.unwrap_or_default().max(MIN_ATTEMPT_TIME.min(half))
     }
 
     /// When a wait must end, to leave the attempt time to finish before `limit`.
@@ -34,22 +35,23 @@ impl Gates<'_> {
     }
 
     /// Notes that a call left a queue, and met its deadline this `time` later.
-    ///
-    /// If the server slows down during overload, every attempt is sent too late and none is
-    /// answered. Only these samples can then correct the estimate.
-    #[cold]
-    pub(super) fn record_too_little_time(&self, time: Duration, now: Instant) {
-        self.record_latency(time.saturating_mul(2), false, now);
+    pub(super) fn record_run_out(&self, time: Duration, now: Instant) {
+        self.latencies().for_each(|latency| latency.record_run_out(time, now));
     }
 
     /// Whether an attempt that failed in this way after `time` was cut short by its caller. It was
-    /// not, if it had all the time that the client's settings give.
+    /// not, if it had the time that the client's settings give.
     pub(super) fn was_cut_short(&self, kind: ErrorKind, time: Duration) -> bool {
         let (settings, timeouts) = (self.plan.settings(), &self.plan.timeouts);
         match kind {
             ErrorKind::Deadline => {
-                let mut limits = settings.deadline.into_iter().chain(settings.total_timeout);
-                limits.all(|limit| time < limit)
+                let limit = settings.deadline.into_iter().chain(settings.total_timeout).min();
+                // After a wait, an attempt can count on only half of it.
+                let is_too_slow = self.successes().is_none_or(|it| time > it.too_slow());
+                let is_own =
+                    |limit| timeouts.deadline.is_some_and(|it| it.at - self.plan.start >= limit);
+                let enough = |limit| if is_too_slow { limit / 2 } else { limit };
+                !limit.is_some_and(|limit| is_own(limit) && time >= enough(limit))
             }
             ErrorKind::ReadTimeout => {
                 timeouts.read < settings.read_timeout.unwrap_or(defaults::READ_TIMEOUT)
@@ -61,8 +63,17 @@ impl Gates<'_> {
 
     /// Whether the server is to blame for an attempt that its caller gave up after `time`.
     pub(super) fn was_too_slow(&self, time: Duration) -> bool {
-        let too_slow = self.latencies().find_map(Latency::too_slow);
-        time > too_slow.unwrap_or_default().max(MIN_TIME_TO_BLAME)
+        time > self.successes().map(Successes::too_slow).unwrap_or_default().max(MIN_TIME_TO_BLAME)
+    }
+
+    /// Whether such an attempt is a sign of overload. That takes less than blame does, since a
+    /// concurrency limit checks whether its cuts help.
+    pub(super) fn was_slower_than_usual(&self, time: Duration) -> bool {
+        time > self.successes().map_or(MIN_TIME_TO_BLAME, Successes::mean)
+    }
+
+    fn successes(&self) -> Option<Successes> {
+        self.latencies().find_map(Latency::successes)
     }
 
     /// That of the route, if there is one, and that of the API or the origin.

@@ -8,7 +8,7 @@ use url::Url;
 use super::Settings;
 use crate::auth::{Signer, TokenStore};
 use crate::breaker::{CircuitState, SharedCircuit};
-use crate::limit::{Demand, Limit, LimitGates, LimitKind, Limiter, Resource};
+use crate::limit::{Chain, Demand, Limit, LimitKind, Limiter, Resource};
 use crate::report::ConfigError;
 use crate::retry::SharedBudget;
 use crate::state::{Latency, Partition, PartitionName, Table};
@@ -124,14 +124,14 @@ impl Target {
     }
 
     #[inline]
-    pub(crate) fn limit_gates(
+    pub(crate) fn chain(
         &self,
         partition: Partition<'_>,
         demand: Demand,
         resource: Resource<'_>,
         now: Instant,
-    ) -> Result<LimitGates, ConfigError> {
-        let (mut gates, capacity) = (LimitGates::default(), self.settings.api.max_partitions);
+    ) -> Result<Chain, ConfigError> {
+        let (mut gates, capacity) = (Chain::default(), self.settings.api.max_partitions);
         for (&limit, table) in self.limits().filter(|(limit, _)| limit.applies_to(demand)) {
             limit.check_fit(demand)?;
             let key = partition.spanning(limit.across_partitions).key();

@@ -2,7 +2,51 @@
 
 use std::time::Duration;
 
+use super::Demand;
 use crate::util::time::scale;
+
+/// Some waiting calls, and their total cost.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Backlog {
+    pub(super) calls: u64,
+    pub(super) cost: u128,
+}
+
+impl Backlog {
+    fn max(self, other: Self) -> Self {
+        Self { calls: self.calls.max(other.calls), cost: self.cost.max(other.cost) }
+    }
+
+    pub(super) fn add(&mut self, demand: Demand) {
+        *self = self.plus(Self { calls: 1, cost: demand.cost.into() });
+    }
+
+    pub(super) fn plus(self, other: Self) -> Self {
+        Self { calls: self.calls + other.calls, cost: self.cost + other.cost }
+    }
+
+    pub(super) fn without(self, demand: Demand) -> Self {
+        Self { calls: self.calls - 1, cost: self.cost - u128::from(demand.cost) }
+    }
+
+    /// So many calls, of the same mean cost.
+    pub(super) fn resized(self, calls: u64) -> Self {
+        Self { calls, cost: self.cost / u128::from(self.calls.max(1)) * u128::from(calls) }
+    }
+}
+
+/// The bounds of what will be served before a call.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Ahead {
+    pub(super) least: Backlog,
+    pub(super) most: Backlog,
+}
+
+impl Ahead {
+    pub(super) fn max(self, other: Self) -> Self {
+        Self { least: self.least.max(other.least), most: self.most.max(other.most) }
+    }
+}
 
 /// The bounds of a wait. They are equal for a fixed rate, and far apart when slots are held for
 /// uneven times.
@@ -22,7 +66,7 @@ impl Forecast {
         Self { least: self.least.max(other.least), most: self.most.max(other.most) }
     }
 
-    /// The wait to plan for, in a queue that has not been empty for `age`.
+    /// The wait to plan for, in a queue where calls have waited for `age` without a break.
     ///
     /// A new queue is a burst. A call that is refused is then work lost, so it is refused only if it
     /// surely cannot fit. An old queue is overload: some calls must be refused anyway, and the limit

@@ -1,6 +1,5 @@
 //! One limit's state for one partition, and the queue in front of it.
 
-use std::mem;
 use std::sync::{Arc, MutexGuard, OnceLock};
 use std::time::Duration;
 
@@ -8,9 +7,9 @@ use tokio::time::Instant;
 
 use super::concurrency::{Cap, Slots};
 use super::cost::Units;
-use super::forecast::Forecast;
+use super::forecast::{Ahead, Backlog, Forecast};
 use super::permit::{Grant, Permit};
-use super::queue::{Backlog, Demand, Queue, Waiter};
+use super::queue::{Demand, Queue, Waiter};
 use super::rate::{Buckets, Pacer};
 use super::{Limit, Rule};
 use crate::state::{Fork, Retain};
@@ -111,7 +110,7 @@ impl Fork for Limiter {
 }
 
 impl Meters {
-    /// When to look again, if the limit has no room now. The inner `None` means that the wait ends
+    /// Succeeds if the limit has room. Otherwise gives the time to look again, unless the wait ends
     /// only when a slot is given back.
     fn check(&mut self, rule: &Rule, demand: Demand, now: Instant) -> Result<(), Option<Instant>> {
         if let Some(cap) = rule.cap(demand) {
@@ -142,9 +141,12 @@ impl Meters {
             Rule::Rate(pace) => {
                 let turn = self.pacer.take(pace, arrived, now)?;
                 // It counts even without a cap, since a reload can add one.
-                Grant::Turn(turn, demand.needs_slot().then(|| self.slots.take(None, now)))
+                Grant::Turn(
+                    turn,
+                    demand.needs_slot().then(|| self.slots.take(None, arrived < now, now)),
+                )
             }
-            Rule::Concurrency(cap) => Grant::Slot(self.slots.take(Some(*cap), now)),
+            Rule::Concurrency(cap) => Grant::Slot(self.slots.take(Some(*cap), arrived < now, now)),
         })
     }
 
@@ -197,17 +199,11 @@ impl Gate {
     /// The wait to plan for, if a call joins the queue now. `None` if the queue is full.
     ///
     /// `ahead` is what the call's earlier limits have before it, and becomes what this one has.
-    pub(super) fn wait(
-        &self,
-        demand: Demand,
-        ahead: &mut [Backlog; 2],
-        now: Instant,
-    ) -> Option<Duration> {
+    pub(super) fn wait(&self, demand: Demand, ahead: &mut Ahead, now: Instant) -> Option<Duration> {
         let State { queue, meters } = &*self.limiter.lock();
-        let (here, earlier) = (queue.ahead_of(demand.priority), mem::take(ahead));
-        *ahead = [0, 1].map(|bound| here[bound].max(earlier[bound]));
-        let [low, high] = ahead.map(|ahead| meters.forecast(&self.limit.rule, ahead, demand, now));
-        let forecast = Forecast { least: low.least, most: high.most };
+        *ahead = ahead.max(queue.ahead_of(demand.priority));
+        let behind = |backlog| meters.forecast(&self.limit.rule, backlog, demand, now);
+        let forecast = Forecast { least: behind(ahead.least).least, most: behind(ahead.most).most };
         (!queue.is_full(demand.priority)).then(|| forecast.to_plan_for(queue.age(now)))
     }
 
@@ -220,7 +216,7 @@ impl Gate {
         now: Instant,
     ) -> Result<(), Option<Instant>> {
         let (State { queue, meters }, rule) = (&mut *self.limiter.lock(), &self.limit.rule);
-        queue.put(waiter, until, true);
+        queue.put(waiter, until, true, now);
         if !queue.is_head(waiter) {
             return Err(None);
         }

@@ -5,22 +5,22 @@
 //! | [`rate`], [`concurrency`], [`cost`] | A limit's settings, and the state machine that applies them |
 //! | [`queue`] | Decides which waiting call is next |
 //! | [`limiter`] | Puts a queue in front of one limit, for one partition |
-//! | [`gates`] | Takes a call through all its limits at once, or refuses it early |
+//! | [`chain`] | Takes a call through all its limits at once, or refuses it early |
 //! | [`permit`] | Holds what an attempt was granted, and tells each limit what came of it |
 
+mod chain;
 mod concurrency;
 mod cost;
 mod forecast;
-mod gates;
 mod limiter;
 mod permit;
 mod queue;
 mod rate;
 
+pub(crate) use self::chain::{Chain, Places, Wait};
 pub use self::concurrency::Concurrency;
 pub(crate) use self::cost::Reserved;
 pub use self::cost::{Cost, CostLimit};
-pub(crate) use self::gates::{LimitGates, Places, Wait};
 pub(crate) use self::limiter::Limiter;
 pub(crate) use self::permit::{BodySlots, Permits, Report};
 pub(crate) use self::queue::{Demand, Priority, Queue, Waiter};

@@ -63,7 +63,10 @@ impl Permits {
                 }
                 (Rule::Rate(pace), Grant::Turn(turn, _)) => {
                     let bucket = bucket.take();
-                    if report.signal.matters_to(pace) {
+                    // Unless all its policies are known, the first to run out seems to cover all.
+                    let names_policy =
+                        || report.headers.is_some_and(|it| it.contains_key("ratelimit"));
+                    if report.signal.matters_to(pace) || names_policy() {
                         record_rate(pace, (&gate.limiter, *turn), bucket, report);
                     }
                 }
@@ -85,7 +88,8 @@ impl Permits {
     /// Gives back everything but the slots that are held until the response's body ends.
     #[inline]
     pub(crate) fn into_body_slots(self) -> Option<Box<BodySlots>> {
-        let is_slot = |it: &Permit| matches!(&it.grant, Grant::Slot(slot) if !slot.is_lent());
+        let is_slot =
+            |it: &Permit| matches!(&it.grant, Grant::Slot(slot) if slot.is_held_by_attempt());
         self.0
             .iter()
             .any(is_slot)
@@ -100,7 +104,7 @@ impl Report<'_> {
             Signal::Passed => {
                 Some(Sample::Served { latency: self.latency, allowed: self.time_allowed })
             }
-            Signal::Throttled { .. } | Signal::Failed => None,
+            Signal::Throttled { .. } | Signal::Neutral => None,
         }
     }
 }
@@ -125,11 +129,14 @@ fn record_rate(pace: &Pace, own: TurnAt<'_>, expected: Option<TurnAt<'_>>, repor
         let sent_since = own.0.lock().meters.pacer.turns_since(&own.1);
         let new = |is_first| {
             // If there are other buckets, what was sent meanwhile is more likely to be theirs.
-            Limiter::with_pacer(Pacer::after(if is_first { sent_since } else { 0 }), now)
+            Limiter::with_pacer(Pacer::with_turns_taken(if is_first { sent_since } else { 0 }), now)
         };
         let mut buckets = own.0.buckets.get_or_init(Default::default).lock();
         Some((quota, buckets.learn(report.resource, name, new)?))
     });
+    if !signal.matters_to(pace) {
+        return;
+    }
     let Some((quota, bucket)) = named else {
         if let Some(expected) = expected.filter(|_| !is_throttled) {
             tell(expected, &pace.for_bucket(), signal, None);
@@ -137,18 +144,18 @@ fn record_rate(pace: &Pace, own: TurnAt<'_>, expected: Option<TurnAt<'_>>, repor
         return tell(own, pace, signal, quota.as_ref());
     };
     let (for_bucket, for_all) = match signal {
-        Signal::Throttled { .. } if quota.explains_throttling() => (signal, Signal::Failed),
-        Signal::Throttled { .. } => (Signal::Failed, signal),
-        Signal::Passed | Signal::Failed => (signal, signal),
+        Signal::Throttled { .. } if quota.explains_throttling() => (signal, Signal::Neutral),
+        Signal::Throttled { .. } => (Signal::Neutral, signal),
+        Signal::Passed | Signal::Neutral => (signal, signal),
     };
     let taken = expected.filter(|(limiter, _)| Arc::ptr_eq(limiter, &bucket));
     tell(
-        taken.unwrap_or((&bucket, own.1.elsewhere())),
+        taken.unwrap_or((&bucket, own.1.for_another_pacer())),
         &pace.for_bucket(),
         for_bucket,
         Some(quota),
     );
-    own.0.lock().meters.pacer.make_room_for(quota);
+    own.0.lock().meters.pacer.start_from(quota);
     tell(own, pace, for_all, None);
 }
 
@@ -162,8 +169,8 @@ impl BodySlots {
         for Permit { gate, grant, .. } in &mut self.0 {
             if let Grant::Slot(slot) = grant {
                 let (State { queue, meters }, is_new) =
-                    (&mut *gate.limiter.lock(), !slot.is_lent());
-                meters.slots.lend_until(slot, time);
+                    (&mut *gate.limiter.lock(), slot.is_held_by_attempt());
+                meters.slots.lease_until(slot, time);
                 if is_new {
                     // The head now has a time to look again.
                     queue.wake_head();

@@ -13,16 +13,21 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
+use super::forecast::{Ahead, Backlog};
+
 /// The most calls of one priority that may wait in one queue.
 const MAX_CALLS: u64 = 100_000;
 
 /// A background call goes first after this many others have passed it.
 const MAX_PASSES: u64 = 9;
 
+/// When a head is served, the next one may need this long to come over from an earlier queue.
+const HANDOVER: Duration = Duration::from_millis(5);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Priority {
-    /// A call that a refresher, a signer or a body factory makes. Other calls wait for it, and may
-    /// hold every slot meanwhile.
+    /// A call that a refresher, a signer, a body factory or a later middleware makes. Other calls
+    /// wait for it, and may hold every slot meanwhile.
     Hook,
     Normal,
     Background,
@@ -75,45 +80,21 @@ impl Waiter {
     }
 }
 
-/// Some waiting calls, and their total cost.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Backlog {
-    pub(super) calls: u64,
-    pub(super) cost: u128,
-}
-
-impl Backlog {
-    pub(super) fn max(self, other: Self) -> Self {
-        Self { calls: self.calls.max(other.calls), cost: self.cost.max(other.cost) }
-    }
-
-    fn plus(self, other: Self) -> Self {
-        Self { calls: self.calls + other.calls, cost: self.cost + other.cost }
-    }
-
-    fn without(self, demand: Demand) -> Self {
-        Self { calls: self.calls - 1, cost: self.cost - u128::from(demand.cost) }
-    }
-
-    /// So many calls, of the same mean cost.
-    fn resized(self, calls: u64) -> Self {
-        Self { calls, cost: self.cost / u128::from(self.calls.max(1)) * u128::from(calls) }
-    }
-}
-
 #[derive(Debug, Default)]
 pub(crate) struct Queue {
     entries: BTreeMap<Key, Entry>,
     /// The entries that can be the head. The others are still held up by another limit.
     contenders: BTreeSet<Key>,
     by_time_limit: BTreeSet<(Instant, Key)>,
-    /// For each priority.
+    /// Of all entries, and of the contenders, for each priority.
     backlogs: [Backlog; 3],
+    contending: [Backlog; 3],
     /// How many calls have been served while the first background call waited.
     passes: u64,
     /// The recent mean of `passes`, for each background call that was served.
     mean_passes: f64,
-    busy_since: Option<Instant>,
+    /// Since when it has had contenders, and when one last looked at the limit.
+    busy: Option<(Instant, Instant)>,
 }
 
 #[derive(Debug)]
@@ -142,26 +123,30 @@ impl Queue {
         self.entries.keys().map(|&(_, number)| number).collect()
     }
 
-    /// How long the queue has not been empty.
+    /// For how long calls have had to wait here without a break.
     pub(super) fn age(&self, now: Instant) -> Duration {
-        self.busy_since.map_or(Duration::ZERO, |since| now - since)
+        let busy = self.busy.filter(|&(_, last)| !self.is_clear() || now - last <= HANDOVER);
+        busy.map_or(Duration::ZERO, |(since, _)| now - since)
     }
 
     /// Adds a call, or updates its entry.
-    pub(crate) fn put(&mut self, waiter: &Arc<Waiter>, until: Instant, is_contender: bool) {
-        let (key, was_head) = (waiter.key(), self.is_head(waiter));
-        match self.entries.insert(key, Entry { waiter: Arc::clone(waiter), until }) {
-            Some(old) => drop(self.by_time_limit.remove(&(old.until, key))),
-            None => {
-                let backlog = &mut self.backlogs[key.0 as usize];
-                *backlog = backlog.plus(Backlog { calls: 1, cost: waiter.demand.cost.into() });
-                self.busy_since.get_or_insert(waiter.arrived);
-            }
-        }
+    pub(crate) fn put(
+        &mut self,
+        waiter: &Arc<Waiter>,
+        until: Instant,
+        is_contender: bool,
+        now: Instant,
+    ) {
+        let (key, was_head, age) = (waiter.key(), self.is_head(waiter), self.age(now));
+        self.take_out(key);
+        self.entries.insert(key, Entry { waiter: Arc::clone(waiter), until });
         self.by_time_limit.insert((until, key));
+        self.backlogs[key.0 as usize].add(waiter.demand);
         if is_contender {
             self.contenders.insert(key);
-        } else if self.contenders.remove(&key) && was_head {
+            self.contending[key.0 as usize].add(waiter.demand);
+            self.busy = Some((now - age, now));
+        } else if was_head {
             self.wake_head();
         }
     }
@@ -196,23 +181,25 @@ impl Queue {
         }
     }
 
-    /// The least and the most that will be served before a call that joins now.
-    pub(super) fn ahead_of(&self, priority: Priority) -> [Backlog; 2] {
-        let [hooks, normal, background] = self.backlogs;
-        let up_to = |backlog: Backlog, calls: u64| backlog.resized(backlog.calls.min(calls));
-        match priority {
-            Priority::Hook => [hooks; 2],
-            Priority::Normal => {
-                [hooks.plus(normal).plus(up_to(background, normal.calls / MAX_PASSES)); 2]
-            }
-            Priority::Background => {
-                let passing = up_to(normal, (background.calls + 1) * MAX_PASSES);
-                let least = hooks.plus(background).plus(passing);
-                // Calls that have yet to arrive will pass it too.
-                let to_come = (background.calls as f64 * self.mean_passes) as u64;
-                [least, least.plus(background.resized(to_come))]
-            }
+    /// What will be served before a call that joins now.
+    pub(super) fn ahead_of(&self, priority: Priority) -> Ahead {
+        let ahead = |[hooks, normal, background]: [Backlog; 3]| {
+            let up_to = |backlog: Backlog, calls: u64| backlog.resized(backlog.calls.min(calls));
+            hooks.plus(match priority {
+                Priority::Hook => Backlog::default(),
+                Priority::Normal => normal.plus(up_to(background, normal.calls / MAX_PASSES)),
+                Priority::Background => {
+                    background.plus(up_to(normal, (background.calls + 1) * MAX_PASSES))
+                }
+            })
+        };
+        let (least, mut most) = (ahead(self.contending), ahead(self.backlogs));
+        if priority == Priority::Background {
+            // Calls that have yet to arrive will pass it too.
+            let waiting = self.backlogs[priority as usize];
+            most = most.plus(waiting.resized((waiting.calls as f64 * self.mean_passes) as u64));
         }
+        Ahead { least, most }
     }
 
     /// Tells the calls that cannot be served in time to give up now. `earliest` gives the soonest
@@ -228,9 +215,10 @@ impl Queue {
             self.dismiss(key);
         }
         for priority in [Priority::Normal, Priority::Background] {
-            while let Some((&key, last)) = self.entries.range(all_of(priority)).next_back()
-                && let demand = last.waiter.demand
-                && earliest(self.backlogs[priority as usize].without(demand), demand) >= last.until
+            while let Some(&key) = self.contenders.range(all_of(priority)).next_back()
+                && let Entry { waiter, until } = &self.entries[&key]
+                && let ahead = self.contending[priority as usize].without(waiter.demand)
+                && earliest(ahead, waiter.demand) >= *until
             {
                 self.dismiss(key);
             }
@@ -249,12 +237,12 @@ impl Queue {
 
     fn take_out(&mut self, key: Key) -> Option<Arc<Waiter>> {
         let Entry { waiter, until } = self.entries.remove(&key)?;
-        self.contenders.remove(&key);
         self.by_time_limit.remove(&(until, key));
-        let backlog = &mut self.backlogs[key.0 as usize];
-        *backlog = backlog.without(waiter.demand);
-        if self.entries.is_empty() {
-            self.busy_since = None;
+        let (all, contending) =
+            (&mut self.backlogs[key.0 as usize], &mut self.contending[key.0 as usize]);
+        *all = all.without(waiter.demand);
+        if self.contenders.remove(&key) {
+            *contending = contending.without(waiter.demand);
         }
         Some(waiter)
     }

@@ -15,7 +15,7 @@ const IN_MILLISECONDS: [&str; 3] = ["retry-after-ms", "x-ms-retry-after-ms", "x-
 
 /// A shorter wait is obeyed even if it looks like a quota's reset. That may be chance, and obeying
 /// costs little.
-const LONG_WAIT: Duration = Duration::from_secs(10);
+const LONG_WAIT: Duration = Duration::from_secs(60);
 
 /// The wait that a failed response calls for.
 ///

@@ -30,6 +30,8 @@ struct State {
     /// When the newer generation began, and when it got its last sample.
     span: Option<(Instant, Instant)>,
     successes: Successes,
+    /// An attempt has run out of time after it had queued, and traffic has not stopped since.
+    has_run_out: bool,
     newer: Histogram,
     older: Histogram,
 }
@@ -49,22 +51,38 @@ impl Latency {
         }
     }
 
+    /// Adds an attempt that had queued, and met its deadline after this `time`.
+    ///
+    /// If the server slows down during overload, every attempt is sent too late and none is
+    /// answered. So each counts as twice its time, and the estimate doubles until it is enough.
+    #[cold]
+    pub(crate) fn record_run_out(&self, time: Duration, now: Instant) {
+        self.record(time.saturating_mul(2), false, now);
+        self.0.lock().has_run_out = true;
+    }
+
     /// The time in which nearly every attempt is answered. `None` if no recent one was.
-    pub(crate) fn time_to_finish(&self, now: Instant) -> Option<Duration> {
+    ///
+    /// It is at most `cap`, so that a few slow answers cannot stop all queueing. But if a usual
+    /// success takes longer than that, no call that queued would ever finish. So once one has run
+    /// out of time, the cap gives way to the usual time.
+    pub(crate) fn time_to_finish(&self, cap: Duration, now: Instant) -> Option<Duration> {
         let state = self.0.lock();
-        let State { newer, older, .. } = Some(&*state).filter(|it| it.is_recent(now))?;
+        let State { newer, older, successes, has_run_out, .. } =
+            Some(&*state).filter(|it| it.is_recent(now))?;
         let count = |bin: usize| u64::from(newer.bins[bin]) + u64::from(older.bins[bin]);
         let mut may_be_slower = (0..BINS).map(count).sum::<u64>() / TAIL;
         let bin = (0..BINS).rev().find(|&bin| {
             may_be_slower.checked_sub(count(bin)).map(|rest| may_be_slower = rest).is_none()
         })?;
-        Some(scale(upper_bound(bin).min(newer.longest.max(older.longest)), MARGIN))
+        let slow = scale(upper_bound(bin).min(newer.longest.max(older.longest)), MARGIN);
+        let usual = seconds(successes.mean * MARGIN + 2.0 * successes.deviation);
+        Some(slow.min(if *has_run_out { cap.max(usual) } else { cap }))
     }
 
-    /// The time that is well beyond what successes take. `None` if there has been none.
-    pub(crate) fn too_slow(&self) -> Option<Duration> {
-        let Successes { count, mean, deviation } = self.0.lock().successes;
-        (count > 0.0).then(|| seconds(mean + mean.max(4.0 * deviation)))
+    /// `None` if there has been no success.
+    pub(crate) fn successes(&self) -> Option<Successes> {
+        Some(self.0.lock().successes).filter(|successes| successes.count > 0.0)
     }
 }
 
@@ -78,6 +96,7 @@ impl State {
     #[cold]
     fn start_generation(&mut self, now: Instant) {
         let newer = std::mem::take(&mut self.newer);
+        self.has_run_out &= self.is_recent(now);
         self.older = if self.is_recent(now) { newer } else { Histogram::default() };
         self.span = Some((now, now));
     }
@@ -115,15 +134,24 @@ fn upper_bound(bin: usize) -> Duration {
     Duration::from_micros(256 * ((bin as u64 % 4 + 5) << (bin / 4)))
 }
 
-/// In seconds, over about the last 32.
+/// What the last 32 successes or so took, in seconds.
 #[derive(Clone, Copy, Debug, Default)]
-struct Successes {
+pub(crate) struct Successes {
     count: f64,
     mean: f64,
     deviation: f64,
 }
 
 impl Successes {
+    pub(crate) fn mean(self) -> Duration {
+        seconds(self.mean)
+    }
+
+    /// The time that is well beyond what they take.
+    pub(crate) fn too_slow(self) -> Duration {
+        seconds(self.mean + self.mean.max(4.0 * self.deviation))
+    }
+
     #[inline]
     fn add(&mut self, time: f64) {
         self.count = (self.count + 1.0).min(32.0);
@@ -149,7 +177,7 @@ mod tests {
         let now = Instant::now();
         let estimate = |slow_ones: usize| {
             let times = (0..1000).map(|n| if n < slow_ones { 4000 } else { 100 });
-            of(times, now).time_to_finish(now).unwrap().as_millis()
+            of(times, now).time_to_finish(Duration::MAX, now).unwrap().as_millis()
         };
         assert_eq!([0, 5, 6].map(estimate), [110, 126, 4400]);
     }
@@ -168,19 +196,19 @@ mod tests {
     fn samples_age_out_with_traffic_and_without() {
         let start = Instant::now();
         let latency = of([5000], start);
-        assert_eq!(latency.time_to_finish(start + FORGET_AFTER), None);
+        assert_eq!(latency.time_to_finish(Duration::MAX, start + FORGET_AFTER), None);
         for (generations, expected) in [(1, 5500), (2, 110)] {
             let now = start + GENERATION * generations;
             latency.record(MS(100), true, now);
-            assert_eq!(latency.time_to_finish(now).unwrap().as_millis(), expected);
+            assert_eq!(latency.time_to_finish(Duration::MAX, now).unwrap().as_millis(), expected);
         }
     }
 
     #[test]
     fn too_slow_is_further_out_when_successes_vary() {
         let now = Instant::now();
-        assert_eq!(Latency::default().too_slow(), None);
-        assert_eq!(of([2000; 50], now).too_slow(), Some(MS(4000)));
-        assert!(of([10, 4000].repeat(50), now).too_slow() > Some(MS(8000)));
+        assert_eq!(Latency::default().successes().map(Successes::too_slow), None);
+        assert_eq!(of([2000; 50], now).successes().unwrap().too_slow(), MS(4000));
+        assert!(of([10, 4000].repeat(50), now).successes().unwrap().too_slow() > MS(8000));
     }
 }

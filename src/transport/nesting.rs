@@ -10,6 +10,7 @@ use std::ptr;
 use http::Extensions;
 
 use super::progress::CURRENT_ATTEMPT;
+use crate::client::Shared;
 use crate::retry::Repeat;
 
 /// The attempt of the outer `Resilience`.
@@ -17,11 +18,20 @@ use crate::retry::Repeat;
 pub(crate) struct OuterAttempt {
     pub(crate) repeat: Repeat,
     extensions: usize,
+    client: usize,
 }
 
 impl OuterAttempt {
-    pub(crate) fn new(repeat: Repeat, extensions: &Extensions) -> Self {
-        Self { repeat, extensions: ptr::from_ref(extensions).addr() }
+    pub(crate) fn new(repeat: Repeat, extensions: &Extensions, client: &Shared) -> Self {
+        let (extensions, client) = (ptr::from_ref(extensions).addr(), ptr::from_ref(client).addr());
+        Self { repeat, extensions, client }
+    }
+
+    /// Whether an attempt of this same `client` is running, and so waits for this code.
+    #[inline]
+    pub(crate) fn is_of(client: &Shared) -> bool {
+        let running = CURRENT_ATTEMPT.try_with(|progress| progress.outer.client);
+        running.is_ok_and(|address| address == ptr::from_ref(client).addr())
     }
 
     pub(crate) fn of(extensions: &Extensions) -> Option<Self> {

@@ -118,3 +118,13 @@ async fn it_drops_while_the_server_is_silent() {
     let after = resilience.status()[0].concurrency().unwrap();
     assert!(after < before / 4, "{before}, then {after}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn it_copes_with_deadlines_under_a_second() {
+    let api = with_one_worker(|at| ms(if at < secs(30) { 10 } else { 40 }));
+    let (_, client) = adaptive(&api, Concurrency::adaptive());
+    let options = reqwest_resilience::CallOptions::new().deadline(ms(900));
+    let calls = offer(150, 90, |_| client.post(&api.url).with_extension(options.clone())).await;
+    let goodputs = [10..30, 60..90].map(|seconds| calls.goodput(seconds));
+    assert!(goodputs[0] >= 80.0 && goodputs[1] >= 20.0, "{goodputs:?}");
+}

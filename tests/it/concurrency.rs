@@ -168,3 +168,42 @@ async fn a_refusal_names_the_limit() {
     assert_eq!(ErrorKind::of(&error), ErrorKind::RateLimited);
     assert!(error.to_string().contains("(`concurrency`, `deadline`)"), "{error}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_same_client_twice_in_a_stack_takes_one_slot() {
+    let (api, resilience) = (Api::script([ok()]), one_slot().build().unwrap());
+    let stack = reqwest_middleware::ClientBuilder::new(http().build().unwrap());
+    let client = stack.with(resilience.clone()).with(resilience).with(api.clone()).build();
+    assert_eq!(successes(&client, &api.url, 3, 3).await, 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backlog_at_one_limit_does_not_refuse_the_calls_that_share_another() {
+    let rate = || RateLimit::per_second(10).across_partitions(true);
+    let slow = || Route::new("/slow");
+    let api = |api: &Api| NamedApi::new("crm", &api.url).rate_limit(rate());
+    for case in 0..3 {
+        let server =
+            Api::from_fn(|seen| ok().after(if seen.path == "/slow" { secs(2) } else { ms(10) }));
+        let client = server.client(quick().api(match case {
+            0 => api(&server).concurrency(Concurrency::fixed(2)),
+            1 => api(&server).route(slow().concurrency(Concurrency::fixed(1))),
+            _ => api(&server).route(slow().rate_limit(RateLimit::per_second(6))),
+        }));
+        for _ in 0..400 {
+            tokio::spawn(client.get(server.at("/slow")).send());
+        }
+        let other = CallOptions::new().partition("other").deadline(secs(5));
+        let others = offer(2, 20, |_| client.get(&server.url).options(other.clone())).await;
+        assert_eq!(others.goodput(0..40), 1.0, "case {case}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn slow_calls_before_do_not_get_a_burst_of_quick_ones_refused() {
+    let api = Api::from_fn(|seen| ok().after(if seen.index < 20 { secs(3) } else { ms(20) }));
+    let client = api.client(quick().concurrency(Concurrency::fixed(4)));
+    for calls in [20, 3000] {
+        assert_eq!(successes(&client, &api.url, calls, calls).await, calls);
+    }
+}

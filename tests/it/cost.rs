@@ -103,3 +103,12 @@ async fn the_true_rate_is_kept_however_wrong_the_estimates_are() {
         assert!((297..=303).contains(&sent), "{sent} with an estimate of {estimate}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_absurd_settlement_blocks_for_five_periods_at_most() {
+    let api = Api::script([ok()]);
+    let client = api.client(quick().cost_limit(limit()).no_deadline());
+    Cost::of(&costing(1, &client, &api).send().await.unwrap()).settle(u64::MAX);
+    costing(100, &client, &api).send().await.unwrap();
+    assert_eq!(api.times(), [0, 50_000]);
+}

@@ -106,3 +106,16 @@ async fn a_slow_probe_holds_others_back_for_one_period() {
     sleep(ms(1)).await;
     assert_eq!(successes(&client, &api.url, 3, 1).await, 3);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_short_deadline_of_the_client_counts_for_calls_that_queued_too() {
+    let api = Api::from_fn(|seen| if seen.at < secs(10) { ok().after(ms(100)) } else { silence() });
+    let builder =
+        quick().deadline(ms(800)).rate_limit(reqwest_resilience::RateLimit::per_second(50));
+    let resilience = builder.circuit_breaker(CircuitBreaker::default()).build().unwrap();
+    let client = api.client_with(&resilience);
+    for (seconds, expected) in [(9, Closed), (5, Open)] {
+        offer(60, seconds, |_| client.post(&api.url)).await;
+        assert_eq!(resilience.circuit_state(&api.url.parse().unwrap()), expected);
+    }
+}

@@ -204,3 +204,23 @@ async fn a_table_full_of_open_circuits_warns_once_a_minute() {
         logs::take().into_iter().filter(|it| it.starts_with("WARN partition table full"));
     assert_eq!(warnings.filter(|line| line.ends_with("max_partitions=4")).count(), 2);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_api_that_needs_over_half_the_deadline_gets_it_once_calls_have_run_out() {
+    let api = Api::script([ok().after(ms(700))]);
+    let client = api.client(quick().rate_limit(RateLimit::per_second(50)).deadline(secs(1)));
+    let calls = offer(100, 20, |_| client.post(&api.url)).await;
+    assert_eq!((calls.goodput(5..20), calls.in_doubt(5..99)), (50.0, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn tenants_that_overload_a_shared_limit_learn_of_it_at_once() {
+    let api = Api::script([ok().after(ms(100))]);
+    let shared = RateLimit::per_second(20).across_partitions(true);
+    let client =
+        api.client(quick().rate_limit(shared).concurrency(Concurrency::fixed(5)).deadline(secs(5)));
+    let tenant = |number: u32| CallOptions::new().partition((number % 7).to_string());
+    let calls = offer(60, 40, |number| client.post(&api.url).options(tenant(number))).await;
+    assert_eq!((calls.goodput(20..40), calls.in_doubt(0..99)), (20.0, 0));
+    assert!(calls.during(20..40).filter(|call| call.took.is_zero()).count() >= 760);
+}

@@ -165,8 +165,8 @@ async fn a_reset_that_a_limiter_stamps_on_every_answer_does_not_stop_a_retry() {
     let stamped = |code| status(code).header("retry-after", "3600");
     for (first, reason) in [
         (with_quota(stamped(503), 99, 3600), StopReason::Success),
-        (stamped(503).header("x-ratelimit-remaining", "99"), StopReason::Success),
-        // This one is the server's own, since it is not the quota's reset.
+        // These are the server's own, since they are not the quota's reset.
+        (stamped(503).header("x-ratelimit-remaining", "99"), StopReason::RetryAfterTooLong),
         (with_quota(stamped(503), 99, 30), StopReason::RetryAfterTooLong),
         (with_quota(stamped(429), 99, 3600), StopReason::RetryAfterTooLong),
     ] {
@@ -235,4 +235,37 @@ async fn a_429_that_its_bucket_does_not_explain_pauses_all() {
     client.post(api.at("/repos")).send().await.unwrap();
     client.get(api.at("/search")).send().await.unwrap();
     assert_eq!(api.times(), [0, 5000]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fixed_rate_learns_the_names_of_policies_from_successes_too() {
+    let api = with_two_buckets(|step, name, left| {
+        step.header("ratelimit", format!("{name};r={left};t=50"))
+    });
+    let client = api.client(quick().rate_limit(RateLimit::per_second(10)));
+    for (path, status) in [("/repos", 200), ("/search", 429), ("/repos", 200)] {
+        assert_eq!(client.get(api.at(path)).send().await.unwrap().status(), status);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn retry_after_has_priority_over_the_reset() {
+    let api = Api::script([with_quota(status(429), 0, 60).header("retry-after", "1"), ok()]);
+    assert_eq!(adaptive(&api).get(&api.url).send().await.unwrap().status(), 200);
+    assert!(api.elapsed() < secs(2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn answers_without_a_quota_do_not_use_up_that_of_another_path() {
+    let api = Api::script([with_quota(ok(), 4, 900), ok().after(ms(10))]);
+    assert_eq!(successes(&adaptive(&api), &api.url, 100, 1).await, 100);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stray_429_is_forgotten() {
+    let api = Api::script([status(429), ok().after(ms(10))]);
+    let client = adaptive(&api);
+    client.get(&api.url).send().await.unwrap();
+    offer(1, 400, |_| client.get(&api.url)).await;
+    assert_eq!(successes(&client, &api.url, 1000, 1000).await, 1000);
 }

@@ -82,7 +82,7 @@ struct Round {
     peak: u32,
     lost: f64,
     served: f64,
-    /// Sums over the served attempts.
+    /// Sums of logs, over the served attempts.
     latency: f64,
     latency_squared: f64,
     allowed: f64,
@@ -145,7 +145,9 @@ impl Adaptive {
 
     /// What one success adds. 1 doubles the limit in a round trip, and `1 / limit` adds one slot.
     fn growth(&self, latency: f64, allowed: f64) -> f64 {
-        let is_slow = |usual: Health| latency > usual.tolerated(allowed).max(usual.slowest + 0.2);
+        // In an API with quick and slow calls, a slow one is no sign of anything.
+        let is_slow =
+            |usual: Health| latency > usual.tolerated(allowed).max(usual.slowest + 1.25_f64.ln());
         let least = self.limit.recip();
         match self.ceiling {
             _ if self.usual.is_some_and(is_slow) => least,
@@ -159,7 +161,7 @@ impl Adaptive {
         let Some(health) = round.health(self.usual) else { return };
         let usual = self.usual.unwrap_or(Health { loss: 0.0, ..health });
         // A small round can differ from the usual by chance.
-        let loss_by_chance = 2.0 * (usual.loss.max(0.02) / (round.lost + round.served)).sqrt();
+        let loss_by_chance = 3.0 * (usual.loss.max(0.01) / (round.lost + round.served)).sqrt();
         let is_lossy = health.loss > usual.loss + TOLERATED_LOSS + loss_by_chance;
         let is_slow = round.served > 0.0
             && health.latency > usual.tolerated(round.allowed / round.served) + 2.0 * round.error();
@@ -167,7 +169,7 @@ impl Adaptive {
         let in_use = self.limit.min(round.peak.into());
         let is_light = in_use < self.limit.min(START).floor() / 2.0;
         if round.served > 0.0 {
-            self.usual = Some(usual.towards(health, is_light));
+            self.usual = Some(usual.towards(health, is_light, self.experiment.is_some()));
         }
         if is_light || !(is_lossy || is_slow) {
             self.experiment = None;
@@ -215,15 +217,16 @@ impl Health {
         (allowed - 4_f64.ln()).clamp(self.latency + 2_f64.ln(), self.latency + 8_f64.ln())
     }
 
-    /// A step towards `new`, in the ways that it is better. With `is_trusted`, in all ways.
-    fn towards(self, new: Self, is_trusted: bool) -> Self {
-        let step = |old: f64, new: f64| {
-            if new < old || is_trusted { old + (new - old) / 4.0 } else { old }
+    /// A step towards `new`, in the ways that it is better. A worse round may be the load's doing,
+    /// unless that `is_light`. After a `cut`, what is still lost is more likely the server's own.
+    fn towards(self, new: Self, is_light: bool, cut: bool) -> Self {
+        let step = |old: f64, new: f64, is_trusted: bool| {
+            if new < old || is_trusted { old + (new - old) / 8.0 } else { old }
         };
         Self {
-            latency: step(self.latency, new.latency),
-            slowest: step(self.slowest, new.slowest),
-            loss: step(self.loss, new.loss.min(MAX_USUAL_LOSS)),
+            latency: step(self.latency, new.latency, is_light),
+            slowest: step(self.slowest, new.slowest, is_light),
+            loss: step(self.loss, new.loss.min(MAX_USUAL_LOSS), is_light || cut),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Counting the calls in flight, and foreseeing when a slot will be free.
 //!
-//! A slot can be *lent* until some time, and lapses then. That needs no task and no timer: the call
-//! at the head of the queue looks again when the first loan ends.
+//! A slot can be *leased* until some time, and lapses then. That needs no task and no timer: the call
+//! at the head of the queue looks again when the first lease ends.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -13,17 +13,22 @@ use super::adaptive::{Adaptive, Sample, Ticket};
 use crate::limit::forecast::Forecast;
 use crate::util::time::{after, seconds};
 
+/// The longest that a slot rests after the server has refused its attempt.
+const MAX_REST: Duration = Duration::from_secs(1);
+
 #[derive(Debug)]
 pub(crate) struct Slots {
     in_use: u32,
-    /// When each lent slot lapses, and a number that tells it from the others.
-    loans: BTreeSet<Loan>,
-    loans_made: u64,
+    /// When each leased slot lapses, and a number that tells it from the others.
+    leases: BTreeSet<Lease>,
+    leases_made: u64,
     held_for: HoldTimes,
+    /// The same, since the last call that did not have to wait.
+    held_in_this_queue: HoldTimes,
     adaptive: Adaptive,
 }
 
-type Loan = (Instant, u64);
+type Lease = (Instant, u64);
 
 #[derive(Debug)]
 pub(crate) struct Slot {
@@ -35,14 +40,14 @@ pub(crate) struct Slot {
 enum Holder {
     /// With a ticket while the adaptive limit waits for the result.
     Attempt(Option<Ticket>),
-    Body(Loan),
-    /// It stays taken until its loan ends.
-    Nobody,
+    Body(Lease),
+    /// The server refused its attempt. It stays taken until its time is up.
+    Resting,
 }
 
 impl Slot {
-    pub(crate) fn is_lent(&self) -> bool {
-        !matches!(self.holder, Holder::Attempt(_))
+    pub(crate) fn is_held_by_attempt(&self) -> bool {
+        matches!(self.holder, Holder::Attempt(_))
     }
 }
 
@@ -52,7 +57,15 @@ impl Slots {
     }
 
     fn with(held_for: HoldTimes, adaptive: Adaptive) -> Self {
-        Self { in_use: 0, loans: BTreeSet::new(), loans_made: 0, held_for, adaptive }
+        let held_in_this_queue = HoldTimes::new(held_for.at);
+        Self {
+            in_use: 0,
+            leases: BTreeSet::new(),
+            leases_made: 0,
+            held_for,
+            held_in_this_queue,
+            adaptive,
+        }
     }
 
     /// A copy of what has been learned, with every slot free.
@@ -71,17 +84,20 @@ impl Slots {
         }
     }
 
-    /// Succeeds if a slot is free. Otherwise gives the time when one lapses, if any is lent.
+    /// Succeeds if a slot is free. Otherwise gives the time when one lapses, if any is leased.
     pub(crate) fn check(&mut self, cap: Cap, now: Instant) -> Result<(), Option<Instant>> {
-        while self.loans.first().is_some_and(|&(until, _)| until <= now) {
-            self.loans.pop_first();
+        while self.leases.first().is_some_and(|&(until, _)| until <= now) {
+            self.leases.pop_first();
             self.in_use -= 1;
         }
-        if self.in_use < self.limit(cap) { Ok(()) } else { Err(self.loans.first().map(|it| it.0)) }
+        if self.in_use < self.limit(cap) { Ok(()) } else { Err(self.leases.first().map(|it| it.0)) }
     }
 
     #[inline]
-    pub(crate) fn take(&mut self, cap: Option<Cap>, now: Instant) -> Slot {
+    pub(crate) fn take(&mut self, cap: Option<Cap>, has_waited: bool, now: Instant) -> Slot {
+        if !has_waited {
+            self.held_in_this_queue = HoldTimes::new(now);
+        }
         self.in_use += 1;
         let ticket = match cap {
             Some(Cap::UpTo(max)) => Some(self.adaptive.start(self.in_use, max)),
@@ -97,22 +113,22 @@ impl Slots {
         slot.holder = Holder::Attempt(None);
         // A server refuses much faster than it serves. If the slot were free at once, one slot too
         // many would feed it the whole queue.
-        let until = after(slot.taken_at, seconds(self.held_for.mean()));
+        let until = after(slot.taken_at, seconds(self.held_for.mean()).min(MAX_REST));
         if matches!(sample, Some(Sample::Overload)) && now < until {
-            self.lend(until);
-            slot.holder = Holder::Nobody;
+            self.lease(until);
+            slot.holder = Holder::Resting;
         }
     }
 
-    /// Lends `slot` to a response's body, or extends the loan if it has not lapsed.
-    pub(crate) fn lend_until(&mut self, slot: &mut Slot, until: Instant) {
+    /// Leases `slot` to a response's body, or extends the lease if it has not lapsed.
+    pub(crate) fn lease_until(&mut self, slot: &mut Slot, until: Instant) {
         let is_held = match &slot.holder {
             Holder::Attempt(_) => true,
-            Holder::Body(loan) => self.loans.remove(loan),
-            Holder::Nobody => false,
+            Holder::Body(lease) => self.leases.remove(lease),
+            Holder::Resting => false,
         };
         if is_held {
-            slot.holder = Holder::Body(self.lend(until));
+            slot.holder = Holder::Body(self.lease(until));
         }
     }
 
@@ -122,32 +138,33 @@ impl Slots {
         match &slot.holder {
             Holder::Attempt(None) => {}
             Holder::Attempt(Some(ticket)) => self.adaptive.end(*ticket, None),
-            Holder::Body(loan) if self.loans.remove(loan) => {}
-            Holder::Body(_) | Holder::Nobody => return,
+            Holder::Body(lease) if self.leases.remove(lease) => {}
+            Holder::Body(_) | Holder::Resting => return,
         }
         self.in_use -= 1;
         if is_sample {
             let now = Instant::now();
-            self.held_for.add((now - slot.taken_at).as_secs_f64(), now);
+            let time = (now - slot.taken_at).as_secs_f64();
+            self.held_for.add(time, now);
+            self.held_in_this_queue.add(time, now);
         }
     }
 
     /// How long a call with `ahead` others before it will wait for a slot.
     pub(crate) fn forecast(&self, cap: Cap, ahead: u64, now: Instant) -> Forecast {
         let limit = f64::from(self.limit(cap));
-        // So many calls must end first, besides one.
+        // The call gets the slot of the next one to end after these.
         let calls = ahead as f64 + f64::from(self.in_use) - limit;
-        let samples = self.held_for.count(now);
-        if calls < 0.0 || samples < 1.0 {
+        if calls < 0.0 {
             return Forecast::default();
         }
         let (mean, rounds) = (self.held_for.mean(), (calls / limit).floor());
-        // Both the calls to come and those that were measured can be quicker or slower than usual.
-        let variance = self.held_for.variance() * (calls + calls * calls / samples);
-        let spread = 3.0 * variance.sqrt() / limit;
-        // The first rounds may not be typical, as when each had to connect.
-        let trust = 1.0 - (limit / samples).sqrt().min(1.0);
-        let (least, most) = (rounds * mean * trust - spread, (rounds + 1.0) * mean + spread);
+        let most = (rounds + 1.0) * mean + self.held_for.spread(calls, now) / limit;
+        // Earlier calls may have been of another kind, so only this queue's are proof of a long
+        // wait. Even its first rounds may not be typical, as when each had to connect.
+        let seen = &self.held_in_this_queue;
+        let trust = 1.0 - (limit / seen.count(now)).sqrt().min(1.0);
+        let least = rounds * seen.mean() * trust - seen.spread(calls, now) / limit;
         let (least, most) = match cap {
             Cap::Fixed(_) => (least, most),
             // The limit doubles in each round.
@@ -157,10 +174,10 @@ impl Slots {
         Forecast { least: seconds(least.max(0.0)), most: seconds(most) }
     }
 
-    fn lend(&mut self, until: Instant) -> Loan {
-        self.loans_made += 1;
-        self.loans.insert((until, self.loans_made));
-        (until, self.loans_made)
+    fn lease(&mut self, until: Instant) -> Lease {
+        self.leases_made += 1;
+        self.leases.insert((until, self.leases_made));
+        (until, self.leases_made)
     }
 }
 
@@ -204,7 +221,10 @@ impl HoldTimes {
         self.sum / self.count.max(1.0)
     }
 
-    fn variance(&self) -> f64 {
-        (self.sum_of_squares / self.count.max(1.0) - self.mean().powi(2)).max(0.0)
+    /// How far the total time of so many `calls` may be from the mean: three standard deviations.
+    /// Both those calls and the ones that were measured can be quicker or slower than usual.
+    fn spread(&self, calls: f64, now: Instant) -> f64 {
+        let variance = (self.sum_of_squares / self.count.max(1.0) - self.mean().powi(2)).max(0.0);
+        3.0 * (variance * (calls + calls * calls / self.count(now).max(1.0))).sqrt()
     }
 }

@@ -11,6 +11,9 @@ use crate::limit::rate::DEFAULT_PAUSE;
 use crate::limit::{Report, Signal};
 use crate::util::sync::Lock;
 
+/// The true cost comes from the server, and a wrong number must not block a partition for good.
+const MAX_PERIODS: u64 = 5;
+
 /// What a response's call has reserved of its [`CostLimit`](crate::CostLimit).
 ///
 /// Take it before you read the body, and settle it when you know the true cost. If you never do, the
@@ -44,13 +47,14 @@ impl Cost {
     /// Replaces the estimate with the true number of `units`. Only the first time counts.
     ///
     /// Units that were reserved but not used are free at once. Units beyond the estimate make later
-    /// calls wait.
+    /// calls wait. One call counts for five periods' units at most.
     pub fn settle(self, units: u64) {
         let reservations = self.0.map(|reserved| std::mem::take(&mut *reserved.0.lock()));
         for Reservation { limiter, refill, estimate } in reservations.into_iter().flatten() {
             let State { queue, meters } = &mut *limiter.lock();
+            let units = units.min(refill.max_cost.saturating_mul(MAX_PERIODS));
             meters.units.correct(&refill, estimate, units, Instant::now());
-            meters.units.compare(estimate, units);
+            meters.units.record_settlement(estimate, units);
             queue.wake_head();
         }
     }

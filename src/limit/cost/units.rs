@@ -53,7 +53,7 @@ impl Units {
     }
 
     /// Notes what a call really cost, for forecasts.
-    pub(crate) fn compare(&mut self, estimate: u64, actual: u64) {
+    pub(crate) fn record_settlement(&mut self, estimate: u64, actual: u64) {
         self.estimated += estimate as f64 - self.estimated / MEMORY;
         self.actual += actual as f64 - self.actual / MEMORY;
     }
@@ -77,11 +77,9 @@ impl Units {
         let bias = if self.estimated > 0.0 { self.actual / self.estimated } else { 1.0 };
         let wait =
             |factor: f64| self.due_after(refill, ahead as f64 * factor, cost).unwrap_or(now) - now;
-        if self.estimated == 0.0 {
-            return Forecast::exactly(wait(1.0));
-        }
-        // The calls in flight may still give units back, or ask for more.
-        Forecast { least: wait(bias.min(1.0)) / 2, most: wait(bias * 1.25) }
+        // The calls before it may give much of their estimates back, or ask for more.
+        let margin = if self.estimated > 0.0 { 1.25 } else { 1.0 };
+        Forecast { least: wait(bias.min(1.0) / 3.0), most: wait(bias * margin) }
     }
 
     pub(crate) fn is_holding_back(&self, now: Instant) -> bool {

@@ -8,7 +8,7 @@ fn queue_of(calls: &[(Priority, u32)], now: Instant) -> (Queue, Vec<Arc<Waiter>>
     let mut queue = Queue::default();
     let waiters = Vec::from_iter(calls.iter().zip(0..).map(|(&(priority, seconds), number)| {
         let waiter = Waiter::new(number, Demand { priority, cost: 10 }, now);
-        queue.put(&waiter, now + SECOND * seconds, true);
+        queue.put(&waiter, now + SECOND * seconds, true, now);
         waiter
     }));
     (queue, waiters)
@@ -28,19 +28,20 @@ fn hooks_go_first_and_the_background_gets_one_turn_in_ten() {
 }
 
 #[test]
-fn a_call_that_another_limit_holds_up_is_counted_but_is_not_the_head() {
+fn a_call_that_another_limit_holds_up_may_be_ahead_but_is_not_the_head() {
     let now = Instant::now();
     let (mut queue, waiters) = queue_of(&[(Normal, 9), (Normal, 9)], now);
-    queue.put(&waiters[0], now + SECOND, false);
+    queue.put(&waiters[0], now + SECOND, false, now);
     assert!(queue.is_head(&waiters[1]));
-    assert_eq!(queue.ahead_of(Normal), [Backlog { calls: 2, cost: 20 }; 2]);
+    let Ahead { least, most } = queue.ahead_of(Normal);
+    assert_eq!([least, most], [1, 2].map(|calls| Backlog { calls, cost: u128::from(calls) * 10 }));
 }
 
 #[test]
 fn a_backlog_in_the_background_hardly_delays_other_calls() {
     let calls = [&[(Background, 99); 100][..], &[(Normal, 99); 18]].concat();
     let (queue, _) = queue_of(&calls, Instant::now());
-    assert_eq!([Hook, Normal, Background].map(|it| queue.ahead_of(it)[0].calls), [0, 20, 118]);
+    assert_eq!([Hook, Normal, Background].map(|it| queue.ahead_of(it).least.calls), [0, 20, 118]);
 }
 
 #[test]

@@ -32,6 +32,9 @@ const SUCCESSES_FOR_A_STEP: f64 = 50.0;
 /// The slowest growth before the first 429, as a share of the rate in each second.
 const SLOWEST_START: f64 = 0.25;
 
+/// A cut is forgotten after this long, if calls have hardly had to wait for the rate since.
+const FORGET_AFTER: Duration = Duration::from_secs(5 * 60);
+
 const SECOND: Duration = Duration::from_secs(1);
 /// Probes are this far apart at most, until the run is much longer.
 const PROBE_GAP: Duration = Duration::from_secs(10);
@@ -64,6 +67,8 @@ struct Recovery {
     /// The least time that a step takes.
     step_time: Duration,
     steps: f64,
+    /// The time that the successes since then have used of the rate.
+    seconds_used: f64,
 }
 
 impl Default for Adaptive {
@@ -106,6 +111,13 @@ impl Adaptive {
     }
 
     pub(super) fn sent(&mut self, turn: &Turn) {
+        let is_outdated = |recovery: &mut Recovery| {
+            let age = turn.at - recovery.since;
+            age > FORGET_AFTER && recovery.seconds_used < age.as_secs_f64() / 10.0
+        };
+        if !turn.was_held_back && self.recovery.take_if(is_outdated).is_some() {
+            (self.rate, self.run) = (self.rate.max(START), None);
+        }
         self.log.add(turn);
         if let Some(run) = &mut self.run {
             run.next_probe = after(turn.at, run.patience);
@@ -122,10 +134,10 @@ impl Adaptive {
         }
         let Some(rate) = tested else { return };
         match &mut self.recovery {
-            Some(Recovery { step_time, steps, .. }) => {
+            Some(Recovery { step_time, steps, seconds_used, .. }) => {
                 let step = (step_time.as_secs_f64() * rate).max(SUCCESSES_FOR_A_STEP).recip();
-                *steps += step;
-                self.rate *= 1.0 + CUT * step * steps.clamp(1.0, 10.0);
+                (*steps, *seconds_used) = (*steps + step, *seconds_used + rate.recip());
+                self.rate *= 1.0 + CUT * step * steps.powi(2).clamp(1.0, 20.0);
             }
             None => {
                 // All that is sent in the round trip after the limit is passed gets a 429. So the
@@ -162,7 +174,7 @@ impl Adaptive {
 
         // The more time a run costs, the longer it should be until the next.
         let step_time = least_pause.clamp(DEFAULT_PAUSE, SECOND) * 20;
-        self.recovery = Some(Recovery { since: now, step_time, steps: 0.0 });
+        self.recovery = Some(Recovery { since: now, step_time, steps: 0.0, seconds_used: 0.0 });
         let patience = if asked.is_some() { Duration::ZERO } else { (now - turn.at) * 5 / 4 };
         let expires = after(now, pause.saturating_add(PROBE_GAP.max(seconds(2.0 / self.rate))));
         self.run = Some(Run { first, rate_before, next_probe: now, patience, expires });

@@ -91,9 +91,18 @@ impl Advertised {
         }
     }
 
-    /// A success came without a quota. If nothing but a guess is left, there may be none any more.
-    pub(super) fn was_silent(&mut self) {
+    /// Takes a success that came without a quota, and so does not count under it. If nothing but a
+    /// guess is left of the quota, it may be gone altogether.
+    pub(super) fn record_none(&mut self, turn: &Turn) {
         self.allowance.take_if(|allowance| allowance.is_guess);
+        if let Some(allowance) = self.allowance.as_mut().filter(|it| turn.number > it.source) {
+            allowance.last_turn = allowance.last_turn.saturating_add(1);
+        }
+    }
+
+    /// The server has said when to come back, which may be before its quota is full again.
+    pub(super) fn renew_by(&mut self, time: Instant) {
+        self.allowance.iter_mut().for_each(|it| it.renewal = it.renewal.min(time));
     }
 
     /// Takes the `quota` in the answer to `turn`, and relies on it for `trust` at most.

@@ -76,8 +76,7 @@ pub(crate) struct Turn {
 }
 
 impl Turn {
-    /// This turn, for a pacer that did not give it.
-    pub(crate) fn elsewhere(self) -> Self {
+    pub(crate) fn for_another_pacer(self) -> Self {
         Self { number: 0, was_held_back: false, ..self }
     }
 }
@@ -86,8 +85,11 @@ impl Turn {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Signal {
     Passed,
-    Throttled { retry_after: Option<Duration> },
-    Failed,
+    Throttled {
+        retry_after: Option<Duration>,
+    },
+    /// It says nothing, as with a failure of another kind.
+    Neutral,
 }
 
 impl Signal {
@@ -99,8 +101,7 @@ impl Signal {
 }
 
 impl Pacer {
-    /// A new pacer that counts so many `turns` as taken.
-    pub(crate) fn after(turns: u64) -> Self {
+    pub(crate) fn with_turns_taken(turns: u64) -> Self {
         Self { turns_taken: turns, ..Self::default() }
     }
 
@@ -177,12 +178,12 @@ impl Pacer {
         let refill = quota.and_then(Quota::exhausted_for);
         let asked = match signal {
             Signal::Throttled { retry_after } => retry_after.or(refill),
-            Signal::Passed | Signal::Failed => refill,
+            Signal::Passed | Signal::Neutral => refill,
         };
         let pause = match signal {
             _ if pace.interval.is_none() => self.adapt(pace, turn, signal, quota, asked, now),
             Signal::Throttled { .. } => asked.or(Some(DEFAULT_PAUSE)),
-            Signal::Passed | Signal::Failed => asked,
+            Signal::Passed | Signal::Neutral => asked,
         };
         let until = pause.map(|pause| after(now, pause.min(pace.max_pause)));
         self.paused_until = self.paused_until.max(until);
@@ -202,16 +203,18 @@ impl Pacer {
         let trust = pace.max_pause.max(MIN_MAX_PAUSE);
         if let Some(quota) = quota {
             self.advertised.record(turn, quota, trust, now);
-            self.make_room_for(quota);
+            self.start_from(quota);
         }
         let is_used_up = self.advertised.is_used_up(quota);
         match signal {
             // The headers have told the limit, so there is no other to look for.
-            Signal::Throttled { .. } if is_used_up => asked,
+            Signal::Throttled { .. } if is_used_up => {
+                asked.inspect(|&wait| self.advertised.renew_by(after(now, wait)))
+            }
             Signal::Throttled { .. } => Some(self.adaptive.throttled(turn, rate, asked, now)),
             Signal::Passed => {
                 if quota.is_none() {
-                    self.advertised.was_silent();
+                    self.advertised.record_none(turn);
                 }
                 // A success shows that the learned rate is safe only if calls waited for that rate.
                 let is_test = turn.was_held_back && self.learned(pace) <= rate;
@@ -219,12 +222,12 @@ impl Pacer {
                 // At an even pace, the last request of a short window is expected to empty it.
                 asked.filter(|_| is_used_up || !turn.was_held_back)
             }
-            Signal::Failed => asked,
+            Signal::Neutral => asked,
         }
     }
 
     /// Lets the learned rate start from what an advertised `quota` allows.
-    pub(crate) fn make_room_for(&mut self, quota: &Quota) {
+    pub(crate) fn start_from(&mut self, quota: &Quota) {
         self.adaptive.start_from(Advertised::even_rate(quota));
     }
 

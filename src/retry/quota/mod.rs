@@ -29,8 +29,6 @@ pub(crate) struct Quota {
     /// Only those that count requests.
     pub(crate) policies: SmallVec<[QuotaPolicy; 2]>,
     pub(crate) bucket: Option<BucketName>,
-    /// What is left, by a header that gives no reset.
-    remaining_untimed: Option<f64>,
     /// The server says that a 429 is about this bucket alone.
     is_scoped: bool,
 }
@@ -87,8 +85,7 @@ impl Quota {
             items::read(&mut quota, headers, "beta-ratelimit", "beta-ratelimit-policy");
         }
         pairs::read(&mut quota, headers, now);
-        let is_empty = quota.windows.is_empty() && quota.policies.is_empty();
-        (!is_empty || quota.remaining_untimed.is_some()).then_some(quota)
+        (!quota.windows.is_empty() || !quota.policies.is_empty()).then_some(quota)
     }
 
     /// How long until there is quota again, if there is none now.
@@ -107,10 +104,7 @@ impl Quota {
     /// Whether the quota has room, and `wait` may be just the time to its reset.
     pub(super) fn has_room_until(&self, wait: Duration) -> bool {
         let is_reset = |window: &QuotaWindow| (window.reset - wait.as_secs_f64()).abs() <= 2.0;
-        match &self.windows[..] {
-            [] => self.remaining_untimed >= Some(1.0),
-            windows => self.exhausted_for().is_none() && windows.iter().any(is_reset),
-        }
+        self.exhausted_for().is_none() && self.windows.iter().any(is_reset)
     }
 }
 

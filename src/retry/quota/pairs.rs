@@ -1,6 +1,6 @@
 //! The forms that have a "remaining" and a "reset": as two headers, or as two fields of one.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use http::HeaderMap;
 use smallvec::SmallVec;
@@ -40,8 +40,6 @@ pub(super) fn read(quota: &mut Quota, headers: &HeaderMap, now: SystemTime) {
                 length.or_else(|| Some(count(partner("interval-milliseconds")?)? / 1000.0))
             {
                 by_length.push(window(length, Some(length)));
-            } else {
-                quota.remaining_untimed = Some(remaining);
             }
         } else if name.ends_with("-resource") || name.ends_with("-bucket") {
             quota.bucket = Some(BucketName::of_resource(value));
@@ -78,12 +76,17 @@ fn time_until(text: &str, headers: &HeaderMap, now: SystemTime) -> Option<f64> {
         Some(delay) if delay < EPOCH_TIMES => return Some(delay),
         Some(millis) if millis >= EPOCH_TIMES * 1000.0 => millis / 1000.0,
         Some(seconds) => seconds,
-        None => match humantime::parse_duration(text) {
-            Ok(delay) => return Some(delay.as_secs_f64()),
-            Err(_) => since_epoch(any_date(text)?)?,
+        None => match duration(text) {
+            Some(delay) => return Some(delay.as_secs_f64()),
+            None => since_epoch(any_date(text)?)?,
         },
     };
     Some((epoch_time - since_epoch(server_time(headers, now))?).max(0.0))
+}
+
+/// `humantime` panics if the sum overflows, which takes a longer text than any real reset.
+fn duration(text: &str) -> Option<Duration> {
+    (text.len() <= 24).then(|| humantime::parse_duration(text).ok())?
 }
 
 fn count(text: &str) -> Option<f64> {

@@ -80,7 +80,7 @@ fn other_units_are_not_taken_for_requests() {
 
 #[test]
 fn a_bucket_is_named_by_its_header_or_by_its_policies_in_any_order() {
-    let bucket = |pair| quota(&[pair, ("ratelimit-remaining", "1")]).unwrap().bucket;
+    let bucket = |pair| quota(&[pair, ("x-ratelimit-remaining-day", "1")]).unwrap().bucket;
     let search = Some(BucketName::of_resource("search"));
     assert_eq!(bucket(("x-ratelimit-resource", "search")), search);
     assert_eq!(bucket(("x-ratelimit-bucket", "search")), search);
@@ -97,6 +97,8 @@ fn what_is_no_quota_is_ignored() {
         [("x-ratelimit-limit", "-1"), ("x-ratelimit-remaining", "0"), ("x-ratelimit-reset", "9")];
     assert_eq!(quota(&unlimited), None);
     assert_eq!(quota(&[("ratelimit", "a;r=0;t=9"), ("age", "500")]), None);
+    let too_long = ("x-ratelimit-reset", "18446744073709551615s1000ms");
+    assert_eq!(quota(&[("x-ratelimit-remaining", "0"), too_long]), None);
     let not_enforced = headers(&[("beta-ratelimit", "a;r=0;t=9")]);
     assert_eq!(Quota::parse(&not_enforced, false, SystemTime::now()), None);
     for text in

@@ -113,7 +113,7 @@ fn a_pause_is_as_long_as_the_server_asks_and_ends_without_a_burst() {
         assert!(bench.call(signal, header));
         assert_eq!(bench.queue(0), [pause, pause + 100], "{signal:?}, {header}");
     }
-    assert!(!Bench::new(RateLimit::per_second(10)).call(Signal::Failed, "a;r=1;t=9"));
+    assert!(!Bench::new(RateLimit::per_second(10)).call(Signal::Neutral, "a;r=1;t=9"));
 }
 
 #[test]
@@ -140,7 +140,7 @@ fn it_may_be_forgotten_once_it_holds_nothing_back() {
 fn a_fixed_pace_learns_only_from_throttling() {
     let learns = |limit| {
         let Bench { limit, .. } = Bench::new(limit);
-        [Signal::Passed, Signal::Failed, throttled_for(0)].map(|signal| signal.matters_to(&limit))
+        [Signal::Passed, Signal::Neutral, throttled_for(0)].map(|signal| signal.matters_to(&limit))
     };
     assert_eq!(learns(RateLimit::per_second(10)), [false, false, true]);
     assert_eq!(learns(RateLimit::adaptive()), [true; 3]);
@@ -151,9 +151,9 @@ fn an_adaptive_pace_follows_the_answers() {
     for (signal, header, interval) in [
         // The first call was not held back, so only the other two add to the 20 a second.
         (Signal::Passed, "", 1000 / 22),
-        (Signal::Failed, "", 1000 / 20),
-        (Signal::Failed, "a;r=1;t=2", 1052),
-        (Signal::Failed, "a;r=4999;t=3600", 1000 / 20),
+        (Signal::Neutral, "", 1000 / 20),
+        (Signal::Neutral, "a;r=1;t=2", 1052),
+        (Signal::Neutral, "a;r=4999;t=3600", 1000 / 20),
         (throttled_for(0), "", 200),
     ] {
         let mut bench = Bench::new(RateLimit::adaptive());
@@ -172,25 +172,25 @@ fn an_adaptive_pace_follows_the_answers() {
 fn what_is_left_of_a_long_quota_goes_at_once_less_what_is_in_flight() {
     let mut bench = Bench::new(RateLimit::adaptive());
     let [first, _in_flight] = [(); 2].map(|()| bench.turn(bench.start, 0));
-    bench.answer(&first, Signal::Failed, "a;r=3;t=40");
+    bench.answer(&first, Signal::Neutral, "a;r=3;t=40");
     assert_eq!(bench.queue(0), [100, 150, 40_050, 40_100, 40_150, 40_200, 41_050]);
 }
 
 #[test]
 fn a_reset_beyond_the_longest_pause_is_probed_with_one_request() {
     let mut bench = Bench::new(RateLimit::adaptive());
-    bench.call(Signal::Failed, "a;r=2;t=3600");
+    bench.call(Signal::Neutral, "a;r=2;t=3600");
     assert_eq!(bench.queue(0), [50, 100, 60_000, 61_000]);
 }
 
 #[test]
 fn a_burst_at_a_slow_pace_does_not_stall_a_faster_one() {
     let mut bench = Bench::new(RateLimit::adaptive().burst(4));
-    bench.call(Signal::Failed, "a;r=1;t=2");
+    bench.call(Signal::Neutral, "a;r=1;t=2");
     assert_eq!(bench.queue(0), [0, 0, 0]);
     bench.answer(
         &Turn { at: bench.now, number: 4, was_held_back: false },
-        Signal::Failed,
+        Signal::Neutral,
         "a;r=199;t=2",
     );
     assert_eq!(bench.queue(0), [10, 21]);

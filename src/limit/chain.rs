@@ -15,9 +15,10 @@ use std::time::Duration;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
+use super::forecast::Ahead;
 use super::limiter::{Gate, Limiter};
 use super::permit::Permits;
-use super::queue::{Backlog, Demand, Waiter};
+use super::queue::{Demand, Waiter};
 use super::rate::Resource;
 use super::{Limit, LimitKind, Rule};
 use crate::util::time::after;
@@ -27,9 +28,9 @@ const WAIT_WHEN_UNKNOWN: Duration = Duration::from_secs(1);
 
 /// The limits that one attempt must pass, in order.
 #[derive(Default)]
-pub(crate) struct LimitGates(SmallVec<[Gate; 1]>);
+pub(crate) struct Chain(SmallVec<[Gate; 1]>);
 
-impl LimitGates {
+impl Chain {
     /// Adds a limit, and before it the bucket that the server counts `resource` under.
     #[inline]
     pub(crate) fn push(&mut self, limiter: Arc<Limiter>, limit: Limit, resource: Resource<'_>) {
@@ -68,8 +69,8 @@ pub(crate) struct Places {
 
 struct Place {
     gate: Gate,
-    /// This limit decides how long the call waits. So later calls must count it among those before
-    /// them, even while it is not a contender here.
+    /// Its longest wait was expected here. So it has an entry here even while it is no contender,
+    /// for later calls to count.
     is_bottleneck: bool,
 }
 
@@ -82,7 +83,7 @@ impl Places {
     ///
     /// The `gates` can differ each time, after a reload or when the server names a bucket. The call
     /// keeps its number, and so its place, even if it moves to another queue.
-    pub(crate) fn advance(&mut self, gates: LimitGates, until: Instant, now: Instant) -> Wait {
+    pub(crate) fn advance(&mut self, gates: Chain, until: Instant, now: Instant) -> Wait {
         let is_new = self.places.is_empty();
         let is_same = |(place, gate): (&Place, &Gate)| place.is_at(gate);
         if self.places.len() == gates.0.len() && self.places.iter().zip(&gates.0).all(is_same) {
@@ -94,9 +95,7 @@ impl Places {
                 return refusal(gates.0.iter(), &waits);
             }
             let places = gates.0.into_iter().zip(waits);
-            self.move_to(
-                places.map(|(gate, wait)| Place { gate, is_bottleneck: wait >= longest / 2 }),
-            );
+            self.move_to(places.map(|(gate, wait)| Place { gate, is_bottleneck: wait == longest }));
         }
         if now >= until || self.waiter.is_late() {
             self.leave();
@@ -116,7 +115,7 @@ impl Places {
         for Place { gate, is_bottleneck } in places {
             let queue = &mut gate.limiter.lock().queue;
             if *is_bottleneck {
-                queue.put(&self.waiter, until, false);
+                queue.put(&self.waiter, until, false, now);
             } else {
                 queue.remove(&self.waiter);
             }
@@ -135,12 +134,13 @@ impl Places {
 
     /// The wait at each gate for a call that joins now.
     fn waits<'g>(&self, gates: impl Iterator<Item = &'g Gate>, now: Instant) -> Vec<Duration> {
-        let (mut ahead, mut was_shared) = ([Backlog::default(); 2], false);
+        let (mut ahead, mut last_spans_tenants) = (Ahead::default(), false);
         Vec::from_iter(gates.map(|gate| {
             // The calls before it at one gate need the next one too, unless other tenants made them.
-            if mem::replace(&mut was_shared, gate.limit.across_partitions) && !was_shared {
-                ahead = Default::default();
+            if last_spans_tenants && !gate.limit.across_partitions {
+                ahead = Ahead::default();
             }
+            last_spans_tenants = gate.limit.across_partitions;
             gate.wait(self.waiter.demand, &mut ahead, now).unwrap_or(Duration::MAX)
         }))
     }
