@@ -115,7 +115,7 @@ impl Places {
         for Place { gate, is_bottleneck } in places {
             let queue = &mut gate.limiter.lock().queue;
             if *is_bottleneck {
-                queue.put(&self.waiter, until, false, now);
+                queue.put(&self.waiter, until, false);
             } else {
                 queue.remove(&self.waiter);
             }

@@ -66,7 +66,7 @@ impl Forecast {
         Self { least: self.least.max(other.least), most: self.most.max(other.most) }
     }
 
-    /// The wait to plan for, in a queue where calls have waited for `age` without a break.
+    /// The wait to plan for, at a limit that has been holding calls back for `age`.
     ///
     /// A new queue is a burst. A call that is refused is then work lost, so it is refused only if it
     /// surely cannot fit. An old queue is overload: some calls must be refused anyway, and the limit

@@ -191,7 +191,10 @@ impl Gate {
     pub(super) fn try_acquire(self, demand: Demand, now: Instant) -> Option<Permit> {
         let grant = {
             let State { queue, meters } = &mut *self.limiter.lock();
-            queue.is_clear().then(|| meters.take(&self.limit.rule, demand, now, now))??
+            let grant =
+                queue.is_clear().then(|| meters.take(&self.limit.rule, demand, now, now))??;
+            queue.record_room(true, now);
+            grant
         };
         Some(Permit::new(self, grant))
     }
@@ -216,12 +219,14 @@ impl Gate {
         now: Instant,
     ) -> Result<(), Option<Instant>> {
         let (State { queue, meters }, rule) = (&mut *self.limiter.lock(), &self.limit.rule);
-        queue.put(waiter, until, true, now);
+        queue.put(waiter, until, true);
         if !queue.is_head(waiter) {
             return Err(None);
         }
         // The head is woken by every answer, so it is the first to know of a pause or a lower rate.
-        meters.check(rule, waiter.demand, now).inspect_err(|_| {
+        let room = meters.check(rule, waiter.demand, now);
+        queue.record_room(room.is_ok(), now);
+        room.inspect_err(|_| {
             queue.dismiss_late_calls(|ahead, demand| {
                 after(now, meters.forecast(rule, ahead, demand, now).least)
             });

@@ -21,8 +21,8 @@ const MAX_CALLS: u64 = 100_000;
 /// A background call goes first after this many others have passed it.
 const MAX_PASSES: u64 = 9;
 
-/// When a head is served, the next one may need this long to come over from an earlier queue.
-const HANDOVER: Duration = Duration::from_millis(5);
+/// A limit that has had room for this long is idle.
+const IDLE_AFTER: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Priority {
@@ -93,8 +93,15 @@ pub(crate) struct Queue {
     passes: u64,
     /// The recent mean of `passes`, for each background call that was served.
     mean_passes: f64,
-    /// Since when it has had contenders, and when one last looked at the limit.
-    busy: Option<(Instant, Instant)>,
+    saturation: Option<Saturation>,
+}
+
+/// A time in which no call has found this limit idle.
+#[derive(Clone, Copy, Debug)]
+struct Saturation {
+    since: Instant,
+    /// When the limit last got room for a call that it had held back. `None` while it has none.
+    relieved_at: Option<Instant>,
 }
 
 #[derive(Debug)]
@@ -123,21 +130,29 @@ impl Queue {
         self.entries.keys().map(|&(_, number)| number).collect()
     }
 
-    /// For how long calls have had to wait here without a break.
+    /// For how long the limit has been holding calls back without a break.
     pub(super) fn age(&self, now: Instant) -> Duration {
-        let busy = self.busy.filter(|&(_, last)| !self.is_clear() || now - last <= HANDOVER);
-        busy.map_or(Duration::ZERO, |(since, _)| now - since)
+        let saturation = self.saturation.filter(|_| !self.entries.is_empty());
+        saturation.map_or(Duration::ZERO, |saturation| now - saturation.since)
+    }
+
+    /// Notes whether the limit had room when a call looked.
+    #[inline]
+    pub(super) fn record_room(&mut self, has_room: bool, now: Instant) {
+        if !has_room {
+            let since = self.saturation.map_or(now, |saturation| saturation.since);
+            self.saturation = Some(Saturation { since, relieved_at: None });
+        } else if let Some(saturation) = &mut self.saturation
+            && now - *saturation.relieved_at.get_or_insert(now) > IDLE_AFTER
+        {
+            self.saturation = None;
+        }
     }
 
     /// Adds a call, or updates its entry.
-    pub(crate) fn put(
-        &mut self,
-        waiter: &Arc<Waiter>,
-        until: Instant,
-        is_contender: bool,
-        now: Instant,
-    ) {
-        let (key, was_head, age) = (waiter.key(), self.is_head(waiter), self.age(now));
+    pub(crate) fn put(&mut self, waiter: &Arc<Waiter>, until: Instant, is_contender: bool) {
+        let (key, was_head) = (waiter.key(), self.is_head(waiter));
+        self.saturation.take_if(|_| self.entries.is_empty());
         self.take_out(key);
         self.entries.insert(key, Entry { waiter: Arc::clone(waiter), until });
         self.by_time_limit.insert((until, key));
@@ -145,7 +160,6 @@ impl Queue {
         if is_contender {
             self.contenders.insert(key);
             self.contending[key.0 as usize].add(waiter.demand);
-            self.busy = Some((now - age, now));
         } else if was_head {
             self.wake_head();
         }

@@ -8,7 +8,7 @@ fn queue_of(calls: &[(Priority, u32)], now: Instant) -> (Queue, Vec<Arc<Waiter>>
     let mut queue = Queue::default();
     let waiters = Vec::from_iter(calls.iter().zip(0..).map(|(&(priority, seconds), number)| {
         let waiter = Waiter::new(number, Demand { priority, cost: 10 }, now);
-        queue.put(&waiter, now + SECOND * seconds, true, now);
+        queue.put(&waiter, now + SECOND * seconds, true);
         waiter
     }));
     (queue, waiters)
@@ -31,7 +31,7 @@ fn hooks_go_first_and_the_background_gets_one_turn_in_ten() {
 fn a_call_that_another_limit_holds_up_may_be_ahead_but_is_not_the_head() {
     let now = Instant::now();
     let (mut queue, waiters) = queue_of(&[(Normal, 9), (Normal, 9)], now);
-    queue.put(&waiters[0], now + SECOND, false, now);
+    queue.put(&waiters[0], now + SECOND, false);
     assert!(queue.is_head(&waiters[1]));
     let Ahead { least, most } = queue.ahead_of(Normal);
     assert_eq!([least, most], [1, 2].map(|calls| Backlog { calls, cost: u128::from(calls) * 10 }));

@@ -62,7 +62,7 @@ impl SharedBudget {
             }
             let wake_at = {
                 let State { bucket, queue } = &mut *self.state.lock();
-                queue.put(waiter, until, true, now);
+                queue.put(waiter, until, true);
                 match queue.is_head(waiter).then(|| bucket.borrow(budget, now)) {
                     Some(Credit::Available) => {
                         queue.serve(waiter);
