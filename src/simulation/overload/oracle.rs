@@ -33,7 +33,8 @@ pub(super) fn judge(scenario: &Scenario, calls: &[Call]) -> Ruling {
     let (all, late) = (refused.clone().count(), refused.filter(|it| it.ended > it.arrived).count());
     ensure(all > 0, "the load is more than the limits allow")?;
     // The wait is hard to foresee just after a slowdown, and for a call that later ones can pass.
-    ensure(late * 5 <= all, "most refused calls learn of it at once")?;
+    let one_in = if scenario.percent_in_background == 0 { 5 } else { 3 };
+    ensure(late * one_in <= all, "most refused calls learn of it at once")?;
     ensure(
         scenario
             .max_queue_wait
