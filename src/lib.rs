@@ -99,7 +99,7 @@ mod manual {
 
     #[doc = include_str!("../README.md")]
     mod readme {}
-    pages!(client load migrating observability retries timeouts tokens transfers);
+    pages!(client limits load migrating observability retries timeouts tokens transfers);
     #[cfg(feature = "serde")]
     pages!(settings);
     #[cfg(feature = "outbox-sqlite")]

@@ -24,7 +24,7 @@ const MAX_ROUTES: usize = 1000;
 /// from the left. For one pattern, a route with [`methods`](Self::methods) comes before one
 /// without.
 ///
-/// What the route leaves unset comes from its API. Its rate limit applies in addition to the API's.
+/// What the route leaves unset comes from its API. Its limits apply in addition to the API's.
 /// It shares the API's retry budget and circuit.
 ///
 /// ```

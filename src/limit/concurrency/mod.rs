@@ -15,7 +15,8 @@ use crate::report::{ConfigError, require};
 ///
 /// A call holds a slot from the moment that it is sent until its response's body ends or is
 /// dropped. So a streamed response holds its slot while you read it. A body that lies unread for a
-/// read timeout gives its slot up. Calls that a refresher, a signer or a body factory makes need none.
+/// read timeout gives its slot up. Calls that a refresher, a signer or a body factory makes need
+/// none.
 ///
 /// Other calls queue. One that cannot get a slot with time to finish is refused unsent, as
 /// [`RateLimited`](crate::ErrorKind::RateLimited).
