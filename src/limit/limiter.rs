@@ -101,7 +101,7 @@ impl Fork for Limiter {
         let buckets = self.buckets.get().map(|buckets| Lock::new(buckets.lock().clone()));
         let meters = &self.lock().meters;
         let Meters { pacer, slots, units } = meters;
-        let has_learned = pacer.has_learned() || slots.has_learned() || buckets.is_some();
+        let has_learned = !pacer.learned.is_new() || slots.has_learned() || buckets.is_some();
         (has_learned || meters.is_holding_back(now)).then(|| Self {
             buckets: buckets.map(OnceLock::from).unwrap_or_default(),
             ..Self::with(Meters { pacer: pacer.clone(), slots: slots.fork(), units: units.clone() })

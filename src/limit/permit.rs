@@ -155,7 +155,7 @@ fn record_rate(pace: &Pace, own: TurnAt<'_>, expected: Option<TurnAt<'_>>, repor
         for_bucket,
         Some(quota),
     );
-    own.0.lock().meters.pacer.start_from(quota);
+    own.0.lock().meters.pacer.learned.start_from(quota);
     tell(own, pace, for_all, None);
 }
 

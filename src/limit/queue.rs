@@ -52,7 +52,7 @@ impl Demand {
 pub(crate) struct Waiter {
     /// Unique, and higher for a call that began to wait later.
     number: u64,
-    pub(super) demand: Demand,
+    pub(crate) demand: Demand,
     pub(super) arrived: Instant,
     wake: Notify,
     is_late: AtomicBool,
@@ -118,7 +118,7 @@ impl Queue {
         self.contenders.is_empty()
     }
 
-    pub(super) fn is_full(&self, priority: Priority) -> bool {
+    pub(crate) fn is_full(&self, priority: Priority) -> bool {
         self.backlogs[priority as usize].calls >= MAX_CALLS
     }
 

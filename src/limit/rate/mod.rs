@@ -1,12 +1,13 @@
 //! The limit on requests a second, and its settings.
 //!
-//! [`pacer`] decides when the next request may go. If no rate is given, [`advertised`] follows the
-//! server's headers and [`adaptive`] learns from its 429s. [`buckets`] keeps apart the quotas that
-//! the server names.
+//! [`pacer`] decides when the next request may go. If no rate is given, [`learned`] combines the
+//! server's headers ([`advertised`]) with what its 429s show ([`adaptive`]). [`buckets`] keeps apart
+//! the quotas that the server names.
 
 mod adaptive;
 mod advertised;
 mod buckets;
+mod learned;
 mod pacer;
 
 use std::sync::Arc;

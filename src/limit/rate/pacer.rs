@@ -12,8 +12,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Pace;
-use super::adaptive::{Adaptive, MAX_RATE};
-use super::advertised::Advertised;
+use super::learned::Learned;
 use crate::limit::forecast::Forecast;
 use crate::retry::Quota;
 use crate::util::time::{after, scale, seconds};
@@ -23,8 +22,6 @@ use crate::util::time::{after, scale, seconds};
 const CATCH_UP: Duration = Duration::from_millis(5);
 /// The pause after a 429 that names no time.
 pub(crate) const DEFAULT_PAUSE: Duration = Duration::from_millis(250);
-/// A shorter `max_pause` counts as this, so that the rate can always drop to 1 a second.
-const MIN_MAX_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Pacer {
@@ -33,8 +30,7 @@ pub(crate) struct Pacer {
     before_last: Option<Scheduled>,
     turns_taken: u64,
     pub(crate) paused_until: Option<Instant>,
-    adaptive: Adaptive,
-    advertised: Advertised,
+    pub(crate) learned: Learned,
 }
 
 /// A turn's place in the even schedule.
@@ -127,11 +123,8 @@ impl Pacer {
         if pace.interval.is_some() {
             return Forecast::exactly(wait(at_this_rate));
         }
-        let queue = match self.advertised.rate(now) {
-            Some(_) => Forecast { least: at_this_rate / 2, most: at_this_rate },
-            None => self.adaptive.time_to_serve(at_this_rate),
-        };
-        let for_quota = self.advertised.forecast(self.turns_taken + ahead, now);
+        let queue = self.learned.time_to_serve(at_this_rate, now);
+        let for_quota = self.learned.wait_for_quota(self.turns_taken + ahead, now);
         Forecast { least: wait(queue.least), most: wait(queue.most) }.max(for_quota)
     }
 
@@ -152,8 +145,7 @@ impl Pacer {
         let was_held_back = arrived < due && due >= lately;
         let turn = Turn { at: now, number: self.turns_taken, was_held_back };
         if pace.interval.is_none() {
-            self.adaptive.sent(&turn);
-            self.advertised.sent(&turn);
+            self.learned.sent(&turn);
         }
         Some(turn)
     }
@@ -181,7 +173,9 @@ impl Pacer {
             Signal::Passed | Signal::Neutral => refill,
         };
         let pause = match signal {
-            _ if pace.interval.is_none() => self.adapt(pace, turn, signal, quota, asked, now),
+            _ if pace.interval.is_none() => {
+                self.learned.record(pace, turn, signal, quota, asked, now)
+            }
             Signal::Throttled { .. } => asked.or(Some(DEFAULT_PAUSE)),
             Signal::Passed | Signal::Neutral => asked,
         };
@@ -189,80 +183,15 @@ impl Pacer {
         self.paused_until = self.paused_until.max(until);
     }
 
-    /// Gives the pause to make, if the server has `asked` for that one.
-    fn adapt(
-        &mut self,
-        pace: &Pace,
-        turn: &Turn,
-        signal: Signal,
-        quota: Option<&Quota>,
-        asked: Option<Duration>,
-        now: Instant,
-    ) -> Option<Duration> {
-        let rate = self.rate(pace, now);
-        let trust = pace.max_pause.max(MIN_MAX_PAUSE);
-        if let Some(quota) = quota {
-            self.advertised.record(turn, quota, trust, now);
-            self.start_from(quota);
-        }
-        let is_used_up = self.advertised.is_used_up(quota);
-        match signal {
-            // The headers have told the limit, so there is no other to look for.
-            Signal::Throttled { .. } if is_used_up => {
-                asked.inspect(|&wait| self.advertised.renew_by(after(now, wait)))
-            }
-            Signal::Throttled { .. } => Some(self.adaptive.throttled(turn, rate, asked, now)),
-            Signal::Passed => {
-                if quota.is_none() {
-                    self.advertised.record_none(turn);
-                }
-                // A success shows that the learned rate is safe only if calls waited for that rate.
-                let is_test = turn.was_held_back && self.learned(pace) <= rate;
-                self.adaptive.passed(turn, is_test.then_some(rate), now);
-                // At an even pace, the last request of a short window is expected to empty it.
-                asked.filter(|_| is_used_up || !turn.was_held_back)
-            }
-            Signal::Neutral => asked,
-        }
-    }
-
-    /// Lets the learned rate start from what an advertised `quota` allows.
-    pub(crate) fn start_from(&mut self, quota: &Quota) {
-        self.adaptive.start_from(Advertised::even_rate(quota));
-    }
-
     /// Whether forgetting this pacer would let a request out early.
     pub(crate) fn is_holding_back(&self, now: Instant) -> bool {
         let next = self.last.map(|last| after(last.at, last.interval));
-        next.max(self.paused_until).max(self.advertised.next(self.turns_taken)) > Some(now)
-    }
-
-    pub(crate) fn has_learned(&self) -> bool {
-        self.adaptive.has_learned()
+        next.max(self.paused_until).max(self.learned.next(self.turns_taken)) > Some(now)
     }
 
     #[inline]
     pub(crate) fn interval(&self, pace: &Pace, now: Instant) -> Duration {
-        pace.interval.unwrap_or_else(|| seconds(self.rate(pace, now).recip()))
-    }
-
-    fn rate(&self, pace: &Pace, now: Instant) -> f64 {
-        let rate = match self.advertised.rate(now) {
-            // A 429 has shown that there is also a limit that the headers do not state.
-            Some(quota) if self.adaptive.was_throttled() => quota.min(self.learned(pace)),
-            Some(quota) => quota,
-            None => self.learned(pace),
-        };
-        rate.clamp(pace.max_pause.max(MIN_MAX_PAUSE).as_secs_f64().recip(), MAX_RATE)
-    }
-
-    /// A bucket has no rate of its own until it gets a 429, since its calls pass the whole limit too.
-    fn learned(&self, pace: &Pace) -> f64 {
-        if pace.is_bucket && !self.adaptive.was_throttled() {
-            MAX_RATE
-        } else {
-            self.adaptive.rate()
-        }
+        pace.interval.unwrap_or_else(|| seconds(self.learned.rate(pace, now).recip()))
     }
 
     /// The next turn's place in the even schedule, if there is one yet, and when that turn is due.
@@ -277,8 +206,7 @@ impl Pacer {
         let paced = self.last.map(|last| after(last.rescaled(interval, pace.burst), interval));
         let mut paused_until = self.paused_until;
         if pace.interval.is_none() {
-            let for_quota = self.advertised.next(self.turns_taken);
-            paused_until = paused_until.max(for_quota).max(self.adaptive.next_probe());
+            paused_until = paused_until.max(self.learned.next(self.turns_taken));
         }
         // A pause uses up the burst, so that the partition starts again at an even rate.
         let scheduled = paced.max(paused_until.map(|until| after(until, span)));

@@ -62,6 +62,9 @@ impl SharedBudget {
             }
             let wake_at = {
                 let State { bucket, queue } = &mut *self.state.lock();
+                if !has_waited && queue.is_full(waiter.demand.priority) {
+                    return None;
+                }
                 queue.put(waiter, until, true);
                 match queue.is_head(waiter).then(|| bucket.borrow(budget, now)) {
                     Some(Credit::Available) => {

@@ -1,0 +1,111 @@
+//! The rate of an adaptive limit: what the server advertises, and what its 429s have shown.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Pace;
+use super::adaptive::{Adaptive, MAX_RATE};
+use super::advertised::Advertised;
+use super::pacer::{Signal, Turn};
+use crate::limit::forecast::Forecast;
+use crate::retry::Quota;
+use crate::util::time::after;
+
+/// A shorter `max_pause` counts as this, so that the rate can always drop to 1 a second.
+const MIN_MAX_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Learned {
+    adaptive: Adaptive,
+    advertised: Advertised,
+}
+
+impl Learned {
+    pub(crate) fn is_new(&self) -> bool {
+        !self.adaptive.has_learned()
+    }
+
+    /// Lets the rate start from what an advertised `quota` allows.
+    pub(crate) fn start_from(&mut self, quota: &Quota) {
+        self.adaptive.start_from(Advertised::even_rate(quota));
+    }
+
+    pub(super) fn rate(&self, pace: &Pace, now: Instant) -> f64 {
+        let rate = match self.advertised.rate(now) {
+            // A 429 has shown that there is also a limit that the headers do not state.
+            Some(quota) if self.adaptive.was_throttled() => quota.min(self.found_rate(pace)),
+            Some(quota) => quota,
+            None => self.found_rate(pace),
+        };
+        rate.clamp(pace.max_pause.max(MIN_MAX_PAUSE).as_secs_f64().recip(), MAX_RATE)
+    }
+
+    /// A bucket has no rate of its own until it gets a 429, since its calls pass the whole limit too.
+    fn found_rate(&self, pace: &Pace) -> f64 {
+        if pace.is_bucket && !self.adaptive.was_throttled() {
+            MAX_RATE
+        } else {
+            self.adaptive.rate()
+        }
+    }
+
+    /// The earliest time for the turn that follows `taken` turns, whatever the rate.
+    pub(super) fn next(&self, taken: u64) -> Option<Instant> {
+        self.advertised.next(taken).max(self.adaptive.next_probe())
+    }
+
+    pub(super) fn wait_for_quota(&self, taken: u64, now: Instant) -> Forecast {
+        self.advertised.forecast(taken, now)
+    }
+
+    /// How long calls take that would take `at_this_rate`, given that the rate may change.
+    pub(super) fn time_to_serve(&self, at_this_rate: Duration, now: Instant) -> Forecast {
+        match self.advertised.rate(now) {
+            Some(_) => Forecast { least: at_this_rate / 2, most: at_this_rate },
+            None => self.adaptive.time_to_serve(at_this_rate),
+        }
+    }
+
+    pub(super) fn sent(&mut self, turn: &Turn) {
+        self.adaptive.sent(turn);
+        self.advertised.sent(turn);
+    }
+
+    /// Takes an answer. Gives the pause to make, if the server has `asked` for that one.
+    pub(super) fn record(
+        &mut self,
+        pace: &Pace,
+        turn: &Turn,
+        signal: Signal,
+        quota: Option<&Quota>,
+        asked: Option<Duration>,
+        now: Instant,
+    ) -> Option<Duration> {
+        let rate = self.rate(pace, now);
+        let trust = pace.max_pause.max(MIN_MAX_PAUSE);
+        if let Some(quota) = quota {
+            self.advertised.record(turn, quota, trust, now);
+            self.start_from(quota);
+        }
+        let is_used_up = self.advertised.is_used_up(quota);
+        match signal {
+            // The headers have told the limit, so there is no other to look for.
+            Signal::Throttled { .. } if is_used_up => {
+                asked.inspect(|&wait| self.advertised.renew_by(after(now, wait)))
+            }
+            Signal::Throttled { .. } => Some(self.adaptive.throttled(turn, rate, asked, now)),
+            Signal::Passed => {
+                if quota.is_none() {
+                    self.advertised.record_none(turn);
+                }
+                // A success shows that the learned rate is safe only if calls waited for that rate.
+                let is_test = turn.was_held_back && self.found_rate(pace) <= rate;
+                self.adaptive.passed(turn, is_test.then_some(rate), now);
+                // At an even pace, the last request of a short window is expected to empty it.
+                asked.filter(|_| is_used_up || !turn.was_held_back)
+            }
+            Signal::Neutral => asked,
+        }
+    }
+}
