@@ -150,13 +150,15 @@ impl Turn {
         // A request keeps its turn if it is signed again because its token was replaced.
         let Seen { signings, exchanges, .. } = &trace.seen;
         let mut first = &signings[last];
-        for (number, earlier) in signings[..last].iter().enumerate().rev() {
-            let was_signed_again = (earlier.call, earlier.act) == (first.call, SignerAct::Sign)
+        let earlier_ones = signings[..last].iter().enumerate().rev();
+        for (number, earlier) in earlier_ones.filter(|(_, it)| it.call == exchange.call) {
+            let was_signed_again = earlier.act == SignerAct::Sign
                 && earlier.ended == Some(first.began)
                 && exchanges.iter().all(|it| it.signature != Some(number));
-            if was_signed_again {
-                first = earlier;
+            if !was_signed_again {
+                break;
             }
+            first = earlier;
         }
         Self { at: first.began, reloads: first.reloads }
     }

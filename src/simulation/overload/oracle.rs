@@ -32,8 +32,9 @@ pub(super) fn judge(scenario: &Scenario, calls: &[Call]) -> Ruling {
         .filter(|it| JUDGED.contains(&it.arrived) && it.result == Err(ErrorKind::RateLimited));
     let (all, late) = (refused.clone().count(), refused.filter(|it| it.ended > it.arrived).count());
     ensure(all > 0, "the load is more than the limits allow")?;
-    // The wait is hard to foresee just after a slowdown, and for a call that later ones can pass.
-    let one_in = if scenario.percent_in_background == 0 { 5 } else { 3 };
+    // The wait is harder to foresee if later calls can pass, or if limits take turns to hold it up.
+    let is_simple = scenario.percent_in_background == 0 && scenario.limit_count() == 1;
+    let one_in = if is_simple { 5 } else { 2 };
     ensure(late * one_in <= all, "most refused calls learn of it at once")?;
     ensure(
         scenario

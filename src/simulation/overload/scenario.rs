@@ -92,6 +92,13 @@ impl Scenario {
         Resilience::builder().deadline(self.deadline).cost(COST).api(api).build().unwrap()
     }
 
+    pub(super) fn limit_count(&self) -> usize {
+        let all = self.limits.iter();
+        all.flat_map(|it| [it.per_second, it.max_in_flight, it.concurrency, it.paid_per_second])
+            .flatten()
+            .count()
+    }
+
     /// The least time between two requests.
     pub(super) fn interval(&self) -> Duration {
         let rates = self.limits.iter().flat_map(|it| [it.per_second, it.paid_per_second]);
