@@ -18,7 +18,7 @@ impl Gates<'_> {
     /// The time that an attempt must have left, if its call has had to wait. Sent any later, it
     /// would likely be cut off, and nobody would know whether it had acted.
     pub(super) fn time_to_finish(&self, now: Instant) -> Duration {
-        let Some(deadline) = self.plan.timeouts.deadline else { return MIN_ATTEMPT_TIME };
+        let Some(deadline) = self.plan.timeouts.deadline else { return Duration::ZERO };
         let half = (deadline.at - self.plan.start) / 2;
         let needed = self.latencies().find_map(|latency| latency.time_to_finish(half, now));
         needed.unwrap_or_default().max(MIN_ATTEMPT_TIME.min(half))

@@ -193,7 +193,7 @@ impl Gate {
             let State { queue, meters } = &mut *self.limiter.lock();
             let grant =
                 queue.is_clear().then(|| meters.take(&self.limit.rule, demand, now, now))??;
-            queue.record_room(true, now);
+            queue.record_idle();
             grant
         };
         Some(Permit::new(self, grant))

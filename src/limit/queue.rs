@@ -132,12 +132,16 @@ impl Queue {
 
     /// For how long the limit has been holding calls back without a break.
     pub(super) fn age(&self, now: Instant) -> Duration {
-        let saturation = self.saturation.filter(|_| !self.entries.is_empty());
-        saturation.map_or(Duration::ZERO, |saturation| now - saturation.since)
+        self.saturation.map_or(Duration::ZERO, |saturation| now - saturation.since)
     }
 
-    /// Notes whether the limit had room when a call looked.
+    /// Notes that a call has passed without queueing.
     #[inline]
+    pub(super) fn record_idle(&mut self) {
+        self.saturation = None;
+    }
+
+    /// Notes whether the limit had room when the head looked.
     pub(super) fn record_room(&mut self, has_room: bool, now: Instant) {
         if !has_room {
             let since = self.saturation.map_or(now, |saturation| saturation.since);
@@ -152,7 +156,6 @@ impl Queue {
     /// Adds a call, or updates its entry.
     pub(crate) fn put(&mut self, waiter: &Arc<Waiter>, until: Instant, is_contender: bool) {
         let (key, was_head) = (waiter.key(), self.is_head(waiter));
-        self.saturation.take_if(|_| self.entries.is_empty());
         self.take_out(key);
         self.entries.insert(key, Entry { waiter: Arc::clone(waiter), until });
         self.by_time_limit.insert((until, key));
