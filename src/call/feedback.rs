@@ -98,8 +98,7 @@ impl Gates<'_> {
     /// The report on an attempt that has told nothing.
     #[inline]
     fn report(&self, latency: Duration, now: Instant) -> Report<'_> {
-        let timeouts = &self.plan.timeouts;
-        let deadline = timeouts.deadline.map(|deadline| deadline.at - self.plan.start);
+        let read_timeout = self.plan.timeouts.read;
         Report {
             signal: Signal::Neutral,
             headers: None,
@@ -107,7 +106,7 @@ impl Gates<'_> {
             is_overload: false,
             is_rejected: false,
             latency,
-            time_allowed: deadline.map_or(timeouts.read, |deadline| deadline.min(timeouts.read)),
+            time_allowed: self.plan.time_allowed().map_or(read_timeout, |it| it.min(read_timeout)),
             now,
         }
     }

@@ -91,12 +91,12 @@ impl<'a> Gates<'a> {
 
     /// Borrows the budget's credit for a retry, if the call needs one.
     pub(super) async fn borrow_for_retry(&self) -> Result<Option<RetryPermit<'_>>, Stop> {
-        // All credits may be on loan to calls that are waiting for this hook.
-        if self.demand().priority == Priority::Hook {
-            return Ok(None);
-        }
         let (budget, now) = (&self.plan.settings().api.retry_budget, Instant::now());
         let (limit, waiter) = (self.plan.timeouts.wait_limit(now), self.waiter(now));
+        // All credits may be on loan to calls that are waiting for this hook.
+        if waiter.demand.priority == Priority::Hook {
+            return Ok(None);
+        }
         let permit =
             self.budget.borrow(budget, &waiter, |now| self.latest_start(limit, now).at).await;
         permit.map(Some).ok_or(Stop::Decided(StopReason::BudgetSpent))

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::{Extensions, HeaderValue, Method};
 use reqwest::Request;
@@ -74,6 +75,12 @@ impl<'a> Plan<'a> {
         } else {
             Cow::Owned(self.shared.target(self.request()))
         }
+    }
+
+    /// The time from the call's start to its deadline, if it has one.
+    #[inline]
+    pub(super) fn time_allowed(&self) -> Option<Duration> {
+        Some(self.timeouts.deadline?.at - self.start)
     }
 
     pub(super) fn retry_rules(&self) -> RetryRules<'_> {

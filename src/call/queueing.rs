@@ -29,7 +29,7 @@ impl Gates<'_> {
     /// Waits for a permit from each limit. Whenever the call wakes, it looks its limits up again,
     /// and works out again how much time it needs to finish.
     pub(super) async fn wait_for_permits(&self, limit: Deadline) -> Result<Permits, Refusal> {
-        let (demand, arrived) = (self.demand(), Instant::now());
+        let arrived = Instant::now();
         let waiter = self.waiter(arrived);
         let mut places = Places::new(Arc::clone(&waiter));
         let patience = self.plan.options.max_queue_wait().map(|wait| after(arrived, wait));
@@ -41,7 +41,7 @@ impl Gates<'_> {
             check_kill_switch(&target)?;
             let latest = self.latest_start(limit, now).at;
             let until = patience.map_or(latest, |patience| patience.min(latest));
-            match places.advance(self.chain(&target, demand, now)?, until, now) {
+            match places.advance(self.chain(&target, waiter.demand, now)?, until, now) {
                 Wait::Over(permits) => return Ok(permits),
                 Wait::Until(time) => tokio::select! {
                     biased;
@@ -60,7 +60,7 @@ impl Gates<'_> {
     }
 
     #[inline]
-    pub(super) fn demand(&self) -> Demand {
+    fn demand(&self) -> Demand {
         let is_awaited =
             auth::in_refresher() || hook::is_running() || OuterAttempt::is_of(self.plan.shared);
         let priority = if is_awaited {

@@ -18,8 +18,8 @@ impl Gates<'_> {
     /// The time that an attempt must have left, if its call has had to wait. Sent any later, it
     /// would likely be cut off, and nobody would know whether it had acted.
     pub(super) fn time_to_finish(&self, now: Instant) -> Duration {
-        let Some(deadline) = self.plan.timeouts.deadline else { return Duration::ZERO };
-        let half = (deadline.at - self.plan.start) / 2;
+        let Some(allowed) = self.plan.time_allowed() else { return Duration::ZERO };
+        let half = allowed / 2;
         let needed = self.latencies().find_map(|latency| latency.time_to_finish(half, now));
         needed.unwrap_or_default().max(MIN_ATTEMPT_TIME.min(half))
     }
@@ -49,7 +49,7 @@ impl Gates<'_> {
                 // After a wait, an attempt can count on only half of it.
                 let is_too_slow = self.successes().is_none_or(|it| time > it.too_slow());
                 let is_own =
-                    |limit| timeouts.deadline.is_some_and(|it| it.at - self.plan.start >= limit);
+                    |limit| self.plan.time_allowed().is_some_and(|allowed| allowed >= limit);
                 let enough = |limit| if is_too_slow { limit / 2 } else { limit };
                 !limit.is_some_and(|limit| is_own(limit) && time >= enough(limit))
             }
