@@ -46,6 +46,7 @@
 //! | `server` | `ScopeLayer`, so that only the service next to a fault retries |
 //! | `metrics` | Counters and histograms through the `metrics` crate |
 //! | `outbox-sqlite`, `outbox-postgres` | The module `outbox`, for requests that must not be lost |
+//! | `cli` | The command `resilience-outbox`, to inspect and repair an outbox |
 //!
 //! The manual is in the crate's `docs` directory.
 

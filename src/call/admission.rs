@@ -8,6 +8,7 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use reqwest::Request;
 use tokio::time::{Instant, timeout_at};
@@ -28,12 +29,13 @@ pub(super) struct Admission<'a> {
     pub(super) credential: Option<Arc<Credential>>,
     pub(super) permits: Option<Permits>,
     pub(super) has_queued: bool,
-    /// The time that the body factory and the signer took.
+    /// The time that the body factory, the signer and the checkpoint took.
     pub(super) prepared_in: Duration,
     pub(super) upload: Option<Box<Upload>>,
     pub(super) circuit: Option<CircuitPermit<'a>>,
     /// The whole request, if the origin has a signer.
     pub(super) signed: Option<Box<Request>>,
+    has_passed_checkpoint: bool,
 }
 
 impl Admission<'_> {
@@ -49,6 +51,7 @@ impl Admission<'_> {
             prepared_in: Duration::ZERO,
             upload: None,
             circuit: None,
+            has_passed_checkpoint: false,
         }
     }
 }
@@ -60,6 +63,7 @@ enum Need {
     Permits,
     Body,
     Signature,
+    Checkpoint,
 }
 
 impl<'a> Gates<'a> {
@@ -137,6 +141,9 @@ impl<'a> Gates<'a> {
         if self.signer.is_some() && admission.signed.is_none() {
             return Ok(Some(Need::Signature));
         }
+        if self.plan.options.checkpoint().is_some() && !admission.has_passed_checkpoint {
+            return Ok(Some(Need::Checkpoint));
+        }
         // The circuit's permit comes last, so that a probe is never held up by a wait.
         if let (Some(circuit), Some(breaker)) =
             (&self.circuit, &self.plan.settings().api.circuit_breaker)
@@ -166,7 +173,7 @@ impl<'a> Gates<'a> {
                     Need::Permits => {
                         (queued, admission.has_queued) = (queued + (now - began), true)
                     }
-                    Need::Body | Need::Signature => {
+                    Need::Body | Need::Signature | Need::Checkpoint => {
                         admission.prepared_in += now - began;
                         if admission.has_queued && now >= limit.at {
                             self.record_run_out(admission.prepared_in, now);
@@ -189,6 +196,12 @@ impl<'a> Gates<'a> {
         limit: Deadline,
         admission: &mut Admission<'a>,
     ) -> Result<(), Refusal> {
+        admission.has_passed_checkpoint = need == Need::Checkpoint;
+        if let Some(checkpoint) = self.plan.options.checkpoint()
+            && need != Need::Checkpoint
+        {
+            checkpoint.held_up();
+        }
         match need {
             Need::Token => self.wait_for_token(None, limit).await?,
             Need::Permits => admission.permits = Some(self.wait_for_permits(limit).await?),
@@ -196,8 +209,14 @@ impl<'a> Gates<'a> {
                 admission.upload = within(limit, self.plan.template.upload()).await?.map(Box::new);
             }
             Need::Signature => within(limit, self.sign(admission)).await?,
+            Need::Checkpoint => self.pass_checkpoint(limit).await?,
         }
         Ok(())
+    }
+
+    async fn pass_checkpoint(&self, limit: Deadline) -> Result<(), Refusal> {
+        let Some(checkpoint) = self.plan.options.checkpoint() else { return Ok(()) };
+        within(self.latest_start(limit, Instant::now()), checkpoint.pass().map(Ok)).await
     }
 
     /// Waits until there is a token, other than the `refused` one, while there is time to finish.

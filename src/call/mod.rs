@@ -20,6 +20,7 @@
 mod admission;
 mod assess;
 mod attempt;
+mod checkpoint;
 mod feedback;
 mod gates;
 mod plan;
@@ -42,6 +43,7 @@ use tokio::time::{Instant, sleep_until};
 
 use self::admission::Admission;
 use self::attempt::{AttemptContext, Sender};
+pub(crate) use self::checkpoint::Checkpoint;
 use self::feedback::Running;
 use self::gates::Gates;
 use self::plan::Plan;
@@ -106,6 +108,9 @@ impl<'a> Call<'a> {
     /// Makes attempts until one succeeds or something stops the call.
     async fn drive(&mut self, extensions: &mut Extensions) -> Stop {
         let Sender { plan, gates, .. } = *self.sender;
+        if let Some(checkpoint) = plan.options.checkpoint() {
+            checkpoint.entered(plan.settings().max_retry_after);
+        }
         if let Err(error) = plan.options.validate() {
             return Stop::Refused(error.into());
         }

@@ -12,7 +12,7 @@ use super::Stop;
 use super::plan::Plan;
 use super::result::AttemptResult;
 use crate::report::{Attempt, Cause, ErrorKind, History, HistoryHandle, StopReason};
-use crate::retry::{Class, Effect, Idempotency};
+use crate::retry::{Effect, Idempotency, Judgement};
 use crate::telemetry::Event;
 use crate::transport::AttemptProgress;
 
@@ -26,7 +26,7 @@ pub(super) struct Recorder<'a> {
     latest: Option<usize>,
     pub(super) last_event: Instant,
     retry_after: Option<Duration>,
-    last_class: Option<Class>,
+    last: Option<Judgement>,
     pub(super) effect: Effect,
     is_closed: bool,
 }
@@ -48,7 +48,7 @@ impl<'a> Recorder<'a> {
             latest: None,
             last_event: plan.start,
             retry_after: None,
-            last_class: None,
+            last: None,
             effect: plan.options.overrides().map_or(Effect::None, |it| it.earlier),
             is_closed: false,
         }
@@ -80,7 +80,7 @@ impl<'a> Recorder<'a> {
     pub(super) fn end(&mut self, result: &AttemptResult) {
         self.record(result);
         (self.latest, self.retry_after) = (Some(result.index), result.assessment.retry_after);
-        self.last_class = Some(result.assessment.class);
+        self.last = Some(result.assessment.judgement());
         if self.in_flight.iter().any(Option::is_some)
             && let Some(loser) = self.cancel_in_flight(result.end)
         {
@@ -116,14 +116,15 @@ impl<'a> Recorder<'a> {
             stop_reason,
             retry_after: retry_after.or(self.retry_after),
             effect: self.effect,
-            last_class: self.last_class,
+            last: self.last,
             may_resend: plan.repeat.allows(plan.idempotency, self.effect == Effect::Possible),
             cause: cause.or(hidden),
         };
 
         let attempt = self.latest.map(|index| (index, &history.attempts[index]));
         let is_write = plan.idempotency != Idempotency::Read;
-        plan.emit(Event::Stopped { attempt, history: &history, is_write });
+        let will_repeat = plan.options.checkpoint().is_some_and(|it| it.will_repeat(&history));
+        plan.emit(Event::Stopped { attempt, history: &history, is_write, will_repeat });
         if !plan.is_nested {
             if let Some(handle) = &self.handle {
                 handle.set(history.clone());

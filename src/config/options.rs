@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use http::HeaderValue;
 
+use crate::call::Checkpoint;
 use crate::report::{ConfigError, require, require_above_zero};
 use crate::retry::{Backoff, Effect, Hedge, Repeat};
 use crate::state::PartitionName;
+use crate::util::hook::Hook;
 
 /// Settings for one call. What it leaves unset comes from the [`Scope`](crate::Scope), then from
 /// the request's [`Route`](crate::Route) and [`Api`](crate::Api), and then from the
@@ -49,6 +51,7 @@ pub struct CallOptions {
     pub(crate) read_only: bool,
     /// What earlier calls with this request may have done.
     pub(crate) earlier: Effect,
+    pub(crate) checkpoint: Option<Hook<dyn Checkpoint>>,
     pub(crate) skip_auth: bool,
     pub(crate) partition: Option<PartitionName>,
     pub(crate) service: Option<Arc<str>>,
@@ -202,6 +205,7 @@ impl CallOptions {
             generate_key: self.generate_key.or(base.generate_key),
             read_only: self.read_only || base.read_only,
             earlier: self.earlier.max(base.earlier),
+            checkpoint: self.checkpoint.or_else(|| base.checkpoint.clone()),
             skip_auth: self.skip_auth || base.skip_auth,
             partition: self.partition.or_else(|| base.partition.clone()),
             service: self.service.or_else(|| base.service.clone()),

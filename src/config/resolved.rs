@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{CallOptions, Settings, Target, defaults};
+use crate::call::Checkpoint;
 use crate::report::{ConfigError, Timeout};
 use crate::retry::{Backoff, Hedge, Repeat};
 use crate::scope::Scope;
@@ -41,6 +42,11 @@ impl ResolvedOptions {
     #[inline]
     pub(crate) fn overrides(&self) -> Option<&CallOptions> {
         self.own.as_deref().or_else(|| Some(&self.scope.as_ref()?.options))
+    }
+
+    #[inline]
+    pub(crate) fn checkpoint(&self) -> Option<&dyn Checkpoint> {
+        Some(&*self.own.as_ref()?.checkpoint.as_ref()?.0)
     }
 
     #[inline]

@@ -5,6 +5,8 @@ use std::fmt;
 
 use crate::ConfigError;
 
+const LOCKED: &str = "the database is locked";
+
 /// Why an operation on the outbox failed.
 ///
 /// `Display` and `Debug` name the cause and are safe to log. The database's own message may quote
@@ -36,6 +38,9 @@ pub enum ErrorKind {
     WrongStatus,
     /// One of the outbox's tasks panicked, or its runtime shut down.
     Interrupted,
+    /// The database is still open to the first release, which would mishandle what was asked for.
+    /// Nothing was changed. Call [`Outbox::upgrade`](crate::outbox::Outbox::upgrade).
+    NeedsUpgrade,
 }
 
 impl Error {
@@ -74,6 +79,26 @@ impl Error {
         Self { kind, message: describe(&error), source: Some(Box::new(error)) }
     }
 
+    /// Whether the database rolled the work back because of another transaction, so that it can be
+    /// run again at once.
+    pub(super) fn is_conflict(&self) -> bool {
+        self.code().is_some_and(|code| matches!(&*code, "40001" | "40P01"))
+    }
+
+    pub(super) fn is_locked(&self) -> bool {
+        self.code().is_some_and(|code| describe_code(&code) == LOCKED)
+    }
+
+    fn code(&self) -> Option<Cow<'_, str>> {
+        self.source.as_deref()?.as_database_error()?.code()
+    }
+
+    /// Adds what was being done, or what to do, to the message.
+    pub(super) fn explained(mut self, explanation: &str) -> Self {
+        self.message = format!("{}; {explanation}", self.message).into();
+        self
+    }
+
     /// Whether the error may be temporary, so that a worker should wait and try again.
     pub(super) fn may_pass(&self) -> bool {
         self.kind == ErrorKind::Database
@@ -103,12 +128,18 @@ fn describe(error: &sqlx::Error) -> Cow<'static, str> {
 fn describe_code(code: &str) -> &'static str {
     let sqlite = code.parse::<u16>().ok().filter(|_| code.len() < 5);
     match (sqlite.map(|code| code & 0xff), code) {
-        (Some(5 | 6), _) | (_, "55P03" | "40P01") => "the database is locked",
+        (Some(5 | 6), _) | (_, "55P03" | "40P01") => LOCKED,
         (Some(8), _) | (_, "25006") => "the database is read-only",
         (Some(10), _) | (_, "58030") => "the database could not read or write its disk",
         (Some(11 | 26), _) | (_, "XX001" | "XX002") => "the file is corrupt or not a database",
         (Some(13), _) | (_, "53100") => "the database or its disk is full",
-        (Some(14), _) => "the database file cannot be opened; its directory must exist",
+        (Some(14), _) => {
+            "the database file cannot be opened; check the path, and its directory must exist"
+        }
+        (_, "26000" | "42P05" | "08P01") => {
+            "the server refused the connection or lost track of a prepared statement; \
+             behind PgBouncer, open the outbox with `OutboxBuilder::pgbouncer`"
+        }
         (_, "28000" | "28P01") => "the database refused the user or the password",
         (_, "3D000") => "the database does not exist",
         (_, "40001") => "the transaction conflicts with another and must be run again",

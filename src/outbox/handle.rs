@@ -1,18 +1,20 @@
-//! Opening an outbox, and putting messages in.
+//! The outbox's handle, and putting messages in.
 
 use std::fmt;
+use std::sync::Arc;
 
-use tokio::sync::broadcast;
-
+use super::builder::OutboxBuilder;
 use super::error::Error;
-use super::model::message::{Accepted, Message};
+use super::hints::{Hint, Hints};
+use super::model::message::{Accepted, Enqueued, Message};
 use super::model::record::MessageId;
-use super::store::db::{Database, Pools};
+use super::store::db::{Connection, Database, Pools, Session};
 use super::store::insert::insert;
-use super::store::{Destination, schema};
+use super::store::schema::Identity;
 
-/// A worker that misses hints because more than this many are queued polls for its work.
-const MAX_HINTS: usize = 256;
+const MAX_BATCH: usize = 100_000;
+/// How often an enqueue is run again after the database has rolled it back for another's sake.
+const RETRIES_ON_CONFLICT: u32 = 10;
 
 /// A durable queue of HTTP requests. Clones are cheap and share their connections.
 ///
@@ -30,40 +32,36 @@ const MAX_HINTS: usize = 256;
 #[derive(Clone)]
 pub struct Outbox {
     pub(super) pools: Pools,
+    /// `None` only for the command, when it reads tables that only the first release has used.
+    pub(super) identity: Option<Arc<Identity>>,
+    pub(super) hints: Arc<Hints>,
     pub(super) body_limit: usize,
-    pub(super) hints: broadcast::Sender<Hint>,
-}
-
-/// Tells the workers of this handle about work before their next poll would.
-#[derive(Clone)]
-pub(super) enum Hint {
-    Due(Destination),
-    WakeUp,
+    pub(super) notify_in_transactions: bool,
 }
 
 impl Outbox {
     /// Opens the outbox at a URL such as `sqlite://outbox.db` or `postgres://user@host/database`,
-    /// and creates or upgrades its tables. Any number of processes may do so at once.
+    /// and creates its tables. Any number of processes may do so at once.
     ///
     /// A SQLite file is created if it is missing, and set to a write-ahead log that is synced on
-    /// every commit. A database from a newer release is refused and left as it is. A version of
-    /// SQLite that can lose commits is refused too.
+    /// every commit. The tables of the first release are extended, and it can go on using them until
+    /// [`upgrade`](Self::upgrade). A database from a newer release is refused and left as it is. A
+    /// version of SQLite that can lose commits is refused too.
     pub async fn connect(url: &str) -> Result<Self, Error> {
-        Pools::connect(url).await.map(Self::new)
+        Self::builder().connect(url).await
     }
 
-    /// Opens the outbox in the database of your own pool, and creates or upgrades its tables.
+    /// Opens the outbox in the database of your own pool, and creates or extends its tables.
     ///
     /// The pool's settings are left alone, so a message is as durable as your own commits are.
     /// A version of SQLite that can lose commits is refused.
     pub async fn with_pool<DB: Database>(pool: sqlx::Pool<DB>) -> Result<Self, Error> {
-        DB::check_version(&pool).await?;
-        schema::migrate(&pool).await?;
-        Ok(Self::new(Pools::shared(pool)))
+        Self::builder().with_pool(pool).await
     }
 
-    fn new(pools: Pools) -> Self {
-        Self { pools, body_limit: 1024 * 1024, hints: broadcast::Sender::new(MAX_HINTS) }
+    /// For opening an outbox with settings, such as that for PgBouncer.
+    pub fn builder() -> OutboxBuilder {
+        OutboxBuilder::default()
     }
 
     /// The largest request body that this handle accepts, in bytes. The default is 1 MiB.
@@ -80,24 +78,49 @@ impl Outbox {
     /// If the future is dropped, or the connection breaks during the commit, the message may still
     /// have been stored. A [`dedupe_key`](Message::dedupe_key) makes it safe to try again.
     pub async fn enqueue(&self, message: Message) -> Result<MessageId, Error> {
-        let message = message.accept(self.body_limit)?;
-        let inserted = if message.options.ordered {
-            let mut tx = self.pools.writer.begin().await?;
-            let inserted = insert(&mut *tx, &message).await?;
-            tx.commit().await?;
-            inserted
-        } else {
-            insert(&mut *self.pools.writer.acquire().await?, &message).await?
+        Ok(self.enqueue_all([message]).await?[0].id())
+    }
+
+    /// Stores up to 100,000 messages in one transaction, which is much faster than one at a time.
+    /// If one of them is not valid, none is stored.
+    ///
+    /// The results are in the order of the messages, and tell which were duplicates.
+    ///
+    /// ```
+    /// use reqwest_resilience::outbox::{Error, Message, Outbox};
+    ///
+    /// async fn import(outbox: &Outbox, leads: Vec<(String, reqwest::Request)>) -> Result<(), Error> {
+    ///     let messages = leads.into_iter().map(|(id, request)| Message::new(request).dedupe_key(id));
+    ///     let stored = outbox.enqueue_all(messages).await?;
+    ///     println!("{} were known already", stored.iter().filter(|it| it.is_duplicate()).count());
+    ///     Ok(())
+    /// }
+    /// ```
+    pub async fn enqueue_all(
+        &self,
+        messages: impl IntoIterator<Item = Message>,
+    ) -> Result<Vec<Enqueued>, Error> {
+        let messages = self.accept(messages)?;
+        let mut retries = 0;
+        let stored = loop {
+            match self.store(&messages).await {
+                Err(error) if error.is_conflict() && retries < RETRIES_ON_CONFLICT => retries += 1,
+                result => break result?,
+            }
         };
-        self.hint_at(&message);
-        Ok(inserted.id())
+        let hints = Vec::from_iter(messages.iter().filter_map(Hint::of));
+        self.announce(hints).await;
+        Ok(stored)
     }
 
     /// Stores a message inside your own transaction, so that it is committed with your rows or not
-    /// at all. The transaction must be on this outbox's database.
+    /// at all. It fails if the transaction's database or search path leads to another outbox.
     ///
-    /// Workers find the message at their first poll after the commit. If it is
-    /// [`ordered`](Message::ordered), other enqueues for its entity wait for that commit.
+    /// On PostgreSQL, workers find the message at their first poll after the commit, unless you turn
+    /// on [`notify_in_transactions`](OutboxBuilder::notify_in_transactions). If it is
+    /// [`ordered`](Message::ordered), other enqueues for its entity wait for that commit. Above
+    /// `READ COMMITTED`, an ordered message or a dedupe key can conflict with another transaction.
+    /// The error then says so, and you must run your whole transaction again.
     ///
     /// ```
     /// use reqwest_resilience::outbox::{Message, Outbox};
@@ -120,21 +143,53 @@ impl Outbox {
         tx: &mut sqlx::Transaction<'_, DB>,
         message: Message,
     ) -> Result<MessageId, Error> {
-        let message = message.accept(self.body_limit)?;
-        Ok(insert(tx, &message).await?.id())
+        Ok(self.enqueue_all_in(tx, [message]).await?[0].id())
     }
 
-    fn hint_at(&self, message: &Accepted) {
-        if message.options.ordered {
-            self.hint(Hint::WakeUp);
-        } else if message.options.delay.is_zero() {
-            self.hint(Hint::Due(Destination::of(&message.request.url)));
+    /// As [`enqueue_all`](Self::enqueue_all), but inside your own transaction, as
+    /// [`enqueue_in`](Self::enqueue_in) is. After an error, roll the transaction back.
+    pub async fn enqueue_all_in<DB: Database>(
+        &self,
+        tx: &mut sqlx::Transaction<'_, DB>,
+        messages: impl IntoIterator<Item = Message>,
+    ) -> Result<Vec<Enqueued>, Error> {
+        let messages = self.accept(messages)?;
+        let pgbouncer = self.pools.writer.is_behind_pgbouncer();
+        let mut tx = Connection::<DB> { connection: tx, pgbouncer };
+        let stored = insert(&mut tx, &messages, self.identity.as_deref()).await?;
+        if let Some(notify) = self.notification_for(&messages) {
+            tx.fetch(notify).await?;
         }
+        Ok(stored)
     }
 
-    pub(super) fn hint(&self, hint: Hint) {
-        // An error only means that no worker is listening.
-        let _ = self.hints.send(hint);
+    fn accept(&self, messages: impl IntoIterator<Item = Message>) -> Result<Vec<Accepted>, Error> {
+        let messages = Vec::from_iter(messages.into_iter().take(MAX_BATCH + 1));
+        let count = messages.len();
+        if count > MAX_BATCH {
+            return Err(Error::invalid(format_args!(
+                "its batch has more than {MAX_BATCH} messages"
+            )));
+        }
+        let accept = |(index, message): (usize, Message)| {
+            message.accept(self.body_limit).map_err(|error| match count {
+                1 => error,
+                _ => error.explained(&format!(
+                    "it has index {index} in a batch, none of which was stored"
+                )),
+            })
+        };
+        messages.into_iter().enumerate().map(accept).collect()
+    }
+
+    async fn store(&self, messages: &[Accepted]) -> Result<Vec<Enqueued>, Error> {
+        let mut pool = &*self.pools.writer;
+        if messages.len() <= 1 && !messages.iter().any(|it| it.options.ordered) {
+            return insert(&mut pool, messages, None).await;
+        }
+        let mut tx = pool.begin().await?;
+        let stored = insert(&mut *tx, messages, None).await?;
+        tx.commit().await.map(|()| stored)
     }
 }
 

@@ -24,16 +24,24 @@
 //! }
 //! ```
 
+mod builder;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod command;
 mod error;
 mod handle;
+mod hints;
 mod model;
 mod store;
 mod worker;
 
+pub use builder::OutboxBuilder;
 pub use error::{Error, ErrorKind};
 pub use handle::Outbox;
-pub use model::message::Message;
+pub use model::filter::Filter;
+pub use model::message::{Enqueued, Message};
 pub use model::record::{MessageId, Record};
 pub use model::status::{Counts, Failure, Settlement, Status};
+pub use model::try_log::Try;
 pub use store::db::Database;
 pub use worker::{Sent, Worker};

@@ -61,6 +61,12 @@ impl CallError {
         Self::new(Detail::Timeout(timeout, io::ErrorKind::TimedOut.into()))
     }
 
+    /// Whether this is a timeout that a prepared client could have told from a failure to connect.
+    #[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
+    pub(crate) fn needs_prepared_client(&self) -> bool {
+        matches!(self.detail, Detail::Timeout(Timeout::ConnectOrHead(_), _))
+    }
+
     pub(crate) fn refused(refusal: Refusal) -> Self {
         Self::new(Detail::Refused(refusal))
     }

@@ -7,7 +7,7 @@ use http::{HeaderValue, StatusCode};
 use smallvec::SmallVec;
 
 use super::{CallError, Cause, ErrorKind, StopReason};
-use crate::retry::{Class, Effect};
+use crate::retry::{Effect, Judgement};
 use crate::util::sync::Lock;
 
 /// What a call tried, why it stopped, and whether the server may have acted.
@@ -39,7 +39,7 @@ pub struct History {
     pub(crate) retry_after: Option<Duration>,
     pub(crate) effect: Effect,
     /// That of the last attempt whose result counted.
-    pub(crate) last_class: Option<Class>,
+    pub(crate) last: Option<Judgement>,
     /// Whether `Repeat` would allow another attempt. A download checks this before it resumes.
     pub(crate) may_resend: bool,
     pub(crate) cause: Option<Cause>,

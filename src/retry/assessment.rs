@@ -25,6 +25,15 @@ pub(crate) struct Assessment {
     pub(crate) retry_after: Option<Duration>,
 }
 
+/// The part of an [`Assessment`] that outlives the call, in its history.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(any(feature = "outbox-sqlite", feature = "outbox-postgres")), expect(dead_code))]
+pub(crate) struct Judgement {
+    pub(crate) class: Class,
+    pub(crate) is_vetoed: bool,
+    pub(crate) is_throttled: bool,
+}
+
 /// What the user's hooks and settings add to an attempt's [`Outcome`].
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Circumstances {
@@ -101,6 +110,11 @@ impl Assessment {
         }
     }
 
+    #[inline]
+    pub(crate) fn judgement(&self) -> Judgement {
+        Judgement { class: self.class, is_vetoed: self.is_vetoed, is_throttled: self.is_throttled }
+    }
+
     /// Adds that the response's body broke while it was read ahead.
     pub(crate) fn body_broke(&mut self, kind: ErrorKind) {
         self.error_kind = Some(kind);
@@ -130,7 +144,9 @@ impl History {
         let was_postponed = |it: &Attempt| it.error_kind == Some(ErrorKind::NotSent);
         match self.stop_reason {
             Success => Ending::Success,
-            Permanent if self.last_class == Some(Class::Misconfigured) => Ending::NotRetried,
+            Permanent if self.last.is_some_and(|it| it.class == Class::Misconfigured) => {
+                Ending::NotRetried
+            }
             Permanent => Ending::Permanent,
             _ if self.attempts.iter().all(was_postponed) => Ending::NotSent,
             Unauthorized | ServerDeclined | UnsafeToResend | Cancelled => Ending::NotRetried,
@@ -172,8 +188,8 @@ impl History {
             body: Some(&[]),
             ..Observed::default()
         };
-        let Assessment { class, error_kind, effect, retry_after, .. } =
-            Assessment::of(&outcome, circumstances, observe);
+        let assessment = Assessment::of(&outcome, circumstances, observe);
+        let Assessment { class, error_kind, effect, retry_after, .. } = assessment;
 
         let (status, duration, wait) = (outcome.status(), Duration::ZERO, Duration::ZERO);
         Self {
@@ -189,7 +205,7 @@ impl History {
             },
             retry_after,
             effect,
-            last_class: Some(class),
+            last: Some(assessment.judgement()),
             may_resend: false,
             cause: None,
         }

@@ -21,6 +21,12 @@ pub(super) fn is_idempotent_write(method: &Method) -> bool {
     is_among(IDEMPOTENT, method)
 }
 
+/// The names of the methods that a second copy of a request leaves harmless, between spaces.
+#[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
+pub(crate) fn idempotent_names() -> String {
+    format!(" {SAFE} {IDEMPOTENT} ")
+}
+
 #[cfg(feature = "serde")]
 pub(crate) fn registered() -> impl Iterator<Item = &'static str> {
     [SAFE, IDEMPOTENT, NEITHER].into_iter().flat_map(|list| list.split(' '))

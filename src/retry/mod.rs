@@ -18,7 +18,7 @@ mod repeat;
 pub(crate) mod retry_after;
 mod rules;
 
-pub(crate) use assessment::{Assessment, Circumstances, Ending};
+pub(crate) use assessment::{Assessment, Circumstances, Ending, Judgement};
 pub use backoff::Backoff;
 #[cfg(feature = "serde")]
 pub(crate) use backoff::Shape;

@@ -17,7 +17,17 @@ pub(crate) fn current() -> Option<Arc<Scope>> {
 }
 
 pub(super) async fn carry<F: Future>(scope: Arc<Scope>, future: F) -> F::Output {
+    with(Extensions::new().with(scope), future).await
+}
+
+/// Runs `future` in no scope, as a task of its own would.
+#[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
+pub(crate) async fn outside<F: Future>(future: F) -> F::Output {
+    with(Extensions::new(), future).await
+}
+
+async fn with<F: Future>(extensions: Extensions, future: F) -> F::Output {
     let future = AssertUnwindSafe(future).catch_unwind();
-    let (_, output) = with_extensions(Extensions::new().with(scope), future).await;
+    let (_, output) = with_extensions(extensions, future).await;
     output.unwrap_or_else(|panic| resume_unwind(panic))
 }

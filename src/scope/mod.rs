@@ -16,6 +16,8 @@ pub use layer::{ScopeLayer, ScopeService};
 use tokio::time::Instant;
 
 pub(crate) use self::carrier::current;
+#[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
+pub(crate) use self::carrier::outside;
 use crate::config::CallOptions;
 use crate::report::Timeout;
 use crate::retry::{Effect, Repeat};

@@ -27,11 +27,14 @@ pub(super) fn event(call: &CallLabels<'_>, methods: &KnownMethods, event: Event<
         Event::LostRace { attempt } => {
             ((Level::DEBUG, "attempt lost its race"), Some(attempt), None, None)
         }
-        Event::Stopped { attempt, history, is_write } => {
+        Event::Stopped { attempt, history, is_write, will_repeat } => {
             let is_4xx =
                 attempt.and_then(|(_, it)| it.status).is_some_and(|it| it.is_client_error());
             (
-                ending(history, is_write, is_4xx),
+                match will_repeat {
+                    true => (Level::INFO, "the outbox will try again"),
+                    false => ending(history, is_write, is_4xx),
+                },
                 attempt,
                 history.retry_after,
                 Some(history.stop_reason),

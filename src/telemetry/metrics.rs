@@ -31,12 +31,12 @@ impl Metrics {
                 counter!(instruments::RETRIES, self.call(call, methods)).increment(1)
             }
             Event::LostRace { .. } => {}
-            Event::Stopped { history, .. } => {
+            Event::Stopped { history, will_repeat, .. } => {
                 let mut labels = self.call(call, methods);
                 for attempt in &history.attempts {
                     record_attempt(labels.clone(), attempt);
                 }
-                if history.stop_reason.is_give_up() {
+                if history.stop_reason.is_give_up() && !will_repeat {
                     labels.push(Label::new("stop_reason", history.stop_reason.as_str()));
                     counter!(instruments::GIVE_UPS, labels).increment(1);
                 }

@@ -10,6 +10,8 @@ mod labels;
 mod log;
 #[cfg(feature = "metrics")]
 mod metrics;
+#[cfg(all(feature = "metrics", any(feature = "outbox-sqlite", feature = "outbox-postgres")))]
+pub(crate) mod outbox;
 
 use std::time::Duration;
 
@@ -27,8 +29,14 @@ pub(crate) enum Event<'a> {
     Retrying { attempt: (usize, &'a Attempt), wait: Duration },
     /// An attempt ended, but the result of the attempt that raced it is used.
     LostRace { attempt: (usize, &'a Attempt) },
-    /// The call ended. `attempt` is the last one whose result was used.
-    Stopped { attempt: Option<(usize, &'a Attempt)>, history: &'a History, is_write: bool },
+    /// The call ended. `attempt` is the last one whose result was used. If the outbox `will_repeat`
+    /// the call, nothing has been given up.
+    Stopped {
+        attempt: Option<(usize, &'a Attempt)>,
+        history: &'a History,
+        is_write: bool,
+        will_repeat: bool,
+    },
     /// A circuit changed state. It is `named` if it belongs to a named partition.
     #[cfg_attr(not(feature = "metrics"), expect(dead_code))]
     Circuit { state: CircuitState, api: Option<&'a str>, named: bool },

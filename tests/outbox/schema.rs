@@ -25,7 +25,7 @@ async fn many_may_create_the_outbox_at_once(db: Db) {
 async fn a_newer_format_is_refused_and_stops_a_running_worker(db: Db) {
     let (api, outbox) = (Api::start().await, db.open().await);
     let id = outbox.enqueue(api.post("/200")).await.unwrap();
-    db.execute("INSERT INTO resilience_outbox_format VALUES (2)").await;
+    db.execute("INSERT INTO resilience_outbox_format VALUES (3)").await;
     let refused = Outbox::connect(&db.url).await.unwrap_err();
     let stopped = worker(&outbox).run(pending::<()>()).await.unwrap_err();
     let writes = [
@@ -37,7 +37,7 @@ async fn a_newer_format_is_refused_and_stops_a_running_worker(db: Db) {
     ];
     for error in [refused, stopped].into_iter().chain(writes.map(Result::unwrap_err)) {
         assert_eq!(error.kind(), ErrorKind::NewerFormat);
-        assert!(error.to_string().contains("format 2"), "{error}");
+        assert!(error.to_string().contains("format 3"), "{error}");
     }
     assert_eq!((outbox.counts().await.unwrap().get(Status::New), api.count()), (1, 0));
 }

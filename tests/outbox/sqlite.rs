@@ -52,7 +52,7 @@ async fn a_locked_database_is_an_error() {
 #[tokio::test]
 async fn a_file_from_a_newer_release_is_left_byte_for_byte() {
     let db = Db::sqlite();
-    db.execute("CREATE TABLE resilience_outbox_format AS SELECT 2 AS version").await;
+    db.execute("CREATE TABLE resilience_outbox_format AS SELECT 3 AS version").await;
     let read = || std::fs::read(db.dir.as_ref().unwrap().path().join("outbox.db")).unwrap();
     let before = read();
     assert_eq!(Outbox::connect(&db.url).await.unwrap_err().kind(), ErrorKind::NewerFormat);

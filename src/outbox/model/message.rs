@@ -8,11 +8,15 @@ use uuid::Uuid;
 
 use crate::Repeat;
 use crate::outbox::error::Error;
+use crate::outbox::model::destination::{
+    Backlog, DEFAULT_QUEUE, Destination, QUEUE_RULE, is_queue_name,
+};
+use crate::outbox::model::record::MessageId;
 use crate::outbox::model::request::StoredRequest;
 use crate::util::origin;
 
 /// In bytes. PostgreSQL cannot index much more.
-const MAX_LABEL: usize = 1024;
+pub(in crate::outbox) const MAX_LABEL: usize = 1024;
 
 /// A request to be delivered, and the rules for delivering it.
 ///
@@ -45,6 +49,9 @@ pub struct Message {
 /// Everything in a message except its request.
 pub(in crate::outbox) struct MessageOptions {
     pub(in crate::outbox) labels: Labels,
+    /// `None` for the default queue.
+    pub(in crate::outbox) queue: Option<String>,
+    pub(in crate::outbox) expire_after: Option<Duration>,
     pub(in crate::outbox) dedupe_key: Option<String>,
     pub(in crate::outbox) key_lifetime: Duration,
     pub(in crate::outbox) repeat: Repeat,
@@ -71,6 +78,8 @@ impl Message {
     pub fn new(request: Request) -> Self {
         let options = MessageOptions {
             labels: Labels::default(),
+            queue: None,
+            expire_after: None,
             dedupe_key: None,
             key_lifetime: Duration::from_secs(23 * 60 * 60),
             repeat: Repeat::IfRejected,
@@ -78,6 +87,16 @@ impl Message {
             ordered: false,
         };
         Self { request, keyed: false, options }
+    }
+
+    /// The queue that it waits in, with a name of up to 64 bytes. The default is `default`.
+    ///
+    /// Only a worker that [names the queue](crate::outbox::Worker::queues) delivers it. Applications
+    /// that share a database need queues of their own, since a worker sends each message with its
+    /// own credentials. Each queue also has its own dedupe keys and its own order.
+    pub fn queue(mut self, name: impl Into<String>) -> Self {
+        self.options.queue = Some(name.into()).filter(|name| name != DEFAULT_QUEUE);
+        self
     }
 
     /// What the message is about, such as `lead-123`. It is logged, and finds the message in
@@ -119,6 +138,8 @@ impl Message {
     /// How long the API remembers a key, counted from the first try. The default is 23 hours.
     ///
     /// Stay below what the API promises. If it has forgotten the key, it applies the request again.
+    /// Stripe keeps a key for at least 24 hours and Adyen for 31 days. **PayPal keeps one for only 6
+    /// hours** in Orders and 3 hours in Vault, so the default is too long there.
     pub fn key_lifetime(mut self, lifetime: Duration) -> Self {
         self.options.key_lifetime = lifetime;
         self
@@ -131,7 +152,7 @@ impl Message {
         self
     }
 
-    /// If the outbox already has a message with this key, enqueueing stores nothing and returns
+    /// If its queue already has a message with this key, enqueueing stores nothing and returns
     /// that message's id. The key stays in use until that message is purged, and is never sent.
     pub fn dedupe_key(mut self, key: impl Into<String>) -> Self {
         self.options.dedupe_key = Some(key.into());
@@ -141,6 +162,13 @@ impl Message {
     /// Delays the first try until this long after the enqueue.
     pub fn delay(mut self, delay: Duration) -> Self {
         self.options.delay = delay;
+        self
+    }
+
+    /// Fails it as [`Expired`](crate::outbox::Failure::Expired) if it is still waiting this long
+    /// after the enqueue. A try that is under way goes on, and nothing is deleted.
+    pub fn expire_after(mut self, time: Duration) -> Self {
+        self.options.expire_after = Some(time);
         self
     }
 
@@ -177,7 +205,60 @@ impl Message {
         if options.ordered && options.labels.entity.is_none() {
             return Err(Error::invalid("`ordered` needs an `entity` to order by"));
         }
+        if !options.queue.as_deref().is_none_or(is_queue_name) {
+            return Err(Error::invalid(format_args!("the name of its queue {QUEUE_RULE}")));
+        }
+        if options.expire_after.is_some_and(|time| time <= options.delay) {
+            return Err(Error::invalid(
+                "it would expire before it is due (`expire_after`, `delay`)",
+            ));
+        }
         Ok(Accepted { request, options })
+    }
+}
+
+impl Accepted {
+    pub(in crate::outbox) fn backlog(&self) -> Backlog {
+        let partition = self.options.labels.partition.as_deref().unwrap_or_default();
+        Backlog {
+            queue: self.options.queue.as_deref().unwrap_or(DEFAULT_QUEUE).into(),
+            destination: Destination::new(origin::of(&self.request.url).as_bytes(), partition),
+        }
+    }
+
+    /// All queues share one unique index, so a named queue's keys start with its name, between two
+    /// unit separators.
+    pub(in crate::outbox) fn stored_dedupe_key(&self) -> Option<String> {
+        let key = self.options.dedupe_key.as_ref()?;
+        Some(match &self.options.queue {
+            Some(queue) => format!("\u{1f}{queue}\u{1f}{key}"),
+            None => key.clone(),
+        })
+    }
+
+    /// What it uses that the first release would ignore.
+    pub(in crate::outbox) fn feature_of_format_2(&self) -> Option<&'static str> {
+        let queue = self.options.queue.as_ref().map(|_| "a named queue");
+        queue.or(self.options.expire_after.map(|_| "an expiry"))
+    }
+}
+
+/// What became of one message of [`Outbox::enqueue_all`](crate::outbox::Outbox::enqueue_all).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Enqueued {
+    pub(in crate::outbox) id: MessageId,
+    pub(in crate::outbox) is_duplicate: bool,
+}
+
+impl Enqueued {
+    /// The id of the message, or for a duplicate, that of the earlier one.
+    pub fn id(&self) -> MessageId {
+        self.id
+    }
+
+    /// Whether it was left out because its [`dedupe_key`](Message::dedupe_key) is in use.
+    pub fn is_duplicate(&self) -> bool {
+        self.is_duplicate
     }
 }
 
@@ -199,6 +280,7 @@ impl fmt::Debug for Message {
         f.debug_struct("Message")
             .field("method", self.request.method())
             .field("origin", &origin::of(self.request.url()))
+            .field("queue", &self.options.queue)
             .field("entity", &self.options.labels.entity)
             .field("service", &self.options.labels.service)
             .field("operation", &self.options.labels.operation)

@@ -9,8 +9,10 @@ use bytes::Bytes;
 use http::StatusCode;
 
 use crate::outbox::error::Error;
+use crate::outbox::model::destination::DEFAULT_QUEUE;
 use crate::outbox::model::status::{Failure, Status};
-use crate::outbox::store::db::{Arg, Decode, Row};
+use crate::outbox::model::try_log::{Try, TryLog};
+use crate::outbox::store::db::{Decode, Row};
 
 /// Identifies a message within its outbox. Ids increase, and none is used twice.
 ///
@@ -44,12 +46,6 @@ impl fmt::Display for MessageId {
     }
 }
 
-impl From<MessageId> for Arg {
-    fn from(id: MessageId) -> Self {
-        id.0.into()
-    }
-}
-
 impl Decode for MessageId {
     fn decode(row: &Row, column: &str) -> Result<Option<Self>, Error> {
         Ok(row.optional(column)?.map(Self))
@@ -63,12 +59,23 @@ impl Decode for Status {
     }
 }
 
+impl Decode for Failure {
+    fn decode(row: &Row, column: &str) -> Result<Option<Self>, Error> {
+        let name = row.optional::<String>(column)?;
+        Ok(name.map(|name| Self::from_name(&name).unwrap_or(Self::Damaged)))
+    }
+}
+
 /// The state of a message when it was looked up. Times are by the database's clock.
 #[derive(Clone)]
 pub struct Record {
     id: MessageId,
     status: Status,
     failure: Option<Failure>,
+    queue: Option<String>,
+    origin: String,
+    log: TryLog,
+    expires_at: Option<SystemTime>,
     entity: Option<String>,
     service: Option<String>,
     operation: Option<String>,
@@ -88,7 +95,8 @@ pub struct Record {
 impl Record {
     pub(in crate::outbox) const COLUMNS: &str = "id, status, failure, entity, service, operation,
         partition_name, idempotency_key, tries, may_have_acted, created_at, updated_at, due_at,
-        last_error, response_status, response_body, response_truncated";
+        last_error, response_status, response_body, response_truncated, queue, lane, try_log,
+        expires_at";
 
     pub(in crate::outbox) fn read_all(rows: &[Row]) -> Result<Vec<Self>, Error> {
         rows.iter().map(Self::read).collect()
@@ -100,12 +108,14 @@ impl Record {
     }
 
     fn read(row: &Row) -> Result<Self, Error> {
-        let failure = row.optional::<String>("failure")?;
-
         Ok(Self {
             id: row.get("id")?,
             status: row.get("status")?,
-            failure: failure.map(|name| Failure::from_name(&name).unwrap_or(Failure::Damaged)),
+            failure: row.optional("failure")?,
+            queue: row.optional("queue")?,
+            origin: row.get("lane")?,
+            log: row.optional("try_log")?.unwrap_or_default(),
+            expires_at: row.optional("expires_at")?,
             entity: row.optional("entity")?,
             service: row.optional("service")?,
             operation: row.optional("operation")?,
@@ -138,6 +148,16 @@ impl Record {
         self.failure
     }
 
+    /// The name of its [queue](crate::outbox::Message::queue).
+    pub fn queue(&self) -> &str {
+        self.queue.as_deref().unwrap_or(DEFAULT_QUEUE)
+    }
+
+    /// The origin that it goes to, such as `https://crm.example.com`.
+    pub fn origin(&self) -> &str {
+        &self.origin
+    }
+
     /// The id given to [`Message::entity`](crate::outbox::Message::entity).
     pub fn entity(&self) -> Option<&str> {
         self.entity.as_deref()
@@ -168,7 +188,12 @@ impl Record {
         self.tries
     }
 
-    /// Whether the server may have acted on any of those tries. It is true after a success too.
+    /// Its last 100 tries, the oldest first, including those from before a requeue.
+    pub fn try_log(&self) -> &[Try] {
+        &self.log.0
+    }
+
+    /// Whether the server may have acted on any of those [`tries`](Self::tries). It is true after a success too.
     pub fn may_have_acted(&self) -> bool {
         self.may_have_acted
     }
@@ -184,9 +209,15 @@ impl Record {
     }
 
     /// When it is next due. `None` unless it is waiting, and while an
-    /// [`ordered`](crate::outbox::Message::ordered) message waits for its turn.
+    /// [`ordered`](crate::outbox::Message::ordered) message waits for its turn. A rest or a pause
+    /// can hold it back for longer.
     pub fn next_try_at(&self) -> Option<SystemTime> {
         self.next_try_at
+    }
+
+    /// When it [expires](crate::outbox::Message::expire_after), if it does.
+    pub fn expires_at(&self) -> Option<SystemTime> {
+        self.expires_at
     }
 
     /// A label for what went wrong, if the last try brought no response.
@@ -220,6 +251,7 @@ impl fmt::Debug for Record {
             .field("id", &self.id)
             .field("status", &self.status)
             .field("failure", &self.failure)
+            .field("queue", &self.queue())
             .field("entity", &self.entity)
             .field("service", &self.service)
             .field("operation", &self.operation)

@@ -8,7 +8,7 @@ use std::fmt;
 pub enum Status {
     /// Waiting for its first try.
     New,
-    /// Being delivered, under a worker's lease.
+    /// Its request has been sent, or is about to be, under a worker's lease.
     Processing,
     /// Delivered.
     Success,
@@ -19,7 +19,8 @@ pub enum Status {
 }
 
 impl Status {
-    const ALL: [Self; 5] = [Self::New, Self::Processing, Self::Success, Self::Retry, Self::Failed];
+    pub(in crate::outbox) const ALL: [Self; 5] =
+        [Self::New, Self::Processing, Self::Success, Self::Retry, Self::Failed];
 
     /// The name that is stored and logged, such as `retry`.
     pub fn as_str(self) -> &'static str {
@@ -68,10 +69,12 @@ pub enum Failure {
     Damaged,
     /// It was settled as [`Settlement::Abandoned`].
     Abandoned,
+    /// It was still waiting at its [expiry](crate::outbox::Message::expire_after).
+    Expired,
 }
 
 impl Failure {
-    const ALL: [Self; 7] = [
+    pub(in crate::outbox) const ALL: [Self; 8] = [
         Self::Permanent,
         Self::OutcomeUnknown,
         Self::NotRepeatable,
@@ -79,6 +82,7 @@ impl Failure {
         Self::RetryAfterTooLong,
         Self::Damaged,
         Self::Abandoned,
+        Self::Expired,
     ];
 
     /// The name that is stored and logged, such as `outcome_unknown`.
@@ -91,6 +95,7 @@ impl Failure {
             Self::RetryAfterTooLong => "retry_after_too_long",
             Self::Damaged => "damaged",
             Self::Abandoned => "abandoned",
+            Self::Expired => "expired",
         }
     }
 

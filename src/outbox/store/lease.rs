@@ -1,27 +1,57 @@
 //! Leases: a worker's exclusive, time-limited right to deliver the messages that it has claimed.
 //!
+//! A lease has two stages. A *reserved* message keeps its status, and other workers only step over
+//! it. If its worker dies, it is simply claimed again. A *marked* message is `processing`: its
+//! request may have left. The mark is committed after the client has admitted the request, and
+//! before the request is sent. So `processing` means what it means to the first release.
+//!
 //! Only the database's clock decides when a lease has expired. Every later write by the worker
-//! checks the lease id, so a worker that has lost its lease changes nothing.
+//! checks the lease id, so a worker that has lost its lease sends nothing.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
+use super::claim::ClaimedRow;
 use crate::outbox::error::Error;
 use crate::outbox::model::record::MessageId;
-use crate::outbox::store::db::{Session, Statement, millis};
+use crate::outbox::store::db::{Session, Statement};
+
+/// The status of a message that goes back to waiting, as it was before its claim.
+pub(super) const WAITING_STATUS: &str = "
+    CASE WHEN status IN ('new', 'retry') THEN status WHEN tries = 0 THEN 'new' ELSE 'retry' END";
+
+/// True if the lease `token` is gone, but nobody has sent or settled the message since. The first
+/// release does not write `sent_under`, so its resends show only in the count of tries.
+pub(super) const IS_STILL_OPEN: &str = "(
+    sent_under = token AND status NOT IN ('processing', 'success')
+    AND failure IS DISTINCT FROM 'abandoned'
+    AND tries <= new_tries + CASE last_error WHEN 'lease_lost' THEN 1 ELSE 0 END)";
+
+const WRITE: &str = "
+    WITH r (message, token, is_first, is_marked) AS ({values}),
+         chosen (id) AS (SELECT message FROM r)
+    UPDATE resilience_outbox
+    SET lease = token, lease_until = {now} + $1,
+        status = CASE WHEN is_marked THEN 'processing' ELSE {waiting_status} END,
+        updated_at = CASE WHEN is_marked OR status = 'processing' THEN {now} ELSE updated_at END,
+        due_at = CASE WHEN NOT is_marked THEN coalesce(due_at, not_before) END,
+        sent_under = CASE WHEN is_marked THEN token ELSE sent_under END,
+        first_try_at = coalesce(first_try_at, CASE WHEN is_marked THEN {now} END)
+    FROM r WHERE {is_chosen} AND id = message
+        AND (is_first OR (lease = token AND lease_until IS NOT NULL))
+    RETURNING id, lease";
 
 const RENEW: &str = "
-    UPDATE resilience_outbox SET lease_until = {now} + $3
-    WHERE id = $1 AND lease = $2 AND lease_until IS NOT NULL
+    WITH r (token, new_tries) AS (SELECT $2, $3)
+    UPDATE resilience_outbox
+    SET lease_until = CASE WHEN lease = token AND lease_until IS NOT NULL THEN {now} + $4
+                      ELSE lease_until END
+    FROM r WHERE id = $1 AND ((lease = token AND lease_until IS NOT NULL) OR {is_still_open})
     RETURNING id";
 
-const RELEASE: &str = "
-    UPDATE resilience_outbox
-    SET status = CASE tries WHEN 0 THEN 'new' ELSE 'retry' END, updated_at = {now},
-        due_at = not_before, lease = NULL, lease_until = NULL
-    WHERE status = 'processing' AND lease = $1";
-
 /// Nobody can tell whether the worker died before or after it sent the request, so this counts as
-/// a try of unknown outcome. The next claim decides whether another is safe.
+/// a try of unknown outcome. The next claim decides whether another is safe. Only a report trims
+/// the log, so this stops adding to one that is far too long.
 const EXPIRE: &str = "
     WITH chosen AS (
         SELECT id FROM resilience_outbox
@@ -30,7 +60,10 @@ const EXPIRE: &str = "
     )
     UPDATE resilience_outbox
     SET status = 'retry', updated_at = {now}, due_at = not_before, lease = NULL, lease_until = NULL,
-        tries = tries + 1, may_have_acted = TRUE, last_error = 'lease_lost'
+        tries = tries + 1, may_have_acted = TRUE, last_error = 'lease_lost',
+        try_log = CASE WHEN length(try_log) > 16384 THEN try_log
+            ELSE coalesce(try_log, '') || (tries + 1) || ' ' || updated_at || ' '
+                || abs(coalesce(lease_until, updated_at) - updated_at) || $1 END
     WHERE {is_chosen}";
 
 #[derive(Clone, Copy)]
@@ -44,26 +77,58 @@ impl Lease {
     pub(in crate::outbox) fn new(length: Duration) -> Self {
         Self { id: rand::random(), length }
     }
+}
 
-    /// Extends the lease on one message, and says whether it was still held.
-    pub(in crate::outbox) async fn renew(
-        self,
-        session: &mut dyn Session,
-        id: MessageId,
-    ) -> Result<bool, Error> {
-        let renew = Statement::new(RENEW).bind(id).bind(self.id);
-        let rows = session.fetch(renew.bind(millis(self.length))).await?;
-        Ok(!rows.is_empty())
-    }
+/// One lease on one message.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(in crate::outbox) struct Holding {
+    pub(in crate::outbox) message: MessageId,
+    pub(super) lease: i64,
+}
 
-    /// Returns every message claimed under this lease to the queue. Call it only if none was sent.
-    pub(in crate::outbox) async fn release(self, tx: &mut dyn Session) -> Result<(), Error> {
-        let release = Statement::new(RELEASE).bind(self.id);
-        tx.fetch(release).await.map(drop)
+impl ClaimedRow {
+    pub(in crate::outbox) fn holding(&self) -> Holding {
+        Holding { message: self.id, lease: self.lease.id }
     }
 }
 
-/// Requeues the messages whose leases have expired.
+/// The stage that a lease should have.
+#[derive(Clone, Copy)]
+pub(in crate::outbox) struct Stage {
+    pub(in crate::outbox) holding: Holding,
+    /// This transaction has claimed the message, and the lease is not yet written.
+    pub(in crate::outbox) is_first: bool,
+    pub(in crate::outbox) is_marked: bool,
+}
+
+/// Gives the leases that are held, and now have their stage.
+pub(in crate::outbox) async fn write(
+    tx: &mut dyn Session,
+    stages: impl IntoIterator<Item = Stage>,
+    length: Duration,
+) -> Result<HashSet<Holding>, Error> {
+    let rows = stages.into_iter().map(|Stage { holding, is_first, is_marked }| {
+        [holding.message.into(), holding.lease.into(), is_first.into(), is_marked.into()]
+    });
+    let write = Statement::new(WRITE).with("waiting_status", WAITING_STATUS);
+    let rows = tx.fetch(write.bind(length).values(rows)).await?;
+    rows.iter()
+        .map(|row| Ok(Holding { message: row.get("id")?, lease: row.get("lease")? }))
+        .collect()
+}
+
+/// Extends the lease on one message, and says whether a result would still be recorded.
+pub(in crate::outbox) async fn renew(
+    session: &mut dyn Session,
+    claimed: &ClaimedRow,
+) -> Result<bool, Error> {
+    let ClaimedRow { id, lease, tries, .. } = *claimed;
+    let renew = Statement::new(RENEW).with("is_still_open", IS_STILL_OPEN);
+    let renew = renew.bind(id).bind(lease.id).bind(i64::from(tries) + 1).bind(lease.length);
+    Ok(!session.fetch(renew).await?.is_empty())
+}
+
+/// Requeues the marked messages whose leases have expired.
 pub(in crate::outbox) async fn expire(tx: &mut dyn Session) -> Result<(), Error> {
-    tx.fetch(Statement::new(EXPIRE)).await.map(drop)
+    tx.fetch(Statement::new(EXPIRE).bind(" maybe lease_lost\n")).await.map(drop)
 }

@@ -15,10 +15,13 @@
 //! first message for its key is `processing`, and other transactions see that status until the
 //! success is committed.
 
-use bytes::Bytes;
+use std::collections::BTreeSet;
 
-use super::Destination;
+use bytes::Bytes;
+use futures_util::TryFutureExt;
+
 use crate::outbox::error::Error;
+use crate::outbox::model::destination::Backlog;
 use crate::outbox::model::message::Accepted;
 use crate::outbox::store::db::{Session, Statement};
 
@@ -28,8 +31,9 @@ const FIRST: &str = "
     FROM resilience_outbox AS m WHERE m.line BETWEEN b.line AND b.line
     ORDER BY m.line, m.id LIMIT 1";
 
-const REQUEST_WAKE_UP: &str = "
-    INSERT INTO resilience_outbox_bells (line) VALUES ($1)
+const REQUEST_WAKE_UPS: &str = "
+    WITH b (line) AS ({values})
+    INSERT INTO resilience_outbox_bells (line) SELECT line FROM b WHERE line IS NOT NULL
     ON CONFLICT (line) DO UPDATE SET line = excluded.line";
 
 const LOCK_WAKE_UPS: &str = "
@@ -49,61 +53,61 @@ const ADVANCE: &str = "
     WITH b (line) AS ({values}), chosen (id) AS (SELECT (SELECT id {first}) FROM b)
     UPDATE resilience_outbox SET due_at = not_before
     WHERE {is_chosen} AND due_at IS NULL AND coalesce(status = 'new', FALSE)
-    RETURNING lane";
+    RETURNING {backlog}";
 
-/// An entity id, as bytes for the same reason as a [`Destination`].
-#[derive(Clone)]
+/// An entity id, after the name of its queue if that is not the default one. It is bytes, so that
+/// even a damaged value can be read and then used in a query.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(in crate::outbox) struct OrderingKey(pub(in crate::outbox) Bytes);
 
 impl OrderingKey {
     pub(in crate::outbox) fn of(message: &Accepted) -> Option<Self> {
-        let entity = message.options.labels.entity.as_ref();
-        let entity = entity.filter(|_| message.options.ordered)?;
-        Some(Self(entity.clone().into()))
+        let entity = message.options.labels.entity.as_ref().filter(|_| message.options.ordered)?;
+        Some(Self(match &message.options.queue {
+            Some(queue) => format!("{queue}\0{entity}").into(),
+            None => entity.clone().into(),
+        }))
     }
 }
 
-/// Asks the workers to check `ordering_key` once `tx` has committed. Call it before adding or
-/// removing a message with that key.
-pub(in crate::outbox) async fn request_wake_up(
+/// Asks the workers to check these keys once `tx` has committed. Call it before adding or removing
+/// a message with one of them.
+pub(in crate::outbox) fn request_wake_ups(
     tx: &mut dyn Session,
-    ordering_key: OrderingKey,
-) -> Result<(), Error> {
-    tx.fetch(Statement::new(REQUEST_WAKE_UP).bind(ordering_key.0)).await.map(drop)
+    keys: impl IntoIterator<Item = OrderingKey>,
+) -> impl Future<Output = Result<(), Error>> {
+    // Every transaction locks them in the same order.
+    let rows = BTreeSet::from_iter(keys).into_iter().map(|key| [key.0.into()]);
+    tx.fetch(Statement::new(REQUEST_WAKE_UPS).values(rows).in_bulk()).map_ok(drop)
 }
 
 pub(in crate::outbox) struct Woken {
-    /// The destinations for which an ordered message became due.
-    pub(in crate::outbox) destinations: Vec<Destination>,
+    /// The backlogs in which an ordered message became due.
+    pub(in crate::outbox) backlogs: Vec<Backlog>,
     pub(in crate::outbox) more: bool,
 }
 
 /// Processes one batch of wake-ups.
 pub(in crate::outbox) async fn process_wake_ups(tx: &mut dyn Session) -> Result<Woken, Error> {
-    let lock = Statement::new(LOCK_WAKE_UPS).with("{first}", FIRST);
-    let rows = tx.fetch(lock.bind(Statement::MAX_VALUES as i64)).await?;
+    let lock = Statement::new(LOCK_WAKE_UPS).with("first", FIRST);
+    let rows = tx.fetch(lock.bind(Statement::BATCH as i64)).await?;
     let keys = rows.iter().map(|row| row.get("line").map(OrderingKey));
     let keys = keys.collect::<Result<Vec<_>, _>>()?;
-    if !keys.is_empty() {
-        tx.fetch(for_keys(CLEAR_WAKE_UPS, &keys)).await?;
-    }
-    Ok(Woken { destinations: advance(tx, &keys).await?, more: keys.len() == Statement::MAX_VALUES })
+    tx.fetch(for_keys(CLEAR_WAKE_UPS, &keys)).await?;
+    Ok(Woken { backlogs: advance(tx, &keys).await?, more: keys.len() == Statement::BATCH })
 }
 
-/// For each key, makes the first message due if it was waiting for its turn. Returns the
-/// destinations of those messages.
+/// For each key, makes the first message due if it was waiting for its turn. Returns the backlogs
+/// of those messages.
 pub(in crate::outbox) async fn advance(
     tx: &mut dyn Session,
     keys: &[OrderingKey],
-) -> Result<Vec<Destination>, Error> {
-    let mut rows = Vec::new();
-    for batch in keys.chunks(Statement::MAX_VALUES) {
-        rows.extend(tx.fetch(for_keys(ADVANCE, batch)).await?);
-    }
-    rows.iter().map(Destination::read).collect()
+) -> Result<Vec<Backlog>, Error> {
+    let advance = for_keys(ADVANCE, keys).with("backlog", Backlog::COLUMNS);
+    tx.fetch(advance).await?.iter().map(Backlog::read).collect()
 }
 
 fn for_keys(sql: &'static str, keys: &[OrderingKey]) -> Statement {
     let rows = keys.iter().map(|ordering_key| [ordering_key.0.clone().into()]);
-    Statement::new(sql).with("{first}", FIRST).values(rows)
+    Statement::new(sql).with("first", FIRST).values(rows)
 }

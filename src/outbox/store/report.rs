@@ -1,34 +1,46 @@
 //! Storing the results of deliveries.
 
 use std::borrow::Cow;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::StatusCode;
 
 use super::claim::ClaimedRow;
-use super::{Destination, ordering};
+use super::lease::{Holding, IS_STILL_OPEN, WAITING_STATUS};
+use super::{health, ordering};
 use crate::outbox::error::Error;
+use crate::outbox::model::destination::{Backlog, Destination};
+use crate::outbox::model::health::{Observation, Sign};
 use crate::outbox::model::record::Record;
 use crate::outbox::model::status::{Failure, Status};
-use crate::outbox::store::db::{Arg, Session, Statement, millis};
+use crate::outbox::model::try_log::TryLog;
+use crate::outbox::store::db::{Arg, Session, Statement};
 
 /// The row keeps its lease id (`token` in this SQL), and no value is an increment. So a report
 /// whose commit was not confirmed can be written again, with the same effect.
 const WRITE: &str = "
-    WITH r (message, token, new_status, wait, new_failure, new_tries, acted,
+    WITH r (message, token, new_status, wait, new_failure, new_tries, acted, log,
             error, code, content, truncated) AS ({values}),
          chosen (id) AS (SELECT message FROM r)
     UPDATE resilience_outbox
-    SET status = new_status, updated_at = {now}, due_at = {now} + wait, lease_until = NULL,
+    SET status = coalesce(new_status, {waiting_status}), updated_at = {now},
+        due_at = CASE WHEN new_status IS NULL THEN coalesce(due_at, not_before) ELSE {now} + wait END,
+        lease = token, lease_until = NULL,
         line = CASE new_status WHEN 'success' THEN NULL ELSE line END,
-        failure = new_failure, tries = new_tries, may_have_acted = acted,
+        failure = new_failure, tries = new_tries, may_have_acted = acted, try_log = log,
         last_error = CASE WHEN code IS NULL THEN coalesce(error, last_error) END,
         response_status = coalesce(code, response_status),
         response_body = coalesce(content, response_body),
         response_truncated = coalesce(truncated, response_truncated)
-    FROM r WHERE {is_chosen} AND id = message AND lease = token
-    RETURNING {columns}";
+    FROM r WHERE {is_chosen} AND id = message AND (lease = token OR {is_still_open})
+    RETURNING {columns}, lease, EXISTS (
+        SELECT 1 FROM resilience_outbox_destinations AS d
+        WHERE d.lane = substr(resilience_outbox.lane, 1, 512)
+            AND d.partition_name = coalesce(resilience_outbox.partition_name, '') {bytewise}
+    ) AS is_troubled";
 
 /// What happens to a message after a try.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +48,8 @@ pub(in crate::outbox) enum NextStep {
     Success,
     Retry(Duration),
     Failed(Failure),
+    /// The worker did not send it after all, so it waits as it did before the claim.
+    Release,
 }
 
 /// The error or response of a try, stored for diagnosis.
@@ -53,19 +67,23 @@ pub(in crate::outbox) struct StoredResponse {
 }
 
 pub(in crate::outbox) struct Report {
-    pub(in crate::outbox) claimed: ClaimedRow,
+    pub(in crate::outbox) claimed: Arc<ClaimedRow>,
     pub(in crate::outbox) next_step: NextStep,
     pub(in crate::outbox) tries: u32,
     pub(in crate::outbox) may_have_acted: bool,
     pub(in crate::outbox) details: TryDetails,
+    pub(in crate::outbox) log: TryLog,
+    /// What it shows about the destination, if the request was sent.
+    pub(in crate::outbox) observation: Option<Observation>,
 }
 
 impl Report {
-    fn row(&self) -> [Arg; 11] {
+    fn row(&self) -> [Arg; 12] {
         let (status, wait, failure) = match self.next_step {
-            NextStep::Success => (Status::Success, None, None),
-            NextStep::Retry(wait) => (Status::Retry, Some(wait), None),
-            NextStep::Failed(failure) => (Status::Failed, None, Some(failure)),
+            NextStep::Success => (Some(Status::Success), None, None),
+            NextStep::Retry(wait) => (Some(Status::Retry), Some(wait), None),
+            NextStep::Failed(failure) => (Some(Status::Failed), None, Some(failure)),
+            NextStep::Release => (None, None, None),
         };
         let (error, response) = match &self.details {
             TryDetails::Unchanged => (None, None),
@@ -75,11 +93,12 @@ impl Report {
         [
             self.claimed.id.into(),
             self.claimed.lease.id.into(),
-            status.as_str().into(),
-            wait.map(millis).into(),
+            status.map(Status::as_str).into(),
+            wait.into(),
             failure.map(Failure::as_str).into(),
             self.tries.into(),
             self.may_have_acted.into(),
+            self.log.to_string().into(),
             error.into(),
             response.map(|it| it.status.as_u16()).into(),
             response.map(|it| it.body.clone()).into(),
@@ -90,35 +109,53 @@ impl Report {
 
 #[derive(Default)]
 pub(in crate::outbox) struct Written {
+    /// The reports that counted. The messages of the others were sent again or settled meanwhile.
+    pub(in crate::outbox) recorded: HashSet<Holding>,
     /// The messages that reached a final status, if their records were asked for.
     pub(in crate::outbox) finished: Vec<Record>,
-    /// The destinations for which an ordered message became due.
-    pub(in crate::outbox) destinations: Vec<Destination>,
+    /// The backlogs in which an ordered message became due.
+    pub(in crate::outbox) backlogs: Vec<Backlog>,
+    pub(in crate::outbox) changes: Vec<health::Change>,
 }
 
-/// Writes each report whose message is still under the same lease.
+/// Writes the reports, and what they show about their destinations. `first_gap` is the worker's
+/// first backoff.
 pub(in crate::outbox) async fn write(
     tx: &mut dyn Session,
     reports: &[Report],
+    first_gap: Duration,
     want_records: bool,
 ) -> Result<Written, Error> {
-    let columns = if want_records { Record::COLUMNS } else { "id" };
-    let mut finished = Vec::new();
-    for batch in reports.chunks(Statement::MAX_VALUES) {
-        let write = Statement::new(WRITE).with("{columns}", columns);
-        let rows = tx.fetch(write.values(batch.iter().map(Report::row))).await?;
-        if rows.len() < batch.len() {
-            let count = batch.len() - rows.len();
-            tracing::warn!(count, "outbox results came after their leases were lost");
-        }
-        if want_records {
-            finished.extend(Record::read_all(&rows)?);
-        }
+    let write = Statement::new(WRITE)
+        .with("columns", if want_records { Record::COLUMNS } else { "id" })
+        .with("waiting_status", WAITING_STATUS)
+        .with("is_still_open", IS_STILL_OPEN);
+    let rows = tx.fetch(write.values(reports.iter().map(Report::row))).await?;
+    let mut is_troubled = HashMap::new();
+    for row in &rows {
+        let holding = Holding { message: row.get("id")?, lease: row.get("lease")? };
+        is_troubled.insert(holding, row.get::<bool>("is_troubled")?);
     }
+    let mut finished = if want_records { Record::read_all(&rows)? } else { Vec::new() };
     finished.retain(|record| record.status().is_final());
 
-    let delivered = reports.iter().filter(|it| it.next_step == NextStep::Success);
+    let counted = || reports.iter().filter(|it| is_troubled.contains_key(&it.claimed.holding()));
+    let delivered = counted().filter(|it| it.next_step == NextStep::Success);
     let keys = Vec::from_iter(delivered.filter_map(|it| it.claimed.ordering_key.clone()));
-    let destinations = ordering::advance(tx, &keys).await?;
-    Ok(Written { finished, destinations })
+    let backlogs = ordering::advance(tx, &keys).await?;
+
+    // A healthy destination has no row, and answers from it change nothing.
+    let is_news = |it: &&Report| {
+        is_troubled[&it.claimed.holding()]
+            || it.observation.is_some_and(|it| it.sign != Sign::Answered)
+    };
+    let troubled = HashSet::<_>::from_iter(counted().filter(is_news).map(destination));
+    let seen = counted().filter(|it| troubled.contains(destination(it)));
+    let seen = Vec::from_iter(seen.filter_map(|it| Some((destination(it), it.observation?))));
+    let changes = health::observe(tx, &seen, first_gap).await?;
+    Ok(Written { recorded: is_troubled.into_keys().collect(), finished, backlogs, changes })
+}
+
+fn destination(report: &Report) -> &Destination {
+    &report.claimed.backlog.destination
 }

@@ -8,31 +8,35 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use reqwest::{Request, Response};
-use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tracing::Instrument;
 
 use super::Worker;
 use super::call::TrackedCall;
+use super::departure::{Departure, MarkRequest};
 use super::rules::{DeliveryState, TryOutcome};
 use crate::ErrorKind;
-use crate::outbox::error::Error;
-use crate::outbox::model::message::Labels;
+use crate::outbox::model::health::Observation;
 use crate::outbox::model::request::Damaged;
 use crate::outbox::model::status::Failure;
+use crate::outbox::model::try_log::Try;
 use crate::outbox::store::claim::{Claim, ClaimedRow};
+use crate::outbox::store::lease;
 use crate::outbox::store::report::{NextStep, Report, StoredResponse, TryDetails};
-use crate::retry::Ending;
+use crate::retry::{Effect, Ending};
 use crate::transport::{ReadAhead, Reply, Timeouts};
-use crate::util::jitter;
 
 /// The longest wait for the part of a response's body that is stored.
 const BODY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Delivered {
     pub(super) report: Report,
-    /// The caller can still read its whole body.
+    /// For a caller that waits for it, who can still read its whole body.
     pub(super) response: Option<Response>,
-    /// The client refused to send, and would refuse any other message to this origin too.
-    pub(super) destination_refused: bool,
+    /// The client refused to send, and would probably refuse this destination's other messages too.
+    pub(super) was_refused: bool,
+    pub(super) took: Duration,
 }
 
 struct TryResult {
@@ -49,75 +53,109 @@ impl TryResult {
 
 impl Worker {
     /// A delivery that nobody waits for `is_background`, and yields to other calls of the client.
-    pub(super) async fn deliver(self: Arc<Self>, claim: Claim, is_background: bool) -> Delivered {
-        let Claim { claimed, labels, tries, may_have_acted, last_status, key_left, contents } =
-            claim;
-        let fail_untried = |claimed, failure, details| {
-            let next_step = NextStep::Failed(failure);
-            let report = Report { claimed, next_step, tries, may_have_acted, details };
-            log(&report, &labels);
-            Delivered { report, response: None, destination_refused: false }
+    pub(super) async fn deliver(
+        self: Arc<Self>,
+        claim: Claim,
+        requests: mpsc::UnboundedSender<MarkRequest>,
+        is_background: bool,
+    ) -> Delivered {
+        let state = DeliveryState::of(&claim);
+        let Claim { claimed, may_have_acted, log, contents, .. } = claim;
+        let claimed = Arc::new(claimed);
+        let mut report = Report {
+            claimed: claimed.clone(),
+            next_step: NextStep::Release,
+            tries: claimed.tries,
+            may_have_acted,
+            details: TryDetails::Unchanged,
+            log,
+            observation: None,
         };
-        let (request, repeat) = match contents {
-            Ok(contents) => contents,
-            Err(Damaged(column)) => {
-                let details = TryDetails::Error(format!("damaged_{column}").into());
-                return fail_untried(claimed, Failure::Damaged, details);
+        let (mut response, mut was_refused) = (None, false);
+        match (contents, self.rules.reason_not_to_send(&state)) {
+            (Err(Damaged(column)), _) => {
+                report.next_step = NextStep::Failed(Failure::Damaged);
+                report.details = TryDetails::Error(format!("damaged_{column}").into());
             }
-        };
-        let method = request.method().clone();
-        let mut state =
-            DeliveryState { method, repeat, key_left, tries, may_have_acted, last_status };
-        if let Some(failure) = self.rules.reason_not_to_send(&state) {
-            return fail_untried(claimed, failure, TryDetails::Unchanged);
+            (Ok(_), Some(failure)) => report.next_step = NextStep::Failed(failure),
+            (Ok((request, _)), None) => {
+                let departure =
+                    Arc::new(Departure::new(self.clone(), claimed.clone(), state, requests));
+                let tried = AssertUnwindSafe(self.try_once(request, &departure, is_background));
+                let tried = tried.catch_unwind().instrument(span(&claimed)).await;
+                let panicked = |_| Some(TryResult::unanswered(TryOutcome::UNKNOWN, "panic"));
+                if let Some(mut result) = tried.unwrap_or_else(panicked) {
+                    was_refused = result.outcome.ending == Ending::NotSent;
+                    // Dropping the response at once frees its connection.
+                    response = result.response.take().filter(|_| !is_background);
+                    self.add_result(&mut report, &departure, result);
+                }
+            }
         }
-
-        let tried =
-            AssertUnwindSafe(self.try_once(request, &state, &labels, &claimed, is_background));
-        let TryResult { outcome, details, response } = (tried.catch_unwind().await)
-            .unwrap_or_else(|_| TryResult::unanswered(TryOutcome::UNKNOWN, "panic"));
-        state.add(&outcome, claimed.taken_at.elapsed());
-        let next_step = self.rules.next_step(&state, &outcome, jitter::sample());
-        let DeliveryState { tries, may_have_acted, .. } = state;
-        let report = Report { claimed, next_step, tries, may_have_acted, details };
-        log(&report, &labels);
-        let destination_refused = outcome.ending == Ending::NotSent && labels.partition.is_none();
-        Delivered { report, response, destination_refused }
+        Delivered { report, response, was_refused, took: claimed.taken_at.elapsed() }
     }
 
-    /// The call is cancelled when the lease is lost. Otherwise it might wait in the client and be
-    /// sent after the message was requeued, or after a later message was delivered.
+    fn add_result(&self, report: &mut Report, departure: &Departure, result: TryResult) {
+        let TryResult { mut outcome, details, .. } = result;
+        let (claimed, left_at) = (&departure.claimed, departure.left_at());
+        if left_at.is_none() && !matches!(details, TryDetails::Response(_)) {
+            // A middleware failed before the request could leave.
+            outcome.effect = Effect::None;
+        }
+        let state = departure.state.after(claimed.taken_at.elapsed()).with(&outcome);
+        report.next_step = self.rules.next_step(&state, &outcome, departure.sample);
+        (report.tries, report.may_have_acted) = (state.tries, state.may_have_acted());
+
+        let started = left_at.unwrap_or(claimed.taken_at);
+        let sent_at = claimed.taken_on + (started - claimed.taken_at);
+        let sign = outcome.sign(departure.max_retry_after());
+        report.observation = sign.map(|sign| Observation { sign, message: claimed.id, sent_at });
+        let result = match &details {
+            TryDetails::Response(response) => Some(Ok(response.status)),
+            TryDetails::Error(label) => Some(Err(label.to_string())),
+            TryDetails::Unchanged => None,
+        };
+        if let Some(result) = result.filter(|_| outcome.ending != Ending::NotSent) {
+            let (number, duration, effect) = (state.tries, started.elapsed(), outcome.effect);
+            report.log.push(Try { number, started_at: sent_at, duration, effect, result });
+        }
+        report.details = details;
+    }
+
+    /// `None` if the message turned out not to be this worker's to send.
     async fn try_once(
         &self,
         request: Request,
-        state: &DeliveryState,
-        labels: &Labels,
-        claimed: &ClaimedRow,
+        departure: &Arc<Departure>,
         is_background: bool,
-    ) -> TryResult {
-        if claimed.taken_at.elapsed() >= claimed.lease.length {
-            return TryResult::unanswered(TryOutcome::NOT_SENT, "lease_lost");
-        }
-        let mut lease_lost = pin!(self.hold(claimed));
-        let (call, mut extensions) = TrackedCall::new(&request, state, labels, is_background);
+    ) -> Option<TryResult> {
+        let mut lease_lost = pin!(self.hold(&departure.claimed));
+        let (mut call, mut extensions) = TrackedCall::new(&request, departure, is_background);
+        let sending = async {
+            departure.before_call().await;
+            call.start();
+            self.client.execute_with_extensions(request, &mut extensions).await
+        };
         let ended = tokio::select! {
             biased;
-            () = &mut lease_lost => Err("lease_lost"),
-            ended = timeout(
-                self.try_timeout,
-                self.client.execute_with_extensions(request, &mut extensions),
-            ) => ended.map_err(|_| "try_timeout"),
+            ended = timeout(self.try_timeout, sending) => ended.ok().map(Ok),
+            () = departure.denied.notified() => Some(Err(())),
+            () = &mut lease_lost => Some(Err(())),
         };
-        let result = match ended {
-            Ok(result) => result,
-            Err(label) => return TryResult::unanswered(call.cut_off(), label),
+        let result = match (ended, departure.left_at()) {
+            (Some(Ok(result)), _) => result,
+            (Some(Err(())), None) => return None,
+            (Some(Err(())), Some(_)) => {
+                return Some(TryResult::unanswered(call.cut_off(), "lease_lost"));
+            }
+            (None, None) => {
+                return Some(TryResult::unanswered(TryOutcome::NOT_SENT, "try_timeout"));
+            }
+            (None, Some(_)) => return Some(TryResult::unanswered(call.cut_off(), "try_timeout")),
         };
-        if result.as_ref().is_ok_and(|response| call.may_have_lost_its_body(response)) {
-            let id = i64::from(claimed.id);
-            tracing::warn!(outbox.id = id, "an outbox write was redirected, perhaps as a GET");
-        }
+        self.warn_of_client(&call, &result, &departure.claimed);
         let mut history = call.history(&result);
-        match result {
+        Some(match result {
             Ok(response) => {
                 let (reply, stored) = self.read_start(response, lease_lost).await;
                 call.add_body(&mut history, reply.start_of_body());
@@ -126,31 +164,23 @@ impl Worker {
                 TryResult { outcome, details: TryDetails::Response(stored), response }
             }
             Err(error) => TryResult::unanswered((&history).into(), ErrorKind::of(&error).as_str()),
-        }
+        })
     }
 
-    /// Keeps renewing the lease. Completes when the lease is lost, or was not renewed in time.
+    /// Keeps renewing the lease. Completes when the message has been sent again or settled.
+    ///
+    /// A database that does not answer is no reason to stop. A request that has not left cannot
+    /// leave without it, and the result of one that has left is still worth having.
     async fn hold(&self, claimed: &ClaimedRow) {
-        let ClaimedRow { id, lease, taken_at: mut renewed_at, .. } = *claimed;
-        let renew = async || {
-            let mut session = self.outbox.pools.writer.acquire().await?;
-            let asked_at = Instant::now();
-            let is_held = lease.renew(&mut *session, id).await?;
-            Ok::<_, Error>(is_held.then_some(asked_at))
-        };
+        let mut renewed_at = claimed.taken_at;
         loop {
-            sleep_until(renewed_at + lease.length / 3).await;
-            let until_answered = async {
-                loop {
-                    match renew().await {
-                        Ok(answer) => break answer,
-                        Err(_) => sleep(self.database_pause()).await,
-                    }
-                }
-            };
-            match timeout_at(renewed_at + lease.length, until_answered).await {
-                Ok(Some(at)) => renewed_at = at,
-                Ok(None) | Err(_) => return,
+            sleep_until(renewed_at + claimed.lease.length / 3).await;
+            let asked_at = Instant::now();
+            // Most deliveries end before this, so they should not carry its state.
+            match Box::pin(lease::renew(&mut &*self.outbox.pools.writer, claimed)).await {
+                Ok(true) => renewed_at = asked_at,
+                Ok(false) => return,
+                Err(_) => sleep(self.database_pause()).await,
             }
         }
     }
@@ -182,17 +212,11 @@ impl Worker {
     }
 }
 
-/// Logs only a failed message, which needs a person's attention. The client logs the call itself.
-fn log(report: &Report, labels: &Labels) {
-    if let NextStep::Failed(failure) = report.next_step {
-        tracing::warn!(
-            outbox.id = i64::from(report.claimed.id),
-            outbox.failure = failure.as_str(),
-            outbox.tries = report.tries,
-            service = labels.service,
-            operation = labels.operation,
-            entity_id = labels.entity,
-            "outbox message failed",
-        );
-    }
+fn span(claimed: &ClaimedRow) -> tracing::Span {
+    tracing::info_span!(
+        "outbox.try",
+        outbox.id = i64::from(claimed.id),
+        outbox.queue = &*claimed.backlog.queue,
+        "outbox.try" = claimed.tries.saturating_add(1),
+    )
 }

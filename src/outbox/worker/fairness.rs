@@ -1,38 +1,161 @@
-//! Sharing a worker's concurrency among destinations. A *slot* is room for one delivery in flight.
+//! Sharing a worker's concurrency among backlogs. A *slot* is room for one delivery in flight.
 //!
-//! Destinations with due messages are served round-robin. Each may fill at most three quarters of
-//! the slots that the others are not using, but always at least one. So an API that hangs leaves
-//! room for the others, however long its backlog is. Several APIs that hang together converge on
-//! equal shares, with some slots still free.
+//! A delivery cannot be called back, so an API that hangs keeps its slots until they time out. The
+//! rules make sure that some are always left for the others:
+//!
+//! | A backlog is | If | It may have |
+//! | --- | --- | --- |
+//! | New | Nothing has come back from it lately | One slot. Once no new one has turned up for a moment, it counts as slow. |
+//! | Slow | Its last delivery took a second, or none has ended for that long | With all slow ones together, three quarters of the slots. One that has none may take one more, while an eighth stay free. |
+//! | Quick | Otherwise | With all quick ones together, three quarters of what the slow ones leave, and at least one. |
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::time::Duration;
 
-use crate::outbox::store::Destination;
+use tokio::time::Instant;
 
-/// The number of destinations that one poll scans. The queue holds fewer than twice as many.
+use crate::outbox::model::destination::Backlog;
+
+/// The number of destinations that one scan looks at. The queue holds fewer than twice as many.
 pub(super) const PAGE: usize = 1024;
 
-/// The deliveries in flight, by destination.
-#[derive(Clone, Default)]
-pub(super) struct Load(HashMap<Destination, usize>);
+const SLOW: Duration = Duration::from_secs(1);
+/// How long after the last new backlog the new ones stay at one slot each.
+const CALM: Duration = Duration::from_millis(250);
+/// Longer than the longest gap between probes.
+const REMEMBER_SLOW: Duration = Duration::from_secs(10 * 60);
+const MAX_REMEMBERED: usize = 16 * 1024;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Pace {
+    New,
+    Slow,
+    Quick,
+}
+
+struct Busy {
+    count: usize,
+    /// When a delivery last ended, or the first began.
+    progress_at: Instant,
+    /// It may have no more until one ends, because its destination is ramping up or being probed.
+    is_capped: bool,
+}
+
+/// The deliveries in flight, and what the earlier ones have shown.
+#[derive(Default)]
+pub(super) struct Load {
+    busy: HashMap<Backlog, Busy>,
+    /// Each with the time until which it holds for a backlog that is idle.
+    paces: HashMap<Backlog, (Pace, Instant)>,
+    pub(super) calm_at: Option<Instant>,
+}
 
 impl Load {
-    pub(super) fn add(&mut self, destination: &Destination, count: usize) {
-        *self.0.entry(destination.clone()).or_default() += count;
+    pub(super) fn in_flight(&self, backlog: &Backlog) -> usize {
+        self.busy.get(backlog).map_or(0, |busy| busy.count)
     }
 
-    pub(super) fn remove(&mut self, destination: &Destination) {
-        match self.0.get_mut(destination) {
-            Some(count @ 2..) => *count -= 1,
-            _ => drop(self.0.remove(destination)),
+    pub(super) fn start(&mut self, backlog: &Backlog, now: Instant) {
+        if let Some(busy) = self.busy.get_mut(backlog) {
+            return busy.count += 1;
+        }
+        if self.pace(backlog, now) == Pace::New {
+            self.paces.remove(backlog);
+            self.calm_at = Some(now + CALM);
+        }
+        self.busy.insert(backlog.clone(), Busy { count: 1, progress_at: now, is_capped: false });
+    }
+
+    pub(super) fn cap(&mut self, backlog: &Backlog) {
+        if let Some(busy) = self.busy.get_mut(backlog) {
+            busy.is_capped = true;
+        }
+    }
+
+    pub(super) fn end(
+        &mut self,
+        backlog: &Backlog,
+        took: Duration,
+        is_answered: bool,
+        now: Instant,
+    ) {
+        match self.busy.get_mut(backlog) {
+            Some(busy) if busy.count > 1 => {
+                *busy = Busy { count: busy.count - 1, progress_at: now, is_capped: false };
+            }
+            _ => drop(self.busy.remove(backlog)),
+        }
+        let pace = match took >= SLOW {
+            true => (Pace::Slow, now + REMEMBER_SLOW),
+            false if is_answered => (Pace::Quick, now + SLOW),
+            false => return,
+        };
+        if self.paces.len() >= MAX_REMEMBERED {
+            let mut kept = 0..MAX_REMEMBERED / 2;
+            self.paces.retain(|_, (_, until)| *until > now && kept.next().is_some());
+        }
+        self.paces.insert(backlog.clone(), pace);
+    }
+
+    fn pace(&self, backlog: &Backlog, now: Instant) -> Pace {
+        match (self.paces.get(backlog), self.busy.get(backlog)) {
+            (_, Some(busy)) if now >= busy.progress_at + SLOW => Pace::Slow,
+            (Some(&(pace, until)), busy) if busy.is_some() || now < until => pace,
+            _ => Pace::New,
         }
     }
 }
 
-/// A round-robin queue of the destinations that probably have a message due.
+/// The slots in use, as one turn gives more of them out.
+struct Shares<'a> {
+    load: &'a Load,
+    slots: usize,
+    now: Instant,
+    quick: usize,
+    others: usize,
+}
+
+impl<'a> Shares<'a> {
+    fn new(load: &'a Load, slots: usize, now: Instant) -> Self {
+        let mut shares = Self { load, slots, now, quick: 0, others: 0 };
+        load.busy.iter().for_each(|(backlog, busy)| shares.add(backlog, busy.count));
+        shares
+    }
+
+    fn add(&mut self, backlog: &Backlog, count: usize) {
+        match self.load.pace(backlog, self.now) {
+            Pace::Quick => self.quick += count,
+            Pace::New | Pace::Slow => self.others += count,
+        }
+    }
+
+    fn free(&self) -> usize {
+        self.slots.saturating_sub(self.quick + self.others)
+    }
+
+    fn room(&self, backlog: &Backlog) -> usize {
+        let (free, busy) = (self.free(), self.load.busy.get(backlog));
+        if free == 0 || busy.is_some_and(|busy| busy.is_capped) {
+            return 0;
+        }
+        let most_of = |slots: usize| (slots * 3 / 4).max(1);
+        let (first, slow) =
+            (usize::from(busy.is_none()), most_of(self.slots).saturating_sub(self.others));
+        let room = match self.load.pace(backlog, self.now) {
+            Pace::Quick => most_of(self.slots - self.others).saturating_sub(self.quick).max(first),
+            Pace::New if first == 1 || self.load.calm_at.is_some_and(|at| self.now < at) => first,
+            _ if free > (self.slots / 8).max(1) => slow.max(first),
+            _ => slow,
+        };
+        room.min(free)
+    }
+}
+
+/// A round-robin queue of the backlogs that probably have a message due.
 #[derive(Default)]
 pub(super) struct Rotation {
-    queue: VecDeque<Destination>,
+    queue: VecDeque<Backlog>,
+    members: HashSet<Backlog>,
 }
 
 impl Rotation {
@@ -40,109 +163,148 @@ impl Rotation {
         self.queue.len() >= PAGE
     }
 
-    /// Adds the destinations that are not yet queued. If the queue is full it adds none, and a
-    /// later poll finds them again.
-    pub(super) fn offer(&mut self, destinations: impl IntoIterator<Item = Destination>) {
-        if self.is_full() {
-            return;
+    /// Adds the backlogs that are not yet queued. If the queue is full it adds none, and a later
+    /// poll finds them again.
+    pub(super) fn offer(&mut self, backlogs: impl IntoIterator<Item = Backlog>) {
+        if !self.is_full() {
+            let new = backlogs.into_iter().take(PAGE).filter(|it| self.members.insert(it.clone()));
+            self.queue.extend(new);
         }
-        for destination in destinations.into_iter().take(PAGE) {
-            if !self.queue.contains(&destination) {
-                self.queue.push_back(destination);
+    }
+
+    /// Removes `backlog` from the queue until it is offered again.
+    pub(super) fn skip(&mut self, backlog: &Backlog) {
+        if self.members.remove(backlog) {
+            self.queue.retain(|queued| queued != backlog);
+        }
+    }
+
+    pub(super) fn has_turn(&self, load: &Load, slots: usize, now: Instant) -> bool {
+        let shares = Shares::new(load, slots, now);
+        shares.free() > 0 && self.queue.iter().any(|backlog| shares.room(backlog) > 0)
+    }
+
+    /// Removes the first backlogs that may start deliveries, and shares the room evenly among them.
+    pub(super) fn next_turn(
+        &mut self,
+        load: &Load,
+        slots: usize,
+        now: Instant,
+    ) -> Vec<(Backlog, usize)> {
+        let (mut shares, mut turn) = (Shares::new(load, slots, now), Vec::new());
+        let ready = self.queue.iter().filter(|backlog| shares.room(backlog) > 0);
+        let ready = ready.take(shares.free()).count();
+        self.queue.retain(|backlog| {
+            let room = if turn.len() < ready { shares.room(backlog) } else { 0 };
+            if room > 0 {
+                let share = room.div_ceil(ready - turn.len());
+                shares.add(backlog, share);
+                self.members.remove(backlog);
+                turn.push((backlog.clone(), share));
             }
-        }
-    }
-
-    /// Removes `destination` from the queue until it is offered again.
-    pub(super) fn rest(&mut self, destination: &Destination) {
-        self.queue.retain(|queued| queued != destination);
-    }
-
-    pub(super) fn has_turn(&self, load: &Load, slots: usize) -> bool {
-        self.find_turn(load, slots).is_some()
-    }
-
-    /// Removes the first destination that may start a delivery, and returns how many it may start.
-    pub(super) fn next_turn(&mut self, load: &Load, slots: usize) -> Option<(Destination, usize)> {
-        let (index, room) = self.find_turn(load, slots)?;
-        Some((self.queue.remove(index)?, room))
-    }
-
-    fn find_turn(&self, load: &Load, slots: usize) -> Option<(usize, usize)> {
-        let free = slots.saturating_sub(load.0.values().sum());
-        if free == 0 {
-            return None;
-        }
-        let rooms = self.queue.iter().map(|destination| {
-            let own = load.0.get(destination).copied().unwrap_or(0);
-            ((free + own) * 3 / 4).max(1).saturating_sub(own)
+            room == 0
         });
-        rooms.enumerate().find(|&(_, room)| room > 0)
+        turn
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::outbox::model::destination::Destination;
 
-    fn destination(n: usize) -> Destination {
-        Destination(n.to_string().into())
+    fn backlog(n: usize) -> Backlog {
+        Backlog { queue: "default".into(), destination: Destination::new(b"o", &n.to_string()) }
     }
 
-    /// Gives out turns to destinations with endless backlogs, until none has room.
-    fn fill(
-        destinations: &mut Rotation,
-        load: &mut Load,
+    struct Bench {
+        rotation: Rotation,
+        load: Load,
         slots: usize,
-    ) -> Vec<(Destination, usize)> {
-        let turn = || {
-            let (destination, room) = destinations.next_turn(load, slots)?;
-            load.add(&destination, room);
-            destinations.offer([destination.clone()]);
-            Some((destination, room))
-        };
-        std::iter::from_fn(turn).collect()
+        now: Instant,
+    }
+
+    impl Bench {
+        fn new(slots: usize) -> Self {
+            Self {
+                rotation: Rotation::default(),
+                load: Load::default(),
+                slots,
+                now: Instant::now(),
+            }
+        }
+
+        /// Adds endless backlogs, and gives out turns until none has room.
+        fn fill(&mut self, new: impl IntoIterator<Item = usize>) {
+            self.rotation.offer(new.into_iter().map(backlog));
+            while self.rotation.has_turn(&self.load, self.slots, self.now) {
+                for (backlog, room) in self.rotation.next_turn(&self.load, self.slots, self.now) {
+                    (0..room).for_each(|_| self.load.start(&backlog, self.now));
+                    self.rotation.offer([backlog]);
+                }
+            }
+        }
+
+        fn end(&mut self, n: usize, took: Duration) {
+            self.load.end(&backlog(n), took, true, self.now);
+            self.fill([]);
+        }
+
+        fn held(&self, backlogs: std::ops::Range<usize>) -> usize {
+            backlogs.map(|n| self.load.in_flight(&backlog(n))).sum()
+        }
     }
 
     #[test]
-    fn a_lane_leaves_a_quarter_of_what_it_finds() {
-        let (mut destinations, mut load) = <(Rotation, Load)>::default();
-        destinations.offer([destination(0), destination(1)]);
-        assert_eq!(
-            fill(&mut destinations, &mut load, 32),
-            [(destination(0), 24), (destination(1), 6)]
-        );
+    fn a_backlog_gets_one_slot_and_after_an_answer_three_quarters() {
+        let mut bench = Bench::new(32);
+        bench.fill([0]);
+        assert_eq!(bench.held(0..1), 1);
+        bench.end(0, Duration::ZERO);
+        assert_eq!(bench.held(0..1), 24);
+    }
+
+    #[test]
+    fn backlogs_that_turn_up_one_by_one_and_hang_leave_room_for_a_quick_one() {
+        let mut bench = Bench::new(32);
+        for n in 0..20 {
+            bench.fill([n]);
+            bench.now += CALM / 5;
+        }
+        bench.now += SLOW;
+        bench.fill([]);
+        assert_eq!(bench.held(0..20), 24);
+        bench.fill([20]);
+        bench.end(20, Duration::ZERO);
+        assert_eq!(bench.held(20..21), 6);
+    }
+
+    #[test]
+    fn any_number_of_slow_backlogs_leave_an_eighth() {
+        let mut bench = Bench::new(32);
+        (0..100).for_each(|n| bench.load.end(&backlog(n), SLOW, false, bench.now));
+        bench.fill(0..100);
+        assert_eq!(bench.held(0..100), 28);
     }
 
     #[test]
     fn a_single_slot_goes_round() {
-        let (mut destinations, mut load) = <(Rotation, Load)>::default();
-        destinations.offer([destination(0), destination(1), destination(0)]);
+        let mut bench = Bench::new(1);
+        bench.fill([0, 1, 0]);
         for n in [0, 1, 0, 1] {
-            assert_eq!(fill(&mut destinations, &mut load, 1), [(destination(n), 1)]);
-            load.remove(&destination(n));
+            assert_eq!(bench.held(n..n + 1), 1);
+            bench.end(n, Duration::ZERO);
         }
-        assert!(load.0.is_empty());
     }
 
     #[test]
-    fn several_slow_lanes_leave_room_for_a_newcomer() {
-        let (mut destinations, mut load) = <(Rotation, Load)>::default();
-        destinations.offer((0..5).map(destination));
-        for n in (0..5).cycle().take(500) {
-            load.remove(&destination(n));
-            fill(&mut destinations, &mut load, 32);
-        }
-        destinations.offer([destination(5)]);
-        assert_eq!(destinations.next_turn(&load, 32).map(|turn| turn.0), Some(destination(5)));
-    }
-
-    #[test]
-    fn the_queue_is_bounded() {
-        let mut destinations = Rotation::default();
-        destinations.offer((0..PAGE - 1).map(destination));
-        destinations.offer((PAGE..5 * PAGE).map(destination));
-        destinations.offer([destination(9 * PAGE)]);
-        assert_eq!(destinations.queue.len(), 2 * PAGE - 1);
+    fn the_queue_and_the_memory_are_bounded() {
+        let Bench { mut rotation, mut load, now, .. } = Bench::new(1);
+        rotation.offer((0..PAGE - 1).map(backlog));
+        rotation.offer((PAGE..5 * PAGE).map(backlog));
+        rotation.offer([backlog(9 * PAGE)]);
+        assert_eq!(rotation.queue.len(), 2 * PAGE - 1);
+        (0..2 * MAX_REMEMBERED).for_each(|n| load.end(&backlog(n), SLOW, false, now));
+        assert!(load.paces.len() <= MAX_REMEMBERED);
     }
 }

@@ -2,23 +2,31 @@
 
 mod call;
 mod deliver;
+mod deliveries;
+mod departure;
+mod dispatch;
+mod events;
 mod fairness;
 mod rules;
 mod run;
 mod send_now;
+mod upkeep;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use reqwest_middleware::ClientWithMiddleware;
+use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
 
 use self::rules::Rules;
 pub use self::send_now::Sent;
 use super::error::Error;
 use super::handle::Outbox;
+use crate::outbox::model::destination::{DEFAULT_QUEUE, QUEUE_RULE, is_queue_name};
 use crate::outbox::model::record::Record;
 use crate::report::require;
 use crate::util::hook::Hook;
@@ -52,6 +60,9 @@ type OnFinish = Hook<dyn Fn(Record) -> BoxFuture<'static, ()> + Send + Sync>;
 pub struct Worker {
     outbox: Outbox,
     client: ClientWithMiddleware,
+    client_facts: Arc<ClientFacts>,
+    queues: Arc<[Arc<str>]>,
+    retention: Option<Duration>,
     rules: Rules,
     concurrency: usize,
     lease: Duration,
@@ -61,17 +72,29 @@ pub struct Worker {
     on_finish: Option<OnFinish>,
 }
 
+/// What the deliveries so far have shown about a worker's client.
+#[derive(Default)]
+struct ClientFacts {
+    has_resilience: AtomicBool,
+    /// The log has said that it should be prepared.
+    has_been_warned: AtomicBool,
+}
+
 impl Outbox {
     /// A worker that delivers through `client`, which should have a
     /// [`Resilience`](crate::Resilience) and no other middleware that retries.
     ///
     /// Build it with [`client_builder`](crate::Resilience::client_builder), or turn redirects off.
     /// By default reqwest follows a 301 or 302 with a GET that has no body, and a 200 to that GET
-    /// would be counted as a delivery.
+    /// would be counted as a delivery. Any other client also cannot tell a connect that hangs from a
+    /// lost response, so both put a message in doubt.
     pub fn worker(&self, client: ClientWithMiddleware) -> Worker {
         Worker {
             outbox: self.clone(),
-            client,
+            client: ClientBuilder::from_client(client).with(departure::hold_back).build(),
+            client_facts: Arc::default(),
+            queues: [DEFAULT_QUEUE.into()].into(),
+            retention: None,
             rules: Rules::default(),
             concurrency: 32,
             lease: Duration::from_secs(60),
@@ -84,11 +107,29 @@ impl Outbox {
 }
 
 impl Worker {
+    /// The [queues](crate::outbox::Message::queue) that it serves, from 1 to 100 of them. The default
+    /// is only `default`, the queue of messages that name none.
+    pub fn queues(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let names = BTreeSet::from_iter(names.into_iter().map(Into::into));
+        self.queues = names.into_iter().map(Arc::from).collect();
+        self
+    }
+
+    /// Deletes the finished messages of its queues once they have been finished for `age`. The
+    /// default is to keep them all.
+    ///
+    /// It spares those whose [outcome is unknown](crate::outbox::Failure::OutcomeUnknown), and a
+    /// failed one that holds up an order. Deleting a message frees its dedupe key.
+    pub fn retention(mut self, age: Duration) -> Self {
+        self.retention = Some(age);
+        self
+    }
+
     /// The most deliveries that [`run`](Self::run) has in flight, from 1 to 10,000. The default
     /// is 32.
     ///
-    /// One origin may use three quarters of the capacity that the others are not using, so that an
-    /// API that hangs never takes all of it.
+    /// One destination may use three quarters of them, and so may all slow destinations together.
+    /// So APIs that hang leave room for those that answer.
     pub fn concurrency(mut self, deliveries: usize) -> Self {
         self.concurrency = deliveries;
         self
@@ -97,8 +138,8 @@ impl Worker {
     /// How long a message stays claimed by a worker that has stopped responding, from 100 ms to a
     /// day. The default is 60 s.
     ///
-    /// A live worker renews it, so a delivery may take longer. But a database outage or a pause of
-    /// two thirds of the lease can cancel a delivery, with its outcome unknown.
+    /// A live worker renews it, so a delivery may take longer. A result that comes after the
+    /// lease has expired is still recorded, unless the message was sent again or settled meanwhile.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.lease = lease;
         self
@@ -113,14 +154,14 @@ impl Worker {
     }
 
     /// The waits between tries. The default is exponential, from 1 s up to an hour. A longer
-    /// `Retry-After` is obeyed.
+    /// `Retry-After` is obeyed. The first wait is also the first gap between a destination's probes.
     pub fn backoff(mut self, backoff: Backoff) -> Self {
         self.rules.backoff = backoff;
         self
     }
 
     /// How often to look for messages that have come due, from 1 ms to an hour. The default is
-    /// 500 ms. [`Outbox::enqueue`] on a clone of this worker's outbox wakes it at once.
+    /// 500 ms. [`Outbox::enqueue`] wakes a worker without it, in another process too.
     pub fn poll_interval(mut self, interval: Duration) -> Self {
         self.poll_interval = interval;
         self
@@ -169,6 +210,10 @@ impl Worker {
         require(holds, "try_timeout", try_timeout, "must be above zero")?;
         let holds = *response_limit <= 16 * 1024 * 1024;
         require(holds, "response_limit", response_limit, "must be at most 16 MiB")?;
+        let (count, bad_name) =
+            (self.queues.len(), self.queues.iter().find(|it| !is_queue_name(it)));
+        require((1..=100).contains(&count), "queues", count, "must be from 1 to 100 names")?;
+        bad_name.map_or(Ok(()), |name| require(false, "queues", name, QUEUE_RULE))?;
         self.rules.validate()
     }
 
@@ -197,6 +242,8 @@ impl Worker {
 impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Worker")
+            .field("queues", &self.queues)
+            .field("retention", &self.retention)
             .field("rules", &self.rules)
             .field("concurrency", &self.concurrency)
             .field("lease", &self.lease)

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use http::{Method, StatusCode};
+use http::Method;
 
 use super::HOUR;
+use crate::outbox::model::health::Sign;
 use crate::outbox::model::status::Failure;
+use crate::outbox::store::claim::Claim;
 use crate::outbox::store::report::NextStep;
 use crate::report::require;
 use crate::retry::{Effect, Ending, Idempotency, proxy};
@@ -23,15 +25,17 @@ pub(super) struct Rules {
 }
 
 /// The facts about a message that decide whether it may be tried again.
+#[derive(Clone)]
 pub(super) struct DeliveryState {
-    pub(super) method: Method,
+    method: Method,
     pub(super) repeat: Repeat,
     /// The remaining lifetime of the idempotency key. Zero if there is no key.
-    pub(super) key_left: Duration,
+    key_left: Duration,
+    /// The time until the message expires, if it does.
+    time_left: Option<Duration>,
     pub(super) tries: u32,
-    pub(super) may_have_acted: bool,
-    /// Of the last response before this try.
-    pub(super) last_status: Option<StatusCode>,
+    /// What those tries may have done.
+    pub(super) effect: Effect,
 }
 
 /// The result of one try.
@@ -40,7 +44,9 @@ pub(super) struct TryOutcome {
     pub(super) ending: Ending,
     /// The server refused the token.
     pub(super) is_unauthorized: bool,
-    pub(super) may_have_acted: bool,
+    pub(super) is_throttled: bool,
+    /// Of this try alone.
+    pub(super) effect: Effect,
     pub(super) retry_after: Option<Duration>,
 }
 
@@ -48,33 +54,58 @@ impl TryOutcome {
     pub(super) const NOT_SENT: Self = Self {
         ending: Ending::NotSent,
         is_unauthorized: false,
-        may_have_acted: false,
+        is_throttled: false,
+        effect: Effect::None,
         retry_after: None,
     };
 
     pub(super) const UNKNOWN: Self =
-        Self { ending: Ending::Transient, may_have_acted: true, ..Self::NOT_SENT };
+        Self { ending: Ending::Transient, effect: Effect::Possible, ..Self::NOT_SENT };
+
+    /// What it shows about the destination.
+    pub(super) fn sign(&self, max_retry_after: Duration) -> Option<Sign> {
+        Some(match (self.ending, self.retry_after) {
+            (Ending::NotSent, _) => return None,
+            (Ending::Success | Ending::Permanent, _) => Sign::Answered,
+            (_, Some(wait)) => Sign::RetryAfter(wait.min(max_retry_after).min(MAX_RETRY_AFTER)),
+            _ if self.is_throttled => Sign::Throttled,
+            _ => Sign::Failed,
+        })
+    }
 }
 
 impl DeliveryState {
-    pub(super) fn add(&mut self, outcome: &TryOutcome, took: Duration) {
-        self.key_left = self.key_left.saturating_sub(took);
-        self.may_have_acted |= outcome.may_have_acted;
-        if outcome.ending != Ending::NotSent {
-            self.tries = self.tries.saturating_add(1);
-        }
-    }
-
-    /// What the earlier tries may have done. Only the last response is stored, so after two tries
-    /// this assumes that one of them got a 503.
-    pub(super) fn effect(&self) -> Effect {
-        match self.last_status {
-            _ if self.may_have_acted => Effect::Possible,
-            Some(status) if self.tries > 1 || (self.tries == 1 && proxy::is_ambiguous(status)) => {
+    pub(super) fn of(claim: &Claim) -> Self {
+        let (tries, key_left, time_left) = (claim.claimed.tries, claim.key_left, claim.time_left);
+        let (method, repeat) = match &claim.contents {
+            Ok((request, repeat)) => (request.method().clone(), *repeat),
+            Err(_) => (Method::POST, Repeat::Never),
+        };
+        let effect = match claim.log.effect_of_last(tries) {
+            _ if claim.may_have_acted => Effect::Possible,
+            Some(effect) => effect.min(Effect::Unlikely),
+            // The first release stored only the last response, so any earlier one may be a 503.
+            None if claim.last_status.is_some_and(|it| tries > 1 || proxy::is_ambiguous(it)) => {
                 Effect::Unlikely
             }
-            _ => Effect::None,
-        }
+            None => Effect::None,
+        };
+        Self { method, repeat, key_left, time_left, tries, effect }
+    }
+
+    /// The same message, this `time` later.
+    pub(super) fn after(&self, time: Duration) -> Self {
+        let time_left = self.time_left.map(|left| left.saturating_sub(time));
+        Self { key_left: self.key_left.saturating_sub(time), time_left, ..self.clone() }
+    }
+
+    pub(super) fn with(self, outcome: &TryOutcome) -> Self {
+        let tries = self.tries.saturating_add((outcome.ending != Ending::NotSent).into());
+        Self { tries, effect: self.effect.max(outcome.effect), ..self }
+    }
+
+    pub(super) fn may_have_acted(&self) -> bool {
+        self.effect == Effect::Possible
     }
 
     /// A key protects a delivery only if it has not expired after `wait`.
@@ -83,7 +114,7 @@ impl DeliveryState {
     }
 
     fn allows(&self, repeat: Repeat, wait: Duration) -> bool {
-        repeat.allows(self.idempotency(wait), self.may_have_acted)
+        repeat.allows(self.idempotency(wait), self.may_have_acted())
     }
 }
 
@@ -99,11 +130,17 @@ impl Rules {
         self.max_tries.or(implied).unwrap_or(DEFAULT_TRIES)
     }
 
-    /// Why a message that was just claimed must not be sent. Since it was scheduled, its key may
-    /// have expired, or a worker may have died while delivering it.
+    pub(super) fn first_wait(&self) -> Duration {
+        self.backoff.wait(0, 0.0)
+    }
+
+    /// Why a message that was just claimed must not be sent. Since it was scheduled, it or its key
+    /// may have expired, or a worker may have died while delivering it.
     pub(super) fn reason_not_to_send(&self, state: &DeliveryState) -> Option<Failure> {
-        if state.may_have_acted && !state.allows(state.repeat, Duration::ZERO) {
+        if state.may_have_acted() && !state.allows(state.repeat, Duration::ZERO) {
             Some(Failure::OutcomeUnknown)
+        } else if state.time_left == Some(Duration::ZERO) {
+            Some(Failure::Expired)
         } else {
             (state.tries >= self.tries()).then_some(Failure::TriesExhausted)
         }
@@ -131,7 +168,7 @@ impl Rules {
         };
         let repeat = if outcome.is_unauthorized { state.repeat.after_401() } else { state.repeat };
         NextStep::Failed(match state.allows(repeat, wait) {
-            false if state.may_have_acted => Failure::OutcomeUnknown,
+            false if state.may_have_acted() => Failure::OutcomeUnknown,
             false => Failure::NotRepeatable,
             true if state.tries >= self.tries() => Failure::TriesExhausted,
             true if asked > MAX_RETRY_AFTER => Failure::RetryAfterTooLong,
@@ -152,7 +189,7 @@ mod tests {
     use super::*;
 
     const SECOND: Duration = Duration::from_secs(1);
-    const REJECTED: TryOutcome = TryOutcome { may_have_acted: false, ..TryOutcome::UNKNOWN };
+    const REJECTED: TryOutcome = TryOutcome { effect: Effect::None, ..TryOutcome::UNKNOWN };
 
     fn post(repeat: Repeat, key_left: Duration) -> DeliveryState {
         DeliveryState {
@@ -160,14 +197,13 @@ mod tests {
             repeat,
             key_left,
             tries: 0,
-            may_have_acted: false,
-            last_status: None,
+            time_left: None,
+            effect: Effect::None,
         }
     }
 
-    fn next_step(mut state: DeliveryState, outcome: TryOutcome) -> NextStep {
-        state.add(&outcome, Duration::ZERO);
-        Rules::default().next_step(&state, &outcome, 0.0)
+    fn next_step(state: DeliveryState, outcome: TryOutcome) -> NextStep {
+        Rules::default().next_step(&state.with(&outcome), &outcome, 0.0)
     }
 
     #[test]

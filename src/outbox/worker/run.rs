@@ -1,33 +1,37 @@
 //! The worker's loop.
 //!
 //! Except for lease renewals, all its writes happen in *rounds*. A round is one transaction that
-//! reports the deliveries that have ended and claims as many new messages as the concurrency limit
-//! allows. Deliveries that end during a round share the next round's commit, so batches grow with
-//! the load and no timer is needed.
-//!
-//! The worker never prefetches messages. If it is killed, every message that it had claimed gets an
-//! unknown outcome, and that should not happen to one that was only waiting in memory.
+//! reports the deliveries that have ended, claims as many new messages as the concurrency limit
+//! allows, and marks those that the client is ready to send. Whatever happens during a round shares
+//! the next round's commit, so batches grow with the load and no timer is needed.
 
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
-use super::Worker;
 use super::deliver::Delivered;
-use super::fairness::{self, Load, Rotation};
+use super::deliveries::Deliveries;
+use super::dispatch::Dispatcher;
+use super::{Worker, events};
 use crate::outbox::error::Error;
-use crate::outbox::handle::Hint;
-use crate::outbox::store::claim::{self, Claim};
+use crate::outbox::hints::Hint;
+use crate::outbox::model::record::Record;
 use crate::outbox::store::db::Session;
 use crate::outbox::store::lease::{self, Lease};
 use crate::outbox::store::report::{self, Report};
-use crate::outbox::store::{Destination, ordering, schema};
+use crate::outbox::store::{expiry, ordering, schema};
 
+/// The hints from other handles that may wait for the loop.
+const MAX_HINTS: usize = 256;
+/// The most messages that one round fails as expired.
+const MAX_EXPIRED: usize = 256;
+/// After an outage of the database, the time that live workers get to renew their leases.
+const MAX_RENEWAL_GRACE: Duration = Duration::from_secs(2);
 /// How often a database that stays unusable is logged.
 const REMINDER: Duration = Duration::from_secs(60);
 
@@ -38,30 +42,36 @@ impl Worker {
     /// setting, a closed pool, a database that a newer release has upgraded, or results that could
     /// not be recorded within a [`lease`](Self::lease) of the shutdown.
     ///
-    /// Dropping this future is like killing the process: deliveries in flight are cancelled, with
-    /// their outcomes unknown.
+    /// Dropping this future is like killing the process: deliveries are cancelled, and those whose
+    /// requests have left get an unknown outcome.
     pub async fn run(self, shutdown: impl Future) -> Result<(), Error> {
-        let mut hints = self.outbox.hints.subscribe();
+        let mut own_hints = self.outbox.hints.local.subscribe();
         let mut run = Run::new(self.start()?);
+        let (sender, mut other_hints) = mpsc::channel(MAX_HINTS);
+        let _upkeep = run.worker.start_upkeep(sender);
         let mut polls = interval(run.worker.poll_interval);
         polls.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut shutdown = pin!(async {
             shutdown.await;
         });
         while !run.is_over() {
-            let pause = OptionFuture::from(run.retry_at.map(sleep_until));
+            let change = run.dispatcher.next_change();
+            let (pause, has_work) = (run.retry_at.map(sleep_until), run.has_work());
             // The round is the last branch, so that it includes every event that is ready.
             tokio::select! {
                 biased;
                 () = &mut shutdown, if run.is_claiming() => run.stop(),
-                Some(ended) = run.deliveries.join_next() => match ended {
-                    Ok(delivered) => run.collect(delivered),
-                    Err(_) => run.fail(Error::interrupted()),
+                event = run.deliveries.next() => match event {
+                    Ok(Some(delivered)) => run.collect(delivered),
+                    Ok(None) => {}
+                    Err(error) => run.fail(error),
                 },
                 Some(_) = run.hooks.join_next() => {}
-                hint = hints.recv() => run.take_hint(hint.ok()),
+                hint = own_hints.recv() => run.take_hint(hint.unwrap_or(Hint::Poll)),
+                Some(hint) = other_hints.recv() => run.take_hint(hint),
                 _ = polls.tick() => run.poll(),
-                _ = pause, if run.has_work() => run.try_round().await,
+                Some(()) = OptionFuture::from(change.map(sleep_until)), if !has_work => {}
+                _ = OptionFuture::from(pause), if has_work => run.try_round().await,
             }
         }
         run.fatal.map_or(Ok(()), Err)
@@ -70,18 +80,15 @@ impl Worker {
 
 struct Run {
     worker: Arc<Worker>,
-    destinations: Rotation,
-    load: Load,
-    deliveries: JoinSet<Delivered>,
+    dispatcher: Dispatcher,
+    deliveries: Deliveries,
     hooks: JoinSet<()>,
     /// At most `concurrency` of them, since nothing more is claimed until these are written.
     reports: Vec<Report>,
-    /// The lease of a round that may or may not have committed. Its claims were never sent, and
-    /// nothing more is claimed until they are released.
-    unconfirmed: Option<Lease>,
-    scan_from: Destination,
     poll_due: bool,
     wake_ups_due: bool,
+    expiry_due: bool,
+    expire_leases_from: Instant,
     /// Set while rounds fail: when to try the next.
     retry_at: Option<Instant>,
     warned_at: Option<Instant>,
@@ -92,16 +99,15 @@ struct Run {
 impl Run {
     fn new(worker: Arc<Worker>) -> Self {
         Self {
+            dispatcher: Dispatcher::new(&worker.queues),
+            deliveries: Deliveries::new(worker.clone(), true),
             worker,
-            destinations: Rotation::default(),
-            load: Load::default(),
-            deliveries: JoinSet::new(),
             hooks: JoinSet::new(),
             reports: Vec::new(),
-            unconfirmed: None,
-            scan_from: Destination::default(),
             poll_due: true,
             wake_ups_due: true,
+            expiry_due: true,
+            expire_leases_from: Instant::now(),
             retry_at: None,
             warned_at: None,
             stopped_at: None,
@@ -114,7 +120,7 @@ impl Run {
     }
 
     fn owes_writes(&self) -> bool {
-        !self.reports.is_empty() || self.unconfirmed.is_some()
+        !self.reports.is_empty() || self.deliveries.needs_write()
     }
 
     fn is_over(&self) -> bool {
@@ -123,10 +129,9 @@ impl Run {
     }
 
     fn has_work(&self) -> bool {
-        let has_turn = || self.destinations.has_turn(&self.load, self.slots());
-        let may_find_more =
-            || self.is_claiming() && (self.poll_due || self.wake_ups_due || has_turn());
-        self.owes_writes() || may_find_more()
+        let is_due = self.poll_due || self.wake_ups_due || self.expiry_due;
+        self.owes_writes()
+            || (self.is_claiming() && (is_due || self.dispatcher.has_work(self.slots())))
     }
 
     fn slots(&self) -> usize {
@@ -142,32 +147,27 @@ impl Run {
         self.stop();
     }
 
-    fn collect(&mut self, Delivered { report, destination_refused, .. }: Delivered) {
-        self.load.remove(&report.claimed.destination);
-        // Otherwise, with an open circuit, the whole backlog would be claimed and put back
-        // repeatedly.
-        if destination_refused {
-            self.destinations.rest(&report.claimed.destination);
-        }
-        self.reports.push(report);
+    fn collect(&mut self, delivered: Delivered) {
+        self.dispatcher.ended(&delivered);
+        self.reports.push(delivered.report);
     }
 
-    /// `None` means that hints were missed.
-    fn take_hint(&mut self, hint: Option<Hint>) {
+    fn take_hint(&mut self, hint: Hint) {
         match hint {
-            Some(Hint::Due(destination)) => self.destinations.offer([destination]),
-            Some(Hint::WakeUp) => self.wake_ups_due = true,
-            None => self.poll(),
+            Hint::Due(backlog) => self.dispatcher.offer([backlog]),
+            Hint::WakeUp => self.wake_ups_due = true,
+            Hint::Poll => self.poll(),
         }
     }
 
     fn poll(&mut self) {
-        (self.poll_due, self.wake_ups_due) = (true, true);
+        (self.poll_due, self.wake_ups_due, self.expiry_due) = (true, true, true);
+        self.dispatcher.poll();
     }
 
     async fn try_round(&mut self) {
         let was_up = self.retry_at.take().is_none();
-        let Err(error) = self.round().await else {
+        let Err(error) = self.round(was_up).await else {
             if !was_up {
                 tracing::info!("the outbox's database is back");
             }
@@ -178,87 +178,68 @@ impl Run {
             tracing::warn!(%error, "the outbox worker cannot use its database");
         }
         self.retry_at = Some(Instant::now() + self.worker.database_pause());
-        // The round may have dequeued destinations for claims that were then rolled back.
+        self.deliveries.deny_all();
+        // The round may have dequeued backlogs for claims that were then rolled back.
         self.poll();
         let is_late = |since: Instant| since.elapsed() >= self.worker.lease;
         if !error.may_pass() || self.stopped_at.is_some_and(is_late) {
             // Messages whose reports are not written are requeued when their leases expire.
             self.reports.clear();
-            self.unconfirmed = None;
             self.fail(error);
         }
     }
 
-    async fn round(&mut self) -> Result<(), Error> {
-        let mut tx = self.worker.outbox.pools.writer.begin().await?;
+    async fn round(&mut self, was_up: bool) -> Result<(), Error> {
+        let (worker, began) = (self.worker.clone(), Instant::now());
+        let mut tx = worker.outbox.pools.writer.begin().await?;
+        if !was_up || began.elapsed() > worker.lease / 3 {
+            self.expire_leases_from = Instant::now() + MAX_RENEWAL_GRACE.min(worker.lease / 3);
+        }
         if self.poll_due {
             schema::check(&mut *tx).await?;
         }
-        if let Some(lease) = self.unconfirmed {
-            lease.release(&mut *tx).await?;
-        }
-        let has_hook = self.worker.on_finish.is_some();
-        let written = report::write(&mut *tx, &self.reports, has_hook).await?;
-        self.destinations.offer(written.destinations);
+        let (first_gap, has_hook) = (worker.rules.first_wait(), worker.on_finish.is_some());
+        let mut written = report::write(&mut *tx, &self.reports, first_gap, has_hook).await?;
+        self.dispatcher.offer(written.backlogs.drain(..));
 
-        let lease = Lease::new(self.worker.lease);
-        let mut claims = Vec::new();
-        if self.is_claiming() && self.unconfirmed.is_none() {
-            self.look_for_work(&mut *tx).await?;
-            claims = self.claim(&mut *tx, lease).await?;
+        let mut expired = Vec::new();
+        if self.is_claiming() {
+            expired = self.tidy(&mut *tx).await?;
+            let (lease, slots) = (Lease::new(worker.lease), self.slots());
+            self.dispatcher.fill(&mut *tx, lease, slots, &mut self.deliveries).await?;
         }
-        if let Err(error) = tx.commit().await {
-            if !claims.is_empty() {
-                self.unconfirmed = Some(lease);
-            }
-            return Err(error);
-        }
+        self.deliveries.commit(tx).await?;
 
-        // Released messages are due again, so poll for them.
-        self.poll_due = self.unconfirmed.take().is_some();
+        self.poll_due = false;
+        events::recorded(&self.reports, &written);
+        expired.iter().for_each(events::expired);
         self.reports.clear();
-        for record in written.finished {
-            self.hooks.spawn(self.worker.clone().announce(record));
-        }
-        for claim in claims {
-            self.load.add(&claim.claimed.destination, 1);
-            // Dropping the response at once frees its connection, even if a round takes long.
-            let delivery = self.worker.clone().deliver(claim, true);
-            self.deliveries.spawn(delivery.map(|it| Delivered { response: None, ..it }));
+        for record in written.finished.into_iter().chain(expired).filter(|_| has_hook) {
+            self.hooks.spawn(worker.clone().announce(record));
         }
         Ok(())
     }
 
-    async fn look_for_work(&mut self, tx: &mut dyn Session) -> Result<(), Error> {
+    /// Does what time and other transactions have made due. Gives the messages that have expired.
+    async fn tidy(&mut self, tx: &mut dyn Session) -> Result<Vec<Record>, Error> {
         if self.wake_ups_due {
-            let answered = ordering::process_wake_ups(tx).await?;
-            self.destinations.offer(answered.destinations);
-            self.wake_ups_due = answered.more;
+            let woken = ordering::process_wake_ups(tx).await?;
+            self.dispatcher.offer(woken.backlogs);
+            self.wake_ups_due = woken.more;
         }
-        if self.poll_due {
+        if self.poll_due && Instant::now() >= self.expire_leases_from {
             lease::expire(tx).await?;
-            if !self.destinations.is_full() {
-                let scan = claim::scan(tx, self.scan_from.clone(), fairness::PAGE).await?;
-                self.destinations.offer(scan.due);
-                self.scan_from = scan.next;
-            }
         }
-        Ok(())
-    }
-
-    async fn claim(&mut self, tx: &mut dyn Session, lease: Lease) -> Result<Vec<Claim>, Error> {
-        let slots = self.slots();
-        // Work on a copy, because the claims count as load only once they are committed.
-        let mut load = self.load.clone();
-        let mut claims = Vec::new();
-        while let Some((destination, room)) = self.destinations.next_turn(&load, slots) {
-            let taken = claim::from_destination(tx, lease, &destination, room).await?;
-            load.add(&destination, taken.len());
-            if taken.len() == room {
-                self.destinations.offer([destination]);
+        let mut expired = Vec::new();
+        if self.expiry_due {
+            // Each may need a call of the hook, and those count against the concurrency.
+            let most = if self.worker.on_finish.is_some() { self.slots() } else { MAX_EXPIRED };
+            let most = most.min(MAX_EXPIRED);
+            for queue in &*self.worker.queues {
+                expired.extend(expiry::expire(tx, queue, most - expired.len()).await?);
             }
-            claims.extend(taken);
+            self.expiry_due = most > 0 && expired.len() == most;
         }
-        Ok(claims)
+        Ok(expired)
     }
 }

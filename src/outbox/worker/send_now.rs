@@ -9,18 +9,21 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::Instrument;
 
-use super::Worker;
 use super::deliver::Delivered;
-use crate::outbox::error::Error;
-use crate::outbox::handle::Hint;
-use crate::outbox::model::message::{Accepted, Message};
+use super::deliveries::Deliveries;
+use super::{HOUR, Worker, events};
+use crate::outbox::error::{Error, ErrorKind};
+use crate::outbox::hints::Hint;
+use crate::outbox::model::message::{Accepted, Enqueued, Message};
 use crate::outbox::model::record::MessageId;
 use crate::outbox::model::status::Failure;
 use crate::outbox::store::claim::{self, Claim};
-use crate::outbox::store::insert::{Inserted, insert};
+use crate::outbox::store::db::Session;
+use crate::outbox::store::insert::insert;
 use crate::outbox::store::lease::Lease;
 use crate::outbox::store::ordering::{self, OrderingKey};
 use crate::outbox::store::report::{self, NextStep, Report};
+use crate::outbox::store::{health, probe};
 
 /// The longest that the caller waits for the result to be stored, once the try has ended.
 const RECORDING_GRACE: Duration = Duration::from_secs(2);
@@ -36,8 +39,8 @@ pub enum Sent {
         /// The API's answer, with its whole body.
         response: Response,
     },
-    /// It is saved for a worker to deliver later: the try had a temporary failure, or the message
-    /// is delayed or waiting for its turn.
+    /// It is saved for a worker to deliver later: the try had a temporary failure, the message
+    /// is delayed or waiting for its turn, or its destination rests or is paused.
     #[non_exhaustive]
     Saved {
         /// The message's id.
@@ -95,7 +98,8 @@ impl Worker {
     /// answer when there is one, and still succeed when there is none. Some worker must be
     /// [running](Self::run) to make the later tries.
     ///
-    /// It fails as [`enqueue`](crate::outbox::Outbox::enqueue) does, before anything is sent.
+    /// It fails as [`enqueue`](crate::outbox::Outbox::enqueue) does, before anything is sent. It
+    /// also fails if this worker does not serve the message's queue.
     ///
     /// Once started, the work continues in a task even if this future is dropped, so a visitor who
     /// disconnects does not cause an unknown outcome. A shutdown of `run` does not wait for that
@@ -116,17 +120,34 @@ impl Worker {
     pub async fn send_now(&self, message: Message) -> Result<Sent, Error> {
         let worker = self.clone().start()?;
         let message = message.accept(self.outbox.body_limit)?;
+        let queue = message.backlog().queue;
+        if !self.queues.contains(&queue) {
+            let error = format!("this worker does not serve the queue `{queue}` (`queues`)");
+            return Err(Error::new(ErrorKind::Config, error));
+        }
         let task = tokio::spawn(worker.store_and_send(message).in_current_span());
         task.await.map_err(|_| Error::interrupted())?
     }
 
     async fn store_and_send(self: Arc<Self>, message: Accepted) -> Result<Sent, Error> {
-        let (id, claim) = match self.store_and_claim(&message).await? {
-            (Inserted::New(id), Some(claim)) => (id, claim),
-            (Inserted::New(id), None) => return Ok(Sent::Saved { id }),
-            (Inserted::Duplicate(id), _) => return Ok(Sent::Duplicate { id }),
+        let mut delivery = Deliveries::new(self.clone(), false);
+        let Enqueued { id, is_duplicate } =
+            match self.store_and_claim(&message, &mut delivery).await {
+                Ok(stored) => stored,
+                Err(error) => {
+                    // The claim may have been committed, and the delivery's report would undo it.
+                    delivery.deny_all();
+                    tokio::spawn(self.undo(delivery).in_current_span());
+                    return Err(error);
+                }
+            };
+        if is_duplicate {
+            return Ok(Sent::Duplicate { id });
+        }
+        let Some(Delivered { report, response, .. }) = self.drive(&mut delivery).await? else {
+            self.outbox.announce(Hint::of(&message)).await;
+            return Ok(Sent::Saved { id });
         };
-        let Delivered { report, response, .. } = self.clone().deliver(claim, false).await;
         let sent = match (report.next_step, response) {
             (NextStep::Success, Some(response)) => Sent::Delivered { id, response },
             (NextStep::Failed(failure), response) => Sent::Failed { id, failure, response },
@@ -140,66 +161,86 @@ impl Worker {
 
     /// Uses one transaction, so that no other worker can claim the message first.
     async fn store_and_claim(
-        self: &Arc<Self>,
+        &self,
         message: &Accepted,
-    ) -> Result<(Inserted, Option<Claim>), Error> {
+        delivery: &mut Deliveries,
+    ) -> Result<Enqueued, Error> {
         let mut tx = self.outbox.pools.writer.begin().await?;
-        let inserted = insert(&mut *tx, message).await?;
-        let (lease, mut claim) = (Lease::new(self.lease), None);
-        if let Inserted::New(id) = inserted {
+        let stored = insert(&mut *tx, std::slice::from_ref(message), None).await?[0];
+        if !stored.is_duplicate {
             ordering::advance(&mut *tx, OrderingKey::of(message).as_slice()).await?;
-            claim = claim::by_id(&mut *tx, lease, id).await?;
+            if let Some(claim) = self.claim(&mut *tx, message, stored.id).await? {
+                delivery.start(claim);
+            }
         }
-        let committed = tx.commit().await;
-        if committed.is_err() && claim.is_some() {
-            tokio::spawn(self.clone().release(lease));
-        }
-        committed.map(|()| (inserted, claim))
+        delivery.commit(tx).await.map(|()| stored)
     }
 
-    /// Undoes a claim that may have been committed. Otherwise its lease would expire, which counts
-    /// as a try of unknown outcome.
-    async fn release(self: Arc<Self>, lease: Lease) -> Result<(), Error> {
-        let release = || async {
-            let mut tx = self.outbox.pools.writer.begin().await?;
-            lease.release(&mut *tx).await?;
-            tx.commit().await
-        };
-        self.persist(release).await
+    async fn claim(
+        &self,
+        tx: &mut dyn Session,
+        message: &Accepted,
+        id: MessageId,
+    ) -> Result<Option<Claim>, Error> {
+        let (lease, backlog) = (Lease::new(self.lease), message.backlog());
+        match health::standings(tx, &[&backlog]).await?.remove(&backlog) {
+            Some(it) if it.needs_probe => {
+                probe::claim(tx, lease, &backlog, it.health, Some(id)).await
+            }
+            Some(it) if it.is_closed() => Ok(None),
+            _ => claim::by_id(tx, lease, id).await,
+        }
     }
 
+    /// Writes the marks that the delivery asks for, until it ends. `None` if none was started.
+    async fn drive(&self, delivery: &mut Deliveries) -> Result<Option<Delivered>, Error> {
+        while !delivery.is_empty() {
+            if let Some(delivered) = delivery.next().await? {
+                return Ok(Some(delivered));
+            }
+            let write = async { delivery.commit(self.outbox.pools.writer.begin().await?).await };
+            if write.await.is_err() {
+                delivery.deny_all();
+            }
+        }
+        Ok(None)
+    }
+
+    /// The caller has been told of an error, so this lets no request leave.
+    async fn undo(self: Arc<Self>, mut delivery: Deliveries) -> Result<(), Error> {
+        while !delivery.is_empty() {
+            match delivery.next().await? {
+                Some(delivered) => {
+                    self.clone().record(delivered.report, oneshot::channel().0).await
+                }
+                None => delivery.deny_all(),
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps trying for an hour, since a late result is still recorded.
     async fn record(self: Arc<Self>, report: Report, recording: oneshot::Sender<()>) {
-        let reports = [report];
+        let (reports, started) = ([report], Instant::now());
+        let (first_gap, has_hook) = (self.rules.first_wait(), self.on_finish.is_some());
         let write = || async {
             let mut tx = self.outbox.pools.writer.begin().await?;
-            let written = report::write(&mut *tx, &reports, self.on_finish.is_some()).await?;
+            let written = report::write(&mut *tx, &reports, first_gap, has_hook).await?;
             tx.commit().await.map(|()| written)
         };
-        let written = match self.persist(write).await {
-            Ok(written) => written,
-            Err(error) => return tracing::warn!(%error, "an outbox result was not recorded"),
-        };
-        drop(recording);
-        for destination in written.destinations {
-            self.outbox.hint(Hint::Due(destination));
-        }
-        for record in written.finished {
-            self.clone().announce(record).await;
-        }
-    }
-
-    /// Retries `write` for the length of a lease. After that, another worker can claim the message.
-    async fn persist<T, F>(&self, write: impl Fn() -> F) -> Result<T, Error>
-    where
-        F: Future<Output = Result<T, Error>>,
-    {
-        let started = Instant::now();
-        loop {
+        let written = loop {
             match write().await {
-                Err(error) if error.may_pass() && started.elapsed() < self.lease => {}
-                result => return result,
+                Ok(written) => break written,
+                Err(error) if error.may_pass() && started.elapsed() < HOUR => {}
+                Err(error) => return tracing::warn!(%error, "an outbox result was not recorded"),
             }
             sleep(self.database_pause()).await;
+        };
+        events::recorded(&reports, &written);
+        drop(recording);
+        self.outbox.announce(Vec::from_iter(written.backlogs.into_iter().map(Hint::Due))).await;
+        for record in written.finished {
+            self.clone().announce(record).await;
         }
     }
 }

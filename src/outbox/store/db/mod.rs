@@ -3,6 +3,8 @@
 //! The two agree on nearly all the SQL that the outbox needs, so each statement is written once
 //! and a [`Dialect`] fills in the rest.
 
+mod arg;
+mod pool;
 #[cfg(feature = "outbox-postgres")]
 mod postgres;
 mod row;
@@ -12,18 +14,13 @@ mod sqlite;
 mod sqlite_version;
 mod statement;
 
-use std::ops::DerefMut;
-use std::sync::Arc;
-use std::time::Duration;
-
 use futures_util::future::BoxFuture;
 
+pub(in crate::outbox) use self::arg::Arg;
+pub(in crate::outbox) use self::pool::{Connection, Pool, Pools, Session, Transaction, one_row};
 pub(in crate::outbox) use self::row::{Decode, Row};
-pub(in crate::outbox) use self::statement::{Arg, Statement, millis};
-use crate::outbox::error::{Error, ErrorKind};
-
-/// The longest wait for a connection, a statement or a commit.
-const TIMEOUT: Duration = Duration::from_secs(30);
+pub(in crate::outbox) use self::statement::{Query, Statement};
+use crate::outbox::error::Error;
 
 /// A database that can hold an outbox: `sqlx::Sqlite` with the feature `outbox-sqlite`, and
 /// `sqlx::Postgres` with `outbox-postgres`.
@@ -34,21 +31,45 @@ pub trait Database: sqlx::Database + Driver {}
 
 /// The SQL in which the databases differ.
 pub(in crate::outbox) struct Dialect {
-    /// Replaces `{now}`: the database's clock, in milliseconds since 1970.
-    pub(in crate::outbox) now: &'static str,
-    /// Replaces `{skip_locked}`: locks the selected rows, and skips those that are already locked.
-    pub(in crate::outbox) skip_locked: &'static str,
-    /// Replaces `{is_chosen}`: true of the rows whose ids the statement's table `chosen` lists.
-    pub(in crate::outbox) is_chosen: &'static str,
+    /// What replaces these placeholders:
+    ///
+    /// | Name | Meaning |
+    /// | --- | --- |
+    /// | `now` | The database's clock, in milliseconds since 1970. |
+    /// | `skip_locked` | Locks the selected rows, and skips those that are already locked. |
+    /// | `is_chosen` | True of the rows whose ids the statement's table `chosen` lists. |
+    /// | `for_each` | For each row of `w`, locks the messages that `{which}` picks, and yields their `{columns}`. |
+    /// | `bytewise` | Makes the text before it compare byte by byte. |
+    /// | `position` | The function that finds its second argument in its first. |
+    /// | `location` | Names the file or the schema that holds the tables. |
+    /// | `has_table` | True if the table named by `$1` exists. |
+    pub(in crate::outbox) fragments: &'static [(&'static str, &'static str)],
+    pub(in crate::outbox) has_arrays: bool,
+    /// Sends each of `{values}` on the channel `$1`, if the database has channels.
+    pub(in crate::outbox) notify: Option<&'static str>,
     /// Opens a transaction that will write.
     pub(in crate::outbox) begin: &'static str,
-    /// Yields a row if the table named by `$1` exists.
-    pub(in crate::outbox) find_table: &'static str,
-    /// Within a transaction, waits for every other process that is migrating.
+    /// Within a transaction, waits for every other process that is changing the tables.
     pub(in crate::outbox) lock_schema: Option<&'static str>,
-    /// The script at index `n` turns format `n` into format `n + 1`.
-    pub(in crate::outbox) migrations: &'static [&'static str],
+    pub(in crate::outbox) format_1: &'static str,
+    pub(in crate::outbox) format_2: &'static str,
+    pub(in crate::outbox) fence: &'static str,
 }
+
+/// What may be done to a database when it is opened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::outbox) enum Access {
+    /// Create the outbox if there is none, and add what this release needs.
+    Create,
+    /// Add what this release needs to an outbox that exists.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
+    Extend,
+    /// Change nothing.
+    Read,
+}
+
+/// A callback for each notification's payload. `None` means that some may have been missed.
+pub(in crate::outbox) type OnNotify<'a> = &'a (dyn Fn(Option<&str>) + Sync);
 
 pub(in crate::outbox) trait Driver: sqlx::Database {
     const DIALECT: &'static Dialect;
@@ -58,96 +79,25 @@ pub(in crate::outbox) trait Driver: sqlx::Database {
         Box::pin(async { Ok(()) })
     }
 
+    /// Without `keep_prepared`, nothing of the query stays on the server's connection.
     fn fetch(
         connection: &mut Self::Connection,
-        statement: Statement,
+        query: Query,
+        keep_prepared: bool,
     ) -> BoxFuture<'_, sqlx::Result<Vec<Row>>>;
-}
 
-/// A connection, inside a transaction or not.
-pub(in crate::outbox) trait Session: Send {
-    fn fetch(&mut self, statement: Statement) -> BoxFuture<'_, Result<Vec<Row>, Error>>;
-}
+    /// Runs several statements, with no arguments and no results.
+    fn run_script<'c>(
+        connection: &'c mut Self::Connection,
+        script: &'static str,
+    ) -> BoxFuture<'c, sqlx::Result<()>>;
 
-/// A transaction, rolled back when dropped.
-pub(in crate::outbox) trait Transaction: Session {
-    fn commit(self: Box<Self>) -> BoxFuture<'static, Result<(), Error>>;
-}
-
-pub(in crate::outbox) trait Pool: Send + Sync {
-    fn dialect(&self) -> &'static Dialect;
-    fn acquire(&self) -> BoxFuture<'_, Result<Box<dyn Session>, Error>>;
-    fn begin(&self) -> BoxFuture<'_, Result<Box<dyn Transaction>, Error>>;
-}
-
-/// The pools of one outbox. Both are the same pool, except for a SQLite file that we opened.
-#[derive(Clone)]
-pub(in crate::outbox) struct Pools {
-    pub(in crate::outbox) reader: Arc<dyn Pool>,
-    pub(in crate::outbox) writer: Arc<dyn Pool>,
-}
-
-impl Pools {
-    pub(in crate::outbox) fn shared<DB: Driver>(pool: sqlx::Pool<DB>) -> Self {
-        let pool = Arc::new(pool);
-        Self { reader: pool.clone(), writer: pool }
-    }
-
-    /// Opens the database at `url` and brings it to the current format.
-    pub(in crate::outbox) async fn connect(url: &str) -> Result<Self, Error> {
-        match url.split_once(':') {
-            #[cfg(feature = "outbox-sqlite")]
-            Some(("sqlite", _)) => sqlite::connect(url).await,
-            #[cfg(feature = "outbox-postgres")]
-            Some(("postgres" | "postgresql", _)) => postgres::connect(url).await,
-            _ => Err(Error::new(
-                ErrorKind::Config,
-                "the database URL must start with `sqlite:` (feature `outbox-sqlite`) or \
-                 `postgres:` (feature `outbox-postgres`), and that feature must be on",
-            )),
-        }
-    }
-}
-
-impl<DB: Driver> Pool for sqlx::Pool<DB> {
-    fn dialect(&self) -> &'static Dialect {
-        DB::DIALECT
-    }
-
-    fn acquire(&self) -> BoxFuture<'_, Result<Box<dyn Session>, Error>> {
-        Box::pin(async { Ok(Box::new(bounded(self.acquire()).await?) as _) })
-    }
-
-    fn begin(&self) -> BoxFuture<'_, Result<Box<dyn Transaction>, Error>> {
-        Box::pin(async { Ok(Box::new(bounded(self.begin_with(DB::DIALECT.begin)).await?) as _) })
-    }
-}
-
-impl<DB: Driver> Session for sqlx::pool::PoolConnection<DB> {
-    fn fetch(&mut self, statement: Statement) -> BoxFuture<'_, Result<Vec<Row>, Error>> {
-        Box::pin(bounded(DB::fetch(self.deref_mut(), statement)))
-    }
-}
-
-impl<DB: Driver> Session for sqlx::Transaction<'_, DB> {
-    fn fetch(&mut self, statement: Statement) -> BoxFuture<'_, Result<Vec<Row>, Error>> {
-        Box::pin(bounded(DB::fetch(self.deref_mut(), statement)))
-    }
-}
-
-impl<DB: Driver> Transaction for sqlx::Transaction<'static, DB> {
-    fn commit(self: Box<Self>) -> BoxFuture<'static, Result<(), Error>> {
-        Box::pin(bounded(sqlx::Transaction::commit(*self)))
-    }
-}
-
-/// Adds a timeout, because sqlx waits forever for a server that has stopped answering.
-async fn bounded<T>(work: impl Future<Output = sqlx::Result<T>>) -> Result<T, Error> {
-    match tokio::time::timeout(TIMEOUT, work).await {
-        Ok(result) => result.map_err(Error::database),
-        Err(_) => Err(Error::new(
-            ErrorKind::Database,
-            format!("the database gave no answer in {TIMEOUT:?}; it may be down or locked"),
-        )),
+    /// Listens to a channel until the connection fails.
+    fn listen<'a>(
+        _: &'a sqlx::Pool<Self>,
+        _channel: &'a str,
+        _: OnNotify<'a>,
+    ) -> BoxFuture<'a, sqlx::Result<()>> {
+        Box::pin(std::future::pending())
     }
 }

@@ -45,6 +45,7 @@ decode! {
     bool: bool => |flag| flag;
     i64: int => |n| n;
     u32: int => |n| n.clamp(0, u32::MAX.into()) as u32;
+    u64: int => |n| n.max(0) as u64;
     Duration: int => |ms| Duration::from_millis(ms.max(0) as u64);
     SystemTime: int => |ms| UNIX_EPOCH + Duration::from_millis(ms.clamp(0, YEAR_9999) as u64);
     Bytes: bytes => Bytes::copy_from_slice;

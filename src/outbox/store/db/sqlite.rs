@@ -1,16 +1,15 @@
 //! SQLite: one file, one writer at a time.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{Sqlite, SqliteConnection, SqlitePool};
+use sqlx::{AssertSqlSafe, Executor, Sqlite, SqliteConnection, SqlitePool};
 use tokio::time::{Instant, sleep};
 
-use super::{Database, Dialect, Driver, Pools, Row, Statement, sqlite_version};
+use super::{Access, Arg, Database, Dialect, Driver, Pools, Query, Row, sqlite_version};
 use crate::outbox::error::{Error, ErrorKind};
-use crate::outbox::store::schema;
+use crate::outbox::store::schema::{self, Identity};
 
 /// The longest wait for another process's write lock.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -20,14 +19,31 @@ impl Database for Sqlite {}
 
 impl Driver for Sqlite {
     const DIALECT: &'static Dialect = &Dialect {
-        now: "CAST(round(unixepoch('subsec') * 1000) AS INTEGER)",
-        // A transaction holds the only write lock from its start, so it needs no row locks.
-        skip_locked: "",
-        is_chosen: "id IN (SELECT id FROM chosen)",
+        fragments: &[
+            ("now", "CAST(round(unixepoch('subsec') * 1000) AS INTEGER)"),
+            // A transaction holds the only write lock from its start, so it needs no row locks.
+            ("skip_locked", ""),
+            ("is_chosen", "id IN (SELECT id FROM chosen)"),
+            (
+                "for_each",
+                "SELECT {columns} FROM w CROSS JOIN resilience_outbox
+                 WHERE id IN (SELECT id FROM resilience_outbox WHERE {which})",
+            ),
+            ("bytewise", ""),
+            ("position", "instr"),
+            ("location", "(SELECT hex(file) FROM pragma_database_list WHERE name = 'main')"),
+            (
+                "has_table",
+                "EXISTS (SELECT 1 FROM sqlite_schema WHERE type = 'table' AND name = $1)",
+            ),
+        ],
+        has_arrays: false,
+        notify: None,
         begin: "BEGIN IMMEDIATE",
-        find_table: "SELECT 1 FROM sqlite_schema WHERE type = 'table' AND name = $1",
         lock_schema: None,
-        migrations: &[include_str!("format-1.sqlite.sql")],
+        format_1: include_str!("format-1.sqlite.sql"),
+        format_2: include_str!("format-2.sqlite.sql"),
+        fence: include_str!("fence.sqlite.sql"),
     };
 
     fn check_version(pool: &SqlitePool) -> BoxFuture<'_, Result<(), Error>> {
@@ -36,17 +52,37 @@ impl Driver for Sqlite {
 
     fn fetch(
         connection: &mut SqliteConnection,
-        statement: Statement,
+        Query { sql, args, rows }: Query,
+        _: bool,
     ) -> BoxFuture<'_, sqlx::Result<Vec<Row>>> {
-        Box::pin(statement.run::<Self>(connection))
+        debug_assert!(rows.is_empty(), "SQLite has no arrays");
+        let query =
+            args.into_iter().fold(sqlx::query(AssertSqlSafe(sql)), |query, arg| match arg {
+                Arg::Bool(value) => query.bind(value),
+                Arg::Int(value) => query.bind(value),
+                Arg::Text(value) => query.bind(value),
+                Arg::Blob(value) => query.bind(value.as_deref()),
+            });
+        // Never `fetch_one`: it returns the first row of a `RETURNING` clause and drops the error of
+        // the commit that follows, so a full disk would go unnoticed.
+        Box::pin(async {
+            Ok(query.fetch_all(connection).await?.into_iter().map(Row::new).collect())
+        })
+    }
+
+    fn run_script<'c>(
+        connection: &'c mut SqliteConnection,
+        script: &'static str,
+    ) -> BoxFuture<'c, sqlx::Result<()>> {
+        Box::pin(async move { connection.execute(script).await.map(drop) })
     }
 }
 
-pub(super) async fn connect(url: &str) -> Result<Pools, Error> {
+pub(super) async fn connect(url: &str, access: Access) -> Result<(Pools, Option<Identity>), Error> {
     let options = url
         .parse::<SqliteConnectOptions>()
         .map_err(Error::database)?
-        .create_if_missing(true)
+        .create_if_missing(access == Access::Create)
         .synchronous(SqliteSynchronous::Full)
         // On macOS a plain `fsync` does not flush the drive's cache.
         .pragma("fullfsync", "ON")
@@ -62,10 +98,14 @@ pub(super) async fn connect(url: &str) -> Result<Pools, Error> {
     let (writer, reader) = (pool(1), pool(READERS));
     sqlite_version::check(&writer).await?;
     require_file(&writer).await?;
-    // Migrate first, to refuse a file from a newer release before its journal mode is changed.
-    schema::migrate(&writer).await?;
-    use_write_ahead_log(&writer).await?;
-    Ok(Pools { reader: Arc::new(reader), writer: Arc::new(writer) })
+    let Pools { reader, .. } = Pools::shared(reader, false);
+    let pools = Pools { reader, ..Pools::shared(writer.clone(), false) };
+    // Open first, to refuse a file from a newer release before its journal mode is changed.
+    let identity = schema::open(&*pools.writer, access).await?;
+    if access == Access::Create {
+        use_write_ahead_log(&writer).await?;
+    }
+    Ok((pools, identity))
 }
 
 async fn require_file(pool: &SqlitePool) -> Result<(), Error> {

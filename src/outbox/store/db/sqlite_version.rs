@@ -4,14 +4,14 @@
 //! write-ahead log (<https://sqlite.org/wal.html#walresetbug>). Cargo.toml rules out a bundled
 //! SQLite with this fault, but a program can still link the system's, or SQLCipher.
 
-use super::{Pool, Statement};
+use sqlx::SqlitePool;
+
 use crate::outbox::error::{Error, ErrorKind};
 
 /// The journal mode makes no difference here, because any process can change it at any time.
-pub(super) async fn check(pool: &dyn Pool) -> Result<(), Error> {
-    let select = Statement::new("SELECT sqlite_version() AS version");
-    let rows = pool.acquire().await?.fetch(select).await?;
-    let version: String = rows.first().ok_or_else(|| Error::damaged("version"))?.get("version")?;
+pub(super) async fn check(pool: &SqlitePool) -> Result<(), Error> {
+    let select = sqlx::query_scalar("SELECT sqlite_version()");
+    let version: String = select.fetch_one(pool).await.map_err(Error::database)?;
     #[cfg(test)]
     let version = tests::PRETENDED.get().map_or(version, String::from);
     if has_wal_fix(&version) {
@@ -39,8 +39,6 @@ fn has_wal_fix(version: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use std::cell::Cell;
-
-    use sqlx::SqlitePool;
 
     use super::*;
     use crate::outbox::Outbox;

@@ -1,82 +1,53 @@
 //! SQL and its arguments, before either is tied to a database.
 
-use std::time::Duration;
+use std::fmt::Write;
+use std::mem;
 
-use bytes::Bytes;
-use sqlx::{AssertSqlSafe, Encode, Executor, IntoArguments, Type};
+use super::{Arg, Dialect};
 
-use super::row::Columns;
-use super::{Driver, Row};
+/// The rows of one run of a statement stop at this many bytes, unless one row alone has more.
+const MAX_BATCH_BYTES: usize = 16 * 1024 * 1024;
 
-/// A bound value. Even a null has a type, because PostgreSQL keeps the types of a prepared
-/// statement's first run.
-#[derive(Clone)]
-pub(in crate::outbox) enum Arg {
-    Bool(Option<bool>),
-    Int(Option<i64>),
-    Text(Option<String>),
-    Blob(Option<Bytes>),
-}
+/// The expressions of the index of due messages. An origin is cut so that any key fits the index.
+const INDEXED: [(&str, &str); 3] = [
+    ("queue", "coalesce(queue, 'default') {bytewise}"),
+    ("origin", "substr(lane, 1, 512)"),
+    ("partition", "coalesce(partition_name, '') {bytewise}"),
+];
 
-impl Arg {
-    fn to_null(&self) -> Self {
-        match self {
-            Self::Bool(_) => Self::Bool(None),
-            Self::Int(_) => Self::Int(None),
-            Self::Text(_) => Self::Text(None),
-            Self::Blob(_) => Self::Blob(None),
-        }
-    }
-}
-
-macro_rules! into_arg {
-    ($($type:ty => $variant:ident),*) => {$(
-        impl From<Option<$type>> for Arg {
-            fn from(value: Option<$type>) -> Self {
-                Self::$variant(value.map(Into::into))
-            }
-        }
-
-        impl From<$type> for Arg {
-            fn from(value: $type) -> Self {
-                Some(value).into()
-            }
-        }
-    )*};
-}
-
-into_arg!(bool => Bool, u16 => Int, u32 => Int, i64 => Int, &str => Text, Bytes => Blob);
-
-/// A duration as it is stored: whole milliseconds, rounded up so that no wait is cut short, and
-/// at most a thousand years so that no sum overflows.
-pub(in crate::outbox) fn millis(duration: Duration) -> i64 {
-    const MOST: u128 = 1000 * 365 * 24 * 3600 * 1000;
-    duration.as_nanos().div_ceil(1_000_000).min(MOST) as i64
-}
-
+/// SQL with placeholders in braces. The SQL and its fragments are `'static`, so data can enter only
+/// as a bound argument.
 pub(in crate::outbox) struct Statement {
-    sql: String,
+    sql: &'static str,
+    fragments: Vec<(&'static str, &'static str)>,
     args: Vec<Arg>,
-    is_script: bool,
+    /// For `{conditions}`, each with the number of its argument.
+    conditions: Vec<(&'static str, usize)>,
+    /// For `{values}`.
+    rows: Option<Vec<Vec<Arg>>>,
+    is_bulk: bool,
+}
+
+/// A statement in the form that one database runs.
+pub(in crate::outbox) struct Query {
+    pub(super) sql: String,
+    pub(super) args: Vec<Arg>,
+    /// Rows whose columns are bound as arrays, after `args`.
+    pub(super) rows: Vec<Vec<Arg>>,
 }
 
 impl Statement {
-    /// The most rows for one call of [`Statement::values`].
-    pub(in crate::outbox) const MAX_VALUES: usize = 64;
+    /// The rows in one run of a statement that joins them to messages, which costs their square.
+    pub(in crate::outbox) const BATCH: usize = 64;
 
-    /// The SQL and its fragments are `'static`, so data can enter only as a bound argument.
     pub(in crate::outbox) fn new(sql: &'static str) -> Self {
-        Self { sql: sql.to_owned(), args: Vec::new(), is_script: false }
+        let (fragments, args, conditions) = (Vec::new(), Vec::new(), Vec::new());
+        Self { sql, fragments, args, conditions, rows: None, is_bulk: false }
     }
 
-    /// Several statements, with no arguments and no results.
-    pub(in crate::outbox) fn script(sql: &'static str) -> Self {
-        Self { is_script: true, ..Self::new(sql) }
-    }
-
-    /// Replaces `placeholder` with a fragment of SQL.
-    pub(in crate::outbox) fn with(mut self, placeholder: &str, fragment: &'static str) -> Self {
-        self.sql = self.sql.replace(placeholder, fragment);
+    /// Replaces the placeholder `name` with a fragment of SQL, which may have placeholders too.
+    pub(in crate::outbox) fn with(mut self, name: &'static str, fragment: &'static str) -> Self {
+        self.fragments.push((name, fragment));
         self
     }
 
@@ -86,57 +57,107 @@ impl Statement {
         self
     }
 
-    /// Replaces `{values}` with a `VALUES` list of `rows`, of which there must be at least one.
+    /// Adds `condition` and a parameter for `arg` to `{conditions}`, if there is an `arg`. Call it
+    /// after every [`bind`](Self::bind).
+    pub(in crate::outbox) fn and(
+        mut self,
+        condition: &'static str,
+        arg: Option<impl Into<Arg>>,
+    ) -> Self {
+        if let Some(arg) = arg {
+            self.args.push(arg.into());
+            self.conditions.push((condition, self.args.len()));
+        }
+        self
+    }
+
+    /// Replaces `{values}` with a query that yields `rows`, and maybe some rows of nulls.
     ///
-    /// Rows of nulls pad the list to a power of two, so that batches of every size share a few
-    /// prepared statements.
+    /// The statement runs once for each [`BATCH`](Self::BATCH) of rows, so not at all for none.
     pub(in crate::outbox) fn values<const N: usize>(
         mut self,
         rows: impl IntoIterator<Item = [Arg; N]>,
     ) -> Self {
-        let mut rows = Vec::from_iter(rows);
-        if let Some(nulls) = rows.first().map(|row| row.each_ref().map(Arg::to_null)) {
-            rows.resize(rows.len().next_power_of_two(), nulls);
-        }
-        let tuples = rows.into_iter().map(|row| {
-            let parameters = row.map(|arg| {
-                self.args.push(arg);
-                format!("${}", self.args.len())
-            });
-            format!("({})", parameters.join(", "))
-        });
-        let list = format!("VALUES {}", Vec::from_iter(tuples).join(", "));
-        self.sql = self.sql.replace("{values}", &list);
+        self.rows = Some(rows.into_iter().map(Vec::from).collect());
         self
     }
 
-    pub(super) async fn run<DB>(self, connection: &mut DB::Connection) -> sqlx::Result<Vec<Row>>
-    where
-        DB: Driver<Row: Columns, Arguments: IntoArguments<DB>>,
-        for<'c> &'c mut DB::Connection: Executor<'c, Database = DB>,
-        for<'a> Option<bool>: Encode<'a, DB> + Type<DB>,
-        for<'a> Option<i64>: Encode<'a, DB> + Type<DB>,
-        for<'a> Option<String>: Encode<'a, DB> + Type<DB>,
-        for<'a> Option<&'a [u8]>: Encode<'a, DB> + Type<DB>,
-    {
-        let this = self
-            .with("{now}", DB::DIALECT.now)
-            .with("{skip_locked}", DB::DIALECT.skip_locked)
-            .with("{is_chosen}", DB::DIALECT.is_chosen);
-        let sql = AssertSqlSafe(this.sql);
-        if this.is_script {
-            return connection.execute(sql).await.map(|_| Vec::new());
-        }
-        let bind = |query: sqlx::query::Query<'static, DB, _>, arg| match arg {
-            Arg::Bool(value) => query.bind(value),
-            Arg::Int(value) => query.bind(value),
-            Arg::Text(value) => query.bind(value),
-            Arg::Blob(value) => query.bind(value.as_deref()),
+    /// Makes each batch as large as suits the database.
+    pub(in crate::outbox) fn in_bulk(mut self) -> Self {
+        self.is_bulk = true;
+        self
+    }
+
+    pub(super) fn has_no_rows(&self) -> bool {
+        self.rows.as_ref().is_some_and(Vec::is_empty)
+    }
+
+    pub(super) fn into_queries(mut self, dialect: &Dialect) -> Vec<Query> {
+        let Some(rows) = self.rows.take() else {
+            let sql = self.expand(dialect, "");
+            return vec![Query { sql, args: self.args, rows: Vec::new() }];
         };
-        // Never `fetch_one`: on SQLite it returns the first row of a `RETURNING` clause and drops
-        // the error of the commit that follows, so a full disk would go unnoticed.
-        let query = this.args.into_iter().fold(sqlx::query(sql), bind);
-        let rows = query.fetch_all(connection).await?;
-        Ok(rows.into_iter().map(Row::new).collect())
+        let most = if self.is_bulk && dialect.has_arrays { 1000 } else { Self::BATCH };
+        let (mut queries, mut batch, mut bytes) = (Vec::new(), Vec::new(), 0);
+        for row in rows {
+            bytes += row.iter().map(Arg::bytes).sum::<usize>();
+            batch.push(row);
+            if batch.len() == most || bytes >= MAX_BATCH_BYTES {
+                queries.push(self.for_rows(dialect, mem::take(&mut batch)));
+                bytes = 0;
+            }
+        }
+        queries.extend((!batch.is_empty()).then(|| self.for_rows(dialect, batch)));
+        queries
+    }
+
+    /// Batches of every size share a few prepared statements: through arrays, or else through rows
+    /// of nulls that pad the list to a power of two.
+    fn for_rows(&self, dialect: &Dialect, mut rows: Vec<Vec<Arg>>) -> Query {
+        let (mut args, width) = (self.args.clone(), rows[0].len());
+        let parameters = |after: usize| {
+            Vec::from_iter((1..=width).map(|n| format!("${}", after + n))).join(", ")
+        };
+        let values = if dialect.has_arrays && rows.len() > 1 {
+            format!("SELECT * FROM unnest({})", parameters(args.len()))
+        } else {
+            let nulls = rows[0].iter().map(Arg::to_null).collect();
+            rows.resize(rows.len().next_power_of_two(), nulls);
+            let tuples = rows.drain(..).map(|row| {
+                args.extend(row);
+                format!("({})", parameters(args.len() - width))
+            });
+            format!("VALUES {}", Vec::from_iter(tuples).join(", "))
+        };
+        Query { sql: self.expand(dialect, &values), args, rows }
+    }
+
+    fn expand(&self, dialect: &Dialect, values: &str) -> String {
+        let mut sql = String::with_capacity(2 * self.sql.len() + values.len());
+        self.expand_into(&mut sql, self.sql, dialect, values);
+        sql
+    }
+
+    fn expand_into(&self, sql: &mut String, text: &str, dialect: &Dialect, values: &str) {
+        // Every second piece is the name of a placeholder.
+        for (n, piece) in text.split(['{', '}']).enumerate() {
+            match piece {
+                _ if n % 2 == 0 => sql.push_str(piece),
+                "values" => sql.push_str(values),
+                "conditions" => {
+                    sql.push_str("TRUE");
+                    for (condition, parameter) in &self.conditions {
+                        sql.push_str(" AND ");
+                        self.expand_into(sql, condition, dialect, values);
+                        let _ = write!(sql, " ${parameter}");
+                    }
+                }
+                name => {
+                    let mut known = self.fragments.iter().chain(dialect.fragments).chain(&INDEXED);
+                    let (_, fragment) = known.find(|it| it.0 == name).expect("a known placeholder");
+                    self.expand_into(sql, fragment, dialect, values);
+                }
+            }
+        }
     }
 }

@@ -1,0 +1,143 @@
+//! The command `resilience-outbox`. This module is public only for its binary, and is no API.
+
+mod args;
+mod change;
+mod messages;
+mod output;
+mod status;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::Parser;
+use serde_json::json;
+
+use self::args::{Arguments, Command, Place};
+use self::output::{Output, printable};
+use super::store::change::Change;
+use super::store::db::Access;
+use super::store::schema;
+use super::{Outbox, Settlement};
+use crate::BoxError;
+
+type Result<T> = std::result::Result<T, BoxError>;
+
+/// Runs the command with this process's arguments.
+pub fn main() -> ExitCode {
+    let arguments = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(error) => return usage(&error),
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    match runtime.map_err(BoxError::from).and_then(|runtime| runtime.block_on(run(arguments))) {
+        Ok(code) => code,
+        // The reader has all that it wants, as `head` does.
+        Err(error) if error.downcast_ref().is_some_and(is_broken_pipe) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {}", printable(&error.to_string()));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn is_broken_pipe(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::BrokenPipe
+}
+
+/// clap quotes an argument that it does not expect, and a URL in the wrong place has its password.
+fn usage(error: &clap::Error) -> ExitCode {
+    if !error.use_stderr() {
+        error.exit();
+    }
+    let mut text = error.to_string();
+    for argument in std::env::args_os().skip(1) {
+        let argument = argument.to_string_lossy();
+        if let Some((_, rest)) = argument.split_once("://").filter(|it| !it.1.is_empty()) {
+            text = text.replace(rest, "...");
+        }
+    }
+    text.lines().for_each(|line| eprintln!("{}", printable(line)));
+    ExitCode::from(2)
+}
+
+async fn run(Arguments { url, json, command }: Arguments) -> Result<ExitCode> {
+    let url = url.ok_or("name the database with `--url` or `OUTBOX_URL`")?;
+    let (database, out) = (Database(url), Output { json });
+    let (change, scope) = match command {
+        Command::Status(options) => {
+            return status::run(&database.read().await?, options, out).await;
+        }
+        Command::List(options) => {
+            return messages::list(&database.read().await?, options, out).await;
+        }
+        Command::Show(options) => {
+            return messages::show(&database.read().await?, options, out).await;
+        }
+        Command::Pause(place) => return pause(&database, place, out).await,
+        Command::Resume(place) => return resume(&database, place, out).await,
+        Command::Migrate { keep_format } => return migrate(&database, keep_format, out).await,
+        Command::Retry(scope) => (Change::Retry, scope),
+        Command::Requeue { scope, even_if_acted } => {
+            return change::run(&database, Change::Requeue, scope, !even_if_acted, out).await;
+        }
+        Command::Settle { scope, delivered: true, .. } => {
+            (Change::Settle(Settlement::Delivered), scope)
+        }
+        Command::Settle { scope, .. } => (Change::Settle(Settlement::Abandoned), scope),
+        Command::Purge(scope) => (Change::Purge, scope),
+    };
+    change::run(&database, change, scope, false, out).await
+}
+
+/// The URL of a database that must have an outbox already.
+struct Database(String);
+
+impl Database {
+    async fn read(&self) -> Result<Outbox> {
+        self.open(Access::Read).await
+    }
+
+    async fn write(&self) -> Result<Outbox> {
+        self.open(Access::Extend).await
+    }
+
+    /// The command runs few statements, so it always uses the way that works through PgBouncer.
+    async fn open(&self, access: Access) -> Result<Outbox> {
+        Ok(Outbox::builder().pgbouncer(true).open(self.0.trim(), access).await?)
+    }
+}
+
+async fn pause(database: &Database, place: Place, out: Output) -> Result<ExitCode> {
+    let is_new = database.write().await?.pause(&place.filter()).await?;
+    let text = if is_new { "Paused." } else { "That was paused already." };
+    out.print(json!({ "paused": true, "changed": is_new }), || text.into())
+}
+
+async fn resume(database: &Database, place: Place, out: Output) -> Result<ExitCode> {
+    if !database.write().await?.resume(&place.filter()).await? {
+        return Err(
+            "there is no pause with exactly these options; `status` lists the pauses".into()
+        );
+    }
+    out.print(json!({ "paused": false, "changed": true }), || "Resumed.".into())
+}
+
+async fn migrate(database: &Database, keep_format: bool, out: Output) -> Result<ExitCode> {
+    let spinner = output::spinner("Migrating");
+    let outbox = database.write().await?;
+    let before = schema::check(&mut &*outbox.pools.reader).await?;
+    if !keep_format {
+        outbox.upgrade().await?;
+    }
+    spinner.finish_and_clear();
+    let format = if keep_format { before } else { schema::FORMAT };
+    out.print(json!({ "format": format, "previous_format": before }), || match (before, format) {
+        (schema::FORMAT, _) => format!("The outbox has format {format} already."),
+        (_, schema::FORMAT) => {
+            format!("The outbox now has format {format}. The first release can no longer use it.")
+        }
+        _ => format!(
+            "The tables are extended. The format is still {format}, so both releases can use it."
+        ),
+    })
+}

@@ -1,0 +1,79 @@
+//! Writing for a person or for a script. Stored text is escaped, so it cannot steer a terminal.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::{Duration, SystemTime};
+
+use comfy_table::{Table, presets};
+use indicatif::ProgressBar;
+use serde_json::Value;
+
+use super::Result;
+
+#[derive(Clone, Copy)]
+pub(super) struct Output {
+    pub(super) json: bool,
+}
+
+impl Output {
+    /// Prints the `value` or the `text`, whichever was asked for.
+    pub(super) fn print(self, value: Value, text: impl FnOnce() -> String) -> Result<ExitCode> {
+        // JSON escapes only the first 32 control characters by itself.
+        let in_json = |line| escape(line, |it| format!("\\u{:04x}", u32::from(it)));
+        let text = match self.json {
+            true => Vec::from_iter(format!("{value:#}").lines().map(in_json)).join("\n"),
+            false => text(),
+        };
+        writeln!(io::stdout(), "{text}")?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// `text` as one line, with every control character made visible.
+pub(super) fn printable(text: &str) -> String {
+    escape(text, |it| it.escape_default().to_string())
+}
+
+fn escape(text: &str, escaped: impl Fn(char) -> String) -> String {
+    // These break a line, or change the direction of the text after them.
+    let is_layout = |it| matches!(it, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars()
+        .map(|it| if it.is_control() || is_layout(it) { escaped(it) } else { it.into() })
+        .collect()
+}
+
+/// Aligned columns, under the `header` if it is not empty.
+pub(super) fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING);
+    if !header.is_empty() {
+        table.set_header(header);
+    }
+    for row in rows {
+        table.add_row(row.iter().map(|cell| printable(cell)));
+    }
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}
+
+/// The text of a cell: the value, or a dash if there is none.
+pub(super) fn cell(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+pub(super) fn time(time: SystemTime) -> String {
+    // The format has four digits for the year.
+    let last = SystemTime::UNIX_EPOCH + Duration::from_secs(253_402_300_799);
+    humantime::format_rfc3339_millis(time.min(last)).to_string()
+}
+
+pub(super) fn age(age: Duration) -> String {
+    humantime::format_duration(Duration::from_secs(age.as_secs())).to_string()
+}
+
+/// It is drawn only on a terminal.
+pub(super) fn spinner(message: &'static str) -> ProgressBar {
+    let spinner = ProgressBar::new_spinner().with_message(message);
+    spinner.enable_steady_tick(Duration::from_millis(100));
+    spinner
+}

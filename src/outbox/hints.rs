@@ -1,0 +1,242 @@
+//! Telling workers about work before their next poll would. A hint may get lost, so they still poll.
+//!
+//! | The worker is | It hears through |
+//! | --- | --- |
+//! | On a clone of this handle | A channel in memory |
+//! | Elsewhere, on PostgreSQL | `NOTIFY`, after the commit, with many hints in one |
+//! | Elsewhere, on SQLite | Its own look at the newest id, many times a second |
+
+use std::mem;
+use std::time::Duration;
+
+use tokio::sync::{broadcast, oneshot};
+use tokio::time::{sleep, timeout};
+
+use super::error::Error;
+use super::handle::Outbox;
+use super::model::destination::{Backlog, Destination};
+use super::model::message::Accepted;
+use super::store::db::Statement;
+use super::store::scan;
+use crate::util::sync::Lock;
+
+/// More hints than this at a time are replaced by a [`Hint::Poll`].
+const MAX_HINTS: usize = 64;
+/// The least time between two `NOTIFY`s of one handle.
+const NOTIFY_GAP: Duration = Duration::from_millis(5);
+/// How long an enqueue waits for a `NOTIFY` that it has started, since its process may exit next.
+const NOTIFY_PATIENCE: Duration = Duration::from_millis(20);
+const WATCH_INTERVAL: Duration = Duration::from_millis(20);
+const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Hint {
+    Due(Backlog),
+    /// An ordered message may have its turn.
+    WakeUp,
+    /// Anything may be due.
+    Poll,
+}
+
+impl Hint {
+    pub(super) fn of(message: &Accepted) -> Option<Self> {
+        match message.options.ordered {
+            true => Some(Self::WakeUp),
+            false => message.options.delay.is_zero().then(|| Self::Due(message.backlog())),
+        }
+    }
+
+    /// Only the partition can contain a line break, and it comes last.
+    fn payload(&self, sender: u64) -> String {
+        match self {
+            Self::Due(Backlog { queue, destination: to }) => {
+                format!("{sender}\ndue\n{queue}\n{}\n{}", to.origin(), to.partition)
+            }
+            Self::WakeUp => format!("{sender}\nwake"),
+            Self::Poll => format!("{sender}\npoll"),
+        }
+    }
+
+    fn from_payload(payload: &str) -> (Option<u64>, Self) {
+        let parts = Vec::from_iter(payload.splitn(5, '\n'));
+        let hint = match parts[1..] {
+            ["due", queue, origin, partition] => {
+                let destination = Destination::new(origin.as_bytes(), partition);
+                Self::Due(Backlog { queue: queue.into(), destination })
+            }
+            ["wake"] => Self::WakeUp,
+            _ => Self::Poll,
+        };
+        (parts[0].parse().ok(), hint)
+    }
+}
+
+/// A list of distinct hints, of a limited length.
+#[derive(Default)]
+struct Batch(Vec<Hint>);
+
+impl Extend<Hint> for Batch {
+    fn extend<T: IntoIterator<Item = Hint>>(&mut self, hints: T) {
+        for hint in hints {
+            if self.0 == [Hint::Poll] {
+                return;
+            } else if self.0.len() == MAX_HINTS || hint == Hint::Poll {
+                self.0 = vec![Hint::Poll];
+            } else if !self.0.contains(&hint) {
+                self.0.push(hint);
+            }
+        }
+    }
+}
+
+fn distinct(hints: impl IntoIterator<Item = Hint>) -> Vec<Hint> {
+    let mut batch = Batch::default();
+    batch.extend(hints);
+    batch.0
+}
+
+/// What the clones of one handle share.
+pub(super) struct Hints {
+    pub(super) local: broadcast::Sender<Hint>,
+    /// Lets this handle's workers ignore its `NOTIFY`s, since they have heard already.
+    sender: u64,
+    /// The hints for the next `NOTIFY`, while a task is sending them.
+    unsent: Lock<Option<Batch>>,
+}
+
+impl Default for Hints {
+    fn default() -> Self {
+        let local = broadcast::Sender::new(4 * MAX_HINTS);
+        Self { local, sender: rand::random_range(1..u64::MAX), unsent: Lock::new(None) }
+    }
+}
+
+/// Frees the place of the task that sends, if its runtime drops it.
+struct Sending<'a>(Option<&'a Hints>);
+
+impl Drop for Sending<'_> {
+    fn drop(&mut self) {
+        if let Some(hints) = self.0 {
+            *hints.unsent.lock() = None;
+        }
+    }
+}
+
+impl Outbox {
+    /// Tells every worker about work that has been committed.
+    pub(super) fn announce(
+        &self,
+        hints: impl IntoIterator<Item = Hint>,
+    ) -> impl Future<Output = ()> {
+        let hints = distinct(hints);
+        // An error only means that no worker is listening.
+        hints.iter().for_each(|hint| drop(self.hints.local.send(hint.clone())));
+        let (sent, is_sent) = oneshot::channel::<()>();
+        if !hints.is_empty() && self.pools.writer.dialect().notify.is_some() {
+            let mut unsent = self.hints.unsent.lock();
+            let is_sending = unsent.is_some();
+            unsent.get_or_insert_default().extend(hints);
+            drop(unsent);
+            if !is_sending {
+                tokio::spawn(self.clone().send_notifications(sent));
+            }
+        }
+        async {
+            let _ = timeout(NOTIFY_PATIENCE, is_sent).await;
+        }
+    }
+
+    async fn send_notifications(self, first_sent: oneshot::Sender<()>) {
+        let (mut sending, mut first_sent) = (Sending(Some(&self.hints)), Some(first_sent));
+        loop {
+            let hints = {
+                let mut unsent = self.hints.unsent.lock();
+                unsent.take_if(|batch| batch.0.is_empty());
+                unsent.as_mut().map(|batch| mem::take(&mut batch.0))
+            };
+            let Some(notify) = hints.and_then(|it| self.notification(it, self.hints.sender)) else {
+                return sending.0 = None;
+            };
+            if let Err(error) = self.pools.writer.run(notify).await {
+                tracing::debug!(%error, "the outbox could not notify its workers");
+            }
+            first_sent.take();
+            sleep(NOTIFY_GAP).await;
+        }
+    }
+
+    /// The `NOTIFY` for the user's transaction, if the user has asked for one.
+    pub(super) fn notification_for(&self, messages: &[Accepted]) -> Option<Statement> {
+        let hints = || distinct(messages.iter().filter_map(Hint::of));
+        self.notify_in_transactions.then(hints).and_then(|hints| self.notification(hints, 0))
+    }
+
+    fn notification(&self, hints: Vec<Hint>, sender: u64) -> Option<Statement> {
+        let notify = Statement::new(self.pools.writer.dialect().notify?).bind(self.channel());
+        Some(notify.values(hints.iter().map(|hint| [hint.payload(sender).into()])))
+    }
+
+    fn channel(&self) -> String {
+        format!("resilience_outbox_{:x}", self.identity.as_ref().map_or(0, |it| it.id))
+    }
+
+    /// Passes on the hints about the work of other handles, for as long as it is polled.
+    pub(super) async fn listen(&self, tell: impl Fn(Hint) + Sync) {
+        let (pool, channel) = (&*self.pools.reader, self.channel());
+        let on_notify = |payload: Option<&str>| match payload.map(Hint::from_payload) {
+            Some((sender, _)) if sender == Some(self.hints.sender) => {}
+            Some((_, hint)) => tell(hint),
+            None => tell(Hint::Poll),
+        };
+        while !pool.is_behind_pgbouncer() {
+            let ended = match pool.dialect().notify {
+                Some(_) => pool.listen(&channel, &on_notify).await,
+                None => self.watch(&tell).await,
+            };
+            if let Err(error) = ended {
+                tracing::debug!(%error, "the outbox worker only polls until it can listen again");
+            }
+            sleep(RECONNECT_PAUSE).await;
+        }
+    }
+
+    async fn watch(&self, tell: &(impl Fn(Hint) + Sync)) -> Result<(), Error> {
+        let mut reader = &*self.pools.reader;
+        let mut newest = scan::newest(&mut reader).await?;
+        tell(Hint::Poll);
+        loop {
+            sleep(WATCH_INTERVAL).await;
+            let arrivals = scan::arrivals(&mut reader, newest, MAX_HINTS).await?;
+            newest = arrivals.first().map_or(newest, |it| it.id);
+            let overflow = (arrivals.len() == MAX_HINTS).then_some(Hint::Poll);
+            let hint = |it: scan::Arrival| {
+                if it.is_ordered { Hint::WakeUp } else { Hint::Due(it.backlog) }
+            };
+            distinct(arrivals.into_iter().map(hint).chain(overflow)).into_iter().for_each(tell);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn due(partition: &str) -> Hint {
+        let destination = Destination::new(b"https://example.com", partition);
+        Hint::Due(Backlog { queue: "hooks".into(), destination })
+    }
+
+    #[test]
+    fn a_hint_comes_back_from_its_payload_and_any_other_text_asks_for_a_poll() {
+        for hint in [due(""), due("a\nb\n"), Hint::WakeUp, Hint::Poll] {
+            assert_eq!(Hint::from_payload(&hint.payload(7)), (Some(7), hint));
+        }
+        assert_eq!(Hint::from_payload(""), (None, Hint::Poll));
+    }
+
+    #[test]
+    fn too_many_hints_become_one_poll() {
+        assert_eq!(distinct([due("a"), due("a")]), [due("a")]);
+        assert_eq!(distinct((0..1000).map(|n| due(&n.to_string()))), [Hint::Poll]);
+    }
+}

@@ -1,0 +1,237 @@
+//! The health of a destination, which all workers share. This is its state machine, without I/O.
+//!
+//! ```text
+//! healthy ── Retry-After, throttling, or failures in a row ──▶ resting ◀─┐ the gap doubles
+//!    ▲                                                            │      │
+//!    └── enough answers ── ramping up ◀── a probe is answered ── probing ┘
+//! ```
+
+use std::time::{Duration, SystemTime};
+
+use super::record::MessageId;
+
+/// The failures in a row that start a rest. Those of one message in a row count as one.
+const FAILURES_TO_REST: u32 = 3;
+/// A message that has failed this often in a row lets another be the probe.
+const REPEATS_TO_YIELD: u32 = 3;
+const MIN_GAP: Duration = Duration::from_millis(10);
+const MAX_GAP: Duration = Duration::from_secs(5 * 60);
+/// A ramp starts here, and grows by one for each answer. So it doubles with each round trip.
+const RAMP: std::ops::Range<u32> = 2..32;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(in crate::outbox) struct Health {
+    pub(in crate::outbox) streak: Option<Streak>,
+    pub(in crate::outbox) rest: Option<Rest>,
+    /// The most deliveries that each worker may have in flight, after a rest.
+    pub(in crate::outbox) ramp: Option<u32>,
+}
+
+/// Transient failures with no answer between them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::outbox) struct Streak {
+    pub(in crate::outbox) failures: u32,
+    /// When the first of them was sent.
+    pub(in crate::outbox) since: SystemTime,
+    pub(in crate::outbox) last_message: MessageId,
+    /// How many times in a row that message has failed.
+    pub(in crate::outbox) repeats: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::outbox) struct Rest {
+    pub(in crate::outbox) reason: Reason,
+    /// When the next probe may go. The rest lasts until one is answered.
+    pub(in crate::outbox) until: SystemTime,
+    pub(in crate::outbox) gap: Duration,
+    /// The message that was last chosen to probe.
+    pub(in crate::outbox) probe: Option<MessageId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::outbox) enum Reason {
+    Failures,
+    Throttled,
+    RetryAfter,
+}
+
+impl Reason {
+    pub(in crate::outbox) const ALL: [Self; 3] =
+        [Self::Failures, Self::Throttled, Self::RetryAfter];
+
+    pub(in crate::outbox) fn as_str(self) -> &'static str {
+        match self {
+            Self::Failures => "failures",
+            Self::Throttled => "throttled",
+            Self::RetryAfter => "retry_after",
+        }
+    }
+}
+
+/// What one try shows about its destination.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::outbox) enum Sign {
+    /// A success, or a failure that is the message's own.
+    Answered,
+    Failed,
+    Throttled,
+    /// The wait is already limited to `max_retry_after`.
+    RetryAfter(Duration),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(in crate::outbox) struct Observation {
+    pub(in crate::outbox) sign: Sign,
+    pub(in crate::outbox) message: MessageId,
+    pub(in crate::outbox) sent_at: SystemTime,
+}
+
+impl Health {
+    /// `first_gap` is the worker's first backoff.
+    pub(in crate::outbox) fn observe(
+        &mut self,
+        seen: Observation,
+        first_gap: Duration,
+        now: SystemTime,
+    ) {
+        let is_probe = self.rest.is_some_and(|rest| rest.probe == Some(seen.message));
+        let (reason, asked) = match seen.sign {
+            Sign::Answered if is_probe => {
+                return *self = Self { ramp: Some(RAMP.start), ..Self::default() };
+            }
+            Sign::Answered => return self.answered(seen.sent_at),
+            Sign::Failed => (Reason::Failures, None),
+            Sign::Throttled => (Reason::Throttled, None),
+            Sign::RetryAfter(wait) => (Reason::RetryAfter, Some(wait)),
+        };
+        let failures = self.count_failure(seen);
+        let rest = |gap: Duration| {
+            let gap = gap.clamp(MIN_GAP, MAX_GAP);
+            Rest { reason, until: now + asked.unwrap_or(gap), gap, probe: None }
+        };
+        match &mut self.rest {
+            Some(old) if is_probe => *old = rest(old.gap.saturating_mul(2)),
+            // It was already in flight, so it tells nothing new, unless it asks for a longer wait.
+            Some(old) => {
+                if let Some(until) = asked.map(|wait| now + wait).filter(|&it| it > old.until) {
+                    (old.reason, old.until) = (reason, until);
+                }
+            }
+            None if reason != Reason::Failures || failures >= FAILURES_TO_REST => {
+                self.rest = Some(rest(first_gap));
+            }
+            None => {}
+        }
+    }
+
+    /// The message that should probe only if no other can, since the fault may be its own.
+    pub(in crate::outbox) fn suspect(&self) -> Option<MessageId> {
+        let is_suspect = |it: &Streak| it.failures == 1 || it.repeats >= REPEATS_TO_YIELD;
+        self.streak.filter(is_suspect).map(|it| it.last_message)
+    }
+
+    /// A slow answer to a request from before the failures does not show that they are over. And
+    /// when the server has asked for a rest, only a probe ends it.
+    fn answered(&mut self, sent_at: SystemTime) {
+        let is_stale = self.streak.is_some_and(|streak| sent_at < streak.since);
+        if !is_stale && self.rest.is_none_or(|rest| rest.reason == Reason::Failures) {
+            let ramp = self.ramp.map(|ramp| ramp + 1).filter(|ramp| RAMP.contains(ramp));
+            *self = Self { ramp, ..Self::default() };
+        }
+    }
+
+    fn count_failure(&mut self, Observation { message, sent_at, .. }: Observation) -> u32 {
+        let first = Streak { failures: 1, since: sent_at, last_message: message, repeats: 0 };
+        let streak = self.streak.get_or_insert(first);
+        if streak.last_message != message {
+            streak.failures = streak.failures.saturating_add(1);
+            (streak.last_message, streak.repeats) = (message, 0);
+        }
+        streak.repeats = streak.repeats.saturating_add(1);
+        streak.failures
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::UNIX_EPOCH;
+
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    /// A try that was sent and ended at `second`.
+    fn observe(health: &mut Health, sign: Sign, message: i64, second: u32) {
+        let now = UNIX_EPOCH + second * SECOND;
+        health.observe(Observation { sign, message: message.into(), sent_at: now }, SECOND, now);
+    }
+
+    fn probe(health: &mut Health, sign: Sign, message: i64) {
+        health.rest.as_mut().unwrap().probe = Some(message.into());
+        observe(health, sign, message, 0);
+    }
+
+    fn resting() -> Health {
+        let mut health = Health::default();
+        (1..=3).for_each(|message| observe(&mut health, Sign::Failed, message, 10));
+        health
+    }
+
+    #[test]
+    fn one_message_that_keeps_failing_starts_no_rest() {
+        let mut health = Health::default();
+        (0..100).for_each(|second| observe(&mut health, Sign::Failed, 1, second));
+        assert_eq!(health.rest, None);
+    }
+
+    #[test]
+    fn only_probes_double_the_gap_and_it_stops_at_five_minutes() {
+        let mut health = resting();
+        observe(&mut health, Sign::Failed, 4, 10);
+        let gaps = (0..11).map(|message| {
+            let gap = health.rest.unwrap().gap;
+            probe(&mut health, Sign::Failed, message);
+            gap.as_secs()
+        });
+        assert_eq!(Vec::from_iter(gaps), [1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300]);
+    }
+
+    #[test]
+    fn an_answer_ends_a_rest_only_if_it_is_newer_than_the_failures() {
+        let mut health = resting();
+        observe(&mut health, Sign::Answered, 4, 9);
+        assert_eq!(health, resting());
+        observe(&mut health, Sign::Answered, 5, 10);
+        assert_eq!(health, Health::default());
+    }
+
+    #[test]
+    fn a_rest_that_the_server_asked_for_runs_its_full_time() {
+        let mut health = Health::default();
+        observe(&mut health, Sign::RetryAfter(60 * SECOND), 1, 0);
+        observe(&mut health, Sign::Answered, 2, 1);
+        observe(&mut health, Sign::RetryAfter(SECOND), 3, 1);
+        assert_eq!(health.rest.unwrap().until, UNIX_EPOCH + 60 * SECOND);
+    }
+
+    #[test]
+    fn after_a_probe_each_answer_allows_one_more_delivery() {
+        let mut health = resting();
+        probe(&mut health, Sign::Answered, 4);
+        for ramp in RAMP {
+            assert_eq!(health.ramp, Some(ramp));
+            observe(&mut health, Sign::Answered, 5, 20);
+        }
+        assert_eq!(health, Health::default());
+    }
+
+    #[test]
+    fn a_probe_that_keeps_failing_becomes_the_suspect() {
+        let mut health = resting();
+        let suspects = (0..3).map(|_| {
+            probe(&mut health, Sign::Failed, 7);
+            health.suspect()
+        });
+        assert_eq!(Vec::from_iter(suspects), [None, None, Some(7.into())]);
+    }
+}

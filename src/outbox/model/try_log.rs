@@ -1,0 +1,141 @@
+//! The log of a message's tries.
+//!
+//! It is one column of the message's row, with a line for each try. So it costs no statement of its
+//! own, and every release's purge deletes it with the message.
+
+use std::fmt;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use http::StatusCode;
+
+use crate::outbox::error::Error;
+use crate::outbox::store::db::{Decode, Row};
+use crate::retry::Effect;
+
+/// The log keeps this many of the latest tries.
+const MAX_TRIES: usize = 100;
+
+const EFFECTS: [(Effect, &str); 3] =
+    [(Effect::None, "no"), (Effect::Unlikely, "unlikely"), (Effect::Possible, "maybe")];
+
+/// One try of a message, from [`Record::try_log`](crate::outbox::Record::try_log).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Try {
+    pub(in crate::outbox) number: u32,
+    pub(in crate::outbox) started_at: SystemTime,
+    pub(in crate::outbox) duration: Duration,
+    pub(in crate::outbox) effect: Effect,
+    pub(in crate::outbox) result: Result<StatusCode, String>,
+}
+
+impl Try {
+    /// Its place among the message's tries, from 1. The count starts again after a requeue.
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// When the request was sent, by the database's clock.
+    pub fn started_at(&self) -> SystemTime {
+        self.started_at
+    }
+
+    /// How long it took. If its worker died, this is the time until the lease expired.
+    pub fn duration(&self) -> Duration {
+        self.duration
+    }
+
+    /// The response's status, if a response came.
+    pub fn status(&self) -> Option<StatusCode> {
+        self.result.as_ref().ok().copied()
+    }
+
+    /// What went wrong if none came, as in [`Record::last_error`](crate::outbox::Record::last_error).
+    pub fn error(&self) -> Option<&str> {
+        self.result.as_ref().err().map(String::as_str)
+    }
+
+    /// Whether the server may have acted on this try.
+    pub fn may_have_acted(&self) -> bool {
+        self.effect == Effect::Possible
+    }
+
+    fn parse(line: &str) -> Option<Self> {
+        let [number, started_at, duration, effect, result] =
+            Vec::from_iter(line.split(' ')).try_into().ok()?;
+        let millis = |text: &str| text.parse().ok().map(Duration::from_millis);
+        Some(Self {
+            number: number.parse().ok()?,
+            started_at: UNIX_EPOCH.checked_add(millis(started_at)?)?,
+            duration: millis(duration)?,
+            effect: EFFECTS.into_iter().find(|it| it.1 == effect)?.0,
+            result: result.parse().map_err(|_| result.to_owned()),
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(in crate::outbox) struct TryLog(pub(in crate::outbox) Vec<Try>);
+
+impl TryLog {
+    pub(in crate::outbox) fn push(&mut self, tried: Try) {
+        self.0.push(tried);
+        self.0.drain(..self.0.len().saturating_sub(MAX_TRIES));
+    }
+
+    /// The most that the latest `tries` may have done. `None` if the log lacks some of them, as it
+    /// does those of the first release.
+    pub(in crate::outbox) fn effect_of_last(&self, tries: u32) -> Option<Effect> {
+        let mut logged = self.0.iter().rev();
+        (1..=tries).rev().try_fold(Effect::None, |effect, number| {
+            Some(effect.max(logged.next().filter(|it| it.number == number)?.effect))
+        })
+    }
+
+    /// A line that cannot be read is left out, so that it does not fail its message.
+    fn parse(text: &str) -> Self {
+        let mut log = Self::default();
+        text.lines().filter_map(Try::parse).for_each(|tried| log.push(tried));
+        log
+    }
+}
+
+impl fmt::Display for TryLog {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|Try { number, started_at, duration, effect, result }| {
+            let started_at = started_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
+            let result = result.as_ref().map_or_else(String::as_str, StatusCode::as_str);
+            let (duration, (_, effect)) = (duration.as_millis(), EFFECTS[*effect as usize]);
+            writeln!(f, "{number} {started_at} {duration} {effect} {result}")
+        })
+    }
+}
+
+impl Decode for TryLog {
+    fn decode(row: &Row, column: &str) -> Result<Option<Self>, Error> {
+        Ok(row.optional::<String>(column)?.as_deref().map(Self::parse))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TEXT: &str = "1 1700000000000 35 unlikely 503\n2 1700000001000 9 no connect\n";
+
+    #[test]
+    fn the_text_comes_back_as_it_was_and_damaged_lines_are_left_out() {
+        assert_eq!(TryLog::parse(&format!("1 2\n{TEXT}3 x 0 no 200\n")).to_string(), TEXT);
+    }
+
+    #[test]
+    fn only_the_latest_tries_are_kept() {
+        let log = TryLog::parse(&format!("9 0 0 no 404\n{}", TEXT.repeat(MAX_TRIES / 2)));
+        assert_eq!(log.to_string(), TEXT.repeat(MAX_TRIES / 2));
+    }
+
+    #[test]
+    fn the_effect_is_known_only_if_every_try_is_logged() {
+        let effects = [0, 2, 3].map(|tries| TryLog::parse(TEXT).effect_of_last(tries));
+        assert_eq!(effects, [Some(Effect::None), Some(Effect::Unlikely), None]);
+    }
+}

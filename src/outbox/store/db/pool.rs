@@ -1,0 +1,198 @@
+//! Pools, connections and transactions, whatever the database.
+
+use std::ops::DerefMut;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+
+use super::{Access, Dialect, Driver, OnNotify, Row, Statement};
+use crate::outbox::error::{Error, ErrorKind};
+use crate::outbox::store::schema::Identity;
+
+/// The longest wait for a connection, a statement or a commit.
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// A script may have to index every message.
+const SCRIPT_TIMEOUT: Duration = Duration::from_secs(60 * 60);
+
+/// Something that runs statements: a transaction, or a pool that commits each.
+pub(in crate::outbox) trait Session: Send {
+    fn fetch(&mut self, statement: Statement) -> BoxFuture<'_, Result<Vec<Row>, Error>>;
+}
+
+/// A transaction, rolled back when dropped.
+pub(in crate::outbox) trait Transaction: Session {
+    fn run_script(&mut self, script: &'static str) -> BoxFuture<'_, Result<(), Error>>;
+    fn commit(self: Box<Self>) -> BoxFuture<'static, Result<(), Error>>;
+}
+
+pub(in crate::outbox) trait Pool: Send + Sync {
+    fn dialect(&self) -> &'static Dialect;
+    fn is_behind_pgbouncer(&self) -> bool;
+    /// Runs and commits one statement.
+    fn run(&self, statement: Statement) -> BoxFuture<'_, Result<Vec<Row>, Error>>;
+    fn begin(&self) -> BoxFuture<'_, Result<Box<dyn Transaction>, Error>>;
+    fn listen<'a>(&'a self, channel: &'a str, on: OnNotify<'a>)
+    -> BoxFuture<'a, Result<(), Error>>;
+}
+
+impl Session for &dyn Pool {
+    fn fetch(&mut self, statement: Statement) -> BoxFuture<'_, Result<Vec<Row>, Error>> {
+        self.run(statement)
+    }
+}
+
+/// Runs a statement that always yields one row.
+pub(in crate::outbox) async fn one_row(
+    session: &mut dyn Session,
+    statement: Statement,
+) -> Result<Row, Error> {
+    let row = session.fetch(statement).await?.pop();
+    row.ok_or_else(|| Error::database(sqlx::Error::RowNotFound))
+}
+
+/// The pools of one outbox. Both are the same pool, except for a SQLite file that we opened.
+#[derive(Clone)]
+pub(in crate::outbox) struct Pools {
+    pub(in crate::outbox) reader: Arc<dyn Pool>,
+    pub(in crate::outbox) writer: Arc<dyn Pool>,
+}
+
+impl Pools {
+    pub(in crate::outbox) fn shared<DB: Driver>(pool: sqlx::Pool<DB>, pgbouncer: bool) -> Self {
+        let pool = Arc::new(SqlxPool { pool, pgbouncer });
+        Self { reader: pool.clone(), writer: pool }
+    }
+
+    /// Connects to the database at `url`, and opens the outbox in it.
+    #[cfg_attr(not(feature = "outbox-postgres"), expect(unused_variables))]
+    pub(in crate::outbox) async fn connect(
+        url: &str,
+        access: Access,
+        pgbouncer: bool,
+    ) -> Result<(Self, Option<Identity>), Error> {
+        match url.split_once(':') {
+            #[cfg(feature = "outbox-sqlite")]
+            Some(("sqlite", _)) => super::sqlite::connect(url, access).await,
+            #[cfg(feature = "outbox-postgres")]
+            Some(("postgres" | "postgresql", _)) => {
+                super::postgres::connect(url, access, pgbouncer).await
+            }
+            _ => Err(Error::new(
+                ErrorKind::Config,
+                "the database URL must start with `sqlite:` (feature `outbox-sqlite`) or \
+                 `postgres:` (feature `outbox-postgres`), and that feature must be on",
+            )),
+        }
+    }
+}
+
+struct SqlxPool<DB: Driver> {
+    pool: sqlx::Pool<DB>,
+    pgbouncer: bool,
+}
+
+impl<DB: Driver> Pool for SqlxPool<DB> {
+    fn dialect(&self) -> &'static Dialect {
+        DB::DIALECT
+    }
+
+    fn is_behind_pgbouncer(&self) -> bool {
+        self.pgbouncer
+    }
+
+    fn run(&self, statement: Statement) -> BoxFuture<'_, Result<Vec<Row>, Error>> {
+        Box::pin(async {
+            if statement.has_no_rows() {
+                return Ok(Vec::new());
+            }
+            if !self.pgbouncer {
+                let mut connection = bounded(self.pool.acquire()).await?;
+                return fetch::<DB>(&mut connection, statement, false).await;
+            }
+            // sqlx parses and runs a statement in two round trips. Only a transaction keeps
+            // PgBouncer from sending them to different server connections.
+            let mut tx = bounded(self.pool.begin()).await?;
+            let rows = fetch::<DB>(&mut tx, statement, true).await?;
+            bounded(tx.commit()).await.map(|()| rows)
+        })
+    }
+
+    fn begin(&self) -> BoxFuture<'_, Result<Box<dyn Transaction>, Error>> {
+        Box::pin(async {
+            let tx = bounded(self.pool.begin_with(DB::DIALECT.begin)).await?;
+            Ok(Box::new(OwnTransaction { tx, pgbouncer: self.pgbouncer }) as _)
+        })
+    }
+
+    fn listen<'a>(
+        &'a self,
+        channel: &'a str,
+        on: OnNotify<'a>,
+    ) -> BoxFuture<'a, Result<(), Error>> {
+        Box::pin(async move { DB::listen(&self.pool, channel, on).await.map_err(Error::database) })
+    }
+}
+
+struct OwnTransaction<DB: Driver> {
+    tx: sqlx::Transaction<'static, DB>,
+    pgbouncer: bool,
+}
+
+impl<DB: Driver> Session for OwnTransaction<DB> {
+    fn fetch(&mut self, statement: Statement) -> BoxFuture<'_, Result<Vec<Row>, Error>> {
+        Box::pin(fetch::<DB>(self.tx.deref_mut(), statement, self.pgbouncer))
+    }
+}
+
+impl<DB: Driver> Transaction for OwnTransaction<DB> {
+    fn run_script(&mut self, script: &'static str) -> BoxFuture<'_, Result<(), Error>> {
+        Box::pin(within(SCRIPT_TIMEOUT, DB::run_script(self.tx.deref_mut(), script)))
+    }
+
+    fn commit(self: Box<Self>) -> BoxFuture<'static, Result<(), Error>> {
+        Box::pin(bounded(self.tx.commit()))
+    }
+}
+
+/// The connection of a user's transaction.
+pub(in crate::outbox) struct Connection<'a, DB: Driver> {
+    pub(in crate::outbox) connection: &'a mut DB::Connection,
+    pub(in crate::outbox) pgbouncer: bool,
+}
+
+impl<DB: Driver> Session for Connection<'_, DB> {
+    fn fetch(&mut self, statement: Statement) -> BoxFuture<'_, Result<Vec<Row>, Error>> {
+        Box::pin(fetch::<DB>(self.connection, statement, self.pgbouncer))
+    }
+}
+
+async fn fetch<DB: Driver>(
+    connection: &mut DB::Connection,
+    statement: Statement,
+    pgbouncer: bool,
+) -> Result<Vec<Row>, Error> {
+    let mut rows = Vec::new();
+    for query in statement.into_queries(DB::DIALECT) {
+        rows.extend(bounded(DB::fetch(connection, query, !pgbouncer)).await?);
+    }
+    Ok(rows)
+}
+
+async fn bounded<T>(work: impl Future<Output = sqlx::Result<T>>) -> Result<T, Error> {
+    within(TIMEOUT, work).await
+}
+
+/// Adds a timeout, because sqlx waits forever for a server that has stopped answering.
+async fn within<T>(
+    limit: Duration,
+    work: impl Future<Output = sqlx::Result<T>>,
+) -> Result<T, Error> {
+    match tokio::time::timeout(limit, work).await {
+        Ok(result) => result.map_err(Error::database),
+        Err(_) => Err(Error::new(
+            ErrorKind::Database,
+            format!("the database gave no answer in {limit:?}; it may be down or locked"),
+        )),
+    }
+}

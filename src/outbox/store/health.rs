@@ -1,0 +1,159 @@
+//! Storing the [`Health`] of destinations. One that is healthy has no row.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use crate::outbox::error::Error;
+use crate::outbox::model::destination::{Backlog, Destination};
+use crate::outbox::model::health::{Health, Observation, Reason, Rest, Streak};
+use crate::outbox::model::record::MessageId;
+use crate::outbox::store::db::{Arg, Row, Session, Statement};
+
+/// A destination that nothing has been sent to for this long is forgotten.
+const MEMORY: Duration = Duration::from_secs(24 * 60 * 60);
+
+pub(super) const COLUMNS: &str =
+    "failures, since, last_message, repeats, reason, rest_until, gap, probe, ramp, {now} AS now";
+
+/// True if a pause covers the backlog `w`. An empty value in a pause stands for any.
+pub(super) const IS_PAUSED: &str = "EXISTS (
+    SELECT 1 FROM resilience_outbox_pauses AS p
+    WHERE p.queue IN ('', w_queue) AND p.lane IN (substr(w_origin, 1, 0), w_origin)
+        AND p.partition_name IN ('', w_partition))";
+
+const READ: &str = "
+    WITH w (w_queue, w_origin, w_partition) AS ({values})
+    SELECT w_queue AS queue, w_origin AS lane, w_partition AS partition_name, {columns},
+        {is_paused} AS is_paused,
+        EXISTS (SELECT 1 FROM resilience_outbox WHERE id = probe AND lease_until > {now}) AS is_probed
+    FROM w LEFT JOIN resilience_outbox_destinations ON lane = w_origin AND partition_name = w_partition
+    WHERE w_queue IS NOT NULL AND (failures IS NOT NULL OR {is_paused})";
+
+/// Makes the rows that are missing, and locks them all.
+const LOCK: &str = "
+    WITH r (r_origin, r_partition) AS ({values})
+    INSERT INTO resilience_outbox_destinations (lane, partition_name, updated_at, failures)
+    SELECT r_origin, r_partition, {now}, 0 FROM r WHERE r_origin IS NOT NULL
+    ON CONFLICT (lane, partition_name) DO UPDATE SET updated_at = excluded.updated_at
+    RETURNING lane, partition_name, {columns}";
+
+const WRITE: &str = "
+    WITH r (r_origin, r_partition, a, b, c, d, e, f, g, h, i) AS ({values})
+    UPDATE resilience_outbox_destinations
+    SET (failures, since, last_message, repeats, reason, rest_until, gap, probe, ramp)
+        = (a, b, c, d, e, f, g, h, i)
+    FROM r WHERE lane = r_origin AND partition_name = r_partition";
+
+const DELETE: &str =
+    "DELETE FROM resilience_outbox_destinations WHERE (lane, partition_name) IN ({values})";
+
+const FORGET: &str = "
+    DELETE FROM resilience_outbox_destinations
+    WHERE updated_at < {now} - $1 AND coalesce(rest_until, 0) < {now} - $1";
+
+/// What may be sent from a backlog that is not simply healthy.
+#[derive(Clone, Copy)]
+pub(in crate::outbox) struct Standing {
+    pub(in crate::outbox) health: Health,
+    pub(in crate::outbox) is_paused: bool,
+    /// Its destination rests, the gap is over, and no probe is under way.
+    pub(in crate::outbox) needs_probe: bool,
+}
+
+impl Standing {
+    /// Whether nothing but a probe may be sent.
+    pub(in crate::outbox) fn is_closed(&self) -> bool {
+        self.is_paused || self.health.rest.is_some()
+    }
+
+    /// Whether a message that has been claimed must not be sent after all.
+    pub(in crate::outbox) fn bars(&self, message: MessageId) -> bool {
+        self.is_paused || self.health.rest.is_some_and(|rest| rest.probe != Some(message))
+    }
+}
+
+pub(in crate::outbox) async fn standings(
+    tx: &mut dyn Session,
+    backlogs: &[&Backlog],
+) -> Result<HashMap<Backlog, Standing>, Error> {
+    let select = Statement::new(READ).with("columns", COLUMNS).with("is_paused", IS_PAUSED);
+    let rows = tx.fetch(select.values(backlogs.iter().map(|it| it.args()))).await?;
+    let standings = rows.iter().map(|row| {
+        let (health, now) = (read(row)?, row.get("now")?);
+        let (is_paused, is_probed): (bool, bool) = (row.get("is_paused")?, row.get("is_probed")?);
+        let needs_probe = !is_paused && !is_probed && health.rest.is_some_and(|it| it.until <= now);
+        Ok((Backlog::read(row)?, Standing { health, is_paused, needs_probe }))
+    });
+    standings.collect()
+}
+
+/// A destination has begun to rest for this reason, or has stopped.
+pub(in crate::outbox) type Change = (Destination, Option<Reason>);
+
+pub(super) async fn observe(
+    tx: &mut dyn Session,
+    seen: &[(&Destination, Observation)],
+    first_gap: Duration,
+) -> Result<Vec<Change>, Error> {
+    // Every worker locks them in the same order.
+    let destinations = BTreeSet::from_iter(seen.iter().map(|it| it.0));
+    let lock = Statement::new(LOCK).with("columns", COLUMNS);
+    let (mut updated, mut changes) = (BTreeMap::new(), Vec::new());
+    for row in tx.fetch(lock.values(destinations.into_iter().map(Destination::args))).await? {
+        let (destination, before, now) = (Destination::read(&row)?, read(&row)?, row.get("now")?);
+        let mut health = before;
+        for (_, observation) in seen.iter().filter(|it| *it.0 == destination) {
+            health.observe(*observation, first_gap, now);
+        }
+        if health.rest.is_some() != before.rest.is_some() {
+            changes.push((destination.clone(), health.rest.map(|rest| rest.reason)));
+        }
+        updated.insert(destination, health);
+    }
+    let (healthy, troubled): (Vec<_>, Vec<_>) =
+        updated.iter().partition(|it| *it.1 == Health::default());
+    tx.fetch(Statement::new(DELETE).values(healthy.iter().map(|it| it.0.args()))).await?;
+    tx.fetch(Statement::new(WRITE).values(troubled.iter().map(|it| row(it.0, it.1)))).await?;
+    Ok(changes)
+}
+
+/// Deletes the rows of destinations that get no more messages.
+pub(in crate::outbox) async fn forget_idle(session: &mut dyn Session) -> Result<(), Error> {
+    session.fetch(Statement::new(FORGET).bind(MEMORY)).await.map(drop)
+}
+
+pub(super) fn read(row: &Row) -> Result<Health, Error> {
+    let streak = Streak {
+        failures: row.optional("failures")?.unwrap_or(0),
+        since: row.optional("since")?.unwrap_or(UNIX_EPOCH),
+        last_message: row.optional("last_message")?.unwrap_or(0.into()),
+        repeats: row.optional("repeats")?.unwrap_or(0),
+    };
+    let name = row.optional::<String>("reason")?;
+    let reason = Reason::ALL.into_iter().find(|it| Some(it.as_str()) == name.as_deref());
+    let (gap, probe) = (row.optional("gap")?.unwrap_or_default(), row.optional("probe")?);
+    let rest =
+        |until: SystemTime| Rest { reason: reason.unwrap_or(Reason::Failures), until, gap, probe };
+    Ok(Health {
+        streak: (streak.failures > 0).then_some(streak),
+        rest: row.optional("rest_until")?.map(rest),
+        ramp: row.optional("ramp")?,
+    })
+}
+
+fn row(destination: &Destination, Health { streak, rest, ramp }: &Health) -> [Arg; 11] {
+    let [origin, partition] = destination.args();
+    [
+        origin,
+        partition,
+        streak.map_or(0, |it| it.failures).into(),
+        streak.map(|it| it.since).into(),
+        streak.map(|it| it.last_message).into(),
+        streak.map(|it| it.repeats).into(),
+        rest.map(|it| it.reason.as_str()).into(),
+        rest.map(|it| it.until).into(),
+        rest.map(|it| it.gap).into(),
+        rest.and_then(|it| it.probe).into(),
+        (*ramp).into(),
+    ]
+}

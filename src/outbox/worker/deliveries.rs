@@ -1,0 +1,118 @@
+//! The deliveries that a worker has started, and the leases that it must write for them.
+
+use std::collections::{HashMap, HashSet};
+use std::mem;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+
+use super::Worker;
+use super::deliver::Delivered;
+use super::departure::MarkRequest;
+use crate::outbox::error::Error;
+use crate::outbox::store::claim::Claim;
+use crate::outbox::store::db::Transaction;
+use crate::outbox::store::health;
+use crate::outbox::store::lease::{self, Holding, Stage};
+use crate::scope;
+
+pub(super) struct Deliveries {
+    worker: Arc<Worker>,
+    /// Nobody waits for these, so they yield to the client's other calls.
+    is_background: bool,
+    tasks: JoinSet<Delivered>,
+    /// A delivery waits for the answer to each mark, so it has at most two requests in here.
+    sender: mpsc::UnboundedSender<MarkRequest>,
+    receiver: mpsc::UnboundedReceiver<MarkRequest>,
+    /// The latest request of each delivery.
+    requests: HashMap<Holding, MarkRequest>,
+    /// The claims of the open transaction.
+    started: HashSet<Holding>,
+}
+
+impl Deliveries {
+    pub(super) fn new(worker: Arc<Worker>, is_background: bool) -> Self {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        let (tasks, requests, started) = Default::default();
+        Self { worker, is_background, tasks, sender, receiver, requests, started }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.tasks.is_empty()
+    }
+
+    pub(super) fn needs_write(&self) -> bool {
+        !self.requests.is_empty()
+    }
+
+    /// Starts to deliver a claim of the open transaction, which must end with
+    /// [`commit`](Self::commit) or [`deny_all`](Self::deny_all).
+    ///
+    /// The first poll happens here. A client that admits the request at once has then asked for its
+    /// mark already, so the claim and the mark are one write.
+    pub(super) fn start(&mut self, claim: Claim) {
+        self.started.insert(claim.claimed.holding());
+        let delivery = self.worker.clone().deliver(claim, self.sender.clone(), self.is_background);
+        let mut delivery = Box::pin(delivery);
+        match scope::outside(&mut delivery).now_or_never() {
+            Some(delivered) => self.tasks.spawn(async { delivered }),
+            None => self.tasks.spawn(delivery),
+        };
+    }
+
+    /// Waits for a delivery to end, or else with `None`, to need a write.
+    pub(super) async fn next(&mut self) -> Result<Option<Delivered>, Error> {
+        tokio::select! {
+            biased;
+            Some(ended) = self.tasks.join_next() => ended.map(Some).map_err(|_| Error::interrupted()),
+            Some(request) = self.receiver.recv() => {
+                self.requests.insert(request.claimed.holding(), request);
+                Ok(None)
+            }
+        }
+    }
+
+    /// Writes the new leases and marks, commits, and lets the marked requests leave. After an error
+    /// none does, and their reports undo whatever may have been committed.
+    pub(super) async fn commit(&mut self, mut tx: Box<dyn Transaction>) -> Result<(), Error> {
+        while let Ok(request) = self.receiver.try_recv() {
+            self.requests.insert(request.claimed.holding(), request);
+        }
+        let (mut requests, started) = (mem::take(&mut self.requests), mem::take(&mut self.started));
+        requests.retain(|_, it| !it.on_marked.as_ref().is_some_and(oneshot::Sender::is_closed));
+
+        // A pause or a rest may have begun while the client kept the request waiting.
+        let is_late =
+            |it: &MarkRequest| it.on_marked.is_some() && !started.contains(&it.claimed.holding());
+        let late = requests.values().filter(|it| is_late(it)).map(|it| &it.claimed.backlog);
+        let late = Vec::from_iter(HashSet::<_>::from_iter(late));
+        let standings = health::standings(&mut *tx, &late).await?;
+        let is_barred = |it: &MarkRequest| {
+            standings.get(&it.claimed.backlog).is_some_and(|standing| standing.bars(it.claimed.id))
+        };
+        requests.retain(|_, it| !(is_late(it) && is_barred(it)));
+
+        let waited = requests.keys().filter(|holding| !started.contains(holding));
+        let stages = Vec::from_iter(started.iter().chain(waited).map(|&holding| Stage {
+            holding,
+            is_first: started.contains(&holding),
+            is_marked: requests.get(&holding).is_some_and(|it| it.on_marked.is_some()),
+        }));
+        let held = lease::write(&mut *tx, stages, self.worker.lease).await?;
+        tx.commit().await?;
+        let marked = requests.into_iter().filter(|(holding, _)| held.contains(holding));
+        for on_marked in marked.filter_map(|(_, request)| request.on_marked) {
+            let _ = on_marked.send(());
+        }
+        Ok(())
+    }
+
+    /// The transaction has failed. The requests that wait for a mark give their permits back.
+    pub(super) fn deny_all(&mut self) {
+        self.started.clear();
+        self.requests.clear();
+        while self.receiver.try_recv().is_ok() {}
+    }
+}

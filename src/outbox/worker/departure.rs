@@ -1,0 +1,164 @@
+//! Holding a request back until the mark that says "it may have left" is committed.
+//!
+//! The best place to wait is the end of `Resilience`'s admission: a message that is only queued for a
+//! limit or a token is then never in doubt. But a client cannot be asked what middleware it has. So
+//! until a call has shown that there is a `Resilience`, the mark comes before the call. And a last
+//! middleware of our own catches any request that has gone around it.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use http::Extensions;
+use reqwest::{Request, Response};
+use reqwest_middleware::{Next, Result};
+use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::time::Instant;
+
+use super::Worker;
+use super::rules::DeliveryState;
+use crate::History;
+use crate::call::Checkpoint;
+use crate::config::defaults;
+use crate::outbox::store::claim::ClaimedRow;
+use crate::outbox::store::report::NextStep;
+use crate::util::jitter;
+use crate::util::sync::Lock;
+
+/// Asks the worker's next transaction to mark a message, or to take a mark back.
+pub(super) struct MarkRequest {
+    pub(super) claimed: Arc<ClaimedRow>,
+    /// Answered once the mark is committed, and dropped if there is none. `None` takes it back.
+    pub(super) on_marked: Option<oneshot::Sender<()>>,
+}
+
+/// What one delivery shares with its call.
+pub(super) struct Departure {
+    worker: Arc<Worker>,
+    pub(super) claimed: Arc<ClaimedRow>,
+    /// The message before this try.
+    pub(super) state: DeliveryState,
+    /// The jitter of the next wait. The call's log and the report must agree on what follows.
+    pub(super) sample: f64,
+    requests: mpsc::UnboundedSender<MarkRequest>,
+    progress: Lock<Progress>,
+    /// The request may not leave, so the call must be dropped.
+    pub(super) denied: Notify,
+}
+
+struct Progress {
+    /// When the mark in force was asked for.
+    marked_at: Option<Instant>,
+    /// When the client was called, as long as it is not known to hold the request back.
+    unguarded_since: Option<Instant>,
+    passed_at: Option<Instant>,
+    max_retry_after: Duration,
+}
+
+impl Departure {
+    pub(super) fn new(
+        worker: Arc<Worker>,
+        claimed: Arc<ClaimedRow>,
+        state: DeliveryState,
+        requests: mpsc::UnboundedSender<MarkRequest>,
+    ) -> Self {
+        let progress = Lock::new(Progress {
+            marked_at: None,
+            unguarded_since: None,
+            passed_at: None,
+            max_retry_after: defaults::MAX_RETRY_AFTER,
+        });
+        let (sample, denied) = (jitter::sample(), Notify::new());
+        Self { worker, claimed, state, sample, requests, progress, denied }
+    }
+
+    /// Completes when the client may be called.
+    pub(super) async fn before_call(&self) {
+        if !self.worker.client_facts.has_resilience.load(Relaxed) {
+            self.mark().await;
+            self.progress.lock().unguarded_since = Some(Instant::now());
+        }
+    }
+
+    /// The time from which the request may have left, if it may have.
+    pub(super) fn left_at(&self) -> Option<Instant> {
+        let progress = self.progress.lock();
+        progress.passed_at.or(progress.unguarded_since)
+    }
+
+    pub(super) fn max_retry_after(&self) -> Duration {
+        self.progress.lock().max_retry_after
+    }
+
+    /// Completes when the message has a mark whose lease is sure to last a while yet.
+    async fn mark(&self) {
+        let is_fresh = |at: Instant| at.elapsed() < self.claimed.lease.length / 2;
+        loop {
+            // The message or its key may have expired while the call waited.
+            let state = self.state.after(self.claimed.taken_at.elapsed());
+            if self.worker.rules.reason_not_to_send(&state).is_some() {
+                break;
+            }
+            if self.progress.lock().marked_at.is_some_and(is_fresh) {
+                return;
+            }
+            let (asked_at, (on_marked, is_marked)) = (Instant::now(), oneshot::channel());
+            self.ask(Some(on_marked));
+            if is_marked.await.is_err() {
+                break;
+            }
+            self.progress.lock().marked_at = Some(asked_at);
+        }
+        self.denied.notify_one();
+        pending().await
+    }
+
+    fn ask(&self, on_marked: Option<oneshot::Sender<()>>) {
+        // If the worker is gone, the request is dropped, which denies it.
+        let _ = self.requests.send(MarkRequest { claimed: self.claimed.clone(), on_marked });
+    }
+}
+
+impl Checkpoint for Departure {
+    fn entered(&self, max_retry_after: Duration) {
+        self.worker.client_facts.has_resilience.store(true, Relaxed);
+        let mut progress = self.progress.lock();
+        (progress.unguarded_since, progress.max_retry_after) = (None, max_retry_after);
+    }
+
+    fn held_up(&self) {
+        let mut progress = self.progress.lock();
+        if progress.passed_at.is_none() && progress.marked_at.take().is_some() {
+            self.ask(None);
+        }
+    }
+
+    fn pass(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {
+            self.mark().await;
+            self.progress.lock().passed_at.get_or_insert_with(Instant::now);
+        })
+    }
+
+    fn will_repeat(&self, history: &History) -> bool {
+        let outcome = history.into();
+        let state = self.state.after(self.claimed.taken_at.elapsed()).with(&outcome);
+        matches!(self.worker.rules.next_step(&state, &outcome, self.sample), NextStep::Retry(_))
+    }
+}
+
+/// The last middleware of a worker's client.
+pub(super) fn hold_back<'a>(
+    request: Request,
+    extensions: &'a mut Extensions,
+    next: Next<'a>,
+) -> BoxFuture<'a, Result<Response>> {
+    Box::pin(async move {
+        if let Some(departure) = extensions.get::<Arc<Departure>>() {
+            departure.pass().await;
+        }
+        next.run(request, extensions).await
+    })
+}

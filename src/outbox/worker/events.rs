@@ -1,0 +1,91 @@
+//! What a worker logs and counts. The client logs each call itself.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use reqwest::Response;
+use reqwest_middleware::Result;
+
+use super::Worker;
+use super::call::TrackedCall;
+use crate::CallError;
+use crate::outbox::model::record::{MessageId, Record};
+use crate::outbox::model::status::Failure;
+use crate::outbox::store::claim::ClaimedRow;
+use crate::outbox::store::report::{NextStep, Report, Written};
+
+/// Tells of reports that have been committed.
+pub(super) fn recorded(reports: &[Report], written: &Written) {
+    for Report { claimed, next_step, tries, observation, .. } in reports {
+        if !written.recorded.contains(&claimed.holding()) {
+            if observation.is_some() {
+                let id = i64::from(claimed.id);
+                tracing::warn!(
+                    outbox.id = id,
+                    "an outbox result came after its message was sent again or settled"
+                );
+            }
+        } else if let NextStep::Failed(failure) = *next_step {
+            let labels = &claimed.labels;
+            let labels = [&labels.service, &labels.operation, &labels.entity].map(Option::as_deref);
+            failed(claimed.id, &claimed.backlog.queue, failure, *tries, labels);
+        }
+    }
+    // A partition's name may be secret, so it is not logged.
+    for (destination, reason) in &written.changes {
+        let origin = &*destination.origin();
+        match reason {
+            Some(it) => tracing::warn!(origin, reason = it.as_str(), "an outbox destination rests"),
+            None => tracing::info!(origin, "an outbox destination is back"),
+        }
+    }
+}
+
+pub(super) fn expired(record: &Record) {
+    let labels = [record.service(), record.operation(), record.entity()];
+    failed(record.id(), record.queue(), Failure::Expired, record.tries(), labels);
+}
+
+fn failed(id: MessageId, queue: &str, failure: Failure, tries: u32, labels: [Option<&str>; 3]) {
+    let [service, operation, entity_id] = labels;
+    tracing::warn!(
+        outbox.id = i64::from(id),
+        outbox.queue = queue,
+        outbox.failure = failure.as_str(),
+        outbox.tries = tries,
+        service,
+        operation,
+        entity_id,
+        "outbox message failed",
+    );
+    #[cfg(feature = "metrics")]
+    crate::telemetry::outbox::failed(queue, failure);
+}
+
+impl Worker {
+    /// Tells of a result that shows a client which was not built as a worker needs it.
+    pub(super) fn warn_of_client(
+        &self,
+        call: &TrackedCall,
+        result: &Result<Response>,
+        claimed: &ClaimedRow,
+    ) {
+        let id = i64::from(claimed.id);
+        match result {
+            Ok(response) if call.may_have_lost_its_body(response) => {
+                tracing::warn!(outbox.id = id, "an outbox write was redirected, perhaps as a GET");
+            }
+            Err(error)
+                if CallError::find(error).is_some_and(CallError::needs_prepared_client)
+                    && !self.client_facts.has_been_warned.swap(true, Relaxed) =>
+            {
+                tracing::warn!(
+                    outbox.id = id,
+                    "the outbox worker cannot tell a connect that hangs from a lost response, so \
+                     both put a message in doubt; build its client with \
+                     `Resilience::client_builder` or `Resilience::prepare`"
+                );
+            }
+            _ => {}
+        }
+    }
+}

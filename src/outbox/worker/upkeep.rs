@@ -1,0 +1,66 @@
+//! A running worker's chores. They run beside its loop, since each may read many rows.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+use tracing::Instrument;
+
+use super::{HOUR, Worker};
+use crate::outbox::hints::Hint;
+use crate::outbox::model::filter::Filter;
+use crate::outbox::store::change::Change;
+use crate::outbox::store::health;
+
+impl Worker {
+    /// Starts the chores, which end when the set is dropped.
+    pub(super) fn start_upkeep(self: &Arc<Self>, hints: mpsc::Sender<Hint>) -> JoinSet<()> {
+        let (mut tasks, worker) = (JoinSet::new(), self.clone());
+        // If the channel is full, a poll finds the work.
+        tasks.spawn(async move { worker.outbox.listen(|hint| drop(hints.try_send(hint))).await });
+        tasks.spawn(self.clone().forget_destinations());
+        if let Some(age) = self.retention {
+            tasks.spawn(self.clone().delete_finished(age).in_current_span());
+        }
+        #[cfg(feature = "metrics")]
+        tasks.spawn(self.clone().measure_backlog());
+        tasks
+    }
+
+    async fn forget_destinations(self: Arc<Self>) {
+        loop {
+            sleep(HOUR).await;
+            // The loop reports a database that cannot be used.
+            let _ = health::forget_idle(&mut &*self.outbox.pools.writer).await;
+        }
+    }
+
+    async fn delete_finished(self: Arc<Self>, age: Duration) {
+        loop {
+            for queue in &*self.queues {
+                let filter = Filter::new().queue(&**queue).unchanged_for(age);
+                if let Err(error) = self.outbox.change_all(Change::Retention, &filter).await {
+                    tracing::warn!(%error, "the outbox worker could not delete finished messages");
+                }
+            }
+            sleep((age / 10).clamp(self.poll_interval, HOUR)).await;
+        }
+    }
+
+    /// Counting reads the whole backlog, so a large one is counted less often.
+    #[cfg(feature = "metrics")]
+    async fn measure_backlog(self: Arc<Self>) {
+        loop {
+            let started = tokio::time::Instant::now();
+            for queue in &*self.queues {
+                if let Ok((waiting, oldest)) = self.outbox.backlog(queue).await {
+                    crate::telemetry::outbox::backlog(queue, waiting, oldest);
+                }
+            }
+            let interval = (10 * self.poll_interval).min(Duration::from_secs(5));
+            sleep(interval.max(50 * started.elapsed())).await;
+        }
+    }
+}
