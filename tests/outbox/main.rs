@@ -25,12 +25,17 @@ macro_rules! on_both_databases {
     )*};
 }
 
+mod chaos;
 mod crashes;
 mod enqueue;
 mod leases;
 mod limits;
 mod operate;
 mod order;
+#[cfg(feature = "outbox-postgres")]
+mod outages;
+#[cfg(feature = "outbox-postgres")]
+mod pgbouncer;
 #[cfg(feature = "outbox-postgres")]
 mod postgres;
 mod schema;
@@ -39,4 +44,5 @@ mod sqlite;
 mod support;
 mod tries;
 mod unsent;
+mod upgrade;
 mod workers;

@@ -2,8 +2,14 @@
 
 mod api;
 mod db;
+pub(crate) mod first_release;
+pub(crate) mod ledger;
+pub(crate) mod outcomes;
+pub(crate) mod process;
 #[cfg(feature = "outbox-postgres")]
 pub(crate) mod proxy;
+pub(crate) mod server;
+pub(crate) mod sql;
 
 use std::time::Duration;
 

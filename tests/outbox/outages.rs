@@ -1,0 +1,48 @@
+//! PostgreSQL is down for longer than a lease, while deliveries are in flight.
+
+use std::time::Duration;
+
+use reqwest_resilience::outbox::Status;
+use tokio::time::{Instant, sleep_until};
+
+use crate::support::outcomes::drained;
+use crate::support::server::Outage;
+use crate::support::*;
+
+const MESSAGES: usize = 16;
+/// It is renewed at each third, so it ends from 3 to 4.5 s into the outage.
+const LEASE: Duration = Duration::from_millis(4500);
+const OUTAGE: Duration = Duration::from_secs(7);
+
+#[tokio::test]
+#[ignore = "needs the server that .ci/postgres starts"]
+async fn answers_that_come_before_the_lease_ends_are_recorded_after_the_outage() {
+    answer_during_an_outage(Duration::ZERO).await;
+}
+
+#[tokio::test]
+#[ignore = "needs the server that .ci/postgres starts"]
+async fn so_are_answers_that_come_after_it_ends() {
+    answer_during_an_outage(Duration::from_secs(6)).await;
+}
+
+async fn answer_during_an_outage(after: Duration) {
+    let (db, api) = (Db::postgres_alone().await, Api::start().await);
+    let outbox = db.open().await;
+    for n in 0..MESSAGES {
+        outbox.enqueue(api.post(&format!("/hold/{n}"))).await.unwrap();
+    }
+    let running = start(worker(&outbox).lease(LEASE));
+    api.receives(MESSAGES).await;
+
+    let (outage, began) = (Outage::begin().await, Instant::now());
+    sleep_until(began + after).await;
+    api.release(MESSAGES);
+    sleep_until(began + OUTAGE).await;
+    outage.end().await;
+
+    drained(&outbox).await;
+    running.stop().await;
+    assert_eq!(outbox.counts().await.unwrap().get(Status::Success), MESSAGES as u64);
+    assert_eq!(api.count(), MESSAGES);
+}
