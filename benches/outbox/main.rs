@@ -1,20 +1,35 @@
-//! The outbox beside a bare `INSERT`, and with a million rows beside ten thousand.
+//! The outbox beside `graphile_worker` on PostgreSQL, beside a bare `INSERT` on SQLite, and with
+//! large tables beside small ones.
 //!
 //! ```text
 //! cargo bench --bench outbox --features outbox-sqlite
 //! .ci/postgres cargo bench --bench outbox --all-features
+//! .ci/postgres cargo bench --bench outbox --all-features -- drain postgres
 //! ```
+//!
+//! Words after `--` choose among the [`SECTIONS`] and the [`SERVERS`]. The default is all of each.
 //!
 //! The two sides of each ratio take turns, so that a busy machine slows both alike.
 
+mod api;
+mod backlog;
+mod bare;
 mod database;
-mod rates;
+mod drain;
+mod enqueue;
+mod figures;
+mod idle;
+mod peer;
+mod pickup;
+mod queue;
 mod scale;
+mod stub;
+mod upgrade;
 
 use std::alloc::System;
+use std::env;
 
 use reqwest_resilience::BoxError;
-use reqwest_resilience::outbox::Message;
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 
 use self::database::Server;
@@ -22,50 +37,59 @@ use self::database::Server;
 #[global_allocator]
 static HEAP: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
+const SECTIONS: [&str; 6] = ["drain", "enqueue", "pickup", "idle", "scale", "upgrade"];
+const SERVERS: [&str; 2] = ["sqlite", "postgres"];
 const ROUNDS: usize = 7;
-const PAYLOAD: &[u8] = &[b'x'; 256];
 
 type Result<T> = std::result::Result<T, BoxError>;
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let mut servers = vec![Server::Sqlite];
-    match std::env::var("OUTBOX_POSTGRES_URL") {
-        #[cfg(feature = "outbox-postgres")]
-        Ok(url) => servers.push(Server::Postgres(url)),
-        _ => println!("PostgreSQL is left out: it needs .ci/postgres and `outbox-postgres`.\n"),
+    // Cargo passes `--bench`.
+    let words = Vec::from_iter(env::args().skip(1).filter(|word| !word.starts_with('-')));
+    let words = Vec::from_iter(words.iter().map(String::as_str));
+    if let [pickup::ENQUEUER, side, target] = words[..] {
+        return pickup::enqueuer(side, target).await;
     }
-    for server in servers {
-        println!("{server}: medians of {ROUNDS} rounds, with the range of the ratio");
-        rates::run(&server).await?;
-        scale::run(&server).await?;
-        println!();
+    if let Some(word) = words.iter().find(|it| !SECTIONS.contains(it) && !SERVERS.contains(it)) {
+        return Err(format!("`{word}` is not one of {SECTIONS:?} or {SERVERS:?}").into());
+    }
+    for name in chosen(&SERVERS, &words) {
+        let server = match (name, env::var("OUTBOX_POSTGRES_URL")) {
+            ("sqlite", _) => Server::Sqlite,
+            (_, Ok(url)) if cfg!(feature = "outbox-postgres") => Server::Postgres(url),
+            _ => {
+                println!("PostgreSQL is left out: it needs .ci/postgres and `outbox-postgres`.");
+                continue;
+            }
+        };
+        run(&server, &chosen(&SECTIONS, &words)).await?;
     }
     Ok(())
 }
 
-fn message(url: &str, n: usize) -> Result<Message> {
-    let mut request = reqwest::Request::new(http::Method::POST, url.parse()?);
-    *request.body_mut() = Some(PAYLOAD.into());
-    Ok(Message::new(request).entity(format!("lead-{n}")).keyed())
+/// Those of `all` that `words` name, or every one if they name none.
+fn chosen(all: &[&'static str], words: &[&str]) -> Vec<&'static str> {
+    let named = Vec::from_iter(all.iter().copied().filter(|it| words.contains(it)));
+    if named.is_empty() { all.to_vec() } else { named }
 }
 
-/// Figures and their baselines, a pair from each round.
-#[derive(Default)]
-struct Pairs(Vec<(f64, f64)>);
-
-impl Pairs {
-    fn print(&self, label: &str, unit: &str) {
-        let sorted = |pick: fn(&(f64, f64)) -> f64| {
-            let mut values = Vec::from_iter(self.0.iter().map(pick));
-            values.sort_by(f64::total_cmp);
-            [values[0], values[values.len() / 2], values[values.len() - 1]]
-        };
-        let ([_, figure, _], [_, baseline, _]) = (sorted(|it| it.0), sorted(|it| it.1));
-        let [low, ratio, high] = sorted(|it| it.0 / it.1);
-        println!(
-            "  {label:<34} {figure:>7.0} against {baseline:>5.0} {unit:<4} \
-             {ratio:>5.2} ({low:.2} to {high:.2})"
-        );
+async fn run(server: &Server, sections: &[&str]) -> Result<()> {
+    println!("{server}: medians of {ROUNDS} rounds, with the range of the ratio");
+    if server.has_peer() && sections.iter().any(|it| ["drain", "enqueue", "pickup"].contains(it)) {
+        peer::describe();
     }
+    for &section in sections {
+        match section {
+            "drain" => drain::run(server).await?,
+            "enqueue" => enqueue::run(server).await?,
+            "pickup" => pickup::run(server).await?,
+            "idle" => idle::run(server).await?,
+            "scale" => scale::run(server).await?,
+            "upgrade" => upgrade::run(server).await?,
+            _ => unreachable!("`{section}` is not a section"),
+        }
+    }
+    println!();
+    Ok(())
 }

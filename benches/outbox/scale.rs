@@ -1,103 +1,148 @@
-//! The cost of a claim, and a worker's memory, with a million rows beside ten thousand.
+//! The cost of a claim, and a worker's memory, with many rows or destinations beside few.
 //!
 //! The client is a stub, commits are not synced and messages go one at a time, so what is timed is
 //! little but one claim and one report. No `ANALYZE` is run after the load.
+//!
+//! A round can end before the worker's second poll, so the cost of looking for work would not show
+//! in that figure. The time from the worker's start to its first answered call shows it.
 
 use std::future::pending;
 use std::time::{Duration, Instant};
 
-use http::Extensions;
-use reqwest::{Request, Response};
-use reqwest_middleware::{ClientBuilder, Middleware, Next};
 use reqwest_resilience::outbox::Outbox;
-use tokio::sync::mpsc;
+use tokio::time::timeout;
 
-use crate::database::{Commits, Server};
-use crate::{HEAP, Pairs, ROUNDS, Result, message};
+use crate::backlog::{self, Origins, State};
+use crate::database::{Commits, Database, Server};
+use crate::figures::Pairs;
+use crate::queue::message;
+use crate::stub::{self, Call, DEAD, LIVE};
+use crate::{HEAP, ROUNDS, Result};
 
 const CLAIMS: usize = 300;
-const LIVE: &str = "http://live.invalid";
-const DEAD: &str = "http://dead.invalid";
+/// The same for few destinations as for many, and enough that none runs out.
+const SHARED_ROWS: usize = 100_000;
+const PATIENCE: Duration = Duration::from_secs(60);
 
-const BACKLOGS: [(&str, &str, &str); 4] = [
-    ("finished", LIVE, "'success', NULL, NULL"),
-    ("waiting", LIVE, "'new', i, NULL"),
-    ("for an API that hangs", DEAD, "'new', i, NULL"),
-    ("of a blocked entity", LIVE, "'new', CASE i WHEN 1 THEN 1e15 END, CAST('e' AS BLOB)"),
+/// What the destinations of a backlog do.
+#[derive(Clone, Copy, PartialEq)]
+enum Condition {
+    Answer,
+    Hang,
+}
+
+impl Condition {
+    fn host(self) -> &'static str {
+        if self == Self::Answer { LIVE } else { DEAD }
+    }
+}
+
+const BY_ROWS: &[(&str, State, Condition)] = &[
+    ("finished", State::FINISHED, Condition::Answer),
+    ("waiting", State::WAITING, Condition::Answer),
+    ("for an API that hangs", State::WAITING, Condition::Hang),
+    ("behind a blocked entity", State::BLOCKED, Condition::Answer),
 ];
 
+const BY_DESTINATIONS: &[(&str, Condition)] = &[("all due and answering", Condition::Answer)];
+
 pub(crate) async fn run(server: &Server) -> Result<()> {
-    println!("  with 1,000,000 rows, against 10,000:");
-    for (name, origin, state) in BACKLOGS {
-        let (large, large_plain) = server.create(Commits::Unsynced).await?;
-        let (small, small_plain) = server.create(Commits::Unsynced).await?;
-        large_plain.fill(1_000_000, origin, state).await?;
-        small_plain.fill(10_000, origin, state).await?;
-        let (mut time, mut memory) = (Pairs::default(), Pairs::default());
-        for _ in 0..ROUNDS {
-            let (large, small) = (measure(&large).await?, measure(&small).await?);
-            time.0.push((large.micros_per_claim, small.micros_per_claim));
-            memory.0.push((large.peak_kib, small.peak_kib));
-        }
-        time.print(&format!("  {name}: claim"), "µs");
-        memory.print(&format!("  {name}: heap"), "KiB");
-        large_plain.discard().await?;
-        small_plain.discard().await?;
+    println!("  with 1,000,000 messages, against 10,000:");
+    for &(name, state, condition) in BY_ROWS {
+        let with =
+            |rows| Loaded::new(server, rows, Origins::One(condition.host()), state, condition);
+        compare(name, with(1_000_000).await?, with(10_000).await?).await?;
+    }
+    println!("  with 10,000 destinations, against 100:");
+    for &(name, condition) in BY_DESTINATIONS {
+        let with = |count| {
+            let origins = Origins::Many(count, condition.host());
+            Loaded::new(server, SHARED_ROWS, origins, State::WAITING, condition)
+        };
+        compare(name, with(10_000).await?, with(100).await?).await?;
     }
     Ok(())
 }
 
+async fn compare(name: &str, large: Loaded, small: Loaded) -> Result<()> {
+    let (mut each, mut first, mut memory) = <(Pairs, Pairs, Pairs)>::default();
+    for _ in 0..ROUNDS {
+        let (large, small) = (large.measure().await?, small.measure().await?);
+        each.push(large.micros_per_claim, small.micros_per_claim);
+        first.push(large.millis_to_first, small.millis_to_first);
+        memory.push(large.peak_kib, small.peak_kib);
+    }
+    each.print(&format!("  {name}: claim"), "µs");
+    first.print(&format!("  {name}: first call"), "ms");
+    memory.print(&format!("  {name}: heap"), "KiB");
+    large.database.discard().await?;
+    small.database.discard().await
+}
+
+struct Loaded {
+    database: Database,
+    outbox: Outbox,
+    condition: Condition,
+}
+
 struct Measured {
     micros_per_claim: f64,
+    millis_to_first: f64,
     peak_kib: f64,
 }
 
-async fn measure(outbox: &Outbox) -> Result<Measured> {
-    for n in 0..CLAIMS {
-        outbox.enqueue(message(LIVE, n)?).await?;
+impl Loaded {
+    async fn new(
+        server: &Server,
+        rows: usize,
+        origins: Origins,
+        state: State,
+        condition: Condition,
+    ) -> Result<Self> {
+        let database = server.create(Commits::Unsynced).await?;
+        let outbox = database.outbox().await?;
+        backlog::fill(&database, rows, origins, state).await?;
+        Ok(Self { database, outbox, condition })
     }
-    let (calls, mut called) = mpsc::unbounded_channel();
-    let http = reqwest::Client::builder().tls_certs_only([]).build()?;
-    let client = ClientBuilder::new(http).with(Stub(calls)).build();
-    let (before, mut peak, mut times) = (heap_in_use(), 0, Vec::with_capacity(CLAIMS));
-    let watch = async {
-        while times.len() < CLAIMS {
-            times.extend(called.recv().await);
-            peak = peak.max(heap_in_use());
+
+    async fn measure(&self) -> Result<Measured> {
+        let url = format!("http://{LIVE}");
+        for n in 0..CLAIMS {
+            self.outbox.enqueue(message(&url, n)?).await?;
         }
-    };
-    // Two slots are one for each origin. Dropping the worker abandons the call that hangs.
-    tokio::select! {
-        ended = outbox.worker(client).concurrency(2).run(pending::<()>()) => ended?,
-        () = watch => {}
+        let (client, mut calls) = stub::client()?;
+        let mut times = Vec::with_capacity(CLAIMS);
+        let (before, mut peak, started) = (heap_in_use(), 0, Instant::now());
+        let watch = async {
+            while times.len() < CLAIMS {
+                match calls.recv().await {
+                    Some(Call::Answered(at)) => times.push(at),
+                    Some(Call::Hanging) => assert!(
+                        self.condition == Condition::Hang,
+                        "a destination that should be left alone was called"
+                    ),
+                    None => break,
+                }
+                peak = peak.max(heap_in_use());
+            }
+        };
+        // Two slots leave one for the live API. Dropping the worker abandons a call that hangs.
+        let worker = self.outbox.worker(client).concurrency(2);
+        tokio::select! {
+            biased;
+            ended = worker.run(pending::<()>()) => ended?,
+            watched = timeout(PATIENCE, watch) => watched.map_err(|_| "the worker stalled")?,
+        }
+        let each = (times[CLAIMS - 1] - times[0]) / (CLAIMS as u32 - 1);
+        Ok(Measured {
+            micros_per_claim: each.as_secs_f64() * 1e6,
+            millis_to_first: (times[0] - started).as_secs_f64() * 1e3,
+            peak_kib: (peak - before) as f64 / 1024.0,
+        })
     }
-    let each: Duration = (times[CLAIMS - 1] - times[0]) / (CLAIMS as u32 - 1);
-    Ok(Measured {
-        micros_per_claim: each.as_secs_f64() * 1e6,
-        peak_kib: (peak - before) as f64 / 1024.0,
-    })
 }
 
 fn heap_in_use() -> isize {
     let stats = HEAP.stats();
     stats.bytes_allocated as isize - stats.bytes_deallocated as isize
-}
-
-/// Answers for the live API at once, and for the dead one never. Nothing reaches the network.
-struct Stub(mpsc::UnboundedSender<Instant>);
-
-#[async_trait::async_trait]
-impl Middleware for Stub {
-    async fn handle(
-        &self,
-        request: Request,
-        _: &mut Extensions,
-        _: Next<'_>,
-    ) -> reqwest_middleware::Result<Response> {
-        if request.url().as_str().starts_with(DEAD) {
-            return pending().await;
-        }
-        let _ = self.0.send(Instant::now());
-        Ok(http::Response::new("").into())
-    }
 }
