@@ -1,5 +1,7 @@
 //! Large tables, loaded straight into the stored format.
 
+use std::time::UNIX_EPOCH;
+
 use crate::Result;
 use crate::database::Database;
 use crate::queue::PAYLOAD;
@@ -47,6 +49,22 @@ pub(crate) async fn fill(
              CAST('' AS BLOB), CAST('{PAYLOAD}' AS BLOB) FROM n"
     );
     for_rows(database, rows, &insert).await
+}
+
+/// Makes each of `origins` rest for a day, as if it had been failing.
+pub(crate) async fn rest(database: &Database, origins: Origins) -> Result<()> {
+    let count = match origins {
+        Origins::One(_) => 1,
+        Origins::Many(count, _) => count,
+    };
+    let (origin, now) = (origins.sql(), UNIX_EPOCH.elapsed()?.as_millis());
+    let until = now + 24 * 60 * 60 * 1000;
+    let insert = format!(
+        "INSERT INTO resilience_outbox_destinations (lane, partition_name, failures, since,
+             updated_at, reason, rest_until)
+         SELECT CAST({origin} AS BLOB), '', 3, 0, {now}, 'failures', {until} FROM n"
+    );
+    for_rows(database, count, &insert).await
 }
 
 /// Runs `insert` with a table `n` whose column `i` counts from 1 to `rows`.

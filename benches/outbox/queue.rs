@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use futures_util::future::try_join_all;
 use reqwest_resilience::outbox::{Message, Outbox, Status, Worker};
 
 use crate::peer::Peer;
@@ -60,11 +59,8 @@ impl Queue {
 
     pub(crate) async fn enqueue_all(&self, url: &str, numbers: Range<usize>) -> Result<()> {
         match self {
-            Self::Ours(..) => {
-                for chunk in Vec::from_iter(numbers).chunks(100) {
-                    try_join_all(chunk.iter().map(|&n| self.enqueue(url, n))).await?;
-                }
-                Ok(())
+            Self::Ours(outbox, _) => {
+                Ok(outbox.enqueue_all(messages(url, numbers)?).await.map(drop)?)
             }
             Self::Peer(peer) => peer.enqueue_all(url, numbers).await,
         }
@@ -93,7 +89,11 @@ impl Queue {
     }
 }
 
-pub(crate) fn message(url: &str, n: usize) -> Result<Message> {
+pub(crate) fn messages(url: &str, numbers: Range<usize>) -> Result<Vec<Message>> {
+    numbers.map(|n| message(url, n)).collect()
+}
+
+fn message(url: &str, n: usize) -> Result<Message> {
     let mut request = reqwest::Request::new(http::Method::POST, url.parse()?);
     *request.body_mut() = Some(PAYLOAD.into());
     Ok(Message::new(request).entity(format!("lead-{n}")).keyed())

@@ -9,13 +9,13 @@
 use std::future::pending;
 use std::time::{Duration, Instant};
 
-use reqwest_resilience::outbox::Outbox;
+use reqwest_resilience::outbox::{Filter, Outbox};
 use tokio::time::timeout;
 
 use crate::backlog::{self, Origins, State};
 use crate::database::{Commits, Database, Server};
 use crate::figures::Pairs;
-use crate::queue::message;
+use crate::queue::messages;
 use crate::stub::{self, Call, DEAD, LIVE};
 use crate::{HEAP, ROUNDS, Result};
 
@@ -29,6 +29,9 @@ const PATIENCE: Duration = Duration::from_secs(60);
 enum Condition {
     Answer,
     Hang,
+    Rest,
+    /// Only for [`Origins::One`].
+    Pause,
 }
 
 impl Condition {
@@ -40,11 +43,14 @@ impl Condition {
 const BY_ROWS: &[(&str, State, Condition)] = &[
     ("finished", State::FINISHED, Condition::Answer),
     ("waiting", State::WAITING, Condition::Answer),
+    ("for a resting destination", State::WAITING, Condition::Rest),
+    ("for a paused origin", State::WAITING, Condition::Pause),
     ("for an API that hangs", State::WAITING, Condition::Hang),
     ("behind a blocked entity", State::BLOCKED, Condition::Answer),
 ];
 
-const BY_DESTINATIONS: &[(&str, Condition)] = &[("all due and answering", Condition::Answer)];
+const BY_DESTINATIONS: &[(&str, Condition)] =
+    &[("all resting", Condition::Rest), ("all due and answering", Condition::Answer)];
 
 pub(crate) async fn run(server: &Server) -> Result<()> {
     println!("  with 1,000,000 messages, against 10,000:");
@@ -102,14 +108,18 @@ impl Loaded {
         let database = server.create(Commits::Unsynced).await?;
         let outbox = database.outbox().await?;
         backlog::fill(&database, rows, origins, state).await?;
+        match condition {
+            Condition::Answer | Condition::Hang => {}
+            Condition::Rest => backlog::rest(&database, origins).await?,
+            Condition::Pause => {
+                outbox.pause(&Filter::new().origin(format!("http://{DEAD}").as_str())).await?;
+            }
+        }
         Ok(Self { database, outbox, condition })
     }
 
     async fn measure(&self) -> Result<Measured> {
-        let url = format!("http://{LIVE}");
-        for n in 0..CLAIMS {
-            self.outbox.enqueue(message(&url, n)?).await?;
-        }
+        self.outbox.enqueue_all(messages(&format!("http://{LIVE}"), 0..CLAIMS)?).await?;
         let (client, mut calls) = stub::client()?;
         let mut times = Vec::with_capacity(CLAIMS);
         let (before, mut peak, started) = (heap_in_use(), 0, Instant::now());

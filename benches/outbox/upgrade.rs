@@ -24,7 +24,9 @@ pub(crate) async fn run(server: &Server) -> Result<()> {
         let started = Instant::now();
         let outbox = Outbox::connect(&database.url).await?;
         let opening = started.elapsed();
-        println!("    all {name}: opening takes {opening:.1?}");
+        outbox.upgrade().await?;
+        let upgrading = started.elapsed() - opening;
+        println!("    all {name}: opening takes {opening:.1?}, and upgrade() {upgrading:.1?}");
         assert_eq!(outbox.counts().await?.get(status), ROWS as u64);
         drop(outbox);
         database.discard().await?;
