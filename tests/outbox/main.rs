@@ -26,9 +26,15 @@ macro_rules! on_both_databases {
 }
 
 mod chaos;
+#[cfg(feature = "cli")]
+mod command;
 mod crashes;
+mod doubt;
 mod enqueue;
+mod fairness;
+mod filter;
 mod leases;
+mod lifetimes;
 mod limits;
 mod operate;
 mod order;
@@ -38,10 +44,13 @@ mod outages;
 mod pgbouncer;
 #[cfg(feature = "outbox-postgres")]
 mod postgres;
+mod queues;
+mod rests;
 mod schema;
 mod send_now;
 mod sqlite;
 mod support;
+mod telemetry;
 mod tries;
 mod unsent;
 mod upgrade;

@@ -137,3 +137,58 @@ async fn a_locked_table_is_an_error() {
     assert_eq!(error.to_string(), "the database is locked (code 55P03)");
     assert_eq!(outbox.counts().await.unwrap().get(Status::New), 0);
 }
+
+#[tokio::test]
+#[ignore = "needs the server that .ci/postgres starts"]
+async fn racing_enqueues_work_at_every_default_isolation_level() {
+    let (db, api) = (Db::postgres().await, Api::start().await);
+    for (round, level) in (1..).zip(["repeatable read", "serializable"]) {
+        let options = [("default_transaction_isolation", level)];
+        let options = db.url.parse::<sqlx::postgres::PgConnectOptions>().unwrap().options(options);
+        let outbox = Outbox::with_pool(PgPool::connect_with(options).await.unwrap()).await.unwrap();
+        let running = start(worker(&outbox));
+        let message = |n: u32| match n % 2 {
+            0 => api.post("/200").dedupe_key(format!("{level} {}", n / 10)),
+            _ => api.post("/200").entity("a").ordered(),
+        };
+        for result in join_all((0..200).map(|n| outbox.enqueue(message(n)))).await {
+            result.unwrap();
+        }
+        succeed(&outbox, round * (20 + 100)).await;
+        running.stop().await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the server that .ci/postgres starts"]
+async fn a_users_transaction_notifies_only_if_asked() {
+    let (db, api, pool, quiet) = setup().await;
+    let loud =
+        Outbox::builder().notify_in_transactions(true).with_pool(pool.clone()).await.unwrap();
+    let id = sql::texts(&db, "SELECT to_hex(id) FROM resilience_outbox_identity").await;
+    let mut listener = sqlx::postgres::PgListener::connect(&db.url).await.unwrap();
+    listener.listen(&format!("resilience_outbox_{}", id[0])).await.unwrap();
+    for (outbox, queue) in [(&quiet, "quiet"), (&loud, "loud")] {
+        let mut tx = pool.begin().await.unwrap();
+        outbox.enqueue_in(&mut tx, api.post("/200").queue(queue)).await.unwrap();
+        tx.commit().await.unwrap();
+    }
+    let first = listener.recv().await.unwrap();
+    assert!(first.payload().contains("loud"), "{first:?}");
+}
+
+#[tokio::test]
+#[ignore = "needs the server that .ci/postgres starts"]
+async fn a_worker_listens_again_after_its_connection_is_cut_and_needs_none_of_the_pool() {
+    let (db, api) = (Db::postgres().await, Api::start().await);
+    let one = sqlx::postgres::PgPoolOptions::new().max_connections(1).connect(&db.url);
+    let (own, other) = (Outbox::with_pool(one.await.unwrap()).await.unwrap(), db.open().await);
+    let _worker = start(worker(&own).poll_interval(HOUR));
+    let listeners = "pg_stat_activity WHERE datname = current_database() AND query LIKE 'LISTEN%'";
+    for count in 1..=2 {
+        until("the worker listens", async || sql::count(&db, listeners).await == 1).await;
+        other.enqueue(api.post("/200")).await.unwrap();
+        succeed(&other, count).await;
+        db.execute(&format!("SELECT pg_terminate_backend(pid, 5000) FROM {listeners}")).await;
+    }
+}

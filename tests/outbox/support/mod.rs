@@ -4,12 +4,16 @@ mod api;
 mod db;
 pub(crate) mod first_release;
 pub(crate) mod ledger;
+#[path = "../../it/support/logs.rs"]
+#[allow(dead_code, unreachable_pub, reason = "shared with the other tests")]
+pub(crate) mod logs;
 pub(crate) mod outcomes;
 pub(crate) mod process;
 #[cfg(feature = "outbox-postgres")]
 pub(crate) mod proxy;
 pub(crate) mod server;
 pub(crate) mod sql;
+mod switch;
 
 use std::time::Duration;
 
@@ -22,6 +26,7 @@ use tokio::time::{sleep, timeout};
 
 pub(crate) use self::api::Api;
 pub(crate) use self::db::Db;
+pub(crate) use self::switch::Switch;
 
 pub(crate) const HOUR: Duration = Duration::from_secs(3600);
 /// Only a test that is about to fail waits this long.
