@@ -104,5 +104,5 @@ mod manual {
     #[cfg(feature = "serde")]
     pages!(settings);
     #[cfg(feature = "outbox-sqlite")]
-    pages!(outbox);
+    pages!(operating outbox);
 }

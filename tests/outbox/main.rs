@@ -1,9 +1,9 @@
 //! The outbox's behaviour, on both databases.
 //!
-//! The PostgreSQL half is ignored unless asked for, since it needs a server:
+//! The tests that need PostgreSQL or a build of the first release are ignored unless asked for:
 //!
 //! ```text
-//! .ci/postgres cargo test --all-features --test outbox -- --ignored
+//! .ci/first-release .ci/postgres cargo test --all-features --test outbox -- --ignored
 //! ```
 
 /// Turns each `async fn name(db: Db)` into the tests `name::sqlite` and `name::postgres`.
