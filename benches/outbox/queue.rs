@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use reqwest_resilience::outbox::{Message, Outbox, Status, Worker};
+use tokio::sync::oneshot;
 
 use crate::peer::Peer;
 use crate::{Result, api};
@@ -70,8 +71,12 @@ impl Queue {
     pub(crate) async fn work_until(&self, done: impl Future<Output = Result<()>>) -> Result<()> {
         match self {
             Self::Ours(_, worker) => {
-                let mut outcome = Ok(());
-                Worker::clone(worker).run(async { outcome = done.await }).await?;
+                // In a task, as in a service, and as the peer's workers are.
+                let (stop, stopped) = oneshot::channel::<()>();
+                let running = tokio::spawn(Worker::clone(worker).run(stopped));
+                let outcome = done.await;
+                drop(stop);
+                running.await??;
                 outcome
             }
             Self::Peer(peer) => peer.work_until(done).await,

@@ -21,6 +21,7 @@ on_both_databases!(
     a_request_that_goes_around_resilience_is_marked_too,
     a_late_result_replaces_an_unknown_outcome,
     a_late_result_does_not_replace_a_settlement,
+    a_late_result_stops_its_own_worker_from_sending_again,
     a_later_middleware_that_fails_once_may_have_acted,
     faults_of_the_way_or_of_the_client_are_not_permanent,
     a_redirect_to_a_login_page_can_be_requeued,
@@ -138,6 +139,21 @@ async fn a_late_result_does_not_replace_a_settlement(db: Db) {
     api.release(1);
     stopped.await;
     assert_eq!(record(&outbox, id).await.failure(), Some(Failure::Abandoned));
+}
+
+/// The result frees the only slot, and the message that waits for that slot is the same one.
+async fn a_late_result_stops_its_own_worker_from_sending_again(db: Db) {
+    let (api, outbox) = (Api::start().await, db.open().await);
+    let id = outbox.enqueue(api.post("/hold,200").keyed()).await.unwrap();
+    let _worker = start(worker(&outbox).concurrency(1).lease(HOUR));
+    api.receives(1).await;
+    db.update(id, "lease_until = 0").await;
+    reaches(&outbox, id, Status::Retry).await;
+    tokio::time::sleep(Duration::from_millis(100)).await;
+    api.release(1);
+    flush(&outbox).await;
+    let record = record(&outbox, id).await;
+    assert_eq!((record.status(), record.tries(), api.count()), (Status::Success, 1, 1));
 }
 
 /// Fails every second call, starting with the first.

@@ -12,6 +12,7 @@ on_both_databases!(
     a_failure_holds_up_its_own_line_until_it_is_requeued,
     settling_the_first_lets_the_next_go,
     more_entities_than_one_round_can_wake_all_get_their_turn,
+    a_line_does_not_wait_for_a_backlog_that_came_after_it,
 );
 
 async fn order_holds_through_retries_on_several_workers(db: Db) {
@@ -79,4 +80,14 @@ async fn more_entities_than_one_round_can_wake_all_get_their_turn(db: Db) {
     let _worker = start(worker(&outbox).poll_interval(HOUR));
     succeed(&outbox, 150).await;
     assert_eq!(api.count(), 150);
+}
+
+async fn a_line_does_not_wait_for_a_backlog_that_came_after_it(db: Db) {
+    let (api, outbox) = (Api::start().await, db.open().await);
+    outbox.enqueue_all((0..5).map(|_| api.post("/200/line").entity("a").ordered())).await.unwrap();
+    outbox.enqueue_all((0..500).map(|_| api.post("/200"))).await.unwrap();
+    let _worker = start(worker(&outbox).concurrency(4).poll_interval(HOUR));
+    succeed(&outbox, 505).await;
+    let last = api.paths().iter().rposition(|path| path == "/200/line").unwrap();
+    assert!(last < 250, "the line ended with request {last}");
 }

@@ -1,7 +1,7 @@
 //! Transactions that overlap, and connections that break: what SQLite never has.
 
 use futures_util::future::join_all;
-use reqwest_resilience::outbox::{Outbox, Settlement, Status};
+use reqwest_resilience::outbox::{Filter, Outbox, Settlement, Status};
 use sqlx::PgPool;
 
 use crate::support::proxy::{Fault, Proxy};
@@ -191,4 +191,29 @@ async fn a_worker_listens_again_after_its_connection_is_cut_and_needs_none_of_th
         succeed(&other, count).await;
         db.execute(&format!("SELECT pg_terminate_backend(pid, 5000) FROM {listeners}")).await;
     }
+}
+
+#[tokio::test]
+#[ignore = "needs the server that .ci/postgres starts"]
+async fn a_role_that_owns_no_table_can_enqueue_deliver_and_repair() {
+    let (db, api, _pool, _owner) = setup().await;
+    let role = format!("app_{}", rand::random::<u64>());
+    db.execute(&format!(
+        "CREATE ROLE {role} LOGIN PASSWORD 'test';
+         GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO {role}"
+    ))
+    .await;
+    let mut url = reqwest::Url::parse(&db.url).unwrap();
+    url.set_username(&role).and(url.set_password(Some("test"))).unwrap();
+    let (outbox, all) = (Outbox::connect(url.as_str()).await.unwrap(), Filter::new());
+
+    let origin = all.clone().origin(&api.origin);
+    outbox.pause(&origin).await.unwrap();
+    let id = outbox.enqueue(api.post("/429,404,200").entity("a").ordered()).await.unwrap();
+    outbox.resume(&origin).await.unwrap();
+    let _worker = start(worker(&outbox));
+    reaches(&outbox, id, Status::Failed).await;
+    assert_eq!(outbox.requeue_all(&all).await.unwrap(), 1);
+    reaches(&outbox, id, Status::Success).await;
+    assert_eq!(outbox.purge_all(&all).await.unwrap(), 1);
 }

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use reqwest::{Request, StatusCode};
 use tokio::time::Instant;
 
+use super::health;
 use super::lease::Lease;
 use super::ordering::OrderingKey;
 use crate::Repeat;
@@ -21,14 +22,18 @@ use crate::outbox::model::try_log::TryLog;
 use crate::outbox::store::db::{Row, Session, Statement};
 
 const COLUMNS: &str = "
-    id, queue, lane, partition_name, line, tries, may_have_acted, response_status, try_log, repeat,
-    key_lifetime, first_try_at, expires_at, entity, service, operation, {now} AS now, {request}";
+    id, due_at, queue, lane, partition_name, line, tries, may_have_acted, response_status, try_log,
+    repeat, key_lifetime, first_try_at, expires_at, entity, service, operation,
+    {now} AS now, {request}";
 
-const DUE: &str = "WITH w (w_queue, w_origin, w_partition) AS ({values}) {for_each}";
+const DUE: &str = "
+    WITH asked (w_queue, w_origin, w_partition, w_due_at, w_id) AS ({values}),
+         w AS (SELECT * FROM asked WHERE {is_wanted})
+    {for_each}";
 /// It steps over the few messages that a worker has reserved.
 const DUE_LONGEST: &str = "
     {queue} = w_queue AND {origin} = w_origin AND {partition} = w_partition
-    AND due_at <= {now} AND coalesce(lease_until, 0) <= {now}
+    AND (due_at, id) > (w_due_at, w_id) AND due_at <= {now} AND coalesce(lease_until, 0) <= {now}
     ORDER BY due_at, id LIMIT $1";
 
 /// `coalesce` stops the planner from choosing an index of due messages.
@@ -37,15 +42,43 @@ const BY_ID: &str = "
     WHERE id = $1 AND coalesce(due_at <= {now}, FALSE) AND coalesce(lease_until, 0) <= {now}
     {skip_locked}";
 
-/// Chooses from each backlog up to `limit` of the messages that have been due longest.
+/// A place in the order of a backlog's due messages.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::outbox) struct Position {
+    due_at: i64,
+    id: i64,
+}
+
+impl Position {
+    pub(in crate::outbox) const START: Self = Self { due_at: i64::MIN, id: i64::MIN };
+}
+
+#[derive(Clone, Copy)]
+pub(in crate::outbox) enum Among {
+    /// Those that have no [`Standing`](super::health::Standing).
+    Healthy,
+    All,
+}
+
+/// Chooses from each backlog the first `limit` due messages after its position.
 pub(in crate::outbox) async fn due(
     tx: &mut dyn Session,
     lease: Lease,
-    backlogs: &[&Backlog],
+    backlogs: &[(&Backlog, Position)],
+    among: Among,
     limit: usize,
 ) -> Result<Vec<Claim>, Error> {
-    let select = Statement::new(DUE).with("which", DUE_LONGEST);
-    read(tx, lease, select.bind(limit as i64).values(backlogs.iter().map(|it| it.args()))).await
+    let is_wanted = match among {
+        Among::Healthy => health::IS_HEALTHY,
+        Among::All => "TRUE",
+    };
+    let select = Statement::new(DUE).with("which", DUE_LONGEST).with("is_wanted", is_wanted);
+    let select = select.with("is_paused", health::IS_PAUSED).bind(limit as i64);
+    let rows = backlogs.iter().map(|(backlog, after)| {
+        let [queue, origin, partition] = backlog.args();
+        [queue, origin, partition, after.due_at.into(), after.id.into()]
+    });
+    read(tx, lease, select.values(rows)).await
 }
 
 /// Chooses one message, if it is due.
@@ -66,6 +99,7 @@ async fn read(tx: &mut dyn Session, lease: Lease, select: Statement) -> Result<V
 /// A message that this worker has claimed.
 pub(in crate::outbox) struct Claim {
     pub(in crate::outbox) claimed: ClaimedRow,
+    pub(in crate::outbox) position: Position,
     pub(in crate::outbox) may_have_acted: bool,
     pub(in crate::outbox) last_status: Option<StatusCode>,
     pub(in crate::outbox) log: TryLog,
@@ -119,6 +153,7 @@ impl Claim {
         };
         let expires_at = row.optional::<SystemTime>("expires_at")?;
         Ok(Self {
+            position: Position { due_at: row.get("due_at")?, id: claimed.id.into() },
             claimed,
             may_have_acted: row.get("may_have_acted")?,
             last_status: Record::status_in(row)?,

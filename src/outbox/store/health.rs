@@ -21,6 +21,10 @@ pub(super) const IS_PAUSED: &str = "EXISTS (
     WHERE p.queue IN ('', w_queue) AND p.lane IN (substr(w_origin, 1, 0), w_origin)
         AND p.partition_name IN ('', w_partition))";
 
+/// True if the backlog `w` has no [`Standing`].
+pub(super) const IS_HEALTHY: &str = "NOT {is_paused} AND NOT EXISTS (
+    SELECT 1 FROM resilience_outbox_destinations WHERE lane = w_origin AND partition_name = w_partition)";
+
 const READ: &str = "
     WITH w (w_queue, w_origin, w_partition) AS ({values})
     SELECT w_queue AS queue, w_origin AS lane, w_partition AS partition_name, {columns},

@@ -27,6 +27,7 @@ pub(super) const IS_STILL_OPEN: &str = "(
     AND failure IS DISTINCT FROM 'abandoned'
     AND tries <= new_tries + CASE last_error WHEN 'lease_lost' THEN 1 ELSE 0 END)";
 
+/// A new claim is void if a late result, in the same transaction, has finished its message.
 const WRITE: &str = "
     WITH r (message, token, is_first, is_marked) AS ({values}),
          chosen (id) AS (SELECT message FROM r)
@@ -38,7 +39,8 @@ const WRITE: &str = "
         sent_under = CASE WHEN is_marked THEN token ELSE sent_under END,
         first_try_at = coalesce(first_try_at, CASE WHEN is_marked THEN {now} END)
     FROM r WHERE {is_chosen} AND id = message
-        AND (is_first OR (lease = token AND lease_until IS NOT NULL))
+        AND CASE WHEN is_first THEN due_at IS NOT NULL
+            ELSE lease = token AND lease_until IS NOT NULL END
     RETURNING id, lease";
 
 const RENEW: &str = "

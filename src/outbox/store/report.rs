@@ -78,6 +78,11 @@ pub(in crate::outbox) struct Report {
 }
 
 impl Report {
+    /// A success that no other message waits for. So claims need not wait until it is written.
+    pub(in crate::outbox) fn is_routine(&self) -> bool {
+        self.next_step == NextStep::Success && self.claimed.ordering_key.is_none()
+    }
+
     fn row(&self) -> [Arg; 12] {
         let (status, wait, failure) = match self.next_step {
             NextStep::Success => (Some(Status::Success), None, None),
@@ -113,7 +118,7 @@ pub(in crate::outbox) struct Written {
     pub(in crate::outbox) recorded: HashSet<Holding>,
     /// The messages that reached a final status, if their records were asked for.
     pub(in crate::outbox) finished: Vec<Record>,
-    /// The backlogs in which an ordered message became due.
+    /// The backlogs in which an ordered message became due, or whose destination has answered again.
     pub(in crate::outbox) backlogs: Vec<Backlog>,
     pub(in crate::outbox) changes: Vec<health::Change>,
 }
@@ -142,7 +147,10 @@ pub(in crate::outbox) async fn write(
     let counted = || reports.iter().filter(|it| is_troubled.contains_key(&it.claimed.holding()));
     let delivered = counted().filter(|it| it.next_step == NextStep::Success);
     let keys = Vec::from_iter(delivered.filter_map(|it| it.claimed.ordering_key.clone()));
-    let backlogs = ordering::advance(tx, &keys).await?;
+    let mut backlogs = ordering::advance(tx, &keys).await?;
+
+    let recovering = counted().filter(|it| it.is_routine() && is_troubled[&it.claimed.holding()]);
+    backlogs.extend(recovering.map(|it| it.claimed.backlog.clone()));
 
     // A healthy destination has no row, and answers from it change nothing.
     let is_news = |it: &&Report| {

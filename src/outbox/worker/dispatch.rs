@@ -1,16 +1,16 @@
 //! Finding work, and filling a worker's free slots with it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use tokio::time::Instant;
 
 use super::deliver::Delivered;
-use super::deliveries::Deliveries;
 use super::fairness::{self, Load, Rotation};
 use crate::outbox::error::Error;
 use crate::outbox::model::destination::{Backlog, Destination};
 use crate::outbox::model::health::Sign;
+use crate::outbox::store::claim::{Among, Claim, Position};
 use crate::outbox::store::db::Session;
 use crate::outbox::store::health::Standing;
 use crate::outbox::store::lease::Lease;
@@ -20,6 +20,10 @@ pub(super) struct Dispatcher {
     queues: Vec<QueueScan>,
     rotation: Rotation,
     load: Load,
+    /// Where the next claim goes on, for the backlogs in the rotation that filled their last share.
+    /// PostgreSQL keeps the index entries of delivered messages until a vacuum, and a claim from the
+    /// start steps over them all.
+    positions: HashMap<Backlog, Position>,
 }
 
 /// How far the scan of one queue's destinations has come.
@@ -39,7 +43,8 @@ impl Dispatcher {
             is_first_pass: true,
         };
         let queues = queues.iter().map(scan).collect();
-        Self { queues, rotation: Rotation::default(), load: Load::default() }
+        let (rotation, load, positions) = Default::default();
+        Self { queues, rotation, load, positions }
     }
 
     /// Takes note of backlogs that may have a message due, if this worker serves their queues.
@@ -48,7 +53,18 @@ impl Dispatcher {
         self.rotation.offer(backlogs.into_iter().filter(is_served));
     }
 
+    /// As [`offer`](Self::offer), and forgets what their last claims showed: an earlier message
+    /// may be due now, or the destination may allow more.
+    pub(super) fn rewind(&mut self, backlogs: Vec<Backlog>) {
+        for backlog in &backlogs {
+            self.positions.remove(backlog);
+            self.load.set_capped(backlog, false);
+        }
+        self.offer(backlogs);
+    }
+
     pub(super) fn poll(&mut self) {
+        self.positions.clear();
         self.queues.iter_mut().for_each(|queue| queue.is_due = true);
     }
 
@@ -70,27 +86,36 @@ impl Dispatcher {
         // and again.
         if *was_refused {
             self.rotation.skip(backlog);
+            self.positions.remove(backlog);
         }
     }
 
-    /// Starts as many deliveries as the slots, the destinations and fairness allow.
+    /// Claims as many messages as the slots, the destinations and fairness allow. Each keeps its slot
+    /// until it has [`ended`](Self::ended).
     pub(super) async fn fill(
         &mut self,
         tx: &mut dyn Session,
         lease: Lease,
         slots: usize,
-        deliveries: &mut Deliveries,
-    ) -> Result<(), Error> {
+    ) -> Result<Vec<Claim>, Error> {
         self.scan(tx).await?;
         // Until its lease is written, a claimed message would be chosen again.
-        let mut served = Vec::new();
+        let (mut claims, mut served) = (Vec::new(), Vec::new());
         loop {
             let turn = self.rotation.next_turn(&self.load, slots, Instant::now());
             if turn.is_empty() {
                 self.rotation.offer(served);
-                return Ok(());
+                return Ok(claims);
             }
-            served.extend(self.take_turn(tx, lease, &turn, deliveries).await?);
+            match self.take_turn(tx, lease, turn, &mut claims).await {
+                Ok(backlogs) => served.extend(backlogs),
+                Err(error) => {
+                    claims
+                        .iter()
+                        .for_each(|it| self.load.free(&it.claimed.backlog, Instant::now()));
+                    return Err(error);
+                }
+            }
         }
     }
 
@@ -120,52 +145,90 @@ impl Dispatcher {
         &mut self,
         tx: &mut dyn Session,
         lease: Lease,
-        turn: &[(Backlog, usize)],
-        deliveries: &mut Deliveries,
+        turn: Vec<(Backlog, usize)>,
+        claims: &mut Vec<Claim>,
     ) -> Result<Vec<Backlog>, Error> {
-        let standings = health::standings(tx, &Vec::from_iter(turn.iter().map(|it| &it.0))).await?;
-        let (mut claims, mut by_room) = (Vec::new(), BTreeMap::<usize, Vec<&Backlog>>::new());
-        // For each backlog: the claims that it lacks to fill its room, and whether that is all.
-        let mut wanted = HashMap::new();
-        for (backlog, room) in turn {
-            let (allowed, is_probe) = match standings.get(backlog) {
-                None => (usize::MAX, false),
+        let mut shares = Vec::from_iter(turn.into_iter().map(|(backlog, room)| {
+            let after = self.positions.remove(&backlog).unwrap_or(Position::START);
+            Share { backlog, after, room, is_capped: false }
+        }));
+        let mut taken = due(tx, lease, shares.iter(), Among::Healthy).await?;
+
+        // A backlog that gave nothing is empty, or else it has a standing.
+        let giving = HashSet::<_>::from_iter(taken.iter().map(|it| &it.claimed.backlog));
+        let silent = shares.iter().map(|it| &it.backlog).filter(|it| !giving.contains(it));
+        let standings = health::standings(tx, &Vec::from_iter(silent)).await?;
+        let mut recovering = Vec::new();
+        for share in &mut shares {
+            match standings.get(&share.backlog) {
                 Some(&Standing { needs_probe: true, health, .. }) => {
-                    claims.extend(probe::claim(tx, lease, backlog, health, None).await?);
-                    (1, true)
+                    share.cap_at(1);
+                    taken.extend(probe::claim(tx, lease, &share.backlog, health, None).await?);
                 }
-                Some(standing) if standing.is_closed() => continue,
-                Some(Standing { health, .. }) => {
-                    let ramp = health.ramp.map_or(usize::MAX, |ramp| ramp as usize);
-                    (ramp.saturating_sub(self.load.in_flight(backlog)), false)
+                Some(standing) if !standing.is_closed() => {
+                    let ramp = standing.health.ramp.map_or(usize::MAX, |ramp| ramp as usize);
+                    share.cap_at(ramp.saturating_sub(self.load.in_flight(&share.backlog)));
+                    recovering.push(&*share);
                 }
-            };
-            wanted.insert(backlog, (allowed.min(*room), allowed <= *room));
-            if !is_probe && allowed > 0 {
-                by_room.entry(allowed.min(*room)).or_default().push(backlog);
+                _ => {}
             }
         }
-        for (room, backlogs) in by_room {
-            claims.extend(claim::due(tx, lease, &backlogs, room).await?);
+        taken.extend(due(tx, lease, recovering, Among::All).await?);
+
+        let mut places = HashMap::<&Backlog, Vec<Position>>::new();
+        for Claim { claimed, position, .. } in &taken {
+            self.load.start(&claimed.backlog, Instant::now());
+            places.entry(&claimed.backlog).or_default().push(*position);
         }
-        for claim in claims {
-            if let Some((missing, _)) = wanted.get_mut(&claim.claimed.backlog) {
-                *missing -= 1;
-            }
-            self.load.start(&claim.claimed.backlog, Instant::now());
-            deliveries.start(claim);
-        }
-        let filled = turn.iter().filter_map(|(backlog, _)| match wanted.get(backlog)? {
-            (0, is_capped) => Some((backlog, *is_capped)),
-            _ => None,
-        });
         let mut served = Vec::new();
-        for (backlog, is_capped) in filled {
-            if is_capped {
-                self.load.cap(backlog);
+        for share in shares {
+            let places = places.remove(&share.backlog).unwrap_or_default();
+            if places.len() < share.room {
+                // Messages may have come due before its position.
+                served.extend((share.after != Position::START).then_some(share.backlog));
+                continue;
             }
-            served.push(backlog.clone());
+            if share.is_capped {
+                self.load.set_capped(&share.backlog, true);
+            } else if let Some(last) = places.into_iter().max() {
+                self.positions.insert(share.backlog.clone(), last);
+            }
+            served.push(share.backlog);
         }
+        claims.extend(taken);
         Ok(served)
     }
+}
+
+/// What one backlog may claim in a turn.
+struct Share {
+    backlog: Backlog,
+    after: Position,
+    room: usize,
+    /// Its destination allows no more than that.
+    is_capped: bool,
+}
+
+impl Share {
+    fn cap_at(&mut self, allowed: usize) {
+        (self.room, self.is_capped) = (self.room.min(allowed), allowed <= self.room);
+    }
+}
+
+/// Shares of one size need only one statement.
+async fn due(
+    tx: &mut dyn Session,
+    lease: Lease,
+    shares: impl IntoIterator<Item = &Share>,
+    among: Among,
+) -> Result<Vec<Claim>, Error> {
+    let (mut claims, mut by_room) = (Vec::new(), BTreeMap::<usize, Vec<_>>::new());
+    for share in shares {
+        by_room.entry(share.room).or_default().push((&share.backlog, share.after));
+    }
+    by_room.remove(&0);
+    for (room, backlogs) in by_room {
+        claims.extend(claim::due(tx, lease, &backlogs, among, room).await?);
+    }
+    Ok(claims)
 }

@@ -66,9 +66,18 @@ impl Load {
         self.busy.insert(backlog.clone(), Busy { count: 1, progress_at: now, is_capped: false });
     }
 
-    pub(super) fn cap(&mut self, backlog: &Backlog) {
+    pub(super) fn set_capped(&mut self, backlog: &Backlog, is_capped: bool) {
         if let Some(busy) = self.busy.get_mut(backlog) {
-            busy.is_capped = true;
+            busy.is_capped = is_capped;
+        }
+    }
+
+    pub(super) fn free(&mut self, backlog: &Backlog, now: Instant) {
+        match self.busy.get_mut(backlog) {
+            Some(busy) if busy.count > 1 => {
+                *busy = Busy { count: busy.count - 1, progress_at: now, is_capped: false };
+            }
+            _ => drop(self.busy.remove(backlog)),
         }
     }
 
@@ -79,12 +88,7 @@ impl Load {
         is_answered: bool,
         now: Instant,
     ) {
-        match self.busy.get_mut(backlog) {
-            Some(busy) if busy.count > 1 => {
-                *busy = Busy { count: busy.count - 1, progress_at: now, is_capped: false };
-            }
-            _ => drop(self.busy.remove(backlog)),
-        }
+        self.free(backlog, now);
         let pace = match took >= SLOW {
             true => (Pace::Slow, now + REMEMBER_SLOW),
             false if is_answered => (Pace::Quick, now + SLOW),

@@ -3,13 +3,14 @@
 //! Except for lease renewals, all its writes happen in *rounds*. A round is one transaction that
 //! reports the deliveries that have ended, claims as many new messages as the concurrency limit
 //! allows, and marks those that the client is ready to send. Whatever happens during a round shares
-//! the next round's commit, so batches grow with the load and no timer is needed.
+//! the next round's commit, so batches grow with the load.
 
+use std::mem;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::OptionFuture;
+use futures_util::future::{OptionFuture, join};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
@@ -23,7 +24,7 @@ use crate::outbox::hints::Hint;
 use crate::outbox::model::record::Record;
 use crate::outbox::store::db::Session;
 use crate::outbox::store::lease::{self, Lease};
-use crate::outbox::store::report::{self, Report};
+use crate::outbox::store::report::{self, Report, Written};
 use crate::outbox::store::{expiry, ordering, schema};
 
 /// The hints from other handles that may wait for the loop.
@@ -32,6 +33,8 @@ const MAX_HINTS: usize = 256;
 const MAX_EXPIRED: usize = 256;
 /// After an outage of the database, the time that live workers get to renew their leases.
 const MAX_RENEWAL_GRACE: Duration = Duration::from_secs(2);
+/// How long a routine report waits for those of the other deliveries in flight.
+const GATHER: Duration = Duration::from_millis(2);
 /// How often a database that stays unusable is logged.
 const REMINDER: Duration = Duration::from_secs(60);
 
@@ -56,7 +59,7 @@ impl Worker {
         });
         while !run.is_over() {
             let change = run.dispatcher.next_change();
-            let (pause, has_work) = (run.retry_at.map(sleep_until), run.has_work());
+            let (pause, has_work) = (run.round_at().map(sleep_until), run.has_work());
             // The round is the last branch, so that it includes every event that is ready.
             tokio::select! {
                 biased;
@@ -76,6 +79,10 @@ impl Worker {
         }
         run.fatal.map_or(Ok(()), Err)
     }
+
+    async fn write(&self, tx: &mut dyn Session, reports: &[Report]) -> Result<Written, Error> {
+        report::write(tx, reports, self.rules.first_wait(), self.on_finish.is_some()).await
+    }
 }
 
 struct Run {
@@ -85,6 +92,8 @@ struct Run {
     hooks: JoinSet<()>,
     /// At most `concurrency` of them, since nothing more is claimed until these are written.
     reports: Vec<Report>,
+    /// Set while all the reports are routine.
+    gather_until: Option<Instant>,
     poll_due: bool,
     wake_ups_due: bool,
     expiry_due: bool,
@@ -104,6 +113,7 @@ impl Run {
             worker,
             hooks: JoinSet::new(),
             reports: Vec::new(),
+            gather_until: None,
             poll_due: true,
             wake_ups_due: true,
             expiry_due: true,
@@ -134,6 +144,12 @@ impl Run {
             || (self.is_claiming() && (is_due || self.dispatcher.has_work(self.slots())))
     }
 
+    /// When the next round may start, if not at once.
+    fn round_at(&self) -> Option<Instant> {
+        let is_worth_waiting = !self.deliveries.is_empty() && !self.deliveries.needs_write();
+        self.retry_at.or(self.gather_until.filter(|_| is_worth_waiting))
+    }
+
     fn slots(&self) -> usize {
         self.worker.concurrency.saturating_sub(self.hooks.len())
     }
@@ -149,6 +165,11 @@ impl Run {
 
     fn collect(&mut self, delivered: Delivered) {
         self.dispatcher.ended(&delivered);
+        self.gather_until = match (delivered.report.is_routine(), self.reports.is_empty()) {
+            (false, _) => None,
+            (true, true) => Some(Instant::now() + GATHER),
+            (true, false) => self.gather_until,
+        };
         self.reports.push(delivered.report);
     }
 
@@ -167,6 +188,7 @@ impl Run {
 
     async fn try_round(&mut self) {
         let was_up = self.retry_at.take().is_none();
+        self.gather_until = None;
         let Err(error) = self.round(was_up).await else {
             if !was_up {
                 tracing::info!("the outbox's database is back");
@@ -198,15 +220,26 @@ impl Run {
         if self.poll_due {
             schema::check(&mut *tx).await?;
         }
-        let (first_gap, has_hook) = (worker.rules.first_wait(), worker.on_finish.is_some());
-        let mut written = report::write(&mut *tx, &self.reports, first_gap, has_hook).await?;
-        self.dispatcher.offer(written.backlogs.drain(..));
-
-        let mut expired = Vec::new();
+        let has_hook = worker.on_finish.is_some();
+        let mut written = Written::default();
+        // Reports come first if a claim may depend on them. Otherwise the database writes them while
+        // this process starts the deliveries.
+        let can_wait = !self.poll_due && self.reports.iter().all(Report::is_routine);
+        if !can_wait {
+            written = worker.write(&mut *tx, &self.reports).await?;
+            self.dispatcher.rewind(mem::take(&mut written.backlogs));
+        }
+        let (mut expired, mut claims) = (Vec::new(), Vec::new());
         if self.is_claiming() {
             expired = self.tidy(&mut *tx).await?;
             let (lease, slots) = (Lease::new(worker.lease), self.slots());
-            self.dispatcher.fill(&mut *tx, lease, slots, &mut self.deliveries).await?;
+            claims = self.dispatcher.fill(&mut *tx, lease, slots).await?;
+        }
+        let late = OptionFuture::from(can_wait.then(|| worker.write(&mut *tx, &self.reports)));
+        let start = async { claims.into_iter().for_each(|claim| self.deliveries.start(claim)) };
+        if let (Some(late), ()) = join(late, start).await {
+            written = late?;
+            self.dispatcher.rewind(mem::take(&mut written.backlogs));
         }
         self.deliveries.commit(tx).await?;
 
@@ -224,7 +257,7 @@ impl Run {
     async fn tidy(&mut self, tx: &mut dyn Session) -> Result<Vec<Record>, Error> {
         if self.wake_ups_due {
             let woken = ordering::process_wake_ups(tx).await?;
-            self.dispatcher.offer(woken.backlogs);
+            self.dispatcher.rewind(woken.backlogs);
             self.wake_ups_due = woken.more;
         }
         if self.poll_due && Instant::now() >= self.expire_leases_from {
