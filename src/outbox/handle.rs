@@ -8,13 +8,11 @@ use super::error::Error;
 use super::hints::{Hint, Hints};
 use super::model::message::{Accepted, Enqueued, Message};
 use super::model::record::MessageId;
-use super::store::db::{Connection, Database, Pools, Session};
+use super::store::db::{Connection, Database, Pools, Session, retry_conflicts};
 use super::store::insert::insert;
 use super::store::schema::Identity;
 
 const MAX_BATCH: usize = 100_000;
-/// How often an enqueue is run again after the database has rolled it back for another's sake.
-const RETRIES_ON_CONFLICT: u32 = 10;
 
 /// A durable queue of HTTP requests. Clones are cheap and share their connections.
 ///
@@ -101,13 +99,7 @@ impl Outbox {
         messages: impl IntoIterator<Item = Message>,
     ) -> Result<Vec<Enqueued>, Error> {
         let messages = self.accept(messages)?;
-        let mut retries = 0;
-        let stored = loop {
-            match self.store(&messages).await {
-                Err(error) if error.is_conflict() && retries < RETRIES_ON_CONFLICT => retries += 1,
-                result => break result?,
-            }
-        };
+        let stored = retry_conflicts(|| self.store(&messages)).await?;
         let hints = Vec::from_iter(messages.iter().filter_map(Hint::of));
         self.announce(hints).await;
         Ok(stored)

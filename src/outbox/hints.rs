@@ -23,7 +23,7 @@ use crate::util::sync::Lock;
 /// More hints than this at a time are replaced by a [`Hint::Poll`].
 const MAX_HINTS: usize = 64;
 /// The least time between two `NOTIFY`s of one handle.
-const NOTIFY_GAP: Duration = Duration::from_millis(5);
+const NOTIFY_GAP: Duration = Duration::from_millis(10);
 /// How long an enqueue waits for a `NOTIFY` that it has started, since its process may exit next.
 const NOTIFY_PATIENCE: Duration = Duration::from_millis(20);
 const WATCH_INTERVAL: Duration = Duration::from_millis(20);

@@ -200,6 +200,9 @@ async fn reading_leaves_format_1_as_it_is_and_migrate_upgrades_it(db: Db) {
     assert_eq!(value(&db, "status").await["format"], 1);
     text(&db, "show 1").await;
     text(&db, "purge --dry-run").await;
+    for change in ["purge --yes", "pause --queue default"] {
+        assert_fails(&db.url, change, "migrate --keep-format").await;
+    }
     assert!(!sql::has_table(&db, "resilience_outbox_identity").await);
 
     assert_eq!(value(&db, "migrate --keep-format").await["format"], 1);

@@ -75,10 +75,13 @@ async fn retention_spares_doubt_orders_and_other_queues(db: Db) {
     for it in &kept[..2] {
         finished(&outbox, it.id()).await;
     }
+    let in_doubt = outbox.enqueue(api.post("/500").keyed().expire_after(4 * SOON)).await.unwrap();
+    assert!(finished(&outbox, in_doubt).await.may_have_acted());
+    let api = Api::start().await;
     outbox.enqueue_all([api.post("/200"), api.post("/404")]).await.unwrap();
-    until("two are deleted", async || outbox.count(&Filter::new()).await.unwrap() == 4).await;
+    until("two are deleted", async || outbox.count(&Filter::new()).await.unwrap() <= 5).await;
     let left = outbox.list(&Filter::new(), None, 10).await.unwrap();
-    let expected = [elsewhere, kept[0].id(), kept[1].id(), kept[2].id()];
+    let expected = [elsewhere, kept[0].id(), kept[1].id(), kept[2].id(), in_doubt];
     assert_eq!(Vec::from_iter(left.iter().map(|it| it.id())), expected);
 }
 

@@ -13,6 +13,7 @@ on_both_databases!(
     settling_the_first_lets_the_next_go,
     more_entities_than_one_round_can_wake_all_get_their_turn,
     a_line_does_not_wait_for_a_backlog_that_came_after_it,
+    a_message_that_a_late_success_did_not_see_gets_its_turn,
 );
 
 async fn order_holds_through_retries_on_several_workers(db: Db) {
@@ -90,4 +91,17 @@ async fn a_line_does_not_wait_for_a_backlog_that_came_after_it(db: Db) {
     succeed(&outbox, 505).await;
     let last = api.paths().iter().rposition(|path| path == "/200/line").unwrap();
     assert!(last < 250, "the line ended with request {last}");
+}
+
+async fn a_message_that_a_late_success_did_not_see_gets_its_turn(db: Db) {
+    let (api, outbox) = (Api::start().await, db.open().await);
+    let in_line = async || outbox.enqueue(api.post("/200").entity("a").ordered()).await.unwrap();
+    let first = in_line().await;
+    db.update(first, "status = 'failed', failure = 'outcome_unknown', last_error = 'lease_lost'")
+        .await;
+    let (second, _worker) = (in_line().await, start(worker(&outbox)));
+    flush(&outbox).await;
+    // The commit of a report that began before the second message was stored.
+    db.update(first, "status = 'success', failure = NULL, last_error = NULL, line = NULL").await;
+    reaches(&outbox, second, Status::Success).await;
 }

@@ -7,6 +7,12 @@ use sqlx::PgPool;
 use crate::support::proxy::{Fault, Proxy};
 use crate::support::*;
 
+async fn lock_waits(pool: &PgPool) -> i64 {
+    let count = "SELECT count(*) FROM pg_stat_activity
+                 WHERE datname = current_database() AND wait_event_type = 'Lock'";
+    sqlx::query_scalar(count).fetch_one(pool).await.unwrap()
+}
+
 async fn setup() -> (Db, Api, PgPool, Outbox) {
     let db = Db::postgres().await;
     let pool = PgPool::connect(&db.url).await.unwrap();
@@ -107,15 +113,10 @@ async fn a_message_that_is_settled_as_its_turn_comes_is_not_sent() {
     let mut holder = pool.begin().await.unwrap();
     let lock = sqlx::query("SELECT FROM resilience_outbox WHERE id = $1 FOR UPDATE");
     lock.bind(i64::from(second)).execute(&mut *holder).await.unwrap();
-    let waiting = async || -> i64 {
-        let count = "SELECT count(*) FROM pg_stat_activity
-                     WHERE datname = current_database() AND wait_event_type = 'Lock'";
-        sqlx::query_scalar(count).fetch_one(&pool).await.unwrap()
-    };
     let race = async {
-        until("the settlement waits", async || waiting().await == 1).await;
+        until("the settlement waits", async || lock_waits(&pool).await == 1).await;
         api.release(1);
-        until("the worker waits", async || waiting().await == 2).await;
+        until("the worker waits", async || lock_waits(&pool).await == 2).await;
         holder.rollback().await.unwrap();
     };
     tokio::join!(outbox.settle(second, Settlement::Delivered), race).0.unwrap();
@@ -124,6 +125,30 @@ async fn a_message_that_is_settled_as_its_turn_comes_is_not_sent() {
     flush(&outbox).await;
     assert_eq!(api.paths(), ["/hold", "/200/3"]);
     assert_eq!(record(&outbox, second).await.status(), Status::Success);
+}
+
+#[tokio::test]
+#[ignore = "needs the server that .ci/postgres starts"]
+async fn a_message_that_fails_while_it_is_being_settled_lets_the_next_go() {
+    let (db, api, pool, outbox) = setup().await;
+    let in_line = async || outbox.enqueue(api.post("/200").entity("a").ordered()).await.unwrap();
+    let (first, second) = (in_line().await, in_line().await);
+    db.update(first, "status = 'processing'").await;
+    db.execute("DELETE FROM resilience_outbox_bells").await;
+
+    // The settlement can read the old status, but cannot write before there is a new one.
+    let mut report = pool.begin().await.unwrap();
+    let fail = "LOCK resilience_outbox IN SHARE MODE;
+                UPDATE resilience_outbox SET status = 'failed', failure = 'permanent'
+                WHERE status = 'processing'";
+    sqlx::raw_sql(fail).execute(&mut *report).await.unwrap();
+    let race = async {
+        until("the settlement waits", async || lock_waits(&pool).await == 1).await;
+        report.commit().await.unwrap();
+    };
+    tokio::join!(outbox.settle(first, Settlement::Abandoned), race).0.unwrap();
+    let _worker = start(worker(&outbox));
+    reaches(&outbox, second, Status::Success).await;
 }
 
 #[tokio::test]

@@ -16,6 +16,7 @@ on_both_databases!(
     a_batch_with_a_bad_message_stores_nothing,
     a_transaction_on_another_outbox_is_refused,
     a_worker_hears_of_another_handles_messages_without_polling,
+    a_worker_passes_on_the_turn_of_another_queues_message,
 );
 
 async fn two_applications_send_their_own_messages_with_their_own_tokens(db: Db) {
@@ -157,4 +158,15 @@ async fn a_worker_hears_of_another_handles_messages_without_polling(db: Db) {
     }
     outbox.enqueue_all((0..200).map(|n| message().partition(n.to_string()))).await.unwrap();
     succeed(&outbox, 203).await;
+}
+
+async fn a_worker_passes_on_the_turn_of_another_queues_message(db: Db) {
+    let (api, outbox) = (Api::start().await, db.open().await);
+    let _workers = ["a", "b"].map(|it| start(worker(&outbox).poll_interval(HOUR).queues([it])));
+    for n in 1..=20 {
+        let queue = if n % 4 < 2 { "a" } else { "b" };
+        let message = api.post("/200").queue(queue).entity(n.to_string()).ordered();
+        outbox.enqueue(message).await.unwrap();
+        succeed(&outbox, n).await;
+    }
 }

@@ -16,6 +16,7 @@ on_both_databases!(
     probes_go_at_gaps_that_double_and_are_safe_to_resend,
     a_bad_message_holds_up_nobody,
     a_bad_probe_does_not_keep_a_destination_resting,
+    nor_do_several_bad_probes,
     a_rest_covers_one_partition,
     a_destination_ramps_up_after_a_rest,
     retry_now_ends_the_wait,
@@ -126,6 +127,20 @@ async fn a_bad_probe_does_not_keep_a_destination_resting(db: Db) {
     let _worker = start(worker(&outbox).max_tries(u32::MAX));
     succeed(&outbox, 3).await;
     assert_eq!(api.seen()[3].0, "/bad");
+}
+
+async fn nor_do_several_bad_probes(db: Db) {
+    let (api, outbox) = (Switch::start(200).await, db.open().await);
+    outbox.enqueue_all([(); 3].map(|()| api.post("/bad").keyed())).await.unwrap();
+    let _worker = start(worker(&outbox).max_tries(u32::MAX));
+    rests(&db).await;
+    let good = outbox.enqueue(api.post("/good")).await.unwrap();
+    while record(&outbox, good).await.status() != Status::Success {
+        assert!(api.count() < 30, "{:?}", api.seen());
+        // Each gap is long, and passes at once.
+        db.execute("UPDATE resilience_outbox_destinations SET gap = 300000, rest_until = 1").await;
+        flush(&outbox).await;
+    }
 }
 
 async fn a_rest_covers_one_partition(db: Db) {

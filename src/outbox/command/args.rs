@@ -147,7 +147,7 @@ pub(super) struct Conditions {
     /// Enqueued before this time
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     until: Option<SystemTime>,
-    /// With the same status for at least this long, such as `7d`
+    /// Neither tried nor changed for at least this long, such as `7d`
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     older_than: Option<Duration>,
 }

@@ -97,7 +97,13 @@ impl Database {
         self.open(Access::Read).await
     }
 
+    /// Extending the tables locks them for a while, so only `migrate` does that.
     async fn write(&self) -> Result<Outbox> {
+        if self.read().await?.identity.is_none() {
+            return Err("the outbox still has the first release's tables; extend them with \
+                        `resilience-outbox migrate --keep-format`"
+                .into());
+        }
         self.open(Access::Extend).await
     }
 
@@ -124,7 +130,7 @@ async fn resume(database: &Database, place: Place, out: Output) -> Result<ExitCo
 
 async fn migrate(database: &Database, keep_format: bool, out: Output) -> Result<ExitCode> {
     let spinner = output::spinner("Migrating");
-    let outbox = database.write().await?;
+    let outbox = database.open(Access::Extend).await?;
     let before = schema::check(&mut &*outbox.pools.reader).await?;
     if !keep_format {
         outbox.upgrade().await?;
@@ -136,8 +142,6 @@ async fn migrate(database: &Database, keep_format: bool, out: Output) -> Result<
         (_, schema::FORMAT) => {
             format!("The outbox now has format {format}. The first release can no longer use it.")
         }
-        _ => format!(
-            "The tables are extended. The format is still {format}, so both releases can use it."
-        ),
+        _ => format!("The tables are extended. The format is still {format}."),
     })
 }

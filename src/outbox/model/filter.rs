@@ -109,7 +109,7 @@ impl Filter {
         self
     }
 
-    /// Messages that have had their status for at least this long.
+    /// Messages that have not been tried, or changed their status, for at least this long.
     pub fn unchanged_for(mut self, age: Duration) -> Self {
         self.unchanged_for = Some(age);
         self

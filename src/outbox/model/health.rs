@@ -14,6 +14,8 @@ use super::record::MessageId;
 const FAILURES_TO_REST: u32 = 3;
 /// A message that has failed this often in a row lets another be the probe.
 const REPEATS_TO_YIELD: u32 = 3;
+/// The gap from which a rest may have been kept up by several bad messages in turn.
+const LONG_GAP: Duration = Duration::from_secs(60);
 const MIN_GAP: Duration = Duration::from_millis(10);
 const MAX_GAP: Duration = Duration::from_secs(5 * 60);
 /// A ramp starts here, and grows by one for each answer. So it doubles with each round trip.
@@ -102,15 +104,15 @@ impl Health {
             Sign::Answered => return self.answered(seen.sent_at),
             Sign::Failed => (Reason::Failures, None),
             Sign::Throttled => (Reason::Throttled, None),
-            Sign::RetryAfter(wait) => (Reason::RetryAfter, Some(wait)),
+            Sign::RetryAfter(wait) => (Reason::RetryAfter, (!wait.is_zero()).then_some(wait)),
         };
         let failures = self.count_failure(seen);
-        let rest = |gap: Duration| {
-            let gap = gap.clamp(MIN_GAP, MAX_GAP);
-            Rest { reason, until: now + asked.unwrap_or(gap), gap, probe: None }
-        };
+        let rest = |gap, wait| Some(Rest { reason, until: now + wait, gap, probe: None });
         match &mut self.rest {
-            Some(old) if is_probe => *old = rest(old.gap.saturating_mul(2)),
+            Some(old) if is_probe => {
+                let gap = old.gap.saturating_mul(2).clamp(MIN_GAP, MAX_GAP);
+                self.rest = rest(gap, asked.unwrap_or_default().max(gap));
+            }
             // It was already in flight, so it tells nothing new, unless it asks for a longer wait.
             Some(old) => {
                 if let Some(until) = asked.map(|wait| now + wait).filter(|&it| it > old.until) {
@@ -118,7 +120,8 @@ impl Health {
                 }
             }
             None if reason != Reason::Failures || failures >= FAILURES_TO_REST => {
-                self.rest = Some(rest(first_gap));
+                let gap = first_gap.clamp(MIN_GAP, MAX_GAP);
+                self.rest = rest(gap, asked.unwrap_or(gap));
             }
             None => {}
         }
@@ -128,6 +131,14 @@ impl Health {
     pub(in crate::outbox) fn suspect(&self) -> Option<MessageId> {
         let is_suspect = |it: &Streak| it.failures == 1 || it.repeats >= REPEATS_TO_YIELD;
         self.streak.filter(is_suspect).map(|it| it.last_message)
+    }
+
+    /// A message that is safe to send again is the better probe only if it has fewer tries than this.
+    /// Every fourth probe of a long rest has such a limit, since all the safe ones may be bad.
+    pub(in crate::outbox) fn preferred_below(&self) -> u32 {
+        let is_long = self.rest.is_some_and(|rest| rest.gap >= LONG_GAP);
+        let is_fourth = self.streak.is_some_and(|streak| streak.failures % 4 == 0);
+        if is_long && is_fourth { REPEATS_TO_YIELD } else { u32::MAX }
     }
 
     /// A slow answer to a request from before the failures does not show that they are over. And
@@ -212,6 +223,18 @@ mod tests {
         observe(&mut health, Sign::Answered, 2, 1);
         observe(&mut health, Sign::RetryAfter(SECOND), 3, 1);
         assert_eq!(health.rest.unwrap().until, UNIX_EPOCH + 60 * SECOND);
+    }
+
+    #[test]
+    fn a_short_retry_after_neither_prevents_a_rest_nor_keeps_its_gap_small() {
+        for asked in [Duration::ZERO, SECOND] {
+            let mut health = Health::default();
+            observe(&mut health, Sign::RetryAfter(asked), 1, 0);
+            for seconds in [1, 2, 4] {
+                assert_eq!(health.rest.unwrap().until, UNIX_EPOCH + seconds * SECOND);
+                probe(&mut health, Sign::RetryAfter(asked), 1);
+            }
+        }
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use tokio::time::{Instant, sleep};
 
-use super::db::{Row, Session, Statement};
+use super::db::{Row, Session, Statement, retry_conflicts};
 use super::ordering::{self, OrderingKey};
 use super::{scan, schema};
 use crate::outbox::error::{Error, ErrorKind};
@@ -39,7 +39,13 @@ const COUNT: &str = "
 /// `coalesce` leaves the planner only the primary key.
 const ON_CHOSEN: &str = "
     WITH chosen (id) AS ({values})
-    {action} WHERE {is_chosen} AND coalesce({applies} AND {conditions}, FALSE) {returning}";
+    {action} WHERE {is_chosen} AND coalesce({applies} AND {conditions}, FALSE)
+    RETURNING lane, partition_name";
+
+/// Without the conditions, since a message may come to meet them before it is changed.
+const ORDERING_KEYS: &str = "
+    WITH chosen (id) AS ({values})
+    SELECT line FROM resilience_outbox WHERE {is_chosen} AND line IS NOT NULL";
 
 const RETRY: &str = "
     UPDATE resilience_outbox SET due_at = CASE WHEN due_at > {now} THEN {now} ELSE due_at END";
@@ -66,7 +72,7 @@ pub(in crate::outbox) enum Change {
     Requeue,
     Settle(Settlement),
     Purge,
-    /// A purge that spares unknown outcomes.
+    /// A purge that spares the failed messages that may have acted, until they are settled.
     Retention,
 }
 
@@ -107,7 +113,8 @@ impl Change {
             Self::Purge => "status IN ('success', 'failed') AND line IS NULL",
             Self::Retention => {
                 "status IN ('success', 'failed') AND line IS NULL
-                 AND failure IS DISTINCT FROM 'outcome_unknown'"
+                 AND failure IS DISTINCT FROM 'outcome_unknown'
+                 AND (status = 'success' OR failure = 'abandoned' OR NOT may_have_acted)"
             }
         }
     }
@@ -200,30 +207,35 @@ impl Outbox {
         filter: &Filter,
         ids: &[MessageId],
     ) -> Result<u64, Error> {
-        let on_chosen = |statement: Statement| {
-            let chosen = ids.iter().map(|&id| [id.into()]);
-            filter.apply(statement.with("applies", change.applies()).values(chosen).in_bulk())
-        };
+        let count = retry_conflicts(|| self.commit_change(change, filter, ids)).await?;
+        if count > 0 && !matches!(change, Change::Purge | Change::Retention) {
+            self.announce([Hint::Poll]).await;
+        }
+        Ok(count)
+    }
+
+    async fn commit_change(
+        &self,
+        change: Change,
+        filter: &Filter,
+        ids: &[MessageId],
+    ) -> Result<u64, Error> {
+        let chosen = || ids.iter().map(|&id| [id.into()]);
         let mut tx = schema::begin(&*self.pools.writer).await?;
         let mut keys = Vec::new();
         if matches!(change, Change::Requeue | Change::Settle(_)) {
-            let select = Statement::new(ON_CHOSEN).with("returning", "AND line IS NOT NULL");
-            let select = on_chosen(select.with("action", "SELECT line FROM resilience_outbox"))?;
-            for row in tx.fetch(select).await? {
+            for row in tx.fetch(Statement::new(ORDERING_KEYS).values(chosen()).in_bulk()).await? {
                 keys.push(OrderingKey(row.get("line")?));
             }
             ordering::request_wake_ups(&mut *tx, keys.clone()).await?;
         }
-        let write = Statement::new(ON_CHOSEN).with("returning", "RETURNING lane, partition_name");
-        let rows = tx.fetch(on_chosen(change.action(write))?).await?;
+        let write = change.action(Statement::new(ON_CHOSEN)).with("applies", change.applies());
+        let rows = tx.fetch(filter.apply(write.values(chosen()).in_bulk())?).await?;
         ordering::advance(&mut *tx, &keys).await?;
         if change == Change::Retry {
             end_gaps(&mut *tx, &rows).await?;
         }
         tx.commit().await?;
-        if !rows.is_empty() && !matches!(change, Change::Purge | Change::Retention) {
-            self.announce([Hint::Poll]).await;
-        }
         Ok(rows.len() as u64)
     }
 }

@@ -12,8 +12,8 @@
 //!
 //! A worker that reports a success makes the next message due itself, but it cannot see a message
 //! that commits meanwhile. That message's wake-up covers this case. A wake-up is kept while the
-//! first message for its key is `processing`, and other transactions see that status until the
-//! success is committed.
+//! first message for its key may be reported as delivered: while it is `processing`, and after its
+//! lease was lost. Other transactions see that state until the success is committed.
 
 use std::collections::BTreeSet;
 
@@ -31,21 +31,24 @@ const FIRST: &str = "
     FROM resilience_outbox AS m WHERE m.line BETWEEN b.line AND b.line
     ORDER BY m.line, m.id LIMIT 1";
 
+/// True if a success may be reported for that first message.
+const MAY_SUCCEED: &str = "coalesce((
+    SELECT status = 'processing'
+        OR (last_error = 'lease_lost' AND (status <> 'new' OR due_at IS NOT NULL)) {first}
+), FALSE)";
+
 const REQUEST_WAKE_UPS: &str = "
     WITH b (line) AS ({values})
     INSERT INTO resilience_outbox_bells (line) SELECT line FROM b WHERE line IS NOT NULL
     ON CONFLICT (line) DO UPDATE SET line = excluded.line";
 
 const LOCK_WAKE_UPS: &str = "
-    SELECT line FROM resilience_outbox_bells AS b
-    WHERE (SELECT status {first}) IS DISTINCT FROM 'processing'
-    LIMIT $1 {skip_locked}";
+    SELECT line FROM resilience_outbox_bells AS b WHERE NOT {may_succeed} LIMIT $1 {skip_locked}";
 
 /// Repeats the condition, because only a statement that starts after the lock is taken is sure to
 /// see every message that requested the wake-up.
 const CLEAR_WAKE_UPS: &str = "
-    DELETE FROM resilience_outbox_bells AS b
-    WHERE line IN ({values}) AND (SELECT status {first}) IS DISTINCT FROM 'processing'";
+    DELETE FROM resilience_outbox_bells AS b WHERE line IN ({values}) AND NOT {may_succeed}";
 
 /// The first message may be settled while this waits for its row lock, so the status is checked
 /// again. `coalesce` stops the planner from choosing the status index.
@@ -89,7 +92,7 @@ pub(in crate::outbox) struct Woken {
 
 /// Processes one batch of wake-ups.
 pub(in crate::outbox) async fn process_wake_ups(tx: &mut dyn Session) -> Result<Woken, Error> {
-    let lock = Statement::new(LOCK_WAKE_UPS).with("first", FIRST);
+    let lock = Statement::new(LOCK_WAKE_UPS).with("may_succeed", MAY_SUCCEED).with("first", FIRST);
     let rows = tx.fetch(lock.bind(Statement::BATCH as i64)).await?;
     let keys = rows.iter().map(|row| row.get("line").map(OrderingKey));
     let keys = keys.collect::<Result<Vec<_>, _>>()?;
@@ -109,5 +112,5 @@ pub(in crate::outbox) async fn advance(
 
 fn for_keys(sql: &'static str, keys: &[OrderingKey]) -> Statement {
     let rows = keys.iter().map(|ordering_key| [ordering_key.0.clone().into()]);
-    Statement::new(sql).with("first", FIRST).values(rows)
+    Statement::new(sql).with("may_succeed", MAY_SUCCEED).with("first", FIRST).values(rows)
 }

@@ -28,12 +28,16 @@ const CHOOSE: &str = "
         ORDER BY due_at LIMIT $3
     ) AS candidates
     WHERE due_at <= {now} OR (is_safe AND tries > 0)
-    ORDER BY id = $4, NOT is_safe, due_at > {now}, tries, due_at, id LIMIT 1";
+    ORDER BY id = $4, NOT (is_safe AND tries < $8), due_at > {now}, tries, due_at, id LIMIT 1";
 
-/// Of the workers that saw the same end of a gap, only one changes it.
+/// Of the workers that saw the same end of a gap, only one changes it. None waits for the row, since
+/// it may have locked other destinations, in any order.
 const TAKE: &str = "
     UPDATE resilience_outbox_destinations SET rest_until = $4, probe = $5, updated_at = {now}
-    WHERE lane = $1 AND partition_name = $2 AND rest_until = $3
+    WHERE lane = $1 AND partition_name = $2 AND rest_until = (
+        SELECT rest_until FROM resilience_outbox_destinations
+        WHERE lane = $1 AND partition_name = $2 AND rest_until = $3 {skip_locked}
+    )
     RETURNING probe";
 
 /// Claims the probe for a backlog that needs one. With `only`, no other message is claimed.
@@ -53,7 +57,8 @@ pub(in crate::outbox) async fn claim(
         .bind(health.suspect().map_or(0, i64::from))
         .bind(queue)
         .bind(origin.clone())
-        .bind(partition.clone());
+        .bind(partition.clone())
+        .bind(health.preferred_below());
     let Some(row) = tx.fetch(choose).await?.pop() else { return Ok(None) };
     let (id, due_at, now): (_, SystemTime, _) =
         (row.get("id")?, row.get("due_at")?, row.get("now")?);

@@ -49,6 +49,10 @@ impl Dispatcher {
 
     /// Takes note of backlogs that may have a message due, if this worker serves their queues.
     pub(super) fn offer(&mut self, backlogs: impl IntoIterator<Item = Backlog>) {
+        // These must not keep the rotation so full that a scan, which finds them too, never runs.
+        if self.is_scan_due() && self.rotation.is_half_full() {
+            return;
+        }
         let is_served = |it: &Backlog| self.queues.iter().any(|queue| queue.name == it.queue);
         self.rotation.offer(backlogs.into_iter().filter(is_served));
     }
@@ -68,8 +72,12 @@ impl Dispatcher {
         self.queues.iter_mut().for_each(|queue| queue.is_due = true);
     }
 
+    fn is_scan_due(&self) -> bool {
+        self.queues.iter().any(|queue| queue.is_due)
+    }
+
     pub(super) fn has_work(&self, slots: usize) -> bool {
-        let may_scan = !self.rotation.is_full() && self.queues.iter().any(|queue| queue.is_due);
+        let may_scan = self.is_scan_due() && !self.rotation.is_full();
         may_scan || self.rotation.has_turn(&self.load, slots, Instant::now())
     }
 
@@ -104,7 +112,7 @@ impl Dispatcher {
         loop {
             let turn = self.rotation.next_turn(&self.load, slots, Instant::now());
             if turn.is_empty() {
-                self.rotation.offer(served);
+                self.offer(served);
                 return Ok(claims);
             }
             match self.take_turn(tx, lease, turn, &mut claims).await {

@@ -1,23 +1,26 @@
 //! Sharing a worker's concurrency among backlogs. A *slot* is room for one delivery in flight.
 //!
-//! A delivery cannot be called back, so an API that hangs keeps its slots until they time out. The
-//! rules make sure that some are always left for the others:
+//! A delivery cannot be cancelled safely, so an API that hangs keeps its slots until they time out.
+//! These rules leave some for the others:
 //!
 //! | A backlog is | If | It may have |
 //! | --- | --- | --- |
-//! | New | Nothing has come back from it lately | One slot. Once no new one has turned up for a moment, it counts as slow. |
+//! | New | Nothing has come back from it lately | One slot, but none of the last sixteenth if its origin has a new or slow one in flight. Once no new one has turned up for a moment, it counts as slow. |
 //! | Slow | Its last delivery took a second, or none has ended for that long | With all slow ones together, three quarters of the slots. One that has none may take one more, while an eighth stay free. |
 //! | Quick | Otherwise | With all quick ones together, three quarters of what the slow ones leave, and at least one. |
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
+use bytes::Bytes;
 use tokio::time::Instant;
 
 use crate::outbox::model::destination::Backlog;
 
-/// The number of destinations that one scan looks at. The queue holds fewer than twice as many.
+/// The number of destinations that one scan looks at, and that normally fill the rotation.
 pub(super) const PAGE: usize = 1024;
+/// The number that fill it while it is stalled, so that a scan can find those that are not slow.
+const MAX_STALLED: usize = 16 * PAGE;
 
 const SLOW: Duration = Duration::from_secs(1);
 /// How long after the last new backlog the new ones stay at one slot each.
@@ -101,6 +104,12 @@ impl Load {
         self.paces.insert(backlog.clone(), pace);
     }
 
+    /// The deliveries in flight to slow backlogs.
+    fn slow(&self, now: Instant) -> usize {
+        let slow = self.busy.iter().filter(|(backlog, _)| self.pace(backlog, now) == Pace::Slow);
+        slow.map(|(_, busy)| busy.count).sum()
+    }
+
     fn pace(&self, backlog: &Backlog, now: Instant) -> Pace {
         match (self.paces.get(backlog), self.busy.get(backlog)) {
             (_, Some(busy)) if now >= busy.progress_at + SLOW => Pace::Slow,
@@ -117,11 +126,13 @@ struct Shares<'a> {
     now: Instant,
     quick: usize,
     others: usize,
+    /// The origins of those others.
+    waited_for: HashSet<Bytes>,
 }
 
 impl<'a> Shares<'a> {
     fn new(load: &'a Load, slots: usize, now: Instant) -> Self {
-        let mut shares = Self { load, slots, now, quick: 0, others: 0 };
+        let mut shares = Self { load, slots, now, quick: 0, others: 0, waited_for: HashSet::new() };
         load.busy.iter().for_each(|(backlog, busy)| shares.add(backlog, busy.count));
         shares
     }
@@ -129,7 +140,10 @@ impl<'a> Shares<'a> {
     fn add(&mut self, backlog: &Backlog, count: usize) {
         match self.load.pace(backlog, self.now) {
             Pace::Quick => self.quick += count,
-            Pace::New | Pace::Slow => self.others += count,
+            Pace::New | Pace::Slow => {
+                self.others += count;
+                self.waited_for.insert(backlog.destination.origin.clone());
+            }
         }
     }
 
@@ -145,8 +159,10 @@ impl<'a> Shares<'a> {
         let most_of = |slots: usize| (slots * 3 / 4).max(1);
         let (first, slow) =
             (usize::from(busy.is_none()), most_of(self.slots).saturating_sub(self.others));
+        let is_waited_for = || self.waited_for.contains(&backlog.destination.origin);
         let room = match self.load.pace(backlog, self.now) {
             Pace::Quick => most_of(self.slots - self.others).saturating_sub(self.quick).max(first),
+            Pace::New if free <= self.slots / 16 && is_waited_for() => 0,
             Pace::New if first == 1 || self.load.calm_at.is_some_and(|at| self.now < at) => first,
             _ if free > (self.slots / 8).max(1) => slow.max(first),
             _ => slow,
@@ -160,11 +176,21 @@ impl<'a> Shares<'a> {
 pub(super) struct Rotation {
     queue: VecDeque<Backlog>,
     members: HashSet<Backlog>,
+    /// Slow backlogs hold most slots, and no backlog here may use the free ones.
+    is_stalled: bool,
 }
 
 impl Rotation {
+    fn capacity(&self) -> usize {
+        if self.is_stalled { MAX_STALLED } else { PAGE }
+    }
+
     pub(super) fn is_full(&self) -> bool {
-        self.queue.len() >= PAGE
+        self.queue.len() >= self.capacity()
+    }
+
+    pub(super) fn is_half_full(&self) -> bool {
+        self.queue.len() >= self.capacity() / 2
     }
 
     /// Adds the backlogs that are not yet queued. If the queue is full it adds none, and a later
@@ -208,6 +234,7 @@ impl Rotation {
             }
             room == 0
         });
+        self.is_stalled = turn.is_empty() && shares.free() > 0 && load.slow(now) * 2 >= slots;
         turn
     }
 }
@@ -292,6 +319,17 @@ mod tests {
     }
 
     #[test]
+    fn new_partitions_of_a_host_that_hangs_leave_a_sixteenth_to_other_hosts() {
+        let mut bench = Bench::new(32);
+        bench.fill(0..100);
+        assert_eq!(bench.held(0..100), 30);
+        let other = Backlog { destination: Destination::new(b"other", ""), ..backlog(0) };
+        bench.rotation.offer([other.clone()]);
+        bench.fill([]);
+        assert_eq!(bench.load.in_flight(&other), 1);
+    }
+
+    #[test]
     fn a_single_slot_goes_round() {
         let mut bench = Bench::new(1);
         bench.fill([0, 1, 0]);
@@ -308,6 +346,9 @@ mod tests {
         rotation.offer((PAGE..5 * PAGE).map(backlog));
         rotation.offer([backlog(9 * PAGE)]);
         assert_eq!(rotation.queue.len(), 2 * PAGE - 1);
+        rotation.is_stalled = true;
+        (0..30).for_each(|page| rotation.offer((page * PAGE..).map(backlog)));
+        assert_eq!(rotation.queue.len(), MAX_STALLED);
         (0..2 * MAX_REMEMBERED).for_each(|n| load.end(&backlog(n), SLOW, false, now));
         assert!(load.paces.len() <= MAX_REMEMBERED);
     }

@@ -118,8 +118,8 @@ impl Worker {
     /// Deletes the finished messages of its queues once they have been finished for `age`. The
     /// default is to keep them all.
     ///
-    /// It spares those whose [outcome is unknown](crate::outbox::Failure::OutcomeUnknown), and a
-    /// failed one that holds up an order. Deleting a message frees its dedupe key.
+    /// It spares a failed one that [may have acted](crate::outbox::Record::may_have_acted), or that
+    /// holds up an order, until it is settled. Deleting a message frees its dedupe key.
     pub fn retention(mut self, age: Duration) -> Self {
         self.retention = Some(age);
         self

@@ -229,8 +229,9 @@ impl Run {
             written = worker.write(&mut *tx, &self.reports).await?;
             self.dispatcher.rewind(mem::take(&mut written.backlogs));
         }
-        let (mut expired, mut claims) = (Vec::new(), Vec::new());
+        let (mut for_others, mut expired, mut claims) = (Vec::new(), Vec::new(), Vec::new());
         if self.is_claiming() {
+            for_others = self.wake_up(&mut *tx).await?;
             expired = self.tidy(&mut *tx).await?;
             let (lease, slots) = (Lease::new(worker.lease), self.slots());
             claims = self.dispatcher.fill(&mut *tx, lease, slots).await?;
@@ -244,6 +245,10 @@ impl Run {
         self.deliveries.commit(tx).await?;
 
         self.poll_due = false;
+        if !for_others.is_empty() {
+            // This worker goes on, so it need not wait until they are sent.
+            drop(worker.outbox.announce(for_others));
+        }
         events::recorded(&self.reports, &written);
         expired.iter().for_each(events::expired);
         self.reports.clear();
@@ -253,13 +258,21 @@ impl Run {
         Ok(())
     }
 
-    /// Does what time and other transactions have made due. Gives the messages that have expired.
-    async fn tidy(&mut self, tx: &mut dyn Session) -> Result<Vec<Record>, Error> {
-        if self.wake_ups_due {
-            let woken = ordering::process_wake_ups(tx).await?;
-            self.dispatcher.rewind(woken.backlogs);
-            self.wake_ups_due = woken.more;
+    /// Lets ordered messages have their turn. Gives hints for the workers of other queues.
+    async fn wake_up(&mut self, tx: &mut dyn Session) -> Result<Vec<Hint>, Error> {
+        if !self.wake_ups_due {
+            return Ok(Vec::new());
         }
+        let woken = ordering::process_wake_ups(tx).await?;
+        self.wake_ups_due = woken.more;
+        let (own, others): (Vec<_>, _) =
+            woken.backlogs.into_iter().partition(|it| self.worker.queues.contains(&it.queue));
+        self.dispatcher.rewind(own);
+        Ok(others.into_iter().map(Hint::Due).collect())
+    }
+
+    /// Does what time has made due. Gives the messages that have expired.
+    async fn tidy(&mut self, tx: &mut dyn Session) -> Result<Vec<Record>, Error> {
         if self.poll_due && Instant::now() >= self.expire_leases_from {
             lease::expire(tx).await?;
         }

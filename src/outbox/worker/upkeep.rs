@@ -31,9 +31,9 @@ impl Worker {
 
     async fn forget_destinations(self: Arc<Self>) {
         loop {
-            sleep(HOUR).await;
             // The loop reports a database that cannot be used.
             let _ = health::forget_idle(&mut &*self.outbox.pools.writer).await;
+            sleep(HOUR).await;
         }
     }
 

@@ -14,6 +14,7 @@ use crate::outbox::store::schema::Identity;
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// A script may have to index every message.
 const SCRIPT_TIMEOUT: Duration = Duration::from_secs(60 * 60);
+const RETRIES_ON_CONFLICT: u32 = 10;
 
 /// Something that runs statements: a transaction, or a pool that commits each.
 pub(in crate::outbox) trait Session: Send {
@@ -49,6 +50,20 @@ pub(in crate::outbox) async fn one_row(
 ) -> Result<Row, Error> {
     let row = session.fetch(statement).await?.pop();
     row.ok_or_else(|| Error::database(sqlx::Error::RowNotFound))
+}
+
+/// Runs a transaction again if the database rolls it back because of a conflict with another.
+pub(in crate::outbox) async fn retry_conflicts<T, F>(run: impl Fn() -> F) -> Result<T, Error>
+where
+    F: Future<Output = Result<T, Error>>,
+{
+    for _ in 0..RETRIES_ON_CONFLICT {
+        match run().await {
+            Err(error) if error.is_conflict() => {}
+            result => return result,
+        }
+    }
+    run().await
 }
 
 /// The pools of one outbox. Both are the same pool, except for a SQLite file that we opened.
