@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::bare::Bare;
 use crate::database::{Commits, Server};
 use crate::figures::{Pairs, per_second, timed};
+use crate::peer::{Peer, Pool};
 use crate::queue::{Queue, Side};
 use crate::{ROUNDS, Result};
 
@@ -31,24 +32,31 @@ enum Store {
 }
 
 pub(crate) async fn run(server: &Server) -> Result<()> {
-    let baseline = if server.has_peer() { "the peer" } else { "a bare INSERT" };
-    for shape in SHAPES {
-        let mut rates = Pairs::default();
-        for _ in 0..ROUNDS {
-            let [ours, baseline] = round(server, &shape).await?;
-            rates.push(ours, baseline);
+    let baselines: &[_] = match server {
+        Server::Sqlite => &[("a bare INSERT", None)],
+        Server::Postgres(_) => {
+            &[("the peer", Some(Pool::Tuned)), ("its default pool", Some(Pool::Default))]
         }
-        rates.print(&format!("{}, against {baseline}", shape.name), "/s");
+    };
+    for shape in SHAPES {
+        for &(baseline, peer) in baselines {
+            let mut rates = Pairs::default();
+            for _ in 0..ROUNDS {
+                let [ours, baseline] = round(server, &shape, peer).await?;
+                rates.push(ours, baseline);
+            }
+            rates.print(&format!("{}, against {baseline}", shape.name), "/s");
+        }
     }
     Ok(())
 }
 
-async fn round(server: &Server, shape: &Shape) -> Result<[f64; 2]> {
+async fn round(server: &Server, shape: &Shape, peer: Option<Pool>) -> Result<[f64; 2]> {
     let ours = server.create(Commits::Synced).await?;
     let theirs = server.create(Commits::Synced).await?;
-    let baseline = match server {
-        Server::Sqlite => Store::Bare(Bare::create(&theirs).await?),
-        Server::Postgres(_) => Store::Queue(Side::Peer.connect(&theirs.url).await?),
+    let baseline = match peer {
+        None => Store::Bare(Bare::create(&theirs).await?),
+        Some(pool) => Store::Queue(Queue::Peer(Box::new(Peer::connect(&theirs.url, pool).await?))),
     };
     let stores = [Store::Queue(Side::Ours.connect(&ours.url).await?), baseline];
     // An untimed turn opens connections and prepares statements.

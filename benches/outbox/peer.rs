@@ -23,9 +23,18 @@ const CONNECTIONS: u32 = 20;
 pub(crate) fn describe() {
     println!(
         "  The peer is graphile_worker, with a local queue of {LOCAL_QUEUE}, completions \
-         batched for {COMPLETION_DELAY:?} and generic plans.\n  \
+         batched for {COMPLETION_DELAY:?} and a tuned pool.\n  \
          It deletes finished jobs and keeps no response. The outbox keeps both."
     );
+}
+
+/// The settings of the peer's connections.
+#[derive(Clone, Copy)]
+pub(crate) enum Pool {
+    /// sqlx's defaults, as in the pool that the peer makes for itself.
+    Default,
+    /// No ping before each statement, and no new plan for each call of its SQL functions.
+    Tuned,
 }
 
 pub(crate) struct Peer {
@@ -35,12 +44,16 @@ pub(crate) struct Peer {
 
 impl Peer {
     /// Its tables go in the first schema of the URL's search path, as the outbox's do.
-    pub(crate) async fn connect(url: &str) -> Result<Self> {
-        // sqlx would otherwise spend a round trip on a ping before each of the peer's statements.
-        let pool = PgPoolOptions::new().max_connections(CONNECTIONS).test_before_acquire(false);
-        // Planning its SQL functions afresh for each call would halve its rate of single enqueues.
-        let plans = [("plan_cache_mode", "force_generic_plan")];
-        let pool = pool.connect_with(url.parse::<PgConnectOptions>()?.options(plans)).await?;
+    pub(crate) async fn connect(url: &str, settings: Pool) -> Result<Self> {
+        let (pool, options) = (PgPoolOptions::new(), url.parse::<PgConnectOptions>()?);
+        let (pool, options) = match settings {
+            Pool::Default => (pool, options),
+            Pool::Tuned => (
+                pool.test_before_acquire(false),
+                options.options([("plan_cache_mode", "force_generic_plan")]),
+            ),
+        };
+        let pool = pool.max_connections(CONNECTIONS).connect_with(options).await?;
         let schema: String = sqlx::query_scalar("SELECT current_schema()").fetch_one(&pool).await?;
         let options = Worker::options()
             .pg_pool(pool)

@@ -5,7 +5,7 @@ use std::ops::Range;
 use reqwest_resilience::outbox::{Message, Outbox, Status, Worker};
 use tokio::sync::oneshot;
 
-use crate::peer::Peer;
+use crate::peer::{Peer, Pool};
 use crate::{Result, api};
 
 /// For both sides. The outbox gives one origin only three quarters of it.
@@ -40,7 +40,7 @@ impl Side {
                 let worker = outbox.worker(api::client()?).concurrency(CONCURRENCY);
                 Queue::Ours(outbox, Box::new(worker))
             }
-            Self::Peer => Queue::Peer(Box::new(Peer::connect(url).await?)),
+            Self::Peer => Queue::Peer(Box::new(Peer::connect(url, Pool::Tuned).await?)),
         })
     }
 }

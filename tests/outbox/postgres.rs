@@ -113,10 +113,15 @@ async fn a_message_that_is_settled_as_its_turn_comes_is_not_sent() {
     let mut holder = pool.begin().await.unwrap();
     let lock = sqlx::query("SELECT FROM resilience_outbox WHERE id = $1 FOR UPDATE");
     lock.bind(i64::from(second)).execute(&mut *holder).await.unwrap();
+    let waiting = async || -> i64 {
+        let count = "SELECT count(*) FROM pg_stat_activity
+                     WHERE datname = current_database() AND wait_event_type = 'Lock'";
+        sqlx::query_scalar(count).fetch_one(&pool).await.unwrap()
+    };
     let race = async {
-        until("the settlement waits", async || lock_waits(&pool).await == 1).await;
+        until("the settlement waits", async || waiting().await == 1).await;
         api.release(1);
-        until("the worker waits", async || lock_waits(&pool).await == 2).await;
+        until("the worker waits", async || waiting().await == 2).await;
         holder.rollback().await.unwrap();
     };
     tokio::join!(outbox.settle(second, Settlement::Delivered), race).0.unwrap();
