@@ -97,7 +97,12 @@ impl Statement {
             let sql = self.expand(dialect, "");
             return vec![Query { sql, args: self.args, rows: Vec::new() }];
         };
-        let most = if self.is_bulk && dialect.has_arrays { 1000 } else { Self::BATCH };
+        let most = match (self.is_bulk, dialect.has_arrays) {
+            (true, true) => 1000,
+            // SQLite finds each numbered parameter by a search through all of them.
+            (true, false) => 16,
+            (false, _) => Self::BATCH,
+        };
         let (mut queries, mut batch, mut bytes) = (Vec::new(), Vec::new(), 0);
         for row in rows {
             bytes += row.iter().map(Arg::bytes).sum::<usize>();
