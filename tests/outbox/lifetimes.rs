@@ -27,7 +27,10 @@ async fn a_message_expires_behind_a_pause_and_can_be_requeued(db: Db) {
     let (origin, (tell, mut heard)) =
         (Filter::new().origin(&api.origin), mpsc::unbounded_channel());
     outbox.pause(&origin).await.unwrap();
-    let hook = move |record| std::future::ready(drop(tell.send(record)));
+    let hook = move |record| {
+        let _ = tell.send(record);
+        async {}
+    };
     let _worker = start(worker(&outbox).on_finish(hook));
     let id = outbox.enqueue(api.post("/200").expire_after(SOON)).await.unwrap();
     let expired = heard.recv().await.unwrap();

@@ -134,7 +134,7 @@ fn to_text(overview: &Overview) -> String {
         let place = place.map(|name| named(name).unwrap_or("(any)").to_owned());
         place.into_iter().chain([it.waiting.to_string(), time(it.since)]).collect()
     });
-    let sections: [(&str, &[&str], Vec<Vec<String>>); 4] = [
+    let sections: [(_, &[_], Vec<Vec<String>>); 4] = [
         (
             "Queues",
             &["QUEUE", "BACKLOG", "OLDEST", "NEW", "RETRY", "PROCESSING", "SUCCESS", "FAILED"],
