@@ -8,6 +8,10 @@ use super::{Arg, Dialect};
 /// The rows of one run of a statement stop at this many bytes, unless one row alone has more.
 const MAX_BATCH_BYTES: usize = 16 * 1024 * 1024;
 
+/// The parameters in one run of a bulk statement without arrays. SQLite finds each of them by a
+/// search through all.
+const BULK_PARAMETERS: usize = 320;
+
 /// The expressions of the index of due messages. An origin is cut so that any key fits the index.
 const INDEXED: [(&str, &str); 3] = [
     ("queue", "coalesce(queue, 'default') {bytewise}"),
@@ -99,8 +103,7 @@ impl Statement {
         };
         let most = match (self.is_bulk, dialect.has_arrays) {
             (true, true) => 1000,
-            // SQLite finds each numbered parameter by a search through all of them.
-            (true, false) => 16,
+            (true, false) => (BULK_PARAMETERS / rows.first().map_or(1, Vec::len)).min(Self::BATCH),
             (false, _) => Self::BATCH,
         };
         let (mut queries, mut batch, mut bytes) = (Vec::new(), Vec::new(), 0);
