@@ -33,6 +33,7 @@
 //! | Spare a struggling server, or keep to a quota | [`RetryBudget`], [`CircuitBreaker`], [`RateLimit`] |
 //! | Limit the calls in flight, or what they cost | [`Concurrency`], [`CostLimit`] |
 //! | Let urgent calls pass bulk work, and keep queues short | [`CallOptions::background`], [`ResilienceBuilder::max_queue_wait`] |
+//! | Fail over between regions, or balance over them | [`Api::endpoints`], [`Balance`] |
 //! | Cut the slow tail | [`Hedge`] |
 //! | Upload or download something large | [`RequestBuilderExt::body_factory`], [`Download`] |
 //! | Get past a 409 or a 412 | [`ConflictRetry`] |
@@ -51,6 +52,7 @@
 //! The manual is in the crate's `docs` directory.
 
 mod auth;
+mod balance;
 mod breaker;
 mod call;
 mod client;
@@ -72,8 +74,9 @@ mod util;
 pub use auth::{
     Auth, RefreshContext, RefreshError, RefreshReason, SignContext, Token, TokenRefresher,
 };
+pub use balance::Balance;
 pub use breaker::{CircuitBreaker, CircuitChange, CircuitState};
-pub use client::{ApiStatus, RequestBuilderExt, Resilience, ResilienceBuilder};
+pub use client::{ApiStatus, EndpointStatus, RequestBuilderExt, Resilience, ResilienceBuilder};
 pub use config::{Api, CallOptions, Config, Route};
 pub use limit::{Concurrency, Cost, CostLimit, RateLimit};
 pub use report::{

@@ -24,6 +24,7 @@ pub(crate) use state::Credential;
 pub(crate) use store::TokenStore;
 pub use token::{RefreshContext, RefreshReason, Token, TokenRefresher};
 
+use crate::config::Allowance;
 use crate::report::{BoxError, ConfigError, require, require_above_zero};
 use crate::util::hook::Hook;
 use crate::util::origin::Origin;
@@ -32,6 +33,14 @@ use crate::util::origin::Origin;
 pub(crate) struct Credentials {
     pub(crate) tokens: Vec<Arc<TokenStore>>,
     pub(crate) signers: Vec<Arc<Signer>>,
+    pub(crate) allowed: Vec<Allowance>,
+}
+
+impl Credentials {
+    pub(crate) fn of(&self, origin: &Origin) -> (Option<Arc<TokenStore>>, Option<Arc<Signer>>) {
+        let tokens = self.tokens.iter().find(|store| store.origin() == origin);
+        (tokens.cloned(), self.signers.iter().find(|signer| signer.origin == *origin).cloned())
+    }
 }
 
 type Refresher =

@@ -175,7 +175,8 @@ pub struct CircuitChange<'a> {
 }
 
 impl CircuitChange<'_> {
-    /// The origin of the call that caused the change, such as `https://api.example.com`.
+    /// The origin of the call that caused the change, such as `https://api.example.com`. If the API
+    /// has endpoints, each has a circuit, and this is the origin of that endpoint.
     pub fn origin(&self) -> &str {
         self.origin
     }

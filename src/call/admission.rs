@@ -13,12 +13,15 @@ use futures_util::future::BoxFuture;
 use reqwest::Request;
 use tokio::time::{Instant, timeout_at};
 
-use super::gates::{Gates, check_kill_switch, circuit_open};
+use super::Placement;
+use super::gates::{Gates, Site, check_kill_switch, circuit_open};
 use crate::auth::Credential;
+use crate::balance::{Endpoint, Sign, Visit};
 use crate::breaker::{CircuitPermit, CircuitState};
 use crate::limit::Permits;
 use crate::report::Refusal;
 use crate::transport::{Deadline, Upload};
+use crate::util::time::after;
 
 /// What one attempt has been granted. Dropping it gives everything back.
 pub(super) struct Admission<'a> {
@@ -26,6 +29,9 @@ pub(super) struct Admission<'a> {
     pub(super) at: Instant,
     /// The attempt's place in the history, from 0.
     pub(super) index: usize,
+    /// Its endpoint, if the API has any, and the gates there.
+    pub(super) visit: Option<Box<Visit<'a>>>,
+    pub(super) site: &'a Site,
     pub(super) credential: Option<Arc<Credential>>,
     pub(super) permits: Option<Permits>,
     pub(super) has_queued: bool,
@@ -38,12 +44,14 @@ pub(super) struct Admission<'a> {
     has_passed_checkpoint: bool,
 }
 
-impl Admission<'_> {
+impl<'a> Admission<'a> {
     #[inline]
-    pub(super) fn new(index: usize, now: Instant) -> Self {
+    pub(super) fn new(gates: &'a Gates<'_>, index: usize, now: Instant) -> Self {
         Self {
             at: now,
             index,
+            visit: None,
+            site: &gates.home,
             signed: None,
             credential: None,
             permits: None,
@@ -54,11 +62,18 @@ impl Admission<'_> {
             has_passed_checkpoint: false,
         }
     }
+
+    #[inline]
+    pub(super) fn endpoint(&self) -> Option<&'a Endpoint> {
+        self.visit.as_ref().map(|visit| visit.endpoint)
+    }
 }
 
 /// What an attempt must wait for.
 #[derive(Clone, Copy, PartialEq)]
 enum Need {
+    /// The one that was chosen cannot take it after all.
+    Endpoint,
     Token,
     Permits,
     Body,
@@ -87,9 +102,10 @@ impl<'a> Gates<'a> {
 
     /// Admits a hedge, which waits only for its signature, and never probes a circuit.
     pub(super) async fn admit_hedge(&'a self, index: usize, now: Instant) -> Option<Admission<'a>> {
-        let mut admission = Admission::new(index, now);
-        let is_closed =
-            |now| self.circuit.as_ref().is_none_or(|it| it.state(now) == CircuitState::Closed);
+        let mut admission = Admission::new(self, index, now);
+        self.place(&mut admission).ok()?;
+        let circuit = admission.site.circuit.as_ref();
+        let is_closed = |now| circuit.is_none_or(|it| it.state(now) == CircuitState::Closed);
         if !is_closed(now) {
             return None;
         }
@@ -112,7 +128,9 @@ impl<'a> Gates<'a> {
     fn try_admit(&'a self, admission: &mut Admission<'a>) -> Result<Option<Need>, Refusal> {
         let (target, now) = (self.plan.current_target(), admission.at);
         check_kill_switch(&target)?;
-        if let Some(tokens) = &self.tokens {
+        self.place(admission)?;
+        let site = admission.site;
+        if let Some(tokens) = &site.tokens {
             let earlier = mem::replace(&mut admission.credential, tokens.current(now));
             if earlier.as_ref().map(Arc::as_ptr) != admission.credential.as_ref().map(Arc::as_ptr) {
                 // The token expired or was replaced while the signer ran.
@@ -138,7 +156,7 @@ impl<'a> Gates<'a> {
         {
             return Ok(Some(Need::Body));
         }
-        if self.signer.is_some() && admission.signed.is_none() {
+        if site.signer.is_some() && admission.signed.is_none() {
             return Ok(Some(Need::Signature));
         }
         if self.plan.options.checkpoint().is_some() && !admission.has_passed_checkpoint {
@@ -146,13 +164,28 @@ impl<'a> Gates<'a> {
         }
         // The circuit's permit comes last, so that a probe is never held up by a wait.
         if let (Some(circuit), Some(breaker)) =
-            (&self.circuit, &self.plan.settings().api.circuit_breaker)
+            (&site.circuit, &self.plan.settings().api.circuit_breaker)
         {
-            let (permit, change) = circuit.admit(breaker, now).map_err(circuit_open)?;
+            let (permit, change) = match circuit.admit(breaker, now) {
+                Err(_) if admission.visit.is_some() => return Ok(Some(Need::Endpoint)),
+                admitted => admitted.map_err(circuit_open)?,
+            };
             admission.circuit = Some(permit);
-            self.announce(change);
+            self.announce(change, admission.endpoint());
         }
         Ok(None)
+    }
+
+    /// Chooses the attempt's endpoint, if it needs one and has none.
+    #[inline]
+    fn place(&'a self, admission: &mut Admission<'a>) -> Result<(), Refusal> {
+        if let (Some(failover), None) = (&self.failover, &admission.visit) {
+            let visit = failover.place(admission.index == 0, admission.at)?;
+            admission.site = failover.site(visit.endpoint);
+            admission.visit = Some(Box::new(visit));
+            (admission.credential, admission.signed) = (None, None);
+        }
+        Ok(())
     }
 
     /// Waits for each need in turn. Gives the time spent in the limits' queues.
@@ -169,7 +202,7 @@ impl<'a> Gates<'a> {
                 let (began, now) = (admission.at, Instant::now());
                 admission.at = now;
                 match need {
-                    Need::Token => {}
+                    Need::Endpoint | Need::Token => {}
                     Need::Permits => {
                         (queued, admission.has_queued) = (queued + (now - began), true)
                     }
@@ -203,29 +236,69 @@ impl<'a> Gates<'a> {
             checkpoint.held_up();
         }
         match need {
-            Need::Token => self.wait_for_token(None, limit).await?,
-            Need::Permits => admission.permits = Some(self.wait_for_permits(limit).await?),
+            Need::Endpoint => admission.visit = None,
+            Need::Token => self.get_token_or_move(admission, limit).await?,
+            Need::Permits => {
+                // The choice would be out of date when the wait ends.
+                admission.visit.take_if(|visit| !visit.is_trial);
+                admission.permits = Some(self.wait_for_permits(limit).await?);
+            }
             Need::Body => {
                 admission.upload = within(limit, self.plan.template.upload()).await?.map(Box::new);
             }
             Need::Signature => within(limit, self.sign(admission)).await?,
-            Need::Checkpoint => self.pass_checkpoint(limit).await?,
+            Need::Checkpoint => self.pass_checkpoint(admission.endpoint(), limit).await?,
         }
         Ok(())
     }
 
-    async fn pass_checkpoint(&self, limit: Deadline) -> Result<(), Refusal> {
+    async fn pass_checkpoint(
+        &self,
+        endpoint: Option<&Endpoint>,
+        limit: Deadline,
+    ) -> Result<(), Refusal> {
         let Some(checkpoint) = self.plan.options.checkpoint() else { return Ok(()) };
-        within(self.latest_start(limit, Instant::now()), checkpoint.pass().map(Ok)).await
+        let placement = self.failover.as_ref().zip(endpoint).map(|(failover, it)| Placement {
+            endpoint: it.name.url.clone(),
+            url: self.url_at(endpoint).into_owned(),
+            moves_freely: failover.moves_freely,
+        });
+        within(self.latest_start(limit, Instant::now()), checkpoint.pass(placement).map(Ok)).await
+    }
+
+    /// A region's issuer often fails with the region. So if another endpoint has a token of its
+    /// own, the call waits for one refresh only, and for no longer than for a response.
+    async fn get_token_or_move(
+        &self,
+        admission: &mut Admission<'a>,
+        limit: Deadline,
+    ) -> Result<(), Refusal> {
+        let (site, now) = (admission.site, Instant::now());
+        let movable = self.failover.as_ref().zip(admission.endpoint());
+        let movable = movable.filter(|(failover, it)| failover.can_do_without_token_of(it));
+        let (Some((failover, endpoint)), Some(tokens)) = (movable, &site.tokens) else {
+            return self.wait_for_token(site, None, limit).await;
+        };
+        let patience = self.plan.timeouts.read.min((limit.at - now) / 2);
+        match timeout_at(after(now, patience), tokens.ready(None, now)).await {
+            Ok(Ok(())) => return Ok(()),
+            // This may be about one tenant's grant, and says nothing of the endpoint.
+            Ok(Err(_)) => {}
+            Err(_) => self.settle_visit(admission, Sign::Failed, Instant::now()),
+        }
+        failover.do_without_token_of(endpoint);
+        admission.visit = None;
+        Ok(())
     }
 
     /// Waits until there is a token, other than the `refused` one, while there is time to finish.
     pub(super) async fn wait_for_token(
         &self,
+        site: &Site,
         refused: Option<&Credential>,
         limit: Deadline,
     ) -> Result<(), Refusal> {
-        let Some(tokens) = &self.tokens else { return Ok(()) };
+        let Some(tokens) = &site.tokens else { return Ok(()) };
         let latest = self.latest_start(limit, Instant::now());
         within(latest, tokens.ready(refused, latest.at)).await
     }

@@ -18,7 +18,7 @@ use crate::util::hook::Hook;
 use crate::util::origin;
 
 pub(super) struct Evidence<'a> {
-    /// The URL that was sent, which a signer may have changed.
+    /// The URL that was sent, which an endpoint or a signer may have changed.
     pub(super) url: &'a Url,
     pub(super) result: &'a Result<Box<Reply>>,
     pub(super) progress: &'a AttemptProgress,

@@ -38,7 +38,7 @@ pub(super) struct AttemptContext {
     pub(super) may_bounce: bool,
 }
 
-impl Sender<'_> {
+impl<'a> Sender<'a> {
     #[inline]
     pub(super) fn track(
         &self,
@@ -62,14 +62,19 @@ impl Sender<'_> {
 
     pub(super) async fn attempt(
         &self,
-        admission: &mut Admission<'_>,
+        admission: &mut Admission<'a>,
         progress: &Arc<AttemptProgress>,
         context: AttemptContext,
         extensions: &mut Extensions,
-    ) -> AttemptResult {
+    ) -> AttemptResult<'a> {
         let Plan { timeouts, template, .. } = self.plan;
-        let signed_url = admission.signed.as_ref().map(|request| Box::new(request.url().clone()));
-        let url = signed_url.as_deref().unwrap_or(template.request.url());
+        let endpoint = admission.endpoint();
+        let changed_url = match (&admission.signed, endpoint) {
+            (Some(signed), _) => Some(Box::new(signed.url().clone())),
+            (None, Some(_)) => Some(Box::new(self.gates.url_at(endpoint).into_owned())),
+            (None, None) => None,
+        };
+        let url = changed_url.as_deref().unwrap_or(template.request.url());
         let mut result = {
             let alarm = pin!(sleep_until(timeouts.first_alarm(admission.at)));
             let timer = AttemptTimer { timeouts, progress, alarm, url };
@@ -129,7 +134,7 @@ impl Sender<'_> {
                 reply.head.extensions.insert(reserved);
             }
         }
-        AttemptResult { index, end, latency, result, assessment, refused_token }
+        AttemptResult { index, endpoint, end, latency, result, assessment, refused_token }
     }
 
     /// The request to send, and the redirects that it may follow.
@@ -137,6 +142,10 @@ impl Sender<'_> {
     fn request(&self, admission: &mut Admission<'_>) -> (Request, Redirects) {
         if let Some(permits) = &mut admission.permits {
             permits.mark_used();
+        }
+        if let (Some(failover), Some(visit)) = (&self.gates.failover, &mut admission.visit) {
+            failover.sending_to(visit.endpoint);
+            visit.send(admission.at);
         }
         let request = match admission.signed.take() {
             Some(signed) => *signed,

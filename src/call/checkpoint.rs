@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use url::Url;
 
 use crate::report::History;
 
@@ -14,9 +15,21 @@ pub(crate) trait Checkpoint: Send + Sync {
     /// The attempt has to wait for something else first.
     fn held_up(&self);
 
-    /// Completes when the request may leave. To forbid that, the caller drops the call.
-    fn pass(&self) -> BoxFuture<'_, ()>;
+    /// Completes when the request may leave, for its own URL or else for the `placement`. To forbid
+    /// that, the caller drops the call.
+    fn pass(&self, placement: Option<Placement>) -> BoxFuture<'_, ()>;
 
     /// Whether the caller will make the call again, after it has ended in this way.
     fn will_repeat(&self, history: &History) -> bool;
+}
+
+/// Where an attempt is about to go, if its API has endpoints.
+#[derive(Clone)]
+#[cfg_attr(not(any(feature = "outbox-sqlite", feature = "outbox-postgres")), expect(dead_code))]
+pub(crate) struct Placement {
+    pub(crate) endpoint: Url,
+    /// The request's URL there.
+    pub(crate) url: Url,
+    /// A copy of the request at a second endpoint would do no harm.
+    pub(crate) moves_freely: bool,
 }

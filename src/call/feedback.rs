@@ -1,4 +1,4 @@
-//! Telling the budget, the circuit, the limits and the token what came of an attempt.
+//! Telling the budget, the circuit, the limits, the token and the endpoint what came of an attempt.
 
 use std::thread;
 use std::time::Duration;
@@ -9,9 +9,11 @@ use tokio::time::Instant;
 
 use super::admission::Admission;
 use super::gates::Gates;
+use crate::balance::Sign;
 use crate::limit::{Report, Reserved, Signal};
 use crate::report::ErrorKind;
 use crate::retry::{Assessment, Class, Effect, says_overloaded};
+use crate::telemetry::Event;
 
 /// All that the gates learn about one attempt.
 pub(super) struct Feedback<'a> {
@@ -40,7 +42,7 @@ impl Gates<'_> {
         feedback: &Feedback<'_>,
     ) -> Option<Reserved> {
         let (assessment, now) = (feedback.assessment, feedback.end);
-        if let (Some(tokens), Some(credential)) = (&self.tokens, &admission.credential) {
+        if let (Some(tokens), Some(credential)) = (&admission.site.tokens, &admission.credential) {
             let headers = feedback.head.map(|head| &head.headers);
             match feedback.token {
                 TokenFeedback::NotRefused if feedback.is_answer() => tokens.accepted(credential),
@@ -60,6 +62,9 @@ impl Gates<'_> {
             self.budget.earn(&self.plan.settings().api.retry_budget);
         }
         self.settle_circuit(admission, failed, now);
+        if admission.visit.is_some() {
+            self.settle_visit(admission, feedback.endpoint_sign(failed), now);
+        }
         admission.permits.as_mut()?.record(&Report {
             signal: feedback.rate_signal(),
             headers: feedback.head.map(|head| &head.headers),
@@ -78,7 +83,10 @@ impl Gates<'_> {
         }
         let now = Instant::now();
         let time = now - admission.at;
-        self.settle_circuit(admission, self.was_too_slow(time).then_some(true), now);
+        if self.was_too_slow(time) {
+            self.settle_circuit(admission, Some(true), now);
+            self.settle_visit(admission, Sign::Failed, now);
+        }
         if let Some(permits) = &mut admission.permits {
             let is_overload = self.was_slower_than_usual(time);
             permits.record(&Report { is_overload, ..self.report(time, now) });
@@ -91,7 +99,14 @@ impl Gates<'_> {
         if let (Some(permit), Some(breaker), Some(failed)) =
             (admission.circuit.take(), breaker, failed)
         {
-            self.announce(permit.settle(breaker, failed, now));
+            self.announce(permit.settle(breaker, failed, now), admission.endpoint());
+        }
+    }
+
+    pub(super) fn settle_visit(&self, admission: &mut Admission<'_>, sign: Sign, now: Instant) {
+        if let Some(is_left_out) = admission.visit.as_mut().and_then(|it| it.record(sign, now)) {
+            let api = self.plan.settings().api.name.as_deref();
+            self.plan.emit_at(admission.endpoint(), Event::Endpoint { is_left_out, api });
         }
     }
 
@@ -156,6 +171,17 @@ impl Feedback<'_> {
     #[inline]
     fn is_answer(&self) -> bool {
         self.head.is_some() && !self.assessment.class.is_transient()
+    }
+
+    /// `failed` is the breaker's judgement.
+    fn endpoint_sign(&self, failed: Option<bool>) -> Sign {
+        match failed {
+            Some(true) => Sign::Failed,
+            _ if self.assessment.class == Class::Misconfigured => Sign::Failed,
+            Some(false) if self.is_answer() => Sign::Answered,
+            Some(false) => Sign::Throttled,
+            None => Sign::Unfinished,
+        }
     }
 
     #[inline]

@@ -2,21 +2,25 @@
 //!
 //! [`super::admission`] takes permits from these gates, and [`super::feedback`] settles them.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::Method;
 use tokio::time::Instant;
+use url::Url;
 
 use super::Stop;
+use super::failover::{self, Failover};
 use super::plan::Plan;
-use crate::auth::{Signer, TokenCache};
+use crate::auth::{Signer, TokenCache, TokenStore};
+use crate::balance::Endpoint;
 use crate::breaker::{CircuitChange, CircuitState, SharedCircuit};
 use crate::config::Target;
 use crate::limit::Priority;
-use crate::report::{Refusal, StopReason};
+use crate::report::{ConfigError, Refusal, StopReason};
 use crate::retry::{RetryPermit, SharedBudget};
-use crate::state::{Latency, PartitionName};
+use crate::state::{Latency, Partition, PartitionName};
 use crate::telemetry::Event;
 use crate::transport::Redirects;
 use crate::util::hook::Hook;
@@ -26,35 +30,95 @@ use crate::util::origin;
 pub(super) struct Gates<'a> {
     pub(super) plan: &'a Plan<'a>,
     pub(super) budget: Arc<SharedBudget>,
-    pub(super) circuit: Option<Arc<SharedCircuit>>,
     /// That of the API, or else of the origin.
     pub(super) latency: Arc<Latency>,
+    /// For an API without endpoints. Otherwise it is empty.
+    pub(super) home: Site,
+    pub(super) failover: Option<Box<Failover<'a>>>,
+}
+
+/// The gates that depend on where an attempt goes.
+#[derive(Default)]
+pub(super) struct Site {
+    pub(super) circuit: Option<Arc<SharedCircuit>>,
     pub(super) tokens: Option<Arc<TokenCache>>,
-    pub(super) signer: Option<&'a Signer>,
+    pub(super) signer: Option<Arc<Signer>>,
+}
+
+impl Site {
+    pub(super) fn at(plan: &Plan<'_>, endpoint: &Endpoint) -> Self {
+        let partition = Partition { origin: None, name: plan.options.partition() };
+        let circuit = plan.options.target.circuit(&endpoint.state.circuits, partition, plan.start);
+        Self::new(plan, circuit, endpoint.tokens.as_deref(), endpoint.signer.as_ref())
+    }
+
+    #[inline]
+    fn new(
+        plan: &Plan<'_>,
+        circuit: Option<Arc<SharedCircuit>>,
+        tokens: Option<&TokenStore>,
+        signer: Option<&Arc<Signer>>,
+    ) -> Self {
+        let (options, headers) = (&plan.options, plan.request().headers());
+        let capacity = plan.settings().api.max_partitions;
+        let tokens = tokens.filter(|_| options.overrides().is_none_or(|it| !it.skip_auth));
+        Self {
+            circuit,
+            tokens: tokens
+                .and_then(|it| it.cache(headers, options.partition(), capacity, plan.start)),
+            signer: signer.filter(|signer| !signer.is_running()).cloned(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_credentials(&self) -> bool {
+        self.tokens.is_some() || self.signer.is_some()
+    }
 }
 
 impl<'a> Gates<'a> {
     #[inline]
     pub(super) fn new(plan: &'a Plan<'a>) -> Self {
-        let (target, request, now) = (&*plan.options.target, plan.request(), plan.start);
-        let name = plan.options.partition();
-        let (budget, circuit, latency) = target.with_partition(request.url(), name, |partition| {
-            (
-                target.budget(partition, now),
-                target.circuit(partition, now),
-                target.latency(partition, now),
-            )
-        });
-        let tokens = target.tokens.as_ref();
-        let tokens = tokens.filter(|_| plan.options.overrides().is_none_or(|it| !it.skip_auth));
-        let capacity = target.settings.api.max_partitions;
-        Self {
-            plan,
-            budget,
-            circuit,
-            latency,
-            tokens: tokens.and_then(|store| store.cache(request.headers(), name, capacity, now)),
-            signer: target.signer.as_deref().filter(|signer| !signer.is_running()),
+        let (target, now) = (&*plan.options.target, plan.start);
+        target.with_partition(plan.request().url(), plan.options.partition(), |partition| {
+            let (home, failover) = match &target.endpoints {
+                Some(endpoints) => (Site::default(), Some(Failover::new(plan, endpoints))),
+                None => {
+                    let circuit = target.circuit(&target.tables.circuits, partition, now);
+                    (
+                        Site::new(plan, circuit, target.tokens.as_deref(), target.signer.as_ref()),
+                        None,
+                    )
+                }
+            };
+            let (budget, latency) = (target.budget(partition, now), target.latency(partition, now));
+            Self { plan, budget, latency, home, failover }
+        })
+    }
+
+    /// Checks the call's options, and that they leave it somewhere to go.
+    #[inline]
+    pub(super) fn start(&self) -> Result<(), ConfigError> {
+        self.plan.options.validate()?;
+        match (&self.failover, self.plan.options.affinity()) {
+            (Some(failover), _) => failover.start(),
+            (None, Some(affinity)) => failover::check_lone(affinity, self.plan.request().url()),
+            (None, None) => Ok(()),
+        }
+    }
+
+    pub(super) fn site(&self, endpoint: Option<&Endpoint>) -> &Site {
+        self.failover.as_ref().zip(endpoint).map_or(&self.home, |(failover, it)| failover.site(it))
+    }
+
+    /// The request's URL, as it is sent to `endpoint`.
+    pub(super) fn url_at(&self, endpoint: Option<&Endpoint>) -> Cow<'a, Url> {
+        let url = self.plan.template.request.url();
+        match self.failover.as_ref().zip(endpoint) {
+            Some((failover, endpoint)) => {
+                Cow::Owned(failover.endpoints.rebase(url, &endpoint.name))
+            }
+            None => Cow::Borrowed(url),
         }
     }
 
@@ -65,7 +129,9 @@ impl<'a> Gates<'a> {
             self.plan.options.partition().is_some()
                 && Redirects::has_credential(self.plan.request().headers())
         };
-        (self.tokens.is_some() || self.signer.is_some() || has_its_own())
+        let has_ours = self.home.has_credentials()
+            || self.failover.as_ref().is_some_and(|it| it.has_sent_credentials());
+        (has_ours || has_its_own())
             && self.plan.settings().cache_isolation
             && matches!(*self.plan.request().method(), Method::GET | Method::HEAD)
     }
@@ -104,28 +170,32 @@ impl<'a> Gates<'a> {
 
     #[inline]
     pub(super) fn check_circuit(&self, now: Instant) -> Result<(), Refusal> {
-        self.circuit.as_ref().map_or(Ok(()), |circuit| circuit.check(now).map_err(circuit_open))
+        match (&self.home.circuit, &self.failover) {
+            (Some(circuit), _) => circuit.check(now).map_err(circuit_open),
+            (None, Some(failover)) => failover.passable(now).map(drop).map_err(circuit_open),
+            (None, None) => Ok(()),
+        }
     }
 
     /// Reports a change of the circuit's state, if there was one.
     #[inline]
-    pub(super) fn announce(&self, change: Option<CircuitState>) {
+    pub(super) fn announce(&self, change: Option<CircuitState>, endpoint: Option<&Endpoint>) {
         if let Some(state) = change {
-            self.report_circuit(state);
+            self.report_circuit(state, endpoint);
         }
     }
 
     #[cold]
-    fn report_circuit(&self, state: CircuitState) {
+    fn report_circuit(&self, state: CircuitState, endpoint: Option<&Endpoint>) {
         let settings = self.plan.settings();
         let spans_all =
             settings.api.circuit_breaker.as_ref().is_some_and(|it| it.spans_partitions());
         let partition =
             self.plan.options.partition().filter(|_| !spans_all).map(PartitionName::as_str);
         let api = settings.api.name.as_deref();
-        self.plan.emit(Event::Circuit { state, api, named: partition.is_some() });
+        self.plan.emit_at(endpoint, Event::Circuit { state, api, named: partition.is_some() });
         if let Some(Hook(on_change)) = &settings.api.on_circuit_change {
-            let origin = &origin::of(self.plan.request().url());
+            let origin = &origin::of(endpoint.map_or(self.plan.request().url(), |it| &it.name.url));
             on_change(&CircuitChange { origin, api, partition, state });
         }
     }

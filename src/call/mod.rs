@@ -2,13 +2,14 @@
 //!
 //! ```text
 //! call:     resolve settings -> deadline -> key -> loop -> history, body guard
-//! attempt:  admit -> stamp token, sign -> send -> assess -> settle
+//! attempt:  pick endpoint -> admit -> stamp token, sign -> send -> assess -> settle
 //! ```
 //!
 //! | Type | Job |
 //! | --- | --- |
 //! | [`Plan`] | Holds what is fixed before the first attempt |
 //! | [`Gates`] | Admits each attempt, and passes its result to the budget, circuit, limits and token |
+//! | [`Failover`](failover::Failover) | Knows which of the API's endpoints the call may still use |
 //! | [`Sender`] | Sends one attempt and assesses it |
 //! | [`Recorder`] | Writes the history, and reports it however the call ends |
 //! | [`Call`] | Runs the loop |
@@ -21,6 +22,7 @@ mod admission;
 mod assess;
 mod attempt;
 mod checkpoint;
+mod failover;
 mod feedback;
 mod gates;
 mod plan;
@@ -43,16 +45,17 @@ use tokio::time::{Instant, sleep_until};
 
 use self::admission::Admission;
 use self::attempt::{AttemptContext, Sender};
-pub(crate) use self::checkpoint::Checkpoint;
+pub(crate) use self::checkpoint::{Checkpoint, Placement};
 use self::feedback::Running;
 use self::gates::Gates;
 use self::plan::Plan;
 use self::recorder::Recorder;
 use self::result::AttemptResult;
 use crate::auth::isolation;
+use crate::balance::Endpoint;
 use crate::client::Shared;
 use crate::report::{CallError, Cause, NotSent, Refusal, StopReason};
-use crate::retry::{AttemptFacts, Class, Effect, RetryPermit, Step, Used};
+use crate::retry::{AttemptFacts, Class, Effect, Elsewhere, RetryPermit, Step, Used};
 use crate::transport::{ReadAhead, hide_url, refusal_error};
 use crate::util::jitter;
 use crate::util::time::after;
@@ -93,16 +96,26 @@ struct Call<'a> {
     /// The budget's permit for the next attempt, if that is a retry.
     retry_permit: Option<RetryPermit<'a>>,
     /// Kept until the next attempt is admitted, since the call returns it if there is none.
-    last: Option<AttemptResult>,
+    last: Option<AttemptResult<'a>>,
     /// A final answer whose body broke. The call returns it if no retry gets a better one.
-    cut_short: Option<Box<AttemptResult>>,
+    cut_short: Option<Box<AttemptResult<'a>>>,
+    /// The endpoint whose token the call has refreshed.
+    refreshed_at: Option<&'a Endpoint>,
 }
 
 impl<'a> Call<'a> {
     #[inline]
     fn new(sender: &'a Sender<'a>, extensions: &Extensions) -> Self {
         let (recorder, used) = (Recorder::new(sender.plan, extensions), Used::default());
-        Self { sender, recorder, used, retry_permit: None, last: None, cut_short: None }
+        Self {
+            sender,
+            recorder,
+            used,
+            retry_permit: None,
+            last: None,
+            cut_short: None,
+            refreshed_at: None,
+        }
     }
 
     /// Makes attempts until one succeeds or something stops the call.
@@ -111,13 +124,13 @@ impl<'a> Call<'a> {
         if let Some(checkpoint) = plan.options.checkpoint() {
             checkpoint.entered(plan.settings().max_retry_after);
         }
-        if let Err(error) = plan.options.validate() {
+        if let Err(error) = gates.start() {
             return Stop::Refused(error.into());
         }
         let mut now = plan.start;
         loop {
             let refusal = {
-                let mut admission = Admission::new(self.recorder.next_index(), now);
+                let mut admission = Admission::new(gates, self.recorder.next_index(), now);
                 let refusal = gates.admit(&mut admission).await.err();
                 if refusal.is_none()
                     && self.attempt(&mut admission, extensions).await == Class::Success
@@ -143,13 +156,16 @@ impl<'a> Call<'a> {
         if self.last.is_some() {
             self.cut_short = self.take_best().filter(AttemptResult::is_cut_short).map(Box::new);
         }
+        if let (Some(earlier), Some(endpoint)) = (self.refreshed_at, admission.endpoint()) {
+            self.used.refresh = endpoint.shares_token_with(earlier);
+        }
         let context = AttemptContext {
             effect: self.recorder.effect,
             after_refresh: self.used.refresh,
             may_bounce: self.used.may_bounce(),
         };
         let progress = sender.track(admission, extensions);
-        self.recorder.begin(&progress, admission.at);
+        self.recorder.begin(&progress, admission);
         let hedge = sender.plan.hedge().map(|hedge| (hedge, extensions.clone()));
         let running = Running::new(sender.gates, admission);
         // An attempt that lost its race is dropped before it is recorded, which shows if it left.
@@ -169,7 +185,7 @@ impl<'a> Call<'a> {
         if let Some(permit) = self.retry_permit.take_if(|_| class != Class::Postponed) {
             permit.settle(class.is_transient());
         }
-        self.recorder.end(self.last.insert(result));
+        self.recorder.end(self.last.insert(result), sender.gates.failover.as_deref());
         class
     }
 
@@ -186,6 +202,7 @@ impl<'a> Call<'a> {
                 Step::Retry(wait) => self.back_off(wait).await,
                 Step::Resend(wait) => {
                     self.recorder.retrying(wait);
+                    self.drain(wait).await;
                     pause(wait).await;
                     Ok(())
                 }
@@ -209,8 +226,15 @@ impl<'a> Call<'a> {
     }
 
     fn next_step(&mut self) -> Step {
-        let plan = self.sender.plan;
+        let Sender { plan, gates, .. } = self.sender;
         let last = self.last.as_ref().expect("an attempt has just ended");
+        let now = self.recorder.last_event;
+        let elsewhere = match (&gates.failover, last.endpoint) {
+            (Some(failover), Some(endpoint)) => failover.failed(endpoint, &last.assessment, now),
+            _ => Elsewhere::No,
+        };
+        // What one endpoint took to fail says nothing of the time that another will need.
+        let expected = if elsewhere == Elsewhere::No { last.latency } else { Duration::ZERO };
         let facts = AttemptFacts {
             class: last.assessment.class,
             token_refused: last.refused_token.is_some(),
@@ -219,7 +243,8 @@ impl<'a> Call<'a> {
             replayable: plan.template.is_replayable(),
             retry_after: last.assessment.retry_after,
             // After a race, the attempt that counts may have ended long before the other one.
-            time_to_wait: self.time_to_wait(self.recorder.last_event, last.latency),
+            time_to_wait: self.time_to_wait(now, expected),
+            elsewhere,
         };
         plan.retry_rules().next(&mut self.used, &facts, jitter::sample())
     }
@@ -233,7 +258,12 @@ impl<'a> Call<'a> {
         self.drain(Duration::ZERO).await;
         let refused = self.last.as_ref().and_then(|last| last.refused_token.as_deref());
         let limit = self.sender.plan.timeouts.wait_limit(Instant::now());
-        self.sender.gates.wait_for_token(refused, limit).await?;
+        let gates = self.sender.gates;
+        self.refreshed_at = self.last.as_ref().and_then(|last| last.endpoint);
+        if let (Some(failover), Some(endpoint)) = (&gates.failover, self.refreshed_at) {
+            failover.return_to(endpoint);
+        }
+        gates.wait_for_token(gates.site(self.refreshed_at), refused, limit).await?;
         self.recorder.retrying(Duration::ZERO);
         Ok(())
     }
@@ -243,7 +273,9 @@ impl<'a> Call<'a> {
         gates.check_retry(wait, now)?;
         self.recorder.retrying(wait);
         self.drain(wait).await;
-        sleep_until(after(now, wait)).await;
+        if !wait.is_zero() {
+            sleep_until(after(now, wait)).await;
+        }
         self.retry_permit = gates.borrow_for_retry().await?;
         Ok(())
     }
@@ -259,7 +291,7 @@ impl<'a> Call<'a> {
 
     /// The attempt to return, if the call ended now.
     #[inline]
-    fn take_best(&mut self) -> Option<AttemptResult> {
+    fn take_best(&mut self) -> Option<AttemptResult<'a>> {
         let last = self.last.take()?;
         match self.cut_short.take() {
             Some(earlier) if !last.replaces(&earlier, self.sender.plan.idempotency) => {
@@ -271,22 +303,22 @@ impl<'a> Call<'a> {
 
     #[inline]
     fn finish(&mut self, stop: Stop) -> Result<Response, Error> {
-        match self.take_best().map(|best| best.result) {
-            Some(Ok(mut reply)) => {
+        match self.take_best().map(|best| (best.result, best.endpoint)) {
+            Some((Ok(mut reply), _)) => {
                 if self.sender.gates.isolates_response() {
                     isolation::mark_response(&mut reply.head.headers);
                 }
                 Ok(reply.into_response(self.recorder.close(&stop, None)))
             }
-            Some(Err(error)) => Err(self.fail(Some(error), &stop)),
-            None => Err(self.fail(None, &stop)),
+            Some((Err(error), endpoint)) => Err(self.fail(Some(error), endpoint, &stop)),
+            None => Err(self.fail(None, None, &stop)),
         }
     }
 
     /// The error to return: that of the last attempt, or else the refusal.
     #[cold]
-    fn fail(&mut self, error: Option<Error>, stop: &Stop) -> Error {
-        let (plan, url) = (self.sender.plan, self.sender.plan.request().url());
+    fn fail(&mut self, error: Option<Error>, endpoint: Option<&Endpoint>, stop: &Stop) -> Error {
+        let (plan, url) = (self.sender.plan, &*self.sender.gates.url_at(endpoint));
         let error = match (error, stop) {
             (Some(error), _) => error,
             (None, Stop::Refused(refusal)) => refusal_error(refusal.clone(), url),

@@ -9,6 +9,7 @@ use reqwest::Request;
 use tokio::time::Instant;
 
 use crate::auth;
+use crate::balance::Endpoint;
 use crate::client::Shared;
 use crate::config::{ResolvedOptions, Settings, Target};
 use crate::retry::{Hedge, Idempotency, Repeat, RetryRules, key};
@@ -104,6 +105,12 @@ impl<'a> Plan<'a> {
         (is_read && can_race && !self.is_single_attempt()).then_some(hedge)
     }
 
+    /// Whether the call would get another attempt at another endpoint, if its first one failed.
+    pub(super) fn can_fail_over(&self, moves_freely: bool) -> bool {
+        let RetryRules { repeat, idempotency, max_attempts, .. } = self.retry_rules();
+        moves_freely && max_attempts > 1 && repeat.allows(idempotency, true)
+    }
+
     /// Whether something further out does the retrying.
     fn is_single_attempt(&self) -> bool {
         self.is_nested || self.options.scope.as_ref().is_some_and(|scope| scope.no_retries)
@@ -117,6 +124,10 @@ impl<'a> Plan<'a> {
     #[inline]
     pub(super) fn emit(&self, event: Event<'_>) {
         self.shared.telemetry.emit(&self.labels(), event);
+    }
+
+    pub(super) fn emit_at(&self, endpoint: Option<&Endpoint>, event: Event<'_>) {
+        self.shared.telemetry.emit(&self.labels().at(endpoint.map(|it| &*it.name)), event);
     }
 }
 

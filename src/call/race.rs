@@ -9,24 +9,29 @@ use tokio::time::{Instant, timeout};
 use super::attempt::{AttemptContext, Sender};
 use super::recorder::Recorder;
 use super::result::AttemptResult;
-use crate::retry::{Class, Hedge};
+use crate::retry::{Class, Hedge, HedgeDelay};
 
 /// Gives the result that counts. The other attempt, if there was one, is dropped.
 ///
 /// `extensions` is a copy for the hedge, since the `original` has borrowed the call's.
-pub(super) async fn run(
-    sender: &Sender<'_>,
-    mut original: Pin<&mut impl Future<Output = AttemptResult>>,
+pub(super) async fn run<'a>(
+    sender: &Sender<'a>,
+    mut original: Pin<&mut impl Future<Output = AttemptResult<'a>>>,
     context: AttemptContext,
     hedge: &Hedge,
     mut extensions: Extensions,
     recorder: &mut Recorder<'_>,
-) -> AttemptResult {
-    let index = recorder.next_index();
+) -> AttemptResult<'a> {
+    let (index, started) = (recorder.next_index(), recorder.last_event);
     if index == 1 {
         sender.gates.budget.hedges.lock().earn(hedge);
     }
-    if let Ok(result) = timeout(hedge.delay, &mut original).await {
+    let delay = match hedge.delay {
+        HedgeDelay::Fixed(delay) => Some(delay),
+        HedgeDelay::Percentile(percentile) => sender.gates.percentile(percentile, started),
+    };
+    let Some(delay) = delay else { return original.await };
+    if let Ok(result) = timeout(delay, &mut original).await {
         return result;
     }
     Box::pin(async {
@@ -38,10 +43,15 @@ pub(super) async fn run(
             Either::Right((None, original)) => return original.await,
         };
         let progress = sender.track(&admission, &extensions);
-        recorder.begin(&progress, admission.at);
+        recorder.begin(&progress, &admission);
         let rival = pin!(sender.attempt(&mut admission, &progress, context, &mut extensions));
         let (first, slower) = match select(original, rival).await {
-            Either::Left((first, _)) | Either::Right((first, _)) if first.is_answer() => {
+            Either::Left((first, _)) if first.is_answer() => return first,
+            Either::Right((first, _)) if first.is_answer() => {
+                if let HedgeDelay::Percentile(_) = hedge.delay {
+                    // Without the attempts that lose, the percentile would keep falling.
+                    sender.gates.record_latency(first.end - started, false, first.end);
+                }
                 return first;
             }
             Either::Left((first, slower)) => (first, Either::Left(slower)),
@@ -58,7 +68,10 @@ pub(super) async fn run(
 
 /// Chooses between two results, of which the `first` to arrive was a failure. A response is
 /// preferred to an error, and any result to a request that was put off. Otherwise the second counts.
-fn choose(first: AttemptResult, second: AttemptResult) -> (AttemptResult, AttemptResult) {
+fn choose<'a>(
+    first: AttemptResult<'a>,
+    second: AttemptResult<'a>,
+) -> (AttemptResult<'a>, AttemptResult<'a>) {
     let only_first_responded = first.result.is_ok() && second.result.is_err();
     let first_wins = only_first_responded || second.assessment.class == Class::Postponed;
     let (mut winner, loser) = if first_wins { (first, second) } else { (second, first) };

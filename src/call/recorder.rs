@@ -8,7 +8,8 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::Stop;
-
+use super::admission::Admission;
+use super::failover::Failover;
 use super::plan::Plan;
 use super::result::AttemptResult;
 use crate::report::{Attempt, Cause, ErrorKind, History, HistoryHandle, StopReason};
@@ -61,7 +62,8 @@ impl<'a> Recorder<'a> {
 
     /// Adds an attempt to the history. It is listed as cancelled until it ends.
     #[inline]
-    pub(super) fn begin(&mut self, progress: &Arc<AttemptProgress>, start: Instant) {
+    pub(super) fn begin(&mut self, progress: &Arc<AttemptProgress>, admission: &Admission<'_>) {
+        let start = admission.at;
         let (index, is_hedge) = (self.attempts.len(), self.in_flight[0].is_some());
         self.attempts.push(Attempt {
             status: None,
@@ -69,6 +71,7 @@ impl<'a> Recorder<'a> {
             duration: Duration::ZERO,
             wait: start.duration_since(self.last_event),
             is_hedge,
+            endpoint: admission.endpoint().map(|endpoint| Arc::clone(&endpoint.name)),
         });
         self.in_flight[usize::from(is_hedge)] =
             Some(InFlight { index, start, progress: Arc::clone(progress) });
@@ -77,10 +80,14 @@ impl<'a> Recorder<'a> {
 
     /// Records the attempt whose result counts. An attempt that is still racing it has lost.
     #[inline]
-    pub(super) fn end(&mut self, result: &AttemptResult) {
+    pub(super) fn end(&mut self, result: &AttemptResult<'_>, failover: Option<&Failover<'_>>) {
         self.record(result);
         (self.latest, self.retry_after) = (Some(result.index), result.assessment.retry_after);
-        self.last = Some(result.assessment.judgement());
+        let last = self.last.insert(result.assessment.judgement());
+        if let (Some(failover), Some(endpoint)) = (failover, result.endpoint) {
+            last.binds = failover.binds(&result.assessment);
+            last.has_rival = last.class.may_pass_elsewhere() && failover.has_rival(endpoint);
+        }
         if self.in_flight.iter().any(Option::is_some)
             && let Some(loser) = self.cancel_in_flight(result.end)
         {
@@ -89,7 +96,7 @@ impl<'a> Recorder<'a> {
     }
 
     /// Records an attempt that ran to its end, but lost its race.
-    pub(super) fn end_loser(&mut self, result: &AttemptResult) {
+    pub(super) fn end_loser(&mut self, result: &AttemptResult<'_>) {
         self.record(result);
         self.lost_race(result.index);
     }
@@ -138,7 +145,7 @@ impl<'a> Recorder<'a> {
 
     /// Writes an attempt's result into the history. Doing so again changes nothing.
     #[inline]
-    pub(super) fn record(&mut self, result: &AttemptResult) {
+    pub(super) fn record(&mut self, result: &AttemptResult<'_>) {
         let attempt = &mut self.attempts[result.index];
         (attempt.status, attempt.error_kind) = (result.status(), result.assessment.error_kind);
         attempt.duration = result.latency;

@@ -8,12 +8,14 @@ use reqwest_middleware::Result;
 use tokio::time::Instant;
 
 use crate::auth::Credential;
+use crate::balance::Endpoint;
 use crate::retry::{Assessment, Idempotency};
 use crate::transport::Reply;
 
-pub(super) struct AttemptResult {
+pub(super) struct AttemptResult<'a> {
     /// Its place in the history.
     pub(super) index: usize,
+    pub(super) endpoint: Option<&'a Endpoint>,
     pub(super) end: Instant,
     pub(super) latency: Duration,
     pub(super) result: Result<Box<Reply>>,
@@ -22,7 +24,7 @@ pub(super) struct AttemptResult {
     pub(super) refused_token: Option<Arc<Credential>>,
 }
 
-impl AttemptResult {
+impl AttemptResult<'_> {
     #[inline]
     pub(super) fn status(&self) -> Option<StatusCode> {
         self.result.as_ref().ok().map(|reply| reply.head.status)

@@ -1,4 +1,4 @@
-//! Making the request that an admitted attempt sends: its body, token, headers and signature.
+//! Making the request that an admitted attempt sends: its URL, body, token, headers and signature.
 
 use reqwest::{Body, Request};
 
@@ -12,6 +12,9 @@ impl Gates<'_> {
     #[inline]
     pub(super) fn stamp(&self, admission: &mut Admission<'_>) -> Request {
         let mut request = self.plan.template.instantiate(admission.upload.take());
+        if admission.visit.is_some() {
+            *request.url_mut() = self.url_at(admission.endpoint()).into_owned();
+        }
         if let Some(credential) = &admission.credential {
             request.headers_mut().insert(&credential.header, credential.value.clone());
         }
@@ -28,7 +31,7 @@ impl Gates<'_> {
 
     /// Stamps and signs the request, and keeps it in `admission`.
     pub(super) async fn sign(&self, admission: &mut Admission<'_>) -> Result<(), Refusal> {
-        if let Some(signer) = self.signer {
+        if let Some(signer) = &admission.site.signer {
             let signed = signer.sign(self.stamp(admission), self.plan.options.partition()).await?;
             admission.signed = Some(Box::new(signed));
         }

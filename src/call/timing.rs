@@ -29,6 +29,11 @@ impl Gates<'_> {
         Deadline { at: limit.at.checked_sub(self.time_to_finish(now)).unwrap_or(now), ..limit }
     }
 
+    /// The route's if the call has one, since the API's would mix quick and slow calls.
+    pub(super) fn percentile(&self, percentile: f64, now: Instant) -> Option<Duration> {
+        self.latencies().next()?.percentile(percentile, now)
+    }
+
     #[inline]
     pub(super) fn record_latency(&self, time: Duration, is_success: bool, now: Instant) {
         self.latencies().for_each(|latency| latency.record(time, is_success, now));

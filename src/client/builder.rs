@@ -3,9 +3,10 @@ use std::sync::Arc;
 use reqwest::Request;
 
 use super::{Resilience, Shared};
-use crate::auth::{Auth, SignContext, Signer};
-use crate::config::{Config, Layer, api_setters, client_setters, route_setters};
+use crate::auth::{Auth, Credentials, SignContext, Signer, TokenStore};
+use crate::config::{Allowance, Config, Layer, api_setters, client_setters, route_setters};
 use crate::report::{BoxError, ConfigError};
+use crate::telemetry::Telemetry;
 use crate::util::origin::Origin;
 
 /// Configures a [`Resilience`].
@@ -32,6 +33,7 @@ pub struct ResilienceBuilder {
     config: Config,
     auths: Vec<Auth>,
     signers: Vec<Arc<Signer>>,
+    allowed: Vec<Allowance>,
 }
 
 impl ResilienceBuilder {
@@ -73,6 +75,22 @@ impl ResilienceBuilder {
         self
     }
 
+    /// Lets the credentials for `origin` go to an [endpoint](crate::Api::endpoints) at the origin
+    /// `endpoint`, which a [`Config`] may list. The builder's own endpoints are allowed already.
+    ///
+    /// Without it, a `Config` that would send a token or a signature there is refused, and a request
+    /// with credentials of its own goes only to the other endpoints.
+    ///
+    /// ```
+    /// let builder = reqwest_resilience::Resilience::builder()
+    ///     .allow_endpoint("https://crm.example.com", "https://eu.example.com");
+    /// ```
+    pub fn allow_endpoint(mut self, origin: impl AsRef<str>, endpoint: impl AsRef<str>) -> Self {
+        let (origin, endpoint) = (origin.as_ref().into(), endpoint.as_ref().into());
+        self.allowed.push(Allowance { origin, endpoint });
+        self
+    }
+
     /// Lays `config` over the builder's other settings, whatever the order of the calls.
     ///
     /// [`Resilience::reload`] can replace it later, and so does a second call of this method.
@@ -89,7 +107,18 @@ impl ResilienceBuilder {
         Origin::validate("auth", self.auths.iter().map(|auth| &auth.origin))?;
         Origin::validate("signer", self.signers.iter().map(|signer| &signer.origin))?;
         self.auths.iter().try_for_each(Auth::validate)?;
-        Ok(Resilience(Arc::new(Shared::new(self.code, self.auths, self.signers, &self.config)?)))
+        self.allowed.iter().try_for_each(Allowance::validate)?;
+        // A bad value in code is an error even while a `Config` hides it.
+        self.code.validate()?;
+
+        let telemetry = Telemetry::default();
+        let store = |auth| Arc::new(TokenStore::new(auth, telemetry.clone()));
+        let credentials = Credentials {
+            tokens: self.auths.into_iter().map(store).collect(),
+            signers: self.signers,
+            allowed: self.allowed.into_iter().chain(Allowance::implied_by(&self.code)).collect(),
+        };
+        Ok(Resilience(Arc::new(Shared::new(self.code, credentials, telemetry, &self.config)?)))
     }
 
     fn client(&mut self) -> &mut Config {

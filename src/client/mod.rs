@@ -17,7 +17,7 @@ use tokio::time::Instant;
 pub use self::builder::ResilienceBuilder;
 pub use self::request_ext::RequestBuilderExt;
 pub(crate) use self::shared::Shared;
-pub use self::status::ApiStatus;
+pub use self::status::{ApiStatus, EndpointStatus};
 use crate::breaker::CircuitState;
 use crate::call;
 use crate::config::{Config, Target};
@@ -117,8 +117,8 @@ impl Resilience {
     /// Replaces the [`Config`], for this middleware and all its clones.
     ///
     /// The whole of the earlier config goes, so a setting that `config` leaves out returns to the
-    /// builder's value. Circuits, budgets, tokens, pauses, learned rates and places in a queue
-    /// stay. Calls under way keep their settings, except that rate limits and the kill switch apply
+    /// builder's value. Circuits, budgets, tokens, pauses, learned rates, the health of endpoints
+    /// and places in a queue stay. Calls under way keep their settings, except that rate limits and the kill switch apply
     /// at once to every request that has not been sent.
     ///
     /// ```

@@ -8,7 +8,7 @@ use std::{fmt, mem};
 use reqwest::Request;
 use tokio::sync::Notify;
 
-use crate::auth::{Auth, Credentials, Signer, TokenStore};
+use crate::auth::Credentials;
 use crate::config::{Config, Snapshot, Target};
 use crate::report::ConfigError;
 use crate::telemetry::Telemetry;
@@ -35,17 +35,16 @@ pub(crate) struct Shared {
 impl Shared {
     pub(super) fn new(
         code: Config,
-        auths: Vec<Auth>,
-        signers: Vec<Arc<Signer>>,
+        credentials: Credentials,
+        telemetry: Telemetry,
         config: &Config,
     ) -> Result<Self, ConfigError> {
-        // A bad value in code is an error even while a `Config` hides it.
-        code.validate()?;
-        let telemetry = Telemetry::default();
-        let store = |auth| Arc::new(TokenStore::new(auth, telemetry.clone()));
-        let credentials = Credentials { tokens: auths.into_iter().map(store).collect(), signers };
         Ok(Self {
-            snapshot: RwLock::new(Arc::new(Snapshot::new(config.over(&code)?, &credentials, None))),
+            snapshot: RwLock::new(Arc::new(Snapshot::new(
+                config.over(&code)?,
+                &credentials,
+                None,
+            )?)),
             generation: AtomicU64::new(0),
             reloaded: Notify::new(),
             waiters: AtomicU64::new(0),
@@ -61,7 +60,7 @@ impl Shared {
         let code = self.code.lock();
         // All that can fail or take time comes before the swap, and the old snapshot is dropped
         // after it. So calls wait only for the swap of one pointer.
-        let new = Snapshot::new(config.over(&code)?, &self.credentials, Some(&self.snapshot()));
+        let new = Snapshot::new(config.over(&code)?, &self.credentials, Some(&self.snapshot()))?;
         let (generation, apis) = (new.default.generation, new.apis.len());
         let old = {
             let mut current = self.snapshot.write().unwrap_or_else(PoisonError::into_inner);

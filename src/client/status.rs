@@ -5,10 +5,14 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::balance::Endpoint;
 use crate::breaker::CircuitState;
-use crate::config::ApiTargets;
+use crate::config::{ApiTargets, Target};
 use crate::limit::Limiter;
 use crate::state::{Partition, Table};
+use crate::util::origin;
+
+const UNNAMED: Partition<'_> = Partition { origin: None, name: None };
 
 /// The state of one [`Api`](crate::Api) at one moment, from
 /// [`Resilience::status`](crate::Resilience::status).
@@ -38,28 +42,32 @@ pub struct ApiStatus {
     queued: usize,
     #[cfg_attr(feature = "serde", serde(rename = "paused_for_ms", serialize_with = "as_millis"))]
     paused_for: Option<Duration>,
+    #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Vec::is_empty"))]
+    endpoints: Vec<EndpointStatus>,
 }
 
 impl ApiStatus {
     pub(super) fn new(api: &ApiTargets, now: Instant) -> Self {
         let (settings, tables) = (&api.default.settings, &api.default.tables);
-        let unnamed = Partition { origin: None, name: None };
 
         // A table keeps its state while its setting is off, but that state holds no call back.
-        let circuits = settings.api.circuit_breaker.iter().flat_map(|_| tables.circuits.values());
+        let circuits =
+            settings.api.circuit_breaker.iter().flat_map(|_| api.default.circuit_tables());
+        let circuits = circuits.flat_map(Table::values);
         let of_routes =
             api.routes.iter().flat_map(|it| it.limits().take(it.settings.route_limits.len()));
         let tables_in_use = api.default.limits().chain(of_routes).map(|(_, table)| table);
         let limiters = Vec::from_iter(tables_in_use.flat_map(Table::values));
         let own = Vec::from_iter(api.default.limits().map(|(limit, table)| {
-            (limit, table.get(unnamed.key()).unwrap_or_else(|| Limiter::new(now).into()))
+            (limit, table.get(UNNAMED.key()).unwrap_or_else(|| Limiter::new(now).into()))
         }));
 
+        let endpoints = api.default.endpoints.iter().flat_map(|it| &it.list);
         let budgets = tables.budgets.values().into_iter();
         Self {
             name: api.name.to_string(),
             kill_switch: settings.kill_switch,
-            circuit_state: api.default.circuit_state(unnamed, now),
+            circuit_state: api.default.circuit_state(UNNAMED, now),
             open_circuits: circuits.filter(|it| it.state(now) != CircuitState::Closed).count(),
             spent_budgets: budgets
                 .filter(|it| it.is_spent(&settings.api.retry_budget, now))
@@ -69,6 +77,7 @@ impl ApiStatus {
             // A call can be in several queues.
             queued: HashSet::<_>::from_iter(limiters.iter().flat_map(|it| it.waiters())).len(),
             paused_for: limiters.iter().filter_map(|it| it.paused_for(now)).max(),
+            endpoints: endpoints.map(|it| EndpointStatus::new(it, &api.default, now)).collect(),
         }
     }
 
@@ -83,11 +92,12 @@ impl ApiStatus {
     }
 
     /// The state of the circuit for calls that name no partition. The kill switch holds it open.
+    /// With endpoints, it is the best of theirs.
     pub fn circuit_state(&self) -> CircuitState {
         self.circuit_state
     }
 
-    /// How many partitions have a circuit that failures have made open or half open.
+    /// How many circuits failures have made open or half open, in all partitions and endpoints.
     pub fn open_circuits(&self) -> usize {
         self.open_circuits
     }
@@ -117,6 +127,80 @@ impl ApiStatus {
     /// What is left of the longest pause that the server has caused, in any partition or route.
     pub fn paused_for(&self) -> Option<Duration> {
         self.paused_for
+    }
+
+    /// Its [endpoints](crate::Api::endpoints), in the order of their list.
+    pub fn endpoints(&self) -> &[EndpointStatus] {
+        &self.endpoints
+    }
+}
+
+/// The state of one endpoint, from [`ApiStatus::endpoints`].
+///
+/// With the feature `serde` it serializes under the names of its methods, with the latency as
+/// `latency_ms`.
+///
+/// ```
+/// fn show(api: &reqwest_resilience::ApiStatus) {
+///     for endpoint in api.endpoints().iter().filter(|endpoint| endpoint.is_left_out()) {
+///         println!("{} is down", endpoint.origin());
+///     }
+/// }
+/// ```
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+pub struct EndpointStatus {
+    origin: String,
+    is_left_out: bool,
+    circuit_state: CircuitState,
+    attempts: u64,
+    in_flight: u32,
+    #[cfg_attr(feature = "serde", serde(rename = "latency_ms", serialize_with = "as_millis"))]
+    latency: Option<Duration>,
+}
+
+impl EndpointStatus {
+    fn new(endpoint: &Endpoint, api: &Target, now: Instant) -> Self {
+        let circuit_state = api.circuit_state_in(&endpoint.state.circuits, UNNAMED, now);
+        let health = endpoint.state.health.lock();
+        Self {
+            origin: origin::of(&endpoint.name.url).into(),
+            is_left_out: health.is_left_out(),
+            circuit_state,
+            attempts: health.attempts(),
+            in_flight: health.in_flight(),
+            latency: health.latency(),
+        }
+    }
+
+    /// Such as `https://eu.example.com`. The path is left out, since it may hold a secret.
+    pub fn origin(&self) -> &str {
+        &self.origin
+    }
+
+    /// Whether it has failed so often that it gets only probes.
+    pub fn is_left_out(&self) -> bool {
+        self.is_left_out
+    }
+
+    /// The state of its circuit for calls that name no partition.
+    pub fn circuit_state(&self) -> CircuitState {
+        self.circuit_state
+    }
+
+    /// How many attempts have gone to it and ended.
+    pub fn attempts(&self) -> u64 {
+        self.attempts
+    }
+
+    /// How many attempts are under way there.
+    pub fn in_flight(&self) -> u32 {
+        self.in_flight
+    }
+
+    /// What its recent attempts took, with most weight on the slowest.
+    pub fn latency(&self) -> Option<Duration> {
+        self.latency
     }
 }
 

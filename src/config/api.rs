@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use url::{Position, Url};
 
+use super::endpoints::EndpointSettings;
 use super::merge::merge;
 use super::route::{self, Route};
 use super::{Layer, api_setters, route_setters, validate_name};
+use crate::balance::Balance;
 use crate::report::{ConfigError, require};
 use crate::util::origin::{self, Origin};
 
@@ -50,13 +52,15 @@ pub struct Api {
     pub(super) url: Option<BaseUrl>,
     pub(super) layer: Layer,
     pub(super) routes: Vec<Route>,
+    pub(super) endpoints: EndpointSettings,
 }
 
 impl Api {
     /// An API at a `url` such as `https://crm.example.com/v2`. A last slash makes no difference.
     pub fn new(name: impl AsRef<str>, url: impl AsRef<str>) -> Self {
         let (name, url) = (name.as_ref().into(), Some(url.as_ref().into()));
-        Self { name, url, layer: Layer::default(), routes: Vec::new() }
+        let (layer, routes, endpoints) = Default::default();
+        Self { name, url, layer, routes, endpoints }
     }
 
     /// Adds settings for some of the API's paths. The order of routes makes no difference.
@@ -72,6 +76,42 @@ impl Api {
         self
     }
 
+    /// Sends the API's requests to these base URLs, of which there can be 64, in place of its own.
+    ///
+    /// Calls still address the API's URL, which need not be in the list. Each attempt goes to one
+    /// endpoint, and a retry or a hedge prefers one that the call has not tried. Each endpoint has
+    /// its own circuit. A write that may have acted stays with its endpoint, unless its method is
+    /// idempotent. An empty list turns endpoints off.
+    ///
+    /// An endpoint gets the token and the signature for its own origin, or else those for the
+    /// API's. One that only a [`Config`](crate::Config) lists gets no credential that was meant for
+    /// another origin, unless the builder [allows](crate::ResilienceBuilder::allow_endpoint) it.
+    ///
+    /// ```
+    /// use reqwest_resilience::Api;
+    ///
+    /// let crm = Api::new("crm", "https://crm.example.com/v2")
+    ///     .endpoints(["https://eu.example.com/v2", "https://us.example.com/v2"]);
+    /// ```
+    pub fn endpoints(mut self, urls: impl IntoIterator<Item: AsRef<str>>) -> Self {
+        self.endpoints.urls = Some(urls.into_iter().map(|url| url.as_ref().into()).collect());
+        self
+    }
+
+    /// How calls are spread over the [endpoints](Self::endpoints). The default is
+    /// [`Balance::Ordered`].
+    pub fn balance(mut self, balance: Balance) -> Self {
+        self.endpoints.balance = Some(balance);
+        self
+    }
+
+    /// States that an idempotency key used at one [endpoint](Self::endpoints) is known at all of
+    /// them. A keyed write that may have acted can then move to another. Off by default.
+    pub fn endpoints_share_keys(mut self, share: bool) -> Self {
+        self.endpoints.share_keys = Some(share);
+        self
+    }
+
     route_setters!();
     api_setters!();
 
@@ -81,10 +121,7 @@ impl Api {
 
     /// The URL of an API that has passed [`validate_together`].
     pub(super) fn base(&self) -> &Url {
-        match &self.url {
-            Some(BaseUrl::Valid(url)) => url,
-            _ => unreachable!("the API was validated"),
-        }
+        self.url.as_ref().and_then(BaseUrl::valid).expect("the API was validated")
     }
 
     pub(super) fn origin(&self) -> Origin {
@@ -102,20 +139,18 @@ impl Api {
             url: self.url.as_ref().or(code.url.as_ref()).cloned(),
             layer: self.layer.over(&code.layer),
             routes: merge(&self.routes, &code.routes, &Route::IS_SAME, Route::over),
+            endpoints: self.endpoints.over(&code.endpoints),
         }
     }
 
     fn validate(&self) -> Result<(), ConfigError> {
-        if let Some(BaseUrl::Invalid(text)) = &self.url {
-            let rule = "must be a URL such as https://api.example.com/v2, \
-                        without credentials, query, fragment or placeholder";
-            return Err(ConfigError::new("url", text, rule));
-        }
+        self.url.iter().try_for_each(|url| url.validate("url"))?;
+        self.endpoints.validate()?;
         self.layer.validate()?;
         route::validate_each(&self.routes)
     }
 
-    fn locate(&self, error: ConfigError) -> ConfigError {
+    pub(super) fn locate(&self, error: ConfigError) -> ConfigError {
         error.within(format_args!("apis.{}", self.name))
     }
 }
@@ -157,12 +192,27 @@ pub(super) fn validate_together(apis: &[Api]) -> Result<(), ConfigError> {
     Ok(())
 }
 
-/// An API's URL. A bad one is kept, without its secrets, for validation to report.
+/// The URL of an API or an endpoint. A bad one is kept, without its secrets, for validation to report.
 #[derive(Clone, PartialEq)]
-pub(super) enum BaseUrl {
+pub(crate) enum BaseUrl {
     /// Its path has no empty segment, so equal URLs match the same requests.
     Valid(Url),
     Invalid(String),
+}
+
+impl BaseUrl {
+    pub(crate) fn valid(&self) -> Option<&Url> {
+        match self {
+            Self::Valid(url) => Some(url),
+            Self::Invalid(_) => None,
+        }
+    }
+
+    pub(super) fn validate(&self, setting: &'static str) -> Result<(), ConfigError> {
+        let rule = "must be a URL such as https://api.example.com/v2, \
+                    without credentials, query, fragment or placeholder";
+        require(self.valid().is_some(), setting, self, rule)
+    }
 }
 
 impl From<&str> for BaseUrl {

@@ -9,6 +9,7 @@
 
 mod api;
 pub(crate) mod defaults;
+mod endpoints;
 #[cfg(feature = "serde")]
 mod file;
 mod layer;
@@ -26,6 +27,9 @@ mod target;
 use http::HeaderName;
 
 pub use self::api::Api;
+#[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
+pub(crate) use self::api::BaseUrl;
+pub(crate) use self::endpoints::{Affinity, Allowance};
 pub(crate) use self::layer::Layer;
 use self::merge::merge;
 pub use self::options::CallOptions;

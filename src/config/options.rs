@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use http::HeaderValue;
 
+use super::Affinity;
 use crate::call::Checkpoint;
 use crate::report::{ConfigError, require, require_above_zero};
 use crate::retry::{Backoff, Effect, Hedge, Repeat};
@@ -52,6 +53,7 @@ pub struct CallOptions {
     /// What earlier calls with this request may have done.
     pub(crate) earlier: Effect,
     pub(crate) checkpoint: Option<Hook<dyn Checkpoint>>,
+    pub(crate) affinity: Option<Affinity>,
     pub(crate) skip_auth: bool,
     pub(crate) partition: Option<PartitionName>,
     pub(crate) service: Option<Arc<str>>,
@@ -150,9 +152,17 @@ impl CallOptions {
 
     /// Says that an earlier call with this request may have been applied, or may still be running.
     ///
-    /// A 409 on a keyed write is then retried, and the history starts as "may have acted".
+    /// A 409 on a keyed write is then retried, and the history starts as "may have acted". If the API
+    /// has several endpoints, a POST or PATCH must also name the [one](Self::endpoint) it went to.
     pub fn after_unknown_outcome(self) -> Self {
         Self { earlier: Effect::Possible, ..self }
+    }
+
+    /// Sends the call only to this one of its API's [endpoints](crate::Api::endpoints), as
+    /// [`Attempt::endpoint`](crate::Attempt::endpoint) gives it. The call fails unsent if the API
+    /// has no such endpoint.
+    pub fn endpoint(self, url: impl AsRef<str>) -> Self {
+        Self { affinity: Some(Affinity::Only(url.as_ref().into())), ..self }
     }
 
     /// Says that the request changes nothing whatever its method, as with a search over POST.
@@ -206,6 +216,7 @@ impl CallOptions {
             read_only: self.read_only || base.read_only,
             earlier: self.earlier.max(base.earlier),
             checkpoint: self.checkpoint.or_else(|| base.checkpoint.clone()),
+            affinity: self.affinity.or_else(|| base.affinity.clone()),
             skip_auth: self.skip_auth || base.skip_auth,
             partition: self.partition.or_else(|| base.partition.clone()),
             service: self.service.or_else(|| base.service.clone()),
@@ -225,6 +236,9 @@ impl CallOptions {
             format_args!("the key"),
             "holds a control character",
         )?;
+        if let Some(Affinity::Only(url)) = &self.affinity {
+            url.validate("endpoint")?;
+        }
         self.backoff.iter().try_for_each(Backoff::validate)?;
         self.hedge.iter().flatten().try_for_each(Hedge::validate)
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{CallOptions, Settings, Target, defaults};
+use super::{Affinity, CallOptions, Settings, Target, defaults};
 use crate::call::Checkpoint;
 use crate::report::{ConfigError, Timeout};
 use crate::retry::{Backoff, Hedge, Repeat};
@@ -125,6 +125,11 @@ impl ResolvedOptions {
     #[inline]
     pub(crate) fn partition(&self) -> Option<&PartitionName> {
         self.get(|it| it.partition.as_ref())
+    }
+
+    #[inline]
+    pub(crate) fn affinity(&self) -> Option<&Affinity> {
+        self.get(|it| it.affinity.as_ref())
     }
 
     pub(crate) fn service(&self) -> Option<&str> {

@@ -17,8 +17,9 @@ use super::path_tree::PathTree;
 use super::pattern::Segment;
 use super::settings::ApiSettings;
 use super::target::Tables;
-use super::{Api, Config, Layer, Route, Settings, Target, defaults};
+use super::{Api, Config, Layer, Route, Settings, Target, defaults, endpoints};
 use crate::auth::Credentials;
+use crate::report::ConfigError;
 use crate::util::origin;
 
 /// An API keeps its state if it keeps its URL, or else its name and its origin.
@@ -57,7 +58,11 @@ struct RouteEntry {
 
 impl Snapshot {
     /// `config` is the result of [`Config::over`].
-    pub(crate) fn new(config: Config, credentials: &Credentials, old: Option<&Self>) -> Self {
+    pub(crate) fn new(
+        config: Config,
+        credentials: &Credentials,
+        old: Option<&Self>,
+    ) -> Result<Self, ConfigError> {
         let max_partitions = config.max_partitions.unwrap_or(defaults::MAX_PARTITIONS);
         let default = Arc::new(Target {
             generation: old.map_or(0, |old| old.default.generation + 1),
@@ -65,11 +70,12 @@ impl Snapshot {
             tables: old.map(|old| old.default.tables.clone()).unwrap_or_default(),
             tokens: None,
             signer: None,
+            endpoints: None,
         });
         let mut snapshot = Self { config, default, apis: Vec::new(), origins: BTreeMap::new() };
         snapshot.add_origins(credentials, old);
-        snapshot.add_apis(old);
-        snapshot
+        snapshot.add_apis(credentials, old)?;
+        Ok(snapshot)
     }
 
     /// The target of a request. Without a `method`, routes are left out.
@@ -100,14 +106,14 @@ impl Snapshot {
     }
 
     /// An origin shares the client's tables, except for the limiters of a `rate_limit_for`.
-    fn add_origins(&mut self, Credentials { tokens, signers }: &Credentials, old: Option<&Self>) {
+    fn add_origins(&mut self, credentials: &Credentials, old: Option<&Self>) {
         let config = &self.config;
         let origins = (config.idempotency_keys_for.iter().map(|it| it.0.clone()))
             .chain(config.rate_limit_for.iter().map(|it| it.0.clone()))
             .chain(config.propagate_to.iter().flatten().cloned())
             .chain(config.apis.iter().map(Api::origin))
-            .chain(tokens.iter().map(|store| store.origin().clone()))
-            .chain(signers.iter().map(|signer| signer.origin.clone()));
+            .chain(credentials.tokens.iter().map(|store| store.origin().clone()))
+            .chain(credentials.signers.iter().map(|signer| signer.origin.clone()));
         for origin in origins {
             if self.origins.contains_key(origin.as_str()) {
                 continue;
@@ -125,19 +131,25 @@ impl Snapshot {
             }
             let is_peer = config.propagate_to.iter().flatten().any(|peer| *peer == origin);
             let max_partitions = self.default.settings.api.max_partitions;
+            let (tokens, signer) = credentials.of(&origin);
             let default = Arc::new(Target {
                 generation: self.default.generation,
                 settings: Settings::new(config.layer_of(&origin), None, is_peer, max_partitions),
                 tables,
-                tokens: tokens.iter().find(|store| *store.origin() == origin).cloned(),
-                signer: signers.iter().find(|signer| signer.origin == origin).cloned(),
+                tokens,
+                signer,
+                endpoints: None,
             });
             let targets = OriginTargets { default, apis: PathTree::default() };
             self.origins.insert(origin.as_str().into(), targets);
         }
     }
 
-    fn add_apis(&mut self, old: Option<&Self>) {
+    fn add_apis(
+        &mut self,
+        credentials: &Credentials,
+        old: Option<&Self>,
+    ) -> Result<(), ConfigError> {
         let old_apis = old.map_or(&[][..], |old| &old.config.apis);
         let pairs = pair_up(&self.config.apis, old_apis, &IS_SAME_API);
         for (api, pair) in self.config.apis.iter().zip(pairs) {
@@ -156,21 +168,20 @@ impl Snapshot {
             };
             let old = old.zip(pair).map(|(old, index)| (&old_apis[index], &old.apis[index]));
             let outer = self.config.layer_of(&key);
-            self.apis.push(ApiTargets::new(api, &outer, &origin.default, tables, old));
+            let old_endpoints = old.and_then(|(_, old)| old.default.endpoints.as_deref());
+            let endpoints = endpoints::resolve(api, &origin.default, credentials, old_endpoints)?;
+            let base = Target { tables, endpoints, ..(*origin.default).clone() };
+            self.apis.push(ApiTargets::new(api, &outer, base, old));
         }
+        Ok(())
     }
 }
 
 impl ApiTargets {
-    /// `outer` and `origin` are the layer and the target of the API's origin.
-    fn new(
-        api: &Api,
-        outer: &Layer,
-        origin: &Target,
-        tables: Tables,
-        old: Option<(&Api, &Self)>,
-    ) -> Self {
-        let ApiSettings { is_peer, max_partitions, .. } = *origin.settings.api;
+    /// `outer` is the layer of the API's origin. `base` has that origin's settings, and all else of
+    /// the API.
+    fn new(api: &Api, outer: &Layer, base: Target, old: Option<(&Api, &Self)>) -> Self {
+        let ApiSettings { is_peer, max_partitions, .. } = *base.settings.api;
         let mut layer = api.layer.or(outer);
         layer.service = Some(Arc::clone(api.layer.service.as_ref().unwrap_or(&api.name)));
         let default = Arc::new(Target {
@@ -180,8 +191,7 @@ impl ApiTargets {
                 is_peer,
                 max_partitions,
             ),
-            tables,
-            ..origin.clone()
+            ..base
         });
 
         let pairs = pair_up(&api.routes, old.map_or(&[], |(old, _)| &old.routes), &Route::IS_SAME);
@@ -191,7 +201,7 @@ impl ApiTargets {
             Arc::new(Target {
                 settings: default.settings.for_route(route, &layer),
                 tables: Tables { route: Some(old.unwrap_or_default()), ..default.tables.clone() },
-                ..origin.clone()
+                ..(*default).clone()
             })
         }));
 

@@ -7,6 +7,7 @@ use url::Url;
 
 use super::Settings;
 use crate::auth::{Signer, TokenStore};
+use crate::balance::Endpoints;
 use crate::breaker::{CircuitState, SharedCircuit};
 use crate::limit::{Chain, Demand, Limit, LimitKind, Limiter, Resource};
 use crate::report::ConfigError;
@@ -23,6 +24,7 @@ pub(crate) struct Target {
     pub(crate) tables: Tables,
     pub(crate) tokens: Option<Arc<TokenStore>>,
     pub(crate) signer: Option<Arc<Signer>>,
+    pub(crate) endpoints: Option<Arc<Endpoints>>,
 }
 
 /// State for each partition. Levels that share a kind of state hold the same table, and a reload
@@ -82,25 +84,51 @@ impl Target {
         self.tables.budgets.get_or_insert(partition.key(), capacity, now, || SharedBudget::new(now))
     }
 
+    /// `table` is one of [`Self::circuit_tables`].
     #[inline]
     pub(crate) fn circuit(
         &self,
+        table: &Table<SharedCircuit>,
         partition: Partition<'_>,
         now: Instant,
     ) -> Option<Arc<SharedCircuit>> {
         let (key, capacity) =
             (self.circuit_partition(partition)?.key(), self.settings.api.max_partitions);
-        Some(self.tables.circuits.get_or_insert(key, capacity, now, SharedCircuit::new))
+        Some(table.get_or_insert(key, capacity, now, SharedCircuit::new))
     }
 
-    /// The state that a call of `partition` would find, without making a circuit for it.
+    /// The same, without making a circuit that does not exist yet.
+    pub(crate) fn existing_circuit(
+        &self,
+        table: &Table<SharedCircuit>,
+        partition: Partition<'_>,
+    ) -> Option<Arc<SharedCircuit>> {
+        table.get(self.circuit_partition(partition)?.key())
+    }
+
+    /// Those of its endpoints, or else its own.
+    pub(crate) fn circuit_tables(&self) -> impl Iterator<Item = &Table<SharedCircuit>> {
+        let of_endpoints = self.endpoints.iter().flat_map(|it| &it.list);
+        let own = self.endpoints.is_none().then_some(&*self.tables.circuits);
+        of_endpoints.map(|endpoint| &endpoint.state.circuits).chain(own)
+    }
+
+    /// The state that a call of `partition` would find: the best among its endpoints.
     pub(crate) fn circuit_state(&self, partition: Partition<'_>, now: Instant) -> CircuitState {
+        let states = self.circuit_tables().map(|it| self.circuit_state_in(it, partition, now));
+        states.min_by_key(|state| state.severity()).unwrap_or(CircuitState::Closed)
+    }
+
+    pub(crate) fn circuit_state_in(
+        &self,
+        table: &Table<SharedCircuit>,
+        partition: Partition<'_>,
+        now: Instant,
+    ) -> CircuitState {
         if self.settings.kill_switch {
             return CircuitState::Open;
         }
-        let circuit =
-            self.circuit_partition(partition).and_then(|it| self.tables.circuits.get(it.key()));
-        circuit.map_or(CircuitState::Closed, |circuit| circuit.state(now))
+        self.existing_circuit(table, partition).map_or(CircuitState::Closed, |it| it.state(now))
     }
 
     #[inline]

@@ -5,9 +5,12 @@ use std::time::Duration;
 
 use http::{HeaderValue, StatusCode};
 use smallvec::SmallVec;
+use url::Url;
 
 use super::{CallError, Cause, ErrorKind, StopReason};
+use crate::balance::EndpointName;
 use crate::retry::{Effect, Judgement};
+use crate::util::origin;
 use crate::util::sync::Lock;
 
 /// What a call tried, why it stopped, and whether the server may have acted.
@@ -108,14 +111,17 @@ impl History {
 /// `2 attempts (503, read_timeout); stopped: deadline; the server may have acted`.
 impl fmt::Display for History {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.attempts.split_first() {
-            None => f.write_str("nothing was sent")?,
-            Some((only, [])) => write!(f, "1 attempt ({only})")?,
-            Some((first, rest)) => {
-                write!(f, "{} attempts ({first}", self.attempts.len())?;
-                rest.iter().try_for_each(|attempt| write!(f, ", {attempt}"))?;
-                f.write_str(")")?;
+        match self.attempts.len() {
+            0 => f.write_str("nothing was sent")?,
+            1 => f.write_str("1 attempt (")?,
+            count => write!(f, "{count} attempts (")?,
+        }
+        for (attempt, number) in self.attempts.iter().zip(1..) {
+            write!(f, "{attempt}")?;
+            if let Some(endpoint) = attempt.endpoint() {
+                write!(f, " at {}", origin::of(endpoint))?;
             }
+            f.write_str(if number < self.attempts.len() { ", " } else { ")" })?;
         }
         write!(f, "; stopped: {}", self.stop_reason)?;
         if self.may_have_acted() && self.stop_reason != StopReason::Success {
@@ -144,6 +150,7 @@ pub struct Attempt {
     pub(crate) duration: Duration,
     pub(crate) wait: Duration,
     pub(crate) is_hedge: bool,
+    pub(crate) endpoint: Option<Arc<EndpointName>>,
 }
 
 impl Attempt {
@@ -170,6 +177,11 @@ impl Attempt {
     /// Whether this attempt raced the one before it; see [`Hedge`](crate::Hedge).
     pub fn is_hedge(&self) -> bool {
         self.is_hedge
+    }
+
+    /// The one of its API's [endpoints](crate::Api::endpoints) that it went to, if there are any.
+    pub fn endpoint(&self) -> Option<&Url> {
+        Some(&self.endpoint.as_ref()?.url)
     }
 }
 

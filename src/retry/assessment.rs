@@ -32,6 +32,10 @@ pub(crate) struct Judgement {
     pub(crate) class: Class,
     pub(crate) is_vetoed: bool,
     pub(crate) is_throttled: bool,
+    /// The write must stay with this attempt's endpoint.
+    pub(crate) binds: bool,
+    /// Another endpoint was in use, so a failure says nothing about the API as a whole.
+    pub(crate) has_rival: bool,
 }
 
 /// What the user's hooks and settings add to an attempt's [`Outcome`].
@@ -112,7 +116,8 @@ impl Assessment {
 
     #[inline]
     pub(crate) fn judgement(&self) -> Judgement {
-        Judgement { class: self.class, is_vetoed: self.is_vetoed, is_throttled: self.is_throttled }
+        let Self { class, is_vetoed, is_throttled, .. } = *self;
+        Judgement { class, is_vetoed, is_throttled, binds: false, has_rival: false }
     }
 
     /// Adds that the response's body broke while it was read ahead.
@@ -193,7 +198,15 @@ impl History {
 
         let (status, duration, wait) = (outcome.status(), Duration::ZERO, Duration::ZERO);
         Self {
-            attempts: [Attempt { status, error_kind, duration, wait, is_hedge: false }].into(),
+            attempts: [Attempt {
+                status,
+                error_kind,
+                duration,
+                wait,
+                is_hedge: false,
+                endpoint: None,
+            }]
+            .into(),
             key: None,
             stop_reason: match class {
                 Class::Success => StopReason::Success,

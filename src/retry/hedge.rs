@@ -12,7 +12,8 @@ const MAX_SAVED: f64 = 10.0;
 ///
 /// Only reads are hedged (GET, HEAD, OPTIONS, QUERY, or a call marked
 /// [`read_only`](crate::CallOptions::read_only)), since even idempotent writes must not race.
-/// A hedge never waits: it is skipped if its budget, the rate limit or the breaker refuses it.
+/// A hedge never waits: it is skipped if its budget, the rate limit or the breaker refuses it. If the
+/// API has [endpoints](crate::Api::endpoints), the hedge goes to another one.
 ///
 /// ```
 /// use std::time::Duration;
@@ -23,14 +24,26 @@ const MAX_SAVED: f64 = 10.0;
 /// ```
 #[derive(Clone, Debug)]
 pub struct Hedge {
-    pub(crate) delay: Duration,
+    pub(crate) delay: HedgeDelay,
     pub(crate) share: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum HedgeDelay {
+    Fixed(Duration),
+    Percentile(f64),
 }
 
 impl Hedge {
     /// Hedges an attempt that has no answer after `delay`. The API's 95th percentile is a good one.
     pub fn after(delay: Duration) -> Self {
-        Self { delay, share: defaults::HEDGE_BUDGET }
+        Self { delay: HedgeDelay::Fixed(delay), share: defaults::HEDGE_BUDGET }
+    }
+
+    /// Hedges an attempt that is slower than this `percentile`, such as 95.0, of the last minute's
+    /// attempts to its route, or else to its API or origin. Until 20 are known, nothing is hedged.
+    pub fn percentile(percentile: f64) -> Self {
+        Self { delay: HedgeDelay::Percentile(percentile), share: defaults::HEDGE_BUDGET }
     }
 
     /// The share of calls that may be hedged. The default is 0.1.
@@ -43,6 +56,10 @@ impl Hedge {
     }
 
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+        if let HedgeDelay::Percentile(percentile) = self.delay {
+            let rule = "must be at least 50 and below 100, such as 95";
+            require((50.0..100.0).contains(&percentile), "hedge.percentile", percentile, rule)?;
+        }
         let in_range = self.share > 0.0 && self.share <= 1.0;
         require(in_range, "hedge.budget", self.share, "must be above 0 and at most 1")
     }

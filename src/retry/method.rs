@@ -21,6 +21,11 @@ pub(super) fn is_idempotent_write(method: &Method) -> bool {
     is_among(IDEMPOTENT, method)
 }
 
+/// Whether a second copy of a request with `method` changes nothing more.
+pub(crate) fn is_idempotent(method: &Method) -> bool {
+    is_safe(method) || is_idempotent_write(method)
+}
+
 /// The names of the methods that a second copy of a request leaves harmless, between spaces.
 #[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
 pub(crate) fn idempotent_names() -> String {

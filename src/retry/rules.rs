@@ -52,6 +52,16 @@ pub(crate) struct AttemptFacts {
     pub(crate) retry_after: Option<Duration>,
     /// The longest wait that still leaves time for an attempt.
     pub(crate) time_to_wait: Option<Duration>,
+    pub(crate) elsewhere: Elsewhere,
+}
+
+/// Whether the next attempt can go to an endpoint that the call has not tried, and that is in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Elsewhere {
+    No,
+    Yes,
+    /// And the endpoint that failed is left out. The attempt then only moves load, and adds none.
+    Instead,
 }
 
 impl AttemptFacts {
@@ -65,6 +75,7 @@ impl AttemptFacts {
             replayable: true,
             retry_after: Some(wait),
             time_to_wait,
+            elsewhere: Elsewhere::No,
         }
     }
 }
@@ -74,7 +85,7 @@ pub(crate) enum Step {
     Stop(StopReason),
     Refresh,
     Retry(Duration),
-    /// The server has not seen the request, so a resend after this wait is safe and costs no credit.
+    /// A resend after this wait that costs no credit, since it adds no load to any server.
     Resend(Duration),
 }
 
@@ -84,6 +95,9 @@ impl RetryRules<'_> {
         let refresh = facts.token_refused && !used.refresh;
         let step = match facts.class {
             Class::Success => Err(StopReason::Success),
+            Class::Misconfigured if facts.elsewhere != Elsewhere::No => {
+                self.retry(used, facts, sample).or(Err(StopReason::Permanent))
+            }
             Class::Permanent | Class::Misconfigured => Err(StopReason::Permanent),
             Class::Declined => Err(StopReason::ServerDeclined),
             Class::Postponed => self.count_and_wait(used, facts, sample).map(Step::Resend),
@@ -111,7 +125,12 @@ impl RetryRules<'_> {
         sample: f64,
     ) -> Result<Step, StopReason> {
         self.check_resend(self.repeat, facts)?;
-        self.count_and_wait(used, facts, sample).map(Step::Retry)
+        let wait = self.count_and_wait(used, facts, sample)?;
+        Ok(if facts.elsewhere == Elsewhere::Instead {
+            Step::Resend(wait)
+        } else {
+            Step::Retry(wait)
+        })
     }
 
     /// Takes one of the call's attempts, and gives the wait before it.
@@ -144,6 +163,11 @@ impl RetryRules<'_> {
     }
 
     fn wait(&self, used: &Used, facts: &AttemptFacts, sample: f64) -> Result<Duration, StopReason> {
+        // A wait is for the sake of the server that failed, and another needs none.
+        if facts.elsewhere != Elsewhere::No {
+            let is_late = facts.time_to_wait == Some(Duration::ZERO);
+            return if is_late { Err(StopReason::Deadline) } else { Ok(Duration::ZERO) };
+        }
         let asked = facts.retry_after.unwrap_or_default();
         if asked > self.max_retry_after {
             return Err(StopReason::RetryAfterTooLong);
@@ -173,6 +197,7 @@ mod tests {
         replayable: true,
         retry_after: None,
         time_to_wait: None,
+        elsewhere: Elsewhere::No,
     };
     const REFUSED: AttemptFacts =
         AttemptFacts { class: Class::Unauthorized, token_refused: true, ..TRANSIENT };

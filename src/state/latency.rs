@@ -18,6 +18,8 @@ const FORGET_AFTER: Duration = Duration::from_secs(120);
 /// One attempt in this many may take longer than the estimate.
 const TAIL: u64 = 200;
 const MARGIN: f64 = 1.1;
+/// Fewer attempts than this have no percentile.
+const MIN_SAMPLES: u64 = 20;
 
 /// Four for each doubling, from 1 ms. The last one takes everything above a minute.
 const BINS: usize = 64;
@@ -68,16 +70,19 @@ impl Latency {
     /// out of time, the cap gives way to the usual time.
     pub(crate) fn time_to_finish(&self, cap: Duration, now: Instant) -> Option<Duration> {
         let state = self.0.lock();
-        let State { newer, older, successes, has_run_out, .. } =
-            Some(&*state).filter(|it| it.is_recent(now))?;
-        let count = |bin: usize| u64::from(newer.bins[bin]) + u64::from(older.bins[bin]);
-        let mut may_be_slower = (0..BINS).map(count).sum::<u64>() / TAIL;
-        let bin = (0..BINS).rev().find(|&bin| {
-            may_be_slower.checked_sub(count(bin)).map(|rest| may_be_slower = rest).is_none()
-        })?;
-        let slow = scale(upper_bound(bin).min(newer.longest.max(older.longest)), MARGIN);
+        let State { successes, has_run_out, .. } = Some(&*state).filter(|it| it.is_recent(now))?;
+        let slow = scale(state.all_but_slowest(state.samples() / TAIL)?, MARGIN);
         let usual = seconds(successes.mean * MARGIN + 2.0 * successes.deviation);
         Some(slow.min(if *has_run_out { cap.max(usual) } else { cap }))
+    }
+
+    /// The time within which this `percentile` of recent attempts were answered, rounded up by a
+    /// quarter at most.
+    pub(crate) fn percentile(&self, percentile: f64, now: Instant) -> Option<Duration> {
+        let state = self.0.lock();
+        let samples =
+            Some(state.samples()).filter(|&it| it >= MIN_SAMPLES && state.is_recent(now))?;
+        state.all_but_slowest((samples as f64 * (100.0 - percentile) / 100.0) as u64)
     }
 
     /// `None` if there has been no success.
@@ -91,6 +96,22 @@ impl Retain for Latency {}
 impl State {
     fn is_recent(&self, now: Instant) -> bool {
         self.span.is_some_and(|(_, last)| now - last < FORGET_AFTER)
+    }
+
+    fn count(&self, bin: usize) -> u64 {
+        u64::from(self.newer.bins[bin]) + u64::from(self.older.bins[bin])
+    }
+
+    fn samples(&self) -> u64 {
+        (0..BINS).map(|bin| self.count(bin)).sum()
+    }
+
+    /// A time that all samples are within, except so many of the `slowest`.
+    fn all_but_slowest(&self, mut slowest: u64) -> Option<Duration> {
+        let bin = (0..BINS).rev().find(|&bin| {
+            slowest.checked_sub(self.count(bin)).map(|rest| slowest = rest).is_none()
+        })?;
+        Some(upper_bound(bin).min(self.newer.longest.max(self.older.longest)))
     }
 
     #[cold]

@@ -12,6 +12,7 @@ pub(super) const HEDGES: &str = "resilience.hedges";
 pub(super) const GIVE_UPS: &str = "resilience.give_ups";
 pub(super) const CIRCUIT_STATE: &str = "resilience.circuit.state";
 pub(super) const CIRCUIT_CHANGES: &str = "resilience.circuit.changes";
+pub(super) const ENDPOINT_LEFT_OUT: &str = "resilience.endpoint.left_out";
 pub(super) const LIMITER_WAIT: &str = "resilience.limiter.wait";
 pub(super) const TOKEN_REFRESHES: &str = "resilience.token.refreshes";
 
@@ -57,4 +58,5 @@ fn describe() {
     describe_counter!(CIRCUIT_CHANGES, Unit::Count, "Changes of a circuit's state.");
     describe_counter!(TOKEN_REFRESHES, Unit::Count, "Token refreshes that have ended.");
     describe_gauge!(CIRCUIT_STATE, "State of a circuit: 0 closed, 1 half open, 2 open.");
+    describe_gauge!(ENDPOINT_LEFT_OUT, "1 while an endpoint is left out, and otherwise 0.");
 }

@@ -8,6 +8,9 @@ use crate::breaker::CircuitState;
 use crate::report::{History, StopReason};
 use crate::util::time::millis;
 
+const NOT_ALLOWED: &str =
+    "requests with credentials of their own do not use this endpoint (`allow_endpoint`)";
+
 /// `tracing` wants each event's level as a constant.
 macro_rules! event_at {
     ($level:expr, $($fields:tt)*) => {
@@ -41,8 +44,14 @@ pub(super) fn event(call: &CallLabels<'_>, methods: &KnownMethods, event: Event<
             )
         }
         Event::Circuit { state, .. } => (circuit_change(state), None, None, None),
+        Event::Endpoint { is_left_out: true, .. } => {
+            ((Level::WARN, "endpoint left out"), None, None, None)
+        }
+        Event::Endpoint { .. } => ((Level::INFO, "endpoint back in use"), None, None, None),
+        Event::EndpointNotAllowed => ((Level::WARN, NOT_ALLOWED), None, None, None),
     };
     let (earlier_attempts, attempt) = attempt.unzip();
+    let call = call.at(attempt.and_then(|it| it.endpoint.as_deref()));
     let is_known = || methods.find(call.method()).is_some();
     // The fields are computed inside the macro, and so only if a subscriber wants the event.
     event_at!(
@@ -54,6 +63,7 @@ pub(super) fn event(call: &CallLabels<'_>, methods: &KnownMethods, event: Event<
         http.request.method_original = (!is_known()).then(|| call.method().as_str()),
         server.address = call.server().address(),
         server.port = call.server().port(),
+        endpoint = call.endpoint(),
         http.response.status_code = attempt.and_then(|it| it.status).map(|it| it.as_u16()),
         "error.type" = attempt.map_or_else(|| stop_reason.and_then(refusal_type), error_type),
         http.request.resend_count = earlier_attempts.filter(|&count| count > 0),

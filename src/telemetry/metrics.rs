@@ -26,17 +26,24 @@ pub(super) struct Metrics {
 impl Metrics {
     pub(super) fn event(&self, call: &CallLabels<'_>, methods: &KnownMethods, event: Event<'_>) {
         self.descriptions.ensure_given();
+        let of_attempt = |it: &Attempt| self.call(&call.at(it.endpoint.as_deref()), methods);
         match event {
-            Event::Retrying { .. } => {
-                counter!(instruments::RETRIES, self.call(call, methods)).increment(1)
+            Event::Retrying { attempt: (_, attempt), .. } => {
+                counter!(instruments::RETRIES, of_attempt(attempt)).increment(1)
             }
-            Event::LostRace { .. } => {}
+            Event::LostRace { .. } | Event::EndpointNotAllowed => {}
+            Event::Endpoint { is_left_out, api } => {
+                let mut labels = self.server(call.server());
+                labels.extend(api.map(|name| Label::new("api", self.apis.admit(name))));
+                labels.extend(call.endpoint().map(|it| Label::new("endpoint", it.to_string())));
+                gauge!(instruments::ENDPOINT_LEFT_OUT, labels).set(u8::from(is_left_out));
+            }
             Event::Stopped { history, will_repeat, .. } => {
-                let mut labels = self.call(call, methods);
                 for attempt in &history.attempts {
-                    record_attempt(labels.clone(), attempt);
+                    record_attempt(of_attempt(attempt), attempt);
                 }
                 if history.stop_reason.is_give_up() && !will_repeat {
+                    let mut labels = self.call(call, methods);
                     labels.push(Label::new("stop_reason", history.stop_reason.as_str()));
                     counter!(instruments::GIVE_UPS, labels).increment(1);
                 }

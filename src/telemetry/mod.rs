@@ -40,6 +40,11 @@ pub(crate) enum Event<'a> {
     /// A circuit changed state. It is `named` if it belongs to a named partition.
     #[cfg_attr(not(feature = "metrics"), expect(dead_code))]
     Circuit { state: CircuitState, api: Option<&'a str>, named: bool },
+    /// An endpoint was left out, or taken back.
+    #[cfg_attr(not(feature = "metrics"), expect(dead_code))]
+    Endpoint { is_left_out: bool, api: Option<&'a str> },
+    /// An endpoint was passed over, since the request has credentials that may not go there.
+    EndpointNotAllowed,
 }
 
 #[derive(Clone, Debug)]

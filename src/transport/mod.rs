@@ -32,7 +32,7 @@ pub(crate) use nesting::OuterAttempt;
 pub(crate) use progress::AttemptProgress;
 pub(crate) use read_ahead::ReadAhead;
 pub(crate) use redaction::hide_url;
-pub(crate) use redirects::Redirects;
+pub(crate) use redirects::{Redirects, carries_credential};
 pub(crate) use reply::Reply;
 pub(crate) use send::{AttemptTimer, send};
 pub(crate) use symptom::Symptom;

@@ -4,7 +4,8 @@
 //! request allows, and the policy reads that from the attempt that is being polled.
 
 use http::header::{AUTHORIZATION, COOKIE, PROXY_AUTHORIZATION};
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use reqwest::Request;
 use reqwest::redirect::Policy;
 use url::Url;
 
@@ -31,7 +32,9 @@ pub(crate) enum Redirects {
 
 impl Redirects {
     #[inline]
-    pub(crate) fn of_read(headers: &HeaderMap) -> Self {
+    pub(crate) fn of_read<'a>(
+        headers: impl IntoIterator<Item = (&'a HeaderName, &'a HeaderValue)>,
+    ) -> Self {
         let mut allowed = Self::All;
         for (name, value) in headers {
             if matches!(*name, AUTHORIZATION | COOKIE | PROXY_AUTHORIZATION) {
@@ -60,6 +63,17 @@ impl Redirects {
             Self::SameRequestWithinOrigin => is_home && matches!(status.as_u16(), 307 | 308),
         }
     }
+}
+
+/// Whether `request` seems to have a credential in its query, or in a header other than `except`.
+pub(crate) fn carries_credential(request: &Request, except: &HeaderName) -> bool {
+    let is_secret = |name: &str| {
+        let name = name.to_ascii_lowercase();
+        SECRET_NAMES.iter().chain(&["sig", "password"]).any(|it| name.ends_with(it))
+    };
+    Redirects::of_read(request.headers().iter().filter(|(name, _)| *name != except))
+        != Redirects::All
+        || request.url().query_pairs().any(|(name, _)| is_secret(&name))
 }
 
 /// A redirect that is not allowed is returned as the response. A request that does not pass

@@ -34,6 +34,16 @@ pub(crate) fn is_bare(url: &Url) -> bool {
     matches!(url.as_str().strip_prefix(&*of(url)), Some("" | "/"))
 }
 
+/// The rest of `url`'s path, if `url` is `base` or lies below it. Empty segments do not count.
+pub(crate) fn below<'a>(url: &'a Url, base: &Url) -> Option<&'a str> {
+    let mut segments = base.path().split('/').filter(|segment| !segment.is_empty());
+    let rest = segments.try_fold(url.path(), |path, segment| {
+        let rest = path.trim_start_matches('/').strip_prefix(segment)?;
+        (rest.is_empty() || rest.starts_with('/')).then_some(rest)
+    });
+    rest.filter(|_| of(url) == of(base))
+}
+
 /// An origin that the user named in a setting. A bad one is kept for `build()` to report.
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) enum Origin {

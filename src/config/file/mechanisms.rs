@@ -9,7 +9,7 @@ use super::scalars::Scalar;
 use super::value::{Field, Form, Value, set, table};
 use crate::breaker::CircuitBreaker;
 use crate::config::defaults;
-use crate::retry::{Backoff, Hedge, RetryBudget, Shape};
+use crate::retry::{Backoff, Hedge, HedgeDelay, RetryBudget, Shape};
 
 table!(BreakerTable {
     failure_rate: f64,
@@ -101,13 +101,17 @@ impl Value for Backoff {
     }
 }
 
-table!(HedgeTable { after: Duration, budget: f64 });
+table!(HedgeTable { after: Duration, percentile: f64, budget: f64 });
 
 impl Value for Option<Hedge> {
     fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         match Form::deserialize(deserializer)? {
-            Form::Table(HedgeTable { after, budget }) => {
-                let hedge = Hedge::after(after.0.ok_or_else(|| D::Error::missing_field("after"))?);
+            Form::Table(HedgeTable { after, percentile, budget }) => {
+                let hedge = match (after.0, percentile.0) {
+                    (Some(delay), None) => Hedge::after(delay),
+                    (None, Some(percentile)) => Hedge::percentile(percentile),
+                    _ => return Err(D::Error::custom("give either `after` or `percentile`")),
+                };
                 Ok(Some(hedge.budget(budget.0.unwrap_or(defaults::HEDGE_BUDGET))))
             }
             form if form.is_off() => Ok(None),
@@ -117,6 +121,11 @@ impl Value for Option<Hedge> {
 
     fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let Some(hedge) = self else { return serializer.serialize_str("off") };
-        HedgeTable { after: set(hedge.delay), budget: set(hedge.share) }.serialize(serializer)
+        let mut table = HedgeTable { budget: set(hedge.share), ..HedgeTable::default() };
+        match hedge.delay {
+            HedgeDelay::Fixed(delay) => table.after = set(delay),
+            HedgeDelay::Percentile(percentile) => table.percentile = set(percentile),
+        }
+        table.serialize(serializer)
     }
 }

@@ -17,8 +17,10 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use self::value::{Entries, Field, Value};
 use super::api::BaseUrl;
+use super::endpoints::EndpointSettings;
 use super::pattern::Pattern;
 use super::{Api, Config, Layer, Route};
+use crate::balance::Balance;
 use crate::breaker::CircuitBreaker;
 use crate::limit::{Concurrency, CostLimit, RateLimit};
 use crate::retry::{Backoff, Hedge, Repeat, RetryBudget};
@@ -112,6 +114,9 @@ level!(ClientTable {
 level!(ApiTable {
     own: {
         url: BaseUrl,
+        endpoints: Vec<BaseUrl>,
+        balance: Balance,
+        endpoints_share_keys: bool,
     },
     layer: {
         read_only: bool,
@@ -190,13 +195,26 @@ impl Value for Api {
         let mut table = ApiTable::deserialize(deserializer)?;
         let layer = table.take_layer()?;
         let routes = table.routes.into_iter().flatten().filter_map(|route| route.0).collect();
-        Ok(Self { name: "".into(), url: table.url.0, layer, routes })
+        let endpoints = EndpointSettings {
+            urls: table.endpoints.0,
+            balance: table.balance.0,
+            share_keys: table.endpoints_share_keys.0,
+        };
+        Ok(Self { name: "".into(), url: table.url.0, layer, routes, endpoints })
     }
 
     fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let routes = Vec::from_iter(self.routes.iter().map(|route| Field(Some(route.clone()))));
         let (url, routes) = (Field(self.url.clone()), (!routes.is_empty()).then_some(routes));
-        ApiTable { url, routes, ..ApiTable::from_layer(&self.layer) }.serialize(serializer)
+        let table = ApiTable {
+            url,
+            routes,
+            endpoints: Field(self.endpoints.urls.clone()),
+            balance: Field(self.endpoints.balance),
+            endpoints_share_keys: Field(self.endpoints.share_keys),
+            ..ApiTable::from_layer(&self.layer)
+        };
+        table.serialize(serializer)
     }
 }
 

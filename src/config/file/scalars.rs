@@ -8,6 +8,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::value::{Form, Value};
+use crate::balance::Balance;
 use crate::config::api::BaseUrl;
 use crate::config::pattern::Pattern;
 use crate::retry::{self, Repeat};
@@ -87,6 +88,10 @@ scalars! {
         |it| it.map_or("off".into(), |it| humantime::format_duration(it).to_string());
     Repeat: "\"never\", \"if_idempotent\", \"if_rejected\" or \"always\"",
         |text| repeat(text), |it| it.as_str();
+    Balance: "\"ordered\" or \"latency\"", |text| balance(text), |it| match it {
+        Balance::Ordered => "ordered",
+        Balance::Latency => "latency",
+    };
     Method: "a method such as \"POST\" (leave `methods` out to match all)", |text| method(text), |it| it.as_str();
     HeaderName: "the name of a header", |text| text.parse().ok(), |it| it.as_str();
     Arc<str>: "a name", |text| Some(text.into()), |it| &**it;
@@ -102,6 +107,14 @@ fn boolean(text: &str) -> Option<bool> {
     match text.to_ascii_lowercase().as_str() {
         "true" | "yes" | "on" | "1" => Some(true),
         "false" | "no" | "off" | "0" => Some(false),
+        _ => None,
+    }
+}
+
+fn balance(text: &str) -> Option<Balance> {
+    match text.to_ascii_lowercase().as_str() {
+        "ordered" => Some(Balance::Ordered),
+        "latency" => Some(Balance::Latency),
         _ => None,
     }
 }

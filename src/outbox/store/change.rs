@@ -55,7 +55,7 @@ const REQUEUE: &str = "
     UPDATE resilience_outbox
     SET status = 'new', updated_at = {now}, due_at = CASE WHEN line IS NULL THEN {now} END,
         lease = NULL, lease_until = NULL, failure = NULL, tries = 0, may_have_acted = FALSE,
-        expires_at = CASE WHEN expires_at > {now} THEN expires_at END";
+        endpoint = NULL, expires_at = CASE WHEN expires_at > {now} THEN expires_at END";
 
 const SETTLE: &str = "
     UPDATE resilience_outbox

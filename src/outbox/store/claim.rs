@@ -23,8 +23,8 @@ use crate::outbox::store::db::{Row, Session, Statement};
 
 const COLUMNS: &str = "
     id, due_at, queue, lane, partition_name, line, tries, may_have_acted, response_status, try_log,
-    repeat, key_lifetime, first_try_at, expires_at, entity, service, operation,
-    {now} AS now, {request}";
+    repeat, key_lifetime, first_try_at, expires_at, entity, service, operation, endpoint,
+    (SELECT max(version) FROM resilience_outbox_format) AS format, {now} AS now, {request}";
 
 const DUE: &str = "
     WITH asked (w_queue, w_origin, w_partition, w_due_at, w_id) AS ({values}),
@@ -116,6 +116,11 @@ pub(in crate::outbox) struct ClaimedRow {
     pub(in crate::outbox) backlog: Backlog,
     pub(in crate::outbox) labels: Labels,
     pub(super) ordering_key: Option<OrderingKey>,
+    /// The endpoint that an earlier try has tied it to. If there is none, and a try may have acted,
+    /// that try went to the request's own URL.
+    pub(in crate::outbox) endpoint: Option<String>,
+    /// The first release, which knows no endpoints, can no longer claim it.
+    pub(in crate::outbox) is_upgraded: bool,
     /// Those before this one.
     pub(in crate::outbox) tries: u32,
     pub(in crate::outbox) lease: Lease,
@@ -139,6 +144,8 @@ impl Claim {
             backlog: Backlog::read(row)?,
             labels,
             ordering_key: row.optional("line")?.map(OrderingKey),
+            endpoint: row.optional("endpoint")?,
+            is_upgraded: row.get::<u32>("format")? > 1,
             tries: row.get("tries")?,
             lease,
             taken_at,

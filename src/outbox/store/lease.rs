@@ -29,10 +29,10 @@ pub(super) const IS_STILL_OPEN: &str = "(
 
 /// A new claim is void if a late result, in the same transaction, has finished its message.
 const WRITE: &str = "
-    WITH r (message, token, is_first, is_marked) AS ({values}),
+    WITH r (message, token, is_first, is_marked, sent_to) AS ({values}),
          chosen (id) AS (SELECT message FROM r)
     UPDATE resilience_outbox
-    SET lease = token, lease_until = {now} + $1,
+    SET lease = token, lease_until = {now} + $1, endpoint = sent_to,
         status = CASE WHEN is_marked THEN 'processing' ELSE {waiting_status} END,
         updated_at = CASE WHEN is_marked OR status = 'processing' THEN {now} ELSE updated_at END,
         due_at = CASE WHEN NOT is_marked THEN coalesce(due_at, not_before) END,
@@ -95,12 +95,13 @@ impl ClaimedRow {
 }
 
 /// The stage that a lease should have.
-#[derive(Clone, Copy)]
 pub(in crate::outbox) struct Stage {
     pub(in crate::outbox) holding: Holding,
     /// This transaction has claimed the message, and the lease is not yet written.
     pub(in crate::outbox) is_first: bool,
     pub(in crate::outbox) is_marked: bool,
+    /// Where the request is about to go, or else where it is tied to.
+    pub(in crate::outbox) endpoint: Option<String>,
 }
 
 /// Gives the leases that are held, and now have their stage.
@@ -109,8 +110,9 @@ pub(in crate::outbox) async fn write(
     stages: impl IntoIterator<Item = Stage>,
     length: Duration,
 ) -> Result<HashSet<Holding>, Error> {
-    let rows = stages.into_iter().map(|Stage { holding, is_first, is_marked }| {
-        [holding.message.into(), holding.lease.into(), is_first.into(), is_marked.into()]
+    let rows = stages.into_iter().map(|Stage { holding, is_first, is_marked, endpoint }| {
+        let Holding { message, lease } = holding;
+        [message.into(), lease.into(), is_first.into(), is_marked.into(), endpoint.into()]
     });
     let write = Statement::new(WRITE).with("waiting_status", WAITING_STATUS);
     let rows = tx.fetch(write.bind(length).values(rows)).await?;

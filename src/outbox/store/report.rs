@@ -22,13 +22,13 @@ use crate::outbox::store::db::{Arg, Session, Statement};
 /// The row keeps its lease id (`token` in this SQL), and no value is an increment. So a report
 /// whose commit was not confirmed can be written again, with the same effect.
 const WRITE: &str = "
-    WITH r (message, token, new_status, wait, new_failure, new_tries, acted, log,
+    WITH r (message, token, new_status, wait, new_failure, new_tries, acted, tied_to, log,
             error, code, content, truncated) AS ({values}),
          chosen (id) AS (SELECT message FROM r)
     UPDATE resilience_outbox
     SET status = coalesce(new_status, {waiting_status}), updated_at = {now},
         due_at = CASE WHEN new_status IS NULL THEN coalesce(due_at, not_before) ELSE {now} + wait END,
-        lease = token, lease_until = NULL,
+        lease = token, lease_until = NULL, endpoint = tied_to,
         line = CASE new_status WHEN 'success' THEN NULL ELSE line END,
         failure = new_failure, tries = new_tries, may_have_acted = acted, try_log = log,
         last_error = CASE WHEN code IS NULL THEN coalesce(error, last_error) END,
@@ -71,6 +71,8 @@ pub(in crate::outbox) struct Report {
     pub(in crate::outbox) next_step: NextStep,
     pub(in crate::outbox) tries: u32,
     pub(in crate::outbox) may_have_acted: bool,
+    /// The endpoint that later tries must stay with.
+    pub(in crate::outbox) endpoint: Option<String>,
     pub(in crate::outbox) details: TryDetails,
     pub(in crate::outbox) log: TryLog,
     /// What it shows about the destination, if the request was sent.
@@ -83,7 +85,7 @@ impl Report {
         self.next_step == NextStep::Success && self.claimed.ordering_key.is_none()
     }
 
-    fn row(&self) -> [Arg; 12] {
+    fn row(&self) -> [Arg; 13] {
         let (status, wait, failure) = match self.next_step {
             NextStep::Success => (Some(Status::Success), None, None),
             NextStep::Retry(wait) => (Some(Status::Retry), Some(wait), None),
@@ -103,6 +105,7 @@ impl Report {
             failure.map(Failure::as_str).into(),
             self.tries.into(),
             self.may_have_acted.into(),
+            self.endpoint.clone().into(),
             self.log.to_string().into(),
             error.into(),
             response.map(|it| it.status.as_u16()).into(),

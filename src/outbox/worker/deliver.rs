@@ -14,7 +14,7 @@ use tracing::Instrument;
 
 use super::Worker;
 use super::call::TrackedCall;
-use super::departure::{Departure, MarkRequest};
+use super::departure::{Departure, MarkRequest, Objection};
 use super::rules::{DeliveryState, TryOutcome};
 use crate::ErrorKind;
 use crate::outbox::model::health::Observation;
@@ -67,6 +67,7 @@ impl Worker {
             next_step: NextStep::Release,
             tries: claimed.tries,
             may_have_acted,
+            endpoint: claimed.endpoint.clone(),
             details: TryDetails::Unchanged,
             log,
             observation: None,
@@ -79,8 +80,9 @@ impl Worker {
             }
             (Ok(_), Some(failure)) => report.next_step = NextStep::Failed(failure),
             (Ok((request, _)), None) => {
+                let url = request.url().clone();
                 let departure =
-                    Arc::new(Departure::new(self.clone(), claimed.clone(), state, requests));
+                    Arc::new(Departure::new(self.clone(), claimed.clone(), state, url, requests));
                 let tried = AssertUnwindSafe(self.try_once(request, &departure, is_background));
                 let tried = tried.catch_unwind().instrument(span(&claimed)).await;
                 let panicked = |_| Some(TryResult::unanswered(TryOutcome::UNKNOWN, "panic"));
@@ -89,6 +91,9 @@ impl Worker {
                     // Dropping the response at once frees its connection.
                     response = result.response.take().filter(|_| !is_background);
                     self.add_result(&mut report, &departure, result);
+                } else if let Some(Objection::EndpointRemoved) = departure.objection() {
+                    report.next_step = NextStep::Failed(Failure::OutcomeUnknown);
+                    report.details = TryDetails::Error("endpoint_removed".into());
                 }
             }
         }
@@ -105,6 +110,9 @@ impl Worker {
         let state = departure.state.after(claimed.taken_at.elapsed()).with(&outcome);
         report.next_step = self.rules.next_step(&state, &outcome, departure.sample);
         (report.tries, report.may_have_acted) = (state.tries, state.may_have_acted());
+        if outcome.binds || outcome.effect == Effect::Possible {
+            report.endpoint = departure.endpoint();
+        }
 
         let started = left_at.unwrap_or(claimed.taken_at);
         let sent_at = claimed.taken_on + (started - claimed.taken_at);
@@ -142,6 +150,14 @@ impl Worker {
             () = departure.denied.notified() => Some(Err(())),
             () = &mut lease_lost => Some(Err(())),
         };
+        match departure.objection() {
+            Some(Objection::EndpointRemoved) => return None,
+            Some(Objection::NeedsUpgrade) => {
+                self.warn_of_upgrade();
+                return Some(TryResult::unanswered(TryOutcome::NOT_SENT, "needs_upgrade"));
+            }
+            None => {}
+        }
         let result = match (ended, departure.left_at()) {
             (Some(Ok(result)), _) => result,
             (Some(Err(())), None) => return None,

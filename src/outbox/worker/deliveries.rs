@@ -28,8 +28,8 @@ pub(super) struct Deliveries {
     receiver: mpsc::UnboundedReceiver<MarkRequest>,
     /// The latest request of each delivery.
     requests: HashMap<Holding, MarkRequest>,
-    /// The claims of the open transaction.
-    started: HashSet<Holding>,
+    /// The claims of the open transaction, each with the endpoint that it is tied to.
+    started: HashMap<Holding, Option<String>>,
 }
 
 impl Deliveries {
@@ -53,7 +53,7 @@ impl Deliveries {
     /// The first poll happens here. A client that admits the request at once has then asked for its
     /// mark already, so the claim and the mark are one write.
     pub(super) fn start(&mut self, claim: Claim) {
-        self.started.insert(claim.claimed.holding());
+        self.started.insert(claim.claimed.holding(), claim.claimed.endpoint.clone());
         let delivery = self.worker.clone().deliver(claim, self.sender.clone(), self.is_background);
         let mut delivery = Box::pin(delivery);
         match scope::outside(&mut delivery).now_or_never() {
@@ -84,8 +84,9 @@ impl Deliveries {
         requests.retain(|_, it| !it.on_marked.as_ref().is_some_and(oneshot::Sender::is_closed));
 
         // A pause or a rest may have begun while the client kept the request waiting.
-        let is_late =
-            |it: &MarkRequest| it.on_marked.is_some() && !started.contains(&it.claimed.holding());
+        let is_late = |it: &MarkRequest| {
+            it.on_marked.is_some() && !started.contains_key(&it.claimed.holding())
+        };
         let late = requests.values().filter(|it| is_late(it)).map(|it| &it.claimed.backlog);
         let late = Vec::from_iter(HashSet::<_>::from_iter(late));
         let standings = health::standings(&mut *tx, &late).await?;
@@ -94,12 +95,19 @@ impl Deliveries {
         };
         requests.retain(|_, it| !(is_late(it) && is_barred(it)));
 
-        let waited = requests.keys().filter(|holding| !started.contains(holding));
-        let stages = Vec::from_iter(started.iter().chain(waited).map(|&holding| Stage {
+        let asked = requests.iter().map(|(&holding, request)| Stage {
             holding,
-            is_first: started.contains(&holding),
-            is_marked: requests.get(&holding).is_some_and(|it| it.on_marked.is_some()),
-        }));
+            is_first: started.contains_key(&holding),
+            is_marked: request.on_marked.is_some(),
+            endpoint: request.endpoint.clone(),
+        });
+        let reserved = started.iter().filter(|(holding, _)| !requests.contains_key(holding));
+        let stages = Vec::from_iter(asked.chain(reserved.map(|(&holding, endpoint)| Stage {
+            holding,
+            is_first: true,
+            is_marked: false,
+            endpoint: endpoint.clone(),
+        })));
         let held = lease::write(&mut *tx, stages, self.worker.lease).await?;
         tx.commit().await?;
         let marked = requests.into_iter().filter(|(holding, _)| held.contains(holding));

@@ -16,22 +16,34 @@ use reqwest::{Request, Response};
 use reqwest_middleware::{Next, Result};
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::Instant;
+use url::Url;
 
 use super::Worker;
 use super::rules::DeliveryState;
 use crate::History;
-use crate::call::Checkpoint;
+use crate::call::{Checkpoint, Placement};
 use crate::config::defaults;
 use crate::outbox::store::claim::ClaimedRow;
 use crate::outbox::store::report::NextStep;
-use crate::util::jitter;
 use crate::util::sync::Lock;
+use crate::util::{jitter, origin};
 
 /// Asks the worker's next transaction to mark a message, or to take a mark back.
 pub(super) struct MarkRequest {
     pub(super) claimed: Arc<ClaimedRow>,
     /// Answered once the mark is committed, and dropped if there is none. `None` takes it back.
     pub(super) on_marked: Option<oneshot::Sender<()>>,
+    /// The endpoint to store with it.
+    pub(super) endpoint: Option<String>,
+}
+
+/// Why a request may not go where the client would send it.
+#[derive(Clone, Copy)]
+pub(super) enum Objection {
+    /// It may have acted at an endpoint that the client no longer has.
+    EndpointRemoved,
+    /// A worker of the first release could send it again to another place.
+    NeedsUpgrade,
 }
 
 /// What one delivery shares with its call.
@@ -40,6 +52,8 @@ pub(super) struct Departure {
     pub(super) claimed: Arc<ClaimedRow>,
     /// The message before this try.
     pub(super) state: DeliveryState,
+    /// The request's own URL.
+    url: Url,
     /// The jitter of the next wait. The call's log and the report must agree on what follows.
     pub(super) sample: f64,
     requests: mpsc::UnboundedSender<MarkRequest>,
@@ -54,6 +68,9 @@ struct Progress {
     /// When the client was called, as long as it is not known to hold the request back.
     unguarded_since: Option<Instant>,
     passed_at: Option<Instant>,
+    /// That of the last attempt that came to be marked.
+    placement: Option<Placement>,
+    objection: Option<Objection>,
     max_retry_after: Duration,
 }
 
@@ -62,16 +79,19 @@ impl Departure {
         worker: Arc<Worker>,
         claimed: Arc<ClaimedRow>,
         state: DeliveryState,
+        url: Url,
         requests: mpsc::UnboundedSender<MarkRequest>,
     ) -> Self {
         let progress = Lock::new(Progress {
             marked_at: None,
             unguarded_since: None,
             passed_at: None,
+            placement: None,
+            objection: None,
             max_retry_after: defaults::MAX_RETRY_AFTER,
         });
         let (sample, denied) = (jitter::sample(), Notify::new());
-        Self { worker, claimed, state, sample, requests, progress, denied }
+        Self { worker, claimed, state, url, sample, requests, progress, denied }
     }
 
     /// Completes when the client may be called.
@@ -92,6 +112,39 @@ impl Departure {
         self.progress.lock().max_retry_after
     }
 
+    pub(super) fn objection(&self) -> Option<Objection> {
+        self.progress.lock().objection
+    }
+
+    /// The URL that the request went to.
+    pub(super) fn sent_to(&self) -> Url {
+        self.progress.lock().placement.as_ref().map_or(&self.url, |it| &it.url).clone()
+    }
+
+    /// The endpoint that the request goes to, or else the one that it was tied to before.
+    pub(super) fn endpoint(&self) -> Option<String> {
+        let placed = self.progress.lock().placement.as_ref().map(|it| it.endpoint.to_string());
+        placed.or_else(|| self.claimed.endpoint.clone().filter(|_| self.state.may_have_acted()))
+    }
+
+    fn object_to(&self, placement: Option<&Placement>) -> Option<Objection> {
+        if placement.map_or(self.state.has_idempotent_method(), |it| it.moves_freely) {
+            return None;
+        }
+        let is_own = |endpoint: &Url| origin::below(&self.url, endpoint).is_some();
+        let goes_to_own_url = placement.is_none_or(|it| is_own(&it.endpoint));
+        let stays = match (self.claimed.endpoint.as_deref(), placement) {
+            (None, _) => goes_to_own_url,
+            (Some(earlier), Some(placement)) => earlier == placement.endpoint.as_str(),
+            (Some(earlier), None) => earlier.parse().is_ok_and(|earlier| is_own(&earlier)),
+        };
+        if self.state.may_have_acted() && !stays {
+            Some(Objection::EndpointRemoved)
+        } else {
+            (!goes_to_own_url && !self.claimed.is_upgraded).then_some(Objection::NeedsUpgrade)
+        }
+    }
+
     /// Completes when the message has a mark whose lease is sure to last a while yet.
     async fn mark(&self) {
         let is_fresh = |at: Instant| at.elapsed() < self.claimed.lease.length / 2;
@@ -105,19 +158,24 @@ impl Departure {
                 return;
             }
             let (asked_at, (on_marked, is_marked)) = (Instant::now(), oneshot::channel());
-            self.ask(Some(on_marked));
+            self.ask(Some(on_marked), self.endpoint());
             if is_marked.await.is_err() {
                 break;
             }
             self.progress.lock().marked_at = Some(asked_at);
         }
+        self.deny().await;
+    }
+
+    async fn deny(&self) {
         self.denied.notify_one();
         pending().await
     }
 
-    fn ask(&self, on_marked: Option<oneshot::Sender<()>>) {
+    fn ask(&self, on_marked: Option<oneshot::Sender<()>>, endpoint: Option<String>) {
         // If the worker is gone, the request is dropped, which denies it.
-        let _ = self.requests.send(MarkRequest { claimed: self.claimed.clone(), on_marked });
+        let _ =
+            self.requests.send(MarkRequest { claimed: self.claimed.clone(), on_marked, endpoint });
     }
 }
 
@@ -131,12 +189,24 @@ impl Checkpoint for Departure {
     fn held_up(&self) {
         let mut progress = self.progress.lock();
         if progress.passed_at.is_none() && progress.marked_at.take().is_some() {
-            self.ask(None);
+            self.ask(None, self.claimed.endpoint.clone());
         }
     }
 
-    fn pass(&self) -> BoxFuture<'_, ()> {
-        Box::pin(async {
+    fn pass(&self, placement: Option<Placement>) -> BoxFuture<'_, ()> {
+        Box::pin(async move {
+            if let Some(objection) = self.object_to(placement.as_ref()) {
+                self.progress.lock().objection = Some(objection);
+                self.deny().await;
+            }
+            {
+                let progress = &mut *self.progress.lock();
+                let endpoint = |it: &Option<Placement>| it.as_ref().map(|it| it.endpoint.clone());
+                if endpoint(&placement) != endpoint(&progress.placement) {
+                    // The mark in force names another place.
+                    (progress.marked_at, progress.placement) = (None, placement);
+                }
+            }
             self.mark().await;
             self.progress.lock().passed_at.get_or_insert_with(Instant::now);
         })
@@ -157,7 +227,8 @@ pub(super) fn hold_back<'a>(
 ) -> BoxFuture<'a, Result<Response>> {
     Box::pin(async move {
         if let Some(departure) = extensions.get::<Arc<Departure>>() {
-            departure.pass().await;
+            let placement = departure.progress.lock().placement.clone();
+            departure.pass(placement).await;
         }
         next.run(request, extensions).await
     })

@@ -62,6 +62,15 @@ fn failed(id: MessageId, queue: &str, failure: Failure, tries: u32, labels: [Opt
 }
 
 impl Worker {
+    pub(super) fn warn_of_upgrade(&self) {
+        if !self.client_facts.has_asked_for_upgrade.swap(true, Relaxed) {
+            tracing::error!(
+                "outbox writes wait, since a worker of the first release could send them to a \
+                 second endpoint; call `Outbox::upgrade`, or run `resilience-outbox migrate`"
+            );
+        }
+    }
+
     /// Tells of a result that shows a client which was not built as a worker needs it.
     pub(super) fn warn_of_client(
         &self,

@@ -78,6 +78,8 @@ struct ClientFacts {
     has_resilience: AtomicBool,
     /// The log has said that it should be prepared.
     has_been_warned: AtomicBool,
+    /// The log has said that its endpoints need an upgrade of the database.
+    has_asked_for_upgrade: AtomicBool,
 }
 
 impl Outbox {

@@ -10,7 +10,7 @@ use crate::outbox::model::status::Failure;
 use crate::outbox::store::claim::Claim;
 use crate::outbox::store::report::NextStep;
 use crate::report::require;
-use crate::retry::{Effect, Ending, Idempotency, proxy};
+use crate::retry::{Effect, Ending, Idempotency, method, proxy};
 use crate::util::time::scale;
 use crate::{Backoff, ConfigError, Repeat};
 
@@ -48,6 +48,10 @@ pub(super) struct TryOutcome {
     /// Of this try alone.
     pub(super) effect: Effect,
     pub(super) retry_after: Option<Duration>,
+    /// It ties the message to its endpoint, although it probably had no effect.
+    pub(super) binds: bool,
+    /// It failed at one endpoint, while another was in use.
+    pub(super) is_local: bool,
 }
 
 impl TryOutcome {
@@ -57,6 +61,8 @@ impl TryOutcome {
         is_throttled: false,
         effect: Effect::None,
         retry_after: None,
+        binds: false,
+        is_local: false,
     };
 
     pub(super) const UNKNOWN: Self =
@@ -67,6 +73,7 @@ impl TryOutcome {
         Some(match (self.ending, self.retry_after) {
             (Ending::NotSent, _) => return None,
             (Ending::Success | Ending::Permanent, _) => Sign::Answered,
+            _ if self.is_local => return None,
             (_, Some(wait)) => Sign::RetryAfter(wait.min(max_retry_after).min(MAX_RETRY_AFTER)),
             _ if self.is_throttled => Sign::Throttled,
             _ => Sign::Failed,
@@ -106,6 +113,10 @@ impl DeliveryState {
 
     pub(super) fn may_have_acted(&self) -> bool {
         self.effect == Effect::Possible
+    }
+
+    pub(super) fn has_idempotent_method(&self) -> bool {
+        method::is_idempotent(&self.method)
     }
 
     /// A key protects a delivery only if it has not expired after `wait`.

@@ -7,7 +7,7 @@ use reqwest::{Request, Response};
 use reqwest_middleware::{ClientWithMiddleware, Error, RequestBuilder};
 
 use super::error::{Break, Cause};
-use crate::config::CallOptions;
+use crate::config::{Affinity, CallOptions};
 use crate::report::{ErrorKind, History};
 use crate::retry::{Circumstances, Class, Ending};
 use crate::scope;
@@ -51,10 +51,23 @@ impl Source {
         let history = history_of(&self.request, &result);
         let response = result.map_err(|error| failed_call(&history, Cause::Transport(error)))?;
         self.may_resend = History::of(&response).is_none_or(|history| history.may_resend);
+        self.prefer_endpoint_of(&history);
         let status = response.status();
         match failed_call(&history, Cause::Status(status)) {
             transient @ Break::Transient(..) if !status.is_success() => Err(transient),
             _ => Ok(response),
+        }
+    }
+
+    /// Two endpoints may give one file different validators, and then a resume would start over.
+    fn prefer_endpoint_of(&mut self, history: &History) {
+        let answered = history.attempts().iter().rfind(|attempt| attempt.status().is_some());
+        if let Some(endpoint) = answered.and_then(|attempt| attempt.endpoint.clone()) {
+            let affinity = &mut self.extensions.get_or_insert_default::<CallOptions>().affinity;
+            let of_scope = || scope::current()?.options.affinity.clone();
+            if !matches!(affinity.clone().or_else(of_scope), Some(Affinity::Only(_))) {
+                *affinity = Some(Affinity::Preferred(endpoint));
+            }
         }
     }
 }

@@ -4,6 +4,7 @@ ALTER TABLE resilience_outbox
     ADD COLUMN queue      TEXT,
     ADD COLUMN expires_at BIGINT,
     ADD COLUMN sent_under BIGINT,
+    ADD COLUMN endpoint   TEXT,
     ADD COLUMN try_log    TEXT;
 
 -- Statements must spell these expressions in the same way.

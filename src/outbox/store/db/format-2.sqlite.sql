@@ -3,6 +3,7 @@
 ALTER TABLE resilience_outbox ADD COLUMN queue      TEXT;
 ALTER TABLE resilience_outbox ADD COLUMN expires_at INTEGER;
 ALTER TABLE resilience_outbox ADD COLUMN sent_under INTEGER;
+ALTER TABLE resilience_outbox ADD COLUMN endpoint   TEXT;
 ALTER TABLE resilience_outbox ADD COLUMN try_log    TEXT;
 
 -- Statements must spell these expressions in the same way.

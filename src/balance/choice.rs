@@ -1,0 +1,137 @@
+//! Choosing the endpoint of one attempt.
+
+use std::time::Duration;
+
+use smallvec::SmallVec;
+use tokio::time::Instant;
+
+use super::health::Standing;
+use super::{Balance, Endpoint, Endpoints, Visit};
+use crate::util::jitter;
+
+pub(crate) const MAX_ENDPOINTS: usize = u64::BITS as usize;
+
+/// Latencies this close count as equal. Otherwise noise would send all calls of a quiet client to
+/// one endpoint.
+const SAME_WITHIN: (f64, Duration) = (1.5, Duration::from_millis(5));
+
+/// Some of an API's endpoints, by their places in its list.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct EndpointSet(u64);
+
+impl EndpointSet {
+    pub(crate) fn of(endpoint: &Endpoint) -> Self {
+        Self(1 << endpoint.name.index)
+    }
+
+    pub(crate) fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    pub(crate) fn has_several(self) -> bool {
+        self.0.count_ones() > 1
+    }
+
+    pub(crate) fn contains(self, endpoint: &Endpoint) -> bool {
+        self.0 & Self::of(endpoint).0 != 0
+    }
+
+    pub(crate) fn with(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    pub(crate) fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
+    /// This set, or `other` if this one is empty.
+    pub(crate) fn or(self, other: Self) -> Self {
+        if self.is_empty() { other } else { self }
+    }
+}
+
+/// Whether an attempt may be spent on an endpoint that is left out.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Probing {
+    /// It is a retry or a hedge.
+    Never,
+    /// If it fails, the call fails.
+    Rarely,
+    WhenDue,
+}
+
+impl Endpoints {
+    /// Those of `set` for which `holds` is true.
+    pub(crate) fn filter(
+        &self,
+        set: EndpointSet,
+        holds: impl Fn(&Endpoint) -> bool,
+    ) -> EndpointSet {
+        let chosen = self.members(set).filter(|endpoint| holds(endpoint));
+        chosen.map(EndpointSet::of).fold(EndpointSet::default(), EndpointSet::with)
+    }
+
+    pub(crate) fn all(&self) -> EndpointSet {
+        self.filter(EndpointSet(u64::MAX), |_| true)
+    }
+
+    pub(crate) fn members(&self, set: EndpointSet) -> impl Iterator<Item = &Endpoint> {
+        self.list.iter().filter(move |endpoint| set.contains(endpoint))
+    }
+
+    /// Chooses from `allowed`, unless that is empty. It prefers endpoints that are in use, and
+    /// among those, ones that the call has not `tried`.
+    pub(crate) fn choose(
+        &self,
+        allowed: EndpointSet,
+        tried: EndpointSet,
+        probing: Probing,
+        now: Instant,
+    ) -> Option<Visit<'_>> {
+        let mut in_use = EndpointSet::default();
+        for endpoint in self.members(allowed) {
+            let mut health = endpoint.state.health.lock();
+            health.consider();
+            if !health.is_left_out() {
+                in_use = in_use.with(EndpointSet::of(endpoint));
+            } else if probing != Probing::Never
+                && health.wants_probe(probing == Probing::WhenDue, now)
+            {
+                return Some(Visit::new(endpoint, &mut health, true, now));
+            }
+        }
+        let usable = in_use.or(allowed);
+        let mut candidates = self.members(usable.without(tried).or(usable));
+        let (endpoint, is_trial) = match self.balance {
+            Balance::Ordered => (candidates.next()?, false),
+            Balance::Latency => better_of_two(candidates.collect(), now)?,
+        };
+        Some(Visit::new(endpoint, &mut endpoint.state.health.lock(), is_trial, now))
+    }
+}
+
+/// Always taking the best of all would send every client to the same endpoint at once. Also tells
+/// whether the attempt is a trial.
+fn better_of_two(
+    mut candidates: SmallVec<[&Endpoint; 8]>,
+    now: Instant,
+) -> Option<(&Endpoint, bool)> {
+    let mut draw = || {
+        let index = (jitter::sample() * candidates.len() as f64) as usize;
+        let endpoint = (index < candidates.len()).then(|| candidates.swap_remove(index))?;
+        Some((endpoint, endpoint.state.health.lock().standing(now)))
+    };
+    let first = draw()?;
+    let (endpoint, standing) = draw().filter(|(_, it)| is_better(it, &first.1)).unwrap_or(first);
+    Some((endpoint, standing.is_trial))
+}
+
+/// Compares latency times load.
+fn is_better(one: &Standing, other: &Standing) -> bool {
+    let (factor, margin) = SAME_WITHIN;
+    let slowness = match (one.latency, other.latency) {
+        (Some(a), Some(b)) if a.max(b) > a.min(b).mul_f64(factor) + margin => a.div_duration_f64(b),
+        _ => 1.0,
+    };
+    slowness * f64::from(one.load) < f64::from(other.load)
+}

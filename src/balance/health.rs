@@ -1,0 +1,226 @@
+//! What attempts have shown about one endpoint.
+//!
+//! ```text
+//! in use --5 failures in a row--> left out --an attempt succeeds--> in use
+//! ```
+//!
+//! An endpoint that gets no calls cannot show that it is well again. So one that is avoided, for
+//! any reason, gets a *trial* now and then. Trials are spaced both in time and in attempts, so that
+//! they stay a small share of the traffic at any rate.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+const FAILURES_TO_LEAVE_OUT: u32 = 5;
+
+/// The gap between probes doubles from the first of these to the second.
+const FIRST_GAP: Duration = Duration::from_secs(1);
+const LONGEST_GAP: Duration = Duration::from_secs(10);
+/// The gap for a call that would fail with its probe, and for an endpoint that is only slow.
+const CAUTIOUS_GAP: Duration = Duration::from_secs(30);
+/// Before the longest gap is over, a trial also waits until others have had this many attempts.
+const ATTEMPTS_BETWEEN_TRIALS: u32 = 100;
+
+/// The weight of a latency falls to about a third in this time.
+const MEMORY: Duration = Duration::from_secs(2);
+/// An endpoint whose last attempt failed looks as busy as if it had this many more in flight.
+const PENALTY: u32 = 10;
+
+/// What one attempt says about its endpoint.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Sign {
+    Answered,
+    Failed,
+    /// It is up, but wants fewer calls. That may hold for one tenant only, so it is not left out.
+    Throttled,
+    /// The attempt was dropped. All that is known is that it would have taken longer.
+    Unfinished,
+}
+
+#[derive(Debug)]
+pub(crate) struct Health {
+    attempts: u64,
+    in_flight: u32,
+    /// A peak-sensitive moving mean, and when it got its last sample.
+    latency: Option<(Duration, Instant)>,
+    failures_in_a_row: u32,
+    is_suspect: bool,
+    /// The gap before its next probe, while it is left out.
+    left_out: Option<Duration>,
+    /// Counts the times that it was left out or taken back.
+    epoch: Epoch,
+    /// When it was last chosen or left out, and how often others were chosen since.
+    idle: (Instant, u32),
+}
+
+/// An attempt from an earlier epoch says nothing about the endpoint as it is now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Epoch(u32);
+
+/// How an endpoint looks to one choice.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Standing {
+    /// `None` if it is not known, or is out of date.
+    pub(super) latency: Option<Duration>,
+    pub(super) load: u32,
+    /// It has been avoided for so long that an attempt would test it anew.
+    pub(super) is_trial: bool,
+}
+
+impl Health {
+    pub(super) fn new(now: Instant) -> Self {
+        Self {
+            attempts: 0,
+            in_flight: 0,
+            latency: None,
+            failures_in_a_row: 0,
+            is_suspect: false,
+            left_out: None,
+            epoch: Epoch(0),
+            idle: (now, 0),
+        }
+    }
+
+    pub(crate) fn is_left_out(&self) -> bool {
+        self.left_out.is_some()
+    }
+
+    pub(crate) fn attempts(&self) -> u64 {
+        self.attempts
+    }
+
+    pub(crate) fn in_flight(&self) -> u32 {
+        self.in_flight
+    }
+
+    pub(crate) fn latency(&self) -> Option<Duration> {
+        self.latency.map(|(latency, _)| latency)
+    }
+
+    /// Counts a choice in which it takes part.
+    pub(super) fn consider(&mut self) {
+        self.idle.1 = self.idle.1.saturating_add(1);
+    }
+
+    /// Whether it is left out, and is due for a probe by a call that `can_survive` a failure or not.
+    pub(super) fn wants_probe(&self, can_survive: bool, now: Instant) -> bool {
+        self.left_out.is_some_and(|gap| match can_survive {
+            true => self.has_rested(gap, LONGEST_GAP, now),
+            false => now - self.idle.0 >= CAUTIOUS_GAP,
+        })
+    }
+
+    pub(super) fn standing(&self, now: Instant) -> Standing {
+        let longest = if self.is_suspect { LONGEST_GAP } else { CAUTIOUS_GAP };
+        let is_trial = self.has_rested(MEMORY, longest, now);
+        let penalty = if self.is_suspect && !is_trial { PENALTY } else { 0 };
+        let latency = self.latency().filter(|_| !is_trial);
+        Standing { latency, load: self.in_flight + penalty + 1, is_trial }
+    }
+
+    /// An attempt is going to it, and must come to [`Self::end`].
+    pub(super) fn begin(&mut self, now: Instant) -> Epoch {
+        self.in_flight += 1;
+        self.idle = (now, 0);
+        self.left_out = self.left_out.map(|gap| (gap * 2).min(LONGEST_GAP));
+        self.epoch
+    }
+
+    pub(super) fn end(&mut self) {
+        self.in_flight -= 1;
+    }
+
+    /// Takes an attempt's result. Tells whether that has left the endpoint out, or taken it back.
+    pub(super) fn record(
+        &mut self,
+        epoch: Epoch,
+        sign: Sign,
+        time: Duration,
+        now: Instant,
+    ) -> bool {
+        self.attempts += 1;
+        if epoch != self.epoch {
+            return false;
+        }
+        if sign == Sign::Answered || self.latency().is_some_and(|latency| time > latency) {
+            self.add_latency(time, now);
+        }
+        match sign {
+            Sign::Unfinished => return false,
+            Sign::Failed => self.failures_in_a_row = self.failures_in_a_row.saturating_add(1),
+            Sign::Answered | Sign::Throttled => self.failures_in_a_row = 0,
+        }
+        self.is_suspect = sign != Sign::Answered;
+        let must_leave_out = self.failures_in_a_row >= FAILURES_TO_LEAVE_OUT;
+        let has_changed = must_leave_out != self.is_left_out();
+        if has_changed {
+            self.left_out = must_leave_out.then_some(FIRST_GAP);
+            (self.epoch, self.idle) = (Epoch(self.epoch.0.wrapping_add(1)), (now, 0));
+            self.latency = None;
+        }
+        has_changed
+    }
+
+    /// A slower answer counts in full at once, and quicker ones win it back over time.
+    fn add_latency(&mut self, time: Duration, now: Instant) {
+        let kept = |(latency, at): (Duration, Instant)| {
+            latency.saturating_sub(time).mul_f64((-(now - at).div_duration_f64(MEMORY)).exp())
+        };
+        self.latency = Some((time + self.latency.map(kept).unwrap_or_default(), now));
+    }
+
+    fn has_rested(&self, least: Duration, longest: Duration, now: Instant) -> bool {
+        let (time, attempts) = (now - self.idle.0, self.idle.1);
+        time >= longest || (time >= least && attempts >= ATTEMPTS_BETWEEN_TRIALS)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MS: fn(u64) -> Duration = Duration::from_millis;
+
+    fn attempt(health: &mut Health, sign: Sign, time: Duration, now: Instant) -> bool {
+        let epoch = health.begin(now);
+        health.end();
+        health.record(epoch, sign, time, now)
+    }
+
+    #[test]
+    fn only_five_failures_in_a_row_leave_an_endpoint_out() {
+        let now = Instant::now();
+        let mut health = Health::new(now);
+        for sign in [[Sign::Failed; 4], [Sign::Throttled; 4], [Sign::Failed; 4]].concat() {
+            assert!(!attempt(&mut health, sign, MS(1), now));
+        }
+        assert!(attempt(&mut health, Sign::Failed, MS(1), now) && health.is_left_out());
+    }
+
+    #[test]
+    fn an_attempt_from_before_a_change_does_not_undo_it() {
+        let now = Instant::now();
+        let mut health = Health::new(now);
+        let early = health.begin(now);
+        (0..5).for_each(|_| _ = attempt(&mut health, Sign::Failed, MS(1), now));
+        assert!(!health.record(early, Sign::Answered, MS(1), now));
+
+        let hung = health.begin(now);
+        assert!(attempt(&mut health, Sign::Answered, MS(1), now));
+        (0..5).for_each(|_| _ = health.record(hung, Sign::Failed, MS(1), now));
+        assert!(!health.is_left_out());
+    }
+
+    #[test]
+    fn latency_rises_at_once_and_falls_slowly_and_never_by_a_failure() {
+        let now = Instant::now();
+        let mut health = Health::new(now);
+        attempt(&mut health, Sign::Answered, MS(10), now);
+        attempt(&mut health, Sign::Answered, MS(110), now);
+        attempt(&mut health, Sign::Failed, MS(1), now + MEMORY);
+        assert_eq!(health.latency(), Some(MS(110)));
+        attempt(&mut health, Sign::Answered, MS(10), now + MEMORY);
+        assert_eq!(health.latency().map(|it| it.as_millis()), Some(46));
+    }
+}

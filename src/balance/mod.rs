@@ -1,0 +1,119 @@
+//! Several endpoints for one API, and which of them an attempt goes to.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | [`health`] | What attempts have shown about one endpoint: a state machine with no I/O |
+//! | [`choice`] | Chooses among the endpoints that a call may use |
+//! | [`visit`] | Counts an attempt at its endpoint, and reports how it ended |
+//!
+//! Which endpoints a call may use is decided in `call::failover`.
+
+mod choice;
+mod health;
+mod visit;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use tokio::time::Instant;
+use url::Url;
+
+pub(crate) use self::choice::{EndpointSet, MAX_ENDPOINTS, Probing};
+pub(crate) use self::health::{Health, Sign};
+pub(crate) use self::visit::Visit;
+use crate::auth::{Signer, TokenStore};
+use crate::breaker::SharedCircuit;
+use crate::state::Table;
+use crate::util::origin;
+use crate::util::sync::Lock;
+
+/// How an [`Api`](crate::Api) spreads its calls over its [endpoints](crate::Api::endpoints).
+///
+/// Either way, an endpoint that fails five attempts in a row is left out until a probe succeeds.
+///
+/// ```
+/// use reqwest_resilience::{Api, Balance};
+///
+/// let search = Api::new("search", "https://search.example.com")
+///     .endpoints(["https://a.search.example.com", "https://b.search.example.com"])
+///     .balance(Balance::Latency);
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Balance {
+    /// The first endpoint that is not left out gets every call. The others are for failover.
+    #[default]
+    Ordered,
+    /// Each attempt goes to the better of two random endpoints, by recent latency and calls in
+    /// flight. A quick failure counts as slow.
+    Latency,
+}
+
+/// The endpoints of one API, in one snapshot of the settings.
+pub(crate) struct Endpoints {
+    /// The URL that calls address.
+    pub(crate) base: Url,
+    pub(crate) list: Box<[Endpoint]>,
+    pub(crate) balance: Balance,
+    pub(crate) share_keys: bool,
+    /// The log has said that some requests pass an endpoint over.
+    pub(crate) has_warned: AtomicBool,
+}
+
+pub(crate) struct Endpoint {
+    pub(crate) name: Arc<EndpointName>,
+    pub(crate) state: Arc<EndpointState>,
+    pub(crate) tokens: Option<Arc<TokenStore>>,
+    pub(crate) signer: Option<Arc<Signer>>,
+    /// It may get the credentials that were meant for the API's own origin.
+    pub(crate) is_trusted: bool,
+}
+
+/// What a history and a log say about an endpoint.
+pub(crate) struct EndpointName {
+    /// Its place in the API's list, from 0.
+    pub(crate) index: usize,
+    pub(crate) url: Url,
+}
+
+/// What is known of an endpoint. It lasts as long as reloads keep the endpoint.
+pub(crate) struct EndpointState {
+    pub(crate) health: Lock<Health>,
+    pub(crate) circuits: Table<SharedCircuit>,
+}
+
+impl Endpoint {
+    pub(crate) fn shares_token_with(&self, other: &Self) -> bool {
+        self.tokens.as_ref().map(Arc::as_ptr) == other.tokens.as_ref().map(Arc::as_ptr)
+    }
+}
+
+impl EndpointState {
+    pub(crate) fn new(now: Instant) -> Self {
+        Self { health: Lock::new(Health::new(now)), circuits: Table::default() }
+    }
+}
+
+impl Endpoints {
+    pub(crate) fn find(&self, url: &Url) -> Option<&Endpoint> {
+        self.list.iter().find(|endpoint| endpoint.name.url == *url)
+    }
+
+    /// The URL at `endpoint` of a request to `url`, which is below the API's URL.
+    pub(crate) fn rebase(&self, url: &Url, endpoint: &EndpointName) -> Url {
+        let rest = origin::below(url, &self.base).unwrap_or_default();
+        let mut moved = endpoint.url.clone();
+        moved.set_path(&[endpoint.url.path().trim_end_matches('/'), rest].concat());
+        moved.set_query(url.query());
+        moved.set_fragment(url.fragment());
+        moved
+    }
+}
+
+/// Shows only the origin, since some APIs have a secret in their path.
+impl fmt::Debug for EndpointName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.index, origin::of(&self.url))
+    }
+}

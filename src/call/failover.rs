@@ -1,0 +1,245 @@
+//! Which of an API's endpoints a call may use, as its attempts go on.
+//!
+//! A call starts with every endpoint that may get its credentials. The set only shrinks. Once a
+//! write may have acted, it shrinks to that one endpoint, since no other knows of the write.
+
+use std::ptr;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::time::Instant;
+use url::Url;
+
+use super::gates::{Site, circuit_open};
+use super::plan::Plan;
+use crate::auth;
+use crate::balance::{Endpoint, EndpointSet, Endpoints, Probing, Visit};
+use crate::config::Affinity;
+use crate::report::{ConfigError, Refusal};
+use crate::retry::{Assessment, Effect, Elsewhere, Idempotency, method};
+use crate::state::Partition;
+use crate::telemetry::Event;
+use crate::transport::carries_credential;
+use crate::util::origin;
+use crate::util::sync::Lock;
+
+pub(super) struct Failover<'a> {
+    plan: &'a Plan<'a>,
+    pub(super) endpoints: &'a Endpoints,
+    /// One for each endpoint, made when the call first goes there.
+    sites: Box<[OnceLock<Site>]>,
+    /// A copy of the request at a second endpoint would do no harm.
+    pub(super) moves_freely: bool,
+    course: Lock<Course>,
+}
+
+#[derive(Default)]
+struct Course {
+    allowed: EndpointSet,
+    tried: EndpointSet,
+    /// Where the next attempt should go, if anywhere in particular.
+    next: EndpointSet,
+}
+
+impl<'a> Failover<'a> {
+    #[inline(never)]
+    pub(super) fn new(plan: &'a Plan<'a>, endpoints: &'a Endpoints) -> Box<Self> {
+        let moves_freely = match plan.idempotency {
+            Idempotency::Read | Idempotency::IdempotentWrite => true,
+            Idempotency::KeyedWrite => {
+                endpoints.share_keys || method::is_idempotent(plan.request().method())
+            }
+            Idempotency::Write => false,
+        };
+        let sites = endpoints.list.iter().map(|_| OnceLock::new()).collect();
+        Box::new(Self { plan, endpoints, sites, moves_freely, course: Lock::default() })
+    }
+
+    /// Works out where the call may go. Fails if that is nowhere.
+    pub(super) fn start(&self) -> Result<(), ConfigError> {
+        let (endpoints, wanted) = (self.endpoints, self.wanted()?);
+        let allowed = self.without_untrusted(wanted)?;
+        let next = match self.plan.options.affinity() {
+            Some(Affinity::Preferred(name)) => {
+                endpoints.filter(allowed, |it| it.name.url == name.url && is_in_use(it))
+            }
+            _ => EndpointSet::default(),
+        };
+        *self.course.lock() = Course { allowed, next, ..Course::default() };
+        Ok(())
+    }
+
+    /// The endpoints that the call's options, and its earlier calls, leave it.
+    fn wanted(&self) -> Result<EndpointSet, ConfigError> {
+        let (plan, endpoints, all) = (self.plan, self.endpoints, self.endpoints.all());
+        let at = |url: Option<&Url>| endpoints.filter(all, |it| Some(&it.name.url) == url);
+        let earlier = plan.options.overrides().map_or(Effect::None, |it| it.earlier);
+        match plan.options.affinity() {
+            Some(Affinity::Only(url)) => {
+                Some(at(url.valid())).filter(|it| !it.is_empty()).ok_or_else(|| not_listed(url))
+            }
+            _ if self.moves_freely => Ok(all),
+            // If that endpoint is gone, the checkpoint decides whether another will do.
+            Some(Affinity::Bound(Some(url))) => Ok(at(url.valid()).or(all)),
+            Some(Affinity::Bound(None)) => Ok(at(Some(&endpoints.base)).or(all)),
+            _ if earlier == Effect::Possible && all.has_several() => Err(ConfigError::new(
+                "endpoint",
+                format_args!("the endpoint"),
+                "of the earlier call must be given with `after_unknown_outcome`, \
+                 since no other knows of that write",
+            )),
+            // The outer `Resilience` may send it again, and then it must go to the same place.
+            _ if plan.is_nested => {
+                Ok(at(Some(&endpoints.base)).or(EndpointSet::of(&endpoints.list[0])))
+            }
+            _ => Ok(all),
+        }
+    }
+
+    fn without_untrusted(&self, wanted: EndpointSet) -> Result<EndpointSet, ConfigError> {
+        let (plan, endpoints) = (self.plan, self.endpoints);
+        let trusted = endpoints.filter(wanted, |endpoint| endpoint.is_trusted);
+        let Some(untrusted) = endpoints.members(wanted.without(trusted)).next() else {
+            return Ok(wanted);
+        };
+        // A refresher's request has its secret in the body.
+        if !carries_credential(plan.request(), &plan.settings().idempotency_header)
+            && !auth::in_refresher()
+        {
+            return Ok(wanted);
+        }
+        if trusted.is_empty() {
+            let rule =
+                "may not get the request's own credentials; call `allow_endpoint` on the builder";
+            return Err(ConfigError::new("endpoints", origin::of(&untrusted.name.url), rule));
+        }
+        if !endpoints.has_warned.swap(true, Relaxed) {
+            plan.emit_at(Some(untrusted), Event::EndpointNotAllowed);
+        }
+        Ok(trusted)
+    }
+
+    /// Chooses the endpoint of the next attempt, among those whose circuit would let it through.
+    pub(super) fn place(&self, is_first: bool, now: Instant) -> Result<Visit<'a>, Refusal> {
+        let open = self.passable(now).map_err(circuit_open)?;
+        let Course { tried, next, .. } = *self.course.lock();
+        let probing = match is_first {
+            true if self.plan.can_fail_over(self.moves_freely) => Probing::WhenDue,
+            true => Probing::Rarely,
+            false => Probing::Never,
+        };
+        let candidates = self.endpoints.filter(open, |it| next.contains(it)).or(open);
+        let visit = self.endpoints.choose(candidates, tried, probing, now);
+        Ok(visit.expect("`passable` gives at least one"))
+    }
+
+    /// The allowed endpoints that no circuit holds shut. If there are none, the shortest wait.
+    pub(super) fn passable(&self, now: Instant) -> Result<EndpointSet, Duration> {
+        let partition = Partition { origin: None, name: self.plan.options.partition() };
+        let (mut passable, mut wait) = (EndpointSet::default(), Duration::MAX);
+        for endpoint in self.endpoints.members(self.course.lock().allowed) {
+            let target = &self.plan.options.target;
+            let circuit = target.existing_circuit(&endpoint.state.circuits, partition);
+            match circuit.map_or(Ok(()), |circuit| circuit.check(now)) {
+                Ok(()) => passable = passable.with(EndpointSet::of(endpoint)),
+                Err(left) => wait = wait.min(left),
+            }
+        }
+        if passable.is_empty() { Err(wait) } else { Ok(passable) }
+    }
+
+    pub(super) fn site(&self, endpoint: &Endpoint) -> &Site {
+        self.sites[endpoint.name.index].get_or_init(|| Site::at(self.plan, endpoint))
+    }
+
+    /// Whether any attempt so far had a token or a signature.
+    pub(super) fn has_sent_credentials(&self) -> bool {
+        self.sites.iter().filter_map(OnceLock::get).any(Site::has_credentials)
+    }
+
+    pub(super) fn sending_to(&self, endpoint: &Endpoint) {
+        let course = &mut *self.course.lock();
+        course.tried = course.tried.with(EndpointSet::of(endpoint));
+        course.next = EndpointSet::default();
+    }
+
+    /// Whether an attempt that ended in this way ties the call to its endpoint.
+    ///
+    /// A 503 without `Retry-After` may come from a proxy whose server has applied the write. With a
+    /// key, staying costs little and is safe.
+    pub(super) fn binds(&self, assessment: &Assessment) -> bool {
+        let is_keyed = self.plan.idempotency == Idempotency::KeyedWrite;
+        !self.moves_freely
+            && match assessment.effect {
+                Effect::None => false,
+                Effect::Unlikely => is_keyed && assessment.retry_after.is_none(),
+                Effect::Possible => true,
+            }
+    }
+
+    /// Whether the API has an endpoint in use besides this one.
+    pub(super) fn has_rival(&self, endpoint: &Endpoint) -> bool {
+        self.endpoints.list.iter().any(|other| !ptr::eq(other, endpoint) && is_in_use(other))
+    }
+
+    /// Takes an attempt that did not succeed, and tells whether the next can go elsewhere.
+    pub(super) fn failed(&self, at: &Endpoint, assessment: &Assessment, now: Instant) -> Elsewhere {
+        if self.binds(assessment) {
+            self.course.lock().allowed = EndpointSet::of(at);
+        }
+        let passable = self.passable(now).unwrap_or_default();
+        let course = &mut *self.course.lock();
+        let is_failure = assessment.class.may_pass_elsewhere();
+        if !is_failure
+            || self.endpoints.filter(passable.without(course.tried), is_in_use).is_empty()
+        {
+            return Elsewhere::No;
+        }
+        if assessment.retry_after.is_some() {
+            // The call will not wait as it was asked to, so it must not come back.
+            course.allowed = course.allowed.without(EndpointSet::of(at));
+        }
+        if is_in_use(at) { Elsewhere::Yes } else { Elsewhere::Instead }
+    }
+
+    /// Sends the next attempt to `endpoint` again.
+    pub(super) fn return_to(&self, endpoint: &Endpoint) {
+        self.course.lock().next = EndpointSet::of(endpoint);
+    }
+
+    /// Whether the call could go on without the token that `endpoint` needs.
+    pub(super) fn can_do_without_token_of(&self, endpoint: &Endpoint) -> bool {
+        !self.with_other_tokens(endpoint).is_empty()
+    }
+
+    pub(super) fn do_without_token_of(&self, endpoint: &Endpoint) {
+        let others = self.with_other_tokens(endpoint);
+        let course = &mut *self.course.lock();
+        course.allowed = others.or(course.allowed);
+    }
+
+    fn with_other_tokens(&self, endpoint: &Endpoint) -> EndpointSet {
+        let allowed = self.course.lock().allowed;
+        self.endpoints.filter(allowed, |other| !other.shares_token_with(endpoint))
+    }
+}
+
+/// For an API without endpoints, checks that the call asks for none but the API's own URL.
+#[cold]
+pub(super) fn check_lone(affinity: &Affinity, url: &Url) -> Result<(), ConfigError> {
+    match affinity {
+        Affinity::Only(only) if only.valid().and_then(|it| origin::below(url, it)).is_none() => {
+            Err(not_listed(only))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn not_listed(url: impl std::fmt::Debug) -> ConfigError {
+    ConfigError::new("endpoint", url, "is not one of the API's endpoints")
+}
+
+fn is_in_use(endpoint: &Endpoint) -> bool {
+    !endpoint.state.health.lock().is_left_out()
+}
