@@ -26,7 +26,7 @@
 //! | Read settings from a file, and change them while running | [`Config`], [`Resilience::reload`] |
 //! | Change them for one call, or for all inside a future | [`CallOptions`], [`Scope`] |
 //! | Retry writes | [`ResilienceBuilder::idempotency_keys`], [`Repeat`] |
-//! | Refresh tokens | [`Auth`], [`TokenRefresher`] |
+//! | Refresh tokens | [`Auth`], [`TokenRefresher`], [`RefreshTokenStorage`] |
 //! | Sign each attempt | [`ResilienceBuilder::signer`] |
 //! | Say what an answer or an error of yours means | [`Verdict`], [`NotSent`], [`RefreshError`] |
 //! | Learn what happened, and whether the server may have acted | [`History`], [`ErrorKind`] |
@@ -34,6 +34,7 @@
 //! | Limit the calls in flight, or what they cost | [`Concurrency`], [`CostLimit`] |
 //! | Let urgent calls pass bulk work, and keep queues short | [`CallOptions::background`], [`ResilienceBuilder::max_queue_wait`] |
 //! | Fail over between regions, or balance over them | [`Api::endpoints`], [`Balance`] |
+//! | Share a quota or a token between replicas | [`RateLimit::shared`], the feature `valkey` |
 //! | Cut the slow tail | [`Hedge`] |
 //! | Upload or download something large | [`RequestBuilderExt::body_factory`], [`Download`] |
 //! | Get past a 409 or a 412 | [`ConflictRetry`] |
@@ -46,6 +47,7 @@
 //! | `serde` | Reading and writing a [`Config`] as TOML, YAML, JSON or any other serde format |
 //! | `server` | `ScopeLayer`, so that only the service next to a fault retries |
 //! | `metrics` | Counters and histograms through the `metrics` crate |
+//! | `valkey` | `Valkey`, so that all replicas of a service share a quota or a token |
 //! | `outbox-sqlite`, `outbox-postgres` | The module `outbox`, for requests that must not be lost |
 //! | `cli` | The command `resilience-outbox`, to inspect and repair an outbox |
 //!
@@ -72,7 +74,8 @@ mod transport;
 mod util;
 
 pub use auth::{
-    Auth, RefreshContext, RefreshError, RefreshReason, SignContext, Token, TokenRefresher,
+    Auth, RefreshContext, RefreshError, RefreshReason, RefreshTokenStorage, SignContext, Token,
+    TokenRefresher,
 };
 pub use balance::Balance;
 pub use breaker::{CircuitBreaker, CircuitChange, CircuitState};
@@ -87,6 +90,8 @@ pub use retry::{Backoff, Hedge, Outcome, Repeat, RetryBudget, Verdict};
 pub use scope::Scope;
 #[cfg(feature = "server")]
 pub use scope::{ScopeLayer, ScopeService};
+#[cfg(feature = "valkey")]
+pub use state::valkey::Valkey;
 pub use transfer::conflict::ConflictRetry;
 pub use transfer::download::{Download, DownloadError, Progress};
 pub use transport::Upload;

@@ -9,6 +9,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::refresh::{self, Refresh};
+use super::source::Source;
 use super::state::{Credential, TokenState};
 use super::{Auth, RefreshContext, RefreshReason};
 use crate::report::{BoxError, Refusal};
@@ -19,7 +20,7 @@ use crate::util::time::after;
 
 pub(crate) struct TokenCache {
     auth: Arc<Auth>,
-    partition: Option<PartitionName>,
+    source: Arc<Source>,
     telemetry: Telemetry,
     inner: Lock<Inner>,
     /// Wakes the calls that sit out a pause.
@@ -70,8 +71,8 @@ impl TokenCache {
         let initial = auth.initial.clone().filter(|_| partition.is_none());
         let state = TokenState::new(initial.and_then(|token| Credential::new(&auth, token).ok()));
         Self {
+            source: Arc::new(Source::new(&auth, partition)),
             auth,
-            partition,
             telemetry,
             inner: Lock::new(Inner { state, refresh: None }),
             forgotten: Notify::new(),
@@ -152,6 +153,7 @@ impl TokenCache {
     pub(super) fn forget(&self) {
         let mut inner = self.inner.lock();
         inner.state.forget();
+        self.source.forget();
         if let Some(refresh) = &mut inner.refresh {
             // A refresher may sign the user out itself, and then its result is the latest news.
             refresh.is_void |= tokio::task::try_id() != Some(refresh.task.id());
@@ -171,7 +173,8 @@ impl TokenCache {
                 reason,
                 refused: refused.map(|it| it.token.clone()),
                 challenge: inner.state.challenge.clone(),
-                partition: self.partition.clone(),
+                partition: self.source.partition.clone(),
+                refresh_token: None,
             };
             inner.refresh = Some(Refresh::spawn(
                 &self.auth,
@@ -187,7 +190,7 @@ impl TokenCache {
             Some(refresh) => refresh.has_begun = true,
             None => return,
         }
-        let result = refresh::fetch(&self.auth, context, started).await;
+        let result = self.source.fetch(context, started).await;
         let mut inner = self.inner.lock();
         if inner.own_refresh().is_some() {
             self.finish(&mut inner, result, Instant::now());
@@ -229,7 +232,11 @@ fn challenge(headers: &HeaderMap) -> Option<HeaderValue> {
     (!list.is_empty()).then_some(list)
 }
 
-impl Retain for TokenCache {}
+impl Retain for TokenCache {
+    fn must_retain(&self, now: Instant) -> bool {
+        self.source.must_retain(now)
+    }
+}
 
 impl fmt::Debug for TokenCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -2,7 +2,9 @@ use std::error::Error;
 use std::fmt;
 use std::time::Duration;
 
-use crate::report::{BoxError, NotSent, chain};
+use http::StatusCode;
+
+use crate::report::{BoxError, ErrorKind, History, NotSent, chain};
 
 /// How long the refresher is left alone after a permanent error. It is asked again in the end,
 /// since its credentials may have been replaced from outside.
@@ -27,14 +29,27 @@ const PAUSE_WHEN_PERMANENT: Duration = Duration::from_secs(5 * 60);
 /// ```
 #[derive(Debug)]
 pub struct RefreshError {
-    is_permanent: bool,
+    kind: Kind,
     source: BoxError,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Transient,
+    Rejected,
+    Permanent,
 }
 
 impl RefreshError {
     /// The failure may pass. Waiting calls try again after a pause, within their deadlines.
     pub fn transient(error: impl Into<BoxError>) -> Self {
-        Self { is_permanent: false, source: error.into() }
+        Self { kind: Kind::Transient, source: error.into() }
+    }
+
+    /// Like [`transient`](Self::transient), but the issuer has answered that it did nothing, as with
+    /// a 429. So a [rotating refresh token](crate::Auth::refresh_tokens) may be sent again.
+    pub fn rejected(error: impl Into<BoxError>) -> Self {
+        Self { kind: Kind::Rejected, source: error.into() }
     }
 
     /// Another refresh cannot help, as when the grant was revoked.
@@ -42,19 +57,19 @@ impl RefreshError {
     /// Calls that have no live token fail at once. The refresher is not asked again for 5 minutes,
     /// unless you call [`Resilience::forget_token`](crate::Resilience::forget_token).
     pub fn permanent(error: impl Into<BoxError>) -> Self {
-        Self { is_permanent: true, source: error.into() }
+        Self { kind: Kind::Permanent, source: error.into() }
     }
 
     /// Whether it was made by [`permanent`](Self::permanent). Find it in
     /// [`History::cause`](crate::History::cause).
     pub fn is_permanent(&self) -> bool {
-        self.is_permanent
+        self.kind == Kind::Permanent
     }
 }
 
 impl fmt::Display for RefreshError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if self.is_permanent {
+        f.write_str(if self.is_permanent() {
             "the token cannot be refreshed"
         } else {
             "the token cannot be refreshed now"
@@ -80,7 +95,7 @@ impl Advice {
     pub(super) fn of(error: &(dyn Error + 'static)) -> Self {
         let wait = NotSent::find(error).map(NotSent::wait);
         match chain(error).find_map(|link| link.downcast_ref::<RefreshError>()) {
-            Some(marked) if marked.is_permanent => {
+            Some(marked) if marked.is_permanent() => {
                 Self { will_pass: false, shortest_pause: PAUSE_WHEN_PERMANENT }
             }
             marked => Self {
@@ -89,4 +104,27 @@ impl Advice {
             },
         }
     }
+}
+
+/// Whether a refresher's `error` shows that the issuer has made no new token.
+pub(super) fn shows_nothing_issued(error: &(dyn Error + 'static)) -> bool {
+    use ErrorKind::{Connect, ConnectTimeout, Dns, InvalidRequest, Tls};
+    let is_marked = |link: &(dyn Error + 'static)| {
+        link.downcast_ref::<RefreshError>().is_some_and(|it| it.kind != Kind::Transient)
+    };
+    let is_rejection =
+        |it: StatusCode| it.is_client_error() || it == StatusCode::SERVICE_UNAVAILABLE;
+    let status = chain(error).find_map(|link| link.downcast_ref::<reqwest::Error>()?.status());
+    chain(error).any(is_marked)
+        || NotSent::find(error).is_some()
+        || match History::of_error(error) {
+            Some(history) => !history.may_have_acted(),
+            None => {
+                status.is_some_and(is_rejection)
+                    || matches!(
+                        ErrorKind::of(error),
+                        Connect | ConnectTimeout | Dns | InvalidRequest | Tls
+                    )
+            }
+        }
 }

@@ -5,8 +5,13 @@ mod error;
 pub(crate) mod isolation;
 mod refresh;
 mod renewal;
+mod rotation;
+#[cfg(feature = "valkey")]
+mod shared;
 mod signer;
+mod source;
 mod state;
+mod storage;
 mod store;
 mod token;
 
@@ -21,6 +26,7 @@ pub(crate) use refresh::in_refresher;
 pub use signer::SignContext;
 pub(crate) use signer::Signer;
 pub(crate) use state::Credential;
+pub use storage::RefreshTokenStorage;
 pub(crate) use store::TokenStore;
 pub use token::{RefreshContext, RefreshReason, Token, TokenRefresher};
 
@@ -72,6 +78,10 @@ pub struct Auth {
     initial: Option<Token>,
     refresh_timeout: Option<Duration>,
     refresher: Hook<Refresher>,
+    storage: Option<Hook<dyn storage::Storage>>,
+    issuer_allows_reuse: bool,
+    #[cfg(feature = "valkey")]
+    sharing: shared::Sharing,
 }
 
 impl Auth {
@@ -84,6 +94,10 @@ impl Auth {
             scheme: None,
             initial: None,
             refresh_timeout: None,
+            storage: None,
+            issuer_allows_reuse: false,
+            #[cfg(feature = "valkey")]
+            sharing: shared::Sharing::default(),
             refresher: Hook(Arc::new(move |context| {
                 let refresher = Arc::clone(&refresher);
                 Box::pin(async move { refresher.refresh(context).await })
@@ -122,6 +136,34 @@ impl Auth {
     #[must_use]
     pub fn refresh_timeout(mut self, timeout: Duration) -> Self {
         self.refresh_timeout = Some(timeout);
+        self
+    }
+
+    /// Keeps a refresh token that the issuer replaces with each use, in `storage` of your own.
+    ///
+    /// Before each refresh the token is loaded, and the refresher gets it from
+    /// [`RefreshContext::refresh_token`]. The refresher returns the next one with
+    /// [`Token::refresh_token`], and that is stored before the refresh ends. If storing fails, it is
+    /// kept in memory, used from there, and stored again until that works.
+    ///
+    /// A refresh token whose reply was lost is not sent again, since many issuers then revoke the
+    /// whole grant. A failed refresh counts as such a loss, unless its error shows that nothing was
+    /// issued: a failure to connect, a 4xx or a 503 from `error_for_status`, a
+    /// [`NotSent`](crate::NotSent), or a [rejected](RefreshError::rejected) or
+    /// [permanent](RefreshError::permanent) error. Calls without a live token then fail until your
+    /// storage has another refresh token, or you call
+    /// [`forget_token`](crate::Resilience::forget_token).
+    #[must_use]
+    pub fn refresh_tokens(mut self, storage: impl RefreshTokenStorage) -> Self {
+        self.storage = Some(Hook(Arc::new(storage)));
+        self
+    }
+
+    /// States that a [refresh token](Self::refresh_tokens) may be sent again after a lost reply, as
+    /// with an issuer that has a grace period or never replaces them. The default is `false`.
+    #[must_use]
+    pub fn issuer_allows_reuse(mut self, allows: bool) -> Self {
+        self.issuer_allows_reuse = allows;
         self
     }
 

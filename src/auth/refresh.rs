@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Auth, Credential, RefreshContext, RefreshError, RefreshReason};
+use super::{Auth, RefreshContext, RefreshError, RefreshReason, Token, source};
 use crate::report::BoxError;
 use crate::util::time::after;
 
@@ -81,25 +81,28 @@ impl Refresh {
 
     /// When calls stop waiting for it.
     pub(super) fn due(&self, auth: &Auth) -> Instant {
-        after(
-            self.started,
-            if self.has_begun { limit(auth) } else { limit(auth).min(TIME_TO_BEGIN) },
-        )
+        let longest = longest(auth);
+        after(self.started, if self.has_begun { longest } else { longest.min(TIME_TO_BEGIN) })
     }
 }
 
-/// Calls the refresher, for a refresh that was `started` then.
-pub(super) async fn fetch(
+/// Calls the refresher. Its time counts `from` then.
+pub(super) async fn call_refresher(
     auth: &Auth,
     context: RefreshContext,
-    started: Instant,
-) -> Result<Credential, BoxError> {
+    from: Instant,
+) -> Result<Token, BoxError> {
     let fetching = AssertUnwindSafe((auth.refresher.0)(context)).catch_unwind();
-    match timeout_at(after(started, limit(auth)), fetching).await {
-        Ok(Ok(fetched)) => Credential::new(auth, fetched?),
+    match timeout_at(after(from, limit(auth)), fetching).await {
+        Ok(Ok(fetched)) => fetched,
         Ok(Err(_)) => Err("the token refresher panicked".into()),
         Err(_) => Err(timed_out(auth)),
     }
+}
+
+/// The limit on a refresh, with all that comes before and after the refresher.
+pub(super) fn longest(auth: &Auth) -> Duration {
+    limit(auth).saturating_add(source::overhead(auth))
 }
 
 pub(super) fn timed_out(auth: &Auth) -> BoxError {

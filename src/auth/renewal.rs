@@ -26,6 +26,12 @@ impl Lifetime {
         Self { issued, issued_on_wall: wall_clock(), renew_after: life - life / 10, life }
     }
 
+    /// For a token that another replica has fetched, and that has these times `left`.
+    #[cfg(feature = "valkey")]
+    pub(super) fn remaining(left: TimeLeft, now: Instant) -> Self {
+        Self { renew_after: left.to_renewal, ..Self::new(now, left.to_expiry) }
+    }
+
     /// The same start, with no margin for an early renewal, and `left` more to live from `now`.
     pub(super) fn ending_in(self, left: Duration, now: Instant) -> Self {
         let life = self.age(now).saturating_add(left);

@@ -24,7 +24,7 @@ use super::{Auth, RefreshReason, Token};
 use crate::report::{BoxError, Cause, Refusal};
 
 /// A token that is due for renewal this soon after it arrives counts as stale on arrival.
-const SHORTEST_LIFE: Duration = Duration::from_millis(10);
+pub(super) const SHORTEST_LIFE: Duration = Duration::from_millis(10);
 
 /// How far apart two statements of one token's end can be. Issuers round to whole seconds.
 const ROUNDING: Duration = Duration::from_secs(2);
@@ -37,13 +37,15 @@ pub(crate) struct Credential {
     pub(crate) value: HeaderValue,
     /// Tells the tokens of one cache apart. A renewal that brings the same secret keeps it.
     pub(super) serial: u64,
+    /// Another replica fetched it some time ago, so a 401 does not show that refreshes are in vain.
+    pub(crate) is_inherited: bool,
 }
 
 impl Credential {
     pub(super) fn new(auth: &Auth, token: Token) -> Result<Self, BoxError> {
         let value = auth.header_value(&token);
         let value = value.ok_or("the token is empty or cannot stand in a header")?;
-        Ok(Self { token, header: auth.header.clone(), value, serial: 0 })
+        Ok(Self { token, header: auth.header.clone(), value, serial: 0, is_inherited: false })
     }
 }
 
@@ -139,10 +141,12 @@ impl TokenState {
         self.set_renewal(&mut new.token, old.as_ref().map(|old| &old.token), now);
         // A renewal that was asked for before a 401, and brings the refused secret, replaces nothing.
         if old.is_none() || reason == RefreshReason::Refused {
-            if self.trust == Trust::Good {
-                self.refusals = RefreshBackoff::default();
+            if !new.is_inherited {
+                if self.trust == Trust::Good {
+                    self.refusals = RefreshBackoff::default();
+                }
+                self.trust = if replacing { Trust::Unproven } else { Trust::Good };
             }
-            self.trust = if replacing { Trust::Unproven } else { Trust::Good };
             (self.serial, self.challenge) = (self.serial + 1, None);
         }
         new.serial = self.serial;

@@ -48,7 +48,10 @@ impl TokenStore {
 
     pub(crate) fn forget(&self, partition: Option<&PartitionName>) {
         let cache = match partition {
-            Some(name) => self.caches.get(Some(name.key())),
+            // One that is made here stands for what other replicas have fetched.
+            Some(name) => {
+                self.caches.get(Some(name.key())).or_else(|| Some(self.new_cache(partition).into()))
+            }
             // Made if it is missing, since it would otherwise start from the initial token.
             None => {
                 Some(self.caches.get_or_insert(None, 1, Instant::now(), || self.new_cache(None)))

@@ -6,6 +6,7 @@ use http::HeaderValue;
 use tokio::time::Instant;
 
 use super::renewal::{Lifetime, TimeLeft};
+use super::storage::RefreshToken;
 use crate::report::BoxError;
 use crate::state::PartitionName;
 
@@ -14,12 +15,13 @@ use crate::state::PartitionName;
 pub struct Token {
     pub(super) secret: String,
     pub(super) lifetime: Option<Lifetime>,
+    pub(super) refresh_token: Option<RefreshToken>,
 }
 
 impl Token {
     /// A token that is used until the server refuses it.
     pub fn new(secret: impl Into<String>) -> Self {
-        Self { secret: secret.into(), lifetime: None }
+        Self { secret: secret.into(), lifetime: None, refresh_token: None }
     }
 
     /// Says that the token expires `life` from now. It is renewed in the last tenth of that time.
@@ -28,6 +30,15 @@ impl Token {
     #[must_use]
     pub fn expires_in(mut self, life: Duration) -> Self {
         self.lifetime = Some(Lifetime::new(Instant::now(), life));
+        self
+    }
+
+    /// Gives the refresh token that came with it, for the [storage](crate::Auth::refresh_tokens).
+    ///
+    /// Leave it out if the issuer sent none. The old one is then used again.
+    #[must_use]
+    pub fn refresh_token(mut self, secret: impl Into<String>) -> Self {
+        self.refresh_token = Some(RefreshToken(secret.into()));
         self
     }
 
@@ -103,6 +114,7 @@ pub struct RefreshContext {
     pub(super) refused: Option<Token>,
     pub(super) challenge: Option<HeaderValue>,
     pub(super) partition: Option<PartitionName>,
+    pub(super) refresh_token: Option<RefreshToken>,
 }
 
 impl RefreshContext {
@@ -121,6 +133,11 @@ impl RefreshContext {
     /// scope, a realm or claims that the next token needs. Several headers are joined by commas.
     pub fn challenge(&self) -> Option<&str> {
         str::from_utf8(self.challenge.as_ref()?.as_bytes()).ok()
+    }
+
+    /// The refresh token to send, if the `Auth` has [storage](crate::Auth::refresh_tokens) for them.
+    pub fn refresh_token(&self) -> Option<&str> {
+        self.refresh_token.as_ref().map(|token| token.0.as_str())
     }
 
     /// The partition that the call named with

@@ -33,6 +33,7 @@ mod result;
 mod stamp;
 mod timing;
 
+use std::mem;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -101,6 +102,8 @@ struct Call<'a> {
     cut_short: Option<Box<AttemptResult<'a>>>,
     /// The endpoint whose token the call has refreshed.
     refreshed_at: Option<&'a Endpoint>,
+    /// Its refresh has once brought only another replica's token, and was not counted.
+    has_inherited: bool,
 }
 
 impl<'a> Call<'a> {
@@ -115,6 +118,7 @@ impl<'a> Call<'a> {
             last: None,
             cut_short: None,
             refreshed_at: None,
+            has_inherited: false,
         }
     }
 
@@ -158,6 +162,9 @@ impl<'a> Call<'a> {
         }
         if let (Some(earlier), Some(endpoint)) = (self.refreshed_at, admission.endpoint()) {
             self.used.refresh = endpoint.shares_token_with(earlier);
+        }
+        if self.used.refresh && admission.credential.as_ref().is_some_and(|it| it.is_inherited) {
+            self.used.refresh = mem::replace(&mut self.has_inherited, true);
         }
         let context = AttemptContext {
             effect: self.recorder.effect,

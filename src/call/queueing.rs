@@ -2,6 +2,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -13,6 +14,9 @@ use crate::report::Refusal;
 use crate::transport::{Deadline, OuterAttempt};
 use crate::util::hook;
 use crate::util::time::after;
+
+/// However short `max_queue_wait` is, a call gives the store of a shared limit this long to answer.
+const TIME_FOR_STORE: Duration = Duration::from_millis(100);
 
 impl Gates<'_> {
     /// Takes a permit from each limit of `target`, if none makes the call wait.
@@ -32,7 +36,6 @@ impl Gates<'_> {
         let arrived = Instant::now();
         let waiter = self.waiter(arrived);
         let mut places = Places::new(Arc::clone(&waiter));
-        let patience = self.plan.options.max_queue_wait().map(|wait| after(arrived, wait));
         // It is made before the target is read, so that no reload can fall between the two. It is
         // kept until it fires, so that a reload wakes calls in the order in which they arrived.
         let mut reloaded = pin!(self.plan.shared.reloaded.notified());
@@ -40,7 +43,7 @@ impl Gates<'_> {
             let (target, now) = (self.plan.current_target(), Instant::now());
             check_kill_switch(&target)?;
             let latest = self.latest_start(limit, now).at;
-            let until = patience.map_or(latest, |patience| patience.min(latest));
+            let until = self.patience(&target).map_or(latest, |it| after(arrived, it).min(latest));
             match places.advance(self.chain(&target, waiter.demand, now)?, until, now) {
                 Wait::Over(permits) => return Ok(permits),
                 Wait::Until(time) => tokio::select! {
@@ -53,6 +56,11 @@ impl Gates<'_> {
                 }
             }
         }
+    }
+
+    fn patience(&self, target: &Target) -> Option<Duration> {
+        let wait = self.plan.options.max_queue_wait()?;
+        Some(if target.has_shared_limit() { wait.max(TIME_FOR_STORE) } else { wait })
     }
 
     pub(super) fn waiter(&self, now: Instant) -> Arc<Waiter> {

@@ -4,8 +4,14 @@ use reqwest::Request;
 
 use super::{Resilience, Shared};
 use crate::auth::{Auth, Credentials, SignContext, Signer, TokenStore};
-use crate::config::{Allowance, Config, Layer, api_setters, client_setters, route_setters};
+use crate::config::{
+    Allowance, Config, Layer, Provided, api_setters, client_setters, route_setters,
+};
+#[cfg(feature = "valkey")]
+use crate::limit::Quotas;
 use crate::report::{BoxError, ConfigError};
+#[cfg(feature = "valkey")]
+use crate::state::valkey::{Store, Valkey};
 use crate::telemetry::Telemetry;
 use crate::util::origin::Origin;
 
@@ -34,6 +40,8 @@ pub struct ResilienceBuilder {
     auths: Vec<Auth>,
     signers: Vec<Arc<Signer>>,
     allowed: Vec<Allowance>,
+    #[cfg(feature = "valkey")]
+    valkey: Option<Valkey>,
 }
 
 impl ResilienceBuilder {
@@ -91,6 +99,16 @@ impl ResilienceBuilder {
         self
     }
 
+    /// Gives the store for the [limits](crate::RateLimit::shared) and the [tokens](Auth::shared) that
+    /// all replicas of your service share. Circuits and retry budgets stay in each replica.
+    ///
+    /// [`build`](Self::build) then starts one thread for the store, which ends when the middleware
+    /// and all its clones are gone. Each `Resilience` that is built counts as one replica.
+    #[cfg(feature = "valkey")]
+    pub fn shared_state(self, valkey: Valkey) -> Self {
+        Self { valkey: Some(valkey), ..self }
+    }
+
     /// Lays `config` over the builder's other settings, whatever the order of the calls.
     ///
     /// [`Resilience::reload`] can replace it later, and so does a second call of this method.
@@ -111,14 +129,26 @@ impl ResilienceBuilder {
         // A bad value in code is an error even while a `Config` hides it.
         self.code.validate()?;
 
-        let telemetry = Telemetry::default();
-        let store = |auth| Arc::new(TokenStore::new(auth, telemetry.clone()));
+        let (auths, telemetry) = (self.auths, Telemetry::default());
+        #[cfg(feature = "valkey")]
+        let store = self.valkey.as_ref().map(Store::start).transpose()?;
+        #[cfg(feature = "valkey")]
+        let auths = auths.into_iter().map(|auth| auth.with_store(store.as_ref()));
+        #[cfg(feature = "valkey")]
+        let auths = auths.collect::<Result<Vec<_>, _>>()?;
+
+        let tokens = auths.into_iter().map(|it| Arc::new(TokenStore::new(it, telemetry.clone())));
         let credentials = Credentials {
-            tokens: self.auths.into_iter().map(store).collect(),
+            tokens: tokens.collect(),
             signers: self.signers,
             allowed: self.allowed.into_iter().chain(Allowance::implied_by(&self.code)).collect(),
         };
-        Ok(Resilience(Arc::new(Shared::new(self.code, credentials, telemetry, &self.config)?)))
+        let provided = Provided {
+            credentials,
+            #[cfg(feature = "valkey")]
+            quotas: store.as_ref().map(Quotas::new),
+        };
+        Ok(Resilience(Arc::new(Shared::new(self.code, provided, telemetry, &self.config)?)))
     }
 
     fn client(&mut self) -> &mut Config {

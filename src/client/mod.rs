@@ -98,10 +98,12 @@ impl Resilience {
     /// It also ends a pause between refreshes. A refresh that is running goes on to its end before
     /// the next one starts, and its token is discarded. A call under way uses the new token for its
     /// next attempt. Named partitions keep their tokens.
+    ///
+    /// A shared token is removed from the store too, but other replicas keep the one that they hold.
     pub fn forget_token(&self, url: &Url) {
         let origin = origin::of(url);
         if let Some(store) =
-            self.0.credentials.tokens.iter().find(|it| it.origin().as_str() == origin)
+            self.0.provided.credentials.tokens.iter().find(|it| it.origin().as_str() == origin)
         {
             store.forget(None);
         }
@@ -111,7 +113,7 @@ impl Resilience {
     /// [named partition](crate::CallOptions::partition), at every origin.
     pub fn forget_partition_tokens(&self, partition: &str) {
         let name = PartitionName::new(partition);
-        self.0.credentials.tokens.iter().for_each(|store| store.forget(Some(&name)));
+        self.0.provided.credentials.tokens.iter().for_each(|store| store.forget(Some(&name)));
     }
 
     /// Replaces the [`Config`], for this middleware and all its clones.

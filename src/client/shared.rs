@@ -8,8 +8,7 @@ use std::{fmt, mem};
 use reqwest::Request;
 use tokio::sync::Notify;
 
-use crate::auth::Credentials;
-use crate::config::{Config, Snapshot, Target};
+use crate::config::{Config, Provided, Snapshot, Target};
 use crate::report::ConfigError;
 use crate::telemetry::Telemetry;
 use crate::util::sync::Lock;
@@ -29,22 +28,18 @@ pub(crate) struct Shared {
     /// The builder's settings. It is held during a reload, so that each snapshot takes its state
     /// from the one just before it.
     code: Lock<Config>,
-    pub(super) credentials: Credentials,
+    pub(super) provided: Provided,
 }
 
 impl Shared {
     pub(super) fn new(
         code: Config,
-        credentials: Credentials,
+        provided: Provided,
         telemetry: Telemetry,
         config: &Config,
     ) -> Result<Self, ConfigError> {
         Ok(Self {
-            snapshot: RwLock::new(Arc::new(Snapshot::new(
-                config.over(&code)?,
-                &credentials,
-                None,
-            )?)),
+            snapshot: RwLock::new(Arc::new(Snapshot::new(config.over(&code)?, &provided, None)?)),
             generation: AtomicU64::new(0),
             reloaded: Notify::new(),
             waiters: AtomicU64::new(0),
@@ -52,7 +47,7 @@ impl Shared {
             has_built_client: AtomicBool::new(false),
             telemetry,
             code: Lock::new(code),
-            credentials,
+            provided,
         })
     }
 
@@ -60,7 +55,7 @@ impl Shared {
         let code = self.code.lock();
         // All that can fail or take time comes before the swap, and the old snapshot is dropped
         // after it. So calls wait only for the swap of one pointer.
-        let new = Snapshot::new(config.over(&code)?, &self.credentials, Some(&self.snapshot()))?;
+        let new = Snapshot::new(config.over(&code)?, &self.provided, Some(&self.snapshot()))?;
         let (generation, apis) = (new.default.generation, new.apis.len());
         let old = {
             let mut current = self.snapshot.write().unwrap_or_else(PoisonError::into_inner);

@@ -70,12 +70,15 @@ layer! {
 impl Layer {
     /// This layer of a `Config`, laid over the `code`'s layer for the same level.
     ///
-    /// An operator who lowers a rate must not give it to each tenant by accident. So a limit or a
-    /// breaker that does not say whether it spans partitions keeps what the code said.
+    /// An operator who lowers a rate must not give it to each tenant or replica by accident. So a
+    /// limit or a breaker that does not say what it spans keeps what the code said.
     pub(super) fn over(&self, code: &Self) -> Self {
         let mut layer = self.or(code);
         if let (Some(Some(new)), Some(Some(old))) = (&mut layer.rate_limit, &code.rate_limit) {
             *new = new.clone().replacing(Some(old));
+        }
+        if let (Some(Some(new)), Some(Some(old))) = (&mut layer.cost_limit, &code.cost_limit) {
+            new.shared = new.shared.or(old.shared);
         }
         macro_rules! keep_span {
             ($($field:ident)*) => {$(

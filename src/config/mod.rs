@@ -21,6 +21,7 @@ mod resolved;
 mod route;
 mod setters;
 mod settings;
+mod sharing;
 mod snapshot;
 mod target;
 
@@ -37,7 +38,7 @@ pub(crate) use self::resolved::ResolvedOptions;
 pub use self::route::Route;
 pub(crate) use self::setters::{api_setters, client_setters, route_setters};
 pub(crate) use self::settings::Settings;
-pub(crate) use self::snapshot::{ApiTargets, Snapshot};
+pub(crate) use self::snapshot::{ApiTargets, Provided, Snapshot};
 pub(crate) use self::target::Target;
 use crate::limit::RateLimit;
 use crate::report::{ConfigError, require};

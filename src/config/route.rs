@@ -107,6 +107,15 @@ impl Route {
         }
     }
 
+    /// Describes the requests that it matches, such as `/leads/{id} GET PUT`.
+    #[cfg(feature = "valkey")]
+    pub(super) fn requests(&self) -> String {
+        let mut words = Vec::from_iter(self.methods.iter().flatten().map(Method::as_str));
+        words.sort_unstable();
+        words.splice(..0, self.path.as_ref().map(|path| &*path.text));
+        words.join(" ")
+    }
+
     fn has_same_name(&self, other: &Self) -> bool {
         self.name.is_some() && self.name == other.name
     }

@@ -16,15 +16,35 @@ use super::merge::{IsSame, pair_up};
 use super::path_tree::PathTree;
 use super::pattern::Segment;
 use super::settings::ApiSettings;
+#[cfg(feature = "valkey")]
+use super::target::QuotaNames;
 use super::target::Tables;
-use super::{Api, Config, Layer, Route, Settings, Target, defaults, endpoints};
+use super::{Api, Config, Layer, Route, Settings, Target, defaults, endpoints, sharing};
 use crate::auth::Credentials;
+#[cfg(feature = "valkey")]
+use crate::limit::Quotas;
 use crate::report::ConfigError;
 use crate::util::origin;
 
 /// An API keeps its state if it keeps its URL, or else its name and its origin.
 const IS_SAME_API: [IsSame<Api>; 2] =
     [|a, b| a.url == b.url, |a, b| a.has_same_name(b) && a.origin() == b.origin()];
+
+/// What only the builder can give. No reload changes it.
+pub(crate) struct Provided {
+    pub(crate) credentials: Credentials,
+    #[cfg(feature = "valkey")]
+    pub(crate) quotas: Option<Quotas>,
+}
+
+impl Provided {
+    fn has_store(&self) -> bool {
+        #[cfg(feature = "valkey")]
+        return self.quotas.is_some();
+        #[cfg(not(feature = "valkey"))]
+        false
+    }
+}
 
 pub(crate) struct Snapshot {
     pub(crate) config: Config,
@@ -60,9 +80,12 @@ impl Snapshot {
     /// `config` is the result of [`Config::over`].
     pub(crate) fn new(
         config: Config,
-        credentials: &Credentials,
+        provided: &Provided,
         old: Option<&Self>,
     ) -> Result<Self, ConfigError> {
+        if !provided.has_store() {
+            sharing::refuse(&config)?;
+        }
         let max_partitions = config.max_partitions.unwrap_or(defaults::MAX_PARTITIONS);
         let default = Arc::new(Target {
             generation: old.map_or(0, |old| old.default.generation + 1),
@@ -71,10 +94,12 @@ impl Snapshot {
             tokens: None,
             signer: None,
             endpoints: None,
+            #[cfg(feature = "valkey")]
+            quotas: provided.quotas.clone().map(QuotaNames::all),
         });
         let mut snapshot = Self { config, default, apis: Vec::new(), origins: BTreeMap::new() };
-        snapshot.add_origins(credentials, old);
-        snapshot.add_apis(credentials, old)?;
+        snapshot.add_origins(&provided.credentials, old);
+        snapshot.add_apis(&provided.credentials, old)?;
         Ok(snapshot)
     }
 
@@ -139,6 +164,13 @@ impl Snapshot {
                 tokens,
                 signer,
                 endpoints: None,
+                #[cfg(feature = "valkey")]
+                quotas: self.default.quotas.clone().map(|names| {
+                    match config.rate_limit_of(&origin) {
+                        Some(_) => QuotaNames { rate: names.rate.within(origin.as_str()), ..names },
+                        None => names,
+                    }
+                }),
             });
             let targets = OriginTargets { default, apis: PathTree::default() };
             self.origins.insert(origin.as_str().into(), targets);
@@ -170,7 +202,15 @@ impl Snapshot {
             let outer = self.config.layer_of(&key);
             let old_endpoints = old.and_then(|(_, old)| old.default.endpoints.as_deref());
             let endpoints = endpoints::resolve(api, &origin.default, credentials, old_endpoints)?;
-            let base = Target { tables, endpoints, ..(*origin.default).clone() };
+            let base = Target {
+                tables,
+                endpoints,
+                #[cfg(feature = "valkey")]
+                quotas: (self.default.quotas.as_ref()).map(|it| {
+                    QuotaNames::all(it.rate.within(api.base().as_str().trim_end_matches('/')))
+                }),
+                ..(*origin.default).clone()
+            };
             self.apis.push(ApiTargets::new(api, &outer, base, old));
         }
         Ok(())
@@ -201,6 +241,9 @@ impl ApiTargets {
             Arc::new(Target {
                 settings: default.settings.for_route(route, &layer),
                 tables: Tables { route: Some(old.unwrap_or_default()), ..default.tables.clone() },
+                #[cfg(feature = "valkey")]
+                quotas: (default.quotas.clone())
+                    .map(|it| QuotaNames { route: it.route.within(&route.requests()), ..it }),
                 ..(*default).clone()
             })
         }));

@@ -9,6 +9,8 @@ use super::Settings;
 use crate::auth::{Signer, TokenStore};
 use crate::balance::Endpoints;
 use crate::breaker::{CircuitState, SharedCircuit};
+#[cfg(feature = "valkey")]
+use crate::limit::Quotas;
 use crate::limit::{Chain, Demand, Limit, LimitKind, Limiter, Resource};
 use crate::report::ConfigError;
 use crate::retry::SharedBudget;
@@ -25,6 +27,24 @@ pub(crate) struct Target {
     pub(crate) tokens: Option<Arc<TokenStore>>,
     pub(crate) signer: Option<Arc<Signer>>,
     pub(crate) endpoints: Option<Arc<Endpoints>>,
+    #[cfg(feature = "valkey")]
+    pub(super) quotas: Option<QuotaNames>,
+}
+
+/// What the limiters in a target's [`Tables`] are called in the store.
+#[cfg(feature = "valkey")]
+#[derive(Clone)]
+pub(super) struct QuotaNames {
+    pub(super) rate: Quotas,
+    pub(super) cost: Quotas,
+    pub(super) route: Quotas,
+}
+
+#[cfg(feature = "valkey")]
+impl QuotaNames {
+    pub(super) fn all(quotas: Quotas) -> Self {
+        Self { rate: quotas.clone(), cost: quotas.clone(), route: quotas }
+    }
 }
 
 /// State for each partition. Levels that share a kind of state hold the same table, and a reload
@@ -160,16 +180,31 @@ impl Target {
         now: Instant,
     ) -> Result<Chain, ConfigError> {
         let (mut gates, capacity) = (Chain::default(), self.settings.api.max_partitions);
-        for (&limit, table) in self.limits().filter(|(limit, _)| limit.applies_to(demand)) {
+        for (limit, table) in self.limits().filter(|(limit, _)| limit.applies_to(demand)) {
             limit.check_fit(demand)?;
             let key = partition.spanning(limit.across_partitions).key();
-            gates.push(
-                table.get_or_insert(key, capacity, now, || Limiter::new(now)),
-                limit,
-                resource,
-            );
+            let limiter = table.get_or_insert(key, capacity, now, || Limiter::new(now));
+            #[cfg(feature = "valkey")]
+            if limit.is_shared {
+                self.quotas_of(limit, table).join(&limiter, (limit, self.generation), key, now);
+            }
+            gates.push(limiter, *limit, resource);
         }
         Ok(gates)
+    }
+
+    pub(crate) fn has_shared_limit(&self) -> bool {
+        self.limits().any(|(limit, _)| limit.is_shared)
+    }
+
+    #[cfg(feature = "valkey")]
+    fn quotas_of(&self, limit: &Limit, table: &Table<Limiter>) -> &Quotas {
+        let names = self.quotas.as_ref().expect("a shared limit without a store was refused");
+        match limit.kind() {
+            _ if !std::ptr::eq(table, self.tables.limiters.of(limit)) => &names.route,
+            LimitKind::Cost => &names.cost,
+            _ => &names.rate,
+        }
     }
 
     /// The tables of a new API at `url`, whose requests have had this target so far. Naming an API

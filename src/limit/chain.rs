@@ -37,7 +37,7 @@ impl Chain {
         if let (Some(buckets), Rule::Rate(pace)) = (limiter.buckets.get(), limit.rule)
             && let Some(limiter) = buckets.lock().find(resource)
         {
-            let limit = Limit { rule: Rule::Rate(pace.for_bucket()), ..limit };
+            let limit = Limit { rule: Rule::Rate(pace.for_bucket()), is_shared: false, ..limit };
             self.0.push(Gate { limiter, limit });
         }
         self.0.push(Gate { limiter, limit });

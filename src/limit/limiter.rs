@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::concurrency::{Cap, Slots};
-use super::cost::Units;
-use super::forecast::{Ahead, Backlog, Forecast};
-use super::permit::{Grant, Permit};
+use super::forecast::{Ahead, Forecast};
+use super::meters::{Head, Meters};
+use super::permit::Permit;
 use super::queue::{Demand, Queue, Waiter};
 use super::rate::{Buckets, Pacer};
 use super::{Limit, Rule};
@@ -29,21 +28,13 @@ pub(super) struct State {
     pub(super) meters: Meters,
 }
 
-/// A limit's [`Rule`] says which of these it uses.
-#[derive(Debug)]
-pub(super) struct Meters {
-    pub(super) pacer: Pacer,
-    pub(super) slots: Slots,
-    pub(super) units: Units,
-}
-
 impl Limiter {
     pub(crate) fn new(now: Instant) -> Self {
         Self::with_pacer(Pacer::default(), now)
     }
 
     pub(super) fn with_pacer(pacer: Pacer, now: Instant) -> Self {
-        Self::with(Meters { pacer, slots: Slots::new(now), units: Units::new(now) })
+        Self::with(Meters::new(pacer, now))
     }
 
     fn with(meters: Meters) -> Self {
@@ -66,8 +57,7 @@ impl Limiter {
     /// What is left of the longest pause that the server has asked for.
     pub(crate) fn paused_for(&self, now: Instant) -> Option<Duration> {
         let of_buckets = self.all_buckets().iter().filter_map(|it| it.paused_for(now)).max();
-        let Meters { pacer, units, .. } = &self.lock().meters;
-        let until = pacer.paused_until.max(units.paused_until);
+        let until = self.lock().meters.paused_until();
         until.filter(|&until| now < until).map(|until| until - now).max(of_buckets)
     }
 
@@ -100,81 +90,12 @@ impl Fork for Limiter {
     fn fork(&self, now: Instant) -> Option<Self> {
         let buckets = self.buckets.get().map(|buckets| Lock::new(buckets.lock().clone()));
         let meters = &self.lock().meters;
-        let Meters { pacer, slots, units } = meters;
+        let Meters { pacer, slots, .. } = meters;
         let has_learned = !pacer.learned.is_new() || slots.has_learned() || buckets.is_some();
         (has_learned || meters.is_holding_back(now)).then(|| Self {
             buckets: buckets.map(OnceLock::from).unwrap_or_default(),
-            ..Self::with(Meters { pacer: pacer.clone(), slots: slots.fork(), units: units.clone() })
+            ..Self::with(meters.fork())
         })
-    }
-}
-
-impl Meters {
-    /// Succeeds if the limit has room. Otherwise gives the time to look again, unless the wait ends
-    /// only when a slot is given back.
-    fn check(&mut self, rule: &Rule, demand: Demand, now: Instant) -> Result<(), Option<Instant>> {
-        if let Some(cap) = rule.cap(demand) {
-            self.slots.check(cap, now)?;
-        }
-        let due = match rule {
-            Rule::Cost(refill) => self.units.due(refill, demand.cost).unwrap_or(now),
-            Rule::Rate(pace) => self.pacer.next(pace, now),
-            Rule::Concurrency(_) => now,
-        };
-        if due <= now { Ok(()) } else { Err(Some(due)) }
-    }
-
-    /// Takes what the call needs, if the limit has room. The call began to wait when it `arrived`.
-    #[inline]
-    fn take(
-        &mut self,
-        rule: &Rule,
-        demand: Demand,
-        arrived: Instant,
-        now: Instant,
-    ) -> Option<Grant> {
-        if let Some(cap) = rule.cap(demand) {
-            self.slots.check(cap, now).ok()?;
-        }
-        Some(match rule {
-            Rule::Cost(refill) => Grant::Units(self.units.take(refill, demand.cost, now)?),
-            Rule::Rate(pace) => {
-                let turn = self.pacer.take(pace, arrived, now)?;
-                // It counts even without a cap, since a reload can add one.
-                Grant::Turn(
-                    turn,
-                    demand.needs_slot().then(|| self.slots.take(None, arrived < now, now)),
-                )
-            }
-            Rule::Concurrency(cap) => Grant::Slot(self.slots.take(Some(*cap), arrived < now, now)),
-        })
-    }
-
-    fn forecast(&self, rule: &Rule, ahead: Backlog, demand: Demand, now: Instant) -> Forecast {
-        let for_slot = rule.cap(demand).map(|cap| self.slots.forecast(cap, ahead.calls, now));
-        for_slot.unwrap_or_default().max(match rule {
-            Rule::Cost(refill) => self.units.forecast(refill, ahead.cost, demand.cost, now),
-            Rule::Rate(pace) => self.pacer.forecast(pace, ahead.calls, now),
-            Rule::Concurrency(_) => Forecast::default(),
-        })
-    }
-
-    /// Whether forgetting them would let a request out early.
-    fn is_holding_back(&self, now: Instant) -> bool {
-        self.pacer.is_holding_back(now) || self.units.is_holding_back(now)
-    }
-}
-
-impl Rule {
-    /// The cap on slots that a call must keep to.
-    #[inline]
-    fn cap(&self, demand: Demand) -> Option<Cap> {
-        let cap = match self {
-            Self::Cost(_) => None,
-            Self::Rate(pace) => pace.max_in_flight.map(Cap::Fixed),
-            Self::Concurrency(cap) => Some(*cap),
-        };
-        cap.filter(|_| demand.needs_slot())
     }
 }
 
@@ -191,8 +112,7 @@ impl Gate {
     pub(super) fn try_acquire(self, demand: Demand, now: Instant) -> Option<Permit> {
         let grant = {
             let State { queue, meters } = &mut *self.limiter.lock();
-            let grant =
-                queue.is_clear().then(|| meters.take(&self.limit.rule, demand, now, now))??;
+            let grant = queue.is_clear().then(|| meters.take(&self.limit, demand, now, now))??;
             queue.record_idle();
             grant
         };
@@ -205,7 +125,7 @@ impl Gate {
     pub(super) fn wait(&self, demand: Demand, ahead: &mut Ahead, now: Instant) -> Option<Duration> {
         let State { queue, meters } = &*self.limiter.lock();
         *ahead = ahead.max(queue.ahead_of(demand.priority));
-        let behind = |backlog| meters.forecast(&self.limit.rule, backlog, demand, now);
+        let behind = |backlog| meters.forecast(&self.limit, backlog, demand, now);
         let forecast = Forecast { least: behind(ahead.least).least, most: behind(ahead.most).most };
         (!queue.is_full(demand.priority)).then(|| forecast.to_plan_for(queue.age(now)))
     }
@@ -218,17 +138,18 @@ impl Gate {
         until: Instant,
         now: Instant,
     ) -> Result<(), Option<Instant>> {
-        let (State { queue, meters }, rule) = (&mut *self.limiter.lock(), &self.limit.rule);
+        let (State { queue, meters }, limit) = (&mut *self.limiter.lock(), &self.limit);
         queue.put(waiter, until, true);
         if !queue.is_head(waiter) {
             return Err(None);
         }
         // The head is woken by every answer, so it is the first to know of a pause or a lower rate.
-        let room = meters.check(rule, waiter.demand, now);
+        let head = Head { waiter, until, backlog: queue.contending() };
+        let room = meters.check(limit, head, now);
         queue.record_room(room.is_ok(), now);
         room.inspect_err(|_| {
             queue.dismiss_late_calls(|ahead, demand| {
-                after(now, meters.forecast(rule, ahead, demand, now).least)
+                after(now, meters.forecast(limit, ahead, demand, now).least)
             });
         })
     }
@@ -236,7 +157,7 @@ impl Gate {
     /// Takes a permit for the head, unless something has changed since [`Self::contend`].
     pub(super) fn acquire(&self, waiter: &Waiter, now: Instant) -> Option<Permit> {
         let meters = &mut self.limiter.lock().meters;
-        let grant = meters.take(&self.limit.rule, waiter.demand, waiter.arrived, now)?;
+        let grant = meters.take(&self.limit, waiter.demand, waiter.arrived, now)?;
         Some(Permit::new(self.clone(), grant))
     }
 }

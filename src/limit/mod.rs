@@ -4,6 +4,8 @@
 //! | --- | --- |
 //! | [`rate`], [`concurrency`], [`cost`] | A limit's settings, and the state machine that applies them |
 //! | [`queue`] | Decides which waiting call is next |
+//! | [`meters`] | Applies whichever kind of limit a call meets |
+//! | `share` | Leases a shared limit's units from the store, with the feature `valkey` |
 //! | [`limiter`] | Puts a queue in front of one limit, for one partition |
 //! | [`chain`] | Takes a call through all its limits at once, or refuses it early |
 //! | [`permit`] | Holds what an attempt was granted, and tells each limit what came of it |
@@ -13,9 +15,12 @@ mod concurrency;
 mod cost;
 mod forecast;
 mod limiter;
+mod meters;
 mod permit;
 mod queue;
 mod rate;
+#[cfg(feature = "valkey")]
+mod share;
 
 pub(crate) use self::chain::{Chain, Places, Wait};
 pub use self::concurrency::Concurrency;
@@ -28,6 +33,8 @@ pub(crate) use self::queue::{Demand, Priority, Queue, Waiter};
 pub(crate) use self::rate::Rate;
 pub use self::rate::RateLimit;
 pub(crate) use self::rate::{Resource, Signal, ThrottledWhen, is_throttling};
+#[cfg(feature = "valkey")]
+pub(crate) use self::share::Quotas;
 use crate::report::ConfigError;
 
 /// A valid limit, as a [`Limiter`] applies it.
@@ -35,6 +42,7 @@ use crate::report::ConfigError;
 pub(crate) struct Limit {
     rule: Rule,
     pub(crate) across_partitions: bool,
+    pub(crate) is_shared: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -120,6 +120,7 @@ fn record_rate(pace: &Pace, own: TurnAt<'_>, expected: Option<TurnAt<'_>>, repor
     let tell = |(limiter, turn): TurnAt<'_>, pace: &Pace, signal, quota: Option<&Quota>| {
         let State { queue, meters } = &mut *limiter.lock();
         meters.pacer.record(pace, &turn, signal, quota, now);
+        meters.announce_pause();
         queue.wake_head();
     };
     let is_throttled = matches!(signal, Signal::Throttled { .. });
@@ -206,21 +207,7 @@ impl Permit {
 impl Drop for Permit {
     fn drop(&mut self) {
         let State { queue, meters } = &mut *self.gate.limiter.lock();
-        match (&self.gate.limit.rule, &self.grant) {
-            (Rule::Rate(pace), Grant::Turn(turn, slot)) => {
-                if !self.is_used {
-                    meters.pacer.give_back(turn);
-                }
-                if let Some(slot) = slot {
-                    meters.slots.give_back(slot, self.is_used && pace.max_in_flight.is_some());
-                }
-            }
-            (_, Grant::Slot(slot)) => meters.slots.give_back(slot, self.is_used),
-            (Rule::Cost(refill), &Grant::Units(units)) if !self.is_used => {
-                meters.units.correct(refill, units, 0, Instant::now());
-            }
-            _ => {}
-        }
+        meters.give_back(&self.gate.limit, &self.grant, self.is_used);
         queue.wake_head();
     }
 }

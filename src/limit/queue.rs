@@ -198,6 +198,11 @@ impl Queue {
         }
     }
 
+    /// All calls that can be the head.
+    pub(super) fn contending(&self) -> Backlog {
+        self.contending.into_iter().fold(Backlog::default(), Backlog::plus)
+    }
+
     /// What will be served before a call that joins now.
     pub(super) fn ahead_of(&self, priority: Priority) -> Ahead {
         let ahead = |[hooks, normal, background]: [Backlog; 3]| {

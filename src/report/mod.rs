@@ -15,7 +15,7 @@ pub(crate) use error::{Timeout, chain};
 pub use history::{Attempt, History, HistoryHandle};
 pub use kind::ErrorKind;
 pub use not_sent::NotSent;
-pub(crate) use refusal::{Cause, Refusal};
+pub(crate) use refusal::{Cause, Explanation, Refusal};
 pub use stop::StopReason;
 
 /// Any error of yours, as a [`TokenRefresher`](crate::TokenRefresher) or a body factory returns it.

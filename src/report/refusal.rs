@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{BoxError, ConfigError, ErrorKind, NotSent, StopReason, Timeout};
+use super::{BoxError, ConfigError, ErrorKind, NotSent, StopReason, Timeout, chain};
 use crate::limit::LimitKind;
 
 /// The wait that a call is told while the kill switch is on, since nobody knows when that ends.
@@ -47,6 +47,10 @@ pub(crate) enum Refusal {
 /// The error of a user's hook. Such errors often quote a credential, so it is never printed.
 #[derive(Clone)]
 pub(crate) struct Cause(pub(crate) Arc<dyn Error + Send + Sync>);
+
+/// A cause that this crate has worded itself. It holds no secret, so a refusal may print it.
+#[derive(Debug)]
+pub(crate) struct Explanation(pub(crate) String);
 
 impl Refusal {
     /// The refusal for a hook's `error`. It is `failed`, unless the error asks for another try.
@@ -136,7 +140,12 @@ impl fmt::Display for Refusal {
                 write!(f, "the {limit} allows no request {when} (`{setting}`, `{time}`)")?;
                 return write!(f, ", come back in {retry_after:.1?}");
             }
-            Self::NoToken { .. } => "the token refresher failed (`History::cause` has its error)",
+            Self::NoToken { cause: Cause(error), .. } => {
+                match chain(&**error).find_map(|link| link.downcast_ref()) {
+                    Some(Explanation(text)) => text,
+                    None => "the token refresher failed (`History::cause` has its error)",
+                }
+            }
             Self::BodyConsumed => "the body is too long to send again (`replay_limit`)",
             Self::BodyFactoryFailed(_) => {
                 "the body factory failed (`History::cause` has its error)"
@@ -158,3 +167,11 @@ impl fmt::Debug for Cause {
         f.write_str("..")
     }
 }
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl Error for Explanation {}

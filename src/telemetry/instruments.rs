@@ -60,3 +60,11 @@ fn describe() {
     describe_gauge!(CIRCUIT_STATE, "State of a circuit: 0 closed, 1 half open, 2 open.");
     describe_gauge!(ENDPOINT_LEFT_OUT, "1 while an endpoint is left out, and otherwise 0.");
 }
+
+/// It is set once a second, so it can be described each time.
+#[cfg(feature = "valkey")]
+pub(super) fn set_store_up(is_up: bool) {
+    const STORE_UP: &str = "resilience.store.up";
+    describe_gauge!(STORE_UP, "1 while the store of `shared_state` answers, and otherwise 0.");
+    metrics::gauge!(STORE_UP).set(u8::from(is_up));
+}

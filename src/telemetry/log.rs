@@ -6,6 +6,7 @@ use super::conventions::{KnownMethods, OTHER, Server, error_type};
 use super::{CallLabels, Event};
 use crate::breaker::CircuitState;
 use crate::report::{History, StopReason};
+use crate::util::origin::Origin;
 use crate::util::time::millis;
 
 const NOT_ALLOWED: &str =
@@ -99,6 +100,26 @@ pub(crate) fn partitions_full(max_partitions: usize) {
         max_partitions,
         "partition table full: new partitions keep no circuit, limit or token between calls (`max_partitions`)"
     );
+}
+
+pub(crate) fn refresh_token_not_stored(origin: &Origin) {
+    let Origin::Valid(origin) = origin else { return };
+    let server = Server::of(origin);
+    tracing::warn!(
+        target: "reqwest_resilience",
+        { server.address = server.address(), server.port = server.port() },
+        "new refresh token not stored: it is kept in memory, and storing is tried again"
+    );
+}
+
+#[cfg(feature = "valkey")]
+pub(crate) fn store_failed(error: &crate::state::valkey::StoreError) {
+    tracing::warn!(target: "reqwest_resilience", %error, "shared store failed (`shared_state`)");
+}
+
+#[cfg(feature = "valkey")]
+pub(crate) fn store_is_back() {
+    tracing::info!(target: "reqwest_resilience", "shared store answers again");
 }
 
 /// `error.type` of a call that ended before its first attempt.

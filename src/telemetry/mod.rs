@@ -1,7 +1,7 @@
 //! Logs and metrics.
 //!
 //! Secrets cannot be logged by mistake: this module sees a request only through [`CallLabels`], and
-//! is never given a header, a body or an error.
+//! is never given a header, a body or a user's error.
 
 mod conventions;
 #[cfg(feature = "metrics")]
@@ -17,7 +17,9 @@ use std::time::Duration;
 
 use self::conventions::{KnownMethods, Server};
 pub(crate) use self::labels::CallLabels;
-pub(crate) use self::log::partitions_full;
+pub(crate) use self::log::{partitions_full, refresh_token_not_stored};
+#[cfg(feature = "valkey")]
+pub(crate) use self::log::{store_failed, store_is_back};
 use crate::breaker::CircuitState;
 use crate::report::{Attempt, History};
 use crate::util::origin::Origin;
@@ -96,4 +98,12 @@ impl Telemetry {
         #[cfg(feature = "metrics")]
         self.metrics.refreshed(server, reason, succeeded);
     }
+}
+
+/// Reports a heartbeat.
+#[cfg(feature = "valkey")]
+#[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
+pub(crate) fn store_checked(is_up: bool) {
+    #[cfg(feature = "metrics")]
+    instruments::set_store_up(is_up);
 }

@@ -16,6 +16,7 @@ table!(RateLimitTable {
     burst: u32,
     max_in_flight: u32,
     across_partitions: bool,
+    shared: bool,
 });
 
 impl Value for Option<RateLimit> {
@@ -41,6 +42,7 @@ impl Value for Option<RateLimit> {
             burst: table.burst.0.unwrap_or(limit.burst),
             max_in_flight: table.max_in_flight.0,
             across_partitions: table.across_partitions.0,
+            shared: table.shared.0,
             ..limit
         }))
     }
@@ -51,6 +53,7 @@ impl Value for Option<RateLimit> {
             burst: set(limit.burst),
             max_in_flight: Field(limit.max_in_flight),
             across_partitions: Field(limit.across_partitions),
+            shared: Field(limit.shared),
             ..RateLimitTable::default()
         };
         match limit.rate {
@@ -118,17 +121,19 @@ table!(CostLimitTable {
     per: Duration,
     burst: u64,
     across_partitions: bool,
+    shared: bool,
 });
 
 impl Value for Option<CostLimit> {
     fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         match Form::deserialize(deserializer)? {
-            Form::Table(CostLimitTable { units, per, burst, across_partitions }) => {
+            Form::Table(CostLimitTable { units, per, burst, across_partitions, shared }) => {
                 Ok(Some(CostLimit {
                     units: units.0.ok_or_else(|| D::Error::missing_field("units"))?,
                     period: per.0.ok_or_else(|| D::Error::missing_field("per"))?,
                     burst: burst.0,
                     across_partitions: across_partitions.0,
+                    shared: shared.0,
                 }))
             }
             form if form.is_off() => Ok(None),
@@ -143,6 +148,7 @@ impl Value for Option<CostLimit> {
             per: set(limit.period),
             burst: Field(limit.burst),
             across_partitions: Field(limit.across_partitions),
+            shared: Field(limit.shared),
         };
         table.serialize(serializer)
     }

@@ -68,7 +68,7 @@ impl Concurrency {
     pub(crate) fn resolve(&self) -> Limit {
         let cap = if self.is_adaptive { Cap::UpTo(self.max) } else { Cap::Fixed(self.max) };
         let across_partitions = self.across_partitions.unwrap_or(false);
-        Limit { rule: Rule::Concurrency(cap), across_partitions }
+        Limit { rule: Rule::Concurrency(cap), across_partitions, is_shared: false }
     }
 
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {

@@ -42,6 +42,7 @@ pub struct CostLimit {
     pub(crate) period: Duration,
     pub(crate) burst: Option<u64>,
     pub(crate) across_partitions: Option<bool>,
+    pub(crate) shared: Option<bool>,
 }
 
 impl CostLimit {
@@ -52,7 +53,7 @@ impl CostLimit {
 
     /// `units` in each `period`.
     pub fn per_period(units: u64, period: Duration) -> Self {
-        Self { units, period, burst: None, across_partitions: None }
+        Self { units, period, burst: None, across_partitions: None, shared: None }
     }
 
     /// How many units may be used at once after a quiet time. The default is a tenth of a period's.
@@ -72,6 +73,14 @@ impl CostLimit {
         self
     }
 
+    /// Keeps one limit for all replicas of your service, as
+    /// [`RateLimit::shared`](crate::RateLimit::shared) does. By default each has all the units.
+    #[must_use]
+    pub fn shared(mut self, shared: bool) -> Self {
+        self.shared = Some(shared);
+        self
+    }
+
     pub(crate) fn resolve(&self, max_pause: Duration) -> Limit {
         let burst = self.burst.unwrap_or(self.units.div_ceil(10));
         let refill = Refill {
@@ -83,6 +92,7 @@ impl CostLimit {
         Limit {
             rule: Rule::Cost(refill),
             across_partitions: self.across_partitions.unwrap_or(false),
+            is_shared: self.shared == Some(true),
         }
     }
 
@@ -101,4 +111,11 @@ pub(crate) struct Refill {
     pub(super) max_cost: u64,
     /// The longest that a server can make the partition wait.
     max_pause: Duration,
+}
+
+#[cfg(feature = "valkey")]
+impl Refill {
+    pub(super) fn bucket(&self) -> crate::state::valkey::quota::Bucket {
+        crate::state::valkey::quota::Bucket { per_second: self.per_second, burst: self.burst }
+    }
 }

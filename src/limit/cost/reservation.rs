@@ -53,7 +53,7 @@ impl Cost {
         for Reservation { limiter, refill, estimate } in reservations.into_iter().flatten() {
             let State { queue, meters } = &mut *limiter.lock();
             let units = units.min(refill.max_cost.saturating_mul(MAX_PERIODS));
-            meters.units.correct(&refill, estimate, units, Instant::now());
+            meters.correct(&refill, estimate, units, Instant::now());
             meters.units.record_settlement(estimate, units);
             queue.wake_head();
         }
@@ -89,9 +89,10 @@ impl Reservation {
             return Some(self);
         }
         let State { queue, meters } = &mut *self.limiter.lock();
-        meters.units.correct(&self.refill, self.estimate, 0, report.now);
+        meters.correct(&self.refill, self.estimate, 0, report.now);
         if let Signal::Throttled { retry_after } = report.signal {
             meters.units.pause(&self.refill, retry_after.unwrap_or(DEFAULT_PAUSE), report.now);
+            meters.announce_pause();
         }
         queue.wake_head();
         None

@@ -71,6 +71,14 @@ struct Recovery {
     seconds_used: f64,
 }
 
+impl Recovery {
+    /// The more time a run's `pause` costs, the longer it should be until the next run.
+    fn new(pause: Duration, now: Instant) -> Self {
+        let step_time = pause.clamp(DEFAULT_PAUSE, SECOND) * 20;
+        Self { since: now, step_time, steps: 0.0, seconds_used: 0.0 }
+    }
+}
+
 impl Default for Adaptive {
     fn default() -> Self {
         Self { rate: START, log: SendLog::default(), run: None, recovery: None }
@@ -172,9 +180,7 @@ impl Adaptive {
         // With few calls there are few successes whatever the limit is, so a cut has a floor.
         self.rate = (got_through.min(rate_before) * (1.0 - CUT)).max(rate_before.min(START) / 4.0);
 
-        // The more time a run costs, the longer it should be until the next.
-        let step_time = least_pause.clamp(DEFAULT_PAUSE, SECOND) * 20;
-        self.recovery = Some(Recovery { since: now, step_time, steps: 0.0, seconds_used: 0.0 });
+        self.recovery = Some(Recovery::new(least_pause, now));
         let patience = if asked.is_some() { Duration::ZERO } else { (now - turn.at) * 5 / 4 };
         let expires = after(now, pause.saturating_add(PROBE_GAP.max(seconds(2.0 / self.rate))));
         self.run = Some(Run { first, rate_before, next_probe: now, patience, expires });
@@ -183,6 +189,23 @@ impl Adaptive {
 
     fn is_stale(&self, turn: &Turn) -> bool {
         self.recovery.as_ref().is_some_and(|recovery| turn.at <= recovery.since)
+    }
+}
+
+/// For a rate that replicas learn together.
+#[cfg(feature = "valkey")]
+impl Adaptive {
+    pub(super) fn last_cut(&self) -> Option<Instant> {
+        Some(self.recovery.as_ref()?.since)
+    }
+
+    pub(super) fn set_rate(&mut self, rate: f64) {
+        self.rate = rate.min(MAX_RATE);
+    }
+
+    /// Another replica has got a 429, and the `pause` with it.
+    pub(super) fn follow_cut(&mut self, pause: Duration, now: Instant) {
+        self.recovery = Some(Recovery::new(pause, now));
     }
 }
 

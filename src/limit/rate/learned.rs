@@ -17,7 +17,7 @@ const MIN_MAX_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Learned {
-    adaptive: Adaptive,
+    pub(super) adaptive: Adaptive,
     advertised: Advertised,
 }
 

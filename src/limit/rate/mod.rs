@@ -2,11 +2,13 @@
 //!
 //! [`pacer`] decides when the next request may go. If no rate is given, [`learned`] combines the
 //! server's headers ([`advertised`]) with what its 429s show ([`adaptive`]). [`buckets`] keeps apart
-//! the quotas that the server names.
+//! the quotas that the server names. `joint` lets replicas learn one rate together.
 
 mod adaptive;
 mod advertised;
 mod buckets;
+#[cfg(feature = "valkey")]
+mod joint;
 mod learned;
 mod pacer;
 
@@ -17,6 +19,8 @@ use http::StatusCode;
 
 pub(super) use self::buckets::Buckets;
 pub(crate) use self::buckets::Resource;
+#[cfg(feature = "valkey")]
+pub(super) use self::joint::Joint;
 pub(crate) use self::pacer::Signal;
 pub(super) use self::pacer::{DEFAULT_PAUSE, Pacer, Turn};
 use super::{Limit, Rule};
@@ -44,6 +48,7 @@ pub struct RateLimit {
     pub(crate) burst: u32,
     pub(crate) max_in_flight: Option<u32>,
     pub(crate) across_partitions: Option<bool>,
+    pub(crate) shared: Option<bool>,
     pub(crate) throttled_when: Option<Hook<ThrottledWhen>>,
 }
 
@@ -80,7 +85,14 @@ impl RateLimit {
     }
 
     fn new(rate: Rate) -> Self {
-        Self { rate, burst: 1, max_in_flight: None, across_partitions: None, throttled_when: None }
+        Self {
+            rate,
+            burst: 1,
+            max_in_flight: None,
+            across_partitions: None,
+            shared: None,
+            throttled_when: None,
+        }
     }
 
     /// How many requests may go at once after a quiet time. The default is 1: no burst.
@@ -113,6 +125,19 @@ impl RateLimit {
         self
     }
 
+    /// Keeps one limit for all replicas of your service. By default each has the whole rate.
+    ///
+    /// A busy replica can use what the others leave, a 429 pauses them all, and they learn an
+    /// adaptive rate together. [`max_in_flight`](Self::max_in_flight) still counts in each one.
+    ///
+    /// It needs the feature `valkey` and `ResilienceBuilder::shared_state`. Without them, `build`
+    /// and `reload` fail.
+    #[must_use]
+    pub fn shared(mut self, shared: bool) -> Self {
+        self.shared = Some(shared);
+        self
+    }
+
     /// Treats other answers as a 429 too, such as nginx's 503 or GitHub's 403.
     ///
     /// A limit without a predicate, such as one from a file, uses that of the one that it replaces.
@@ -139,6 +164,7 @@ impl RateLimit {
         Self {
             throttled_when: self.throttled_when.or_else(|| code.throttled_when.clone()),
             across_partitions: self.across_partitions.or(code.across_partitions),
+            shared: self.shared.or(code.shared),
             ..self
         }
     }
@@ -151,7 +177,7 @@ impl RateLimit {
         let Self { burst, max_in_flight, .. } = *self;
         let across_partitions = self.across_partitions.unwrap_or(false);
         let pace = Pace { interval, burst, max_in_flight, max_pause, is_bucket: false };
-        Limit { rule: Rule::Rate(pace), across_partitions }
+        Limit { rule: Rule::Rate(pace), across_partitions, is_shared: self.shared == Some(true) }
     }
 
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {

@@ -28,7 +28,7 @@ pub(crate) struct Pacer {
     last: Option<Scheduled>,
     /// What `last` becomes again if its turn is given back.
     before_last: Option<Scheduled>,
-    turns_taken: u64,
+    pub(super) turns_taken: u64,
     pub(crate) paused_until: Option<Instant>,
     pub(crate) learned: Learned,
 }

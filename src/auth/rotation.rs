@@ -1,0 +1,199 @@
+//! A refresh token that works once, and lives in the user's storage.
+//!
+//! A token that may have been spent must not be sent again, so it is marked before it is sent. A new
+//! token must not be lost, so it stays in memory until it is stored.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::sync::{Mutex, MutexGuard};
+use tokio::task::JoinHandle;
+use tokio::time::Instant;
+
+use super::Auth;
+use super::storage::{RefreshToken, Storage};
+use crate::report::{BoxError, Explanation};
+use crate::state::PartitionName;
+use crate::util::hook::Hook;
+
+/// A full table of partitions keeps the memory of a lost reply for this long.
+const RETAIN_LOSS_FOR: Duration = Duration::from_secs(60 * 60);
+
+/// What keeps other replicas from spending the same refresh token.
+pub(super) trait Exclusion: Sync {
+    /// Marks the token that is to be `sent`, and the one in storage, which is the same or older.
+    /// Fails if the first has been marked before.
+    fn mark_spent(
+        &self,
+        sent: &RefreshToken,
+        stored: &RefreshToken,
+    ) -> impl Future<Output = Result<(), BoxError>> + Send;
+
+    /// The token that was sent is still good.
+    fn unmark(&self);
+
+    /// Whether another replica has begun a refresh since this one did.
+    fn is_superseded(&self) -> impl Future<Output = bool> + Send;
+}
+
+/// For a token that is not shared.
+pub(super) struct Alone;
+
+impl Exclusion for Alone {
+    async fn mark_spent(&self, _: &RefreshToken, _: &RefreshToken) -> Result<(), BoxError> {
+        Ok(())
+    }
+
+    fn unmark(&self) {}
+
+    async fn is_superseded(&self) -> bool {
+        false
+    }
+}
+
+pub(super) fn already_spent() -> BoxError {
+    let text = "the stored refresh token has been sent before, and the reply was lost or is not \
+                stored yet; store a new one, or see `Auth::issuer_allows_reuse`";
+    Explanation(text.into()).into()
+}
+
+pub(super) struct Rotation {
+    storage: Hook<dyn Storage>,
+    partition: Option<PartitionName>,
+    may_reuse: bool,
+    memory: Mutex<Memory>,
+    /// The user has said that the stored token may be sent, whatever became of it.
+    is_forgiven: AtomicBool,
+}
+
+#[derive(Default)]
+struct Memory {
+    /// The last token that was sent, unless it is known to be still good.
+    spent: Option<RefreshToken>,
+    /// When it was sent, until the issuer answers.
+    unanswered_since: Option<Instant>,
+    /// What the storage held when it was last read.
+    stored: Option<RefreshToken>,
+    /// The token that must replace that one.
+    unstored: Option<RefreshToken>,
+    /// The task that tries again to store it.
+    storing: Option<JoinHandle<()>>,
+}
+
+/// The right to use the storage. One task has it at a time.
+pub(super) struct Turn<'a> {
+    rotation: &'a Rotation,
+    memory: MutexGuard<'a, Memory>,
+}
+
+impl Rotation {
+    pub(super) fn new(auth: &Auth, partition: Option<&PartitionName>) -> Option<Self> {
+        Some(Self {
+            storage: auth.storage.clone()?,
+            partition: partition.cloned(),
+            may_reuse: auth.issuer_allows_reuse,
+            memory: Mutex::default(),
+            is_forgiven: false.into(),
+        })
+    }
+
+    pub(super) async fn begin(&self) -> Turn<'_> {
+        Turn { rotation: self, memory: self.memory.lock().await }
+    }
+
+    pub(super) fn forget(&self) {
+        self.is_forgiven.store(true, Relaxed);
+    }
+
+    pub(super) fn must_retain(&self, now: Instant) -> bool {
+        let Ok(memory) = self.memory.try_lock() else { return true };
+        memory.unstored.is_some()
+            || memory.unanswered_since.is_some_and(|since| now - since < RETAIN_LOSS_FOR)
+    }
+
+    fn partition(&self) -> Option<&str> {
+        self.partition.as_ref().map(PartitionName::as_str)
+    }
+}
+
+impl Turn<'_> {
+    /// Gives the token to send.
+    pub(super) async fn spend(
+        &mut self,
+        exclusion: &impl Exclusion,
+    ) -> Result<RefreshToken, BoxError> {
+        let stored = match (self.load().await, &*self.memory) {
+            (Err(_), Memory { stored: Some(stored), unstored: Some(_), .. }) => stored.clone(),
+            (loaded, _) => loaded?,
+        };
+        let token = self.memory.unstored.as_ref().unwrap_or(&stored).clone();
+        if !self.rotation.may_reuse {
+            let is_forgiven = self.rotation.is_forgiven.swap(false, Relaxed);
+            if self.memory.spent.as_ref() == Some(&token) && !is_forgiven {
+                return Err(already_spent());
+            }
+            exclusion.mark_spent(&token, &stored).await?;
+        }
+        self.memory.spent = Some(token.clone());
+        self.memory.unanswered_since = Some(Instant::now());
+        Ok(token)
+    }
+
+    /// The issuer has answered, with the `next` refresh token if it has replaced the last.
+    pub(super) fn answered(&mut self, next: Option<RefreshToken>, exclusion: &impl Exclusion) {
+        let memory = &mut *self.memory;
+        memory.unanswered_since = None;
+        match next.filter(|next| !next.0.is_empty() && Some(next) != memory.spent.as_ref()) {
+            Some(next) => memory.unstored = Some(next),
+            None => {
+                memory.spent = None;
+                exclusion.unmark();
+            }
+        }
+    }
+
+    /// Stores the token that is only in memory. Tells whether none is left there.
+    ///
+    /// A replica that has lost its lock must get it again first, as another may be refreshing.
+    pub(super) async fn store(&mut self, exclusion: &impl Exclusion) -> bool {
+        if self.memory.unstored.is_none() {
+            return true;
+        }
+        if exclusion.is_superseded().await || self.load().await.is_err() {
+            return false;
+        }
+        let Rotation { storage: Hook(storage), .. } = self.rotation;
+        if let Memory { stored: Some(old), unstored: Some(new), .. } = &*self.memory
+            && storage.store(self.rotation.partition(), old, new).await.is_err()
+        {
+            return false;
+        }
+        self.memory.unstored = None;
+        true
+    }
+
+    /// Starts `task`, unless one is running. It must call [`Self::store_again`] until that works.
+    pub(super) fn store_later(&mut self, task: impl Future<Output = ()> + Send + 'static) {
+        if self.memory.storing.as_ref().is_none_or(JoinHandle::is_finished) {
+            self.memory.storing = Some(tokio::spawn(task));
+        }
+    }
+
+    pub(super) async fn store_again(&mut self, exclusion: &impl Exclusion) -> bool {
+        let is_stored = self.store(exclusion).await;
+        self.memory.storing.take_if(|_| is_stored);
+        is_stored
+    }
+
+    /// Reads the storage. If someone else has changed it, what it holds is newer than the memory.
+    async fn load(&mut self) -> Result<RefreshToken, BoxError> {
+        let stored = self.rotation.storage.0.load(self.rotation.partition()).await?;
+        let memory = &mut *self.memory;
+        // An attempt to store that seemed to fail may have put the spent token there.
+        let is_ours = [&memory.stored, &memory.spent].iter().any(|it| it.as_ref() == Some(&stored));
+        memory.unstored.take_if(|_| !is_ours);
+        memory.stored = Some(stored.clone());
+        Ok(stored)
+    }
+}

@@ -1,0 +1,149 @@
+//! The lock on a token's refresh, while this replica holds it.
+//!
+//! A task on the store's thread renews it. When the refresh ends, however it ends, that task stores
+//! the result and ends the lock. If the store is out of reach then, it goes on trying.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{out_of_reach, transient};
+use crate::auth::rotation::{Exclusion, already_spent};
+use crate::auth::storage::RefreshToken;
+use crate::report::BoxError;
+use crate::state::valkey::StoreError;
+use crate::state::valkey::token::{Claim, Mark, Sealed, Spend};
+use crate::util::sync;
+
+const RENEWALS_IN_A_LIFE: u32 = 5;
+const FINISH_FOR: Duration = Duration::from_secs(10 * 60);
+
+pub(in crate::auth) struct Lock {
+    claim: Claim,
+    marks: Arc<sync::Lock<Marks>>,
+    result: oneshot::Sender<Sealed>,
+    finished: oneshot::Receiver<Result<bool, StoreError>>,
+}
+
+#[derive(Clone, Default)]
+struct Marks {
+    /// Those that the store has taken. The first is that of the token that was sent.
+    spent: Vec<Mark>,
+    /// One that may be in the store, but must not stay there.
+    unspent: Option<Mark>,
+}
+
+impl Lock {
+    /// Keeps the lock that `claim` has just got, for `longest` at most.
+    pub(super) fn keep(claim: Claim, longest: Duration) -> Self {
+        let ((result, has_result), (has_finished, finished)) =
+            (oneshot::channel(), oneshot::channel());
+        let keeper = Keeper { claim: claim.clone(), marks: Arc::default() };
+        let marks = Arc::clone(&keeper.marks);
+        claim.store.spawn(async move {
+            let token = keeper.renew_until(has_result, longest).await;
+            keeper.finish(token, has_finished).await;
+        });
+        Self { claim, marks, result, finished }
+    }
+
+    /// Stores the `token`, and ends the lock. Gives `false` if another replica has had it since.
+    pub(super) async fn finish(self, token: Option<Sealed>) -> Result<bool, StoreError> {
+        let Self { result, finished, .. } = self;
+        // Without a token, dropping the sender tells the keeper.
+        drop(token.map(move |token| result.send(token)));
+        finished.await.unwrap_or(Ok(false))
+    }
+}
+
+impl Exclusion for Lock {
+    async fn mark_spent(&self, sent: &RefreshToken, stored: &RefreshToken) -> Result<(), BoxError> {
+        let spent = Vec::from([sent, stored].map(|it| Mark::of(["refresh token", &it.0])));
+        self.marks.lock().unspent = Some(spent[0].clone());
+        match self.claim.spend(&spent).await.map_err(|error| out_of_reach(&error))? {
+            Spend::Yours => *self.marks.lock() = Marks { spent, unspent: None },
+            Spend::AlreadySpent => return Err(already_spent()),
+            Spend::Superseded => return Err(transient("another replica has the lock".into())),
+        }
+        Ok(())
+    }
+
+    fn unmark(&self) {
+        let marks = &mut *self.marks.lock();
+        marks.unspent = marks.spent.first().cloned();
+    }
+
+    async fn is_superseded(&self) -> bool {
+        matches!(self.claim.renew(&[]).await, Ok(false))
+    }
+}
+
+/// No lock is held while the store is out of reach.
+impl Exclusion for Option<Lock> {
+    async fn mark_spent(&self, sent: &RefreshToken, stored: &RefreshToken) -> Result<(), BoxError> {
+        let Some(lock) = self else { return Ok(()) };
+        lock.mark_spent(sent, stored).await
+    }
+
+    fn unmark(&self) {
+        self.iter().for_each(Lock::unmark);
+    }
+
+    async fn is_superseded(&self) -> bool {
+        let Some(lock) = self else { return false };
+        lock.is_superseded().await
+    }
+}
+
+struct Keeper {
+    claim: Claim,
+    marks: Arc<sync::Lock<Marks>>,
+}
+
+impl Keeper {
+    async fn renew_until(
+        &self,
+        mut result: oneshot::Receiver<Sealed>,
+        longest: Duration,
+    ) -> Option<Sealed> {
+        let started = Instant::now();
+        while started.elapsed() < longest {
+            if let Ok(result) = timeout(self.gap(), &mut result).await {
+                return result.ok();
+            }
+            let spent = self.marks.lock().spent.clone();
+            let _ = self.claim.renew(&spent).await;
+        }
+        None
+    }
+
+    async fn finish(
+        &self,
+        token: Option<Sealed>,
+        first: oneshot::Sender<Result<bool, StoreError>>,
+    ) {
+        let (started, mut first) = (Instant::now(), Some(first));
+        let unspent = self.marks.lock().unspent.clone();
+        while started.elapsed() < FINISH_FOR {
+            let token = token.clone().map(|token| Sealed {
+                time_left: token.time_left.map(|left| left.saturating_sub(started.elapsed())),
+                ..token
+            });
+            let result = self.claim.finish(token, unspent.as_ref()).await;
+            let has_answered = result.is_ok();
+            if let Some(first) = first.take() {
+                let _ = first.send(result);
+            }
+            if has_answered {
+                return;
+            }
+            sleep(self.gap()).await;
+        }
+    }
+
+    fn gap(&self) -> Duration {
+        self.claim.store.lock_life / RENEWALS_IN_A_LIFE
+    }
+}

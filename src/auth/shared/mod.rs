@@ -1,0 +1,163 @@
+//! A token that all replicas use, and one at a time refreshes.
+//!
+//! A replica that needs a token asks the store for one that it has not had yet. If there is none, it
+//! gets the [`lock`] or waits for it. The store sees the token only under a [`seal`].
+
+mod lock;
+mod seal;
+mod settings;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use self::lock::Lock;
+use self::seal::Seal;
+pub(super) use self::settings::Sharing;
+use super::rotation::Alone;
+use super::source::Source;
+use super::{Auth, Credential, RefreshContext, RefreshError, refresh};
+use crate::report::{BoxError, Explanation};
+use crate::state::PartitionName;
+use crate::state::valkey::token::{Accept, Claim, Holder, Taken};
+use crate::state::valkey::{Key, Store, StoreError};
+use crate::util::sync;
+
+/// After this long a refresh stops waiting for the lock, and fails as transient.
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
+/// That wait, and the round trips around the refresher at their slowest.
+pub(super) const OVERHEAD: Duration = Duration::from_secs(50);
+
+/// A waiting replica asks again after a tenth of its wait so far, within these bounds.
+const SHORTEST_POLL: Duration = Duration::from_millis(10);
+const LONGEST_POLL: Duration = Duration::from_millis(100);
+
+pub(super) struct SharedToken {
+    store: Arc<Store>,
+    key: Key,
+    seal: Seal,
+    state: sync::Lock<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Who made the last token that this replica has seen in the store.
+    seen: Option<Holder>,
+    /// Its own last refresh, whose token may reach the store late.
+    own: Option<Holder>,
+    /// The user has asked to forget the token, and the store has yet to be told.
+    must_forget: bool,
+}
+
+/// Another replica has the lock.
+pub(super) struct Busy;
+
+impl SharedToken {
+    pub(super) fn new(auth: &Auth, partition: Option<&PartitionName>) -> Option<Arc<Self>> {
+        let (store, seal) = (auth.sharing.store.clone()?, Seal::new(auth.sharing.key.as_ref()?));
+        let partition = partition.map_or("", PartitionName::key);
+        let key = Key::of(["token", partition, auth.origin.as_str()]);
+        Some(Arc::new(Self { store, key, seal, state: sync::Lock::default() }))
+    }
+
+    pub(super) async fn fetch(
+        &self,
+        source: &Arc<Source>,
+        context: RefreshContext,
+    ) -> Result<Credential, BoxError> {
+        let (auth, started) = (&*source.auth, Instant::now());
+        let mut has_waited = false;
+        while started.elapsed() < LONGEST_WAIT {
+            let claim = Claim::new(&self.store, &self.key);
+            match self.take(&claim).await {
+                Ok(Taken::Token(maker, sealed)) => {
+                    let credential = Credential::new(auth, self.seal.open(&self.key, sealed)?)?;
+                    self.state.lock().seen = Some(maker);
+                    return Ok(Credential { is_inherited: !has_waited, ..credential });
+                }
+                Ok(Taken::Lock) => match self.refresh(claim, source, context.clone()).await {
+                    Some(result) => return result,
+                    None => has_waited = true,
+                },
+                Ok(Taken::Nothing) => {
+                    has_waited = true;
+                    sleep((started.elapsed() / 10).clamp(SHORTEST_POLL, LONGEST_POLL)).await;
+                }
+                Err(_) if auth.sharing.refreshes_without_store => {
+                    let token = source.refresh(context, &Alone, Instant::now()).await?;
+                    return Credential::new(auth, token);
+                }
+                Err(error) => return Err(out_of_reach(&error)),
+            }
+        }
+        Err(transient(format!(
+            "another replica has been refreshing the token for {LONGEST_WAIT:?}"
+        )))
+    }
+
+    /// Takes the lock if it is free, and gives `None` if the store is out of reach.
+    pub(super) async fn lock(&self, auth: &Auth) -> Result<Option<Lock>, Busy> {
+        let claim = Claim::new(&self.store, &self.key);
+        match claim.take(Accept::LockOnly).await {
+            Ok(Taken::Lock) => Ok(Some(Lock::keep(claim, refresh::longest(auth)))),
+            Ok(_) => Err(Busy),
+            Err(_) => Ok(None),
+        }
+    }
+
+    pub(super) fn forget(self: &Arc<Self>) {
+        self.state.lock().must_forget = true;
+        let this = Arc::clone(self);
+        self.store.spawn(async move { this.tell_to_forget().await });
+    }
+
+    async fn tell_to_forget(&self) -> Result<(), StoreError> {
+        if self.state.lock().must_forget {
+            Claim::new(&self.store, &self.key).forget().await?;
+            self.state.lock().must_forget = false;
+        }
+        Ok(())
+    }
+
+    async fn take(&self, claim: &Claim) -> Result<Taken, StoreError> {
+        self.tell_to_forget().await?;
+        let known = {
+            let State { seen, own, .. } = &*self.state.lock();
+            [seen.clone(), own.clone()]
+        };
+        claim.take(Accept::TokenOtherThan(known)).await
+    }
+
+    /// Refreshes under the lock. Gives `None` if the lock went to another replica meanwhile, whose
+    /// token is then the newer one.
+    async fn refresh(
+        &self,
+        claim: Claim,
+        source: &Arc<Source>,
+        context: RefreshContext,
+    ) -> Option<Result<Credential, BoxError>> {
+        let me = claim.holder.clone();
+        let lock = Lock::keep(claim, refresh::longest(&source.auth));
+        let token = source.refresh(context, &lock, Instant::now()).await;
+        let result = token.and_then(|token| Credential::new(&source.auth, token));
+        let sealed = result.as_ref().ok().map(|it| self.seal.close(&self.key, &it.token));
+        match lock.finish(sealed).await {
+            Ok(false) => return None,
+            Ok(true) if result.is_ok() => self.state.lock().seen = Some(me),
+            Err(_) if result.is_ok() => self.state.lock().own = Some(me),
+            _ => {}
+        }
+        Some(result)
+    }
+}
+
+fn out_of_reach(error: &StoreError) -> BoxError {
+    transient(format!(
+        "the token is shared, and the store failed: {error} (`Auth::refresh_without_store`)"
+    ))
+}
+
+fn transient(text: String) -> BoxError {
+    RefreshError::transient(Explanation(text)).into()
+}

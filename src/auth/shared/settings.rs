@@ -1,0 +1,65 @@
+//! What an `Auth` says about sharing.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::auth::Auth;
+use crate::report::{ConfigError, require};
+use crate::state::valkey::Store;
+
+#[derive(Clone, Debug, Default)]
+pub(in crate::auth) struct Sharing {
+    pub(super) key: Option<SecretKey>,
+    pub(super) refreshes_without_store: bool,
+    /// Set when the middleware is built.
+    pub(super) store: Option<Arc<Store>>,
+}
+
+#[derive(Clone)]
+pub(super) struct SecretKey(pub(super) [u8; 32]);
+
+impl Sharing {
+    pub(in crate::auth) fn is_on(&self) -> bool {
+        self.key.is_some()
+    }
+}
+
+impl Auth {
+    /// Shares the token between all replicas of your service. One of them refreshes it, under a
+    /// lock, and the others take the result.
+    ///
+    /// The token is stored encrypted under `key`: 32 random bytes, the same in every replica. A
+    /// stored token that is damaged, or is under another key, is never sent. A call that needs it
+    /// fails with an error that says so.
+    ///
+    /// `build` fails without [`shared_state`](crate::ResilienceBuilder::shared_state).
+    #[must_use]
+    pub fn shared(mut self, key: [u8; 32]) -> Self {
+        self.sharing.key = Some(SecretKey(key));
+        self
+    }
+
+    /// Lets each replica refresh a [shared](Self::shared) token by itself while the store is out of
+    /// reach. By default it uses the token that it holds, and after that its calls wait.
+    ///
+    /// Allow it if one refresh does not spoil another, as with client credentials. With
+    /// [refresh tokens](Self::refresh_tokens) that work once, two replicas could spend the same one.
+    #[must_use]
+    pub fn refresh_without_store(mut self, allow: bool) -> Self {
+        self.sharing.refreshes_without_store = allow;
+        self
+    }
+
+    pub(crate) fn with_store(mut self, store: Option<&Arc<Store>>) -> Result<Self, ConfigError> {
+        let rule = "needs a store: call `shared_state` on the builder";
+        require(store.is_some() || !self.sharing.is_on(), "auth.shared", &self.origin, rule)?;
+        self.sharing.store = store.cloned();
+        Ok(self)
+    }
+}
+
+impl fmt::Debug for SecretKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
+}

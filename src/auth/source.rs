@@ -1,0 +1,128 @@
+//! Where one partition's next token comes from.
+//!
+//! ```text
+//! take the lock, or another replica's token   if the token is shared
+//!   load the refresh token, mark it spent     if it rotates
+//!     call the refresher
+//!   store the next refresh token
+//! store the token, end the lock
+//! ```
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::error::shows_nothing_issued;
+use super::refresh::call_refresher;
+use super::renewal::RefreshBackoff;
+use super::rotation::{Alone, Exclusion, Rotation};
+#[cfg(feature = "valkey")]
+use super::shared::{self, SharedToken};
+use super::storage::HOOK_LIMIT;
+use super::{Auth, Credential, RefreshContext, Token};
+use crate::report::BoxError;
+use crate::state::PartitionName;
+use crate::telemetry;
+
+pub(super) struct Source {
+    pub(super) auth: Arc<Auth>,
+    pub(super) partition: Option<PartitionName>,
+    rotation: Option<Rotation>,
+    #[cfg(feature = "valkey")]
+    shared: Option<Arc<SharedToken>>,
+}
+
+/// The longest that a refresh takes besides its refresher.
+pub(super) fn overhead(auth: &Auth) -> Duration {
+    // It waits for an earlier attempt to store, loads, and loads again and stores.
+    let for_storage = if auth.storage.is_some() { HOOK_LIMIT * 5 } else { Duration::ZERO };
+    #[cfg(feature = "valkey")]
+    if auth.sharing.is_on() {
+        return for_storage + shared::OVERHEAD;
+    }
+    for_storage
+}
+
+impl Source {
+    pub(super) fn new(auth: &Arc<Auth>, partition: Option<PartitionName>) -> Self {
+        Self {
+            rotation: Rotation::new(auth, partition.as_ref()),
+            #[cfg(feature = "valkey")]
+            shared: SharedToken::new(auth, partition.as_ref()),
+            auth: Arc::clone(auth),
+            partition,
+        }
+    }
+
+    /// Gets a token, for a refresh that was `started` then.
+    pub(super) async fn fetch(
+        self: &Arc<Self>,
+        context: RefreshContext,
+        started: Instant,
+    ) -> Result<Credential, BoxError> {
+        #[cfg(feature = "valkey")]
+        if let Some(shared) = &self.shared {
+            return shared.fetch(self, context).await;
+        }
+        Credential::new(&self.auth, self.refresh(context, &Alone, started).await?)
+    }
+
+    /// Runs the refresher, while `exclusion` keeps other replicas from running theirs.
+    pub(super) async fn refresh(
+        self: &Arc<Self>,
+        mut context: RefreshContext,
+        exclusion: &impl Exclusion,
+        started: Instant,
+    ) -> Result<Token, BoxError> {
+        let Some(rotation) = &self.rotation else {
+            return call_refresher(&self.auth, context, started).await;
+        };
+        let mut turn = rotation.begin().await;
+        context.refresh_token = Some(turn.spend(exclusion).await?);
+        let mut result = call_refresher(&self.auth, context, Instant::now()).await;
+        match &mut result {
+            Ok(token) => turn.answered(token.refresh_token.take(), exclusion),
+            Err(error) if shows_nothing_issued(&**error) => turn.answered(None, exclusion),
+            Err(_) => {}
+        }
+        if !turn.store(exclusion).await {
+            telemetry::refresh_token_not_stored(&self.auth.origin);
+            turn.store_later(Arc::clone(self).keep_storing());
+        }
+        result
+    }
+
+    async fn keep_storing(self: Arc<Self>) {
+        let (Some(rotation), mut backoff) = (&self.rotation, RefreshBackoff::default()) else {
+            return;
+        };
+        loop {
+            sleep(backoff.extend(Duration::ZERO, Instant::now())).await;
+            #[cfg(feature = "valkey")]
+            let lock = match &self.shared {
+                Some(shared) => match shared.lock(&self.auth).await {
+                    Ok(lock) => lock,
+                    Err(shared::Busy) => continue,
+                },
+                None => None,
+            };
+            #[cfg(not(feature = "valkey"))]
+            let lock = Alone;
+            if rotation.begin().await.store_again(&lock).await {
+                return;
+            }
+        }
+    }
+
+    pub(super) fn forget(&self) {
+        self.rotation.iter().for_each(Rotation::forget);
+        #[cfg(feature = "valkey")]
+        self.shared.iter().for_each(SharedToken::forget);
+    }
+
+    /// Whether it knows something about a refresh token that no storage knows.
+    pub(super) fn must_retain(&self, now: Instant) -> bool {
+        self.rotation.as_ref().is_some_and(|rotation| rotation.must_retain(now))
+    }
+}

@@ -1,0 +1,122 @@
+//! The user's storage for refresh tokens.
+
+use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::time::timeout;
+
+use super::RefreshError;
+use crate::report::{BoxError, chain};
+
+/// The limit on one call of the storage.
+pub(super) const HOOK_LIMIT: Duration = Duration::from_secs(10);
+
+/// Your own storage for refresh tokens, such as a table in your database.
+/// [`Auth::refresh_tokens`](crate::Auth::refresh_tokens) says when it is used.
+///
+/// Each call has 10 s. A failure is tried again, unless it is a [permanent](RefreshError::permanent)
+/// one of `load`.
+///
+/// ```
+/// use std::sync::Mutex;
+/// use reqwest_resilience::{BoxError, RefreshTokenStorage};
+///
+/// struct InMemory(Mutex<String>);
+///
+/// impl RefreshTokenStorage for InMemory {
+///     async fn load(&self, _: Option<&str>) -> Result<String, BoxError> {
+///         Ok(self.0.lock().unwrap().clone())
+///     }
+///
+///     async fn store(&self, _: Option<&str>, old: &str, new: &str) -> Result<(), BoxError> {
+///         let mut stored = self.0.lock().unwrap();
+///         if *stored == old {
+///             *stored = new.to_owned();
+///         }
+///         Ok(())
+///     }
+/// }
+/// ```
+pub trait RefreshTokenStorage: Send + Sync + 'static {
+    /// Gives the refresh token of the [partition](crate::CallOptions::partition) that a call named.
+    fn load(
+        &self,
+        partition: Option<&str>,
+    ) -> impl Future<Output = Result<String, BoxError>> + Send;
+
+    /// Replaces the token `old`, which `load` has just given, with `new`.
+    ///
+    /// If you can, write only while `old` is still there, and succeed either way. Then not even a
+    /// process that freezes in this call can overwrite a newer token.
+    fn store(
+        &self,
+        partition: Option<&str>,
+        old: &str,
+        new: &str,
+    ) -> impl Future<Output = Result<(), BoxError>> + Send;
+}
+
+impl<S: RefreshTokenStorage> RefreshTokenStorage for Arc<S> {
+    async fn load(&self, partition: Option<&str>) -> Result<String, BoxError> {
+        S::load(self, partition).await
+    }
+
+    async fn store(&self, partition: Option<&str>, old: &str, new: &str) -> Result<(), BoxError> {
+        S::store(self, partition, old, new).await
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) struct RefreshToken(pub(super) String);
+
+impl fmt::Debug for RefreshToken {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
+}
+
+type Reply<'a, T> = BoxFuture<'a, Result<T, BoxError>>;
+
+/// A [`RefreshTokenStorage`] of any type, which can neither hang nor panic.
+pub(super) trait Storage: Send + Sync {
+    fn load<'a>(&'a self, partition: Option<&'a str>) -> Reply<'a, RefreshToken>;
+
+    fn store<'a>(
+        &'a self,
+        partition: Option<&'a str>,
+        old: &'a RefreshToken,
+        new: &'a RefreshToken,
+    ) -> Reply<'a, ()>;
+}
+
+impl<S: RefreshTokenStorage> Storage for S {
+    fn load<'a>(&'a self, partition: Option<&'a str>) -> Reply<'a, RefreshToken> {
+        guarded(async move { RefreshTokenStorage::load(self, partition).await.map(RefreshToken) })
+    }
+
+    fn store<'a>(
+        &'a self,
+        partition: Option<&'a str>,
+        old: &'a RefreshToken,
+        new: &'a RefreshToken,
+    ) -> Reply<'a, ()> {
+        guarded(async move { RefreshTokenStorage::store(self, partition, &old.0, &new.0).await })
+    }
+}
+
+fn guarded<'a, T>(hook: impl Future<Output = Result<T, BoxError>> + Send + 'a) -> Reply<'a, T> {
+    Box::pin(async move {
+        let error = match timeout(HOOK_LIMIT, AssertUnwindSafe(hook).catch_unwind()).await {
+            Ok(Ok(Ok(value))) => return Ok(value),
+            Ok(Ok(Err(error))) => error,
+            Ok(Err(_)) => "the storage for refresh tokens panicked".into(),
+            Err(_) => format!("the storage for refresh tokens took over {HOOK_LIMIT:?}").into(),
+        };
+        let is_marked = chain(&*error).any(|link| link.is::<RefreshError>());
+        Err(if is_marked { error } else { RefreshError::transient(error).into() })
+    })
+}

@@ -1,0 +1,29 @@
+//! A limit that asks to be shared is refused without a store. Each replica would use all of it.
+
+use super::{Config, Layer};
+use crate::report::{ConfigError, require};
+
+const NEEDS_STORE: &str =
+    "needs a store: call `shared_state` on the builder, with the feature `valkey`";
+
+/// Refuses a `config` that asks for sharing, for a client that has no store.
+pub(super) fn refuse(config: &Config) -> Result<(), ConfigError> {
+    refuse_in(&config.layer)?;
+    for (origin, limit) in &config.rate_limit_for {
+        require(limit.shared != Some(true), "rate_limit.shared", true, NEEDS_STORE)
+            .map_err(|error| error.note(format_args!("in `rate_limit_for` {origin:?}")))?;
+    }
+    config.apis.iter().try_for_each(|api| {
+        let of_routes = api.routes.iter().enumerate().try_for_each(|(index, route)| {
+            refuse_in(&route.layer).map_err(|error| error.within(format_args!("routes[{index}]")))
+        });
+        refuse_in(&api.layer).and(of_routes).map_err(|error| api.locate(error))
+    })
+}
+
+fn refuse_in(layer: &Layer) -> Result<(), ConfigError> {
+    let rate = layer.rate_limit.iter().flatten().any(|limit| limit.shared == Some(true));
+    let cost = layer.cost_limit.iter().flatten().any(|limit| limit.shared == Some(true));
+    require(!rate, "rate_limit.shared", true, NEEDS_STORE)?;
+    require(!cost, "cost_limit.shared", true, NEEDS_STORE)
+}

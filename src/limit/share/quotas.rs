@@ -1,0 +1,73 @@
+//! Which quota in the store a limiter stands for.
+//!
+//! Replicas must agree on that although their settings may differ, as during a deploy. So a quota is
+//! named by the requests that it covers, and not by its rate or by an API's name.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::Share;
+use super::courier::Courier;
+use super::fallback::Fallback;
+use super::stock::Stock;
+use crate::limit::rate::Joint;
+use crate::limit::{Limit, LimitKind, Limiter};
+use crate::state::valkey::{Key, Store};
+
+/// The quotas of one table of limiters.
+#[derive(Clone, Debug)]
+pub(crate) struct Quotas {
+    store: Arc<Store>,
+    /// What the table is for, from the widest level to its own.
+    path: Vec<Box<str>>,
+}
+
+impl Quotas {
+    /// For the requests outside every API.
+    pub(crate) fn new(store: &Arc<Store>) -> Self {
+        Self { store: Arc::clone(store), path: Vec::new() }
+    }
+
+    /// For the requests to an origin, an API or a route, which `place` describes.
+    pub(crate) fn within(&self, place: &str) -> Self {
+        let path = self.path.iter().cloned().chain([place.into()]).collect();
+        Self { store: Arc::clone(&self.store), path }
+    }
+
+    /// Lets the `limiter` of a `partition` share `limit`, which is from this `generation` of the
+    /// settings.
+    pub(crate) fn join(
+        &self,
+        limiter: &Arc<Limiter>,
+        (limit, generation): (&Limit, u64),
+        partition: Option<&str>,
+        now: Instant,
+    ) {
+        let share = &mut limiter.lock().meters.share;
+        if share.as_ref().is_some_and(|share| share.generation >= generation) {
+            return;
+        }
+        let kind = if limit.kind() == LimitKind::Cost { "cost" } else { "rate" };
+        let path = self.path.iter().map(|place| &**place);
+        let key = Key::of([kind, partition.unwrap_or_default()].into_iter().chain(path));
+        match share {
+            Some(share) => {
+                (share.key, share.generation, share.rule) = (key, generation, limit.rule)
+            }
+            None => {
+                *share = Some(Box::new(Share {
+                    store: Arc::clone(&self.store),
+                    key,
+                    generation,
+                    rule: limit.rule,
+                    stock: Stock::new(now),
+                    fallback: Fallback::new(now),
+                    joint: Joint::default(),
+                    told_pause: None,
+                    courier: Courier::new(limiter),
+                }));
+            }
+        }
+    }
+}

@@ -1,0 +1,300 @@
+//! The units that the store has leased to this replica, and the orders for more.
+//!
+//! A replica orders what its waiting calls need, and what it will use in the next tenth of a second
+//! at its recent pace. Units that it does not use soon lapse and go back. So an idle replica holds
+//! nothing, and units are used close to the time at which the store has counted them.
+
+use std::mem;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::state::valkey::quota::{Answer, Bucket, Order, SLICE};
+use crate::util::time::{after, seconds};
+
+const ORDER_AHEAD: Duration = Duration::from_millis(100);
+const LAPSE_AFTER: Duration = Duration::from_millis(150);
+/// The recent pace is a mean over about this long.
+const PACE_MEMORY: Duration = Duration::from_millis(250);
+/// A correction waits this long for an order to travel with.
+const CORRECT_WITHIN: Duration = Duration::from_millis(100);
+/// A replica that got no lease asks again this soon, since others may give units back.
+const ASK_AT_LEAST_EVERY: Duration = Duration::from_secs(1);
+const RETRY_AFTER: Duration = Duration::from_millis(250);
+
+#[derive(Debug)]
+pub(super) struct Stock {
+    in_hand: u64,
+    lapses: Instant,
+    /// These do not lapse, since the head of the queue waits with them for another limit.
+    kept_for_head: u64,
+    /// A lease that has yet to start.
+    booked: Option<Lease>,
+    /// The start of the last lease that was not free at once.
+    last_late_start: Option<Instant>,
+    ordering: Ordering,
+    /// Units to charge or give back, and since when they have waited.
+    correction: Option<(f64, Instant)>,
+    /// The units taken lately, fading from that time on.
+    used: (f64, Instant),
+    /// The store's count of all units leased, and the part of them that lately went to this replica.
+    leased: Option<u64>,
+    portion: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Lease {
+    units: u64,
+    starts: Instant,
+    lapses: Instant,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Ordering {
+    Idle,
+    Placed(Order),
+    Sent,
+    /// No order is taken `until` then. The store could have leased units from `room_at`.
+    Barred {
+        until: Instant,
+        room_at: Instant,
+    },
+}
+
+/// What the calls need.
+#[derive(Clone, Copy)]
+pub(super) struct Wish {
+    /// For one call, and for all that wait.
+    pub(super) need: u64,
+    pub(super) waiting: u64,
+    pub(super) patience: Duration,
+}
+
+impl Stock {
+    pub(super) fn new(now: Instant) -> Self {
+        Self {
+            in_hand: 0,
+            lapses: now,
+            kept_for_head: 0,
+            booked: None,
+            last_late_start: None,
+            ordering: Ordering::Idle,
+            correction: None,
+            used: (0.0, now),
+            leased: None,
+            portion: 1.0,
+        }
+    }
+
+    pub(super) fn has(&self, units: u64) -> bool {
+        self.in_hand >= units
+    }
+
+    pub(super) fn next_lease(&self) -> Option<Instant> {
+        Some(self.booked?.starts)
+    }
+
+    /// When an order will be taken again, if none is now.
+    pub(super) fn next_order(&self, now: Instant) -> Option<Instant> {
+        match self.ordering {
+            Ordering::Barred { until, .. } if now < until => Some(until),
+            _ => None,
+        }
+    }
+
+    /// The time until more units can be had, as far as the store has said.
+    pub(super) fn wait(&self, now: Instant) -> Duration {
+        match (self.booked, self.ordering) {
+            (Some(lease), _) => lease.starts - now,
+            (_, Ordering::Barred { until, room_at }) if now < until => room_at - now,
+            _ => Duration::ZERO,
+        }
+    }
+
+    pub(super) fn portion(&self) -> f64 {
+        self.portion
+    }
+
+    pub(super) fn has_waited_for_lease(&self, arrived: Instant) -> bool {
+        self.last_late_start > Some(arrived)
+    }
+
+    /// Starts the lease whose time has come, and gives back what has lapsed.
+    pub(super) fn advance(&mut self, now: Instant) {
+        if let Some(lease) = self.booked.take_if(|lease| lease.starts <= now) {
+            self.lapse(lease.starts);
+            (self.in_hand, self.lapses) = (self.in_hand.saturating_add(lease.units), lease.lapses);
+        }
+        self.lapse(now);
+    }
+
+    pub(super) fn keep_for_head(&mut self, units: u64, now: Instant) {
+        self.kept_for_head = units;
+        self.advance(now);
+    }
+
+    fn lapse(&mut self, now: Instant) {
+        if now >= self.lapses && self.in_hand > self.kept_for_head {
+            let lapsed = mem::replace(&mut self.in_hand, self.kept_for_head) - self.kept_for_head;
+            self.correct(-(lapsed as f64), now);
+        }
+    }
+
+    /// Notes that a call has used `units`. Tells whether they were in hand.
+    pub(super) fn take(&mut self, units: u64, now: Instant) -> bool {
+        (self.used, self.kept_for_head) = ((self.used_lately(now) + units as f64, now), 0);
+        self.in_hand.checked_sub(units).map(|left| self.in_hand = left).is_some()
+    }
+
+    pub(super) fn give_back(&mut self, units: u64) {
+        self.in_hand = self.in_hand.saturating_add(units);
+        self.used.0 = (self.used.0 - units as f64).max(0.0);
+    }
+
+    /// Notes units to charge, or to give back if negative. Tells whether none were noted before.
+    pub(super) fn correct(&mut self, units: f64, now: Instant) -> bool {
+        let is_first = self.correction.is_none();
+        self.correction.get_or_insert((0.0, now)).0 += units;
+        is_first
+    }
+
+    /// After a pause, the store counts afresh.
+    pub(super) fn drop_leases(&mut self) {
+        (self.in_hand, self.booked) = (0, None);
+    }
+
+    /// Places an order if the stock is low. Tells whether it did.
+    pub(super) fn order(&mut self, wish: Wish, bucket: Bucket, now: Instant) -> bool {
+        let is_busy = matches!(self.ordering, Ordering::Placed(_) | Ordering::Sent);
+        if is_busy || self.booked.is_some() || self.next_order(now).is_some() {
+            return false;
+        }
+        let slice = (bucket.per_second * SLICE.as_secs_f64()) as u64;
+        let soon = (self.used_lately(now) * ORDER_AHEAD.div_duration_f64(PACE_MEMORY)) as u64;
+        // Less than a call's need would only lapse.
+        let ahead = Some(soon.min(slice)).filter(|&units| units >= wish.need).unwrap_or(0);
+        let lowest = wish.waiting.min(slice.max(wish.need)).saturating_add(ahead.div_ceil(4));
+        if self.in_hand >= lowest {
+            return false;
+        }
+        let want = wish.waiting.saturating_add(ahead + ahead / 4).saturating_sub(self.in_hand);
+        self.ordering = Ordering::Placed(Order { need: wish.need, want, patience: wish.patience });
+        true
+    }
+
+    /// When the store should be told something next, or the stock be looked at. `None` if never.
+    pub(super) fn next_errand(&self, now: Instant) -> Option<Instant> {
+        let to_send = match self.ordering {
+            Ordering::Placed(_) => Some(now),
+            _ => self.correction.map(|(_, since)| after(since, CORRECT_WITHIN)),
+        };
+        // What is kept for the head is looked at again, since the head may leave.
+        let lapse = if now < self.lapses { self.lapses } else { after(now, LAPSE_AFTER) };
+        let lapse = (self.in_hand > 0).then_some(lapse);
+        [to_send, lapse, self.next_lease()].into_iter().flatten().min()
+    }
+
+    /// Gives the order and the correction for a round trip.
+    pub(super) fn send(&mut self) -> (Option<Order>, f64) {
+        let correction = self.correction.take().map_or(0.0, |(units, _)| units);
+        let Ordering::Placed(order) = self.ordering else { return (None, correction) };
+        self.ordering = Ordering::Sent;
+        (Some(order), correction)
+    }
+
+    /// Takes the store's answer. Gives the units that other replicas have leased since the last.
+    pub(super) fn receive(&mut self, answer: &Answer, bucket: Bucket, now: Instant) -> u64 {
+        let (units, starts) = (answer.units, after(now, answer.wait));
+        if !answer.paused_for.is_zero() {
+            self.drop_leases();
+        }
+        if units > 0 {
+            let length = seconds(units as f64 / bucket.per_second).min(SLICE);
+            self.booked =
+                Some(Lease { units, starts, lapses: after(starts, length + LAPSE_AFTER) });
+            self.last_late_start = self.last_late_start.max((starts > now).then_some(starts));
+            self.ordering = Ordering::Idle;
+        } else if matches!(self.ordering, Ordering::Sent) {
+            let until = after(now, answer.again.min(ASK_AT_LEAST_EVERY));
+            self.ordering = Ordering::Barred { until, room_at: starts };
+        }
+        let before = self.leased.replace(answer.leased).unwrap_or(answer.leased);
+        let theirs = answer.leased.saturating_sub(before).saturating_sub(units);
+        if units > 0 {
+            self.portion += (units as f64 / (units as f64 + theirs as f64) - self.portion) / 4.0;
+        }
+        theirs
+    }
+
+    /// The store has not answered. Corrections are dropped, as it may have applied them.
+    pub(super) fn fail(&mut self, now: Instant) {
+        self.ordering = Ordering::Barred { until: after(now, RETRY_AFTER), room_at: now };
+    }
+
+    fn used_lately(&self, now: Instant) -> f64 {
+        let (units, at) = self.used;
+        units * (-(now - at).div_duration_f64(PACE_MEMORY)).exp()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MS: Duration = Duration::from_millis(1);
+    const BUCKET: Bucket = Bucket { per_second: 10_000.0, burst: 1.0 };
+    const ONE_CALL: Wish = Wish { need: 1, waiting: 1, patience: Duration::from_secs(1) };
+
+    fn holding(units: u64, wait: Duration, now: Instant) -> Stock {
+        let mut stock = Stock::new(now);
+        stock.receive(&Answer { units, wait, ..Answer::default() }, BUCKET, now);
+        stock
+    }
+
+    #[test]
+    fn a_lease_is_of_use_only_around_its_time_and_then_goes_back() {
+        let now = Instant::now();
+        let mut stock = holding(5, MS * 100, now);
+        let has_at = [99, 100, 250, 251].map(|millis| {
+            stock.advance(now + MS * millis);
+            stock.has(1)
+        });
+        assert_eq!(has_at, [false, true, true, false]);
+        assert_eq!(stock.send(), (None, -5.0));
+        assert_eq!(stock.next_errand(now), None);
+    }
+
+    #[test]
+    fn the_head_keeps_its_units_while_it_waits_for_another_limit() {
+        let now = Instant::now();
+        let mut stock = holding(5, Duration::ZERO, now);
+        stock.keep_for_head(2, now + MS * 900);
+        assert_eq!((stock.has(2), stock.send().1), (true, -3.0));
+    }
+
+    #[test]
+    fn a_steady_caller_orders_in_time_and_seldom() {
+        let start = Instant::now();
+        let (mut stock, mut orders, mut waits) = (Stock::new(start), 0, 0);
+        for now in (0..10_000).map(|call| start + MS * call) {
+            stock.advance(now);
+            let had_one = stock.take(1, now);
+            waits += u32::from(!had_one);
+            if stock.order(Wish { waiting: u64::from(!had_one), ..ONE_CALL }, BUCKET, now) {
+                let units = stock.send().0.unwrap().want;
+                stock.receive(&Answer { units, ..Answer::default() }, BUCKET, now);
+                orders += 1;
+            }
+        }
+        assert!(orders < 150 && waits == 1, "{orders} orders, {waits} waits");
+    }
+
+    #[test]
+    fn a_rare_caller_orders_nothing_ahead() {
+        let now = Instant::now();
+        let mut stock = holding(1, Duration::ZERO, now);
+        stock.advance(now);
+        assert!(stock.take(1, now));
+        assert!(!stock.order(Wish { waiting: 0, ..ONE_CALL }, BUCKET, now));
+    }
+}

@@ -1,0 +1,187 @@
+//! One connection to a server or a cluster, which is made again after it fails.
+
+use std::fmt;
+use std::time::Duration;
+
+use redis::aio::MultiplexedConnection;
+use redis::cluster::ClusterClient;
+use redis::cluster_async::ClusterConnection;
+use redis::{AsyncConnectionConfig, Client, Cmd, FromRedisValue, RedisResult, TlsCertificates};
+use rustls::crypto::aws_lc_rs;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use tokio::sync::Mutex;
+use tokio::time::{Instant, timeout};
+
+use super::Valkey;
+use crate::report::{ConfigError, require};
+use crate::util::sync::Lock;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(1);
+/// After a failure to connect, requests fail at once for this long.
+const RECONNECT_AFTER: Duration = Duration::from_millis(100);
+/// A connection that has given only errors for this long is replaced. Its server may have become a
+/// read-only copy, while the name now leads to another.
+const GIVE_UP_AFTER: Duration = Duration::from_secs(3);
+
+/// Why a request to the store failed. Its text holds no password.
+#[derive(Clone, Debug)]
+pub(crate) struct StoreError(pub(super) String);
+
+impl fmt::Display for StoreError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+pub(super) struct Connection {
+    server: Server,
+    passwords: Vec<String>,
+    /// Held while connecting, so that requests share one attempt.
+    connecting: Mutex<Option<(StoreError, Instant)>>,
+    open: Lock<Option<Open>>,
+}
+
+enum Server {
+    Single(Box<Client>),
+    Cluster(Box<ClusterClient>),
+}
+
+#[derive(Clone)]
+struct Open {
+    pipe: Pipe,
+    since: Instant,
+    last_success: Instant,
+}
+
+#[derive(Clone)]
+enum Pipe {
+    Single(MultiplexedConnection),
+    Cluster(ClusterConnection),
+}
+
+impl Connection {
+    /// Checks the settings. It connects at the first request.
+    pub(super) fn new(valkey: &Valkey) -> Result<Self, ConfigError> {
+        if valkey.uses_tls() {
+            // `redis` uses the process's provider, and panics if there is none and two are built in.
+            let _ = aws_lc_rs::default_provider().install_default();
+        }
+        if let Some(pem) = &valkey.root_certificates {
+            let setting = "shared_state.root_certificates";
+            let has_one = matches!(CertificateDer::pem_slice_iter(pem).next(), Some(Ok(_)));
+            require(
+                has_one,
+                setting,
+                format_args!("the text"),
+                "holds no certificate in PEM format",
+            )?;
+            require(valkey.uses_tls(), setting, format_args!("TLS"), "needs a `rediss://` URL")?;
+        }
+        let passwords = valkey.nodes.iter().filter_map(|node| node.redis_settings().password());
+        let passwords = Vec::from_iter(passwords.filter(|it| !it.is_empty()).map(str::to_owned));
+        let server = Server::new(valkey).map_err(|error| {
+            let rule = format!("cannot be used: {}", describe(&error, &passwords));
+            ConfigError::new("shared_state", format_args!("the store"), rule)
+        })?;
+        Ok(Self { server, passwords, connecting: Mutex::new(None), open: Lock::new(None) })
+    }
+
+    pub(super) async fn send<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, StoreError> {
+        let Open { mut pipe, since, .. } = self.open().await?;
+        let result = timeout(RESPONSE_TIMEOUT, pipe.send(command)).await;
+        let is_answered = match &result {
+            Ok(result) => result.as_ref().err().is_none_or(|error| error.code().is_some()),
+            Err(_) => false,
+        };
+        let mut slot = self.open.lock();
+        if let Some(open) = slot.as_mut().filter(|open| open.since == since) {
+            // A cluster's client replaces the connection to one node by itself.
+            let is_broken = !is_answered && matches!(pipe, Pipe::Single(_));
+            if matches!(result, Ok(Ok(_))) {
+                open.last_success = Instant::now();
+            } else if is_broken || open.last_success.elapsed() > GIVE_UP_AFTER {
+                *slot = None;
+            }
+        }
+        self.explain(result.ok(), "no answer", RESPONSE_TIMEOUT)
+    }
+
+    async fn open(&self) -> Result<Open, StoreError> {
+        let mut last_failure = self.connecting.lock().await;
+        if let Some(open) = &*self.open.lock() {
+            return Ok(open.clone());
+        }
+        if let Some((error, _)) =
+            last_failure.as_ref().filter(|it| it.1.elapsed() < RECONNECT_AFTER)
+        {
+            return Err(error.clone());
+        }
+        let result = timeout(CONNECT_TIMEOUT, self.server.connect()).await;
+        let now = Instant::now();
+        let pipe = self.explain(result.ok(), "no connection", CONNECT_TIMEOUT);
+        let pipe = pipe.inspect_err(|error| *last_failure = Some((error.clone(), now)))?;
+        Ok(self.open.lock().insert(Open { pipe, since: now, last_success: now }).clone())
+    }
+
+    /// No `result` means that there was `nothing` within the `limit`.
+    fn explain<T>(
+        &self,
+        result: Option<RedisResult<T>>,
+        nothing: &str,
+        limit: Duration,
+    ) -> Result<T, StoreError> {
+        let result = result.ok_or_else(|| StoreError(format!("{nothing} within {limit:?}")))?;
+        result.map_err(|error| StoreError(describe(&error, &self.passwords)))
+    }
+}
+
+impl Server {
+    fn new(valkey: &Valkey) -> RedisResult<Self> {
+        let roots = valkey.root_certificates.clone();
+        let roots = roots.map(|pem| TlsCertificates { client_tls: None, root_cert: Some(pem) });
+        if !valkey.is_cluster {
+            let node = valkey.nodes[0].clone();
+            return Ok(Self::Single(Box::new(match roots {
+                Some(roots) => Client::build_with_tls(node, roots)?,
+                None => Client::open(node)?,
+            })));
+        }
+        let builder = ClusterClient::builder(valkey.nodes.clone())
+            .connection_timeout(CONNECT_TIMEOUT / 2)
+            .response_timeout(RESPONSE_TIMEOUT)
+            // Enough to follow a slot that has moved. Callers repeat all else at their own pace.
+            .retries(3)
+            .min_retry_wait(10)
+            .max_retry_wait(100);
+        let builder = roots.into_iter().fold(builder, |builder, roots| builder.certs(roots));
+        Ok(Self::Cluster(Box::new(builder.build()?)))
+    }
+
+    async fn connect(&self) -> RedisResult<Pipe> {
+        Ok(match self {
+            Self::Single(client) => {
+                let config = AsyncConnectionConfig::new();
+                let config = config.set_connection_timeout(None).set_response_timeout(None);
+                Pipe::Single(client.get_multiplexed_async_connection_with_config(&config).await?)
+            }
+            Self::Cluster(client) => Pipe::Cluster(client.get_async_connection().await?),
+        })
+    }
+}
+
+impl Pipe {
+    async fn send<T: FromRedisValue>(&mut self, command: &Cmd) -> RedisResult<T> {
+        match self {
+            Self::Single(pipe) => command.query_async(pipe).await,
+            Self::Cluster(pipe) => command.query_async(pipe).await,
+        }
+    }
+}
+
+/// A server may quote the command that it refuses, and so the password.
+fn describe(error: &redis::RedisError, passwords: &[String]) -> String {
+    let text = passwords.iter().fold(error.to_string(), |text, it| text.replace(it, ".."));
+    text.replace(char::is_control, " ")
+}

@@ -1,0 +1,153 @@
+//! The store that replicas share: Valkey or Redis.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | [`connection`] | Connects, runs a script, and connects again after a failure |
+//! | [`store`] | Owns the thread that all round trips run on, names the keys, and counts the replicas |
+//! | [`quota`], [`token`] | Each has one script, and the types of its requests and answers |
+//!
+//! Every operation is one Lua script, so it is atomic and uses the store's clock alone. Scripts are
+//! sent whole each time, since a store forgets them when it restarts.
+
+mod connection;
+pub(crate) mod quota;
+mod store;
+pub(crate) mod token;
+
+use std::fmt;
+use std::time::Duration;
+
+use redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo};
+
+pub(crate) use self::connection::StoreError;
+pub(crate) use self::store::{Key, Store};
+use crate::report::{ConfigError, require};
+
+const DEFAULT_PREFIX: &str = "resilience";
+const DEFAULT_LOCK_LIFE: Duration = Duration::from_secs(5);
+const SHORTEST_LOCK_LIFE: Duration = Duration::from_millis(100);
+const LONGEST_LOCK_LIFE: Duration = Duration::from_secs(10 * 60);
+
+/// A Valkey or Redis server, where the replicas of a service keep the limits and tokens that they
+/// share. It needs Redis 5 or later, or any Valkey.
+///
+/// Nothing waits for the server here or in `build`, so a service starts while the store is down.
+/// A failure to reach it is logged as a warning. `docs/replicas.md` says what happens meanwhile.
+///
+/// ```no_run
+/// use reqwest_resilience::{Api, RateLimit, Resilience, Valkey};
+///
+/// let crm = Api::new("crm", "https://crm.example.com")
+///     .rate_limit(RateLimit::per_second(190).shared(true));
+/// let resilience = Resilience::builder()
+///     .api(crm)
+///     .shared_state(Valkey::new(std::env::var("VALKEY_URL")?)?.replicas(8))
+///     .build()?;
+/// # Ok::<(), reqwest_resilience::BoxError>(())
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Valkey {
+    /// Never empty.
+    nodes: Vec<ConnectionInfo>,
+    is_cluster: bool,
+    root_certificates: Option<Vec<u8>>,
+    prefix: String,
+    replicas: u32,
+    lock_life: Duration,
+}
+
+impl Valkey {
+    /// One server, at a URL such as `redis://user:password@host:6379/0`. With `rediss://` it uses
+    /// TLS. `valkey://` and `valkeys://` mean the same.
+    ///
+    /// # Errors
+    ///
+    /// If that is no such URL. The error does not repeat it, since it may hold a password.
+    pub fn new(url: impl AsRef<str>) -> Result<Self, ConfigError> {
+        Ok(Self { is_cluster: false, ..Self::cluster([url])? })
+    }
+
+    /// A cluster, by the URLs of one or more of its nodes.
+    ///
+    /// # Errors
+    ///
+    /// If there is no URL, or one is not as [`new`](Self::new) describes.
+    pub fn cluster(urls: impl IntoIterator<Item: AsRef<str>>) -> Result<Self, ConfigError> {
+        let nodes =
+            urls.into_iter().map(|url| parse(url.as_ref())).collect::<Result<Vec<_>, _>>()?;
+        require(!nodes.is_empty(), "shared_state", format_args!("the cluster"), "needs a URL")?;
+        Ok(Self {
+            nodes,
+            is_cluster: true,
+            root_certificates: None,
+            prefix: DEFAULT_PREFIX.into(),
+            replicas: 1,
+            lock_life: DEFAULT_LOCK_LIFE,
+        })
+    }
+
+    /// Trusts these certificates, in PEM format, in place of the system's.
+    pub fn root_certificates(self, pem: impl Into<Vec<u8>>) -> Self {
+        Self { root_certificates: Some(pem.into()), ..self }
+    }
+
+    /// What every key starts with. The default is `resilience`.
+    ///
+    /// Clients with the same prefix count as replicas of one service. Give another prefix to a
+    /// service that calls the same API under another account.
+    pub fn prefix(self, prefix: impl Into<String>) -> Self {
+        Self { prefix: prefix.into(), ..self }
+    }
+
+    /// How many replicas to assume until the store has counted them. The default is 1.
+    ///
+    /// A replica that starts while the store is down keeps to each shared limit divided by this.
+    pub fn replicas(self, replicas: u32) -> Self {
+        Self { replicas, ..self }
+    }
+
+    /// How long the lock on a token's refresh outlives a replica that dies or freezes. The default
+    /// is 5 s. A live replica renews its lock for as long as the refresh takes.
+    ///
+    /// A store that is new, or has lost its data, grants no lock for this long.
+    pub fn lock_life(self, life: Duration) -> Self {
+        Self { lock_life: life, ..self }
+    }
+
+    fn validate(&self) -> Result<(), ConfigError> {
+        let Self { prefix, replicas, lock_life, .. } = self;
+        // A brace would change which part of a key decides its node in a cluster.
+        let is_plain = |byte: u8| byte.is_ascii_graphic() && !b"{}".contains(&byte);
+        let is_valid = (1..=128).contains(&prefix.len()) && prefix.bytes().all(is_plain);
+        let rule = "must have 1 to 128 ASCII characters, and no space or brace";
+        require(is_valid, "shared_state.prefix", prefix, rule)?;
+        require(*replicas > 0, "shared_state.replicas", replicas, "must be at least 1")?;
+        let is_valid = (SHORTEST_LOCK_LIFE..=LONGEST_LOCK_LIFE).contains(lock_life);
+        require(is_valid, "shared_state.lock_life", lock_life, "must be from 100 ms to 10 min")
+    }
+
+    fn uses_tls(&self) -> bool {
+        self.nodes.iter().any(|node| matches!(node.addr(), ConnectionAddr::TcpTls { .. }))
+    }
+}
+
+fn parse(url: &str) -> Result<ConnectionInfo, ConfigError> {
+    // With one of these in the password, a part of it would be taken for the host, and be logged.
+    let after_scheme = url.split_once("://").map_or(url, |(_, rest)| rest);
+    let is_split =
+        after_scheme.rsplit_once('@').is_some_and(|(it, _)| it.contains(['/', '?', '#']));
+    url.into_connection_info().ok().filter(|_| !is_split).ok_or_else(|| {
+        let rule = "must look like `redis://user:password@host:6379/0`, or start with `rediss://`; \
+                    in the password, write `/`, `?` and `#` as `%2F`, `%3F` and `%23`";
+        ConfigError::new("shared_state", format_args!("the URL"), rule)
+    })
+}
+
+impl fmt::Debug for Valkey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let nodes = Vec::from_iter(self.nodes.iter().map(|node| node.addr().to_string()));
+        (f.debug_struct("Valkey").field("nodes", &nodes).field("prefix", &self.prefix))
+            .finish_non_exhaustive()
+    }
+}
