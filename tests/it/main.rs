@@ -15,6 +15,9 @@ mod cost;
 mod download_cases;
 mod downloads;
 mod duplicates;
+mod endpoint_credentials;
+mod endpoint_writes;
+mod endpoints;
 mod errors;
 #[cfg(feature = "serde")]
 mod files;
@@ -32,10 +35,12 @@ mod rejections;
 mod reloads;
 mod reports;
 mod retries;
+mod rotation;
 mod route_limits;
 mod scopes;
 mod secrets;
 mod settings;
+mod sharing;
 mod signer;
 #[expect(unreachable_pub, reason = "nothing in a test binary is reachable")]
 mod support;

@@ -30,6 +30,7 @@ mod chaos;
 mod command;
 mod crashes;
 mod doubt;
+mod endpoints;
 mod enqueue;
 mod fairness;
 mod filter;

@@ -3,10 +3,12 @@
 mod api;
 mod between;
 pub mod daemon;
+pub mod issuer;
 mod load;
 pub mod logs;
 pub mod net;
 pub mod nginx;
+pub mod regions;
 mod step;
 
 use std::time::Duration;

@@ -3,6 +3,7 @@
 use reqwest_resilience::outbox::{ErrorKind, Filter, Status};
 
 use super::{formats, is_extended};
+use crate::endpoints;
 use crate::support::first_release::FirstRelease;
 use crate::support::*;
 
@@ -10,6 +11,7 @@ with_the_first_release!(
     opening_leaves_the_database_to_the_first_release_too,
     new_features_are_refused_until_the_upgrade,
     new_features_work_after_the_upgrade_on_a_handle_that_was_open,
+    a_write_to_an_endpoint_waits_for_the_upgrade,
     the_upgrade_shuts_the_first_release_out,
     a_second_upgrade_changes_nothing,
     a_new_database_needs_no_upgrade,
@@ -65,6 +67,20 @@ async fn new_features_work_after_the_upgrade_on_a_handle_that_was_open(db: Db) {
     assert_eq!(finished(&outbox, expiring).await.status(), Status::Success);
     flush(&outbox).await;
     assert_eq!(paused.count(), 0);
+}
+
+/// The first release would send it again at the API's own URL.
+async fn a_write_to_an_endpoint_waits_for_the_upgrade(db: Db) {
+    FirstRelease::open(&db).await.unwrap();
+    let (a, b, outbox) = (Api::start().await, Api::start().await, db.open().await);
+    let id = outbox.enqueue(endpoints::message(reqwest::Method::POST, "/200")).await.unwrap();
+    let _worker = start(worker_with(&outbox, endpoints::client(&[&a.origin, &b.origin])));
+    until("it waits", async || record(&outbox, id).await.last_error() == Some("needs_upgrade"))
+        .await;
+    assert_eq!((a.count(), record(&outbox, id).await.tries()), (0, 0));
+
+    outbox.upgrade().await.unwrap();
+    assert_eq!((finished(&outbox, id).await.status(), a.count()), (Status::Success, 1));
 }
 
 async fn the_upgrade_shuts_the_first_release_out(db: Db) {

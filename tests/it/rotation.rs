@@ -1,0 +1,197 @@
+//! Refresh tokens that work once, in one process.
+
+use reqwest_middleware::ClientWithMiddleware;
+use reqwest_resilience::{
+    Auth, BoxError, CallOptions, ErrorKind, NotSent, RefreshContext, RefreshError,
+    RefreshTokenStorage, RequestBuilderExt, Resilience, Token,
+};
+use tokio::time::sleep;
+
+use crate::support::issuer::{Fault, Issuer, Storage};
+use crate::support::*;
+
+const URL: &str = "http://127.0.0.1:1";
+
+struct World {
+    issuer: Issuer,
+    storage: Storage,
+    resilience: Resilience,
+    client: ClientWithMiddleware,
+}
+
+impl World {
+    fn new(change: impl FnOnce(Auth) -> Auth) -> Self {
+        let (issuer, storage) = (Issuer::default(), Storage::new());
+        let auth = change(issuer.auth().refresh_tokens(storage.clone()));
+        let resilience = quick().auth(auth).build().unwrap();
+        Self { client: issuer.api().client_with(&resilience), issuer, storage, resilience }
+    }
+
+    /// Revokes the access token, and makes a call.
+    async fn refresh(&self) -> reqwest_middleware::Result<()> {
+        self.issuer.revoke();
+        assert_eq!(self.client.get(URL).send().await?.status(), 200);
+        Ok(())
+    }
+
+    fn received(&self) -> String {
+        self.issuer.grant().received.join(" ")
+    }
+
+    fn stored(&self) -> String {
+        self.storage.row().token.clone()
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_is_sent_once_and_the_next_is_stored_before_a_call_goes() {
+    let world = World::new(|auth| auth);
+    world.issuer.grant().delay = secs(1);
+    for round in 1..=3 {
+        world.issuer.revoke();
+        assert_eq!(successes(&world.client, URL, 20, 20).await, 20);
+        assert_eq!(world.stored(), format!("r{round}"));
+    }
+    assert_eq!(world.received(), "r0 r1 r2");
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_that_the_issuer_does_not_replace_is_used_again() {
+    let world = World::new(|auth| auth);
+    world.issuer.grant().faults.push_back(Fault::KeepsRefreshToken);
+    world.refresh().await.unwrap();
+    world.refresh().await.unwrap();
+    assert_eq!(world.received(), "r0 r0");
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_that_cannot_be_stored_is_used_from_memory_and_stored_later() {
+    logs::capture();
+    let world = World::new(|auth| auth);
+    world.storage.row().fails_to_store = true;
+    world.refresh().await.unwrap();
+    world.storage.row().fails_to_load = true;
+    world.refresh().await.unwrap();
+    assert_eq!((world.received(), world.stored()), ("r0 r1".into(), "r0".into()));
+    assert!(logs::take().iter().any(|line| line.starts_with("WARN new refresh token not stored")));
+
+    sleep(secs(600)).await;
+    (world.storage.row().fails_to_store, world.storage.row().fails_to_load) = (false, false);
+    sleep(secs(31)).await;
+    assert_eq!(world.stored(), "r2");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_only_seemed_to_fail_loses_nothing() {
+    let world = World::new(|auth| auth);
+    world.storage.row().loses_replies = true;
+    for _ in 0..3 {
+        world.refresh().await.unwrap();
+    }
+    assert_eq!((world.received(), world.stored()), ("r0 r1 r2".into(), "r3".into()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_sign_in_is_not_overwritten() {
+    let world = World::new(|auth| auth);
+    world.storage.row().fails_to_store = true;
+    world.refresh().await.unwrap();
+    (world.storage.row().token, world.storage.row().fails_to_store) = ("new".into(), false);
+    sleep(secs(60)).await;
+    world.refresh().await.unwrap();
+    assert_eq!(world.received(), "r0 new");
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_wait_while_the_storage_cannot_be_read() {
+    let world = World::new(|auth| auth);
+    world.storage.row().fails_to_load = true;
+    let recovery = async {
+        sleep(secs(3)).await;
+        world.storage.row().fails_to_load = false;
+    };
+    tokio::join!(world.refresh(), recovery).0.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_lost_reply_it_is_not_sent_again_until_the_user_acts() {
+    let cures: [(fn(&World), &str); 2] = [
+        (|world| world.storage.row().token = "new".into(), "r0 new"),
+        (|world| world.resilience.forget_token(&URL.parse().unwrap()), "r0 r0"),
+    ];
+    for (cure, received) in cures {
+        let world = World::new(|auth| auth);
+        world.issuer.grant().faults.push_back(Fault::LosesReply);
+        let error = world.refresh().await.unwrap_err();
+        assert_eq!((ErrorKind::of(&error), &*world.received()), (ErrorKind::NoToken, "r0"));
+        assert!(error.to_string().contains("`Auth::issuer_allows_reuse`"), "{error}");
+
+        cure(&world);
+        sleep(secs(5)).await;
+        world.refresh().await.unwrap();
+        assert_eq!(world.received(), received);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refresh_that_is_cut_off_counts_as_a_lost_reply() {
+    let world = World::new(|auth| auth.refresh_timeout(secs(1)));
+    world.issuer.grant().delay = secs(2);
+    world.refresh().await.unwrap_err();
+    assert_eq!(world.received(), "r0");
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_is_sent_again_if_the_issuer_allows_that() {
+    let world = World::new(|auth| auth.issuer_allows_reuse(true));
+    world.issuer.grant().faults.push_back(Fault::LosesReply);
+    world.refresh().await.unwrap();
+    assert_eq!(world.received(), "r0 r0");
+}
+
+#[tokio::test]
+async fn it_is_sent_again_after_an_error_that_shows_it_unspent() {
+    let (refusing, _port) = net::refusing();
+    let busy = Api::script([status(503)]).listen().await;
+    let http = http().build().unwrap();
+    let errors: [BoxError; 4] = [
+        RefreshError::rejected("slow down").into(),
+        NotSent::retry_after(ms(1)).into(),
+        RefreshError::transient(http.post(refusing).send().await.unwrap_err()).into(),
+        RefreshError::transient(
+            http.post(busy.url).send().await.unwrap().error_for_status().unwrap_err(),
+        )
+        .into(),
+    ];
+    tokio::time::pause();
+    for error in errors {
+        let world = World::new(|auth| auth);
+        world.issuer.grant().faults.push_back(Fault::Fails(error));
+        world.refresh().await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_partition_has_its_own_and_none_is_printed() {
+    struct ByName;
+    impl RefreshTokenStorage for ByName {
+        async fn load(&self, partition: Option<&str>) -> Result<String, BoxError> {
+            Ok(format!("s3cret-{}", partition.unwrap()))
+        }
+        async fn store(&self, partition: Option<&str>, old: &str, _: &str) -> Result<(), BoxError> {
+            assert!(old.ends_with(partition.unwrap()));
+            Ok(())
+        }
+    }
+    let refresher = |context: RefreshContext| async move {
+        let token = Token::new(context.refresh_token().unwrap()).refresh_token("s3cret");
+        assert!(!format!("{context:?} {token:?}").contains("s3cret"));
+        Ok(token)
+    };
+    let api = Api::script([ok()]);
+    let client = api.client(quick().auth(Auth::bearer(URL, refresher).refresh_tokens(ByName)));
+    for tenant in ["x", "y"] {
+        client.get(URL).options(CallOptions::new().partition(tenant)).send().await.unwrap();
+    }
+    assert_eq!(api.headers("authorization"), ["Bearer s3cret-x", "Bearer s3cret-y"]);
+}
