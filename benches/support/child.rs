@@ -19,6 +19,26 @@ pub(crate) fn role<R: DeserializeOwned>() -> Option<R> {
     env::var(ROLE).ok().map(|role| serde_json::from_str(&role).unwrap())
 }
 
+/// The command that starts a child, with pipes to it and from it.
+pub(crate) fn command(role: &impl Serialize) -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.env(ROLE, serde_json::to_string(role).unwrap());
+    command.stdin(Stdio::piped()).stdout(Stdio::piped());
+    command
+}
+
+/// Runs `work` in this child for as long as its parent lives.
+pub(crate) fn until_parent_ends<F: Future>(work: impl FnOnce() -> F + Send + 'static) {
+    thread::spawn(|| {
+        super::runtime().block_on(async {
+            work().await;
+            std::future::pending::<()>().await;
+        });
+    });
+    // The pipe closes however the parent ends.
+    io::copy(&mut io::stdin(), &mut io::sink()).unwrap();
+}
+
 /// Gives the parent what it is waiting for.
 pub(crate) fn tell_parent(message: &impl Serialize) {
     println!("{}", serde_json::to_string(message).unwrap());
@@ -31,14 +51,7 @@ pub(crate) fn run<T: DeserializeOwned>(role: &impl Serialize) -> T {
 
 /// The child's half of [`Server::start`].
 pub(crate) fn serve(api: impl Api) {
-    thread::spawn(|| {
-        super::runtime().block_on(async {
-            tell_parent(&api::listen(Arc::new(api)).as_str());
-            std::future::pending::<()>().await;
-        });
-    });
-    // The pipe closes however the parent ends, so no server outlives it.
-    io::copy(&mut io::stdin(), &mut io::sink()).unwrap();
+    until_parent_ends(async || tell_parent(&api::listen(Arc::new(api)).as_str()));
 }
 
 /// A server in a process of its own, which ends when this is dropped.
@@ -58,9 +71,7 @@ struct Process(Child);
 
 impl Process {
     fn start<T: DeserializeOwned>(role: &impl Serialize) -> (Self, T) {
-        let mut command = Command::new(env::current_exe().unwrap());
-        command.env(ROLE, serde_json::to_string(role).unwrap());
-        let mut child = Self(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
+        let mut child = Self(command(role).spawn().unwrap());
         let line = BufReader::new(child.0.stdout.take().unwrap()).lines().next();
         (child, serde_json::from_str(&line.expect("the child reports").unwrap()).unwrap())
     }

@@ -7,6 +7,7 @@
 //! ```
 //!
 //! These worlds have a few calls each. [`overload`] has worlds with thousands, and no faults.
+//! [`regions`] has an API with several endpoints, which fail one by one.
 //!
 //! Apart from seeding the jitter, it uses only the public API. A seed replays exactly, and a
 //! failure prints its seed and its trace. `SIMULATION_SEEDS` chooses the seeds:
@@ -28,6 +29,7 @@ mod logs;
 mod oracle;
 mod overload;
 mod page;
+mod regions;
 mod run;
 mod scenario;
 mod server;

@@ -22,7 +22,7 @@ fn keyed() -> ResilienceBuilder {
 
 #[tokio::test(start_paused = true)]
 async fn a_write_moves_on_only_if_it_did_not_act() {
-    for (fault, plain, with_key) in [
+    for (fault, if_rejected, with_key) in [
         (closed(), "a", "aaa"),
         (silence(), "a", "aaa"),
         (status(502), "a", "aaa"),
@@ -31,7 +31,10 @@ async fn a_write_moves_on_only_if_it_did_not_act() {
         // A proxy may have lost the reply. With a key, asking the same endpoint again is safe.
         (status(503), "ab", "aaa"),
     ] {
-        assert_eq!(route_of(quick().api(regions()), Method::POST, fault.clone()).await, plain);
+        let keyless = quick().api(regions());
+        assert_eq!(route_of(keyless.clone(), Method::POST, fault.clone()).await, "a");
+        let keyless = keyless.repeat(Repeat::IfRejected);
+        assert_eq!(route_of(keyless, Method::POST, fault.clone()).await, if_rejected);
         assert_eq!(route_of(keyed().deadline(secs(60)), Method::POST, fault).await, with_key);
     }
 }

@@ -52,7 +52,12 @@ async fn a_final_answer_is_not_asked_for_again_elsewhere() {
 async fn a_refused_connection_fails_over_on_real_sockets() {
     let ((down, _port), up) = (net::refusing(), Api::script([ok()]).listen().await);
     let named = reqwest_resilience::Api::new("shop", &down).endpoints([&down, &up.url]);
-    let response = prepared(quick().api(named)).post(&down).body("order").send().await.unwrap();
+    let response = prepared(quick().idempotency_keys(true).api(named))
+        .post(&down)
+        .body("order")
+        .send()
+        .await
+        .unwrap();
     assert_eq!((response.status().as_u16(), &up.seen()[0].body[..]), (200, &b"order"[..]));
     assert_eq!(up.headers("host"), [up.url.trim_start_matches("http://")]);
 }

@@ -44,7 +44,7 @@ async fn a_password_is_used_and_never_shown() {
         .await;
 
     let wrong = failure(at(":s3cret3", server.daemon.address)).await;
-    assert!(wrong.to_lowercase().contains("authentication"), "{wrong}");
+    assert!(wrong.contains("WRONGPASS"), "{wrong}");
     let quoting = net::serve(|_, mut socket| async move {
         let _ =
             socket.write_all(&b"-ERR unknown command 'AUTH', with 's3cret4'\r\n".repeat(4)).await;

@@ -123,7 +123,8 @@ async fn without_the_store_a_token_is_used_but_not_refreshed_unless_allowed() {
 
     issuer.revoke();
     let hasty = history_of(strict.get(URL).options(CallOptions::new().deadline(secs(1)))).await;
-    assert!(hasty.to_string().contains("`Auth::refresh_without_store`"), "{hasty}");
+    let cause = full_text(hasty.cause().unwrap());
+    assert!(cause.contains("`Auth::refresh_without_store`"), "{cause}");
     assert_eq!(issuer.grant().newest, 1);
     gets_200(&free).await;
     tokio::join!(gets_200(&strict), server.restart());
