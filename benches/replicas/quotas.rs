@@ -85,10 +85,10 @@ async fn round_trips() {
         ("The limit is 10,000 a second, and 5,000 calls arrive", 10_000, Load::Arrivals(625.0)),
         ("The limit is 5,000 a second, and all are busy", 5000, Load::Callers(32)),
     ] {
-        let run = World::run(true, u32::MAX, &async |world: &mut World| {
+        let story = async |world: &mut World| {
             world.fleet.add(REPLICAS, &Role { limit: Some(limit), load, ..world.role.clone() });
-        });
-        report::compare_or("", name, &measures, &run.await, [None]);
+        };
+        report::compare_or("", name, &measures, &World::run(true, u32::MAX, &story).await, [None]);
     }
 }
 

@@ -190,7 +190,7 @@ impl<'a> Failover<'a> {
         }
         let passable = self.passable(now).unwrap_or_default();
         let course = &mut *self.course.lock();
-        let is_failure = assessment.class.may_pass_elsewhere();
+        let is_failure = assessment.may_pass_elsewhere();
         if !is_failure
             || self.endpoints.filter(passable.without(course.tried), is_in_use).is_empty()
         {

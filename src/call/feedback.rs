@@ -177,7 +177,7 @@ impl Feedback<'_> {
     fn endpoint_sign(&self, failed: Option<bool>) -> Sign {
         match failed {
             Some(true) => Sign::Failed,
-            _ if self.assessment.class == Class::Misconfigured => Sign::Failed,
+            _ if self.assessment.shows_broken_endpoint() => Sign::Failed,
             Some(false) if self.is_answer() => Sign::Answered,
             Some(false) => Sign::Throttled,
             None => Sign::Unfinished,

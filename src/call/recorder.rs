@@ -86,7 +86,7 @@ impl<'a> Recorder<'a> {
         let last = self.last.insert(result.assessment.judgement());
         if let (Some(failover), Some(endpoint)) = (failover, result.endpoint) {
             last.binds = failover.binds(&result.assessment);
-            last.has_rival = last.class.may_pass_elsewhere() && failover.has_rival(endpoint);
+            last.has_rival = result.assessment.may_pass_elsewhere() && failover.has_rival(endpoint);
         }
         if self.in_flight.iter().any(Option::is_some)
             && let Some(loser) = self.cancel_in_flight(result.end)

@@ -61,6 +61,18 @@ impl Assessment {
         retry_after: None,
     };
 
+    /// Whether another endpoint may do better.
+    pub(crate) fn may_pass_elsewhere(&self) -> bool {
+        self.class.is_transient() || self.shows_broken_endpoint()
+    }
+
+    /// Whether it is a fault of the endpoint that no retry there would cure, such as a bad
+    /// certificate or an answer that is not HTTP.
+    pub(crate) fn shows_broken_endpoint(&self) -> bool {
+        let is_garbled = self.error_kind == Some(ErrorKind::InvalidResponse) && !self.is_vetoed;
+        self.class == Class::Misconfigured || (self.class == Class::Permanent && is_garbled)
+    }
+
     /// `observe` is not called for a plain success.
     #[inline]
     pub(crate) fn of<'a>(

@@ -196,11 +196,6 @@ impl Class {
         }
     }
 
-    /// Whether another endpoint may do better.
-    pub(crate) fn may_pass_elsewhere(self) -> bool {
-        self.is_transient() || self == Self::Misconfigured
-    }
-
     pub(crate) fn is_transient(self) -> bool {
         matches!(self, Self::Transient | Self::InternalError | Self::Declined)
     }

@@ -95,7 +95,7 @@ impl RetryRules<'_> {
         let refresh = facts.token_refused && !used.refresh;
         let step = match facts.class {
             Class::Success => Err(StopReason::Success),
-            Class::Misconfigured if facts.elsewhere != Elsewhere::No => {
+            Class::Permanent | Class::Misconfigured if facts.elsewhere != Elsewhere::No => {
                 self.retry(used, facts, sample).or(Err(StopReason::Permanent))
             }
             Class::Permanent | Class::Misconfigured => Err(StopReason::Permanent),

@@ -1,9 +1,11 @@
 //! Which endpoint a read goes to.
 
+use futures_util::FutureExt;
 use reqwest_resilience::{
     Balance, CallOptions, CircuitBreaker, CircuitState, Config, ErrorKind, Hedge,
     RequestBuilderExt, Resilience, StopReason,
 };
+use tokio::io::AsyncWriteExt;
 
 use crate::support::regions::*;
 use crate::support::*;
@@ -60,6 +62,22 @@ async fn a_refused_connection_fails_over_on_real_sockets() {
         .unwrap();
     assert_eq!((response.status().as_u16(), &up.seen()[0].body[..]), (200, &b"order"[..]));
     assert_eq!(up.headers("host"), [up.url.trim_start_matches("http://")]);
+}
+
+#[tokio::test]
+async fn an_endpoint_that_is_broken_for_good_is_passed_over() {
+    let not_http = net::serve(|_, mut socket| async move {
+        net::read_head(&mut socket).await;
+        socket.write_all(b"SSH-2.0-OpenSSH\r\n").await.unwrap();
+    });
+    let acceptor = net::tls("http/1.1").0;
+    let untrusted = net::serve(move |_, socket| acceptor.accept(socket).map(drop));
+    let up = Api::script([ok()]).listen().await;
+    let endpoints = [not_http.await.http(), untrusted.await.https(), up.url.clone()];
+    let client = prepared(quick().api(regions().endpoints(endpoints)));
+    let history = history_of(client.get(URL)).await;
+    let kinds = Vec::from_iter(history.attempts().iter().map(|it| it.error_kind()));
+    assert_eq!(kinds, [Some(ErrorKind::InvalidResponse), Some(ErrorKind::Tls), None]);
 }
 
 #[tokio::test(start_paused = true)]

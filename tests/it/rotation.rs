@@ -115,7 +115,8 @@ async fn calls_wait_while_the_storage_cannot_be_read() {
 
 #[tokio::test(start_paused = true)]
 async fn after_a_lost_reply_it_is_not_sent_again_until_the_user_acts() {
-    let cures: [(fn(&World), &str); 2] = [
+    type Cure = fn(&World);
+    let cures: [(Cure, &str); 2] = [
         (|world| world.storage.row().token = "new".into(), "r0 new"),
         (|world| world.resilience.forget_token(&URL.parse().unwrap()), "r0 r0"),
     ];

@@ -20,7 +20,7 @@ on_both_databases!(
 const URL: &str = "http://127.0.0.1:1";
 
 fn named(endpoints: &[&String]) -> Named {
-    Named::new("shop", URL).endpoints(endpoints).idempotency_keys(true).max_attempts(1)
+    Named::new("shop", URL).endpoints(endpoints)
 }
 
 pub(crate) fn client(endpoints: &[&String]) -> ClientWithMiddleware {
@@ -28,16 +28,15 @@ pub(crate) fn client(endpoints: &[&String]) -> ClientWithMiddleware {
 }
 
 pub(crate) fn message(method: Method, path: &str) -> Message {
-    Message::new(reqwest::Request::new(method, format!("{URL}{path}").parse().unwrap()))
+    Message::new(reqwest::Request::new(method, format!("{URL}{path}").parse().unwrap())).keyed()
 }
 
 async fn a_message_that_was_rejected_fails_over(db: Db) {
-    let (a, b, outbox) = (Switch::start(429).await, Switch::start(200).await, db.open().await);
-    let id = outbox.enqueue(message(Method::POST, "/order")).await.unwrap();
-    let failing_over = Resilience::builder().api(named(&[&a.origin, &b.origin]).max_attempts(2));
-    let _worker = start(worker_with(&outbox, client_with(failing_over)));
-    assert_eq!(finished(&outbox, id).await.status(), Status::Success);
-    assert_eq!((a.count(), b.count()), (1, 1));
+    let (a, b, outbox) = (Switch::start(503).await, Switch::start(200).await, db.open().await);
+    let keyless = Message::new(reqwest::Request::new(Method::POST, URL.parse().unwrap()));
+    let id = outbox.enqueue(keyless).await.unwrap();
+    let _worker = start(worker_with(&outbox, client(&[&a.origin, &b.origin])));
+    assert_eq!((finished(&outbox, id).await.status(), b.count()), (Status::Success, 1));
 }
 
 async fn a_message_in_doubt_stays_with_its_endpoint(db: Db) {

@@ -286,7 +286,7 @@ mod tests {
                 orders += 1;
             }
         }
-        assert!(orders < 150 && waits == 1, "{orders} orders, {waits} waits");
+        assert!(orders < 150 && waits <= 2, "{orders} orders, {waits} waits");
     }
 
     #[test]

@@ -96,7 +96,7 @@ impl Middleware for Regions {
         &self,
         request: Request,
         extensions: &mut Extensions,
-        _: Next<'_>,
+        next: Next<'_>,
     ) -> reqwest_middleware::Result<Response> {
         let endpoint = usize::from(request.url().port().unwrap() - FIRST_PORT);
         let state = self.scenario.state(endpoint, self.start.elapsed());
@@ -116,7 +116,9 @@ impl Middleware for Regions {
             State::Shedding => answer.status(503),
             State::Throttling => answer.status(429).header("retry-after", 1),
             State::BehindBadGateway => answer.status(502),
-            State::Refusing => return Err(failure(io::ErrorKind::ConnectionRefused).await),
+            // This client can resolve no name, so nothing is sent.
+            State::Refusing => return next.run(request, extensions).await,
+            State::Garbling => return Err(failure(io::ErrorKind::InvalidData).await),
             State::LosingReplies => return Err(failure(io::ErrorKind::ConnectionReset).await),
             State::Hanging => pending().await,
         };

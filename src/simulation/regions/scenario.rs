@@ -8,8 +8,8 @@ use crate::simulation::dice::Dice;
 use crate::simulation::ms;
 use crate::{Api, Balance, CircuitBreaker, Config, Hedge, Repeat, Resilience, RetryBudget};
 
-pub(super) const URL: &str = "http://127.0.0.1:1";
-/// Endpoint 0 has this port, and the others follow. Nothing is sent to them.
+pub(super) const URL: &str = "http://api.invalid";
+/// Endpoint 0 has this port, and the others follow.
 pub(super) const FIRST_PORT: u16 = 2;
 /// An endpoint's state lasts this long.
 const PHASE: Duration = ms(1500);
@@ -44,6 +44,7 @@ pub(super) enum State {
     LosingReplies,
     Hanging,
     BehindBadGateway,
+    Garbling,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -58,8 +59,16 @@ impl Scenario {
     pub(super) fn draw(seed: u64) -> Self {
         use State::*;
         let dice = &mut Dice::new(seed);
-        let faults =
-            [Slow, Refusing, Shedding, Throttling, LosingReplies, Hanging, BehindBadGateway];
+        let faults = [
+            Slow,
+            Refusing,
+            Shedding,
+            Throttling,
+            LosingReplies,
+            Hanging,
+            BehindBadGateway,
+            Garbling,
+        ];
         let endpoints = dice.pick(&[2, 3, 3, 5]);
         Self {
             states: dice.several(endpoints, |dice| {
@@ -99,7 +108,7 @@ impl Scenario {
 
     fn api(&self, order: impl Iterator<Item = usize>) -> Api {
         let urls =
-            order.map(|index| format!("http://127.0.0.1:{}", usize::from(FIRST_PORT) + index));
+            order.map(|index| format!("http://region.invalid:{}", usize::from(FIRST_PORT) + index));
         Api::new("api", URL).endpoints(urls).balance(self.balance)
     }
 
