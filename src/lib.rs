@@ -108,9 +108,11 @@ mod manual {
 
     #[doc = include_str!("../README.md")]
     mod readme {}
-    pages!(client limits load migrating observability retries timeouts tokens transfers);
+    pages!(client endpoints limits load migrating observability retries timeouts tokens transfers);
     #[cfg(feature = "serde")]
     pages!(settings);
+    #[cfg(feature = "valkey")]
+    pages!(replicas);
     #[cfg(feature = "outbox-sqlite")]
     pages!(operating outbox);
 }
