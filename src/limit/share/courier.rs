@@ -83,15 +83,16 @@ impl State {
                 return next.map(Errand::Wait);
             }
         }
-        share.fallback.asked(now);
+        share.fallback.asked(now, now);
         let (order, correction) = share.stock.send();
-        // The store has saved up a burst during an outage, while the replicas used their parts.
-        let after_outage = share.fallback.is_outage().then_some(Duration::ZERO);
+        // The store has saved up a burst during an outage. The others may have used their parts too.
+        let own_debt = share.fallback.uncounted_debt(share.own_part(pacer, now), now);
         let ask = Ask {
             bucket: share.bucket(pacer, now),
             order,
             correction,
-            pause: pause.map(|until| until - now).or(after_outage),
+            least_debt: own_debt * f64::from(share.store.replicas()),
+            pause: pause.map(|until| until - now),
             lesson: match &share.rule {
                 Rule::Rate(pace) => share.joint.lesson(pace, pacer),
                 _ => None,
@@ -109,6 +110,7 @@ impl Meters {
         let Self { pacer, units, share: Some(share), .. } = self else { return };
         let Some(answer) = answer else {
             share.told_pause = None;
+            share.fallback.failed(now);
             return share.stock.fail(now);
         };
         share.fallback.answered(now);

@@ -3,6 +3,7 @@
 //! The part is a token bucket of its own. It counts every call, leased or not, so a replica that was
 //! busy begins an outage without a burst.
 
+use std::mem;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -15,6 +16,8 @@ use crate::util::time::{after, seconds};
 const PATIENCE: Duration = HORIZON.saturating_mul(2);
 /// After an outage a replica keeps to its part for this long, since others may still be on theirs.
 const SETTLING: Duration = Duration::from_secs(1);
+/// A failure says nothing of the store after this long. The next call gives it a new chance.
+const FAILURE_MEMORY: Duration = Duration::from_secs(1);
 /// The burst makes up for this much lateness of timers.
 const CATCH_UP: Duration = Duration::from_millis(5);
 
@@ -29,6 +32,8 @@ pub(super) struct Fallback {
     /// The units owed, at that time.
     debt: (f64, Instant),
     silence: Option<Silence>,
+    /// Since the store's last answer, calls have gone that it will never count.
+    is_outage: bool,
     settles: Option<Instant>,
 }
 
@@ -38,39 +43,52 @@ struct Silence {
     since: Instant,
     /// From then on, calls go without a lease.
     starts: Instant,
-    /// Calls have gone that the store will never count.
-    is_outage: bool,
+    /// The request has failed. The silence ends then, unless the store is asked again.
+    ends: Option<Instant>,
 }
 
 impl Fallback {
     pub(super) fn new(now: Instant) -> Self {
-        Self { debt: (0.0, now), silence: None, settles: None }
+        Self { debt: (0.0, now), silence: None, is_outage: false, settles: None }
     }
 
-    pub(super) fn starts(&self) -> Option<Instant> {
-        Some(self.silence?.starts)
+    fn silence(&self, now: Instant) -> Option<Silence> {
+        self.silence.filter(|silence| silence.ends.is_none_or(|ends| now < ends))
+    }
+
+    pub(super) fn starts(&self, now: Instant) -> Option<Instant> {
+        Some(self.silence(now)?.starts)
     }
 
     pub(super) fn is_on(&self, now: Instant) -> bool {
-        self.starts().is_some_and(|starts| starts <= now)
+        self.starts(now).is_some_and(|starts| starts <= now)
     }
 
-    pub(super) fn is_outage(&self) -> bool {
-        self.silence.is_some_and(|silence| silence.is_outage)
+    /// The time until which the replica keeps to its part, although the store has answered.
+    pub(super) fn settles(&self, now: Instant) -> Option<Instant> {
+        self.settles.filter(|&settles| now < settles)
     }
 
-    pub(super) fn is_settling(&self, now: Instant) -> bool {
-        self.settles > Some(now)
+    /// What the replica owes for calls that the store has not counted.
+    pub(super) fn uncounted_debt(&self, part: Bucket, now: Instant) -> f64 {
+        if self.is_outage { self.debt(part, now) } else { 0.0 }
     }
 
     /// The store has owed an answer `since` then.
-    pub(super) fn asked(&mut self, since: Instant) {
-        let starts = after(since, PATIENCE);
-        self.silence.get_or_insert(Silence { since, starts, is_outage: false });
+    pub(super) fn asked(&mut self, since: Instant, now: Instant) {
+        let new = Silence { since, starts: after(since, PATIENCE), ends: None };
+        self.silence = Some(Silence { ends: None, ..self.silence(now).unwrap_or(new) });
+    }
+
+    pub(super) fn failed(&mut self, now: Instant) {
+        if let Some(silence) = &mut self.silence {
+            silence.ends = Some(after(now, FAILURE_MEMORY));
+        }
     }
 
     pub(super) fn answered(&mut self, now: Instant) {
-        if self.silence.take().is_some_and(|silence| silence.is_outage) {
+        self.silence = None;
+        if mem::take(&mut self.is_outage) {
             self.settles = Some(after(now, SETTLING));
         }
     }
@@ -85,9 +103,8 @@ impl Fallback {
 
     /// Notes such a call. Tells whether to charge it at the store, which may only be slow.
     pub(super) fn go_without_lease(&mut self, now: Instant) -> bool {
-        let Some(silence) = &mut self.silence else { return true };
-        silence.is_outage |= now >= after(silence.since, PATIENCE);
-        !silence.is_outage
+        self.is_outage |= self.silence(now).is_some_and(|it| now >= after(it.since, PATIENCE));
+        !self.is_outage
     }
 
     pub(super) fn due(&self, units: u64, part: Bucket, now: Instant) -> Instant {
@@ -98,10 +115,14 @@ impl Fallback {
 
     /// Charges `units`, or gives them back if negative. What was leased beyond the part is not owed.
     pub(super) fn charge(&mut self, units: f64, part: Bucket, now: Instant) {
+        let is_binding = self.is_on(now) || self.settles(now).is_some();
+        let most = if is_binding { f64::MAX } else { part.burst };
+        self.debt = ((self.debt(part, now) + units).clamp(0.0, most), now);
+    }
+
+    fn debt(&self, part: Bucket, now: Instant) -> f64 {
         let (debt, at) = self.debt;
-        let debt = (debt - (now - at).as_secs_f64() * part.per_second).max(0.0) + units;
-        let most = if self.is_on(now) || self.is_settling(now) { f64::MAX } else { part.burst };
-        self.debt = (debt.clamp(0.0, most), now);
+        (debt - (now - at).as_secs_f64() * part.per_second).max(0.0)
     }
 }
 
@@ -116,7 +137,7 @@ mod tests {
         let (start, part) = (Instant::now(), part_of(Bucket { per_second: 80.0, burst: 80.0 }, 8));
         let mut fallback = Fallback::new(start);
         fallback.charge(1000.0, part, start);
-        fallback.asked(start);
+        fallback.asked(start, start);
         let mut sent = 0;
         for now in (500..10_000).map(|millis| start + MS * millis) {
             if fallback.is_on(now) && fallback.due(1, part, now) <= now {
@@ -131,11 +152,23 @@ mod tests {
     fn a_call_in_a_hurry_goes_early_and_is_charged_later() {
         let now = Instant::now();
         let mut fallback = Fallback::new(now);
-        fallback.asked(now);
+        fallback.asked(now, now);
         fallback.hurry(now, now + MS * 100);
         assert_eq!([49, 50].map(|millis| fallback.is_on(now + MS * millis)), [false, true]);
         assert_eq!([50, 500].map(|it| fallback.go_without_lease(now + MS * it)), [true, false]);
         fallback.answered(now + MS * 600);
-        assert_eq!([1599, 1600].map(|it| fallback.is_settling(now + MS * it)), [true, false]);
+        assert_eq!(fallback.settles(now + MS * 600), Some(now + MS * 1600));
+    }
+
+    #[test]
+    fn an_old_failure_lets_no_call_go_without_a_lease() {
+        let now = Instant::now();
+        let mut fallback = Fallback::new(now);
+        fallback.asked(now, now);
+        fallback.failed(now);
+        assert_eq!([999, 1000].map(|millis| fallback.is_on(now + MS * millis)), [true, false]);
+        let later = now + MS * 60_000;
+        fallback.asked(later, later);
+        assert_eq!(fallback.starts(later), Some(later + PATIENCE));
     }
 }

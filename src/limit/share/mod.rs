@@ -77,7 +77,7 @@ impl Share {
 
     fn order(&mut self, wish: Wish, pacer: &Pacer, now: Instant) {
         if self.stock.order(wish, self.bucket(pacer, now), now) {
-            self.fallback.asked(self.store.down_since().unwrap_or(now));
+            self.fallback.asked(self.store.down_since().unwrap_or(now), now);
             self.courier.call(&self.store);
         }
     }
@@ -86,9 +86,9 @@ impl Share {
     fn due(&self, units: u64, own: Bucket, now: Instant) -> Option<Instant> {
         let own_due = || self.fallback.due(units, own, now);
         if self.stock.has(units) {
-            Some(if self.fallback.is_settling(now) { own_due() } else { now })
+            Some(self.fallback.settles(now).map_or(now, |settles| own_due().min(settles)))
         } else {
-            self.stock.next_lease().or_else(|| Some(self.fallback.starts()?.max(own_due())))
+            self.stock.next_lease().or_else(|| Some(self.fallback.starts(now)?.max(own_due())))
         }
     }
 }

@@ -11,6 +11,7 @@ use super::Share;
 use super::courier::Courier;
 use super::fallback::Fallback;
 use super::stock::Stock;
+use crate::limit::meters::Meters;
 use crate::limit::rate::Joint;
 use crate::limit::{Limit, LimitKind, Limiter};
 use crate::state::valkey::{Key, Store};
@@ -44,7 +45,7 @@ impl Quotas {
         partition: Option<&str>,
         now: Instant,
     ) {
-        let share = &mut limiter.lock().meters.share;
+        let Meters { pacer, share, .. } = &mut limiter.lock().meters;
         if share.as_ref().is_some_and(|share| share.generation >= generation) {
             return;
         }
@@ -53,7 +54,12 @@ impl Quotas {
         let key = Key::of([kind, partition.unwrap_or_default()].into_iter().chain(path));
         match share {
             Some(share) => {
-                (share.key, share.generation, share.rule) = (key, generation, limit.rule)
+                let before = share.bucket(pacer, now);
+                (share.key, share.generation, share.rule) = (key, generation, limit.rule);
+                if share.bucket(pacer, now) != before {
+                    share.stock.cancel_booking(now);
+                    share.courier.call(&share.store);
+                }
             }
             None => {
                 *share = Some(Box::new(Share {

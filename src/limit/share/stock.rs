@@ -163,6 +163,13 @@ impl Stock {
         (self.in_hand, self.booked) = (0, None);
     }
 
+    /// Gives back the lease that has yet to start, since its time is from another rate.
+    pub(super) fn cancel_booking(&mut self, now: Instant) {
+        if let Some(lease) = self.booked.take() {
+            self.correct(-(lease.units as f64), now);
+        }
+    }
+
     /// Places an order if the stock is low. Tells whether it did.
     pub(super) fn order(&mut self, wish: Wish, bucket: Bucket, now: Instant) -> bool {
         let is_busy = matches!(self.ordering, Ordering::Placed(_) | Ordering::Sent);

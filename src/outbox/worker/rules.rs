@@ -73,7 +73,7 @@ impl TryOutcome {
         Some(match (self.ending, self.retry_after) {
             (Ending::NotSent, _) => return None,
             (Ending::Success | Ending::Permanent, _) => Sign::Answered,
-            _ if self.is_local => return None,
+            _ if self.is_local && !self.is_throttled => return None,
             (_, Some(wait)) => Sign::RetryAfter(wait.min(max_retry_after).min(MAX_RETRY_AFTER)),
             _ if self.is_throttled => Sign::Throttled,
             _ => Sign::Failed,

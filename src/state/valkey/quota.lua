@@ -2,12 +2,13 @@
 -- The bucket owes `debt` units at the time `at`, which during a pause is the pause's end.
 local numbers = {}
 for i, text in ipairs(ARGV) do numbers[i] = tonumber(text) end
-local rate, burst, need, want, slice, horizon, patience, correction, pause = unpack(numbers)
-local learned_from, learned_to, is_cut, cuts_seen = unpack(numbers, 10)
+local rate, burst, need, want, slice, horizon, patience, correction, least_debt, pause = unpack(numbers)
+local learned_from, learned_to, is_cut, cuts_seen = unpack(numbers, 11)
 
 local old = read(KEYS[2])
 local at, debt = tonumber(old.at), tonumber(old.debt)
 local leased, learned, cuts = tonumber(old.leased) or 0, tonumber(old.learned), tonumber(old.cuts) or 0
+local last_start, last_units = tonumber(old.last_start) or 0, tonumber(old.last_units) or 0
 if not (at and debt) then
   -- The bucket may have been empty when the store lost its data.
   at, debt = since, math.max(burst - 1, 0)
@@ -18,7 +19,12 @@ local function pay_until(time)
 end
 
 pay_until(now)
-debt = math.max(debt + correction, 0)
+local least = 0
+if last_start > now then
+  -- The last lease keeps its time, so units that come back cannot let others start along with it.
+  least = math.min(debt, last_units + (last_start - now - horizon) * rate)
+end
+debt = math.max(debt + correction, least, math.min(least_debt, burst - 1), 0)
 pay_until(now + pause)
 if pause >= 0 or at > now then
   -- A pause ends without a burst.
@@ -38,7 +44,7 @@ if need > 0 then
     again = wait - patience
   else
     units = math.max(need, math.floor(math.min(want, math.max(burst - debt, 0) + slice * rate)))
-    debt, leased = debt + units, leased + units
+    debt, leased, last_start, last_units = debt + units, leased + units, now + wait, units
   end
 end
 
@@ -55,7 +61,8 @@ if learned_to > 0 then
   redis.call('HSET', KEYS[2], 'learned', learned, 'cuts', cuts)
 end
 
-write(KEYS[2], at - now + debt / rate + 5 * MINUTE, 'at', at, 'debt', debt, 'leased', leased)
+write(KEYS[2], at - now + debt / rate + 5 * MINUTE, 'at', at, 'debt', debt, 'leased', leased,
+  'last_start', last_start, 'last_units', last_units)
 
 -- As text, since the store would cut numbers down to integers.
 local answer = { units, wait, again, at - now, leased, learned or 0, cuts }

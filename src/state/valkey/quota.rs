@@ -28,6 +28,8 @@ pub(crate) struct Ask {
     pub(crate) order: Option<Order>,
     /// Units to charge, or to give back if negative.
     pub(crate) correction: f64,
+    /// This much of the burst has been used, whatever the store has counted.
+    pub(crate) least_debt: f64,
     /// Stops all replicas for this long. They start again without a burst.
     pub(crate) pause: Option<Duration>,
     pub(crate) lesson: Option<Lesson>,
@@ -86,6 +88,7 @@ impl Store {
             millis(horizon),
             millis(order.patience),
             ask.correction,
+            ask.least_debt,
             ask.pause.map_or(-1.0, millis),
             lesson.from.per_second,
             lesson.to,
