@@ -236,6 +236,10 @@ impl Retain for TokenCache {
     fn must_retain(&self, now: Instant) -> bool {
         self.source.must_retain(now)
     }
+
+    fn is_at_work(&self) -> bool {
+        self.source.is_at_work()
+    }
 }
 
 impl fmt::Debug for TokenCache {

@@ -3,6 +3,7 @@
 //! A token that may have been spent must not be sent again, so it is marked before it is sent. A new
 //! token must not be lost, so it stays in memory until it is stored.
 
+use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -19,6 +20,8 @@ use crate::util::hook::Hook;
 
 /// A full table of partitions keeps the memory of a lost reply for this long.
 const RETAIN_LOSS_FOR: Duration = Duration::from_secs(60 * 60);
+/// How many writes that seemed to fail are remembered.
+const MAX_OFFERED: usize = 16;
 
 /// What keeps other replicas from spending the same refresh token.
 pub(super) trait Exclusion: Sync {
@@ -77,6 +80,8 @@ struct Memory {
     stored: Option<RefreshToken>,
     /// The token that must replace that one.
     unstored: Option<RefreshToken>,
+    /// Tokens whose write seemed to fail, but may have worked. The newest is first.
+    offered: VecDeque<RefreshToken>,
     /// The task that tries again to store it.
     storing: Option<JoinHandle<()>>,
 }
@@ -164,12 +169,17 @@ impl Turn<'_> {
             return false;
         }
         let Rotation { storage: Hook(storage), .. } = self.rotation;
-        if let Memory { stored: Some(old), unstored: Some(new), .. } = &*self.memory
-            && storage.store(self.rotation.partition(), old, new).await.is_err()
-        {
-            return false;
+        if let Memory { stored: Some(old), unstored: Some(new), offered, .. } = &mut *self.memory {
+            if offered.front() != Some(new) {
+                offered.truncate(MAX_OFFERED - 1);
+                offered.push_front(new.clone());
+            }
+            if storage.store(self.rotation.partition(), old, new).await.is_err() {
+                return false;
+            }
         }
         self.memory.unstored = None;
+        self.memory.offered.clear();
         true
     }
 
@@ -190,9 +200,8 @@ impl Turn<'_> {
     async fn load(&mut self) -> Result<RefreshToken, BoxError> {
         let stored = self.rotation.storage.0.load(self.rotation.partition()).await?;
         let memory = &mut *self.memory;
-        // An attempt to store that seemed to fail may have put the spent token there.
-        let is_ours = [&memory.stored, &memory.spent].iter().any(|it| it.as_ref() == Some(&stored));
-        memory.unstored.take_if(|_| !is_ours);
+        let is_ours = memory.stored.iter().chain(&memory.offered).any(|it| *it == stored);
+        memory.unstored.take_if(|unstored| !is_ours || *unstored == stored);
         memory.stored = Some(stored.clone());
         Ok(stored)
     }

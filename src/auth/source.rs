@@ -121,6 +121,15 @@ impl Source {
         self.shared.iter().for_each(SharedToken::forget);
     }
 
+    /// Whether a task has yet to store a refresh token, or to tell the store to forget a token.
+    pub(super) fn is_at_work(self: &Arc<Self>) -> bool {
+        #[cfg(feature = "valkey")]
+        if self.shared.as_ref().is_some_and(|shared| Arc::strong_count(shared) > 1) {
+            return true;
+        }
+        Arc::strong_count(self) > 1
+    }
+
     /// Whether it knows something about a refresh token that no storage knows.
     pub(super) fn must_retain(&self, now: Instant) -> bool {
         self.rotation.as_ref().is_some_and(|rotation| rotation.must_retain(now))

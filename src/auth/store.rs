@@ -46,20 +46,10 @@ impl TokenStore {
         }))
     }
 
-    pub(crate) fn forget(&self, partition: Option<&PartitionName>) {
-        let cache = match partition {
-            // One that is made here stands for what other replicas have fetched.
-            Some(name) => {
-                self.caches.get(Some(name.key())).or_else(|| Some(self.new_cache(partition).into()))
-            }
-            // Made if it is missing, since it would otherwise start from the initial token.
-            None => {
-                Some(self.caches.get_or_insert(None, 1, Instant::now(), || self.new_cache(None)))
-            }
-        };
-        if let Some(cache) = cache {
-            cache.forget();
-        }
+    /// A missing cache is made, since it stands for the initial token or for a shared one.
+    pub(crate) fn forget(&self, partition: Option<&PartitionName>, capacity: usize) {
+        let (key, now) = (partition.map(PartitionName::key), Instant::now());
+        self.caches.get_or_insert(key, capacity, now, || self.new_cache(partition)).forget();
     }
 
     fn new_cache(&self, partition: Option<&PartitionName>) -> TokenCache {

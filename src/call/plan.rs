@@ -108,7 +108,10 @@ impl<'a> Plan<'a> {
     /// Whether the call would get another attempt at another endpoint, if its first one failed.
     pub(super) fn can_fail_over(&self, moves_freely: bool) -> bool {
         let RetryRules { repeat, idempotency, max_attempts, .. } = self.retry_rules();
-        moves_freely && max_attempts > 1 && repeat.allows(idempotency, true)
+        // An endpoint may hang, and a stream may turn out too long to replay.
+        let has_time = self.time_allowed().is_none_or(|time| time > self.timeouts.read);
+        let can_resend = repeat.allows(idempotency, true) && !self.template.is_streamed();
+        moves_freely && max_attempts > 1 && has_time && can_resend
     }
 
     /// Whether something further out does the retrying.

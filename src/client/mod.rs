@@ -105,23 +105,27 @@ impl Resilience {
         if let Some(store) =
             self.0.provided.credentials.tokens.iter().find(|it| it.origin().as_str() == origin)
         {
-            store.forget(None);
+            store.forget(None, self.max_partitions());
         }
     }
 
     /// Does what [`forget_token`](Self::forget_token) does for a
     /// [named partition](crate::CallOptions::partition), at every origin.
     pub fn forget_partition_tokens(&self, partition: &str) {
-        let name = PartitionName::new(partition);
-        self.0.provided.credentials.tokens.iter().for_each(|store| store.forget(Some(&name)));
+        let (name, capacity) = (PartitionName::new(partition), self.max_partitions());
+        self.0.provided.credentials.tokens.iter().for_each(|store| store.forget(Some(&name), capacity));
+    }
+
+    fn max_partitions(&self) -> usize {
+        self.0.snapshot().default.settings.api.max_partitions
     }
 
     /// Replaces the [`Config`], for this middleware and all its clones.
     ///
     /// The whole of the earlier config goes, so a setting that `config` leaves out returns to the
     /// builder's value. Circuits, budgets, tokens, pauses, learned rates, the health of endpoints
-    /// and places in a queue stay. Calls under way keep their settings, except that rate limits and the kill switch apply
-    /// at once to every request that has not been sent.
+    /// and places in a queue stay. Calls under way keep their settings, except that rate limits and
+    /// the kill switch apply at once to every request that has not been sent.
     ///
     /// ```
     /// use reqwest_resilience::{Api, CircuitState, Config, Resilience};

@@ -24,7 +24,7 @@ impl EndpointSettings {
     ///
     /// The code has promised only of its own endpoints that they share their keys.
     pub(super) fn over(&self, code: &Self) -> Self {
-        let is_known = |url| code.urls.as_ref().is_none_or(|known| known.contains(url));
+        let is_known = |url| code.urls.as_ref().is_some_and(|known| known.contains(url));
         let is_promised = self.urls.iter().flatten().all(is_known);
         Self {
             urls: self.urls.as_ref().or(code.urls.as_ref()).cloned(),

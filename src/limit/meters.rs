@@ -140,16 +140,22 @@ impl Meters {
     }
 
     /// Replaces a charge of `old` units, for a request that was sent, with one of `new`.
-    pub(super) fn correct(&mut self, refill: &Refill, old: u64, new: u64, now: Instant) {
+    #[cfg_attr(not(feature = "valkey"), expect(unused_variables))]
+    pub(super) fn correct(&mut self, refill: &Refill, is_shared: bool, (old, new): (u64, u64), now: Instant) {
         self.units.correct(refill, old, new, now);
         #[cfg(feature = "valkey")]
-        self.correct_share(new as f64 - old as f64, now);
+        if is_shared {
+            self.correct_share(new as f64 - old as f64, now);
+        }
     }
 
     /// Tells the other replicas of a pause that has just begun, if the limit is shared.
-    pub(super) fn announce_pause(&mut self) {
+    #[cfg_attr(not(feature = "valkey"), expect(unused_variables))]
+    pub(super) fn announce_pause(&mut self, is_shared: bool) {
         #[cfg(feature = "valkey")]
-        self.share_pause();
+        if is_shared {
+            self.share_pause();
+        }
     }
 
     pub(super) fn forecast(

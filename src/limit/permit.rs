@@ -67,7 +67,7 @@ impl Permits {
                     let names_policy =
                         || report.headers.is_some_and(|it| it.contains_key("ratelimit"));
                     if report.signal.matters_to(pace) || names_policy() {
-                        record_rate(pace, (&gate.limiter, *turn), bucket, report);
+                        record_rate(pace, gate.limit.is_shared, (&gate.limiter, *turn), bucket, report);
                     }
                 }
                 (Rule::Concurrency(_), Grant::Slot(slot)) => {
@@ -76,7 +76,7 @@ impl Permits {
                     queue.wake_head();
                 }
                 (&Rule::Cost(refill), &mut Grant::Units(units)) => {
-                    let reservation = Reservation::new(&gate.limiter, refill, units);
+                    let reservation = Reservation::new(&gate.limiter, refill, gate.limit.is_shared, units);
                     reservations.extend(reservation.record(report));
                 }
                 _ => unreachable!("a rule makes one kind of grant"),
@@ -115,12 +115,12 @@ type TurnAt<'a> = (&'a Arc<Limiter>, Turn);
 /// Tells a rate limit about an answer. A quota that the server names goes to its own bucket, which
 /// need not be the one that the attempt was `expected` to count under.
 #[inline(never)]
-fn record_rate(pace: &Pace, own: TurnAt<'_>, expected: Option<TurnAt<'_>>, report: &Report<'_>) {
+fn record_rate(pace: &Pace, is_shared: bool, own: TurnAt<'_>, expected: Option<TurnAt<'_>>, report: &Report<'_>) {
     let &Report { signal, now, headers: Some(headers), .. } = report else { return };
     let tell = |(limiter, turn): TurnAt<'_>, pace: &Pace, signal, quota: Option<&Quota>| {
         let State { queue, meters } = &mut *limiter.lock();
         meters.pacer.record(pace, &turn, signal, quota, now);
-        meters.announce_pause();
+        meters.announce_pause(is_shared);
         queue.wake_head();
     };
     let is_throttled = matches!(signal, Signal::Throttled { .. });

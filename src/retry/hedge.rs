@@ -13,7 +13,7 @@ const MAX_SAVED: f64 = 10.0;
 /// Only reads are hedged (GET, HEAD, OPTIONS, QUERY, or a call marked
 /// [`read_only`](crate::CallOptions::read_only)), since even idempotent writes must not race.
 /// A hedge never waits: it is skipped if its budget, the rate limit or the breaker refuses it. If the
-/// API has [endpoints](crate::Api::endpoints), the hedge goes to another one.
+/// API has [endpoints](crate::Api::endpoints), the hedge prefers another one.
 ///
 /// ```
 /// use std::time::Duration;

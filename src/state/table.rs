@@ -22,6 +22,11 @@ pub(crate) trait Retain {
     fn must_retain(&self, _now: Instant) -> bool {
         false
     }
+
+    /// Whether a task of its own has work that must not be lost. That counts as a call that holds it.
+    fn is_at_work(&self) -> bool {
+        false
+    }
 }
 
 pub(crate) trait Fork: Sized {
@@ -50,6 +55,14 @@ struct Inner<T> {
 struct Entry<T> {
     state: Arc<T>,
     last_lookup: u64,
+    /// It came while the table was saturated, so it is not retained.
+    is_guest: bool,
+}
+
+impl<T: Retain> Entry<T> {
+    fn is_held(&self) -> bool {
+        Arc::strong_count(&self.state) > 1 || self.state.is_at_work()
+    }
 }
 
 impl<T: Retain> Table<T> {
@@ -70,7 +83,7 @@ impl<T: Retain> Table<T> {
             .collect()
     }
 
-    /// The state for `key`. In a saturated table, new state lasts only for the call that asked.
+    /// The state for `key`. In a saturated table, new state is sure to last only while it is held.
     #[inline]
     pub(crate) fn get_or_insert(
         &self,
@@ -122,7 +135,7 @@ impl<T: Retain + Fork> Table<T> {
 }
 
 impl<T: Retain> Inner<T> {
-    /// Also tells whether to warn that the state was not stored.
+    /// Also tells whether to warn that the table is saturated.
     #[cold]
     fn insert(
         &mut self,
@@ -136,10 +149,8 @@ impl<T: Retain> Inner<T> {
         }
         self.misses_until_sweep = self.misses_until_sweep.saturating_sub(1);
         let state = Arc::new(make());
-        if !self.saturated {
-            let entry = Entry { state: Arc::clone(&state), last_lookup: self.lookups };
-            self.entries.insert(key.into(), entry);
-        }
+        let (last_lookup, is_guest) = (self.lookups, self.saturated);
+        self.entries.insert(key.into(), Entry { state: Arc::clone(&state), last_lookup, is_guest });
         let must_warn = self.saturated && self.warned_at.is_none_or(|at| now - at >= WARN_EVERY);
         if must_warn {
             self.warned_at = Some(now);
@@ -148,9 +159,9 @@ impl<T: Retain> Inner<T> {
     }
 
     fn sweep(&mut self, capacity: usize, now: Instant) {
-        let unheld = self.entries.values().filter(|entry| Arc::strong_count(&entry.state) == 1);
+        let unheld = self.entries.values().filter(|entry| !entry.is_held());
         let (retained, mut idle): (Vec<_>, Vec<_>) =
-            unheld.partition(|entry| entry.state.must_retain(now));
+            unheld.partition(|entry| !entry.is_guest && entry.state.must_retain(now));
         self.saturated = retained.len() >= capacity;
 
         let excess = self.entries.len().saturating_sub(capacity - capacity.div_ceil(4));
@@ -158,6 +169,9 @@ impl<T: Retain> Inner<T> {
         // No two entries have the same stamp, so the stamps identify those to drop.
         let evicted: Vec<_> = idle.iter().take(excess).map(|entry| entry.last_lookup).collect();
         self.entries.retain(|_, entry| evicted.binary_search(&entry.last_lookup).is_err());
+        if !self.saturated {
+            self.entries.values_mut().for_each(|entry| entry.is_guest = false);
+        }
         self.misses_until_sweep = self.entries.len() / 8;
     }
 }
@@ -225,10 +239,19 @@ mod tests {
 
     #[test]
     fn entries_that_ask_to_be_kept_cannot_outgrow_the_table() {
-        for (capacity, bound) in [(1, 1), (100, 113)] {
+        for (capacity, bound) in [(1, 2), (100, 127)] {
             let table = Table::default();
             assert!(fill(&table, capacity, 0..10_000, true) <= bound);
             assert!(table.get(Some("0")).is_some());
         }
+    }
+
+    #[test]
+    fn calls_in_a_saturated_table_still_share_their_state() {
+        let (table, now) = (Table::default(), Instant::now());
+        fill(&table, 10, 0..100, true);
+        let held = table.get_or_insert(Some("new"), 10, now, || false);
+        fill(&table, 10, 100..200, true);
+        assert!(Arc::ptr_eq(&table.get(Some("new")).unwrap(), &held));
     }
 }

@@ -98,7 +98,7 @@ pub(crate) fn partitions_full(max_partitions: usize) {
     tracing::warn!(
         target: "reqwest_resilience",
         max_partitions,
-        "partition table full: new partitions keep no circuit, limit or token between calls (`max_partitions`)"
+        "partition table full: new partitions may lose their circuit, limit and token between calls (`max_partitions`)"
     );
 }
 

@@ -92,6 +92,47 @@ async fn a_write_that_only_seemed_to_fail_loses_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn nor_does_one_that_comes_to_light_several_refreshes_later() {
+    let world = World::new(|auth| auth);
+    world.storage.row().loses_replies = true;
+    world.refresh().await.unwrap();
+    world.storage.row().fails_to_load = true;
+    world.refresh().await.unwrap();
+    world.refresh().await.unwrap();
+    (world.storage.row().fails_to_load, world.storage.row().loses_replies) = (false, false);
+    world.refresh().await.unwrap();
+    assert_eq!((world.received(), world.stored()), ("r0 r1 r2 r3".into(), "r4".into()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_full_table_of_partitions_keeps_each_one_that_is_not_stored() {
+    struct ReadOnly;
+    impl RefreshTokenStorage for ReadOnly {
+        async fn load(&self, _: Option<&str>) -> Result<String, BoxError> {
+            Ok("r".into())
+        }
+        async fn store(&self, _: Option<&str>, _: &str, _: &str) -> Result<(), BoxError> {
+            Err("the database is read-only".into())
+        }
+    }
+    let refresher = |context: RefreshContext| async move {
+        let sent = context.refresh_token().unwrap();
+        Ok(Token::new(sent).expires_in(secs(60)).refresh_token(format!("{sent}+")))
+    };
+    let api = Api::script([ok()]);
+    let auth = Auth::bearer(URL, refresher).refresh_tokens(ReadOnly);
+    let client = api.client(quick().max_partitions(2).auth(auth));
+    for _ in 0..2 {
+        for tenant in 0..10 {
+            let options = CallOptions::new().partition(tenant.to_string());
+            client.get(URL).options(options).send().await.unwrap();
+        }
+        sleep(secs(120)).await;
+    }
+    assert_eq!(api.headers("authorization"), [["Bearer r"; 10], ["Bearer r+"; 10]].concat());
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_new_sign_in_is_not_overwritten() {
     let world = World::new(|auth| auth);
     world.storage.row().fails_to_store = true;

@@ -33,6 +33,10 @@ pub(super) const OVERHEAD: Duration = Duration::from_secs(50);
 const SHORTEST_POLL: Duration = Duration::from_millis(10);
 const LONGEST_POLL: Duration = Duration::from_millis(100);
 
+/// A store that is out of reach is told to forget a token this often, and for this long.
+const FORGET_AGAIN_AFTER: Duration = Duration::from_secs(1);
+const FORGET_WITHIN: Duration = Duration::from_secs(10 * 60);
+
 pub(super) struct SharedToken {
     store: Arc<Store>,
     key: Key,
@@ -109,7 +113,12 @@ impl SharedToken {
     pub(super) fn forget(self: &Arc<Self>) {
         self.state.lock().must_forget = true;
         let this = Arc::clone(self);
-        self.store.spawn(async move { this.tell_to_forget().await });
+        self.store.spawn(async move {
+            let started = Instant::now();
+            while this.tell_to_forget().await.is_err() && started.elapsed() < FORGET_WITHIN {
+                sleep(FORGET_AGAIN_AFTER).await;
+            }
+        });
     }
 
     async fn tell_to_forget(&self) -> Result<(), StoreError> {

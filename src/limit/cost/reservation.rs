@@ -50,10 +50,10 @@ impl Cost {
     /// calls wait. One call counts for five periods' units at most.
     pub fn settle(self, units: u64) {
         let reservations = self.0.map(|reserved| std::mem::take(&mut *reserved.0.lock()));
-        for Reservation { limiter, refill, estimate } in reservations.into_iter().flatten() {
+        for Reservation { limiter, refill, is_shared, estimate } in reservations.into_iter().flatten() {
             let State { queue, meters } = &mut *limiter.lock();
             let units = units.min(refill.max_cost.saturating_mul(MAX_PERIODS));
-            meters.correct(&refill, estimate, units, Instant::now());
+            meters.correct(&refill, is_shared, (estimate, units), Instant::now());
             meters.units.record_settlement(estimate, units);
             queue.wake_head();
         }
@@ -75,12 +75,13 @@ impl Reserved {
 pub(crate) struct Reservation {
     limiter: Arc<Limiter>,
     refill: Refill,
+    is_shared: bool,
     estimate: u64,
 }
 
 impl Reservation {
-    pub(crate) fn new(limiter: &Arc<Limiter>, refill: Refill, estimate: u64) -> Self {
-        Self { limiter: Arc::clone(limiter), refill, estimate }
+    pub(crate) fn new(limiter: &Arc<Limiter>, refill: Refill, is_shared: bool, estimate: u64) -> Self {
+        Self { limiter: Arc::clone(limiter), refill, is_shared, estimate }
     }
 
     /// Takes the attempt's result. Gives the reservation back, unless the attempt cost nothing.
@@ -89,10 +90,10 @@ impl Reservation {
             return Some(self);
         }
         let State { queue, meters } = &mut *self.limiter.lock();
-        meters.correct(&self.refill, self.estimate, 0, report.now);
+        meters.correct(&self.refill, self.is_shared, (self.estimate, 0), report.now);
         if let Signal::Throttled { retry_after } = report.signal {
             meters.units.pause(&self.refill, retry_after.unwrap_or(DEFAULT_PAUSE), report.now);
-            meters.announce_pause();
+            meters.announce_pause(self.is_shared);
         }
         queue.wake_head();
         None

@@ -218,6 +218,14 @@ mod tests {
     }
 
     #[test]
+    fn a_local_refusal_is_no_sign_of_the_server_unless_it_is_a_limit() {
+        let sign = |is_throttled| {
+            TryOutcome { is_local: true, is_throttled, ..REJECTED }.sign(SECOND)
+        };
+        assert!(matches!([false, true].map(sign), [None, Some(Sign::Throttled)]));
+    }
+
+    #[test]
     fn a_write_goes_again_only_when_that_is_safe() {
         let (none, again) = (Duration::ZERO, NextStep::Retry(SECOND));
         let refused_token = TryOutcome { is_unauthorized: true, ..REJECTED };

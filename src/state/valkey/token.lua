@@ -51,7 +51,7 @@ function operations.renew()
 end
 
 function operations.spend()
-  if is_superseded then return 'superseded' end
+  if is_superseded or old.locked_until == '0' then return 'superseded' end
   if old.spender ~= me and redis.call('ZSCORE', KEYS[3], ARGV[4]) then return 'spent' end
   hold()
   mark_spent(4)
