@@ -82,6 +82,15 @@ async fn a_region_whose_issuer_is_down_is_passed_over() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_call_waits_for_its_token_sooner_than_go_where_it_has_none() {
+    let slow = Auth::bearer(ORIGIN_OF_A, |_| async {
+        tokio::time::sleep(secs(8)).await;
+        Ok(Token::new("a"))
+    });
+    assert_eq!(tokens_sent(quick().api(regions()).auth(slow).max_attempts(1)).await, ["Bearer a"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_signer_sees_the_url_that_is_sent() {
     let builder = quick().api(regions()).signer(ORIGIN, |context| async {
         let mut request = context.into_request();

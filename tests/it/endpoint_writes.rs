@@ -78,6 +78,11 @@ async fn a_file_cannot_extend_the_promise_of_shared_keys_to_a_new_endpoint() {
     };
     assert_eq!(route_of(with([A, B]), Method::POST, closed()).await, "ab");
     assert_eq!(route_of(with([A, C]), Method::POST, closed()).await, "aaa");
+
+    let without_list = reqwest_resilience::Api::new("shop", URL).endpoints_share_keys(true);
+    let builder = quick().idempotency_keys(true).api(without_list);
+    let builder = builder.config(Config::new().api(regions()));
+    assert_eq!(route_of(builder, Method::POST, closed()).await, "aaa");
 }
 
 #[tokio::test(start_paused = true)]

@@ -232,3 +232,16 @@ async fn a_file_sets_them_and_can_be_written_back() {
     let error = toml::from_str::<Config>("[apis.shop]\nbalance = 'random'").unwrap_err();
     assert!(error.to_string().contains("latency"), "{error}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_with_no_time_to_fail_over_is_no_early_probe() {
+    let api = a_is(closed());
+    let client = api.client(quick().api(regions()));
+    for _ in 0..5 {
+        client.get(URL).send().await.unwrap();
+    }
+    tokio::time::sleep(secs(15)).await;
+    client.get(URL).options(CallOptions::new().deadline(secs(1))).send().await.unwrap();
+    client.get(URL).send().await.unwrap();
+    assert_eq!(route(&api), "ab".repeat(5) + "b" + "ab");
+}

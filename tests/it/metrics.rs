@@ -210,3 +210,15 @@ async fn prometheus_adds_the_unit_to_a_name_only_on_request() {
         assert!(text.lines().any(|line| line == help), "{text}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_endpoint_that_is_left_out_shows_in_a_gauge() {
+    let recorder = DebuggingRecorder::new();
+    let _local = metrics::set_default_local_recorder(&recorder);
+    let api = regions::playing(|at, _| if at == 'a' { closed() } else { ok() });
+    let client = api.client(quick().api(regions::regions()));
+    assert_eq!(successes(&client, regions::URL, 5, 1).await, 5);
+    let mut gauges = series(&recorder.snapshotter());
+    gauges.retain(|it| it.starts_with("resilience.endpoint.left_out"));
+    assert_eq!(gauges, ["resilience.endpoint.left_out{service=shop,endpoint=0} 1.0"]);
+}

@@ -118,6 +118,21 @@ async fn a_reload_that_changes_only_the_rate_keeps_it_shared() {
 
 #[tokio::test]
 #[ignore = "needs redis-server on the PATH"]
+async fn a_limit_that_is_no_longer_shared_charges_no_other_replica() {
+    let (server, api) = (Server::start().await, Api::script([ok()]));
+    let limit = || CostLimit::per_period(36_000, secs(3600));
+    let builder = quick().shared_state(server.valkey()).cost_limit(limit().shared(true)).cost(1);
+    let leaver = builder.clone().build().unwrap();
+    let client = api.client_with(&leaver);
+    gets_200(&client).await;
+    leaver.reload(Config::new().cost_limit(limit().shared(false))).unwrap();
+    Cost::of(&client.get(URL).send().await.unwrap()).settle(30_000);
+    sleep(ms(500)).await;
+    gets_200(&api.client(builder)).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server on the PATH"]
 async fn a_settled_cost_counts_for_every_replica() {
     let (server, api) = (Server::start().await, Api::script([ok()]));
     let limit = CostLimit::per_period(36_000, secs(3600)).shared(true);

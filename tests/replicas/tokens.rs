@@ -112,6 +112,22 @@ async fn forgetting_a_partition_reaches_the_store_from_a_replica_that_never_used
 
 #[tokio::test]
 #[ignore = "needs redis-server on the PATH"]
+async fn forgetting_reaches_a_store_that_was_out_of_reach() {
+    let (server, issuer) = (Server::start().await, Issuer::default());
+    let relay = Relay::to(&server).await;
+    let resilience = sharing(relay.valkey(), issuer.auth()).build().unwrap();
+    gets_200(&issuer.api().client_with(&resilience)).await;
+    let key = server.keys("token").await.remove(0);
+    relay.cut(true);
+    forget(&resilience);
+    sleep(secs(2)).await;
+    assert_eq!(server.ask(&format!("hexists {key} token")).await, "1");
+    relay.cut(false);
+    until("it is gone", async || server.ask(&format!("hexists {key} token")).await == "0").await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server on the PATH"]
 async fn without_the_store_a_token_is_used_but_not_refreshed_unless_allowed() {
     let (mut server, issuer) = (Server::start().await, Issuer::default());
     let api = issuer.api();
