@@ -222,7 +222,8 @@ impl<'a> Failover<'a> {
     fn with_other_tokens(&self, endpoint: &Endpoint) -> EndpointSet {
         let allowed = self.course.lock().allowed;
         self.endpoints.filter(allowed, |other| {
- other.tokens.is_some() && !other.shares_token_with(endpoint) && is_in_use(other) })
+            other.tokens.is_some() && !other.shares_token_with(endpoint) && is_in_use(other)
+        })
     }
 }
 

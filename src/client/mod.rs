@@ -113,7 +113,12 @@ impl Resilience {
     /// [named partition](crate::CallOptions::partition), at every origin.
     pub fn forget_partition_tokens(&self, partition: &str) {
         let (name, capacity) = (PartitionName::new(partition), self.max_partitions());
-        self.0.provided.credentials.tokens.iter().for_each(|store| store.forget(Some(&name), capacity));
+        self.0
+            .provided
+            .credentials
+            .tokens
+            .iter()
+            .for_each(|store| store.forget(Some(&name), capacity));
     }
 
     fn max_partitions(&self) -> usize {

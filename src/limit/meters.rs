@@ -141,7 +141,13 @@ impl Meters {
 
     /// Replaces a charge of `old` units, for a request that was sent, with one of `new`.
     #[cfg_attr(not(feature = "valkey"), expect(unused_variables))]
-    pub(super) fn correct(&mut self, refill: &Refill, is_shared: bool, (old, new): (u64, u64), now: Instant) {
+    pub(super) fn correct(
+        &mut self,
+        refill: &Refill,
+        is_shared: bool,
+        (old, new): (u64, u64),
+        now: Instant,
+    ) {
         self.units.correct(refill, old, new, now);
         #[cfg(feature = "valkey")]
         if is_shared {

@@ -67,7 +67,13 @@ impl Permits {
                     let names_policy =
                         || report.headers.is_some_and(|it| it.contains_key("ratelimit"));
                     if report.signal.matters_to(pace) || names_policy() {
-                        record_rate(pace, gate.limit.is_shared, (&gate.limiter, *turn), bucket, report);
+                        record_rate(
+                            pace,
+                            gate.limit.is_shared,
+                            (&gate.limiter, *turn),
+                            bucket,
+                            report,
+                        );
                     }
                 }
                 (Rule::Concurrency(_), Grant::Slot(slot)) => {
@@ -76,7 +82,8 @@ impl Permits {
                     queue.wake_head();
                 }
                 (&Rule::Cost(refill), &mut Grant::Units(units)) => {
-                    let reservation = Reservation::new(&gate.limiter, refill, gate.limit.is_shared, units);
+                    let reservation =
+                        Reservation::new(&gate.limiter, refill, gate.limit.is_shared, units);
                     reservations.extend(reservation.record(report));
                 }
                 _ => unreachable!("a rule makes one kind of grant"),
@@ -115,7 +122,13 @@ type TurnAt<'a> = (&'a Arc<Limiter>, Turn);
 /// Tells a rate limit about an answer. A quota that the server names goes to its own bucket, which
 /// need not be the one that the attempt was `expected` to count under.
 #[inline(never)]
-fn record_rate(pace: &Pace, is_shared: bool, own: TurnAt<'_>, expected: Option<TurnAt<'_>>, report: &Report<'_>) {
+fn record_rate(
+    pace: &Pace,
+    is_shared: bool,
+    own: TurnAt<'_>,
+    expected: Option<TurnAt<'_>>,
+    report: &Report<'_>,
+) {
     let &Report { signal, now, headers: Some(headers), .. } = report else { return };
     let tell = |(limiter, turn): TurnAt<'_>, pace: &Pace, signal, quota: Option<&Quota>| {
         let State { queue, meters } = &mut *limiter.lock();

@@ -220,5 +220,6 @@ async fn an_endpoint_that_is_left_out_shows_in_a_gauge() {
     assert_eq!(successes(&client, regions::URL, 5, 1).await, 5);
     let mut gauges = series(&recorder.snapshotter());
     gauges.retain(|it| it.starts_with("resilience.endpoint.left_out"));
-    assert_eq!(gauges, ["resilience.endpoint.left_out{service=shop,endpoint=0} 1.0"]);
+    let labels = "server.address=127.0.0.1,server.port=2,api=shop,endpoint=0";
+    assert_eq!(gauges, [format!("resilience.endpoint.left_out{{{labels}}} 1.0")]);
 }

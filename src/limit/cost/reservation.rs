@@ -50,7 +50,9 @@ impl Cost {
     /// calls wait. One call counts for five periods' units at most.
     pub fn settle(self, units: u64) {
         let reservations = self.0.map(|reserved| std::mem::take(&mut *reserved.0.lock()));
-        for Reservation { limiter, refill, is_shared, estimate } in reservations.into_iter().flatten() {
+        for Reservation { limiter, refill, is_shared, estimate } in
+            reservations.into_iter().flatten()
+        {
             let State { queue, meters } = &mut *limiter.lock();
             let units = units.min(refill.max_cost.saturating_mul(MAX_PERIODS));
             meters.correct(&refill, is_shared, (estimate, units), Instant::now());
@@ -80,7 +82,12 @@ pub(crate) struct Reservation {
 }
 
 impl Reservation {
-    pub(crate) fn new(limiter: &Arc<Limiter>, refill: Refill, is_shared: bool, estimate: u64) -> Self {
+    pub(crate) fn new(
+        limiter: &Arc<Limiter>,
+        refill: Refill,
+        is_shared: bool,
+        estimate: u64,
+    ) -> Self {
         Self { limiter: Arc::clone(limiter), refill, is_shared, estimate }
     }
 

@@ -219,9 +219,8 @@ mod tests {
 
     #[test]
     fn a_local_refusal_is_no_sign_of_the_server_unless_it_is_a_limit() {
-        let sign = |is_throttled| {
-            TryOutcome { is_local: true, is_throttled, ..REJECTED }.sign(SECOND)
-        };
+        let sign =
+            |is_throttled| TryOutcome { is_local: true, is_throttled, ..REJECTED }.sign(SECOND);
         assert!(matches!([false, true].map(sign), [None, Some(Sign::Throttled)]));
     }
 
