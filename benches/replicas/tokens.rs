@@ -53,8 +53,8 @@ async fn expiries(is_shared: bool) -> Run {
         let takes = if round == 50 { Duration::from_secs(12) } else { SLOW };
         let expired = world.expire(takes);
         world.until(|books| books.tokens_used.last() > Some(&expired)).await;
-        // Time for every replica to get a token.
-        sleep(SLOW * 2).await;
+        // Time for every replica to get the token, and for the calls that waited to use it.
+        sleep(SLOW + takes).await;
     }
     let books = world.vendor.books();
     let (refreshes, spent_twice) = (books.newest - before.newest, books.spent_twice);
