@@ -1,5 +1,6 @@
 //! How the outbox takes part in a call.
 
+use std::panic::RefUnwindSafe;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -8,7 +9,9 @@ use url::Url;
 use crate::report::History;
 
 /// The last step of admission, for a caller that must record a request before it may leave.
-pub(crate) trait Checkpoint: Send + Sync {
+///
+/// `CallOptions` holds one, so its auto traits are part of the public API.
+pub(crate) trait Checkpoint: Send + Sync + RefUnwindSafe {
     /// The call has reached a `Resilience`, which has this setting.
     fn entered(&self, max_retry_after: Duration);
 

@@ -2,6 +2,7 @@
 
 mod adaptive_concurrency;
 mod apis;
+mod auto_traits;
 mod bodies;
 mod breaker;
 mod budget;

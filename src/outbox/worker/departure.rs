@@ -6,6 +6,7 @@
 //! middleware of our own catches any request that has gone around it.
 
 use std::future::pending;
+use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -178,6 +179,9 @@ impl Departure {
             self.requests.send(MarkRequest { claimed: self.claimed.clone(), on_marked, endpoint });
     }
 }
+
+// Only its delivery uses it, and a panic in the call ends that delivery's try.
+impl RefUnwindSafe for Departure {}
 
 impl Checkpoint for Departure {
     fn entered(&self, max_retry_after: Duration) {
