@@ -37,6 +37,7 @@
 //! | Share a quota or a token between replicas | [`RateLimit::shared`], the feature `valkey` |
 //! | Cut the slow tail | [`Hedge`] |
 //! | Upload or download something large | [`RequestBuilderExt::body_factory`], [`Download`] |
+//! | Use an SDK that takes a tower service | [`ClientService`] |
 //! | Get past a 409 or a 412 | [`ConflictRetry`] |
 //!
 //! # Features
@@ -48,6 +49,9 @@
 //! | `server` | `ScopeLayer`, so that only the service next to a fault retries |
 //! | `metrics` | Counters and histograms through the `metrics` crate |
 //! | `valkey` | `Valkey`, so that all replicas of a service share a quota or a token |
+//! | `oauth2` | `OAuth2`, a refresher for client credentials and rotating refresh tokens |
+//! | `webhooks` | The module `webhooks`, for signed webhooks to URLs that customers supply |
+//! | `testing` | The module `testing`, with a fake server for your own tests |
 //! | `outbox-sqlite`, `outbox-postgres` | The module `outbox`, for requests that must not be lost |
 //! | `cli` | The command `resilience-outbox`, to inspect and repair an outbox |
 //!
@@ -69,17 +73,25 @@ mod scope;
 mod simulation;
 mod state;
 mod telemetry;
+#[cfg(feature = "testing")]
+pub mod testing;
 mod transfer;
 mod transport;
 mod util;
+#[cfg(feature = "webhooks")]
+pub mod webhooks;
 
+#[cfg(feature = "oauth2")]
+pub use auth::OAuth2;
 pub use auth::{
     Auth, RefreshContext, RefreshError, RefreshReason, RefreshTokenStorage, SignContext, Token,
     TokenRefresher,
 };
 pub use balance::Balance;
 pub use breaker::{CircuitBreaker, CircuitChange, CircuitState};
-pub use client::{ApiStatus, EndpointStatus, RequestBuilderExt, Resilience, ResilienceBuilder};
+pub use client::{
+    ApiStatus, ClientService, EndpointStatus, RequestBuilderExt, Resilience, ResilienceBuilder,
+};
 pub use config::{Api, CallOptions, Config, Route};
 pub use limit::{Concurrency, Cost, CostLimit, RateLimit};
 pub use report::{
@@ -108,11 +120,17 @@ mod manual {
 
     #[doc = include_str!("../README.md")]
     mod readme {}
-    pages!(client endpoints limits load migrating observability retries timeouts tokens transfers);
+    pages!(client endpoints limits load migrating observability retries sdks timeouts tokens transfers);
     #[cfg(feature = "serde")]
     pages!(settings);
     #[cfg(feature = "valkey")]
     pages!(replicas);
     #[cfg(feature = "outbox-sqlite")]
     pages!(operating outbox);
+    #[cfg(feature = "oauth2")]
+    pages!(oauth2);
+    #[cfg(feature = "testing")]
+    pages!(testing);
+    #[cfg(all(feature = "outbox-sqlite", feature = "webhooks"))]
+    pages!(webhooks);
 }

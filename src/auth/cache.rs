@@ -9,6 +9,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::refresh::{self, Refresh};
+use super::shutdown::Shutdown;
 use super::source::Source;
 use super::state::{Credential, TokenState};
 use super::{Auth, RefreshContext, RefreshReason};
@@ -67,11 +68,12 @@ impl TokenCache {
         auth: Arc<Auth>,
         partition: Option<PartitionName>,
         telemetry: Telemetry,
+        shutdown: Shutdown,
     ) -> Self {
         let initial = auth.initial.clone().filter(|_| partition.is_none());
         let state = TokenState::new(initial.and_then(|token| Credential::new(&auth, token).ok()));
         Self {
-            source: Arc::new(Source::new(&auth, partition)),
+            source: Arc::new(Source::new(&auth, partition, shutdown)),
             auth,
             telemetry,
             inner: Lock::new(Inner { state, refresh: None }),
@@ -261,7 +263,7 @@ mod tests {
     fn holding_a_token_for_an_hour() -> Arc<TokenCache> {
         let auth = Auth::bearer("https://api.example.com", |_| std::future::pending());
         let auth = auth.initial_token(Token::new("t").expires_in(HOUR));
-        Arc::new(TokenCache::new(Arc::new(auth), None, Telemetry::default()))
+        Arc::new(TokenCache::new(Arc::new(auth), None, Telemetry::default(), Shutdown::default()))
     }
 
     #[tokio::test(start_paused = true)]

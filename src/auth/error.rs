@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 
-use crate::report::{BoxError, ErrorKind, History, NotSent, chain};
+use crate::report::{BoxError, ErrorKind, Explanation, History, NotSent, chain};
 
 /// How long the refresher is left alone after a permanent error. It is asked again in the end,
 /// since its credentials may have been replaced from outside.
@@ -30,26 +30,48 @@ const PAUSE_WHEN_PERMANENT: Duration = Duration::from_secs(5 * 60);
 #[derive(Debug)]
 pub struct RefreshError {
     kind: Kind,
+    /// What the issuer asked for with `Retry-After`.
+    wait: Duration,
+    needs_sign_in: bool,
     source: BoxError,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
+pub(super) enum Kind {
     Transient,
     Rejected,
+    /// Nothing was issued, and waiting will hardly help. But a later call may try again.
+    Blocked,
     Permanent,
 }
 
 impl RefreshError {
+    pub(super) fn new(kind: Kind, wait: Duration, error: impl Into<BoxError>) -> Self {
+        Self {
+            kind,
+            wait: wait.min(PAUSE_WHEN_PERMANENT),
+            needs_sign_in: false,
+            source: error.into(),
+        }
+    }
+
+    pub(super) fn blocked(reason: &'static str) -> Self {
+        Self::new(Kind::Blocked, Duration::ZERO, Explanation::new(reason))
+    }
+
+    pub(super) fn asking_for_sign_in(self, needs_sign_in: bool) -> Self {
+        Self { needs_sign_in, ..self }
+    }
+
     /// The failure may pass. Waiting calls try again after a pause, within their deadlines.
     pub fn transient(error: impl Into<BoxError>) -> Self {
-        Self { kind: Kind::Transient, source: error.into() }
+        Self::new(Kind::Transient, Duration::ZERO, error)
     }
 
     /// Like [`transient`](Self::transient), but the issuer has answered that it did nothing, as with
     /// a 429. So a [rotating refresh token](crate::Auth::refresh_tokens) may be sent again.
     pub fn rejected(error: impl Into<BoxError>) -> Self {
-        Self { kind: Kind::Rejected, source: error.into() }
+        Self::new(Kind::Rejected, Duration::ZERO, error)
     }
 
     /// Another refresh cannot help, as when the grant was revoked.
@@ -57,13 +79,29 @@ impl RefreshError {
     /// Calls that have no live token fail at once. The refresher is not asked again for 5 minutes,
     /// unless you call [`Resilience::forget_token`](crate::Resilience::forget_token).
     pub fn permanent(error: impl Into<BoxError>) -> Self {
-        Self { kind: Kind::Permanent, source: error.into() }
+        Self::new(Kind::Permanent, Duration::ZERO, error)
     }
 
     /// Whether it was made by [`permanent`](Self::permanent). Find it in
     /// [`History::cause`](crate::History::cause).
     pub fn is_permanent(&self) -> bool {
         self.kind == Kind::Permanent
+    }
+
+    /// Whether only a new [refresh token](crate::Auth::refresh_tokens) can help, so that the user
+    /// must sign in again. Either `OAuth2` got `invalid_grant` for the stored one, or this process
+    /// has sent it and lost the reply.
+    ///
+    /// ```
+    /// use reqwest_resilience::{History, RefreshError};
+    ///
+    /// fn must_sign_in(error: &reqwest_middleware::Error) -> bool {
+    ///     let cause = History::of_error(error).and_then(History::cause);
+    ///     cause.and_then(|it| it.downcast_ref()).is_some_and(RefreshError::needs_sign_in)
+    /// }
+    /// ```
+    pub fn needs_sign_in(&self) -> bool {
+        self.needs_sign_in
     }
 }
 
@@ -93,16 +131,15 @@ pub(super) struct Advice {
 
 impl Advice {
     pub(super) fn of(error: &(dyn Error + 'static)) -> Self {
-        let wait = NotSent::find(error).map(NotSent::wait);
-        match chain(error).find_map(|link| link.downcast_ref::<RefreshError>()) {
-            Some(marked) if marked.is_permanent() => {
-                Self { will_pass: false, shortest_pause: PAUSE_WHEN_PERMANENT }
-            }
-            marked => Self {
-                will_pass: marked.is_some() || wait.is_some(),
-                shortest_pause: wait.unwrap_or_default(),
-            },
-        }
+        let not_sent = NotSent::find(error).map(NotSent::wait);
+        let marked = chain(error).find_map(|link| link.downcast_ref::<RefreshError>());
+        let asked = not_sent.max(marked.map(|it| it.wait));
+        let (will_pass, shortest_pause) = match marked.map(|it| it.kind) {
+            Some(Kind::Permanent) => (false, PAUSE_WHEN_PERMANENT),
+            Some(Kind::Blocked) => (false, asked.unwrap_or_default()),
+            _ => (asked.is_some(), asked.unwrap_or_default()),
+        };
+        Self { will_pass, shortest_pause }
     }
 }
 

@@ -3,11 +3,14 @@
 mod cache;
 mod error;
 pub(crate) mod isolation;
+#[cfg(feature = "oauth2")]
+mod oauth2;
 mod refresh;
 mod renewal;
 mod rotation;
 #[cfg(feature = "valkey")]
 mod shared;
+mod shutdown;
 mod signer;
 mod source;
 mod state;
@@ -20,8 +23,10 @@ use std::time::Duration;
 
 pub(crate) use cache::TokenCache;
 pub use error::RefreshError;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, join_all};
 use http::header::{AUTHORIZATION, HeaderName, HeaderValue};
+#[cfg(feature = "oauth2")]
+pub use oauth2::OAuth2;
 pub(crate) use refresh::in_refresher;
 pub use signer::SignContext;
 pub(crate) use signer::Signer;
@@ -43,9 +48,18 @@ pub(crate) struct Credentials {
 }
 
 impl Credentials {
+    /// A storage for refresh tokens may itself need a token, so the `Auth`s without one stop last.
+    pub(crate) async fn shut_down(&self) {
+        for has_storage in [true, false] {
+            let stores = self.tokens.iter().filter(|it| it.has_storage() == has_storage);
+            join_all(stores.map(|store| store.shut_down())).await;
+        }
+    }
+
     pub(crate) fn of(&self, origin: &Origin) -> (Option<Arc<TokenStore>>, Option<Arc<Signer>>) {
         let tokens = self.tokens.iter().find(|store| store.origin() == origin);
-        (tokens.cloned(), self.signers.iter().find(|signer| signer.origin == *origin).cloned())
+        let signer = self.signers.iter().find(|signer| signer.origin.as_ref() == Some(origin));
+        (tokens.cloned(), signer.cloned())
     }
 }
 
@@ -153,6 +167,9 @@ impl Auth {
     /// [permanent](RefreshError::permanent) error. Calls without a live token then fail until your
     /// storage has another refresh token, or you call
     /// [`forget_token`](crate::Resilience::forget_token).
+    ///
+    /// Await [`Resilience::shutdown`](crate::Resilience::shutdown) before your process ends, so that
+    /// no reply is lost with it.
     #[must_use]
     pub fn refresh_tokens(mut self, storage: impl RefreshTokenStorage) -> Self {
         self.storage = Some(Hook(Arc::new(storage)));

@@ -12,9 +12,10 @@ use tokio::sync::{Mutex, MutexGuard};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
-use super::Auth;
+use super::shutdown::Shutdown;
 use super::storage::{RefreshToken, Storage};
-use crate::report::{BoxError, Explanation};
+use super::{Auth, RefreshError};
+use crate::report::BoxError;
 use crate::state::PartitionName;
 use crate::util::hook::Hook;
 
@@ -55,10 +56,10 @@ impl Exclusion for Alone {
     }
 }
 
-pub(super) fn already_spent() -> BoxError {
+pub(super) fn already_spent() -> RefreshError {
     let text = "the stored refresh token has been sent before, and the reply was lost or is not \
                 stored yet; store a new one, or see `Auth::issuer_allows_reuse`";
-    Explanation(text.into()).into()
+    RefreshError::blocked(text)
 }
 
 pub(super) struct Rotation {
@@ -127,16 +128,19 @@ impl Turn<'_> {
     pub(super) async fn spend(
         &mut self,
         exclusion: &impl Exclusion,
+        shutdown: &Shutdown,
     ) -> Result<RefreshToken, BoxError> {
         let stored = match (self.load().await, &*self.memory) {
             (Err(_), Memory { stored: Some(stored), unstored: Some(_), .. }) => stored.clone(),
             (loaded, _) => loaded?,
         };
         let token = self.memory.unstored.as_ref().unwrap_or(&stored).clone();
+        // It may have begun during a long wait, and then the process has little time left.
+        shutdown.check()?;
         if !self.rotation.may_reuse {
             let is_forgiven = self.rotation.is_forgiven.swap(false, Relaxed);
             if self.memory.spent.as_ref() == Some(&token) && !is_forgiven {
-                return Err(already_spent());
+                return Err(already_spent().asking_for_sign_in(true).into());
             }
             exclusion.mark_spent(&token, &stored).await?;
         }

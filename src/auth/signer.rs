@@ -1,6 +1,7 @@
 //! The user's signer, which gets each attempt's request last.
 
 use std::fmt;
+use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
@@ -15,7 +16,7 @@ type Sign = dyn Fn(SignContext) -> BoxFuture<'static, Result<Request, BoxError>>
 
 tokio::task_local! {
     /// The origin whose signer is running.
-    static SIGNING: Origin;
+    static SIGNING: Option<Origin>;
 }
 
 /// A request that a [signer](crate::ResilienceBuilder::signer) is to sign.
@@ -40,6 +41,21 @@ impl SignContext {
     }
 }
 
+/// # For tests
+#[cfg(feature = "testing")]
+impl SignContext {
+    /// The context of a `request` that names no partition.
+    pub fn fake(request: Request) -> Self {
+        Self { request, partition: None }
+    }
+
+    /// Sets what [`partition`](Self::partition) gives.
+    #[must_use]
+    pub fn with_partition(self, name: impl AsRef<str>) -> Self {
+        Self { partition: Some(PartitionName::new(name.as_ref())), ..self }
+    }
+}
+
 impl fmt::Debug for SignContext {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SignContext").finish_non_exhaustive()
@@ -48,13 +64,17 @@ impl fmt::Debug for SignContext {
 
 #[derive(Debug)]
 pub(crate) struct Signer {
-    pub(crate) origin: Origin,
+    /// `None` for the signer of a webhook client, which comes with each of its calls.
+    pub(crate) origin: Option<Origin>,
     sign: Hook<Sign>,
 }
 
+// `CallOptions` holds one, and its auto traits are public. A signer has no state of its own.
+impl RefUnwindSafe for Signer {}
+
 impl Signer {
     pub(crate) fn new<Fut>(
-        origin: Origin,
+        origin: Option<Origin>,
         sign: impl Fn(SignContext) -> Fut + Send + Sync + 'static,
     ) -> Self
     where

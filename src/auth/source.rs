@@ -19,6 +19,7 @@ use super::renewal::RefreshBackoff;
 use super::rotation::{Alone, Exclusion, Rotation};
 #[cfg(feature = "valkey")]
 use super::shared::{self, SharedToken};
+use super::shutdown::{Hold, Shutdown};
 use super::storage::HOOK_LIMIT;
 use super::{Auth, Credential, RefreshContext, Token};
 use crate::report::BoxError;
@@ -29,6 +30,7 @@ pub(super) struct Source {
     pub(super) auth: Arc<Auth>,
     pub(super) partition: Option<PartitionName>,
     rotation: Option<Rotation>,
+    pub(super) shutdown: Shutdown,
     #[cfg(feature = "valkey")]
     shared: Option<Arc<SharedToken>>,
 }
@@ -45,13 +47,18 @@ pub(super) fn overhead(auth: &Auth) -> Duration {
 }
 
 impl Source {
-    pub(super) fn new(auth: &Arc<Auth>, partition: Option<PartitionName>) -> Self {
+    pub(super) fn new(
+        auth: &Arc<Auth>,
+        partition: Option<PartitionName>,
+        shutdown: Shutdown,
+    ) -> Self {
         Self {
             rotation: Rotation::new(auth, partition.as_ref()),
             #[cfg(feature = "valkey")]
             shared: SharedToken::new(auth, partition.as_ref()),
             auth: Arc::clone(auth),
             partition,
+            shutdown,
         }
     }
 
@@ -61,6 +68,9 @@ impl Source {
         context: RefreshContext,
         started: Instant,
     ) -> Result<Credential, BoxError> {
+        // In this order, so that no refresh can slip between the check and the hold.
+        let _hold = self.shutdown.hold_back();
+        self.shutdown.check()?;
         #[cfg(feature = "valkey")]
         if let Some(shared) = &self.shared {
             return shared.fetch(self, context).await;
@@ -79,7 +89,7 @@ impl Source {
             return call_refresher(&self.auth, context, started).await;
         };
         let mut turn = rotation.begin().await;
-        context.refresh_token = Some(turn.spend(exclusion).await?);
+        context.refresh_token = Some(turn.spend(exclusion, &self.shutdown).await?);
         let mut result = call_refresher(&self.auth, context, Instant::now()).await;
         match &mut result {
             Ok(token) => turn.answered(token.refresh_token.take(), exclusion),
@@ -88,12 +98,12 @@ impl Source {
         }
         if !turn.store(exclusion).await {
             telemetry::refresh_token_not_stored(&self.auth.origin);
-            turn.store_later(Arc::clone(self).keep_storing());
+            turn.store_later(Arc::clone(self).keep_storing(self.shutdown.hold_back()));
         }
         result
     }
 
-    async fn keep_storing(self: Arc<Self>) {
+    async fn keep_storing(self: Arc<Self>, _hold: Hold) {
         let (Some(rotation), mut backoff) = (&self.rotation, RefreshBackoff::default()) else {
             return;
         };
@@ -101,7 +111,7 @@ impl Source {
             sleep(backoff.extend(Duration::ZERO, Instant::now())).await;
             #[cfg(feature = "valkey")]
             let lock = match &self.shared {
-                Some(shared) => match shared.lock(&self.auth).await {
+                Some(shared) => match shared.lock(&self).await {
                     Ok(lock) => lock,
                     Err(shared::Busy) => continue,
                 },

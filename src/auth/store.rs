@@ -6,6 +6,7 @@ use http::HeaderMap;
 use http::header::AUTHORIZATION;
 use tokio::time::Instant;
 
+use super::shutdown::Shutdown;
 use super::{Auth, TokenCache};
 use crate::state::{PartitionName, Table};
 use crate::telemetry::Telemetry;
@@ -14,6 +15,7 @@ use crate::util::origin::Origin;
 pub(crate) struct TokenStore {
     auth: Arc<Auth>,
     telemetry: Telemetry,
+    shutdown: Shutdown,
     /// Calls without a partition use the entry that is never evicted, so an eviction cannot bring
     /// the initial token back into use.
     caches: Table<TokenCache>,
@@ -21,7 +23,12 @@ pub(crate) struct TokenStore {
 
 impl TokenStore {
     pub(crate) fn new(auth: Auth, telemetry: Telemetry) -> Self {
-        Self { auth: Arc::new(auth), telemetry, caches: Table::default() }
+        Self {
+            auth: Arc::new(auth),
+            telemetry,
+            shutdown: Shutdown::default(),
+            caches: Table::default(),
+        }
     }
 
     pub(crate) fn origin(&self) -> &Origin {
@@ -52,7 +59,17 @@ impl TokenStore {
         self.caches.get_or_insert(key, capacity, now, || self.new_cache(partition)).forget();
     }
 
+    pub(crate) fn has_storage(&self) -> bool {
+        self.auth.storage.is_some()
+    }
+
+    /// Starts no more refreshes. The future completes when each has ended and stored its result.
+    pub(crate) fn shut_down(&self) -> impl Future<Output = ()> {
+        self.shutdown.begin()
+    }
+
     fn new_cache(&self, partition: Option<&PartitionName>) -> TokenCache {
-        TokenCache::new(Arc::clone(&self.auth), partition.cloned(), self.telemetry.clone())
+        let (telemetry, shutdown) = (self.telemetry.clone(), self.shutdown.clone());
+        TokenCache::new(Arc::clone(&self.auth), partition.cloned(), telemetry, shutdown)
     }
 }

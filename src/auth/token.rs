@@ -147,6 +147,66 @@ impl RefreshContext {
     }
 }
 
+/// # For tests
+#[cfg(feature = "testing")]
+impl RefreshContext {
+    /// A context with only a `reason`.
+    ///
+    /// ```
+    /// use reqwest_resilience::{RefreshContext, RefreshReason};
+    ///
+    /// let context = RefreshContext::fake(RefreshReason::Expiring).with_partition("acme");
+    /// assert_eq!(context.partition(), Some("acme"));
+    /// ```
+    pub fn fake(reason: RefreshReason) -> Self {
+        Self { reason, refused: None, challenge: None, partition: None, refresh_token: None }
+    }
+
+    /// Sets what [`refused_token`](Self::refused_token) gives.
+    #[must_use]
+    pub fn with_refused_token(self, secret: impl Into<String>) -> Self {
+        Self { refused: Some(Token::new(secret)), ..self }
+    }
+
+    /// Sets what [`challenge`](Self::challenge) gives.
+    #[must_use]
+    pub fn with_challenge(self, mut challenge: HeaderValue) -> Self {
+        challenge.set_sensitive(true);
+        Self { challenge: Some(challenge), ..self }
+    }
+
+    /// Sets what [`refresh_token`](Self::refresh_token) gives.
+    #[must_use]
+    pub fn with_refresh_token(self, secret: impl Into<String>) -> Self {
+        Self { refresh_token: Some(RefreshToken(secret.into())), ..self }
+    }
+
+    /// Sets what [`partition`](Self::partition) gives.
+    #[must_use]
+    pub fn with_partition(self, name: impl AsRef<str>) -> Self {
+        Self { partition: Some(PartitionName::new(name.as_ref())), ..self }
+    }
+}
+
+/// # For tests
+#[cfg(feature = "testing")]
+impl Token {
+    /// The access token itself.
+    pub fn expose_secret(&self) -> &str {
+        &self.secret
+    }
+
+    /// The [refresh token](Self::refresh_token) that came with it.
+    pub fn expose_refresh_token(&self) -> Option<&str> {
+        self.refresh_token.as_ref().map(|token| token.0.as_str())
+    }
+
+    /// The time until it [expires](Self::expires_in), if it does.
+    pub fn remaining_life(&self) -> Option<Duration> {
+        Some(self.lifetime?.left(Instant::now()).to_expiry)
+    }
+}
+
 /// Why a token is wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]

@@ -198,6 +198,27 @@ impl CircuitChange<'_> {
     }
 }
 
+/// # For tests
+#[cfg(feature = "testing")]
+impl<'a> CircuitChange<'a> {
+    /// The change of `origin`'s circuit to this `state`.
+    pub fn fake(origin: &'a str, state: CircuitState) -> Self {
+        Self { origin, api: None, partition: None, state }
+    }
+
+    /// Sets what [`api`](Self::api) gives.
+    #[must_use]
+    pub fn with_api(self, name: &'a str) -> Self {
+        Self { api: Some(name), ..self }
+    }
+
+    /// Sets what [`partition`](Self::partition) gives.
+    #[must_use]
+    pub fn with_partition(self, name: &'a str) -> Self {
+        Self { partition: Some(name), ..self }
+    }
+}
+
 impl fmt::Debug for CircuitChange<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CircuitChange")

@@ -62,11 +62,12 @@ impl Site {
         let (options, headers) = (&plan.options, plan.request().headers());
         let capacity = plan.settings().api.max_partitions;
         let tokens = tokens.filter(|_| options.overrides().is_none_or(|it| !it.skip_auth));
+        let own_signer = options.overrides().and_then(|it| it.signer.as_ref());
         Self {
             circuit,
             tokens: tokens
                 .and_then(|it| it.cache(headers, options.partition(), capacity, plan.start)),
-            signer: signer.filter(|signer| !signer.is_running()).cloned(),
+            signer: own_signer.or(signer.filter(|signer| !signer.is_running())).cloned(),
         }
     }
 

@@ -59,7 +59,7 @@ use crate::report::{CallError, Cause, NotSent, Refusal, StopReason};
 use crate::retry::{AttemptFacts, Class, Effect, Elsewhere, RetryPermit, Step, Used};
 use crate::transport::{ReadAhead, hide_url, refusal_error};
 use crate::util::jitter;
-use crate::util::time::after;
+use crate::util::time::{after, pause};
 
 pub(crate) fn run<'a>(
     shared: &'a Shared,
@@ -351,12 +351,5 @@ impl<'a> Call<'a> {
         };
         CallError::explain(&error, &self.recorder.close(stop, hidden));
         error
-    }
-}
-
-/// A timer, even of no length, would last until the runtime's next tick.
-async fn pause(wait: Duration) {
-    if !wait.is_zero() {
-        sleep_until(after(Instant::now(), wait)).await;
     }
 }

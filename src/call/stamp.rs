@@ -1,12 +1,13 @@
 //! Making the request that an admitted attempt sends: its URL, body, token, headers and signature.
 
-use reqwest::{Body, Request};
+use reqwest::Request;
 
 use super::admission::Admission;
 use super::gates::Gates;
 use crate::auth::isolation;
 use crate::report::Refusal;
 use crate::scope::peer;
+use crate::transport::in_memory;
 
 impl Gates<'_> {
     #[inline]
@@ -22,7 +23,7 @@ impl Gates<'_> {
             isolation::mark_request(request.headers_mut());
         }
         if self.plan.settings().api.is_peer {
-            let length = request.body().map_or(Some(&[][..]), Body::as_bytes).map(<[u8]>::len);
+            let length = in_memory(request.body()).map(<[u8]>::len);
             let limit = self.plan.timeouts.attempt_limit(admission.at, length);
             peer::write(request.headers_mut(), limit, admission.index + 1);
         }

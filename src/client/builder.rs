@@ -79,7 +79,7 @@ impl ResilienceBuilder {
         F: Fn(SignContext) -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Result<Request, BoxError>> + Send + 'static,
     {
-        self.signers.push(Arc::new(Signer::new(origin.as_ref().into(), sign)));
+        self.signers.push(Arc::new(Signer::new(Some(origin.as_ref().into()), sign)));
         self
     }
 
@@ -123,7 +123,7 @@ impl ResilienceBuilder {
     /// If a setting cannot work. The error names it and its value.
     pub fn build(self) -> Result<Resilience, ConfigError> {
         Origin::validate("auth", self.auths.iter().map(|auth| &auth.origin))?;
-        Origin::validate("signer", self.signers.iter().map(|signer| &signer.origin))?;
+        Origin::validate("signer", self.signers.iter().flat_map(|signer| &signer.origin))?;
         self.auths.iter().try_for_each(Auth::validate)?;
         self.allowed.iter().try_for_each(Allowance::validate)?;
         // A bad value in code is an error even while a `Config` hides it.

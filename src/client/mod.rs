@@ -1,7 +1,8 @@
-//! The middleware, its builder, and the methods that it adds to a request.
+//! The middleware, its builder, the methods that it adds to a request, and the tower service.
 
 mod builder;
 mod request_ext;
+mod service;
 mod shared;
 mod status;
 
@@ -16,6 +17,7 @@ use tokio::time::Instant;
 
 pub use self::builder::ResilienceBuilder;
 pub use self::request_ext::RequestBuilderExt;
+pub use self::service::ClientService;
 pub(crate) use self::shared::Shared;
 pub use self::status::{ApiStatus, EndpointStatus};
 use crate::breaker::CircuitState;
@@ -119,6 +121,30 @@ impl Resilience {
             .tokens
             .iter()
             .for_each(|store| store.forget(Some(&name), capacity));
+    }
+
+    /// Prepares for the end of the process. It starts no more token refreshes, and waits until each
+    /// one under way has ended and its [refresh token](crate::Auth::refresh_tokens) is stored.
+    ///
+    /// Without it, a refresh can be cut off after the issuer has replaced the refresh token. The
+    /// next process then sends the old one, and many issuers revoke the grant.
+    ///
+    /// Call it last, since it holds for all clones and cannot be undone. Calls go on with the tokens
+    /// in hand, and after that they fail as [`NoToken`](crate::ErrorKind::NoToken). It waits for as
+    /// long as your storage fails, so give it a timeout, and let that be longer than a refresh may take.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use reqwest_resilience::Resilience;
+    ///
+    /// async fn before_exit(resilience: &Resilience) {
+    ///     if tokio::time::timeout(Duration::from_secs(90), resilience.shutdown()).await.is_err() {
+    ///         eprintln!("a refresh token may be lost");
+    ///     }
+    /// }
+    /// ```
+    pub async fn shutdown(&self) {
+        self.0.provided.credentials.shut_down().await;
     }
 
     fn max_partitions(&self) -> usize {

@@ -218,9 +218,8 @@ impl BaseUrl {
 impl From<&str> for BaseUrl {
     fn from(text: &str) -> Self {
         let is_plain = |url: &Url| {
-            let has_credentials = !url.username().is_empty() || url.password().is_some();
-            matches!(url.scheme(), "http" | "https")
-                && !has_credentials
+            origin::is_http(url)
+                && !origin::has_credentials(url)
                 && url[Position::AfterPath..].is_empty()
         };
         match Url::parse(text) {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use http::HeaderValue;
 
 use super::Affinity;
+use crate::auth::Signer;
 use crate::call::Checkpoint;
 use crate::report::{ConfigError, require, require_above_zero};
 use crate::retry::{Backoff, Effect, Hedge, Repeat};
@@ -55,6 +56,8 @@ pub struct CallOptions {
     pub(crate) checkpoint: Option<Hook<dyn Checkpoint>>,
     pub(crate) affinity: Option<Affinity>,
     pub(crate) skip_auth: bool,
+    /// It takes the place of the origin's.
+    pub(crate) signer: Option<Arc<Signer>>,
     pub(crate) partition: Option<PartitionName>,
     pub(crate) service: Option<Arc<str>>,
     pub(crate) operation: Option<Arc<str>>,
@@ -218,6 +221,7 @@ impl CallOptions {
             checkpoint: self.checkpoint.or_else(|| base.checkpoint.clone()),
             affinity: self.affinity.or_else(|| base.affinity.clone()),
             skip_auth: self.skip_auth || base.skip_auth,
+            signer: self.signer.or_else(|| base.signer.clone()),
             partition: self.partition.or_else(|| base.partition.clone()),
             service: self.service.or_else(|| base.service.clone()),
             operation: self.operation.or_else(|| base.operation.clone()),

@@ -45,4 +45,6 @@ pub use model::record::{MessageId, Record};
 pub use model::status::{Counts, Failure, Settlement, Status};
 pub use model::try_log::Try;
 pub use store::db::Database;
+#[cfg(feature = "testing")]
+pub(crate) use worker::may_leave;
 pub use worker::{Sent, Worker};

@@ -23,6 +23,9 @@ enum Detail {
     Timeout(Timeout, io::Error),
     Refused(Refusal),
     Withheld(ErrorKind),
+    /// A request that this client could never send. The text holds no secret.
+    #[cfg(feature = "webhooks")]
+    Unsendable(ErrorKind, &'static str),
 }
 
 /// Which limit ran out, and how long it was.
@@ -49,6 +52,8 @@ impl CallError {
             Detail::Timeout(..) => ErrorKind::ReadTimeout,
             Detail::Refused(ref refusal) => refusal.kind(),
             Detail::Withheld(kind) => kind,
+            #[cfg(feature = "webhooks")]
+            Detail::Unsendable(kind, _) => kind,
         }
     }
 
@@ -74,6 +79,11 @@ impl CallError {
     /// Replaces an error whose text contains a URL that cannot be removed.
     pub(crate) fn withheld(kind: ErrorKind) -> Self {
         Self::new(Detail::Withheld(kind))
+    }
+
+    #[cfg(feature = "webhooks")]
+    pub(crate) fn unsendable(kind: ErrorKind, reason: &'static str) -> Self {
+        Self::new(Detail::Unsendable(kind, reason))
     }
 
     fn new(detail: Detail) -> Self {
@@ -105,6 +115,8 @@ impl fmt::Display for CallError {
         match &self.detail {
             Detail::Timeout(timeout, _) => timeout.fmt(f)?,
             Detail::Refused(refusal) => refusal.fmt(f)?,
+            #[cfg(feature = "webhooks")]
+            Detail::Unsendable(_, reason) => f.write_str(reason)?,
             Detail::Withheld(kind) => {
                 write!(
                     f,

@@ -41,6 +41,8 @@ pub enum ErrorKind {
     /// The signer failed, or a hook or a later middleware gave a [`NotSent`](crate::NotSent).
     /// That is about the last attempt: the history tells whether an earlier one may have acted.
     NotSent,
+    /// The address guard of a webhook client permits no address of the URL. Nothing was sent.
+    ForbiddenAddress,
 }
 
 impl ErrorKind {
@@ -64,6 +66,7 @@ impl ErrorKind {
             Self::Cancelled => "cancelled",
             Self::Other => "other",
             Self::NotSent => "not_sent",
+            Self::ForbiddenAddress => "forbidden_address",
         }
     }
 }

@@ -3,6 +3,7 @@
 //! No `match` on a refusal has a catch-all arm, so a new variant cannot be added without deciding
 //! what it means in each place.
 
+use std::borrow::Cow;
 use std::error::Error;
 use std::fmt;
 use std::sync::Arc;
@@ -48,9 +49,30 @@ pub(crate) enum Refusal {
 #[derive(Clone)]
 pub(crate) struct Cause(pub(crate) Arc<dyn Error + Send + Sync>);
 
-/// A cause that this crate has worded itself. It holds no secret, so a refusal may print it.
+/// A cause that this crate has worded itself. Its text holds no secret, so a refusal may print it.
+/// Its source may hold one.
 #[derive(Debug)]
-pub(crate) struct Explanation(pub(crate) String);
+pub(crate) struct Explanation {
+    text: Cow<'static, str>,
+    source: Option<BoxError>,
+}
+
+impl Explanation {
+    pub(crate) fn new(text: impl Into<Cow<'static, str>>) -> Self {
+        Self { text: text.into(), source: None }
+    }
+
+    #[cfg(any(feature = "oauth2", feature = "webhooks"))]
+    pub(crate) fn because(self, source: impl Into<BoxError>) -> Self {
+        Self { source: Some(source.into()), ..self }
+    }
+}
+
+impl Cause {
+    fn explanation(&self) -> Option<&str> {
+        chain(&*self.0).find_map(|link| Some(&*link.downcast_ref::<Explanation>()?.text))
+    }
+}
 
 impl Refusal {
     /// The refusal for a hook's `error`. It is `failed`, unless the error asks for another try.
@@ -140,17 +162,16 @@ impl fmt::Display for Refusal {
                 write!(f, "the {limit} allows no request {when} (`{setting}`, `{time}`)")?;
                 return write!(f, ", come back in {retry_after:.1?}");
             }
-            Self::NoToken { cause: Cause(error), .. } => {
-                match chain(&**error).find_map(|link| link.downcast_ref()) {
-                    Some(Explanation(text)) => text,
-                    None => "the token refresher failed (`History::cause` has its error)",
-                }
-            }
+            Self::NoToken { cause, .. } => cause
+                .explanation()
+                .unwrap_or("the token refresher failed (`History::cause` has its error)"),
             Self::BodyConsumed => "the body is too long to send again (`replay_limit`)",
             Self::BodyFactoryFailed(_) => {
                 "the body factory failed (`History::cause` has its error)"
             }
-            Self::SignerFailed(_) => "the signer failed (`History::cause` has its error)",
+            Self::SignerFailed(cause) => {
+                cause.explanation().unwrap_or("the signer failed (`History::cause` has its error)")
+            }
             Self::Postponed { .. } => {
                 "a hook or a middleware put the request off (`History::cause` has its error)"
             }
@@ -170,8 +191,12 @@ impl fmt::Debug for Cause {
 
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(&self.text)
     }
 }
 
-impl Error for Explanation {}
+impl Error for Explanation {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        Some(self.source.as_deref()?)
+    }
+}

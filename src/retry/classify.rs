@@ -79,6 +79,42 @@ impl Outcome<'_> {
     }
 }
 
+/// # For tests
+#[cfg(feature = "testing")]
+impl<'a> Outcome<'a> {
+    /// The outcome of a `request` that got this `response`.
+    ///
+    /// ```
+    /// use reqwest_resilience::{Outcome, Verdict};
+    ///
+    /// fn classify(outcome: &Outcome<'_>) -> Option<Verdict> {
+    ///     outcome.body().starts_with(b"THROTTLED").then_some(Verdict::Rejected)
+    /// }
+    ///
+    /// let request = reqwest::Request::new(http::Method::GET, "https://api.example.com".parse()?);
+    /// let response = http::Response::new("THROTTLED");
+    /// assert_eq!(classify(&Outcome::fake_response(&request, &response)), Some(Verdict::Rejected));
+    /// # Ok::<(), reqwest_resilience::BoxError>(())
+    /// ```
+    pub fn fake_response(
+        request: &'a reqwest::Request,
+        response: &'a http::Response<impl AsRef<[u8]>>,
+    ) -> Self {
+        let (head, body) = (Ok((response.status(), response.headers())), response.body().as_ref());
+        Self { method: request.method(), url: request.url(), head, error_kind: None, body }
+    }
+
+    /// The outcome of a `request` that failed with `error`, which counts as one of this `kind`.
+    pub fn fake_error(
+        request: &'a reqwest::Request,
+        error: &'a reqwest_middleware::Error,
+        kind: ErrorKind,
+    ) -> Self {
+        let (method, url) = (request.method(), request.url());
+        Self { method, url, head: Err(error), error_kind: Some(kind), body: &[] }
+    }
+}
+
 impl fmt::Debug for Outcome<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Outcome")
@@ -161,6 +197,13 @@ impl Class {
                 Self::of_response(status, headers, conflict_may_pass)
             }
             (None, Err(_)) if outcome.symptom() == Some(Symptom::Misconfigured) => {
+                Self::Misconfigured
+            }
+            // Unlike an address in the URL, what a name leads to can be corrected.
+            (None, Err(_))
+                if outcome.error_kind == Some(ErrorKind::ForbiddenAddress)
+                    && outcome.url.domain().is_some() =>
+            {
                 Self::Misconfigured
             }
             (None, Err(_)) => outcome.error_kind.map_or(Self::Permanent, Self::of_error),

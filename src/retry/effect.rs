@@ -107,7 +107,7 @@ fn was_not_processed(
         return false;
     }
     match outcome.error_kind {
-        Some(NotSent) => true,
+        Some(NotSent | ForbiddenAddress) => true,
         Some(Dns | Connect | ConnectTimeout | Tls | InvalidRequest) => !observed.has_connected,
         Some(CircuitOpen | RateLimited | NoToken) => !observed.has_connected,
         Some(Deadline | ReadTimeout) => observed.never_left,

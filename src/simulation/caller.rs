@@ -13,11 +13,12 @@ use reqwest_middleware::{ClientWithMiddleware, RequestBuilder};
 use tokio::time::{sleep, timeout};
 
 use super::call::{Ambient, Call, Key, Overrides, Partition, Payload};
-use super::run::{World, pause};
+use super::run::World;
 use super::server::{CallId, ExchangeId};
 use super::signer::CALL_HEADER;
 use super::trace::{Ending, Failure, Received, Told};
 use super::{SECRET, ms};
+use crate::util::time::pause;
 use crate::{CallOptions, ErrorKind, History, HistoryHandle, RequestBuilderExt, Scope};
 
 /// No call of a scenario has reason to last this long.

@@ -7,9 +7,10 @@ use std::time::Duration;
 use super::SECRET;
 use super::call::Partition;
 use super::dice::Dice;
-use super::run::{World, pause};
+use super::run::World;
 use super::scenario::Phase;
 use super::trace::Refresh;
+use crate::util::time::pause;
 use crate::{BoxError, NotSent, RefreshContext, RefreshError, Token, TokenRefresher};
 
 #[derive(Clone, Copy, Debug)]

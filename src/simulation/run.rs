@@ -18,6 +18,7 @@ use super::trace::{Change, Seen, Trace};
 use super::{caller, join, logs, signer};
 use crate::Auth;
 use crate::util::jitter;
+use crate::util::time::pause;
 
 /// Outlasts every pause, open circuit and refresh, and refills any budget.
 const REST: Duration = Duration::from_secs(10 * 60);
@@ -113,13 +114,6 @@ async fn play(scenario: Scenario) -> Trace {
         logs: String::new(),
         debug_output: format!("{resilience:?}"),
         tasks_left: Handle::current().metrics().num_alive_tasks(),
-    }
-}
-
-/// Unlike `sleep`, it takes no trip through the timer for no time.
-pub(super) async fn pause(time: Duration) {
-    if !time.is_zero() {
-        sleep(time).await;
     }
 }
 

@@ -2,25 +2,25 @@
 
 use std::future::pending;
 use std::io;
-use std::pin::Pin;
-use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::stream::{self, BoxStream, StreamExt};
+use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use http::Extensions;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER, SERVER};
-use http_body::{Body, Frame, SizeHint};
+use http_body::{Body, Frame};
 use http_body_util::BodyExt;
 use reqwest::{Request, Response, ResponseBuilderExt, Url};
 use reqwest_middleware::{Error, Middleware, Next, Result};
 
 use super::fault::{Act, Answer, Code, Flow, Step};
-use super::run::{World, pause};
+use super::run::World;
 use super::trace::Exchange;
 use super::{SECRET, issuer, ms, signer};
 use crate::NotSent;
+use crate::transport::fake;
+use crate::util::time::pause;
 
 /// The wait before each of the two chunks of a body that does not come at once.
 pub(super) const CHUNK_GAP: Duration = ms(60);
@@ -53,11 +53,7 @@ impl Middleware for Server {
             Act::FailToConnect => next.run(request, extensions).await.unwrap_err(),
             Act::FailForGood => Error::middleware(io::Error::other("a later middleware failed")),
             Act::Postpone(wait) => Error::middleware(NotSent::retry_after(wait).because(SECRET)),
-            Act::Reset => {
-                // The only way to make a `reqwest::Error` without a socket.
-                let failing = reqwest::Body::wrap_stream(stream::iter([reset()]));
-                failing.collect().await.unwrap_err().with_url(request.url().clone()).into()
-            }
+            Act::Reset => fake::error(reset(), request.url()),
         };
         line.note(|exchange, now| exchange.acted = Some(now));
         Err(error)
@@ -165,8 +161,8 @@ impl Line {
         }
         let text = Bytes::from(answer.page.text());
         let length = answer.states_length.then_some(text.len() as u64);
-        let body = Download { chunks: Mutex::new(self.chunks(text, answer.flow)), length };
-        head.body(reqwest::Body::wrap(body)).unwrap().into()
+        let frames = self.chunks(text, answer.flow).map_ok(Frame::data);
+        head.body(fake::body(frames, length)).unwrap().into()
     }
 
     fn chunks(self, text: Bytes, flow: Flow) -> BoxStream<'static, io::Result<Bytes>> {
@@ -181,7 +177,7 @@ impl Line {
             pause(gap).await;
             match flow {
                 Flow::AtOnce | Flow::Trickle => Ok(rest),
-                Flow::Cut => reset(),
+                Flow::Cut => Err(reset()),
                 Flow::Stall => pending().await,
             }
         };
@@ -195,28 +191,6 @@ impl Drop for Line {
     }
 }
 
-fn reset() -> io::Result<Bytes> {
-    Err(io::ErrorKind::ConnectionReset.into())
-}
-
-/// A stream that may state its length. The mutex only makes it `Sync`, as reqwest asks.
-struct Download {
-    chunks: Mutex<BoxStream<'static, io::Result<Bytes>>>,
-    length: Option<u64>,
-}
-
-impl Body for Download {
-    type Data = Bytes;
-    type Error = io::Error;
-
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        self.chunks.lock().unwrap().poll_next_unpin(cx).map_ok(Frame::data)
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.length.map(SizeHint::with_exact).unwrap_or_default()
-    }
+fn reset() -> io::Error {
+    io::ErrorKind::ConnectionReset.into()
 }

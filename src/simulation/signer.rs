@@ -9,9 +9,10 @@ use reqwest::Request;
 use super::SECRET;
 use super::dice::Dice;
 use super::fault::WAITS;
-use super::run::{World, pause};
+use super::run::World;
 use super::server::{key_of, token_of};
 use super::trace::Signing;
+use crate::util::time::pause;
 use crate::{BoxError, NotSent, SignContext};
 
 /// Tells the signer whose request it has, since a signer sees no extensions.

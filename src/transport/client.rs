@@ -5,7 +5,7 @@ use std::time::Duration;
 use reqwest::ClientBuilder;
 
 use super::redirects;
-use super::resolver::{Rotating, SystemResolver};
+use super::system_resolver;
 
 /// Below the 60 s after which AWS's load balancer, among others, drops an idle connection. A write
 /// that is sent just as that happens has an unknown outcome.
@@ -28,7 +28,7 @@ pub(crate) fn harden(builder: ClientBuilder, connect_timeout: Duration) -> Clien
     builder
         // hyper divides this time among a name's addresses. Without it, one that hangs takes it all.
         .connect_timeout(connect_timeout.saturating_add(CONNECT_MARGIN))
-        .dns_resolver(Rotating(SystemResolver))
+        .dns_resolver(system_resolver())
         .pool_idle_timeout(POOL_IDLE_TIMEOUT)
         .redirect(redirects::policy())
         // `Referer` would give the last URL, with any key in its query, to the next origin.

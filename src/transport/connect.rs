@@ -56,7 +56,7 @@ where
     }
 }
 
-async fn timed<T>(
+pub(super) async fn timed<T>(
     connect: impl Future<Output = Result<T, BoxError>>,
     progress: Arc<AttemptProgress>,
 ) -> Result<T, BoxError> {

@@ -5,6 +5,7 @@
 
 use std::future::{Ready, ready};
 use std::io;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -19,6 +20,7 @@ use tower_service::Service;
 use url::Url;
 
 use crate::report::{BoxError, CallError, Refusal, Timeout};
+use crate::util::sync::Lock;
 
 /// The error of a call that was refused before any attempt.
 pub(crate) fn refusal_error(refusal: Refusal, url: &Url) -> Error {
@@ -30,8 +32,10 @@ pub(crate) fn refusal_error(refusal: Refusal, url: &Url) -> Error {
 
 /// An error for which `is_timeout()` holds, and `is_connect()` too if that is what timed out.
 pub(super) fn timeout_error(timeout: Timeout, url: &Url) -> Error {
-    let connect_error = matches!(timeout, Timeout::Connect(_)).then(|| as_connect_error(timeout));
-    let source = connect_error.flatten().unwrap_or_else(|| CallError::timeout(timeout).into());
+    let mut source = CallError::timeout(timeout).into();
+    if let Timeout::Connect(_) = timeout {
+        source = as_connect_error(source);
+    }
     as_reqwest_error(source).with_url(url.clone())
 }
 
@@ -50,25 +54,35 @@ pub(super) fn as_reqwest_error(source: BoxError) -> Error {
 
 /// `is_connect()` looks for the error type of hyper's client. To get one, this runs a hyper client
 /// with a connector that always fails.
-fn as_connect_error(timeout: Timeout) -> Option<BoxError> {
+pub(super) fn as_connect_error(source: BoxError) -> BoxError {
+    let connector = FailingConnector(Arc::new(Lock::new(Some(source))));
     let mut builder = Client::builder(TokioExecutor::new());
-    let client = builder.pool_max_idle_per_host(0).build::<_, String>(TimedOutConnector(timeout));
-    Some(client.get(Uri::from_static("http://localhost")).now_or_never()?.err()?.into())
+    let client = builder.pool_max_idle_per_host(0).build::<_, String>(connector.clone());
+    match client.get(Uri::from_static("http://localhost")).now_or_never() {
+        Some(Err(error)) => error.into(),
+        _ => connector.take_error(),
+    }
 }
 
 #[derive(Clone)]
-struct TimedOutConnector(Timeout);
+struct FailingConnector(Arc<Lock<Option<BoxError>>>);
 
-impl Service<Uri> for TimedOutConnector {
+impl FailingConnector {
+    fn take_error(&self) -> BoxError {
+        self.0.lock().take().unwrap_or_else(|| "the connect failed".into())
+    }
+}
+
+impl Service<Uri> for FailingConnector {
     type Response = TokioIo<tokio::net::TcpStream>;
-    type Error = CallError;
-    type Future = Ready<Result<Self::Response, CallError>>;
+    type Error = BoxError;
+    type Future = Ready<Result<Self::Response, BoxError>>;
 
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), CallError>> {
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         Poll::Ready(Ok(()))
     }
 
     fn call(&mut self, _: Uri) -> Self::Future {
-        ready(Err(CallError::timeout(self.0)))
+        ready(Err(self.take_error()))
     }
 }

@@ -9,7 +9,11 @@ use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 
 use super::progress::CURRENT_ATTEMPT;
 
-pub(super) struct SystemResolver;
+pub(crate) fn system_resolver() -> impl Resolve {
+    Rotating(SystemResolver)
+}
+
+struct SystemResolver;
 
 impl Resolve for SystemResolver {
     fn resolve(&self, name: Name) -> Resolving {
@@ -18,7 +22,7 @@ impl Resolve for SystemResolver {
     }
 }
 
-pub(super) struct Rotating<R>(pub(super) R);
+struct Rotating<R>(R);
 
 impl<R: Resolve> Resolve for Rotating<R> {
     fn resolve(&self, name: Name) -> Resolving {

@@ -89,13 +89,19 @@ impl AttemptTimer<'_> {
     }
 }
 
+/// The bytes of a request's body, or `None` if it is a stream. No body counts as an empty one.
+#[inline]
+pub(crate) fn in_memory(body: Option<&Body>) -> Option<&[u8]> {
+    body.map_or(Some(&[]), Body::as_bytes)
+}
+
 /// A wrapped body cannot be cloned, which stops reqwest from following 307 and 308 unless it is
 /// empty. So this wraps only a stream, or an empty body on a client that is not prepared, where
 /// nothing else shows that there is a connection. It gives the length of a body that it leaves.
 #[inline]
 fn track_body(body: &mut Option<Body>, progress: &Arc<AttemptProgress>) -> Option<usize> {
-    let in_memory = body.as_ref().map_or(Some(&[][..]), Body::as_bytes);
-    let length = in_memory.map(<[u8]>::len).filter(|&length| progress.prepared || length > 0);
+    let length =
+        in_memory(body.as_ref()).map(<[u8]>::len).filter(|&length| progress.prepared || length > 0);
     if length.is_none() {
         *body = Some(TrackedBody::wrap(body.take().unwrap_or_default(), progress));
     }

@@ -12,10 +12,10 @@ use crate::report::ConfigError;
 /// Every call needs this, so it borrows from the URL unless the URL contains credentials.
 #[inline]
 pub(crate) fn of(url: &Url) -> Cow<'_, str> {
-    if url.username().is_empty() && url.password().is_none() {
-        Cow::Borrowed(&url[..Position::AfterPort])
-    } else {
+    if has_credentials(url) {
         Cow::Owned(url.origin().ascii_serialization())
+    } else {
+        Cow::Borrowed(&url[..Position::AfterPort])
     }
 }
 
@@ -27,6 +27,16 @@ pub(crate) fn cut(url: &mut Url) {
     url.set_path("");
     url.set_query(None);
     url.set_fragment(None);
+}
+
+pub(crate) fn is_http(url: &Url) -> bool {
+    matches!(url.scheme(), "http" | "https")
+}
+
+/// Whether `url` has a user name or a password. Many APIs take their token as a user name alone.
+#[inline]
+pub(crate) fn has_credentials(url: &Url) -> bool {
+    !url.username().is_empty() || url.password().is_some()
 }
 
 /// Whether `url` is an origin and no more.
@@ -54,9 +64,7 @@ pub(crate) enum Origin {
 impl From<&str> for Origin {
     fn from(text: &str) -> Self {
         match Url::parse(text) {
-            Ok(url) if matches!(url.scheme(), "http" | "https") && is_bare(&url) => {
-                Self::Valid(url)
-            }
+            Ok(url) if is_http(&url) && is_bare(&url) => Self::Valid(url),
             _ => Self::Invalid(without_secrets(text)),
         }
     }

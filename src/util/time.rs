@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 /// Longer than any real wait, but small enough for every platform's `Instant`.
 const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
@@ -10,6 +10,13 @@ const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
 /// The instant `wait` after `start`.
 pub(crate) fn after(start: Instant, wait: Duration) -> Instant {
     start + wait.min(FOREVER)
+}
+
+/// Sleeps, unless `wait` is zero. A timer of no length would last until the runtime's next tick.
+pub(crate) async fn pause(wait: Duration) {
+    if !wait.is_zero() {
+        sleep_until(after(Instant::now(), wait)).await;
+    }
 }
 
 /// The time of day. In unit tests it stands still, until a test sets it.

@@ -20,6 +20,7 @@ mod endpoint_credentials;
 mod endpoint_writes;
 mod endpoints;
 mod errors;
+mod fake_server;
 #[cfg(feature = "serde")]
 mod files;
 mod hedging;
@@ -29,6 +30,8 @@ mod limiter;
 #[cfg(feature = "metrics")]
 mod metrics;
 mod nginx;
+#[cfg(feature = "oauth2")]
+mod oauth2;
 mod overload;
 mod priority;
 mod quotas;
@@ -40,6 +43,7 @@ mod rotation;
 mod route_limits;
 mod scopes;
 mod secrets;
+mod service;
 mod settings;
 mod sharing;
 mod signer;
@@ -53,3 +57,7 @@ mod tokens;
 mod unsent;
 mod uploads;
 mod waits;
+#[cfg(feature = "webhooks")]
+mod webhook_guard;
+#[cfg(feature = "webhooks")]
+mod webhooks;

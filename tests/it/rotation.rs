@@ -237,3 +237,82 @@ async fn each_partition_has_its_own_and_none_is_printed() {
     }
     assert_eq!(api.headers("authorization"), ["Bearer s3cret-x", "Bearer s3cret-y"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_shutdown_waits_for_a_renewal_that_no_call_waits_for() {
+    let world = World::new(|auth| auth);
+    world.issuer.grant().life = Some(secs(100));
+    world.refresh().await.unwrap();
+    world.issuer.grant().delay = secs(3);
+    sleep(secs(95)).await;
+    world.client.get(URL).send().await.unwrap();
+    sleep(secs(1)).await;
+    assert_eq!(world.storage.row().token, "r1");
+
+    world.resilience.shutdown().await;
+    assert_eq!(world.storage.row().token, "r2");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shutdown_waits_until_the_storage_has_the_token() {
+    let world = World::new(|auth| auth);
+    world.storage.row().fails_to_store = true;
+    world.refresh().await.unwrap();
+    tokio::time::timeout(secs(60), world.resilience.shutdown()).await.unwrap_err();
+
+    world.storage.row().fails_to_store = false;
+    world.resilience.shutdown().await;
+    assert_eq!(world.storage.row().token, "r1");
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_shutdown_the_token_in_hand_is_used_and_no_other_is_fetched() {
+    let world = World::new(|auth| auth);
+    world.issuer.grant().life = Some(secs(100));
+    world.refresh().await.unwrap();
+    world.resilience.shutdown().await;
+    sleep(secs(95)).await;
+    assert_eq!(world.client.get(URL).send().await.unwrap().status(), 200);
+
+    sleep(secs(10)).await;
+    let error = world.client.get(URL).send().await.unwrap_err();
+    assert!(error.to_string().contains("`Resilience::shutdown`"), "{error}");
+    assert_eq!(world.received(), "r0");
+}
+
+/// A storage that is slow to load, and behind an API with a token of its own.
+struct Vault(Storage, std::sync::OnceLock<ClientWithMiddleware>);
+
+const VAULT: &str = "http://127.0.0.1:2";
+
+impl RefreshTokenStorage for Vault {
+    async fn load(&self, partition: Option<&str>) -> Result<String, BoxError> {
+        sleep(secs(2)).await;
+        self.0.load(partition).await
+    }
+
+    async fn store(&self, partition: Option<&str>, old: &str, new: &str) -> Result<(), BoxError> {
+        self.1.get().unwrap().put(VAULT).send().await?;
+        self.0.store(partition, old, new).await
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shutdown_spends_no_token_late_and_leaves_the_storage_its_own() {
+    for (begins_after, received, stored) in [(secs(1), "", "r0"), (secs(3), "r0", "r1")] {
+        let issuer = Issuer::default();
+        issuer.grant().delay = secs(2);
+        let vault = std::sync::Arc::new(Vault(Storage::new(), Default::default()));
+        let builder = quick()
+            .auth(issuer.auth().refresh_tokens(vault.clone()))
+            .auth(Auth::bearer(VAULT, |_| async { Ok(Token::new("v")) }));
+        let resilience = builder.build().unwrap();
+        let client = vault.1.get_or_init(|| Api::script([ok()]).client_with(&resilience));
+        tokio::spawn(client.get(URL).send());
+        sleep(begins_after).await;
+
+        tokio::time::timeout(secs(10), resilience.shutdown()).await.unwrap();
+        assert_eq!(issuer.grant().received.join(" "), received);
+        assert_eq!(vault.0.row().token, stored);
+    }
+}

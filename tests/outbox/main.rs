@@ -55,4 +55,6 @@ mod telemetry;
 mod tries;
 mod unsent;
 mod upgrade;
+#[cfg(feature = "webhooks")]
+mod webhooks;
 mod workers;

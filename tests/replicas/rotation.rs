@@ -109,3 +109,23 @@ async fn the_grant_survives_a_holder_that_freezes_and_wakes() {
 async fn a_late_one_never_replaces_a_newer_one() {
     assert_eq!(with_a_frozen_holder(true).await, (vec!["r0".into(), "r0".into()], "r2".into()));
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server on the PATH"]
+async fn a_shutdown_waits_until_a_wrong_mark_is_removed() {
+    let (server, issuer, storage, auth) = world().await;
+    let (relay, api) = (std::sync::Arc::new(Relay::to(&server).await), issuer.api());
+    let cutting = relay.clone();
+    let refused = Auth::bearer(URL, move |_| {
+        cutting.cut(true);
+        async { Err(RefreshError::permanent("a wrong client secret").into()) }
+    });
+    let resilience = sharing(relay.valkey(), refused.refresh_tokens(storage)).build().unwrap();
+    api.client_with(&resilience).get(URL).send().await.unwrap_err();
+    tokio::time::timeout(secs(1), resilience.shutdown()).await.unwrap_err();
+
+    relay.cut(false);
+    resilience.shutdown().await;
+    gets_200(&api.client(sharing(server.valkey(), auth))).await;
+    assert_eq!(issuer.grant().received, ["r0"]);
+}

@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{out_of_reach, transient};
 use crate::auth::rotation::{Exclusion, already_spent};
+use crate::auth::shutdown::Hold;
 use crate::auth::storage::RefreshToken;
 use crate::report::BoxError;
 use crate::state::valkey::StoreError;
@@ -37,13 +38,15 @@ struct Marks {
 
 impl Lock {
     /// Keeps the lock that `claim` has just got, for `longest` at most.
-    pub(super) fn keep(claim: Claim, longest: Duration) -> Self {
+    pub(super) fn keep(claim: Claim, longest: Duration, hold: Hold) -> Self {
         let ((result, has_result), (has_finished, finished)) =
             (oneshot::channel(), oneshot::channel());
         let keeper = Keeper { claim: claim.clone(), marks: Arc::default() };
         let marks = Arc::clone(&keeper.marks);
         claim.store.spawn(async move {
             let token = keeper.renew_until(has_result, longest).await;
+            // If the process ended with a wrong mark in the store, no replica would send that token.
+            let _hold = keeper.marks.lock().unspent.is_some().then_some(hold);
             keeper.finish(token, has_finished).await;
         });
         Self { claim, marks, result, finished }
@@ -64,7 +67,7 @@ impl Exclusion for Lock {
         self.marks.lock().unspent = Some(spent[0].clone());
         match self.claim.spend(&spent).await.map_err(|error| out_of_reach(&error))? {
             Spend::Yours => *self.marks.lock() = Marks { spent, unspent: None },
-            Spend::AlreadySpent => return Err(already_spent()),
+            Spend::AlreadySpent => return Err(already_spent().into()),
             Spend::Superseded => return Err(transient("another replica has the lock".into())),
         }
         Ok(())

@@ -73,6 +73,7 @@ impl SharedToken {
         let (auth, started) = (&*source.auth, Instant::now());
         let mut has_waited = false;
         while started.elapsed() < LONGEST_WAIT {
+            source.shutdown.check()?;
             let claim = Claim::new(&self.store, &self.key);
             match self.take(&claim).await {
                 Ok(Taken::Token(maker, sealed)) => {
@@ -101,10 +102,10 @@ impl SharedToken {
     }
 
     /// Takes the lock if it is free, and gives `None` if the store is out of reach.
-    pub(super) async fn lock(&self, auth: &Auth) -> Result<Option<Lock>, Busy> {
+    pub(super) async fn lock(&self, source: &Source) -> Result<Option<Lock>, Busy> {
         let claim = Claim::new(&self.store, &self.key);
         match claim.take(Accept::LockOnly).await {
-            Ok(Taken::Lock) => Ok(Some(Lock::keep(claim, refresh::longest(auth)))),
+            Ok(Taken::Lock) => Ok(Some(keep(claim, source))),
             Ok(_) => Err(Busy),
             Err(_) => Ok(None),
         }
@@ -147,7 +148,7 @@ impl SharedToken {
         context: RefreshContext,
     ) -> Option<Result<Credential, BoxError>> {
         let me = claim.holder.clone();
-        let lock = Lock::keep(claim, refresh::longest(&source.auth));
+        let lock = keep(claim, source);
         let token = source.refresh(context, &lock, Instant::now()).await;
         let result = token.and_then(|token| Credential::new(&source.auth, token));
         let sealed = result.as_ref().ok().map(|it| self.seal.close(&self.key, &it.token));
@@ -161,6 +162,10 @@ impl SharedToken {
     }
 }
 
+fn keep(claim: Claim, source: &Source) -> Lock {
+    Lock::keep(claim, refresh::longest(&source.auth), source.shutdown.hold_back())
+}
+
 fn out_of_reach(error: &StoreError) -> BoxError {
     transient(format!(
         "the token is shared, and the store failed: {error} (`Auth::refresh_without_store`)"
@@ -168,5 +173,5 @@ fn out_of_reach(error: &StoreError) -> BoxError {
 }
 
 fn transient(text: String) -> BoxError {
-    RefreshError::transient(Explanation(text)).into()
+    RefreshError::transient(Explanation::new(text)).into()
 }

@@ -45,7 +45,7 @@ impl Seal {
         let (margin, secret) = self.decrypt(place, &mut sealed.bytes).ok_or_else(|| {
             let text = "the shared token in the store is damaged, or was written under another key \
                         (`Auth::shared`); `forget_token` removes it";
-            Explanation(text.into())
+            Explanation::new(text)
         })?;
         let lifetime = sealed.time_left.map(|to_expiry| {
             // A token whose renewal is due must not look stale, or it would be given up early.

@@ -138,8 +138,7 @@ impl Filter {
     /// The origin as an enqueue writes it: in lower case, and without a default port.
     pub(in crate::outbox) fn stored_origin(&self) -> Result<Option<Bytes>, Error> {
         let Some(text) = &self.origin else { return Ok(None) };
-        let is_origin =
-            |url: &Url| matches!(url.scheme(), "http" | "https") && origin::is_bare(url);
+        let is_origin = |url: &Url| origin::is_http(url) && origin::is_bare(url);
         match Url::parse(text).ok().filter(is_origin) {
             Some(url) => Ok(Some(origin::of(&url).into_owned().into())),
             None => Err(Error::new(

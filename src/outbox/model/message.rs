@@ -54,9 +54,17 @@ pub(in crate::outbox) struct MessageOptions {
     pub(in crate::outbox) expire_after: Option<Duration>,
     pub(in crate::outbox) dedupe_key: Option<String>,
     pub(in crate::outbox) key_lifetime: Duration,
-    pub(in crate::outbox) repeat: Repeat,
+    repeat: Option<Repeat>,
     pub(in crate::outbox) delay: Duration,
     pub(in crate::outbox) ordered: bool,
+    pub(in crate::outbox) is_webhook: bool,
+}
+
+impl MessageOptions {
+    pub(in crate::outbox) fn repeat(&self) -> Repeat {
+        // A webhook's receiver knows a repeat by its id.
+        self.repeat.unwrap_or(if self.is_webhook { Repeat::Always } else { Repeat::IfRejected })
+    }
 }
 
 #[derive(Default)]
@@ -82,9 +90,10 @@ impl Message {
             expire_after: None,
             dedupe_key: None,
             key_lifetime: Duration::from_secs(23 * 60 * 60),
-            repeat: Repeat::IfRejected,
+            repeat: None,
             delay: Duration::ZERO,
             ordered: false,
+            is_webhook: false,
         };
         Self { request, keyed: false, options }
     }
@@ -146,9 +155,9 @@ impl Message {
     }
 
     /// When it may be delivered again. The default is [`Repeat::IfRejected`], whatever the client's
-    /// own setting. [`Repeat::Always`] prefers a duplicate to a failure.
+    /// own setting. [`Repeat::Always`] prefers a duplicate to a failure, and is a webhook's default.
     pub fn repeat(mut self, repeat: Repeat) -> Self {
-        self.options.repeat = repeat;
+        self.options.repeat = Some(repeat);
         self
     }
 
@@ -181,10 +190,59 @@ impl Message {
         self
     }
 
+    /// Delivers it by the rules of [Standard Webhooks](crate::webhooks), through a worker that has a
+    /// [webhook client](crate::ResilienceBuilder::webhook_client). Other workers leave it waiting.
+    ///
+    /// - It must name a [`partition`](Self::partition): the customer, or one of their endpoints.
+    /// - It gets a `webhook-id` for all its tries, unless it has one. Its `Content-Type` is JSON,
+    ///   unless it has another.
+    /// - Only a 2xx delivers it. Otherwise it gets ten tries, with waits of three to four days in
+    ///   all, unless the worker sets `backoff` or `max_tries`. While its destination rests it spends
+    ///   no tries, so set [`expire_after`](Self::expire_after) to limit a dead endpoint's backlog.
+    /// - A 410 fails it, and [pauses](crate::outbox::Outbox::pause) its origin for that partition.
+    /// - A 429, a 502 or a 504 makes its destination rest.
+    ///
+    /// ```
+    /// use reqwest_resilience::outbox::Message;
+    ///
+    /// let request = reqwest::Client::new().post("https://acme.example.com/hooks").body("{}").build()?;
+    /// let message = Message::new(request).webhook().partition("acme").queue("hooks");
+    /// # Ok::<(), reqwest::Error>(())
+    /// ```
+    #[cfg(feature = "webhooks")]
+    pub fn webhook(mut self) -> Self {
+        self.options.is_webhook = true;
+        self
+    }
+
+    #[cfg(feature = "webhooks")]
+    fn with_webhook_headers(mut self) -> Result<Self, Error> {
+        if self.options.is_webhook {
+            if self.options.labels.partition.as_deref().is_none_or(str::is_empty) {
+                return Err(Error::invalid(
+                    "a webhook must name a `partition`, since otherwise one customer's 410 would \
+                     pause all others at that origin",
+                ));
+            }
+            // reqwest moves a URL's user name and password to this header.
+            if self.request.headers().contains_key(http::header::AUTHORIZATION) {
+                return Err(Error::invalid(
+                    "a webhook can have no password in its URL and no `Authorization`, since \
+                     credentials are never stored; its signature takes their place",
+                ));
+            }
+            crate::webhooks::prepare(&mut self.request).map_err(Error::invalid)?;
+        }
+        Ok(self)
+    }
+
     pub(in crate::outbox) fn accept(self, body_limit: usize) -> Result<Accepted, Error> {
-        let Self { options, .. } = self;
-        let mut request = StoredRequest::new(self.request, body_limit)?;
-        if self.keyed {
+        #[cfg(feature = "webhooks")]
+        let Self { request, keyed, options } = self.with_webhook_headers()?;
+        #[cfg(not(feature = "webhooks"))]
+        let Self { request, keyed, options } = self;
+        let mut request = StoredRequest::new(request, body_limit)?;
+        if keyed {
             request.key.get_or_insert_with(|| Uuid::new_v4().to_string());
         }
         for (name, text) in [
@@ -239,7 +297,8 @@ impl Accepted {
     /// What it uses that the first release would ignore.
     pub(in crate::outbox) fn feature_of_format_2(&self) -> Option<&'static str> {
         let queue = self.options.queue.as_ref().map(|_| "a named queue");
-        queue.or(self.options.expire_after.map(|_| "an expiry"))
+        let webhook = self.options.is_webhook.then_some("a webhook");
+        webhook.or(queue).or(self.options.expire_after.map(|_| "an expiry"))
     }
 }
 

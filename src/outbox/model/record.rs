@@ -1,5 +1,8 @@
 //! What the outbox knows about a message.
 
+#[cfg(feature = "testing")]
+mod fake;
+
 use std::fmt;
 use std::num::ParseIntError;
 use std::str::FromStr;

@@ -11,6 +11,7 @@ use url::Url;
 use crate::outbox::error::Error;
 use crate::outbox::store::db::Row;
 use crate::retry::key::{self, IDEMPOTENCY_KEY};
+use crate::util::origin::{has_credentials, is_http};
 
 /// The most bytes of URL and headers together.
 const MAX_HEAD: usize = 64 * 1024;
@@ -85,13 +86,8 @@ impl StoredRequest {
     }
 }
 
-fn is_http(url: &Url) -> bool {
-    matches!(url.scheme(), "http" | "https")
-}
-
 fn refuse_credentials(request: &Request) -> Result<(), Error> {
-    // Many APIs take their token as a user name with no password.
-    if request.url().password().is_some() || !request.url().username().is_empty() {
+    if has_credentials(request.url()) {
         return Err(Error::invalid(format_args!(
             "its URL has a user name or a password; {USE_AUTH}"
         )));

@@ -23,7 +23,7 @@ use crate::outbox::store::db::{Row, Session, Statement};
 
 const COLUMNS: &str = "
     id, due_at, queue, lane, partition_name, line, tries, may_have_acted, response_status, try_log,
-    repeat, key_lifetime, first_try_at, expires_at, entity, service, operation, endpoint,
+    repeat, key_lifetime, first_try_at, expires_at, entity, service, operation, endpoint, is_webhook,
     (SELECT max(version) FROM resilience_outbox_format) AS format, {now} AS now, {request}";
 
 const DUE: &str = "
@@ -121,6 +121,7 @@ pub(in crate::outbox) struct ClaimedRow {
     pub(in crate::outbox) endpoint: Option<String>,
     /// The first release, which knows no endpoints, can no longer claim it.
     pub(in crate::outbox) is_upgraded: bool,
+    pub(in crate::outbox) is_webhook: bool,
     /// Those before this one.
     pub(in crate::outbox) tries: u32,
     pub(in crate::outbox) lease: Lease,
@@ -146,6 +147,7 @@ impl Claim {
             ordering_key: row.optional("line")?.map(OrderingKey),
             endpoint: row.optional("endpoint")?,
             is_upgraded: row.get::<u32>("format")? > 1,
+            is_webhook: row.optional("is_webhook")?.unwrap_or(false),
             tries: row.get("tries")?,
             lease,
             taken_at,

@@ -83,7 +83,7 @@ pub(in crate::outbox) async fn standings(
     let select = Statement::new(READ).with("columns", COLUMNS).with("is_paused", IS_PAUSED);
     let rows = tx.fetch(select.values(backlogs.iter().map(|it| it.args()))).await?;
     let standings = rows.iter().map(|row| {
-        let (health, now) = (read(row)?, row.get("now")?);
+        let (health, now) = (read(row)?, row.get::<SystemTime>("now")?);
         let (is_paused, is_probed): (bool, bool) = (row.get("is_paused")?, row.get("is_probed")?);
         let needs_probe = !is_paused && !is_probed && health.rest.is_some_and(|it| it.until <= now);
         Ok((Backlog::read(row)?, Standing { health, is_paused, needs_probe }))

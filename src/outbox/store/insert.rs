@@ -16,17 +16,20 @@ use crate::util::origin;
 /// transaction on SQLite, a check before it would also make the write fail if another came between.
 const INSERT: &str = "
     WITH r (delay, due_in, expires_in, queue, lane, line, entity, service, operation, partition_name,
-            dedupe_key, key_lifetime, repeat, method, url, headers, idempotency_key, body, timeout)
+            dedupe_key, key_lifetime, repeat, method, url, headers, idempotency_key, body, timeout,
+            is_webhook)
         AS ({values})
     INSERT INTO resilience_outbox (
         created_at, updated_at, not_before, due_at, expires_at,
         queue, lane, line, entity, service, operation, partition_name,
-        dedupe_key, key_lifetime, repeat, method, url, headers, idempotency_key, body, timeout
+        dedupe_key, key_lifetime, repeat, method, url, headers, idempotency_key, body, timeout,
+        is_webhook
     )
     SELECT
         {now}, {now}, {now} + delay, {now} + due_in, {now} + expires_in,
         queue, lane, line, entity, service, operation, partition_name,
-        dedupe_key, key_lifetime, repeat, method, url, headers, idempotency_key, body, timeout
+        dedupe_key, key_lifetime, repeat, method, url, headers, idempotency_key, body, timeout,
+        is_webhook
     FROM r
     WHERE url IS NOT NULL AND {is_right_outbox}
         AND coalesce((SELECT max(version) FROM resilience_outbox_format), 1) BETWEEN $1 AND $2
@@ -135,7 +138,7 @@ fn statement(sql: &'static str, feature: Option<&str>, expected: Option<&Identit
     }
 }
 
-fn row(message: &Accepted) -> [Arg; 19] {
+fn row(message: &Accepted) -> [Arg; 20] {
     let Accepted { request, options } = message;
     [
         options.delay.into(),
@@ -150,12 +153,13 @@ fn row(message: &Accepted) -> [Arg; 19] {
         options.labels.partition.as_deref().into(),
         message.stored_dedupe_key().into(),
         options.key_lifetime.into(),
-        options.repeat.as_str().into(),
+        options.repeat().as_str().into(),
         request.method.as_str().into(),
         request.url.as_str().into(),
         request.headers.clone().into(),
         request.key.as_deref().into(),
         request.body.clone().into(),
         request.timeout.into(),
+        options.is_webhook.then_some(true).into(),
     ]
 }

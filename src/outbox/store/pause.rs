@@ -1,6 +1,8 @@
 //! Pausing deliveries. A pause is one row, however many messages it holds back.
 
-use super::db::Statement;
+use std::collections::BTreeSet;
+
+use super::db::{Session, Statement};
 use super::schema;
 use crate::outbox::error::{Error, ErrorKind};
 use crate::outbox::handle::Outbox;
@@ -67,6 +69,27 @@ impl Outbox {
         let rows = tx.fetch(write).await?;
         tx.commit().await.map(|()| !rows.is_empty())
     }
+}
+
+/// Pauses each destination in every queue. Gives those that were not paused before.
+///
+/// Every worker writes them in the same order, so that no two wait for each other.
+pub(super) async fn destinations(
+    tx: &mut dyn Session,
+    destinations: BTreeSet<&Destination>,
+) -> Result<Vec<Destination>, Error> {
+    let mut paused = Vec::new();
+    // Only a damaged row has an empty value, and in a pause that would stand for any.
+    for it in
+        destinations.into_iter().filter(|it| !it.origin.is_empty() && !it.partition.is_empty())
+    {
+        let [origin, partition] = it.args();
+        if !tx.fetch(Statement::new(PAUSE).bind("").bind(origin).bind(partition)).await?.is_empty()
+        {
+            paused.push(it.clone());
+        }
+    }
+    Ok(paused)
 }
 
 fn check(place: &Filter) -> Result<(), Error> {

@@ -10,7 +10,7 @@ use http::StatusCode;
 
 use super::claim::ClaimedRow;
 use super::lease::{Holding, IS_STILL_OPEN, WAITING_STATUS};
-use super::{health, ordering};
+use super::{health, ordering, pause};
 use crate::outbox::error::Error;
 use crate::outbox::model::destination::{Backlog, Destination};
 use crate::outbox::model::health::{Observation, Sign};
@@ -85,6 +85,12 @@ impl Report {
         self.next_step == NextStep::Success && self.claimed.ordering_key.is_none()
     }
 
+    /// The receiver of a webhook wants no more of them.
+    fn is_gone(&self) -> bool {
+        self.claimed.is_webhook
+            && matches!(&self.details, TryDetails::Response(it) if it.status == StatusCode::GONE)
+    }
+
     fn row(&self) -> [Arg; 13] {
         let (status, wait, failure) = match self.next_step {
             NextStep::Success => (Some(Status::Success), None, None),
@@ -124,6 +130,8 @@ pub(in crate::outbox) struct Written {
     /// The backlogs in which an ordered message became due, or whose destination has answered again.
     pub(in crate::outbox) backlogs: Vec<Backlog>,
     pub(in crate::outbox) changes: Vec<health::Change>,
+    /// The destinations that these reports have paused.
+    pub(in crate::outbox) paused: Vec<Destination>,
 }
 
 /// Writes the reports, and what they show about their destinations. `first_gap` is the worker's
@@ -164,7 +172,10 @@ pub(in crate::outbox) async fn write(
     let seen = counted().filter(|it| troubled.contains(destination(it)));
     let seen = Vec::from_iter(seen.filter_map(|it| Some((destination(it), it.observation?))));
     let changes = health::observe(tx, &seen, first_gap).await?;
-    Ok(Written { recorded: is_troubled.into_keys().collect(), finished, backlogs, changes })
+    let paused =
+        pause::destinations(tx, counted().filter(|it| it.is_gone()).map(destination).collect())
+            .await?;
+    Ok(Written { recorded: is_troubled.into_keys().collect(), finished, backlogs, changes, paused })
 }
 
 fn destination(report: &Report) -> &Destination {

@@ -9,7 +9,8 @@ use reqwest_middleware::Result;
 use tokio::time::Instant;
 
 use super::departure::Departure;
-use super::rules::TryOutcome;
+use super::rules::{DeliveryState, TryOutcome};
+use super::webhook;
 use crate::config::{Affinity, BaseUrl};
 use crate::retry::{Circumstances, Class, Effect, Ending, Idempotency, method, proxy};
 use crate::state::PartitionName;
@@ -71,7 +72,9 @@ impl TrackedCall {
 
     /// The outcome of a call whose future was dropped.
     pub(super) fn cut_off(self) -> TryOutcome {
-        self.handle.get().as_ref().map_or(TryOutcome::UNKNOWN, TryOutcome::from)
+        self.handle
+            .get()
+            .map_or(TryOutcome::UNKNOWN, |it| TryOutcome::of(&it, &self.departure.state))
     }
 
     /// Whether a write was redirected. reqwest does not show whether that was by a 307, which keeps
@@ -101,18 +104,20 @@ impl TrackedCall {
     }
 }
 
-impl From<&History> for TryOutcome {
-    fn from(history: &History) -> Self {
+impl TryOutcome {
+    pub(super) fn of(history: &History, state: &DeliveryState) -> Self {
         let status = history.attempts().last().and_then(Attempt::status);
         let ending = match history.ending() {
             Ending::Success if status.is_some_and(says_send_elsewhere) => Ending::Permanent,
+            #[cfg(feature = "webhooks")]
+            Ending::NotSent if webhook::has_no_secret(history) => Ending::Permanent,
             // The client's settings allow no such call, and someone can change them.
             Ending::Permanent if history.attempts().is_empty() => Ending::NotSent,
             Ending::Permanent if !is_fault_of_message(history) => Ending::NotRetried,
             ending => ending,
         };
         let last = history.last;
-        Self {
+        let outcome = Self {
             ending,
             is_unauthorized: status == Some(StatusCode::UNAUTHORIZED)
                 || last.is_some_and(|it| it.class == Class::Unauthorized),
@@ -122,6 +127,11 @@ impl From<&History> for TryOutcome {
             retry_after: history.retry_after(),
             binds: last.is_some_and(|it| it.binds),
             is_local: last.is_some_and(|it| it.has_rival),
+            is_own_failure: false,
+        };
+        match status.filter(|_| state.is_webhook) {
+            Some(status) => webhook::judge(outcome, status, last.is_some_and(|it| it.is_vetoed)),
+            None => outcome,
         }
     }
 }
@@ -137,7 +147,7 @@ fn is_fault_of_message(history: &History) -> bool {
             Some(status) => !matches!(status.as_u16(), 407 | 511 | 421 | 425 | 507),
             None => matches!(
                 attempt.error_kind(),
-                Some(ErrorKind::InvalidRequest | ErrorKind::Redirect)
+                Some(ErrorKind::InvalidRequest | ErrorKind::Redirect | ErrorKind::ForbiddenAddress)
             ),
         }
 }

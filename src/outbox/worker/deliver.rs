@@ -156,6 +156,10 @@ impl Worker {
                 self.warn_of_upgrade();
                 return Some(TryResult::unanswered(TryOutcome::NOT_SENT, "needs_upgrade"));
             }
+            Some(Objection::Unsigned) => {
+                self.warn_of_unsigned_webhook();
+                return Some(TryResult::unanswered(TryOutcome::NOT_SENT, "unsigned_webhook"));
+            }
             None => {}
         }
         let result = match (ended, departure.left_at()) {
@@ -175,11 +179,14 @@ impl Worker {
             Ok(response) => {
                 let (reply, stored) = self.read_start(response, lease_lost).await;
                 call.add_body(&mut history, reply.start_of_body());
-                let outcome = TryOutcome::from(&history);
+                let outcome = TryOutcome::of(&history, &departure.state);
                 let response = Some(reply.into_response(history));
                 TryResult { outcome, details: TryDetails::Response(stored), response }
             }
-            Err(error) => TryResult::unanswered((&history).into(), ErrorKind::of(&error).as_str()),
+            Err(error) => {
+                let outcome = TryOutcome::of(&history, &departure.state);
+                TryResult::unanswered(outcome, ErrorKind::of(&error).as_str())
+            }
         })
     }
 

@@ -19,8 +19,8 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::Instant;
 use url::Url;
 
-use super::Worker;
-use super::rules::DeliveryState;
+use super::rules::{DeliveryState, TryOutcome};
+use super::{Worker, webhook};
 use crate::History;
 use crate::call::{Checkpoint, Placement};
 use crate::config::defaults;
@@ -45,6 +45,8 @@ pub(super) enum Objection {
     EndpointRemoved,
     /// A worker of the first release could send it again to another place.
     NeedsUpgrade,
+    /// It is a webhook, and the client has not signed it.
+    Unsigned,
 }
 
 /// What one delivery shares with its call.
@@ -168,6 +170,11 @@ impl Departure {
         self.deny().await;
     }
 
+    async fn object(&self, objection: Objection) {
+        self.progress.lock().objection = Some(objection);
+        self.deny().await;
+    }
+
     async fn deny(&self) {
         self.denied.notify_one();
         pending().await
@@ -200,8 +207,7 @@ impl Checkpoint for Departure {
     fn pass(&self, placement: Option<Placement>) -> BoxFuture<'_, ()> {
         Box::pin(async move {
             if let Some(objection) = self.object_to(placement.as_ref()) {
-                self.progress.lock().objection = Some(objection);
-                self.deny().await;
+                self.object(objection).await;
             }
             {
                 let progress = &mut *self.progress.lock();
@@ -217,7 +223,7 @@ impl Checkpoint for Departure {
     }
 
     fn will_repeat(&self, history: &History) -> bool {
-        let outcome = history.into();
+        let outcome = TryOutcome::of(history, &self.state);
         let state = self.state.after(self.claimed.taken_at.elapsed()).with(&outcome);
         matches!(self.worker.rules.next_step(&state, &outcome, self.sample), NextStep::Retry(_))
     }
@@ -230,10 +236,18 @@ pub(super) fn hold_back<'a>(
     next: Next<'a>,
 ) -> BoxFuture<'a, Result<Response>> {
     Box::pin(async move {
-        if let Some(departure) = extensions.get::<Arc<Departure>>() {
-            let placement = departure.progress.lock().placement.clone();
-            departure.pass(placement).await;
-        }
+        may_leave(&request, extensions).await;
         next.run(request, extensions).await
     })
+}
+
+/// Completes when `request` may leave. A fake server, which passes nothing on, calls it itself.
+pub(crate) async fn may_leave(request: &Request, extensions: &Extensions) {
+    if let Some(departure) = extensions.get::<Arc<Departure>>() {
+        if departure.state.is_webhook && !webhook::is_signed(request) {
+            departure.object(Objection::Unsigned).await;
+        }
+        let placement = departure.progress.lock().placement.clone();
+        departure.pass(placement).await;
+    }
 }

@@ -31,6 +31,10 @@ pub(super) fn recorded(reports: &[Report], written: &Written) {
         }
     }
     // A partition's name may be secret, so it is not logged.
+    for destination in &written.paused {
+        let origin = &*destination.origin();
+        tracing::warn!(origin, "an outbox destination is paused, since a webhook got a 410");
+    }
     for (destination, reason) in &written.changes {
         let origin = &*destination.origin();
         match reason {
@@ -67,6 +71,15 @@ impl Worker {
             tracing::error!(
                 "outbox writes wait, since a worker of the first release could send them to a \
                  second endpoint; call `Outbox::upgrade`, or run `resilience-outbox migrate`"
+            );
+        }
+    }
+
+    pub(super) fn warn_of_unsigned_webhook(&self) {
+        if !self.client_facts.has_asked_for_signer.swap(true, Relaxed) {
+            tracing::error!(
+                "outbox webhooks wait, since this worker's client does not sign them; build it with \
+                 `ResilienceBuilder::webhook_client`, or give the webhooks a queue of their own"
             );
         }
     }

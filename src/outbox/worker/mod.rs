@@ -11,6 +11,7 @@ mod rules;
 mod run;
 mod send_now;
 mod upkeep;
+mod webhook;
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -22,6 +23,8 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
 
+#[cfg(feature = "testing")]
+pub(crate) use self::departure::may_leave;
 use self::rules::Rules;
 pub use self::send_now::Sent;
 use super::error::Error;
@@ -80,6 +83,8 @@ struct ClientFacts {
     has_been_warned: AtomicBool,
     /// The log has said that its endpoints need an upgrade of the database.
     has_asked_for_upgrade: AtomicBool,
+    /// The log has said that it signs no webhooks.
+    has_asked_for_signer: AtomicBool,
 }
 
 impl Outbox {
@@ -149,7 +154,7 @@ impl Worker {
 
     /// The most tries of one message, the first included. The default is 30, which take 10 to 19
     /// hours with the default backoff. With a [`Backoff::schedule`], the default is one more than
-    /// the number of its waits.
+    /// the number of its waits. So a webhook gets 10.
     pub fn max_tries(mut self, tries: u32) -> Self {
         self.rules.max_tries = Some(tries);
         self
@@ -157,8 +162,10 @@ impl Worker {
 
     /// The waits between tries. The default is exponential, from 1 s up to an hour. A longer
     /// `Retry-After` is obeyed. The first wait is also the first gap between a destination's probes.
+    ///
+    /// For a webhook, the default is the schedule of Standard Webhooks, from 5 s up to a day.
     pub fn backoff(mut self, backoff: Backoff) -> Self {
-        self.rules.backoff = backoff;
+        self.rules.backoff = Some(backoff);
         self
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::Method;
 
-use super::HOUR;
+use super::{HOUR, webhook};
 use crate::outbox::model::health::Sign;
 use crate::outbox::model::status::Failure;
 use crate::outbox::store::claim::Claim;
@@ -14,13 +14,14 @@ use crate::retry::{Effect, Ending, Idempotency, method, proxy};
 use crate::util::time::scale;
 use crate::{Backoff, ConfigError, Repeat};
 
+static DEFAULT_BACKOFF: Backoff = Backoff::exponential(Duration::from_secs(1), HOUR);
 const DEFAULT_TRIES: u32 = 30;
 /// A longer `Retry-After` fails the message, so that a person decides.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Rules {
-    pub(super) backoff: Backoff,
+    pub(super) backoff: Option<Backoff>,
     pub(super) max_tries: Option<u32>,
 }
 
@@ -28,6 +29,7 @@ pub(super) struct Rules {
 #[derive(Clone)]
 pub(super) struct DeliveryState {
     method: Method,
+    pub(super) is_webhook: bool,
     pub(super) repeat: Repeat,
     /// The remaining lifetime of the idempotency key. Zero if there is no key.
     key_left: Duration,
@@ -52,6 +54,8 @@ pub(super) struct TryOutcome {
     pub(super) binds: bool,
     /// It failed at one endpoint, while another was in use.
     pub(super) is_local: bool,
+    /// It is to be tried again, but shows nothing wrong with the destination.
+    pub(super) is_own_failure: bool,
 }
 
 impl TryOutcome {
@@ -63,6 +67,7 @@ impl TryOutcome {
         retry_after: None,
         binds: false,
         is_local: false,
+        is_own_failure: false,
     };
 
     pub(super) const UNKNOWN: Self =
@@ -73,6 +78,7 @@ impl TryOutcome {
         Some(match (self.ending, self.retry_after) {
             (Ending::NotSent, _) => return None,
             (Ending::Success | Ending::Permanent, _) => Sign::Answered,
+            _ if self.is_own_failure => Sign::Answered,
             _ if self.is_local && !self.is_throttled => return None,
             (_, Some(wait)) => Sign::RetryAfter(wait.min(max_retry_after).min(MAX_RETRY_AFTER)),
             _ if self.is_throttled => Sign::Throttled,
@@ -97,7 +103,8 @@ impl DeliveryState {
             }
             None => Effect::None,
         };
-        Self { method, repeat, key_left, time_left, tries, effect }
+        let is_webhook = claim.claimed.is_webhook;
+        Self { method, is_webhook, repeat, key_left, time_left, tries, effect }
     }
 
     /// The same message, this `time` later.
@@ -131,18 +138,21 @@ impl DeliveryState {
 
 impl Rules {
     pub(super) fn validate(&self) -> Result<(), ConfigError> {
-        let tries = self.tries();
-        require(tries > 0, "max_tries", tries, "must be at least 1")?;
-        self.backoff.validate()
+        require(self.max_tries != Some(0), "max_tries", 0, "must be at least 1")?;
+        self.backoff.iter().try_for_each(Backoff::validate)
     }
 
-    fn tries(&self) -> u32 {
-        let implied = self.backoff.attempts();
-        self.max_tries.or(implied).unwrap_or(DEFAULT_TRIES)
+    fn backoff(&self, state: &DeliveryState) -> &Backoff {
+        let default = if state.is_webhook { &*webhook::SCHEDULE } else { &DEFAULT_BACKOFF };
+        self.backoff.as_ref().unwrap_or(default)
+    }
+
+    fn has_no_try_left(&self, state: &DeliveryState) -> bool {
+        state.tries >= self.max_tries.or(self.backoff(state).attempts()).unwrap_or(DEFAULT_TRIES)
     }
 
     pub(super) fn first_wait(&self) -> Duration {
-        self.backoff.wait(0, 0.0)
+        self.backoff.as_ref().unwrap_or(&DEFAULT_BACKOFF).wait(0, 0.0)
     }
 
     /// Why a message that was just claimed must not be sent. Since it was scheduled, it or its key
@@ -153,7 +163,7 @@ impl Rules {
         } else if state.time_left == Some(Duration::ZERO) {
             Some(Failure::Expired)
         } else {
-            (state.tries >= self.tries()).then_some(Failure::TriesExhausted)
+            self.has_no_try_left(state).then_some(Failure::TriesExhausted)
         }
     }
 
@@ -167,7 +177,7 @@ impl Rules {
         let asked = outcome.retry_after.unwrap_or_default();
         let wait = |n| {
             let jitter = scale(asked.min(HOUR) / 10, sample);
-            self.backoff.wait(n, sample).max(asked.saturating_add(jitter))
+            self.backoff(state).wait(n, sample).max(asked.saturating_add(jitter))
         };
         let wait = match outcome.ending {
             Ending::Success => return NextStep::Success,
@@ -181,16 +191,10 @@ impl Rules {
         NextStep::Failed(match state.allows(repeat, wait) {
             false if state.may_have_acted() => Failure::OutcomeUnknown,
             false => Failure::NotRepeatable,
-            true if state.tries >= self.tries() => Failure::TriesExhausted,
+            true if self.has_no_try_left(state) => Failure::TriesExhausted,
             true if asked > MAX_RETRY_AFTER => Failure::RetryAfterTooLong,
             true => return NextStep::Retry(wait),
         })
-    }
-}
-
-impl Default for Rules {
-    fn default() -> Self {
-        Self { backoff: Backoff::exponential(Duration::from_secs(1), HOUR), max_tries: None }
     }
 }
 
@@ -205,6 +209,7 @@ mod tests {
     fn post(repeat: Repeat, key_left: Duration) -> DeliveryState {
         DeliveryState {
             method: Method::POST,
+            is_webhook: false,
             repeat,
             key_left,
             tries: 0,
@@ -273,8 +278,22 @@ mod tests {
     }
 
     #[test]
+    fn a_webhook_gets_ten_tries_over_three_days() {
+        let step = |tries| {
+            let state = DeliveryState { is_webhook: true, tries, ..post(Repeat::Always, HOUR) };
+            next_step(state, TryOutcome::UNKNOWN)
+        };
+        let waits = (0..9).map(|tries| match step(tries) {
+            NextStep::Retry(wait) => wait.as_secs(),
+            other => panic!("{other:?}"),
+        });
+        assert_eq!(waits.sum::<u64>(), 75 * 3600 + 35 * 60 + 5);
+        assert_eq!(step(9), NextStep::Failed(TriesExhausted));
+    }
+
+    #[test]
     fn the_default_tries_fit_in_the_default_key_lifetime() {
-        let Rules { backoff, .. } = Rules::default();
+        let backoff = &DEFAULT_BACKOFF;
         let span = |sample| (0..DEFAULT_TRIES - 1).map(|n| backoff.wait(n, sample)).sum();
         let hours = [0.0, 1.0].map(|sample| Duration::div_duration_f64(span(sample), HOUR).round());
         assert_eq!(hours, [10.0, 19.0]);

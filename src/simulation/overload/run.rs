@@ -14,7 +14,8 @@ use tokio::time::{Instant, sleep};
 
 use super::scenario::{JUDGED, SLOWDOWN, Scenario, URL};
 use crate::simulation::dice::Dice;
-use crate::simulation::run::{HTTP, pause};
+use crate::simulation::run::HTTP;
+use crate::util::time::pause;
 use crate::{CallOptions, ErrorKind, RequestBuilderExt};
 
 /// All times are since the start of the run.

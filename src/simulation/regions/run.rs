@@ -6,19 +6,18 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use bytes::Bytes;
-use futures_util::stream;
 use http::{Extensions, HeaderValue};
-use http_body_util::BodyExt;
-use reqwest::{Body, Request, Response, ResponseBuilderExt};
-use reqwest_middleware::{ClientBuilder, Error, Middleware, Next};
+use reqwest::{Request, Response, ResponseBuilderExt};
+use reqwest_middleware::{ClientBuilder, Middleware, Next};
 use tokio::runtime::Builder;
 use tokio::time::{Instant, sleep};
 
 use super::scenario::{FIRST_PORT, Kind, Scenario, State, URL};
-use crate::simulation::run::{HTTP, pause};
+use crate::simulation::run::HTTP;
 use crate::simulation::{join, ms};
+use crate::transport::fake;
 use crate::util::jitter;
+use crate::util::time::pause;
 use crate::{CallOptions, History, HistoryHandle, RequestBuilderExt};
 
 #[derive(Debug)]
@@ -110,6 +109,7 @@ impl Middleware for Regions {
         extensions.get::<Visits>().unwrap().0.lock().unwrap().push(visit);
 
         sleep(ms(if state == State::Slow { 700 } else { 10 })).await;
+        let failure = |kind: io::ErrorKind| fake::error(io::Error::from(kind), request.url());
         let answer = http::Response::builder().url(request.url().clone());
         let answer = match state {
             State::Well | State::Slow => answer,
@@ -118,16 +118,10 @@ impl Middleware for Regions {
             State::BehindBadGateway => answer.status(502),
             // This client can resolve no name, so nothing is sent.
             State::Refusing => return next.run(request, extensions).await,
-            State::Garbling => return Err(failure(io::ErrorKind::InvalidData).await),
-            State::LosingReplies => return Err(failure(io::ErrorKind::ConnectionReset).await),
+            State::Garbling => return Err(failure(io::ErrorKind::InvalidData)),
+            State::LosingReplies => return Err(failure(io::ErrorKind::ConnectionReset)),
             State::Hanging => pending().await,
         };
         Ok(answer.body("").unwrap().into())
     }
-}
-
-/// The only way to make a `reqwest::Error` without a socket.
-async fn failure(kind: io::ErrorKind) -> Error {
-    let failing = stream::iter([Err::<Bytes, _>(io::Error::from(kind))]);
-    Body::wrap_stream(failing).collect().await.unwrap_err().into()
 }

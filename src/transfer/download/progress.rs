@@ -70,6 +70,27 @@ impl Progress {
     }
 }
 
+/// # For tests
+#[cfg(feature = "testing")]
+impl Progress {
+    /// The progress of a download that has had no break.
+    pub fn fake(received: u64, total: Option<u64>) -> Self {
+        Self { received, length: total, resumes: 0, restarts: 0, headers: Arc::default() }
+    }
+
+    /// Sets what [`resumes`](Self::resumes) and [`restarts`](Self::restarts) give.
+    #[must_use]
+    pub fn with_breaks(self, resumes: u32, restarts: u32) -> Self {
+        Self { resumes, restarts, ..self }
+    }
+
+    /// Sets what [`headers`](Self::headers) gives.
+    #[must_use]
+    pub fn with_headers(self, headers: HeaderMap) -> Self {
+        Self { headers: Arc::new(headers), ..self }
+    }
+}
+
 /// Leaves out the headers, which may hold secrets.
 impl fmt::Debug for Progress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,22 +1,22 @@
-//! A scripted API that records what it sees. It runs behind a real socket, or as the last
-//! middleware, where time can be paused.
+//! The crate's `FakeServer`, with shorthands. It runs as the last middleware, where time can be
+//! paused, or behind a real socket.
 
-use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::request::Parts;
 use http::{Extensions, HeaderMap, Method};
-use http_body_util::BodyExt;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use reqwest::{Request, Response, ResponseBuilderExt};
+use reqwest::{Request, Response};
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, Middleware, Next};
-use reqwest_resilience::{Resilience, ResilienceBuilder};
+use reqwest_resilience::testing::{FakeServer, Received};
+use reqwest_resilience::{ClientService, Resilience, ResilienceBuilder};
 use tokio::time::Instant;
+use tower::ServiceExt;
 
 use super::{Step, net};
 
@@ -33,6 +33,17 @@ pub struct Seen {
 }
 
 impl Seen {
+    fn new(request: &Received) -> Self {
+        Self {
+            index: request.index(),
+            at: request.at(),
+            method: request.method().clone(),
+            path: request.url().path().to_owned(),
+            headers: request.headers().clone(),
+            body: request.body().clone(),
+        }
+    }
+
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.get(name).map(|value| str::from_utf8(value.as_bytes()).unwrap())
     }
@@ -42,8 +53,7 @@ impl Seen {
 pub struct Api {
     /// In process, nothing listens here and nothing is sent.
     pub url: String,
-    handler: Arc<dyn Fn(&Seen) -> Step + Send + Sync>,
-    seen: Arc<Mutex<Vec<Seen>>>,
+    server: FakeServer,
     connections: Arc<AtomicUsize>,
     start: Instant,
 }
@@ -51,18 +61,16 @@ pub struct Api {
 impl Api {
     /// Plays the steps in order, and repeats the last.
     pub fn script(steps: impl IntoIterator<Item = Step>) -> Self {
-        let steps: Vec<_> = steps.into_iter().collect();
-        Self::from_fn(move |seen| steps[seen.index.min(steps.len() - 1)].clone())
+        Self::new(FakeServer::script(steps))
     }
 
     pub fn from_fn(handler: impl Fn(&Seen) -> Step + Send + Sync + 'static) -> Self {
-        Self {
-            url: "http://127.0.0.1:1".into(),
-            handler: Arc::new(handler),
-            seen: Arc::default(),
-            connections: Arc::default(),
-            start: Instant::now(),
-        }
+        Self::new(FakeServer::from_fn(move |request| handler(&Seen::new(request))))
+    }
+
+    fn new(server: FakeServer) -> Self {
+        let url = "http://127.0.0.1:1".into();
+        Self { url, server, connections: Arc::default(), start: Instant::now() }
     }
 
     /// A client that reaches this API in process, whatever the URL.
@@ -86,9 +94,10 @@ impl Api {
 
     pub async fn serve(self, io: impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin) {
         self.connections.fetch_add(1, SeqCst);
-        let service = service_fn(|request: http::Request<hyper::body::Incoming>| {
-            let (head, body) = request.into_parts();
-            self.answer(head, reqwest::Body::wrap(body))
+        let client = ClientBuilder::new(super::http().build().unwrap()).with(self.server).build();
+        let service = service_fn(|mut request: http::Request<Incoming>| {
+            *request.uri_mut() = format!("{}{}", self.url, request.uri().path()).parse().unwrap();
+            ClientService::new(client.clone()).oneshot(request)
         });
         let _ = http1::Builder::new().serve_connection(TokioIo::new(io), service).await;
     }
@@ -98,11 +107,11 @@ impl Api {
     }
 
     pub fn seen(&self) -> Vec<Seen> {
-        self.seen.lock().unwrap().clone()
+        self.server.received().iter().map(Seen::new).collect()
     }
 
     pub fn count(&self) -> usize {
-        self.seen.lock().unwrap().len()
+        self.server.received().len()
     }
 
     pub fn connections(&self) -> usize {
@@ -122,23 +131,6 @@ impl Api {
     pub fn headers(&self, name: &str) -> Vec<String> {
         self.seen().iter().map(|seen| seen.header(name).unwrap_or("-").to_owned()).collect()
     }
-
-    async fn answer(
-        &self,
-        head: Parts,
-        body: reqwest::Body,
-    ) -> io::Result<http::Response<reqwest::Body>> {
-        // As hyper does once it has a connection.
-        http_body::Body::is_end_stream(&body);
-        let body = body.collect().await.map_err(io::Error::other)?.to_bytes();
-        let step = {
-            let mut all = self.seen.lock().unwrap();
-            let (index, at, path) = (all.len(), self.elapsed(), head.uri.path().to_owned());
-            all.push(Seen { index, at, method: head.method, path, headers: head.headers, body });
-            (self.handler)(&all[index])
-        };
-        step.play().await
-    }
 }
 
 #[async_trait::async_trait]
@@ -146,24 +138,9 @@ impl Middleware for Api {
     async fn handle(
         &self,
         request: Request,
-        _: &mut Extensions,
-        _: Next<'_>,
+        extensions: &mut Extensions,
+        next: Next<'_>,
     ) -> reqwest_middleware::Result<Response> {
-        let url = request.url().clone();
-        let (head, body) = http::Request::try_from(request)?.into_parts();
-        match self.answer(head, body).await {
-            Ok(response) => {
-                let (head, body) = response.into_parts();
-                let mut response =
-                    http::Response::builder().status(head.status).url(url).body(body).unwrap();
-                *response.headers_mut() = head.headers;
-                Ok(response.into())
-            }
-            Err(error) => {
-                // The only way to make a `reqwest::Error` without a socket.
-                let failing = futures_util::stream::iter([Err::<Bytes, _>(error)]);
-                Err(reqwest::Body::wrap_stream(failing).collect().await.unwrap_err().into())
-            }
-        }
+        self.server.handle(request, extensions, next).await
     }
 }

@@ -22,7 +22,7 @@ use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, RequestBuilder};
 use reqwest_resilience::{
     Backoff, History, HistoryHandle, Resilience, ResilienceBuilder, StopReason,
 };
-pub use step::{Step, closed, ok, silence, status};
+pub use step::{Step, StepExt, closed, ok, silence, status};
 
 pub const fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)

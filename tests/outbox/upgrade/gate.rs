@@ -43,6 +43,8 @@ async fn new_features_are_refused_until_the_upgrade(db: Db) {
         outbox.enqueue_all([api.post("/200"), api.post("/200").queue("hooks")]).await.unwrap_err(),
         worker(&outbox).send_now(api.post("/200").expire_after(HOUR)).await.unwrap_err(),
         outbox.pause(&Filter::new().origin(&api.origin)).await.unwrap_err(),
+        #[cfg(feature = "webhooks")]
+        outbox.enqueue(api.post("/200").webhook().partition("acme")).await.unwrap_err(),
     ];
     for error in refusals {
         assert_eq!(error.kind(), ErrorKind::NeedsUpgrade, "{error}");

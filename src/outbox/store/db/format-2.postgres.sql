@@ -5,7 +5,8 @@ ALTER TABLE resilience_outbox
     ADD COLUMN expires_at BIGINT,
     ADD COLUMN sent_under BIGINT,
     ADD COLUMN endpoint   TEXT,
-    ADD COLUMN try_log    TEXT;
+    ADD COLUMN try_log    TEXT,
+    ADD COLUMN is_webhook BOOLEAN;
 
 -- Statements must spell these expressions in the same way.
 CREATE INDEX resilience_outbox_by_destination ON resilience_outbox (

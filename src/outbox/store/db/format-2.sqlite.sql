@@ -5,6 +5,7 @@ ALTER TABLE resilience_outbox ADD COLUMN expires_at INTEGER;
 ALTER TABLE resilience_outbox ADD COLUMN sent_under INTEGER;
 ALTER TABLE resilience_outbox ADD COLUMN endpoint   TEXT;
 ALTER TABLE resilience_outbox ADD COLUMN try_log    TEXT;
+ALTER TABLE resilience_outbox ADD COLUMN is_webhook INTEGER;
 
 -- Statements must spell these expressions in the same way.
 CREATE INDEX resilience_outbox_by_destination ON resilience_outbox (

@@ -1,0 +1,115 @@
+//! One request to the token endpoint, and what its failure means for the next.
+
+use std::time::Duration;
+
+use http::{Method, StatusCode};
+use http_body_util::{BodyExt, Limited};
+use reqwest::Response;
+use reqwest::redirect::Policy;
+use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, RequestBuilder};
+use tokio::time::{Instant, timeout_at};
+use url::Url;
+
+use super::Grant;
+use super::reply::{ErrorCode, TokenReply};
+use crate::auth::error::Kind;
+use crate::auth::{RefreshError, Token};
+use crate::report::{BoxError, Explanation};
+use crate::retry::{Circumstances, Ending};
+use crate::util::time::after;
+use crate::{
+    CallOptions, ErrorKind, History, HistoryHandle, Repeat, RequestBuilderExt, Resilience,
+};
+
+/// The longest reply that is read.
+const MAX_REPLY: usize = 1024 * 1024;
+
+/// Its `Resilience` makes no retries. It is there for the connect timeout, and to tell whether a
+/// request that failed may have left.
+pub(super) fn default_client(url: &Url) -> Result<ClientWithMiddleware, RefreshError> {
+    let resilience = Resilience::default();
+    // A redirect would take the secret or the refresh token along.
+    let http = resilience.client_builder().redirect(Policy::none()).pool_max_idle_per_host(0);
+    // A proxy's loopback is another machine.
+    let is_local = matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
+    let http = if is_local { http.no_proxy() } else { http };
+    let http = http.user_agent(env!("CARGO_PKG_NAME")).build().map_err(|error| {
+        let failure =
+            Explanation::new("reqwest cannot build a client for the issuer").because(error);
+        RefreshError::new(Kind::Blocked, Duration::ZERO, failure)
+    })?;
+    Ok(ClientBuilder::new(http).with(resilience).build())
+}
+
+pub(super) async fn run(
+    request: RequestBuilder,
+    grant: Grant,
+    url: &Url,
+    timeout: Duration,
+) -> Result<Token, RefreshError> {
+    let (start, handle) = (Instant::now(), HistoryHandle::new());
+    let once = CallOptions::new().repeat(Repeat::Never).max_attempts(1).idempotency_keys(false);
+    let options =
+        once.skip_auth().read_timeout(timeout).deadline(timeout).operation("oauth2_token");
+    // reqwest's own timeout is for a client that has no `Resilience`.
+    let sending = request.options(options).with_extension(handle.clone()).timeout(timeout).send();
+    let result = sending.await;
+    let history = handle.get().unwrap_or_else(|| {
+        History::after(start.elapsed(), &Method::POST, url, &result, Circumstances::default())
+    });
+    let response = result.map_err(|error| {
+        let summary = format!("the request to the issuer failed: {}", ErrorKind::of(&error));
+        failure(kind_of(&history), &history, summary, error.without_url().into())
+    })?;
+
+    let (status, body) = (response.status(), read(response, after(start, timeout)).await);
+    let reply = TokenReply::parse(body.as_deref().unwrap_or_default());
+    // The token's life began at some time after the request left.
+    if let Some(token) = reply.token(start.elapsed()).filter(|_| status.is_success()) {
+        return Ok(token);
+    }
+
+    let (code, summary) =
+        (reply.error_code(), format!("the issuer answered {} with {reply}", status.as_u16()));
+    // A success that was not understood may hold live tokens.
+    let details =
+        if status.is_success() && code.is_none() { reply.outline() } else { reply.details() };
+    let kind = kind_of_reply(status, code, &history);
+    let is_revoked = kind == Kind::Permanent && code == Some(ErrorCode::Final("invalid_grant"));
+    let error = failure(kind, &history, summary, body.err().unwrap_or(details.into()));
+    Err(error.asking_for_sign_in(is_revoked && grant == Grant::RefreshToken))
+}
+
+/// A call's error shows only the `summary`.
+fn failure(kind: Kind, history: &History, summary: String, details: BoxError) -> RefreshError {
+    let wait = history.retry_after().unwrap_or_default();
+    RefreshError::new(kind, wait, Explanation::new(summary).because(details))
+}
+
+async fn read(response: Response, end: Instant) -> Result<bytes::Bytes, BoxError> {
+    let body = Limited::new(reqwest::Body::from(response), MAX_REPLY);
+    Ok(timeout_at(end, body.collect()).await??.to_bytes())
+}
+
+fn kind_of_reply(status: StatusCode, code: Option<ErrorCode>, history: &History) -> Kind {
+    match (code, status.as_u16()) {
+        (_, 408 | 429 | 500..) => kind_of(history),
+        // The user's client has followed a redirect.
+        (_, 400..) if history.may_have_acted() => Kind::Transient,
+        (Some(ErrorCode::ServerError(_)), _) | (None, 200..=299) => Kind::Transient,
+        (Some(ErrorCode::Unavailable(_)), _) => Kind::Rejected,
+        (Some(ErrorCode::Final(_)), _) => Kind::Permanent,
+        (Some(ErrorCode::Unknown) | None, _) => Kind::Blocked,
+    }
+}
+
+fn kind_of(history: &History) -> Kind {
+    let may_pass = history.last.is_some_and(|it| it.class.is_transient());
+    if history.may_have_acted() {
+        Kind::Transient
+    } else if may_pass || history.ending() == Ending::NotSent {
+        Kind::Rejected
+    } else {
+        Kind::Blocked
+    }
+}

@@ -1,0 +1,230 @@
+//! Ready refreshers for OAuth 2 (RFC 6749).
+//!
+//! A refresh is one request. Whether another follows, and when, is decided as for any refresher: by
+//! the kind of its error. So a refresh token is never resent behind the back of [`super::rotation`].
+//!
+//! This does not use the `oauth2` crate. A grant is one form, and a strict parser would turn a reply
+//! that breaks the RFC into an error, and lose the new refresh token in it.
+
+mod exchange;
+mod reply;
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use http::header::{ACCEPT, CONTENT_TYPE};
+use reqwest_middleware::{ClientWithMiddleware, RequestBuilder};
+use url::{Url, form_urlencoded};
+
+use super::{RefreshContext, RefreshError, Token, TokenRefresher};
+use crate::report::{BoxError, ConfigError, require};
+use crate::util::origin;
+
+/// A [`TokenRefresher`] for an OAuth 2 token endpoint.
+///
+/// ```
+/// use reqwest_resilience::{Auth, OAuth2, Resilience};
+///
+/// let issuer = OAuth2::client_credentials("https://auth.example.com/token", "shop", "s3cr3t")?
+///     .scopes(["orders:read"]);
+/// let resilience = Resilience::builder().auth(Auth::bearer("https://api.example.com", issuer)).build()?;
+/// # Ok::<(), reqwest_resilience::ConfigError>(())
+/// ```
+///
+/// White space around an id, a secret or a refresh token is ignored, such as a file's last line
+/// break.
+///
+/// # Errors
+///
+/// A refresh fails with a [`RefreshError`]. It is permanent for `invalid_grant` and the other
+/// errors of RFC 6749. After a timeout, a lost connection, a 429 or a 5xx, the waiting calls try
+/// again, but a refresh token that may have been spent is [not sent again](crate::Auth::refresh_tokens).
+#[derive(Clone)]
+#[must_use]
+pub struct OAuth2 {
+    grant: Grant,
+    url: Url,
+    client_id: String,
+    client_secret: Option<String>,
+    is_secret_in_body: bool,
+    scope: String,
+    parameters: Vec<(String, String)>,
+    timeout: Duration,
+    /// The user's, or else one that the first refresh builds.
+    client: Arc<OnceLock<ClientWithMiddleware>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Grant {
+    ClientCredentials,
+    RefreshToken,
+}
+
+impl OAuth2 {
+    /// The client credentials grant, for a service that acts for itself.
+    ///
+    /// # Errors
+    ///
+    /// If `token_url` is not an HTTP or HTTPS URL without a password, or the id or the secret is
+    /// empty.
+    pub fn client_credentials(
+        token_url: impl AsRef<str>,
+        client_id: impl AsRef<str>,
+        client_secret: impl AsRef<str>,
+    ) -> Result<Self, ConfigError> {
+        let secret = Some(client_secret.as_ref());
+        Self::new(Grant::ClientCredentials, token_url.as_ref(), client_id.as_ref(), secret)
+    }
+
+    /// The refresh token grant, for a service that acts for a user who has signed in. A public
+    /// client has no secret.
+    ///
+    /// The refresh tokens live in the [storage](crate::Auth::refresh_tokens) of the `Auth`.
+    ///
+    /// ```
+    /// use reqwest_resilience::{Auth, ConfigError, OAuth2, RefreshTokenStorage};
+    ///
+    /// fn auth(storage: impl RefreshTokenStorage) -> Result<Auth, ConfigError> {
+    ///     let issuer = OAuth2::refresh_token("https://auth.example.com/token", "shop", Some("s3cr3t"))?;
+    ///     Ok(Auth::bearer("https://api.example.com", issuer).refresh_tokens(storage))
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`client_credentials`](Self::client_credentials).
+    pub fn refresh_token(
+        token_url: impl AsRef<str>,
+        client_id: impl AsRef<str>,
+        client_secret: Option<&str>,
+    ) -> Result<Self, ConfigError> {
+        Self::new(Grant::RefreshToken, token_url.as_ref(), client_id.as_ref(), client_secret)
+    }
+
+    fn new(grant: Grant, url: &str, id: &str, secret: Option<&str>) -> Result<Self, ConfigError> {
+        let is_plain = |url: &Url| origin::is_http(url) && !origin::has_credentials(url);
+        let url = Url::parse(url).ok().filter(is_plain).ok_or_else(|| {
+            let rule = "must be a URL such as https://auth.example.com/token, without credentials";
+            ConfigError::new("oauth2.token_url", origin::without_secrets(url), rule)
+        })?;
+        let (id, secret) = (id.trim(), secret.map(str::trim));
+        require(!id.is_empty(), "oauth2.client_id", id, "is empty")?;
+        require(secret != Some(""), "oauth2.client_secret", "", "is empty")?;
+        Ok(Self {
+            grant,
+            url,
+            client_id: id.to_owned(),
+            client_secret: secret.map(str::to_owned),
+            is_secret_in_body: false,
+            scope: String::new(),
+            parameters: Vec::new(),
+            timeout: Duration::from_secs(match grant {
+                Grant::ClientCredentials => 10,
+                // To give up on the reply may be to lose the grant.
+                Grant::RefreshToken => 60,
+            }),
+            client: Arc::default(),
+        })
+    }
+
+    /// The scopes to ask for. Without any, the issuer chooses.
+    pub fn scopes(self, scopes: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self { scope: Vec::from_iter(scopes.into_iter().map(Into::into)).join(" "), ..self }
+    }
+
+    /// Adds a field to the form, such as `audience` or `resource`.
+    pub fn parameter(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.parameters.push((name.into(), value.into()));
+        self
+    }
+
+    /// Sends the id and the secret in the form (`client_secret_post`). The default is HTTP Basic
+    /// (`client_secret_basic`), with both values URL-encoded as the RFC asks.
+    ///
+    /// Try this if a correct secret gets `invalid_client`: some issuers do not decode the header.
+    pub fn secret_in_body(self) -> Self {
+        Self { is_secret_in_body: true, ..self }
+    }
+
+    /// The limit on the request and its reply. The default is 10 s for client credentials, and 60 s
+    /// for a refresh token. [`Auth::refresh_timeout`](crate::Auth::refresh_timeout) applies too.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Sends the requests through a client of your own, as for a private certificate authority.
+    ///
+    /// It must not send a request twice. So start from
+    /// [`client_builder`](crate::Resilience::client_builder), turn redirects off, and add no
+    /// middleware that retries, except `Resilience`. With refresh tokens, also set
+    /// `pool_max_idle_per_host(0)`: a request on a connection that the issuer is just closing looks
+    /// like a lost reply.
+    pub fn client(self, client: impl Into<ClientWithMiddleware>) -> Self {
+        Self { client: Arc::new(client.into().into()), ..self }
+    }
+
+    fn request(&self, context: &RefreshContext) -> Result<RequestBuilder, BoxError> {
+        let client = match self.client.get() {
+            Some(client) => client,
+            None => {
+                let built = exchange::default_client(&self.url)?;
+                self.client.get_or_init(|| built)
+            }
+        };
+        let mut request = client.post(self.url.clone());
+        let mut form = form_urlencoded::Serializer::new(String::new());
+        match self.grant {
+            Grant::ClientCredentials => form.append_pair("grant_type", "client_credentials"),
+            Grant::RefreshToken => form
+                .append_pair("grant_type", "refresh_token")
+                .append_pair("refresh_token", stored_token(context)?),
+        };
+        match &self.client_secret {
+            Some(secret) if !self.is_secret_in_body => {
+                let encode = |text: &str| {
+                    String::from_iter(form_urlencoded::byte_serialize(text.as_bytes()))
+                };
+                request = request.basic_auth(encode(&self.client_id), Some(encode(secret)));
+            }
+            secret => {
+                form.append_pair("client_id", &self.client_id);
+                form.extend_pairs(secret.iter().map(|secret| ("client_secret", secret)));
+            }
+        }
+        if !self.scope.is_empty() {
+            form.append_pair("scope", &self.scope);
+        }
+        Ok(request
+            .header(ACCEPT, "application/json")
+            .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
+            .body(form.extend_pairs(&self.parameters).finish()))
+    }
+}
+
+fn stored_token(context: &RefreshContext) -> Result<&str, RefreshError> {
+    let problem = match context.refresh_token().map(str::trim) {
+        None => "`OAuth2::refresh_token` needs a storage: call `Auth::refresh_tokens`",
+        Some("") => "the stored refresh token is empty",
+        Some(token) => return Ok(token),
+    };
+    Err(RefreshError::blocked(problem))
+}
+
+impl TokenRefresher for OAuth2 {
+    async fn refresh(&self, context: RefreshContext) -> Result<Token, BoxError> {
+        Ok(exchange::run(self.request(&context)?, self.grant, &self.url, self.timeout).await?)
+    }
+}
+
+/// Leaves out the secret and the parameters.
+impl fmt::Debug for OAuth2 {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("OAuth2")
+            .field("grant", &self.grant)
+            .field("issuer", &origin::of(&self.url))
+            .field("client_id", &self.client_id)
+            .field("scope", &self.scope)
+            .finish_non_exhaustive()
+    }
+}

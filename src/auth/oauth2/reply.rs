@@ -1,0 +1,181 @@
+//! Reading the reply of a token endpoint, as issuers really send it.
+//!
+//! A reply with a token is never refused for its other fields, since it may hold the only copy of
+//! the next refresh token. So `token_type` is not read at all: besides `Bearer` in any case, issuers
+//! send `bot`, `Access` or nothing for tokens that are used in the same way.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde_json::{Map, Value};
+
+use crate::auth::Token;
+use crate::util::time::seconds;
+
+/// The errors of RFC 6749, section 5.2. The same request would only get the same answer.
+const FINAL: [&str; 6] = [
+    "invalid_request",
+    "invalid_client",
+    "invalid_grant",
+    "unauthorized_client",
+    "unsupported_grant_type",
+    "invalid_scope",
+];
+const UNAVAILABLE: [&str; 2] = ["temporarily_unavailable", "slow_down"];
+/// The issuer may have acted. The last two are Slack's, which come in a 200.
+const SERVER_ERRORS: [&str; 3] = ["server_error", "internal_error", "fatal_error"];
+
+/// The characters of an issuer's own words that are kept.
+const MAX_DETAILS: usize = 300;
+
+pub(super) struct TokenReply<'a> {
+    body: &'a [u8],
+    /// `None` if the body is no JSON object, such as a proxy's page.
+    fields: Option<Map<String, Value>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum ErrorCode {
+    Final(&'static str),
+    Unavailable(&'static str),
+    ServerError(&'static str),
+    Unknown,
+}
+
+impl<'a> TokenReply<'a> {
+    pub(super) fn parse(body: &'a [u8]) -> Self {
+        let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+        Self { body, fields: serde_json::from_slice(json).ok() }
+    }
+
+    /// The token, of this `age` at most. If only a refresh token came, the access token is empty. It
+    /// is then refused after that refresh token has been stored.
+    pub(super) fn token(&self, age: Duration) -> Option<Token> {
+        let (access, next) = (self.text("access_token"), self.text("refresh_token"));
+        access.or(next)?;
+        let mut token = Token::new(access.unwrap_or_default());
+        if let Some(life) = self.life() {
+            token = token.expires_in(life.saturating_sub(age));
+        }
+        Some(next.into_iter().fold(token, Token::refresh_token))
+    }
+
+    /// Some issuers send 0 or -1 for a token that does not expire.
+    fn life(&self) -> Option<Duration> {
+        let count = match self.field("expires_in")? {
+            Value::String(text) => text.trim().parse().ok()?,
+            number => number.as_f64()?,
+        };
+        (count > 0.0).then(|| seconds(count))
+    }
+
+    pub(super) fn error_code(&self) -> Option<ErrorCode> {
+        // Some issuers have this field in every reply, and leave it empty in a success.
+        self.field("error").filter(|&it| !(it.is_null() || it == "" || it == false || it == 0))?;
+        let code = self.text("error").unwrap_or_default();
+        let among =
+            |known: &[&'static str]| known.iter().copied().find(|it| it.eq_ignore_ascii_case(code));
+        let known = (among(&FINAL).map(ErrorCode::Final))
+            .or(among(&UNAVAILABLE).map(ErrorCode::Unavailable))
+            .or(among(&SERVER_ERRORS).map(ErrorCode::ServerError));
+        Some(known.unwrap_or(ErrorCode::Unknown))
+    }
+
+    /// The start of the body, on one line.
+    pub(super) fn details(&self) -> String {
+        let start = String::from_iter(String::from_utf8_lossy(self.body).chars().take(MAX_DETAILS));
+        format!("its body begins: {}", start.replace(char::is_control, " "))
+    }
+
+    /// The body's size and the names of its first fields, without any value.
+    pub(super) fn outline(&self) -> String {
+        let names = self.fields.iter().flat_map(Map::keys).filter(|it| it.len() <= 20).take(10);
+        format!(
+            "its body has {} bytes, and the fields {:?}",
+            self.body.len(),
+            Vec::from_iter(names)
+        )
+    }
+
+    fn field(&self, name: &str) -> Option<&Value> {
+        self.fields.as_ref()?.get(name)
+    }
+
+    fn text(&self, name: &str) -> Option<&str> {
+        self.field(name)?.as_str().filter(|text| !text.is_empty())
+    }
+}
+
+/// What came in place of a token. It quotes nothing that the issuer chose.
+impl fmt::Display for TokenReply<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.error_code() {
+            Some(
+                ErrorCode::Final(code)
+                | ErrorCode::Unavailable(code)
+                | ErrorCode::ServerError(code),
+            ) => write!(f, "`{code}`"),
+            Some(ErrorCode::Unknown) => f.write_str("an error of its own"),
+            None if self.fields.is_some() => f.write_str("no token"),
+            None => f.write_str("no JSON object"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::Instant;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_life_is_a_positive_number_or_the_text_of_one() {
+        for (json, expected) in [
+            ("3600", Some(3_599_000)),
+            (r#""3600""#, Some(3_599_000)),
+            (r#"" 60 ""#, Some(59_000)),
+            ("1.5", Some(500)),
+            ("0.5", Some(0)),
+            ("0", None),
+            ("-1", None),
+            ("null", None),
+            (r#""soon""#, None),
+            (r#""NaN""#, None),
+            ("[]", None),
+        ] {
+            let body = format!(r#"{{"access_token":"a","expires_in":{json}}}"#);
+            let token = TokenReply::parse(body.as_bytes()).token(Duration::from_secs(1)).unwrap();
+            let left = token.lifetime.map(|it| it.left(Instant::now()).to_expiry.as_millis());
+            assert_eq!(left, expected, "{json}");
+        }
+    }
+
+    #[test]
+    fn a_huge_life_saturates() {
+        for json in ["1e300", r#""inf""#, "18446744073709551615"] {
+            let body = format!(r#"{{"expires_in":{json}}}"#);
+            assert_eq!(TokenReply::parse(body.as_bytes()).life(), Some(Duration::MAX), "{json}");
+        }
+    }
+
+    #[test]
+    fn only_a_known_error_code_is_quoted() {
+        for (body, text) in [
+            (r#"{"error":"INVALID_GRANT","error_description":"r0"}"#, "`invalid_grant`"),
+            (r#"{"error":"r0 is unknown"}"#, "an error of its own"),
+            (r#"{"error":{"message":"r0"}}"#, "an error of its own"),
+            (r#"{"error":null}"#, "no token"),
+            ("<html>r0</html>", "no JSON object"),
+            ("[]", "no JSON object"),
+        ] {
+            assert_eq!(TokenReply::parse(body.as_bytes()).to_string(), text);
+        }
+    }
+
+    #[test]
+    fn details_are_short_and_have_no_control_character() {
+        let details = TokenReply::parse("\x1b[2J\r\n".repeat(1000).as_bytes()).details();
+        assert!(details.len() < 2 * MAX_DETAILS);
+        assert!(!details.contains(char::is_control));
+    }
+}

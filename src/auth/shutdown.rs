@@ -1,0 +1,39 @@
+//! Ending a process without losing a refresh token.
+//!
+//! A refresh runs in a task, often while no call waits for it. If the process ends between the
+//! issuer's reply and the storage's write, the next one sends a refresh token that is spent.
+
+use tokio::sync::watch;
+
+use super::RefreshError;
+
+/// Knows the work of one `Auth` that must not be cut off. Its value says whether it has begun.
+#[derive(Clone, Default)]
+pub(super) struct Shutdown(watch::Sender<bool>);
+
+/// Holds a shutdown back until it is dropped.
+pub(super) struct Hold {
+    _receiver: watch::Receiver<bool>,
+}
+
+impl Shutdown {
+    pub(super) fn hold_back(&self) -> Hold {
+        Hold { _receiver: self.0.subscribe() }
+    }
+
+    /// Fails if the shutdown has begun.
+    pub(super) fn check(&self) -> Result<(), RefreshError> {
+        if *self.0.borrow() {
+            return Err(RefreshError::blocked(
+                "no token is refreshed after `Resilience::shutdown`",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Begins at once. The future completes when no work is left.
+    pub(super) fn begin(&self) -> impl Future<Output = ()> {
+        self.0.send_replace(true);
+        self.0.closed()
+    }
+}

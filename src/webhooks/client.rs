@@ -1,0 +1,200 @@
+//! Putting a webhook client together.
+//!
+//! The guard holds only if several settings of reqwest hold together. So this builds the client
+//! itself, and applies those settings after the user's.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use http::Extensions;
+use reqwest::redirect::Policy;
+use reqwest::{Proxy, Request, Response};
+use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, Error, Middleware, Next};
+use tower_layer::layer_fn;
+use url::Url;
+
+use super::enforce::{Guarded, check_url};
+use super::{AddressGuard, Secret, SecretContext, sign};
+use crate::auth::Signer;
+use crate::report::{BoxError, CallError, ConfigError, ErrorKind};
+use crate::transport::system_resolver;
+use crate::util::origin;
+use crate::{CallOptions, Repeat, Resilience, ResilienceBuilder};
+
+/// The specification advises 15 to 30 s.
+const READ_TIMEOUT: Duration = Duration::from_secs(20);
+
+impl ResilienceBuilder {
+    /// A builder for a client that sends [webhooks](crate::webhooks) with these settings.
+    ///
+    /// That client gets a [`Resilience`] of its own. So a customer's endpoint can neither open the
+    /// circuits of your other calls nor use up their limits.
+    ///
+    /// `secrets` is asked before each attempt, and nothing keeps its answer. It gives up to 10
+    /// secrets, and each signs the request. So to rotate a key, give the new one and the old one for
+    /// a while. If it fails, nothing is sent, and an outbox message waits without spending a try. If
+    /// it gives no secret, as for a customer who has left, that message fails as `permanent`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`build`](Self::build).
+    pub fn webhook_client<F, Fut>(self, secrets: F) -> Result<WebhookClientBuilder, ConfigError>
+    where
+        F: Fn(SecretContext) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<Vec<Secret>, BoxError>> + Send + 'static,
+    {
+        let resilience = self.build()?;
+        let secrets = Arc::new(secrets);
+        let signer = Signer::new(None, move |context| {
+            let secrets = Arc::clone(&secrets);
+            sign::sign(context, move |context| secrets(context))
+        });
+        // A customer could name the URL of an API for which these settings have a token.
+        let options = CallOptions::new().skip_auth().repeat(Repeat::Always);
+        Ok(WebhookClientBuilder {
+            http: resilience.client_builder(),
+            resilience,
+            options: CallOptions { signer: Some(Arc::new(signer)), ..options }
+                .read_timeout(READ_TIMEOUT),
+            guard: AddressGuard::new(),
+            proxy: None,
+        })
+    }
+}
+
+/// Configures a client from [`ResilienceBuilder::webhook_client`].
+///
+/// That client treats every request as a webhook. It adds a `webhook-id` if there is none, signs each
+/// attempt, and retries whatever the method, since a receiver knows a repeat by its id. It follows
+/// no redirect, sends no token of an [`Auth`](crate::Auth), and ignores the system's proxy settings.
+///
+/// ```
+/// use reqwest_resilience::Resilience;
+/// use reqwest_resilience::webhooks::AddressGuard;
+///
+/// # let secrets = |_| async { Ok(Vec::new()) };
+/// let client = Resilience::builder()
+///     .webhook_client(secrets)?
+///     .guard(AddressGuard::new().deny("2600:1f18:abcd::/48")?)
+///     .configure(|http| http.user_agent("shop-webhooks/1.4").https_only(true))
+///     .build()?;
+/// # Ok::<(), reqwest_resilience::BoxError>(())
+/// ```
+///
+/// # Errors
+///
+/// A call of that client fails unsent, as one of these kinds:
+///
+/// | [`ErrorKind`] | If |
+/// | --- | --- |
+/// | `ForbiddenAddress` | Its URL leads to no address that the guard permits |
+/// | `InvalidRequest` | Its body is a stream or is not UTF-8, or its `webhook-id` has a dot |
+/// | `NotSent` | It names no [partition](CallOptions::partition), or the lookup fails or finds no secret |
+#[must_use]
+pub struct WebhookClientBuilder {
+    resilience: Resilience,
+    http: reqwest::ClientBuilder,
+    options: CallOptions,
+    guard: AddressGuard,
+    proxy: Option<Proxy>,
+}
+
+impl WebhookClientBuilder {
+    /// The addresses that it may connect to. The default is only public ones.
+    pub fn guard(self, guard: AddressGuard) -> Self {
+        Self { guard, ..self }
+    }
+
+    /// How long a receiver may take to respond. The default is 20 s, whatever the middleware's own
+    /// setting. The middleware's deadline still applies.
+    pub fn read_timeout(self, timeout: Duration) -> Self {
+        Self { options: self.options.read_timeout(timeout), ..self }
+    }
+
+    /// Changes reqwest's settings, which start as those of [`Resilience::client_builder`].
+    ///
+    /// A proxy, a resolver or a redirect policy that you set here is replaced, since it would get
+    /// around the guard.
+    pub fn configure(
+        self,
+        change: impl FnOnce(reqwest::ClientBuilder) -> reqwest::ClientBuilder,
+    ) -> Self {
+        Self { http: change(self.http), ..self }
+    }
+
+    /// Sends every request through the proxy at `url`, **which must itself refuse internal
+    /// addresses**. It resolves the names, so the guard sees only an address that stands in a URL.
+    ///
+    /// # Errors
+    ///
+    /// If `url` is not an HTTP or HTTPS URL.
+    pub fn filtering_proxy(self, url: impl AsRef<str>) -> Result<Self, ConfigError> {
+        // reqwest ignores a proxy whose scheme it does not know, and connects by itself.
+        let parsed = Url::parse(url.as_ref()).ok().filter(origin::is_http);
+        let proxy = parsed.and_then(|url| Proxy::all(url).ok()).ok_or_else(|| {
+            let rule = "must be a URL such as http://proxy.internal:4750";
+            ConfigError::new("filtering_proxy", origin::without_secrets(url.as_ref()), rule)
+        })?;
+        Ok(Self { proxy: Some(proxy), ..self })
+    }
+
+    /// Makes the client. To add middleware, use `ClientBuilder::from_client`.
+    ///
+    /// # Errors
+    ///
+    /// If reqwest cannot build its client.
+    pub fn build(self) -> reqwest::Result<ClientWithMiddleware> {
+        let (guard, http) = (Arc::new(self.guard), self.http.redirect(Policy::none()).no_proxy());
+        let (for_names, for_connections) = (Arc::clone(&guard), Arc::clone(&guard));
+        let http = match self.proxy {
+            Some(proxy) => http.proxy(proxy),
+            None => http
+                .dns_resolver(Guarded { guard: for_names, inner: system_resolver() })
+                .connector_layer(layer_fn(move |inner| Guarded {
+                    guard: Arc::clone(&for_connections),
+                    inner,
+                })),
+        };
+        Ok(ClientBuilder::new(http.build()?)
+            .with(as_webhook(self.options))
+            .with(self.resilience)
+            .with(within(guard))
+            .build())
+    }
+}
+
+/// Runs once a call, so that all its attempts have one id.
+fn as_webhook(defaults: CallOptions) -> impl Middleware {
+    middleware(move |request, extensions| {
+        sign::prepare(request).map_err(|problem| {
+            Error::middleware(CallError::unsendable(ErrorKind::InvalidRequest, problem))
+        })?;
+        let options = extensions.remove::<CallOptions>().unwrap_or_default();
+        extensions.insert(options.or(&defaults));
+        Ok(())
+    })
+}
+
+/// Runs on each attempt, when its URL is final.
+fn within(guard: Arc<AddressGuard>) -> impl Middleware {
+    middleware(move |request, _| check_url(&guard, request.url()))
+}
+
+/// A middleware that passes a request on, unless `step` fails.
+fn middleware(
+    step: impl Fn(&mut Request, &mut Extensions) -> Result<(), Error>,
+) -> impl for<'a> Fn(Request, &'a mut Extensions, Next<'a>) -> BoxFuture<'a, Result<Response, Error>>
+{
+    move |mut request, extensions, next| match step(&mut request, extensions) {
+        Ok(()) => next.run(request, extensions),
+        Err(error) => Box::pin(std::future::ready(Err(error))),
+    }
+}
+
+impl fmt::Debug for WebhookClientBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WebhookClientBuilder").field("guard", &self.guard).finish_non_exhaustive()
+    }
+}

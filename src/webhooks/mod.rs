@@ -1,0 +1,36 @@
+//! Sending webhooks to URLs that customers supply, as [Standard Webhooks] specifies.
+//!
+//! A [webhook client](crate::ResilienceBuilder::webhook_client) signs each attempt with the customer's
+//! [`Secret`]s, and its [`AddressGuard`] keeps it away from your internal network. Give it to an
+//! outbox worker, and mark each message with `Message::webhook` for the specification's delivery
+//! rules. `docs/webhooks.md` has the whole of it.
+//!
+//! ```
+//! use reqwest_resilience::webhooks::{Secret, SecretContext};
+//! use reqwest_resilience::{BoxError, CallOptions, RequestBuilderExt, Resilience};
+//!
+//! async fn secrets(context: SecretContext) -> Result<Vec<Secret>, BoxError> {
+//!     Ok(vec![std::env::var(format!("SECRET_{}", context.partition()))?.parse()?])
+//! }
+//!
+//! async fn notify(url: &str) -> Result<(), BoxError> {
+//!     let client = Resilience::builder().webhook_client(secrets)?.build()?;
+//!     let request = client.post(url).body(r#"{"type":"invoice.paid"}"#);
+//!     request.options(CallOptions::new().partition("ACME")).send().await?;
+//!     Ok(())
+//! }
+//! ```
+//!
+//! [Standard Webhooks]: https://www.standardwebhooks.com
+
+mod client;
+mod enforce;
+mod guard;
+mod secret;
+mod sign;
+
+pub use client::WebhookClientBuilder;
+pub use guard::AddressGuard;
+pub use secret::{Secret, SecretContext};
+#[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
+pub(crate) use sign::{NoSecret, prepare};
