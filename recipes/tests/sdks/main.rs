@@ -1,0 +1,6 @@
+//! Each recipe against a loopback server.
+
+mod github;
+mod openai;
+mod s3;
+mod support;
