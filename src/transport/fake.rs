@@ -1,23 +1,20 @@
 //! What a fake server must do in reqwest's place, so that an attempt sees no difference.
 
 use std::io;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use futures_util::stream::BoxStream;
-use futures_util::{Stream, StreamExt, TryFutureExt};
-use http_body::{Body, Frame, SizeHint};
-use http_body_util::BodyExt;
+use futures_util::{Stream, TryFutureExt};
+use http_body::{Body, Frame};
+use http_body_util::{BodyExt, StreamBody};
 use reqwest_middleware::{Error, Result};
 use url::Url;
 
 use super::connect::timed;
 use super::errors::{as_connect_error, as_reqwest_error};
+use super::foreign_body::Foreign;
 use super::progress::CURRENT_ATTEMPT;
 use crate::report::BoxError;
-use crate::util::sync::Lock;
 
 /// Runs `dial` as the connect of the attempt, under its connect timeout if the client is prepared.
 pub(crate) async fn connect(dial: impl Future<Output = io::Result<()>>, url: &Url) -> Result<()> {
@@ -47,27 +44,5 @@ pub(crate) fn body(
     frames: impl Stream<Item = io::Result<Frame<Bytes>>> + Send + 'static,
     length: Option<u64>,
 ) -> reqwest::Body {
-    reqwest::Body::wrap(Streamed { frames: Lock::new(frames.boxed()), length })
-}
-
-struct Streamed {
-    /// The lock makes it `Sync`, which reqwest asks for.
-    frames: Lock<BoxStream<'static, io::Result<Frame<Bytes>>>>,
-    length: Option<u64>,
-}
-
-impl Body for Streamed {
-    type Data = Bytes;
-    type Error = io::Error;
-
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        self.frames.lock().poll_next_unpin(cx)
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.length.map_or_else(SizeHint::new, SizeHint::with_exact)
-    }
+    reqwest::Body::wrap(Foreign::new(StreamBody::new(frames), length))
 }

@@ -32,16 +32,15 @@ where
     // `map_frame` hides the length.
     let length = body.size_hint().exact();
     let to_bytes = |mut data: B::Data| data.copy_to_bytes(data.remaining());
-    let rest = body.map_frame(move |frame| frame.map_data(to_bytes)).map_err(Into::into);
-    let mut body =
-        Foreign { taken: VecDeque::new(), rest: Lock::new(rest.boxed_unsync()), left: length };
+    let mut body = Foreign::new(body.map_frame(move |frame| frame.map_data(to_bytes)), length);
     match length.and_then(|length| body.take_whole(length)) {
         Some(whole) => (!whole.is_empty()).then(|| whole.into()),
         None => Some(reqwest::Body::wrap(body)),
     }
 }
 
-struct Foreign {
+/// A body that reqwest can wrap, and that may state a length.
+pub(super) struct Foreign {
     /// What `take_whole` has read.
     taken: VecDeque<NextFrame>,
     /// The lock makes it `Sync`, which reqwest asks for.
@@ -51,6 +50,14 @@ struct Foreign {
 }
 
 impl Foreign {
+    pub(super) fn new<B>(body: B, length: Option<u64>) -> Self
+    where
+        B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    {
+        let rest = Lock::new(body.map_err(Into::into).boxed_unsync());
+        Self { taken: VecDeque::new(), rest, left: length }
+    }
+
     /// All the data, if it is ready and has the stated `length`, and no trailers follow.
     fn take_whole(&mut self, length: u64) -> Option<Bytes> {
         let (mut chunks, mut total, mut cx) = (Vec::new(), 0, Context::from_waker(Waker::noop()));
