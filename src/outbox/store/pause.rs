@@ -80,13 +80,12 @@ pub(super) async fn destinations(
 ) -> Result<Vec<Destination>, Error> {
     let mut paused = Vec::new();
     // Only a damaged row has an empty value, and in a pause that would stand for any.
-    for it in
-        destinations.into_iter().filter(|it| !it.origin.is_empty() && !it.partition.is_empty())
-    {
-        let [origin, partition] = it.args();
-        if !tx.fetch(Statement::new(PAUSE).bind("").bind(origin).bind(partition)).await?.is_empty()
-        {
-            paused.push(it.clone());
+    let is_whole = |it: &&Destination| !it.origin.is_empty() && !it.partition.is_empty();
+    for destination in destinations.into_iter().filter(is_whole) {
+        let [origin, partition] = destination.args();
+        let insert = Statement::new(PAUSE).bind("").bind(origin).bind(partition);
+        if !tx.fetch(insert).await?.is_empty() {
+            paused.push(destination.clone());
         }
     }
     Ok(paused)
