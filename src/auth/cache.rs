@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::refresh::{self, Refresh};
 use super::shutdown::Shutdown;
-use super::source::Source;
+use super::source::TokenSource;
 use super::state::{Credential, TokenState};
 use super::{Auth, RefreshContext, RefreshReason};
 use crate::report::{BoxError, Refusal};
@@ -21,10 +21,10 @@ use crate::util::time::after;
 
 pub(crate) struct TokenCache {
     auth: Arc<Auth>,
-    source: Arc<Source>,
+    source: Arc<TokenSource>,
     telemetry: Telemetry,
     inner: Lock<Inner>,
-    /// Wakes the calls that sit out a pause.
+    /// Wakes the calls that wait for a pause to end.
     forgotten: Notify,
 }
 
@@ -73,7 +73,7 @@ impl TokenCache {
         let initial = auth.initial.clone().filter(|_| partition.is_none());
         let state = TokenState::new(initial.and_then(|token| Credential::new(&auth, token).ok()));
         Self {
-            source: Arc::new(Source::new(&auth, partition, shutdown)),
+            source: Arc::new(TokenSource::new(&auth, partition, shutdown)),
             auth,
             telemetry,
             inner: Lock::new(Inner { state, refresh: None }),
@@ -93,8 +93,8 @@ impl TokenCache {
         Some(usable)
     }
 
-    /// Waits until there is a token to send, other than the `refused` one. It sits out a pause only
-    /// if that ends before `limit`.
+    /// Waits until there is a token to send, other than the `refused` one. It waits through a pause
+    /// only if that ends before `limit`.
     pub(crate) async fn ready(
         self: &Arc<Self>,
         refused: Option<&Credential>,
@@ -157,8 +157,8 @@ impl TokenCache {
         inner.state.forget();
         self.source.forget();
         if let Some(refresh) = &mut inner.refresh {
-            // A refresher may sign the user out itself, and then its result is the latest news.
-            refresh.is_void |= tokio::task::try_id() != Some(refresh.task.id());
+            // A refresher may sign the user out itself, and then its result is still wanted.
+            refresh.is_discarded |= tokio::task::try_id() != Some(refresh.task.id());
         }
         self.forgotten.notify_waiters();
     }
@@ -213,13 +213,14 @@ impl TokenCache {
     }
 
     fn finish(&self, inner: &mut Inner, result: Result<Credential, BoxError>, now: Instant) {
-        let Some(Refresh { reason, started, is_replacing, is_void, .. }) = inner.refresh.take()
+        let Some(Refresh { reason, started, is_replacing, is_discarded, .. }) =
+            inner.refresh.take()
         else {
             return;
         };
         self.telemetry.refreshed(&self.auth.origin, reason.as_str(), result.is_ok(), now - started);
         match result {
-            _ if is_void => {}
+            _ if is_discarded => {}
             Ok(credential) => inner.state.adopt(credential, reason, is_replacing, now),
             Err(error) => inner.state.fail(error, now),
         }
@@ -239,8 +240,8 @@ impl Retain for TokenCache {
         self.source.must_retain(now)
     }
 
-    fn is_at_work(&self) -> bool {
-        self.source.is_at_work()
+    fn has_pending_work(&self) -> bool {
+        self.source.has_pending_work()
     }
 }
 

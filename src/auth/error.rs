@@ -1,16 +1,18 @@
+//! What the error of a token refresher says about the next refresh.
+
 use std::error::Error;
 use std::fmt;
 use std::time::Duration;
 
 use http::StatusCode;
 
-use crate::report::{BoxError, ErrorKind, Explanation, History, NotSent, chain};
+use crate::report::{BoxError, ErrorKind, Explanation, History, NotSent, chain, find};
 
-/// How long the refresher is left alone after a permanent error. It is asked again in the end,
-/// since its credentials may have been replaced from outside.
+/// The pause after a permanent error. The refresher is called again after it, since its credentials
+/// may have been replaced from outside.
 const PAUSE_WHEN_PERMANENT: Duration = Duration::from_secs(5 * 60);
 
-/// An error of a [`TokenRefresher`](crate::TokenRefresher) that says whether it will pass.
+/// An error of a [`TokenRefresher`](crate::TokenRefresher) that says whether it is temporary.
 ///
 /// After any other error, the waiting calls fail at once, and a later call tries again.
 ///
@@ -29,7 +31,7 @@ const PAUSE_WHEN_PERMANENT: Duration = Duration::from_secs(5 * 60);
 /// ```
 #[derive(Debug)]
 pub struct RefreshError {
-    kind: Kind,
+    kind: FailureKind,
     /// What the issuer asked for with `Retry-After`.
     wait: Duration,
     needs_sign_in: bool,
@@ -37,7 +39,7 @@ pub struct RefreshError {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum FailureKind {
     Transient,
     Rejected,
     /// Nothing was issued, and waiting will hardly help. But a later call may try again.
@@ -46,7 +48,7 @@ pub(super) enum Kind {
 }
 
 impl RefreshError {
-    pub(super) fn new(kind: Kind, wait: Duration, error: impl Into<BoxError>) -> Self {
+    pub(super) fn new(kind: FailureKind, wait: Duration, error: impl Into<BoxError>) -> Self {
         Self {
             kind,
             wait: wait.min(PAUSE_WHEN_PERMANENT),
@@ -56,22 +58,22 @@ impl RefreshError {
     }
 
     pub(super) fn blocked(reason: &'static str) -> Self {
-        Self::new(Kind::Blocked, Duration::ZERO, Explanation::new(reason))
+        Self::new(FailureKind::Blocked, Duration::ZERO, Explanation::new(reason))
     }
 
     pub(super) fn asking_for_sign_in(self, needs_sign_in: bool) -> Self {
         Self { needs_sign_in, ..self }
     }
 
-    /// The failure may pass. Waiting calls try again after a pause, within their deadlines.
+    /// The failure may be temporary. Waiting calls try again after a pause, within their deadlines.
     pub fn transient(error: impl Into<BoxError>) -> Self {
-        Self::new(Kind::Transient, Duration::ZERO, error)
+        Self::new(FailureKind::Transient, Duration::ZERO, error)
     }
 
-    /// Like [`transient`](Self::transient), but the issuer has answered that it did nothing, as with
-    /// a 429. So a [rotating refresh token](crate::Auth::refresh_tokens) may be sent again.
+    /// Like [`transient`](Self::transient), but the issuer has answered that it did nothing, as
+    /// with a 429. So a [rotating refresh token](crate::Auth::refresh_tokens) may be sent again.
     pub fn rejected(error: impl Into<BoxError>) -> Self {
-        Self::new(Kind::Rejected, Duration::ZERO, error)
+        Self::new(FailureKind::Rejected, Duration::ZERO, error)
     }
 
     /// Another refresh cannot help, as when the grant was revoked.
@@ -79,13 +81,13 @@ impl RefreshError {
     /// Calls that have no live token fail at once. The refresher is not asked again for 5 minutes,
     /// unless you call [`Resilience::forget_token`](crate::Resilience::forget_token).
     pub fn permanent(error: impl Into<BoxError>) -> Self {
-        Self::new(Kind::Permanent, Duration::ZERO, error)
+        Self::new(FailureKind::Permanent, Duration::ZERO, error)
     }
 
     /// Whether it was made by [`permanent`](Self::permanent). Find it in
     /// [`History::cause`](crate::History::cause).
     pub fn is_permanent(&self) -> bool {
-        self.kind == Kind::Permanent
+        self.kind == FailureKind::Permanent
     }
 
     /// Whether only a new [refresh token](crate::Auth::refresh_tokens) can help, so that the user
@@ -123,20 +125,20 @@ impl Error for RefreshError {
 
 /// What a refresher's error asks for.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Advice {
+pub(super) struct RetryHint {
     /// Calls should wait for the next refresh.
     pub(super) will_pass: bool,
     pub(super) shortest_pause: Duration,
 }
 
-impl Advice {
+impl RetryHint {
     pub(super) fn of(error: &(dyn Error + 'static)) -> Self {
         let not_sent = NotSent::find(error).map(NotSent::wait);
-        let marked = chain(error).find_map(|link| link.downcast_ref::<RefreshError>());
+        let marked = find::<RefreshError>(error);
         let asked = not_sent.max(marked.map(|it| it.wait));
         let (will_pass, shortest_pause) = match marked.map(|it| it.kind) {
-            Some(Kind::Permanent) => (false, PAUSE_WHEN_PERMANENT),
-            Some(Kind::Blocked) => (false, asked.unwrap_or_default()),
+            Some(FailureKind::Permanent) => (false, PAUSE_WHEN_PERMANENT),
+            Some(FailureKind::Blocked) => (false, asked.unwrap_or_default()),
             _ => (asked.is_some(), asked.unwrap_or_default()),
         };
         Self { will_pass, shortest_pause }
@@ -147,7 +149,7 @@ impl Advice {
 pub(super) fn shows_nothing_issued(error: &(dyn Error + 'static)) -> bool {
     use ErrorKind::{Connect, ConnectTimeout, Dns, InvalidRequest, Tls};
     let is_marked = |link: &(dyn Error + 'static)| {
-        link.downcast_ref::<RefreshError>().is_some_and(|it| it.kind != Kind::Transient)
+        link.downcast_ref::<RefreshError>().is_some_and(|it| it.kind != FailureKind::Transient)
     };
     let is_rejection =
         |it: StatusCode| it.is_client_error() || it == StatusCode::SERVICE_UNAVAILABLE;

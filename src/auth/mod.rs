@@ -1,4 +1,5 @@
-//! Credentials, each bound to an origin: tokens, which all calls share and refresh once, and signers.
+//! Credentials, each bound to an origin: tokens, which all calls share and refresh once, and
+//! signers.
 
 mod cache;
 mod error;
@@ -35,7 +36,7 @@ pub use storage::RefreshTokenStorage;
 pub(crate) use store::TokenStore;
 pub use token::{RefreshContext, RefreshReason, Token, TokenRefresher};
 
-use crate::config::Allowance;
+use crate::config::AllowedEndpoint;
 use crate::report::{BoxError, ConfigError, require, require_above_zero};
 use crate::util::hook::Hook;
 use crate::util::origin::Origin;
@@ -44,7 +45,7 @@ use crate::util::origin::Origin;
 pub(crate) struct Credentials {
     pub(crate) tokens: Vec<Arc<TokenStore>>,
     pub(crate) signers: Vec<Arc<Signer>>,
-    pub(crate) allowed: Vec<Allowance>,
+    pub(crate) allowed: Vec<AllowedEndpoint>,
 }
 
 impl Credentials {
@@ -157,8 +158,8 @@ impl Auth {
     ///
     /// Before each refresh the token is loaded, and the refresher gets it from
     /// [`RefreshContext::refresh_token`]. The refresher returns the next one with
-    /// [`Token::refresh_token`], and that is stored before the refresh ends. If storing fails, it is
-    /// kept in memory, used from there, and stored again until that works.
+    /// [`Token::refresh_token`], and that is stored before the refresh ends. If storing fails, it
+    /// is kept in memory, used from there, and stored again until that works.
     ///
     /// A refresh token whose reply was lost is not sent again, since many issuers then revoke the
     /// whole grant. A failed refresh counts as such a loss, unless its error shows that nothing was
@@ -168,8 +169,8 @@ impl Auth {
     /// storage has another refresh token, or you call
     /// [`forget_token`](crate::Resilience::forget_token).
     ///
-    /// Await [`Resilience::shutdown`](crate::Resilience::shutdown) before your process ends, so that
-    /// no reply is lost with it.
+    /// Await [`Resilience::shutdown`](crate::Resilience::shutdown) before your process ends, so
+    /// that no reply is lost with it.
     #[must_use]
     pub fn refresh_tokens(mut self, storage: impl RefreshTokenStorage) -> Self {
         self.storage = Some(Hook(Arc::new(storage)));

@@ -45,7 +45,7 @@ pub(super) struct Refresh {
     /// The current token was refused, so calls wait for this refresh.
     pub(super) is_replacing: bool,
     /// The token was forgotten meanwhile, so the result is not used.
-    pub(super) is_void: bool,
+    pub(super) is_discarded: bool,
     /// Its sender is dropped when the task ends, however it ends.
     pub(super) ended: watch::Receiver<()>,
     pub(super) task: AbortHandle,
@@ -68,7 +68,7 @@ impl Refresh {
             started: now,
             has_begun: false,
             is_replacing,
-            is_void: false,
+            is_discarded: false,
             ended,
             task: task.abort_handle(),
         }

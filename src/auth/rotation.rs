@@ -1,7 +1,7 @@
 //! A refresh token that works once, and lives in the user's storage.
 //!
-//! A token that may have been spent must not be sent again, so it is marked before it is sent. A new
-//! token must not be lost, so it stays in memory until it is stored.
+//! A token that may have been spent must not be sent again, so it is marked before it is sent. A
+//! new token must not be lost, so it stays in memory until it is stored.
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
@@ -42,9 +42,9 @@ pub(super) trait Exclusion: Sync {
 }
 
 /// For a token that is not shared.
-pub(super) struct Alone;
+pub(super) struct NoExclusion;
 
-impl Exclusion for Alone {
+impl Exclusion for NoExclusion {
     async fn mark_spent(&self, _: &RefreshToken, _: &RefreshToken) -> Result<(), BoxError> {
         Ok(())
     }
@@ -68,7 +68,7 @@ pub(super) struct Rotation {
     may_reuse: bool,
     memory: Mutex<Memory>,
     /// The user has said that the stored token may be sent, whatever became of it.
-    is_forgiven: AtomicBool,
+    may_resend_once: AtomicBool,
 }
 
 #[derive(Default)]
@@ -88,7 +88,7 @@ struct Memory {
 }
 
 /// The right to use the storage. One task has it at a time.
-pub(super) struct Turn<'a> {
+pub(super) struct StorageGuard<'a> {
     rotation: &'a Rotation,
     memory: MutexGuard<'a, Memory>,
 }
@@ -100,16 +100,16 @@ impl Rotation {
             partition: partition.cloned(),
             may_reuse: auth.issuer_allows_reuse,
             memory: Mutex::default(),
-            is_forgiven: false.into(),
+            may_resend_once: false.into(),
         })
     }
 
-    pub(super) async fn begin(&self) -> Turn<'_> {
-        Turn { rotation: self, memory: self.memory.lock().await }
+    pub(super) async fn begin(&self) -> StorageGuard<'_> {
+        StorageGuard { rotation: self, memory: self.memory.lock().await }
     }
 
     pub(super) fn forget(&self) {
-        self.is_forgiven.store(true, Relaxed);
+        self.may_resend_once.store(true, Relaxed);
     }
 
     pub(super) fn must_retain(&self, now: Instant) -> bool {
@@ -123,7 +123,7 @@ impl Rotation {
     }
 }
 
-impl Turn<'_> {
+impl StorageGuard<'_> {
     /// Gives the token to send.
     pub(super) async fn spend(
         &mut self,
@@ -138,8 +138,8 @@ impl Turn<'_> {
         // It may have begun during a long wait, and then the process has little time left.
         shutdown.check()?;
         if !self.rotation.may_reuse {
-            let is_forgiven = self.rotation.is_forgiven.swap(false, Relaxed);
-            if self.memory.spent.as_ref() == Some(&token) && !is_forgiven {
+            let may_resend_once = self.rotation.may_resend_once.swap(false, Relaxed);
+            if self.memory.spent.as_ref() == Some(&token) && !may_resend_once {
                 return Err(already_spent().asking_for_sign_in(true).into());
             }
             exclusion.mark_spent(&token, &stored).await?;

@@ -7,18 +7,19 @@ use tokio::sync::watch;
 
 use super::RefreshError;
 
-/// Knows the work of one `Auth` that must not be cut off. Its value says whether it has begun.
+/// Tracks the work of one `Auth` that must not be cut off. The channel's value says whether the
+/// shutdown has begun.
 #[derive(Clone, Default)]
 pub(super) struct Shutdown(watch::Sender<bool>);
 
-/// Holds a shutdown back until it is dropped.
-pub(super) struct Hold {
+/// A shutdown waits until this is dropped.
+pub(super) struct ShutdownGuard {
     _receiver: watch::Receiver<bool>,
 }
 
 impl Shutdown {
-    pub(super) fn hold_back(&self) -> Hold {
-        Hold { _receiver: self.0.subscribe() }
+    pub(super) fn guard(&self) -> ShutdownGuard {
+        ShutdownGuard { _receiver: self.0.subscribe() }
     }
 
     /// Fails if the shutdown has begun.

@@ -12,7 +12,7 @@ use crate::state::PartitionName;
 use crate::util::hook::{self, Hook};
 use crate::util::origin::Origin;
 
-type Sign = dyn Fn(SignContext) -> BoxFuture<'static, Result<Request, BoxError>> + Send + Sync;
+type SignFn = dyn Fn(SignContext) -> BoxFuture<'static, Result<Request, BoxError>> + Send + Sync;
 
 tokio::task_local! {
     /// The origin whose signer is running.
@@ -27,7 +27,8 @@ pub struct SignContext {
 
 impl SignContext {
     /// The partition that the call named with
-    /// [`CallOptions::partition`](crate::CallOptions::partition), so that each tenant can have a key.
+    /// [`CallOptions::partition`](crate::CallOptions::partition), so that each tenant can have a
+    /// key.
     pub fn partition(&self) -> Option<&str> {
         self.partition.as_ref().map(PartitionName::as_str)
     }
@@ -66,7 +67,7 @@ impl fmt::Debug for SignContext {
 pub(crate) struct Signer {
     /// `None` for the signer of a webhook client, which comes with each of its calls.
     pub(crate) origin: Option<Origin>,
-    sign: Hook<Sign>,
+    sign: Hook<SignFn>,
 }
 
 // `CallOptions` holds one, and its auto traits are public. A signer has no state of its own.
@@ -83,7 +84,7 @@ impl Signer {
         Self { origin, sign: Hook(Arc::new(move |context| Box::pin(sign(context)))) }
     }
 
-    /// Whether the signer itself is making this call. Signing that would never end.
+    /// Whether the signer itself is making this call. To sign it would cause endless recursion.
     pub(crate) fn is_running(&self) -> bool {
         SIGNING.try_with(|origin| *origin == self.origin).unwrap_or(false)
     }

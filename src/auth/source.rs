@@ -16,17 +16,17 @@ use tokio::time::{Instant, sleep};
 use super::error::shows_nothing_issued;
 use super::refresh::call_refresher;
 use super::renewal::RefreshBackoff;
-use super::rotation::{Alone, Exclusion, Rotation};
+use super::rotation::{Exclusion, NoExclusion, Rotation};
 #[cfg(feature = "valkey")]
 use super::shared::{self, SharedToken};
-use super::shutdown::{Hold, Shutdown};
+use super::shutdown::{Shutdown, ShutdownGuard};
 use super::storage::HOOK_LIMIT;
 use super::{Auth, Credential, RefreshContext, Token};
 use crate::report::BoxError;
 use crate::state::PartitionName;
 use crate::telemetry;
 
-pub(super) struct Source {
+pub(super) struct TokenSource {
     pub(super) auth: Arc<Auth>,
     pub(super) partition: Option<PartitionName>,
     rotation: Option<Rotation>,
@@ -46,7 +46,7 @@ pub(super) fn overhead(auth: &Auth) -> Duration {
     for_storage
 }
 
-impl Source {
+impl TokenSource {
     pub(super) fn new(
         auth: &Arc<Auth>,
         partition: Option<PartitionName>,
@@ -68,14 +68,14 @@ impl Source {
         context: RefreshContext,
         started: Instant,
     ) -> Result<Credential, BoxError> {
-        // In this order, so that no refresh can slip between the check and the hold.
-        let _hold = self.shutdown.hold_back();
+        // In this order, so that no refresh can slip between the check and the guard.
+        let _guard = self.shutdown.guard();
         self.shutdown.check()?;
         #[cfg(feature = "valkey")]
         if let Some(shared) = &self.shared {
             return shared.fetch(self, context).await;
         }
-        Credential::new(&self.auth, self.refresh(context, &Alone, started).await?)
+        Credential::new(&self.auth, self.refresh(context, &NoExclusion, started).await?)
     }
 
     /// Runs the refresher, while `exclusion` keeps other replicas from running theirs.
@@ -88,22 +88,22 @@ impl Source {
         let Some(rotation) = &self.rotation else {
             return call_refresher(&self.auth, context, started).await;
         };
-        let mut turn = rotation.begin().await;
-        context.refresh_token = Some(turn.spend(exclusion, &self.shutdown).await?);
+        let mut storage = rotation.begin().await;
+        context.refresh_token = Some(storage.spend(exclusion, &self.shutdown).await?);
         let mut result = call_refresher(&self.auth, context, Instant::now()).await;
         match &mut result {
-            Ok(token) => turn.answered(token.refresh_token.take(), exclusion),
-            Err(error) if shows_nothing_issued(&**error) => turn.answered(None, exclusion),
+            Ok(token) => storage.answered(token.refresh_token.take(), exclusion),
+            Err(error) if shows_nothing_issued(&**error) => storage.answered(None, exclusion),
             Err(_) => {}
         }
-        if !turn.store(exclusion).await {
+        if !storage.store(exclusion).await {
             telemetry::refresh_token_not_stored(&self.auth.origin);
-            turn.store_later(Arc::clone(self).keep_storing(self.shutdown.hold_back()));
+            storage.store_later(Arc::clone(self).keep_storing(self.shutdown.guard()));
         }
         result
     }
 
-    async fn keep_storing(self: Arc<Self>, _hold: Hold) {
+    async fn keep_storing(self: Arc<Self>, _guard: ShutdownGuard) {
         let (Some(rotation), mut backoff) = (&self.rotation, RefreshBackoff::default()) else {
             return;
         };
@@ -113,12 +113,12 @@ impl Source {
             let lock = match &self.shared {
                 Some(shared) => match shared.lock(&self).await {
                     Ok(lock) => lock,
-                    Err(shared::Busy) => continue,
+                    Err(shared::LockTaken) => continue,
                 },
                 None => None,
             };
             #[cfg(not(feature = "valkey"))]
-            let lock = Alone;
+            let lock = NoExclusion;
             if rotation.begin().await.store_again(&lock).await {
                 return;
             }
@@ -132,7 +132,7 @@ impl Source {
     }
 
     /// Whether a task has yet to store a refresh token, or to tell the store to forget a token.
-    pub(super) fn is_at_work(self: &Arc<Self>) -> bool {
+    pub(super) fn has_pending_work(self: &Arc<Self>) -> bool {
         #[cfg(feature = "valkey")]
         if self.shared.as_ref().is_some_and(|shared| Arc::strong_count(shared) > 1) {
             return true;

@@ -18,7 +18,7 @@ use std::time::Duration;
 use http::{HeaderName, HeaderValue};
 use tokio::time::Instant;
 
-use super::error::Advice;
+use super::error::RetryHint;
 use super::renewal::RefreshBackoff;
 use super::{Auth, RefreshReason, Token};
 use crate::report::{BoxError, Cause, Refusal};
@@ -37,15 +37,21 @@ pub(crate) struct Credential {
     pub(crate) value: HeaderValue,
     /// Tells the tokens of one cache apart. A renewal that brings the same secret keeps it.
     pub(super) serial: u64,
-    /// Another replica fetched it some time ago, so a 401 does not show that refreshes are in vain.
-    pub(crate) is_inherited: bool,
+    /// Another replica fetched it some time ago, so a 401 does not show that refreshes are useless.
+    pub(crate) is_from_other_replica: bool,
 }
 
 impl Credential {
     pub(super) fn new(auth: &Auth, token: Token) -> Result<Self, BoxError> {
         let value = auth.header_value(&token);
         let value = value.ok_or("the token is empty or cannot stand in a header")?;
-        Ok(Self { token, header: auth.header.clone(), value, serial: 0, is_inherited: false })
+        Ok(Self {
+            token,
+            header: auth.header.clone(),
+            value,
+            serial: 0,
+            is_from_other_replica: false,
+        })
     }
 }
 
@@ -59,7 +65,7 @@ pub(super) struct TokenState {
     failures: RefreshBackoff,
     stale_arrivals: RefreshBackoff,
     refusals: RefreshBackoff,
-    last_error: Option<(Cause, Advice)>,
+    last_error: Option<(Cause, RetryHint)>,
 }
 
 /// How the server has responded to the current token.
@@ -96,7 +102,7 @@ impl TokenState {
 
     /// Whether calls should wait for the end of a pause, since the last failure may pass.
     pub(super) fn is_worth_waiting(&self) -> bool {
-        self.last_error.as_ref().is_some_and(|(_, advice)| advice.will_pass)
+        self.last_error.as_ref().is_some_and(|(_, hint)| hint.will_pass)
     }
 
     pub(super) fn no_token(&self, retry_after: Duration) -> Refusal {
@@ -123,9 +129,9 @@ impl TokenState {
     }
 
     pub(super) fn fail(&mut self, error: BoxError, now: Instant) {
-        let advice = Advice::of(&*error);
-        self.failures.extend(advice.shortest_pause, now);
-        self.last_error = Some((Cause(error.into()), advice));
+        let hint = RetryHint::of(&*error);
+        self.failures.extend(hint.shortest_pause, now);
+        self.last_error = Some((Cause(error.into()), hint));
     }
 
     /// Takes the result of a refresh that began for `reason`. `replacing` says whether the current
@@ -139,9 +145,10 @@ impl TokenState {
     ) {
         let old = self.current.take().filter(|old| old.token.secret == new.token.secret);
         self.set_renewal(&mut new.token, old.as_ref().map(|old| &old.token), now);
-        // A renewal that was asked for before a 401, and brings the refused secret, replaces nothing.
+        // A renewal that was asked for before a 401, and brings the refused secret, replaces
+        // nothing.
         if old.is_none() || reason == RefreshReason::Refused {
-            if !new.is_inherited {
+            if !new.is_from_other_replica {
                 if self.trust == Trust::Good {
                     self.refusals = RefreshBackoff::default();
                 }
@@ -157,7 +164,7 @@ impl TokenState {
     /// `repeated` is the last token, if `new` has the same secret.
     fn set_renewal(&mut self, new: &mut Token, repeated: Option<&Token>, now: Instant) {
         let left = new.time_left(now);
-        let put_off_by = if left.to_renewal <= SHORTEST_LIFE {
+        let delay = if left.to_renewal <= SHORTEST_LIFE {
             // Clocks can disagree, so a token that looks stale on arrival is still used. Its
             // renewal is delayed, because otherwise refreshes could loop forever.
             Some(self.stale_arrivals.extend(Duration::ZERO, now))
@@ -169,7 +176,7 @@ impl TokenState {
             };
             repeated.is_some_and(has_same_end).then_some(left.to_expiry)
         };
-        if let (Some(lifetime), Some(time)) = (&mut new.lifetime, put_off_by) {
+        if let (Some(lifetime), Some(time)) = (&mut new.lifetime, delay) {
             *lifetime = lifetime.ending_in(time, now);
         }
     }

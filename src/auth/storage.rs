@@ -10,7 +10,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::timeout;
 
 use super::RefreshError;
-use crate::report::{BoxError, chain};
+use crate::report::{BoxError, find};
 
 /// The limit on one call of the storage.
 pub(super) const HOOK_LIMIT: Duration = Duration::from_secs(10);
@@ -18,8 +18,8 @@ pub(super) const HOOK_LIMIT: Duration = Duration::from_secs(10);
 /// Your own storage for refresh tokens, such as a table in your database.
 /// [`Auth::refresh_tokens`](crate::Auth::refresh_tokens) says when it is used.
 ///
-/// Each call has 10 s. A failure is tried again, unless it is a [permanent](RefreshError::permanent)
-/// one of `load`.
+/// Each call has 10 s. A failure is tried again, unless it is a
+/// [permanent](RefreshError::permanent) one of `load`.
 ///
 /// ```
 /// use std::sync::Mutex;
@@ -79,22 +79,22 @@ impl fmt::Debug for RefreshToken {
     }
 }
 
-type Reply<'a, T> = BoxFuture<'a, Result<T, BoxError>>;
+type HookFuture<'a, T> = BoxFuture<'a, Result<T, BoxError>>;
 
 /// A [`RefreshTokenStorage`] of any type, which can neither hang nor panic.
 pub(super) trait Storage: Send + Sync {
-    fn load<'a>(&'a self, partition: Option<&'a str>) -> Reply<'a, RefreshToken>;
+    fn load<'a>(&'a self, partition: Option<&'a str>) -> HookFuture<'a, RefreshToken>;
 
     fn store<'a>(
         &'a self,
         partition: Option<&'a str>,
         old: &'a RefreshToken,
         new: &'a RefreshToken,
-    ) -> Reply<'a, ()>;
+    ) -> HookFuture<'a, ()>;
 }
 
 impl<S: RefreshTokenStorage> Storage for S {
-    fn load<'a>(&'a self, partition: Option<&'a str>) -> Reply<'a, RefreshToken> {
+    fn load<'a>(&'a self, partition: Option<&'a str>) -> HookFuture<'a, RefreshToken> {
         guarded(async move { RefreshTokenStorage::load(self, partition).await.map(RefreshToken) })
     }
 
@@ -103,12 +103,14 @@ impl<S: RefreshTokenStorage> Storage for S {
         partition: Option<&'a str>,
         old: &'a RefreshToken,
         new: &'a RefreshToken,
-    ) -> Reply<'a, ()> {
+    ) -> HookFuture<'a, ()> {
         guarded(async move { RefreshTokenStorage::store(self, partition, &old.0, &new.0).await })
     }
 }
 
-fn guarded<'a, T>(hook: impl Future<Output = Result<T, BoxError>> + Send + 'a) -> Reply<'a, T> {
+fn guarded<'a, T>(
+    hook: impl Future<Output = Result<T, BoxError>> + Send + 'a,
+) -> HookFuture<'a, T> {
     Box::pin(async move {
         let error = match timeout(HOOK_LIMIT, AssertUnwindSafe(hook).catch_unwind()).await {
             Ok(Ok(Ok(value))) => return Ok(value),
@@ -116,7 +118,7 @@ fn guarded<'a, T>(hook: impl Future<Output = Result<T, BoxError>> + Send + 'a) -
             Ok(Err(_)) => "the storage for refresh tokens panicked".into(),
             Err(_) => format!("the storage for refresh tokens took over {HOOK_LIMIT:?}").into(),
         };
-        let is_marked = chain(&*error).any(|link| link.is::<RefreshError>());
+        let is_marked = find::<RefreshError>(&*error).is_some();
         Err(if is_marked { error } else { RefreshError::transient(error).into() })
     })
 }

@@ -1,3 +1,5 @@
+//! An access token, and the hook that fetches one.
+
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -61,7 +63,7 @@ impl fmt::Debug for Token {
 /// may call through the same client. Those calls carry no token of this `Auth`, and get no
 /// generated idempotency key unless their own options ask for one.
 ///
-/// A [`RefreshError`](crate::RefreshError) tells the waiting calls whether a failure will pass.
+/// A [`RefreshError`](crate::RefreshError) tells the waiting calls whether a failure is temporary.
 ///
 /// ```
 /// use std::time::Duration;
@@ -135,7 +137,8 @@ impl RefreshContext {
         str::from_utf8(self.challenge.as_ref()?.as_bytes()).ok()
     }
 
-    /// The refresh token to send, if the `Auth` has [storage](crate::Auth::refresh_tokens) for them.
+    /// The refresh token to send, if the `Auth` has [storage](crate::Auth::refresh_tokens) for
+    /// them.
     pub fn refresh_token(&self) -> Option<&str> {
         self.refresh_token.as_ref().map(|token| token.0.as_str())
     }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::health::Standing;
-use super::{Balance, Endpoint, Endpoints, Visit};
+use super::health::Score;
+use super::{Balance, Endpoint, EndpointPermit, Endpoints};
 use crate::util::jitter;
 
 pub(crate) const MAX_ENDPOINTS: usize = u64::BITS as usize;
@@ -61,7 +61,7 @@ pub(crate) enum Probing {
 }
 
 impl Endpoints {
-    /// Those of `set` for which `holds` is true.
+    /// The endpoints of `set` for which `holds` is true.
     pub(crate) fn filter(
         &self,
         set: EndpointSet,
@@ -87,7 +87,7 @@ impl Endpoints {
         tried: EndpointSet,
         probing: Probing,
         now: Instant,
-    ) -> Option<Visit<'_>> {
+    ) -> Option<EndpointPermit<'_>> {
         let mut in_use = EndpointSet::default();
         for endpoint in self.members(allowed) {
             let mut health = endpoint.state.health.lock();
@@ -97,7 +97,7 @@ impl Endpoints {
             } else if probing != Probing::Never
                 && health.wants_probe(probing == Probing::WhenDue, now)
             {
-                return Some(Visit::new(endpoint, &mut health, true, now));
+                return Some(EndpointPermit::new(endpoint, &mut health, true, now));
             }
         }
         let usable = in_use.or(allowed);
@@ -106,7 +106,7 @@ impl Endpoints {
             Balance::Ordered => (candidates.next()?, false),
             Balance::Latency => better_of_two(candidates.collect(), now)?,
         };
-        Some(Visit::new(endpoint, &mut endpoint.state.health.lock(), is_trial, now))
+        Some(EndpointPermit::new(endpoint, &mut endpoint.state.health.lock(), is_trial, now))
     }
 }
 
@@ -119,15 +119,15 @@ fn better_of_two(
     let mut draw = || {
         let index = (jitter::sample() * candidates.len() as f64) as usize;
         let endpoint = (index < candidates.len()).then(|| candidates.swap_remove(index))?;
-        Some((endpoint, endpoint.state.health.lock().standing(now)))
+        Some((endpoint, endpoint.state.health.lock().score(now)))
     };
     let first = draw()?;
-    let (endpoint, standing) = draw().filter(|(_, it)| is_better(it, &first.1)).unwrap_or(first);
-    Some((endpoint, standing.is_trial))
+    let (endpoint, score) = draw().filter(|(_, it)| is_better(it, &first.1)).unwrap_or(first);
+    Some((endpoint, score.is_trial))
 }
 
 /// Compares latency times load.
-fn is_better(one: &Standing, other: &Standing) -> bool {
+fn is_better(one: &Score, other: &Score) -> bool {
     let (factor, margin) = SAME_WITHIN;
     let slowness = match (one.latency, other.latency) {
         (Some(a), Some(b)) if a.max(b) > a.min(b).mul_f64(factor) + margin => a.div_duration_f64(b),

@@ -29,7 +29,7 @@ const PENALTY: u32 = 10;
 
 /// What one attempt says about its endpoint.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Sign {
+pub(crate) enum EndpointSignal {
     Answered,
     Failed,
     /// It is up, but wants fewer calls. That may hold for one tenant only, so it is not left out.
@@ -39,7 +39,7 @@ pub(crate) enum Sign {
 }
 
 #[derive(Debug)]
-pub(crate) struct Health {
+pub(crate) struct EndpointHealth {
     attempts: u64,
     in_flight: u32,
     /// A peak-sensitive moving mean, and when it got its last sample.
@@ -50,8 +50,22 @@ pub(crate) struct Health {
     left_out: Option<Duration>,
     /// Counts the times that it was left out or taken back.
     epoch: Epoch,
-    /// When it was last chosen or left out, and how often others were chosen since.
-    idle: (Instant, u32),
+    idle: Idle,
+}
+
+/// How long an endpoint has gone without an attempt.
+#[derive(Debug)]
+struct Idle {
+    /// When it was last chosen, left out or taken back.
+    since: Instant,
+    /// How often other endpoints have been chosen since then.
+    choices: u32,
+}
+
+impl Idle {
+    fn new(now: Instant) -> Self {
+        Self { since: now, choices: 0 }
+    }
 }
 
 /// An attempt from an earlier epoch says nothing about the endpoint as it is now.
@@ -60,7 +74,7 @@ pub(super) struct Epoch(u32);
 
 /// How an endpoint looks to one choice.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Standing {
+pub(super) struct Score {
     /// `None` if it is not known, or is out of date.
     pub(super) latency: Option<Duration>,
     pub(super) load: u32,
@@ -68,7 +82,7 @@ pub(super) struct Standing {
     pub(super) is_trial: bool,
 }
 
-impl Health {
+impl EndpointHealth {
     pub(super) fn new(now: Instant) -> Self {
         Self {
             attempts: 0,
@@ -78,7 +92,7 @@ impl Health {
             is_suspect: false,
             left_out: None,
             epoch: Epoch(0),
-            idle: (now, 0),
+            idle: Idle::new(now),
         }
     }
 
@@ -100,29 +114,30 @@ impl Health {
 
     /// Counts a choice in which it takes part.
     pub(super) fn consider(&mut self) {
-        self.idle.1 = self.idle.1.saturating_add(1);
+        self.idle.choices = self.idle.choices.saturating_add(1);
     }
 
-    /// Whether it is left out, and is due for a probe by a call that `can_survive` a failure or not.
+    /// Whether it is left out and is due for a probe. The gap is shorter if the call that would
+    /// probe `can_survive` a failure.
     pub(super) fn wants_probe(&self, can_survive: bool, now: Instant) -> bool {
         self.left_out.is_some_and(|gap| match can_survive {
-            true => self.has_rested(gap, LONGEST_GAP, now),
-            false => now - self.idle.0 >= CAUTIOUS_GAP,
+            true => self.has_been_idle(gap, LONGEST_GAP, now),
+            false => now - self.idle.since >= CAUTIOUS_GAP,
         })
     }
 
-    pub(super) fn standing(&self, now: Instant) -> Standing {
+    pub(super) fn score(&self, now: Instant) -> Score {
         let longest = if self.is_suspect { LONGEST_GAP } else { CAUTIOUS_GAP };
-        let is_trial = self.has_rested(MEMORY, longest, now);
+        let is_trial = self.has_been_idle(MEMORY, longest, now);
         let penalty = if self.is_suspect && !is_trial { PENALTY } else { 0 };
         let latency = self.latency().filter(|_| !is_trial);
-        Standing { latency, load: self.in_flight + penalty + 1, is_trial }
+        Score { latency, load: self.in_flight + penalty + 1, is_trial }
     }
 
     /// An attempt is going to it, and must come to [`Self::end`].
     pub(super) fn begin(&mut self, now: Instant) -> Epoch {
         self.in_flight += 1;
-        self.idle = (now, 0);
+        self.idle = Idle::new(now);
         self.left_out = self.left_out.map(|gap| (gap * 2).min(LONGEST_GAP));
         self.epoch
     }
@@ -135,7 +150,7 @@ impl Health {
     pub(super) fn record(
         &mut self,
         epoch: Epoch,
-        sign: Sign,
+        signal: EndpointSignal,
         time: Duration,
         now: Instant,
     ) -> bool {
@@ -143,26 +158,31 @@ impl Health {
         if epoch != self.epoch {
             return false;
         }
-        if sign == Sign::Answered || self.latency().is_some_and(|latency| time > latency) {
+        if signal == EndpointSignal::Answered
+            || self.latency().is_some_and(|latency| time > latency)
+        {
             self.add_latency(time, now);
         }
-        match sign {
-            Sign::Unfinished => return false,
-            Sign::Failed => self.failures_in_a_row = self.failures_in_a_row.saturating_add(1),
-            Sign::Answered | Sign::Throttled => self.failures_in_a_row = 0,
+        match signal {
+            EndpointSignal::Unfinished => return false,
+            EndpointSignal::Failed => {
+                self.failures_in_a_row = self.failures_in_a_row.saturating_add(1)
+            }
+            EndpointSignal::Answered | EndpointSignal::Throttled => self.failures_in_a_row = 0,
         }
-        self.is_suspect = sign != Sign::Answered;
+        self.is_suspect = signal != EndpointSignal::Answered;
         let must_leave_out = self.failures_in_a_row >= FAILURES_TO_LEAVE_OUT;
         let has_changed = must_leave_out != self.is_left_out();
         if has_changed {
             self.left_out = must_leave_out.then_some(FIRST_GAP);
-            (self.epoch, self.idle) = (Epoch(self.epoch.0.wrapping_add(1)), (now, 0));
+            self.epoch = Epoch(self.epoch.0.wrapping_add(1));
+            self.idle = Idle::new(now);
             self.latency = None;
         }
         has_changed
     }
 
-    /// A slower answer counts in full at once, and quicker ones win it back over time.
+    /// A slower answer counts in full at once, and quicker ones lower the mean over time.
     fn add_latency(&mut self, time: Duration, now: Instant) {
         let kept = |(latency, at): (Duration, Instant)| {
             latency.saturating_sub(time).mul_f64((-(now - at).div_duration_f64(MEMORY)).exp())
@@ -170,9 +190,9 @@ impl Health {
         self.latency = Some((time + self.latency.map(kept).unwrap_or_default(), now));
     }
 
-    fn has_rested(&self, least: Duration, longest: Duration, now: Instant) -> bool {
-        let (time, attempts) = (now - self.idle.0, self.idle.1);
-        time >= longest || (time >= least && attempts >= ATTEMPTS_BETWEEN_TRIALS)
+    fn has_been_idle(&self, least: Duration, longest: Duration, now: Instant) -> bool {
+        let time = now - self.idle.since;
+        time >= longest || (time >= least && self.idle.choices >= ATTEMPTS_BETWEEN_TRIALS)
     }
 }
 
@@ -182,45 +202,56 @@ mod tests {
 
     const MS: fn(u64) -> Duration = Duration::from_millis;
 
-    fn attempt(health: &mut Health, sign: Sign, time: Duration, now: Instant) -> bool {
+    fn attempt(
+        health: &mut EndpointHealth,
+        signal: EndpointSignal,
+        time: Duration,
+        now: Instant,
+    ) -> bool {
         let epoch = health.begin(now);
         health.end();
-        health.record(epoch, sign, time, now)
+        health.record(epoch, signal, time, now)
     }
 
     #[test]
     fn only_five_failures_in_a_row_leave_an_endpoint_out() {
         let now = Instant::now();
-        let mut health = Health::new(now);
-        for sign in [[Sign::Failed; 4], [Sign::Throttled; 4], [Sign::Failed; 4]].concat() {
-            assert!(!attempt(&mut health, sign, MS(1), now));
+        let mut health = EndpointHealth::new(now);
+        for signal in [
+            [EndpointSignal::Failed; 4],
+            [EndpointSignal::Throttled; 4],
+            [EndpointSignal::Failed; 4],
+        ]
+        .concat()
+        {
+            assert!(!attempt(&mut health, signal, MS(1), now));
         }
-        assert!(attempt(&mut health, Sign::Failed, MS(1), now) && health.is_left_out());
+        assert!(attempt(&mut health, EndpointSignal::Failed, MS(1), now) && health.is_left_out());
     }
 
     #[test]
     fn an_attempt_from_before_a_change_does_not_undo_it() {
         let now = Instant::now();
-        let mut health = Health::new(now);
+        let mut health = EndpointHealth::new(now);
         let early = health.begin(now);
-        (0..5).for_each(|_| _ = attempt(&mut health, Sign::Failed, MS(1), now));
-        assert!(!health.record(early, Sign::Answered, MS(1), now));
+        (0..5).for_each(|_| _ = attempt(&mut health, EndpointSignal::Failed, MS(1), now));
+        assert!(!health.record(early, EndpointSignal::Answered, MS(1), now));
 
         let hung = health.begin(now);
-        assert!(attempt(&mut health, Sign::Answered, MS(1), now));
-        (0..5).for_each(|_| _ = health.record(hung, Sign::Failed, MS(1), now));
+        assert!(attempt(&mut health, EndpointSignal::Answered, MS(1), now));
+        (0..5).for_each(|_| _ = health.record(hung, EndpointSignal::Failed, MS(1), now));
         assert!(!health.is_left_out());
     }
 
     #[test]
     fn latency_rises_at_once_and_falls_slowly_and_never_by_a_failure() {
         let now = Instant::now();
-        let mut health = Health::new(now);
-        attempt(&mut health, Sign::Answered, MS(10), now);
-        attempt(&mut health, Sign::Answered, MS(110), now);
-        attempt(&mut health, Sign::Failed, MS(1), now + MEMORY);
+        let mut health = EndpointHealth::new(now);
+        attempt(&mut health, EndpointSignal::Answered, MS(10), now);
+        attempt(&mut health, EndpointSignal::Answered, MS(110), now);
+        attempt(&mut health, EndpointSignal::Failed, MS(1), now + MEMORY);
         assert_eq!(health.latency(), Some(MS(110)));
-        attempt(&mut health, Sign::Answered, MS(10), now + MEMORY);
+        attempt(&mut health, EndpointSignal::Answered, MS(10), now + MEMORY);
         assert_eq!(health.latency().map(|it| it.as_millis()), Some(46));
     }
 }

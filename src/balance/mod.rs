@@ -4,13 +4,13 @@
 //! | --- | --- |
 //! | [`health`] | What attempts have shown about one endpoint: a state machine with no I/O |
 //! | [`choice`] | Chooses among the endpoints that a call may use |
-//! | [`visit`] | Counts an attempt at its endpoint, and reports how it ended |
+//! | [`permit`] | Counts an attempt at its endpoint, and reports how it ended |
 //!
 //! Which endpoints a call may use is decided in `call::failover`.
 
 mod choice;
 mod health;
-mod visit;
+mod permit;
 
 use std::fmt;
 use std::sync::Arc;
@@ -20,8 +20,8 @@ use tokio::time::Instant;
 use url::Url;
 
 pub(crate) use self::choice::{EndpointSet, MAX_ENDPOINTS, Probing};
-pub(crate) use self::health::{Health, Sign};
-pub(crate) use self::visit::Visit;
+pub(crate) use self::health::{EndpointHealth, EndpointSignal};
+pub(crate) use self::permit::EndpointPermit;
 use crate::auth::{Signer, TokenStore};
 use crate::breaker::SharedCircuit;
 use crate::state::Table;
@@ -79,7 +79,7 @@ pub(crate) struct EndpointName {
 
 /// What is known of an endpoint. It lasts as long as reloads keep the endpoint.
 pub(crate) struct EndpointState {
-    pub(crate) health: Lock<Health>,
+    pub(crate) health: Lock<EndpointHealth>,
     pub(crate) circuits: Table<SharedCircuit>,
 }
 
@@ -91,7 +91,7 @@ impl Endpoint {
 
 impl EndpointState {
     pub(crate) fn new(now: Instant) -> Self {
-        Self { health: Lock::new(Health::new(now)), circuits: Table::default() }
+        Self { health: Lock::new(EndpointHealth::new(now)), circuits: Table::default() }
     }
 }
 

@@ -22,8 +22,8 @@ use crate::util::hook::Hook;
 /// and its failure opens it for twice as long, up to 12 times the first period.
 ///
 /// Transport failures and transient 5xx are failures. 4xx and local refusals are not. An attempt
-/// that its caller drops, or cuts with a timeout of its own, is a failure only if it had lasted over
-/// a second and well beyond what successes take.
+/// that its caller drops, or cuts with a timeout of its own, is a failure only if it had lasted
+/// over a second and well beyond what successes take.
 ///
 /// ```
 /// use std::time::Duration;
@@ -79,7 +79,7 @@ impl CircuitBreaker {
         self
     }
 
-    /// Keeps one circuit for all partitions of an [`Api`](crate::Api), or else of an origin. By
+    /// Keeps one circuit for all partitions of an [`Api`](crate::Api) or an origin. By
     /// default each partition has its own.
     #[must_use]
     pub fn across_partitions(mut self, across: bool) -> Self {

@@ -4,7 +4,6 @@
 //! says which. [`Gates::admit`] then waits for that one and starts the checks again, since the
 //! deadline, the circuit and the token can all change during a wait.
 
-use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,9 +13,9 @@ use reqwest::Request;
 use tokio::time::{Instant, timeout_at};
 
 use super::Placement;
-use super::gates::{Gates, Site, check_kill_switch, circuit_open};
+use super::gates::{Gates, HostGates, check_kill_switch, circuit_open};
 use crate::auth::Credential;
-use crate::balance::{Endpoint, Sign, Visit};
+use crate::balance::{Endpoint, EndpointPermit, EndpointSignal};
 use crate::breaker::{CircuitPermit, CircuitState};
 use crate::limit::Permits;
 use crate::report::Refusal;
@@ -29,9 +28,9 @@ pub(super) struct Admission<'a> {
     pub(super) at: Instant,
     /// The attempt's place in the history, from 0.
     pub(super) index: usize,
-    /// Its endpoint, if the API has any, and the gates there.
-    pub(super) visit: Option<Box<Visit<'a>>>,
-    pub(super) site: &'a Site,
+    /// `None` if the API has no endpoints.
+    pub(super) endpoint: Option<Box<EndpointPermit<'a>>>,
+    pub(super) host: &'a HostGates,
     pub(super) credential: Option<Arc<Credential>>,
     pub(super) permits: Option<Permits>,
     pub(super) has_queued: bool,
@@ -50,8 +49,8 @@ impl<'a> Admission<'a> {
         Self {
             at: now,
             index,
-            visit: None,
-            site: &gates.home,
+            endpoint: None,
+            host: &gates.own_host,
             signed: None,
             credential: None,
             permits: None,
@@ -65,14 +64,24 @@ impl<'a> Admission<'a> {
 
     #[inline]
     pub(super) fn endpoint(&self) -> Option<&'a Endpoint> {
-        self.visit.as_ref().map(|visit| visit.endpoint)
+        self.endpoint.as_ref().map(|permit| permit.endpoint)
+    }
+
+    /// The token may have expired or been replaced while the signer ran. The signature is then
+    /// void.
+    #[inline]
+    fn set_credential(&mut self, credential: Option<Arc<Credential>>) {
+        if self.credential.as_ref().map(Arc::as_ptr) != credential.as_ref().map(Arc::as_ptr) {
+            self.signed = None;
+        }
+        self.credential = credential;
     }
 }
 
 /// What an attempt must wait for.
 #[derive(Clone, Copy, PartialEq)]
 enum Need {
-    /// The one that was chosen cannot take it after all.
+    /// The circuit of the chosen endpoint has refused it, so it needs another.
     Endpoint,
     Token,
     Permits,
@@ -103,8 +112,8 @@ impl<'a> Gates<'a> {
     /// Admits a hedge, which waits only for its signature, and never probes a circuit.
     pub(super) async fn admit_hedge(&'a self, index: usize, now: Instant) -> Option<Admission<'a>> {
         let mut admission = Admission::new(self, index, now);
-        self.place(&mut admission).ok()?;
-        let circuit = admission.site.circuit.as_ref();
+        self.choose_endpoint(&mut admission).ok()?;
+        let circuit = admission.host.circuit.as_ref();
         let is_closed = |now| circuit.is_none_or(|it| it.state(now) == CircuitState::Closed);
         if !is_closed(now) {
             return None;
@@ -128,14 +137,10 @@ impl<'a> Gates<'a> {
     fn try_admit(&'a self, admission: &mut Admission<'a>) -> Result<Option<Need>, Refusal> {
         let (target, now) = (self.plan.current_target(), admission.at);
         check_kill_switch(&target)?;
-        self.place(admission)?;
-        let site = admission.site;
-        if let Some(tokens) = &site.tokens {
-            let earlier = mem::replace(&mut admission.credential, tokens.current(now));
-            if earlier.as_ref().map(Arc::as_ptr) != admission.credential.as_ref().map(Arc::as_ptr) {
-                // The token expired or was replaced while the signer ran.
-                admission.signed = None;
-            }
+        self.choose_endpoint(admission)?;
+        let host = admission.host;
+        if let Some(tokens) = &host.tokens {
+            admission.set_credential(tokens.current(now));
             if admission.credential.is_none() {
                 // If the token expired in the queue, the refresher may need this call's permits.
                 admission.permits = None;
@@ -156,7 +161,7 @@ impl<'a> Gates<'a> {
         {
             return Ok(Some(Need::Body));
         }
-        if site.signer.is_some() && admission.signed.is_none() {
+        if host.signer.is_some() && admission.signed.is_none() {
             return Ok(Some(Need::Signature));
         }
         if self.plan.options.checkpoint().is_some() && !admission.has_passed_checkpoint {
@@ -164,25 +169,25 @@ impl<'a> Gates<'a> {
         }
         // The circuit's permit comes last, so that a probe is never held up by a wait.
         if let (Some(circuit), Some(breaker)) =
-            (&site.circuit, &self.plan.settings().api.circuit_breaker)
+            (&host.circuit, &self.plan.settings().api.circuit_breaker)
         {
             let (permit, change) = match circuit.admit(breaker, now) {
-                Err(_) if admission.visit.is_some() => return Ok(Some(Need::Endpoint)),
+                Err(_) if admission.endpoint.is_some() => return Ok(Some(Need::Endpoint)),
                 admitted => admitted.map_err(circuit_open)?,
             };
             admission.circuit = Some(permit);
-            self.announce(change, admission.endpoint());
+            self.report_change(change, admission.endpoint());
         }
         Ok(None)
     }
 
     /// Chooses the attempt's endpoint, if it needs one and has none.
     #[inline]
-    fn place(&'a self, admission: &mut Admission<'a>) -> Result<(), Refusal> {
-        if let (Some(failover), None) = (&self.failover, &admission.visit) {
-            let visit = failover.place(admission.index == 0, admission.at)?;
-            admission.site = failover.site(visit.endpoint);
-            admission.visit = Some(Box::new(visit));
+    fn choose_endpoint(&'a self, admission: &mut Admission<'a>) -> Result<(), Refusal> {
+        if let (Some(failover), None) = (&self.failover, &admission.endpoint) {
+            let permit = failover.choose_endpoint(admission.index == 0, admission.at)?;
+            admission.host = failover.host(permit.endpoint);
+            admission.endpoint = Some(Box::new(permit));
             (admission.credential, admission.signed) = (None, None);
         }
         Ok(())
@@ -204,12 +209,13 @@ impl<'a> Gates<'a> {
                 match need {
                     Need::Endpoint | Need::Token => {}
                     Need::Permits => {
-                        (queued, admission.has_queued) = (queued + (now - began), true)
+                        queued += now - began;
+                        admission.has_queued = true;
                     }
                     Need::Body | Need::Signature | Need::Checkpoint => {
                         admission.prepared_in += now - began;
                         if admission.has_queued && now >= limit.at {
-                            self.record_run_out(admission.prepared_in, now);
+                            self.record_deadline_miss(admission.prepared_in, now);
                         }
                     }
                 }
@@ -233,14 +239,14 @@ impl<'a> Gates<'a> {
         if let Some(checkpoint) = self.plan.options.checkpoint()
             && need != Need::Checkpoint
         {
-            checkpoint.held_up();
+            checkpoint.must_wait();
         }
         match need {
-            Need::Endpoint => admission.visit = None,
+            Need::Endpoint => admission.endpoint = None,
             Need::Token => self.get_token_or_move(admission, limit).await?,
             Need::Permits => {
                 // The choice would be out of date when the wait ends.
-                admission.visit.take_if(|visit| !visit.is_trial);
+                admission.endpoint.take_if(|permit| !permit.is_trial);
                 admission.permits = Some(self.wait_for_permits(limit).await?);
             }
             Need::Body => {
@@ -266,39 +272,39 @@ impl<'a> Gates<'a> {
         within(self.latest_start(limit, Instant::now()), checkpoint.pass(placement).map(Ok)).await
     }
 
-    /// A region's issuer often fails with the region. So if another endpoint has a token of its
-    /// own, the call waits for one refresh only, and for no longer than for a response.
+    /// A region's issuer often fails together with the region. So if another endpoint has a token
+    /// of its own, the call waits for one refresh only, and for one read timeout at most.
     async fn get_token_or_move(
         &self,
         admission: &mut Admission<'a>,
         limit: Deadline,
     ) -> Result<(), Refusal> {
-        let (site, now) = (admission.site, Instant::now());
+        let (host, now) = (admission.host, Instant::now());
         let movable = self.failover.as_ref().zip(admission.endpoint());
         let movable = movable.filter(|(failover, it)| failover.can_do_without_token_of(it));
-        let (Some((failover, endpoint)), Some(tokens)) = (movable, &site.tokens) else {
-            return self.wait_for_token(site, None, limit).await;
+        let (Some((failover, endpoint)), Some(tokens)) = (movable, &host.tokens) else {
+            return self.wait_for_token(host, None, limit).await;
         };
-        let patience = self.plan.timeouts.read.min((limit.at - now) / 2);
-        match timeout_at(after(now, patience), tokens.ready(None, now)).await {
+        let max_wait = self.plan.timeouts.read.min((limit.at - now) / 2);
+        match timeout_at(after(now, max_wait), tokens.ready(None, now)).await {
             Ok(Ok(())) => return Ok(()),
             // This may be about one tenant's grant, and says nothing of the endpoint.
             Ok(Err(_)) => {}
-            Err(_) => self.settle_visit(admission, Sign::Failed, Instant::now()),
+            Err(_) => self.settle_endpoint(admission, EndpointSignal::Failed, Instant::now()),
         }
         failover.do_without_token_of(endpoint);
-        admission.visit = None;
+        admission.endpoint = None;
         Ok(())
     }
 
     /// Waits until there is a token, other than the `refused` one, while there is time to finish.
     pub(super) async fn wait_for_token(
         &self,
-        site: &Site,
+        host: &HostGates,
         refused: Option<&Credential>,
         limit: Deadline,
     ) -> Result<(), Refusal> {
-        let Some(tokens) = &site.tokens else { return Ok(()) };
+        let Some(tokens) = &host.tokens else { return Ok(()) };
         let latest = self.latest_start(limit, Instant::now());
         within(latest, tokens.ready(refused, latest.at)).await
     }

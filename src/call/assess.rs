@@ -11,29 +11,29 @@ use super::attempt::{AttemptContext, Sender};
 use crate::limit::is_throttling;
 use crate::report::ErrorKind;
 use crate::retry::{
-    Assessment, Circumstances, Class, Effect, Idempotency, Observed, Outcome, Verdict, proxy,
+    AssessOptions, Assessment, Class, Effect, Idempotency, Observed, Outcome, Verdict, proxy,
 };
-use crate::transport::{AttemptProgress, Reply, Symptom, Timeouts, is_redirected};
+use crate::transport::{AttemptProgress, KnownError, Reply, Timeouts, is_redirected};
 use crate::util::hook::Hook;
 use crate::util::origin;
 
-pub(super) struct Evidence<'a> {
+pub(super) struct RawResult<'a> {
     /// The URL that was sent, which an endpoint or a signer may have changed.
     pub(super) url: &'a Url,
     pub(super) result: &'a Result<Box<Reply>>,
     pub(super) progress: &'a AttemptProgress,
-    pub(super) explanation: Explanation,
+    pub(super) ambiguous: AmbiguousAnswer,
 }
 
 /// What is needed to judge a 503 or a 408, besides its head.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Explanation {
+pub(super) struct AmbiguousAnswer {
     waited: Duration,
     /// The body may say what happened, but did not arrive.
     is_missing: bool,
 }
 
-impl Explanation {
+impl AmbiguousAnswer {
     pub(super) async fn read(
         reply: &mut Reply,
         progress: &AttemptProgress,
@@ -53,13 +53,13 @@ impl Sender<'_> {
     #[inline]
     pub(super) fn assess(
         &self,
-        evidence: &Evidence<'_>,
+        raw: &RawResult<'_>,
         has_rate_limit: bool,
         context: AttemptContext,
     ) -> (Assessment, bool) {
-        let (settings, outcome) = (self.plan.settings(), self.outcome(evidence));
+        let (settings, outcome) = (self.plan.settings(), self.outcome(raw));
         let verdict = settings.classifier.as_ref().and_then(|Hook(classify)| classify(&outcome));
-        let circumstances = Circumstances {
+        let options = AssessOptions {
             verdict,
             is_throttled: has_rate_limit
                 && is_throttling(&outcome, settings.throttled_when.as_ref()),
@@ -67,18 +67,18 @@ impl Sender<'_> {
                 && context.effect != Effect::None,
             strict_rejections: settings.strict_rejections,
         };
-        let mut assessment = Assessment::of(&outcome, circumstances, || evidence.observed());
+        let mut assessment = Assessment::of(&outcome, options, || raw.observed());
         if assessment.class == Class::Success {
             return (assessment, false);
         }
-        assessment.is_bounced = context.may_bounce
+        assessment.is_resent_at_once = context.may_resend_at_once
             && (assessment.class, assessment.effect) == (Class::Transient, Effect::None)
-            && self.needs_our_resend(&outcome, evidence.progress);
-        (assessment, evidence.refuses_token(verdict))
+            && self.needs_our_resend(&outcome, raw.progress);
+        (assessment, raw.refuses_token(verdict))
     }
 
     #[inline]
-    fn outcome<'o>(&'o self, &Evidence { result, progress, .. }: &Evidence<'o>) -> Outcome<'o> {
+    fn outcome<'o>(&'o self, &RawResult { result, progress, .. }: &RawResult<'o>) -> Outcome<'o> {
         let kind = |error| {
             if progress.upload_failed() { ErrorKind::RequestBody } else { ErrorKind::of(error) }
         };
@@ -96,28 +96,28 @@ impl Sender<'_> {
     #[cold]
     fn needs_our_resend(&self, outcome: &Outcome<'_>, progress: &AttemptProgress) -> bool {
         self.plan.template.is_replayable()
-            && match outcome.symptom() {
+            && match outcome.known_error() {
                 // reqwest resends these if it can clone the body, unless that is turned off.
-                Some(Symptom::StreamRefused | Symptom::BeyondGoaway) => {
+                Some(KnownError::StreamRefused | KnownError::BeyondGoaway) => {
                     progress.is_tracked() || self.plan.shared.has_built_client.load(Relaxed)
                 }
-                symptom => symptom == Some(Symptom::NeverWritten),
+                known_error => known_error == Some(KnownError::NeverWritten),
             }
     }
 }
 
-impl<'a> Evidence<'a> {
+impl<'a> RawResult<'a> {
     #[cold]
     fn observed(&self) -> Observed<'a> {
         let reached =
             self.result.as_ref().map_or_else(|error| error.url(), |reply| Some(&reply.url));
-        let reply = self.result.as_ref().ok().filter(|_| !self.explanation.is_missing);
+        let reply = self.result.as_ref().ok().filter(|_| !self.ambiguous.is_missing);
         Observed {
-            detour: self.progress.detour(self.url, reached),
+            redirection: self.progress.redirection(self.url, reached),
             has_connected: self.progress.has_connected(),
             never_left: self.progress.never_left(),
             waited: match self.result {
-                Ok(_) => self.explanation.waited,
+                Ok(_) => self.ambiguous.waited,
                 Err(_) => self.progress.last_progress().elapsed(),
             },
             body: reply.map(|reply| reply.start_of_body()),

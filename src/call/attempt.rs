@@ -10,7 +10,7 @@ use reqwest_middleware::Next;
 use tokio::time::{Instant, sleep_until};
 
 use super::admission::Admission;
-use super::assess::{Evidence, Explanation};
+use super::assess::{AmbiguousAnswer, RawResult};
 use super::feedback::{Feedback, TokenFeedback};
 use super::gates::Gates;
 use super::plan::Plan;
@@ -35,7 +35,7 @@ pub(super) struct AttemptContext {
     pub(super) effect: Effect,
     pub(super) after_refresh: bool,
     /// If the connection turns the request away unseen, the call may send it again at once.
-    pub(super) may_bounce: bool,
+    pub(super) may_resend_at_once: bool,
 }
 
 impl<'a> Sender<'a> {
@@ -90,18 +90,18 @@ impl<'a> Sender<'a> {
             sent.map(|response| Box::new(Reply::new(response, timeouts, upload)))
         };
 
-        let mut explanation = Explanation::default();
+        let mut ambiguous = AmbiguousAnswer::default();
         if let Ok(reply) = &mut result {
             if proxy::is_ambiguous(reply.head.status) {
-                explanation = Box::pin(Explanation::read(reply, progress, timeouts)).await;
+                ambiguous = Box::pin(AmbiguousAnswer::read(reply, progress, timeouts)).await;
             }
             if let Some(extent) = self.to_peek(reply) {
                 reply.read_ahead(extent, timeouts).await;
             }
         }
-        let evidence = Evidence { url, result: &result, progress, explanation };
+        let raw = RawResult { url, result: &result, progress, ambiguous };
         let has_rate_limit = admission.permits.as_ref().is_some_and(Permits::has_rate_limit);
-        let (mut assessment, is_401) = self.assess(&evidence, has_rate_limit, context);
+        let (mut assessment, is_token_refused) = self.assess(&raw, has_rate_limit, context);
         if let Ok(reply) = &mut result
             && self.verifies_body(&assessment)
         {
@@ -113,14 +113,14 @@ impl<'a> Sender<'a> {
             }
         }
 
-        let refused_token = admission.credential.as_ref().filter(|_| is_401).cloned();
+        let refused_token = admission.credential.as_ref().filter(|_| is_token_refused).cloned();
         let end = Instant::now();
         let feedback = Feedback {
             assessment: &assessment,
             head: result.as_ref().ok().map(|reply| &reply.head),
             latency: end - admission.at,
             end,
-            token: match (is_401, context.after_refresh) {
+            token: match (is_token_refused, context.after_refresh) {
                 (false, _) => TokenFeedback::NotRefused,
                 (true, false) => TokenFeedback::Refused,
                 (true, true) => TokenFeedback::RefusedAgain,
@@ -143,9 +143,9 @@ impl<'a> Sender<'a> {
         if let Some(permits) = &mut admission.permits {
             permits.mark_used();
         }
-        if let (Some(failover), Some(visit)) = (&self.gates.failover, &mut admission.visit) {
-            failover.sending_to(visit.endpoint);
-            visit.send(admission.at);
+        if let (Some(failover), Some(permit)) = (&self.gates.failover, &mut admission.endpoint) {
+            failover.sending_to(permit.endpoint);
+            permit.send(admission.at);
         }
         let request = match admission.signed.take() {
             Some(signed) => *signed,

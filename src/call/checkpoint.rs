@@ -16,10 +16,10 @@ pub(crate) trait Checkpoint: Send + Sync + RefUnwindSafe {
     fn entered(&self, max_retry_after: Duration);
 
     /// The attempt has to wait for something else first.
-    fn held_up(&self);
+    fn must_wait(&self);
 
-    /// Completes when the request may leave, for its own URL or else for the `placement`. To forbid
-    /// that, the caller drops the call.
+    /// Completes when the request may be sent to the `placement`, or without one, to its own URL.
+    /// To forbid that, the caller drops the call.
     fn pass(&self, placement: Option<Placement>) -> BoxFuture<'_, ()>;
 
     /// Whether the caller will make the call again, after it has ended in this way.

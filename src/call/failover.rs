@@ -11,13 +11,13 @@ use std::time::Duration;
 use tokio::time::Instant;
 use url::Url;
 
-use super::gates::{Site, circuit_open};
+use super::gates::{HostGates, circuit_open};
 use super::plan::Plan;
 use crate::auth;
-use crate::balance::{Endpoint, EndpointSet, Endpoints, Probing, Visit};
+use crate::balance::{Endpoint, EndpointPermit, EndpointSet, Endpoints, Probing};
 use crate::config::Affinity;
 use crate::report::{ConfigError, Refusal};
-use crate::retry::{Assessment, Effect, Elsewhere, Idempotency, method};
+use crate::retry::{Assessment, Effect, Idempotency, OtherEndpoint, method};
 use crate::state::Partition;
 use crate::telemetry::Event;
 use crate::transport::carries_credential;
@@ -28,14 +28,14 @@ pub(super) struct Failover<'a> {
     plan: &'a Plan<'a>,
     pub(super) endpoints: &'a Endpoints,
     /// One for each endpoint, made when the call first goes there.
-    sites: Box<[OnceLock<Site>]>,
+    hosts: Box<[OnceLock<HostGates>]>,
     /// A copy of the request at a second endpoint would do no harm.
     pub(super) moves_freely: bool,
-    course: Lock<Course>,
+    sets: Lock<EndpointSets>,
 }
 
 #[derive(Default)]
-struct Course {
+struct EndpointSets {
     allowed: EndpointSet,
     tried: EndpointSet,
     /// Where the next attempt should go, if anywhere in particular.
@@ -52,8 +52,8 @@ impl<'a> Failover<'a> {
             }
             Idempotency::Write => false,
         };
-        let sites = endpoints.list.iter().map(|_| OnceLock::new()).collect();
-        Box::new(Self { plan, endpoints, sites, moves_freely, course: Lock::default() })
+        let hosts = endpoints.list.iter().map(|_| OnceLock::new()).collect();
+        Box::new(Self { plan, endpoints, hosts, moves_freely, sets: Lock::default() })
     }
 
     /// Works out where the call may go. Fails if that is nowhere.
@@ -66,11 +66,12 @@ impl<'a> Failover<'a> {
             }
             _ => EndpointSet::default(),
         };
-        *self.course.lock() = Course { allowed, next, ..Course::default() };
+        *self.sets.lock() = EndpointSets { allowed, next, ..EndpointSets::default() };
         Ok(())
     }
 
-    /// The endpoints that the call's options, and its earlier calls, leave it.
+    /// The endpoints that the call may use, given its options and any earlier call with this
+    /// request.
     fn wanted(&self) -> Result<EndpointSet, ConfigError> {
         let (plan, endpoints, all) = (self.plan, self.endpoints, self.endpoints.all());
         let at = |url: Option<&Url>| endpoints.filter(all, |it| Some(&it.name.url) == url);
@@ -121,54 +122,59 @@ impl<'a> Failover<'a> {
     }
 
     /// Chooses the endpoint of the next attempt, among those whose circuit would let it through.
-    pub(super) fn place(&self, is_first: bool, now: Instant) -> Result<Visit<'a>, Refusal> {
-        let open = self.passable(now).map_err(circuit_open)?;
-        let Course { tried, next, .. } = *self.course.lock();
+    pub(super) fn choose_endpoint(
+        &self,
+        is_first: bool,
+        now: Instant,
+    ) -> Result<EndpointPermit<'a>, Refusal> {
+        let unblocked = self.unblocked(now).map_err(circuit_open)?;
+        let EndpointSets { tried, next, .. } = *self.sets.lock();
         let probing = match is_first {
             true if self.plan.can_fail_over(self.moves_freely) => Probing::WhenDue,
             true => Probing::Rarely,
             false => Probing::Never,
         };
-        let candidates = self.endpoints.filter(open, |it| next.contains(it)).or(open);
-        let visit = self.endpoints.choose(candidates, tried, probing, now);
-        Ok(visit.expect("`passable` gives at least one"))
+        let candidates = self.endpoints.filter(unblocked, |it| next.contains(it)).or(unblocked);
+        let permit = self.endpoints.choose(candidates, tried, probing, now);
+        Ok(permit.expect("`passable` gives at least one"))
     }
 
-    /// The allowed endpoints that no circuit holds shut. If there are none, the shortest wait.
-    pub(super) fn passable(&self, now: Instant) -> Result<EndpointSet, Duration> {
+    /// The allowed endpoints whose circuits would let an attempt through. If there are none, it
+    /// gives the shortest wait.
+    pub(super) fn unblocked(&self, now: Instant) -> Result<EndpointSet, Duration> {
         let partition = Partition { origin: None, name: self.plan.options.partition() };
-        let (mut passable, mut wait) = (EndpointSet::default(), Duration::MAX);
-        for endpoint in self.endpoints.members(self.course.lock().allowed) {
+        let (mut unblocked, mut wait) = (EndpointSet::default(), Duration::MAX);
+        for endpoint in self.endpoints.members(self.sets.lock().allowed) {
             let target = &self.plan.options.target;
             let circuit = target.existing_circuit(&endpoint.state.circuits, partition);
             match circuit.map_or(Ok(()), |circuit| circuit.check(now)) {
-                Ok(()) => passable = passable.with(EndpointSet::of(endpoint)),
+                Ok(()) => unblocked = unblocked.with(EndpointSet::of(endpoint)),
                 Err(left) => wait = wait.min(left),
             }
         }
-        if passable.is_empty() { Err(wait) } else { Ok(passable) }
+        if unblocked.is_empty() { Err(wait) } else { Ok(unblocked) }
     }
 
-    pub(super) fn site(&self, endpoint: &Endpoint) -> &Site {
-        self.sites[endpoint.name.index].get_or_init(|| Site::at(self.plan, endpoint))
+    pub(super) fn host(&self, endpoint: &Endpoint) -> &HostGates {
+        self.hosts[endpoint.name.index].get_or_init(|| HostGates::at(self.plan, endpoint))
     }
 
     /// Whether any attempt so far had a token or a signature.
     pub(super) fn has_sent_credentials(&self) -> bool {
-        self.sites.iter().filter_map(OnceLock::get).any(Site::has_credentials)
+        self.hosts.iter().filter_map(OnceLock::get).any(HostGates::has_credentials)
     }
 
     pub(super) fn sending_to(&self, endpoint: &Endpoint) {
-        let course = &mut *self.course.lock();
-        course.tried = course.tried.with(EndpointSet::of(endpoint));
-        course.next = EndpointSet::default();
+        let sets = &mut *self.sets.lock();
+        sets.tried = sets.tried.with(EndpointSet::of(endpoint));
+        sets.next = EndpointSet::default();
     }
 
     /// Whether an attempt that ended in this way ties the call to its endpoint.
     ///
     /// A 503 without `Retry-After` may come from a proxy whose server has applied the write. With a
     /// key, staying costs little and is safe.
-    pub(super) fn binds(&self, assessment: &Assessment) -> bool {
+    pub(super) fn ties_to_endpoint(&self, assessment: &Assessment) -> bool {
         let is_keyed = self.plan.idempotency == Idempotency::KeyedWrite;
         !self.moves_freely
             && match assessment.effect {
@@ -179,33 +185,37 @@ impl<'a> Failover<'a> {
     }
 
     /// Whether the API has an endpoint in use besides this one.
-    pub(super) fn has_rival(&self, endpoint: &Endpoint) -> bool {
+    pub(super) fn has_other_endpoint(&self, endpoint: &Endpoint) -> bool {
         self.endpoints.list.iter().any(|other| !ptr::eq(other, endpoint) && is_in_use(other))
     }
 
     /// Takes an attempt that did not succeed, and tells whether the next can go elsewhere.
-    pub(super) fn failed(&self, at: &Endpoint, assessment: &Assessment, now: Instant) -> Elsewhere {
-        if self.binds(assessment) {
-            self.course.lock().allowed = EndpointSet::of(at);
+    pub(super) fn failed(
+        &self,
+        at: &Endpoint,
+        assessment: &Assessment,
+        now: Instant,
+    ) -> OtherEndpoint {
+        if self.ties_to_endpoint(assessment) {
+            self.sets.lock().allowed = EndpointSet::of(at);
         }
-        let passable = self.passable(now).unwrap_or_default();
-        let course = &mut *self.course.lock();
+        let unblocked = self.unblocked(now).unwrap_or_default();
+        let sets = &mut *self.sets.lock();
         let is_failure = assessment.may_pass_elsewhere();
-        if !is_failure
-            || self.endpoints.filter(passable.without(course.tried), is_in_use).is_empty()
+        if !is_failure || self.endpoints.filter(unblocked.without(sets.tried), is_in_use).is_empty()
         {
-            return Elsewhere::No;
+            return OtherEndpoint::None;
         }
         if assessment.retry_after.is_some() {
             // The call will not wait as it was asked to, so it must not come back.
-            course.allowed = course.allowed.without(EndpointSet::of(at));
+            sets.allowed = sets.allowed.without(EndpointSet::of(at));
         }
-        if is_in_use(at) { Elsewhere::Yes } else { Elsewhere::Instead }
+        if is_in_use(at) { OtherEndpoint::Available } else { OtherEndpoint::Replaces }
     }
 
     /// Sends the next attempt to `endpoint` again.
     pub(super) fn return_to(&self, endpoint: &Endpoint) {
-        self.course.lock().next = EndpointSet::of(endpoint);
+        self.sets.lock().next = EndpointSet::of(endpoint);
     }
 
     /// Whether the call could go on without the token that `endpoint` needs.
@@ -215,12 +225,12 @@ impl<'a> Failover<'a> {
 
     pub(super) fn do_without_token_of(&self, endpoint: &Endpoint) {
         let others = self.with_other_tokens(endpoint);
-        let course = &mut *self.course.lock();
-        course.allowed = others.or(course.allowed);
+        let sets = &mut *self.sets.lock();
+        sets.allowed = others.or(sets.allowed);
     }
 
     fn with_other_tokens(&self, endpoint: &Endpoint) -> EndpointSet {
-        let allowed = self.course.lock().allowed;
+        let allowed = self.sets.lock().allowed;
         self.endpoints.filter(allowed, |other| {
             other.tokens.is_some() && !other.shares_token_with(endpoint) && is_in_use(other)
         })
@@ -229,7 +239,7 @@ impl<'a> Failover<'a> {
 
 /// For an API without endpoints, checks that the call asks for none but the API's own URL.
 #[cold]
-pub(super) fn check_lone(affinity: &Affinity, url: &Url) -> Result<(), ConfigError> {
+pub(super) fn check_without_endpoints(affinity: &Affinity, url: &Url) -> Result<(), ConfigError> {
     match affinity {
         Affinity::Only(only) if only.valid().and_then(|it| origin::below(url, it)).is_none() => {
             Err(not_listed(only))

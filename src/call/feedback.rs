@@ -9,8 +9,8 @@ use tokio::time::Instant;
 
 use super::admission::Admission;
 use super::gates::Gates;
-use crate::balance::Sign;
-use crate::limit::{Report, Reserved, Signal};
+use crate::balance::EndpointSignal;
+use crate::limit::{LimitFeedback, Reserved, Signal};
 use crate::report::ErrorKind;
 use crate::retry::{Assessment, Class, Effect, says_overloaded};
 use crate::telemetry::Event;
@@ -33,6 +33,15 @@ pub(super) enum TokenFeedback {
     RefusedAgain,
 }
 
+/// What an attempt shows about the server, as the breaker counts it.
+#[derive(Clone, Copy, PartialEq)]
+enum ServerSignal {
+    Working,
+    Failed,
+    /// The attempt says nothing about the server.
+    Unknown,
+}
+
 impl Gates<'_> {
     /// Passes `feedback` to every gate. Gives the cost that the attempt has reserved, if any.
     #[inline]
@@ -42,7 +51,7 @@ impl Gates<'_> {
         feedback: &Feedback<'_>,
     ) -> Option<Reserved> {
         let (assessment, now) = (feedback.assessment, feedback.end);
-        if let (Some(tokens), Some(credential)) = (&admission.site.tokens, &admission.credential) {
+        if let (Some(tokens), Some(credential)) = (&admission.host.tokens, &admission.credential) {
             let headers = feedback.head.map(|head| &head.headers);
             match feedback.token {
                 TokenFeedback::NotRefused if feedback.is_answer() => tokens.accepted(credential),
@@ -51,26 +60,26 @@ impl Gates<'_> {
                 TokenFeedback::RefusedAgain => tokens.refused(credential, headers, true, now),
             }
         }
-        let failed = self.server_failed(feedback);
+        let server = self.server_signal(feedback);
         let time = feedback.latency + admission.prepared_in;
         if assessment.error_kind == Some(ErrorKind::Deadline) && admission.has_queued {
-            self.record_run_out(time, now);
+            self.record_deadline_miss(time, now);
         } else if feedback.head.is_some() {
             self.record_latency(time, assessment.class == Class::Success, now);
         }
         if feedback.is_answer() {
             self.budget.earn(&self.plan.settings().api.retry_budget);
         }
-        self.settle_circuit(admission, failed, now);
-        if admission.visit.is_some() {
-            self.settle_visit(admission, feedback.endpoint_sign(failed), now);
+        self.settle_circuit(admission, server, now);
+        if admission.endpoint.is_some() {
+            self.settle_endpoint(admission, feedback.endpoint_signal(server), now);
         }
-        admission.permits.as_mut()?.record(&Report {
+        admission.permits.as_mut()?.record(&LimitFeedback {
             signal: feedback.rate_signal(),
             headers: feedback.head.map(|head| &head.headers),
-            is_overload: self.is_overload(feedback, failed),
+            is_overload: self.is_overload(feedback, server),
             is_rejected: assessment.effect != Effect::Possible,
-            ..self.report(feedback.latency, now)
+            ..self.limit_feedback(feedback.latency, now)
         })
     }
 
@@ -84,37 +93,44 @@ impl Gates<'_> {
         let now = Instant::now();
         let time = now - admission.at;
         if self.was_too_slow(time) {
-            self.settle_circuit(admission, Some(true), now);
-            self.settle_visit(admission, Sign::Failed, now);
+            self.settle_circuit(admission, ServerSignal::Failed, now);
+            self.settle_endpoint(admission, EndpointSignal::Failed, now);
         }
         if let Some(permits) = &mut admission.permits {
             let is_overload = self.was_slower_than_usual(time);
-            permits.record(&Report { is_overload, ..self.report(time, now) });
+            permits.record(&LimitFeedback { is_overload, ..self.limit_feedback(time, now) });
         }
     }
 
     #[inline]
-    fn settle_circuit(&self, admission: &mut Admission<'_>, failed: Option<bool>, now: Instant) {
+    fn settle_circuit(&self, admission: &mut Admission<'_>, server: ServerSignal, now: Instant) {
         let breaker = &self.plan.settings().api.circuit_breaker;
-        if let (Some(permit), Some(breaker), Some(failed)) =
-            (admission.circuit.take(), breaker, failed)
+        if let (Some(permit), Some(breaker)) = (admission.circuit.take(), breaker)
+            && server != ServerSignal::Unknown
         {
-            self.announce(permit.settle(breaker, failed, now), admission.endpoint());
+            let change = permit.settle(breaker, server == ServerSignal::Failed, now);
+            self.report_change(change, admission.endpoint());
         }
     }
 
-    pub(super) fn settle_visit(&self, admission: &mut Admission<'_>, sign: Sign, now: Instant) {
-        if let Some(is_left_out) = admission.visit.as_mut().and_then(|it| it.record(sign, now)) {
+    pub(super) fn settle_endpoint(
+        &self,
+        admission: &mut Admission<'_>,
+        signal: EndpointSignal,
+        now: Instant,
+    ) {
+        if let Some(is_left_out) = admission.endpoint.as_mut().and_then(|it| it.record(signal, now))
+        {
             let api = self.plan.settings().api.name.as_deref();
             self.plan.emit_at(admission.endpoint(), Event::Endpoint { is_left_out, api });
         }
     }
 
-    /// The report on an attempt that has told nothing.
+    /// The feedback for an attempt that has shown nothing.
     #[inline]
-    fn report(&self, latency: Duration, now: Instant) -> Report<'_> {
+    fn limit_feedback(&self, latency: Duration, now: Instant) -> LimitFeedback<'_> {
         let read_timeout = self.plan.timeouts.read;
-        Report {
+        LimitFeedback {
             signal: Signal::Neutral,
             headers: None,
             resource: self.resource(),
@@ -126,18 +142,17 @@ impl Gates<'_> {
         }
     }
 
-    /// `failed` is the breaker's judgement.
     #[inline]
     fn is_overload(
         &self,
         &Feedback { assessment, head, latency, .. }: &Feedback<'_>,
-        failed: Option<bool>,
+        server: ServerSignal,
     ) -> bool {
         use ErrorKind::{ConnectTimeout, Deadline, ReadTimeout};
         assessment.class.is_transient()
             && match assessment.error_kind {
                 Some(ConnectTimeout | Deadline | ReadTimeout) => {
-                    failed == Some(true) || self.was_slower_than_usual(latency)
+                    server == ServerSignal::Failed || self.was_slower_than_usual(latency)
                 }
                 _ => {
                     head.is_some_and(|head| assessment.is_throttled || says_overloaded(head.status))
@@ -145,23 +160,24 @@ impl Gates<'_> {
             }
     }
 
-    /// Whether the breaker counts a failure. `None` if the attempt says nothing about the server.
     #[inline]
-    fn server_failed(
+    fn server_signal(
         &self,
         &Feedback { assessment, head, latency, .. }: &Feedback<'_>,
-    ) -> Option<bool> {
-        // Callers with little patience must not open the circuit for all the others.
+    ) -> ServerSignal {
+        // Callers with short timeouts must not open the circuit for all the others.
         let was_cut_short = |kind| self.was_cut_short(kind, latency);
         if assessment.error_kind.is_some_and(was_cut_short) && !self.was_too_slow(latency) {
-            return None;
+            return ServerSignal::Unknown;
         }
         let failed = assessment.class.is_transient();
         match head {
-            Some(head) => {
-                Some(failed && !assessment.is_throttled && !head.status.is_client_error())
+            Some(head) if failed && !assessment.is_throttled && !head.status.is_client_error() => {
+                ServerSignal::Failed
             }
-            None => (failed && !assessment.is_bounced).then_some(true),
+            Some(_) => ServerSignal::Working,
+            None if failed && !assessment.is_resent_at_once => ServerSignal::Failed,
+            None => ServerSignal::Unknown,
         }
     }
 }
@@ -173,14 +189,13 @@ impl Feedback<'_> {
         self.head.is_some() && !self.assessment.class.is_transient()
     }
 
-    /// `failed` is the breaker's judgement.
-    fn endpoint_sign(&self, failed: Option<bool>) -> Sign {
-        match failed {
-            Some(true) => Sign::Failed,
-            _ if self.assessment.shows_broken_endpoint() => Sign::Failed,
-            Some(false) if self.is_answer() => Sign::Answered,
-            Some(false) => Sign::Throttled,
-            None => Sign::Unfinished,
+    fn endpoint_signal(&self, server: ServerSignal) -> EndpointSignal {
+        match server {
+            ServerSignal::Failed => EndpointSignal::Failed,
+            _ if self.assessment.shows_broken_endpoint() => EndpointSignal::Failed,
+            ServerSignal::Working if self.is_answer() => EndpointSignal::Answered,
+            ServerSignal::Working => EndpointSignal::Throttled,
+            ServerSignal::Unknown => EndpointSignal::Unfinished,
         }
     }
 
@@ -197,15 +212,15 @@ impl Feedback<'_> {
     }
 }
 
-/// An attempt's admission while the attempt runs. If the caller drops the call meanwhile, this tells
-/// the gates.
-pub(super) struct Running<'r, 'a> {
+/// An attempt's admission while the attempt runs. If the caller drops the call meanwhile, this
+/// tells the gates.
+pub(super) struct RunningAttempt<'r, 'a> {
     gates: &'a Gates<'a>,
     pub(super) admission: &'r mut Admission<'a>,
     has_ended: bool,
 }
 
-impl<'r, 'a> Running<'r, 'a> {
+impl<'r, 'a> RunningAttempt<'r, 'a> {
     #[inline]
     pub(super) fn new(gates: &'a Gates<'a>, admission: &'r mut Admission<'a>) -> Self {
         Self { gates, admission, has_ended: false }
@@ -218,7 +233,7 @@ impl<'r, 'a> Running<'r, 'a> {
     }
 }
 
-impl Drop for Running<'_, '_> {
+impl Drop for RunningAttempt<'_, '_> {
     #[inline]
     fn drop(&mut self) {
         if !self.has_ended {

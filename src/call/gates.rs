@@ -30,22 +30,22 @@ use crate::util::origin;
 pub(super) struct Gates<'a> {
     pub(super) plan: &'a Plan<'a>,
     pub(super) budget: Arc<SharedBudget>,
-    /// That of the API, or else of the origin.
+    /// The latency of the API. Outside every API, that of the origin.
     pub(super) latency: Arc<Latency>,
     /// For an API without endpoints. Otherwise it is empty.
-    pub(super) home: Site,
+    pub(super) own_host: HostGates,
     pub(super) failover: Option<Box<Failover<'a>>>,
 }
 
 /// The gates that depend on where an attempt goes.
 #[derive(Default)]
-pub(super) struct Site {
+pub(super) struct HostGates {
     pub(super) circuit: Option<Arc<SharedCircuit>>,
     pub(super) tokens: Option<Arc<TokenCache>>,
     pub(super) signer: Option<Arc<Signer>>,
 }
 
-impl Site {
+impl HostGates {
     pub(super) fn at(plan: &Plan<'_>, endpoint: &Endpoint) -> Self {
         let partition = Partition { origin: None, name: plan.options.partition() };
         let circuit = plan.options.target.circuit(&endpoint.state.circuits, partition, plan.start);
@@ -82,18 +82,23 @@ impl<'a> Gates<'a> {
     pub(super) fn new(plan: &'a Plan<'a>) -> Self {
         let (target, now) = (&*plan.options.target, plan.start);
         target.with_partition(plan.request().url(), plan.options.partition(), |partition| {
-            let (home, failover) = match &target.endpoints {
-                Some(endpoints) => (Site::default(), Some(Failover::new(plan, endpoints))),
+            let (own_host, failover) = match &target.endpoints {
+                Some(endpoints) => (HostGates::default(), Some(Failover::new(plan, endpoints))),
                 None => {
                     let circuit = target.circuit(&target.tables.circuits, partition, now);
                     (
-                        Site::new(plan, circuit, target.tokens.as_deref(), target.signer.as_ref()),
+                        HostGates::new(
+                            plan,
+                            circuit,
+                            target.tokens.as_deref(),
+                            target.signer.as_ref(),
+                        ),
                         None,
                     )
                 }
             };
             let (budget, latency) = (target.budget(partition, now), target.latency(partition, now));
-            Self { plan, budget, latency, home, failover }
+            Self { plan, budget, latency, own_host, failover }
         })
     }
 
@@ -103,13 +108,18 @@ impl<'a> Gates<'a> {
         self.plan.options.validate()?;
         match (&self.failover, self.plan.options.affinity()) {
             (Some(failover), _) => failover.start(),
-            (None, Some(affinity)) => failover::check_lone(affinity, self.plan.request().url()),
+            (None, Some(affinity)) => {
+                failover::check_without_endpoints(affinity, self.plan.request().url())
+            }
             (None, None) => Ok(()),
         }
     }
 
-    pub(super) fn site(&self, endpoint: Option<&Endpoint>) -> &Site {
-        self.failover.as_ref().zip(endpoint).map_or(&self.home, |(failover, it)| failover.site(it))
+    pub(super) fn host(&self, endpoint: Option<&Endpoint>) -> &HostGates {
+        self.failover
+            .as_ref()
+            .zip(endpoint)
+            .map_or(&self.own_host, |(failover, it)| failover.host(it))
     }
 
     /// The request's URL, as it is sent to `endpoint`.
@@ -126,13 +136,13 @@ impl<'a> Gates<'a> {
     /// Whether a cache must be kept from sharing this call's response.
     #[inline]
     pub(super) fn isolates_response(&self) -> bool {
-        let has_its_own = || {
+        let has_own_credential = || {
             self.plan.options.partition().is_some()
                 && Redirects::has_credential(self.plan.request().headers())
         };
-        let has_ours = self.home.has_credentials()
+        let has_ours = self.own_host.has_credentials()
             || self.failover.as_ref().is_some_and(|it| it.has_sent_credentials());
-        (has_ours || has_its_own())
+        (has_ours || has_own_credential())
             && self.plan.settings().cache_isolation
             && matches!(*self.plan.request().method(), Method::GET | Method::HEAD)
     }
@@ -143,7 +153,8 @@ impl<'a> Gates<'a> {
         self.isolates_response() && self.plan.options.partition().is_some()
     }
 
-    /// Stops the call if a retry after `wait` would be refused, so that it does not sleep in vain.
+    /// Stops the call if a retry after `wait` would be refused, so that it does not wait for
+    /// nothing.
     pub(super) fn check_retry(&self, wait: Duration, now: Instant) -> Result<(), Stop> {
         check_kill_switch(&self.plan.current_target())?;
         match self.check_circuit(now) {
@@ -171,23 +182,23 @@ impl<'a> Gates<'a> {
 
     #[inline]
     pub(super) fn check_circuit(&self, now: Instant) -> Result<(), Refusal> {
-        match (&self.home.circuit, &self.failover) {
+        match (&self.own_host.circuit, &self.failover) {
             (Some(circuit), _) => circuit.check(now).map_err(circuit_open),
-            (None, Some(failover)) => failover.passable(now).map(drop).map_err(circuit_open),
+            (None, Some(failover)) => failover.unblocked(now).map(drop).map_err(circuit_open),
             (None, None) => Ok(()),
         }
     }
 
     /// Reports a change of the circuit's state, if there was one.
     #[inline]
-    pub(super) fn announce(&self, change: Option<CircuitState>, endpoint: Option<&Endpoint>) {
+    pub(super) fn report_change(&self, change: Option<CircuitState>, endpoint: Option<&Endpoint>) {
         if let Some(state) = change {
-            self.report_circuit(state, endpoint);
+            self.emit_circuit_change(state, endpoint);
         }
     }
 
     #[cold]
-    fn report_circuit(&self, state: CircuitState, endpoint: Option<&Endpoint>) {
+    fn emit_circuit_change(&self, state: CircuitState, endpoint: Option<&Endpoint>) {
         let settings = self.plan.settings();
         let spans_all =
             settings.api.circuit_breaker.as_ref().is_some_and(|it| it.spans_partitions());

@@ -47,7 +47,7 @@ use tokio::time::{Instant, sleep_until};
 use self::admission::Admission;
 use self::attempt::{AttemptContext, Sender};
 pub(crate) use self::checkpoint::{Checkpoint, Placement};
-use self::feedback::Running;
+use self::feedback::RunningAttempt;
 use self::gates::Gates;
 use self::plan::Plan;
 use self::recorder::Recorder;
@@ -56,7 +56,7 @@ use crate::auth::isolation;
 use crate::balance::Endpoint;
 use crate::client::Shared;
 use crate::report::{CallError, Cause, NotSent, Refusal, StopReason};
-use crate::retry::{AttemptFacts, Class, Effect, Elsewhere, RetryPermit, Step, Used};
+use crate::retry::{AttemptFacts, Class, Effect, OtherEndpoint, RetryPermit, Step, Used};
 use crate::transport::{ReadAhead, hide_url, refusal_error};
 use crate::util::jitter;
 use crate::util::time::{after, pause};
@@ -102,8 +102,8 @@ struct Call<'a> {
     cut_short: Option<Box<AttemptResult<'a>>>,
     /// The endpoint whose token the call has refreshed.
     refreshed_at: Option<&'a Endpoint>,
-    /// Its refresh has once brought only another replica's token, and was not counted.
-    has_inherited: bool,
+    /// One refresh has only fetched another replica's token. That one was not counted.
+    had_other_replicas_token: bool,
 }
 
 impl<'a> Call<'a> {
@@ -118,7 +118,7 @@ impl<'a> Call<'a> {
             last: None,
             cut_short: None,
             refreshed_at: None,
-            has_inherited: false,
+            had_other_replicas_token: false,
         }
     }
 
@@ -160,21 +160,16 @@ impl<'a> Call<'a> {
         if self.last.is_some() {
             self.cut_short = self.take_best().filter(AttemptResult::is_cut_short).map(Box::new);
         }
-        if let (Some(earlier), Some(endpoint)) = (self.refreshed_at, admission.endpoint()) {
-            self.used.refresh = endpoint.shares_token_with(earlier);
-        }
-        if self.used.refresh && admission.credential.as_ref().is_some_and(|it| it.is_inherited) {
-            self.used.refresh = mem::replace(&mut self.has_inherited, true);
-        }
+        self.restore_refresh(admission);
         let context = AttemptContext {
             effect: self.recorder.effect,
             after_refresh: self.used.refresh,
-            may_bounce: self.used.may_bounce(),
+            may_resend_at_once: self.used.may_resend_at_once(),
         };
         let progress = sender.track(admission, extensions);
         self.recorder.begin(&progress, admission);
         let hedge = sender.plan.hedge().map(|hedge| (hedge, extensions.clone()));
-        let running = Running::new(sender.gates, admission);
+        let running = RunningAttempt::new(sender.gates, admission);
         // An attempt that lost its race is dropped before it is recorded, which shows if it left.
         let result = {
             let attempt = pin!(sender.attempt(running.admission, &progress, context, extensions));
@@ -188,7 +183,7 @@ impl<'a> Call<'a> {
         };
         running.end();
         let class = result.assessment.class;
-        // A retry that was put off keeps its permit, since it has yet to be sent.
+        // A retry that was postponed keeps its permit, since it has yet to be sent.
         if let Some(permit) = self.retry_permit.take_if(|_| class != Class::Postponed) {
             permit.settle(class.is_transient());
         }
@@ -196,12 +191,26 @@ impl<'a> Call<'a> {
         class
     }
 
-    /// Decides what follows a `refusal`, or else an attempt that did not succeed, and waits for it.
+    /// A call may refresh its token once. It gets that refresh back if this attempt goes to an
+    /// endpoint with another token, or, once only, if the refresh just took another replica's
+    /// token.
+    #[inline]
+    fn restore_refresh(&mut self, admission: &Admission<'a>) {
+        if let (Some(earlier), Some(endpoint)) = (self.refreshed_at, admission.endpoint()) {
+            self.used.refresh = endpoint.shares_token_with(earlier);
+        }
+        let credential = admission.credential.as_ref();
+        if self.used.refresh && credential.is_some_and(|it| it.is_from_other_replica) {
+            self.used.refresh = mem::replace(&mut self.had_other_replicas_token, true);
+        }
+    }
+
+    /// Decides what comes next, and waits for it. Without a `refusal`, the last attempt has failed.
     #[cold]
     fn prepare_resend(&mut self, refusal: Option<Refusal>) -> BoxFuture<'_, Result<(), Stop>> {
         Box::pin(async move {
             if let Some(refusal) = refusal {
-                return self.outwait(refusal).await;
+                return self.wait_if_postponed(refusal).await;
             }
             match self.next_step() {
                 Step::Stop(reason) => Err(Stop::Decided(reason)),
@@ -218,7 +227,7 @@ impl<'a> Call<'a> {
     }
 
     /// A refusal stops the call, unless a hook has asked for another try.
-    async fn outwait(&mut self, refusal: Refusal) -> Result<(), Stop> {
+    async fn wait_if_postponed(&mut self, refusal: Refusal) -> Result<(), Stop> {
         let Refusal::Postponed { retry_after, .. } = refusal else { return Err(refusal.into()) };
         let plan = self.sender.plan;
         let time_to_wait = self.time_to_wait(Instant::now(), Duration::ZERO);
@@ -236,22 +245,23 @@ impl<'a> Call<'a> {
         let Sender { plan, gates, .. } = self.sender;
         let last = self.last.as_ref().expect("an attempt has just ended");
         let now = self.recorder.last_event;
-        let elsewhere = match (&gates.failover, last.endpoint) {
+        let other_endpoint = match (&gates.failover, last.endpoint) {
             (Some(failover), Some(endpoint)) => failover.failed(endpoint, &last.assessment, now),
-            _ => Elsewhere::No,
+            _ => OtherEndpoint::None,
         };
         // What one endpoint took to fail says nothing of the time that another will need.
-        let expected = if elsewhere == Elsewhere::No { last.latency } else { Duration::ZERO };
+        let expected =
+            if other_endpoint == OtherEndpoint::None { last.latency } else { Duration::ZERO };
         let facts = AttemptFacts {
             class: last.assessment.class,
             token_refused: last.refused_token.is_some(),
-            is_bounced: last.assessment.is_bounced,
+            is_resent_at_once: last.assessment.is_resent_at_once,
             may_have_acted: self.recorder.effect == Effect::Possible,
             replayable: plan.template.is_replayable(),
             retry_after: last.assessment.retry_after,
             // After a race, the attempt that counts may have ended long before the other one.
             time_to_wait: self.time_to_wait(now, expected),
-            elsewhere,
+            other_endpoint,
         };
         plan.retry_rules().next(&mut self.used, &facts, jitter::sample())
     }
@@ -270,7 +280,7 @@ impl<'a> Call<'a> {
         if let (Some(failover), Some(endpoint)) = (&gates.failover, self.refreshed_at) {
             failover.return_to(endpoint);
         }
-        gates.wait_for_token(gates.site(self.refreshed_at), refused, limit).await?;
+        gates.wait_for_token(gates.host(self.refreshed_at), refused, limit).await?;
         self.recorder.retrying(Duration::ZERO);
         Ok(())
     }
@@ -322,7 +332,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// The error to return: that of the last attempt, or else the refusal.
+    /// The error to return: the last attempt's, or the refusal if no attempt was made.
     #[cold]
     fn fail(&mut self, error: Option<Error>, endpoint: Option<&Endpoint>, stop: &Stop) -> Error {
         let (plan, url) = (self.sender.plan, &*self.sender.gates.url_at(endpoint));

@@ -153,8 +153,8 @@ fn attach_key(
     Some(key)
 }
 
-/// An API's promise to honour keys does not cover its token endpoint. A key would make a refresher's
-/// POST look safe to resend, and a refresh token may work only once.
+/// An API's promise to honour keys does not cover its token endpoint. A key would make a
+/// refresher's POST look safe to resend, and a refresh token may work only once.
 fn generates_keys(options: &ResolvedOptions) -> bool {
     let asked = options.overrides().and_then(|it| it.generate_key);
     asked.unwrap_or_else(|| options.settings().idempotency_keys && !auth::in_refresher())

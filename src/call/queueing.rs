@@ -43,7 +43,8 @@ impl Gates<'_> {
             let (target, now) = (self.plan.current_target(), Instant::now());
             check_kill_switch(&target)?;
             let latest = self.latest_start(limit, now).at;
-            let until = self.patience(&target).map_or(latest, |it| after(arrived, it).min(latest));
+            let until =
+                self.max_queue_wait(&target).map_or(latest, |it| after(arrived, it).min(latest));
             match places.advance(self.chain(&target, waiter.demand, now)?, until, now) {
                 Wait::Over(permits) => return Ok(permits),
                 Wait::Until(time) => tokio::select! {
@@ -58,7 +59,7 @@ impl Gates<'_> {
         }
     }
 
-    fn patience(&self, target: &Target) -> Option<Duration> {
+    fn max_queue_wait(&self, target: &Target) -> Option<Duration> {
         let wait = self.plan.options.max_queue_wait()?;
         Some(if target.has_shared_limit() { wait.max(TIME_FOR_STORE) } else { wait })
     }
@@ -91,9 +92,9 @@ impl Gates<'_> {
     #[inline]
     fn chain(&self, target: &Target, demand: Demand, now: Instant) -> Result<Chain, Refusal> {
         let (url, name) = (self.plan.request().url(), self.plan.options.partition());
-        let gates = target.with_partition(url, name, |partition| {
+        let chain = target.with_partition(url, name, |partition| {
             target.chain(partition, demand, self.resource(), now)
         });
-        Ok(gates?)
+        Ok(chain?)
     }
 }

@@ -44,8 +44,8 @@ pub(super) async fn run<'a>(
         };
         let progress = sender.track(&admission, &extensions);
         recorder.begin(&progress, &admission);
-        let rival = pin!(sender.attempt(&mut admission, &progress, context, &mut extensions));
-        let (first, slower) = match select(original, rival).await {
+        let hedged = pin!(sender.attempt(&mut admission, &progress, context, &mut extensions));
+        let (first, slower) = match select(original, hedged).await {
             Either::Left((first, _)) if first.is_answer() => return first,
             Either::Right((first, _)) if first.is_answer() => {
                 if let HedgeDelay::Percentile(_) = hedge.delay {
@@ -67,7 +67,8 @@ pub(super) async fn run<'a>(
 }
 
 /// Chooses between two results, of which the `first` to arrive was a failure. A response is
-/// preferred to an error, and any result to a request that was put off. Otherwise the second counts.
+/// preferred to an error, and any result to a request that was postponed. Otherwise the second
+/// counts.
 fn choose<'a>(
     first: AttemptResult<'a>,
     second: AttemptResult<'a>,

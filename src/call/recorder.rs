@@ -13,7 +13,7 @@ use super::failover::Failover;
 use super::plan::Plan;
 use super::result::AttemptResult;
 use crate::report::{Attempt, Cause, ErrorKind, History, HistoryHandle, StopReason};
-use crate::retry::{Effect, Idempotency, Judgement};
+use crate::retry::{AssessmentSummary, Effect, Idempotency};
 use crate::telemetry::Event;
 use crate::transport::AttemptProgress;
 
@@ -27,7 +27,7 @@ pub(super) struct Recorder<'a> {
     latest: Option<usize>,
     pub(super) last_event: Instant,
     retry_after: Option<Duration>,
-    last: Option<Judgement>,
+    last: Option<AssessmentSummary>,
     pub(super) effect: Effect,
     is_closed: bool,
 }
@@ -83,10 +83,11 @@ impl<'a> Recorder<'a> {
     pub(super) fn end(&mut self, result: &AttemptResult<'_>, failover: Option<&Failover<'_>>) {
         self.record(result);
         (self.latest, self.retry_after) = (Some(result.index), result.assessment.retry_after);
-        let last = self.last.insert(result.assessment.judgement());
+        let last = self.last.insert(result.assessment.summary());
         if let (Some(failover), Some(endpoint)) = (failover, result.endpoint) {
-            last.binds = failover.binds(&result.assessment);
-            last.has_rival = result.assessment.may_pass_elsewhere() && failover.has_rival(endpoint);
+            last.ties_to_endpoint = failover.ties_to_endpoint(&result.assessment);
+            last.has_other_endpoint =
+                result.assessment.may_pass_elsewhere() && failover.has_other_endpoint(endpoint);
         }
         if self.in_flight.iter().any(Option::is_some)
             && let Some(loser) = self.cancel_in_flight(result.end)

@@ -13,7 +13,7 @@ impl Gates<'_> {
     #[inline]
     pub(super) fn stamp(&self, admission: &mut Admission<'_>) -> Request {
         let mut request = self.plan.template.instantiate(admission.upload.take());
-        if admission.visit.is_some() {
+        if admission.endpoint.is_some() {
             *request.url_mut() = self.url_at(admission.endpoint()).into_owned();
         }
         if let Some(credential) = &admission.credential {
@@ -32,7 +32,7 @@ impl Gates<'_> {
 
     /// Stamps and signs the request, and keeps it in `admission`.
     pub(super) async fn sign(&self, admission: &mut Admission<'_>) -> Result<(), Refusal> {
-        if let Some(signer) = &admission.site.signer {
+        if let Some(signer) = &admission.host.signer {
             let signed = signer.sign(self.stamp(admission), self.plan.options.partition()).await?;
             admission.signed = Some(Box::new(signed));
         }

@@ -29,7 +29,8 @@ impl Gates<'_> {
         Deadline { at: limit.at.checked_sub(self.time_to_finish(now)).unwrap_or(now), ..limit }
     }
 
-    /// The route's if the call has one, since the API's would mix quick and slow calls.
+    /// It uses only the route's latency if the call has a route, since the API's mixes quick and
+    /// slow calls.
     pub(super) fn percentile(&self, percentile: f64, now: Instant) -> Option<Duration> {
         self.latencies().next()?.percentile(percentile, now)
     }
@@ -40,8 +41,8 @@ impl Gates<'_> {
     }
 
     /// Notes that a call left a queue, and met its deadline this `time` later.
-    pub(super) fn record_run_out(&self, time: Duration, now: Instant) {
-        self.latencies().for_each(|latency| latency.record_run_out(time, now));
+    pub(super) fn record_deadline_miss(&self, time: Duration, now: Instant) {
+        self.latencies().for_each(|latency| latency.record_deadline_miss(time, now));
     }
 
     /// Whether an attempt that failed in this way after `time` was cut short by its caller. It was
@@ -50,13 +51,13 @@ impl Gates<'_> {
         let (settings, timeouts) = (self.plan.settings(), &self.plan.timeouts);
         match kind {
             ErrorKind::Deadline => {
-                let limit = settings.deadline.into_iter().chain(settings.total_timeout).min();
-                // After a wait, an attempt can count on only half of it.
+                let limits = settings.deadline.into_iter().chain(settings.total_timeout);
+                let Some(limit) = limits.min() else { return true };
+                let had_full_limit = self.plan.time_allowed().is_some_and(|it| it >= limit);
+                // After a wait, an attempt can count on only half of the limit.
                 let is_too_slow = self.successes().is_none_or(|it| time > it.too_slow());
-                let is_own =
-                    |limit| self.plan.time_allowed().is_some_and(|allowed| allowed >= limit);
-                let enough = |limit| if is_too_slow { limit / 2 } else { limit };
-                !limit.is_some_and(|limit| is_own(limit) && time >= enough(limit))
+                let enough = if is_too_slow { limit / 2 } else { limit };
+                !had_full_limit || time < enough
             }
             ErrorKind::ReadTimeout => {
                 timeouts.read < settings.read_timeout.unwrap_or(defaults::READ_TIMEOUT)
@@ -71,8 +72,8 @@ impl Gates<'_> {
         time > self.successes().map(Successes::too_slow).unwrap_or_default().max(MIN_TIME_TO_BLAME)
     }
 
-    /// Whether such an attempt is a sign of overload. That takes less than blame does, since a
-    /// concurrency limit checks whether its cuts help.
+    /// Whether such an attempt is a sign of overload. The threshold is lower than for blame, since
+    /// a concurrency limit checks whether its cuts help.
     pub(super) fn was_slower_than_usual(&self, time: Duration) -> bool {
         time > self.successes().map_or(MIN_TIME_TO_BLAME, Successes::mean)
     }
@@ -81,7 +82,7 @@ impl Gates<'_> {
         self.latencies().find_map(Latency::successes)
     }
 
-    /// That of the route, if there is one, and that of the API or the origin.
+    /// The route's latency, if there is a route, and then the API's or the origin's.
     #[inline]
     fn latencies(&self) -> impl Iterator<Item = &Latency> {
         let of_route = self.plan.options.target.tables.route.as_ref().map(|route| &route.latency);

@@ -1,3 +1,5 @@
+//! Building a `Resilience`. The methods that other levels have too are in `config::setters`.
+
 use std::sync::Arc;
 
 use reqwest::Request;
@@ -5,7 +7,7 @@ use reqwest::Request;
 use super::{Resilience, Shared};
 use crate::auth::{Auth, Credentials, SignContext, Signer, TokenStore};
 use crate::config::{
-    Allowance, Config, Layer, Provided, api_setters, client_setters, route_setters,
+    AllowedEndpoint, Config, Layer, Provided, api_setters, client_setters, route_setters,
 };
 #[cfg(feature = "valkey")]
 use crate::limit::Quotas;
@@ -39,7 +41,7 @@ pub struct ResilienceBuilder {
     config: Config,
     auths: Vec<Auth>,
     signers: Vec<Arc<Signer>>,
-    allowed: Vec<Allowance>,
+    allowed: Vec<AllowedEndpoint>,
     #[cfg(feature = "valkey")]
     valkey: Option<Valkey>,
 }
@@ -86,8 +88,8 @@ impl ResilienceBuilder {
     /// Lets the credentials for `origin` go to an [endpoint](crate::Api::endpoints) at the origin
     /// `endpoint`, which a [`Config`] may list. The builder's own endpoints are allowed already.
     ///
-    /// Without it, a `Config` that would send a token or a signature there is refused, and a request
-    /// with credentials of its own goes only to the other endpoints.
+    /// Without it, a `Config` that would send a token or a signature there is refused, and a
+    /// request with credentials of its own goes only to the other endpoints.
     ///
     /// ```
     /// let builder = reqwest_resilience::Resilience::builder()
@@ -95,12 +97,12 @@ impl ResilienceBuilder {
     /// ```
     pub fn allow_endpoint(mut self, origin: impl AsRef<str>, endpoint: impl AsRef<str>) -> Self {
         let (origin, endpoint) = (origin.as_ref().into(), endpoint.as_ref().into());
-        self.allowed.push(Allowance { origin, endpoint });
+        self.allowed.push(AllowedEndpoint { origin, endpoint });
         self
     }
 
-    /// Gives the store for the [limits](crate::RateLimit::shared) and the [tokens](Auth::shared) that
-    /// all replicas of your service share. Circuits and retry budgets stay in each replica.
+    /// Gives the store for the [limits](crate::RateLimit::shared) and the [tokens](Auth::shared)
+    /// that all replicas of your service share. Circuits and retry budgets stay in each replica.
     ///
     /// [`build`](Self::build) then starts one thread for the store, which ends when the middleware
     /// and all its clones are gone. Each `Resilience` that is built counts as one replica.
@@ -125,7 +127,7 @@ impl ResilienceBuilder {
         Origin::validate("auth", self.auths.iter().map(|auth| &auth.origin))?;
         Origin::validate("signer", self.signers.iter().flat_map(|signer| &signer.origin))?;
         self.auths.iter().try_for_each(Auth::validate)?;
-        self.allowed.iter().try_for_each(Allowance::validate)?;
+        self.allowed.iter().try_for_each(AllowedEndpoint::validate)?;
         // A bad value in code is an error even while a `Config` hides it.
         self.code.validate()?;
 
@@ -141,7 +143,11 @@ impl ResilienceBuilder {
         let credentials = Credentials {
             tokens: tokens.collect(),
             signers: self.signers,
-            allowed: self.allowed.into_iter().chain(Allowance::implied_by(&self.code)).collect(),
+            allowed: self
+                .allowed
+                .into_iter()
+                .chain(AllowedEndpoint::implied_by(&self.code))
+                .collect(),
         };
         let provided = Provided {
             credentials,

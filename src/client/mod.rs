@@ -25,7 +25,7 @@ use crate::call;
 use crate::config::{Config, Target};
 use crate::report::ConfigError;
 use crate::state::{Partition, PartitionName};
-use crate::transport::{ConnectLayer, harden};
+use crate::transport::{ConnectLayer, with_safe_defaults};
 use crate::util::origin;
 
 /// The middleware. Clones share their budgets, circuits, rate limits and tokens.
@@ -79,7 +79,7 @@ impl Resilience {
     /// ```
     pub fn client_builder(&self) -> reqwest::ClientBuilder {
         self.0.has_built_client.store(true, Relaxed);
-        harden(
+        with_safe_defaults(
             self.prepare(reqwest::Client::builder()),
             self.0.snapshot().longest_connect_timeout(),
         )
@@ -95,18 +95,19 @@ impl Resilience {
         builder.connector_layer(ConnectLayer)
     }
 
-    /// Drops the token for `url`'s origin, as when another user signs in. The next call fetches one.
+    /// Drops the token for `url`'s origin, as when another user signs in. The next call fetches
+    /// one.
     ///
     /// It also ends a pause between refreshes. A refresh that is running goes on to its end before
     /// the next one starts, and its token is discarded. A call under way uses the new token for its
     /// next attempt. Named partitions keep their tokens.
     ///
-    /// A shared token is removed from the store too, but other replicas keep the one that they hold.
+    /// A shared token is removed from the store too, but other replicas keep the one that they
+    /// hold.
     pub fn forget_token(&self, url: &Url) {
         let origin = origin::of(url);
-        if let Some(store) =
-            self.0.provided.credentials.tokens.iter().find(|it| it.origin().as_str() == origin)
-        {
+        let stores = &self.0.provided.credentials.tokens;
+        if let Some(store) = stores.iter().find(|it| it.origin().as_str() == origin) {
             store.forget(None, self.max_partitions());
         }
     }
@@ -115,12 +116,9 @@ impl Resilience {
     /// [named partition](crate::CallOptions::partition), at every origin.
     pub fn forget_partition_tokens(&self, partition: &str) {
         let (name, capacity) = (PartitionName::new(partition), self.max_partitions());
-        self.0
-            .provided
-            .credentials
-            .tokens
-            .iter()
-            .for_each(|store| store.forget(Some(&name), capacity));
+        for store in &self.0.provided.credentials.tokens {
+            store.forget(Some(&name), capacity);
+        }
     }
 
     /// Prepares for the end of the process. It starts no more token refreshes, and waits until each
@@ -129,9 +127,10 @@ impl Resilience {
     /// Without it, a refresh can be cut off after the issuer has replaced the refresh token. The
     /// next process then sends the old one, and many issuers revoke the grant.
     ///
-    /// Call it last, since it holds for all clones and cannot be undone. Calls go on with the tokens
-    /// in hand, and after that they fail as [`NoToken`](crate::ErrorKind::NoToken). It waits for as
-    /// long as your storage fails, so give it a timeout, and let that be longer than a refresh may take.
+    /// Call it last, since it holds for all clones and cannot be undone. Calls go on with the
+    /// tokens in hand, and after that they fail as [`NoToken`](crate::ErrorKind::NoToken). It waits
+    /// for as long as your storage fails, so give it a timeout, and let that be longer than a
+    /// refresh may take.
     ///
     /// ```
     /// use std::time::Duration;
@@ -194,9 +193,9 @@ impl Resilience {
         all
     }
 
-    /// The state of the circuit of `url`'s [`Api`](crate::Api), or else of its origin, as for a
-    /// health check. Without a [`CircuitBreaker`](crate::CircuitBreaker) only the kill switch opens
-    /// it.
+    /// The state of the circuit for `url`, as for a health check. That is the circuit of its
+    /// [`Api`](crate::Api) if it has one, and otherwise of its origin. Without a
+    /// [`CircuitBreaker`](crate::CircuitBreaker) only the kill switch opens it.
     pub fn circuit_state(&self, url: &Url) -> CircuitState {
         let target = Arc::clone(self.0.snapshot().find(url, None));
         target

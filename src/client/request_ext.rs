@@ -1,3 +1,5 @@
+//! Giving one request its options, or a factory for its body.
+
 use reqwest_middleware::RequestBuilder;
 
 use crate::config::CallOptions;

@@ -15,7 +15,7 @@ use crate::util::sync::Lock;
 
 pub(crate) struct Shared {
     snapshot: RwLock<Arc<Snapshot>>,
-    /// That of the snapshot, so that a call can see a reload without taking the lock.
+    /// The snapshot's generation, so that a call can see a reload without taking the lock.
     generation: AtomicU64,
     /// Wakes the calls that wait for a limit.
     pub(crate) reloaded: Notify,

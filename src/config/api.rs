@@ -83,9 +83,10 @@ impl Api {
     /// its own circuit. A write that may have acted stays with its endpoint, unless its method is
     /// idempotent. An empty list turns endpoints off.
     ///
-    /// An endpoint gets the token and the signature for its own origin, or else those for the
-    /// API's. One that only a [`Config`](crate::Config) lists gets no credential that was meant for
-    /// another origin, unless the builder [allows](crate::ResilienceBuilder::allow_endpoint) it.
+    /// An endpoint gets the token and the signature for its own origin. If there are none, it gets
+    /// the API's. An endpoint that only a [`Config`](crate::Config) lists gets no credential that
+    /// was meant for another origin, unless the builder
+    /// [allows](crate::ResilienceBuilder::allow_endpoint) it.
     ///
     /// ```
     /// use reqwest_resilience::Api;
@@ -157,7 +158,7 @@ impl Api {
 
 /// Checks the APIs of one source, which may leave things to the other.
 pub(super) fn validate_each(apis: &[Api]) -> Result<(), ConfigError> {
-    require(apis.len() <= MAX_APIS, "apis", apis.len(), "APIs are too many, as the limit is 1000")?;
+    require(apis.len() <= MAX_APIS, "apis", apis.len(), "is over the limit of 1000 APIs")?;
     for (index, api) in apis.iter().enumerate() {
         validate_name("apis", &api.name)?;
         let is_repeated = apis[..index].iter().any(|other| api.has_same_name(other));
@@ -192,10 +193,11 @@ pub(super) fn validate_together(apis: &[Api]) -> Result<(), ConfigError> {
     Ok(())
 }
 
-/// The URL of an API or an endpoint. A bad one is kept, without its secrets, for validation to report.
+/// The URL of an API or an endpoint. A bad one is kept, without its secrets, for validation to
+/// report.
 #[derive(Clone, PartialEq)]
 pub(crate) enum BaseUrl {
-    /// Its path has no empty segment, so equal URLs match the same requests.
+    /// The path has no empty segment, so equal URLs match the same requests.
     Valid(Url),
     Invalid(String),
 }

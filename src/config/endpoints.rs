@@ -21,8 +21,7 @@ pub(super) struct EndpointSettings {
 
 impl EndpointSettings {
     /// These settings of a `Config`, laid over the `code`'s.
-    ///
-    /// The code has promised only of its own endpoints that they share their keys.
+    /// The code's `share_keys` holds only for the endpoints that the code lists.
     pub(super) fn over(&self, code: &Self) -> Self {
         let is_known = |url| code.urls.as_ref().is_some_and(|known| known.contains(url));
         let is_promised = self.urls.iter().flatten().all(is_known);
@@ -35,7 +34,7 @@ impl EndpointSettings {
 
     pub(super) fn validate(&self) -> Result<(), ConfigError> {
         let urls = self.urls.as_deref().unwrap_or_default();
-        let rule = "endpoints are too many, as the limit is 64";
+        let rule = "is over the limit of 64 endpoints";
         require(urls.len() <= MAX_ENDPOINTS, "endpoints", urls.len(), rule)?;
         urls.iter().enumerate().try_for_each(|(index, url)| {
             url.validate("endpoints")?;
@@ -50,17 +49,17 @@ impl EndpointSettings {
 
 /// Code lets the credentials for one origin go to an endpoint at another.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Allowance {
+pub(crate) struct AllowedEndpoint {
     pub(crate) origin: Origin,
     pub(crate) endpoint: Origin,
 }
 
-impl Allowance {
+impl AllowedEndpoint {
     fn new(url: &Url, endpoint: &Url) -> Self {
         Self { origin: (*origin::of(url)).into(), endpoint: (*origin::of(endpoint)).into() }
     }
 
-    /// Those that the `code` gives by listing endpoints itself.
+    /// The endpoints that the `code` lists itself, and so allows.
     pub(crate) fn implied_by(code: &Config) -> impl Iterator<Item = Self> {
         let apis = code.apis.iter().filter_map(|api| Some((api.url.as_ref()?.valid()?, api)));
         apis.flat_map(|(url, api)| api.endpoints.valid_urls().map(|it| Self::new(url, it)))
@@ -81,7 +80,7 @@ pub(super) fn resolve(
     old: Option<&Endpoints>,
 ) -> Result<Option<Arc<Endpoints>>, ConfigError> {
     let endpoint = |(index, url): (usize, &Url)| {
-        let pair = Allowance::new(api.base(), url);
+        let pair = AllowedEndpoint::new(api.base(), url);
         let is_trusted = pair.origin == pair.endpoint || credentials.allowed.contains(&pair);
         let (tokens, signer) = credentials.of(&pair.endpoint);
         let needs_trust = (tokens.is_none() && origin.tokens.is_some())

@@ -30,7 +30,7 @@ use http::HeaderName;
 pub use self::api::Api;
 #[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
 pub(crate) use self::api::BaseUrl;
-pub(crate) use self::endpoints::{Affinity, Allowance};
+pub(crate) use self::endpoints::{Affinity, AllowedEndpoint};
 pub(crate) use self::layer::Layer;
 use self::merge::merge;
 pub use self::options::CallOptions;

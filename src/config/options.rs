@@ -48,7 +48,7 @@ pub struct CallOptions {
     pub(crate) max_queue_wait: Option<Duration>,
     pub(crate) repeat: Option<Repeat>,
     pub(crate) generate_key: Option<bool>,
-    /// The inner `None` is text that cannot stand in a header.
+    /// The inner `None` is text that is not a valid header value.
     pub(crate) key: Option<Option<HeaderValue>>,
     pub(crate) read_only: bool,
     /// What earlier calls with this request may have done.
@@ -155,8 +155,9 @@ impl CallOptions {
 
     /// Says that an earlier call with this request may have been applied, or may still be running.
     ///
-    /// A 409 on a keyed write is then retried, and the history starts as "may have acted". If the API
-    /// has several endpoints, a POST or PATCH must also name the [one](Self::endpoint) it went to.
+    /// A 409 on a keyed write is then retried, and the history starts as "may have acted". If the
+    /// API has several endpoints, a POST or PATCH must also name the [one](Self::endpoint) it went
+    /// to.
     pub fn after_unknown_outcome(self) -> Self {
         Self { earlier: Effect::Possible, ..self }
     }

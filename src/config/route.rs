@@ -89,7 +89,7 @@ impl Route {
         &mut self.layer
     }
 
-    /// Two routes are versions of one if they have the same name, or else match the same requests.
+    /// Two routes are versions of one if they have the same name, or match the same requests.
     pub(super) const IS_SAME: [IsSame<Self>; 2] = [Self::has_same_name, Self::has_same_requests];
 
     /// The pattern's segments. `None` if the pattern is missing or bad.
@@ -156,7 +156,7 @@ impl Route {
 
 /// Checks the routes of one source, which may leave things to the other.
 pub(super) fn validate_each(routes: &[Route]) -> Result<(), ConfigError> {
-    let rule = "routes are too many, as the limit is 1000";
+    let rule = "is over the limit of 1000 routes";
     require(routes.len() <= MAX_ROUTES, "routes", routes.len(), rule)?;
     for_each(routes, Route::validate)
 }

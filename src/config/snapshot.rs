@@ -26,7 +26,7 @@ use crate::limit::Quotas;
 use crate::report::ConfigError;
 use crate::util::origin;
 
-/// An API keeps its state if it keeps its URL, or else its name and its origin.
+/// An API keeps its state if it keeps its URL, or both its name and its origin.
 const IS_SAME_API: [IsSame<Api>; 2] =
     [|a, b| a.url == b.url, |a, b| a.has_same_name(b) && a.origin() == b.origin()];
 

@@ -117,7 +117,7 @@ impl Target {
         Some(table.get_or_insert(key, capacity, now, SharedCircuit::new))
     }
 
-    /// The same, without making a circuit that does not exist yet.
+    /// As [`Self::circuit`], but it does not create one.
     pub(crate) fn existing_circuit(
         &self,
         table: &Table<SharedCircuit>,
@@ -126,7 +126,7 @@ impl Target {
         table.get(self.circuit_partition(partition)?.key())
     }
 
-    /// Those of its endpoints, or else its own.
+    /// One table for each endpoint. Without endpoints, the target's own table.
     pub(crate) fn circuit_tables(&self) -> impl Iterator<Item = &Table<SharedCircuit>> {
         let of_endpoints = self.endpoints.iter().flat_map(|it| &it.list);
         let own = self.endpoints.is_none().then_some(&*self.tables.circuits);
@@ -179,18 +179,18 @@ impl Target {
         resource: Resource<'_>,
         now: Instant,
     ) -> Result<Chain, ConfigError> {
-        let (mut gates, capacity) = (Chain::default(), self.settings.api.max_partitions);
+        let (mut chain, capacity) = (Chain::default(), self.settings.api.max_partitions);
         for (limit, table) in self.limits().filter(|(limit, _)| limit.applies_to(demand)) {
             limit.check_fit(demand)?;
             let key = partition.spanning(limit.across_partitions).key();
             let limiter = table.get_or_insert(key, capacity, now, || Limiter::new(now));
             #[cfg(feature = "valkey")]
             if limit.is_shared {
-                self.quotas_of(limit, table).join(&limiter, (limit, self.generation), key, now);
+                self.quotas_of(limit, table).join(&limiter, limit, self.generation, key, now);
             }
-            gates.push(limiter, *limit, resource);
+            chain.push(limiter, *limit, resource);
         }
-        Ok(gates)
+        Ok(chain)
     }
 
     pub(crate) fn has_shared_limit(&self) -> bool {

@@ -69,8 +69,8 @@ pub(crate) struct Places {
 
 struct Place {
     gate: Gate,
-    /// Its longest wait was expected here. So it has an entry here even while it is no contender,
-    /// for later calls to count.
+    /// The call expects its longest wait at this gate. So it has an entry in this queue even while
+    /// an earlier gate holds it back, and later calls count it in their forecasts.
     is_bottleneck: bool,
 }
 
@@ -136,7 +136,8 @@ impl Places {
     fn waits<'g>(&self, gates: impl Iterator<Item = &'g Gate>, now: Instant) -> Vec<Duration> {
         let (mut ahead, mut last_spans_tenants) = (Ahead::default(), false);
         Vec::from_iter(gates.map(|gate| {
-            // The calls before it at one gate need the next one too, unless other tenants made them.
+            // The calls before it at one gate need the next one too, unless other tenants made
+            // them.
             if last_spans_tenants && !gate.limit.across_partitions {
                 ahead = Ahead::default();
             }

@@ -7,12 +7,12 @@ use crate::util::time::scale;
 
 /// Some waiting calls, and their total cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Backlog {
+pub(super) struct QueueLoad {
     pub(super) calls: u64,
     pub(super) cost: u128,
 }
 
-impl Backlog {
+impl QueueLoad {
     fn max(self, other: Self) -> Self {
         Self { calls: self.calls.max(other.calls), cost: self.cost.max(other.cost) }
     }
@@ -38,8 +38,8 @@ impl Backlog {
 /// The bounds of what will be served before a call.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Ahead {
-    pub(super) least: Backlog,
-    pub(super) most: Backlog,
+    pub(super) least: QueueLoad,
+    pub(super) most: QueueLoad,
 }
 
 impl Ahead {
@@ -68,9 +68,9 @@ impl Forecast {
 
     /// The wait to plan for, at a limit that has been holding calls back for `age`.
     ///
-    /// A new queue is a burst. A call that is refused is then work lost, so it is refused only if it
-    /// surely cannot fit. An old queue is overload: some calls must be refused anyway, and the limit
-    /// is fully used either way. So a call joins only if it surely fits.
+    /// A new queue is a burst. A call that is refused is then work lost, so it is refused only if
+    /// it surely cannot fit. An old queue is overload: some calls must be refused anyway, and the
+    /// limit is fully used either way. So a call joins only if it surely fits.
     pub(super) fn to_plan_for(self, age: Duration) -> Duration {
         let doubt = self.most.saturating_sub(self.least);
         let caution = if age >= self.most { 1.0 } else { age.div_duration_f64(self.most) };

@@ -6,10 +6,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::forecast::{Ahead, Forecast};
-use super::meters::{Head, Meters};
 use super::permit::Permit;
 use super::queue::{Demand, Queue, Waiter};
 use super::rate::{Buckets, Pacer};
+use super::usage::{Head, Usage};
 use super::{Limit, Rule};
 use crate::state::{Fork, Retain};
 use crate::util::sync::Lock;
@@ -25,7 +25,7 @@ pub(crate) struct Limiter {
 #[derive(Debug)]
 pub(super) struct State {
     pub(super) queue: Queue,
-    pub(super) meters: Meters,
+    pub(super) usage: Usage,
 }
 
 impl Limiter {
@@ -34,11 +34,11 @@ impl Limiter {
     }
 
     pub(super) fn with_pacer(pacer: Pacer, now: Instant) -> Self {
-        Self::with(Meters::new(pacer, now))
+        Self::with(Usage::new(pacer, now))
     }
 
-    fn with(meters: Meters) -> Self {
-        let state = Lock::new(State { queue: Queue::default(), meters });
+    fn with(usage: Usage) -> Self {
+        let state = Lock::new(State { queue: Queue::default(), usage });
         Self { state, buckets: OnceLock::new() }
     }
 
@@ -57,21 +57,21 @@ impl Limiter {
     /// What is left of the longest pause that the server has asked for.
     pub(crate) fn paused_for(&self, now: Instant) -> Option<Duration> {
         let of_buckets = self.all_buckets().iter().filter_map(|it| it.paused_for(now)).max();
-        let until = self.lock().meters.paused_until();
+        let until = self.lock().usage.paused_until();
         until.filter(|&until| now < until).map(|until| until - now).max(of_buckets)
     }
 
     /// The requests a second that `limit` allows now, if it is a rate limit.
     pub(crate) fn rate(&self, limit: &Limit, now: Instant) -> Option<f64> {
         let Rule::Rate(pace) = &limit.rule else { return None };
-        let interval = self.lock().meters.pacer.interval(pace, now);
+        let interval = self.lock().usage.pacer.interval(pace, now);
         Some(Duration::from_secs(1).div_duration_f64(interval.max(Duration::from_nanos(1))))
     }
 
     /// The calls in flight that `limit` allows now, if it is a concurrency limit.
     pub(crate) fn concurrency(&self, limit: &Limit) -> Option<u32> {
         let Rule::Concurrency(cap) = limit.rule else { return None };
-        Some(self.lock().meters.slots.limit(cap))
+        Some(self.lock().usage.slots.limit(cap))
     }
 
     fn all_buckets(&self) -> Vec<Arc<Self>> {
@@ -82,19 +82,19 @@ impl Limiter {
 impl Retain for Limiter {
     fn must_retain(&self, now: Instant) -> bool {
         self.all_buckets().iter().any(|it| it.must_retain(now))
-            || self.lock().meters.is_holding_back(now)
+            || self.lock().usage.is_holding_back(now)
     }
 }
 
 impl Fork for Limiter {
     fn fork(&self, now: Instant) -> Option<Self> {
         let buckets = self.buckets.get().map(|buckets| Lock::new(buckets.lock().clone()));
-        let meters = &self.lock().meters;
-        let Meters { pacer, slots, .. } = meters;
+        let usage = &self.lock().usage;
+        let Usage { pacer, slots, .. } = usage;
         let has_learned = !pacer.learned.is_new() || slots.has_learned() || buckets.is_some();
-        (has_learned || meters.is_holding_back(now)).then(|| Self {
+        (has_learned || usage.is_holding_back(now)).then(|| Self {
             buckets: buckets.map(OnceLock::from).unwrap_or_default(),
-            ..Self::with(meters.fork())
+            ..Self::with(usage.fork())
         })
     }
 }
@@ -111,8 +111,8 @@ impl Gate {
     #[inline]
     pub(super) fn try_acquire(self, demand: Demand, now: Instant) -> Option<Permit> {
         let grant = {
-            let State { queue, meters } = &mut *self.limiter.lock();
-            let grant = queue.is_clear().then(|| meters.take(&self.limit, demand, now, now))??;
+            let State { queue, usage } = &mut *self.limiter.lock();
+            let grant = queue.is_clear().then(|| usage.take(&self.limit, demand, now, now))??;
             queue.record_idle();
             grant
         };
@@ -123,9 +123,9 @@ impl Gate {
     ///
     /// `ahead` is what the call's earlier limits have before it, and becomes what this one has.
     pub(super) fn wait(&self, demand: Demand, ahead: &mut Ahead, now: Instant) -> Option<Duration> {
-        let State { queue, meters } = &*self.limiter.lock();
+        let State { queue, usage } = &*self.limiter.lock();
         *ahead = ahead.max(queue.ahead_of(demand.priority));
-        let behind = |backlog| meters.forecast(&self.limit, backlog, demand, now);
+        let behind = |backlog| usage.forecast(&self.limit, backlog, demand, now);
         let forecast = Forecast { least: behind(ahead.least).least, most: behind(ahead.most).most };
         (!queue.is_full(demand.priority)).then(|| forecast.to_plan_for(queue.age(now)))
     }
@@ -138,26 +138,26 @@ impl Gate {
         until: Instant,
         now: Instant,
     ) -> Result<(), Option<Instant>> {
-        let (State { queue, meters }, limit) = (&mut *self.limiter.lock(), &self.limit);
+        let (State { queue, usage }, limit) = (&mut *self.limiter.lock(), &self.limit);
         queue.put(waiter, until, true);
         if !queue.is_head(waiter) {
             return Err(None);
         }
         // The head is woken by every answer, so it is the first to know of a pause or a lower rate.
         let head = Head { waiter, until, backlog: queue.contending() };
-        let room = meters.check(limit, head, now);
+        let room = usage.check(limit, head, now);
         queue.record_room(room.is_ok(), now);
         room.inspect_err(|_| {
             queue.dismiss_late_calls(|ahead, demand| {
-                after(now, meters.forecast(limit, ahead, demand, now).least)
+                after(now, usage.forecast(limit, ahead, demand, now).least)
             });
         })
     }
 
     /// Takes a permit for the head, unless something has changed since [`Self::contend`].
     pub(super) fn acquire(&self, waiter: &Waiter, now: Instant) -> Option<Permit> {
-        let meters = &mut self.limiter.lock().meters;
-        let grant = meters.take(&self.limit, waiter.demand, waiter.arrived, now)?;
+        let usage = &mut self.limiter.lock().usage;
+        let grant = usage.take(&self.limit, waiter.demand, waiter.arrived, now)?;
         Some(Permit::new(self.clone(), grant))
     }
 }

@@ -4,7 +4,7 @@
 //! | --- | --- |
 //! | [`rate`], [`concurrency`], [`cost`] | A limit's settings, and the state machine that applies them |
 //! | [`queue`] | Decides which waiting call is next |
-//! | [`meters`] | Applies whichever kind of limit a call meets |
+//! | [`usage`] | Applies whichever kind of limit a call meets |
 //! | `share` | Leases a shared limit's units from the store, with the feature `valkey` |
 //! | [`limiter`] | Puts a queue in front of one limit, for one partition |
 //! | [`chain`] | Takes a call through all its limits at once, or refuses it early |
@@ -15,19 +15,19 @@ mod concurrency;
 mod cost;
 mod forecast;
 mod limiter;
-mod meters;
 mod permit;
 mod queue;
 mod rate;
 #[cfg(feature = "valkey")]
 mod share;
+mod usage;
 
 pub(crate) use self::chain::{Chain, Places, Wait};
 pub use self::concurrency::Concurrency;
 pub(crate) use self::cost::Reserved;
 pub use self::cost::{Cost, CostLimit};
 pub(crate) use self::limiter::Limiter;
-pub(crate) use self::permit::{BodySlots, Permits, Report};
+pub(crate) use self::permit::{BodySlots, LimitFeedback, Permits};
 pub(crate) use self::queue::{Demand, Priority, Queue, Waiter};
 #[cfg(feature = "serde")]
 pub(crate) use self::rate::Rate;

@@ -1,7 +1,7 @@
 //! The order in which waiting calls are served.
 //!
-//! Calls of one priority are served in the order in which they arrived. Only the *head* of the queue
-//! watches the limit. The others sleep until they become the head or run out of time. So no
+//! Calls of one priority are served in the order in which they arrived. Only the *head* of the
+//! queue watches the limit. The others sleep until they become the head or run out of time. So no
 //! operation here visits or wakes a call that it does not concern.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,7 +13,7 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-use super::forecast::{Ahead, Backlog};
+use super::forecast::{Ahead, QueueLoad};
 
 /// The most calls of one priority that may wait in one queue.
 const MAX_CALLS: u64 = 100_000;
@@ -58,7 +58,7 @@ pub(crate) struct Waiter {
     is_late: AtomicBool,
 }
 
-type Key = (Priority, u64);
+type Rank = (Priority, u64);
 
 impl Waiter {
     pub(crate) fn new(number: u64, demand: Demand, arrived: Instant) -> Arc<Self> {
@@ -75,20 +75,20 @@ impl Waiter {
         self.is_late.load(Relaxed)
     }
 
-    fn key(&self) -> Key {
+    fn rank(&self) -> Rank {
         (self.demand.priority, self.number)
     }
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Queue {
-    entries: BTreeMap<Key, Entry>,
+    entries: BTreeMap<Rank, Entry>,
     /// The entries that can be the head. The others are still held up by another limit.
-    contenders: BTreeSet<Key>,
-    by_time_limit: BTreeSet<(Instant, Key)>,
+    contenders: BTreeSet<Rank>,
+    by_time_limit: BTreeSet<(Instant, Rank)>,
     /// Of all entries, and of the contenders, for each priority.
-    backlogs: [Backlog; 3],
-    contending: [Backlog; 3],
+    backlogs: [QueueLoad; 3],
+    contending: [QueueLoad; 3],
     /// How many calls have been served while the first background call waited.
     passes: u64,
     /// The recent mean of `passes`, for each background call that was served.
@@ -123,7 +123,7 @@ impl Queue {
     }
 
     pub(crate) fn is_head(&self, waiter: &Waiter) -> bool {
-        self.head() == Some(waiter.key())
+        self.head() == Some(waiter.rank())
     }
 
     pub(super) fn numbers(&self) -> Vec<u64> {
@@ -155,14 +155,14 @@ impl Queue {
 
     /// Adds a call, or updates its entry.
     pub(crate) fn put(&mut self, waiter: &Arc<Waiter>, until: Instant, is_contender: bool) {
-        let (key, was_head) = (waiter.key(), self.is_head(waiter));
-        self.take_out(key);
-        self.entries.insert(key, Entry { waiter: Arc::clone(waiter), until });
-        self.by_time_limit.insert((until, key));
-        self.backlogs[key.0 as usize].add(waiter.demand);
+        let (rank, was_head) = (waiter.rank(), self.is_head(waiter));
+        self.take_out(rank);
+        self.entries.insert(rank, Entry { waiter: Arc::clone(waiter), until });
+        self.by_time_limit.insert((until, rank));
+        self.backlogs[rank.0 as usize].add(waiter.demand);
         if is_contender {
-            self.contenders.insert(key);
-            self.contending[key.0 as usize].add(waiter.demand);
+            self.contenders.insert(rank);
+            self.contending[rank.0 as usize].add(waiter.demand);
         } else if was_head {
             self.wake_head();
         }
@@ -170,7 +170,7 @@ impl Queue {
 
     /// Removes a call that has got what it waited for.
     pub(crate) fn serve(&mut self, waiter: &Waiter) {
-        self.take_out(waiter.key());
+        self.take_out(waiter.rank());
         if waiter.demand.priority == Priority::Background {
             self.mean_passes += (self.passes as f64 - self.mean_passes) / 64.0;
             self.passes = 0;
@@ -183,7 +183,7 @@ impl Queue {
     /// Removes a call that gives up, if it is here.
     pub(crate) fn remove(&mut self, waiter: &Waiter) {
         let was_head = self.is_head(waiter);
-        self.take_out(waiter.key());
+        self.take_out(waiter.rank());
         if was_head {
             self.wake_head();
         }
@@ -199,16 +199,16 @@ impl Queue {
     }
 
     /// All calls that can be the head.
-    pub(super) fn contending(&self) -> Backlog {
-        self.contending.into_iter().fold(Backlog::default(), Backlog::plus)
+    pub(super) fn contending(&self) -> QueueLoad {
+        self.contending.into_iter().fold(QueueLoad::default(), QueueLoad::plus)
     }
 
     /// What will be served before a call that joins now.
     pub(super) fn ahead_of(&self, priority: Priority) -> Ahead {
-        let ahead = |[hooks, normal, background]: [Backlog; 3]| {
-            let up_to = |backlog: Backlog, calls: u64| backlog.resized(backlog.calls.min(calls));
+        let ahead = |[hooks, normal, background]: [QueueLoad; 3]| {
+            let up_to = |backlog: QueueLoad, calls: u64| backlog.resized(backlog.calls.min(calls));
             hooks.plus(match priority {
-                Priority::Hook => Backlog::default(),
+                Priority::Hook => QueueLoad::default(),
                 Priority::Normal => normal.plus(up_to(background, normal.calls / MAX_PASSES)),
                 Priority::Background => {
                     background.plus(up_to(normal, (background.calls + 1) * MAX_PASSES))
@@ -229,20 +229,20 @@ impl Queue {
     ///
     /// It looks at those that give up first, and those that are served last, and stops at the first
     /// that may fit.
-    pub(super) fn dismiss_late_calls(&mut self, earliest: impl Fn(Backlog, Demand) -> Instant) {
+    pub(super) fn dismiss_late_calls(&mut self, earliest: impl Fn(QueueLoad, Demand) -> Instant) {
         let head = self.head();
-        while let Some(&(until, key)) = self.by_time_limit.first()
-            && earliest(Backlog::default(), self.entries[&key].waiter.demand) >= until
+        while let Some(&(until, rank)) = self.by_time_limit.first()
+            && earliest(QueueLoad::default(), self.entries[&rank].waiter.demand) >= until
         {
-            self.dismiss(key);
+            self.dismiss(rank);
         }
         for priority in [Priority::Normal, Priority::Background] {
-            while let Some(&key) = self.contenders.range(all_of(priority)).next_back()
-                && let Entry { waiter, until } = &self.entries[&key]
+            while let Some(&rank) = self.contenders.range(all_of(priority)).next_back()
+                && let Entry { waiter, until } = &self.entries[&rank]
                 && let ahead = self.contending[priority as usize].without(waiter.demand)
                 && earliest(ahead, waiter.demand) >= *until
             {
-                self.dismiss(key);
+                self.dismiss(rank);
             }
         }
         if self.head() != head {
@@ -250,37 +250,37 @@ impl Queue {
         }
     }
 
-    fn dismiss(&mut self, key: Key) {
-        if let Some(waiter) = self.take_out(key) {
+    fn dismiss(&mut self, rank: Rank) {
+        if let Some(waiter) = self.take_out(rank) {
             waiter.is_late.store(true, Relaxed);
             waiter.wake.notify_one();
         }
     }
 
-    fn take_out(&mut self, key: Key) -> Option<Arc<Waiter>> {
-        let Entry { waiter, until } = self.entries.remove(&key)?;
-        self.by_time_limit.remove(&(until, key));
+    fn take_out(&mut self, rank: Rank) -> Option<Arc<Waiter>> {
+        let Entry { waiter, until } = self.entries.remove(&rank)?;
+        self.by_time_limit.remove(&(until, rank));
         let (all, contending) =
-            (&mut self.backlogs[key.0 as usize], &mut self.contending[key.0 as usize]);
+            (&mut self.backlogs[rank.0 as usize], &mut self.contending[rank.0 as usize]);
         *all = all.without(waiter.demand);
-        if self.contenders.remove(&key) {
+        if self.contenders.remove(&rank) {
             *contending = contending.without(waiter.demand);
         }
         Some(waiter)
     }
 
-    fn head(&self) -> Option<Key> {
+    fn head(&self) -> Option<Rank> {
         let first = *self.contenders.first()?;
         let must_yield = first.0 == Priority::Normal && self.passes >= MAX_PASSES;
         must_yield.then(|| self.first(Priority::Background)).flatten().or(Some(first))
     }
 
-    fn first(&self, priority: Priority) -> Option<Key> {
+    fn first(&self, priority: Priority) -> Option<Rank> {
         self.contenders.range(all_of(priority)).next().copied()
     }
 }
 
-fn all_of(priority: Priority) -> std::ops::RangeInclusive<Key> {
+fn all_of(priority: Priority) -> std::ops::RangeInclusive<Rank> {
     (priority, 0)..=(priority, u64::MAX)
 }
 

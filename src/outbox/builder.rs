@@ -24,11 +24,12 @@ pub struct OutboxBuilder {
 }
 
 impl OutboxBuilder {
-    /// Makes the outbox work through PgBouncer in transaction mode, or a similar pooler. The default
-    /// is `false`.
+    /// Makes the outbox work through PgBouncer in transaction mode, or a similar pooler. The
+    /// default is `false`.
     ///
     /// It then keeps no prepared statement, which costs some speed. Its workers do not `LISTEN`, so
-    /// they find the messages of other processes by [polling](crate::outbox::Worker::poll_interval).
+    /// they find the messages of other processes by
+    /// [polling](crate::outbox::Worker::poll_interval).
     pub fn pgbouncer(mut self, is_behind_one: bool) -> Self {
         self.pgbouncer = is_behind_one;
         self

@@ -8,7 +8,7 @@ use super::error::Error;
 use super::hints::{Hint, Hints};
 use super::model::message::{Accepted, Enqueued, Message};
 use super::model::record::MessageId;
-use super::store::db::{Connection, Database, Pools, Session, retry_conflicts};
+use super::store::db::{Database, Pools, Session, UserTransaction, retry_conflicts};
 use super::store::insert::insert;
 use super::store::schema::Identity;
 
@@ -42,9 +42,9 @@ impl Outbox {
     /// and creates its tables. Any number of processes may do so at once.
     ///
     /// A SQLite file is created if it is missing, and set to a write-ahead log that is synced on
-    /// every commit. The tables of the first release are extended, and it can go on using them until
-    /// [`upgrade`](Self::upgrade). A database from a newer release is refused and left as it is. A
-    /// version of SQLite that can lose commits is refused too.
+    /// every commit. The tables of the first release are extended, and it can go on using them
+    /// until [`upgrade`](Self::upgrade). A database from a newer release is refused and left as it
+    /// is. A version of SQLite that can lose commits is refused too.
     pub async fn connect(url: &str) -> Result<Self, Error> {
         Self::builder().connect(url).await
     }
@@ -101,15 +101,15 @@ impl Outbox {
         let messages = self.accept(messages)?;
         let stored = retry_conflicts(|| self.store(&messages)).await?;
         let hints = Vec::from_iter(messages.iter().filter_map(Hint::of));
-        self.announce(hints).await;
+        self.notify_workers(hints).await;
         Ok(stored)
     }
 
     /// Stores a message inside your own transaction, so that it is committed with your rows or not
     /// at all. It fails if the transaction's database or search path leads to another outbox.
     ///
-    /// On PostgreSQL, workers find the message at their first poll after the commit, unless you turn
-    /// on [`notify_in_transactions`](OutboxBuilder::notify_in_transactions). If it is
+    /// On PostgreSQL, workers find the message at their first poll after the commit, unless you
+    /// turn on [`notify_in_transactions`](OutboxBuilder::notify_in_transactions). If it is
     /// [`ordered`](Message::ordered), other enqueues for its entity wait for that commit. Above
     /// `READ COMMITTED`, an ordered message or a dedupe key can conflict with another transaction.
     /// The error then says so, and you must run your whole transaction again.
@@ -147,7 +147,7 @@ impl Outbox {
     ) -> Result<Vec<Enqueued>, Error> {
         let messages = self.accept(messages)?;
         let pgbouncer = self.pools.writer.is_behind_pgbouncer();
-        let mut tx = Connection::<DB> { connection: tx, pgbouncer };
+        let mut tx = UserTransaction::<DB> { connection: tx, pgbouncer };
         let stored = insert(&mut tx, &messages, self.identity.as_deref()).await?;
         if let Some(notify) = self.notification_for(&messages) {
             tx.fetch(notify).await?;

@@ -1,6 +1,7 @@
-//! Telling workers about work before their next poll would. A hint may get lost, so they still poll.
+//! Telling workers about work before their next poll would. A hint may get lost, so they still
+//! poll.
 //!
-//! | The worker is | It hears through |
+//! | The worker is | It is told through |
 //! | --- | --- |
 //! | On a clone of this handle | A channel in memory |
 //! | Elsewhere, on PostgreSQL | `NOTIFY`, after the commit, with many hints in one |
@@ -25,7 +26,7 @@ const MAX_HINTS: usize = 64;
 /// The least time between two `NOTIFY`s of one handle.
 const NOTIFY_GAP: Duration = Duration::from_millis(10);
 /// How long an enqueue waits for a `NOTIFY` that it has started, since its process may exit next.
-const NOTIFY_PATIENCE: Duration = Duration::from_millis(20);
+const NOTIFY_WAIT: Duration = Duration::from_millis(20);
 const WATCH_INTERVAL: Duration = Duration::from_millis(20);
 const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
 
@@ -98,7 +99,7 @@ fn distinct(hints: impl IntoIterator<Item = Hint>) -> Vec<Hint> {
 /// What the clones of one handle share.
 pub(super) struct Hints {
     pub(super) local: broadcast::Sender<Hint>,
-    /// Lets this handle's workers ignore its `NOTIFY`s, since they have heard already.
+    /// Lets this handle's workers ignore its `NOTIFY`s, since they have been told already.
     sender: u64,
     /// The hints for the next `NOTIFY`, while a task is sending them.
     unsent: Lock<Option<Batch>>,
@@ -124,7 +125,7 @@ impl Drop for Sending<'_> {
 
 impl Outbox {
     /// Tells every worker about work that has been committed.
-    pub(super) fn announce(
+    pub(super) fn notify_workers(
         &self,
         hints: impl IntoIterator<Item = Hint>,
     ) -> impl Future<Output = ()> {
@@ -142,7 +143,7 @@ impl Outbox {
             }
         }
         async {
-            let _ = timeout(NOTIFY_PATIENCE, is_sent).await;
+            let _ = timeout(NOTIFY_WAIT, is_sent).await;
         }
     }
 
@@ -155,7 +156,8 @@ impl Outbox {
                 unsent.as_mut().map(|batch| mem::take(&mut batch.0))
             };
             let Some(notify) = hints.and_then(|it| self.notification(it, self.hints.sender)) else {
-                return sending.0 = None;
+                sending.0 = None;
+                return;
             };
             if let Err(error) = self.pools.writer.run(notify).await {
                 tracing::debug!(%error, "the outbox could not notify its workers");

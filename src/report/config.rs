@@ -1,3 +1,5 @@
+//! The error for a bad setting, and the checks that make it.
+
 use std::borrow::Cow;
 use std::fmt;
 use std::time::Duration;

@@ -1,3 +1,5 @@
+//! The errors that this crate makes itself, and searching an error's sources.
+
 use std::error::Error;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -91,10 +93,11 @@ impl CallError {
     }
 
     pub(crate) fn find<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a Self> {
-        chain(error).find_map(|link| link.downcast_ref())
+        find(error)
     }
 
-    /// The wait that `error` asks for, if it is a [`NotSent`] or a nested `Resilience`'s report of one.
+    /// The wait that `error` asks for, if it is a [`NotSent`] or a nested `Resilience`'s report of
+    /// one.
     pub(crate) fn postponement(error: &(dyn Error + 'static)) -> Option<Duration> {
         match Self::find(error).map(|ours| &ours.detail) {
             Some(&Detail::Refused(Refusal::Postponed { retry_after, .. })) => Some(retry_after),
@@ -161,6 +164,11 @@ impl fmt::Display for Timeout {
             ),
         }
     }
+}
+
+/// The first `T` among `error` and its sources.
+pub(crate) fn find<'a, T: Error + 'static>(error: &'a (dyn Error + 'static)) -> Option<&'a T> {
+    chain(error).find_map(|link| link.downcast_ref())
 }
 
 /// `error` and all its sources.

@@ -1,3 +1,5 @@
+//! The record of one call's attempts.
+
 use std::error::Error;
 use std::fmt;
 use std::sync::Arc;
@@ -9,7 +11,7 @@ use url::Url;
 
 use super::{CallError, Cause, ErrorKind, StopReason};
 use crate::balance::EndpointName;
-use crate::retry::{Effect, Judgement};
+use crate::retry::{AssessmentSummary, Effect};
 use crate::util::origin;
 use crate::util::sync::Lock;
 
@@ -41,8 +43,8 @@ pub struct History {
     pub(crate) stop_reason: StopReason,
     pub(crate) retry_after: Option<Duration>,
     pub(crate) effect: Effect,
-    /// That of the last attempt whose result counted.
-    pub(crate) last: Option<Judgement>,
+    /// The assessment of the last attempt whose result counted.
+    pub(crate) last: Option<AssessmentSummary>,
     /// Whether `Repeat` would allow another attempt. A download checks this before it resumes.
     pub(crate) may_resend: bool,
     pub(crate) cause: Option<Cause>,
@@ -179,7 +181,7 @@ impl Attempt {
         self.is_hedge
     }
 
-    /// The one of its API's [endpoints](crate::Api::endpoints) that it went to, if there are any.
+    /// The [endpoint](crate::Api::endpoints) that it went to, if its API has endpoints.
     pub fn endpoint(&self) -> Option<&Url> {
         Some(&self.endpoint.as_ref()?.url)
     }

@@ -1,3 +1,5 @@
+//! The kinds of failure. `transport::cause` works out which one an error is.
+
 use std::fmt;
 
 /// What went wrong with an attempt that got no usable response, or with a call that made none.

@@ -11,7 +11,7 @@ mod stop;
 pub use config::ConfigError;
 pub(crate) use config::{require, require_above_zero};
 pub use error::CallError;
-pub(crate) use error::{Timeout, chain};
+pub(crate) use error::{Timeout, chain, find};
 pub use history::{Attempt, History, HistoryHandle};
 pub use kind::ErrorKind;
 pub use not_sent::NotSent;

@@ -1,8 +1,10 @@
+//! The error with which a user's hook asks for a later try.
+
 use std::error::Error;
 use std::fmt;
 use std::time::Duration;
 
-use super::{BoxError, chain};
+use super::{BoxError, find};
 
 /// An error of yours that says: nothing was sent, so try again after this long.
 ///
@@ -34,14 +36,15 @@ impl NotSent {
         Self { wait, source: None }
     }
 
-    /// Adds the reason, as this error's source. [`History::cause`](crate::History::cause) leads to it.
+    /// Adds the reason, as this error's source. [`History::cause`](crate::History::cause) leads to
+    /// it.
     #[must_use]
     pub fn because(self, error: impl Into<BoxError>) -> Self {
         Self { source: Some(error.into()), ..self }
     }
 
     pub(crate) fn find<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a Self> {
-        chain(error).find_map(|link| link.downcast_ref())
+        find(error)
     }
 
     pub(crate) fn wait(&self) -> Duration {

@@ -9,7 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{BoxError, ConfigError, ErrorKind, NotSent, StopReason, Timeout, chain};
+use super::{BoxError, ConfigError, ErrorKind, NotSent, StopReason, Timeout, find};
 use crate::limit::LimitKind;
 
 /// The wait that a call is told while the kill switch is on, since nobody knows when that ends.
@@ -70,7 +70,7 @@ impl Explanation {
 
 impl Cause {
     fn explanation(&self) -> Option<&str> {
-        chain(&*self.0).find_map(|link| Some(&*link.downcast_ref::<Explanation>()?.text))
+        Some(&find::<Explanation>(&*self.0)?.text)
     }
 }
 
@@ -83,6 +83,7 @@ impl Refusal {
             None => failed(cause),
         }
     }
+
     pub(crate) fn kind(&self) -> ErrorKind {
         match self {
             Self::BadOptions(_) => ErrorKind::InvalidRequest,
@@ -115,7 +116,6 @@ impl Refusal {
             | Self::NoToken { retry_after, .. }
             | Self::Postponed { retry_after, .. } => Some(retry_after),
             Self::KillSwitch => Some(WAIT_WHEN_KILLED),
-
             Self::BadOptions(_)
             | Self::Deadline(_)
             | Self::BodyConsumed

@@ -1,3 +1,5 @@
+//! The reasons for which a call ends.
+
 use std::fmt;
 
 /// Why a call made no further attempt.

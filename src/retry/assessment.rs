@@ -8,7 +8,7 @@ use url::Url;
 
 use super::{Class, Effect, Observed, Outcome, Verdict, retry_after};
 use crate::report::{Attempt, CallError, ErrorKind, History, StopReason};
-use crate::transport::Detour;
+use crate::transport::Redirection;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Assessment {
@@ -20,7 +20,7 @@ pub(crate) struct Assessment {
     /// The server asked the client to slow down.
     pub(crate) is_throttled: bool,
     /// The connection turned the request away unseen, and the call will send it again at once.
-    pub(crate) is_bounced: bool,
+    pub(crate) is_resent_at_once: bool,
     pub(crate) effect: Effect,
     pub(crate) retry_after: Option<Duration>,
 }
@@ -28,19 +28,19 @@ pub(crate) struct Assessment {
 /// The part of an [`Assessment`] that outlives the call, in its history.
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(not(any(feature = "outbox-sqlite", feature = "outbox-postgres")), expect(dead_code))]
-pub(crate) struct Judgement {
+pub(crate) struct AssessmentSummary {
     pub(crate) class: Class,
     pub(crate) is_vetoed: bool,
     pub(crate) is_throttled: bool,
     /// The write must stay with this attempt's endpoint.
-    pub(crate) binds: bool,
+    pub(crate) ties_to_endpoint: bool,
     /// Another endpoint was in use, so a failure says nothing about the API as a whole.
-    pub(crate) has_rival: bool,
+    pub(crate) has_other_endpoint: bool,
 }
 
 /// What the user's hooks and settings add to an attempt's [`Outcome`].
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Circumstances {
+pub(crate) struct AssessOptions {
     /// What the user's classifier said.
     pub(crate) verdict: Option<Verdict>,
     /// A rate limit counts the answer as a 429.
@@ -56,7 +56,7 @@ impl Assessment {
         error_kind: None,
         is_vetoed: false,
         is_throttled: false,
-        is_bounced: false,
+        is_resent_at_once: false,
         effect: Effect::Possible,
         retry_after: None,
     };
@@ -77,27 +77,23 @@ impl Assessment {
     #[inline]
     pub(crate) fn of<'a>(
         outcome: &Outcome<'_>,
-        circumstances: Circumstances,
+        options: AssessOptions,
         observe: impl FnOnce() -> Observed<'a>,
     ) -> Self {
-        let is_overruled = circumstances.verdict.is_some() || circumstances.is_throttled;
+        let is_overruled = options.verdict.is_some() || options.is_throttled;
         if outcome.status().is_some_and(|status| status.is_success()) && !is_overruled {
             Self::SUCCESS
         } else {
-            Self::in_full(outcome, circumstances, &observe())
+            Self::in_full(outcome, options, &observe())
         }
     }
 
     #[cold]
-    fn in_full(
-        outcome: &Outcome<'_>,
-        mut circumstances: Circumstances,
-        observed: &Observed<'_>,
-    ) -> Self {
-        let Circumstances { verdict, is_throttled, conflict_may_pass, .. } = circumstances;
+    fn in_full(outcome: &Outcome<'_>, mut options: AssessOptions, observed: &Observed<'_>) -> Self {
+        let AssessOptions { verdict, is_throttled, conflict_may_pass, .. } = options;
         let class = Class::of(outcome, verdict, is_throttled, conflict_may_pass);
-        circumstances.is_throttled &= class.is_transient();
-        let effect = Effect::of(outcome, &circumstances, observed);
+        options.is_throttled &= class.is_transient();
+        let effect = Effect::of(outcome, &options, observed);
         let asked = match outcome.head {
             Ok(_) if class == Class::Success => None,
             Ok((status, headers)) => {
@@ -119,17 +115,23 @@ impl Assessment {
             },
             error_kind: outcome.error_kind,
             is_vetoed: outcome.is_vetoed(verdict),
-            is_throttled: circumstances.is_throttled,
-            is_bounced: false,
+            is_throttled: options.is_throttled,
+            is_resent_at_once: false,
             effect,
             retry_after: asked.max(verdict.and_then(Verdict::wait)),
         }
     }
 
     #[inline]
-    pub(crate) fn judgement(&self) -> Judgement {
+    pub(crate) fn summary(&self) -> AssessmentSummary {
         let Self { class, is_vetoed, is_throttled, .. } = *self;
-        Judgement { class, is_vetoed, is_throttled, binds: false, has_rival: false }
+        AssessmentSummary {
+            class,
+            is_vetoed,
+            is_throttled,
+            ties_to_endpoint: false,
+            has_other_endpoint: false,
+        }
     }
 
     /// Adds that the response's body broke while it was read ahead.
@@ -146,12 +148,12 @@ impl Assessment {
 pub(crate) enum Ending {
     Success,
     Permanent,
-    /// The failure may pass, and the call had no attempts, time or budget left.
+    /// The failure may be temporary, and the call had no attempts, time or budget left.
     Transient,
-    /// The failure may pass, but the call had a reason not to resend: a 401, a bad certificate, a
-    /// header that forbids it, its `Repeat`, or a caller that had gone.
+    /// The failure may be temporary, but the call had a reason not to resend: a 401, a bad
+    /// certificate, a header that forbids it, its `Repeat`, or a caller that had gone.
     NotRetried,
-    /// The client refused the call, for a reason that may pass.
+    /// The client refused the call, for a reason that may be temporary.
     NotSent,
 }
 
@@ -178,18 +180,18 @@ impl History {
         method: &Method,
         url: &Url,
         result: &reqwest_middleware::Result<Response>,
-        circumstances: Circumstances,
+        options: AssessOptions,
     ) -> Self {
-        Self::after(Duration::ZERO, method, url, result, circumstances)
+        Self::after(Duration::ZERO, method, url, result, options)
     }
 
-    /// The same, for a result that took as long as `waited`.
+    /// As [`Self::from_result`], for a result that took as long as `waited`.
     pub(crate) fn after(
         waited: Duration,
         method: &Method,
         url: &Url,
         result: &reqwest_middleware::Result<Response>,
-        circumstances: Circumstances,
+        options: AssessOptions,
     ) -> Self {
         let outcome = Outcome {
             method,
@@ -200,12 +202,12 @@ impl History {
         };
         let reached = result.as_ref().map_or_else(|error| error.url(), |it| Some(it.url()));
         let observe = || Observed {
-            detour: Detour::new(url, reached, None),
+            redirection: Redirection::new(url, reached, None),
             waited,
             body: Some(&[]),
             ..Observed::default()
         };
-        let assessment = Assessment::of(&outcome, circumstances, observe);
+        let assessment = Assessment::of(&outcome, options, observe);
         let Assessment { class, error_kind, effect, retry_after, .. } = assessment;
 
         let (status, duration, wait) = (outcome.status(), Duration::ZERO, Duration::ZERO);
@@ -230,7 +232,7 @@ impl History {
             },
             retry_after,
             effect,
-            last: Some(assessment.judgement()),
+            last: Some(assessment.summary()),
             may_resend: false,
             cause: None,
         }

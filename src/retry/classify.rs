@@ -7,7 +7,7 @@ use http::{HeaderMap, Method, StatusCode};
 use url::Url;
 
 use crate::report::ErrorKind;
-use crate::transport::Symptom;
+use crate::transport::KnownError;
 
 pub(crate) const X_SHOULD_RETRY: &str = "x-should-retry";
 const OVERRIDE_HEADERS: [&str; 3] = [X_SHOULD_RETRY, "stripe-should-retry", "transient-error"];
@@ -62,12 +62,12 @@ impl Outcome<'_> {
         self.error_kind
     }
 
-    pub(crate) fn symptom(&self) -> Option<Symptom> {
+    pub(crate) fn known_error(&self) -> Option<KnownError> {
         // The error of the request's own body may come from another connection.
-        Symptom::of(self.error().filter(|_| self.error_kind != Some(ErrorKind::RequestBody))?)
+        KnownError::of(self.error().filter(|_| self.error_kind != Some(ErrorKind::RequestBody))?)
     }
 
-    /// Whether the classifier, or else the server, has said not to retry this.
+    /// Whether the classifier or the server has said not to retry this.
     #[inline]
     pub(super) fn is_vetoed(&self, verdict: Option<Verdict>) -> bool {
         match (verdict, self.head) {
@@ -196,7 +196,7 @@ impl Class {
                 let status = if throttled { StatusCode::TOO_MANY_REQUESTS } else { status };
                 Self::of_response(status, headers, conflict_may_pass)
             }
-            (None, Err(_)) if outcome.symptom() == Some(Symptom::Misconfigured) => {
+            (None, Err(_)) if outcome.known_error() == Some(KnownError::Misconfigured) => {
                 Self::Misconfigured
             }
             // Unlike an address in the URL, what a name leads to can be corrected.

@@ -7,9 +7,9 @@ use std::time::{Duration, SystemTime};
 
 use http::{HeaderMap, StatusCode};
 
-use super::{Circumstances, Outcome, Verdict, proxy, retry_after};
+use super::{AssessOptions, Outcome, Verdict, proxy, retry_after};
 use crate::report::{ErrorKind, History};
-use crate::transport::{Detour, Symptom};
+use crate::transport::{KnownError, Redirection};
 
 /// A call's effect is the greatest of its attempts'.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,7 +26,7 @@ pub(crate) enum Effect {
 /// What was seen of a failed attempt on its way.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Observed<'a> {
-    pub(crate) detour: Detour,
+    pub(crate) redirection: Redirection,
     /// There was a connection at some time, even if the error is that there is none.
     pub(crate) has_connected: bool,
     /// The request was still waiting for its first connection when the attempt ended.
@@ -40,21 +40,17 @@ pub(crate) struct Observed<'a> {
 impl Effect {
     pub(super) fn of(
         outcome: &Outcome<'_>,
-        circumstances: &Circumstances,
+        options: &AssessOptions,
         observed: &Observed<'_>,
     ) -> Self {
         match outcome.head {
             // The outcome is that of a later request, and the first one may have been applied.
-            _ if observed.detour == Detour::Redirected => Self::Possible,
-            _ if matches!(
-                circumstances.verdict,
-                Some(Verdict::Rejected | Verdict::RefreshToken)
-            ) =>
-            {
+            _ if observed.redirection == Redirection::Followed => Self::Possible,
+            _ if matches!(options.verdict, Some(Verdict::Rejected | Verdict::RefreshToken)) => {
                 Self::None
             }
-            Ok((status, headers)) => Self::of_response(status, headers, circumstances, observed),
-            Err(_) if was_not_processed(outcome, circumstances, observed) => Self::None,
+            Ok((status, headers)) => Self::of_response(status, headers, options, observed),
+            Err(_) if was_not_processed(outcome, options, observed) => Self::None,
             Err(_) => Self::Possible,
         }
     }
@@ -62,7 +58,7 @@ impl Effect {
     fn of_response(
         status: StatusCode,
         headers: &HeaderMap,
-        &Circumstances { is_throttled, strict_rejections, .. }: &Circumstances,
+        &AssessOptions { is_throttled, strict_rejections, .. }: &AssessOptions,
         observed: &Observed<'_>,
     ) -> Self {
         if proxy::is_ambiguous(status) {
@@ -89,16 +85,18 @@ fn follows_handler(headers: &HeaderMap, observed: &Observed<'_>) -> bool {
 
 fn was_not_processed(
     outcome: &Outcome<'_>,
-    circumstances: &Circumstances,
+    options: &AssessOptions,
     observed: &Observed<'_>,
 ) -> bool {
     use ErrorKind::*;
-    match outcome.symptom().filter(|_| observed.detour == Detour::None) {
-        Some(Symptom::BeyondGoaway | Symptom::NeverWritten | Symptom::HandshakeRefused) => {
+    match outcome.known_error().filter(|_| observed.redirection == Redirection::RuledOut) {
+        Some(
+            KnownError::BeyondGoaway | KnownError::NeverWritten | KnownError::HandshakeRefused,
+        ) => {
             return true;
         }
-        Some(Symptom::StreamRefused) => {
-            return !circumstances.strict_rejections && observed.waited < proxy::SLOW_ANSWER;
+        Some(KnownError::StreamRefused) => {
+            return !options.strict_rejections && observed.waited < proxy::SLOW_ANSWER;
         }
         _ => {}
     }
@@ -122,7 +120,7 @@ mod tests {
     use crate::util::testing::with_outcome;
 
     fn effect(result: Result<u16, ErrorKind>, observed: Observed<'_>) -> Effect {
-        with_outcome(result, |it| Effect::of(it, &Circumstances::default(), &observed))
+        with_outcome(result, |it| Effect::of(it, &AssessOptions::default(), &observed))
     }
 
     #[test]

@@ -11,8 +11,8 @@ const MAX_SAVED: f64 = 10.0;
 /// Sends a second request when a read is slow, and takes the first good answer. Off by default.
 ///
 /// Only reads are hedged (GET, HEAD, OPTIONS, QUERY, or a call marked
-/// [`read_only`](crate::CallOptions::read_only)), since even idempotent writes must not race.
-/// A hedge never waits: it is skipped if its budget, the rate limit or the breaker refuses it. If the
+/// [`read_only`](crate::CallOptions::read_only)), since even idempotent writes must not race. A
+/// hedge never waits: it is skipped if its budget, the rate limit or the breaker refuses it. If the
 /// API has [endpoints](crate::Api::endpoints), the hedge prefers another one.
 ///
 /// ```
@@ -41,7 +41,8 @@ impl Hedge {
     }
 
     /// Hedges an attempt that is slower than this `percentile`, such as 95.0, of the last minute's
-    /// attempts to its route, or else to its API or origin. Until 20 are known, nothing is hedged.
+    /// attempts to its route. Without a route, those to its API or origin count. Until 20 are
+    /// known, nothing is hedged.
     pub fn percentile(percentile: f64) -> Self {
         Self { delay: HedgeDelay::Percentile(percentile), share: defaults::HEDGE_BUDGET }
     }

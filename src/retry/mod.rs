@@ -18,7 +18,7 @@ mod repeat;
 pub(crate) mod retry_after;
 mod rules;
 
-pub(crate) use assessment::{Assessment, Circumstances, Ending, Judgement};
+pub(crate) use assessment::{AssessOptions, Assessment, AssessmentSummary, Ending};
 pub use backoff::Backoff;
 #[cfg(feature = "serde")]
 pub(crate) use backoff::Shape;
@@ -34,4 +34,4 @@ pub(crate) use hedge::HedgeDelay;
 pub(crate) use quota::{BucketName, Quota, QuotaWindow};
 pub(crate) use repeat::Idempotency;
 pub use repeat::Repeat;
-pub(crate) use rules::{AttemptFacts, Elsewhere, RetryRules, Step, Used};
+pub(crate) use rules::{AttemptFacts, OtherEndpoint, RetryRules, Step, Used};

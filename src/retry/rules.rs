@@ -10,7 +10,7 @@ use crate::util::time::scale;
 const MAX_JITTER: Duration = Duration::from_secs(1);
 
 /// How often a request that was turned away unseen is sent again at once. reqwest does the same.
-const MAX_BOUNCES: u32 = 2;
+const MAX_IMMEDIATE_RESENDS: u32 = 2;
 
 /// The settings that decide one call's retries.
 #[derive(Debug)]
@@ -28,14 +28,14 @@ pub(crate) struct RetryRules<'a> {
 pub(crate) struct Used {
     retries: u32,
     retries_on_500: u32,
-    bounces: u32,
+    immediate_resends: u32,
     pub(crate) refresh: bool,
 }
 
 impl Used {
     #[inline]
-    pub(crate) fn may_bounce(&self) -> bool {
-        self.bounces < MAX_BOUNCES
+    pub(crate) fn may_resend_at_once(&self) -> bool {
+        self.immediate_resends < MAX_IMMEDIATE_RESENDS
     }
 }
 
@@ -45,37 +45,38 @@ pub(crate) struct AttemptFacts {
     pub(crate) class: Class,
     /// The answer was a 401 to a token of ours.
     pub(crate) token_refused: bool,
-    pub(crate) is_bounced: bool,
+    pub(crate) is_resent_at_once: bool,
     /// Covers the whole call so far, not only this attempt.
     pub(crate) may_have_acted: bool,
     pub(crate) replayable: bool,
     pub(crate) retry_after: Option<Duration>,
     /// The longest wait that still leaves time for an attempt.
     pub(crate) time_to_wait: Option<Duration>,
-    pub(crate) elsewhere: Elsewhere,
+    pub(crate) other_endpoint: OtherEndpoint,
 }
 
 /// Whether the next attempt can go to an endpoint that the call has not tried, and that is in use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Elsewhere {
-    No,
-    Yes,
-    /// And the endpoint that failed is left out. The attempt then only moves load, and adds none.
-    Instead,
+pub(crate) enum OtherEndpoint {
+    None,
+    Available,
+    /// One is available, and the endpoint that failed is left out. The attempt then only moves
+    /// load, and adds none.
+    Replaces,
 }
 
 impl AttemptFacts {
-    /// For an attempt that a hook put off by `wait`, before it was sent.
+    /// For an attempt that a hook postponed by `wait`, before it was sent.
     pub(crate) fn postponed(wait: Duration, time_to_wait: Option<Duration>) -> Self {
         Self {
             class: Class::Postponed,
             token_refused: false,
-            is_bounced: false,
+            is_resent_at_once: false,
             may_have_acted: false,
             replayable: true,
             retry_after: Some(wait),
             time_to_wait,
-            elsewhere: Elsewhere::No,
+            other_endpoint: OtherEndpoint::None,
         }
     }
 }
@@ -95,14 +96,16 @@ impl RetryRules<'_> {
         let refresh = facts.token_refused && !used.refresh;
         let step = match facts.class {
             Class::Success => Err(StopReason::Success),
-            Class::Permanent | Class::Misconfigured if facts.elsewhere != Elsewhere::No => {
+            Class::Permanent | Class::Misconfigured
+                if facts.other_endpoint != OtherEndpoint::None =>
+            {
                 self.retry(used, facts, sample).or(Err(StopReason::Permanent))
             }
             Class::Permanent | Class::Misconfigured => Err(StopReason::Permanent),
             Class::Declined => Err(StopReason::ServerDeclined),
             Class::Postponed => self.count_and_wait(used, facts, sample).map(Step::Resend),
-            _ if facts.is_bounced => {
-                used.bounces += 1;
+            _ if facts.is_resent_at_once => {
+                used.immediate_resends += 1;
                 Ok(Step::Resend(Duration::ZERO))
             }
             _ if refresh => self.refresh(used, facts),
@@ -126,7 +129,7 @@ impl RetryRules<'_> {
     ) -> Result<Step, StopReason> {
         self.check_resend(self.repeat, facts)?;
         let wait = self.count_and_wait(used, facts, sample)?;
-        Ok(if facts.elsewhere == Elsewhere::Instead {
+        Ok(if facts.other_endpoint == OtherEndpoint::Replaces {
             Step::Resend(wait)
         } else {
             Step::Retry(wait)
@@ -164,7 +167,7 @@ impl RetryRules<'_> {
 
     fn wait(&self, used: &Used, facts: &AttemptFacts, sample: f64) -> Result<Duration, StopReason> {
         // A wait is for the sake of the server that failed, and another needs none.
-        if facts.elsewhere != Elsewhere::No {
+        if facts.other_endpoint != OtherEndpoint::None {
             let is_late = facts.time_to_wait == Some(Duration::ZERO);
             return if is_late { Err(StopReason::Deadline) } else { Ok(Duration::ZERO) };
         }
@@ -192,12 +195,12 @@ mod tests {
     const TRANSIENT: AttemptFacts = AttemptFacts {
         class: Class::Transient,
         token_refused: false,
-        is_bounced: false,
+        is_resent_at_once: false,
         may_have_acted: false,
         replayable: true,
         retry_after: None,
         time_to_wait: None,
-        elsewhere: Elsewhere::No,
+        other_endpoint: OtherEndpoint::None,
     };
     const REFUSED: AttemptFacts =
         AttemptFacts { class: Class::Unauthorized, token_refused: true, ..TRANSIENT };

@@ -1,3 +1,5 @@
+//! The server's side of a scope: a tower layer.
+
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;

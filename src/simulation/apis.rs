@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use super::call::{Call, Overrides, Partition};
-use super::dice::Dice;
+use super::random::Random;
 use super::settings::{Limit, Settings};
 use crate::{Api, Config, RateLimit, Route};
 
@@ -39,12 +39,12 @@ pub(super) struct Apis {
 }
 
 impl Apis {
-    pub(super) fn draw(dice: &mut Dice, settings: &Settings) -> Self {
-        let mut first = Version { limit: settings.limit, ..Version::draw(dice, settings) };
+    pub(super) fn draw(random: &mut Random, settings: &Settings) -> Self {
+        let mut first = Version { limit: settings.limit, ..Version::draw(random, settings) };
         first.main.kill_switch = None;
-        let count = dice.pick(&[0, 1, 3, 6]);
-        let reloads = dice.several(count, |dice| Version::draw(dice, settings));
-        let waits = dice.several(count, |dice| dice.millis(&[0, 10, 50, 100, 400, 1500]));
+        let count = random.pick(&[0, 1, 3, 6]);
+        let reloads = random.several(count, |random| Version::draw(random, settings));
+        let waits = random.several(count, |random| random.millis(&[0, 10, 50, 100, 400, 1500]));
         Self { versions: [vec![first.clone()], reloads, vec![first]].concat(), waits }
     }
 }
@@ -68,10 +68,10 @@ macro_rules! apply {
 }
 
 impl Version {
-    fn draw(dice: &mut Dice, settings: &Settings) -> Self {
+    fn draw(random: &mut Random, settings: &Settings) -> Self {
         let mut level = || Level {
-            overrides: Overrides::draw(dice, 3, &[100, 5000]),
-            kill_switch: dice.maybe(15, |dice| dice.chance(70)),
+            overrides: Overrides::draw(random, 3, &[100, 5000]),
+            kill_switch: random.maybe(15, |random| random.chance(70)),
         };
         Self {
             main: level(),
@@ -79,8 +79,8 @@ impl Version {
             route: level(),
             limit: settings
                 .limit
-                .map(|limit| if dice.chance(50) { Limit::draw(dice) } else { limit }),
-            route_rate: dice.maybe(50, |dice| dice.pick(&[1, 10])),
+                .map(|limit| if random.chance(50) { Limit::draw(random) } else { limit }),
+            route_rate: random.maybe(50, |random| random.pick(&[1, 10])),
         }
     }
 

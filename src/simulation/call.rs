@@ -5,8 +5,8 @@ use std::time::Duration;
 use http::Method;
 
 use super::apis::Version;
-use super::dice::Dice;
 use super::fault::Step;
+use super::random::Random;
 use super::settings::{REPEATS, REPLAY_LIMIT, Settings};
 use super::signer::SignerStep;
 use super::{SECRET, ms};
@@ -89,69 +89,74 @@ pub(super) struct Rules {
 }
 
 impl Call {
-    pub(super) fn draw(dice: &mut Dice, percent_faulty: u32) -> Self {
+    pub(super) fn draw(random: &mut Random, percent_faulty: u32) -> Self {
         use Payload::*;
-        let method = match dice.pick(&[0, 0, 1, 1, 2]) {
+        let method = match random.pick(&[0, 0, 1, 1, 2]) {
             0 => Method::GET,
             1 => Method::POST,
-            _ => dice.pick(&[Method::PUT, Method::PATCH, Method::DELETE, Method::OPTIONS]),
+            _ => random.pick(&[Method::PUT, Method::PATCH, Method::DELETE, Method::OPTIONS]),
         };
-        let payload = dice.maybe(if method.is_safe() { 10 } else { 80 }, |dice| {
-            let factory = dice.pick(&[Factory, FactoryThatFailsLater, FactoryThatHangsLater]);
-            dice.pick(&[Memory, Memory, Stream, LongStream, factory])
+        let payload = random.maybe(if method.is_safe() { 10 } else { 80 }, |random| {
+            let factory = random.pick(&[Factory, FactoryThatFailsLater, FactoryThatHangsLater]);
+            random.pick(&[Memory, Memory, Stream, LongStream, factory])
         });
-        let mut script = dice.several(5, |dice| Step::draw(dice, percent_faulty));
+        let mut script = random.several(5, |random| Step::draw(random, percent_faulty));
         // These matter most after some other fault, which chance alone seldom brings about.
-        if dice.chance(20) {
-            script[1] = Step::answer(dice.pick(&[401, 409]), ms(10));
-            if dice.chance(50) {
-                script[0] = Step::draw_unavailable(dice);
+        if random.chance(20) {
+            script[1] = Step::answer(random.pick(&[401, 409]), ms(10));
+            if random.chance(50) {
+                script[0] = Step::draw_unavailable(random);
             }
-        } else if dice.chance(8) {
-            script[1] = Step::postponed(dice.millis(&[0, 300]));
+        } else if random.chance(8) {
+            script[1] = Step::postponed(random.millis(&[0, 300]));
         }
-        if method.is_safe() && dice.chance(3) {
+        if method.is_safe() && random.chance(3) {
             script[..2].copy_from_slice(&[Step::answer(502, ms(100)), Step::declined()]);
         }
-        let aside = dice.maybe(15, |dice| dice.pick(&[Partition::Tenant, Partition::Elsewhere]));
+        let aside =
+            random.maybe(15, |random| random.pick(&[Partition::Tenant, Partition::Elsewhere]));
         Self {
-            delay: dice.millis(&[0, 0, 0, 10, 100, 400, 1500, 6000]),
+            delay: random.millis(&[0, 0, 0, 10, 100, 400, 1500, 6000]),
             partition: aside.unwrap_or_default(),
             is_on_route: false,
             method,
-            key: dice.maybe(25, |dice| dice.pick(&[Key::InHeader, Key::InOptions, Key::Blank])),
+            key: random
+                .maybe(25, |random| random.pick(&[Key::InHeader, Key::InOptions, Key::Blank])),
             payload,
-            overrides: Overrides::draw(dice, 1, &[0, 100, 5000]),
-            scope: dice.maybe(20, |dice| Ambient {
-                deadline: dice.maybe(50, |dice| dice.millis(&[100, 1000, 60_000])),
-                repeat: dice.maybe(40, |dice| dice.pick(&REPEATS)),
-                no_retries: dice.chance(25),
+            overrides: Overrides::draw(random, 1, &[0, 100, 5000]),
+            scope: random.maybe(20, |random| Ambient {
+                deadline: random.maybe(50, |random| random.millis(&[100, 1000, 60_000])),
+                repeat: random.maybe(40, |random| random.pick(&REPEATS)),
+                no_retries: random.chance(25),
             }),
-            cancel_after: dice.maybe(20, |dice| dice.millis(&[0, 10, 50, 100, 400, 1500])),
-            read_after: dice.millis(&[0, 0, 0, 300, 5000]),
+            cancel_after: random.maybe(20, |random| random.millis(&[0, 10, 50, 100, 400, 1500])),
+            read_after: random.millis(&[0, 0, 0, 300, 5000]),
             script,
             signer: Vec::new(),
         }
     }
 
     /// Sometimes makes it a write that only a rejection lets through again, and that meets a proxy.
-    pub(super) fn put_behind_a_proxy(&mut self, dice: &mut Dice) {
-        if !self.method.is_safe() && dice.chance(25) {
+    pub(super) fn put_behind_a_proxy(&mut self, random: &mut Random) {
+        if !self.method.is_safe() && random.chance(25) {
             (self.method, self.overrides.repeat) = (Method::POST, Some(Repeat::IfRejected));
             // Time enough for a slow answer.
-            self.overrides.read_timeout = dice.maybe(60, |_| ms(5000));
-            self.script[0] =
-                if dice.chance(55) { Step::draw_unavailable(dice) } else { Step::draw(dice, 100) };
+            self.overrides.read_timeout = random.maybe(60, |_| ms(5000));
+            self.script[0] = if random.chance(55) {
+                Step::draw_unavailable(random)
+            } else {
+                Step::draw(random, 100)
+            };
         }
     }
 
     /// Moves the call to the route or to the other API, or leaves it where it is.
-    pub(super) fn place_among_apis(&mut self, dice: &mut Dice) {
-        if self.partition == Partition::Api && dice.chance(20) {
-            self.partition = dice.pick(&[Partition::Billing, Partition::Tenant]);
+    pub(super) fn place_among_apis(&mut self, random: &mut Random) {
+        if self.partition == Partition::Api && random.chance(20) {
+            self.partition = random.pick(&[Partition::Billing, Partition::Tenant]);
         }
         self.is_on_route =
-            matches!(self.partition, Partition::Api | Partition::Tenant) && dice.chance(40);
+            matches!(self.partition, Partition::Api | Partition::Tenant) && random.chance(40);
     }
 
     pub(super) fn url(&self) -> String {
@@ -188,12 +193,13 @@ impl Call {
 
 impl Overrides {
     /// A `weight` of 1 sets each with the chance that a call has.
-    pub(super) fn draw(dice: &mut Dice, weight: u32, deadlines: &[u64]) -> Self {
+    pub(super) fn draw(random: &mut Random, weight: u32, deadlines: &[u64]) -> Self {
         Self {
-            repeat: dice.maybe(15 * weight, |dice| dice.pick(&REPEATS)),
-            deadline: dice.maybe(15 * weight, |dice| dice.maybe(60, |it| it.millis(deadlines))),
-            read_timeout: dice.maybe(5 * weight, |dice| dice.millis(&[100, 5000])),
-            max_attempts: dice.maybe(10 * weight, |dice| dice.pick(&[1, 4])),
+            repeat: random.maybe(15 * weight, |random| random.pick(&REPEATS)),
+            deadline: random
+                .maybe(15 * weight, |random| random.maybe(60, |it| it.millis(deadlines))),
+            read_timeout: random.maybe(5 * weight, |random| random.millis(&[100, 5000])),
+            max_attempts: random.maybe(10 * weight, |random| random.pick(&[1, 4])),
         }
     }
 

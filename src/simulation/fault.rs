@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::dice::Dice;
 use super::page::Page;
+use super::random::Random;
 
 /// The waits that a server or a hook asks for.
 pub(super) const WAITS: [u64; 6] = [0, 300, 1000, 1500, 5000, 3_600_000];
@@ -77,18 +77,18 @@ impl Step {
         Self { act, ..Self::answer(503, Duration::ZERO) }
     }
 
-    pub(super) fn draw(dice: &mut Dice, percent_faulty: u32) -> Self {
+    pub(super) fn draw(random: &mut Random, percent_faulty: u32) -> Self {
         use Act::*;
-        let delay = dice.millis(&[0, 0, 10, 50, 100, 400, 2000]);
-        if !dice.chance(percent_faulty) {
+        let delay = random.millis(&[0, 0, 10, 50, 100, 400, 2000]);
+        if !random.chance(percent_faulty) {
             return Self::answer(200, delay);
         }
-        if dice.chance(20) {
-            return Self::draw_unavailable(dice);
+        if random.chance(20) {
+            return Self::draw_unavailable(random);
         }
-        let act = if dice.chance(35) {
-            let postpone = Postpone(dice.millis(&WAITS));
-            dice.pick(&[
+        let act = if random.chance(35) {
+            let postpone = Postpone(random.millis(&WAITS));
+            random.pick(&[
                 FailToConnect,
                 NeverConnect,
                 Reset,
@@ -98,33 +98,33 @@ impl Step {
                 postpone,
             ])
         } else {
-            Answer(self::Answer::draw(dice))
+            Answer(self::Answer::draw(random))
         };
-        Self::with(dice, delay, act)
+        Self::with(random, delay, act)
     }
 
     /// A 503 or one of its kin, which may be a refusal or a proxy's word for a lost answer.
-    pub(super) fn draw_unavailable(dice: &mut Dice) -> Self {
-        let mut answer = Answer::plain(dice.pick(&[503, 503, 408, 529]));
-        answer.retry_after = dice.maybe(25, |dice| dice.millis(&[0, 300, 1000]));
-        let mut delay = dice.millis(&[0, 10, 1999, 2000, 2000, 8000]);
-        if dice.chance(45) {
-            (answer.status, answer.page) = (503, Page::draw_envoy(dice));
-            delay = dice.millis(&[0, 0, 10, 50, 2000]);
-            if dice.chance(30) {
-                answer.flow = dice.pick(&[Flow::Trickle, Flow::Cut, Flow::Stall]);
+    pub(super) fn draw_unavailable(random: &mut Random) -> Self {
+        let mut answer = Answer::plain(random.pick(&[503, 503, 408, 529]));
+        answer.retry_after = random.maybe(25, |random| random.millis(&[0, 300, 1000]));
+        let mut delay = random.millis(&[0, 10, 1999, 2000, 2000, 8000]);
+        if random.chance(45) {
+            (answer.status, answer.page) = (503, Page::draw_envoy(random));
+            delay = random.millis(&[0, 0, 10, 50, 2000]);
+            if random.chance(30) {
+                answer.flow = random.pick(&[Flow::Trickle, Flow::Cut, Flow::Stall]);
             }
         }
-        Self::with(dice, delay, Act::Answer(answer))
+        Self::with(random, delay, Act::Answer(answer))
     }
 
-    fn with(dice: &mut Dice, delay: Duration, act: Act) -> Self {
+    fn with(random: &mut Random, delay: Duration, act: Act) -> Self {
         let percent_applied = match act {
             Act::FailToConnect | Act::NeverConnect | Act::Postpone(_) => 0,
             Act::Reset | Act::NeverAnswer | Act::FailForGood => 70,
             Act::Answer(answer) => answer.percent_applied(),
         };
-        Self { reads_all: dice.chance(75), applies: dice.chance(percent_applied), delay, act }
+        Self { reads_all: random.chance(75), applies: random.chance(percent_applied), delay, act }
     }
 
     pub(super) fn reaches_the_server(self) -> bool {
@@ -146,30 +146,30 @@ impl Answer {
         }
     }
 
-    fn draw(dice: &mut Dice) -> Self {
-        let (status, code) = if dice.chance(14) {
-            let busy = (dice.pick(&[400, 500, 503]), Some(Code::Busy));
-            dice.pick(&[busy, (403, Some(Code::TokenLapsed))])
-        } else if dice.chance(60) {
-            let of_cdn = dice.pick(&[520, 521, 522, 524, 527, 530]);
-            let unregistered = dice.pick(&[509, 512, 519, 531, 599]);
-            (dice.pick(&[408, 429, 429, 500, 500, 502, 503, 504, of_cdn, unregistered]), None)
+    fn draw(random: &mut Random) -> Self {
+        let (status, code) = if random.chance(14) {
+            let busy = (random.pick(&[400, 500, 503]), Some(Code::Busy));
+            random.pick(&[busy, (403, Some(Code::TokenLapsed))])
+        } else if random.chance(60) {
+            let of_cdn = random.pick(&[520, 521, 522, 524, 527, 530]);
+            let unregistered = random.pick(&[509, 512, 519, 531, 599]);
+            (random.pick(&[408, 429, 429, 500, 500, 502, 503, 504, of_cdn, unregistered]), None)
         } else {
-            let lasting = dice.pick(&[501, 505, 507, 511]);
-            (dice.pick(&[200, 200, 400, 401, 401, 401, 401, 409, 409, lasting]), None)
+            let lasting = random.pick(&[501, 505, 507, 511]);
+            (random.pick(&[200, 200, 400, 401, 401, 401, 401, 409, 409, lasting]), None)
         };
         let advises = !matches!(status, 200 | 401) && code.is_none();
         Self {
             code,
-            retry_after: dice.maybe(30, |dice| dice.millis(&WAITS)).filter(|_| advises),
-            should_retry: dice.maybe(25, |dice| dice.chance(60)).filter(|_| advises),
-            redirected: dice.chance(10),
-            flow: if status == 200 || dice.chance(20) {
-                dice.pick(&[Flow::Trickle, Flow::Cut, Flow::Stall])
+            retry_after: random.maybe(30, |random| random.millis(&WAITS)).filter(|_| advises),
+            should_retry: random.maybe(25, |random| random.chance(60)).filter(|_| advises),
+            redirected: random.chance(10),
+            flow: if status == 200 || random.chance(20) {
+                random.pick(&[Flow::Trickle, Flow::Cut, Flow::Stall])
             } else {
                 Flow::AtOnce
             },
-            states_length: dice.chance(70),
+            states_length: random.chance(70),
             ..Self::plain(status)
         }
     }

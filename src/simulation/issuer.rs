@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::SECRET;
 use super::call::Partition;
-use super::dice::Dice;
+use super::random::Random;
 use super::run::World;
 use super::scenario::Phase;
 use super::trace::Refresh;
@@ -32,13 +32,13 @@ pub(super) enum Mark {
 impl Grant {
     const PROMPT: Self = Self::Token { delay: Duration::ZERO, life: None };
 
-    pub(super) fn draw(dice: &mut Dice) -> Self {
-        let delay = dice.millis(&[0, 10, 100, 1500]);
-        let life = dice.maybe(50, |dice| dice.millis(&[0, 400, 400, 2000, 30_000]));
-        let not_sent = Mark::NotSent(dice.millis(&[0, 1500]));
-        let mark = dice.pick(&[Mark::Unmarked, Mark::Transient, Mark::Permanent, not_sent]);
-        let fault = if dice.chance(80) { Self::Failure { delay, mark } } else { Self::Silence };
-        if dice.chance(25) { fault } else { Self::Token { delay, life } }
+    pub(super) fn draw(random: &mut Random) -> Self {
+        let delay = random.millis(&[0, 10, 100, 1500]);
+        let life = random.maybe(50, |random| random.millis(&[0, 400, 400, 2000, 30_000]));
+        let not_sent = Mark::NotSent(random.millis(&[0, 1500]));
+        let mark = random.pick(&[Mark::Unmarked, Mark::Transient, Mark::Permanent, not_sent]);
+        let fault = if random.chance(80) { Self::Failure { delay, mark } } else { Self::Silence };
+        if random.chance(25) { fault } else { Self::Token { delay, life } }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Who wrote a response: the application, or a proxy in front of it.
 
-use super::dice::Dice;
+use super::random::Random;
 
 const DOCUMENT: &str = r#"{"first":1,"second":2}"#;
 const RESET: &str = "upstream connect error or disconnect/reset before headers. ";
@@ -39,12 +39,12 @@ pub(super) enum Page {
 pub(super) const CDN: &str = "cloudflare";
 
 impl Page {
-    pub(super) fn draw_envoy(dice: &mut Dice) -> Self {
-        let forwarded = dice.chance(50);
+    pub(super) fn draw_envoy(random: &mut Random) -> Self {
+        let forwarded = random.chance(50);
         Self::Envoy {
             forwarded,
-            reason: if forwarded { Some(dice.pick(&LOSSES)) } else { dice.pick(&REFUSALS) },
-            server: dice.pick(&["envoy", "envoy", "istio-envoy", CDN]),
+            reason: if forwarded { Some(random.pick(&LOSSES)) } else { random.pick(&REFUSALS) },
+            server: random.pick(&["envoy", "envoy", "istio-envoy", CDN]),
         }
     }
 

@@ -6,10 +6,10 @@ use http::Method;
 
 use super::apis::{Apis, Version};
 use super::call::{Call, Overrides};
-use super::dice::Dice;
 use super::fault::Step;
 use super::issuer::Grant;
 use super::ms;
+use super::random::Random;
 use super::settings::Settings;
 use super::signer::SignerStep;
 use crate::Repeat;
@@ -40,22 +40,24 @@ impl Phase {
 
 impl Scenario {
     pub(super) fn draw(seed: u64) -> Self {
-        let dice = &mut Dice::new(seed);
-        let mut settings = Settings::draw(dice);
-        let grants = dice.several(if settings.auth { 4 } else { 0 }, Grant::draw);
-        let (count, percent_faulty) = (dice.pick(&[1, 2, 4, 6, 10]), dice.pick(&[30, 70, 100]));
+        let random = &mut Random::new(seed);
+        let mut settings = Settings::draw(random);
+        let grants = random.several(if settings.auth { 4 } else { 0 }, Grant::draw);
+        let (count, percent_faulty) = (random.pick(&[1, 2, 4, 6, 10]), random.pick(&[30, 70, 100]));
         let mut calls =
-            dice.several(count, |dice| (Phase::Storm, Call::draw(dice, percent_faulty)));
-        calls.iter_mut().for_each(|(_, call)| call.put_behind_a_proxy(dice));
+            random.several(count, |random| (Phase::Storm, Call::draw(random, percent_faulty)));
+        calls.iter_mut().for_each(|(_, call)| call.put_behind_a_proxy(random));
         if settings.signer {
-            calls.iter_mut().for_each(|(_, call)| call.signer = dice.several(3, SignerStep::draw));
+            calls
+                .iter_mut()
+                .for_each(|(_, call)| call.signer = random.several(3, SignerStep::draw));
         }
 
-        let apis = dice.maybe(50, |dice| {
-            settings.limit_spans_partitions = dice.chance(40);
-            settings.breaker_spans_partitions = dice.chance(40);
-            calls.iter_mut().for_each(|(_, call)| call.place_among_apis(dice));
-            Apis::draw(dice, &settings)
+        let apis = random.maybe(50, |random| {
+            settings.limit_spans_partitions = random.chance(40);
+            settings.breaker_spans_partitions = random.chance(40);
+            calls.iter_mut().for_each(|(_, call)| call.place_among_apis(random));
+            Apis::draw(random, &settings)
         });
 
         calls.push((Phase::Probe, check_up(ms(5), Vec::new())));

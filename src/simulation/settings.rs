@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::call::Partition;
-use super::dice::Dice;
 use super::fault::Code;
+use super::random::Random;
 use crate::{
     Backoff, CircuitBreaker, CircuitChange, Concurrency, Hedge, Outcome, RateLimit, Repeat,
     Resilience, ResilienceBuilder, RetryBudget, Verdict,
@@ -72,40 +72,40 @@ pub(super) struct Hedging {
 
 impl Settings {
     /// Budgets and breakers are small, so that a handful of calls can exhaust them.
-    pub(super) fn draw(dice: &mut Dice) -> Self {
+    pub(super) fn draw(random: &mut Random) -> Self {
         Self {
-            repeat: if dice.chance(40) { Repeat::IfIdempotent } else { dice.pick(&REPEATS) },
-            strict_rejections: dice.chance(25),
-            keys: dice.chance(30),
-            connect_timeout: dice.millis(&[50, 500, 3000]),
-            read_timeout: dice.millis(&[100, 1000, 10_000]),
-            deadline: dice.maybe(75, |dice| dice.millis(&[300, 2000, 10_000, 30_000])),
-            max_attempts: dice.pick(&[1, 2, 3, 3, 5]),
-            waits: if dice.chance(75) {
-                let base = dice.millis(&[0, 10, 200]);
-                Waits::Exponential { base, cap: base * dice.pick(&[1, 4, 50]) }
+            repeat: if random.chance(40) { Repeat::IfIdempotent } else { random.pick(&REPEATS) },
+            strict_rejections: random.chance(25),
+            keys: random.chance(30),
+            connect_timeout: random.millis(&[50, 500, 3000]),
+            read_timeout: random.millis(&[100, 1000, 10_000]),
+            deadline: random.maybe(75, |random| random.millis(&[300, 2000, 10_000, 30_000])),
+            max_attempts: random.pick(&[1, 2, 3, 3, 5]),
+            waits: if random.chance(75) {
+                let base = random.millis(&[0, 10, 200]);
+                Waits::Exponential { base, cap: base * random.pick(&[1, 4, 50]) }
             } else {
-                Waits::Schedule(dice.several(2, |dice| dice.millis(&[10, 100, 1000])))
+                Waits::Schedule(random.several(2, |random| random.millis(&[10, 100, 1000])))
             },
-            max_retry_after: dice.millis(&[1000, 60_000]),
-            budget: dice.maybe(50, |dice| Budget {
-                capacity: dice.pick(&[1, 2, 3]),
-                earned: dice.pick(&[0.0, 0.1, 1.0]),
+            max_retry_after: random.millis(&[1000, 60_000]),
+            budget: random.maybe(50, |random| Budget {
+                capacity: random.pick(&[1, 2, 3]),
+                earned: random.pick(&[0.0, 0.1, 1.0]),
             }),
-            breaker: dice.maybe(35, |dice| Breaker {
-                min_attempts: dice.pick(&[1, 2, 4]),
-                min_duration: dice.millis(&[0, 0, 90]),
-                open_for: dice.millis(&[100, 1000, 5000]),
+            breaker: random.maybe(35, |random| Breaker {
+                min_attempts: random.pick(&[1, 2, 4]),
+                min_duration: random.millis(&[0, 0, 90]),
+                open_for: random.millis(&[100, 1000, 5000]),
             }),
-            limit: dice.maybe(40, Limit::draw),
-            concurrency: dice.maybe(25, |dice| dice.pick(&[1, 2, 3])),
-            hedging: dice.maybe(50, |dice| Hedging {
-                delay: dice.millis(&[0, 10, 50]),
-                share: dice.pick(&[0.1, 1.0]),
+            limit: random.maybe(40, Limit::draw),
+            concurrency: random.maybe(25, |random| random.pick(&[1, 2, 3])),
+            hedging: random.maybe(50, |random| Hedging {
+                delay: random.millis(&[0, 10, 50]),
+                share: random.pick(&[0.1, 1.0]),
             }),
-            auth: dice.chance(40),
-            refresh_timeout: dice.maybe(40, |dice| dice.millis(&[100, 1000])),
-            signer: dice.chance(25),
+            auth: random.chance(40),
+            refresh_timeout: random.maybe(40, |random| random.millis(&[100, 1000])),
+            signer: random.chance(25),
             limit_spans_partitions: false,
             breaker_spans_partitions: false,
         }
@@ -187,11 +187,11 @@ fn shared_by(partition: Partition, spans_partitions: bool) -> Partition {
 }
 
 impl Limit {
-    pub(super) fn draw(dice: &mut Dice) -> Self {
+    pub(super) fn draw(random: &mut Random) -> Self {
         Self {
-            per_second: dice.maybe(70, |dice| dice.pick(&[1, 10, 100])),
-            burst: dice.pick(&[1, 1, 3]),
-            max_in_flight: dice.maybe(50, |dice| dice.pick(&[1, 2, 3])),
+            per_second: random.maybe(70, |random| random.pick(&[1, 10, 100])),
+            burst: random.pick(&[1, 1, 3]),
+            max_in_flight: random.maybe(50, |random| random.pick(&[1, 2, 3])),
         }
     }
 }

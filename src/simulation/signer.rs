@@ -7,8 +7,8 @@ use std::time::Duration;
 use reqwest::Request;
 
 use super::SECRET;
-use super::dice::Dice;
 use super::fault::WAITS;
+use super::random::Random;
 use super::run::World;
 use super::server::{key_of, token_of};
 use super::trace::Signing;
@@ -36,11 +36,12 @@ pub(super) enum SignerAct {
 }
 
 impl SignerStep {
-    pub(super) fn draw(dice: &mut Dice) -> Self {
+    pub(super) fn draw(random: &mut Random) -> Self {
         use SignerAct::*;
-        let postpone = Postpone(dice.millis(&WAITS));
-        let fault = dice.maybe(20, |dice| dice.pick(&[Fail, postpone, postpone, postpone, Hang]));
-        Self { delay: dice.millis(&[0, 0, 0, 10, 100, 500]), act: fault.unwrap_or_default() }
+        let postpone = Postpone(random.millis(&WAITS));
+        let fault =
+            random.maybe(20, |random| random.pick(&[Fail, postpone, postpone, postpone, Hang]));
+        Self { delay: random.millis(&[0, 0, 0, 10, 100, 500]), act: fault.unwrap_or_default() }
     }
 }
 

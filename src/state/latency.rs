@@ -1,8 +1,8 @@
 //! How long the attempts to one origin, API or route take.
 //!
 //! Admission needs the slow end of recent attempts, so those are counted in a histogram. It has two
-//! generations, and a new one replaces the older every half minute. The breaker needs to know what a
-//! success usually takes, even long after the last one, so that is a running mean.
+//! generations, and a new one replaces the older every half minute. The breaker needs to know what
+//! a success usually takes, even long after the last one, so that is a running mean.
 
 use std::time::Duration;
 
@@ -33,7 +33,7 @@ struct State {
     span: Option<(Instant, Instant)>,
     successes: Successes,
     /// An attempt has run out of time after it had queued, and traffic has not stopped since.
-    has_run_out: bool,
+    has_missed_deadline: bool,
     newer: Histogram,
     older: Histogram,
 }
@@ -58,9 +58,9 @@ impl Latency {
     /// If the server slows down during overload, every attempt is sent too late and none is
     /// answered. So each counts as twice its time, and the estimate doubles until it is enough.
     #[cold]
-    pub(crate) fn record_run_out(&self, time: Duration, now: Instant) {
+    pub(crate) fn record_deadline_miss(&self, time: Duration, now: Instant) {
         self.record(time.saturating_mul(2), false, now);
-        self.0.lock().has_run_out = true;
+        self.0.lock().has_missed_deadline = true;
     }
 
     /// The time in which nearly every attempt is answered. `None` if no recent one was.
@@ -70,10 +70,11 @@ impl Latency {
     /// out of time, the cap gives way to the usual time.
     pub(crate) fn time_to_finish(&self, cap: Duration, now: Instant) -> Option<Duration> {
         let state = self.0.lock();
-        let State { successes, has_run_out, .. } = Some(&*state).filter(|it| it.is_recent(now))?;
+        let State { successes, has_missed_deadline, .. } =
+            Some(&*state).filter(|it| it.is_recent(now))?;
         let slow = scale(state.all_but_slowest(state.samples() / TAIL)?, MARGIN);
         let usual = seconds(successes.mean * MARGIN + 2.0 * successes.deviation);
-        Some(slow.min(if *has_run_out { cap.max(usual) } else { cap }))
+        Some(slow.min(if *has_missed_deadline { cap.max(usual) } else { cap }))
     }
 
     /// The time within which this `percentile` of recent attempts were answered, rounded up by a
@@ -117,7 +118,7 @@ impl State {
     #[cold]
     fn start_generation(&mut self, now: Instant) {
         let newer = std::mem::take(&mut self.newer);
-        self.has_run_out &= self.is_recent(now);
+        self.has_missed_deadline &= self.is_recent(now);
         self.older = if self.is_recent(now) { newer } else { Histogram::default() };
         self.span = Some((now, now));
     }

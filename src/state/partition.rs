@@ -35,7 +35,8 @@ impl fmt::Debug for PartitionName {
     }
 }
 
-/// Chooses a call's entry in each table: by the name that the call gave, or else by its origin.
+/// Chooses a call's entry in each table: by the name that the call gave, and without one by its
+/// origin.
 #[derive(Clone, Copy)]
 pub(crate) struct Partition<'a> {
     /// `None` in the tables of an API, which has only one origin.

@@ -23,8 +23,9 @@ pub(crate) trait Retain {
         false
     }
 
-    /// Whether a task of its own has work that must not be lost. That counts as a call that holds it.
-    fn is_at_work(&self) -> bool {
+    /// Whether a task of its own has work that must not be lost. That counts as a call that holds
+    /// it.
+    fn has_pending_work(&self) -> bool {
         false
     }
 }
@@ -56,12 +57,12 @@ struct Entry<T> {
     state: Arc<T>,
     last_lookup: u64,
     /// It came while the table was saturated, so it is not retained.
-    is_guest: bool,
+    is_overflow: bool,
 }
 
 impl<T: Retain> Entry<T> {
     fn is_held(&self) -> bool {
-        Arc::strong_count(&self.state) > 1 || self.state.is_at_work()
+        Arc::strong_count(&self.state) > 1 || self.state.has_pending_work()
     }
 }
 
@@ -149,8 +150,9 @@ impl<T: Retain> Inner<T> {
         }
         self.misses_until_sweep = self.misses_until_sweep.saturating_sub(1);
         let state = Arc::new(make());
-        let (last_lookup, is_guest) = (self.lookups, self.saturated);
-        self.entries.insert(key.into(), Entry { state: Arc::clone(&state), last_lookup, is_guest });
+        let (last_lookup, is_overflow) = (self.lookups, self.saturated);
+        self.entries
+            .insert(key.into(), Entry { state: Arc::clone(&state), last_lookup, is_overflow });
         let must_warn = self.saturated && self.warned_at.is_none_or(|at| now - at >= WARN_EVERY);
         if must_warn {
             self.warned_at = Some(now);
@@ -161,7 +163,7 @@ impl<T: Retain> Inner<T> {
     fn sweep(&mut self, capacity: usize, now: Instant) {
         let unheld = self.entries.values().filter(|entry| !entry.is_held());
         let (retained, mut idle): (Vec<_>, Vec<_>) =
-            unheld.partition(|entry| !entry.is_guest && entry.state.must_retain(now));
+            unheld.partition(|entry| !entry.is_overflow && entry.state.must_retain(now));
         self.saturated = retained.len() >= capacity;
 
         let excess = self.entries.len().saturating_sub(capacity - capacity.div_ceil(4));
@@ -170,7 +172,7 @@ impl<T: Retain> Inner<T> {
         let evicted: Vec<_> = idle.iter().take(excess).map(|entry| entry.last_lookup).collect();
         self.entries.retain(|_, entry| evicted.binary_search(&entry.last_lookup).is_err());
         if !self.saturated {
-            self.entries.values_mut().for_each(|entry| entry.is_guest = false);
+            self.entries.values_mut().for_each(|entry| entry.is_overflow = false);
         }
         self.misses_until_sweep = self.entries.len() / 8;
     }

@@ -1,3 +1,5 @@
+//! Writing events to `tracing`.
+
 use std::time::Duration;
 
 use tracing::Level;

@@ -1,3 +1,5 @@
+//! Counting events through the `metrics` crate.
+
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;

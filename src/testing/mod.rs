@@ -1,7 +1,7 @@
 //! Testing your own code, with its real retry rules and no real time.
 //!
-//! A [`FakeServer`] takes the place of the network, so tokio's clock can be paused. It has the faults
-//! that a mock server lacks, and it knows which writes it has applied.
+//! A [`FakeServer`] takes the place of the network, so tokio's clock can be paused. It has the
+//! faults that a mock server lacks, and it knows which writes it has applied.
 //!
 //! ```
 //! use reqwest_resilience::Resilience;

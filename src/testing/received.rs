@@ -1,3 +1,5 @@
+//! What a fake server remembers of a request.
+
 use std::fmt;
 use std::time::Duration;
 

@@ -1,12 +1,12 @@
-//! Finding what kind of failure an error is: by the types in its chain, or else by its [`Symptom`].
+//! Finding what kind of failure an error is: first by the types in its chain, and then by its text.
 
 use std::error::Error;
 use std::io;
 
 use hyper_util::client::legacy;
 
-use super::Symptom;
-use crate::report::{CallError, ErrorKind, NotSent, chain};
+use super::KnownError;
+use crate::report::{CallError, ErrorKind, NotSent, chain, find};
 
 impl ErrorKind {
     /// The kind of any error from `send()`, or from reading a response's body.
@@ -38,7 +38,7 @@ impl ErrorKind {
 }
 
 fn of_reqwest(error: &reqwest::Error) -> ErrorKind {
-    let hyper = chain(error).find_map(|link| link.downcast_ref::<hyper::Error>());
+    let hyper = find::<hyper::Error>(error);
     if let Some(hyper) = hyper.filter(|hyper| hyper.is_user()) {
         of_user_error(hyper)
     } else if let Some(ours) = CallError::find(error) {
@@ -55,7 +55,7 @@ fn of_reqwest(error: &reqwest::Error) -> ErrorKind {
         if hyper.is_parse() { ErrorKind::InvalidResponse } else { ErrorKind::ConnectionLost }
     } else if io_kinds(error).any(is_broken_connection) {
         ErrorKind::ConnectionLost
-    } else if error.is_builder() || chain(error).any(|link| link.is::<legacy::Error>()) {
+    } else if error.is_builder() || find::<legacy::Error>(error).is_some() {
         ErrorKind::InvalidRequest
     } else if error.is_request() || is_foreign_body_error(error) {
         // HTTP/3 does not go through hyper, and its errors have types that we cannot name.
@@ -78,11 +78,11 @@ fn of_user_error(error: &hyper::Error) -> ErrorKind {
 }
 
 fn of_symptom(error: &reqwest::Error) -> Option<ErrorKind> {
-    match Symptom::of_reqwest(error)? {
-        Symptom::HandshakeRefused => Some(ErrorKind::Tls),
-        Symptom::HandshakeFailed if error.is_connect() => Some(ErrorKind::Connect),
-        Symptom::NotForHttp2 => Some(ErrorKind::InvalidRequest),
-        Symptom::NotHttp2 => Some(ErrorKind::InvalidResponse),
+    match KnownError::of_reqwest(error)? {
+        KnownError::HandshakeRefused => Some(ErrorKind::Tls),
+        KnownError::HandshakeFailed if error.is_connect() => Some(ErrorKind::Connect),
+        KnownError::NotForHttp2 => Some(ErrorKind::InvalidRequest),
+        KnownError::NotHttp2 => Some(ErrorKind::InvalidResponse),
         _ => None,
     }
 }

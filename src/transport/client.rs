@@ -21,12 +21,16 @@ const PING_INTERVAL: Duration = Duration::from_secs(5);
 const PING_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// `connect_timeout` is the longest that the middleware's settings allow.
-pub(crate) fn harden(builder: ClientBuilder, connect_timeout: Duration) -> ClientBuilder {
+pub(crate) fn with_safe_defaults(
+    builder: ClientBuilder,
+    connect_timeout: Duration,
+) -> ClientBuilder {
     #[cfg(feature = "http2")]
     let builder =
         builder.http2_keep_alive_interval(PING_INTERVAL).http2_keep_alive_timeout(PING_TIMEOUT);
     builder
-        // hyper divides this time among a name's addresses. Without it, one that hangs takes it all.
+        // hyper divides this time among a name's addresses. Without it, one that hangs takes it
+        // all.
         .connect_timeout(connect_timeout.saturating_add(CONNECT_MARGIN))
         .dns_resolver(system_resolver())
         .pool_idle_timeout(POOL_IDLE_TIMEOUT)

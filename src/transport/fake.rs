@@ -12,7 +12,7 @@ use url::Url;
 
 use super::connect::timed;
 use super::errors::{as_connect_error, as_reqwest_error};
-use super::foreign_body::Foreign;
+use super::foreign_body::BoxedBody;
 use super::progress::CURRENT_ATTEMPT;
 use crate::report::BoxError;
 
@@ -44,5 +44,5 @@ pub(crate) fn body(
     frames: impl Stream<Item = io::Result<Frame<Bytes>>> + Send + 'static,
     length: Option<u64>,
 ) -> reqwest::Body {
-    reqwest::Body::wrap(Foreign::new(StreamBody::new(frames), length))
+    reqwest::Body::wrap(BoxedBody::new(StreamBody::new(frames), length))
 }

@@ -32,7 +32,7 @@ where
     // `map_frame` hides the length.
     let length = body.size_hint().exact();
     let to_bytes = |mut data: B::Data| data.copy_to_bytes(data.remaining());
-    let mut body = Foreign::new(body.map_frame(move |frame| frame.map_data(to_bytes)), length);
+    let mut body = BoxedBody::new(body.map_frame(move |frame| frame.map_data(to_bytes)), length);
     match length.and_then(|length| body.take_whole(length)) {
         Some(whole) => (!whole.is_empty()).then(|| whole.into()),
         None => Some(reqwest::Body::wrap(body)),
@@ -40,7 +40,7 @@ where
 }
 
 /// A body that reqwest can wrap, and that may state a length.
-pub(super) struct Foreign {
+pub(super) struct BoxedBody {
     /// What `take_whole` has read.
     taken: VecDeque<NextFrame>,
     /// The lock makes it `Sync`, which reqwest asks for.
@@ -49,7 +49,7 @@ pub(super) struct Foreign {
     left: Option<u64>,
 }
 
-impl Foreign {
+impl BoxedBody {
     pub(super) fn new<B>(body: B, length: Option<u64>) -> Self
     where
         B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
@@ -84,7 +84,7 @@ impl Foreign {
     }
 }
 
-impl Body for Foreign {
+impl Body for BoxedBody {
     type Data = Bytes;
     type Error = BoxError;
 

@@ -14,15 +14,15 @@ use std::time::Duration;
 use tokio::time::Instant;
 use url::Url;
 
-use super::detour::RedirectWatch;
+use super::redirect_watch::RedirectWatch;
 use super::timeouts::{SOCKET_BUFFER, Timeouts};
-use super::{Detour, OuterAttempt, Redirects};
+use super::{OuterAttempt, Redirection, Redirects};
 use crate::report::Timeout;
 use crate::util::sync::Lock;
 use crate::util::time::after;
 
-/// The extra read timeouts that a request gets while it seems to wait for an HTTP/2 stream. There is
-/// a limit, because a server that has stopped reading looks the same.
+/// The extra read timeouts that a request gets while it seems to wait for an HTTP/2 stream. There
+/// is a limit, because a server that has stopped reading looks the same.
 const STREAM_WAIT: u32 = 3;
 
 tokio::task_local! {
@@ -111,11 +111,11 @@ impl AttemptProgress {
         !state.connected && state.unsent_after == Some(self.polls.load(Relaxed))
     }
 
-    pub(crate) fn detour(&self, from: &Url, to: Option<&Url>) -> Detour {
-        match Detour::new(from, to, self.watch.as_deref()) {
+    pub(crate) fn redirection(&self, from: &Url, to: Option<&Url>) -> Redirection {
+        match Redirection::new(from, to, self.watch.as_deref()) {
             // A hidden redirect of a read has done no harm.
-            Detour::Unseen if self.watch.is_none() => Detour::None,
-            detour => detour,
+            Redirection::Unknown if self.watch.is_none() => Redirection::RuledOut,
+            redirection => redirection,
         }
     }
 

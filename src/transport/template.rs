@@ -11,17 +11,17 @@ use crate::util::sync::Lock;
 pub(crate) struct Template<'a> {
     /// Holds the body only if that is in memory.
     pub(crate) request: &'a Request,
-    source: Source,
+    source: BodySource,
 }
 
-enum Source {
+enum BodySource {
     Empty,
     Memory,
     Stream(Recording),
     Factory { first: Lock<Option<Box<Body>>>, factory: BodyFactory },
 }
 
-impl Source {
+impl BodySource {
     /// Takes any body that is not in memory out of `request`.
     #[inline(never)]
     fn take(request: &mut Request, factory: Option<&BodyFactory>, replay_limit: usize) -> Self {
@@ -51,32 +51,32 @@ impl<'a> Template<'a> {
         replay_limit: usize,
     ) -> Self {
         let source = match (factory, request.body()) {
-            (None, None) => Source::Empty,
-            _ => Source::take(request, factory, replay_limit),
+            (None, None) => BodySource::Empty,
+            _ => BodySource::take(request, factory, replay_limit),
         };
         Self { request, source }
     }
 
     pub(crate) fn is_replayable(&self) -> bool {
         match &self.source {
-            Source::Stream(recording) => recording.is_whole(),
+            BodySource::Stream(recording) => recording.is_whole(),
             _ => true,
         }
     }
 
     /// Whether attempts need a body from [`Self::upload`]. Such attempts cannot be hedged.
     pub(crate) fn is_streamed(&self) -> bool {
-        matches!(self.source, Source::Stream(_) | Source::Factory { .. })
+        matches!(self.source, BodySource::Stream(_) | BodySource::Factory { .. })
     }
 
     /// The body for the next attempt, if it is not in memory.
     pub(crate) async fn upload(&self) -> Result<Option<Upload>, Refusal> {
         match &self.source {
-            Source::Empty | Source::Memory => Ok(None),
-            Source::Stream(recording) => {
+            BodySource::Empty | BodySource::Memory => Ok(None),
+            BodySource::Stream(recording) => {
                 Ok(Some(recording.replay().ok_or(Refusal::BodyConsumed)?.into()))
             }
-            Source::Factory { first, factory } => {
+            BodySource::Factory { first, factory } => {
                 if let Some(body) = first.lock().take() {
                     return Ok(Some((*body).into()));
                 }
@@ -89,7 +89,7 @@ impl<'a> Template<'a> {
     #[inline]
     pub(crate) fn instantiate(&self, upload: Option<Box<Upload>>) -> Request {
         let mut request = match self.source {
-            Source::Empty => self.copy_head(),
+            BodySource::Empty => self.copy_head(),
             _ => self.request.try_clone().expect("`new` takes out any body that cannot be cloned"),
         };
         if let Some(upload) = upload {

@@ -1,3 +1,5 @@
+//! Holding a user's function, and knowing when one is running.
+
 use std::fmt;
 use std::sync::Arc;
 

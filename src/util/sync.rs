@@ -1,3 +1,5 @@
+//! The crate's blocking lock.
+
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// A mutex that ignores poisoning, so that one call's panic cannot fail every later call.

@@ -38,6 +38,12 @@ pub(crate) fn scale(duration: Duration, factor: f64) -> Duration {
     seconds(duration.as_secs_f64() * factor)
 }
 
+/// Reads a duration with its unit, such as `1.5s` or `2h 30m`.
+pub(crate) fn parse_duration(text: &str) -> Option<Duration> {
+    // To `humantime`, `2M` would be two months.
+    humantime::parse_duration(&text.to_lowercase()).ok()
+}
+
 pub(crate) fn millis(duration: Duration) -> u64 {
     duration.as_millis().try_into().unwrap_or(u64::MAX)
 }

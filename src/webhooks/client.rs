@@ -33,9 +33,10 @@ impl ResilienceBuilder {
     /// circuits of your other calls nor use up their limits.
     ///
     /// `secrets` is asked before each attempt, and nothing keeps its answer. It gives up to 10
-    /// secrets, and each signs the request. So to rotate a key, give the new one and the old one for
-    /// a while. If it fails, nothing is sent, and an outbox message waits without spending a try. If
-    /// it gives no secret, as for a customer who has left, that message fails as `permanent`.
+    /// secrets, and each signs the request. So to rotate a key, give the new one and the old one
+    /// for a while. If it fails, nothing is sent, and an outbox message waits without spending a
+    /// try. If it gives no secret, as for a customer who has left, that message fails as
+    /// `permanent`.
     ///
     /// # Errors
     ///
@@ -66,9 +67,10 @@ impl ResilienceBuilder {
 
 /// Configures a client from [`ResilienceBuilder::webhook_client`].
 ///
-/// That client treats every request as a webhook. It adds a `webhook-id` if there is none, signs each
-/// attempt, and retries whatever the method, since a receiver knows a repeat by its id. It follows
-/// no redirect, sends no token of an [`Auth`](crate::Auth), and ignores the system's proxy settings.
+/// That client treats every request as a webhook. It adds a `webhook-id` if there is none, signs
+/// each attempt, and retries whatever the method, since a receiver knows a repeat by its id. It
+/// follows no redirect, sends no token of an [`Auth`](crate::Auth), and ignores the system's proxy
+/// settings.
 ///
 /// ```
 /// use reqwest_resilience::Resilience;

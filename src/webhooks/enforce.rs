@@ -1,9 +1,9 @@
 //! Applying an [`AddressGuard`] to the address that is dialled.
 //!
-//! To resolve a name, check it and then let reqwest resolve it again would let a customer's DNS give
-//! two answers. So the check is inside reqwest's resolver. That is not asked about an address in
-//! the URL, which is checked before the request goes to reqwest. And what gets past both, such as
-//! a name that `ClientBuilder::resolve` overrides, is caught once it has connected.
+//! To resolve a name, check it and then let reqwest resolve it again would let a customer's DNS
+//! give two answers. So the check is inside reqwest's resolver. That is not asked about an address
+//! in the URL, which is checked before the request goes to reqwest. And what gets past both, such
+//! as a name that `ClientBuilder::resolve` overrides, is caught once it has connected.
 
 use std::net::IpAddr;
 use std::sync::Arc;

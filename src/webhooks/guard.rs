@@ -48,8 +48,8 @@ const fn v6(a: u16, b: u16, prefix: u8) -> Ipv6Net {
     Ipv6Net::new_assert(Ipv6Addr::new(a, b, 0, 0, 0, 0, 0, 0), prefix)
 }
 
-/// The addresses that a [webhook client](crate::ResilienceBuilder::webhook_client) may connect to. By
-/// default, only public ones.
+/// The addresses that a [webhook client](crate::ResilienceBuilder::webhook_client) may connect to.
+/// By default, only public ones.
 ///
 /// It refuses loopback, private, link-local, shared, multicast, reserved and tunnel addresses. An
 /// IPv6 address that stands for an IPv4 one, mapped or by NAT64, is judged as that one.

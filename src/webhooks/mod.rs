@@ -1,9 +1,9 @@
 //! Sending webhooks to URLs that customers supply, as [Standard Webhooks] specifies.
 //!
-//! A [webhook client](crate::ResilienceBuilder::webhook_client) signs each attempt with the customer's
-//! [`Secret`]s, and its [`AddressGuard`] keeps it away from your internal network. Give it to an
-//! outbox worker, and mark each message with `Message::webhook` for the specification's delivery
-//! rules. `docs/webhooks.md` has the whole of it.
+//! A [webhook client](crate::ResilienceBuilder::webhook_client) signs each attempt with the
+//! customer's [`Secret`]s, and its [`AddressGuard`] keeps it away from your internal network. Give
+//! it to an outbox worker, and mark each message with `Message::webhook` for the specification's
+//! delivery rules. `docs/webhooks.md` has the whole of it.
 //!
 //! ```
 //! use reqwest_resilience::webhooks::{Secret, SecretContext};

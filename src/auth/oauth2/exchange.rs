@@ -10,12 +10,12 @@ use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, RequestBuilder};
 use tokio::time::{Instant, timeout_at};
 use url::Url;
 
-use super::Grant;
+use super::GrantType;
 use super::reply::{ErrorCode, TokenReply};
-use crate::auth::error::Kind;
+use crate::auth::error::FailureKind;
 use crate::auth::{RefreshError, Token};
 use crate::report::{BoxError, Explanation};
-use crate::retry::{Circumstances, Ending};
+use crate::retry::{AssessOptions, Ending};
 use crate::util::time::after;
 use crate::{
     CallOptions, ErrorKind, History, HistoryHandle, Repeat, RequestBuilderExt, Resilience,
@@ -24,8 +24,8 @@ use crate::{
 /// The longest reply that is read.
 const MAX_REPLY: usize = 1024 * 1024;
 
-/// Its `Resilience` makes no retries. It is there for the connect timeout, and to tell whether a
-/// request that failed may have left.
+/// The client's `Resilience` makes no retries. It is there for the connect timeout, and to tell
+/// whether a request that failed may have left.
 pub(super) fn default_client(url: &Url) -> Result<ClientWithMiddleware, RefreshError> {
     let resilience = Resilience::default();
     // A redirect would take the secret or the refresh token along.
@@ -36,14 +36,14 @@ pub(super) fn default_client(url: &Url) -> Result<ClientWithMiddleware, RefreshE
     let http = http.user_agent(env!("CARGO_PKG_NAME")).build().map_err(|error| {
         let failure =
             Explanation::new("reqwest cannot build a client for the issuer").because(error);
-        RefreshError::new(Kind::Blocked, Duration::ZERO, failure)
+        RefreshError::new(FailureKind::Blocked, Duration::ZERO, failure)
     })?;
     Ok(ClientBuilder::new(http).with(resilience).build())
 }
 
 pub(super) async fn run(
     request: RequestBuilder,
-    grant: Grant,
+    grant: GrantType,
     url: &Url,
     timeout: Duration,
 ) -> Result<Token, RefreshError> {
@@ -55,7 +55,7 @@ pub(super) async fn run(
     let sending = request.options(options).with_extension(handle.clone()).timeout(timeout).send();
     let result = sending.await;
     let history = handle.get().unwrap_or_else(|| {
-        History::after(start.elapsed(), &Method::POST, url, &result, Circumstances::default())
+        History::after(start.elapsed(), &Method::POST, url, &result, AssessOptions::default())
     });
     let response = result.map_err(|error| {
         let summary = format!("the request to the issuer failed: {}", ErrorKind::of(&error));
@@ -75,13 +75,19 @@ pub(super) async fn run(
     let details =
         if status.is_success() && code.is_none() { reply.outline() } else { reply.details() };
     let kind = kind_of_reply(status, code, &history);
-    let is_revoked = kind == Kind::Permanent && code == Some(ErrorCode::Final("invalid_grant"));
+    let is_revoked =
+        kind == FailureKind::Permanent && code == Some(ErrorCode::Final("invalid_grant"));
     let error = failure(kind, &history, summary, body.err().unwrap_or(details.into()));
-    Err(error.asking_for_sign_in(is_revoked && grant == Grant::RefreshToken))
+    Err(error.asking_for_sign_in(is_revoked && grant == GrantType::RefreshToken))
 }
 
 /// A call's error shows only the `summary`.
-fn failure(kind: Kind, history: &History, summary: String, details: BoxError) -> RefreshError {
+fn failure(
+    kind: FailureKind,
+    history: &History,
+    summary: String,
+    details: BoxError,
+) -> RefreshError {
     let wait = history.retry_after().unwrap_or_default();
     RefreshError::new(kind, wait, Explanation::new(summary).because(details))
 }
@@ -91,25 +97,25 @@ async fn read(response: Response, end: Instant) -> Result<bytes::Bytes, BoxError
     Ok(timeout_at(end, body.collect()).await??.to_bytes())
 }
 
-fn kind_of_reply(status: StatusCode, code: Option<ErrorCode>, history: &History) -> Kind {
+fn kind_of_reply(status: StatusCode, code: Option<ErrorCode>, history: &History) -> FailureKind {
     match (code, status.as_u16()) {
         (_, 408 | 429 | 500..) => kind_of(history),
         // The user's client has followed a redirect.
-        (_, 400..) if history.may_have_acted() => Kind::Transient,
-        (Some(ErrorCode::ServerError(_)), _) | (None, 200..=299) => Kind::Transient,
-        (Some(ErrorCode::Unavailable(_)), _) => Kind::Rejected,
-        (Some(ErrorCode::Final(_)), _) => Kind::Permanent,
-        (Some(ErrorCode::Unknown) | None, _) => Kind::Blocked,
+        (_, 400..) if history.may_have_acted() => FailureKind::Transient,
+        (Some(ErrorCode::ServerError(_)), _) | (None, 200..=299) => FailureKind::Transient,
+        (Some(ErrorCode::Unavailable(_)), _) => FailureKind::Rejected,
+        (Some(ErrorCode::Final(_)), _) => FailureKind::Permanent,
+        (Some(ErrorCode::Unknown) | None, _) => FailureKind::Blocked,
     }
 }
 
-fn kind_of(history: &History) -> Kind {
+fn kind_of(history: &History) -> FailureKind {
     let may_pass = history.last.is_some_and(|it| it.class.is_transient());
     if history.may_have_acted() {
-        Kind::Transient
+        FailureKind::Transient
     } else if may_pass || history.ending() == Ending::NotSent {
-        Kind::Rejected
+        FailureKind::Rejected
     } else {
-        Kind::Blocked
+        FailureKind::Blocked
     }
 }

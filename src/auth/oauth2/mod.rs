@@ -1,10 +1,10 @@
 //! Ready refreshers for OAuth 2 (RFC 6749).
 //!
 //! A refresh is one request. Whether another follows, and when, is decided as for any refresher: by
-//! the kind of its error. So a refresh token is never resent behind the back of [`super::rotation`].
+//! the kind of its error. So a refresh token is resent only if [`super::rotation`] allows it.
 //!
-//! This does not use the `oauth2` crate. A grant is one form, and a strict parser would turn a reply
-//! that breaks the RFC into an error, and lose the new refresh token in it.
+//! This does not use the `oauth2` crate. A grant is one form, and a strict parser would turn a
+//! reply that breaks the RFC into an error, and lose the new refresh token in it.
 
 mod exchange;
 mod reply;
@@ -39,11 +39,12 @@ use crate::util::origin;
 ///
 /// A refresh fails with a [`RefreshError`]. It is permanent for `invalid_grant` and the other
 /// errors of RFC 6749. After a timeout, a lost connection, a 429 or a 5xx, the waiting calls try
-/// again, but a refresh token that may have been spent is [not sent again](crate::Auth::refresh_tokens).
+/// again, but a refresh token that may have been spent is [not sent
+/// again](crate::Auth::refresh_tokens).
 #[derive(Clone)]
 #[must_use]
 pub struct OAuth2 {
-    grant: Grant,
+    grant: GrantType,
     url: Url,
     client_id: String,
     client_secret: Option<String>,
@@ -51,12 +52,12 @@ pub struct OAuth2 {
     scope: String,
     parameters: Vec<(String, String)>,
     timeout: Duration,
-    /// The user's, or else one that the first refresh builds.
+    /// If the user gives no client, the first refresh builds one.
     client: Arc<OnceLock<ClientWithMiddleware>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Grant {
+enum GrantType {
     ClientCredentials,
     RefreshToken,
 }
@@ -74,7 +75,7 @@ impl OAuth2 {
         client_secret: impl AsRef<str>,
     ) -> Result<Self, ConfigError> {
         let secret = Some(client_secret.as_ref());
-        Self::new(Grant::ClientCredentials, token_url.as_ref(), client_id.as_ref(), secret)
+        Self::new(GrantType::ClientCredentials, token_url.as_ref(), client_id.as_ref(), secret)
     }
 
     /// The refresh token grant, for a service that acts for a user who has signed in. A public
@@ -99,10 +100,15 @@ impl OAuth2 {
         client_id: impl AsRef<str>,
         client_secret: Option<&str>,
     ) -> Result<Self, ConfigError> {
-        Self::new(Grant::RefreshToken, token_url.as_ref(), client_id.as_ref(), client_secret)
+        Self::new(GrantType::RefreshToken, token_url.as_ref(), client_id.as_ref(), client_secret)
     }
 
-    fn new(grant: Grant, url: &str, id: &str, secret: Option<&str>) -> Result<Self, ConfigError> {
+    fn new(
+        grant: GrantType,
+        url: &str,
+        id: &str,
+        secret: Option<&str>,
+    ) -> Result<Self, ConfigError> {
         let is_plain = |url: &Url| origin::is_http(url) && !origin::has_credentials(url);
         let url = Url::parse(url).ok().filter(is_plain).ok_or_else(|| {
             let rule = "must be a URL such as https://auth.example.com/token, without credentials";
@@ -120,9 +126,9 @@ impl OAuth2 {
             scope: String::new(),
             parameters: Vec::new(),
             timeout: Duration::from_secs(match grant {
-                Grant::ClientCredentials => 10,
-                // To give up on the reply may be to lose the grant.
-                Grant::RefreshToken => 60,
+                GrantType::ClientCredentials => 10,
+                // If the reply is not awaited, the new refresh token in it is lost.
+                GrantType::RefreshToken => 60,
             }),
             client: Arc::default(),
         })
@@ -175,8 +181,8 @@ impl OAuth2 {
         let mut request = client.post(self.url.clone());
         let mut form = form_urlencoded::Serializer::new(String::new());
         match self.grant {
-            Grant::ClientCredentials => form.append_pair("grant_type", "client_credentials"),
-            Grant::RefreshToken => form
+            GrantType::ClientCredentials => form.append_pair("grant_type", "client_credentials"),
+            GrantType::RefreshToken => form
                 .append_pair("grant_type", "refresh_token")
                 .append_pair("refresh_token", stored_token(context)?),
         };

@@ -1,8 +1,8 @@
 //! Reading the reply of a token endpoint, as issuers really send it.
 //!
 //! A reply with a token is never refused for its other fields, since it may hold the only copy of
-//! the next refresh token. So `token_type` is not read at all: besides `Bearer` in any case, issuers
-//! send `bot`, `Access` or nothing for tokens that are used in the same way.
+//! the next refresh token. So `token_type` is not read at all: besides `Bearer` in any case,
+//! issuers send `bot`, `Access` or nothing for tokens that are used in the same way.
 
 use std::fmt;
 use std::time::Duration;
@@ -48,8 +48,8 @@ impl<'a> TokenReply<'a> {
         Self { body, fields: serde_json::from_slice(json).ok() }
     }
 
-    /// The token, of this `age` at most. If only a refresh token came, the access token is empty. It
-    /// is then refused after that refresh token has been stored.
+    /// The token, of this `age` at most. If only a refresh token came, the access token is empty.
+    /// It is then refused after that refresh token has been stored.
     pub(super) fn token(&self, age: Duration) -> Option<Token> {
         let (access, next) = (self.text("access_token"), self.text("refresh_token"));
         access.or(next)?;

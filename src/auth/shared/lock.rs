@@ -11,18 +11,18 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{out_of_reach, transient};
 use crate::auth::rotation::{Exclusion, already_spent};
-use crate::auth::shutdown::Hold;
+use crate::auth::shutdown::ShutdownGuard;
 use crate::auth::storage::RefreshToken;
 use crate::report::BoxError;
 use crate::state::valkey::StoreError;
-use crate::state::valkey::token::{Claim, Mark, Sealed, Spend};
+use crate::state::valkey::token::{Sealed, Spend, SpentMark, TokenHandle};
 use crate::util::sync;
 
 const RENEWALS_IN_A_LIFE: u32 = 5;
 const FINISH_FOR: Duration = Duration::from_secs(10 * 60);
 
-pub(in crate::auth) struct Lock {
-    claim: Claim,
+pub(in crate::auth) struct RefreshLock {
+    handle: TokenHandle,
     marks: Arc<sync::Lock<Marks>>,
     result: oneshot::Sender<Sealed>,
     finished: oneshot::Receiver<Result<bool, StoreError>>,
@@ -30,42 +30,43 @@ pub(in crate::auth) struct Lock {
 
 #[derive(Clone, Default)]
 struct Marks {
-    /// Those that the store has taken. The first is that of the token that was sent.
-    spent: Vec<Mark>,
+    /// The marks that the store has accepted. The first is for the token that was sent.
+    spent: Vec<SpentMark>,
     /// One that may be in the store, but must not stay there.
-    unspent: Option<Mark>,
+    unspent: Option<SpentMark>,
 }
 
-impl Lock {
-    /// Keeps the lock that `claim` has just got, for `longest` at most.
-    pub(super) fn keep(claim: Claim, longest: Duration, hold: Hold) -> Self {
+impl RefreshLock {
+    /// Keeps the lock that `handle` has just got, for `longest` at most.
+    pub(super) fn keep(handle: TokenHandle, longest: Duration, guard: ShutdownGuard) -> Self {
         let ((result, has_result), (has_finished, finished)) =
             (oneshot::channel(), oneshot::channel());
-        let keeper = Keeper { claim: claim.clone(), marks: Arc::default() };
-        let marks = Arc::clone(&keeper.marks);
-        claim.store.spawn(async move {
-            let token = keeper.renew_until(has_result, longest).await;
-            // If the process ended with a wrong mark in the store, no replica would send that token.
-            let _hold = keeper.marks.lock().unspent.is_some().then_some(hold);
-            keeper.finish(token, has_finished).await;
+        let task = LockTask { handle: handle.clone(), marks: Arc::default() };
+        let marks = Arc::clone(&task.marks);
+        handle.store.spawn(async move {
+            let token = task.renew_until(has_result, longest).await;
+            // If the process ended with a wrong mark in the store, no replica would send that
+            // token.
+            let _guard = task.marks.lock().unspent.is_some().then_some(guard);
+            task.finish(token, has_finished).await;
         });
-        Self { claim, marks, result, finished }
+        Self { handle, marks, result, finished }
     }
 
     /// Stores the `token`, and ends the lock. Gives `false` if another replica has had it since.
     pub(super) async fn finish(self, token: Option<Sealed>) -> Result<bool, StoreError> {
         let Self { result, finished, .. } = self;
-        // Without a token, dropping the sender tells the keeper.
+        // Without a token, dropping the sender tells the task.
         drop(token.map(move |token| result.send(token)));
         finished.await.unwrap_or(Ok(false))
     }
 }
 
-impl Exclusion for Lock {
+impl Exclusion for RefreshLock {
     async fn mark_spent(&self, sent: &RefreshToken, stored: &RefreshToken) -> Result<(), BoxError> {
-        let spent = Vec::from([sent, stored].map(|it| Mark::of(["refresh token", &it.0])));
+        let spent = Vec::from([sent, stored].map(|it| SpentMark::of(["refresh token", &it.0])));
         self.marks.lock().unspent = Some(spent[0].clone());
-        match self.claim.spend(&spent).await.map_err(|error| out_of_reach(&error))? {
+        match self.handle.spend(&spent).await.map_err(|error| out_of_reach(&error))? {
             Spend::Yours => *self.marks.lock() = Marks { spent, unspent: None },
             Spend::AlreadySpent => return Err(already_spent().into()),
             Spend::Superseded => return Err(transient("another replica has the lock".into())),
@@ -79,19 +80,19 @@ impl Exclusion for Lock {
     }
 
     async fn is_superseded(&self) -> bool {
-        matches!(self.claim.renew(&[]).await, Ok(false))
+        matches!(self.handle.renew(&[]).await, Ok(false))
     }
 }
 
 /// No lock is held while the store is out of reach.
-impl Exclusion for Option<Lock> {
+impl Exclusion for Option<RefreshLock> {
     async fn mark_spent(&self, sent: &RefreshToken, stored: &RefreshToken) -> Result<(), BoxError> {
         let Some(lock) = self else { return Ok(()) };
         lock.mark_spent(sent, stored).await
     }
 
     fn unmark(&self) {
-        self.iter().for_each(Lock::unmark);
+        self.iter().for_each(RefreshLock::unmark);
     }
 
     async fn is_superseded(&self) -> bool {
@@ -100,12 +101,13 @@ impl Exclusion for Option<Lock> {
     }
 }
 
-struct Keeper {
-    claim: Claim,
+/// The part of a [`RefreshLock`] that runs on the store's thread.
+struct LockTask {
+    handle: TokenHandle,
     marks: Arc<sync::Lock<Marks>>,
 }
 
-impl Keeper {
+impl LockTask {
     async fn renew_until(
         &self,
         mut result: oneshot::Receiver<Sealed>,
@@ -117,7 +119,7 @@ impl Keeper {
                 return result.ok();
             }
             let spent = self.marks.lock().spent.clone();
-            let _ = self.claim.renew(&spent).await;
+            let _ = self.handle.renew(&spent).await;
         }
         None
     }
@@ -134,7 +136,7 @@ impl Keeper {
                 time_left: token.time_left.map(|left| left.saturating_sub(started.elapsed())),
                 ..token
             });
-            let result = self.claim.finish(token, unspent.as_ref()).await;
+            let result = self.handle.finish(token, unspent.as_ref()).await;
             let has_answered = result.is_ok();
             if let Some(first) = first.take() {
                 let _ = first.send(result);
@@ -147,6 +149,6 @@ impl Keeper {
     }
 
     fn gap(&self) -> Duration {
-        self.claim.store.lock_life / RENEWALS_IN_A_LIFE
+        self.handle.store.lock_life / RENEWALS_IN_A_LIFE
     }
 }

@@ -1,7 +1,7 @@
 //! A token that all replicas use, and one at a time refreshes.
 //!
-//! A replica that needs a token asks the store for one that it has not had yet. If there is none, it
-//! gets the [`lock`] or waits for it. The store sees the token only under a [`seal`].
+//! A replica that needs a token asks the store for one that it has not had yet. If there is none,
+//! it gets the [`lock`] or waits for it. The store sees the token only under a [`seal`].
 
 mod lock;
 mod seal;
@@ -12,16 +12,16 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use self::lock::Lock;
+use self::lock::RefreshLock;
 use self::seal::Seal;
 pub(super) use self::settings::Sharing;
-use super::rotation::Alone;
-use super::source::Source;
+use super::rotation::NoExclusion;
+use super::source::TokenSource;
 use super::{Auth, Credential, RefreshContext, RefreshError, refresh};
 use crate::report::{BoxError, Explanation};
 use crate::state::PartitionName;
-use crate::state::valkey::token::{Accept, Claim, Holder, Taken};
-use crate::state::valkey::{Key, Store, StoreError};
+use crate::state::valkey::token::{Accept, HolderId, Taken, TokenHandle};
+use crate::state::valkey::{Store, StoreError, StoreKey};
 use crate::util::sync;
 
 /// After this long a refresh stops waiting for the lock, and fails as transient.
@@ -39,7 +39,7 @@ const FORGET_WITHIN: Duration = Duration::from_secs(10 * 60);
 
 pub(super) struct SharedToken {
     store: Arc<Store>,
-    key: Key,
+    key: StoreKey,
     seal: Seal,
     state: sync::Lock<State>,
 }
@@ -47,41 +47,41 @@ pub(super) struct SharedToken {
 #[derive(Default)]
 struct State {
     /// Who made the last token that this replica has seen in the store.
-    seen: Option<Holder>,
-    /// Its own last refresh, whose token may reach the store late.
-    own: Option<Holder>,
+    seen: Option<HolderId>,
+    /// This replica's last refresh, whose token may reach the store late.
+    own: Option<HolderId>,
     /// The user has asked to forget the token, and the store has yet to be told.
     must_forget: bool,
 }
 
 /// Another replica has the lock.
-pub(super) struct Busy;
+pub(super) struct LockTaken;
 
 impl SharedToken {
     pub(super) fn new(auth: &Auth, partition: Option<&PartitionName>) -> Option<Arc<Self>> {
         let (store, seal) = (auth.sharing.store.clone()?, Seal::new(auth.sharing.key.as_ref()?));
         let partition = partition.map_or("", PartitionName::key);
-        let key = Key::of(["token", partition, auth.origin.as_str()]);
+        let key = StoreKey::of(["token", partition, auth.origin.as_str()]);
         Some(Arc::new(Self { store, key, seal, state: sync::Lock::default() }))
     }
 
     pub(super) async fn fetch(
         &self,
-        source: &Arc<Source>,
+        source: &Arc<TokenSource>,
         context: RefreshContext,
     ) -> Result<Credential, BoxError> {
         let (auth, started) = (&*source.auth, Instant::now());
         let mut has_waited = false;
         while started.elapsed() < LONGEST_WAIT {
             source.shutdown.check()?;
-            let claim = Claim::new(&self.store, &self.key);
-            match self.take(&claim).await {
+            let handle = TokenHandle::new(&self.store, &self.key);
+            match self.take(&handle).await {
                 Ok(Taken::Token(maker, sealed)) => {
                     let credential = Credential::new(auth, self.seal.open(&self.key, sealed)?)?;
                     self.state.lock().seen = Some(maker);
-                    return Ok(Credential { is_inherited: !has_waited, ..credential });
+                    return Ok(Credential { is_from_other_replica: !has_waited, ..credential });
                 }
-                Ok(Taken::Lock) => match self.refresh(claim, source, context.clone()).await {
+                Ok(Taken::Lock) => match self.refresh(handle, source, context.clone()).await {
                     Some(result) => return result,
                     None => has_waited = true,
                 },
@@ -90,7 +90,7 @@ impl SharedToken {
                     sleep((started.elapsed() / 10).clamp(SHORTEST_POLL, LONGEST_POLL)).await;
                 }
                 Err(_) if auth.sharing.refreshes_without_store => {
-                    let token = source.refresh(context, &Alone, Instant::now()).await?;
+                    let token = source.refresh(context, &NoExclusion, Instant::now()).await?;
                     return Credential::new(auth, token);
                 }
                 Err(error) => return Err(out_of_reach(&error)),
@@ -102,11 +102,14 @@ impl SharedToken {
     }
 
     /// Takes the lock if it is free, and gives `None` if the store is out of reach.
-    pub(super) async fn lock(&self, source: &Source) -> Result<Option<Lock>, Busy> {
-        let claim = Claim::new(&self.store, &self.key);
-        match claim.take(Accept::LockOnly).await {
-            Ok(Taken::Lock) => Ok(Some(keep(claim, source))),
-            Ok(_) => Err(Busy),
+    pub(super) async fn lock(
+        &self,
+        source: &TokenSource,
+    ) -> Result<Option<RefreshLock>, LockTaken> {
+        let handle = TokenHandle::new(&self.store, &self.key);
+        match handle.take(Accept::LockOnly).await {
+            Ok(Taken::Lock) => Ok(Some(keep(handle, source))),
+            Ok(_) => Err(LockTaken),
             Err(_) => Ok(None),
         }
     }
@@ -124,31 +127,31 @@ impl SharedToken {
 
     async fn tell_to_forget(&self) -> Result<(), StoreError> {
         if self.state.lock().must_forget {
-            Claim::new(&self.store, &self.key).forget().await?;
+            TokenHandle::new(&self.store, &self.key).forget().await?;
             self.state.lock().must_forget = false;
         }
         Ok(())
     }
 
-    async fn take(&self, claim: &Claim) -> Result<Taken, StoreError> {
+    async fn take(&self, handle: &TokenHandle) -> Result<Taken, StoreError> {
         self.tell_to_forget().await?;
         let known = {
             let State { seen, own, .. } = &*self.state.lock();
             [seen.clone(), own.clone()]
         };
-        claim.take(Accept::TokenOtherThan(known)).await
+        handle.take(Accept::TokenOtherThan(known)).await
     }
 
     /// Refreshes under the lock. Gives `None` if the lock went to another replica meanwhile, whose
     /// token is then the newer one.
     async fn refresh(
         &self,
-        claim: Claim,
-        source: &Arc<Source>,
+        handle: TokenHandle,
+        source: &Arc<TokenSource>,
         context: RefreshContext,
     ) -> Option<Result<Credential, BoxError>> {
-        let me = claim.holder.clone();
-        let lock = keep(claim, source);
+        let me = handle.holder.clone();
+        let lock = keep(handle, source);
         let token = source.refresh(context, &lock, Instant::now()).await;
         let result = token.and_then(|token| Credential::new(&source.auth, token));
         let sealed = result.as_ref().ok().map(|it| self.seal.close(&self.key, &it.token));
@@ -162,8 +165,8 @@ impl SharedToken {
     }
 }
 
-fn keep(claim: Claim, source: &Source) -> Lock {
-    Lock::keep(claim, refresh::longest(&source.auth), source.shutdown.hold_back())
+fn keep(handle: TokenHandle, source: &TokenSource) -> RefreshLock {
+    RefreshLock::keep(handle, refresh::longest(&source.auth), source.shutdown.guard())
 }
 
 fn out_of_reach(error: &StoreError) -> BoxError {

@@ -5,8 +5,8 @@
 //! content: milliseconds from its renewal to its end (8, big-endian) | the secret
 //! ```
 //!
-//! The tag also covers the version and the token's key in the store. So one tenant's token cannot be
-//! copied to another's key.
+//! The tag also covers the version and the token's key in the store. So one tenant's token cannot
+//! be copied to another's key.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use crate::auth::Token;
 use crate::auth::renewal::{Lifetime, TimeLeft};
 use crate::auth::state::SHORTEST_LIFE;
 use crate::report::{BoxError, Explanation};
-use crate::state::valkey::Key;
+use crate::state::valkey::StoreKey;
 use crate::state::valkey::token::Sealed;
 use crate::util::time::millis;
 
@@ -31,7 +31,7 @@ impl Seal {
         Self(key.clone())
     }
 
-    pub(super) fn close(&self, place: &Key, token: &Token) -> Sealed {
+    pub(super) fn close(&self, place: &StoreKey, token: &Token) -> Sealed {
         let left = token.time_left(Instant::now());
         let margin = millis(left.to_expiry - left.to_renewal).to_be_bytes();
         let mut content = [&margin, token.secret.as_bytes()].concat();
@@ -41,7 +41,7 @@ impl Seal {
         Sealed { bytes, time_left: token.lifetime.map(|_| left.to_expiry) }
     }
 
-    pub(super) fn open(&self, place: &Key, mut sealed: Sealed) -> Result<Token, BoxError> {
+    pub(super) fn open(&self, place: &StoreKey, mut sealed: Sealed) -> Result<Token, BoxError> {
         let (margin, secret) = self.decrypt(place, &mut sealed.bytes).ok_or_else(|| {
             let text = "the shared token in the store is damaged, or was written under another key \
                         (`Auth::shared`); `forget_token` removes it";
@@ -55,7 +55,7 @@ impl Seal {
         Ok(Token { lifetime, ..Token::new(secret) })
     }
 
-    fn decrypt<'b>(&self, place: &Key, bytes: &'b mut [u8]) -> Option<(Duration, &'b str)> {
+    fn decrypt<'b>(&self, place: &StoreKey, bytes: &'b mut [u8]) -> Option<(Duration, &'b str)> {
         let (_, rest) = bytes.split_first_mut().filter(|(version, _)| **version == VERSION)?;
         let (nonce, content) = rest.split_first_chunk_mut::<NONCE_LEN>()?;
         let nonce = Nonce::assume_unique_for_key(*nonce);
@@ -69,7 +69,7 @@ impl Seal {
     }
 }
 
-fn associated(place: &Key) -> Aad<Vec<u8>> {
+fn associated(place: &StoreKey) -> Aad<Vec<u8>> {
     Aad::from([&[VERSION], place.as_bytes()].concat())
 }
 
@@ -79,8 +79,8 @@ mod tests {
 
     const HOUR: Duration = Duration::from_secs(3600);
 
-    fn sealed() -> (Seal, Key, Sealed) {
-        let (seal, place) = (Seal(SecretKey([7; 32])), Key::of(["a"]));
+    fn sealed() -> (Seal, StoreKey, Sealed) {
+        let (seal, place) = (Seal(SecretKey([7; 32])), StoreKey::of(["a"]));
         let sealed = seal.close(&place, &Token::new("secret").expires_in(HOUR));
         (seal, place, sealed)
     }
@@ -108,6 +108,6 @@ mod tests {
     fn it_opens_only_under_its_key_and_in_its_place() {
         let (seal, place, sealed) = sealed();
         assert!(Seal(SecretKey([8; 32])).open(&place, sealed.clone()).is_err());
-        assert!(seal.open(&Key::of(["b"]), sealed).is_err());
+        assert!(seal.open(&StoreKey::of(["b"]), sealed).is_err());
     }
 }

@@ -42,8 +42,8 @@ impl Auth {
     /// Lets each replica refresh a [shared](Self::shared) token by itself while the store is out of
     /// reach. By default it uses the token that it holds, and after that its calls wait.
     ///
-    /// Allow it if one refresh does not spoil another, as with client credentials. With
-    /// [refresh tokens](Self::refresh_tokens) that work once, two replicas could spend the same one.
+    /// Allow it if one refresh does not spoil another, as with client credentials. With [refresh
+    /// tokens](Self::refresh_tokens) that work once, two replicas could spend the same one.
     #[must_use]
     pub fn refresh_without_store(mut self, allow: bool) -> Self {
         self.sharing.refreshes_without_store = allow;

@@ -147,7 +147,8 @@ impl<'de> Deserialize<'de> for Config {
         let mut table: ClientTable =
             serde_path_to_error::deserialize(deserializer).map_err(|error| {
                 let (path, error) = (error.path().to_string(), error.into_inner());
-                // A path with no key is `.`, and one that ends at a key that cannot be read ends in `?`.
+                // A path with no key is `.`, and one that ends at a key that cannot be read ends in
+                // `?`.
                 let path = path.trim_end_matches(['.', '?']);
                 let is_named = path.contains('.') && error.to_string().contains(path);
                 if path.is_empty() || is_named {

@@ -7,9 +7,10 @@
 //! 1. The limit grows while its slots are in use and answers are as quick as usual.
 //! 2. Attempts are judged in *rounds*, of about one for each slot. A round that is much slower than
 //!    usual, or loses more attempts, cuts the limit.
-//! 3. If the rounds after the cuts are better, the load was the cause. The limit grows again, slowly
-//!    near the level at which the trouble began.
-//! 4. If they are no better, this is how the server is. That becomes "usual", and the cuts are undone.
+//! 3. If the rounds after the cuts are better, the load was the cause. The limit grows again,
+//!    slowly near the level at which the trouble began.
+//! 4. If they are no better, this is how the server is. That becomes "usual", and the cuts are
+//!    undone.
 //!
 //! Latency is averaged on a log scale, so that a few very slow calls do not decide a round.
 
@@ -37,7 +38,7 @@ pub(crate) enum Sample {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Ticket {
+pub(super) struct RoundEntry {
     /// The round that the attempt is part of, if any.
     round: Option<u64>,
     /// At least half of the slots were in use.
@@ -46,18 +47,18 @@ pub(super) struct Ticket {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Adaptive {
+pub(super) struct AdaptiveLimit {
     limit: f64,
     /// The limit at which the server was last found to be overloaded.
     ceiling: Option<f64>,
-    usual: Option<Health>,
+    usual: Option<RoundStats>,
     experiment: Option<Experiment>,
     round: Round,
 }
 
 /// How a round went. Latencies are natural logs of seconds.
 #[derive(Clone, Copy, Debug)]
-struct Health {
+struct RoundStats {
     latency: f64,
     slowest: f64,
     loss: f64,
@@ -66,7 +67,7 @@ struct Health {
 #[derive(Clone, Copy, Debug)]
 struct Experiment {
     limit_before: f64,
-    health_before: Health,
+    stats_before: RoundStats,
     /// The sign was lost attempts, and not latency.
     is_about_loss: bool,
     cuts: u32,
@@ -89,13 +90,13 @@ struct Round {
     slowest: Option<f64>,
 }
 
-impl Default for Adaptive {
+impl Default for AdaptiveLimit {
     fn default() -> Self {
         Self { limit: START, ceiling: None, usual: None, experiment: None, round: Round::default() }
     }
 }
 
-impl Adaptive {
+impl AdaptiveLimit {
     pub(super) fn fork(&self) -> Self {
         Self { round: Round::default(), ..self.clone() }
     }
@@ -114,7 +115,7 @@ impl Adaptive {
     }
 
     /// An attempt starts, as one of `in_flight`. It must come to [`Self::end`].
-    pub(super) fn start(&mut self, in_flight: u32, max: u32) -> Ticket {
+    pub(super) fn start(&mut self, in_flight: u32, max: u32) -> RoundEntry {
         let (limit, round) = (self.limit(max), &mut self.round);
         if round.started == 0 {
             round.size = limit.max(MIN_ROUND);
@@ -122,18 +123,18 @@ impl Adaptive {
         let (is_in_round, was_busy) = (round.started < round.size, in_flight >= limit.div_ceil(2));
         round.started += u32::from(is_in_round);
         round.peak = round.peak.max(in_flight);
-        Ticket { round: is_in_round.then_some(round.number), was_busy, max }
+        RoundEntry { round: is_in_round.then_some(round.number), was_busy, max }
     }
 
-    pub(super) fn end(&mut self, ticket: Ticket, sample: Option<Sample>) {
+    pub(super) fn end(&mut self, entry: RoundEntry, sample: Option<Sample>) {
         if let Some(Sample::Served { latency, allowed }) = sample
-            && ticket.was_busy
+            && entry.was_busy
             && self.experiment.is_none()
         {
             self.limit += self.growth(log(latency), log(allowed));
         }
-        self.limit = self.limit.min(ticket.max.into());
-        if ticket.round == Some(self.round.number) {
+        self.limit = self.limit.min(entry.max.into());
+        if entry.round == Some(self.round.number) {
             self.round.add(sample);
             // It does not wait for the slowest tenth, which may be uploads that last for hours.
             if self.round.ended * 10 >= self.round.size * 9 {
@@ -146,8 +147,9 @@ impl Adaptive {
     /// What one success adds. 1 doubles the limit in a round trip, and `1 / limit` adds one slot.
     fn growth(&self, latency: f64, allowed: f64) -> f64 {
         // In an API with quick and slow calls, a slow one is no sign of anything.
-        let is_slow =
-            |usual: Health| latency > usual.tolerated(allowed).max(usual.slowest + 1.25_f64.ln());
+        let is_slow = |usual: RoundStats| {
+            latency > usual.tolerated(allowed).max(usual.slowest + 1.25_f64.ln())
+        };
         let least = self.limit.recip();
         match self.ceiling {
             _ if self.usual.is_some_and(is_slow) => least,
@@ -158,18 +160,18 @@ impl Adaptive {
 
     fn judge_round(&mut self) {
         let round = &self.round;
-        let Some(health) = round.health(self.usual) else { return };
-        let usual = self.usual.unwrap_or(Health { loss: 0.0, ..health });
+        let Some(stats) = round.stats(self.usual) else { return };
+        let usual = self.usual.unwrap_or(RoundStats { loss: 0.0, ..stats });
         // A small round can differ from the usual by chance.
         let loss_by_chance = 3.0 * (usual.loss.max(0.01) / (round.lost + round.served)).sqrt();
-        let is_lossy = health.loss > usual.loss + TOLERATED_LOSS + loss_by_chance;
+        let is_lossy = stats.loss > usual.loss + TOLERATED_LOSS + loss_by_chance;
         let is_slow = round.served > 0.0
-            && health.latency > usual.tolerated(round.allowed / round.served) + 2.0 * round.error();
+            && stats.latency > usual.tolerated(round.allowed / round.served) + 2.0 * round.error();
         // A few calls at a time are not what overloads a server.
         let in_use = self.limit.min(round.peak.into());
         let is_light = in_use < self.limit.min(START).floor() / 2.0;
         if round.served > 0.0 {
-            self.usual = Some(usual.towards(health, is_light, self.experiment.is_some()));
+            self.usual = Some(usual.towards(stats, is_light, self.experiment.is_some()));
         }
         if is_light || !(is_lossy || is_slow) {
             self.experiment = None;
@@ -177,40 +179,41 @@ impl Adaptive {
         }
         let experiment = self.experiment.get_or_insert(Experiment {
             limit_before: self.limit,
-            health_before: health,
+            stats_before: stats,
             is_about_loss: is_lossy,
             cuts: 0,
         });
-        if experiment.has_failed(health) {
+        if experiment.has_failed(stats) {
             (self.limit, self.ceiling) = (experiment.limit_before, None);
-            (self.usual, self.experiment) = (Some(health), None);
+            (self.usual, self.experiment) = (Some(stats), None);
         } else if in_use >= 2.0 {
             experiment.cuts += 1;
             (self.ceiling, self.limit) = (Some(in_use), in_use * CUT_TO);
         } else {
             // There is nothing left to cut, so only growth can tell more.
-            let loss = health.loss.min(MAX_USUAL_LOSS);
-            self.usual = self.usual.map(|_| Health { loss, ..health });
+            let loss = stats.loss.min(MAX_USUAL_LOSS);
+            self.usual = self.usual.map(|_| RoundStats { loss, ..stats });
             self.experiment = None;
         }
     }
 }
 
 impl Experiment {
-    /// Whether the cuts have not helped, now that a round has this `health`.
-    fn has_failed(&self, health: Health) -> bool {
-        let before = self.health_before;
+    /// Whether the cuts have not helped, now that a round has this `stats`.
+    fn has_failed(&self, stats: RoundStats) -> bool {
+        let before = self.stats_before;
         let has_helped = if self.is_about_loss {
-            health.loss < before.loss * 0.75
+            stats.loss < before.loss * 0.75
         } else {
-            // In an overloaded server, latency falls as much as the limit does. Half of that will do.
-            health.latency < before.latency + f64::from(self.cuts) * CUT_TO.ln() / 2.0
+            // In an overloaded server, latency falls as much as the limit does. Half of that will
+            // do.
+            stats.latency < before.latency + f64::from(self.cuts) * CUT_TO.ln() / 2.0
         };
-        self.cuts >= 2 && !has_helped && health.loss <= MAX_USUAL_LOSS
+        self.cuts >= 2 && !has_helped && stats.loss <= MAX_USUAL_LOSS
     }
 }
 
-impl Health {
+impl RoundStats {
     /// The latency up to which a server with this usual health is not suspected: 8 times the usual,
     /// or a quarter of the time `allowed` if that is less, but at least twice the usual.
     fn tolerated(self, allowed: f64) -> f64 {
@@ -249,12 +252,15 @@ impl Round {
     }
 
     /// `None` if no attempt said anything. If none was served, the latency is taken as `usual`.
-    fn health(&self, usual: Option<Health>) -> Option<Health> {
+    fn stats(&self, usual: Option<RoundStats>) -> Option<RoundStats> {
         let loss =
             (self.lost + self.served > 0.0).then(|| self.lost / (self.lost + self.served))?;
         Some(match self.slowest {
-            Some(slowest) => Health { latency: self.latency / self.served, slowest, loss },
-            None => Health { loss, ..usual.unwrap_or(Health { latency: 0.0, slowest: 0.0, loss }) },
+            Some(slowest) => RoundStats { latency: self.latency / self.served, slowest, loss },
+            None => RoundStats {
+                loss,
+                ..usual.unwrap_or(RoundStats { latency: 0.0, slowest: 0.0, loss })
+            },
         })
     }
 

@@ -57,7 +57,7 @@ impl Concurrency {
         Self { is_adaptive: true, ..Self::fixed(calls) }
     }
 
-    /// Keeps one limit for all partitions of an [`Api`](crate::Api), or else of an origin. By
+    /// Keeps one limit for all partitions of an [`Api`](crate::Api) or an origin. By
     /// default each partition has its own.
     #[must_use]
     pub fn across_partitions(mut self, across: bool) -> Self {

@@ -1,7 +1,7 @@
-//! Counting the calls in flight, and foreseeing when a slot will be free.
+//! Counting the calls in flight, and estimating when a slot will be free.
 //!
-//! A slot can be *leased* until some time, and lapses then. That needs no task and no timer: the call
-//! at the head of the queue looks again when the first lease ends.
+//! A slot can be *leased* until some time, and lapses then. That needs no task and no timer: the
+//! call at the head of the queue looks again when the first lease ends.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Cap;
-use super::adaptive::{Adaptive, Sample, Ticket};
+use super::adaptive::{AdaptiveLimit, RoundEntry, Sample};
 use crate::limit::forecast::Forecast;
 use crate::util::time::{after, seconds};
 
@@ -20,15 +20,15 @@ const MAX_REST: Duration = Duration::from_secs(1);
 pub(crate) struct Slots {
     in_use: u32,
     /// When each leased slot lapses, and a number that tells it from the others.
-    leases: BTreeSet<Lease>,
+    leases: BTreeSet<SlotLease>,
     leases_made: u64,
     held_for: HoldTimes,
-    /// The same, since the last call that did not have to wait.
+    /// Only the hold times since the last call that did not have to wait.
     held_in_this_queue: HoldTimes,
-    adaptive: Adaptive,
+    adaptive: AdaptiveLimit,
 }
 
-type Lease = (Instant, u64);
+type SlotLease = (Instant, u64);
 
 #[derive(Debug)]
 pub(crate) struct Slot {
@@ -38,9 +38,9 @@ pub(crate) struct Slot {
 
 #[derive(Debug)]
 enum Holder {
-    /// With a ticket while the adaptive limit waits for the result.
-    Attempt(Option<Ticket>),
-    Body(Lease),
+    /// It has an entry while the adaptive limit waits for the result.
+    Attempt(Option<RoundEntry>),
+    Body(SlotLease),
     /// The server refused its attempt. It stays taken until its time is up.
     Resting,
 }
@@ -53,10 +53,10 @@ impl Slot {
 
 impl Slots {
     pub(crate) fn new(now: Instant) -> Self {
-        Self::with(HoldTimes::new(now), Adaptive::default())
+        Self::with(HoldTimes::new(now), AdaptiveLimit::default())
     }
 
-    fn with(held_for: HoldTimes, adaptive: Adaptive) -> Self {
+    fn with(held_for: HoldTimes, adaptive: AdaptiveLimit) -> Self {
         let held_in_this_queue = HoldTimes::new(held_for.at);
         Self {
             in_use: 0,
@@ -99,17 +99,17 @@ impl Slots {
             self.held_in_this_queue = HoldTimes::new(now);
         }
         self.in_use += 1;
-        let ticket = match cap {
+        let entry = match cap {
             Some(Cap::UpTo(max)) => Some(self.adaptive.start(self.in_use, max)),
             Some(Cap::Fixed(_)) | None => None,
         };
-        Slot { taken_at: now, holder: Holder::Attempt(ticket) }
+        Slot { taken_at: now, holder: Holder::Attempt(entry) }
     }
 
     /// Takes the result of the attempt in `slot`.
     pub(crate) fn record(&mut self, slot: &mut Slot, sample: Option<Sample>, now: Instant) {
-        let Holder::Attempt(Some(ticket)) = slot.holder else { return };
-        self.adaptive.end(ticket, sample);
+        let Holder::Attempt(Some(entry)) = slot.holder else { return };
+        self.adaptive.end(entry, sample);
         slot.holder = Holder::Attempt(None);
         // A server refuses much faster than it serves. If the slot were free at once, one slot too
         // many would feed it the whole queue.
@@ -137,7 +137,7 @@ impl Slots {
     pub(crate) fn give_back(&mut self, slot: &Slot, is_sample: bool) {
         match &slot.holder {
             Holder::Attempt(None) => {}
-            Holder::Attempt(Some(ticket)) => self.adaptive.end(*ticket, None),
+            Holder::Attempt(Some(entry)) => self.adaptive.end(*entry, None),
             Holder::Body(lease) if self.leases.remove(lease) => {}
             Holder::Body(_) | Holder::Resting => return,
         }
@@ -174,7 +174,7 @@ impl Slots {
         Forecast { least: seconds(least.max(0.0)), most: seconds(most) }
     }
 
-    fn lease(&mut self, until: Instant) -> Lease {
+    fn lease(&mut self, until: Instant) -> SlotLease {
         self.leases_made += 1;
         self.leases.insert((until, self.leases_made));
         (until, self.leases_made)
@@ -191,7 +191,8 @@ struct HoldTimes {
 }
 
 impl HoldTimes {
-    /// A sample's weight falls to about a third in this time, or in 20 mean holds if that is longer.
+    /// A sample's weight falls to about a third in this time, or in 20 mean holds if that is
+    /// longer.
     const MEMORY: Duration = Duration::from_secs(20);
 
     fn new(now: Instant) -> Self {

@@ -17,9 +17,9 @@ use crate::report::{ConfigError, require};
 /// Limits what the calls of each partition cost, in units such as an LLM's tokens or a GraphQL
 /// API's points. Off by default.
 ///
-/// Each attempt reserves the call's [`cost`](crate::CallOptions::cost) before it is sent, and queues
-/// if too few units are left. A call without a cost passes freely. An attempt that the server
-/// rejects gets its units back, and a 429 pauses the limit. When you know the true cost,
+/// Each attempt reserves the call's [`cost`](crate::CallOptions::cost) before it is sent, and
+/// queues if too few units are left. A call without a cost passes freely. An attempt that the
+/// server rejects gets its units back, and a 429 pauses the limit. When you know the true cost,
 /// [settle](Cost::settle) it.
 ///
 /// ```
@@ -65,7 +65,7 @@ impl CostLimit {
         self
     }
 
-    /// Keeps one limit for all partitions of an [`Api`](crate::Api), or else of an origin. By
+    /// Keeps one limit for all partitions of an [`Api`](crate::Api) or an origin. By
     /// default each partition has its own.
     #[must_use]
     pub fn across_partitions(mut self, across: bool) -> Self {
@@ -115,7 +115,7 @@ pub(crate) struct Refill {
 
 #[cfg(feature = "valkey")]
 impl Refill {
-    pub(super) fn bucket(&self) -> crate::state::valkey::quota::Bucket {
-        crate::state::valkey::quota::Bucket { per_second: self.per_second, burst: self.burst }
+    pub(super) fn bucket(&self) -> crate::state::valkey::quota::BucketRate {
+        crate::state::valkey::quota::BucketRate { per_second: self.per_second, burst: self.burst }
     }
 }

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::Refill;
 use crate::limit::limiter::{Limiter, State};
 use crate::limit::rate::DEFAULT_PAUSE;
-use crate::limit::{Report, Signal};
+use crate::limit::{LimitFeedback, Signal};
 use crate::util::sync::Lock;
 
 /// The true cost comes from the server, and a wrong number must not block a partition for good.
@@ -16,8 +16,8 @@ const MAX_PERIODS: u64 = 5;
 
 /// What a response's call has reserved of its [`CostLimit`](crate::CostLimit).
 ///
-/// Take it before you read the body, and settle it when you know the true cost. If you never do, the
-/// estimate stands.
+/// Take it before you read the body, and settle it when you know the true cost. If you never do,
+/// the estimate stands.
 ///
 /// ```
 /// use reqwest_resilience::{BoxError, CallOptions, Cost, RequestBuilderExt};
@@ -53,10 +53,10 @@ impl Cost {
         for Reservation { limiter, refill, is_shared, estimate } in
             reservations.into_iter().flatten()
         {
-            let State { queue, meters } = &mut *limiter.lock();
+            let State { queue, usage } = &mut *limiter.lock();
             let units = units.min(refill.max_cost.saturating_mul(MAX_PERIODS));
-            meters.correct(&refill, is_shared, (estimate, units), Instant::now());
-            meters.units.record_settlement(estimate, units);
+            usage.correct(&refill, is_shared, estimate, units, Instant::now());
+            usage.units.record_settlement(estimate, units);
             queue.wake_head();
         }
     }
@@ -92,15 +92,15 @@ impl Reservation {
     }
 
     /// Takes the attempt's result. Gives the reservation back, unless the attempt cost nothing.
-    pub(crate) fn record(self, report: &Report<'_>) -> Option<Self> {
-        if !report.is_rejected {
+    pub(crate) fn record(self, feedback: &LimitFeedback<'_>) -> Option<Self> {
+        if !feedback.is_rejected {
             return Some(self);
         }
-        let State { queue, meters } = &mut *self.limiter.lock();
-        meters.correct(&self.refill, self.is_shared, (self.estimate, 0), report.now);
-        if let Signal::Throttled { retry_after } = report.signal {
-            meters.units.pause(&self.refill, retry_after.unwrap_or(DEFAULT_PAUSE), report.now);
-            meters.announce_pause(self.is_shared);
+        let State { queue, usage } = &mut *self.limiter.lock();
+        usage.correct(&self.refill, self.is_shared, self.estimate, 0, feedback.now);
+        if let Signal::Throttled { retry_after } = feedback.signal {
+            usage.units.pause(&self.refill, retry_after.unwrap_or(DEFAULT_PAUSE), feedback.now);
+            usage.publish_pause(self.is_shared);
         }
         queue.wake_head();
         None

@@ -1,8 +1,8 @@
 //! A token bucket whose charges can be corrected afterwards.
 //!
 //! It counts the units that are owed, not those that are left. Time pays the debt off, and a call
-//! may go if the debt stays within the burst. A correction can push the debt beyond the burst. Later
-//! calls then wait longer, so the mean rate is right however wrong the estimates are.
+//! may go if the debt stays within the burst. A correction can push the debt beyond the burst.
+//! Later calls then wait longer, so the mean rate is right however wrong the estimates are.
 
 use std::time::Duration;
 

@@ -24,7 +24,7 @@ fn hooks_go_first_and_the_background_gets_one_turn_in_ten() {
         queue.serve(head);
     }
     assert_eq!(order, "HNNNNNNNNBNNNNNNNNNBNNB");
-    assert_eq!(queue.backlogs, [Backlog::default(); 3]);
+    assert_eq!(queue.backlogs, [QueueLoad::default(); 3]);
 }
 
 #[test]
@@ -34,7 +34,10 @@ fn a_call_that_another_limit_holds_up_may_be_ahead_but_is_not_the_head() {
     queue.put(&waiters[0], now + SECOND, false);
     assert!(queue.is_head(&waiters[1]));
     let Ahead { least, most } = queue.ahead_of(Normal);
-    assert_eq!([least, most], [1, 2].map(|calls| Backlog { calls, cost: u128::from(calls) * 10 }));
+    assert_eq!(
+        [least, most],
+        [1, 2].map(|calls| QueueLoad { calls, cost: u128::from(calls) * 10 })
+    );
 }
 
 #[test]

@@ -9,9 +9,9 @@
 //! 4. It then grows slowly, and faster the longer it meets no 429.
 //!
 //! "What got through" must be measured over the server's window, whose length is not known. But a
-//! window is a busy time followed by the run. So the requests before the run are divided by the time
-//! up to the run's end, and the starting point that gives the highest rate is taken. An earlier one
-//! adds time in which the quota was not used up, and a later one leaves requests out.
+//! window is a busy time followed by the run. So the requests before the run are divided by the
+//! time up to the run's end, and the starting point that gives the highest rate is taken. An
+//! earlier one adds time in which the quota was not used up, and a later one leaves requests out.
 
 use std::time::Duration;
 
@@ -40,22 +40,22 @@ const SECOND: Duration = Duration::from_secs(1);
 const PROBE_GAP: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
-pub(super) struct Adaptive {
+pub(super) struct AdaptiveRate {
     rate: f64,
     log: SendLog,
-    run: Option<Run>,
+    run: Option<ThrottleRun>,
     recovery: Option<Recovery>,
 }
 
 #[derive(Clone, Debug)]
-struct Run {
+struct ThrottleRun {
     /// The first turn that got a 429.
     first: Turn,
     rate_before: f64,
     /// When the next probe is due.
     next_probe: Instant,
     /// How long to wait for a probe's answer before sending another.
-    patience: Duration,
+    probe_timeout: Duration,
     /// If no probe is sent by then, nobody knows whether the run went on.
     expires: Instant,
 }
@@ -79,13 +79,13 @@ impl Recovery {
     }
 }
 
-impl Default for Adaptive {
+impl Default for AdaptiveRate {
     fn default() -> Self {
         Self { rate: START, log: SendLog::default(), run: None, recovery: None }
     }
 }
 
-impl Adaptive {
+impl AdaptiveRate {
     pub(super) fn rate(&self) -> f64 {
         self.rate
     }
@@ -128,7 +128,7 @@ impl Adaptive {
         }
         self.log.add(turn);
         if let Some(run) = &mut self.run {
-            run.next_probe = after(turn.at, run.patience);
+            run.next_probe = after(turn.at, run.probe_timeout);
         }
     }
 
@@ -156,8 +156,8 @@ impl Adaptive {
         }
     }
 
-    /// Takes a 429 to a request that was sent at the rate `tried`. Gives the pause to make, which is
-    /// at least the one that the server has `asked` for.
+    /// Takes a 429 to a request that was sent at the rate `tried`. Gives the pause to make, which
+    /// is at least the one that the server has `asked` for.
     pub(super) fn throttled(
         &mut self,
         turn: &Turn,
@@ -181,9 +181,10 @@ impl Adaptive {
         self.rate = (got_through.min(rate_before) * (1.0 - CUT)).max(rate_before.min(START) / 4.0);
 
         self.recovery = Some(Recovery::new(least_pause, now));
-        let patience = if asked.is_some() { Duration::ZERO } else { (now - turn.at) * 5 / 4 };
+        let probe_timeout = if asked.is_some() { Duration::ZERO } else { (now - turn.at) * 5 / 4 };
         let expires = after(now, pause.saturating_add(PROBE_GAP.max(seconds(2.0 / self.rate))));
-        self.run = Some(Run { first, rate_before, next_probe: now, patience, expires });
+        self.run =
+            Some(ThrottleRun { first, rate_before, next_probe: now, probe_timeout, expires });
         pause
     }
 
@@ -194,7 +195,7 @@ impl Adaptive {
 
 /// For a rate that replicas learn together.
 #[cfg(feature = "valkey")]
-impl Adaptive {
+impl AdaptiveRate {
     pub(super) fn last_cut(&self) -> Option<Instant> {
         Some(self.recovery.as_ref()?.since)
     }

@@ -30,13 +30,13 @@ const GUESS_FOR: Duration = Duration::from_secs(1);
 pub(super) struct Advertised {
     /// In requests a second, and until when it is trusted.
     rate: Option<(f64, Instant)>,
-    allowance: Option<Allowance>,
+    long_quota: Option<LongQuota>,
     /// The longest time to a reset that was seen, for a server that does not state its window.
     longest_reset: f64,
 }
 
 #[derive(Clone, Debug)]
-struct Allowance {
+struct LongQuota {
     /// The turn whose answer this is from.
     source: u64,
     /// The last turn that the quota has room for.
@@ -64,17 +64,17 @@ impl Advertised {
 
     /// If `taken` turns have used the allowance up, when there is room again.
     pub(super) fn next(&self, taken: u64) -> Option<Instant> {
-        self.allowance.as_ref().filter(|it| taken >= it.last_turn).map(|it| it.renewal)
+        self.long_quota.as_ref().filter(|it| taken >= it.last_turn).map(|it| it.renewal)
     }
 
     /// The wait for the turn that follows `taken` turns.
     pub(super) fn forecast(&self, taken: u64, now: Instant) -> Forecast {
-        let Some(allowance) = self.allowance.as_ref().filter(|it| taken >= it.last_turn) else {
+        let Some(long_quota) = self.long_quota.as_ref().filter(|it| taken >= it.last_turn) else {
             return Forecast::default();
         };
         let (least, windows) =
-            (allowance.renewal - now, (taken - allowance.last_turn) / allowance.refill);
-        Forecast { least, most: least.saturating_add(scale(allowance.window, windows as f64)) }
+            (long_quota.renewal - now, (taken - long_quota.last_turn) / long_quota.refill);
+        Forecast { least, most: least.saturating_add(scale(long_quota.window, windows as f64)) }
     }
 
     /// Whether `quota` has an empty window that is too long to be a rate.
@@ -84,25 +84,25 @@ impl Advertised {
     }
 
     pub(super) fn sent(&mut self, turn: &Turn) {
-        if let Some(allowance) = self.allowance.as_mut().filter(|it| turn.number > it.last_turn) {
-            let room = if turn.at >= allowance.reset { allowance.refill } else { 1 };
-            allowance.last_turn = (turn.number - 1).saturating_add(room);
-            (allowance.renewal, allowance.is_guess) = (after(turn.at, GUESS_FOR), true);
+        if let Some(long_quota) = self.long_quota.as_mut().filter(|it| turn.number > it.last_turn) {
+            let room = if turn.at >= long_quota.reset { long_quota.refill } else { 1 };
+            long_quota.last_turn = (turn.number - 1).saturating_add(room);
+            (long_quota.renewal, long_quota.is_guess) = (after(turn.at, GUESS_FOR), true);
         }
     }
 
     /// Takes a success that came without a quota, and so does not count under it. If nothing but a
     /// guess is left of the quota, it may be gone altogether.
     pub(super) fn record_none(&mut self, turn: &Turn) {
-        self.allowance.take_if(|allowance| allowance.is_guess);
-        if let Some(allowance) = self.allowance.as_mut().filter(|it| turn.number > it.source) {
-            allowance.last_turn = allowance.last_turn.saturating_add(1);
+        self.long_quota.take_if(|long_quota| long_quota.is_guess);
+        if let Some(long_quota) = self.long_quota.as_mut().filter(|it| turn.number > it.source) {
+            long_quota.last_turn = long_quota.last_turn.saturating_add(1);
         }
     }
 
     /// The server has said when to come back, which may be before its quota is full again.
     pub(super) fn renew_by(&mut self, time: Instant) {
-        self.allowance.iter_mut().for_each(|it| it.renewal = it.renewal.min(time));
+        self.long_quota.iter_mut().for_each(|it| it.renewal = it.renewal.min(time));
     }
 
     /// Takes the `quota` in the answer to `turn`, and relies on it for `trust` at most.
@@ -113,13 +113,13 @@ impl Advertised {
 
         let long = quota.request_windows().filter(|it| self.is_long(it));
         let Some(window) = long.min_by(|a, b| a.remaining.total_cmp(&b.remaining)) else { return };
-        let old = self.allowance.as_ref();
+        let old = self.long_quota.as_ref();
         if old.is_some_and(|old| turn.number <= old.source) {
             return;
         }
         let (left, reset) = (window.remaining as u64, seconds(window.reset));
         let same_window = old.filter(|old| turn.at < old.reset);
-        self.allowance = Some(Allowance {
+        self.long_quota = Some(LongQuota {
             source: turn.number,
             // The requests that were sent after this one have used some of what it saw.
             last_turn: turn.number.saturating_add(left),

@@ -1,8 +1,8 @@
 //! The quotas that a server names, and which requests count under each.
 //!
-//! A server tells the bucket only in its answer. So the bucket of each path is remembered, and paths
-//! that have not been seen are guessed from those that have. If two different paths below `/repos`
-//! were in one bucket, and none in another, then all of `/repos` is taken to be in it.
+//! A server tells the bucket only in its answer. So the bucket of each path is remembered, and
+//! paths that have not been seen are guessed from those that have. If two different paths below
+//! `/repos` were in one bucket, and none in another, then all of `/repos` is taken to be in it.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -24,7 +24,7 @@ const MAX_SEGMENTS: usize = 8;
 /// What a request asks for.
 #[derive(Clone, Copy)]
 pub(crate) struct Resource<'a> {
-    /// The pattern of its route, or else its own path.
+    /// The pattern of its route. Without a route, its own path.
     pub(crate) path: &'a str,
     pub(crate) method: &'a Method,
 }

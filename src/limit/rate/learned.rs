@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Pace;
-use super::adaptive::{Adaptive, MAX_RATE};
+use super::adaptive::{AdaptiveRate, MAX_RATE};
 use super::advertised::Advertised;
 use super::pacer::{Signal, Turn};
 use crate::limit::forecast::Forecast;
@@ -17,7 +17,7 @@ const MIN_MAX_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Learned {
-    pub(super) adaptive: Adaptive,
+    pub(super) adaptive: AdaptiveRate,
     advertised: Advertised,
 }
 
@@ -41,7 +41,8 @@ impl Learned {
         rate.clamp(pace.max_pause.max(MIN_MAX_PAUSE).as_secs_f64().recip(), MAX_RATE)
     }
 
-    /// A bucket has no rate of its own until it gets a 429, since its calls pass the whole limit too.
+    /// A bucket has no rate of its own until it gets a 429, since its calls pass the whole limit
+    /// too.
     fn found_rate(&self, pace: &Pace) -> f64 {
         if pace.is_bucket && !self.adaptive.was_throttled() {
             MAX_RATE

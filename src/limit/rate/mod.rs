@@ -1,16 +1,18 @@
 //! The limit on requests a second, and its settings.
 //!
 //! [`pacer`] decides when the next request may go. If no rate is given, [`learned`] combines the
-//! server's headers ([`advertised`]) with what its 429s show ([`adaptive`]). [`buckets`] keeps apart
-//! the quotas that the server names. `joint` lets replicas learn one rate together.
+//! server's headers ([`advertised`]) with what its 429s show ([`adaptive`]). [`buckets`] keeps
+//! apart the quotas that the server names, and [`feedback`] passes each answer to the right one.
+//! `shared` lets replicas learn one rate together.
 
 mod adaptive;
 mod advertised;
 mod buckets;
-#[cfg(feature = "valkey")]
-mod joint;
+mod feedback;
 mod learned;
 mod pacer;
+#[cfg(feature = "valkey")]
+mod shared;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,10 +21,11 @@ use http::StatusCode;
 
 pub(super) use self::buckets::Buckets;
 pub(crate) use self::buckets::Resource;
-#[cfg(feature = "valkey")]
-pub(super) use self::joint::Joint;
+pub(super) use self::feedback::{TakenTurn, record_answer};
 pub(crate) use self::pacer::Signal;
 pub(super) use self::pacer::{DEFAULT_PAUSE, Pacer, Turn};
+#[cfg(feature = "valkey")]
+pub(super) use self::shared::SharedRate;
 use super::{Limit, Rule};
 use crate::report::{ConfigError, require};
 use crate::retry::Outcome;
@@ -115,7 +118,7 @@ impl RateLimit {
         self
     }
 
-    /// Keeps one limit for all partitions of an [`Api`](crate::Api), or else of an origin. By
+    /// Keeps one limit for all partitions of an [`Api`](crate::Api) or an origin. By
     /// default each partition has the whole rate.
     ///
     /// Use it when tenants have their own tokens, but the server counts them under one quota.
@@ -140,7 +143,8 @@ impl RateLimit {
 
     /// Treats other answers as a 429 too, such as nginx's 503 or GitHub's 403.
     ///
-    /// A limit without a predicate, such as one from a file, uses that of the one that it replaces.
+    /// A limit without a predicate, such as one from a file, keeps the predicate of the limit that
+    /// it replaces.
     ///
     /// ```
     /// use reqwest::StatusCode;

@@ -1,19 +1,19 @@
 //! A replica's own part of a shared limit, for when the store is silent.
 //!
-//! The part is a token bucket of its own. It counts every call, leased or not, so a replica that was
-//! busy begins an outage without a burst.
+//! The part is a token bucket of its own. It counts every call, leased or not, so a replica that
+//! was busy begins an outage without a burst.
 
 use std::mem;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::state::valkey::quota::{Bucket, HORIZON};
+use crate::state::valkey::quota::{BucketRate, HORIZON};
 use crate::util::time::{after, seconds};
 
 /// Even a store that has failed at once is waited for this long, since the leases that it has given
 /// must run out first.
-const PATIENCE: Duration = HORIZON.saturating_mul(2);
+const WAIT_FOR_STORE: Duration = HORIZON.saturating_mul(2);
 /// After an outage a replica keeps to its part for this long, since others may still be on theirs.
 const SETTLING: Duration = Duration::from_secs(1);
 /// A failure says nothing of the store after this long. The next call gives it a new chance.
@@ -21,10 +21,10 @@ const FAILURE_MEMORY: Duration = Duration::from_secs(1);
 /// The burst makes up for this much lateness of timers.
 const CATCH_UP: Duration = Duration::from_millis(5);
 
-pub(super) fn part_of(all: Bucket, replicas: u32) -> Bucket {
+pub(super) fn part_of(all: BucketRate, replicas: u32) -> BucketRate {
     let per_second = all.per_second / f64::from(replicas);
     let burst = (all.burst / f64::from(replicas)).max(1.0) + per_second * CATCH_UP.as_secs_f64();
-    Bucket { per_second, burst }
+    BucketRate { per_second, burst }
 }
 
 #[derive(Debug)]
@@ -70,13 +70,13 @@ impl Fallback {
     }
 
     /// What the replica owes for calls that the store has not counted.
-    pub(super) fn uncounted_debt(&self, part: Bucket, now: Instant) -> f64 {
+    pub(super) fn uncounted_debt(&self, part: BucketRate, now: Instant) -> f64 {
         if self.is_outage { self.debt(part, now) } else { 0.0 }
     }
 
     /// The store has owed an answer `since` then.
     pub(super) fn asked(&mut self, since: Instant, now: Instant) {
-        let new = Silence { since, starts: after(since, PATIENCE), ends: None };
+        let new = Silence { since, starts: after(since, WAIT_FOR_STORE), ends: None };
         self.silence = Some(Silence { ends: None, ..self.silence(now).unwrap_or(new) });
     }
 
@@ -103,24 +103,26 @@ impl Fallback {
 
     /// Notes such a call. Tells whether to charge it at the store, which may only be slow.
     pub(super) fn go_without_lease(&mut self, now: Instant) -> bool {
-        self.is_outage |= self.silence(now).is_some_and(|it| now >= after(it.since, PATIENCE));
+        self.is_outage |=
+            self.silence(now).is_some_and(|it| now >= after(it.since, WAIT_FOR_STORE));
         !self.is_outage
     }
 
-    pub(super) fn due(&self, units: u64, part: Bucket, now: Instant) -> Instant {
+    pub(super) fn due(&self, units: u64, part: BucketRate, now: Instant) -> Instant {
         let (debt, at) = self.debt;
         let excess = debt + (units as f64).min(part.burst) - part.burst;
         if excess > 0.0 { after(at, seconds(excess / part.per_second)).max(now) } else { now }
     }
 
-    /// Charges `units`, or gives them back if negative. What was leased beyond the part is not owed.
-    pub(super) fn charge(&mut self, units: f64, part: Bucket, now: Instant) {
+    /// Charges `units`, or gives them back if negative. What was leased beyond the part is not
+    /// owed.
+    pub(super) fn charge(&mut self, units: f64, part: BucketRate, now: Instant) {
         let is_binding = self.is_on(now) || self.settles(now).is_some();
         let most = if is_binding { f64::MAX } else { part.burst };
         self.debt = ((self.debt(part, now) + units).clamp(0.0, most), now);
     }
 
-    fn debt(&self, part: Bucket, now: Instant) -> f64 {
+    fn debt(&self, part: BucketRate, now: Instant) -> f64 {
         let (debt, at) = self.debt;
         (debt - (now - at).as_secs_f64() * part.per_second).max(0.0)
     }
@@ -134,7 +136,8 @@ mod tests {
 
     #[test]
     fn a_busy_replica_begins_an_outage_at_its_even_part() {
-        let (start, part) = (Instant::now(), part_of(Bucket { per_second: 80.0, burst: 80.0 }, 8));
+        let (start, part) =
+            (Instant::now(), part_of(BucketRate { per_second: 80.0, burst: 80.0 }, 8));
         let mut fallback = Fallback::new(start);
         fallback.charge(1000.0, part, start);
         fallback.asked(start, start);
@@ -169,6 +172,6 @@ mod tests {
         assert_eq!([999, 1000].map(|millis| fallback.is_on(now + MS * millis)), [true, false]);
         let later = now + MS * 60_000;
         fallback.asked(later, later);
-        assert_eq!(fallback.starts(later), Some(later + PATIENCE));
+        assert_eq!(fallback.starts(later), Some(later + WAIT_FOR_STORE));
     }
 }

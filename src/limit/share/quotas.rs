@@ -1,20 +1,20 @@
 //! Which quota in the store a limiter stands for.
 //!
-//! Replicas must agree on that although their settings may differ, as during a deploy. So a quota is
-//! named by the requests that it covers, and not by its rate or by an API's name.
+//! Replicas must agree on that although their settings may differ, as during a deploy. So a quota
+//! is named by the requests that it covers, and not by its rate or by an API's name.
 
 use std::sync::Arc;
 
 use tokio::time::Instant;
 
 use super::Share;
-use super::courier::Courier;
 use super::fallback::Fallback;
-use super::stock::Stock;
-use crate::limit::meters::Meters;
-use crate::limit::rate::Joint;
+use super::leased::LeasedUnits;
+use super::sync::SyncTask;
+use crate::limit::rate::SharedRate;
+use crate::limit::usage::Usage;
 use crate::limit::{Limit, LimitKind, Limiter};
-use crate::state::valkey::{Key, Store};
+use crate::state::valkey::{Store, StoreKey};
 
 /// The quotas of one table of limiters.
 #[derive(Clone, Debug)]
@@ -41,24 +41,25 @@ impl Quotas {
     pub(crate) fn join(
         &self,
         limiter: &Arc<Limiter>,
-        (limit, generation): (&Limit, u64),
+        limit: &Limit,
+        generation: u64,
         partition: Option<&str>,
         now: Instant,
     ) {
-        let Meters { pacer, share, .. } = &mut limiter.lock().meters;
+        let Usage { pacer, share, .. } = &mut limiter.lock().usage;
         if share.as_ref().is_some_and(|share| share.generation >= generation) {
             return;
         }
         let kind = if limit.kind() == LimitKind::Cost { "cost" } else { "rate" };
         let path = self.path.iter().map(|place| &**place);
-        let key = Key::of([kind, partition.unwrap_or_default()].into_iter().chain(path));
+        let key = StoreKey::of([kind, partition.unwrap_or_default()].into_iter().chain(path));
         match share {
             Some(share) => {
                 let before = share.bucket(pacer, now);
                 (share.key, share.generation, share.rule) = (key, generation, limit.rule);
                 if share.bucket(pacer, now) != before {
-                    share.stock.cancel_booking(now);
-                    share.courier.call(&share.store);
+                    share.leases.cancel_booking(now);
+                    share.sync.wake(&share.store);
                 }
             }
             None => {
@@ -67,11 +68,11 @@ impl Quotas {
                     key,
                     generation,
                     rule: limit.rule,
-                    stock: Stock::new(now),
+                    leases: LeasedUnits::new(now),
                     fallback: Fallback::new(now),
-                    joint: Joint::default(),
+                    shared_rate: SharedRate::default(),
                     told_pause: None,
-                    courier: Courier::new(limiter),
+                    sync: SyncTask::new(limiter),
                 }));
             }
         }

@@ -30,14 +30,14 @@ pub(super) enum Command {
     /// Show one message, with every try
     Show(ShowOptions),
     /// Make waiting messages due now, and probe their destinations at once
-    Retry(Scope),
+    Retry(ChangeOptions),
     /// Send failed messages again
     Requeue {
         /// Include messages that the API may have acted on, which may then act twice
         #[arg(long)]
         even_if_acted: bool,
         #[command(flatten)]
-        scope: Scope,
+        options: ChangeOptions,
     },
     /// Close failed messages, or cancel waiting ones, without sending them
     Settle {
@@ -48,14 +48,14 @@ pub(super) enum Command {
         #[arg(long)]
         abandoned: bool,
         #[command(flatten)]
-        scope: Scope,
+        options: ChangeOptions,
     },
     /// Delete finished messages
-    Purge(Scope),
+    Purge(ChangeOptions),
     /// Stop all workers from sending to a queue, an origin or a partition
-    Pause(Place),
+    Pause(PlaceOptions),
     /// End the pause that was made with the same options
-    Resume(Place),
+    Resume(PlaceOptions),
     /// Upgrade the database to format 2, which the first release cannot use
     Migrate {
         /// Only add the new tables and columns, so that the first release goes on working
@@ -96,7 +96,7 @@ pub(super) struct ShowOptions {
 
 /// The messages to change, and how.
 #[derive(Args)]
-pub(super) struct Scope {
+pub(super) struct ChangeOptions {
     /// Only these messages
     #[arg(value_name = "ID")]
     pub(super) ids: Vec<MessageId>,
@@ -112,7 +112,7 @@ pub(super) struct Scope {
 
 #[derive(Args)]
 #[command(next_help_heading = "Filter")]
-pub(super) struct Place {
+pub(super) struct PlaceOptions {
     /// In this queue; messages that name none are in `default`
     #[arg(long, value_name = "NAME")]
     queue: Option<String>,
@@ -128,7 +128,7 @@ pub(super) struct Place {
 #[command(next_help_heading = "Filter")]
 pub(super) struct Conditions {
     #[command(flatten)]
-    place: Place,
+    place: PlaceOptions,
     /// With this service
     #[arg(long, value_name = "NAME")]
     service: Option<String>,
@@ -141,7 +141,8 @@ pub(super) struct Conditions {
     /// Failed for this reason
     #[arg(long, value_parser = one_of(Failure::ALL.map(Failure::as_str), Failure::from_name))]
     failure: Option<Failure>,
-    /// Enqueued at this time or later: `2030-01-31`, `2030-01-31T14:00:00Z`, or `2h` for two hours ago
+    /// Enqueued at this time or later: `2030-01-31`, `2030-01-31T14:00:00Z`, or `2h` for two hours
+    /// ago
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     since: Option<SystemTime>,
     /// Enqueued before this time
@@ -152,7 +153,7 @@ pub(super) struct Conditions {
     older_than: Option<Duration>,
 }
 
-impl Place {
+impl PlaceOptions {
     pub(super) fn filter(self) -> Filter {
         let filter = self.queue.into_iter().fold(Filter::new(), Filter::queue);
         let filter = self.origin.into_iter().fold(filter, Filter::origin);

@@ -7,9 +7,9 @@ use std::process::ExitCode;
 use indicatif::ProgressBar;
 use serde_json::json;
 
-use super::args::Scope;
+use super::args::ChangeOptions;
 use super::output::Output;
-use super::{Database, Result};
+use super::{DatabaseUrl, Result};
 use crate::outbox::store::change::{Change, Ids};
 use crate::outbox::{Filter, MessageId, Outbox, Settlement};
 
@@ -17,9 +17,9 @@ const NEEDS_FLAG: &str = "check that first, and then add `--even-if-acted`";
 
 /// With `spares_doubt`, messages that the API may have acted on are left out.
 pub(super) async fn run(
-    database: &Database,
+    database: &DatabaseUrl,
     change: Change,
-    Scope { ids, yes, dry_run, conditions }: Scope,
+    ChangeOptions { ids, yes, dry_run, conditions }: ChangeOptions,
     spares_doubt: bool,
     out: Output,
 ) -> Result<ExitCode> {

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use serde_json::json;
 
-use self::args::{Arguments, Command, Place};
+use self::args::{Arguments, Command, PlaceOptions};
 use self::output::{Output, printable};
 use super::store::change::Change;
 use super::store::db::Access;
@@ -62,8 +62,8 @@ fn usage(error: &clap::Error) -> ExitCode {
 
 async fn run(Arguments { url, json, command }: Arguments) -> Result<ExitCode> {
     let url = url.ok_or("name the database with `--url` or `OUTBOX_URL`")?;
-    let (database, out) = (Database(url), Output { json });
-    let (change, scope) = match command {
+    let (database, out) = (DatabaseUrl(url), Output { json });
+    let (change, options) = match command {
         Command::Status(options) => {
             return status::run(&database.read().await?, options, out).await;
         }
@@ -76,23 +76,23 @@ async fn run(Arguments { url, json, command }: Arguments) -> Result<ExitCode> {
         Command::Pause(place) => return pause(&database, place, out).await,
         Command::Resume(place) => return resume(&database, place, out).await,
         Command::Migrate { keep_format } => return migrate(&database, keep_format, out).await,
-        Command::Retry(scope) => (Change::Retry, scope),
-        Command::Requeue { scope, even_if_acted } => {
-            return change::run(&database, Change::Requeue, scope, !even_if_acted, out).await;
+        Command::Retry(options) => (Change::Retry, options),
+        Command::Requeue { options, even_if_acted } => {
+            return change::run(&database, Change::Requeue, options, !even_if_acted, out).await;
         }
-        Command::Settle { scope, delivered: true, .. } => {
-            (Change::Settle(Settlement::Delivered), scope)
+        Command::Settle { options, delivered: true, .. } => {
+            (Change::Settle(Settlement::Delivered), options)
         }
-        Command::Settle { scope, .. } => (Change::Settle(Settlement::Abandoned), scope),
-        Command::Purge(scope) => (Change::Purge, scope),
+        Command::Settle { options, .. } => (Change::Settle(Settlement::Abandoned), options),
+        Command::Purge(options) => (Change::Purge, options),
     };
-    change::run(&database, change, scope, false, out).await
+    change::run(&database, change, options, false, out).await
 }
 
 /// The URL of a database that must have an outbox already.
-struct Database(String);
+struct DatabaseUrl(String);
 
-impl Database {
+impl DatabaseUrl {
     async fn read(&self) -> Result<Outbox> {
         self.open(Access::Read).await
     }
@@ -113,13 +113,13 @@ impl Database {
     }
 }
 
-async fn pause(database: &Database, place: Place, out: Output) -> Result<ExitCode> {
+async fn pause(database: &DatabaseUrl, place: PlaceOptions, out: Output) -> Result<ExitCode> {
     let is_new = database.write().await?.pause(&place.filter()).await?;
     let text = if is_new { "Paused." } else { "That was paused already." };
     out.print(json!({ "paused": true, "changed": is_new }), || text.into())
 }
 
-async fn resume(database: &Database, place: Place, out: Output) -> Result<ExitCode> {
+async fn resume(database: &DatabaseUrl, place: PlaceOptions, out: Output) -> Result<ExitCode> {
     if !database.write().await?.resume(&place.filter()).await? {
         return Err(
             "there is no pause with exactly these options; `status` lists the pauses".into()
@@ -128,7 +128,7 @@ async fn resume(database: &Database, place: Place, out: Output) -> Result<ExitCo
     out.print(json!({ "paused": false, "changed": true }), || "Resumed.".into())
 }
 
-async fn migrate(database: &Database, keep_format: bool, out: Output) -> Result<ExitCode> {
+async fn migrate(database: &DatabaseUrl, keep_format: bool, out: Output) -> Result<ExitCode> {
     let spinner = output::spinner("Migrating");
     let outbox = database.open(Access::Extend).await?;
     let before = schema::check(&mut &*outbox.pools.reader).await?;

@@ -26,7 +26,7 @@ pub(super) async fn run(outbox: &Outbox, options: StatusOptions, out: Output) ->
     }
 }
 
-/// Those of one queue, or of all.
+/// The tallies of one queue, or of all.
 #[derive(Clone, Copy)]
 struct Tallies<'a>(&'a [Tally]);
 

@@ -22,7 +22,7 @@ const MAX_GAP: Duration = Duration::from_secs(5 * 60);
 const RAMP: std::ops::Range<u32> = 2..32;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(in crate::outbox) struct Health {
+pub(in crate::outbox) struct DestinationHealth {
     pub(in crate::outbox) streak: Option<Streak>,
     pub(in crate::outbox) rest: Option<Rest>,
     /// The most deliveries that each worker may have in flight, after a rest.
@@ -72,7 +72,7 @@ impl Reason {
 
 /// What one try shows about its destination.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::outbox) enum Sign {
+pub(in crate::outbox) enum HealthSignal {
     /// A success, or a failure that is the message's own.
     Answered,
     Failed,
@@ -83,12 +83,12 @@ pub(in crate::outbox) enum Sign {
 
 #[derive(Clone, Copy, Debug)]
 pub(in crate::outbox) struct Observation {
-    pub(in crate::outbox) sign: Sign,
+    pub(in crate::outbox) signal: HealthSignal,
     pub(in crate::outbox) message: MessageId,
     pub(in crate::outbox) sent_at: SystemTime,
 }
 
-impl Health {
+impl DestinationHealth {
     /// `first_gap` is the worker's first backoff.
     pub(in crate::outbox) fn observe(
         &mut self,
@@ -97,14 +97,17 @@ impl Health {
         now: SystemTime,
     ) {
         let is_probe = self.rest.is_some_and(|rest| rest.probe == Some(seen.message));
-        let (reason, asked) = match seen.sign {
-            Sign::Answered if is_probe => {
-                return *self = Self { ramp: Some(RAMP.start), ..Self::default() };
+        let (reason, asked) = match seen.signal {
+            HealthSignal::Answered if is_probe => {
+                *self = Self { ramp: Some(RAMP.start), ..Self::default() };
+                return;
             }
-            Sign::Answered => return self.answered(seen.sent_at),
-            Sign::Failed => (Reason::Failures, None),
-            Sign::Throttled => (Reason::Throttled, None),
-            Sign::RetryAfter(wait) => (Reason::RetryAfter, (!wait.is_zero()).then_some(wait)),
+            HealthSignal::Answered => return self.answered(seen.sent_at),
+            HealthSignal::Failed => (Reason::Failures, None),
+            HealthSignal::Throttled => (Reason::Throttled, None),
+            HealthSignal::RetryAfter(wait) => {
+                (Reason::RetryAfter, (!wait.is_zero()).then_some(wait))
+            }
         };
         let failures = self.count_failure(seen);
         let rest = |gap, wait| Some(Rest { reason, until: now + wait, gap, probe: None });
@@ -133,8 +136,9 @@ impl Health {
         self.streak.filter(is_suspect).map(|it| it.last_message)
     }
 
-    /// A message that is safe to send again is the better probe only if it has fewer tries than this.
-    /// Every fourth probe of a long rest has such a limit, since all the safe ones may be bad.
+    /// A message that is safe to send again is the better probe only if it has fewer tries than
+    /// this. Every fourth probe of a long rest has such a limit, since all the safe ones may be
+    /// bad.
     pub(in crate::outbox) fn preferred_below(&self) -> u32 {
         let is_long = self.rest.is_some_and(|rest| rest.gap >= LONG_GAP);
         let is_fourth = self.streak.is_some_and(|streak| streak.failures % 4 == 0);
@@ -172,36 +176,36 @@ mod tests {
     const SECOND: Duration = Duration::from_secs(1);
 
     /// A try that was sent and ended at `second`.
-    fn observe(health: &mut Health, sign: Sign, message: i64, second: u32) {
+    fn observe(health: &mut DestinationHealth, signal: HealthSignal, message: i64, second: u32) {
         let now = UNIX_EPOCH + second * SECOND;
-        health.observe(Observation { sign, message: message.into(), sent_at: now }, SECOND, now);
+        health.observe(Observation { signal, message: message.into(), sent_at: now }, SECOND, now);
     }
 
-    fn probe(health: &mut Health, sign: Sign, message: i64) {
+    fn probe(health: &mut DestinationHealth, signal: HealthSignal, message: i64) {
         health.rest.as_mut().unwrap().probe = Some(message.into());
-        observe(health, sign, message, 0);
+        observe(health, signal, message, 0);
     }
 
-    fn resting() -> Health {
-        let mut health = Health::default();
-        (1..=3).for_each(|message| observe(&mut health, Sign::Failed, message, 10));
+    fn resting() -> DestinationHealth {
+        let mut health = DestinationHealth::default();
+        (1..=3).for_each(|message| observe(&mut health, HealthSignal::Failed, message, 10));
         health
     }
 
     #[test]
     fn one_message_that_keeps_failing_starts_no_rest() {
-        let mut health = Health::default();
-        (0..100).for_each(|second| observe(&mut health, Sign::Failed, 1, second));
+        let mut health = DestinationHealth::default();
+        (0..100).for_each(|second| observe(&mut health, HealthSignal::Failed, 1, second));
         assert_eq!(health.rest, None);
     }
 
     #[test]
     fn only_probes_double_the_gap_and_it_stops_at_five_minutes() {
         let mut health = resting();
-        observe(&mut health, Sign::Failed, 4, 10);
+        observe(&mut health, HealthSignal::Failed, 4, 10);
         let gaps = (0..11).map(|message| {
             let gap = health.rest.unwrap().gap;
-            probe(&mut health, Sign::Failed, message);
+            probe(&mut health, HealthSignal::Failed, message);
             gap.as_secs()
         });
         assert_eq!(Vec::from_iter(gaps), [1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300]);
@@ -210,29 +214,29 @@ mod tests {
     #[test]
     fn an_answer_ends_a_rest_only_if_it_is_newer_than_the_failures() {
         let mut health = resting();
-        observe(&mut health, Sign::Answered, 4, 9);
+        observe(&mut health, HealthSignal::Answered, 4, 9);
         assert_eq!(health, resting());
-        observe(&mut health, Sign::Answered, 5, 10);
-        assert_eq!(health, Health::default());
+        observe(&mut health, HealthSignal::Answered, 5, 10);
+        assert_eq!(health, DestinationHealth::default());
     }
 
     #[test]
     fn a_rest_that_the_server_asked_for_runs_its_full_time() {
-        let mut health = Health::default();
-        observe(&mut health, Sign::RetryAfter(60 * SECOND), 1, 0);
-        observe(&mut health, Sign::Answered, 2, 1);
-        observe(&mut health, Sign::RetryAfter(SECOND), 3, 1);
+        let mut health = DestinationHealth::default();
+        observe(&mut health, HealthSignal::RetryAfter(60 * SECOND), 1, 0);
+        observe(&mut health, HealthSignal::Answered, 2, 1);
+        observe(&mut health, HealthSignal::RetryAfter(SECOND), 3, 1);
         assert_eq!(health.rest.unwrap().until, UNIX_EPOCH + 60 * SECOND);
     }
 
     #[test]
     fn a_short_retry_after_neither_prevents_a_rest_nor_keeps_its_gap_small() {
         for asked in [Duration::ZERO, SECOND] {
-            let mut health = Health::default();
-            observe(&mut health, Sign::RetryAfter(asked), 1, 0);
+            let mut health = DestinationHealth::default();
+            observe(&mut health, HealthSignal::RetryAfter(asked), 1, 0);
             for seconds in [1, 2, 4] {
                 assert_eq!(health.rest.unwrap().until, UNIX_EPOCH + seconds * SECOND);
-                probe(&mut health, Sign::RetryAfter(asked), 1);
+                probe(&mut health, HealthSignal::RetryAfter(asked), 1);
             }
         }
     }
@@ -240,19 +244,19 @@ mod tests {
     #[test]
     fn after_a_probe_each_answer_allows_one_more_delivery() {
         let mut health = resting();
-        probe(&mut health, Sign::Answered, 4);
+        probe(&mut health, HealthSignal::Answered, 4);
         for ramp in RAMP {
             assert_eq!(health.ramp, Some(ramp));
-            observe(&mut health, Sign::Answered, 5, 20);
+            observe(&mut health, HealthSignal::Answered, 5, 20);
         }
-        assert_eq!(health, Health::default());
+        assert_eq!(health, DestinationHealth::default());
     }
 
     #[test]
     fn a_probe_that_keeps_failing_becomes_the_suspect() {
         let mut health = resting();
         let suspects = (0..3).map(|_| {
-            probe(&mut health, Sign::Failed, 7);
+            probe(&mut health, HealthSignal::Failed, 7);
             health.suspect()
         });
         assert_eq!(Vec::from_iter(suspects), [None, None, Some(7.into())]);

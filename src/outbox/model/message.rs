@@ -100,9 +100,9 @@ impl Message {
 
     /// The queue that it waits in, with a name of up to 64 bytes. The default is `default`.
     ///
-    /// Only a worker that [names the queue](crate::outbox::Worker::queues) delivers it. Applications
-    /// that share a database need queues of their own, since a worker sends each message with its
-    /// own credentials. Each queue also has its own dedupe keys and its own order.
+    /// Only a worker that [names the queue](crate::outbox::Worker::queues) delivers it.
+    /// Applications that share a database need queues of their own, since a worker sends each
+    /// message with its own credentials. Each queue also has its own dedupe keys and its own order.
     pub fn queue(mut self, name: impl Into<String>) -> Self {
         self.options.queue = Some(name.into()).filter(|name| name != DEFAULT_QUEUE);
         self
@@ -147,15 +147,16 @@ impl Message {
     /// How long the API remembers a key, counted from the first try. The default is 23 hours.
     ///
     /// Stay below what the API promises. If it has forgotten the key, it applies the request again.
-    /// Stripe keeps a key for at least 24 hours and Adyen for 31 days. **PayPal keeps one for only 6
-    /// hours** in Orders and 3 hours in Vault, so the default is too long there.
+    /// Stripe keeps a key for at least 24 hours and Adyen for 31 days. **PayPal keeps one for only
+    /// 6 hours** in Orders and 3 hours in Vault, so the default is too long there.
     pub fn key_lifetime(mut self, lifetime: Duration) -> Self {
         self.options.key_lifetime = lifetime;
         self
     }
 
     /// When it may be delivered again. The default is [`Repeat::IfRejected`], whatever the client's
-    /// own setting. [`Repeat::Always`] prefers a duplicate to a failure, and is a webhook's default.
+    /// own setting. [`Repeat::Always`] prefers a duplicate to a failure, and is a webhook's
+    /// default.
     pub fn repeat(mut self, repeat: Repeat) -> Self {
         self.options.repeat = Some(repeat);
         self
@@ -190,15 +191,17 @@ impl Message {
         self
     }
 
-    /// Delivers it by the rules of [Standard Webhooks](crate::webhooks), through a worker that has a
-    /// [webhook client](crate::ResilienceBuilder::webhook_client). Other workers leave it waiting.
+    /// Delivers it by the rules of [Standard Webhooks](crate::webhooks), through a worker that has
+    /// a [webhook client](crate::ResilienceBuilder::webhook_client). Other workers leave it
+    /// waiting.
     ///
     /// - It must name a [`partition`](Self::partition): the customer, or one of their endpoints.
     /// - It gets a `webhook-id` for all its tries, unless it has one. Its `Content-Type` is JSON,
     ///   unless it has another.
     /// - Only a 2xx delivers it. Otherwise it gets ten tries, with waits of three to four days in
-    ///   all, unless the worker sets `backoff` or `max_tries`. While its destination rests it spends
-    ///   no tries, so set [`expire_after`](Self::expire_after) to limit a dead endpoint's backlog.
+    ///   all, unless the worker sets `backoff` or `max_tries`. While its destination rests it
+    ///   spends no tries, so set [`expire_after`](Self::expire_after) to limit a dead endpoint's
+    ///   backlog.
     /// - A 410 fails it, and [pauses](crate::outbox::Outbox::pause) its origin for that partition.
     /// - A 429, a 502 or a 504 makes its destination rest.
     ///

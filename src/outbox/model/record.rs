@@ -196,7 +196,8 @@ impl Record {
         &self.log.0
     }
 
-    /// Whether the server may have acted on any of those [`tries`](Self::tries). It is true after a success too.
+    /// Whether the server may have acted on any of those [`tries`](Self::tries). It is true after a
+    /// success too.
     pub fn may_have_acted(&self) -> bool {
         self.may_have_acted
     }

@@ -49,7 +49,8 @@ impl Try {
         self.result.as_ref().ok().copied()
     }
 
-    /// What went wrong if none came, as in [`Record::last_error`](crate::outbox::Record::last_error).
+    /// What went wrong if none came, as in
+    /// [`Record::last_error`](crate::outbox::Record::last_error).
     pub fn error(&self) -> Option<&str> {
         self.result.as_ref().err().map(String::as_str)
     }

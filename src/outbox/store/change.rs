@@ -209,7 +209,7 @@ impl Outbox {
     ) -> Result<u64, Error> {
         let count = retry_conflicts(|| self.commit_change(change, filter, ids)).await?;
         if count > 0 && !matches!(change, Change::Purge | Change::Retention) {
-            self.announce([Hint::Poll]).await;
+            self.notify_workers([Hint::Poll]).await;
         }
         Ok(count)
     }

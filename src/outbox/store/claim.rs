@@ -55,7 +55,7 @@ impl Position {
 
 #[derive(Clone, Copy)]
 pub(in crate::outbox) enum Among {
-    /// Those that have no [`Standing`](super::health::Standing).
+    /// The backlogs that have no [`Restriction`](super::health::Restriction).
     Healthy,
     All,
 }

@@ -1,11 +1,11 @@
-//! Storing the [`Health`] of destinations. One that is healthy has no row.
+//! Storing the [`DestinationHealth`] of destinations. One that is healthy has no row.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::outbox::error::Error;
 use crate::outbox::model::destination::{Backlog, Destination};
-use crate::outbox::model::health::{Health, Observation, Reason, Rest, Streak};
+use crate::outbox::model::health::{DestinationHealth, Observation, Reason, Rest, Streak};
 use crate::outbox::model::record::MessageId;
 use crate::outbox::store::db::{Arg, Row, Session, Statement};
 
@@ -21,7 +21,7 @@ pub(super) const IS_PAUSED: &str = "EXISTS (
     WHERE p.queue IN ('', w_queue) AND p.lane IN (substr(w_origin, 1, 0), w_origin)
         AND p.partition_name IN ('', w_partition))";
 
-/// True if the backlog `w` has no [`Standing`].
+/// True if the backlog `w` has no [`Restriction`].
 pub(super) const IS_HEALTHY: &str = "NOT {is_paused} AND NOT EXISTS (
     SELECT 1 FROM resilience_outbox_destinations WHERE lane = w_origin AND partition_name = w_partition)";
 
@@ -57,48 +57,48 @@ const FORGET: &str = "
 
 /// What may be sent from a backlog that is not simply healthy.
 #[derive(Clone, Copy)]
-pub(in crate::outbox) struct Standing {
-    pub(in crate::outbox) health: Health,
+pub(in crate::outbox) struct Restriction {
+    pub(in crate::outbox) health: DestinationHealth,
     pub(in crate::outbox) is_paused: bool,
     /// Its destination rests, the gap is over, and no probe is under way.
     pub(in crate::outbox) needs_probe: bool,
 }
 
-impl Standing {
+impl Restriction {
     /// Whether nothing but a probe may be sent.
     pub(in crate::outbox) fn is_closed(&self) -> bool {
         self.is_paused || self.health.rest.is_some()
     }
 
     /// Whether a message that has been claimed must not be sent after all.
-    pub(in crate::outbox) fn bars(&self, message: MessageId) -> bool {
+    pub(in crate::outbox) fn forbids(&self, message: MessageId) -> bool {
         self.is_paused || self.health.rest.is_some_and(|rest| rest.probe != Some(message))
     }
 }
 
-pub(in crate::outbox) async fn standings(
+pub(in crate::outbox) async fn restrictions(
     tx: &mut dyn Session,
     backlogs: &[&Backlog],
-) -> Result<HashMap<Backlog, Standing>, Error> {
+) -> Result<HashMap<Backlog, Restriction>, Error> {
     let select = Statement::new(READ).with("columns", COLUMNS).with("is_paused", IS_PAUSED);
     let rows = tx.fetch(select.values(backlogs.iter().map(|it| it.args()))).await?;
-    let standings = rows.iter().map(|row| {
+    let restrictions = rows.iter().map(|row| {
         let (health, now) = (read(row)?, row.get::<SystemTime>("now")?);
         let (is_paused, is_probed): (bool, bool) = (row.get("is_paused")?, row.get("is_probed")?);
         let needs_probe = !is_paused && !is_probed && health.rest.is_some_and(|it| it.until <= now);
-        Ok((Backlog::read(row)?, Standing { health, is_paused, needs_probe }))
+        Ok((Backlog::read(row)?, Restriction { health, is_paused, needs_probe }))
     });
-    standings.collect()
+    restrictions.collect()
 }
 
 /// A destination has begun to rest for this reason, or has stopped.
-pub(in crate::outbox) type Change = (Destination, Option<Reason>);
+pub(in crate::outbox) type RestChange = (Destination, Option<Reason>);
 
 pub(super) async fn observe(
     tx: &mut dyn Session,
     seen: &[(&Destination, Observation)],
     first_gap: Duration,
-) -> Result<Vec<Change>, Error> {
+) -> Result<Vec<RestChange>, Error> {
     // Every worker locks them in the same order.
     let destinations = BTreeSet::from_iter(seen.iter().map(|it| it.0));
     let lock = Statement::new(LOCK).with("columns", COLUMNS);
@@ -114,10 +114,10 @@ pub(super) async fn observe(
         }
         updated.insert(destination, health);
     }
-    let (healthy, troubled): (Vec<_>, Vec<_>) =
-        updated.iter().partition(|it| *it.1 == Health::default());
+    let (healthy, unhealthy): (Vec<_>, Vec<_>) =
+        updated.iter().partition(|it| *it.1 == DestinationHealth::default());
     tx.fetch(Statement::new(DELETE).values(healthy.iter().map(|it| it.0.args()))).await?;
-    tx.fetch(Statement::new(WRITE).values(troubled.iter().map(|it| row(it.0, it.1)))).await?;
+    tx.fetch(Statement::new(WRITE).values(unhealthy.iter().map(|it| row(it.0, it.1)))).await?;
     Ok(changes)
 }
 
@@ -126,7 +126,7 @@ pub(in crate::outbox) async fn forget_idle(session: &mut dyn Session) -> Result<
     session.fetch(Statement::new(FORGET).bind(MEMORY)).await.map(drop)
 }
 
-pub(super) fn read(row: &Row) -> Result<Health, Error> {
+pub(super) fn read(row: &Row) -> Result<DestinationHealth, Error> {
     let streak = Streak {
         failures: row.optional("failures")?.unwrap_or(0),
         since: row.optional("since")?.unwrap_or(UNIX_EPOCH),
@@ -138,14 +138,17 @@ pub(super) fn read(row: &Row) -> Result<Health, Error> {
     let (gap, probe) = (row.optional("gap")?.unwrap_or_default(), row.optional("probe")?);
     let rest =
         |until: SystemTime| Rest { reason: reason.unwrap_or(Reason::Failures), until, gap, probe };
-    Ok(Health {
+    Ok(DestinationHealth {
         streak: (streak.failures > 0).then_some(streak),
         rest: row.optional("rest_until")?.map(rest),
         ramp: row.optional("ramp")?,
     })
 }
 
-fn row(destination: &Destination, Health { streak, rest, ramp }: &Health) -> [Arg; 11] {
+fn row(
+    destination: &Destination,
+    DestinationHealth { streak, rest, ramp }: &DestinationHealth,
+) -> [Arg; 11] {
     let [origin, partition] = destination.args();
     [
         origin,

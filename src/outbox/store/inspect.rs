@@ -83,8 +83,8 @@ impl Outbox {
         rows.first().map_or(Ok(0), |row| row.get("count"))
     }
 
-    /// Lists up to `limit` (1 to 1,000) of the messages that `filter` chooses, oldest first. For the
-    /// next page, pass the last id as `after`.
+    /// Lists up to `limit` (1 to 1,000) of the messages that `filter` chooses, oldest first. For
+    /// the next page, pass the last id as `after`.
     ///
     /// ```
     /// use reqwest_resilience::outbox::{Error, Filter, Outbox, Status};

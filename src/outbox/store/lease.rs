@@ -83,24 +83,24 @@ impl Lease {
 
 /// One lease on one message.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(in crate::outbox) struct Holding {
+pub(in crate::outbox) struct MessageLease {
     pub(in crate::outbox) message: MessageId,
     pub(super) lease: i64,
 }
 
 impl ClaimedRow {
-    pub(in crate::outbox) fn holding(&self) -> Holding {
-        Holding { message: self.id, lease: self.lease.id }
+    pub(in crate::outbox) fn message_lease(&self) -> MessageLease {
+        MessageLease { message: self.id, lease: self.lease.id }
     }
 }
 
 /// The stage that a lease should have.
 pub(in crate::outbox) struct Stage {
-    pub(in crate::outbox) holding: Holding,
+    pub(in crate::outbox) message_lease: MessageLease,
     /// This transaction has claimed the message, and the lease is not yet written.
     pub(in crate::outbox) is_first: bool,
     pub(in crate::outbox) is_marked: bool,
-    /// Where the request is about to go, or else where it is tied to.
+    /// Where the request is about to go. Without a mark, the endpoint that it is tied to.
     pub(in crate::outbox) endpoint: Option<String>,
 }
 
@@ -109,15 +109,15 @@ pub(in crate::outbox) async fn write(
     tx: &mut dyn Session,
     stages: impl IntoIterator<Item = Stage>,
     length: Duration,
-) -> Result<HashSet<Holding>, Error> {
-    let rows = stages.into_iter().map(|Stage { holding, is_first, is_marked, endpoint }| {
-        let Holding { message, lease } = holding;
+) -> Result<HashSet<MessageLease>, Error> {
+    let rows = stages.into_iter().map(|Stage { message_lease, is_first, is_marked, endpoint }| {
+        let MessageLease { message, lease } = message_lease;
         [message.into(), lease.into(), is_first.into(), is_marked.into(), endpoint.into()]
     });
     let write = Statement::new(WRITE).with("waiting_status", WAITING_STATUS);
     let rows = tx.fetch(write.bind(length).values(rows)).await?;
     rows.iter()
-        .map(|row| Ok(Holding { message: row.get("id")?, lease: row.get("lease")? }))
+        .map(|row| Ok(MessageLease { message: row.get("id")?, lease: row.get("lease")? }))
         .collect()
 }
 

@@ -10,7 +10,7 @@ use crate::outbox::error::Error;
 use crate::outbox::handle::Outbox;
 use crate::outbox::model::destination::Destination;
 use crate::outbox::model::filter::Filter;
-use crate::outbox::model::health::Health;
+use crate::outbox::model::health::DestinationHealth;
 use crate::outbox::model::record::Record;
 use crate::outbox::model::status::{Failure, Status};
 
@@ -65,7 +65,7 @@ pub(in crate::outbox) struct Tally {
 
 pub(in crate::outbox) struct Resting {
     pub(in crate::outbox) destination: Destination,
-    pub(in crate::outbox) health: Health,
+    pub(in crate::outbox) health: DestinationHealth,
     pub(in crate::outbox) waiting: u64,
     pub(in crate::outbox) last_error: Option<String>,
     pub(in crate::outbox) last_status: Option<StatusCode>,

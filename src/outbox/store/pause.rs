@@ -25,8 +25,9 @@ impl Outbox {
     /// Stops every worker from sending the messages of a queue, an origin or a partition, until
     /// [`resume`](Self::resume). Returns `false` if this pause was already in force.
     ///
-    /// `place` must name at least one of the three, and nothing else. If it names several, a message
-    /// must match them all. Enqueues go on, and so do deliveries that are already in flight.
+    /// `place` must name at least one of the three, and nothing else. If it names several, a
+    /// message must match them all. Enqueues go on, and so do deliveries that are already in
+    /// flight.
     ///
     /// ```
     /// use reqwest_resilience::outbox::{Error, Filter, Outbox};
@@ -45,7 +46,7 @@ impl Outbox {
     /// Ends the pause that was made with the same `place`. Returns `false` if there is none.
     pub async fn resume(&self, place: &Filter) -> Result<bool, Error> {
         let was_paused = self.write_pause(RESUME, place, None).await?;
-        self.announce([Hint::Poll]).await;
+        self.notify_workers([Hint::Poll]).await;
         Ok(was_paused)
     }
 

@@ -6,7 +6,7 @@ use super::claim::{self, Claim};
 use super::lease::Lease;
 use crate::outbox::error::Error;
 use crate::outbox::model::destination::Backlog;
-use crate::outbox::model::health::Health;
+use crate::outbox::model::health::DestinationHealth;
 use crate::outbox::model::record::MessageId;
 use crate::outbox::store::db::{Session, Statement};
 use crate::retry::method;
@@ -14,8 +14,9 @@ use crate::retry::method;
 /// A probe is chosen among this many of the messages that have been due longest.
 const CANDIDATES: u32 = 10_000;
 
-/// A probe is likely to fail, and that may put a message in doubt. So one that is safe to send again
-/// is best, even if it is due only within another gap. Among equals, the least tried goes first.
+/// A probe is likely to fail, and that may put a message in doubt. So one that is safe to send
+/// again is best, even if it is due only within another gap. Among equals, the least tried goes
+/// first.
 const CHOOSE: &str = "
     SELECT id, due_at, {now} AS now FROM (
         SELECT id, due_at, tries, repeat = 'always' OR (repeat <> 'never' AND (
@@ -30,8 +31,8 @@ const CHOOSE: &str = "
     WHERE due_at <= {now} OR (is_safe AND tries > 0)
     ORDER BY id = $4, NOT (is_safe AND tries < $8), due_at > {now}, tries, due_at, id LIMIT 1";
 
-/// Of the workers that saw the same end of a gap, only one changes it. None waits for the row, since
-/// it may have locked other destinations, in any order.
+/// Of the workers that saw the same end of a gap, only one changes it. None waits for the row,
+/// since it may have locked other destinations, in any order.
 const TAKE: &str = "
     UPDATE resilience_outbox_destinations SET rest_until = $4, probe = $5, updated_at = {now}
     WHERE lane = $1 AND partition_name = $2 AND rest_until = (
@@ -45,7 +46,7 @@ pub(in crate::outbox) async fn claim(
     tx: &mut dyn Session,
     lease: Lease,
     backlog: &Backlog,
-    health: Health,
+    health: DestinationHealth,
     only: Option<MessageId>,
 ) -> Result<Option<Claim>, Error> {
     let Some(rest) = health.rest else { return Ok(None) };

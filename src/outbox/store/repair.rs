@@ -17,9 +17,9 @@ impl Outbox {
     /// Restarts a failed message, with its count of tries reset and the same idempotency key.
     ///
     /// By calling this you confirm that it may be sent again. After
-    /// [`OutcomeUnknown`](crate::outbox::Failure::OutcomeUnknown), first make sure that the API does
-    /// not have it. The key's lifetime does not start again, an expiry that has passed is removed,
-    /// and an abandoned message cannot be requeued.
+    /// [`OutcomeUnknown`](crate::outbox::Failure::OutcomeUnknown), first make sure that the API
+    /// does not have it. The key's lifetime does not start again, an expiry that has passed is
+    /// removed, and an abandoned message cannot be requeued.
     pub async fn requeue(&self, id: MessageId) -> Result<(), Error> {
         self.change_one(Change::Requeue, id).await
     }
@@ -60,8 +60,8 @@ impl Outbox {
         self.purge_all(&Filter::new().status(status).unchanged_for(age)).await
     }
 
-    /// Deletes the finished messages that `filter` chooses. Nothing else deletes a message, except a
-    /// worker's [`retention`](crate::outbox::Worker::retention).
+    /// Deletes the finished messages that `filter` chooses. Nothing else deletes a message, except
+    /// a worker's [`retention`](crate::outbox::Worker::retention).
     ///
     /// That frees their dedupe keys. A failed [`ordered`](crate::outbox::Message::ordered) message
     /// is kept until it is settled, since others may be waiting behind it.

@@ -9,11 +9,11 @@ use bytes::Bytes;
 use http::StatusCode;
 
 use super::claim::ClaimedRow;
-use super::lease::{Holding, IS_STILL_OPEN, WAITING_STATUS};
+use super::lease::{IS_STILL_OPEN, MessageLease, WAITING_STATUS};
 use super::{health, ordering, pause};
 use crate::outbox::error::Error;
 use crate::outbox::model::destination::{Backlog, Destination};
-use crate::outbox::model::health::{Observation, Sign};
+use crate::outbox::model::health::{HealthSignal, Observation};
 use crate::outbox::model::record::Record;
 use crate::outbox::model::status::{Failure, Status};
 use crate::outbox::model::try_log::TryLog;
@@ -40,7 +40,7 @@ const WRITE: &str = "
         SELECT 1 FROM resilience_outbox_destinations AS d
         WHERE d.lane = substr(resilience_outbox.lane, 1, 512)
             AND d.partition_name = coalesce(resilience_outbox.partition_name, '') {bytewise}
-    ) AS is_troubled";
+    ) AS has_health_row";
 
 /// What happens to a message after a try.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,12 +124,13 @@ impl Report {
 #[derive(Default)]
 pub(in crate::outbox) struct Written {
     /// The reports that counted. The messages of the others were sent again or settled meanwhile.
-    pub(in crate::outbox) recorded: HashSet<Holding>,
+    pub(in crate::outbox) recorded: HashSet<MessageLease>,
     /// The messages that reached a final status, if their records were asked for.
     pub(in crate::outbox) finished: Vec<Record>,
-    /// The backlogs in which an ordered message became due, or whose destination has answered again.
+    /// The backlogs in which an ordered message became due, or whose destination has answered
+    /// again.
     pub(in crate::outbox) backlogs: Vec<Backlog>,
-    pub(in crate::outbox) changes: Vec<health::Change>,
+    pub(in crate::outbox) changes: Vec<health::RestChange>,
     /// The destinations that these reports have paused.
     pub(in crate::outbox) paused: Vec<Destination>,
 }
@@ -147,35 +148,43 @@ pub(in crate::outbox) async fn write(
         .with("waiting_status", WAITING_STATUS)
         .with("is_still_open", IS_STILL_OPEN);
     let rows = tx.fetch(write.values(reports.iter().map(Report::row))).await?;
-    let mut is_troubled = HashMap::new();
+    let mut has_health_row = HashMap::new();
     for row in &rows {
-        let holding = Holding { message: row.get("id")?, lease: row.get("lease")? };
-        is_troubled.insert(holding, row.get::<bool>("is_troubled")?);
+        let message_lease = MessageLease { message: row.get("id")?, lease: row.get("lease")? };
+        has_health_row.insert(message_lease, row.get::<bool>("has_health_row")?);
     }
     let mut finished = if want_records { Record::read_all(&rows)? } else { Vec::new() };
     finished.retain(|record| record.status().is_final());
 
-    let counted = || reports.iter().filter(|it| is_troubled.contains_key(&it.claimed.holding()));
+    let counted =
+        || reports.iter().filter(|it| has_health_row.contains_key(&it.claimed.message_lease()));
     let delivered = counted().filter(|it| it.next_step == NextStep::Success);
     let keys = Vec::from_iter(delivered.filter_map(|it| it.claimed.ordering_key.clone()));
     let mut backlogs = ordering::advance(tx, &keys).await?;
 
-    let recovering = counted().filter(|it| it.is_routine() && is_troubled[&it.claimed.holding()]);
+    let recovering =
+        counted().filter(|it| it.is_routine() && has_health_row[&it.claimed.message_lease()]);
     backlogs.extend(recovering.map(|it| it.claimed.backlog.clone()));
 
     // A healthy destination has no row, and answers from it change nothing.
     let is_news = |it: &&Report| {
-        is_troubled[&it.claimed.holding()]
-            || it.observation.is_some_and(|it| it.sign != Sign::Answered)
+        has_health_row[&it.claimed.message_lease()]
+            || it.observation.is_some_and(|it| it.signal != HealthSignal::Answered)
     };
-    let troubled = HashSet::<_>::from_iter(counted().filter(is_news).map(destination));
-    let seen = counted().filter(|it| troubled.contains(destination(it)));
+    let unhealthy = HashSet::<_>::from_iter(counted().filter(is_news).map(destination));
+    let seen = counted().filter(|it| unhealthy.contains(destination(it)));
     let seen = Vec::from_iter(seen.filter_map(|it| Some((destination(it), it.observation?))));
     let changes = health::observe(tx, &seen, first_gap).await?;
     let paused =
         pause::destinations(tx, counted().filter(|it| it.is_gone()).map(destination).collect())
             .await?;
-    Ok(Written { recorded: is_troubled.into_keys().collect(), finished, backlogs, changes, paused })
+    Ok(Written {
+        recorded: has_health_row.into_keys().collect(),
+        finished,
+        backlogs,
+        changes,
+        paused,
+    })
 }
 
 fn destination(report: &Report) -> &Destination {

@@ -13,7 +13,7 @@ use crate::outbox::store::db::{Access, Pool, Session, Statement, Transaction, on
 pub(in crate::outbox) const FORMAT: u32 = 2;
 
 /// How long a change of the tables keeps trying for its locks.
-const LOCK_PATIENCE: Duration = Duration::from_secs(60);
+const LOCK_WAIT: Duration = Duration::from_secs(60);
 
 const CREATE_FORMAT: &str =
     "CREATE TABLE IF NOT EXISTS resilience_outbox_format (version BIGINT NOT NULL)";
@@ -99,7 +99,7 @@ where
     let started = Instant::now();
     loop {
         match change().await {
-            Err(error) if error.is_locked() && started.elapsed() < LOCK_PATIENCE => {}
+            Err(error) if error.is_locked() && started.elapsed() < LOCK_WAIT => {}
             result => return result,
         }
         sleep(Duration::from_millis(500)).await;
@@ -136,7 +136,8 @@ pub(in crate::outbox) async fn check(session: &mut dyn Session) -> Result<u32, E
     }
 }
 
-/// As [`check`], but also refuses `feature`, if there is one, while the first release may be running.
+/// As [`check`], but also refuses `feature`, if there is one, while the first release may be
+/// running.
 pub(in crate::outbox) async fn check_for(
     session: &mut dyn Session,
     feature: Option<&str>,

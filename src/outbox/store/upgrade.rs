@@ -25,11 +25,12 @@ impl Outbox {
     /// Brings a database of the first release to format 2, which that release refuses to use. Call
     /// it once every process has been updated. It does nothing if the format is 2 already.
     ///
-    /// Until then both releases can work side by side, but named queues, expiry and pauses fail with
-    /// [`NeedsUpgrade`](crate::outbox::ErrorKind::NeedsUpgrade).
+    /// Until then both releases can work side by side, but named queues, expiry and pauses fail
+    /// with [`NeedsUpgrade`](crate::outbox::ErrorKind::NeedsUpgrade).
     ///
     /// If workers of the first release still run, this stops their claims, and waits up to 35 s for
-    /// their deliveries in flight. If it is interrupted, nothing is lost, and it can be called again.
+    /// their deliveries in flight. If it is interrupted, nothing is lost, and it can be called
+    /// again.
     pub async fn upgrade(&self) -> Result<(), Error> {
         let mut pool = &*self.pools.writer;
         if schema::check(&mut pool).await? == FORMAT {

@@ -14,8 +14,8 @@ use tracing::Instrument;
 
 use super::Worker;
 use super::call::TrackedCall;
-use super::departure::{Departure, MarkRequest, Objection};
 use super::rules::{DeliveryState, TryOutcome};
+use super::send_gate::{Denial, MarkRequest, SendGate};
 use crate::ErrorKind;
 use crate::outbox::model::health::Observation;
 use crate::outbox::model::request::Damaged;
@@ -37,6 +37,14 @@ pub(super) struct Delivered {
     /// The client refused to send, and would probably refuse this destination's other messages too.
     pub(super) was_refused: bool,
     pub(super) took: Duration,
+}
+
+/// How a call through the user's client ended.
+enum CallEnd {
+    Returned(reqwest_middleware::Result<Response>),
+    /// The request was denied its mark, or the lease was lost.
+    Revoked,
+    TimedOut,
 }
 
 struct TryResult {
@@ -81,17 +89,17 @@ impl Worker {
             (Ok(_), Some(failure)) => report.next_step = NextStep::Failed(failure),
             (Ok((request, _)), None) => {
                 let url = request.url().clone();
-                let departure =
-                    Arc::new(Departure::new(self.clone(), claimed.clone(), state, url, requests));
-                let tried = AssertUnwindSafe(self.try_once(request, &departure, is_background));
+                let gate =
+                    Arc::new(SendGate::new(self.clone(), claimed.clone(), state, url, requests));
+                let tried = AssertUnwindSafe(self.try_once(request, &gate, is_background));
                 let tried = tried.catch_unwind().instrument(span(&claimed)).await;
                 let panicked = |_| Some(TryResult::unanswered(TryOutcome::UNKNOWN, "panic"));
                 if let Some(mut result) = tried.unwrap_or_else(panicked) {
                     was_refused = result.outcome.ending == Ending::NotSent;
                     // Dropping the response at once frees its connection.
                     response = result.response.take().filter(|_| !is_background);
-                    self.add_result(&mut report, &departure, result);
-                } else if let Some(Objection::EndpointRemoved) = departure.objection() {
+                    self.add_result(&mut report, &gate, result);
+                } else if let Some(Denial::EndpointRemoved) = gate.denial() {
                     report.next_step = NextStep::Failed(Failure::OutcomeUnknown);
                     report.details = TryDetails::Error("endpoint_removed".into());
                 }
@@ -100,24 +108,25 @@ impl Worker {
         Delivered { report, response, was_refused, took: claimed.taken_at.elapsed() }
     }
 
-    fn add_result(&self, report: &mut Report, departure: &Departure, result: TryResult) {
+    fn add_result(&self, report: &mut Report, gate: &SendGate, result: TryResult) {
         let TryResult { mut outcome, details, .. } = result;
-        let (claimed, left_at) = (&departure.claimed, departure.left_at());
+        let (claimed, left_at) = (&gate.claimed, gate.left_at());
         if left_at.is_none() && !matches!(details, TryDetails::Response(_)) {
             // A middleware failed before the request could leave.
             outcome.effect = Effect::None;
         }
-        let state = departure.state.after(claimed.taken_at.elapsed()).with(&outcome);
-        report.next_step = self.rules.next_step(&state, &outcome, departure.sample);
+        let state = gate.state.after(claimed.taken_at.elapsed()).with(&outcome);
+        report.next_step = self.rules.next_step(&state, &outcome, gate.sample);
         (report.tries, report.may_have_acted) = (state.tries, state.may_have_acted());
-        if outcome.binds || outcome.effect == Effect::Possible {
-            report.endpoint = departure.endpoint();
+        if outcome.ties_to_endpoint || outcome.effect == Effect::Possible {
+            report.endpoint = gate.endpoint();
         }
 
         let started = left_at.unwrap_or(claimed.taken_at);
         let sent_at = claimed.taken_on + (started - claimed.taken_at);
-        let sign = outcome.sign(departure.max_retry_after());
-        report.observation = sign.map(|sign| Observation { sign, message: claimed.id, sent_at });
+        let signal = outcome.signal(gate.max_retry_after());
+        report.observation =
+            signal.map(|signal| Observation { signal, message: claimed.id, sent_at });
         let result = match &details {
             TryDetails::Response(response) => Some(Ok(response.status)),
             TryDetails::Error(label) => Some(Err(label.to_string())),
@@ -134,57 +143,59 @@ impl Worker {
     async fn try_once(
         &self,
         request: Request,
-        departure: &Arc<Departure>,
+        gate: &Arc<SendGate>,
         is_background: bool,
     ) -> Option<TryResult> {
-        let mut lease_lost = pin!(self.hold(&departure.claimed));
-        let (mut call, mut extensions) = TrackedCall::new(&request, departure, is_background);
+        let mut lease_lost = pin!(self.keep_lease(&gate.claimed));
+        let (mut call, mut extensions) = TrackedCall::new(&request, gate, is_background);
         let sending = async {
-            departure.before_call().await;
+            gate.before_call().await;
             call.start();
             self.client.execute_with_extensions(request, &mut extensions).await
         };
-        let ended = tokio::select! {
+        let end = tokio::select! {
             biased;
-            ended = timeout(self.try_timeout, sending) => ended.ok().map(Ok),
-            () = departure.denied.notified() => Some(Err(())),
-            () = &mut lease_lost => Some(Err(())),
+            end = timeout(self.try_timeout, sending) => {
+                end.map_or(CallEnd::TimedOut, CallEnd::Returned)
+            }
+            () = gate.denied.notified() => CallEnd::Revoked,
+            () = &mut lease_lost => CallEnd::Revoked,
         };
-        match departure.objection() {
-            Some(Objection::EndpointRemoved) => return None,
-            Some(Objection::NeedsUpgrade) => {
+        match gate.denial() {
+            Some(Denial::EndpointRemoved) => return None,
+            Some(Denial::NeedsUpgrade) => {
                 self.warn_of_upgrade();
                 return Some(TryResult::unanswered(TryOutcome::NOT_SENT, "needs_upgrade"));
             }
-            Some(Objection::Unsigned) => {
+            Some(Denial::Unsigned) => {
                 self.warn_of_unsigned_webhook();
                 return Some(TryResult::unanswered(TryOutcome::NOT_SENT, "unsigned_webhook"));
             }
             None => {}
         }
-        let result = match (ended, departure.left_at()) {
-            (Some(Ok(result)), _) => result,
-            (Some(Err(())), None) => return None,
-            (Some(Err(())), Some(_)) => {
-                return Some(TryResult::unanswered(call.cut_off(), "lease_lost"));
+        let has_left = gate.left_at().is_some();
+        let result = match end {
+            CallEnd::Returned(result) => result,
+            CallEnd::Revoked => {
+                return has_left.then(|| TryResult::unanswered(call.cut_off(), "lease_lost"));
             }
-            (None, None) => {
-                return Some(TryResult::unanswered(TryOutcome::NOT_SENT, "try_timeout"));
+            CallEnd::TimedOut => {
+                let outcome = if has_left { call.cut_off() } else { TryOutcome::NOT_SENT };
+                return Some(TryResult::unanswered(outcome, "try_timeout"));
             }
-            (None, Some(_)) => return Some(TryResult::unanswered(call.cut_off(), "try_timeout")),
         };
-        self.warn_of_client(&call, &result, &departure.claimed);
+        self.warn_of_client(&call, &result, &gate.claimed);
         let mut history = call.history(&result);
         Some(match result {
             Ok(response) => {
                 let (reply, stored) = self.read_start(response, lease_lost).await;
                 call.add_body(&mut history, reply.start_of_body());
-                let outcome = TryOutcome::of(&history, &departure.state);
+                let outcome = TryOutcome::of(&history, &gate.state);
                 let response = Some(reply.into_response(history));
                 TryResult { outcome, details: TryDetails::Response(stored), response }
             }
             Err(error) => {
-                let outcome = TryOutcome::of(&history, &departure.state);
+                let outcome = TryOutcome::of(&history, &gate.state);
                 TryResult::unanswered(outcome, ErrorKind::of(&error).as_str())
             }
         })
@@ -194,7 +205,7 @@ impl Worker {
     ///
     /// A database that does not answer is no reason to stop. A request that has not left cannot
     /// leave without it, and the result of one that has left is still worth having.
-    async fn hold(&self, claimed: &ClaimedRow) {
+    async fn keep_lease(&self, claimed: &ClaimedRow) {
         let mut renewed_at = claimed.taken_at;
         loop {
             sleep_until(renewed_at + claimed.lease.length / 3).await;
@@ -214,8 +225,8 @@ impl Worker {
         response: Response,
         lease_lost: Pin<&mut impl Future>,
     ) -> (Reply, StoredResponse) {
-        let (limit, patience) = (self.response_limit, self.try_timeout);
-        let timeouts = Timeouts { connect: patience, read: patience, deadline: None, total: None };
+        let (limit, read) = (self.response_limit, self.try_timeout);
+        let timeouts = Timeouts { connect: read, read, deadline: None, total: None };
         let mut reply = Reply::new(response, &timeouts, None);
         // Read one extra byte, to tell a body that fits exactly from one that is too long.
         let extent = ReadAhead { bytes: limit + 1, time: None };

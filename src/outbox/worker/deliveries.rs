@@ -10,12 +10,12 @@ use tokio::task::JoinSet;
 
 use super::Worker;
 use super::deliver::Delivered;
-use super::departure::MarkRequest;
+use super::send_gate::MarkRequest;
 use crate::outbox::error::Error;
 use crate::outbox::store::claim::Claim;
 use crate::outbox::store::db::Transaction;
 use crate::outbox::store::health;
-use crate::outbox::store::lease::{self, Holding, Stage};
+use crate::outbox::store::lease::{self, MessageLease, Stage};
 use crate::scope;
 
 pub(super) struct Deliveries {
@@ -27,9 +27,9 @@ pub(super) struct Deliveries {
     sender: mpsc::UnboundedSender<MarkRequest>,
     receiver: mpsc::UnboundedReceiver<MarkRequest>,
     /// The latest request of each delivery.
-    requests: HashMap<Holding, MarkRequest>,
+    requests: HashMap<MessageLease, MarkRequest>,
     /// The claims of the open transaction, each with the endpoint that it is tied to.
-    started: HashMap<Holding, Option<String>>,
+    started: HashMap<MessageLease, Option<String>>,
 }
 
 impl Deliveries {
@@ -53,7 +53,7 @@ impl Deliveries {
     /// The first poll happens here. A client that admits the request at once has then asked for its
     /// mark already, so the claim and the mark are one write.
     pub(super) fn start(&mut self, claim: Claim) {
-        self.started.insert(claim.claimed.holding(), claim.claimed.endpoint.clone());
+        self.started.insert(claim.claimed.message_lease(), claim.claimed.endpoint.clone());
         let delivery = self.worker.clone().deliver(claim, self.sender.clone(), self.is_background);
         let mut delivery = Box::pin(delivery);
         match scope::outside(&mut delivery).now_or_never() {
@@ -62,13 +62,13 @@ impl Deliveries {
         };
     }
 
-    /// Waits for a delivery to end, or else with `None`, to need a write.
+    /// Waits until a delivery ends, or until one needs a write. It gives `None` for the second.
     pub(super) async fn next(&mut self) -> Result<Option<Delivered>, Error> {
         tokio::select! {
             biased;
             Some(ended) = self.tasks.join_next() => ended.map(Some).map_err(|_| Error::interrupted()),
             Some(request) = self.receiver.recv() => {
-                self.requests.insert(request.claimed.holding(), request);
+                self.requests.insert(request.claimed.message_lease(), request);
                 Ok(None)
             }
         }
@@ -78,39 +78,39 @@ impl Deliveries {
     /// none does, and their reports undo whatever may have been committed.
     pub(super) async fn commit(&mut self, mut tx: Box<dyn Transaction>) -> Result<(), Error> {
         while let Ok(request) = self.receiver.try_recv() {
-            self.requests.insert(request.claimed.holding(), request);
+            self.requests.insert(request.claimed.message_lease(), request);
         }
         let (mut requests, started) = (mem::take(&mut self.requests), mem::take(&mut self.started));
         requests.retain(|_, it| !it.on_marked.as_ref().is_some_and(oneshot::Sender::is_closed));
 
         // A pause or a rest may have begun while the client kept the request waiting.
         let is_late = |it: &MarkRequest| {
-            it.on_marked.is_some() && !started.contains_key(&it.claimed.holding())
+            it.on_marked.is_some() && !started.contains_key(&it.claimed.message_lease())
         };
         let late = requests.values().filter(|it| is_late(it)).map(|it| &it.claimed.backlog);
         let late = Vec::from_iter(HashSet::<_>::from_iter(late));
-        let standings = health::standings(&mut *tx, &late).await?;
-        let is_barred = |it: &MarkRequest| {
-            standings.get(&it.claimed.backlog).is_some_and(|standing| standing.bars(it.claimed.id))
+        let restrictions = health::restrictions(&mut *tx, &late).await?;
+        let is_forbidden = |it: &MarkRequest| {
+            restrictions
+                .get(&it.claimed.backlog)
+                .is_some_and(|restriction| restriction.forbids(it.claimed.id))
         };
-        requests.retain(|_, it| !(is_late(it) && is_barred(it)));
+        requests.retain(|_, it| !(is_late(it) && is_forbidden(it)));
 
-        let asked = requests.iter().map(|(&holding, request)| Stage {
-            holding,
-            is_first: started.contains_key(&holding),
+        let asked = requests.iter().map(|(&message_lease, request)| Stage {
+            message_lease,
+            is_first: started.contains_key(&message_lease),
             is_marked: request.on_marked.is_some(),
             endpoint: request.endpoint.clone(),
         });
-        let reserved = started.iter().filter(|(holding, _)| !requests.contains_key(holding));
-        let stages = Vec::from_iter(asked.chain(reserved.map(|(&holding, endpoint)| Stage {
-            holding,
-            is_first: true,
-            is_marked: false,
-            endpoint: endpoint.clone(),
+        let reserved =
+            started.iter().filter(|(message_lease, _)| !requests.contains_key(message_lease));
+        let stages = Vec::from_iter(asked.chain(reserved.map(|(&message_lease, endpoint)| {
+            Stage { message_lease, is_first: true, is_marked: false, endpoint: endpoint.clone() }
         })));
         let held = lease::write(&mut *tx, stages, self.worker.lease).await?;
         tx.commit().await?;
-        let marked = requests.into_iter().filter(|(holding, _)| held.contains(holding));
+        let marked = requests.into_iter().filter(|(message_lease, _)| held.contains(message_lease));
         for on_marked in marked.filter_map(|(_, request)| request.on_marked) {
             let _ = on_marked.send(());
         }

@@ -6,23 +6,23 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::deliver::Delivered;
-use super::fairness::{self, Load, Rotation};
+use super::fairness::{self, Load, RoundRobin};
 use crate::outbox::error::Error;
 use crate::outbox::model::destination::{Backlog, Destination};
-use crate::outbox::model::health::Sign;
+use crate::outbox::model::health::HealthSignal;
 use crate::outbox::store::claim::{Among, Claim, Position};
 use crate::outbox::store::db::Session;
-use crate::outbox::store::health::Standing;
+use crate::outbox::store::health::Restriction;
 use crate::outbox::store::lease::Lease;
 use crate::outbox::store::{claim, health, probe, scan};
 
 pub(super) struct Dispatcher {
     queues: Vec<QueueScan>,
-    rotation: Rotation,
+    round_robin: RoundRobin,
     load: Load,
-    /// Where the next claim goes on, for the backlogs in the rotation that filled their last share.
-    /// PostgreSQL keeps the index entries of delivered messages until a vacuum, and a claim from the
-    /// start steps over them all.
+    /// Where the next claim goes on, for the backlogs in the round robin that filled their last
+    /// share. PostgreSQL keeps the index entries of delivered messages until a vacuum, and a claim
+    /// from the start steps over them all.
     positions: HashMap<Backlog, Position>,
 }
 
@@ -43,18 +43,19 @@ impl Dispatcher {
             is_first_pass: true,
         };
         let queues = queues.iter().map(scan).collect();
-        let (rotation, load, positions) = Default::default();
-        Self { queues, rotation, load, positions }
+        let (round_robin, load, positions) = Default::default();
+        Self { queues, round_robin, load, positions }
     }
 
     /// Takes note of backlogs that may have a message due, if this worker serves their queues.
     pub(super) fn offer(&mut self, backlogs: impl IntoIterator<Item = Backlog>) {
-        // These must not keep the rotation so full that a scan, which finds them too, never runs.
-        if self.is_scan_due() && self.rotation.is_half_full() {
+        // These must not keep the round robin so full that a scan, which finds them too, never
+        // runs.
+        if self.is_scan_due() && self.round_robin.is_half_full() {
             return;
         }
         let is_served = |it: &Backlog| self.queues.iter().any(|queue| queue.name == it.queue);
-        self.rotation.offer(backlogs.into_iter().filter(is_served));
+        self.round_robin.offer(backlogs.into_iter().filter(is_served));
     }
 
     /// As [`offer`](Self::offer), and forgets what their last claims showed: an earlier message
@@ -77,29 +78,29 @@ impl Dispatcher {
     }
 
     pub(super) fn has_work(&self, slots: usize) -> bool {
-        let may_scan = self.is_scan_due() && !self.rotation.is_full();
-        may_scan || self.rotation.has_turn(&self.load, slots, Instant::now())
+        let may_scan = self.is_scan_due() && !self.round_robin.is_full();
+        may_scan || self.round_robin.has_turn(&self.load, slots, Instant::now())
     }
 
     /// When there may be more work although nothing has happened.
     pub(super) fn next_change(&self) -> Option<Instant> {
-        self.load.calm_at.filter(|&at| at > Instant::now())
+        self.load.window_ends.filter(|&at| at > Instant::now())
     }
 
     pub(super) fn ended(&mut self, Delivered { report, was_refused, took, .. }: &Delivered) {
         let backlog = &report.claimed.backlog;
-        let is_answered = report.observation.is_some_and(|it| it.sign == Sign::Answered);
+        let is_answered = report.observation.is_some_and(|it| it.signal == HealthSignal::Answered);
         self.load.end(backlog, *took, is_answered, Instant::now());
         // Otherwise, with an open circuit, the whole backlog would be claimed and put back again
         // and again.
         if *was_refused {
-            self.rotation.skip(backlog);
+            self.round_robin.skip(backlog);
             self.positions.remove(backlog);
         }
     }
 
-    /// Claims as many messages as the slots, the destinations and fairness allow. Each keeps its slot
-    /// until it has [`ended`](Self::ended).
+    /// Claims as many messages as the slots, the destinations and fairness allow. Each keeps its
+    /// slot until it has [`ended`](Self::ended).
     pub(super) async fn fill(
         &mut self,
         tx: &mut dyn Session,
@@ -110,7 +111,7 @@ impl Dispatcher {
         // Until its lease is written, a claimed message would be chosen again.
         let (mut claims, mut served) = (Vec::new(), Vec::new());
         loop {
-            let turn = self.rotation.next_turn(&self.load, slots, Instant::now());
+            let turn = self.round_robin.next_turn(&self.load, slots, Instant::now());
             if turn.is_empty() {
                 self.offer(served);
                 return Ok(claims);
@@ -118,9 +119,9 @@ impl Dispatcher {
             match self.take_turn(tx, lease, turn, &mut claims).await {
                 Ok(backlogs) => served.extend(backlogs),
                 Err(error) => {
-                    claims
-                        .iter()
-                        .for_each(|it| self.load.free(&it.claimed.backlog, Instant::now()));
+                    for claim in &claims {
+                        self.load.free(&claim.claimed.backlog, Instant::now());
+                    }
                     return Err(error);
                 }
             }
@@ -133,16 +134,16 @@ impl Dispatcher {
         let Some(last) = self.queues.len().checked_sub(1) else { return Ok(()) };
         for _ in 0..=last {
             let queue = &mut self.queues[0];
-            if self.rotation.is_full() {
+            if self.round_robin.is_full() {
                 break;
             } else if queue.is_due {
                 let scan = scan::scan(tx, &queue.name, &queue.after, fairness::PAGE).await?;
                 queue.is_first_pass &= scan.next.is_some();
                 queue.is_due = scan.next.is_some() && (queue.is_first_pass || !scan.due.is_empty());
                 queue.after = scan.next.unwrap_or_default();
-                self.rotation.offer(scan.due);
+                self.round_robin.offer(scan.due);
             }
-            // If the rotation fills up, another queue comes first next time.
+            // If the round robin fills up, another queue comes first next time.
             self.queues.rotate_left(1);
         }
         Ok(())
@@ -158,23 +159,23 @@ impl Dispatcher {
     ) -> Result<Vec<Backlog>, Error> {
         let mut shares = Vec::from_iter(turn.into_iter().map(|(backlog, room)| {
             let after = self.positions.remove(&backlog).unwrap_or(Position::START);
-            Share { backlog, after, room, is_capped: false }
+            ClaimShare { backlog, after, room, is_capped: false }
         }));
         let mut taken = due(tx, lease, shares.iter(), Among::Healthy).await?;
 
-        // A backlog that gave nothing is empty, or else it has a standing.
+        // A backlog that gave nothing is either empty or restricted.
         let giving = HashSet::<_>::from_iter(taken.iter().map(|it| &it.claimed.backlog));
         let silent = shares.iter().map(|it| &it.backlog).filter(|it| !giving.contains(it));
-        let standings = health::standings(tx, &Vec::from_iter(silent)).await?;
+        let restrictions = health::restrictions(tx, &Vec::from_iter(silent)).await?;
         let mut recovering = Vec::new();
         for share in &mut shares {
-            match standings.get(&share.backlog) {
-                Some(&Standing { needs_probe: true, health, .. }) => {
+            match restrictions.get(&share.backlog) {
+                Some(&Restriction { needs_probe: true, health, .. }) => {
                     share.cap_at(1);
                     taken.extend(probe::claim(tx, lease, &share.backlog, health, None).await?);
                 }
-                Some(standing) if !standing.is_closed() => {
-                    let ramp = standing.health.ramp.map_or(usize::MAX, |ramp| ramp as usize);
+                Some(restriction) if !restriction.is_closed() => {
+                    let ramp = restriction.health.ramp.map_or(usize::MAX, |ramp| ramp as usize);
                     share.cap_at(ramp.saturating_sub(self.load.in_flight(&share.backlog)));
                     recovering.push(&*share);
                 }
@@ -209,7 +210,7 @@ impl Dispatcher {
 }
 
 /// What one backlog may claim in a turn.
-struct Share {
+struct ClaimShare {
     backlog: Backlog,
     after: Position,
     room: usize,
@@ -217,7 +218,7 @@ struct Share {
     is_capped: bool,
 }
 
-impl Share {
+impl ClaimShare {
     fn cap_at(&mut self, allowed: usize) {
         (self.room, self.is_capped) = (self.room.min(allowed), allowed <= self.room);
     }
@@ -227,7 +228,7 @@ impl Share {
 async fn due(
     tx: &mut dyn Session,
     lease: Lease,
-    shares: impl IntoIterator<Item = &Share>,
+    shares: impl IntoIterator<Item = &ClaimShare>,
     among: Among,
 ) -> Result<Vec<Claim>, Error> {
     let (mut claims, mut by_room) = (Vec::new(), BTreeMap::<usize, Vec<_>>::new());

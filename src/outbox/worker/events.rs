@@ -13,10 +13,10 @@ use crate::outbox::model::status::Failure;
 use crate::outbox::store::claim::ClaimedRow;
 use crate::outbox::store::report::{NextStep, Report, Written};
 
-/// Tells of reports that have been committed.
+/// Logs reports that have been committed.
 pub(super) fn recorded(reports: &[Report], written: &Written) {
     for Report { claimed, next_step, tries, observation, .. } in reports {
-        if !written.recorded.contains(&claimed.holding()) {
+        if !written.recorded.contains(&claimed.message_lease()) {
             if observation.is_some() {
                 let id = i64::from(claimed.id);
                 tracing::warn!(
@@ -84,7 +84,7 @@ impl Worker {
         }
     }
 
-    /// Tells of a result that shows a client which was not built as a worker needs it.
+    /// Warns if a result shows that the client was not built as a worker needs it.
     pub(super) fn warn_of_client(
         &self,
         call: &TrackedCall,

@@ -17,20 +17,20 @@ use tokio::time::Instant;
 
 use crate::outbox::model::destination::Backlog;
 
-/// The number of destinations that one scan looks at, and that normally fill the rotation.
+/// The number of destinations that one scan looks at, and that normally fill the round robin.
 pub(super) const PAGE: usize = 1024;
 /// The number that fill it while it is stalled, so that a scan can find those that are not slow.
 const MAX_STALLED: usize = 16 * PAGE;
 
 const SLOW: Duration = Duration::from_secs(1);
 /// How long after the last new backlog the new ones stay at one slot each.
-const CALM: Duration = Duration::from_millis(250);
+const NEW_BACKLOG_WINDOW: Duration = Duration::from_millis(250);
 /// Longer than the longest gap between probes.
 const REMEMBER_SLOW: Duration = Duration::from_secs(10 * 60);
 const MAX_REMEMBERED: usize = 16 * 1024;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Pace {
+enum Speed {
     New,
     Slow,
     Quick,
@@ -49,8 +49,8 @@ struct Busy {
 pub(super) struct Load {
     busy: HashMap<Backlog, Busy>,
     /// Each with the time until which it holds for a backlog that is idle.
-    paces: HashMap<Backlog, (Pace, Instant)>,
-    pub(super) calm_at: Option<Instant>,
+    speeds: HashMap<Backlog, (Speed, Instant)>,
+    pub(super) window_ends: Option<Instant>,
 }
 
 impl Load {
@@ -60,11 +60,12 @@ impl Load {
 
     pub(super) fn start(&mut self, backlog: &Backlog, now: Instant) {
         if let Some(busy) = self.busy.get_mut(backlog) {
-            return busy.count += 1;
+            busy.count += 1;
+            return;
         }
-        if self.pace(backlog, now) == Pace::New {
-            self.paces.remove(backlog);
-            self.calm_at = Some(now + CALM);
+        if self.speed(backlog, now) == Speed::New {
+            self.speeds.remove(backlog);
+            self.window_ends = Some(now + NEW_BACKLOG_WINDOW);
         }
         self.busy.insert(backlog.clone(), Busy { count: 1, progress_at: now, is_capped: false });
     }
@@ -92,29 +93,29 @@ impl Load {
         now: Instant,
     ) {
         self.free(backlog, now);
-        let pace = match took >= SLOW {
-            true => (Pace::Slow, now + REMEMBER_SLOW),
-            false if is_answered => (Pace::Quick, now + SLOW),
+        let speed = match took >= SLOW {
+            true => (Speed::Slow, now + REMEMBER_SLOW),
+            false if is_answered => (Speed::Quick, now + SLOW),
             false => return,
         };
-        if self.paces.len() >= MAX_REMEMBERED {
+        if self.speeds.len() >= MAX_REMEMBERED {
             let mut kept = 0..MAX_REMEMBERED / 2;
-            self.paces.retain(|_, (_, until)| *until > now && kept.next().is_some());
+            self.speeds.retain(|_, (_, until)| *until > now && kept.next().is_some());
         }
-        self.paces.insert(backlog.clone(), pace);
+        self.speeds.insert(backlog.clone(), speed);
     }
 
     /// The deliveries in flight to slow backlogs.
     fn slow(&self, now: Instant) -> usize {
-        let slow = self.busy.iter().filter(|(backlog, _)| self.pace(backlog, now) == Pace::Slow);
+        let slow = self.busy.iter().filter(|(backlog, _)| self.speed(backlog, now) == Speed::Slow);
         slow.map(|(_, busy)| busy.count).sum()
     }
 
-    fn pace(&self, backlog: &Backlog, now: Instant) -> Pace {
-        match (self.paces.get(backlog), self.busy.get(backlog)) {
-            (_, Some(busy)) if now >= busy.progress_at + SLOW => Pace::Slow,
-            (Some(&(pace, until)), busy) if busy.is_some() || now < until => pace,
-            _ => Pace::New,
+    fn speed(&self, backlog: &Backlog, now: Instant) -> Speed {
+        match (self.speeds.get(backlog), self.busy.get(backlog)) {
+            (_, Some(busy)) if now >= busy.progress_at + SLOW => Speed::Slow,
+            (Some(&(speed, until)), busy) if busy.is_some() || now < until => speed,
+            _ => Speed::New,
         }
     }
 }
@@ -138,9 +139,9 @@ impl<'a> Shares<'a> {
     }
 
     fn add(&mut self, backlog: &Backlog, count: usize) {
-        match self.load.pace(backlog, self.now) {
-            Pace::Quick => self.quick += count,
-            Pace::New | Pace::Slow => {
+        match self.load.speed(backlog, self.now) {
+            Speed::Quick => self.quick += count,
+            Speed::New | Speed::Slow => {
                 self.others += count;
                 self.waited_for.insert(backlog.destination.origin.clone());
             }
@@ -160,10 +161,12 @@ impl<'a> Shares<'a> {
         let (first, slow) =
             (usize::from(busy.is_none()), most_of(self.slots).saturating_sub(self.others));
         let is_waited_for = || self.waited_for.contains(&backlog.destination.origin);
-        let room = match self.load.pace(backlog, self.now) {
-            Pace::Quick => most_of(self.slots - self.others).saturating_sub(self.quick).max(first),
-            Pace::New if free <= self.slots / 16 && is_waited_for() => 0,
-            Pace::New if first == 1 || self.load.calm_at.is_some_and(|at| self.now < at) => first,
+        let room = match self.load.speed(backlog, self.now) {
+            Speed::Quick => most_of(self.slots - self.others).saturating_sub(self.quick).max(first),
+            Speed::New if free <= self.slots / 16 && is_waited_for() => 0,
+            Speed::New if first == 1 || self.load.window_ends.is_some_and(|at| self.now < at) => {
+                first
+            }
             _ if free > (self.slots / 8).max(1) => slow.max(first),
             _ => slow,
         };
@@ -173,14 +176,14 @@ impl<'a> Shares<'a> {
 
 /// A round-robin queue of the backlogs that probably have a message due.
 #[derive(Default)]
-pub(super) struct Rotation {
+pub(super) struct RoundRobin {
     queue: VecDeque<Backlog>,
     members: HashSet<Backlog>,
     /// Slow backlogs hold most slots, and no backlog here may use the free ones.
     is_stalled: bool,
 }
 
-impl Rotation {
+impl RoundRobin {
     fn capacity(&self) -> usize {
         if self.is_stalled { MAX_STALLED } else { PAGE }
     }
@@ -249,7 +252,7 @@ mod tests {
     }
 
     struct Bench {
-        rotation: Rotation,
+        round_robin: RoundRobin,
         load: Load,
         slots: usize,
         now: Instant,
@@ -258,7 +261,7 @@ mod tests {
     impl Bench {
         fn new(slots: usize) -> Self {
             Self {
-                rotation: Rotation::default(),
+                round_robin: RoundRobin::default(),
                 load: Load::default(),
                 slots,
                 now: Instant::now(),
@@ -267,11 +270,12 @@ mod tests {
 
         /// Adds endless backlogs, and gives out turns until none has room.
         fn fill(&mut self, new: impl IntoIterator<Item = usize>) {
-            self.rotation.offer(new.into_iter().map(backlog));
-            while self.rotation.has_turn(&self.load, self.slots, self.now) {
-                for (backlog, room) in self.rotation.next_turn(&self.load, self.slots, self.now) {
+            self.round_robin.offer(new.into_iter().map(backlog));
+            while self.round_robin.has_turn(&self.load, self.slots, self.now) {
+                for (backlog, room) in self.round_robin.next_turn(&self.load, self.slots, self.now)
+                {
                     (0..room).for_each(|_| self.load.start(&backlog, self.now));
-                    self.rotation.offer([backlog]);
+                    self.round_robin.offer([backlog]);
                 }
             }
         }
@@ -300,7 +304,7 @@ mod tests {
         let mut bench = Bench::new(32);
         for n in 0..20 {
             bench.fill([n]);
-            bench.now += CALM / 5;
+            bench.now += NEW_BACKLOG_WINDOW / 5;
         }
         bench.now += SLOW;
         bench.fill([]);
@@ -324,7 +328,7 @@ mod tests {
         bench.fill(0..100);
         assert_eq!(bench.held(0..100), 30);
         let other = Backlog { destination: Destination::new(b"other", ""), ..backlog(0) };
-        bench.rotation.offer([other.clone()]);
+        bench.round_robin.offer([other.clone()]);
         bench.fill([]);
         assert_eq!(bench.load.in_flight(&other), 1);
     }
@@ -341,15 +345,15 @@ mod tests {
 
     #[test]
     fn the_queue_and_the_memory_are_bounded() {
-        let Bench { mut rotation, mut load, now, .. } = Bench::new(1);
-        rotation.offer((0..PAGE - 1).map(backlog));
-        rotation.offer((PAGE..5 * PAGE).map(backlog));
-        rotation.offer([backlog(9 * PAGE)]);
-        assert_eq!(rotation.queue.len(), 2 * PAGE - 1);
-        rotation.is_stalled = true;
-        (0..30).for_each(|page| rotation.offer((page * PAGE..).map(backlog)));
-        assert_eq!(rotation.queue.len(), MAX_STALLED);
+        let Bench { mut round_robin, mut load, now, .. } = Bench::new(1);
+        round_robin.offer((0..PAGE - 1).map(backlog));
+        round_robin.offer((PAGE..5 * PAGE).map(backlog));
+        round_robin.offer([backlog(9 * PAGE)]);
+        assert_eq!(round_robin.queue.len(), 2 * PAGE - 1);
+        round_robin.is_stalled = true;
+        (0..30).for_each(|page| round_robin.offer((page * PAGE..).map(backlog)));
+        assert_eq!(round_robin.queue.len(), MAX_STALLED);
         (0..2 * MAX_REMEMBERED).for_each(|n| load.end(&backlog(n), SLOW, false, now));
-        assert!(load.paces.len() <= MAX_REMEMBERED);
+        assert!(load.speeds.len() <= MAX_REMEMBERED);
     }
 }

@@ -3,14 +3,14 @@
 mod call;
 mod deliver;
 mod deliveries;
-mod departure;
 mod dispatch;
 mod events;
 mod fairness;
+mod maintenance;
 mod rules;
 mod run;
+mod send_gate;
 mod send_now;
-mod upkeep;
 mod webhook;
 
 use std::collections::BTreeSet;
@@ -23,9 +23,9 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
 
-#[cfg(feature = "testing")]
-pub(crate) use self::departure::may_leave;
 use self::rules::Rules;
+#[cfg(feature = "testing")]
+pub(crate) use self::send_gate::may_leave;
 pub use self::send_now::Sent;
 use super::error::Error;
 use super::handle::Outbox;
@@ -93,12 +93,12 @@ impl Outbox {
     ///
     /// Build it with [`client_builder`](crate::Resilience::client_builder), or turn redirects off.
     /// By default reqwest follows a 301 or 302 with a GET that has no body, and a 200 to that GET
-    /// would be counted as a delivery. Any other client also cannot tell a connect that hangs from a
-    /// lost response, so both put a message in doubt.
+    /// would be counted as a delivery. Any other client also cannot tell a connect that hangs from
+    /// a lost response, so both put a message in doubt.
     pub fn worker(&self, client: ClientWithMiddleware) -> Worker {
         Worker {
             outbox: self.clone(),
-            client: ClientBuilder::from_client(client).with(departure::hold_back).build(),
+            client: ClientBuilder::from_client(client).with(send_gate::wait_for_mark).build(),
             client_facts: Arc::default(),
             queues: [DEFAULT_QUEUE.into()].into(),
             retention: None,
@@ -114,8 +114,8 @@ impl Outbox {
 }
 
 impl Worker {
-    /// The [queues](crate::outbox::Message::queue) that it serves, from 1 to 100 of them. The default
-    /// is only `default`, the queue of messages that name none.
+    /// The [queues](crate::outbox::Message::queue) that it serves, from 1 to 100 of them. The
+    /// default is only `default`, the queue of messages that name none.
     pub fn queues(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let names = BTreeSet::from_iter(names.into_iter().map(Into::into));
         self.queues = names.into_iter().map(Arc::from).collect();
@@ -161,7 +161,8 @@ impl Worker {
     }
 
     /// The waits between tries. The default is exponential, from 1 s up to an hour. A longer
-    /// `Retry-After` is obeyed. The first wait is also the first gap between a destination's probes.
+    /// `Retry-After` is obeyed. The first wait is also the first gap between a destination's
+    /// probes.
     ///
     /// For a webhook, the default is the schedule of Standard Webhooks, from 5 s up to a day.
     pub fn backoff(mut self, backoff: Backoff) -> Self {
@@ -237,7 +238,7 @@ impl Worker {
         (self.lease / 20).min(Duration::from_millis(500))
     }
 
-    async fn announce(self: Arc<Self>, record: Record) {
+    async fn call_hook(self: Arc<Self>, record: Record) {
         let Some(Hook(hook)) = &self.on_finish else {
             return;
         };

@@ -5,7 +5,7 @@ use std::time::Duration;
 use http::Method;
 
 use super::{HOUR, webhook};
-use crate::outbox::model::health::Sign;
+use crate::outbox::model::health::HealthSignal;
 use crate::outbox::model::status::Failure;
 use crate::outbox::store::claim::Claim;
 use crate::outbox::store::report::NextStep;
@@ -51,9 +51,9 @@ pub(super) struct TryOutcome {
     pub(super) effect: Effect,
     pub(super) retry_after: Option<Duration>,
     /// It ties the message to its endpoint, although it probably had no effect.
-    pub(super) binds: bool,
+    pub(super) ties_to_endpoint: bool,
     /// It failed at one endpoint, while another was in use.
-    pub(super) is_local: bool,
+    pub(super) has_other_endpoint: bool,
     /// It is to be tried again, but shows nothing wrong with the destination.
     pub(super) is_own_failure: bool,
 }
@@ -65,8 +65,8 @@ impl TryOutcome {
         is_throttled: false,
         effect: Effect::None,
         retry_after: None,
-        binds: false,
-        is_local: false,
+        ties_to_endpoint: false,
+        has_other_endpoint: false,
         is_own_failure: false,
     };
 
@@ -74,15 +74,17 @@ impl TryOutcome {
         Self { ending: Ending::Transient, effect: Effect::Possible, ..Self::NOT_SENT };
 
     /// What it shows about the destination.
-    pub(super) fn sign(&self, max_retry_after: Duration) -> Option<Sign> {
+    pub(super) fn signal(&self, max_retry_after: Duration) -> Option<HealthSignal> {
         Some(match (self.ending, self.retry_after) {
             (Ending::NotSent, _) => return None,
-            (Ending::Success | Ending::Permanent, _) => Sign::Answered,
-            _ if self.is_own_failure => Sign::Answered,
-            _ if self.is_local && !self.is_throttled => return None,
-            (_, Some(wait)) => Sign::RetryAfter(wait.min(max_retry_after).min(MAX_RETRY_AFTER)),
-            _ if self.is_throttled => Sign::Throttled,
-            _ => Sign::Failed,
+            (Ending::Success | Ending::Permanent, _) => HealthSignal::Answered,
+            _ if self.is_own_failure => HealthSignal::Answered,
+            _ if self.has_other_endpoint && !self.is_throttled => return None,
+            (_, Some(wait)) => {
+                HealthSignal::RetryAfter(wait.min(max_retry_after).min(MAX_RETRY_AFTER))
+            }
+            _ if self.is_throttled => HealthSignal::Throttled,
+            _ => HealthSignal::Failed,
         })
     }
 }
@@ -183,8 +185,8 @@ impl Rules {
             Ending::Success => return NextStep::Success,
             Ending::Permanent => return NextStep::Failed(Failure::Permanent),
             Ending::NotSent => return NextStep::Retry(wait(0)),
-            // This includes a bad certificate, and a 401 that a new token did not fix. The fault is not
-            // in the message, so it must not fail the whole backlog before someone notices.
+            // This includes a bad certificate, and a 401 that a new token did not fix. The fault is
+            // not in the message, so it must not fail the whole backlog before someone notices.
             Ending::Transient | Ending::NotRetried => wait(state.tries.saturating_sub(1)),
         };
         let repeat = if outcome.is_unauthorized { state.repeat.after_401() } else { state.repeat };
@@ -224,9 +226,10 @@ mod tests {
 
     #[test]
     fn a_local_refusal_is_no_sign_of_the_server_unless_it_is_a_limit() {
-        let sign =
-            |is_throttled| TryOutcome { is_local: true, is_throttled, ..REJECTED }.sign(SECOND);
-        assert!(matches!([false, true].map(sign), [None, Some(Sign::Throttled)]));
+        let signal = |is_throttled| {
+            TryOutcome { has_other_endpoint: true, is_throttled, ..REJECTED }.signal(SECOND)
+        };
+        assert!(matches!([false, true].map(signal), [None, Some(HealthSignal::Throttled)]));
     }
 
     #[test]

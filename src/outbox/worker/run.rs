@@ -49,9 +49,9 @@ impl Worker {
     /// requests have left get an unknown outcome.
     pub async fn run(self, shutdown: impl Future) -> Result<(), Error> {
         let mut own_hints = self.outbox.hints.local.subscribe();
-        let mut run = Run::new(self.start()?);
+        let mut run = WorkerLoop::new(self.start()?);
         let (sender, mut other_hints) = mpsc::channel(MAX_HINTS);
-        let _upkeep = run.worker.start_upkeep(sender);
+        let _maintenance = run.worker.start_maintenance(sender);
         let mut polls = interval(run.worker.poll_interval);
         polls.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut shutdown = pin!(async {
@@ -85,7 +85,7 @@ impl Worker {
     }
 }
 
-struct Run {
+struct WorkerLoop {
     worker: Arc<Worker>,
     dispatcher: Dispatcher,
     deliveries: Deliveries,
@@ -105,7 +105,7 @@ struct Run {
     fatal: Option<Error>,
 }
 
-impl Run {
+impl WorkerLoop {
     fn new(worker: Arc<Worker>) -> Self {
         Self {
             dispatcher: Dispatcher::new(&worker.queues),
@@ -222,21 +222,22 @@ impl Run {
         }
         let has_hook = worker.on_finish.is_some();
         let mut written = Written::default();
-        // Reports come first if a claim may depend on them. Otherwise the database writes them while
-        // this process starts the deliveries.
-        let can_wait = !self.poll_due && self.reports.iter().all(Report::is_routine);
-        if !can_wait {
+        // Reports come first if a claim may depend on them. Otherwise the database writes them
+        // while this process starts the deliveries.
+        let reports_can_wait = !self.poll_due && self.reports.iter().all(Report::is_routine);
+        if !reports_can_wait {
             written = worker.write(&mut *tx, &self.reports).await?;
             self.dispatcher.rewind(mem::take(&mut written.backlogs));
         }
         let (mut for_others, mut expired, mut claims) = (Vec::new(), Vec::new(), Vec::new());
         if self.is_claiming() {
             for_others = self.wake_up(&mut *tx).await?;
-            expired = self.tidy(&mut *tx).await?;
+            expired = self.expire(&mut *tx).await?;
             let (lease, slots) = (Lease::new(worker.lease), self.slots());
             claims = self.dispatcher.fill(&mut *tx, lease, slots).await?;
         }
-        let late = OptionFuture::from(can_wait.then(|| worker.write(&mut *tx, &self.reports)));
+        let late =
+            OptionFuture::from(reports_can_wait.then(|| worker.write(&mut *tx, &self.reports)));
         let start = async { claims.into_iter().for_each(|claim| self.deliveries.start(claim)) };
         if let (Some(late), ()) = join(late, start).await {
             written = late?;
@@ -247,13 +248,13 @@ impl Run {
         self.poll_due = false;
         if !for_others.is_empty() {
             // This worker goes on, so it need not wait until they are sent.
-            drop(worker.outbox.announce(for_others));
+            drop(worker.outbox.notify_workers(for_others));
         }
         events::recorded(&self.reports, &written);
         expired.iter().for_each(events::expired);
         self.reports.clear();
         for record in written.finished.into_iter().chain(expired).filter(|_| has_hook) {
-            self.hooks.spawn(worker.clone().announce(record));
+            self.hooks.spawn(worker.clone().call_hook(record));
         }
         Ok(())
     }
@@ -271,8 +272,8 @@ impl Run {
         Ok(others.into_iter().map(Hint::Due).collect())
     }
 
-    /// Does what time has made due. Gives the messages that have expired.
-    async fn tidy(&mut self, tx: &mut dyn Session) -> Result<Vec<Record>, Error> {
+    /// Ends the leases and the messages whose time is up. Gives the messages that have expired.
+    async fn expire(&mut self, tx: &mut dyn Session) -> Result<Vec<Record>, Error> {
         if self.poll_due && Instant::now() >= self.expire_leases_from {
             lease::expire(tx).await?;
         }

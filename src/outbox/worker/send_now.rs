@@ -145,7 +145,7 @@ impl Worker {
             return Ok(Sent::Duplicate { id });
         }
         let Some(Delivered { report, response, .. }) = self.drive(&mut delivery).await? else {
-            self.outbox.announce(Hint::of(&message)).await;
+            self.outbox.notify_workers(Hint::of(&message)).await;
             return Ok(Sent::Saved { id });
         };
         let sent = match (report.next_step, response) {
@@ -183,7 +183,7 @@ impl Worker {
         id: MessageId,
     ) -> Result<Option<Claim>, Error> {
         let (lease, backlog) = (Lease::new(self.lease), message.backlog());
-        match health::standings(tx, &[&backlog]).await?.remove(&backlog) {
+        match health::restrictions(tx, &[&backlog]).await?.remove(&backlog) {
             Some(it) if it.needs_probe => {
                 probe::claim(tx, lease, &backlog, it.health, Some(id)).await
             }
@@ -238,9 +238,11 @@ impl Worker {
         };
         events::recorded(&reports, &written);
         drop(recording);
-        self.outbox.announce(Vec::from_iter(written.backlogs.into_iter().map(Hint::Due))).await;
+        self.outbox
+            .notify_workers(Vec::from_iter(written.backlogs.into_iter().map(Hint::Due)))
+            .await;
         for record in written.finished {
-            self.clone().announce(record).await;
+            self.clone().call_hook(record).await;
         }
     }
 }

@@ -42,6 +42,8 @@ pub(super) fn is_signed(request: &Request) -> bool {
 
 #[cfg(feature = "webhooks")]
 pub(super) fn has_no_secret(history: &crate::History) -> bool {
-    let is_it = |link: &(dyn std::error::Error + 'static)| link.is::<crate::webhooks::NoSecret>();
-    history.cause().is_some_and(|cause| crate::report::chain(cause).any(is_it))
+    use crate::report::find;
+    use crate::webhooks::NoSecret;
+
+    history.cause().is_some_and(|cause| find::<NoSecret>(cause).is_some())
 }

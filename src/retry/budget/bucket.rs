@@ -14,7 +14,7 @@ use crate::util::time::{after, scale};
 const REFILL_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
-pub(super) struct Bucket {
+pub(super) struct Credits {
     spent: f64,
     on_loan: u32,
     refilled_at: Instant,
@@ -28,7 +28,7 @@ pub(super) enum Credit {
     Spent,
 }
 
-impl Bucket {
+impl Credits {
     pub(super) fn new(now: Instant) -> Self {
         Self { spent: 0.0, on_loan: 0, refilled_at: now }
     }
@@ -92,37 +92,37 @@ mod tests {
     #[test]
     fn only_failed_retries_cost_a_credit() {
         let now = Instant::now();
-        let (mut bucket, budget) = (Bucket::new(now), &RetryBudget::new(2, 0.5));
-        let credits = [(); 3].map(|()| bucket.borrow(budget, now));
-        assert_eq!(credits, [Credit::Available, Credit::Available, Credit::OnLoan]);
-        bucket.settle(budget, true);
-        assert_eq!(bucket.credit(budget, now), Credit::OnLoan);
-        bucket.settle(budget, false);
-        assert_eq!(bucket.borrow(budget, now), Credit::Available);
-        bucket.settle(budget, true);
-        assert_eq!(bucket.borrow(budget, now), Credit::Spent);
+        let (mut credits, budget) = (Credits::new(now), &RetryBudget::new(2, 0.5));
+        let found = [(); 3].map(|()| credits.borrow(budget, now));
+        assert_eq!(found, [Credit::Available, Credit::Available, Credit::OnLoan]);
+        credits.settle(budget, true);
+        assert_eq!(credits.credit(budget, now), Credit::OnLoan);
+        credits.settle(budget, false);
+        assert_eq!(credits.borrow(budget, now), Credit::Available);
+        credits.settle(budget, true);
+        assert_eq!(credits.borrow(budget, now), Credit::Spent);
     }
 
     #[test]
     fn an_unlimited_budget_is_never_spent() {
         let now = Instant::now();
-        let (mut bucket, budget) = (Bucket::new(now), &RetryBudget::unlimited());
+        let (mut credits, budget) = (Credits::new(now), &RetryBudget::unlimited());
         for _ in 0..1000 {
-            assert_eq!(bucket.borrow(budget, now), Credit::Available);
-            bucket.settle(budget, true);
+            assert_eq!(credits.borrow(budget, now), Credit::Available);
+            credits.settle(budget, true);
         }
     }
 
     #[test]
     fn answers_and_time_refill_the_bucket_up_to_its_capacity() {
         let start = Instant::now();
-        let (mut bucket, budget) = (Bucket::new(start), &RetryBudget::new(1, 0.5));
-        bucket.earn(budget);
-        bucket.borrow(budget, start);
-        bucket.settle(budget, true);
-        bucket.earn(budget);
-        assert_eq!(bucket.credit(budget, start + Duration::from_millis(500)), Credit::Spent);
-        assert_eq!(bucket.credit(budget, start + Duration::from_millis(750)), Credit::Spent);
-        assert_eq!(bucket.credit(budget, start + Duration::from_millis(1000)), Credit::Available);
+        let (mut credits, budget) = (Credits::new(start), &RetryBudget::new(1, 0.5));
+        credits.earn(budget);
+        credits.borrow(budget, start);
+        credits.settle(budget, true);
+        credits.earn(budget);
+        assert_eq!(credits.credit(budget, start + Duration::from_millis(500)), Credit::Spent);
+        assert_eq!(credits.credit(budget, start + Duration::from_millis(750)), Credit::Spent);
+        assert_eq!(credits.credit(budget, start + Duration::from_millis(1000)), Credit::Available);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::RetryBudget;
-use super::bucket::{Bucket, Credit};
+use super::bucket::{Credit, Credits};
 use crate::limit::{Queue, Waiter};
 use crate::retry::hedge::HedgeBudget;
 use crate::state::{Fork, Retain};
@@ -19,30 +19,30 @@ pub(crate) struct SharedBudget {
 
 #[derive(Debug)]
 struct State {
-    bucket: Bucket,
+    credits: Credits,
     /// The retries that wait for a credit. Every change to the bucket wakes its head.
     queue: Queue,
 }
 
 impl SharedBudget {
     pub(crate) fn new(now: Instant) -> Self {
-        Self::with(Bucket::new(now))
+        Self::with(Credits::new(now))
     }
 
-    fn with(bucket: Bucket) -> Self {
-        let state = Lock::new(State { bucket, queue: Queue::default() });
+    fn with(credits: Credits) -> Self {
+        let state = Lock::new(State { credits, queue: Queue::default() });
         Self { state, hedges: Lock::new(HedgeBudget::new()) }
     }
 
     #[inline]
     pub(crate) fn earn(&self, budget: &RetryBudget) {
-        let State { bucket, queue } = &mut *self.state.lock();
-        bucket.earn(budget);
+        let State { credits, queue } = &mut *self.state.lock();
+        credits.earn(budget);
         queue.wake_head();
     }
 
     pub(crate) fn is_spent(&self, budget: &RetryBudget, now: Instant) -> bool {
-        self.state.lock().bucket.credit(budget, now) == Credit::Spent
+        self.state.lock().credits.credit(budget, now) == Credit::Spent
     }
 
     /// Borrows a credit for a retry. If all are on loan, waits for one until the time that `limit`
@@ -53,7 +53,7 @@ impl SharedBudget {
         waiter: &Arc<Waiter>,
         limit: impl Fn(Instant) -> Instant,
     ) -> Option<RetryPermit<'a>> {
-        let (_place, mut has_waited) = (Place { shared: self, waiter }, false);
+        let (_guard, mut has_waited) = (QueueGuard { shared: self, waiter }, false);
         loop {
             let now = Instant::now();
             let until = limit(now);
@@ -61,19 +61,19 @@ impl SharedBudget {
                 return None;
             }
             let wake_at = {
-                let State { bucket, queue } = &mut *self.state.lock();
+                let State { credits, queue } = &mut *self.state.lock();
                 if !has_waited && queue.is_full(waiter.demand.priority) {
                     return None;
                 }
                 queue.put(waiter, until, true);
-                match queue.is_head(waiter).then(|| bucket.borrow(budget, now)) {
+                match queue.is_head(waiter).then(|| credits.borrow(budget, now)) {
                     Some(Credit::Available) => {
                         queue.serve(waiter);
                         return Some(RetryPermit { shared: self, budget, failed: false });
                     }
                     Some(Credit::Spent) => return None,
                     Some(Credit::OnLoan) => {
-                        bucket.refilled_by(budget).map_or(until, |at| at.min(until))
+                        credits.refilled_by(budget).map_or(until, |at| at.min(until))
                     }
                     None => until,
                 }
@@ -88,17 +88,17 @@ impl Retain for SharedBudget {}
 
 impl Fork for SharedBudget {
     fn fork(&self, _: Instant) -> Option<Self> {
-        self.state.lock().bucket.fork().map(Self::with)
+        self.state.lock().credits.fork().map(Self::with)
     }
 }
 
 /// A retry's place in the queue. Dropping it leaves the queue.
-struct Place<'a> {
+struct QueueGuard<'a> {
     shared: &'a SharedBudget,
     waiter: &'a Waiter,
 }
 
-impl Drop for Place<'_> {
+impl Drop for QueueGuard<'_> {
     fn drop(&mut self) {
         self.shared.state.lock().queue.remove(self.waiter);
     }
@@ -120,8 +120,8 @@ impl RetryPermit<'_> {
 
 impl Drop for RetryPermit<'_> {
     fn drop(&mut self) {
-        let State { bucket, queue } = &mut *self.shared.state.lock();
-        bucket.settle(self.budget, self.failed);
+        let State { credits, queue } = &mut *self.shared.state.lock();
+        credits.settle(self.budget, self.failed);
         queue.wake_head();
     }
 }

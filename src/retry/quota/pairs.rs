@@ -1,12 +1,13 @@
 //! The forms that have a "remaining" and a "reset": as two headers, or as two fields of one.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use http::HeaderMap;
 use smallvec::SmallVec;
 
 use super::{BucketName, Quota, QuotaWindow};
 use crate::retry::retry_after::{any_date, number, server_time};
+use crate::util::time::parse_duration;
 
 /// A reset above this is an epoch time in seconds, and above 1,000 times this, in milliseconds.
 const EPOCH_TIMES: f64 = 1e9;
@@ -76,17 +77,12 @@ fn time_until(text: &str, headers: &HeaderMap, now: SystemTime) -> Option<f64> {
         Some(delay) if delay < EPOCH_TIMES => return Some(delay),
         Some(millis) if millis >= EPOCH_TIMES * 1000.0 => millis / 1000.0,
         Some(seconds) => seconds,
-        None => match duration(text) {
+        None => match parse_duration(text) {
             Some(delay) => return Some(delay.as_secs_f64()),
             None => since_epoch(any_date(text)?)?,
         },
     };
     Some((epoch_time - since_epoch(server_time(headers, now))?).max(0.0))
-}
-
-/// `humantime` panics if the sum overflows, which takes a longer text than any real reset.
-fn duration(text: &str) -> Option<Duration> {
-    (text.len() <= 24).then(|| humantime::parse_duration(text).ok())?
 }
 
 fn count(text: &str) -> Option<f64> {

@@ -1,7 +1,7 @@
 //! Overload that lasts, under random combinations of limits.
 //!
-//! The server is healthy, and calls keep arriving faster than the limits allow. The client must keep
-//! its tightest limit fully used, and send nothing that cannot finish.
+//! The server is healthy, and calls keep arriving faster than the limits allow. The client must
+//! keep its tightest limit fully used, and send nothing that cannot finish.
 
 mod oracle;
 mod run;

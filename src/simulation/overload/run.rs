@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use super::scenario::{JUDGED, SLOWDOWN, Scenario, URL};
-use crate::simulation::dice::Dice;
+use crate::simulation::random::Random;
 use crate::simulation::run::HTTP;
 use crate::util::time::pause;
 use crate::{CallOptions, ErrorKind, RequestBuilderExt};
@@ -32,10 +32,10 @@ pub(super) struct Call {
 
 pub(super) fn run(scenario: &Scenario, seed: u64) -> Vec<Call> {
     let runtime = Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    runtime.block_on(play(scenario, &mut Dice::new(seed)))
+    runtime.block_on(play(scenario, &mut Random::new(seed)))
 }
 
-async fn play(scenario: &Scenario, dice: &mut Dice) -> Vec<Call> {
+async fn play(scenario: &Scenario, random: &mut Random) -> Vec<Call> {
     let &Scenario { latency, was_quicker, streams_for, .. } = scenario;
     let start = Instant::now();
     let server = Server { start, latency, was_quicker, streams_for };
@@ -43,10 +43,12 @@ async fn play(scenario: &Scenario, dice: &mut Dice) -> Vec<Call> {
     let mut calls = JoinSet::new();
     while start.elapsed() < JUDGED.end {
         // Their mean is the gap that the scenario asks for.
-        pause(scenario.mean_gap() * dice.pick(&[0, 1, 1, 2, 6]) / 2 / scenario.times_the_limit)
+        pause(scenario.mean_gap() * random.pick(&[0, 1, 1, 2, 6]) / 2 / scenario.times_the_limit)
             .await;
-        let (is_background, sent) = (dice.chance(scenario.percent_in_background), Sent::default());
-        let patience = dice.maybe(scenario.percent_impatient, |dice| dice.millis(&[0, 40, 900]));
+        let (is_background, sent) =
+            (random.chance(scenario.percent_in_background), Sent::default());
+        let patience =
+            random.maybe(scenario.percent_impatient, |random| random.millis(&[0, 40, 900]));
         let options = CallOptions::new().background(is_background);
         let sending =
             client.post(format!("{URL}/call")).options(options).with_extension(sent.clone()).send();

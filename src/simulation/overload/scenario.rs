@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use crate::simulation::dice::Dice;
 use crate::simulation::ms;
+use crate::simulation::random::Random;
 use crate::{Api, CircuitBreaker, Concurrency, CostLimit, RateLimit, Resilience, Route};
 
 pub(super) const URL: &str = "http://127.0.0.1:1";
@@ -43,23 +43,23 @@ pub(super) struct Limits {
 
 impl Scenario {
     pub(super) fn draw(seed: u64) -> Self {
-        let dice = &mut Dice::new(seed);
-        let mut limits = [Limits::draw(dice, 20), Limits::draw(dice, 45)];
+        let random = &mut Random::new(seed);
+        let mut limits = [Limits::draw(random, 20), Limits::draw(random, 45)];
         if limits.iter().all(|it| it.per_second.or(it.concurrency).or(it.paid_per_second).is_none())
         {
             limits[1].concurrency = Some(3);
         }
         Self {
             limits,
-            latency: dice.millis(&[200, 500]),
-            was_quicker: dice.chance(40),
-            streams_for: dice.millis(&[0, 0, 300]),
-            deadline: dice.millis(&[3000, 8000]),
-            max_queue_wait: dice.maybe(30, |dice| dice.millis(&[1500, 2500])),
-            has_breaker: dice.chance(50),
-            times_the_limit: dice.pick(&[2, 5]),
-            percent_in_background: dice.pick(&[0, 0, 30, 90]),
-            percent_impatient: dice.pick(&[0, 0, 15]),
+            latency: random.millis(&[200, 500]),
+            was_quicker: random.chance(40),
+            streams_for: random.millis(&[0, 0, 300]),
+            deadline: random.millis(&[3000, 8000]),
+            max_queue_wait: random.maybe(30, |random| random.millis(&[1500, 2500])),
+            has_breaker: random.chance(50),
+            times_the_limit: random.pick(&[2, 5]),
+            percent_in_background: random.pick(&[0, 0, 30, 90]),
+            percent_impatient: random.pick(&[0, 0, 15]),
         }
     }
 
@@ -123,13 +123,13 @@ impl Scenario {
 
 impl Limits {
     /// Each limit is there with a chance of `percent`.
-    fn draw(dice: &mut Dice, percent: u32) -> Self {
-        let per_second = dice.maybe(percent, |dice| dice.pick(&[5, 10, 20]));
+    fn draw(random: &mut Random, percent: u32) -> Self {
+        let per_second = random.maybe(percent, |random| random.pick(&[5, 10, 20]));
         Self {
             per_second,
-            max_in_flight: per_second.and(dice.maybe(40, |dice| dice.pick(&[2, 4]))),
-            concurrency: dice.maybe(percent, |dice| dice.pick(&[1, 3, 5])),
-            paid_per_second: dice.maybe(percent, |dice| dice.pick(&[5, 10, 20])),
+            max_in_flight: per_second.and(random.maybe(40, |random| random.pick(&[2, 4]))),
+            concurrency: random.maybe(percent, |random| random.pick(&[1, 3, 5])),
+            paid_per_second: random.maybe(percent, |random| random.pick(&[5, 10, 20])),
         }
     }
 }

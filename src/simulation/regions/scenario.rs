@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use http::Method;
 
-use crate::simulation::dice::Dice;
 use crate::simulation::ms;
+use crate::simulation::random::Random;
 use crate::{Api, Balance, CircuitBreaker, Config, Hedge, Repeat, Resilience, RetryBudget};
 
 pub(super) const URL: &str = "http://api.invalid";
@@ -58,7 +58,7 @@ pub(super) enum Kind {
 impl Scenario {
     pub(super) fn draw(seed: u64) -> Self {
         use State::*;
-        let dice = &mut Dice::new(seed);
+        let random = &mut Random::new(seed);
         let faults = [
             Slow,
             Refusing,
@@ -69,24 +69,24 @@ impl Scenario {
             BehindBadGateway,
             Garbling,
         ];
-        let endpoints = dice.pick(&[2, 3, 3, 5]);
+        let endpoints = random.pick(&[2, 3, 3, 5]);
         Self {
-            states: dice.several(endpoints, |dice| {
-                let percent_ill = dice.pick(&[0, 40, 90]);
-                dice.several(PHASES, |dice| {
-                    dice.maybe(percent_ill, |it| it.pick(&faults)).unwrap_or(Well)
+            states: random.several(endpoints, |random| {
+                let percent_ill = random.pick(&[0, 40, 90]);
+                random.several(PHASES, |random| {
+                    random.maybe(percent_ill, |it| it.pick(&faults)).unwrap_or(Well)
                 })
             }),
-            share_keys: dice.chance(25),
-            repeat: dice.pick(&[Repeat::IfIdempotent, Repeat::IfRejected, Repeat::Always]),
-            max_attempts: dice.pick(&[2, 3, 5]),
-            has_breaker: dice.chance(25),
-            balance: dice.pick(&[Balance::Ordered, Balance::Latency]),
-            hedge: dice.maybe(30, |dice| dice.millis(&[0, 50])),
-            reload_at: dice.maybe(30, |dice| dice.millis(&[500, 3000])),
-            calls: dice.several(30, |dice| {
+            share_keys: random.chance(25),
+            repeat: random.pick(&[Repeat::IfIdempotent, Repeat::IfRejected, Repeat::Always]),
+            max_attempts: random.pick(&[2, 3, 5]),
+            has_breaker: random.chance(25),
+            balance: random.pick(&[Balance::Ordered, Balance::Latency]),
+            hedge: random.maybe(30, |random| random.millis(&[0, 50])),
+            reload_at: random.maybe(30, |random| random.millis(&[500, 3000])),
+            calls: random.several(30, |random| {
                 let kinds = [Kind::Get, Kind::Put, Kind::Post, Kind::KeyedPost, Kind::KeyedPost];
-                (dice.millis(&[0, 0, 100, 1000]), dice.pick(&kinds))
+                (random.millis(&[0, 0, 100, 1000]), random.pick(&kinds))
             }),
         }
     }

@@ -65,7 +65,8 @@ impl Connection {
     /// Checks the settings. It connects at the first request.
     pub(super) fn new(valkey: &Valkey) -> Result<Self, ConfigError> {
         if valkey.uses_tls() {
-            // `redis` uses the process's provider, and panics if there is none and two are built in.
+            // `redis` uses the process's provider, and panics if there is none and two are built
+            // in.
             let _ = aws_lc_rs::default_provider().install_default();
         }
         if let Some(pem) = &valkey.root_certificates {

@@ -20,7 +20,7 @@ use std::time::Duration;
 use redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo};
 
 pub(crate) use self::connection::StoreError;
-pub(crate) use self::store::{Key, Store};
+pub(crate) use self::store::{Store, StoreKey};
 use crate::report::{ConfigError, require};
 
 const DEFAULT_PREFIX: &str = "resilience";

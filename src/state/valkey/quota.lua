@@ -2,7 +2,7 @@
 -- The bucket owes `debt` units at the time `at`, which during a pause is the pause's end.
 local numbers = {}
 for i, text in ipairs(ARGV) do numbers[i] = tonumber(text) end
-local rate, burst, need, want, slice, horizon, patience, correction, least_debt, pause = unpack(numbers)
+local rate, burst, need, want, slice, horizon, max_wait, correction, least_debt, pause = unpack(numbers)
 local learned_from, learned_to, is_cut, cuts_seen = unpack(numbers, 11)
 
 local old = read(KEYS[2])
@@ -40,8 +40,8 @@ local units, wait, again = 0, wait_for(need), 0
 if need > 0 then
   if wait_for(0) > horizon then
     again = wait_for(0) - horizon
-  elseif wait > patience then
-    again = wait - patience
+  elseif wait > max_wait then
+    again = wait - max_wait
   else
     units = math.max(need, math.floor(math.min(want, math.max(burst - debt, 0) + slice * rate)))
     debt, leased, last_start, last_units = debt + units, leased + units, now + wait, units

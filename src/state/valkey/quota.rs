@@ -6,25 +6,25 @@
 use std::time::Duration;
 
 use super::store::script;
-use super::{Key, Store, StoreError};
+use super::{Store, StoreError, StoreKey};
 use crate::util::jitter;
 use crate::util::time::{scale, seconds};
 
 /// A lease holds no more than the units that are free, and those that arrive in this time.
 pub(crate) const SLICE: Duration = Duration::from_millis(25);
 /// No lease is given while the debt takes longer than this to pay. So every busy replica asks at
-/// least this often, and hears of a pause.
+/// least this often, and learns of a pause.
 pub(crate) const HORIZON: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Bucket {
+pub(crate) struct BucketRate {
     pub(crate) per_second: f64,
     pub(crate) burst: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Ask {
-    pub(crate) bucket: Bucket,
+pub(crate) struct LeaseRequest {
+    pub(crate) bucket: BucketRate,
     pub(crate) order: Option<Order>,
     /// Units to charge, or to give back if negative.
     pub(crate) correction: f64,
@@ -32,7 +32,7 @@ pub(crate) struct Ask {
     pub(crate) least_debt: f64,
     /// Stops all replicas for this long. They start again without a burst.
     pub(crate) pause: Option<Duration>,
-    pub(crate) lesson: Option<Lesson>,
+    pub(crate) update: Option<RateUpdate>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -41,27 +41,27 @@ pub(crate) struct Order {
     pub(crate) need: u64,
     pub(crate) want: u64,
     /// A lease that starts later than this is of no use.
-    pub(crate) patience: Duration,
+    pub(crate) max_wait: Duration,
 }
 
-/// How one replica has changed an adaptive rate since it last heard the joint one.
+/// How one replica has changed an adaptive rate since it last got the stored one.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Lesson {
-    pub(crate) from: JointRate,
+pub(crate) struct RateUpdate {
+    pub(crate) from: StoredRate,
     pub(crate) to: f64,
     /// It got a 429.
     pub(crate) is_cut: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct JointRate {
+pub(crate) struct StoredRate {
     pub(crate) per_second: f64,
     /// How many times it has been cut. A change that was made before the last cut is ignored.
     pub(crate) cuts: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Answer {
+pub(crate) struct LeaseResponse {
     pub(crate) units: u64,
     /// When the lease starts, or would have started.
     pub(crate) wait: Duration,
@@ -70,44 +70,49 @@ pub(crate) struct Answer {
     pub(crate) paused_for: Duration,
     /// All units that the bucket has leased, to any replica.
     pub(crate) leased: u64,
-    pub(crate) joint_rate: Option<JointRate>,
+    pub(crate) stored_rate: Option<StoredRate>,
 }
 
 impl Store {
-    pub(crate) async fn lease(&self, key: &Key, ask: &Ask) -> Result<Answer, StoreError> {
+    pub(crate) async fn lease(
+        &self,
+        key: &StoreKey,
+        request: &LeaseRequest,
+    ) -> Result<LeaseResponse, StoreError> {
         let millis = |time: Duration| time.as_secs_f64() * 1e3;
-        let (order, lesson) = (ask.order.unwrap_or_default(), ask.lesson.unwrap_or_default());
+        let (order, update) =
+            (request.order.unwrap_or_default(), request.update.unwrap_or_default());
         // The jitter keeps the replica that is closest to the store from winning every turn.
         let horizon = scale(HORIZON, 1.0 - jitter::sample() / 5.0);
         let arguments = [
-            ask.bucket.per_second / 1e3,
-            ask.bucket.burst,
+            request.bucket.per_second / 1e3,
+            request.bucket.burst,
             order.need as f64,
             order.want as f64,
             millis(SLICE),
             millis(horizon),
-            millis(order.patience),
-            ask.correction,
-            ask.least_debt,
-            ask.pause.map_or(-1.0, millis),
-            lesson.from.per_second,
-            lesson.to,
-            f64::from(u8::from(lesson.is_cut)),
-            lesson.from.cuts as f64,
+            millis(order.max_wait),
+            request.correction,
+            request.least_debt,
+            request.pause.map_or(-1.0, millis),
+            update.from.per_second,
+            update.to,
+            f64::from(u8::from(update.is_cut)),
+            update.from.cuts as f64,
         ];
-        let answer: [f64; 7] =
-            self.run(script!("quota.lua"), (&["quota"], key), &arguments).await?;
-        let [units, wait, again, paused_for, leased, learned, cuts] = answer;
+        let response: [f64; 7] =
+            self.run(script!("quota.lua"), &["quota"], key, &arguments).await?;
+        let [units, wait, again, paused_for, leased, learned, cuts] = response;
         let time = |millis: f64| seconds(millis.max(0.0) / 1e3);
-        Ok(Answer {
+        Ok(LeaseResponse {
             // A very large number loses its last digits on the way.
             units: if units > 0.0 { order.need.max(units as u64) } else { 0 },
             wait: time(wait),
             again: time(again),
             paused_for: time(paused_for),
             leased: leased as u64,
-            joint_rate: (learned > 0.0)
-                .then_some(JointRate { per_second: learned, cuts: cuts as u64 }),
+            stored_rate: (learned > 0.0)
+                .then_some(StoredRate { per_second: learned, cuts: cuts as u64 }),
         })
     }
 }

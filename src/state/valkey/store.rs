@@ -65,9 +65,9 @@ struct LinkState {
 
 /// The digest of what names a quota or a token, in hex. It shows no name.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Key(pub(super) Box<str>);
+pub(crate) struct StoreKey(pub(super) Box<str>);
 
-impl Key {
+impl StoreKey {
     pub(crate) fn of<'a>(parts: impl IntoIterator<Item = &'a str>) -> Self {
         let mut digest = Context::new(&SHA256);
         for part in parts {
@@ -124,10 +124,11 @@ impl Store {
     pub(super) async fn run<T: FromRedisValue>(
         &self,
         script: &str,
-        (kinds, key): (&[&str], &Key),
+        kinds: &[&str],
+        key: &StoreKey,
         arguments: impl ToRedisArgs,
     ) -> Result<T, StoreError> {
-        let Key(digest) = key;
+        let StoreKey(digest) = key;
         let names = kinds.iter().map(|kind| format!("{kind}:{digest}"));
         self.link.run(script, &digest[..1], names, arguments).await
     }

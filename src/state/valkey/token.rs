@@ -7,15 +7,15 @@ use redis::{FromRedisValue, ToRedisArgs};
 use uuid::Uuid;
 
 use super::store::script;
-use super::{Key, Store, StoreError};
+use super::{Store, StoreError, StoreKey};
 use crate::util::time::millis;
 
 /// Names one attempt to refresh a token, and the token that came of it.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Holder(String);
+pub(crate) struct HolderId(String);
 
 /// The digest of a refresh token.
-pub(crate) type Mark = Key;
+pub(crate) type SpentMark = StoreKey;
 
 /// A token as the store holds it.
 #[derive(Clone)]
@@ -28,12 +28,12 @@ pub(crate) struct Sealed {
 #[derive(Clone)]
 pub(crate) enum Accept {
     /// Any live token, except those of these makers.
-    TokenOtherThan([Option<Holder>; 2]),
+    TokenOtherThan([Option<HolderId>; 2]),
     LockOnly,
 }
 
 pub(crate) enum Taken {
-    Token(Holder, Sealed),
+    Token(HolderId, Sealed),
     Lock,
     /// Another replica has the lock, or may have it.
     Nothing,
@@ -47,15 +47,15 @@ pub(crate) enum Spend {
 
 /// One holder's requests about one token. They can be awaited on any runtime.
 #[derive(Clone)]
-pub(crate) struct Claim {
+pub(crate) struct TokenHandle {
     pub(crate) store: Arc<Store>,
-    key: Key,
-    pub(crate) holder: Holder,
+    key: StoreKey,
+    pub(crate) holder: HolderId,
 }
 
-impl Claim {
-    pub(crate) fn new(store: &Arc<Store>, key: &Key) -> Self {
-        let holder = Holder(Uuid::new_v4().simple().to_string());
+impl TokenHandle {
+    pub(crate) fn new(store: &Arc<Store>, key: &StoreKey) -> Self {
+        let holder = HolderId(Uuid::new_v4().simple().to_string());
         Self { store: Arc::clone(store), key: key.clone(), holder }
     }
 
@@ -70,19 +70,19 @@ impl Claim {
             self.run("take", arguments).await?;
         let time_left = u64::try_from(left).ok().map(Duration::from_millis);
         Ok(match &*kind {
-            "token" => Taken::Token(Holder(maker), Sealed { bytes, time_left }),
+            "token" => Taken::Token(HolderId(maker), Sealed { bytes, time_left }),
             "lock" => Taken::Lock,
             _ => Taken::Nothing,
         })
     }
 
     /// Prolongs the lock. Gives `false` if another replica has had it since.
-    pub(crate) async fn renew(&self, marks: &[Mark]) -> Result<bool, StoreError> {
+    pub(crate) async fn renew(&self, marks: &[SpentMark]) -> Result<bool, StoreError> {
         self.run("renew", texts(marks)).await
     }
 
     /// Sets the `marks`, unless the first is set already.
-    pub(crate) async fn spend(&self, marks: &[Mark]) -> Result<Spend, StoreError> {
+    pub(crate) async fn spend(&self, marks: &[SpentMark]) -> Result<Spend, StoreError> {
         Ok(match &*self.run::<String>("spend", texts(marks)).await? {
             "yours" => Spend::Yours,
             "superseded" => Spend::Superseded,
@@ -95,7 +95,7 @@ impl Claim {
     pub(crate) async fn finish(
         &self,
         token: Option<Sealed>,
-        unspent: Option<&Mark>,
+        unspent: Option<&SpentMark>,
     ) -> Result<bool, StoreError> {
         let (bytes, left) = token.map(|it| (it.bytes, it.time_left)).unwrap_or_default();
         let left = left.and_then(|left| i64::try_from(millis(left)).ok()).unwrap_or(-1);
@@ -116,12 +116,12 @@ impl Claim {
         let Self { store, key, holder } = self.clone();
         let request = self.store.spawn(async move {
             let arguments = (operation, holder.0, millis(store.lock_life), rest);
-            store.run(script!("token.lua"), (&["token", "spent"], &key), arguments).await
+            store.run(script!("token.lua"), &["token", "spent"], &key, arguments).await
         });
         request.await.map_err(|error| StoreError(error.to_string()))?
     }
 }
 
-fn texts(marks: &[Mark]) -> Vec<String> {
+fn texts(marks: &[SpentMark]) -> Vec<String> {
     marks.iter().map(|mark| mark.0.to_string()).collect()
 }

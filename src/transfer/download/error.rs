@@ -1,3 +1,5 @@
+//! Why a download failed.
+
 use std::error::Error;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,16 +11,16 @@ use crate::report::ConfigError;
 
 /// Why a [`Download`](crate::Download) failed. Every byte yielded before the error is correct.
 #[derive(Debug)]
-pub struct DownloadError(pub(super) Cause);
+pub struct DownloadError(pub(super) DownloadCause);
 
 #[derive(Debug)]
-pub(super) enum Cause {
+pub(super) enum DownloadCause {
     Setting(ConfigError),
     Unsuitable(&'static str),
     Transport(reqwest_middleware::Error),
     Status(StatusCode),
     /// The transfer broke, and there is no validator to prove that a resume gets the same file.
-    NoValidator(Box<Cause>),
+    NoValidator(Box<DownloadCause>),
     Changed,
     /// The response to a `Range` request does not continue the file, for this reason.
     BadRange(&'static str),
@@ -32,13 +34,13 @@ impl DownloadError {
     /// [`to_file`](crate::Download::to_file) starts over by itself, so it fails in this way only
     /// when it may make no more requests.
     pub fn is_changed(&self) -> bool {
-        matches!(self.0, Cause::Changed)
+        matches!(self.0, DownloadCause::Changed)
     }
 
     /// The status, if the server answered with one that ended the download.
     pub fn status(&self) -> Option<StatusCode> {
         match self.0 {
-            Cause::Status(status) => Some(status),
+            DownloadCause::Status(status) => Some(status),
             _ => None,
         }
     }
@@ -47,20 +49,24 @@ impl DownloadError {
 impl fmt::Display for DownloadError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Cause::Setting(error) => error.fmt(f),
-            Cause::Unsuitable(rule) => write!(f, "the request cannot be a download: {rule}"),
-            Cause::Transport(_) => f.write_str("the download failed"),
-            Cause::Status(status) => write!(f, "the download was answered with {status}"),
-            Cause::NoValidator(_) => f.write_str(
+            DownloadCause::Setting(error) => error.fmt(f),
+            DownloadCause::Unsuitable(rule) => {
+                write!(f, "the request cannot be a download: {rule}")
+            }
+            DownloadCause::Transport(_) => f.write_str("the download failed"),
+            DownloadCause::Status(status) => write!(f, "the download was answered with {status}"),
+            DownloadCause::NoValidator(_) => f.write_str(
                 "the download broke and cannot resume: the server gave neither a strong `ETag` \
                  nor a usable `Last-Modified` (see `validator_header` and `immutable`)",
             ),
-            Cause::Changed => f.write_str("the file changed on the server during the download"),
-            Cause::BadRange(reason) => write!(f, "the download cannot resume: {reason}"),
-            Cause::EndedEarly => {
+            DownloadCause::Changed => {
+                f.write_str("the file changed on the server during the download")
+            }
+            DownloadCause::BadRange(reason) => write!(f, "the download cannot resume: {reason}"),
+            DownloadCause::EndedEarly => {
                 f.write_str("the download keeps ending before the end of the file")
             }
-            Cause::File(path, error) => {
+            DownloadCause::File(path, error) => {
                 write!(f, "cannot write the download to {}", path.display())?;
                 match error.get_ref().and_then(|inner| inner.downcast_ref::<NotAFile>()) {
                     Some(reason) => write!(f, ": {reason}"),
@@ -74,12 +80,12 @@ impl fmt::Display for DownloadError {
 impl Error for DownloadError {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
         let cause = match &self.0 {
-            Cause::NoValidator(break_) => break_,
+            DownloadCause::NoValidator(break_) => break_,
             other => other,
         };
         match cause {
-            Cause::Transport(error) => Some(error),
-            Cause::File(_, error) => Some(error),
+            DownloadCause::Transport(error) => Some(error),
+            DownloadCause::File(_, error) => Some(error),
             _ => None,
         }
     }
@@ -99,9 +105,9 @@ impl Error for NotAFile {}
 
 /// Why a request or its response ended early, and what can be done about it.
 pub(super) enum Break {
-    Final(Cause),
+    Final(DownloadCause),
     /// Another request may get further, after at least this wait.
-    Transient(Cause, Option<Duration>),
+    Transient(DownloadCause, Option<Duration>),
     /// The bytes so far cannot be continued, but a request for the whole file may work.
-    CannotResume(Cause),
+    CannotResume(DownloadCause),
 }

@@ -28,7 +28,7 @@ use reqwest_middleware::RequestBuilder;
 pub use self::error::DownloadError;
 use self::progress::OnProgress;
 pub use self::progress::Progress;
-use self::transfer::{Destination, Event, Transfer};
+use self::transfer::{Sink, Transfer, TransferEvent};
 use self::validator::ValidatorChoice;
 use crate::retry::Backoff;
 
@@ -131,11 +131,11 @@ impl Download {
     pub fn into_stream(
         self,
     ) -> impl Stream<Item = Result<Bytes, DownloadError>> + Send + Unpin + 'static {
-        let transfer = Transfer::new(self, Destination::Stream).map(Box::new);
+        let transfer = Transfer::new(self, Sink::Stream).map(Box::new);
         let chunks = stream::try_unfold(transfer, |transfer| async {
             let mut transfer = transfer?;
             while let Some(event) = transfer.next().await? {
-                if let Event::Bytes(chunk) = event {
+                if let TransferEvent::Bytes(chunk) = event {
                     return Ok(Some((chunk, Ok(transfer))));
                 }
             }
@@ -157,7 +157,7 @@ impl Download {
     /// If the download fails, or the file cannot be written. If `path` is not a regular file, such
     /// as a directory or a device, it fails before any request.
     pub async fn to_file(self, path: impl AsRef<Path>) -> Result<u64, DownloadError> {
-        let transfer = Transfer::new(self, Destination::File).map_err(DownloadError)?;
+        let transfer = Transfer::new(self, Sink::File).map_err(DownloadError)?;
         file::save(transfer, path.as_ref()).await.map_err(DownloadError)
     }
 }

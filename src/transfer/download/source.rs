@@ -6,14 +6,14 @@ use http::{Extensions, HeaderMap, HeaderValue, Method, StatusCode};
 use reqwest::{Request, Response};
 use reqwest_middleware::{ClientWithMiddleware, Error, RequestBuilder};
 
-use super::error::{Break, Cause};
+use super::error::{Break, DownloadCause};
 use crate::config::{Affinity, CallOptions};
 use crate::report::{ErrorKind, History};
-use crate::retry::{Circumstances, Class, Ending};
+use crate::retry::{AssessOptions, Class, Ending};
 use crate::scope;
 use crate::state::PartitionName;
 
-pub(super) struct Source {
+pub(super) struct Requester {
     client: ClientWithMiddleware,
     pub(super) request: Request,
     extensions: Extensions,
@@ -21,13 +21,14 @@ pub(super) struct Source {
     pub(super) may_resend: bool,
 }
 
-impl Source {
-    pub(super) fn new(mut builder: RequestBuilder) -> Result<Self, Cause> {
+impl Requester {
+    pub(super) fn new(mut builder: RequestBuilder) -> Result<Self, DownloadCause> {
         let extensions = std::mem::take(builder.extensions());
         let (client, request) = builder.build_split();
-        let mut request = request.map_err(|error| Cause::Transport(error.without_url().into()))?;
+        let mut request =
+            request.map_err(|error| DownloadCause::Transport(error.without_url().into()))?;
         if request.method() != Method::GET || request.headers().contains_key(RANGE) {
-            return Err(Cause::Unsuitable("it must be a GET without a `Range` of its own"));
+            return Err(DownloadCause::Unsuitable("it must be a GET without a `Range` of its own"));
         }
         // reqwest may decompress the body, and the server cannot use an offset into the
         // decompressed bytes.
@@ -43,17 +44,18 @@ impl Source {
 
     /// Makes one call, with `extra` headers. A transient status is returned as a break.
     pub(super) async fn send(&mut self, extra: HeaderMap) -> Result<Response, Break> {
-        let unsuitable = Cause::Unsuitable("its body is a stream");
+        let unsuitable = DownloadCause::Unsuitable("its body is a stream");
         let mut request = self.request.try_clone().ok_or(Break::Final(unsuitable))?;
         request.headers_mut().extend(extra);
         let mut extensions = self.extensions.clone();
         let result = self.client.execute_with_extensions(request, &mut extensions).await;
         let history = history_of(&self.request, &result);
-        let response = result.map_err(|error| failed_call(&history, Cause::Transport(error)))?;
+        let response =
+            result.map_err(|error| failed_call(&history, DownloadCause::Transport(error)))?;
         self.may_resend = History::of(&response).is_none_or(|history| history.may_resend);
         self.prefer_endpoint_of(&history);
         let status = response.status();
-        match failed_call(&history, Cause::Status(status)) {
+        match failed_call(&history, DownloadCause::Status(status)) {
             transient @ Break::Transient(..) if !status.is_success() => Err(transient),
             _ => Ok(response),
         }
@@ -84,7 +86,7 @@ impl Body {
         self.response.chunk().await.map_err(|error| {
             let error = error.without_url().into();
             let kind = ErrorKind::of(&error);
-            let cause = Cause::Transport(error);
+            let cause = DownloadCause::Transport(error);
             match kind {
                 // The user has limited the whole response, and a resume would bypass that limit.
                 ErrorKind::Deadline => Break::Final(cause),
@@ -116,12 +118,12 @@ pub(super) fn may_be_decoded(response: &Response) -> bool {
 fn history_of(request: &Request, result: &Result<Response, Error>) -> History {
     let recorded = result.as_ref().map_or_else(|error| History::of_error(error), History::of);
     recorded.cloned().unwrap_or_else(|| {
-        History::from_result(request.method(), request.url(), result, Circumstances::default())
+        History::from_result(request.method(), request.url(), result, AssessOptions::default())
     })
 }
 
 /// Classifies a call that failed before it delivered any bytes.
-fn failed_call(history: &History, cause: Cause) -> Break {
+fn failed_call(history: &History, cause: DownloadCause) -> Break {
     match history.ending() {
         Ending::Transient | Ending::NotSent => Break::Transient(cause, history.retry_after()),
         Ending::Success | Ending::Permanent | Ending::NotRetried => Break::Final(cause),

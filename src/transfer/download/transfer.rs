@@ -8,10 +8,10 @@ use http::HeaderMap;
 use reqwest::Response;
 use tokio::time::{Instant, sleep_until};
 
-use super::error::{Break, Cause};
+use super::error::{Break, DownloadCause};
 use super::progress::{self, OnProgress, Progress};
 use super::resumes::Resumes;
-use super::source::{self, Body, Source};
+use super::source::{self, Body, Requester};
 use super::validator::ValidatorChoice;
 use super::version::Version;
 use super::{Download, range};
@@ -21,21 +21,21 @@ use crate::util::time::after;
 
 /// Where the bytes go. A file can take them back, and a stream cannot.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Destination {
+pub(super) enum Sink {
     File,
     Stream,
 }
 
-pub(super) enum Event {
+pub(super) enum TransferEvent {
     /// The first byte of this version comes next. Any earlier bytes are void.
     Start(Version),
     Bytes(Bytes),
 }
 
 pub(super) struct Transfer {
-    pub(super) source: Source,
+    pub(super) source: Requester,
     pub(super) validator: ValidatorChoice,
-    destination: Destination,
+    destination: Sink,
     resumes: Resumes,
     on_progress: Option<OnProgress>,
     /// `None` until the first response, unless a saved part is continued.
@@ -47,11 +47,11 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
-    pub(super) fn new(download: Download, destination: Destination) -> Result<Self, Cause> {
+    pub(super) fn new(download: Download, destination: Sink) -> Result<Self, DownloadCause> {
         let Download { request, backoff, max_fruitless, validator, on_progress } = download;
-        backoff.validate().map_err(Cause::Setting)?;
+        backoff.validate().map_err(DownloadCause::Setting)?;
         Ok(Self {
-            source: Source::new(request)?,
+            source: Requester::new(request)?,
             validator,
             destination,
             resumes: Resumes::new(backoff, max_fruitless),
@@ -69,7 +69,7 @@ impl Transfer {
     }
 
     /// What happens next, or `None` when the file is whole.
-    pub(super) async fn next(&mut self) -> Result<Option<Event>, Cause> {
+    pub(super) async fn next(&mut self) -> Result<Option<TransferEvent>, DownloadCause> {
         loop {
             match self.advance().await {
                 Ok(event) => return Ok(event),
@@ -79,7 +79,7 @@ impl Transfer {
         }
     }
 
-    async fn advance(&mut self) -> Result<Option<Event>, Break> {
+    async fn advance(&mut self) -> Result<Option<TransferEvent>, Break> {
         if let Some(body) = self.body.take() {
             return self.read(body).await;
         }
@@ -96,7 +96,7 @@ impl Transfer {
             }
             // The server has sent the whole file, so starting over needs no other request.
             Err(_)
-                if self.destination == Destination::File
+                if self.destination == Sink::File
                     && source::is_whole_file(status)
                     && !version.may_be_partial(headers, length_of(&response)) =>
             {
@@ -109,22 +109,22 @@ impl Transfer {
     }
 
     /// Takes `response` as the file from its first byte.
-    fn start(&mut self, response: Response) -> Result<Event, Break> {
+    fn start(&mut self, response: Response) -> Result<TransferEvent, Break> {
         if !source::is_whole_file(response.status()) {
-            return Err(Break::Final(Cause::Status(response.status())));
+            return Err(Break::Final(DownloadCause::Status(response.status())));
         }
         let version = Version::new(response.headers(), length_of(&response), &self.validator);
         self.version = Some(version.clone());
         self.headers = Some(Arc::new(response.headers().clone()));
         self.body = Some(Body { response, end: None });
         self.report();
-        Ok(Event::Start(version))
+        Ok(TransferEvent::Start(version))
     }
 
     /// Takes `response` as the bytes from the offset to `end`.
     fn resume(&mut self, response: Response, end: u64) -> Result<Body, Break> {
         if end == self.offset {
-            return Err(Break::Transient(Cause::EndedEarly, None));
+            return Err(Break::Transient(DownloadCause::EndedEarly, None));
         }
         if source::may_be_decoded(&response) {
             return Err(bad_range("the resumed response has no length, so it may be compressed"));
@@ -138,7 +138,7 @@ impl Transfer {
         Ok(Body { response, end: Some(end) })
     }
 
-    async fn read(&mut self, mut body: Body) -> Result<Option<Event>, Break> {
+    async fn read(&mut self, mut body: Body) -> Result<Option<TransferEvent>, Break> {
         let Some(chunk) = body.chunk().await? else {
             // A body can end early with no error, and a server may send only part of a range. If
             // the file's length is unknown, only another request can show that a range was the
@@ -147,7 +147,7 @@ impl Transfer {
             return if is_whole {
                 Ok(None)
             } else {
-                Err(Break::Transient(Cause::EndedEarly, None))
+                Err(Break::Transient(DownloadCause::EndedEarly, None))
             };
         };
         let offset = self.offset + chunk.len() as u64;
@@ -163,11 +163,11 @@ impl Transfer {
         }
         (self.offset, self.body) = (offset, Some(body));
         self.report();
-        Ok(Some(Event::Bytes(chunk)))
+        Ok(Some(TransferEvent::Bytes(chunk)))
     }
 
     /// Gets ready for the next request after `break_`, or fails if there is to be none.
-    async fn recover(&mut self, break_: Break) -> Result<(), Cause> {
+    async fn recover(&mut self, break_: Break) -> Result<(), DownloadCause> {
         // Before the first response there is nothing to resume, and the client's own retries are
         // enough.
         let (cause, asked) = match (break_, &self.version) {
@@ -176,11 +176,11 @@ impl Transfer {
                 if self.offset == 0 || version.validator.is_some() {
                     return self.pause(cause, asked).await;
                 }
-                (Cause::NoValidator(Box::new(cause)), asked)
+                (DownloadCause::NoValidator(Box::new(cause)), asked)
             }
             (Break::CannotResume(cause), _) => (cause, None),
         };
-        if self.destination == Destination::Stream {
+        if self.destination == Sink::Stream {
             return Err(cause);
         }
         self.pause(cause, asked).await?;
@@ -189,7 +189,11 @@ impl Transfer {
     }
 
     /// Waits before the next request, or fails with `cause` if no more requests are allowed.
-    async fn pause(&mut self, cause: Cause, asked: Option<Duration>) -> Result<(), Cause> {
+    async fn pause(
+        &mut self,
+        cause: DownloadCause,
+        asked: Option<Duration>,
+    ) -> Result<(), DownloadCause> {
         let wait = self.resumes.next(asked.unwrap_or_default(), jitter::sample());
         let at = wait.map(|wait| after(Instant::now(), wait));
         let at = at.filter(|&at| self.source.may_resend && scope::allows_until(at)).ok_or(cause)?;
@@ -221,5 +225,5 @@ fn length_of(response: &Response) -> Option<u64> {
 }
 
 fn bad_range(reason: &'static str) -> Break {
-    Break::CannotResume(Cause::BadRange(reason))
+    Break::CannotResume(DownloadCause::BadRange(reason))
 }

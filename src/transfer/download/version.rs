@@ -3,7 +3,7 @@
 use http::header::{CONTENT_ENCODING, CONTENT_RANGE, IF_RANGE, RANGE};
 use http::{HeaderMap, HeaderValue, StatusCode};
 
-use super::error::Cause;
+use super::error::DownloadCause;
 use super::range;
 use super::validator::{Validator, ValidatorChoice};
 
@@ -35,38 +35,42 @@ impl Version {
         status: StatusCode,
         headers: &HeaderMap,
         offset: u64,
-    ) -> Result<u64, Cause> {
+    ) -> Result<u64, DownloadCause> {
         let (span, length) = match (status, range::stated(headers)) {
             (StatusCode::OK | StatusCode::PARTIAL_CONTENT, _)
             | (StatusCode::RANGE_NOT_SATISFIABLE, Some(_))
                 if self.differs_from(headers) =>
             {
-                return Err(Cause::Changed);
+                return Err(DownloadCause::Changed);
             }
-            (StatusCode::OK, _) => return Err(Cause::BadRange("the server ignores `Range`")),
+            (StatusCode::OK, _) => {
+                return Err(DownloadCause::BadRange("the server ignores `Range`"));
+            }
             (StatusCode::PARTIAL_CONTENT, Some((Some(span), length))) => (span, length),
             (StatusCode::PARTIAL_CONTENT, _) => {
-                return Err(Cause::BadRange("`Content-Range` is missing or malformed"));
+                return Err(DownloadCause::BadRange("`Content-Range` is missing or malformed"));
             }
             // A body of unknown length broke after its last byte, so the file is already complete.
             (StatusCode::RANGE_NOT_SATISFIABLE, Some((None, Some(length)))) if length == offset => {
                 ((offset, offset), Some(length))
             }
-            _ => return Err(Cause::Status(status)),
+            _ => return Err(DownloadCause::Status(status)),
         };
         if self.has_other_length(length) {
-            return Err(Cause::Changed);
+            return Err(DownloadCause::Changed);
         }
         self.length = self.length.or(length);
         let (start, end) = span;
         if start != offset || self.length.is_some_and(|length| end > length) {
-            return Err(Cause::BadRange("`Content-Range` is not the range that was asked for"));
+            return Err(DownloadCause::BadRange(
+                "`Content-Range` is not the range that was asked for",
+            ));
         }
         if start < end && encoding(headers) != self.encoding.as_ref() {
-            return Err(Cause::BadRange("the `Content-Encoding` has changed"));
+            return Err(DownloadCause::BadRange("the `Content-Encoding` has changed"));
         }
         if let Some(validator) = self.validator.as_ref().filter(|_| start < end) {
-            validator.check_repeated(headers).map_err(Cause::BadRange)?;
+            validator.check_repeated(headers).map_err(DownloadCause::BadRange)?;
         }
         Ok(end)
     }
@@ -108,6 +112,6 @@ mod tests {
             version.check_resumed(StatusCode::RANGE_NOT_SATISFIABLE, &answer, 5)
         };
         assert!(matches!(resume("\"a\""), Ok(5)));
-        assert!(matches!(resume("\"b\""), Err(Cause::Changed)));
+        assert!(matches!(resume("\"b\""), Err(DownloadCause::Changed)));
     }
 }

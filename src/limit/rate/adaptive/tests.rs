@@ -2,12 +2,12 @@ use super::*;
 
 const MS: fn(u64) -> Duration = Duration::from_millis;
 
-/// An [`Adaptive`], its clock, and the number of its last turn.
-struct Bench(Adaptive, Instant, u64);
+/// An [`AdaptiveRate`], its clock, and the number of its last turn.
+struct Bench(AdaptiveRate, Instant, u64);
 
 impl Bench {
     fn at(rate: f64) -> Self {
-        Self(Adaptive { rate, ..Adaptive::default() }, Instant::now(), 0)
+        Self(AdaptiveRate { rate, ..AdaptiveRate::default() }, Instant::now(), 0)
     }
 
     fn send(&mut self, after: Duration) -> Turn {

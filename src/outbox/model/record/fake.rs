@@ -14,7 +14,8 @@ use crate::util::origin;
 
 /// # For tests
 impl Record {
-    /// The record of a `message` that has just succeeded at its first try. Its log of tries is empty.
+    /// The record of a `message` that has just succeeded at its first try. Its log of tries is
+    /// empty.
     ///
     /// # Errors
     ///

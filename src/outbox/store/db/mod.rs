@@ -18,7 +18,7 @@ use futures_util::future::BoxFuture;
 
 pub(in crate::outbox) use self::arg::Arg;
 pub(in crate::outbox) use self::pool::{
-    Connection, Pool, Pools, Session, Transaction, one_row, retry_conflicts,
+    Pool, Pools, Session, Transaction, UserTransaction, one_row, retry_conflicts,
 };
 pub(in crate::outbox) use self::row::{Decode, Row};
 pub(in crate::outbox) use self::statement::{Query, Statement};

@@ -171,12 +171,12 @@ impl<DB: Driver> Transaction for OwnTransaction<DB> {
 }
 
 /// The connection of a user's transaction.
-pub(in crate::outbox) struct Connection<'a, DB: Driver> {
+pub(in crate::outbox) struct UserTransaction<'a, DB: Driver> {
     pub(in crate::outbox) connection: &'a mut DB::Connection,
     pub(in crate::outbox) pgbouncer: bool,
 }
 
-impl<DB: Driver> Session for Connection<'_, DB> {
+impl<DB: Driver> Session for UserTransaction<'_, DB> {
     fn fetch(&mut self, statement: Statement) -> BoxFuture<'_, Result<Vec<Row>, Error>> {
         Box::pin(fetch::<DB>(self.connection, statement, self.pgbouncer))
     }

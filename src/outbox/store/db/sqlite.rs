@@ -63,8 +63,8 @@ impl Driver for Sqlite {
                 Arg::Text(value) => query.bind(value),
                 Arg::Blob(value) => query.bind(value.as_deref()),
             });
-        // Never `fetch_one`: it returns the first row of a `RETURNING` clause and drops the error of
-        // the commit that follows, so a full disk would go unnoticed.
+        // Never `fetch_one`: it returns the first row of a `RETURNING` clause and drops the error
+        // of the commit that follows, so a full disk would go unnoticed.
         Box::pin(async {
             Ok(query.fetch_all(connection).await?.into_iter().map(Row::new).collect())
         })

@@ -119,8 +119,8 @@ impl Statement {
         queries
     }
 
-    /// Batches of every size share a few prepared statements: through arrays, or else through rows
-    /// of nulls that pad the list to a power of two.
+    /// Batches of every size share a few prepared statements: they use arrays if the database has
+    /// them. Otherwise rows of nulls pad the list to a power of two.
     fn for_rows(&self, dialect: &Dialect, mut rows: Vec<Vec<Arg>>) -> Query {
         let (mut args, width) = (self.args.clone(), rows[0].len());
         let parameters = |after: usize| {

@@ -34,9 +34,9 @@ const INCIDENTAL: [&str; 16] = [
 ];
 
 #[derive(Clone, Copy)]
-pub(super) struct Identity(Uuid);
+pub(super) struct DownloadId(Uuid);
 
-impl Identity {
+impl DownloadId {
     pub(super) fn of(
         request: &Request,
         partition: Option<&PartitionName>,
@@ -67,7 +67,7 @@ impl Identity {
     }
 }
 
-impl fmt::Display for Identity {
+impl fmt::Display for DownloadId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.simple().fmt(f)
     }
@@ -84,7 +84,7 @@ mod tests {
         let mut request = Request::new(http::Method::GET, url);
         *request.headers_mut() = headers(&[("x-b", "2"), ("traceparent", "3"), ("accept", "1")]);
         let partition = PartitionName::new("tenant");
-        let identity = Identity::of(&request, Some(&partition), &ValidatorChoice::Standard);
+        let identity = DownloadId::of(&request, Some(&partition), &ValidatorChoice::Standard);
         assert_eq!(identity.to_string(), "0947f21a5104519ab021ef5a90c12d8f");
     }
 }

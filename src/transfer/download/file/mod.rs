@@ -20,11 +20,11 @@ use std::{io, mem};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{Instant, timeout_at};
 
-use self::identity::Identity;
+use self::identity::DownloadId;
 use self::part::Part;
-use self::slot::Claim;
-use super::error::Cause;
-use super::transfer::{Event, Transfer};
+use self::slot::OwnSlot;
+use super::error::DownloadCause;
+use super::transfer::{Transfer, TransferEvent};
 use super::version::Version;
 
 /// Each write runs on another thread, so a large buffer keeps the writes few.
@@ -33,10 +33,11 @@ const BUFFER: usize = 256 * 1024;
 const BUFFER_TIME: Duration = Duration::from_millis(100);
 
 /// Runs `transfer` into the file at `path`, and returns the file's length.
-pub(super) async fn save(mut transfer: Transfer, path: &Path) -> Result<u64, Cause> {
-    let unwritable = |error| Cause::File(path.to_owned(), error);
+pub(super) async fn save(mut transfer: Transfer, path: &Path) -> Result<u64, DownloadCause> {
+    let unwritable = |error| DownloadCause::File(path.to_owned(), error);
     let source = &transfer.source;
-    let identity = Identity::of(&source.request, source.partition().as_ref(), &transfer.validator);
+    let identity =
+        DownloadId::of(&source.request, source.partition().as_ref(), &transfer.validator);
     let (mut file, saved) = Writer::open(path, identity).await.map_err(unwritable)?;
     if let Some((version, offset)) = saved {
         transfer.continue_from(version, offset);
@@ -54,8 +55,8 @@ pub(super) async fn save(mut transfer: Transfer, path: &Path) -> Result<u64, Cau
             },
         };
         match event? {
-            Some(Event::Start(version)) => file.start(version).await.map_err(unwritable)?,
-            Some(Event::Bytes(chunk)) => file.write(&chunk).await.map_err(unwritable)?,
+            Some(TransferEvent::Start(version)) => file.start(version).await.map_err(unwritable)?,
+            Some(TransferEvent::Bytes(chunk)) => file.write(&chunk).await.map_err(unwritable)?,
             None => return file.persist().await.map_err(unwritable),
         }
     }
@@ -69,12 +70,12 @@ struct Writer {
     /// When the buffer must be written, if it holds anything.
     due: Option<Instant>,
     /// Kept on this side, so that a dropped future removes the files at once.
-    claim: Claim,
+    claim: OwnSlot,
 }
 
 impl Writer {
     /// Also returns the version and the length of any saved bytes that the part starts with.
-    async fn open(path: &Path, identity: Identity) -> io::Result<(Self, Option<(Version, u64)>)> {
+    async fn open(path: &Path, identity: DownloadId) -> io::Result<(Self, Option<(Version, u64)>)> {
         // One task creates the files and their guard, so a dropped future cannot leak them.
         let path = path.to_owned();
         let (claim, part, saved) = spawn_blocking(move || Part::open(&path, identity)).await??;

@@ -7,20 +7,20 @@ use std::fs::{File, Permissions};
 use std::io::{self, BufReader, Seek, SeekFrom, Write};
 use std::path::Path;
 
-use super::identity::Identity;
-use super::record::{self, MAX_BLOCK, Position};
-use super::slot::{Claim, Slot};
+use super::identity::DownloadId;
+use super::record::{self, MAX_BLOCK, Offsets};
+use super::slot::{OwnSlot, PartSlot};
 use super::target;
 use crate::transfer::download::version::Version;
 
 pub(super) struct Part {
     file: File,
     record: File,
-    identity: Identity,
-    position: Position,
+    identity: DownloadId,
+    position: Offsets,
     /// Without a validator nothing can be resumed, so the record stays empty.
     is_recorded: bool,
-    /// Those of the target when the download began.
+    /// The target's permissions when the download began.
     permissions: Option<Permissions>,
 }
 
@@ -29,26 +29,26 @@ impl Part {
     /// If there is none, it creates an empty part.
     pub(super) fn open(
         path: &Path,
-        identity: Identity,
-    ) -> io::Result<(Claim, Self, Option<Version>)> {
+        identity: DownloadId,
+    ) -> io::Result<(OwnSlot, Self, Option<Version>)> {
         let target = target::resolve(path)?;
         let permissions = target::permissions(&target)?;
-        let new = |slot: &Slot, file| -> io::Result<Self> {
+        let new = |slot: &PartSlot, file| -> io::Result<Self> {
             let (record, permissions) = (slot.record.try_clone()?, permissions.clone());
-            let position = Position::default();
+            let position = Offsets::default();
             Ok(Self { file, record, identity, position, is_recorded: true, permissions })
         };
         // The new files come first, because they show which owner this user's files have here.
-        let (fresh, file) = Slot::create(&target, permissions.as_ref())?;
+        let (fresh, file) = PartSlot::create(&target, permissions.as_ref())?;
         let own = file.metadata()?;
-        let saved = Slot::leftovers(&target, &own).find_map(|slot| {
+        let saved = PartSlot::leftovers(&target, &own).find_map(|slot| {
             let mut part = new(&slot, slot.reopen_part(&own)?).ok()?;
             let version = part.recover()?;
             Some((slot, part, Some(version)))
         });
         let empty = new(&fresh, file)?;
         let (slot, part, version) = saved.unwrap_or((fresh, empty, None));
-        Ok((Claim { slot, target }, part, version))
+        Ok((OwnSlot { slot, target }, part, version))
     }
 
     /// Keeps the blocks that match the record, and returns their version if there are any.
@@ -81,12 +81,12 @@ impl Part {
 
     /// Empties the part, for the bytes of `version`.
     pub(super) fn start(&mut self, version: &Version) -> io::Result<()> {
-        self.truncate(Position::default())?;
+        self.truncate(Offsets::default())?;
         let head = record::head(self.identity, version);
         self.is_recorded = head.is_some();
         if let Some(head) = head {
             self.record.write_all(&head)?;
-            self.position = Position::after_head(&head);
+            self.position = Offsets::after_head(&head);
         }
         Ok(())
     }
@@ -110,7 +110,7 @@ impl Part {
     }
 
     /// Makes the part the target, and returns its length.
-    pub(super) fn persist(self, claim: Claim) -> io::Result<u64> {
+    pub(super) fn persist(self, claim: OwnSlot) -> io::Result<u64> {
         // Something that must not be replaced may have appeared at the target meanwhile.
         if let Some(permissions) = target::permissions(&claim.target)?.or(self.permissions) {
             self.file.set_permissions(permissions)?;
@@ -119,7 +119,7 @@ impl Part {
         Ok(self.position.part)
     }
 
-    fn truncate(&mut self, to: Position) -> io::Result<()> {
+    fn truncate(&mut self, to: Offsets) -> io::Result<()> {
         for (mut file, length) in [(&self.record, to.record), (&self.file, to.part)] {
             file.set_len(length)?;
             file.seek(SeekFrom::Start(length))?;

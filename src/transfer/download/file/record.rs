@@ -12,7 +12,7 @@ use std::io::{BufRead, Read};
 
 use http::{HeaderName, HeaderValue};
 
-use super::identity::Identity;
+use super::identity::DownloadId;
 use crate::transfer::download::validator::Validator;
 use crate::transfer::download::version::Version;
 
@@ -24,7 +24,7 @@ pub(super) const MAX_BLOCK: usize = 256 * 1024;
 type Entry = [[u8; 8]; 2];
 
 /// The head for a part of `version`, or `None` if such a part cannot be resumed.
-pub(super) fn head(identity: Identity, version: &Version) -> Option<Vec<u8>> {
+pub(super) fn head(identity: DownloadId, version: &Version) -> Option<Vec<u8>> {
     let (kind, value) = match version.validator.as_ref()? {
         Validator::ETag(value) => ("etag".to_owned(), value.as_bytes()),
         Validator::LastModified(value) => ("last-modified".to_owned(), value.as_bytes()),
@@ -39,7 +39,7 @@ pub(super) fn head(identity: Identity, version: &Version) -> Option<Vec<u8>> {
 }
 
 /// Reads a head, if it is whole and belongs to this download. Returns what it says, and its end.
-pub(super) fn read_head(record: impl BufRead, identity: Identity) -> Option<(Version, Position)> {
+pub(super) fn read_head(record: impl BufRead, identity: DownloadId) -> Option<(Version, Offsets)> {
     let (mut record, mut text) = (record.take(MAX_HEAD), Vec::new());
     for _ in 0..6 {
         record.read_until(b'\n', &mut text).ok()?;
@@ -59,18 +59,18 @@ pub(super) fn read_head(record: impl BufRead, identity: Identity) -> Option<(Ver
         length: str::from_utf8(length).ok()?.parse().ok(),
     };
     // Writing the head again checks the format, the identity and every field at once.
-    (head(identity, &version)? == text).then(|| (version, Position::after_head(&text)))
+    (head(identity, &version)? == text).then(|| (version, Offsets::after_head(&text)))
 }
 
 /// How far the two files go after some block.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Position {
+pub(super) struct Offsets {
     pub(super) part: u64,
     pub(super) record: u64,
     checksum: u64,
 }
 
-impl Position {
+impl Offsets {
     pub(super) fn after_head(head: &[u8]) -> Self {
         Self { part: 0, record: head.len() as u64, checksum: checksum(0, head) }
     }

@@ -40,12 +40,12 @@ impl Names {
 }
 
 /// A slot that is held. Dropping it removes both files.
-pub(super) struct Slot {
+pub(super) struct PartSlot {
     names: Names,
     pub(super) record: File,
 }
 
-impl Slot {
+impl PartSlot {
     /// Takes a free slot of `target`, and creates its part.
     pub(super) fn create(target: &Path, like: Option<&Permissions>) -> io::Result<(Self, File)> {
         let with_part = |slot: Self| {
@@ -107,7 +107,7 @@ impl Slot {
     }
 }
 
-impl Drop for Slot {
+impl Drop for PartSlot {
     fn drop(&mut self) {
         // If somebody has removed the record, the names may be another download's by now.
         if is_at(&self.record, &self.names.record) {
@@ -119,12 +119,12 @@ impl Drop for Slot {
 
 /// The slot that a download writes to. Dropping it also removes all leftovers of the target, since
 /// a process may have been killed while this download ran.
-pub(super) struct Claim {
-    pub(super) slot: Slot,
+pub(super) struct OwnSlot {
+    pub(super) slot: PartSlot,
     pub(super) target: PathBuf,
 }
 
-impl Claim {
+impl OwnSlot {
     /// Renames `part`, which must still be the slot's, to the target.
     pub(super) fn rename(&self, part: &File) -> io::Result<()> {
         if !is_at(part, &self.slot.names.part) {
@@ -134,10 +134,10 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for OwnSlot {
     fn drop(&mut self) {
         if let Ok(own) = self.slot.record.metadata() {
-            Slot::leftovers(&self.target, &own).for_each(drop);
+            PartSlot::leftovers(&self.target, &own).for_each(drop);
         }
     }
 }

@@ -9,53 +9,54 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::state::valkey::quota::{Answer, Bucket, Order, SLICE};
+use crate::state::valkey::quota::{BucketRate, LeaseResponse, Order, SLICE};
 use crate::util::time::{after, seconds};
 
 const ORDER_AHEAD: Duration = Duration::from_millis(100);
 const LAPSE_AFTER: Duration = Duration::from_millis(150);
 /// The recent pace is a mean over about this long.
 const PACE_MEMORY: Duration = Duration::from_millis(250);
-/// A correction waits this long for an order to travel with.
+/// A correction waits this long for an order, so that both go in one request.
 const CORRECT_WITHIN: Duration = Duration::from_millis(100);
 /// A replica that got no lease asks again this soon, since others may give units back.
 const ASK_AT_LEAST_EVERY: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
-pub(super) struct Stock {
+pub(super) struct LeasedUnits {
     in_hand: u64,
     lapses: Instant,
     /// These do not lapse, since the head of the queue waits with them for another limit.
     kept_for_head: u64,
     /// A lease that has yet to start.
-    booked: Option<Lease>,
+    booked: Option<BookedLease>,
     /// The start of the last lease that was not free at once.
     last_late_start: Option<Instant>,
-    ordering: Ordering,
+    order_state: OrderState,
     /// Units to charge or give back, and since when they have waited.
     correction: Option<(f64, Instant)>,
     /// The units taken lately, fading from that time on.
     used: (f64, Instant),
-    /// The store's count of all units leased, and the part of them that lately went to this replica.
-    leased: Option<u64>,
+    /// The store's count of all units leased, and the part of them that lately went to this
+    /// replica.
+    leased_to_all: Option<u64>,
     portion: f64,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Lease {
+struct BookedLease {
     units: u64,
     starts: Instant,
     lapses: Instant,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Ordering {
+enum OrderState {
     Idle,
     Placed(Order),
     Sent,
     /// No order is taken `until` then. The store could have leased units from `room_at`.
-    Barred {
+    Refused {
         until: Instant,
         room_at: Instant,
     },
@@ -63,14 +64,15 @@ enum Ordering {
 
 /// What the calls need.
 #[derive(Clone, Copy)]
-pub(super) struct Wish {
-    /// For one call, and for all that wait.
+pub(super) struct Needs {
+    /// The units of the first call.
     pub(super) need: u64,
+    /// The units of all calls that wait.
     pub(super) waiting: u64,
-    pub(super) patience: Duration,
+    pub(super) max_wait: Duration,
 }
 
-impl Stock {
+impl LeasedUnits {
     pub(super) fn new(now: Instant) -> Self {
         Self {
             in_hand: 0,
@@ -78,10 +80,10 @@ impl Stock {
             kept_for_head: 0,
             booked: None,
             last_late_start: None,
-            ordering: Ordering::Idle,
+            order_state: OrderState::Idle,
             correction: None,
             used: (0.0, now),
-            leased: None,
+            leased_to_all: None,
             portion: 1.0,
         }
     }
@@ -96,17 +98,17 @@ impl Stock {
 
     /// When an order will be taken again, if none is now.
     pub(super) fn next_order(&self, now: Instant) -> Option<Instant> {
-        match self.ordering {
-            Ordering::Barred { until, .. } if now < until => Some(until),
+        match self.order_state {
+            OrderState::Refused { until, .. } if now < until => Some(until),
             _ => None,
         }
     }
 
     /// The time until more units can be had, as far as the store has said.
     pub(super) fn wait(&self, now: Instant) -> Duration {
-        match (self.booked, self.ordering) {
+        match (self.booked, self.order_state) {
             (Some(lease), _) => lease.starts - now,
-            (_, Ordering::Barred { until, room_at }) if now < until => room_at - now,
+            (_, OrderState::Refused { until, room_at }) if now < until => room_at - now,
             _ => Duration::ZERO,
         }
     }
@@ -170,29 +172,30 @@ impl Stock {
         }
     }
 
-    /// Places an order if the stock is low. Tells whether it did.
-    pub(super) fn order(&mut self, wish: Wish, bucket: Bucket, now: Instant) -> bool {
-        let is_busy = matches!(self.ordering, Ordering::Placed(_) | Ordering::Sent);
+    /// Places an order if few units are left. Tells whether it did.
+    pub(super) fn order(&mut self, needs: Needs, bucket: BucketRate, now: Instant) -> bool {
+        let is_busy = matches!(self.order_state, OrderState::Placed(_) | OrderState::Sent);
         if is_busy || self.booked.is_some() || self.next_order(now).is_some() {
             return false;
         }
         let slice = (bucket.per_second * SLICE.as_secs_f64()) as u64;
         let soon = (self.used_lately(now) * ORDER_AHEAD.div_duration_f64(PACE_MEMORY)) as u64;
         // Less than a call's need would only lapse.
-        let ahead = Some(soon.min(slice)).filter(|&units| units >= wish.need).unwrap_or(0);
-        let lowest = wish.waiting.min(slice.max(wish.need)).saturating_add(ahead.div_ceil(4));
+        let ahead = Some(soon.min(slice)).filter(|&units| units >= needs.need).unwrap_or(0);
+        let lowest = needs.waiting.min(slice.max(needs.need)).saturating_add(ahead.div_ceil(4));
         if self.in_hand >= lowest {
             return false;
         }
-        let want = wish.waiting.saturating_add(ahead + ahead / 4).saturating_sub(self.in_hand);
-        self.ordering = Ordering::Placed(Order { need: wish.need, want, patience: wish.patience });
+        let want = needs.waiting.saturating_add(ahead + ahead / 4).saturating_sub(self.in_hand);
+        self.order_state =
+            OrderState::Placed(Order { need: needs.need, want, max_wait: needs.max_wait });
         true
     }
 
-    /// When the store should be told something next, or the stock be looked at. `None` if never.
-    pub(super) fn next_errand(&self, now: Instant) -> Option<Instant> {
-        let to_send = match self.ordering {
-            Ordering::Placed(_) => Some(now),
+    /// When to send the next request to the store, or to look for lapsed units. `None` if never.
+    pub(super) fn next_action(&self, now: Instant) -> Option<Instant> {
+        let to_send = match self.order_state {
+            OrderState::Placed(_) => Some(now),
             _ => self.correction.map(|(_, since)| after(since, CORRECT_WITHIN)),
         };
         // What is kept for the head is looked at again, since the head may leave.
@@ -204,29 +207,34 @@ impl Stock {
     /// Gives the order and the correction for a round trip.
     pub(super) fn send(&mut self) -> (Option<Order>, f64) {
         let correction = self.correction.take().map_or(0.0, |(units, _)| units);
-        let Ordering::Placed(order) = self.ordering else { return (None, correction) };
-        self.ordering = Ordering::Sent;
+        let OrderState::Placed(order) = self.order_state else { return (None, correction) };
+        self.order_state = OrderState::Sent;
         (Some(order), correction)
     }
 
     /// Takes the store's answer. Gives the units that other replicas have leased since the last.
-    pub(super) fn receive(&mut self, answer: &Answer, bucket: Bucket, now: Instant) -> u64 {
-        let (units, starts) = (answer.units, after(now, answer.wait));
-        if !answer.paused_for.is_zero() {
+    pub(super) fn receive(
+        &mut self,
+        response: &LeaseResponse,
+        bucket: BucketRate,
+        now: Instant,
+    ) -> u64 {
+        let (units, starts) = (response.units, after(now, response.wait));
+        if !response.paused_for.is_zero() {
             self.drop_leases();
         }
         if units > 0 {
             let length = seconds(units as f64 / bucket.per_second).min(SLICE);
             self.booked =
-                Some(Lease { units, starts, lapses: after(starts, length + LAPSE_AFTER) });
+                Some(BookedLease { units, starts, lapses: after(starts, length + LAPSE_AFTER) });
             self.last_late_start = self.last_late_start.max((starts > now).then_some(starts));
-            self.ordering = Ordering::Idle;
-        } else if matches!(self.ordering, Ordering::Sent) {
-            let until = after(now, answer.again.min(ASK_AT_LEAST_EVERY));
-            self.ordering = Ordering::Barred { until, room_at: starts };
+            self.order_state = OrderState::Idle;
+        } else if matches!(self.order_state, OrderState::Sent) {
+            let until = after(now, response.again.min(ASK_AT_LEAST_EVERY));
+            self.order_state = OrderState::Refused { until, room_at: starts };
         }
-        let before = self.leased.replace(answer.leased).unwrap_or(answer.leased);
-        let theirs = answer.leased.saturating_sub(before).saturating_sub(units);
+        let before = self.leased_to_all.replace(response.leased).unwrap_or(response.leased);
+        let theirs = response.leased.saturating_sub(before).saturating_sub(units);
         if units > 0 {
             self.portion += (units as f64 / (units as f64 + theirs as f64) - self.portion) / 4.0;
         }
@@ -235,7 +243,7 @@ impl Stock {
 
     /// The store has not answered. Corrections are dropped, as it may have applied them.
     pub(super) fn fail(&mut self, now: Instant) {
-        self.ordering = Ordering::Barred { until: after(now, RETRY_AFTER), room_at: now };
+        self.order_state = OrderState::Refused { until: after(now, RETRY_AFTER), room_at: now };
     }
 
     fn used_lately(&self, now: Instant) -> f64 {
@@ -249,47 +257,47 @@ mod tests {
     use super::*;
 
     const MS: Duration = Duration::from_millis(1);
-    const BUCKET: Bucket = Bucket { per_second: 10_000.0, burst: 1.0 };
-    const ONE_CALL: Wish = Wish { need: 1, waiting: 1, patience: Duration::from_secs(1) };
+    const BUCKET: BucketRate = BucketRate { per_second: 10_000.0, burst: 1.0 };
+    const ONE_CALL: Needs = Needs { need: 1, waiting: 1, max_wait: Duration::from_secs(1) };
 
-    fn holding(units: u64, wait: Duration, now: Instant) -> Stock {
-        let mut stock = Stock::new(now);
-        stock.receive(&Answer { units, wait, ..Answer::default() }, BUCKET, now);
-        stock
+    fn holding(units: u64, wait: Duration, now: Instant) -> LeasedUnits {
+        let mut leases = LeasedUnits::new(now);
+        leases.receive(&LeaseResponse { units, wait, ..LeaseResponse::default() }, BUCKET, now);
+        leases
     }
 
     #[test]
     fn a_lease_is_of_use_only_around_its_time_and_then_goes_back() {
         let now = Instant::now();
-        let mut stock = holding(5, MS * 100, now);
+        let mut leases = holding(5, MS * 100, now);
         let has_at = [99, 100, 250, 251].map(|millis| {
-            stock.advance(now + MS * millis);
-            stock.has(1)
+            leases.advance(now + MS * millis);
+            leases.has(1)
         });
         assert_eq!(has_at, [false, true, true, false]);
-        assert_eq!(stock.send(), (None, -5.0));
-        assert_eq!(stock.next_errand(now), None);
+        assert_eq!(leases.send(), (None, -5.0));
+        assert_eq!(leases.next_action(now), None);
     }
 
     #[test]
     fn the_head_keeps_its_units_while_it_waits_for_another_limit() {
         let now = Instant::now();
-        let mut stock = holding(5, Duration::ZERO, now);
-        stock.keep_for_head(2, now + MS * 900);
-        assert_eq!((stock.has(2), stock.send().1), (true, -3.0));
+        let mut leases = holding(5, Duration::ZERO, now);
+        leases.keep_for_head(2, now + MS * 900);
+        assert_eq!((leases.has(2), leases.send().1), (true, -3.0));
     }
 
     #[test]
     fn a_steady_caller_orders_in_time_and_seldom() {
         let start = Instant::now();
-        let (mut stock, mut orders, mut waits) = (Stock::new(start), 0, 0);
+        let (mut leases, mut orders, mut waits) = (LeasedUnits::new(start), 0, 0);
         for now in (0..10_000).map(|call| start + MS * call) {
-            stock.advance(now);
-            let had_one = stock.take(1, now);
+            leases.advance(now);
+            let had_one = leases.take(1, now);
             waits += u32::from(!had_one);
-            if stock.order(Wish { waiting: u64::from(!had_one), ..ONE_CALL }, BUCKET, now) {
-                let units = stock.send().0.unwrap().want;
-                stock.receive(&Answer { units, ..Answer::default() }, BUCKET, now);
+            if leases.order(Needs { waiting: u64::from(!had_one), ..ONE_CALL }, BUCKET, now) {
+                let units = leases.send().0.unwrap().want;
+                leases.receive(&LeaseResponse { units, ..LeaseResponse::default() }, BUCKET, now);
                 orders += 1;
             }
         }
@@ -299,9 +307,9 @@ mod tests {
     #[test]
     fn a_rare_caller_orders_nothing_ahead() {
         let now = Instant::now();
-        let mut stock = holding(1, Duration::ZERO, now);
-        stock.advance(now);
-        assert!(stock.take(1, now));
-        assert!(!stock.order(Wish { waiting: 0, ..ONE_CALL }, BUCKET, now));
+        let mut leases = holding(1, Duration::ZERO, now);
+        leases.advance(now);
+        assert!(leases.take(1, now));
+        assert!(!leases.order(Needs { waiting: 0, ..ONE_CALL }, BUCKET, now));
     }
 }

@@ -6,44 +6,47 @@
 use tokio::time::Instant;
 
 use super::{Pace, Pacer, Turn};
-use crate::state::valkey::quota::{Answer, Bucket, JointRate, Lesson};
+use crate::state::valkey::quota::{BucketRate, LeaseResponse, RateUpdate, StoredRate};
 
 #[derive(Debug, Default)]
-pub(crate) struct Joint {
-    heard: Option<JointRate>,
+pub(crate) struct SharedRate {
+    last_seen: Option<StoredRate>,
     /// The last cut that the store knows of, or has been sent.
     told_cut: Option<Instant>,
 }
 
-impl Joint {
+impl SharedRate {
     /// What to tell the store, if the rate is adaptive.
-    pub(crate) fn lesson(&mut self, pace: &Pace, pacer: &Pacer) -> Option<Lesson> {
+    pub(crate) fn update(&mut self, pace: &Pace, pacer: &Pacer) -> Option<RateUpdate> {
         let adaptive = &pacer.learned.adaptive;
         let (to, is_cut) = (adaptive.rate(), adaptive.last_cut() > self.told_cut);
         self.told_cut = adaptive.last_cut();
-        let from = self.heard.unwrap_or(JointRate { per_second: to, cuts: 0 });
-        pace.interval.is_none().then_some(Lesson { from, to, is_cut })
+        let from = self.last_seen.unwrap_or(StoredRate { per_second: to, cuts: 0 });
+        pace.interval.is_none().then_some(RateUpdate { from, to, is_cut })
     }
 
-    /// Takes the `answer` to a `lesson`. Other replicas have had `their_turns` since the last one.
-    pub(crate) fn hear(
+    /// Takes the `response` to a `update`. Other replicas have had `their_turns` since the last
+    /// one.
+    pub(crate) fn receive(
         &mut self,
         pacer: &mut Pacer,
-        (lesson, answer): (Lesson, &Answer),
+        update: RateUpdate,
+        response: &LeaseResponse,
         their_turns: u64,
         now: Instant,
     ) {
-        let Some(joint) = answer.joint_rate else { return };
-        self.heard = Some(joint);
+        let Some(stored) = response.stored_rate else { return };
+        self.last_seen = Some(stored);
         pacer.turns_taken = pacer.turns_taken.saturating_add(their_turns);
         let adaptive = &mut pacer.learned.adaptive;
         if adaptive.last_cut() > self.told_cut {
-            // It has made a cut during the round trip, and will tell of that next.
-            return adaptive.set_rate(adaptive.rate().min(joint.per_second));
+            // This replica has made a cut during the round trip, and will report it next.
+            adaptive.set_rate(adaptive.rate().min(stored.per_second));
+            return;
         }
-        adaptive.set_rate(joint.per_second + (adaptive.rate() - lesson.to).max(0.0));
-        if joint.cuts > lesson.from.cuts && !lesson.is_cut {
-            adaptive.follow_cut(answer.paused_for, now);
+        adaptive.set_rate(stored.per_second + (adaptive.rate() - update.to).max(0.0));
+        if stored.cuts > update.from.cuts && !update.is_cut {
+            adaptive.follow_cut(response.paused_for, now);
             self.told_cut = Some(now);
         }
     }
@@ -51,9 +54,9 @@ impl Joint {
 
 impl Pacer {
     /// The rate now, as a token bucket.
-    pub(crate) fn bucket(&self, pace: &Pace, now: Instant) -> Bucket {
+    pub(crate) fn bucket(&self, pace: &Pace, now: Instant) -> BucketRate {
         let interval = self.interval(pace, now).as_secs_f64().max(1e-9);
-        Bucket { per_second: interval.recip(), burst: pace.burst.into() }
+        BucketRate { per_second: interval.recip(), burst: pace.burst.into() }
     }
 }
 

@@ -1,9 +1,9 @@
 //! Holding a request back until the mark that says "it may have left" is committed.
 //!
-//! The best place to wait is the end of `Resilience`'s admission: a message that is only queued for a
-//! limit or a token is then never in doubt. But a client cannot be asked what middleware it has. So
-//! until a call has shown that there is a `Resilience`, the mark comes before the call. And a last
-//! middleware of our own catches any request that has gone around it.
+//! The best place to wait is the end of `Resilience`'s admission: a message that is only queued for
+//! a limit or a token is then never in doubt. But a client cannot be asked what middleware it has.
+//! So until a call has shown that there is a `Resilience`, the mark comes before the call. And a
+//! last middleware of our own catches any request that has gone around it.
 
 use std::future::pending;
 use std::panic::RefUnwindSafe;
@@ -40,7 +40,7 @@ pub(super) struct MarkRequest {
 
 /// Why a request may not go where the client would send it.
 #[derive(Clone, Copy)]
-pub(super) enum Objection {
+pub(super) enum Denial {
     /// It may have acted at an endpoint that the client no longer has.
     EndpointRemoved,
     /// A worker of the first release could send it again to another place.
@@ -49,8 +49,8 @@ pub(super) enum Objection {
     Unsigned,
 }
 
-/// What one delivery shares with its call.
-pub(super) struct Departure {
+/// Decides when the request of one delivery may leave. The delivery shares it with its call.
+pub(super) struct SendGate {
     worker: Arc<Worker>,
     pub(super) claimed: Arc<ClaimedRow>,
     /// The message before this try.
@@ -60,24 +60,24 @@ pub(super) struct Departure {
     /// The jitter of the next wait. The call's log and the report must agree on what follows.
     pub(super) sample: f64,
     requests: mpsc::UnboundedSender<MarkRequest>,
-    progress: Lock<Progress>,
+    progress: Lock<MarkState>,
     /// The request may not leave, so the call must be dropped.
     pub(super) denied: Notify,
 }
 
-struct Progress {
+struct MarkState {
     /// When the mark in force was asked for.
     marked_at: Option<Instant>,
     /// When the client was called, as long as it is not known to hold the request back.
     unguarded_since: Option<Instant>,
     passed_at: Option<Instant>,
-    /// That of the last attempt that came to be marked.
+    /// Where the last attempt that asked for a mark was to go.
     placement: Option<Placement>,
-    objection: Option<Objection>,
+    denial: Option<Denial>,
     max_retry_after: Duration,
 }
 
-impl Departure {
+impl SendGate {
     pub(super) fn new(
         worker: Arc<Worker>,
         claimed: Arc<ClaimedRow>,
@@ -85,12 +85,12 @@ impl Departure {
         url: Url,
         requests: mpsc::UnboundedSender<MarkRequest>,
     ) -> Self {
-        let progress = Lock::new(Progress {
+        let progress = Lock::new(MarkState {
             marked_at: None,
             unguarded_since: None,
             passed_at: None,
             placement: None,
-            objection: None,
+            denial: None,
             max_retry_after: defaults::MAX_RETRY_AFTER,
         });
         let (sample, denied) = (jitter::sample(), Notify::new());
@@ -115,8 +115,8 @@ impl Departure {
         self.progress.lock().max_retry_after
     }
 
-    pub(super) fn objection(&self) -> Option<Objection> {
-        self.progress.lock().objection
+    pub(super) fn denial(&self) -> Option<Denial> {
+        self.progress.lock().denial
     }
 
     /// The URL that the request went to.
@@ -124,13 +124,14 @@ impl Departure {
         self.progress.lock().placement.as_ref().map_or(&self.url, |it| &it.url).clone()
     }
 
-    /// The endpoint that the request goes to, or else the one that it was tied to before.
+    /// The endpoint that the request goes to. If none is chosen, the one that it was tied to
+    /// before.
     pub(super) fn endpoint(&self) -> Option<String> {
         let placed = self.progress.lock().placement.as_ref().map(|it| it.endpoint.to_string());
         placed.or_else(|| self.claimed.endpoint.clone().filter(|_| self.state.may_have_acted()))
     }
 
-    fn object_to(&self, placement: Option<&Placement>) -> Option<Objection> {
+    fn check_placement(&self, placement: Option<&Placement>) -> Option<Denial> {
         if placement.map_or(self.state.has_idempotent_method(), |it| it.moves_freely) {
             return None;
         }
@@ -142,9 +143,9 @@ impl Departure {
             (Some(earlier), None) => earlier.parse().is_ok_and(|earlier| is_own(&earlier)),
         };
         if self.state.may_have_acted() && !stays {
-            Some(Objection::EndpointRemoved)
+            Some(Denial::EndpointRemoved)
         } else {
-            (!goes_to_own_url && !self.claimed.is_upgraded).then_some(Objection::NeedsUpgrade)
+            (!goes_to_own_url && !self.claimed.is_upgraded).then_some(Denial::NeedsUpgrade)
         }
     }
 
@@ -170,8 +171,8 @@ impl Departure {
         self.deny().await;
     }
 
-    async fn object(&self, objection: Objection) {
-        self.progress.lock().objection = Some(objection);
+    async fn deny_for(&self, denial: Denial) {
+        self.progress.lock().denial = Some(denial);
         self.deny().await;
     }
 
@@ -188,16 +189,16 @@ impl Departure {
 }
 
 // Only its delivery uses it, and a panic in the call ends that delivery's try.
-impl RefUnwindSafe for Departure {}
+impl RefUnwindSafe for SendGate {}
 
-impl Checkpoint for Departure {
+impl Checkpoint for SendGate {
     fn entered(&self, max_retry_after: Duration) {
         self.worker.client_facts.has_resilience.store(true, Relaxed);
         let mut progress = self.progress.lock();
         (progress.unguarded_since, progress.max_retry_after) = (None, max_retry_after);
     }
 
-    fn held_up(&self) {
+    fn must_wait(&self) {
         let mut progress = self.progress.lock();
         if progress.passed_at.is_none() && progress.marked_at.take().is_some() {
             self.ask(None, self.claimed.endpoint.clone());
@@ -206,8 +207,8 @@ impl Checkpoint for Departure {
 
     fn pass(&self, placement: Option<Placement>) -> BoxFuture<'_, ()> {
         Box::pin(async move {
-            if let Some(objection) = self.object_to(placement.as_ref()) {
-                self.object(objection).await;
+            if let Some(denial) = self.check_placement(placement.as_ref()) {
+                self.deny_for(denial).await;
             }
             {
                 let progress = &mut *self.progress.lock();
@@ -230,7 +231,7 @@ impl Checkpoint for Departure {
 }
 
 /// The last middleware of a worker's client.
-pub(super) fn hold_back<'a>(
+pub(super) fn wait_for_mark<'a>(
     request: Request,
     extensions: &'a mut Extensions,
     next: Next<'a>,
@@ -243,11 +244,11 @@ pub(super) fn hold_back<'a>(
 
 /// Completes when `request` may leave. A fake server, which passes nothing on, calls it itself.
 pub(crate) async fn may_leave(request: &Request, extensions: &Extensions) {
-    if let Some(departure) = extensions.get::<Arc<Departure>>() {
-        if departure.state.is_webhook && !webhook::is_signed(request) {
-            departure.object(Objection::Unsigned).await;
+    if let Some(gate) = extensions.get::<Arc<SendGate>>() {
+        if gate.state.is_webhook && !webhook::is_signed(request) {
+            gate.deny_for(Denial::Unsigned).await;
         }
-        let placement = departure.progress.lock().placement.clone();
-        departure.pass(placement).await;
+        let placement = gate.progress.lock().placement.clone();
+        gate.pass(placement).await;
     }
 }

@@ -1,4 +1,4 @@
-//! A running worker's chores. They run beside its loop, since each may read many rows.
+//! A running worker's background tasks. They run beside its loop, since each may read many rows.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,8 +15,8 @@ use crate::outbox::store::change::Change;
 use crate::outbox::store::health;
 
 impl Worker {
-    /// Starts the chores, which end when the set is dropped.
-    pub(super) fn start_upkeep(self: &Arc<Self>, hints: mpsc::Sender<Hint>) -> JoinSet<()> {
+    /// Starts the tasks, which end when the set is dropped.
+    pub(super) fn start_maintenance(self: &Arc<Self>, hints: mpsc::Sender<Hint>) -> JoinSet<()> {
         let (mut tasks, worker) = (JoinSet::new(), self.clone());
         // If the channel is full, a poll finds the work.
         tasks.spawn(async move { worker.outbox.listen(|hint| drop(hints.try_send(hint))).await });

@@ -9,7 +9,7 @@ use std::error::Error;
 use crate::report::chain;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Symptom {
+pub(crate) enum KnownError {
     /// An HTTP/2 server sent `REFUSED_STREAM`. RFC 9113 (section 8.7) reserves that for a request
     /// that was not processed, but HAProxy also sends it if its backend dies with one in hand.
     StreamRefused,
@@ -31,33 +31,33 @@ pub(crate) enum Symptom {
 }
 
 /// Each text is the start of an error's message. What a server can write comes only after it.
-const TEXTS: &[(&str, Symptom)] = &[
-    ("stream error received: refused stream before", Symptom::StreamRefused),
-    ("connection error received: not a result of an error", Symptom::BeyondGoaway),
-    ("client error (Canceled)", Symptom::NeverWritten),
-    ("received fatal alert: CertificateRequired", Symptom::HandshakeRefused),
-    ("received fatal alert: CertificateUnknown", Symptom::HandshakeRefused),
-    ("received fatal alert: CertificateExpired", Symptom::HandshakeRefused),
-    ("received fatal alert: CertificateRevoked", Symptom::HandshakeRefused),
-    ("received fatal alert: BadCertificate", Symptom::HandshakeRefused),
-    ("received fatal alert: UnsupportedCertificate", Symptom::HandshakeRefused),
-    ("received fatal alert: UnknownCA", Symptom::HandshakeRefused),
-    ("received fatal alert: AccessDenied", Symptom::HandshakeRefused),
-    ("received fatal alert: DecryptError", Symptom::HandshakeRefused),
-    ("received fatal alert: HandshakeFailure", Symptom::HandshakeRefused),
-    ("connection error received: security properties", Symptom::HandshakeRefused),
-    ("received fatal alert: InternalError", Symptom::HandshakeFailed),
-    ("tunnel error: proxy authorization required", Symptom::Misconfigured),
-    ("SOCKS error: credentials not accepted", Symptom::Misconfigured),
-    ("SOCKS error: server does not support user/pass", Symptom::Misconfigured),
-    ("invalid URL, scheme is not http", Symptom::Misconfigured),
-    ("invalid dns name", Symptom::Misconfigured),
-    ("stream error received: endpoint requires HTTP/1.1", Symptom::NotForHttp2),
-    ("connection error received: endpoint requires HTTP/1.1", Symptom::NotForHttp2),
-    ("connection error detected: frame with invalid size", Symptom::NotHttp2),
+const TEXTS: &[(&str, KnownError)] = &[
+    ("stream error received: refused stream before", KnownError::StreamRefused),
+    ("connection error received: not a result of an error", KnownError::BeyondGoaway),
+    ("client error (Canceled)", KnownError::NeverWritten),
+    ("received fatal alert: CertificateRequired", KnownError::HandshakeRefused),
+    ("received fatal alert: CertificateUnknown", KnownError::HandshakeRefused),
+    ("received fatal alert: CertificateExpired", KnownError::HandshakeRefused),
+    ("received fatal alert: CertificateRevoked", KnownError::HandshakeRefused),
+    ("received fatal alert: BadCertificate", KnownError::HandshakeRefused),
+    ("received fatal alert: UnsupportedCertificate", KnownError::HandshakeRefused),
+    ("received fatal alert: UnknownCA", KnownError::HandshakeRefused),
+    ("received fatal alert: AccessDenied", KnownError::HandshakeRefused),
+    ("received fatal alert: DecryptError", KnownError::HandshakeRefused),
+    ("received fatal alert: HandshakeFailure", KnownError::HandshakeRefused),
+    ("connection error received: security properties", KnownError::HandshakeRefused),
+    ("received fatal alert: InternalError", KnownError::HandshakeFailed),
+    ("tunnel error: proxy authorization required", KnownError::Misconfigured),
+    ("SOCKS error: credentials not accepted", KnownError::Misconfigured),
+    ("SOCKS error: server does not support user/pass", KnownError::Misconfigured),
+    ("invalid URL, scheme is not http", KnownError::Misconfigured),
+    ("invalid dns name", KnownError::Misconfigured),
+    ("stream error received: endpoint requires HTTP/1.1", KnownError::NotForHttp2),
+    ("connection error received: endpoint requires HTTP/1.1", KnownError::NotForHttp2),
+    ("connection error detected: frame with invalid size", KnownError::NotHttp2),
 ];
 
-impl Symptom {
+impl KnownError {
     pub(crate) fn of(error: &reqwest_middleware::Error) -> Option<Self> {
         match error {
             reqwest_middleware::Error::Reqwest(error) => Self::of_reqwest(error),
@@ -68,7 +68,10 @@ impl Symptom {
     pub(super) fn of_reqwest(error: &reqwest::Error) -> Option<Self> {
         let of_link = |link: &(dyn Error + 'static)| {
             let text = link.to_string();
-            TEXTS.iter().find(|(start, _)| text.starts_with(start)).map(|&(_, symptom)| symptom)
+            TEXTS
+                .iter()
+                .find(|(start, _)| text.starts_with(start))
+                .map(|&(_, known_error)| known_error)
         };
         // The innermost error is the most exact.
         chain(error).filter_map(of_link).last()

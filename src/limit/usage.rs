@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::concurrency::{Cap, Slots};
 use super::cost::{Refill, Units};
-use super::forecast::{Backlog, Forecast};
+use super::forecast::{Forecast, QueueLoad};
 use super::permit::Grant;
 use super::queue::{Demand, Waiter};
 use super::rate::Pacer;
@@ -15,9 +15,9 @@ use super::rate::Pacer;
 use super::share::Share;
 use super::{Limit, Rule};
 
-/// A limit's [`Rule`] says which of these it uses.
+/// How much of a limit is in use. The limit's [`Rule`] says which of these fields count.
 #[derive(Debug)]
-pub(super) struct Meters {
+pub(super) struct Usage {
     pub(super) pacer: Pacer,
     pub(super) slots: Slots,
     pub(super) units: Units,
@@ -33,15 +33,15 @@ pub(super) struct Head<'a> {
     /// It gives up at this time.
     pub(super) until: Instant,
     /// It, and the calls behind it.
-    pub(super) backlog: Backlog,
+    pub(super) backlog: QueueLoad,
 }
 
-impl Meters {
+impl Usage {
     pub(super) fn new(pacer: Pacer, now: Instant) -> Self {
         Self::of(pacer, Slots::new(now), Units::new(now))
     }
 
-    /// A copy of what they have learned, without what calls hold.
+    /// A copy of what has been learned, without what calls hold.
     pub(super) fn fork(&self) -> Self {
         Self::of(self.pacer.clone(), self.slots.fork(), self.units.clone())
     }
@@ -145,7 +145,8 @@ impl Meters {
         &mut self,
         refill: &Refill,
         is_shared: bool,
-        (old, new): (u64, u64),
+        old: u64,
+        new: u64,
         now: Instant,
     ) {
         self.units.correct(refill, old, new, now);
@@ -157,7 +158,7 @@ impl Meters {
 
     /// Tells the other replicas of a pause that has just begun, if the limit is shared.
     #[cfg_attr(not(feature = "valkey"), expect(unused_variables))]
-    pub(super) fn announce_pause(&mut self, is_shared: bool) {
+    pub(super) fn publish_pause(&mut self, is_shared: bool) {
         #[cfg(feature = "valkey")]
         if is_shared {
             self.share_pause();
@@ -167,7 +168,7 @@ impl Meters {
     pub(super) fn forecast(
         &self,
         limit: &Limit,
-        ahead: Backlog,
+        ahead: QueueLoad,
         demand: Demand,
         now: Instant,
     ) -> Forecast {
@@ -188,7 +189,7 @@ impl Meters {
         self.pacer.paused_until.max(self.units.paused_until)
     }
 
-    /// Whether forgetting them would let a request out early.
+    /// Whether forgetting this state would let a request out early.
     pub(super) fn is_holding_back(&self, now: Instant) -> bool {
         self.pacer.is_holding_back(now) || self.units.is_holding_back(now)
     }

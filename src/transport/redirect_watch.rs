@@ -19,25 +19,25 @@ use crate::util::origin;
 use crate::util::sync::Lock;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Detour {
+pub(crate) enum Redirection {
     /// No redirect was followed.
-    None,
+    RuledOut,
     /// Nothing shows a redirect, but nothing rules one out.
     #[default]
-    Unseen,
-    Redirected,
+    Unknown,
+    Followed,
 }
 
-impl Detour {
+impl Redirection {
     /// For a request to `from`, whose response or error names the URL `to`.
     pub(crate) fn new(from: &Url, to: Option<&Url>, watch: Option<&RedirectWatch>) -> Self {
         let is_ruled_out = watch.is_some_and(|watch| !watch.0.lock().woke_itself);
         match to.filter(|to| is_redirected(from, to)) {
-            None if is_ruled_out => Self::None,
-            None => Self::Unseen,
-            Some(to) if is_ruled_out && only_adds_to_query(from, to) => Self::None,
+            None if is_ruled_out => Self::RuledOut,
+            None => Self::Unknown,
+            Some(to) if is_ruled_out && only_adds_to_query(from, to) => Self::RuledOut,
             // A later middleware may have changed the URL, but it may also follow redirects.
-            Some(_) => Self::Redirected,
+            Some(_) => Self::Followed,
         }
     }
 }

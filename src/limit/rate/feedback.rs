@@ -1,0 +1,97 @@
+//! Passing an answer to a rate limit, and to the bucket that the server counts it under.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use super::{Pace, Pacer, Signal, Turn};
+use crate::limit::LimitFeedback;
+use crate::limit::limiter::{Limiter, State};
+use crate::retry::Quota;
+
+/// A turn that an attempt took, and the limiter at which it took it.
+#[derive(Clone, Copy)]
+pub(crate) struct TakenTurn<'a> {
+    pub(crate) limiter: &'a Arc<Limiter>,
+    pub(crate) turn: Turn,
+}
+
+/// `own` is the attempt's turn at the rate limit. `expected` is its turn at the bucket that it was
+/// expected to count under, if there was one.
+#[inline]
+pub(crate) fn record_answer(
+    pace: &Pace,
+    is_shared: bool,
+    own: TakenTurn<'_>,
+    expected: Option<TakenTurn<'_>>,
+    feedback: &LimitFeedback<'_>,
+) {
+    // A fixed rate ignores successes, but must still learn the names of policies from them.
+    // Otherwise the first policy to run out would seem to cover every path.
+    let names_policy = || feedback.headers.is_some_and(|it| it.contains_key("ratelimit"));
+    if feedback.signal.matters_to(pace) || names_policy() {
+        RateFeedback { pace, is_shared, feedback }.record(own, expected);
+    }
+}
+
+struct RateFeedback<'a> {
+    pace: &'a Pace,
+    is_shared: bool,
+    feedback: &'a LimitFeedback<'a>,
+}
+
+impl RateFeedback<'_> {
+    #[inline(never)]
+    fn record(&self, own: TakenTurn<'_>, expected: Option<TakenTurn<'_>>) {
+        let &LimitFeedback { signal, headers: Some(headers), .. } = self.feedback else { return };
+        let is_throttled = matches!(signal, Signal::Throttled { .. });
+        let quota = Quota::parse(headers, is_throttled, SystemTime::now());
+        let named = quota.as_ref().and_then(|quota| Some((quota, self.learn_bucket(own, quota)?)));
+        if !signal.matters_to(self.pace) {
+            return;
+        }
+
+        let bucket_pace = self.pace.for_bucket();
+        let Some((quota, bucket)) = named else {
+            // The quota has no name, so it applies to the whole limit.
+            if let Some(expected) = expected.filter(|_| !is_throttled) {
+                self.tell(expected, &bucket_pace, signal, None);
+            }
+            self.tell(own, self.pace, signal, quota.as_ref());
+            return;
+        };
+
+        // A 429 pauses only the bucket if its quota explains it, and otherwise the whole limit.
+        let (for_bucket, for_limit) = match signal {
+            Signal::Throttled { .. } if quota.explains_throttling() => (signal, Signal::Neutral),
+            Signal::Throttled { .. } => (Signal::Neutral, signal),
+            Signal::Passed | Signal::Neutral => (signal, signal),
+        };
+        // The server may have named another bucket than the one that was expected.
+        let at_bucket = expected
+            .filter(|it| Arc::ptr_eq(it.limiter, &bucket))
+            .unwrap_or(TakenTurn { limiter: &bucket, turn: own.turn.for_another_pacer() });
+        self.tell(at_bucket, &bucket_pace, for_bucket, Some(quota));
+        own.limiter.lock().usage.pacer.learned.start_from(quota);
+        self.tell(own, self.pace, for_limit, None);
+    }
+
+    /// Notes that the request counts under the bucket that `quota` names, and gives that bucket.
+    fn learn_bucket(&self, own: TakenTurn<'_>, quota: &Quota) -> Option<Arc<Limiter>> {
+        let name = quota.bucket?;
+        let sent_since = own.limiter.lock().usage.pacer.turns_since(&own.turn);
+        let new = |is_first| {
+            // If there are other buckets, what was sent meanwhile is more likely to be theirs.
+            let taken = if is_first { sent_since } else { 0 };
+            Limiter::with_pacer(Pacer::with_turns_taken(taken), self.feedback.now)
+        };
+        let mut buckets = own.limiter.buckets.get_or_init(Default::default).lock();
+        buckets.learn(self.feedback.resource, name, new)
+    }
+
+    fn tell(&self, at: TakenTurn<'_>, pace: &Pace, signal: Signal, quota: Option<&Quota>) {
+        let State { queue, usage } = &mut *at.limiter.lock();
+        usage.pacer.record(pace, &at.turn, signal, quota, self.feedback.now);
+        usage.publish_pause(self.is_shared);
+        queue.wake_head();
+    }
+}
