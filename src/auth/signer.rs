@@ -94,7 +94,8 @@ impl Signer {
         request: Request,
         partition: Option<&PartitionName>,
     ) -> Result<Request, Refusal> {
-        let (unsigned, partition) = (request.headers().clone(), partition.cloned());
+        let unsigned = request.headers().clone();
+        let partition = partition.cloned();
         let signing = hook::run(|| (self.sign.0)(SignContext { request, partition }));
         let signed = SIGNING.scope(self.origin.clone(), signing).await;
         let mut signed = signed.map_err(|error| Refusal::of_hook(error, Refusal::SignerFailed))?;

@@ -154,10 +154,12 @@ impl TokenState {
                 }
                 self.trust = if replacing { Trust::Unproven } else { Trust::Good };
             }
-            (self.serial, self.challenge) = (self.serial + 1, None);
+            self.serial += 1;
+            self.challenge = None;
         }
         new.serial = self.serial;
-        (self.current, self.last_error) = (Some(Arc::new(new)), None);
+        self.current = Some(Arc::new(new));
+        self.last_error = None;
         self.failures = RefreshBackoff::default();
     }
 

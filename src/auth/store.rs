@@ -55,7 +55,8 @@ impl TokenStore {
 
     /// A missing cache is made, since it stands for the initial token or for a shared one.
     pub(crate) fn forget(&self, partition: Option<&PartitionName>, capacity: usize) {
-        let (key, now) = (partition.map(PartitionName::key), Instant::now());
+        let key = partition.map(PartitionName::key);
+        let now = Instant::now();
         self.caches.get_or_insert(key, capacity, now, || self.new_cache(partition)).forget();
     }
 
@@ -69,7 +70,8 @@ impl TokenStore {
     }
 
     fn new_cache(&self, partition: Option<&PartitionName>) -> TokenCache {
-        let (telemetry, shutdown) = (self.telemetry.clone(), self.shutdown.clone());
+        let telemetry = self.telemetry.clone();
+        let shutdown = self.shutdown.clone();
         TokenCache::new(Arc::clone(&self.auth), partition.cloned(), telemetry, shutdown)
     }
 }

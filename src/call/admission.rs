@@ -188,7 +188,8 @@ impl<'a> Gates<'a> {
             let permit = failover.choose_endpoint(admission.index == 0, admission.at)?;
             admission.host = failover.host(permit.endpoint);
             admission.endpoint = Some(Box::new(permit));
-            (admission.credential, admission.signed) = (None, None);
+            admission.credential = None;
+            admission.signed = None;
         }
         Ok(())
     }
@@ -201,7 +202,8 @@ impl<'a> Gates<'a> {
         admission: &'w mut Admission<'a>,
     ) -> BoxFuture<'w, Result<Duration, Refusal>> {
         Box::pin(async move {
-            let (limit, mut queued) = (self.plan.timeouts.wait_limit(admission.at), Duration::ZERO);
+            let limit = self.plan.timeouts.wait_limit(admission.at);
+            let mut queued = Duration::ZERO;
             loop {
                 let waited = self.wait_for(need, limit, admission).await;
                 let (began, now) = (admission.at, Instant::now());

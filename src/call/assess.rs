@@ -57,7 +57,8 @@ impl Sender<'_> {
         has_rate_limit: bool,
         context: AttemptContext,
     ) -> (Assessment, bool) {
-        let (settings, outcome) = (self.plan.settings(), self.outcome(raw));
+        let settings = self.plan.settings();
+        let outcome = self.outcome(raw);
         let verdict = settings.classifier.as_ref().and_then(|Hook(classify)| classify(&outcome));
         let options = AssessOptions {
             verdict,

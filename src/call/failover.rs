@@ -73,7 +73,9 @@ impl<'a> Failover<'a> {
     /// The endpoints that the call may use, given its options and any earlier call with this
     /// request.
     fn wanted(&self) -> Result<EndpointSet, ConfigError> {
-        let (plan, endpoints, all) = (self.plan, self.endpoints, self.endpoints.all());
+        let plan = self.plan;
+        let endpoints = self.endpoints;
+        let all = self.endpoints.all();
         let at = |url: Option<&Url>| endpoints.filter(all, |it| Some(&it.name.url) == url);
         let earlier = plan.options.overrides().map_or(Effect::None, |it| it.earlier);
         match plan.options.affinity() {
@@ -143,7 +145,8 @@ impl<'a> Failover<'a> {
     /// gives the shortest wait.
     pub(super) fn unblocked(&self, now: Instant) -> Result<EndpointSet, Duration> {
         let partition = Partition { origin: None, name: self.plan.options.partition() };
-        let (mut unblocked, mut wait) = (EndpointSet::default(), Duration::MAX);
+        let mut unblocked = EndpointSet::default();
+        let mut wait = Duration::MAX;
         for endpoint in self.endpoints.members(self.sets.lock().allowed) {
             let target = &self.plan.options.target;
             let circuit = target.existing_circuit(&endpoint.state.circuits, partition);

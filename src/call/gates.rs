@@ -59,7 +59,8 @@ impl HostGates {
         tokens: Option<&TokenStore>,
         signer: Option<&Arc<Signer>>,
     ) -> Self {
-        let (options, headers) = (&plan.options, plan.request().headers());
+        let options = &plan.options;
+        let headers = plan.request().headers();
         let capacity = plan.settings().api.max_partitions;
         let tokens = tokens.filter(|_| options.overrides().is_none_or(|it| !it.skip_auth));
         let own_signer = options.overrides().and_then(|it| it.signer.as_ref());
@@ -97,7 +98,8 @@ impl<'a> Gates<'a> {
                     )
                 }
             };
-            let (budget, latency) = (target.budget(partition, now), target.latency(partition, now));
+            let budget = target.budget(partition, now);
+            let latency = target.latency(partition, now);
             Self { plan, budget, latency, own_host, failover }
         })
     }
@@ -169,8 +171,10 @@ impl<'a> Gates<'a> {
 
     /// Borrows the budget's credit for a retry, if the call needs one.
     pub(super) async fn borrow_for_retry(&self) -> Result<Option<RetryPermit<'_>>, Stop> {
-        let (budget, now) = (&self.plan.settings().api.retry_budget, Instant::now());
-        let (limit, waiter) = (self.plan.timeouts.wait_limit(now), self.waiter(now));
+        let budget = &self.plan.settings().api.retry_budget;
+        let now = Instant::now();
+        let limit = self.plan.timeouts.wait_limit(now);
+        let waiter = self.waiter(now);
         // All credits may be on loan to calls that are waiting for this hook.
         if waiter.demand.priority == Priority::Hook {
             return Ok(None);

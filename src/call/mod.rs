@@ -109,7 +109,8 @@ struct Call<'a> {
 impl<'a> Call<'a> {
     #[inline]
     fn new(sender: &'a Sender<'a>, extensions: &Extensions) -> Self {
-        let (recorder, used) = (Recorder::new(sender.plan, extensions), Used::default());
+        let recorder = Recorder::new(sender.plan, extensions);
+        let used = Used::default();
         Self {
             sender,
             recorder,
@@ -335,7 +336,8 @@ impl<'a> Call<'a> {
     /// The error to return: the last attempt's, or the refusal if no attempt was made.
     #[cold]
     fn fail(&mut self, error: Option<Error>, endpoint: Option<&Endpoint>, stop: &Stop) -> Error {
-        let (plan, url) = (self.sender.plan, &*self.sender.gates.url_at(endpoint));
+        let plan = self.sender.plan;
+        let url = &*self.sender.gates.url_at(endpoint);
         let error = match (error, stop) {
             (Some(error), _) => error,
             (None, Stop::Refused(refusal)) => refusal_error(refusal.clone(), url),

@@ -37,7 +37,8 @@ impl<'a> Plan<'a> {
         request: &'a mut Request,
         extensions: &Extensions,
     ) -> Self {
-        let (start, outer) = (Instant::now(), OuterAttempt::of(extensions));
+        let start = Instant::now();
+        let outer = OuterAttempt::of(extensions);
         let target = shared.target(request);
         let options = ResolvedOptions::new(target, scope::current(), extensions.get());
         let key = attach_key(request, &options, outer.is_some());

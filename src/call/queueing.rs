@@ -40,7 +40,8 @@ impl Gates<'_> {
         // kept until it fires, so that a reload wakes calls in the order in which they arrived.
         let mut reloaded = pin!(self.plan.shared.reloaded.notified());
         loop {
-            let (target, now) = (self.plan.current_target(), Instant::now());
+            let target = self.plan.current_target();
+            let now = Instant::now();
             check_kill_switch(&target)?;
             let latest = self.latest_start(limit, now).at;
             let until =
@@ -91,7 +92,8 @@ impl Gates<'_> {
 
     #[inline]
     fn chain(&self, target: &Target, demand: Demand, now: Instant) -> Result<Chain, Refusal> {
-        let (url, name) = (self.plan.request().url(), self.plan.options.partition());
+        let url = self.plan.request().url();
+        let name = self.plan.options.partition();
         let chain = target.with_partition(url, name, |partition| {
             target.chain(partition, demand, self.resource(), now)
         });

@@ -22,7 +22,8 @@ pub(super) async fn run<'a>(
     mut extensions: Extensions,
     recorder: &mut Recorder<'_>,
 ) -> AttemptResult<'a> {
-    let (index, started) = (recorder.next_index(), recorder.last_event);
+    let index = recorder.next_index();
+    let started = recorder.last_event;
     if index == 1 {
         sender.gates.budget.hedges.lock().earn(hedge);
     }

@@ -64,7 +64,8 @@ impl<'a> Recorder<'a> {
     #[inline]
     pub(super) fn begin(&mut self, progress: &Arc<AttemptProgress>, admission: &Admission<'_>) {
         let start = admission.at;
-        let (index, is_hedge) = (self.attempts.len(), self.in_flight[0].is_some());
+        let index = self.attempts.len();
+        let is_hedge = self.in_flight[0].is_some();
         self.attempts.push(Attempt {
             status: None,
             error_kind: Some(ErrorKind::Cancelled),
@@ -82,7 +83,8 @@ impl<'a> Recorder<'a> {
     #[inline]
     pub(super) fn end(&mut self, result: &AttemptResult<'_>, failover: Option<&Failover<'_>>) {
         self.record(result);
-        (self.latest, self.retry_after) = (Some(result.index), result.assessment.retry_after);
+        self.latest = Some(result.index);
+        self.retry_after = result.assessment.retry_after;
         let last = self.last.insert(result.assessment.summary());
         if let (Some(failover), Some(endpoint)) = (failover, result.endpoint) {
             last.ties_to_endpoint = failover.ties_to_endpoint(&result.assessment);
@@ -148,7 +150,8 @@ impl<'a> Recorder<'a> {
     #[inline]
     pub(super) fn record(&mut self, result: &AttemptResult<'_>) {
         let attempt = &mut self.attempts[result.index];
-        (attempt.status, attempt.error_kind) = (result.status(), result.assessment.error_kind);
+        attempt.status = result.status();
+        attempt.error_kind = result.assessment.error_kind;
         attempt.duration = result.latency;
         self.in_flight[usize::from(attempt.is_hedge)] = None;
         self.effect = self.effect.max(result.assessment.effect);

@@ -48,7 +48,8 @@ impl Gates<'_> {
     /// Whether an attempt that failed in this way after `time` was cut short by its caller. It was
     /// not, if it had the time that the client's settings give.
     pub(super) fn was_cut_short(&self, kind: ErrorKind, time: Duration) -> bool {
-        let (settings, timeouts) = (self.plan.settings(), &self.plan.timeouts);
+        let settings = self.plan.settings();
+        let timeouts = &self.plan.timeouts;
         match kind {
             ErrorKind::Deadline => {
                 let limits = settings.deadline.into_iter().chain(settings.total_timeout);

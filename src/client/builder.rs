@@ -96,7 +96,8 @@ impl ResilienceBuilder {
     ///     .allow_endpoint("https://crm.example.com", "https://eu.example.com");
     /// ```
     pub fn allow_endpoint(mut self, origin: impl AsRef<str>, endpoint: impl AsRef<str>) -> Self {
-        let (origin, endpoint) = (origin.as_ref().into(), endpoint.as_ref().into());
+        let origin = origin.as_ref().into();
+        let endpoint = endpoint.as_ref().into();
         self.allowed.push(AllowedEndpoint { origin, endpoint });
         self
     }

@@ -115,7 +115,8 @@ impl Resilience {
     /// Does what [`forget_token`](Self::forget_token) does for a
     /// [named partition](crate::CallOptions::partition), at every origin.
     pub fn forget_partition_tokens(&self, partition: &str) {
-        let (name, capacity) = (PartitionName::new(partition), self.max_partitions());
+        let name = PartitionName::new(partition);
+        let capacity = self.max_partitions();
         for store in &self.0.provided.credentials.tokens {
             store.forget(Some(&name), capacity);
         }

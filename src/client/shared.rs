@@ -56,7 +56,8 @@ impl Shared {
         // All that can fail or take time comes before the swap, and the old snapshot is dropped
         // after it. So calls wait only for the swap of one pointer.
         let new = Snapshot::new(config.over(&code)?, &self.provided, Some(&self.snapshot()))?;
-        let (generation, apis) = (new.default.generation, new.apis.len());
+        let generation = new.default.generation;
+        let apis = new.apis.len();
         let old = {
             let mut current = self.snapshot.write().unwrap_or_else(PoisonError::into_inner);
             self.generation.store(generation, Release);

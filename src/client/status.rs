@@ -48,7 +48,8 @@ pub struct ApiStatus {
 
 impl ApiStatus {
     pub(super) fn new(api: &ApiTargets, now: Instant) -> Self {
-        let (settings, tables) = (&api.default.settings, &api.default.tables);
+        let settings = &api.default.settings;
+        let tables = &api.default.tables;
 
         // A table keeps its state while its setting is off, but that state holds no call back.
         let circuits =

@@ -58,7 +58,8 @@ pub struct Api {
 impl Api {
     /// An API at a `url` such as `https://crm.example.com/v2`. A last slash makes no difference.
     pub fn new(name: impl AsRef<str>, url: impl AsRef<str>) -> Self {
-        let (name, url) = (name.as_ref().into(), Some(url.as_ref().into()));
+        let name = name.as_ref().into();
+        let url = Some(url.as_ref().into());
         let (layer, routes, endpoints) = Default::default();
         Self { name, url, layer, routes, endpoints }
     }

@@ -6,7 +6,8 @@ pub(super) type IsSame<T> = fn(&T, &T) -> bool;
 /// For each `new` item, the index of the `old` one that it is a version of. The `tests` are tried
 /// in order, and no old item is used twice.
 pub(super) fn pair_up<T>(new: &[T], old: &[T], tests: &[IsSame<T>]) -> Vec<Option<usize>> {
-    let (mut pairs, mut is_used) = (vec![None; new.len()], vec![false; old.len()]);
+    let mut pairs = vec![None; new.len()];
+    let mut is_used = vec![false; old.len()];
     for is_same in tests {
         for (item, pair) in new.iter().zip(&mut pairs).filter(|(_, pair)| pair.is_none()) {
             *pair = (0..old.len()).find(|&index| !is_used[index] && is_same(item, &old[index]));

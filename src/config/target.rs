@@ -112,8 +112,8 @@ impl Target {
         partition: Partition<'_>,
         now: Instant,
     ) -> Option<Arc<SharedCircuit>> {
-        let (key, capacity) =
-            (self.circuit_partition(partition)?.key(), self.settings.api.max_partitions);
+        let key = self.circuit_partition(partition)?.key();
+        let capacity = self.settings.api.max_partitions;
         Some(table.get_or_insert(key, capacity, now, SharedCircuit::new))
     }
 
@@ -179,7 +179,8 @@ impl Target {
         resource: Resource<'_>,
         now: Instant,
     ) -> Result<Chain, ConfigError> {
-        let (mut chain, capacity) = (Chain::default(), self.settings.api.max_partitions);
+        let mut chain = Chain::default();
+        let capacity = self.settings.api.max_partitions;
         for (limit, table) in self.limits().filter(|(limit, _)| limit.applies_to(demand)) {
             limit.check_fit(demand)?;
             let key = partition.spanning(limit.across_partitions).key();

@@ -134,7 +134,8 @@ impl Places {
 
     /// The wait at each gate for a call that joins now.
     fn waits<'g>(&self, gates: impl Iterator<Item = &'g Gate>, now: Instant) -> Vec<Duration> {
-        let (mut ahead, mut last_spans_tenants) = (Ahead::default(), false);
+        let mut ahead = Ahead::default();
+        let mut last_spans_tenants = false;
         Vec::from_iter(gates.map(|gate| {
             // The calls before it at one gate need the next one too, unless other tenants made
             // them.

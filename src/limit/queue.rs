@@ -215,7 +215,8 @@ impl Queue {
                 }
             })
         };
-        let (least, mut most) = (ahead(self.contending), ahead(self.backlogs));
+        let least = ahead(self.contending);
+        let mut most = ahead(self.backlogs);
         if priority == Priority::Background {
             // Calls that have yet to arrive will pass it too.
             let waiting = self.backlogs[priority as usize];
@@ -260,8 +261,8 @@ impl Queue {
     fn take_out(&mut self, rank: Rank) -> Option<Arc<Waiter>> {
         let Entry { waiter, until } = self.entries.remove(&rank)?;
         self.by_time_limit.remove(&(until, rank));
-        let (all, contending) =
-            (&mut self.backlogs[rank.0 as usize], &mut self.contending[rank.0 as usize]);
+        let all = &mut self.backlogs[rank.0 as usize];
+        let contending = &mut self.contending[rank.0 as usize];
         *all = all.without(waiter.demand);
         if self.contenders.remove(&rank) {
             *contending = contending.without(waiter.demand);

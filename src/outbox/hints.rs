@@ -148,7 +148,8 @@ impl Outbox {
     }
 
     async fn send_notifications(self, first_sent: oneshot::Sender<()>) {
-        let (mut sending, mut first_sent) = (Sending(Some(&self.hints)), Some(first_sent));
+        let mut sending = Sending(Some(&self.hints));
+        let mut first_sent = Some(first_sent);
         loop {
             let hints = {
                 let mut unsent = self.hints.unsent.lock();

@@ -77,7 +77,8 @@ impl Cause {
 impl Refusal {
     /// The refusal for a hook's `error`. It is `failed`, unless the error asks for another try.
     pub(crate) fn of_hook(error: BoxError, failed: fn(Cause) -> Self) -> Self {
-        let (wait, cause) = (NotSent::find(&*error).map(NotSent::wait), Cause(error.into()));
+        let wait = NotSent::find(&*error).map(NotSent::wait);
+        let cause = Cause(error.into());
         match wait {
             Some(retry_after) => Self::Postponed { cause, retry_after },
             None => failed(cause),

@@ -210,7 +210,9 @@ impl History {
         let assessment = Assessment::of(&outcome, options, observe);
         let Assessment { class, error_kind, effect, retry_after, .. } = assessment;
 
-        let (status, duration, wait) = (outcome.status(), Duration::ZERO, Duration::ZERO);
+        let status = outcome.status();
+        let duration = Duration::ZERO;
+        let wait = Duration::ZERO;
         Self {
             attempts: [Attempt {
                 status,

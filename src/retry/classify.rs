@@ -100,7 +100,8 @@ impl<'a> Outcome<'a> {
         request: &'a reqwest::Request,
         response: &'a http::Response<impl AsRef<[u8]>>,
     ) -> Self {
-        let (head, body) = (Ok((response.status(), response.headers())), response.body().as_ref());
+        let head = Ok((response.status(), response.headers()));
+        let body = response.body().as_ref();
         Self { method: request.method(), url: request.url(), head, error_kind: None, body }
     }
 

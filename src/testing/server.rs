@@ -151,7 +151,8 @@ impl FakeServer {
         let body = fake::read_body(request.body_mut().take(), &url).await?;
         let received = {
             let (all, at) = (&mut self.state.lock().received, self.start.elapsed());
-            let (method, headers) = (request.method().clone(), request.headers().clone());
+            let method = request.method().clone();
+            let headers = request.headers().clone();
             let received = Received { index: all.len(), at, method, url, headers, body };
             all.push(received.clone());
             received

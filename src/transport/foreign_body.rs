@@ -60,7 +60,9 @@ impl BoxedBody {
 
     /// All the data, if it is ready and has the stated `length`, and no trailers follow.
     fn take_whole(&mut self, length: u64) -> Option<Bytes> {
-        let (mut chunks, mut total, mut cx) = (Vec::new(), 0, Context::from_waker(Waker::noop()));
+        let mut chunks = Vec::new();
+        let mut total = 0;
+        let mut cx = Context::from_waker(Waker::noop());
         let last = loop {
             match Pin::new(&mut *self.rest.lock()).poll_frame(&mut cx) {
                 Poll::Ready(Some(Ok(frame))) if frame.is_data() => {

@@ -23,7 +23,8 @@ pub(crate) struct OuterAttempt {
 
 impl OuterAttempt {
     pub(crate) fn new(repeat: Repeat, extensions: &Extensions, client: &Shared) -> Self {
-        let (extensions, client) = (ptr::from_ref(extensions).addr(), ptr::from_ref(client).addr());
+        let extensions = ptr::from_ref(extensions).addr();
+        let client = ptr::from_ref(client).addr();
         Self { repeat, extensions, client }
     }
 

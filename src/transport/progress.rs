@@ -196,9 +196,11 @@ impl AttemptProgress {
     pub(super) fn sending(&self, in_memory: Option<usize>, redirects: Redirects) {
         let mut state = self.state.lock();
         let is_tracked = in_memory.is_none();
-        (state.is_tracked, state.untouched, state.awaits_stream) =
-            (is_tracked, is_tracked, is_tracked);
-        (state.unseen, state.redirects) = (in_memory.unwrap_or(0) as u64, redirects);
+        state.is_tracked = is_tracked;
+        state.untouched = is_tracked;
+        state.awaits_stream = is_tracked;
+        state.unseen = in_memory.unwrap_or(0) as u64;
+        state.redirects = redirects;
     }
 
     pub(super) fn body_polled(&self) {
@@ -230,7 +232,9 @@ impl AttemptProgress {
 
 impl State {
     fn progress(&mut self) {
-        (self.untouched, self.connected, self.last_progress) = (false, true, Instant::now());
+        self.untouched = false;
+        self.connected = true;
+        self.last_progress = Instant::now();
     }
 
     fn got_stream(&mut self) {

@@ -117,7 +117,8 @@ impl BodyReader {
                         self.missing = self.missing.saturating_sub(length as u64);
                     }
                     if !matches!(item, Some(Ok(_))) || (self.missing == 0 && body.is_end_stream()) {
-                        (self.live, self.slots) = (None, None);
+                        self.live = None;
+                        self.slots = None;
                     }
                     if item.is_none() && self.missing > 0 {
                         return Poll::Ready(Some(Err(cut_short(self.missing))));
@@ -127,7 +128,8 @@ impl BodyReader {
                 Poll::Pending => ready!(self.poll_silence(cx)),
             },
         };
-        (self.live, self.slots) = (None, None);
+        self.live = None;
+        self.slots = None;
         Poll::Ready(Some(Err(CallError::timeout(timeout).into())))
     }
 

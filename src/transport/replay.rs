@@ -86,7 +86,8 @@ impl Recorded {
     }
 
     fn discard(&mut self) {
-        (self.is_incomplete, self.chunks) = (true, Vec::new());
+        self.is_incomplete = true;
+        self.chunks = Vec::new();
     }
 }
 

@@ -38,7 +38,8 @@ impl Reply {
         timeouts: &Timeouts,
         upload: Option<Arc<AttemptProgress>>,
     ) -> Self {
-        let (url, length) = (response.url().clone(), response.content_length());
+        let url = response.url().clone();
+        let length = response.content_length();
         let (head, body) = http::Response::from(response).into_parts();
         // A 304 may state the length of the body that it does not have.
         let expected = length.filter(|_| !matches!(head.status.as_u16(), 204 | 304));

@@ -17,7 +17,8 @@ pub(crate) fn with_outcome<T>(
     result: Result<u16, crate::report::ErrorKind>,
     look: impl FnOnce(&crate::Outcome<'_>) -> T,
 ) -> T {
-    let (headers, error) = (headers(&[]), reqwest_middleware::Error::middleware(std::fmt::Error));
+    let headers = headers(&[]);
+    let error = reqwest_middleware::Error::middleware(std::fmt::Error);
     look(&crate::Outcome {
         method: &http::Method::GET,
         url: &"https://api.example.com".parse().unwrap(),

@@ -148,8 +148,10 @@ impl WebhookClientBuilder {
     ///
     /// If reqwest cannot build its client.
     pub fn build(self) -> reqwest::Result<ClientWithMiddleware> {
-        let (guard, http) = (Arc::new(self.guard), self.http.redirect(Policy::none()).no_proxy());
-        let (for_names, for_connections) = (Arc::clone(&guard), Arc::clone(&guard));
+        let guard = Arc::new(self.guard);
+        let http = self.http.redirect(Policy::none()).no_proxy();
+        let for_names = Arc::clone(&guard);
+        let for_connections = Arc::clone(&guard);
         let http = match self.proxy {
             Some(proxy) => http.proxy(proxy),
             None => http

@@ -40,7 +40,8 @@ pub(super) struct Guarded<T> {
 
 impl<R: Resolve> Resolve for Guarded<R> {
     fn resolve(&self, name: Name) -> Resolving {
-        let (guard, resolving) = (Arc::clone(&self.guard), self.inner.resolve(name));
+        let guard = Arc::clone(&self.guard);
+        let resolving = self.inner.resolve(name);
         Box::pin(async move {
             let permitted = Vec::from_iter(resolving.await?.filter(|it| guard.permits(it.ip())));
             if permitted.is_empty() {

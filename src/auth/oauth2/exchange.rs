@@ -62,15 +62,16 @@ pub(super) async fn run(
         failure(kind_of(&history), &history, summary, error.without_url().into())
     })?;
 
-    let (status, body) = (response.status(), read(response, after(start, timeout)).await);
+    let status = response.status();
+    let body = read(response, after(start, timeout)).await;
     let reply = TokenReply::parse(body.as_deref().unwrap_or_default());
     // The token's life began at some time after the request left.
     if let Some(token) = reply.token(start.elapsed()).filter(|_| status.is_success()) {
         return Ok(token);
     }
 
-    let (code, summary) =
-        (reply.error_code(), format!("the issuer answered {} with {reply}", status.as_u16()));
+    let code = reply.error_code();
+    let summary = format!("the issuer answered {} with {reply}", status.as_u16());
     // A success that was not understood may hold live tokens.
     let details =
         if status.is_success() && code.is_none() { reply.outline() } else { reply.details() };

@@ -51,7 +51,8 @@ impl<'a> TokenReply<'a> {
     /// The token, of this `age` at most. If only a refresh token came, the access token is empty.
     /// It is then refused after that refresh token has been stored.
     pub(super) fn token(&self, age: Duration) -> Option<Token> {
-        let (access, next) = (self.text("access_token"), self.text("refresh_token"));
+        let access = self.text("access_token");
+        let next = self.text("refresh_token");
         access.or(next)?;
         let mut token = Token::new(access.unwrap_or_default());
         if let Some(life) = self.life() {

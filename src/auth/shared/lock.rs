@@ -39,8 +39,8 @@ struct Marks {
 impl RefreshLock {
     /// Keeps the lock that `handle` has just got, for `longest` at most.
     pub(super) fn keep(handle: TokenHandle, longest: Duration, guard: ShutdownGuard) -> Self {
-        let ((result, has_result), (has_finished, finished)) =
-            (oneshot::channel(), oneshot::channel());
+        let (result, has_result) = oneshot::channel();
+        let (has_finished, finished) = oneshot::channel();
         let task = LockTask { handle: handle.clone(), marks: Arc::default() };
         let marks = Arc::clone(&task.marks);
         handle.store.spawn(async move {

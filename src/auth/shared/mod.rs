@@ -59,7 +59,8 @@ pub(super) struct LockTaken;
 
 impl SharedToken {
     pub(super) fn new(auth: &Auth, partition: Option<&PartitionName>) -> Option<Arc<Self>> {
-        let (store, seal) = (auth.sharing.store.clone()?, Seal::new(auth.sharing.key.as_ref()?));
+        let store = auth.sharing.store.clone()?;
+        let seal = Seal::new(auth.sharing.key.as_ref()?);
         let partition = partition.map_or("", PartitionName::key);
         let key = StoreKey::of(["token", partition, auth.origin.as_str()]);
         Some(Arc::new(Self { store, key, seal, state: sync::Lock::default() }))

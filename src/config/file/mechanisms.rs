@@ -71,8 +71,8 @@ impl Value for RetryBudget {
         if self.capacity.is_infinite() {
             return serializer.serialize_str("unlimited");
         }
-        let (capacity, earned_per_answer) =
-            (set(self.capacity as u32), set(self.earned_per_answer));
+        let capacity = set(self.capacity as u32);
+        let earned_per_answer = set(self.earned_per_answer);
         BudgetTable { capacity, earned_per_answer }.serialize(serializer)
     }
 }

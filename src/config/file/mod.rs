@@ -146,7 +146,8 @@ impl<'de> Deserialize<'de> for Config {
         // Formats differ in what they say about an error's place, so the key's path is added here.
         let mut table: ClientTable =
             serde_path_to_error::deserialize(deserializer).map_err(|error| {
-                let (path, error) = (error.path().to_string(), error.into_inner());
+                let path = error.path().to_string();
+                let error = error.into_inner();
                 // A path with no key is `.`, and one that ends at a key that cannot be read ends in
                 // `?`.
                 let path = path.trim_end_matches(['.', '?']);
@@ -206,7 +207,8 @@ impl Value for Api {
 
     fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let routes = Vec::from_iter(self.routes.iter().map(|route| Field(Some(route.clone()))));
-        let (url, routes) = (Field(self.url.clone()), (!routes.is_empty()).then_some(routes));
+        let url = Field(self.url.clone());
+        let routes = (!routes.is_empty()).then_some(routes);
         let table = ApiTable {
             url,
             routes,

@@ -120,7 +120,8 @@ impl AdaptiveLimit {
         if round.started == 0 {
             round.size = limit.max(MIN_ROUND);
         }
-        let (is_in_round, was_busy) = (round.started < round.size, in_flight >= limit.div_ceil(2));
+        let is_in_round = round.started < round.size;
+        let was_busy = in_flight >= limit.div_ceil(2);
         round.started += u32::from(is_in_round);
         round.peak = round.peak.max(in_flight);
         RoundEntry { round: is_in_round.then_some(round.number), was_busy, max }
@@ -184,11 +185,14 @@ impl AdaptiveLimit {
             cuts: 0,
         });
         if experiment.has_failed(stats) {
-            (self.limit, self.ceiling) = (experiment.limit_before, None);
-            (self.usual, self.experiment) = (Some(stats), None);
+            self.limit = experiment.limit_before;
+            self.ceiling = None;
+            self.usual = Some(stats);
+            self.experiment = None;
         } else if in_use >= 2.0 {
             experiment.cuts += 1;
-            (self.ceiling, self.limit) = (Some(in_use), in_use * CUT_TO);
+            self.ceiling = Some(in_use);
+            self.limit = in_use * CUT_TO;
         } else {
             // There is nothing left to cut, so only growth can tell more.
             let loss = stats.loss.min(MAX_USUAL_LOSS);

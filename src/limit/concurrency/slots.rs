@@ -158,7 +158,8 @@ impl Slots {
         if calls < 0.0 {
             return Forecast::default();
         }
-        let (mean, rounds) = (self.held_for.mean(), (calls / limit).floor());
+        let mean = self.held_for.mean();
+        let rounds = (calls / limit).floor();
         let most = (rounds + 1.0) * mean + self.held_for.spread(calls, now) / limit;
         // Earlier calls may have been of another kind, so only this queue's are proof of a long
         // wait. Even its first rounds may not be typical, as when each had to connect.

@@ -93,7 +93,8 @@ impl Units {
     }
 
     fn set(&mut self, refill: &Refill, debt: f64, at: Instant) {
-        (self.debt, self.at) = (debt, at);
+        self.debt = debt;
+        self.at = at;
         self.paid_off = after(at, seconds(debt / refill.per_second));
     }
 }

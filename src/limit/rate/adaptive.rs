@@ -124,7 +124,8 @@ impl AdaptiveRate {
             age > FORGET_AFTER && recovery.seconds_used < age.as_secs_f64() / 10.0
         };
         if !turn.was_held_back && self.recovery.take_if(is_outdated).is_some() {
-            (self.rate, self.run) = (self.rate.max(START), None);
+            self.rate = self.rate.max(START);
+            self.run = None;
         }
         self.log.add(turn);
         if let Some(run) = &mut self.run {
@@ -144,7 +145,8 @@ impl AdaptiveRate {
         match &mut self.recovery {
             Some(Recovery { step_time, steps, seconds_used, .. }) => {
                 let step = (step_time.as_secs_f64() * rate).max(SUCCESSES_FOR_A_STEP).recip();
-                (*steps, *seconds_used) = (*steps + step, *seconds_used + rate.recip());
+                *steps = *steps + step;
+                *seconds_used = *seconds_used + rate.recip();
                 self.rate *= 1.0 + CUT * step * steps.powi(2).clamp(1.0, 20.0);
             }
             None => {
@@ -225,7 +227,8 @@ impl SendLog {
         if self.0.len() == Self::CAPACITY {
             // Drops the turn whose neighbours are closest to each other, for their age.
             let closeness = |index: usize| {
-                let (before, after) = (self.0[index - 1].at, self.0[index + 1].at);
+                let before = self.0[index - 1].at;
+                let after = self.0[index + 1].at;
                 (after - before).div_duration_f64(turn.at - before)
             };
             let inner = 1..Self::CAPACITY - 1;

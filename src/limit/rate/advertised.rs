@@ -72,8 +72,8 @@ impl Advertised {
         let Some(long_quota) = self.long_quota.as_ref().filter(|it| taken >= it.last_turn) else {
             return Forecast::default();
         };
-        let (least, windows) =
-            (long_quota.renewal - now, (taken - long_quota.last_turn) / long_quota.refill);
+        let least = long_quota.renewal - now;
+        let windows = (taken - long_quota.last_turn) / long_quota.refill;
         Forecast { least, most: least.saturating_add(scale(long_quota.window, windows as f64)) }
     }
 
@@ -87,7 +87,8 @@ impl Advertised {
         if let Some(long_quota) = self.long_quota.as_mut().filter(|it| turn.number > it.last_turn) {
             let room = if turn.at >= long_quota.reset { long_quota.refill } else { 1 };
             long_quota.last_turn = (turn.number - 1).saturating_add(room);
-            (long_quota.renewal, long_quota.is_guess) = (after(turn.at, GUESS_FOR), true);
+            long_quota.renewal = after(turn.at, GUESS_FOR);
+            long_quota.is_guess = true;
         }
     }
 
@@ -117,7 +118,8 @@ impl Advertised {
         if old.is_some_and(|old| turn.number <= old.source) {
             return;
         }
-        let (left, reset) = (window.remaining as u64, seconds(window.reset));
+        let left = window.remaining as u64;
+        let reset = seconds(window.reset);
         let same_window = old.filter(|old| turn.at < old.reset);
         self.long_quota = Some(LongQuota {
             source: turn.number,

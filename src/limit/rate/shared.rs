@@ -19,7 +19,8 @@ impl SharedRate {
     /// What to tell the store, if the rate is adaptive.
     pub(crate) fn update(&mut self, pace: &Pace, pacer: &Pacer) -> Option<RateUpdate> {
         let adaptive = &pacer.learned.adaptive;
-        let (to, is_cut) = (adaptive.rate(), adaptive.last_cut() > self.told_cut);
+        let to = adaptive.rate();
+        let is_cut = adaptive.last_cut() > self.told_cut;
         self.told_cut = adaptive.last_cut();
         let from = self.last_seen.unwrap_or(StoredRate { per_second: to, cuts: 0 });
         pace.interval.is_none().then_some(RateUpdate { from, to, is_cut })

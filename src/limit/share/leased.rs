@@ -125,7 +125,8 @@ impl LeasedUnits {
     pub(super) fn advance(&mut self, now: Instant) {
         if let Some(lease) = self.booked.take_if(|lease| lease.starts <= now) {
             self.lapse(lease.starts);
-            (self.in_hand, self.lapses) = (self.in_hand.saturating_add(lease.units), lease.lapses);
+            self.in_hand = self.in_hand.saturating_add(lease.units);
+            self.lapses = lease.lapses;
         }
         self.lapse(now);
     }
@@ -144,7 +145,8 @@ impl LeasedUnits {
 
     /// Notes that a call has used `units`. Tells whether they were in hand.
     pub(super) fn take(&mut self, units: u64, now: Instant) -> bool {
-        (self.used, self.kept_for_head) = ((self.used_lately(now) + units as f64, now), 0);
+        self.used = (self.used_lately(now) + units as f64, now);
+        self.kept_for_head = 0;
         self.in_hand.checked_sub(units).map(|left| self.in_hand = left).is_some()
     }
 
@@ -162,7 +164,8 @@ impl LeasedUnits {
 
     /// After a pause, the store counts afresh.
     pub(super) fn drop_leases(&mut self) {
-        (self.in_hand, self.booked) = (0, None);
+        self.in_hand = 0;
+        self.booked = None;
     }
 
     /// Gives back the lease that has yet to start, since its time is from another rate.
@@ -219,7 +222,8 @@ impl LeasedUnits {
         bucket: BucketRate,
         now: Instant,
     ) -> u64 {
-        let (units, starts) = (response.units, after(now, response.wait));
+        let units = response.units;
+        let starts = after(now, response.wait);
         if !response.paused_for.is_zero() {
             self.drop_leases();
         }

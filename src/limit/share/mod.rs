@@ -98,7 +98,8 @@ impl Usage {
     /// Gives `now` if the head may go, and otherwise the time to look again.
     pub(super) fn check_share(&mut self, head: Head<'_>, now: Instant) -> Instant {
         let Some(share) = &mut self.share else { return now };
-        let (need, waiting) = (share.units(head.waiter.demand), share.total(head.backlog));
+        let need = share.units(head.waiter.demand);
+        let waiting = share.total(head.backlog);
         share.leases.keep_for_head(need, now);
         share.order(Needs { need, waiting, max_wait: head.until - now }, &self.pacer, now);
         if !share.leases.has(need) {
@@ -117,7 +118,8 @@ impl Usage {
         now: Instant,
     ) -> Option<Grant> {
         let share = self.share.as_mut()?;
-        let (units, own) = (share.units(demand), share.own_part(&self.pacer, now));
+        let units = share.units(demand);
+        let own = share.own_part(&self.pacer, now);
         share.leases.advance(now);
         share.due(units, own, now).filter(|&due| due <= now)?;
 
@@ -175,7 +177,8 @@ impl Usage {
         if share.leases.has(ahead.saturating_add(units)) {
             return Forecast::default();
         }
-        let (all, own) = (share.bucket(&self.pacer, now), share.own_part(&self.pacer, now));
+        let all = share.bucket(&self.pacer, now);
+        let own = share.own_part(&self.pacer, now);
         let (first, rate) = match share.fallback.is_on(now) {
             true => (share.fallback.due(units, own, now) - now, own.per_second),
             false => (

@@ -56,7 +56,9 @@ impl Quotas {
         match share {
             Some(share) => {
                 let before = share.bucket(pacer, now);
-                (share.key, share.generation, share.rule) = (key, generation, limit.rule);
+                share.key = key;
+                share.generation = generation;
+                share.rule = limit.rule;
                 if share.bucket(pacer, now) != before {
                     share.leases.cancel_booking(now);
                     share.sync.wake(&share.store);

@@ -23,15 +23,17 @@ pub(super) async fn run(
     spares_doubt: bool,
     out: Output,
 ) -> Result<ExitCode> {
-    let (outbox, chosen, ids) =
-        (database.read().await?, conditions.filter(), BTreeSet::from_iter(ids));
+    let outbox = database.read().await?;
+    let chosen = conditions.filter();
+    let ids = BTreeSet::from_iter(ids);
     change.check(&chosen)?;
     let filter = if spares_doubt { chosen.clone().may_have_acted(false) } else { chosen.clone() };
     for &id in &ids {
         check_named(&outbox, change, id, [&chosen, &filter]).await?;
     }
-    let (mut ranges, mut count, mut spared) =
-        (Vec::from_iter(ids.iter().copied().map(only)), ids.len() as u64, 0);
+    let mut ranges = Vec::from_iter(ids.iter().copied().map(only));
+    let mut count = ids.len() as u64;
+    let mut spared = 0;
     if ids.is_empty() {
         // Messages that come later have not been counted, so they are not changed.
         let last;
@@ -50,7 +52,8 @@ pub(super) async fn run(
         if !yes && ids.len() != 1 {
             confirm(&format!("This will {verb} {}.", messages(count)))?;
         }
-        let (outbox, bar) = (database.write().await?, ProgressBar::new(count));
+        let outbox = database.write().await?;
+        let bar = ProgressBar::new(count);
         for range in ranges {
             let done = outbox.change_within(change, &filter, range, |batch| bar.inc(batch)).await;
             changed += done.map_err(|error| {

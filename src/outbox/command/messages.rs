@@ -12,7 +12,8 @@ use super::output::{Output, cell, table, time};
 use crate::outbox::{ErrorKind, Failure, Outbox, Record, Try};
 
 pub(super) async fn list(outbox: &Outbox, options: ListOptions, out: Output) -> Result<ExitCode> {
-    let (filter, limit) = (options.conditions.filter(), options.limit);
+    let filter = options.conditions.filter();
+    let limit = options.limit;
     let records = outbox.list(&filter, options.after, limit).await?;
     if let Some(last) = records.last().filter(|_| records.len() == limit as usize)
         && !outbox.list(&filter, Some(last.id()), 1).await?.is_empty()

@@ -119,7 +119,8 @@ impl DestinationHealth {
             // It was already in flight, so it tells nothing new, unless it asks for a longer wait.
             Some(old) => {
                 if let Some(until) = asked.map(|wait| now + wait).filter(|&it| it > old.until) {
-                    (old.reason, old.until) = (reason, until);
+                    old.reason = reason;
+                    old.until = until;
                 }
             }
             None if reason != Reason::Failures || failures >= FAILURES_TO_REST => {
@@ -160,7 +161,8 @@ impl DestinationHealth {
         let streak = self.streak.get_or_insert(first);
         if streak.last_message != message {
             streak.failures = streak.failures.saturating_add(1);
-            (streak.last_message, streak.repeats) = (message, 0);
+            streak.last_message = message;
+            streak.repeats = 0;
         }
         streak.repeats = streak.repeats.saturating_add(1);
         streak.failures

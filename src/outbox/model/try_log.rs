@@ -105,7 +105,8 @@ impl fmt::Display for TryLog {
         self.0.iter().try_for_each(|Try { number, started_at, duration, effect, result }| {
             let started_at = started_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
             let result = result.as_ref().map_or_else(String::as_str, StatusCode::as_str);
-            let (duration, (_, effect)) = (duration.as_millis(), EFFECTS[*effect as usize]);
+            let duration = duration.as_millis();
+            let (_, effect) = EFFECTS[*effect as usize];
             writeln!(f, "{number} {started_at} {duration} {effect} {result}")
         })
     }

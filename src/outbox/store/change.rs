@@ -174,7 +174,8 @@ impl Outbox {
         ids: Ids,
         mut on_batch: impl FnMut(u64),
     ) -> Result<u64, Error> {
-        let (mut changed, mut done) = (0, ids.start().saturating_sub(1));
+        let mut changed = 0;
+        let mut done = ids.start().saturating_sub(1);
         while let Some(first) = self.next_id(done).await?.filter(|id| ids.contains(id)) {
             done = first.saturating_add(WINDOW).min(*ids.end());
             let find = Statement::new(FIND).with("applies", change.applies());

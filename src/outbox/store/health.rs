@@ -104,7 +104,9 @@ pub(super) async fn observe(
     let lock = Statement::new(LOCK).with("columns", COLUMNS);
     let (mut updated, mut changes) = (BTreeMap::new(), Vec::new());
     for row in tx.fetch(lock.values(destinations.into_iter().map(Destination::args))).await? {
-        let (destination, before, now) = (Destination::read(&row)?, read(&row)?, row.get("now")?);
+        let destination = Destination::read(&row)?;
+        let before = read(&row)?;
+        let now = row.get("now")?;
         let mut health = before;
         for (_, observation) in seen.iter().filter(|it| *it.0 == destination) {
             health.observe(*observation, first_gap, now);
@@ -135,7 +137,8 @@ pub(super) fn read(row: &Row) -> Result<DestinationHealth, Error> {
     };
     let name = row.optional::<String>("reason")?;
     let reason = Reason::ALL.into_iter().find(|it| Some(it.as_str()) == name.as_deref());
-    let (gap, probe) = (row.optional("gap")?.unwrap_or_default(), row.optional("probe")?);
+    let gap = row.optional("gap")?.unwrap_or_default();
+    let probe = row.optional("probe")?;
     let rest =
         |until: SystemTime| Rest { reason: reason.unwrap_or(Reason::Failures), until, gap, probe };
     Ok(DestinationHealth {

@@ -58,10 +58,12 @@ impl Outbox {
     ) -> Result<bool, Error> {
         check(place)?;
         // An empty value stands for any.
-        let (origin, partition) = (place.stored_origin()?, place.partition.as_deref());
+        let origin = place.stored_origin()?;
+        let partition = place.partition.as_deref();
         let destination =
             Destination::new(&origin.unwrap_or_default(), partition.unwrap_or_default());
-        let ([origin, partition], queue) = (destination.args(), place.queue.as_deref());
+        let [origin, partition] = destination.args();
+        let queue = place.queue.as_deref();
         let write =
             Statement::new(sql).bind(queue.unwrap_or_default()).bind(origin).bind(partition);
 

@@ -117,7 +117,8 @@ impl Worker {
         }
         let state = gate.state.after(claimed.taken_at.elapsed()).with(&outcome);
         report.next_step = self.rules.next_step(&state, &outcome, gate.sample);
-        (report.tries, report.may_have_acted) = (state.tries, state.may_have_acted());
+        report.tries = state.tries;
+        report.may_have_acted = state.may_have_acted();
         if outcome.ties_to_endpoint || outcome.effect == Effect::Possible {
             report.endpoint = gate.endpoint();
         }
@@ -133,7 +134,9 @@ impl Worker {
             TryDetails::Unchanged => None,
         };
         if let Some(result) = result.filter(|_| outcome.ending != Ending::NotSent) {
-            let (number, duration, effect) = (state.tries, started.elapsed(), outcome.effect);
+            let number = state.tries;
+            let duration = started.elapsed();
+            let effect = outcome.effect;
             report.log.push(Try { number, started_at: sent_at, duration, effect, result });
         }
         report.details = details;

@@ -80,7 +80,8 @@ impl Deliveries {
         while let Ok(request) = self.receiver.try_recv() {
             self.requests.insert(request.claimed.message_lease(), request);
         }
-        let (mut requests, started) = (mem::take(&mut self.requests), mem::take(&mut self.started));
+        let mut requests = mem::take(&mut self.requests);
+        let started = mem::take(&mut self.started);
         requests.retain(|_, it| !it.on_marked.as_ref().is_some_and(oneshot::Sender::is_closed));
 
         // A pause or a rest may have begun while the client kept the request waiting.

@@ -158,8 +158,8 @@ impl<'a> Shares<'a> {
             return 0;
         }
         let most_of = |slots: usize| (slots * 3 / 4).max(1);
-        let (first, slow) =
-            (usize::from(busy.is_none()), most_of(self.slots).saturating_sub(self.others));
+        let first = usize::from(busy.is_none());
+        let slow = most_of(self.slots).saturating_sub(self.others);
         let is_waited_for = || self.waited_for.contains(&backlog.destination.origin);
         let room = match self.load.speed(backlog, self.now) {
             Speed::Quick => most_of(self.slots - self.others).saturating_sub(self.quick).max(first),
@@ -224,7 +224,8 @@ impl RoundRobin {
         slots: usize,
         now: Instant,
     ) -> Vec<(Backlog, usize)> {
-        let (mut shares, mut turn) = (Shares::new(load, slots, now), Vec::new());
+        let mut shares = Shares::new(load, slots, now);
+        let mut turn = Vec::new();
         let ready = self.queue.iter().filter(|backlog| shares.room(backlog) > 0);
         let ready = ready.take(shares.free()).count();
         self.queue.retain(|backlog| {

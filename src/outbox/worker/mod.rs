@@ -220,8 +220,8 @@ impl Worker {
         require(holds, "try_timeout", try_timeout, "must be above zero")?;
         let holds = *response_limit <= 16 * 1024 * 1024;
         require(holds, "response_limit", response_limit, "must be at most 16 MiB")?;
-        let (count, bad_name) =
-            (self.queues.len(), self.queues.iter().find(|it| !is_queue_name(it)));
+        let count = self.queues.len();
+        let bad_name = self.queues.iter().find(|it| !is_queue_name(it));
         require((1..=100).contains(&count), "queues", count, "must be from 1 to 100 names")?;
         bad_name.map_or(Ok(()), |name| require(false, "queues", name, QUEUE_RULE))?;
         self.rules.validate()

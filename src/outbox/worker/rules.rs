@@ -91,7 +91,9 @@ impl TryOutcome {
 
 impl DeliveryState {
     pub(super) fn of(claim: &Claim) -> Self {
-        let (tries, key_left, time_left) = (claim.claimed.tries, claim.key_left, claim.time_left);
+        let tries = claim.claimed.tries;
+        let key_left = claim.key_left;
+        let time_left = claim.time_left;
         let (method, repeat) = match &claim.contents {
             Ok((request, repeat)) => (request.method().clone(), *repeat),
             Err(_) => (Method::POST, Repeat::Never),

@@ -59,7 +59,8 @@ impl Worker {
         });
         while !run.is_over() {
             let change = run.dispatcher.next_change();
-            let (pause, has_work) = (run.round_at().map(sleep_until), run.has_work());
+            let pause = run.round_at().map(sleep_until);
+            let has_work = run.has_work();
             // The round is the last branch, so that it includes every event that is ready.
             tokio::select! {
                 biased;
@@ -182,7 +183,9 @@ impl WorkerLoop {
     }
 
     fn poll(&mut self) {
-        (self.poll_due, self.wake_ups_due, self.expiry_due) = (true, true, true);
+        self.poll_due = true;
+        self.wake_ups_due = true;
+        self.expiry_due = true;
         self.dispatcher.poll();
     }
 
@@ -229,7 +232,9 @@ impl WorkerLoop {
             written = worker.write(&mut *tx, &self.reports).await?;
             self.dispatcher.rewind(mem::take(&mut written.backlogs));
         }
-        let (mut for_others, mut expired, mut claims) = (Vec::new(), Vec::new(), Vec::new());
+        let mut for_others = Vec::new();
+        let mut expired = Vec::new();
+        let mut claims = Vec::new();
         if self.is_claiming() {
             for_others = self.wake_up(&mut *tx).await?;
             expired = self.expire(&mut *tx).await?;

@@ -161,7 +161,8 @@ impl SendGate {
             if self.progress.lock().marked_at.is_some_and(is_fresh) {
                 return;
             }
-            let (asked_at, (on_marked, is_marked)) = (Instant::now(), oneshot::channel());
+            let asked_at = Instant::now();
+            let (on_marked, is_marked) = oneshot::channel();
             self.ask(Some(on_marked), self.endpoint());
             if is_marked.await.is_err() {
                 break;
@@ -195,7 +196,8 @@ impl Checkpoint for SendGate {
     fn entered(&self, max_retry_after: Duration) {
         self.worker.client_facts.has_resilience.store(true, Relaxed);
         let mut progress = self.progress.lock();
-        (progress.unguarded_since, progress.max_retry_after) = (None, max_retry_after);
+        progress.unguarded_since = None;
+        progress.max_retry_after = max_retry_after;
     }
 
     fn must_wait(&self) {
@@ -215,7 +217,8 @@ impl Checkpoint for SendGate {
                 let endpoint = |it: &Option<Placement>| it.as_ref().map(|it| it.endpoint.clone());
                 if endpoint(&placement) != endpoint(&progress.placement) {
                     // The mark in force names another place.
-                    (progress.marked_at, progress.placement) = (None, placement);
+                    progress.marked_at = None;
+                    progress.placement = placement;
                 }
             }
             self.mark().await;

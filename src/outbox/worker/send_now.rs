@@ -182,7 +182,8 @@ impl Worker {
         message: &Accepted,
         id: MessageId,
     ) -> Result<Option<Claim>, Error> {
-        let (lease, backlog) = (Lease::new(self.lease), message.backlog());
+        let lease = Lease::new(self.lease);
+        let backlog = message.backlog();
         match health::restrictions(tx, &[&backlog]).await?.remove(&backlog) {
             Some(it) if it.needs_probe => {
                 probe::claim(tx, lease, &backlog, it.health, Some(id)).await
@@ -222,7 +223,8 @@ impl Worker {
     /// Keeps trying for an hour, since a late result is still recorded.
     async fn record(self: Arc<Self>, report: Report, recording: oneshot::Sender<()>) {
         let (reports, started) = ([report], Instant::now());
-        let (first_gap, has_hook) = (self.rules.first_wait(), self.on_finish.is_some());
+        let first_gap = self.rules.first_wait();
+        let has_hook = self.on_finish.is_some();
         let write = || async {
             let mut tx = self.outbox.pools.writer.begin().await?;
             let written = report::write(&mut *tx, &reports, first_gap, has_hook).await?;

@@ -53,7 +53,8 @@ impl SharedBudget {
         waiter: &Arc<Waiter>,
         limit: impl Fn(Instant) -> Instant,
     ) -> Option<RetryPermit<'a>> {
-        let (_guard, mut has_waited) = (QueueGuard { shared: self, waiter }, false);
+        let _guard = QueueGuard { shared: self, waiter };
+        let mut has_waited = false;
         loop {
             let now = Instant::now();
             let until = limit(now);

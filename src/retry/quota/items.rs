@@ -6,7 +6,8 @@ use sfv::{BareItem, Item, List, ListEntry, Parser};
 use super::{BucketName, Quota, QuotaPolicy, QuotaWindow};
 
 pub(super) fn read(quota: &mut Quota, headers: &HeaderMap, state: &str, policy: &str) {
-    let (states, policies) = (items(headers, state), items(headers, policy));
+    let states = items(headers, state);
+    let policies = items(headers, policy);
     quota.policies.extend(policies.iter().filter(|it| counts_requests(it)).filter_map(|item| {
         let requests = parameter(item, "q").or(count(&item.bare_item))?;
         let length = parameter(item, "w")?;

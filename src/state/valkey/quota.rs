@@ -80,8 +80,8 @@ impl Store {
         request: &LeaseRequest,
     ) -> Result<LeaseResponse, StoreError> {
         let millis = |time: Duration| time.as_secs_f64() * 1e3;
-        let (order, update) =
-            (request.order.unwrap_or_default(), request.update.unwrap_or_default());
+        let order = request.order.unwrap_or_default();
+        let update = request.update.unwrap_or_default();
         // The jitter keeps the replica that is closest to the store from winning every turn.
         let horizon = scale(HORIZON, 1.0 - jitter::sample() / 5.0);
         let arguments = [

@@ -96,7 +96,8 @@ impl Store {
             ConfigError::new("shared_state", format_args!("the client"), rule)
         };
         let own = runtime::Builder::new_current_thread().enable_all().build().map_err(no_thread)?;
-        let (runtime, (running, stopped)) = (own.handle().clone(), oneshot::channel());
+        let runtime = own.handle().clone();
+        let (running, stopped) = oneshot::channel();
         runtime.spawn(Arc::clone(&link).keep_beating());
         let thread = thread::Builder::new().name("resilience-store".into());
         thread.spawn(move || own.block_on(stopped)).map_err(no_thread)?;
@@ -159,7 +160,8 @@ impl Link {
     }
 
     async fn keep_beating(self: Arc<Self>) {
-        let (id, mut counts) = (Uuid::new_v4().simple().to_string(), VecDeque::new());
+        let id = Uuid::new_v4().simple().to_string();
+        let mut counts = VecDeque::new();
         let mut is_new = true;
         loop {
             let sent = Instant::now();

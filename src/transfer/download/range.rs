@@ -35,7 +35,8 @@ fn content_range(text: &str) -> Option<ContentRange> {
         return Some((None, length));
     }
     let (first, last) = span.split_once('-')?;
-    let (start, end) = (number(first)?, number(last)?.checked_add(1)?);
+    let start = number(first)?;
+    let end = number(last)?.checked_add(1)?;
     (start < end).then_some((Some((start, end)), length))
 }
 

@@ -56,7 +56,8 @@ impl Resumes {
     /// Notes new bytes, which end at `offset`.
     pub(super) fn advanced_to(&mut self, offset: u64) {
         if offset > self.furthest {
-            (self.furthest, self.fruitless_starts) = (offset, 0);
+            self.furthest = offset;
+            self.fruitless_starts = 0;
         }
         self.fruitless = self.fruitless_starts;
     }

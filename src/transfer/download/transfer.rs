@@ -65,7 +65,8 @@ impl Transfer {
 
     /// Makes the first request ask for what follows `offset` bytes of `version`.
     pub(super) fn continue_from(&mut self, version: Version, offset: u64) {
-        (self.version, self.offset) = (Some(version), offset);
+        self.version = Some(version);
+        self.offset = offset;
     }
 
     /// What happens next, or `None` when the file is whole.
@@ -161,7 +162,8 @@ impl Transfer {
         if !chunk.is_empty() {
             self.resumes.advanced_to(offset);
         }
-        (self.offset, self.body) = (offset, Some(body));
+        self.offset = offset;
+        self.body = Some(body);
         self.report();
         Ok(Some(TransferEvent::Bytes(chunk)))
     }

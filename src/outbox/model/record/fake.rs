@@ -21,7 +21,8 @@ impl Record {
     ///
     /// If an outbox would not accept the message.
     pub fn fake(id: MessageId, message: Message) -> Result<Self, Error> {
-        let (Accepted { request, options }, now) = (message.accept(usize::MAX)?, SystemTime::now());
+        let Accepted { request, options } = message.accept(usize::MAX)?;
+        let now = SystemTime::now();
         Ok(Self {
             id,
             status: Status::Success,

@@ -45,7 +45,9 @@ impl Statement {
     pub(in crate::outbox) const BATCH: usize = 64;
 
     pub(in crate::outbox) fn new(sql: &'static str) -> Self {
-        let (fragments, args, conditions) = (Vec::new(), Vec::new(), Vec::new());
+        let fragments = Vec::new();
+        let args = Vec::new();
+        let conditions = Vec::new();
         Self { sql, fragments, args, conditions, rows: None, is_bulk: false }
     }
 
@@ -106,7 +108,9 @@ impl Statement {
             (true, false) => (BULK_PARAMETERS / rows.first().map_or(1, Vec::len)).min(Self::BATCH),
             (false, _) => Self::BATCH,
         };
-        let (mut queries, mut batch, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let mut queries = Vec::new();
+        let mut batch = Vec::new();
+        let mut bytes = 0;
         for row in rows {
             bytes += row.iter().map(Arg::bytes).sum::<usize>();
             batch.push(row);

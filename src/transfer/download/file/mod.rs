@@ -85,7 +85,8 @@ impl Writer {
     }
 
     async fn start(&mut self, version: Version) -> io::Result<()> {
-        (self.buffer, self.due) = (Vec::new(), None);
+        self.buffer = Vec::new();
+        self.due = None;
         self.enqueue(move |part| part.start(&version)).await
     }
 

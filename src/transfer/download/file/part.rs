@@ -34,7 +34,8 @@ impl Part {
         let target = target::resolve(path)?;
         let permissions = target::permissions(&target)?;
         let new = |slot: &PartSlot, file| -> io::Result<Self> {
-            let (record, permissions) = (slot.record.try_clone()?, permissions.clone());
+            let record = slot.record.try_clone()?;
+            let permissions = permissions.clone();
             let position = Offsets::default();
             Ok(Self { file, record, identity, position, is_recorded: true, permissions })
         };
@@ -61,7 +62,8 @@ impl Part {
         }
         let mut last = None;
         while let Some((block, next)) = end.read_block(&mut record, &self.file) {
-            (last, end) = (Some((end, block)), next);
+            last = Some((end, block));
+            end = next;
         }
         let (last_start, last_block) = last?;
         if version.length.is_some_and(|length| end.part < length) {

@@ -40,7 +40,8 @@ pub(super) fn head(identity: DownloadId, version: &Version) -> Option<Vec<u8>> {
 
 /// Reads a head, if it is whole and belongs to this download. Returns what it says, and its end.
 pub(super) fn read_head(record: impl BufRead, identity: DownloadId) -> Option<(Version, Offsets)> {
-    let (mut record, mut text) = (record.take(MAX_HEAD), Vec::new());
+    let mut record = record.take(MAX_HEAD);
+    let mut text = Vec::new();
     for _ in 0..6 {
         record.read_until(b'\n', &mut text).ok()?;
     }
@@ -77,7 +78,8 @@ impl Offsets {
 
     /// The position after one more block, and that block's entry.
     pub(super) fn after(self, block: &[u8]) -> (Self, Entry) {
-        let (length, checksum) = (block.len() as u64, checksum(self.checksum, block));
+        let length = block.len() as u64;
+        let checksum = checksum(self.checksum, block);
         let record = self.record + size_of::<Entry>() as u64;
         let position = Self { part: self.part + length, record, checksum };
         (position, [length.to_le_bytes(), checksum.to_le_bytes()])
