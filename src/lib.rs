@@ -18,6 +18,18 @@
 //! three attempts after a 408, 429, 502, 503, 504 or a transport failure, and two after a 500. It
 //! obeys `Retry-After`, stops retrying during an outage, and never sends a POST twice unless that
 //! is safe. As in reqwest, any final status is `Ok`.
+//! Five words have a fixed meaning here:
+//!
+//! | Word | Meaning |
+//! | --- | --- |
+//! | Call | One `send()`, with all its retries |
+//! | Attempt | One request of a call |
+//! | Origin | A scheme, host and port, such as `https://api.example.com` |
+//! | Partition | The calls that share one token, retry budget, circuit and set of limits. Each API or origin is one, and [`CallOptions::partition`] makes one for each tenant |
+//! | Replica | One process of your service |
+//!
+//! # Where to look
+//!
 //!
 //! | To | See |
 //! | --- | --- |
@@ -27,6 +39,7 @@
 //! | Change them for one call, or for all inside a future | [`CallOptions`], [`Scope`] |
 //! | Retry writes | [`ResilienceBuilder::idempotency_keys`], [`Repeat`] |
 //! | Refresh tokens | [`Auth`], [`TokenRefresher`], [`RefreshTokenStorage`] |
+//! | Give each tenant its own token and limits | [`CallOptions::partition`], [`Auth`] |
 //! | Sign each attempt | [`ResilienceBuilder::signer`] |
 //! | Say what an answer or an error of yours means | [`Verdict`], [`NotSent`], [`RefreshError`] |
 //! | Learn what happened, and whether the server may have acted | [`History`], [`ErrorKind`] |
@@ -54,8 +67,10 @@
 //! | `testing` | The module `testing`, with a fake server for your own tests |
 //! | `outbox-sqlite`, `outbox-postgres` | The module `outbox`, for requests that must not be lost |
 //! | `cli` | The command `resilience-outbox`, to inspect and repair an outbox |
-//!
-//! The manual is in the crate's `docs` directory.
+//! An item that needs a feature says so. The manual starts at `docs/README.md` in the crate's
+//! source.
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod auth;
 mod balance;

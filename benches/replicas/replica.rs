@@ -98,7 +98,7 @@ impl Role {
             let issuer = backend.clone();
             let mut auth = Auth::bearer(&self.api, move |context| issuer.clone().refresh(context));
             if self.tokens == Tokens::Rotating {
-                auth = auth.refresh_tokens(backend);
+                auth = auth.refresh_token_storage(backend);
             }
             builder = builder.auth(if self.store.is_some() { auth.shared([7; 32]) } else { auth });
         }

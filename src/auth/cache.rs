@@ -2,10 +2,11 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::header::WWW_AUTHENTICATE;
 use http::{HeaderMap, HeaderValue};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::refresh::{self, Refresh};
@@ -13,7 +14,7 @@ use super::shutdown::Shutdown;
 use super::source::TokenSource;
 use super::state::{Credential, TokenState};
 use super::{Auth, RefreshContext, RefreshReason};
-use crate::report::{BoxError, Refusal};
+use crate::report::{BoxError, Explanation, Refusal};
 use crate::state::{PartitionName, Retain};
 use crate::telemetry::Telemetry;
 use crate::util::sync::Lock;
@@ -31,6 +32,15 @@ pub(crate) struct TokenCache {
 struct Inner {
     state: TokenState,
     refresh: Option<Refresh>,
+}
+
+/// What a call that has no token does next.
+enum Next {
+    /// It waits for the running refresh, until this time at most.
+    Refresh(Instant, watch::Receiver<()>),
+    Pause(Duration),
+    /// It fails, unless another replica has helped since the last refresh failed at this time.
+    Fail(Refusal, Option<Instant>),
 }
 
 impl Inner {
@@ -102,23 +112,29 @@ impl TokenCache {
     ) -> Result<(), Refusal> {
         loop {
             let forgotten = self.forgotten.notified();
-            let running = {
+            let next = {
                 let (mut inner, now) = (self.inner.lock(), Instant::now());
                 self.give_up_if_overdue(&mut inner, now);
                 let Some(reason) = inner.need(refused, now) else { return Ok(()) };
                 self.start_refresh(&mut inner, reason, now);
                 let pause = inner.state.pause(reason, now).unwrap_or_default();
                 match &inner.refresh {
-                    Some(refresh) => Ok((refresh.due(&self.auth), refresh.ended.clone())),
+                    Some(refresh) => Next::Refresh(refresh.due(&self.auth), refresh.ended.clone()),
                     None if inner.state.is_worth_waiting() && after(now, pause) < limit => {
-                        Err(pause)
+                        Next::Pause(pause)
                     }
-                    None => return Err(inner.state.no_token(pause)),
+                    None => Next::Fail(inner.state.no_token(pause), inner.state.failed_at),
                 }
             };
-            match running {
-                Ok((due, mut ended)) => drop(timeout_at(due, ended.changed()).await),
-                Err(pause) => drop(timeout(pause, forgotten).await),
+            match next {
+                Next::Refresh(due, mut ended) => drop(timeout_at(due, ended.changed()).await),
+                Next::Pause(pause) => drop(timeout(pause, forgotten).await),
+                Next::Fail(_, Some(failed_at))
+                    if self.source.has_changed_since(failed_at).await =>
+                {
+                    self.inner.lock().state.end_pause();
+                }
+                Next::Fail(refusal, _) => return Err(refusal),
             }
         }
     }
@@ -218,7 +234,8 @@ impl TokenCache {
         else {
             return;
         };
-        self.telemetry.refreshed(&self.auth.origin, reason.as_str(), result.is_ok(), now - started);
+        let outcome = result.as_ref().map(drop).map_err(|error| Explanation::text_in(&**error));
+        self.telemetry.refreshed(&self.auth.origin, reason.as_str(), outcome, now - started);
         match result {
             _ if is_discarded => {}
             Ok(credential) => inner.state.adopt(credential, reason, is_replacing, now),
@@ -253,8 +270,6 @@ impl fmt::Debug for TokenCache {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
     use crate::Token;
     use crate::util::testing::WALL_CLOCK;

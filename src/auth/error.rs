@@ -15,6 +15,8 @@ const PAUSE_WHEN_PERMANENT: Duration = Duration::from_secs(5 * 60);
 /// An error of a [`TokenRefresher`](crate::TokenRefresher) that says whether it is temporary.
 ///
 /// After any other error, the waiting calls fail at once, and a later call tries again.
+/// [`History::cause`](crate::History::cause) gives a call's `RefreshError`, and the error inside it
+/// is its `source()`.
 ///
 /// ```
 /// use reqwest::StatusCode;
@@ -71,7 +73,8 @@ impl RefreshError {
     }
 
     /// Like [`transient`](Self::transient), but the issuer has answered that it did nothing, as
-    /// with a 429. So a [rotating refresh token](crate::Auth::refresh_tokens) may be sent again.
+    /// with a 429. So a [rotating refresh token](crate::Auth::refresh_token_storage) may be sent
+    /// again.
     pub fn rejected(error: impl Into<BoxError>) -> Self {
         Self::new(FailureKind::Rejected, Duration::ZERO, error)
     }
@@ -79,7 +82,9 @@ impl RefreshError {
     /// Another refresh cannot help, as when the grant was revoked.
     ///
     /// Calls that have no live token fail at once. The refresher is not asked again for 5 minutes,
-    /// unless you call [`Resilience::forget_token`](crate::Resilience::forget_token).
+    /// unless you call [`forget_token`](crate::Resilience::forget_token), or for a tenant
+    /// [`forget_partition_tokens`](crate::Resilience::forget_partition_tokens). With a shared
+    /// token, one such call in any replica is enough.
     pub fn permanent(error: impl Into<BoxError>) -> Self {
         Self::new(FailureKind::Permanent, Duration::ZERO, error)
     }
@@ -90,9 +95,9 @@ impl RefreshError {
         self.kind == FailureKind::Permanent
     }
 
-    /// Whether only a new [refresh token](crate::Auth::refresh_tokens) can help, so that the user
-    /// must sign in again. Either `OAuth2` got `invalid_grant` for the stored one, or this process
-    /// has sent it and lost the reply.
+    /// Whether only a new [refresh token](crate::Auth::refresh_token_storage) can help, so that the
+    /// user must sign in again. Either `OAuth2` got `invalid_grant` for the stored one, or this
+    /// process has sent it and lost the reply.
     ///
     /// ```
     /// use reqwest_resilience::{History, RefreshError};

@@ -85,6 +85,35 @@ type Refresher =
 /// let resilience = Resilience::builder().auth(auth).build()?;
 /// # Ok::<(), reqwest_resilience::ConfigError>(())
 /// ```
+///
+/// Each [partition](crate::CallOptions::partition) has a token of its own, and the refresher is
+/// told whose token it is to fetch:
+///
+/// ```
+/// use reqwest_resilience::{Auth, CallOptions, RefreshContext, RequestBuilderExt, Resilience, Token};
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
+/// # async fn log_in(tenant: &str) -> String { format!("token-of-{tenant}") }
+/// let auth = Auth::bearer("https://api.example.com", |context: RefreshContext| async move {
+///     let tenant = context.partition().ok_or("the call names no tenant")?;
+///     Ok(Token::new(log_in(tenant).await))
+/// });
+/// let resilience = Resilience::builder().auth(auth).build()?;
+/// # let server = reqwest_resilience::testing::FakeServer::script([200]);
+/// # let client = server.client(resilience);
+///
+/// let acme = CallOptions::new().partition("acme");
+/// client.get("https://api.example.com/orders").options(acme).send().await?;
+/// # assert_eq!(server.received()[0].headers()["authorization"], "Bearer token-of-acme");
+/// # Ok(())
+/// # }
+/// ```
+///
+/// # Errors
+///
+/// `build` fails if `origin` has a path, or if two `Auth`s have the same origin. A call that gets
+/// no token fails unsent, as [`NoToken`](crate::ErrorKind::NoToken).
 #[derive(Clone, Debug)]
 pub struct Auth {
     pub(crate) origin: Origin,
@@ -167,18 +196,20 @@ impl Auth {
     /// [`NotSent`](crate::NotSent), or a [rejected](RefreshError::rejected) or
     /// [permanent](RefreshError::permanent) error. Calls without a live token then fail until your
     /// storage has another refresh token, or you call
-    /// [`forget_token`](crate::Resilience::forget_token).
+    /// [`forget_token`](crate::Resilience::forget_token) or
+    /// [`forget_partition_tokens`](crate::Resilience::forget_partition_tokens).
     ///
     /// Await [`Resilience::shutdown`](crate::Resilience::shutdown) before your process ends, so
     /// that no reply is lost with it.
     #[must_use]
-    pub fn refresh_tokens(mut self, storage: impl RefreshTokenStorage) -> Self {
+    pub fn refresh_token_storage(mut self, storage: impl RefreshTokenStorage) -> Self {
         self.storage = Some(Hook(Arc::new(storage)));
         self
     }
 
-    /// States that a [refresh token](Self::refresh_tokens) may be sent again after a lost reply, as
-    /// with an issuer that has a grace period or never replaces them. The default is `false`.
+    /// States that a [refresh token](Self::refresh_token_storage) may be sent again after a lost
+    /// reply, as with an issuer that has a grace period or never replaces them. The default is
+    /// `false`.
     #[must_use]
     pub fn issuer_allows_reuse(mut self, allows: bool) -> Self {
         self.issuer_allows_reuse = allows;

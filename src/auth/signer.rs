@@ -43,6 +43,8 @@ impl SignContext {
 }
 
 /// # For tests
+///
+/// These need the feature `testing`.
 #[cfg(feature = "testing")]
 impl SignContext {
     /// The context of a `request` that names no partition.

@@ -125,6 +125,17 @@ impl TokenSource {
         }
     }
 
+    /// Whether another replica has fetched a token, or has forgotten the old one, since that
+    /// `time`.
+    #[cfg_attr(not(feature = "valkey"), expect(unused_variables))]
+    pub(super) async fn has_changed_since(&self, time: Instant) -> bool {
+        #[cfg(feature = "valkey")]
+        if let Some(shared) = &self.shared {
+            return shared.has_changed_since(time).await;
+        }
+        false
+    }
+
     pub(super) fn forget(&self) {
         self.rotation.iter().for_each(Rotation::forget);
         #[cfg(feature = "valkey")]

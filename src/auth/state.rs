@@ -66,6 +66,8 @@ pub(super) struct TokenState {
     stale_arrivals: RefreshBackoff,
     refusals: RefreshBackoff,
     last_error: Option<(Cause, RetryHint)>,
+    /// When the last refresh failed, unless one has succeeded since.
+    pub(super) failed_at: Option<Instant>,
 }
 
 /// How the server has responded to the current token.
@@ -132,6 +134,12 @@ impl TokenState {
         let hint = RetryHint::of(&*error);
         self.failures.extend(hint.shortest_pause, now);
         self.last_error = Some((Cause(error.into()), hint));
+        self.failed_at = Some(now);
+    }
+
+    /// Lets the next refresh start now, although the last one failed.
+    pub(super) fn end_pause(&mut self) {
+        self.failures.until = None;
     }
 
     /// Takes the result of a refresh that began for `reason`. `replacing` says whether the current
@@ -160,6 +168,7 @@ impl TokenState {
         new.serial = self.serial;
         self.current = Some(Arc::new(new));
         self.last_error = None;
+        self.failed_at = None;
         self.failures = RefreshBackoff::default();
     }
 

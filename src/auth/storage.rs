@@ -10,37 +10,42 @@ use futures_util::future::BoxFuture;
 use tokio::time::timeout;
 
 use super::RefreshError;
-use crate::report::{BoxError, find};
+use crate::report::{BoxError, Explanation, find};
 
 /// The limit on one call of the storage.
 pub(super) const HOOK_LIMIT: Duration = Duration::from_secs(10);
 
 /// Your own storage for refresh tokens, such as a table in your database.
-/// [`Auth::refresh_tokens`](crate::Auth::refresh_tokens) says when it is used.
-///
-/// Each call has 10 s. A failure is tried again, unless it is a
-/// [permanent](RefreshError::permanent) one of `load`.
+/// [`Auth::refresh_token_storage`](crate::Auth::refresh_token_storage) says when it is used.
 ///
 /// ```
+/// use std::collections::HashMap;
 /// use std::sync::Mutex;
-/// use reqwest_resilience::{BoxError, RefreshTokenStorage};
+/// use reqwest_resilience::{BoxError, RefreshError, RefreshTokenStorage};
 ///
-/// struct InMemory(Mutex<String>);
+/// struct ByTenant(Mutex<HashMap<String, String>>);
 ///
-/// impl RefreshTokenStorage for InMemory {
-///     async fn load(&self, _: Option<&str>) -> Result<String, BoxError> {
-///         Ok(self.0.lock().unwrap().clone())
+/// impl RefreshTokenStorage for ByTenant {
+///     async fn load(&self, tenant: Option<&str>) -> Result<String, BoxError> {
+///         let token = tenant.and_then(|tenant| self.0.lock().unwrap().get(tenant).cloned());
+///         Ok(token.ok_or_else(|| RefreshError::permanent("this tenant has not signed in"))?)
 ///     }
 ///
-///     async fn store(&self, _: Option<&str>, old: &str, new: &str) -> Result<(), BoxError> {
-///         let mut stored = self.0.lock().unwrap();
-///         if *stored == old {
-///             *stored = new.to_owned();
+///     async fn store(&self, tenant: Option<&str>, old: &str, new: &str) -> Result<(), BoxError> {
+///         let mut tokens = self.0.lock().unwrap();
+///         if let Some(token) = tokens.get_mut(tenant.unwrap_or_default()).filter(|it| *it == old) {
+///             *token = new.to_owned();
 ///         }
 ///         Ok(())
 ///     }
 /// }
 /// ```
+///
+/// # Errors
+///
+/// Each call has 10 s. A failure is tried again, so calls wait for it until their deadlines. Where
+/// that cannot help, as for an unknown tenant, let `load` give a
+/// [permanent](RefreshError::permanent) error.
 pub trait RefreshTokenStorage: Send + Sync + 'static {
     /// Gives the refresh token of the [partition](crate::CallOptions::partition) that a call named.
     fn load(
@@ -118,7 +123,10 @@ fn guarded<'a, T>(
             Ok(Err(_)) => "the storage for refresh tokens panicked".into(),
             Err(_) => format!("the storage for refresh tokens took over {HOOK_LIMIT:?}").into(),
         };
-        let is_marked = find::<RefreshError>(&*error).is_some();
-        Err(if is_marked { error } else { RefreshError::transient(error).into() })
+        if find::<RefreshError>(&*error).is_some() {
+            return Err(error);
+        }
+        let text = "the storage for refresh tokens failed (`History::cause` leads to its error)";
+        Err(RefreshError::transient(Explanation::new(text).because(error)).into())
     })
 }

@@ -13,6 +13,18 @@ use crate::report::BoxError;
 use crate::state::PartitionName;
 
 /// An access token. Its `Debug` output hides the secret.
+///
+/// ```
+/// use std::time::Duration;
+/// use reqwest_resilience::Token;
+///
+/// let token = Token::new("s3cr3t").expires_in(Duration::from_secs(3600));
+/// assert_eq!(format!("{token:?}"), "Token { .. }");
+/// ```
+///
+/// # Errors
+///
+/// If a refresher gives a token that is empty or is not a valid header value, the refresh fails.
 #[derive(Clone)]
 pub struct Token {
     pub(super) secret: String,
@@ -35,7 +47,8 @@ impl Token {
         self
     }
 
-    /// Gives the refresh token that came with it, for the [storage](crate::Auth::refresh_tokens).
+    /// Gives the refresh token that came with it, for the
+    /// [storage](crate::Auth::refresh_token_storage).
     ///
     /// Leave it out if the issuer sent none. The old one is then used again.
     #[must_use]
@@ -56,7 +69,8 @@ impl fmt::Debug for Token {
     }
 }
 
-/// Fetches tokens for an [`Auth`](crate::Auth). A closure that returns a future is one too.
+/// Fetches tokens for an [`Auth`](crate::Auth). A closure that returns a future is one too. If it
+/// uses its argument, give the type: `|context: RefreshContext|`.
 ///
 /// A refresh runs in its own task until it ends or [times out](crate::Auth::refresh_timeout), even
 /// if every caller has been cancelled, because a refresh token may be valid for one use only. It
@@ -137,8 +151,8 @@ impl RefreshContext {
         str::from_utf8(self.challenge.as_ref()?.as_bytes()).ok()
     }
 
-    /// The refresh token to send, if the `Auth` has [storage](crate::Auth::refresh_tokens) for
-    /// them.
+    /// The refresh token to send, if the `Auth` has [storage](crate::Auth::refresh_token_storage)
+    /// for them.
     pub fn refresh_token(&self) -> Option<&str> {
         self.refresh_token.as_ref().map(|token| token.0.as_str())
     }
@@ -151,6 +165,8 @@ impl RefreshContext {
 }
 
 /// # For tests
+///
+/// These need the feature `testing`.
 #[cfg(feature = "testing")]
 impl RefreshContext {
     /// A context with only a `reason`.
@@ -192,6 +208,8 @@ impl RefreshContext {
 }
 
 /// # For tests
+///
+/// These need the feature `testing`.
 #[cfg(feature = "testing")]
 impl Token {
     /// The access token itself.

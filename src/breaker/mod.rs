@@ -35,6 +35,13 @@ use crate::util::hook::Hook;
 /// let resilience = Resilience::builder().circuit_breaker(breaker).build()?;
 /// # Ok::<(), reqwest_resilience::ConfigError>(())
 /// ```
+///
+/// # Errors
+///
+/// While the circuit is open, a call fails unsent as
+/// [`CircuitOpen`](crate::ErrorKind::CircuitOpen), and
+/// [`History::retry_after`](crate::History::retry_after) says when the next probe may go. `build`
+/// fails if a setting is out of its range.
 #[derive(Clone, Debug)]
 pub struct CircuitBreaker {
     pub(crate) failure_rate: f64,
@@ -89,7 +96,7 @@ impl CircuitBreaker {
 
     /// Calls `hook` whenever a circuit changes state. It runs inside a call, so keep it short.
     ///
-    /// A breaker without a hook, such as one from a file, uses the hook of the one that it
+    /// A breaker without a hook, such as one from a file, keeps the hook of the breaker that it
     /// replaces.
     #[must_use]
     pub fn on_change(mut self, hook: impl Fn(&CircuitChange<'_>) + Send + Sync + 'static) -> Self {
@@ -199,6 +206,8 @@ impl CircuitChange<'_> {
 }
 
 /// # For tests
+///
+/// These need the feature `testing`.
 #[cfg(feature = "testing")]
 impl<'a> CircuitChange<'a> {
     /// The change of `origin`'s circuit to this `state`.

@@ -1,19 +1,19 @@
 //! How the outbox takes part in a call.
 
 use std::panic::RefUnwindSafe;
-use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use url::Url;
 
+use crate::config::Settings;
 use crate::report::History;
 
 /// The last step of admission, for a caller that must record a request before it may leave.
 ///
 /// `CallOptions` holds one, so its auto traits are part of the public API.
 pub(crate) trait Checkpoint: Send + Sync + RefUnwindSafe {
-    /// The call has reached a `Resilience`, which has this setting.
-    fn entered(&self, max_retry_after: Duration);
+    /// The call has reached a `Resilience`, which has these settings for it.
+    fn entered(&self, settings: &Settings);
 
     /// The attempt has to wait for something else first.
     fn must_wait(&self);

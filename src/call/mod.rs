@@ -127,7 +127,7 @@ impl<'a> Call<'a> {
     async fn drive(&mut self, extensions: &mut Extensions) -> Stop {
         let Sender { plan, gates, .. } = *self.sender;
         if let Some(checkpoint) = plan.options.checkpoint() {
-            checkpoint.entered(plan.settings().max_retry_after);
+            checkpoint.entered(plan.settings());
         }
         if let Err(error) = gates.start() {
             return Stop::Refused(error.into());

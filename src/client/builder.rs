@@ -34,6 +34,11 @@ use crate::util::origin::Origin;
 ///     .build()?;
 /// # Ok::<(), reqwest_resilience::ConfigError>(())
 /// ```
+///
+/// # Errors
+///
+/// No setter fails or panics. [`build`](Self::build) checks all the values, and its error names the
+/// first that cannot work.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ResilienceBuilder {
@@ -107,6 +112,8 @@ impl ResilienceBuilder {
     ///
     /// [`build`](Self::build) then starts one thread for the store, which ends when the middleware
     /// and all its clones are gone. Each `Resilience` that is built counts as one replica.
+    ///
+    /// Needs the feature `valkey`.
     #[cfg(feature = "valkey")]
     pub fn shared_state(self, valkey: Valkey) -> Self {
         Self { valkey: Some(valkey), ..self }
@@ -156,6 +163,12 @@ impl ResilienceBuilder {
             quotas: store.as_ref().map(Quotas::new),
         };
         Ok(Resilience(Arc::new(Shared::new(self.code, provided, telemetry, &self.config)?)))
+    }
+
+    #[cfg(feature = "webhooks")]
+    pub(crate) fn default_read_timeout(mut self, timeout: std::time::Duration) -> Self {
+        self.layer().read_timeout.get_or_insert(timeout);
+        self
     }
 
     fn client(&mut self) -> &mut Config {

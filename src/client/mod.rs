@@ -41,6 +41,13 @@ use crate::util::origin;
 /// let client = ClientBuilder::new(http).with(resilience).build();
 /// # Ok::<(), reqwest::Error>(())
 /// ```
+///
+/// # Errors
+///
+/// As in reqwest, a call that gets any final status is `Ok`, even after its retries are used up. It
+/// is an `Err` only if no response came, or if the call was refused unsent.
+/// [`ErrorKind::of`](crate::ErrorKind::of) tells which, and its [`History`](crate::History) says
+/// whether the server may have acted.
 #[derive(Clone, Debug)]
 pub struct Resilience(Arc<Shared>);
 
@@ -100,10 +107,10 @@ impl Resilience {
     ///
     /// It also ends a pause between refreshes. A refresh that is running goes on to its end before
     /// the next one starts, and its token is discarded. A call under way uses the new token for its
-    /// next attempt. Named partitions keep their tokens.
+    /// next attempt. For a tenant, use [`forget_partition_tokens`](Self::forget_partition_tokens).
     ///
-    /// A shared token is removed from the store too, but other replicas keep the one that they
-    /// hold.
+    /// A shared token is removed from the store too, and other replicas end their pauses within a
+    /// second. They keep a live token that they hold.
     pub fn forget_token(&self, url: &Url) {
         let origin = origin::of(url);
         let stores = &self.0.provided.credentials.tokens;
@@ -123,7 +130,8 @@ impl Resilience {
     }
 
     /// Prepares for the end of the process. It starts no more token refreshes, and waits until each
-    /// one under way has ended and its [refresh token](crate::Auth::refresh_tokens) is stored.
+    /// one under way has ended and its [refresh token](crate::Auth::refresh_token_storage) is
+    /// stored.
     ///
     /// Without it, a refresh can be cut off after the issuer has replaced the refresh token. The
     /// next process then sends the old one, and many issuers revoke the grant.
@@ -136,12 +144,16 @@ impl Resilience {
     /// ```
     /// use std::time::Duration;
     /// use reqwest_resilience::Resilience;
-    ///
-    /// async fn before_exit(resilience: &Resilience) {
-    ///     if tokio::time::timeout(Duration::from_secs(90), resilience.shutdown()).await.is_err() {
-    ///         eprintln!("a refresh token may be lost");
-    ///     }
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() {
+    /// # let resilience = Resilience::default();
+    /// # let (server, worker) = (async {}, async {});
+    /// // First let the server and the outbox's workers finish, since they still make calls.
+    /// tokio::join!(server, worker);
+    /// if tokio::time::timeout(Duration::from_secs(90), resilience.shutdown()).await.is_err() {
+    ///     eprintln!("a refresh token may be lost");
     /// }
+    /// # }
     /// ```
     pub async fn shutdown(&self) {
         self.0.provided.credentials.shut_down().await;
@@ -155,8 +167,11 @@ impl Resilience {
     ///
     /// The whole of the earlier config goes, so a setting that `config` leaves out returns to the
     /// builder's value. Circuits, budgets, tokens, pauses, learned rates, the health of endpoints
-    /// and places in a queue stay. Calls under way keep their settings, except that rate limits and
-    /// the kill switch apply at once to every request that has not been sent.
+    /// and places in a queue stay. Calls under way keep their settings, except that limits and the
+    /// kill switch apply at once to every request that has not been sent.
+    ///
+    /// An empty file is a valid `Config`, which removes every API that the builder does not have.
+    /// So write a new file under another name, and then rename it.
     ///
     /// ```
     /// use reqwest_resilience::{Api, CircuitState, Config, Resilience};
@@ -192,6 +207,15 @@ impl Resilience {
         let mut all = Vec::from_iter(snapshot.apis.iter().map(|api| ApiStatus::new(api, now)));
         all.sort_by(|a, b| a.name().cmp(b.name()));
         all
+    }
+
+    /// Whether the last heartbeat to the [shared store](ResilienceBuilder::shared_state) failed, as
+    /// for an admin page. One is sent every second. It is `false` if there is no store.
+    ///
+    /// Needs the feature `valkey`.
+    #[cfg(feature = "valkey")]
+    pub fn is_store_down(&self) -> bool {
+        self.0.provided.quotas.as_ref().is_some_and(|quotas| quotas.is_store_down())
     }
 
     /// The state of the circuit for `url`, as for a health check. That is the circuit of its

@@ -63,9 +63,10 @@ impl Shared {
             self.generation.store(generation, Release);
             mem::replace(&mut *current, Arc::new(new))
         };
+        let apis_before = old.apis.len();
         drop((code, old));
         self.reloaded.notify_waiters();
-        self.telemetry.reloaded(apis);
+        self.telemetry.reloaded(apis, apis_before);
         Ok(())
     }
 

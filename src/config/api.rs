@@ -21,7 +21,8 @@ const MAX_APIS: usize = 1000;
 /// A request belongs to the API with the longest URL that matches its origin and whole segments of
 /// its path. What the API leaves unset comes from the client. It has its own retry budget, circuit
 /// and rate limit for each partition, even if it takes their settings from the client. Its name is
-/// the `service` label in logs and metrics.
+/// the `service` label in logs and metrics. Tokens belong to an origin, and not to an API: see
+/// [`Auth`](crate::Auth).
 ///
 /// ```
 /// use std::time::Duration;

@@ -52,7 +52,8 @@ use crate::util::origin::Origin;
 /// tokens or other secrets.
 ///
 /// With the feature `serde` it is read from any self-describing format, such as TOML, YAML or JSON.
-/// `docs/settings.md` lists the keys.
+/// Each key has the name of a method, here or on `Api` or `Route`. `"off"` stands for a method such
+/// as `no_rate_limit`, and a duration needs a unit. The manual's page on settings lists every form.
 ///
 /// ```
 /// # #[cfg(feature = "serde")] {
@@ -63,14 +64,22 @@ use crate::util::origin::Origin;
 ///
 ///     [apis.crm]
 ///     url = "https://crm.example.com/v2"
-///     rate_limit = { requests = 20, per = "1s" }
+///     backoff = { base = "200ms", cap = "10s" }
+///     rate_limit = { requests = 20, per = "1s" }  # or "adaptive"; add `shared = true` for replicas
+///     concurrency = 10                            # or "adaptive"
+///     circuit_breaker = { open_for = "5s" }       # or "on"
+///
+///     [[apis.crm.routes]]
+///     path = "/leads/{id}/report"                 # below the API's URL
+///     methods = ["POST"]
+///     read_only = true
+///     deadline = "off"
 /// "#)?;
 /// let resilience = Resilience::builder().config(config).build()?;
 /// # }
 /// # Ok::<(), reqwest_resilience::BoxError>(())
 /// ```
-///
-/// The same can be written in code, with no feature:
+/// A `Config` can also be made in code, with no feature:
 ///
 /// ```
 /// use std::time::Duration;

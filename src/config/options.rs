@@ -18,21 +18,29 @@ use crate::util::hook::Hook;
 /// [builder](crate::ResilienceBuilder), whose methods of the same names give the defaults.
 ///
 /// Pass it with [`RequestBuilderExt::options`](crate::RequestBuilderExt::options), or with
-/// `with_extension`, which replaces any options already there. A bad value fails the call before
-/// anything is sent.
+/// `with_extension`, which replaces any options already there.
 ///
 /// ```
 /// use std::time::Duration;
 /// use reqwest_resilience::{CallOptions, RequestBuilderExt};
-///
-/// fn charge(client: &reqwest_middleware::ClientWithMiddleware) -> reqwest_middleware::RequestBuilder {
-///     let options = CallOptions::new()
-///         .idempotency_key("order-1042")
-///         .deadline(Duration::from_secs(5))
-///         .operation("charge");
-///     client.post("https://api.example.com/charges").options(options)
-/// }
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
+/// # let server = reqwest_resilience::testing::FakeServer::script([201]);
+/// # let client = server.client(reqwest_resilience::Resilience::default());
+/// let options = CallOptions::new()
+///     .idempotency_key("order-1042")
+///     .deadline(Duration::from_secs(5))
+///     .operation("charge");
+/// client.post("https://api.example.com/charges").options(options).send().await?;
+/// # assert_eq!(server.received()[0].headers()["idempotency-key"], "order-1042");
+/// # Ok(())
+/// # }
 /// ```
+///
+/// # Errors
+///
+/// A bad value, such as a timeout of zero, fails the call as
+/// [`InvalidRequest`](crate::ErrorKind::InvalidRequest) before anything is sent.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct CallOptions {
@@ -182,6 +190,8 @@ impl CallOptions {
 
     /// Keeps the budget, circuit, limits and token under this name, such as a tenant's, instead
     /// of the origin's. The name is never logged.
+    ///
+    /// Each name is one *partition*. Calls that give no name share a partition too.
     pub fn partition(self, name: impl AsRef<str>) -> Self {
         Self { partition: Some(PartitionName::new(name.as_ref())), ..self }
     }

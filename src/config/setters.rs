@@ -108,6 +108,8 @@ macro_rules! route_setters {
         ///
         /// Each POST or PATCH without a key then gets a new UUID, the same on every attempt, and is
         /// retried. An API that ignores the header will apply such a write twice.
+        ///
+        /// It does not cover the outbox, where each message asks for a key with `Message::keyed`.
         pub fn idempotency_keys(mut self, honoured: bool) -> Self {
             self.layer().idempotency_keys = Some(honoured);
             self

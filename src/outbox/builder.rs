@@ -12,10 +12,25 @@ use super::store::schema::{self, Identity};
 /// ```
 /// use reqwest_resilience::outbox::{Error, Outbox};
 ///
-/// async fn open() -> Result<Outbox, Error> {
-///     Outbox::builder().pgbouncer(true).connect("postgres://app@bouncer.internal:6432/app").await
+/// /// `url` is such as `postgres://app@bouncer.internal:6432/app`.
+/// async fn open(url: &str) -> Result<Outbox, Error> {
+///     Outbox::builder().pgbouncer(true).connect(url).await
 /// }
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
+/// # #[cfg(feature = "outbox-sqlite")] {
+/// # let folder = tempfile::tempdir()?;
+/// # std::env::set_current_dir(&folder)?;
+/// # open("sqlite://outbox.db").await?;
+/// # }
+/// # Ok(())
+/// # }
 /// ```
+///
+/// # Errors
+///
+/// Opening fails if the URL is not valid, if the database cannot be reached, or if a newer release
+/// has upgraded it.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct OutboxBuilder {

@@ -26,7 +26,29 @@ const MAX_BATCH: usize = 100_000;
 ///     println!("saved as {id}, one of {waiting}");
 ///     Ok(())
 /// }
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
+/// # #[cfg(feature = "outbox-sqlite")] {
+/// # let folder = tempfile::tempdir()?;
+/// # std::env::set_current_dir(&folder)?;
+/// # save(reqwest::Client::new().post("https://crm.example.com/leads").build()?).await?;
+/// # }
+/// # Ok(())
+/// # }
 /// ```
+///
+/// # Errors
+///
+/// Every method that uses the database fails with an [`Error`] of one of these kinds:
+///
+/// | [`ErrorKind`](super::ErrorKind) | When |
+/// | --- | --- |
+/// | `Config` | The URL, a filter or another argument cannot be used |
+/// | `InvalidMessage` | An enqueue refuses a [`Message`] |
+/// | `Database` | The database fails, or gives no answer in 30 s. A write may still have been applied |
+/// | `NotFound`, `WrongStatus` | `requeue` or `settle` is given a message that it does not apply to |
+/// | `NeedsUpgrade`, `NewerFormat` | The database's format is too old for the operation, or too new |
+/// | `Damaged` | A stored value cannot be read |
 #[derive(Clone)]
 pub struct Outbox {
     pub(super) pools: Pools,
@@ -57,7 +79,7 @@ impl Outbox {
         Self::builder().with_pool(pool).await
     }
 
-    /// For opening an outbox with settings, such as that for PgBouncer.
+    /// For opening an outbox with settings, as for PgBouncer.
     pub fn builder() -> OutboxBuilder {
         OutboxBuilder::default()
     }

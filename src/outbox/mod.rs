@@ -45,6 +45,8 @@ pub use model::record::{MessageId, Record};
 pub use model::status::{Counts, Failure, Settlement, Status};
 pub use model::try_log::Try;
 pub use store::db::Database;
+#[cfg(feature = "webhooks")]
+pub(crate) use worker::deny_other_messages;
 #[cfg(feature = "testing")]
 pub(crate) use worker::may_leave;
 pub use worker::{Sent, Worker};

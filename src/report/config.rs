@@ -14,7 +14,7 @@ use std::time::Duration;
 /// let error = Resilience::builder().max_attempts(0).build().unwrap_err();
 /// assert_eq!(error.to_string(), "invalid setting `max_attempts`: 0 must be at least 1");
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct ConfigError {
     setting: String,
     value: String,
@@ -45,6 +45,13 @@ impl fmt::Display for ConfigError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { setting, value, rule } = self;
         write!(f, "invalid setting `{setting}`: {value} {rule}")
+    }
+}
+
+/// Shows the message, since this is what a `main` that returns the error prints.
+impl fmt::Debug for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ConfigError").field(&format_args!("{self}")).finish()
     }
 }
 

@@ -35,6 +35,13 @@ use crate::util::sync::Lock;
 ///         println!("not paid");
 ///     }
 /// }
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
+/// # use reqwest_resilience::testing::{Answer, FakeServer};
+/// # let client = FakeServer::script([Answer::lost()]).client(reqwest_resilience::Resilience::default());
+/// # pay(client.post("https://api.example.com/charges")).await;
+/// # Ok(())
+/// # }
 /// ```
 #[derive(Clone)]
 pub struct History {
@@ -210,6 +217,13 @@ impl fmt::Display for Attempt {
 ///         println!("{error}: {history}");
 ///     }
 /// }
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
+/// # use reqwest_resilience::testing::{Answer, FakeServer};
+/// # let client = FakeServer::script([Answer::lost()]).client(reqwest_resilience::Resilience::default());
+/// # pay(client.post("https://api.example.com/charges")).await;
+/// # Ok(())
+/// # }
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct HistoryHandle(Arc<Lock<Option<History>>>);

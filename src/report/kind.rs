@@ -5,6 +5,19 @@ use std::fmt;
 /// What went wrong with an attempt that got no usable response, or with a call that made none.
 ///
 /// [`ErrorKind::of`] gives the kind of any error from `send()` or from reading a body.
+///
+/// ```
+/// use reqwest_resilience::{ErrorKind, Resilience};
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
+/// let resilience = Resilience::builder().kill_switch(true).build()?;
+/// # let client = reqwest_resilience::testing::FakeServer::script([200]).client(resilience);
+/// let error = client.get("https://api.example.com/orders").send().await.unwrap_err();
+/// assert_eq!(ErrorKind::of(&error), ErrorKind::CircuitOpen);
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {

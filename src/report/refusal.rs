@@ -62,7 +62,11 @@ impl Explanation {
         Self { text: text.into(), source: None }
     }
 
-    #[cfg(any(feature = "oauth2", feature = "webhooks"))]
+    /// The text of the explanation among `error` and its sources, if there is one.
+    pub(crate) fn text_in<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a str> {
+        Some(&find::<Self>(error)?.text)
+    }
+
     pub(crate) fn because(self, source: impl Into<BoxError>) -> Self {
         Self { source: Some(source.into()), ..self }
     }
@@ -70,7 +74,7 @@ impl Explanation {
 
 impl Cause {
     fn explanation(&self) -> Option<&str> {
-        Some(&find::<Explanation>(&*self.0)?.text)
+        Explanation::text_in(&*self.0)
     }
 }
 

@@ -21,6 +21,10 @@ use crate::util::time::scale;
 /// let four_attempts = Resilience::builder().backoff(Backoff::schedule(waits)).build()?;
 /// # Ok::<(), reqwest_resilience::ConfigError>(())
 /// ```
+///
+/// # Errors
+///
+/// `build` fails if the base is above the cap, or if a schedule is empty.
 #[derive(Clone, Debug)]
 pub struct Backoff(pub(crate) Shape);
 

@@ -80,6 +80,8 @@ impl Outcome<'_> {
 }
 
 /// # For tests
+///
+/// These need the feature `testing`.
 #[cfg(feature = "testing")]
 impl<'a> Outcome<'a> {
     /// The outcome of a `request` that got this `response`.

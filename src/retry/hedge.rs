@@ -22,6 +22,11 @@ const MAX_SAVED: f64 = 10.0;
 /// let resilience = Resilience::builder().hedge(Hedge::after(Duration::from_millis(50))).build()?;
 /// # Ok::<(), reqwest_resilience::ConfigError>(())
 /// ```
+///
+/// # Errors
+///
+/// `build` fails unless the percentile is at least 50 and below 100, and the budget is above 0 and
+/// at most 1. A hedge that fails does not fail its call.
 #[derive(Clone, Debug)]
 pub struct Hedge {
     pub(crate) delay: HedgeDelay,

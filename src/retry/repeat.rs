@@ -5,6 +5,19 @@ use http::Method;
 use super::method;
 
 /// Which requests may be sent more than once. Neither a classifier nor a server overrides it.
+///
+/// ```
+/// use reqwest_resilience::{Repeat, Resilience};
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
+/// let resilience = Resilience::builder().repeat(Repeat::IfRejected).build()?;
+/// # let client = reqwest_resilience::testing::FakeServer::script([429, 201]).client(resilience);
+/// // The server answers 429 and then 201. By default, the call would return the 429.
+/// assert_eq!(client.post("https://api.example.com/leads").send().await?.status(), 201);
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Repeat {

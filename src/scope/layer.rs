@@ -20,6 +20,8 @@ use crate::retry::X_SHOULD_RETRY;
 /// 5xx or 429 is marked `x-should-retry: false`. Three tiers of three attempts then put 3 requests
 /// on a dead backend, not 27.
 ///
+/// Needs the feature `server`.
+///
 /// ```
 /// use axum::{Router, routing::get};
 /// use reqwest_resilience::ScopeLayer;
@@ -59,7 +61,7 @@ impl<S> Layer<S> for ScopeLayer {
     }
 }
 
-/// The service that [`ScopeLayer`] makes.
+/// The service that [`ScopeLayer`] makes. Needs the feature `server`.
 #[derive(Clone, Debug)]
 pub struct ScopeService<S> {
     inner: S,

@@ -44,7 +44,19 @@ use crate::transport::Deadline;
 ///     })
 ///     .await
 /// }
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
+/// # use reqwest_resilience::testing::FakeServer;
+/// # let client = FakeServer::script([200]).client(reqwest_resilience::Resilience::default());
+/// # sync_tenant(&client).await?;
+/// # Ok(())
+/// # }
 /// ```
+///
+/// # Errors
+///
+/// `run` itself cannot fail. Once the scope's time is up, each call in it fails as
+/// [`Deadline`](crate::ErrorKind::Deadline).
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Scope {

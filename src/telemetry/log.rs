@@ -77,8 +77,13 @@ pub(super) fn event(call: &CallLabels<'_>, methods: &KnownMethods, event: Event<
     );
 }
 
-pub(super) fn refreshed(server: Server<'_>, reason: &str, succeeded: bool, duration: Duration) {
-    let (level, message) = if succeeded {
+pub(super) fn refreshed(
+    server: Server<'_>,
+    reason: &str,
+    outcome: Result<(), Option<&str>>,
+    duration: Duration,
+) {
+    let (level, message) = if outcome.is_ok() {
         (Level::DEBUG, "token refreshed")
     } else {
         (Level::WARN, "token refresh failed")
@@ -88,12 +93,15 @@ pub(super) fn refreshed(server: Server<'_>, reason: &str, succeeded: bool, durat
         server.address = server.address(),
         server.port = server.port(),
         duration_ms = millis(duration),
+        error = outcome.err().flatten(),
         "{message} ({reason})"
     );
 }
 
-pub(super) fn reloaded(apis: usize) {
-    tracing::info!(target: "reqwest_resilience", apis, "settings reloaded");
+/// An empty file is a valid `Config`, and an editor can leave one for a moment.
+pub(super) fn reloaded(apis: usize, apis_before: usize) {
+    let level = if apis < apis_before { Level::WARN } else { Level::INFO };
+    event_at!(level, apis, apis_before, "settings reloaded");
 }
 
 pub(crate) fn partitions_full(max_partitions: usize) {

@@ -79,24 +79,25 @@ impl Telemetry {
         self.metrics.waited_for_turn(call, wait);
     }
 
-    pub(crate) fn reloaded(&self, apis: usize) {
-        log::reloaded(apis);
+    pub(crate) fn reloaded(&self, apis: usize, apis_before: usize) {
+        log::reloaded(apis, apis_before);
     }
 
+    /// A failure comes with its explanation, if this crate has worded one.
     pub(crate) fn refreshed(
         &self,
         origin: &Origin,
         reason: &'static str,
-        succeeded: bool,
+        outcome: Result<(), Option<&str>>,
         duration: Duration,
     ) {
         let Origin::Valid(origin) = origin else {
             return;
         };
         let server = Server::of(origin);
-        log::refreshed(server, reason, succeeded, duration);
+        log::refreshed(server, reason, outcome, duration);
         #[cfg(feature = "metrics")]
-        self.metrics.refreshed(server, reason, succeeded);
+        self.metrics.refreshed(server, reason, outcome.is_ok());
     }
 }
 

@@ -1,4 +1,4 @@
-//! Testing your own code, with its real retry rules and no real time.
+//! Testing your own code, with its real retry rules and no real time. Needs the feature `testing`.
 //!
 //! A [`FakeServer`] takes the place of the network, so tokio's clock can be paused. It has the
 //! faults that a mock server lacks, and it knows which writes it has applied.

@@ -41,7 +41,19 @@ use crate::util::time::after;
 ///     ConflictRetry::default().run(step).await?.error_for_status()?;
 ///     Ok(())
 /// }
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
+/// # use reqwest_resilience::testing::{Answer, FakeServer};
+/// # let client = FakeServer::script([200, 412, 200].map(|it| Answer::status(it).header("etag", "\"1\"").body("7"))).client(reqwest_resilience::Resilience::default());
+/// # increment(&client, "https://api.example.com/counter").await?;
+/// # Ok(())
+/// # }
 /// ```
+///
+/// # Errors
+///
+/// `run` gives the first error of your step or of a call. A conflict that remains is a response,
+/// and not an error.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ConflictRetry {

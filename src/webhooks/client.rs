@@ -30,13 +30,16 @@ impl ResilienceBuilder {
     /// A builder for a client that sends [webhooks](crate::webhooks) with these settings.
     ///
     /// That client gets a [`Resilience`] of its own. So a customer's endpoint can neither open the
-    /// circuits of your other calls nor use up their limits.
+    /// circuits of your other calls nor use up their limits. Its default
+    /// [`read_timeout`](Self::read_timeout) is 20 s.
     ///
     /// `secrets` is asked before each attempt, and nothing keeps its answer. It gives up to 10
     /// secrets, and each signs the request. So to rotate a key, give the new one and the old one
     /// for a while. If it fails, nothing is sent, and an outbox message waits without spending a
     /// try. If it gives no secret, as for a customer who has left, that message fails as
     /// `permanent`.
+    ///
+    /// Needs the feature `webhooks`.
     ///
     /// # Errors
     ///
@@ -46,7 +49,7 @@ impl ResilienceBuilder {
         F: Fn(SecretContext) -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Result<Vec<Secret>, BoxError>> + Send + 'static,
     {
-        let resilience = self.build()?;
+        let resilience = self.default_read_timeout(READ_TIMEOUT).build()?;
         let secrets = Arc::new(secrets);
         let signer = Signer::new(None, move |context| {
             let secrets = Arc::clone(&secrets);
@@ -57,8 +60,7 @@ impl ResilienceBuilder {
         Ok(WebhookClientBuilder {
             http: resilience.client_builder(),
             resilience,
-            options: CallOptions { signer: Some(Arc::new(signer)), ..options }
-                .read_timeout(READ_TIMEOUT),
+            options: CallOptions { signer: Some(Arc::new(signer)), ..options },
             guard: AddressGuard::new(),
             proxy: None,
         })
@@ -109,12 +111,6 @@ impl WebhookClientBuilder {
         Self { guard, ..self }
     }
 
-    /// How long a receiver may take to respond. The default is 20 s, whatever the middleware's own
-    /// setting. The middleware's deadline still applies.
-    pub fn read_timeout(self, timeout: Duration) -> Self {
-        Self { options: self.options.read_timeout(timeout), ..self }
-    }
-
     /// Changes reqwest's settings, which start as those of [`Resilience::client_builder`].
     ///
     /// A proxy, a resolver or a redirect policy that you set here is replaced, since it would get
@@ -127,7 +123,8 @@ impl WebhookClientBuilder {
     }
 
     /// Sends every request through the proxy at `url`, **which must itself refuse internal
-    /// addresses**. It resolves the names, so the guard sees only an address that stands in a URL.
+    /// addresses**. It resolves the names, so the guard sees only an address that is written in a
+    /// URL.
     ///
     /// # Errors
     ///
@@ -161,11 +158,10 @@ impl WebhookClientBuilder {
                     inner,
                 })),
         };
-        Ok(ClientBuilder::new(http.build()?)
-            .with(as_webhook(self.options))
-            .with(self.resilience)
-            .with(within(guard))
-            .build())
+        let client = ClientBuilder::new(http.build()?);
+        #[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
+        let client = client.with(crate::outbox::deny_other_messages);
+        Ok(client.with(as_webhook(self.options)).with(self.resilience).with(within(guard)).build())
     }
 }
 

@@ -1,9 +1,12 @@
 //! Sending webhooks to URLs that customers supply, as [Standard Webhooks] specifies.
 //!
 //! A [webhook client](crate::ResilienceBuilder::webhook_client) signs each attempt with the
-//! customer's [`Secret`]s, and its [`AddressGuard`] keeps it away from your internal network. Give
-//! it to an outbox worker, and mark each message with `Message::webhook` for the specification's
-//! delivery rules. `docs/webhooks.md` has the whole of it.
+//! customer's [`Secret`]s, and its [`AddressGuard`] keeps it away from your internal network. Needs
+//! the feature `webhooks`.
+//!
+//! For delivery through the outbox, mark each message with `Message::webhook`. Give these messages
+//! a queue, and a worker with this client, of their own: `outbox.worker(client).queues(["hooks"])`.
+//! `docs/webhooks.md` has the delivery rules.
 //!
 //! ```
 //! use reqwest_resilience::webhooks::{Secret, SecretContext};

@@ -91,6 +91,8 @@ impl SecretContext {
 }
 
 /// # For tests
+///
+/// These need the feature `testing`.
 #[cfg(feature = "testing")]
 impl SecretContext {
     /// The context of a webhook in this `partition`, to this `url`.

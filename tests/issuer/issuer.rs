@@ -42,7 +42,7 @@ impl Issuer {
         let (storage, token) = (Storage::new(), self.get("/sign-in").await);
         storage.row().token = token;
         let oauth = OAuth2::refresh_token(self.at("/token"), ID, Some(SECRET)).unwrap();
-        Auth::bearer(self.at(""), oauth).refresh_tokens(storage)
+        Auth::bearer(self.at(""), oauth).refresh_token_storage(storage)
     }
 
     /// Completes when the next token has been issued, and its reply is still on its way.

@@ -47,7 +47,7 @@ impl World {
         let eager = Resilience::builder().repeat(Repeat::Always).idempotency_keys(true);
         let oauth = OAuth2::refresh_token(TOKEN_URL, "shop", Some("hunter2")).unwrap();
         let oauth = oauth.client(issuer.client(eager.build().unwrap()));
-        let auth = change(Auth::bearer(URL, oauth).refresh_tokens(storage.clone()));
+        let auth = change(Auth::bearer(URL, oauth).refresh_token_storage(storage.clone()));
         Self { client: api.client(quick().deadline(secs(100)).auth(auth)), issuer, api, storage }
     }
 
@@ -293,7 +293,7 @@ async fn a_client_without_the_middleware_gets_the_same_rules() {
     for (url, expected) in [(&refusing, "failed: connect"), (&silent.url, "has been sent before")] {
         let oauth = OAuth2::refresh_token(url, "shop", None).unwrap().timeout(ms(300));
         let auth = Auth::bearer(URL, oauth.client(http().build().unwrap()));
-        let builder = quick().deadline(secs(3)).auth(auth.refresh_tokens(Storage::new()));
+        let builder = quick().deadline(secs(3)).auth(auth.refresh_token_storage(Storage::new()));
         let error = Api::script([ok()]).client(builder).get(URL).send().await.unwrap_err();
         assert!(error.to_string().contains(expected), "{error}");
     }
@@ -317,7 +317,7 @@ async fn a_setting_that_cannot_work_is_named() {
     let oauth = OAuth2::refresh_token(TOKEN_URL, "shop", None).unwrap();
     let auth = Auth::bearer(URL, oauth.client(issuer.client(Resilience::default())));
     let error = Api::script([ok()]).client(quick().auth(auth)).get(URL).send().await.unwrap_err();
-    assert!(error.to_string().contains("`Auth::refresh_tokens`"), "{error}");
+    assert!(error.to_string().contains("`Auth::refresh_token_storage`"), "{error}");
 }
 
 #[tokio::test(start_paused = true)]

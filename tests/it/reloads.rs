@@ -317,3 +317,15 @@ async fn a_thousand_reloads_under_load_lose_nothing_and_keep_no_old_settings() {
     assert_eq!((status[0].circuit_state(), status[1].queued()), (CircuitState::Open, 0));
     assert_eq!(Arc::strong_count(&witness), 2);
 }
+
+#[test]
+fn a_reload_that_removes_an_api_is_a_warning() {
+    let with_api = || Config::new().api(reqwest_resilience::Api::new("crm", "http://127.0.0.1:1"));
+    let resilience = Resilience::builder().config(with_api()).build().unwrap();
+    for (config, level) in [(with_api(), "INFO"), (Config::new(), "WARN")] {
+        logs::capture();
+        resilience.reload(config).unwrap();
+        let line = logs::take().concat();
+        assert!(line.contains(level), "{line}");
+    }
+}

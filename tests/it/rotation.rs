@@ -22,7 +22,7 @@ struct World {
 impl World {
     fn new(change: impl FnOnce(Auth) -> Auth) -> Self {
         let (issuer, storage) = (Issuer::default(), Storage::new());
-        let auth = change(issuer.auth().refresh_tokens(storage.clone()));
+        let auth = change(issuer.auth().refresh_token_storage(storage.clone()));
         let resilience = quick().auth(auth).build().unwrap();
         Self { client: issuer.api().client_with(&resilience), issuer, storage, resilience }
     }
@@ -120,7 +120,7 @@ async fn a_full_table_of_partitions_keeps_each_one_that_is_not_stored() {
         Ok(Token::new(sent).expires_in(secs(60)).refresh_token(format!("{sent}+")))
     };
     let api = Api::script([ok()]);
-    let auth = Auth::bearer(URL, refresher).refresh_tokens(ReadOnly);
+    let auth = Auth::bearer(URL, refresher).refresh_token_storage(ReadOnly);
     let client = api.client(quick().max_partitions(2).auth(auth));
     for _ in 0..2 {
         for tenant in 0..10 {
@@ -231,7 +231,8 @@ async fn each_partition_has_its_own_and_none_is_printed() {
         Ok(token)
     };
     let api = Api::script([ok()]);
-    let client = api.client(quick().auth(Auth::bearer(URL, refresher).refresh_tokens(ByName)));
+    let client =
+        api.client(quick().auth(Auth::bearer(URL, refresher).refresh_token_storage(ByName)));
     for tenant in ["x", "y"] {
         client.get(URL).options(CallOptions::new().partition(tenant)).send().await.unwrap();
     }
@@ -304,7 +305,7 @@ async fn a_shutdown_spends_no_token_late_and_leaves_the_storage_its_own() {
         issuer.grant().delay = secs(2);
         let vault = std::sync::Arc::new(Vault(Storage::new(), Default::default()));
         let builder = quick()
-            .auth(issuer.auth().refresh_tokens(vault.clone()))
+            .auth(issuer.auth().refresh_token_storage(vault.clone()))
             .auth(Auth::bearer(VAULT, |_| async { Ok(Token::new("v")) }));
         let resilience = builder.build().unwrap();
         let client = vault.1.get_or_init(|| Api::script([ok()]).client_with(&resilience));
@@ -314,5 +315,18 @@ async fn a_shutdown_spends_no_token_late_and_leaves_the_storage_its_own() {
         tokio::time::timeout(secs(10), resilience.shutdown()).await.unwrap();
         assert_eq!(issuer.grant().received.join(" "), received);
         assert_eq!(vault.0.row().token, stored);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_storage_that_fails_is_named_in_the_error_and_the_log_but_not_quoted() {
+    let storage = Storage::new();
+    storage.row().fails_to_load = true;
+    let auth = Issuer::default().auth().refresh_token_storage(storage);
+    logs::capture();
+    let error = Api::script([ok()]).client(quick().auth(auth)).get(URL).send().await.unwrap_err();
+    for text in [error.to_string(), logs::take().concat()] {
+        assert!(text.contains("the storage for refresh tokens failed"), "{text}");
+        assert!(!text.contains("the database is down"), "{text}");
     }
 }

@@ -137,10 +137,11 @@ async fn a_customer_who_names_the_url_of_your_api_gets_no_token_sent_there() {
 #[tokio::test(start_paused = true)]
 async fn a_receiver_has_twenty_seconds() {
     let server = FakeServer::script([status(204).after(secs(19))]);
-    let builder = || signing_with(&[Secret::generate()], Resilience::builder());
-    let response = post(&to(&server, builder()), URL).send().await.unwrap();
+    let client = |builder| to(&server, signing_with(&[Secret::generate()], builder));
+    let response = post(&client(Resilience::builder()), URL).send().await.unwrap();
     assert_eq!(History::of(&response).unwrap().attempts().len(), 1);
-    let error = post(&to(&server, builder().read_timeout(secs(2))), URL).send().await.unwrap_err();
+    let impatient = client(Resilience::builder().read_timeout(secs(2)));
+    let error = post(&impatient, URL).send().await.unwrap_err();
     assert_eq!(ErrorKind::of(&error), ErrorKind::ReadTimeout);
 }
 

@@ -66,7 +66,7 @@ async fn status_says_what_is_stuck_and_why(db: Db) {
         .await
         .unwrap();
     db.update(old, "not_before = not_before - 3600000").await;
-    assert_eq!(text(&db, "pause --queue hooks").await, "Paused.\n");
+    assert_eq!(text(&db, "pause --queue hooks").await, "Paused. It holds back 1 message.\n");
 
     let status = value(&db, "status").await;
     assert_eq!(status["backlog"], 3);
@@ -161,6 +161,7 @@ async fn a_named_message_needs_no_yes_and_a_refusal_says_why(db: Db) {
     for (arguments, cause) in [
         ("requeue 1", "`--even-if-acted`"),
         ("requeue 2", "is `success`"),
+        ("retry 1", "`requeue` sends a failed one again"),
         ("requeue 9", "no message 9"),
         ("show 9", "no message 9"),
         ("purge 2 --queue hooks", "does not match the filter"),
@@ -169,6 +170,15 @@ async fn a_named_message_needs_no_yes_and_a_refusal_says_why(db: Db) {
         ("pause", "must name a queue"),
     ] {
         assert_fails(&db.url, arguments, cause).await;
+    }
+    for (arguments, cause) in [
+        ("settle 1", "<--delivered|--abandoned>"),
+        ("list --older-than 18446744073709551615s1000ms", "give a duration with a unit"),
+        ("list --since 18446744073709551615s1000ms", "give a time in UTC"),
+    ] {
+        let ran = run_at(&db.url, arguments).await;
+        assert_eq!(ran.code, 2, "{arguments}: {}", ran.err);
+        assert!(ran.err.contains(cause), "{arguments}: {}", ran.err);
     }
     text(&db, "settle 1 --abandoned").await;
     assert_eq!(record(&outbox, in_doubt).await.failure(), Some(Failure::Abandoned));

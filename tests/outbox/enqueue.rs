@@ -192,3 +192,21 @@ async fn debug_output_shows_no_secret(db: Db) {
     }
     assert!(!output.contains("hunter2") && !output.contains(&db.url), "{output}");
 }
+
+#[tokio::test]
+async fn a_key_of_your_own_is_stored_unless_it_is_blank_or_the_request_has_one() {
+    let (db, api) = (Db::sqlite(), Api::start().await);
+    let outbox = db.open().await;
+    let mut with_header = api.request(http::Method::POST, "/200", "");
+    with_header.headers_mut().insert("idempotency-key", "header".parse().unwrap());
+    for (message, expected) in [
+        (api.post("/200").keyed().idempotency_key("order-1"), Some("order-1")),
+        (api.post("/200").idempotency_key(" "), None),
+        (Message::new(with_header).idempotency_key("order-1"), Some("header")),
+    ] {
+        let id = outbox.enqueue(message).await.unwrap();
+        assert_eq!(record(&outbox, id).await.idempotency_key(), expected);
+    }
+    let error = outbox.enqueue(api.post("/200").idempotency_key("a\r\nb: c")).await.unwrap_err();
+    assert!(error.to_string().contains("control character"), "{error}");
+}

@@ -36,6 +36,21 @@ async fn only_the_last_try_is_a_give_up_and_each_has_a_span() {
 }
 
 #[tokio::test]
+async fn a_worker_says_once_that_a_write_lacks_a_key_which_its_api_would_honour() {
+    let (db, api) = (Db::sqlite(), Api::start().await);
+    let client = client_with(Resilience::builder().idempotency_keys(true));
+    let worker = worker_with(&db.open().await, client);
+    for (message, expected) in
+        [(api.post("/200").keyed(), 0), (api.post("/200"), 1), (api.post("/200"), 0)]
+    {
+        logs::capture();
+        worker.send_now(message).await.unwrap();
+        let lines = logs::take();
+        assert_eq!(lines.iter().filter(|it| it.contains("`Message::keyed`")).count(), expected);
+    }
+}
+
+#[tokio::test]
 async fn a_worker_says_that_it_needs_a_prepared_client() {
     // Once a listener's queue is full, further connects hang.
     let socket = TcpSocket::new_v4().unwrap();

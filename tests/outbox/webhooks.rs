@@ -21,6 +21,7 @@ on_both_databases!(
     a_410_to_another_kind_of_message_pauses_nothing,
     overload_rests_the_destination_and_a_refused_webhook_does_not,
     a_worker_that_cannot_sign_leaves_it_waiting,
+    a_webhook_client_leaves_other_messages_waiting,
     a_failing_lookup_costs_no_try,
     one_for_a_customer_without_a_secret_fails_and_can_be_requeued,
     a_forbidden_literal_fails_and_a_forbidden_name_is_tried_again,
@@ -41,9 +42,10 @@ impl Secrets {
     }
 
     fn guarded(&self) -> WebhookClientBuilder {
-        let (resilience, secrets) = (Resilience::builder().deadline(PATIENCE), self.0.clone());
+        let resilience = Resilience::builder().deadline(PATIENCE).read_timeout(PATIENCE);
+        let secrets = self.0.clone();
         let look_up = move |_| ready(secrets.lock().unwrap().clone().ok_or("it is down".into()));
-        let builder = resilience.webhook_client(look_up).unwrap().read_timeout(PATIENCE);
+        let builder = resilience.webhook_client(look_up).unwrap();
         builder.configure(|http| http.tls_certs_only([]))
     }
 
@@ -183,6 +185,20 @@ async fn a_worker_that_cannot_sign_leaves_it_waiting(db: Db) {
     }
     let _worker = start(worker_with(&outbox, Secrets::new().client()));
     succeed(&outbox, 3).await;
+}
+
+async fn a_webhook_client_leaves_other_messages_waiting(db: Db) {
+    let (api, outbox, secrets) = (Api::start().await, db.open().await, Secrets::new());
+    // The second client's guard would refuse the address, and so fail the message for good.
+    for client in [secrets.client(), secrets.guarded().build().unwrap()] {
+        let message = api.post("/200").partition("acme");
+        let id = worker_with(&outbox, client).send_now(message).await.unwrap().id();
+        let record = reaches(&outbox, id, Status::Retry).await;
+        assert_eq!(record.last_error(), Some("not_a_webhook"));
+        assert_eq!((record.tries(), record.may_have_acted(), api.count()), (0, false, 0));
+    }
+    let _worker = start(worker(&outbox));
+    succeed(&outbox, 2).await;
 }
 
 async fn a_failing_lookup_costs_no_try(db: Db) {

@@ -78,7 +78,8 @@ async fn tls_works_only_with_a_certificate_that_is_trusted() {
 async fn a_cluster_of_three_holds_tokens_and_quotas_on_every_node() {
     let (mut nodes, issuer) = (Server::cluster().await, Issuer::default());
     let valkey = Valkey::cluster([nodes[1].url()]).unwrap().lock_life(LOCK_LIFE);
-    let auth = issuer.auth().refresh_tokens(issuer::Storage::new()).issuer_allows_reuse(true);
+    let auth =
+        issuer.auth().refresh_token_storage(issuer::Storage::new()).issuer_allows_reuse(true);
     let builder =
         sharing(valkey, auth).rate_limit(RateLimit::per_period(1, secs(3600)).shared(true));
     let clients = replicas(2, &builder, &issuer.api());

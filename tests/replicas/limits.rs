@@ -201,7 +201,7 @@ async fn replicas_learn_one_adaptive_rate() {
 #[ignore = "needs redis-server on the PATH"]
 async fn every_key_has_the_prefix_and_an_expiry_and_shows_no_name() {
     let (server, issuer) = (Server::start().await, issuer::Issuer::default());
-    let auth = issuer.auth().refresh_tokens(issuer::Storage::new()).shared(crate::KEY);
+    let auth = issuer.auth().refresh_token_storage(issuer::Storage::new()).shared(crate::KEY);
     let builder =
         limited(&server, RateLimit::adaptive()).shared_state(server.valkey().prefix("shop"));
     let client = issuer.api().client(builder.auth(auth));

@@ -93,3 +93,16 @@ async fn a_quota_of_a_later_release_is_left_alone() {
     gets_200(&client).await;
     assert_eq!(server.ask(&format!("hgetall {key}")).await, before);
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server on the PATH"]
+async fn an_admin_page_can_see_that_the_store_is_down() {
+    let mut server = Server::start().await;
+    let resilience = quick().shared_state(server.valkey()).build().unwrap();
+    server.counts(1).await;
+    assert!(!resilience.is_store_down());
+    server.kill();
+    crate::until("it is seen to be down", async || resilience.is_store_down()).await;
+    server.restart().await;
+    crate::until("it is seen to be back", async || !resilience.is_store_down()).await;
+}

@@ -12,7 +12,7 @@ use crate::{URL, gets_200, replicas, until};
 
 async fn world() -> (Server, Issuer, Storage, Auth) {
     let (issuer, storage) = (Issuer::default(), Storage::new());
-    let auth = issuer.auth().refresh_tokens(storage.clone());
+    let auth = issuer.auth().refresh_token_storage(storage.clone());
     (Server::start().await, issuer, storage, auth)
 }
 
@@ -120,7 +120,8 @@ async fn a_shutdown_waits_until_a_wrong_mark_is_removed() {
         cutting.cut(true);
         async { Err(RefreshError::permanent("a wrong client secret").into()) }
     });
-    let resilience = sharing(relay.valkey(), refused.refresh_tokens(storage)).build().unwrap();
+    let resilience =
+        sharing(relay.valkey(), refused.refresh_token_storage(storage)).build().unwrap();
     api.client_with(&resilience).get(URL).send().await.unwrap_err();
     tokio::time::timeout(secs(1), resilience.shutdown()).await.unwrap_err();
 

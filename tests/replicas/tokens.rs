@@ -1,14 +1,15 @@
 //! One token for all replicas.
 
 use futures_util::future::join_all;
+use reqwest_middleware::ClientWithMiddleware;
 use reqwest_resilience::{
-    Auth, CallOptions, ErrorKind, RequestBuilderExt, ResilienceBuilder, Valkey,
+    Auth, CallOptions, ErrorKind, RefreshError, RequestBuilderExt, ResilienceBuilder, Valkey,
 };
 use tokio::time::{Instant, sleep};
 
 use crate::relay::Relay;
 use crate::server::{LOCK_LIFE, Server};
-use crate::support::issuer::Issuer;
+use crate::support::issuer::{Fault, Issuer};
 use crate::support::*;
 use crate::{KEY, URL, forget, gets_200, replicas, until};
 
@@ -179,4 +180,38 @@ async fn the_others_go_on_without_a_frozen_holder_whose_late_token_is_dropped() 
     sleep(LOCK_LIFE).await;
     gets_200(&others[1]).await;
     assert_eq!(api.headers("authorization"), ["Bearer a2"; 3]);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server on the PATH"]
+async fn a_new_sign_in_through_one_replica_ends_the_pauses_of_all() {
+    let (server, issuer) = (Server::start().await, Issuer::default());
+    let api = issuer.api();
+    let first = sharing(server.valkey(), issuer.auth()).build().unwrap();
+    let others = replicas(2, &sharing(server.valkey(), issuer.auth()), &api);
+    let fails = async |client: &ClientWithMiddleware| client.get(URL).send().await.is_err();
+    for client in &others {
+        issuer.grant().faults.push_back(Fault::Fails(RefreshError::permanent("revoked").into()));
+        assert!(fails(client).await);
+    }
+    sleep(ms(1500)).await;
+    assert!(fails(&others[0]).await, "nothing has changed yet");
+
+    forget(&first);
+    for client in &others {
+        until("its pause has ended", async || !fails(client).await).await;
+    }
+    assert_eq!(issuer.grant().newest, 1);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server on the PATH"]
+async fn a_replica_in_a_pause_takes_the_token_that_another_has_fetched() {
+    let (server, issuer) = (Server::start().await, Issuer::default());
+    let clients = replicas(2, &sharing(server.valkey(), issuer.auth()), &issuer.api());
+    issuer.grant().faults.push_back(Fault::Fails(RefreshError::permanent("revoked").into()));
+    clients[0].get(URL).send().await.unwrap_err();
+    gets_200(&clients[1]).await;
+    until("it has the token", async || clients[0].get(URL).send().await.is_ok()).await;
+    assert_eq!(issuer.grant().newest, 1);
 }

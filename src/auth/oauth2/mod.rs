@@ -18,10 +18,10 @@ use reqwest_middleware::{ClientWithMiddleware, RequestBuilder};
 use url::{Url, form_urlencoded};
 
 use super::{RefreshContext, RefreshError, Token, TokenRefresher};
-use crate::report::{BoxError, ConfigError, require};
+use crate::report::{BoxError, ConfigError, Explanation, require};
 use crate::util::origin;
 
-/// A [`TokenRefresher`] for an OAuth 2 token endpoint.
+/// A [`TokenRefresher`] for an OAuth 2 token endpoint. Needs the feature `oauth2`.
 ///
 /// ```
 /// use reqwest_resilience::{Auth, OAuth2, Resilience};
@@ -31,6 +31,22 @@ use crate::util::origin;
 /// let resilience = Resilience::builder().auth(Auth::bearer("https://api.example.com", issuer)).build()?;
 /// # Ok::<(), reqwest_resilience::ConfigError>(())
 /// ```
+/// One `OAuth2` has one client id, and uses it for every partition. If each tenant has client
+/// credentials of its own, choose among them in a closure:
+///
+/// ```
+/// use std::collections::HashMap;
+/// use reqwest_resilience::{Auth, OAuth2, RefreshContext, RefreshError, TokenRefresher};
+///
+/// let acme = OAuth2::client_credentials("https://auth.example.com/token", "acme", "s3cr3t")?;
+/// let issuers = HashMap::from([("acme", acme)]);
+/// let auth = Auth::bearer("https://api.example.com", move |context: RefreshContext| {
+///     let issuer = context.partition().and_then(|tenant| issuers.get(tenant)).cloned();
+///     async { issuer.ok_or(RefreshError::permanent("unknown tenant"))?.refresh(context).await }
+/// });
+/// # Ok::<(), reqwest_resilience::ConfigError>(())
+/// ```
+///
 ///
 /// White space around an id, a secret or a refresh token is ignored, such as a file's last line
 /// break.
@@ -40,7 +56,7 @@ use crate::util::origin;
 /// A refresh fails with a [`RefreshError`]. It is permanent for `invalid_grant` and the other
 /// errors of RFC 6749. After a timeout, a lost connection, a 429 or a 5xx, the waiting calls try
 /// again, but a refresh token that may have been spent is [not sent
-/// again](crate::Auth::refresh_tokens).
+/// again](crate::Auth::refresh_token_storage).
 #[derive(Clone)]
 #[must_use]
 pub struct OAuth2 {
@@ -81,14 +97,14 @@ impl OAuth2 {
     /// The refresh token grant, for a service that acts for a user who has signed in. A public
     /// client has no secret.
     ///
-    /// The refresh tokens live in the [storage](crate::Auth::refresh_tokens) of the `Auth`.
+    /// The refresh tokens live in the [storage](crate::Auth::refresh_token_storage) of the `Auth`.
     ///
     /// ```
     /// use reqwest_resilience::{Auth, ConfigError, OAuth2, RefreshTokenStorage};
     ///
     /// fn auth(storage: impl RefreshTokenStorage) -> Result<Auth, ConfigError> {
     ///     let issuer = OAuth2::refresh_token("https://auth.example.com/token", "shop", Some("s3cr3t"))?;
-    ///     Ok(Auth::bearer("https://api.example.com", issuer).refresh_tokens(storage))
+    ///     Ok(Auth::bearer("https://api.example.com", issuer).refresh_token_storage(storage))
     /// }
     /// ```
     ///
@@ -209,12 +225,15 @@ impl OAuth2 {
 }
 
 fn stored_token(context: &RefreshContext) -> Result<&str, RefreshError> {
-    let problem = match context.refresh_token().map(str::trim) {
-        None => "`OAuth2::refresh_token` needs a storage: call `Auth::refresh_tokens`",
-        Some("") => "the stored refresh token is empty",
-        Some(token) => return Ok(token),
-    };
-    Err(RefreshError::blocked(problem))
+    match context.refresh_token().map(str::trim) {
+        None => {
+            let text =
+                "`OAuth2::refresh_token` needs a storage: call `Auth::refresh_token_storage`";
+            Err(RefreshError::permanent(Explanation::new(text)))
+        }
+        Some("") => Err(RefreshError::blocked("the stored refresh token is empty")),
+        Some(token) => Ok(token),
+    }
 }
 
 impl TokenRefresher for OAuth2 {

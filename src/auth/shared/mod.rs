@@ -37,6 +37,9 @@ const LONGEST_POLL: Duration = Duration::from_millis(100);
 const FORGET_AGAIN_AFTER: Duration = Duration::from_secs(1);
 const FORGET_WITHIN: Duration = Duration::from_secs(10 * 60);
 
+/// After a failed refresh, calls ask the store at most this often whether anything has changed.
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+
 pub(super) struct SharedToken {
     store: Arc<Store>,
     key: StoreKey,
@@ -52,6 +55,14 @@ struct State {
     own: Option<HolderId>,
     /// The user has asked to forget the token, and the store has yet to be told.
     must_forget: bool,
+    checked_at: Option<Instant>,
+}
+
+impl State {
+    /// The makers of the tokens that this replica has had.
+    fn known(&self) -> Vec<HolderId> {
+        self.seen.iter().chain(&self.own).cloned().collect()
+    }
 }
 
 /// Another replica has the lock.
@@ -115,6 +126,21 @@ impl SharedToken {
         }
     }
 
+    /// A user who has signed in again does so through one replica. This is how the others find out.
+    pub(super) async fn has_changed_since(&self, time: Instant) -> bool {
+        let known = {
+            let state = &mut *self.state.lock();
+            let last = state.checked_at.map_or(time, |checked_at| checked_at.max(time));
+            if last.elapsed() < CHECK_EVERY || self.store.down_since().is_some() {
+                return false;
+            }
+            state.checked_at = Some(Instant::now());
+            state.known()
+        };
+        let handle = TokenHandle::new(&self.store, &self.key);
+        handle.has_changed(time.elapsed(), known).await.unwrap_or(false)
+    }
+
     pub(super) fn forget(self: &Arc<Self>) {
         self.state.lock().must_forget = true;
         let this = Arc::clone(self);
@@ -136,10 +162,7 @@ impl SharedToken {
 
     async fn take(&self, handle: &TokenHandle) -> Result<Taken, StoreError> {
         self.tell_to_forget().await?;
-        let known = {
-            let State { seen, own, .. } = &*self.state.lock();
-            [seen.clone(), own.clone()]
-        };
+        let known = self.state.lock().known();
         handle.take(Accept::TokenOtherThan(known)).await
     }
 

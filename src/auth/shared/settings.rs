@@ -31,8 +31,19 @@ impl Auth {
     /// The token is stored encrypted under `key`: 32 random bytes, the same in every replica. A
     /// stored token that is damaged, or is under another key, is never sent. A call that needs it
     /// fails with an error that says so.
+    /// A store that is new, or has lost its data, delays the first refresh by up to the
+    /// [`lock_life`](crate::Valkey::lock_life) of 5 s.
     ///
-    /// `build` fails without [`shared_state`](crate::ResilienceBuilder::shared_state).
+    /// ```
+    /// use reqwest_resilience::{Auth, Token};
+    ///
+    /// # let key_from_your_secret_store = [7; 32];
+    /// let auth = Auth::bearer("https://api.example.com", |_| async { Ok(Token::new("t")) })
+    ///     .shared(key_from_your_secret_store);
+    /// ```
+    ///
+    /// Needs the feature `valkey`. `build` fails without
+    /// [`shared_state`](crate::ResilienceBuilder::shared_state).
     #[must_use]
     pub fn shared(mut self, key: [u8; 32]) -> Self {
         self.sharing.key = Some(SecretKey(key));
@@ -43,7 +54,9 @@ impl Auth {
     /// reach. By default it uses the token that it holds, and after that its calls wait.
     ///
     /// Allow it if one refresh does not spoil another, as with client credentials. With [refresh
-    /// tokens](Self::refresh_tokens) that work once, two replicas could spend the same one.
+    /// tokens](Self::refresh_token_storage) that work once, two replicas could spend the same one.
+    ///
+    /// Needs the feature `valkey`.
     #[must_use]
     pub fn refresh_without_store(mut self, allow: bool) -> Self {
         self.sharing.refreshes_without_store = allow;

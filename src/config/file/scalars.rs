@@ -13,7 +13,7 @@ use crate::config::api::BaseUrl;
 use crate::config::pattern::Pattern;
 use crate::retry::{self, Repeat};
 use crate::util::origin::Origin;
-use crate::util::time::parse_duration;
+use crate::util::time::{FOREVER, parse_duration};
 
 pub(super) trait Scalar: Sized {
     /// What an error says that the text should have been.
@@ -83,10 +83,10 @@ scalars! {
     f64: "a number such as 0.5", |text| text.parse().ok(), |it| it;
     bool: "true or false", |text| boolean(text), |it| it;
     Duration: "a duration with a unit, such as \"500ms\", \"1.5s\" or \"2 min\"",
-        |text| parse_duration(text), |it| humantime::format_duration(*it).to_string();
+        |text| parse_duration(text), |it| duration_text(*it);
     Option<Duration>: "a duration with a unit, such as \"30s\", or \"off\"",
         |text| if <Form>::Text(text.into()).is_off() { Some(None) } else { parse_duration(text).map(Some) },
-        |it| it.map_or("off".into(), |it| humantime::format_duration(it).to_string());
+        |it| it.map_or("off".into(), duration_text);
     Repeat: "\"never\", \"if_idempotent\", \"if_rejected\" or \"always\"",
         |text| repeat(text), |it| it.as_str();
     Balance: "\"ordered\" or \"latency\"", |text| balance(text), |it| match it {
@@ -125,6 +125,11 @@ fn balance(text: &str) -> Option<Balance> {
 fn method(text: &str) -> Option<Method> {
     let mut known = retry::method::registered().chain(["LIST", "PURGE"]);
     known.find(|known| known.eq_ignore_ascii_case(text))?.parse().ok()
+}
+
+/// A longer duration has the same effect, and could not be read back.
+fn duration_text(duration: Duration) -> String {
+    humantime::format_duration(duration.min(FOREVER)).to_string()
 }
 
 /// Takes the name in a file and the name in Rust: `if_rejected` and `IfRejected`.

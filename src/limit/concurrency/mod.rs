@@ -17,9 +17,7 @@ use crate::report::{ConfigError, require};
 /// dropped. So a streamed response holds its slot while you read it. A body that lies unread for a
 /// read timeout gives its slot up. Calls that a refresher, a signer or a body factory makes need
 /// none.
-///
-/// Other calls queue. One that cannot get a slot with time to finish is refused unsent, as
-/// [`RateLimited`](crate::ErrorKind::RateLimited).
+/// While all slots are held, other calls queue.
 ///
 /// ```
 /// use reqwest_resilience::{Api, Concurrency, Resilience};
@@ -30,6 +28,11 @@ use crate::report::{ConfigError, require};
 ///     .build()?;
 /// # Ok::<(), reqwest_resilience::ConfigError>(())
 /// ```
+///
+/// # Errors
+///
+/// A call that cannot get a slot with time to finish fails unsent, as
+/// [`RateLimited`](crate::ErrorKind::RateLimited). `build` fails if the limit is zero.
 #[derive(Clone, Debug)]
 pub struct Concurrency {
     pub(crate) max: u32,

@@ -33,8 +33,9 @@ use crate::report::{ConfigError, require};
 /// ```
 ///
 /// # Errors
-///
-/// A call that costs more than a whole period's units, and more than the burst, fails at once as
+/// A call that cannot get its units with time to finish fails unsent, as
+/// [`RateLimited`](crate::ErrorKind::RateLimited). A call that costs more than a whole period's
+/// units, and more than the burst, fails at once as
 /// [`InvalidRequest`](crate::ErrorKind::InvalidRequest).
 #[derive(Clone, Debug)]
 pub struct CostLimit {

@@ -145,8 +145,8 @@ impl AdaptiveRate {
         match &mut self.recovery {
             Some(Recovery { step_time, steps, seconds_used, .. }) => {
                 let step = (step_time.as_secs_f64() * rate).max(SUCCESSES_FOR_A_STEP).recip();
-                *steps = *steps + step;
-                *seconds_used = *seconds_used + rate.recip();
+                *steps += step;
+                *seconds_used += rate.recip();
                 self.rate *= 1.0 + CUT * step * steps.powi(2).clamp(1.0, 20.0);
             }
             None => {

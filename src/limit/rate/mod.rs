@@ -33,8 +33,7 @@ use crate::util::hook::Hook;
 
 /// Paces the requests of each partition, first come first served. Off by default.
 ///
-/// Retries and hedges take turns too. A 429 pauses the whole partition for its `Retry-After`. A
-/// call that cannot get its turn with time to finish is refused at once.
+/// Retries and hedges take turns too. A 429 pauses the whole partition for its `Retry-After`.
 ///
 /// ```
 /// use reqwest_resilience::{RateLimit, Resilience};
@@ -45,6 +44,11 @@ use crate::util::hook::Hook;
 ///     .build()?;
 /// # Ok::<(), reqwest_resilience::ConfigError>(())
 /// ```
+///
+/// # Errors
+///
+/// A call that cannot get its turn with time to finish fails at once and unsent, as
+/// [`RateLimited`](crate::ErrorKind::RateLimited). `build` fails if a number is zero.
 #[derive(Clone, Debug)]
 pub struct RateLimit {
     pub(crate) rate: Rate,

@@ -30,6 +30,10 @@ impl Quotas {
         Self { store: Arc::clone(store), path: Vec::new() }
     }
 
+    pub(crate) fn is_store_down(&self) -> bool {
+        self.store.down_since().is_some()
+    }
+
     /// For the requests to an origin, an API or a route, which `place` describes.
     pub(crate) fn within(&self, place: &str) -> Self {
         let path = self.path.iter().cloned().chain([place.into()]).collect();

@@ -3,9 +3,10 @@
 use std::time::{Duration, SystemTime};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand};
+use clap::{ArgGroup, Args, Parser, Subcommand};
 
 use crate::outbox::{Failure, Filter, MessageId, Status};
+use crate::util::time::parse_duration;
 
 /// Inspects and repairs an outbox of reqwest-resilience.
 #[derive(Parser)]
@@ -40,9 +41,10 @@ pub(super) enum Command {
         options: ChangeOptions,
     },
     /// Close failed messages, or cancel waiting ones, without sending them
+    #[command(group = ArgGroup::new("settlement").args(["delivered", "abandoned"]).required(true))]
     Settle {
         /// The API has them, so they count as delivered
-        #[arg(long, conflicts_with = "abandoned", required_unless_present = "abandoned")]
+        #[arg(long)]
         delivered: bool,
         /// They are no longer wanted
         #[arg(long)]
@@ -67,7 +69,7 @@ pub(super) enum Command {
 #[derive(Args)]
 pub(super) struct StatusOptions {
     /// Exit with code 3 if a message has waited longer than this, such as `15m`
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
     pub(super) max_age: Option<Duration>,
     #[command(flatten)]
     pub(super) conditions: Conditions,
@@ -129,7 +131,7 @@ pub(super) struct PlaceOptions {
 pub(super) struct Conditions {
     #[command(flatten)]
     place: PlaceOptions,
-    /// With this service
+    /// Enqueued with this service label; the name of an API in the settings does not count
     #[arg(long, value_name = "NAME")]
     service: Option<String>,
     /// About this entity
@@ -149,7 +151,7 @@ pub(super) struct Conditions {
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     until: Option<SystemTime>,
     /// Neither tried nor changed for at least this long, such as `7d`
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
     older_than: Option<Duration>,
 }
 
@@ -180,8 +182,12 @@ fn one_of<T: Clone + Send + Sync + 'static, const N: usize>(
     PossibleValuesParser::new(names).try_map(move |name| from_name(&name).ok_or("unknown name"))
 }
 
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    parse_duration(text).ok_or("give a duration with a unit, such as `15m`, `2h` or `7d`")
+}
+
 fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
-    let ago = || SystemTime::now().checked_sub(humantime::parse_duration(text).ok()?);
+    let ago = || SystemTime::now().checked_sub(parse_duration(text)?);
     let at = |text: &str| humantime::parse_rfc3339_weak(text).ok();
     at(text).or_else(|| at(&format!("{text}T00:00:00"))).or_else(ago).ok_or(
         "give a time in UTC, as `2030-01-31` or `2030-01-31T14:00:00Z`, or a time ago, as `2h`",

@@ -109,14 +109,16 @@ fn confirm(plan: &str) -> Result<()> {
 
 fn words(change: Change) -> (&'static str, &'static str) {
     match change {
-        Change::Retry => ("retry", "Made due"),
+        Change::Retry => ("retry", "Rescheduled"),
         Change::Requeue => ("requeue", "Requeued"),
-        Change::Settle(Settlement::Delivered) => ("settle as delivered", "Settled as delivered"),
+        Change::Settle(Settlement::Delivered) => {
+            ("confirm the delivery of", "Confirmed the delivery of")
+        }
         Change::Settle(Settlement::Abandoned) => ("abandon", "Abandoned"),
         Change::Purge | Change::Retention => ("delete", "Deleted"),
     }
 }
 
-fn messages(count: u64) -> String {
+pub(super) fn messages(count: u64) -> String {
     format!("{count} message{}", if count == 1 { "" } else { "s" })
 }

@@ -28,6 +28,7 @@ pub(super) async fn list(outbox: &Outbox, options: ListOptions, out: Output) -> 
         "TRIES",
         "LAST RESULT",
         "ORIGIN",
+        "PARTITION",
         "ENTITY",
         "ENQUEUED",
     ];
@@ -44,6 +45,7 @@ pub(super) async fn list(outbox: &Outbox, options: ListOptions, out: Output) -> 
                     .or(it.response_status().map(|it| it.as_str().into())),
             ),
             it.origin().into(),
+            cell(it.partition()),
             cell(it.entity()),
             time(it.created_at()),
         ]

@@ -17,7 +17,7 @@ use self::output::{Output, printable};
 use super::store::change::Change;
 use super::store::db::Access;
 use super::store::schema;
-use super::{Outbox, Settlement};
+use super::{Outbox, Settlement, Status};
 use crate::BoxError;
 
 type Result<T> = std::result::Result<T, BoxError>;
@@ -114,9 +114,16 @@ impl DatabaseUrl {
 }
 
 async fn pause(database: &DatabaseUrl, place: PlaceOptions, out: Output) -> Result<ExitCode> {
-    let is_new = database.write().await?.pause(&place.filter()).await?;
-    let text = if is_new { "Paused." } else { "That was paused already." };
-    out.print(json!({ "paused": true, "changed": is_new }), || text.into())
+    let outbox = database.write().await?;
+    let place = place.filter();
+    let is_new = outbox.pause(&place).await?;
+    // A count of zero shows the operator a misspelled name.
+    let count = async |status| outbox.count(&place.clone().status(status)).await;
+    let waiting = count(Status::New).await? + count(Status::Retry).await?;
+    out.print(json!({ "paused": true, "changed": is_new, "waiting": waiting }), || {
+        let start = if is_new { "Paused." } else { "That was paused already." };
+        format!("{start} It holds back {}.", change::messages(waiting))
+    })
 }
 
 async fn resume(database: &DatabaseUrl, place: PlaceOptions, out: Output) -> Result<ExitCode> {

@@ -23,7 +23,21 @@ use crate::util::origin;
 ///     println!("{requeued} go again, and {in_doubt} need a person");
 ///     Ok(())
 /// }
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
+/// # #[cfg(feature = "outbox-sqlite")] {
+/// # let folder = tempfile::tempdir()?;
+/// # std::env::set_current_dir(&folder)?;
+/// # after_the_outage(&Outbox::connect("sqlite://outbox.db").await?).await?;
+/// # }
+/// # Ok(())
+/// # }
 /// ```
+///
+/// # Errors
+///
+/// A method that is given a filter fails as [`Config`](ErrorKind::Config) if the filter's origin
+/// has a path, or is not a URL.
 #[derive(Clone, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Filter {
@@ -53,8 +67,7 @@ impl Filter {
         self
     }
 
-    /// Messages to this origin, such as `https://crm.example.com`. Anything but an origin makes the
-    /// filter's use fail.
+    /// Messages to this origin, such as `https://crm.example.com`.
     pub fn origin(mut self, origin: impl Into<String>) -> Self {
         self.origin = Some(origin.into());
         self

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use http::HeaderValue;
 use reqwest::Request;
 use uuid::Uuid;
 
@@ -22,9 +23,9 @@ pub(in crate::outbox) const MAX_LABEL: usize = 1024;
 ///
 /// The request's method, URL, headers, body and timeout are stored. Credentials are not: a message
 /// that carries one is refused, and the worker's client adds them through [`Auth`](crate::Auth).
-///
-/// [`CallOptions`](crate::CallOptions) are not part of a built request. Give the partition, the
-/// labels and `Repeat` here, and a key of your own as the `Idempotency-Key` header.
+/// **[`CallOptions`](crate::CallOptions) are lost when a request is built.** Give the
+/// [`partition`](Self::partition), the [`idempotency_key`](Self::idempotency_key), the labels and
+/// `Repeat` here.
 ///
 /// Each label may be any text of up to 1,024 bytes without a NUL character.
 ///
@@ -39,10 +40,17 @@ pub(in crate::outbox) const MAX_LABEL: usize = 1024;
 ///     .keyed();
 /// # Ok::<(), reqwest::Error>(())
 /// ```
+///
+/// # Errors
+///
+/// An enqueue refuses it as [`InvalidMessage`](crate::outbox::ErrorKind::InvalidMessage) if it has
+/// a credential, a streamed body, a body over the [limit](crate::outbox::Outbox::body_limit), or a
+/// label that is not valid.
 #[must_use = "a message does nothing until it is enqueued"]
 pub struct Message {
     request: Request,
     keyed: bool,
+    key: Option<String>,
     options: MessageOptions,
 }
 
@@ -95,7 +103,7 @@ impl Message {
             ordered: false,
             is_webhook: false,
         };
-        Self { request, keyed: false, options }
+        Self { request, keyed: false, key: None, options }
     }
 
     /// The queue that it waits in, with a name of up to 64 bytes. The default is `default`.
@@ -137,10 +145,19 @@ impl Message {
 
     /// States that the API honours idempotency keys. One is made at enqueue and sent with every
     /// delivery, which makes it safe to deliver a POST again after an unknown outcome.
-    ///
-    /// An `Idempotency-Key` that the request already has is kept, and counts without this.
+    /// The client's [`idempotency_keys`](crate::ResilienceBuilder::idempotency_keys) does not do
+    /// this, since a key must be stored with the message.
     pub fn keyed(mut self) -> Self {
         self.keyed = true;
+        self
+    }
+
+    /// As [`keyed`](Self::keyed), with a key of your own. A blank key is none.
+    ///
+    /// An `Idempotency-Key` header that the request already has is kept, and counts without either
+    /// method.
+    pub fn idempotency_key(mut self, key: impl Into<String>) -> Self {
+        self.key = Some(key.into());
         self
     }
 
@@ -192,8 +209,9 @@ impl Message {
     }
 
     /// Delivers it by the rules of [Standard Webhooks](crate::webhooks), through a worker that has
-    /// a [webhook client](crate::ResilienceBuilder::webhook_client). Other workers leave it
-    /// waiting.
+    /// a [webhook client](crate::ResilienceBuilder::webhook_client). Give webhooks a
+    /// [`queue`](Self::queue) that only this worker serves. Any other worker leaves them waiting,
+    /// and this one does the same with other messages.
     ///
     /// - It must name a [`partition`](Self::partition): the customer, or one of their endpoints.
     /// - It gets a `webhook-id` for all its tries, unless it has one. Its `Content-Type` is JSON,
@@ -212,6 +230,8 @@ impl Message {
     /// let message = Message::new(request).webhook().partition("acme").queue("hooks");
     /// # Ok::<(), reqwest::Error>(())
     /// ```
+    ///
+    /// Needs the feature `webhooks`.
     #[cfg(feature = "webhooks")]
     pub fn webhook(mut self) -> Self {
         self.options.is_webhook = true;
@@ -241,10 +261,15 @@ impl Message {
 
     pub(in crate::outbox) fn accept(self, body_limit: usize) -> Result<Accepted, Error> {
         #[cfg(feature = "webhooks")]
-        let Self { request, keyed, options } = self.with_webhook_headers()?;
+        let Self { request, keyed, key, options } = self.with_webhook_headers()?;
         #[cfg(not(feature = "webhooks"))]
-        let Self { request, keyed, options } = self;
+        let Self { request, keyed, key, options } = self;
         let mut request = StoredRequest::new(request, body_limit)?;
+        if let Some(key) = key.filter(|key| request.key.is_none() && !key.trim().is_empty()) {
+            HeaderValue::from_bytes(key.as_bytes())
+                .map_err(|_| Error::invalid("its idempotency key holds a control character"))?;
+            request.key = Some(key);
+        }
         if keyed {
             request.key.get_or_insert_with(|| Uuid::new_v4().to_string());
         }

@@ -70,6 +70,24 @@ impl Decode for Failure {
 }
 
 /// The state of a message when it was looked up. Times are by the database's clock.
+///
+/// ```
+/// use reqwest_resilience::outbox::{Error, MessageId, Outbox, Status};
+///
+/// async fn is_delivered(outbox: &Outbox, id: MessageId) -> Result<bool, Error> {
+///     Ok(outbox.get(id).await?.is_some_and(|record| record.status() == Status::Success))
+/// }
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
+/// # #[cfg(feature = "outbox-sqlite")] {
+/// # let folder = tempfile::tempdir()?;
+/// # std::env::set_current_dir(&folder)?;
+/// # let outbox = Outbox::connect("sqlite://outbox.db").await?;
+/// # assert!(!is_delivered(&outbox, 1.into()).await?);
+/// # }
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct Record {
     id: MessageId,

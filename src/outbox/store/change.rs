@@ -17,7 +17,7 @@ use crate::outbox::hints::Hint;
 use crate::outbox::model::destination::Destination;
 use crate::outbox::model::filter::Filter;
 use crate::outbox::model::record::{MessageId, Record};
-use crate::outbox::model::status::Settlement;
+use crate::outbox::model::status::{Settlement, Status};
 use crate::report::require;
 
 /// The ids that one search looks at.
@@ -89,8 +89,14 @@ impl Change {
     /// The error for a message that it does not apply to.
     pub(in crate::outbox) fn refusal(self, record: &Record) -> Error {
         let rule = match self {
+            Self::Retry if record.status() == Status::Failed => {
+                "only a waiting message can be retried; `requeue` sends a failed one again"
+            }
             Self::Retry => {
                 "only a waiting message whose delay is over and whose turn has come can be retried"
+            }
+            Self::Requeue if matches!(record.status(), Status::New | Status::Retry) => {
+                "only a failed message can be requeued; this one is still waiting to be sent"
             }
             Self::Requeue => "only a failed message that was not abandoned can be requeued",
             Self::Settle(_) => "only a waiting or failed message can be settled",

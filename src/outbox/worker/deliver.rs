@@ -174,6 +174,10 @@ impl Worker {
                 self.warn_of_unsigned_webhook();
                 return Some(TryResult::unanswered(TryOutcome::NOT_SENT, "unsigned_webhook"));
             }
+            Some(Denial::NotAWebhook) => {
+                self.warn_of_webhook_client();
+                return Some(TryResult::unanswered(TryOutcome::NOT_SENT, "not_a_webhook"));
+            }
             None => {}
         }
         let has_left = gate.left_at().is_some();

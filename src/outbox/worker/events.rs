@@ -84,6 +84,25 @@ impl Worker {
         }
     }
 
+    pub(super) fn warn_of_webhook_client(&self) {
+        if !self.client_facts.has_asked_for_queue.swap(true, Relaxed) {
+            tracing::error!(
+                "outbox messages wait, since this worker's client is for webhooks; give the \
+                 webhooks and this worker a queue of their own (`Worker::queues`)"
+            );
+        }
+    }
+
+    pub(super) fn warn_of_missing_key(&self, id: MessageId) {
+        if !self.client_facts.has_asked_for_key.swap(true, Relaxed) {
+            tracing::warn!(
+                outbox.id = i64::from(id),
+                "an outbox write has no live idempotency key, although its API honours keys; \
+                 `idempotency_keys` does not cover the outbox, so use `Message::keyed`"
+            );
+        }
+    }
+
     /// Warns if a result shows that the client was not built as a worker needs it.
     pub(super) fn warn_of_client(
         &self,

@@ -24,6 +24,8 @@ use futures_util::future::BoxFuture;
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
 
 use self::rules::Rules;
+#[cfg(feature = "webhooks")]
+pub(crate) use self::send_gate::deny_other_messages;
 #[cfg(feature = "testing")]
 pub(crate) use self::send_gate::may_leave;
 pub use self::send_now::Sent;
@@ -42,22 +44,38 @@ type OnFinish = Hook<dyn Fn(Record) -> BoxFuture<'static, ()> + Send + Sync>;
 /// Delivers an outbox's messages through your client, so that its tokens, limits and breaker apply.
 ///
 /// [`run`](Self::run) delivers whatever is due, and [`send_now`](Self::send_now) one new message.
-/// Both fail at once on a setting that cannot work. Any number of workers may share a database.
+///  Any number of workers may share a database.
 ///
 /// ```
 /// use std::time::Duration;
 /// use reqwest_middleware::ClientWithMiddleware;
 /// use reqwest_resilience::outbox::{Error, Outbox};
-///
-/// async fn deliver(outbox: Outbox, client: ClientWithMiddleware) -> Result<(), Error> {
+/// async fn deliver(outbox: Outbox, client: ClientWithMiddleware, shutdown: impl Future) -> Result<(), Error> {
 ///     outbox
 ///         .worker(client)
 ///         .lease(Duration::from_secs(30))
 ///         .on_finish(|record| async move { println!("{} is {}", record.id(), record.status()) })
-///         .run(tokio::signal::ctrl_c())
+///         .run(shutdown)
 ///         .await
 /// }
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
+/// # #[cfg(feature = "outbox-sqlite")] {
+/// # let folder = tempfile::tempdir()?;
+/// # std::env::set_current_dir(&folder)?;
+/// # let outbox = Outbox::connect("sqlite://outbox.db").await?;
+/// # let client = reqwest_resilience::testing::FakeServer::script([200]).client(Default::default());
+/// # deliver(outbox, client, async {}).await?;
+/// # }
+/// # Ok(())
+/// # }
 /// ```
+///
+/// # Errors
+///
+/// `run` and `send_now` fail at once on a setting that is out of its range. A delivery that fails
+/// is no error: the message is tried again, or its [`Record`] gets a
+/// [`Failure`](crate::outbox::Failure).
 #[derive(Clone)]
 #[must_use = "a worker does nothing until it is run"]
 pub struct Worker {
@@ -85,6 +103,10 @@ struct ClientFacts {
     has_asked_for_upgrade: AtomicBool,
     /// The log has said that it signs no webhooks.
     has_asked_for_signer: AtomicBool,
+    /// The log has said that it sends only webhooks.
+    has_asked_for_queue: AtomicBool,
+    /// The log has said that its API honours keys, which a message lacked.
+    has_asked_for_key: AtomicBool,
 }
 
 impl Outbox {

@@ -10,7 +10,7 @@ use crate::outbox::model::status::Failure;
 use crate::outbox::store::claim::Claim;
 use crate::outbox::store::report::NextStep;
 use crate::report::require;
-use crate::retry::{Effect, Ending, Idempotency, method, proxy};
+use crate::retry::{Effect, Ending, Idempotency, key, method, proxy};
 use crate::util::time::scale;
 use crate::{Backoff, ConfigError, Repeat};
 
@@ -124,6 +124,11 @@ impl DeliveryState {
 
     pub(super) fn may_have_acted(&self) -> bool {
         self.effect == Effect::Possible
+    }
+
+    /// Whether only an idempotency key keeps it from being safe to send again.
+    pub(super) fn lacks_key(&self) -> bool {
+        self.key_left.is_zero() && key::is_needed(&self.method) && self.repeat != Repeat::Always
     }
 
     pub(super) fn has_idempotent_method(&self) -> bool {

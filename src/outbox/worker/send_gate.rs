@@ -23,7 +23,7 @@ use super::rules::{DeliveryState, TryOutcome};
 use super::{Worker, webhook};
 use crate::History;
 use crate::call::{Checkpoint, Placement};
-use crate::config::defaults;
+use crate::config::{Settings, defaults};
 use crate::outbox::store::claim::ClaimedRow;
 use crate::outbox::store::report::NextStep;
 use crate::util::sync::Lock;
@@ -47,6 +47,9 @@ pub(super) enum Denial {
     NeedsUpgrade,
     /// It is a webhook, and the client has not signed it.
     Unsigned,
+    /// The client is for webhooks, and would send this message without its token.
+    #[cfg_attr(not(feature = "webhooks"), expect(dead_code))]
+    NotAWebhook,
 }
 
 /// Decides when the request of one delivery may leave. The delivery shares it with its call.
@@ -193,11 +196,14 @@ impl SendGate {
 impl RefUnwindSafe for SendGate {}
 
 impl Checkpoint for SendGate {
-    fn entered(&self, max_retry_after: Duration) {
+    fn entered(&self, settings: &Settings) {
+        if settings.idempotency_keys && self.state.lacks_key() {
+            self.worker.warn_of_missing_key(self.claimed.id);
+        }
         self.worker.client_facts.has_resilience.store(true, Relaxed);
         let mut progress = self.progress.lock();
         progress.unguarded_since = None;
-        progress.max_retry_after = max_retry_after;
+        progress.max_retry_after = settings.max_retry_after;
     }
 
     fn must_wait(&self) {
@@ -231,6 +237,21 @@ impl Checkpoint for SendGate {
         let state = self.state.after(self.claimed.taken_at.elapsed()).with(&outcome);
         matches!(self.worker.rules.next_step(&state, &outcome, self.sample), NextStep::Retry(_))
     }
+}
+
+/// The first middleware of a webhook client.
+#[cfg(feature = "webhooks")]
+pub(crate) fn deny_other_messages<'a>(
+    request: Request,
+    extensions: &'a mut Extensions,
+    next: Next<'a>,
+) -> BoxFuture<'a, Result<Response>> {
+    Box::pin(async move {
+        if let Some(gate) = extensions.get::<Arc<SendGate>>().filter(|it| !it.state.is_webhook) {
+            gate.deny_for(Denial::NotAWebhook).await;
+        }
+        next.run(request, extensions).await
+    })
 }
 
 /// The last middleware of a worker's client.

@@ -23,6 +23,12 @@ use crate::report::{ConfigError, require};
 /// let resilience = Resilience::builder().retry_budget(RetryBudget::new(100, 0.2)).build()?;
 /// # Ok::<(), reqwest_resilience::ConfigError>(())
 /// ```
+///
+/// # Errors
+///
+/// A spent budget fails no call by itself: the call returns the result of its last attempt, and its
+/// history says [`BudgetSpent`](crate::StopReason::BudgetSpent). `build` fails if the capacity is
+/// zero, or if `earned_per_answer` is not from 0 to the capacity.
 #[derive(Clone, Debug)]
 pub struct RetryBudget {
     pub(crate) capacity: f64,

@@ -29,7 +29,7 @@ const SHORTEST_LOCK_LIFE: Duration = Duration::from_millis(100);
 const LONGEST_LOCK_LIFE: Duration = Duration::from_secs(10 * 60);
 
 /// A Valkey or Redis server, where the replicas of a service keep the limits and tokens that they
-/// share. It needs Redis 5 or later, or any Valkey.
+/// share. It needs the feature `valkey`, and Redis 5 or later or any Valkey.
 ///
 /// Nothing waits for the server here or in `build`, so a service starts while the store is down.
 /// A failure to reach it is logged as a warning. `docs/replicas.md` says what happens meanwhile.
@@ -45,6 +45,12 @@ const LONGEST_LOCK_LIFE: Duration = Duration::from_secs(10 * 60);
 ///     .build()?;
 /// # Ok::<(), reqwest_resilience::BoxError>(())
 /// ```
+///
+/// # Errors
+///
+/// [`new`](Self::new) fails on a bad URL, and `build` on any other bad setting. While the store is
+/// down, each replica keeps to its part of a limit, and a call fails only if it needs a new [shared
+/// token](crate::Auth::shared).
 #[derive(Clone)]
 #[must_use]
 pub struct Valkey {

@@ -26,12 +26,23 @@ local function mark_spent(first)
   redis.call('PEXPIRE', KEYS[3], MONTH)
 end
 
+local left = old.expires and (tonumber(old.expires) or 0) - now
+
+-- Whether there is a live token that neither of the makers in ARGV[5] and ARGV[6] has made.
+local function has_new_token()
+  local is_known = old.maker ~= nil and (old.maker == ARGV[5] or old.maker == ARGV[6])
+  return old.token and not is_known and (not left or left > 0)
+end
+
 local operations = {}
 
+function operations.has_changed()
+  local was_forgotten = now - (tonumber(old.forgotten) or 0) < tonumber(ARGV[4])
+  return (was_forgotten or has_new_token()) and 1 or 0
+end
+
 function operations.take()
-  local is_known = old.maker ~= nil and (old.maker == ARGV[5] or old.maker == ARGV[6])
-  local left = old.expires and (tonumber(old.expires) or 0) - now
-  if ARGV[4] == '1' and old.token and not is_known and (not left or left > 0) then
+  if ARGV[4] == '1' and has_new_token() then
     return { 'token', old.maker or '', old.token, left and math.floor(left) or -1 }
   end
   -- A store that has lost its data grants nothing until the locks that it lost would have ended.
@@ -74,6 +85,7 @@ end
 -- A refresh that is running keeps its lock and its marks, but its token is not stored.
 function operations.forget()
   redis.call('HDEL', KEYS[2], 'token', 'maker', 'expires')
+  update('forgotten', now)
   if locked_until > now then update('void', old.holder) else redis.call('DEL', KEYS[3]) end
   return 1
 end

@@ -28,7 +28,7 @@ pub(crate) struct Sealed {
 #[derive(Clone)]
 pub(crate) enum Accept {
     /// Any live token, except those of these makers.
-    TokenOtherThan([Option<HolderId>; 2]),
+    TokenOtherThan(Vec<HolderId>),
     LockOnly,
 }
 
@@ -61,9 +61,7 @@ impl TokenHandle {
 
     pub(crate) async fn take(&self, accept: Accept) -> Result<Taken, StoreError> {
         let arguments = match accept {
-            Accept::TokenOtherThan(known) => {
-                (true, Vec::from_iter(known.into_iter().flatten().map(|it| it.0)))
-            }
+            Accept::TokenOtherThan(known) => (true, ids(known)),
             Accept::LockOnly => (false, Vec::new()),
         };
         let (kind, maker, bytes, left): (String, String, Vec<u8>, i64) =
@@ -74,6 +72,16 @@ impl TokenHandle {
             "lock" => Taken::Lock,
             _ => Taken::Nothing,
         })
+    }
+
+    /// Whether there is a live token from another maker than the `known` ones, or the token was
+    /// forgotten `within` this time.
+    pub(crate) async fn has_changed(
+        &self,
+        within: Duration,
+        known: Vec<HolderId>,
+    ) -> Result<bool, StoreError> {
+        self.run("has_changed", (millis(within), ids(known))).await
     }
 
     /// Prolongs the lock. Gives `false` if another replica has had it since.
@@ -120,6 +128,10 @@ impl TokenHandle {
         });
         request.await.map_err(|error| StoreError(error.to_string()))?
     }
+}
+
+fn ids(holders: Vec<HolderId>) -> Vec<String> {
+    holders.into_iter().map(|holder| holder.0).collect()
 }
 
 fn texts(marks: &[SpentMark]) -> Vec<String> {

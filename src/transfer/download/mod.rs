@@ -51,7 +51,21 @@ use crate::retry::Backoff;
 ///         .to_file("disk.img")
 ///         .await
 /// }
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
+/// # use reqwest_resilience::testing::{Answer, FakeServer};
+/// # let client = FakeServer::script([Answer::status(200).body("data")]).client(reqwest_resilience::Resilience::default());
+/// # let folder = tempfile::tempdir()?;
+/// # std::env::set_current_dir(&folder)?;
+/// # assert_eq!(fetch(&client).await?, 4);
+/// # Ok(())
+/// # }
 /// ```
+///
+/// # Errors
+///
+/// It fails with a [`DownloadError`] if the server answers with an error status, if it cannot
+/// resume or start over, or if its resumes bring no new bytes.
 #[must_use]
 pub struct Download {
     request: RequestBuilder,

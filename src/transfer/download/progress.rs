@@ -71,6 +71,8 @@ impl Progress {
 }
 
 /// # For tests
+///
+/// These need the feature `testing`.
 #[cfg(feature = "testing")]
 impl Progress {
     /// The progress of a download that has had no break.

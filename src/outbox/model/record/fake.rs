@@ -13,6 +13,8 @@ use crate::outbox::model::try_log::TryLog;
 use crate::util::origin;
 
 /// # For tests
+///
+/// These need the feature `testing`.
 impl Record {
     /// The record of a `message` that has just succeeded at its first try. Its log of tries is
     /// empty.

@@ -95,8 +95,8 @@ impl Pools {
             }
             _ => Err(Error::new(
                 ErrorKind::Config,
-                "the database URL must start with `sqlite:` (feature `outbox-sqlite`) or \
-                 `postgres:` (feature `outbox-postgres`), and that feature must be on",
+                "the database URL must look like `sqlite://outbox.db` (feature `outbox-sqlite`) or \
+                 `postgres://user@host/database` (feature `outbox-postgres`)",
             )),
         }
     }

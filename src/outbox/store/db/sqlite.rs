@@ -87,6 +87,12 @@ pub(super) async fn connect(url: &str, access: Access) -> Result<(Pools, Option<
         // On macOS a plain `fsync` does not flush the drive's cache.
         .pragma("fullfsync", "ON")
         .busy_timeout(BUSY_TIMEOUT);
+    if access != Access::Create && !options.get_filename().exists() {
+        return Err(Error::new(
+            ErrorKind::Config,
+            "the database file does not exist; check the path",
+        ));
+    }
     let pool = |size| {
         SqlitePoolOptions::new()
             .max_connections(size)
