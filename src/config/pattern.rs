@@ -86,7 +86,8 @@ fn parse(text: &str) -> Result<Vec<Segment>, &'static str> {
 }
 
 fn segment(text: &str) -> Result<Segment, &'static str> {
-    if matches!(text, "" | "." | "..") {
+    // A URL drops these segments, also if their dots are percent-encoded.
+    if matches!(&*text.to_ascii_lowercase().replace("%2e", "."), "" | "." | "..") {
         return Err("has an empty segment, or a `.` or `..`");
     }
     // Other routers' syntax would pass for literal text, and the route would never match.
@@ -137,6 +138,29 @@ mod tests {
     }
 
     #[test]
+    fn a_pattern_may_have_64_segments() {
+        assert_eq!(parse(&"/a".repeat(64)).map(|segments| segments.len()), Ok(64));
+    }
+
+    #[test]
+    fn an_error_quotes_only_a_plain_path() {
+        for (text, is_quoted) in [("/x", true), ("/x?key=1", false), ("https://a.com/x", false)] {
+            assert_eq!(Pattern::from(text).error("is bad").to_string().contains("/x"), is_quoted);
+        }
+    }
+
+    #[test]
+    fn more_fixed_text_is_more_specific_and_then_a_longer_prefix() {
+        let specificity = |text| match segment(text) {
+            Ok(Segment::Parameter(parameter)) => parameter.specificity(),
+            other => panic!("{other:?}"),
+        };
+        assert!(
+            ["{a}", "{a}x", "x{a}", "{a}xy", "x{a}y"].map(specificity).is_sorted_by(|a, b| a < b)
+        );
+    }
+
+    #[test]
     fn a_bad_pattern_names_its_fault() {
         for (text, fault) in [
             ("", "start with `/`"),
@@ -146,6 +170,8 @@ mod tests {
             ("/leads//x", "empty segment"),
             ("//", "empty segment"),
             ("/leads/../x", "`..`"),
+            ("/leads/%2e/x", "`..`"),
+            ("/leads/.%2E", "`..`"),
             ("/leads/:id", "`{name}`"),
             ("/leads/<id>", "`{name}`"),
             ("/leads/${id}", "`{name}`"),
@@ -159,6 +185,7 @@ mod tests {
             ("/leads/*", "wildcard"),
             ("/{*rest}/x", "last segment"),
             ("/my leads", "space"),
+            ("/my\\leads", "backslash"),
             (&"/a".repeat(65), "64 segments"),
         ] {
             assert!(parse(text).unwrap_err().contains(fault), "{text}: {:?}", parse(text));
