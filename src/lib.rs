@@ -18,6 +18,7 @@
 //! three attempts after a 408, 429, 502, 503, 504 or a transport failure, and two after a 500. It
 //! obeys `Retry-After`, stops retrying during an outage, and never sends a POST twice unless that
 //! is safe. As in reqwest, any final status is `Ok`.
+//!
 //! Five words have a fixed meaning here:
 //!
 //! | Word | Meaning |
@@ -29,7 +30,6 @@
 //! | Replica | One process of your service |
 //!
 //! # Where to look
-//!
 //!
 //! | To | See |
 //! | --- | --- |
@@ -67,6 +67,7 @@
 //! | `testing` | The module `testing`, with a fake server for your own tests |
 //! | `outbox-sqlite`, `outbox-postgres` | The module `outbox`, for requests that must not be lost |
 //! | `cli` | The command `resilience-outbox`, to inspect and repair an outbox |
+//!
 //! An item that needs a feature says so. The manual starts at `docs/README.md` in the crate's
 //! source.
 

@@ -135,3 +135,6 @@ fn is_better(one: &Score, other: &Score) -> bool {
     };
     slowness * f64::from(one.load) < f64::from(other.load)
 }
+
+#[cfg(test)]
+mod tests;

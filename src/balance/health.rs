@@ -254,4 +254,43 @@ mod tests {
         attempt(&mut health, EndpointSignal::Answered, MS(10), now + MEMORY);
         assert_eq!(health.latency().map(|it| it.as_millis()), Some(46));
     }
+
+    #[test]
+    fn an_early_probe_needs_its_gap_and_100_attempts_elsewhere() {
+        let now = Instant::now();
+        let mut health = EndpointHealth::new(now);
+        (0..5).for_each(|_| _ = attempt(&mut health, EndpointSignal::Failed, MS(1), now));
+        for gap in [1000, 2000, 4000] {
+            (0..99).for_each(|_| health.consider());
+            assert!(!health.wants_probe(true, now + MS(gap)));
+            health.consider();
+            assert!(
+                health.wants_probe(true, now + MS(gap))
+                    && !health.wants_probe(true, now + MS(gap - 1))
+            );
+            attempt(&mut health, EndpointSignal::Failed, MS(1), now);
+        }
+        assert_eq!(health.attempts(), 8);
+    }
+
+    #[test]
+    fn an_endpoint_that_has_just_failed_looks_busier_until_it_is_due_for_a_trial() {
+        let now = Instant::now();
+        let mut health = EndpointHealth::new(now);
+        health.begin(now);
+        health.begin(now);
+        attempt(&mut health, EndpointSignal::Answered, MS(1), now);
+        assert_eq!([health.in_flight(), health.score(now).load], [2, 3]);
+        attempt(&mut health, EndpointSignal::Throttled, MS(1), now);
+        assert_eq!([now, now + LONGEST_GAP].map(|now| health.score(now).load), [13, 3]);
+    }
+
+    #[test]
+    fn a_dropped_attempt_can_only_raise_the_latency() {
+        let now = Instant::now();
+        let mut health = EndpointHealth::new(now);
+        attempt(&mut health, EndpointSignal::Answered, MS(10), now);
+        attempt(&mut health, EndpointSignal::Unfinished, MS(50), now);
+        assert_eq!(health.latency(), Some(MS(50)));
+    }
 }

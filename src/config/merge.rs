@@ -42,3 +42,16 @@ pub(super) fn unpaired<'a, T>(
 ) -> impl Iterator<Item = &'a T> {
     old.iter().enumerate().filter(|(index, _)| !pairs.contains(&Some(*index))).map(|(_, item)| item)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_earlier_test_wins_and_no_item_is_used_twice() {
+        let tests: [IsSame<String>; 2] = [|a, b| a[..1] == b[..1], |a, b| a[1..] == b[1..]];
+        let [own, code] = [["c1", "a2", "d3"], ["a1", "b3", "e5"]].map(|it| it.map(String::from));
+        let merged = merge(&own, &code, &tests, |own, code| format!("{own} over {code}"));
+        assert_eq!(merged, ["c1", "a2 over a1", "d3 over b3", "e5"]);
+    }
+}

@@ -79,6 +79,7 @@ use crate::util::origin::Origin;
 /// # }
 /// # Ok::<(), reqwest_resilience::BoxError>(())
 /// ```
+///
 /// A `Config` can also be made in code, with no feature:
 ///
 /// ```

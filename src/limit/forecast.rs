@@ -88,4 +88,22 @@ mod tests {
         let waits = [0, 4, 8, 99].map(|age| forecast.to_plan_for(Duration::from_secs(age)));
         assert_eq!(waits.map(|wait| wait.as_secs()), [4, 6, 8, 8]);
     }
+
+    #[test]
+    fn a_call_that_needs_two_things_has_the_higher_of_each_bound() {
+        let seconds = Duration::from_secs;
+        let wide = Forecast { least: seconds(1), most: seconds(9) };
+        assert_eq!(wide.max(Forecast::exactly(seconds(4))), Forecast { least: seconds(4), ..wide });
+
+        let ahead = |calls, cost| Ahead {
+            least: QueueLoad { calls, cost },
+            most: QueueLoad { calls, cost },
+        };
+        assert_eq!(ahead(1, 90).max(ahead(5, 10)), ahead(5, 90));
+    }
+
+    #[test]
+    fn a_resized_load_keeps_its_mean_cost() {
+        assert_eq!(QueueLoad { calls: 4, cost: 100 }.resized(3), QueueLoad { calls: 3, cost: 75 });
+    }
 }

@@ -180,6 +180,24 @@ mod tests {
     }
 
     #[test]
+    fn a_quotas_reset_is_a_wait_only_for_a_throttled_call() {
+        for (retry_after, quota, is_throttled, expected) in [
+            ("", "a;r=0;t=40", true, Some(40)),
+            ("", "a;r=0;t=40", false, None),
+            ("600", "a;r=5;t=602", false, None),
+            ("600", "a;r=5;t=603", false, Some(600)),
+            ("600", "a;r=5;t=600", true, Some(600)),
+            ("600", "a;r=0;t=600", false, Some(600)),
+            ("600", "", false, Some(600)),
+            ("60", "a;r=5;t=60", false, Some(60)),
+        ] {
+            let headers = headers(&[("retry-after", retry_after), ("ratelimit", quota)]);
+            let wait = of_failure(&headers, is_throttled, SystemTime::now());
+            assert_eq!(wait, expected.map(Duration::from_secs), "{retry_after} {quota}");
+        }
+    }
+
+    #[test]
     fn a_date_is_measured_on_the_servers_clock() {
         let asked = ("retry-after", "Sun, 06 Nov 1994 08:49:37 GMT");
         assert_eq!(

@@ -233,4 +233,38 @@ mod tests {
         assert_eq!(of([2000; 50], now).successes().unwrap().too_slow(), MS(4000));
         assert!(of([10, 4000].repeat(50), now).successes().unwrap().too_slow() > MS(8000));
     }
+
+    #[test]
+    fn a_percentile_needs_20_recent_samples() {
+        let now = Instant::now();
+        assert_eq!(of([100; 19], now).percentile(50.0, now), None);
+        let latency = of((0..200).map(|n| if n < 20 { 4000 } else { 100 }), now);
+        let millis = |percentile| latency.percentile(percentile, now).unwrap().as_millis();
+        assert_eq!([90.0, 91.0].map(millis), [114, 4000]);
+        assert_eq!(latency.percentile(90.0, now + FORGET_AFTER), None);
+    }
+
+    #[test]
+    fn an_attempt_of_over_a_minute_counts_in_full() {
+        let now = Instant::now();
+        assert_eq!(of([600_000; 20], now).percentile(50.0, now), Some(MS(600_000)));
+    }
+
+    #[test]
+    fn after_a_missed_deadline_the_cap_gives_way_to_the_usual_time_until_traffic_stops() {
+        let now = Instant::now();
+        // Their mean is 3 s, and their deviation 0.5 s.
+        let latency = of([2000, 4000], now);
+        assert_eq!(
+            latency.successes().map(|it| [it.mean(), it.too_slow()]),
+            Some([MS(3000), MS(6000)])
+        );
+        let estimate = |now| latency.time_to_finish(MS(1000), now).unwrap().as_secs_f64();
+        assert_eq!(estimate(now), 1.0);
+        latency.record_deadline_miss(MS(1000), now);
+        assert!((estimate(now) - (3.3 + 1.0)).abs() < 0.001);
+
+        latency.record(MS(4000), false, now + FORGET_AFTER);
+        assert_eq!(estimate(now + FORGET_AFTER), 1.0);
+    }
 }

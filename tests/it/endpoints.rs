@@ -207,7 +207,7 @@ fn a_bad_list_is_refused_by_name() {
         (regions().endpoints([A, A]), "is given twice"),
         (regions().endpoints(["eu.example.com"]), "apis.shop.endpoints"),
         (regions().endpoints(["https://user:s3cret@eu.example.com"]), "apis.shop.endpoints"),
-        (regions().endpoints(many), "the limit is 64"),
+        (regions().endpoints(many), "the limit of 64"),
     ] {
         let error = quick().api(api).build().unwrap_err().to_string();
         assert!(error.contains(text) && !error.contains("s3cret"), "{error}");

@@ -31,6 +31,7 @@ use crate::util::origin;
 /// let resilience = Resilience::builder().auth(Auth::bearer("https://api.example.com", issuer)).build()?;
 /// # Ok::<(), reqwest_resilience::ConfigError>(())
 /// ```
+///
 /// One `OAuth2` has one client id, and uses it for every partition. If each tenant has client
 /// credentials of its own, choose among them in a closure:
 ///
@@ -46,7 +47,6 @@ use crate::util::origin;
 /// });
 /// # Ok::<(), reqwest_resilience::ConfigError>(())
 /// ```
-///
 ///
 /// White space around an id, a secret or a refresh token is ignored, such as a file's last line
 /// break.

@@ -179,4 +179,19 @@ mod tests {
         assert!(details.len() < 2 * MAX_DETAILS);
         assert!(!details.contains(char::is_control));
     }
+
+    #[test]
+    fn an_empty_error_field_is_no_error() {
+        for json in ["null", r#""""#, "false", "0"] {
+            let body = format!(r#"{{"error":{json}}}"#);
+            assert_eq!(TokenReply::parse(body.as_bytes()).error_code(), None, "{json}");
+        }
+    }
+
+    #[test]
+    fn an_outline_has_short_names_and_no_value() {
+        let reply = TokenReply::parse(br#"{"token":"s3cr3t","a-name-that-may-be-a-secret":1}"#);
+        assert_eq!(reply.outline(), r#"its body has 50 bytes, and the fields ["token"]"#);
+        assert!(reply.details().contains("s3cr3t"));
+    }
 }

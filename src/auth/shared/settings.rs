@@ -31,6 +31,7 @@ impl Auth {
     /// The token is stored encrypted under `key`: 32 random bytes, the same in every replica. A
     /// stored token that is damaged, or is under another key, is never sent. A call that needs it
     /// fails with an error that says so.
+    ///
     /// A store that is new, or has lost its data, delays the first refresh by up to the
     /// [`lock_life`](crate::Valkey::lock_life) of 5 s.
     ///

@@ -278,3 +278,6 @@ impl Round {
 fn log(time: Duration) -> f64 {
     time.max(MIN_LATENCY).as_secs_f64().ln()
 }
+
+#[cfg(test)]
+mod tests;

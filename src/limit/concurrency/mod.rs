@@ -16,8 +16,7 @@ use crate::report::{ConfigError, require};
 /// A call holds a slot from the moment that it is sent until its response's body ends or is
 /// dropped. So a streamed response holds its slot while you read it. A body that lies unread for a
 /// read timeout gives its slot up. Calls that a refresher, a signer or a body factory makes need
-/// none.
-/// While all slots are held, other calls queue.
+/// none. While all slots are held, other calls queue.
 ///
 /// ```
 /// use reqwest_resilience::{Api, Concurrency, Resilience};

@@ -230,3 +230,6 @@ impl HoldTimes {
         3.0 * (variance * (calls + calls * calls / self.count(now).max(1.0))).sqrt()
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -33,6 +33,7 @@ use crate::report::{ConfigError, require};
 /// ```
 ///
 /// # Errors
+///
 /// A call that cannot get its units with time to finish fails unsent, as
 /// [`RateLimited`](crate::ErrorKind::RateLimited). A call that costs more than a whole period's
 /// units, and more than the burst, fails at once as

@@ -140,4 +140,37 @@ mod tests {
         units.pause(&REFILL, SECOND, now);
         assert_eq!(units.due(&REFILL, 10).unwrap() - now, SECOND * 61);
     }
+
+    #[test]
+    fn time_pays_the_debt_off() {
+        let now = Instant::now();
+        let mut units = Units::new(now);
+        assert_eq!(units.due(&REFILL, 100), None);
+        units.take(&REFILL, 100, now);
+        units.take(&REFILL, 30, now + SECOND * 3);
+        assert_eq!([12, 13].map(|it| units.is_holding_back(now + SECOND * it)), [true, false]);
+    }
+
+    #[test]
+    fn a_forecast_allows_for_how_wrong_the_estimates_have_been() {
+        let now = Instant::now();
+        for (settled, expected) in
+            [(None, [100, 300]), (Some(50), [50, 187]), (Some(200), [100, 750])]
+        {
+            let mut units = Units::new(now);
+            settled.into_iter().for_each(|actual| units.record_settlement(100, actual));
+            let Forecast { least, most } = units.forecast(&REFILL, 3000, 100, now);
+            assert_eq!([least.as_secs(), most.as_secs()], expected, "{settled:?}");
+        }
+    }
+
+    #[test]
+    fn old_settlements_fade() {
+        let mut units = Units::new(Instant::now());
+        (0..1000).for_each(|_| units.record_settlement(100, 200));
+        assert_eq!(
+            [units.estimated.round(), units.actual.round()],
+            [100.0 * MEMORY, 200.0 * MEMORY]
+        );
+    }
 }

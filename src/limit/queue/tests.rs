@@ -57,3 +57,62 @@ fn only_calls_that_cannot_be_served_in_time_are_dismissed() {
     assert_eq!(late, [false, true, false, false, true, true]);
     assert_eq!(queue.numbers(), [0, 2, 3]);
 }
+
+#[test]
+fn a_background_call_expects_to_be_passed_as_often_as_the_last_ones_were() {
+    let now = Instant::now();
+    let calls = [&[(Background, 99); 74][..], &[(Normal, 99); 9 * 64 + 200]].concat();
+    let (mut queue, waiters) = queue_of(&calls, now);
+    for _ in 0..640 {
+        queue.serve(waiters.iter().find(|it| queue.is_head(it)).unwrap());
+    }
+    // 10 are before it, and 9 calls pass each of them and itself. After 64 such turns, the mean of
+    // the passes has come to 5.7.
+    let Ahead { least, most } = queue.ahead_of(Background);
+    assert_eq!([least.calls, most.calls], [10 + 99, 10 + 99 + 57]);
+    assert_eq!(queue.contending(), QueueLoad { calls: 210, cost: 2100 });
+}
+
+#[test]
+fn each_priority_has_room_for_its_own_calls() {
+    let (mut queue, waiters) = queue_of(&vec![(Normal, 9); MAX_CALLS as usize], Instant::now());
+    assert!(queue.is_full(Normal) && !queue.is_full(Background) && !queue.is_clear());
+    queue.remove(&waiters[7]);
+    assert!(!queue.is_full(Normal));
+    assert!(Queue::default().is_clear());
+}
+
+#[test]
+fn a_limit_is_saturated_until_it_has_had_room_for_a_while_or_a_call_finds_it_idle() {
+    let start = Instant::now();
+    let mut queue = Queue::default();
+    let ages =
+        [(0, false), (10, true), (12, false), (20, true), (25, true), (26, true), (30, false)].map(
+            |(millis, has_room)| {
+                let now = start + Duration::from_millis(millis);
+                queue.record_room(has_room, now);
+                queue.age(now).as_millis()
+            },
+        );
+    assert_eq!(ages, [0, 10, 12, 20, 25, 0, 0]);
+    queue.record_idle();
+    assert_eq!(queue.age(start + SECOND), Duration::ZERO);
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_new_head_is_woken() {
+    let is_woken = async |waiter: &Waiter| {
+        let until = Instant::now() + SECOND;
+        waiter.sleep_until(until).await;
+        Instant::now() < until
+    };
+    let now = Instant::now();
+    let (mut queue, waiters) = queue_of(&[9, 9, 1, 9].map(|until| (Normal, until)), now);
+    queue.remove(&waiters[1]);
+    queue.dismiss_late_calls(|_, _| now);
+    assert!(!is_woken(&waiters[0]).await);
+    queue.remove(&waiters[0]);
+    assert!(is_woken(&waiters[2]).await && !is_woken(&waiters[3]).await);
+    queue.dismiss_late_calls(|_, _| now + SECOND);
+    assert!(is_woken(&waiters[3]).await);
+}

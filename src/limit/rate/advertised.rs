@@ -156,3 +156,6 @@ impl Advertised {
         window.length.unwrap_or(self.longest_reset).max(window.reset)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -155,4 +155,19 @@ mod tests {
             assert!(buckets.prefixes.len() <= MAX_PREFIXES + MAX_SEGMENTS + 1);
         }
     }
+
+    #[test]
+    fn a_policys_name_covers_every_path_until_a_second_is_seen() {
+        let policy = |name| {
+            let mut name = BucketName::of_resource(name);
+            name.may_cover_all = true;
+            name
+        };
+        let mut buckets = Buckets::default();
+        learn(&mut buckets, "/a", policy("first"));
+        assert!(buckets.find(get("/other")).is_some());
+        learn(&mut buckets, "/b", policy("second"));
+        assert!(buckets.find(get("/other")).is_none());
+        assert_eq!(buckets.limiters().len(), 2);
+    }
 }

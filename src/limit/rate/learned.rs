@@ -110,3 +110,6 @@ impl Learned {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -174,4 +174,39 @@ mod tests {
         fallback.asked(later, later);
         assert_eq!(fallback.starts(later), Some(later + WAIT_FOR_STORE));
     }
+
+    #[test]
+    fn a_part_has_its_share_of_the_burst_and_a_little_for_late_timers() {
+        let part = |burst| part_of(BucketRate { per_second: 8000.0, burst }, 8);
+        assert_eq!(part(80.0), BucketRate { per_second: 1000.0, burst: 15.0 });
+        assert_eq!(part(1.0).burst, 6.0);
+    }
+
+    #[test]
+    fn what_a_replica_sends_in_an_outage_and_just_after_is_owed_in_full() {
+        let part = BucketRate { per_second: 10.0, burst: 1.0 };
+        let start = Instant::now();
+        let now = start + WAIT_FOR_STORE;
+        let mut fallback = Fallback::new(start);
+        fallback.asked(start, start);
+        fallback.charge(20.0, part, now);
+        assert_eq!(fallback.uncounted_debt(part, now), 0.0);
+        fallback.go_without_lease(now);
+        assert_eq!(fallback.uncounted_debt(part, now), 20.0);
+
+        fallback.answered(now);
+        fallback.charge(10.0, part, now);
+        assert_eq!(fallback.due(1, part, now), now + MS * 3000);
+        assert_eq!(fallback.settles(now + SETTLING), None);
+    }
+
+    #[test]
+    fn a_silence_goes_on_while_the_store_is_asked_again() {
+        let now = Instant::now();
+        let mut fallback = Fallback::new(now);
+        fallback.asked(now, now);
+        fallback.failed(now);
+        fallback.asked(now + MS * 900, now + MS * 900);
+        assert_eq!(fallback.starts(now + MS * 5000), Some(now + WAIT_FOR_STORE));
+    }
 }

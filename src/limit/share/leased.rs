@@ -316,4 +316,95 @@ mod tests {
         assert!(leases.take(1, now));
         assert!(!leases.order(Needs { waiting: 0, ..ONE_CALL }, BUCKET, now));
     }
+
+    #[test]
+    fn there_is_one_order_at_a_time_and_none_while_a_lease_is_booked() {
+        let now = Instant::now();
+        let mut leases = LeasedUnits::new(now);
+        assert!(!leases.take(1, now));
+        assert!(leases.order(ONE_CALL, BUCKET, now) && !leases.order(ONE_CALL, BUCKET, now));
+        assert_eq!(leases.next_action(now), Some(now));
+        assert!(leases.send().0.is_some() && !leases.order(ONE_CALL, BUCKET, now));
+
+        let mut leases = holding(5, MS * 100, now);
+        assert!(!leases.order(ONE_CALL, BUCKET, now));
+        assert_eq!((leases.next_action(now), leases.wait(now)), (Some(now + MS * 100), MS * 100));
+    }
+
+    #[test]
+    fn an_order_is_for_the_waiting_calls_and_a_quarter_more_than_a_slice_at_most() {
+        let now = Instant::now();
+        for (used, ahead) in [(100, 50), (100_000, 250 + 62)] {
+            let mut leases = LeasedUnits::new(now);
+            leases.take(used + 1000, now);
+            leases.give_back(1000);
+            assert!(leases.has(1000));
+            leases.drop_leases();
+            leases.order(Needs { waiting: 7, ..ONE_CALL }, BUCKET, now);
+            assert_eq!(leases.send().0.unwrap().want, 7 + ahead);
+        }
+    }
+
+    #[test]
+    fn after_a_refusal_or_a_failure_the_store_is_asked_again_within_a_second() {
+        let now = Instant::now();
+        let mut leases = LeasedUnits::new(now);
+        leases.order(ONE_CALL, BUCKET, now);
+        leases.send();
+        let refusal =
+            LeaseResponse { wait: MS * 9000, again: MS * 8000, ..LeaseResponse::default() };
+        leases.receive(&refusal, BUCKET, now);
+        assert_eq!((leases.next_order(now), leases.wait(now)), (Some(now + MS * 1000), MS * 9000));
+        assert!(!leases.order(ONE_CALL, BUCKET, now));
+
+        let later = now + MS * 1000;
+        assert_eq!((leases.next_order(later), leases.wait(later)), (None, Duration::ZERO));
+        leases.fail(later);
+        assert_eq!(leases.next_order(later), Some(later + RETRY_AFTER));
+    }
+
+    #[test]
+    fn a_new_rate_gives_a_booking_back_and_a_pause_drops_it() {
+        let now = Instant::now();
+        let mut leases = holding(5, MS * 100, now);
+        leases.cancel_booking(now);
+        assert_eq!((leases.next_lease(), leases.send().1), (None, -5.0));
+
+        let mut leases = holding(5, MS * 100, now);
+        leases.receive(&LeaseResponse { paused_for: MS, ..LeaseResponse::default() }, BUCKET, now);
+        assert_eq!((leases.next_lease(), leases.send().1), (None, 0.0));
+    }
+
+    #[test]
+    fn only_a_lease_that_starts_later_has_made_a_call_wait() {
+        let now = Instant::now();
+        assert!(!holding(5, Duration::ZERO, now + MS).has_waited_for_lease(now));
+        let late = holding(5, MS * 100, now);
+        assert_eq!([99, 100].map(|it| late.has_waited_for_lease(now + MS * it)), [true, false]);
+    }
+
+    #[test]
+    fn units_in_hand_are_looked_at_when_they_lapse_and_again_while_the_head_keeps_them() {
+        let now = Instant::now();
+        let mut leases = holding(10, Duration::ZERO, now);
+        let lapses = now + MS + LAPSE_AFTER;
+        leases.keep_for_head(10, now);
+        assert_eq!(leases.next_action(now), Some(lapses));
+        leases.advance(lapses);
+        assert_eq!(leases.next_action(lapses), Some(lapses + LAPSE_AFTER));
+    }
+
+    #[test]
+    fn its_portion_moves_a_quarter_of_the_way_to_its_share_of_the_latest_leases() {
+        let now = Instant::now();
+        let mut leases = holding(10, Duration::ZERO, now);
+        let mut receive = |units, leased| {
+            let response = LeaseResponse { units, leased, ..LeaseResponse::default() };
+            (leases.receive(&response, BUCKET, now), leases.portion())
+        };
+        assert_eq!(
+            [receive(0, 50), receive(10, 90), receive(10, 110)],
+            [(50, 1.0), (30, 0.8125), (10, 0.734_375)]
+        );
+    }
 }

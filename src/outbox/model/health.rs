@@ -263,4 +263,30 @@ mod tests {
         });
         assert_eq!(Vec::from_iter(suspects), [None, None, Some(7.into())]);
     }
+
+    #[test]
+    fn a_request_in_flight_can_only_make_a_rest_longer() {
+        for (asked, reason, until) in [(1, Reason::Failures, 11), (5, Reason::RetryAfter, 15)] {
+            let mut health = resting();
+            observe(&mut health, HealthSignal::RetryAfter(asked * SECOND), 4, 10);
+            let rest = health.rest.unwrap();
+            assert_eq!((rest.reason, rest.until), (reason, UNIX_EPOCH + until * SECOND));
+        }
+    }
+
+    #[test]
+    fn every_fourth_probe_of_a_long_rest_passes_over_messages_with_many_tries() {
+        let mut health = resting();
+        let passes_over = (4..=16).filter(|&message| {
+            probe(&mut health, HealthSignal::Failed, message);
+            health.preferred_below() == REPEATS_TO_YIELD
+        });
+        // The gap passes a minute with the ninth failure.
+        assert_eq!(Vec::from_iter(passes_over), [12, 16]);
+    }
+
+    #[test]
+    fn the_stored_names_of_the_reasons_never_change() {
+        assert_eq!(Reason::ALL.map(Reason::as_str), ["failures", "throttled", "retry_after"]);
+    }
 }

@@ -23,6 +23,7 @@ pub(in crate::outbox) const MAX_LABEL: usize = 1024;
 ///
 /// The request's method, URL, headers, body and timeout are stored. Credentials are not: a message
 /// that carries one is refused, and the worker's client adds them through [`Auth`](crate::Auth).
+///
 /// **[`CallOptions`](crate::CallOptions) are lost when a request is built.** Give the
 /// [`partition`](Self::partition), the [`idempotency_key`](Self::idempotency_key), the labels and
 /// `Repeat` here.
@@ -145,6 +146,7 @@ impl Message {
 
     /// States that the API honours idempotency keys. One is made at enqueue and sent with every
     /// delivery, which makes it safe to deliver a POST again after an unknown outcome.
+    ///
     /// The client's [`idempotency_keys`](crate::ResilienceBuilder::idempotency_keys) does not do
     /// this, since a key must be stored with the message.
     pub fn keyed(mut self) -> Self {

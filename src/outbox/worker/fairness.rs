@@ -357,4 +357,65 @@ mod tests {
         (0..2 * MAX_REMEMBERED).for_each(|n| load.end(&backlog(n), SLOW, false, now));
         assert!(load.speeds.len() <= MAX_REMEMBERED);
     }
+
+    #[test]
+    fn a_backlog_that_has_not_answered_counts_as_slow_once_no_new_one_turns_up() {
+        let mut bench = Bench::new(32);
+        bench.fill([0]);
+        bench.load.end(&backlog(0), Duration::ZERO, false, bench.now);
+        bench.fill([]);
+        assert_eq!(bench.held(0..1), 1);
+        bench.now += NEW_BACKLOG_WINDOW;
+        bench.fill([]);
+        assert_eq!(bench.held(0..1), 24);
+    }
+
+    #[test]
+    fn a_quick_backlog_turns_slow_when_nothing_ends_and_new_when_it_is_idle() {
+        let Bench { mut load, now, .. } = Bench::new(32);
+        for n in 0..2 {
+            load.end(&backlog(n), Duration::ZERO, true, now);
+        }
+        load.start(&backlog(0), now);
+        assert!(load.speed(&backlog(0), now + SLOW) == Speed::Slow);
+        assert!(load.speed(&backlog(1), now + SLOW) == Speed::New);
+    }
+
+    #[test]
+    fn a_capped_backlog_gets_no_more_until_a_delivery_ends() {
+        let mut bench = Bench::new(32);
+        bench.load.end(&backlog(0), Duration::ZERO, true, bench.now);
+        (0..3).for_each(|_| bench.load.start(&backlog(0), bench.now));
+        bench.load.set_capped(&backlog(0), true);
+        bench.fill([0]);
+        assert_eq!(bench.held(0..1), 3);
+        bench.load.free(&backlog(0), bench.now);
+        assert_eq!(bench.held(0..1), 2);
+        bench.fill([]);
+        assert_eq!(bench.held(0..1), 24);
+    }
+
+    #[test]
+    fn a_turn_is_shared_evenly_among_those_that_are_not_skipped() {
+        let Bench { mut round_robin, mut load, now, .. } = Bench::new(32);
+        (0..4).for_each(|n| load.end(&backlog(n), Duration::ZERO, true, now));
+        round_robin.offer((0..4).map(backlog));
+        round_robin.skip(&backlog(1));
+        assert_eq!(round_robin.next_turn(&load, 32, now), [0, 2, 3].map(|n| (backlog(n), 8)));
+    }
+
+    #[test]
+    fn the_queue_grows_only_while_slow_backlogs_keep_the_free_slots_from_use() {
+        for (took, slots, is_stalled) in
+            [(SLOW, 32, true), (SLOW, 1, false), (Duration::ZERO, 32, false)]
+        {
+            let mut bench = Bench::new(slots);
+            bench.load.end(&backlog(0), took, true, bench.now);
+            bench.fill([0]);
+            assert_eq!(bench.round_robin.next_turn(&bench.load, slots, bench.now), []);
+            assert!(!bench.round_robin.is_half_full());
+            bench.round_robin.offer((1..PAGE / 2).map(backlog));
+            assert_eq!(bench.round_robin.is_half_full(), !is_stalled);
+        }
+    }
 }

@@ -44,7 +44,7 @@ type OnFinish = Hook<dyn Fn(Record) -> BoxFuture<'static, ()> + Send + Sync>;
 /// Delivers an outbox's messages through your client, so that its tokens, limits and breaker apply.
 ///
 /// [`run`](Self::run) delivers whatever is due, and [`send_now`](Self::send_now) one new message.
-///  Any number of workers may share a database.
+/// Any number of workers may share a database.
 ///
 /// ```
 /// use std::time::Duration;

@@ -92,6 +92,23 @@ fn a_bucket_is_named_by_its_header_or_by_its_policies_in_any_order() {
 }
 
 #[test]
+fn a_429_is_explained_by_an_empty_window_or_by_a_scope() {
+    for (remaining, scope, expected) in
+        [("0", "global", true), ("1", "user", true), ("1", "global", false)]
+    {
+        let quota =
+            quota(&[("x-ratelimit-remaining-day", remaining), ("x-ratelimit-scope", scope)]);
+        assert_eq!(quota.unwrap().explains_throttling(), expected);
+    }
+}
+
+#[test]
+fn what_remains_counts_even_if_the_limit_is_negative() {
+    let pairs = [("x-ratelimit-limit-day", "-1"), ("x-ratelimit-remaining-day", "5")];
+    assert_eq!(quota(&pairs).unwrap().windows[0].remaining, 5.0);
+}
+
+#[test]
 fn what_is_no_quota_is_ignored() {
     let unlimited =
         [("x-ratelimit-limit", "-1"), ("x-ratelimit-remaining", "0"), ("x-ratelimit-reset", "9")];

@@ -62,3 +62,38 @@ impl Resumes {
         self.fruitless = self.fruitless_starts;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECS: fn(u64) -> Duration = Duration::from_secs;
+
+    fn resumes() -> Resumes {
+        Resumes::new(Backoff::schedule([1, 2, 3].map(SECS)), 3)
+    }
+
+    #[test]
+    fn waits_grow_until_a_resume_brings_a_byte() {
+        let mut resumes = resumes();
+        let waits = [(); 4].map(|()| resumes.next(Duration::ZERO, 0.0));
+        assert_eq!(waits, [Some(SECS(1)), Some(SECS(2)), Some(SECS(3)), None]);
+        resumes.advanced_to(1);
+        let waits = [61, 60].map(|asked| resumes.next(SECS(asked), 0.0));
+        assert_eq!(waits, [None, Some(SECS(60))]);
+    }
+
+    #[test]
+    fn a_new_start_is_fruitless_until_it_gets_further_than_any_before() {
+        for (offsets, may_go_on) in [([100, 99, 100], false), ([100, 99, 101], true)] {
+            let mut resumes = resumes();
+            resumes.advanced_to(100);
+            for offset in offsets {
+                resumes.next(Duration::ZERO, 0.0).unwrap();
+                resumes.started_over();
+                resumes.advanced_to(offset);
+            }
+            assert_eq!(resumes.next(Duration::ZERO, 0.0).is_some(), may_go_on);
+        }
+    }
+}

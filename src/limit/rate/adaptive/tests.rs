@@ -115,3 +115,69 @@ fn a_queue_is_expected_to_move_faster_while_the_rate_grows() {
     bench.throttle(MS(0), None);
     assert_eq!(bench.0.time_to_serve(MS(50_000)).most.as_secs(), 50);
 }
+
+#[test]
+fn a_growing_rate_serves_a_queue_in_the_log_of_its_time() {
+    // 4 * ln(1 + 50 / 4)
+    assert_eq!(Bench::at(START).0.time_to_serve(MS(50_000)).most.as_millis(), 10_410);
+    let mut cut = Bench::at(START);
+    cut.throttle(MS(0), None);
+    assert_eq!(cut.0.time_to_serve(MS(50_000)).least, MS(25_000));
+}
+
+#[test]
+fn an_advertised_quota_raises_the_rate_only_before_the_first_429() {
+    let mut bench = Bench::at(START);
+    bench.0.start_from(100.0);
+    assert!(bench.0.rate == 100.0 && bench.0.has_learned());
+    bench.throttle(MS(0), None);
+    bench.0.start_from(100.0);
+    assert_eq!(bench.0.rate, 5.0);
+}
+
+#[test]
+fn a_cut_is_forgotten_after_five_minutes_in_which_calls_hardly_waited() {
+    // 30 successes use under a tenth of that time, and 300 use more.
+    for (successes, seconds, was_held_back, is_forgotten) in [
+        (30, 301, false, true),
+        (30, 299, false, false),
+        (30, 301, true, false),
+        (300, 301, false, false),
+    ] {
+        let mut bench = Bench::at(START);
+        bench.throttle(MS(0), None);
+        (0..successes).for_each(|_| _ = bench.grown(MS(1)));
+        bench.0.sent(&Turn { at: bench.1 + SECOND * seconds, number: 999, was_held_back });
+        assert_eq!(bench.0.was_throttled(), !is_forgotten, "{successes} successes, {seconds} s");
+    }
+}
+
+#[test]
+fn a_step_of_the_recovery_takes_5_seconds_at_a_high_rate() {
+    let mut bench = Bench::at(START);
+    bench.throttle(MS(0), None);
+    bench.0.rate = 1000.0;
+    assert_near(bench.grown(MS(1)) - 1000.0, 1000.0 * CUT / 5000.0);
+}
+
+#[test]
+fn a_probe_has_a_little_more_than_a_round_trip_to_be_answered() {
+    let mut bench = Bench::at(START);
+    let [first, in_flight] = [(); 2].map(|()| bench.send(MS(1)));
+    bench.0.throttled(&first, START, None, first.at + MS(400));
+    bench.0.passed(&in_flight, None, first.at + MS(400));
+    let probe = bench.send(MS(650));
+    assert_eq!(bench.0.next_probe(), Some(probe.at + MS(500)));
+}
+
+#[test]
+fn what_got_through_is_measured_from_the_end_of_the_last_run() {
+    let mut bench = Bench::at(200.0);
+    bench.succeed(400, MS(5));
+    bench.throttle(MS(5), Some(SECOND));
+    bench.succeed(1, MS(1000));
+    bench.succeed(100, MS(20));
+    bench.throttle(MS(20), Some(SECOND));
+    assert_near(bench.0.rate, 50.0 * 0.95);
+    assert!(bench.0.log.0.iter().all(|turn| turn.number > 401));
+}

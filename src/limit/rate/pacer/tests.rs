@@ -203,3 +203,22 @@ fn a_drop_in_the_pace_grants_no_new_burst() {
     bench.call(Signal::Passed, "a;r=1;t=2");
     assert_eq!(bench.queue(0), [1052, 2105]);
 }
+
+#[test]
+fn calls_that_are_ahead_count_against_a_long_quota() {
+    let mut bench = Bench::new(RateLimit::adaptive());
+    bench.call(Signal::Passed, "");
+    bench.call(Signal::Passed, "a;r=5;t=30");
+    let least = |ahead| bench.pacer.forecast(&bench.limit, ahead, bench.now).least;
+    assert!(least(4) < MS(1000));
+    assert_eq!(least(5), MS(30_000));
+}
+
+#[test]
+fn a_turn_that_is_given_back_is_not_counted() {
+    let mut bench = Bench::new(RateLimit::per_second(10));
+    let [first, _, _, last] = [(); 4].map(|()| bench.turn(bench.now, 0));
+    bench.pacer.give_back(&last);
+    assert_eq!(bench.pacer.turns_since(&first), 2);
+    assert_eq!(Pacer::with_turns_taken(7).turns_since(&last.for_another_pacer()), 7);
+}
