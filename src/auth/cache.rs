@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::refresh::{self, Refresh};
 use super::shutdown::Shutdown;
-use super::source::TokenSource;
+use super::source::{CHECK_EVERY, TokenSource};
 use super::state::{Credential, TokenState};
 use super::{Auth, RefreshContext, RefreshReason};
 use crate::report::{BoxError, Explanation, Refusal};
@@ -26,7 +26,7 @@ pub(crate) struct TokenCache {
     telemetry: Telemetry,
     inner: Lock<Inner>,
     /// Wakes the calls that wait for a pause to end.
-    forgotten: Notify,
+    pause_ended: Notify,
 }
 
 struct Inner {
@@ -39,8 +39,7 @@ enum Next {
     /// It waits for the running refresh, until this time at most.
     Refresh(Instant, watch::Receiver<()>),
     Pause(Duration),
-    /// It fails, unless another replica has helped since the last refresh failed at this time.
-    Fail(Refusal, Option<Instant>),
+    Fail(Refusal),
 }
 
 impl Inner {
@@ -87,7 +86,7 @@ impl TokenCache {
             auth,
             telemetry,
             inner: Lock::new(Inner { state, refresh: None }),
-            forgotten: Notify::new(),
+            pause_ended: Notify::new(),
         }
     }
 
@@ -111,7 +110,7 @@ impl TokenCache {
         limit: Instant,
     ) -> Result<(), Refusal> {
         loop {
-            let forgotten = self.forgotten.notified();
+            let pause_ended = self.pause_ended.notified();
             let next = {
                 let (mut inner, now) = (self.inner.lock(), Instant::now());
                 self.give_up_if_overdue(&mut inner, now);
@@ -121,22 +120,27 @@ impl TokenCache {
                 match &inner.refresh {
                     Some(refresh) => Next::Refresh(refresh.due(&self.auth), refresh.ended.clone()),
                     None if inner.state.is_worth_waiting() && after(now, pause) < limit => {
-                        Next::Pause(pause)
+                        Next::Pause(pause.min(CHECK_EVERY))
                     }
-                    None => Next::Fail(inner.state.no_token(pause), inner.state.failed_at),
+                    None => Next::Fail(inner.state.no_token(pause)),
                 }
             };
             match next {
                 Next::Refresh(due, mut ended) => drop(timeout_at(due, ended.changed()).await),
-                Next::Pause(pause) => drop(timeout(pause, forgotten).await),
-                Next::Fail(_, Some(failed_at))
-                    if self.source.has_changed_since(failed_at).await =>
-                {
+                _ if self.is_helped_by_another_replica().await => {
                     self.inner.lock().state.end_pause();
+                    self.pause_ended.notify_waiters();
                 }
-                Next::Fail(refusal, _) => return Err(refusal),
+                Next::Pause(pause) => drop(timeout(pause, pause_ended).await),
+                Next::Fail(refusal) => return Err(refusal),
             }
         }
+    }
+
+    /// A user who signs in again does so through one replica. This is how the others find out.
+    async fn is_helped_by_another_replica(&self) -> bool {
+        let Some(since) = self.inner.lock().state.failed_refresh_began else { return false };
+        self.source.has_changed_since(since).await
     }
 
     pub(crate) fn accepted(&self, credential: &Credential) {
@@ -176,7 +180,7 @@ impl TokenCache {
             // A refresher may sign the user out itself, and then its result is still wanted.
             refresh.is_discarded |= tokio::task::try_id() != Some(refresh.task.id());
         }
-        self.forgotten.notify_waiters();
+        self.pause_ended.notify_waiters();
     }
 
     /// Does nothing while a refresh is running, or during the backoff between refreshes.
@@ -239,7 +243,7 @@ impl TokenCache {
         match result {
             _ if is_discarded => {}
             Ok(credential) => inner.state.adopt(credential, reason, is_replacing, now),
-            Err(error) => inner.state.fail(error, now),
+            Err(error) => inner.state.fail(error, started, now),
         }
     }
 }

@@ -26,6 +26,9 @@ use crate::report::BoxError;
 use crate::state::PartitionName;
 use crate::telemetry;
 
+/// After a failed refresh, calls ask this often whether another replica has changed the token.
+pub(super) const CHECK_EVERY: Duration = Duration::from_secs(1);
+
 pub(super) struct TokenSource {
     pub(super) auth: Arc<Auth>,
     pub(super) partition: Option<PartitionName>,

@@ -66,8 +66,8 @@ pub(super) struct TokenState {
     stale_arrivals: RefreshBackoff,
     refusals: RefreshBackoff,
     last_error: Option<(Cause, RetryHint)>,
-    /// When the last refresh failed, unless one has succeeded since.
-    pub(super) failed_at: Option<Instant>,
+    /// When the last refresh began, if it failed.
+    pub(super) failed_refresh_began: Option<Instant>,
 }
 
 /// How the server has responded to the current token.
@@ -130,11 +130,11 @@ impl TokenState {
         }
     }
 
-    pub(super) fn fail(&mut self, error: BoxError, now: Instant) {
+    pub(super) fn fail(&mut self, error: BoxError, began: Instant, now: Instant) {
         let hint = RetryHint::of(&*error);
         self.failures.extend(hint.shortest_pause, now);
         self.last_error = Some((Cause(error.into()), hint));
-        self.failed_at = Some(now);
+        self.failed_refresh_began = Some(began);
     }
 
     /// Lets the next refresh start now, although the last one failed.
@@ -168,7 +168,7 @@ impl TokenState {
         new.serial = self.serial;
         self.current = Some(Arc::new(new));
         self.last_error = None;
-        self.failed_at = None;
+        self.failed_refresh_began = None;
         self.failures = RefreshBackoff::default();
     }
 

@@ -3,9 +3,10 @@
 use futures_util::future::join_all;
 use reqwest_middleware::ClientWithMiddleware;
 use reqwest_resilience::{
-    Auth, CallOptions, ErrorKind, RefreshError, RequestBuilderExt, ResilienceBuilder, Valkey,
+    Auth, CallOptions, ErrorKind, NotSent, RefreshError, RequestBuilderExt, ResilienceBuilder,
+    Valkey,
 };
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::relay::Relay;
 use crate::server::{LOCK_LIFE, Server};
@@ -214,4 +215,36 @@ async fn a_replica_in_a_pause_takes_the_token_that_another_has_fetched() {
     gets_200(&clients[1]).await;
     until("it has the token", async || clients[0].get(URL).send().await.is_ok()).await;
     assert_eq!(issuer.grant().newest, 1);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server on the PATH"]
+async fn a_sign_in_during_the_refresh_that_fails_ends_the_pause_too() {
+    let (server, issuer) = (Server::start().await, Issuer::default());
+    let first = sharing(server.valkey(), issuer.auth()).build().unwrap();
+    let other = issuer.api().client(sharing(server.valkey(), issuer.auth()));
+    issuer.grant().faults.push_back(Fault::Fails(RefreshError::permanent("revoked").into()));
+    issuer.grant().delay = secs(2);
+    let sign_in = async {
+        until("the refresh has begun", async || issuer.grant().faults.is_empty()).await;
+        issuer.grant().delay = secs(0);
+        forget(&first);
+    };
+    let (response, ()) = tokio::join!(other.get(URL).send(), sign_in);
+    assert_eq!(response.unwrap().status(), 200);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server on the PATH"]
+async fn a_call_that_waits_for_the_next_refresh_takes_the_token_that_another_has_fetched() {
+    let (server, issuer) = (Server::start().await, Issuer::default());
+    let clients = replicas(2, &sharing(server.valkey(), issuer.auth()), &issuer.api());
+    issuer.grant().faults.push_back(Fault::Fails(NotSent::retry_after(secs(120)).into()));
+    let waiting = clients[0].get(URL).options(CallOptions::new().deadline(secs(300))).send();
+    let fetch = async {
+        until("the refresh has failed", async || issuer.grant().faults.is_empty()).await;
+        gets_200(&clients[1]).await;
+    };
+    let (response, ()) = tokio::join!(timeout(secs(60), waiting), fetch);
+    assert_eq!(response.unwrap().unwrap().status(), 200);
 }

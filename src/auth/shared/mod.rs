@@ -16,7 +16,7 @@ use self::lock::RefreshLock;
 use self::seal::Seal;
 pub(super) use self::settings::Sharing;
 use super::rotation::NoExclusion;
-use super::source::TokenSource;
+use super::source::{CHECK_EVERY, TokenSource};
 use super::{Auth, Credential, RefreshContext, RefreshError, refresh};
 use crate::report::{BoxError, Explanation};
 use crate::state::PartitionName;
@@ -37,9 +37,6 @@ const LONGEST_POLL: Duration = Duration::from_millis(100);
 const FORGET_AGAIN_AFTER: Duration = Duration::from_secs(1);
 const FORGET_WITHIN: Duration = Duration::from_secs(10 * 60);
 
-/// After a failed refresh, calls ask the store at most this often whether anything has changed.
-const CHECK_EVERY: Duration = Duration::from_secs(1);
-
 pub(super) struct SharedToken {
     store: Arc<Store>,
     key: StoreKey,
@@ -55,6 +52,8 @@ struct State {
     own: Option<HolderId>,
     /// The user has asked to forget the token, and the store has yet to be told.
     must_forget: bool,
+    /// When it was last told.
+    forgot_at: Option<Instant>,
     checked_at: Option<Instant>,
 }
 
@@ -126,16 +125,15 @@ impl SharedToken {
         }
     }
 
-    /// A user who has signed in again does so through one replica. This is how the others find out.
     pub(super) async fn has_changed_since(&self, time: Instant) -> bool {
-        let known = {
+        let (time, known) = {
             let state = &mut *self.state.lock();
             let last = state.checked_at.map_or(time, |checked_at| checked_at.max(time));
             if last.elapsed() < CHECK_EVERY || self.store.down_since().is_some() {
                 return false;
             }
             state.checked_at = Some(Instant::now());
-            state.known()
+            (state.forgot_at.map_or(time, |forgot_at| forgot_at.max(time)), state.known())
         };
         let handle = TokenHandle::new(&self.store, &self.key);
         handle.has_changed(time.elapsed(), known).await.unwrap_or(false)
@@ -155,7 +153,9 @@ impl SharedToken {
     async fn tell_to_forget(&self) -> Result<(), StoreError> {
         if self.state.lock().must_forget {
             TokenHandle::new(&self.store, &self.key).forget().await?;
-            self.state.lock().must_forget = false;
+            let state = &mut *self.state.lock();
+            state.must_forget = false;
+            state.forgot_at = Some(Instant::now());
         }
         Ok(())
     }
