@@ -173,6 +173,8 @@ async fn a_named_message_needs_no_yes_and_a_refusal_says_why(db: Db) {
     }
     for (arguments, cause) in [
         ("settle 1", "<--delivered|--abandoned>"),
+        ("purge --older-than 6M --yes", "write `min` or `months`"),
+        ("purge --until 6M --yes", "give a time in UTC"),
         ("list --older-than 18446744073709551615s1000ms", "give a duration with a unit"),
         ("list --since 18446744073709551615s1000ms", "give a time in UTC"),
     ] {

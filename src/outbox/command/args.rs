@@ -183,11 +183,15 @@ fn one_of<T: Clone + Send + Sync + 'static, const N: usize>(
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
+    // A purge that took `6M` for minutes would delete months of messages too many.
+    if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
+        return Err("`M` could be minutes or months; write `min` or `months`");
+    }
     parse_duration(text).ok_or("give a duration with a unit, such as `15m`, `2h` or `7d`")
 }
 
 fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
-    let ago = || SystemTime::now().checked_sub(parse_duration(text)?);
+    let ago = || SystemTime::now().checked_sub(duration(text).ok()?);
     let at = |text: &str| humantime::parse_rfc3339_weak(text).ok();
     at(text).or_else(|| at(&format!("{text}T00:00:00"))).or_else(ago).ok_or(
         "give a time in UTC, as `2030-01-31` or `2030-01-31T14:00:00Z`, or a time ago, as `2h`",

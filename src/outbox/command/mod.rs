@@ -117,12 +117,15 @@ async fn pause(database: &DatabaseUrl, place: PlaceOptions, out: Output) -> Resu
     let outbox = database.write().await?;
     let place = place.filter();
     let is_new = outbox.pause(&place).await?;
-    // A count of zero shows the operator a misspelled name.
-    let count = async |status| outbox.count(&place.clone().status(status)).await;
-    let waiting = count(Status::New).await? + count(Status::Retry).await?;
+    // A count of zero shows the operator a misspelled name. The pause holds even if counting fails.
+    let count = async |status| outbox.count(&place.clone().status(status)).await.ok();
+    let waiting = count(Status::New).await.zip(count(Status::Retry).await).map(|(a, b)| a + b);
     out.print(json!({ "paused": true, "changed": is_new, "waiting": waiting }), || {
         let start = if is_new { "Paused." } else { "That was paused already." };
-        format!("{start} It holds back {}.", change::messages(waiting))
+        match waiting {
+            Some(waiting) => format!("{start} It holds back {}.", change::messages(waiting)),
+            None => format!("{start} Its messages could not be counted."),
+        }
     })
 }
 

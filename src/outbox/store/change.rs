@@ -17,7 +17,7 @@ use crate::outbox::hints::Hint;
 use crate::outbox::model::destination::Destination;
 use crate::outbox::model::filter::Filter;
 use crate::outbox::model::record::{MessageId, Record};
-use crate::outbox::model::status::{Settlement, Status};
+use crate::outbox::model::status::{Failure, Settlement, Status};
 use crate::report::require;
 
 /// The ids that one search looks at.
@@ -88,8 +88,10 @@ impl Change {
 
     /// The error for a message that it does not apply to.
     pub(in crate::outbox) fn refusal(self, record: &Record) -> Error {
+        let can_be_requeued =
+            record.status() == Status::Failed && record.failure() != Some(Failure::Abandoned);
         let rule = match self {
-            Self::Retry if record.status() == Status::Failed => {
+            Self::Retry if can_be_requeued => {
                 "only a waiting message can be retried; `requeue` sends a failed one again"
             }
             Self::Retry => {

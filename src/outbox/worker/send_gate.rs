@@ -248,6 +248,8 @@ pub(crate) fn deny_other_messages<'a>(
 ) -> BoxFuture<'a, Result<Response>> {
     Box::pin(async move {
         if let Some(gate) = extensions.get::<Arc<SendGate>>().filter(|it| !it.state.is_webhook) {
+            // This client has a `Resilience`, so later claims need no mark before the call.
+            gate.worker.client_facts.has_resilience.store(true, Relaxed);
             gate.deny_for(Denial::NotAWebhook).await;
         }
         next.run(request, extensions).await
