@@ -26,7 +26,7 @@
 //! | Call | One `send()`, with all its retries |
 //! | Attempt | One request of a call |
 //! | Origin | A scheme, host and port, such as `https://api.example.com` |
-//! | Partition | The calls that share one token, retry budget, circuit and set of limits. Each API or origin is one, and [`CallOptions::partition`] makes one for each tenant |
+//! | Partition | The calls that share one retry budget, circuit and set of limits. Each API or origin is one. [`CallOptions::partition`] makes one for each tenant, with a token of its own |
 //! | Replica | One process of your service |
 //!
 //! # Where to look

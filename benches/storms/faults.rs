@@ -27,11 +27,11 @@ pub(crate) async fn dead() {
 
 pub(crate) async fn flaky() {
     let results = Results::side_by_side(async |contender| {
-        // Dice for each call give every client the same luck, in whatever order requests arrive.
-        let mut dice = HashMap::new();
+        // A generator for each call gives every client the same luck, in whatever order requests arrive.
+        let mut rng = HashMap::new();
         let server = Server::failing(move |arrival| {
             let seeded = || StdRng::seed_from_u64(arrival.call.into());
-            dice.entry(arrival.call).or_insert_with(seeded).random_ratio(1, 5)
+            rng.entry(arrival.call).or_insert_with(seeded).random_ratio(1, 5)
         });
         let caller = server.connect(contender.client(Resilience::builder()), Link::Loopback);
         server.tally(caller, 50, 20_000).await

@@ -52,8 +52,9 @@ use crate::util::origin::Origin;
 /// tokens or other secrets.
 ///
 /// With the feature `serde` it is read from any self-describing format, such as TOML, YAML or JSON.
-/// Each key has the name of a method, here or on `Api` or `Route`. `"off"` stands for a method such
-/// as `no_rate_limit`, and a duration needs a unit. The manual's page on settings lists every form.
+/// Most keys have the name of a method, here or on `Api` or `Route`. `"off"` stands for a method
+/// such as `no_rate_limit`, and a duration needs a unit. The manual's page on settings lists every
+/// form.
 ///
 /// ```
 /// # #[cfg(feature = "serde")] {

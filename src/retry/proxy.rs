@@ -54,6 +54,7 @@ pub(crate) fn reports_lost_request(body: &[u8]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::util::testing::headers;
 
     #[test]
     fn only_a_reset_after_forwarding_is_a_lost_request() {
@@ -73,5 +74,25 @@ mod tests {
             assert_eq!(reports_lost_request(body.as_bytes()), is_lost, "{ending}");
         }
         assert!(!reports_lost_request(b"no healthy upstream"));
+    }
+
+    #[test]
+    fn only_a_body_that_may_be_envoys_is_read() {
+        for (server, content_type, length, is_read) in [
+            ("istio-envoy", "", None, true),
+            ("cloudflare", "text/plain; charset=utf-8", Some(1024), true),
+            ("cloudflare", "text/plain", Some(1025), false),
+            ("cloudflare", "text/plain", None, false),
+            ("nginx", "text/html", Some(100), false),
+        ] {
+            let headers = headers(&[("server", server), ("content-type", content_type)]);
+            assert_eq!(to_explain(&headers, length).is_some(), is_read, "{headers:?} {length:?}");
+        }
+    }
+
+    #[test]
+    fn a_503_a_408_and_what_counts_as_them_are_ambiguous() {
+        let ambiguous = (100..600).filter(|&it| is_ambiguous(StatusCode::from_u16(it).unwrap()));
+        assert_eq!(Vec::from_iter(ambiguous), [408, 503, 529]);
     }
 }

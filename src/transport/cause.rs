@@ -43,7 +43,7 @@ fn of_reqwest(error: &reqwest::Error) -> ErrorKind {
         of_user_error(hyper)
     } else if let Some(ours) = CallError::find(error) {
         ours.kind()
-    } else if let Some(kind) = of_symptom(error) {
+    } else if let Some(kind) = of_known_error(error) {
         kind
     } else if error.is_connect() {
         of_connect(error)
@@ -77,7 +77,7 @@ fn of_user_error(error: &hyper::Error) -> ErrorKind {
     }
 }
 
-fn of_symptom(error: &reqwest::Error) -> Option<ErrorKind> {
+fn of_known_error(error: &reqwest::Error) -> Option<ErrorKind> {
     match KnownError::of_reqwest(error)? {
         KnownError::HandshakeRefused => Some(ErrorKind::Tls),
         KnownError::HandshakeFailed if error.is_connect() => Some(ErrorKind::Connect),

@@ -64,16 +64,16 @@ async fn it_finds_a_cap_that_the_server_enforces_with_quick_refusals() {
 async fn it_does_not_throttle_an_api_that_is_only_slow_uneven_or_flaky() {
     type Behaviour = fn(&mut StdRng, Duration) -> Step;
     let behaviours: [Behaviour; 6] = [
-        |dice, _| ok().after(ms(dice.random_range(5..=5000))),
-        |dice, _| ok().after(ms(if dice.random_ratio(1, 10) { 5000 } else { 5 })),
+        |rng, _| ok().after(ms(rng.random_range(5..=5000))),
+        |rng, _| ok().after(ms(if rng.random_ratio(1, 10) { 5000 } else { 5 })),
         |_, _| ok().after(secs(5)),
         |_, at| ok().after(ms(if at < secs(20) { 20 } else { 3000 })),
-        |dice, _| status(if dice.random_ratio(1, 5) { 503 } else { 200 }).after(ms(500)),
-        |dice, _| if dice.random_ratio(1, 25) { silence() } else { ok().after(ms(300)) },
+        |rng, _| status(if rng.random_ratio(1, 5) { 503 } else { 200 }).after(ms(500)),
+        |rng, _| if rng.random_ratio(1, 25) { silence() } else { ok().after(ms(300)) },
     ];
     for (index, behaviour) in behaviours.into_iter().enumerate() {
-        let dice = Mutex::new(StdRng::seed_from_u64(1));
-        let api = Api::from_fn(move |seen| behaviour(&mut dice.lock().unwrap(), seen.at));
+        let rng = Mutex::new(StdRng::seed_from_u64(1));
+        let api = Api::from_fn(move |seen| behaviour(&mut rng.lock().unwrap(), seen.at));
         let (_, client) = adaptive(&api, Concurrency::adaptive());
         let calls = offer(50, 150, |_| client.post(&api.url)).await;
         let waits =

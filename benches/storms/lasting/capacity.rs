@@ -10,7 +10,7 @@ use reqwest_resilience::{Concurrency, Resilience, ResilienceBuilder};
 use tokio::time::sleep;
 
 use super::client::{Setup, Tuning, compare};
-use super::run::{FIVE_MINUTES, Load, Run, Script, dice_of};
+use super::run::{FIVE_MINUTES, Load, Run, Script, rng_of};
 use super::shared_server::SharedServer;
 use crate::server::Link;
 use crate::support::api::{Answer, reply};
@@ -79,7 +79,7 @@ struct Healthy(fn(&mut StdRng) -> f64);
 
 impl Script for Healthy {
     async fn answer(&self, call: usize, _: Duration) -> Answer {
-        sleep(Duration::from_secs_f64(self.0(&mut dice_of(call)))).await;
+        sleep(Duration::from_secs_f64(self.0(&mut rng_of(call)))).await;
         Ok(reply(StatusCode::OK))
     }
 }
@@ -90,9 +90,9 @@ pub(super) async fn healthy() {
     for (latencies, server) in [
         (
             "spread over 5 ms to 5 s on a log scale",
-            Healthy(|dice| 0.005 * 1000_f64.powf(dice.random())),
+            Healthy(|rng| 0.005 * 1000_f64.powf(rng.random())),
         ),
-        ("half take 5 ms, and half 5 s", Healthy(|dice| if dice.random() { 0.005 } else { 5.0 })),
+        ("half take 5 ms, and half 5 s", Healthy(|rng| if rng.random() { 0.005 } else { 5.0 })),
     ] {
         let offer = async |setup| {
             Load::random(200.0, FIVE_MINUTES).offer(setup, server, Link::InProcess).await

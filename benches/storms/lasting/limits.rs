@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
 use super::client::{Setup, Tuning, compare};
-use super::run::{Call, FIVE_MINUTES, Load, Run, Script, dice_of};
+use super::run::{Call, FIVE_MINUTES, Load, Run, Script, rng_of};
 use crate::server::Link;
 use crate::support::api::{Answer, reply};
 use crate::support::report::Target::{AtLeast, AtMost, Under};
@@ -62,9 +62,9 @@ impl Scenario {
     }
 
     fn latency(self, call: usize) -> Duration {
-        let mut dice = dice_of(call);
+        let mut rng = rng_of(call);
         Duration::from_millis(match self.is_heavy_tailed {
-            true if dice.random_ratio(1, 20) => dice.random_range(1000..=4000),
+            true if rng.random_ratio(1, 20) => rng.random_range(1000..=4000),
             true => 80,
             false => 200,
         })
@@ -109,7 +109,7 @@ pub(super) async fn confirm(link: Link) {
 /// Background calls are offered at twice the limit, and other calls at a fifth of it.
 pub(super) async fn priorities() {
     fn is_foreground(number: usize) -> bool {
-        dice_of(number).random_ratio(1, 11)
+        rng_of(number).random_ratio(1, 11)
     }
     fn share_of_the_rest(run: &Run) -> f64 {
         let foreground = run.successes().filter(|call| is_foreground(call.number)).count() as f64;

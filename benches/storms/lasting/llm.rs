@@ -9,7 +9,7 @@ use reqwest_resilience::{CallOptions, CostLimit, Resilience};
 use tokio::time::sleep;
 
 use super::client::compare;
-use super::run::{COST, FIVE_MINUTES, Load, Run, Script, dice_of};
+use super::run::{COST, FIVE_MINUTES, Load, Run, Script, rng_of};
 use crate::server::Link;
 use crate::support::api::{Answer, reply};
 use crate::support::report::Measure;
@@ -20,7 +20,7 @@ const TOKENS_A_SECOND: f64 = TOKENS_A_MINUTE as f64 / 60.0;
 const MEAN_TOKENS: u64 = 1100;
 
 fn tokens_of(call: usize) -> u64 {
-    dice_of(call).random_range(200..=2 * MEAN_TOKENS - 200)
+    rng_of(call).random_range(200..=2 * MEAN_TOKENS - 200)
 }
 
 pub(super) async fn tokens() {
@@ -45,9 +45,9 @@ pub(super) async fn tokens() {
             let run = async |setup| {
                 let mut load =
                     Load::random(2.0 * TOKENS_A_SECOND / MEAN_TOKENS as f64, FIVE_MINUTES * 2);
-                let mut dice = dice_of(usize::MAX / 2);
+                let mut rng = rng_of(usize::MAX / 2);
                 for (call, (_, options)) in load.calls.iter_mut().enumerate() {
-                    let factor = 3_f64.powf(dice.random_range(powers.clone()));
+                    let factor = 3_f64.powf(rng.random_range(powers.clone()));
                     *options = CallOptions::new().cost((tokens_of(call) as f64 * factor) as u64);
                 }
                 load.offer(setup, Llm { refills_evenly, used: Mutex::default() }, Link::InProcess)

@@ -40,9 +40,9 @@ pub(super) struct Load {
 impl Load {
     /// A Poisson process, of which the last two fifths are judged.
     pub(super) fn random(per_second: f64, length: Duration) -> Self {
-        let (mut dice, mut at) = (StdRng::seed_from_u64(1), Duration::ZERO);
+        let (mut rng, mut at) = (StdRng::seed_from_u64(1), Duration::ZERO);
         let times = std::iter::repeat_with(|| {
-            at += Duration::from_secs_f64(-(1.0 - dice.random::<f64>()).ln() / per_second);
+            at += Duration::from_secs_f64(-(1.0 - rng.random::<f64>()).ln() / per_second);
             at
         });
         let calls = times.take_while(|&at| at < length).map(|at| (at, CallOptions::new()));
@@ -189,7 +189,7 @@ fn percent(cases: impl Iterator<Item = bool>) -> f64 {
     100.0 * f64::from(hits) / f64::from(all.max(1))
 }
 
-/// Dice for each call give every client the same luck.
-pub(super) fn dice_of(call: usize) -> StdRng {
+/// A generator for each call gives every client the same luck.
+pub(super) fn rng_of(call: usize) -> StdRng {
     StdRng::seed_from_u64(call as u64 + 2)
 }

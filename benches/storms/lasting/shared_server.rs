@@ -9,7 +9,7 @@ use rand::RngExt;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, interval, sleep};
 
-use super::run::{Script, dice_of};
+use super::run::{Script, rng_of};
 use crate::support::api::{Answer, reply};
 
 const ROUND_TRIP: Duration = Duration::from_millis(20);
@@ -75,7 +75,7 @@ impl Script for SharedServer {
             let jobs = &mut *self.0.lock().unwrap();
             jobs.started += 1;
             let key =
-                (jobs.progress + dice_of(call).random_range(WORK / 2..=WORK * 3 / 2), jobs.started);
+                (jobs.progress + rng_of(call).random_range(WORK / 2..=WORK * 3 / 2), jobs.started);
             jobs.running.insert(key, finish);
             Job(&self.0, key)
         };

@@ -3,8 +3,8 @@
 //! A quota for a second or two is a rate, and requests are spread evenly over it. Counting would
 //! not work there, since headers give the time of the reset only to the second.
 //!
-//! A longer quota is an allowance. Calls may use what is left of it at once, and then wait for the
-//! reset. Spreading it would refuse calls for which the server has room.
+//! With a *long quota*, calls may use what is left of it at once, and then wait for the reset.
+//! Spreading it would refuse calls for which the server has room.
 
 use std::time::Duration;
 
@@ -62,7 +62,7 @@ impl Advertised {
         self.rate.filter(|&(_, until)| now < until).map(|(rate, _)| rate * SHARE_OF_RATE)
     }
 
-    /// If `taken` turns have used the allowance up, when there is room again.
+    /// If `taken` turns have used the long quota up, when there is room again.
     pub(super) fn next(&self, taken: u64) -> Option<Instant> {
         self.long_quota.as_ref().filter(|it| taken >= it.last_turn).map(|it| it.renewal)
     }

@@ -418,4 +418,14 @@ mod tests {
             assert_eq!(bench.round_robin.is_half_full(), !is_stalled);
         }
     }
+
+    #[test]
+    fn a_full_memory_forgets_what_is_outdated_and_keeps_half_of_the_rest() {
+        for (later, kept) in [(Duration::ZERO, MAX_REMEMBERED / 2), (REMEMBER_SLOW, 0)] {
+            let Bench { mut load, now, .. } = Bench::new(1);
+            (0..MAX_REMEMBERED).for_each(|n| load.end(&backlog(n), SLOW, false, now));
+            load.end(&backlog(MAX_REMEMBERED), SLOW, false, now + later);
+            assert_eq!(load.speeds.len(), kept + 1);
+        }
+    }
 }

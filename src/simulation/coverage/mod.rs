@@ -1,7 +1,7 @@
 //! Counting the runs that reach each state in which a promise is at stake.
 //!
-//! A rule about hedges holds trivially if no run hedges, so a change to the dice or to the crate
-//! that makes such a state rare fails the test.
+//! A rule about hedges holds trivially if no run hedges, so a change to the scenarios or to the
+//! crate that makes such a state rare fails the test.
 
 mod outcomes;
 

@@ -118,4 +118,17 @@ mod tests {
         assert!(validator.differs_from(&headers(&[("x-hash", "crc=1"), ("x-hash", "md5=3")])));
         assert!(Validator::of(&headers(&[("x-hash", " ")]), &choice).is_none());
     }
+
+    #[test]
+    fn a_resumed_response_must_repeat_a_named_header_but_need_not_repeat_a_date() {
+        let value = HeaderValue::from_static("1");
+        let named = Validator::Header(HeaderName::from_static("x-hash"), value.clone());
+        assert!(named.check_repeated(&headers(&[("x-hash", "1")])).is_ok());
+        assert!(named.check_repeated(&headers(&[])).is_err());
+
+        let dated = Validator::LastModified(value);
+        assert!(dated.check_repeated(&headers(&[])).is_ok());
+        let differs = ["1", "2"].map(|it| dated.differs_from(&headers(&[("last-modified", it)])));
+        assert_eq!(differs, [false, true]);
+    }
 }

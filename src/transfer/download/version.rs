@@ -114,4 +114,48 @@ mod tests {
         assert!(matches!(resume("\"a\""), Ok(5)));
         assert!(matches!(resume("\"b\""), Err(DownloadCause::Changed)));
     }
+
+    #[test]
+    fn a_resume_must_continue_the_same_bytes() {
+        let etag = ("etag", "\"a\"");
+        let rest = ("content-range", "bytes 4-9/10");
+        for (status, pairs, expected) in [
+            (206, &[etag, rest][..], "Ok(10)"),
+            (206, &[etag, rest, ("content-encoding", "Identity")], "Ok(10)"),
+            (206, &[etag, ("content-range", "bytes 4-6/*")], "Ok(7)"),
+            (206, &[("etag", "\"b\""), rest], "Changed"),
+            (206, &[etag, ("content-range", "bytes 4-10/11")], "Changed"),
+            (206, &[etag, ("content-range", "bytes 4-10/*")], "not the range"),
+            (206, &[etag, ("content-range", "bytes 3-9/10")], "not the range"),
+            (206, &[etag], "missing or malformed"),
+            (206, &[rest], "without the `ETag`"),
+            (206, &[etag, rest, ("content-encoding", "gzip")], "`Content-Encoding`"),
+            (200, &[etag], "ignores `Range`"),
+            (416, &[etag, ("content-range", "bytes */10")], "Status(416)"),
+        ] {
+            let mut version = Version::new(&headers(&[etag]), Some(10), &ValidatorChoice::Standard);
+            let result = version.check_resumed(status.try_into().unwrap(), &headers(pairs), 4);
+            assert!(format!("{result:?}").contains(expected), "{pairs:?}: {result:?}");
+        }
+    }
+
+    #[test]
+    fn a_200_may_hold_only_a_part_if_its_range_or_its_length_says_so() {
+        let etag = ("etag", "\"a\"");
+        let version = Version::new(&headers(&[etag]), Some(10), &ValidatorChoice::Standard);
+        for (pair, length, expected) in [
+            (("content-range", "bytes 0-9/10"), 10, false),
+            (("content-range", "bytes 0-5/10"), 6, true),
+            (("content-range", "bytes 4-13/14"), 10, true),
+            (etag, 10, false),
+            (etag, 6, true),
+            (("etag", "\"b\""), 6, false),
+        ] {
+            assert_eq!(
+                version.may_be_partial(&headers(&[pair]), Some(length)),
+                expected,
+                "{pair:?}"
+            );
+        }
+    }
 }

@@ -114,19 +114,19 @@ async fn a_killed_process_asks_only_for_the_rest() {
 /// Returns the offsets of the requests.
 async fn kill_fifty_times(count: usize, seed: u64) -> Vec<usize> {
     let (server, target) = (Server::start().await, Target::new());
-    let mut dice = StdRng::seed_from_u64(seed);
+    let mut rng = StdRng::seed_from_u64(seed);
     let mut children = Vec::from_iter((0..count).map(|_| server.spawn_client(&target)));
     let (mut released, mut saved) = (0, 0);
     for round in 0..50 {
-        released += dice.random_range(SIZE / 100..SIZE / 50);
+        released += rng.random_range(SIZE / 100..SIZE / 50);
         server.release(released);
         // Other kills come early: during the start, the recovery, the request or a write.
         if round % 4 == 0 {
             until(|| target.parts_with(released) >= count).await;
             saved = released;
         }
-        tokio::time::sleep(Duration::from_micros(dice.random_range(0..120_000))).await;
-        let victims = dice.random_range(1..1 << count);
+        tokio::time::sleep(Duration::from_micros(rng.random_range(0..120_000))).await;
+        let victims = rng.random_range(1..1 << count);
         for (_, child) in children.iter_mut().enumerate().filter(|(n, _)| victims >> n & 1 == 1) {
             assert!(child.try_wait().unwrap().is_none(), "a process ended by itself");
             child.kill().await.unwrap();

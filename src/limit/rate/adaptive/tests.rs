@@ -181,3 +181,13 @@ fn what_got_through_is_measured_from_the_end_of_the_last_run() {
     assert_near(bench.0.rate, 50.0 * 0.95);
     assert!(bench.0.log.0.iter().all(|turn| turn.number > 401));
 }
+
+#[test]
+fn the_log_of_turns_stays_small() {
+    let mut bench = Bench::at(START);
+    bench.succeed(20, MS(10));
+    assert_eq!(bench.0.log.0.len(), 2);
+    bench.succeed(1000, MS(1000));
+    bench.0.log.start_at(&Turn { at: bench.1, number: 0, was_held_back: false });
+    assert_eq!(bench.0.log.0.len(), SendLog::CAPACITY);
+}

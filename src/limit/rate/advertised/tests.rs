@@ -32,7 +32,7 @@ impl Advertised {
 }
 
 #[test]
-fn a_short_window_is_a_rate_and_a_long_one_is_an_allowance() {
+fn a_short_window_is_a_rate_and_a_long_one_is_counted() {
     let now = Instant::now();
     for (window, policy, rate, room) in [
         ("r=99;t=1", "", Some(95.0), None),
@@ -67,7 +67,7 @@ fn the_even_rate_is_that_of_the_tightest_window_or_policy() {
 }
 
 #[test]
-fn a_call_beyond_the_allowance_waits_for_the_reset_and_perhaps_for_more_windows() {
+fn a_call_beyond_a_long_quota_waits_for_the_reset_and_perhaps_for_more_windows() {
     let now = Instant::now();
     let advertised = advertised("r=4;t=30", "q=100;w=50", now);
     let forecast = |taken| advertised.forecast(taken, now);

@@ -222,3 +222,12 @@ fn a_turn_that_is_given_back_is_not_counted() {
     assert_eq!(bench.pacer.turns_since(&first), 2);
     assert_eq!(Pacer::with_turns_taken(7).turns_since(&last.for_another_pacer()), 7);
 }
+
+#[test]
+fn a_fixed_rate_pauses_for_the_same_time_however_many_429s_came_before() {
+    let mut bench = Bench::new(RateLimit::per_second(1000));
+    for _ in 0..20 {
+        bench.call(Signal::Throttled { retry_after: None }, "");
+        assert_eq!(bench.pacer.paused_until, Some(bench.now + DEFAULT_PAUSE));
+    }
+}
