@@ -53,7 +53,10 @@ impl Server {
                 let sync = if is_synced { SqliteSynchronous::Full } else { SqliteSynchronous::Off };
                 let options = url.parse::<SqliteConnectOptions>()?;
                 let options = options.journal_mode(SqliteJournalMode::Wal).synchronous(sync);
-                let pool = SqlitePoolOptions::new().max_connections(1).connect_with(options);
+                // A large backlog takes long to count for the metrics. That must not hold the only
+                // connection, as it would not with `Outbox::connect`.
+                let size = if is_synced { 1 } else { 5 };
+                let pool = SqlitePoolOptions::new().max_connections(size).connect_with(options);
                 Ok(Database { url, plain: Plain::Sqlite(pool.await?, dir) })
             }
             Self::Postgres(admin) => {
