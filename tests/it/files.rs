@@ -232,6 +232,7 @@ fn a_mistake_is_refused_with_its_place_in_every_format() {
         ("\"1m 30s\"", "'90'", "apis.crm.routes[0].read_timeout", "with a unit"),
         ("\"1s\"", "1.5", "apis.crm.rate_limit.per", "with a unit"),
         ("\"1s\"", "'-1s'", "apis.crm.rate_limit.per", "with a unit"),
+        ("\"1s\"", "'18446744073709551615s1000ms'", "apis.crm.rate_limit.per", "with a unit"),
         ("max_attempts = 4", "deadline = 0", "apis.crm.deadline", "above zero"),
         ("requests = 20", "requests = 0", "apis.crm.rate_limit.requests", "at least 1"),
         ("requests = 20", "requests = 0.5", "apis.crm.rate_limit.requests", "whole number"),
@@ -318,4 +319,12 @@ async fn a_files_settings_reach_the_call_and_the_status_serializes() {
             "paused_for_ms": 60_000,
         }])
     );
+}
+
+#[test]
+fn the_longest_duration_can_be_written_out_and_read_back() {
+    let config = Config::new().read_timeout(std::time::Duration::MAX);
+    let text = toml::to_string(&config).unwrap();
+    assert_eq!(toml::to_string(&toml::from_str::<Config>(&text).unwrap()).unwrap(), text);
+    assert!(text.contains("29years"), "{text}");
 }
