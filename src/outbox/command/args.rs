@@ -183,7 +183,7 @@ fn one_of<T: Clone + Send + Sync + 'static, const N: usize>(
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
-    // A purge that took `6M` for minutes would delete months of messages too many.
+    // If `6M` meant months, a purge that took it for minutes would delete far too much.
     if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
         return Err("`M` could be minutes or months; write `min` or `months`");
     }
