@@ -139,8 +139,9 @@ impl TokenCache {
 
     /// A user who signs in again does so through one replica. This is how the others find out.
     async fn is_helped_by_another_replica(&self) -> bool {
-        let Some(since) = self.inner.lock().state.failed_refresh_began else { return false };
-        self.source.has_changed_since(since).await
+        let began = self.inner.lock().state.failed_refresh.as_ref().map(|failed| failed.began);
+        let Some(began) = began else { return false };
+        self.source.has_changed_since(began).await
     }
 
     pub(crate) fn accepted(&self, credential: &Credential) {

@@ -65,9 +65,14 @@ pub(super) struct TokenState {
     failures: RefreshBackoff,
     stale_arrivals: RefreshBackoff,
     refusals: RefreshBackoff,
-    last_error: Option<(Cause, RetryHint)>,
-    /// When the last refresh began, if it failed.
-    pub(super) failed_refresh_began: Option<Instant>,
+    /// The last refresh, if it failed.
+    pub(super) failed_refresh: Option<FailedRefresh>,
+}
+
+pub(super) struct FailedRefresh {
+    pub(super) began: Instant,
+    cause: Cause,
+    hint: RetryHint,
 }
 
 /// How the server has responded to the current token.
@@ -104,13 +109,13 @@ impl TokenState {
 
     /// Whether calls should wait for the end of a pause, since the last failure may pass.
     pub(super) fn is_worth_waiting(&self) -> bool {
-        self.last_error.as_ref().is_some_and(|(_, hint)| hint.will_pass)
+        self.failed_refresh.as_ref().is_some_and(|failed| failed.hint.will_pass)
     }
 
     pub(super) fn no_token(&self, retry_after: Duration) -> Refusal {
         let refusals = "fresh tokens keep being refused, so refreshes are spaced out";
-        let cause = match &self.last_error {
-            Some((cause, _)) => cause.clone(),
+        let cause = match &self.failed_refresh {
+            Some(failed) => failed.cause.clone(),
             None => Cause(BoxError::from(refusals).into()),
         };
         Refusal::NoToken { cause, retry_after }
@@ -133,8 +138,7 @@ impl TokenState {
     pub(super) fn fail(&mut self, error: BoxError, began: Instant, now: Instant) {
         let hint = RetryHint::of(&*error);
         self.failures.extend(hint.shortest_pause, now);
-        self.last_error = Some((Cause(error.into()), hint));
-        self.failed_refresh_began = Some(began);
+        self.failed_refresh = Some(FailedRefresh { began, cause: Cause(error.into()), hint });
     }
 
     /// Lets the next refresh start now, although the last one failed.
@@ -167,8 +171,7 @@ impl TokenState {
         }
         new.serial = self.serial;
         self.current = Some(Arc::new(new));
-        self.last_error = None;
-        self.failed_refresh_began = None;
+        self.failed_refresh = None;
         self.failures = RefreshBackoff::default();
     }
 

@@ -138,7 +138,7 @@ impl<'a> Failover<'a> {
         };
         let candidates = self.endpoints.filter(unblocked, |it| next.contains(it)).or(unblocked);
         let permit = self.endpoints.choose(candidates, tried, probing, now);
-        Ok(permit.expect("`passable` gives at least one"))
+        Ok(permit.expect("`unblocked` gives at least one"))
     }
 
     /// The allowed endpoints whose circuits would let an attempt through. If there are none, it

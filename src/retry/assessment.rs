@@ -210,15 +210,12 @@ impl History {
         let assessment = Assessment::of(&outcome, options, observe);
         let Assessment { class, error_kind, effect, retry_after, .. } = assessment;
 
-        let status = outcome.status();
-        let duration = Duration::ZERO;
-        let wait = Duration::ZERO;
         Self {
             attempts: [Attempt {
-                status,
+                status: outcome.status(),
                 error_kind,
-                duration,
-                wait,
+                duration: Duration::ZERO,
+                wait: Duration::ZERO,
                 is_hedge: false,
                 endpoint: None,
             }]
