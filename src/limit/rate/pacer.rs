@@ -152,7 +152,9 @@ impl Pacer {
 
     /// Takes back a turn in which nothing was sent, unless a later turn has been taken.
     pub(crate) fn give_back(&mut self, turn: &Turn) {
-        if turn.number == self.turns_taken {
+        // Only one step back is remembered. A second would forget all earlier turns.
+        let can_step_back = self.before_last.is_some() || turn.number == 1;
+        if turn.number == self.turns_taken && can_step_back {
             self.last = self.before_last.take();
             self.turns_taken -= 1;
         }

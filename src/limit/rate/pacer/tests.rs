@@ -224,6 +224,16 @@ fn a_turn_that_is_given_back_is_not_counted() {
 }
 
 #[test]
+fn turns_that_are_given_back_in_a_row_do_not_erase_an_earlier_one() {
+    let mut bench = Bench::new(RateLimit::per_second(1).burst(3));
+    let [_, second, third] = [(); 3].map(|()| bench.turn(bench.now, 0));
+    bench.pacer.give_back(&third);
+    bench.pacer.give_back(&second);
+    let [.., last] = bench.queue::<3>(0);
+    assert!(last >= 1000, "{last}");
+}
+
+#[test]
 fn a_fixed_rate_pauses_for_the_same_time_however_many_429s_came_before() {
     let mut bench = Bench::new(RateLimit::per_second(1000));
     for _ in 0..20 {
