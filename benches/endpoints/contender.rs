@@ -88,7 +88,7 @@ fn request(
 fn ours(urls: Vec<Url>, balance: Balance, load: Load, log: AttemptLog) -> Caller {
     let named = Api::new("api", api::nowhere()).endpoints(urls).balance(balance);
     let settings = Resilience::builder().read_timeout(TIMEOUT).max_attempts(load.attempts);
-    let client = clients::prepared(settings.api(named)).with(log).build();
+    let client = clients::from_client_builder(settings.api(named)).with(log).build();
     Box::new(move |number| {
         load::succeeds(request(&client, &load.method, &api::nowhere(), number)).boxed()
     })

@@ -20,13 +20,6 @@ impl fmt::Display for Server {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Commits {
-    Synced,
-    /// So that the disk does not hide the cost of a query.
-    Unsynced,
-}
-
 /// A file of SQLite's or a schema of PostgreSQL's.
 pub(crate) struct Database {
     pub(crate) url: String,
@@ -43,27 +36,26 @@ impl Server {
         matches!(self, Self::Postgres(_))
     }
 
-    pub(crate) async fn create(&self, commits: Commits) -> Result<Database> {
-        let is_synced = commits == Commits::Synced;
+    pub(crate) async fn create(&self) -> Result<Database> {
+        self.create_with_sqlite_connections(1).await
+    }
+
+    pub(crate) async fn create_with_sqlite_connections(&self, size: u32) -> Result<Database> {
         match self {
             Self::Sqlite => {
                 // Not the system's temporary directory, which may be in memory.
                 let dir = TempDir::new_in(env!("CARGO_TARGET_TMPDIR"))?;
                 let url = format!("sqlite://{}/outbox.db?mode=rwc", dir.path().display());
-                let sync = if is_synced { SqliteSynchronous::Full } else { SqliteSynchronous::Off };
                 let options = url.parse::<SqliteConnectOptions>()?;
-                let options = options.journal_mode(SqliteJournalMode::Wal).synchronous(sync);
-                // A large backlog takes long to count for the metrics. That must not hold the only
-                // connection, as it would not with `Outbox::connect`.
-                let size = if is_synced { 1 } else { 5 };
+                let options = options
+                    .journal_mode(SqliteJournalMode::Wal)
+                    .synchronous(SqliteSynchronous::Full);
                 let pool = SqlitePoolOptions::new().max_connections(size).connect_with(options);
                 Ok(Database { url, plain: Plain::Sqlite(pool.await?, dir) })
             }
             Self::Postgres(admin) => {
                 let schema = format!("bench_{}", rand::random::<u64>());
-                let url = format!(
-                    "{admin}?options[search_path]={schema}&options[synchronous_commit]={is_synced}"
-                );
+                let url = format!("{admin}?options[search_path]={schema}");
                 let create = format!("CREATE SCHEMA {schema}");
                 let plain = Plain::Postgres { pool: PgPool::connect(&url).await?, schema };
                 let database = Database { url, plain };

@@ -2,7 +2,7 @@
 
 use crate::api::Api;
 use crate::bare::Bare;
-use crate::database::{Commits, Server};
+use crate::database::Server;
 use crate::figures::{Pairs, per_second, timed};
 use crate::queue::Side;
 use crate::{ROUNDS, Result};
@@ -27,7 +27,7 @@ pub(crate) async fn run(server: &Server) -> Result<()> {
 }
 
 async fn drain(server: &Server, side: Side, api: &Api) -> Result<f64> {
-    let database = server.create(Commits::Synced).await?;
+    let database = server.create().await?;
     let queue = side.connect(&database.url).await?;
     // In one batch, since the peer runs `ANALYZE` after a large one and its plans depend on that.
     queue.enqueue_all(&api.url, 0..MESSAGES).await?;
@@ -39,7 +39,7 @@ async fn drain(server: &Server, side: Side, api: &Api) -> Result<f64> {
 }
 
 async fn bare_inserts(server: &Server) -> Result<f64> {
-    let database = server.create(Commits::Synced).await?;
+    let database = server.create().await?;
     let bare = Bare::create(&database).await?;
     let inserts = async {
         for _ in 0..BARE_INSERTS {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use crate::bare::Bare;
-use crate::database::{Commits, Server};
+use crate::database::Server;
 use crate::figures::{Pairs, per_second, timed};
 use crate::peer::{Peer, Pool};
 use crate::queue::{Queue, Side};
@@ -52,8 +52,8 @@ pub(crate) async fn run(server: &Server) -> Result<()> {
 }
 
 async fn round(server: &Server, shape: &Shape, peer: Option<Pool>) -> Result<[f64; 2]> {
-    let ours = server.create(Commits::Synced).await?;
-    let theirs = server.create(Commits::Synced).await?;
+    let ours = server.create().await?;
+    let theirs = server.create().await?;
     let baseline = match peer {
         None => Store::Bare(Bare::create(&theirs).await?),
         Some(pool) => Store::Queue(Queue::Peer(Box::new(Peer::connect(&theirs.url, pool).await?))),

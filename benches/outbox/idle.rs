@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use crate::Result;
-use crate::database::{Commits, Server};
+use crate::database::Server;
 use crate::queue::Side;
 
 /// Keeps the worker's start out of the figure.
@@ -16,7 +16,7 @@ const SETTLE: Duration = Duration::from_secs(1);
 const IDLE: Duration = Duration::from_secs(5);
 
 pub(crate) async fn run(server: &Server) -> Result<()> {
-    let database = server.create(Commits::Synced).await?;
+    let database = server.create().await?;
     let watch = async {
         sleep(SETTLE).await;
         let before = cpu_times();

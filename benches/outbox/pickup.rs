@@ -9,7 +9,7 @@ use tokio::process::Command;
 use tokio::time::sleep;
 
 use crate::api::{self, Api};
-use crate::database::{Commits, Server};
+use crate::database::Server;
 use crate::figures::{Pairs, spread};
 use crate::queue::Side;
 use crate::{ROUNDS, Result};
@@ -44,7 +44,7 @@ pub(crate) async fn run(server: &Server) -> Result<()> {
 }
 
 async fn median_millis(server: &Server, side: Side, api: &mut Api) -> Result<f64> {
-    let database = server.create(Commits::Synced).await?;
+    let database = server.create().await?;
     let queue = side.connect(&database.url).await?;
     let mut enqueuer = Command::new(env::current_exe()?);
     enqueuer.args([ENQUEUER, side.name(), &api.url]).env(DATABASE_URL, &database.url);

@@ -1,7 +1,7 @@
 //! The cost of a claim, and a worker's memory, with many rows or destinations beside few.
 //!
-//! The client is a stub, commits are not synced and messages go one at a time, so what is timed is
-//! little but one claim and one report. No `ANALYZE` is run after the load.
+//! The client is a stub and messages go one at a time, so what is timed is little but one claim and
+//! one report, with their commits. No `ANALYZE` is run after the load.
 //!
 //! A round can end before the worker's second poll, so the cost of looking for work would not show
 //! in that figure. The time from the worker's start to its first answered call shows it.
@@ -13,7 +13,7 @@ use reqwest_resilience::outbox::{Filter, Outbox};
 use tokio::time::timeout;
 
 use crate::backlog::{self, Origins, State};
-use crate::database::{Commits, Database, Server};
+use crate::database::{Database, Server};
 use crate::figures::Pairs;
 use crate::queue::messages;
 use crate::stub::{self, Call, DEAD, LIVE};
@@ -105,7 +105,9 @@ impl Loaded {
         state: State,
         condition: Condition,
     ) -> Result<Self> {
-        let database = server.create(Commits::Unsynced).await?;
+        // A large backlog takes long to count for the metrics. That must not hold the only
+        // connection, as it would not with `Outbox::connect`.
+        let database = server.create_with_sqlite_connections(5).await?;
         let outbox = database.outbox().await?;
         backlog::fill(&database, rows, origins, state).await?;
         match condition {

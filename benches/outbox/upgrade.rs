@@ -6,7 +6,7 @@ use reqwest_resilience::outbox::{Outbox, Status};
 
 use crate::Result;
 use crate::backlog::{self, Origins, State};
-use crate::database::{Commits, Database, Server};
+use crate::database::{Database, Server};
 use crate::stub::LIVE;
 
 const ROWS: usize = 1_000_000;
@@ -35,7 +35,7 @@ pub(crate) async fn run(server: &Server) -> Result<()> {
 }
 
 async fn format_1(server: &Server, state: State) -> Result<Database> {
-    let database = server.create(Commits::Synced).await?;
+    let database = server.create().await?;
     let (tables, checkpoint) = match server {
         Server::Sqlite => (SQLITE, "PRAGMA wal_checkpoint(TRUNCATE)"),
         Server::Postgres(_) => (POSTGRES, "CHECKPOINT"),

@@ -27,7 +27,7 @@ pub(crate) enum Contender {
     /// A second reqwest-retry. Its distance from the first is the method's error.
     Control,
     Plain,
-    Prepared,
+    Ours,
     /// The README's client for a real API.
     Real,
     /// That client, with one named API.
@@ -43,7 +43,7 @@ impl Contender {
         Self::Retry,
         Self::Control,
         Self::Plain,
-        Self::Prepared,
+        Self::Ours,
         Self::Real,
         Self::OneApi,
         Self::ManyApis,
@@ -56,8 +56,8 @@ impl Contender {
             Self::BuiltIn => "reqwest's built-in retry",
             Self::Retry => "reqwest-retry with timeouts",
             Self::Control => "The same again (control)",
-            Self::Plain => "This crate, plain client",
-            Self::Prepared => "This crate, prepared client",
+            Self::Plain => "This crate, user's client",
+            Self::Ours => "This crate, `client_builder`",
             Self::Real => "This crate, real client",
             Self::OneApi => "Real client, 1 API",
             Self::ManyApis => "Real client, 100 APIs",
@@ -76,7 +76,7 @@ impl Contender {
             Self::BuiltIn => clients::stack_on(clients::http().retry(clients::built_in_policy())),
             Self::Retry | Self::Control => clients::reqwest_retry(),
             Self::Plain => clients::plain(Resilience::builder()),
-            Self::Prepared => clients::prepared(Resilience::builder()),
+            Self::Ours => clients::from_client_builder(Resilience::builder()),
             Self::Real | Self::OneApi | Self::ManyApis => {
                 let apis = (0..self.apis()).map(|number| api(url, number));
                 clients::from_client_builder(apis.fold(real(url), ResilienceBuilder::api))

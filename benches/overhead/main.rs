@@ -74,7 +74,7 @@ fn check_targets(gets: &Rounds) {
     use Contender::*;
     for (ours, over, least) in [
         (Plain, Retry, 0.95),
-        (Prepared, Retry, 0.93),
+        (Ours, Retry, 0.93),
         (Real, Retry, 0.86),
         (Everything, Retry, 0.80),
         (ManyApis, OneApi, 0.95),
@@ -82,7 +82,7 @@ fn check_targets(gets: &Rounds) {
         let measure = format!("{}, over {}", ours.name(), over.name());
         report::check(&measure, gets.throughput(ours, over).median(), AtLeast(least));
     }
-    for (ours, most) in [(Plain, 15.0), (Prepared, 27.0)] {
+    for (ours, most) in [(Plain, 15.0), (Ours, 27.0)] {
         let measure = format!("{}, allocations over bare", ours.name());
         report::check(&measure, gets.allocations_over_bare(ours).into(), AtMost(most));
     }

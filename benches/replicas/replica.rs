@@ -102,7 +102,7 @@ impl Role {
             }
             builder = builder.auth(if self.store.is_some() { auth.shared([7; 32]) } else { auth });
         }
-        clients::prepared(builder).build()
+        clients::from_client_builder(builder).build()
     }
 }
 

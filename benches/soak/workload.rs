@@ -34,14 +34,14 @@ impl Contender {
 
     fn with_defaults(self) -> ClientBuilder {
         match self {
-            Self::Ours => clients::prepared(Resilience::builder()),
+            Self::Ours => clients::from_client_builder(Resilience::builder()),
             Self::Retry => clients::reqwest_retry(),
         }
     }
 
     fn impatient(self, url: &Url) -> ClientBuilder {
         match self {
-            Self::Ours => clients::prepared(
+            Self::Ours => clients::from_client_builder(
                 stateful(url)
                     .read_timeout(READ_TIMEOUT)
                     .backoff(Backoff::exponential(FIRST_WAIT / 2, FIRST_WAIT * 2))

@@ -39,7 +39,7 @@ impl Contender {
     pub(crate) fn client(self, ours: ResilienceBuilder) -> ClientBuilder {
         let built_in = |policy| clients::stack_on(clients::http_with_timeouts().retry(policy));
         match self {
-            Self::Ours => clients::prepared(ours),
+            Self::Ours => clients::from_client_builder(ours),
             Self::Retry => clients::reqwest_retry(),
             Self::BuiltIn => built_in(clients::built_in_policy()),
             Self::BuiltInUnbudgeted => built_in(clients::built_in_policy().no_budget()),

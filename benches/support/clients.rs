@@ -32,11 +32,6 @@ pub(crate) fn plain(settings: ResilienceBuilder) -> ClientBuilder {
     bare().with(settings.build().unwrap())
 }
 
-pub(crate) fn prepared(settings: ResilienceBuilder) -> ClientBuilder {
-    let resilience = settings.build().unwrap();
-    stack_on(resilience.prepare(http())).with(resilience)
-}
-
 pub(crate) fn from_client_builder(settings: ResilienceBuilder) -> ClientBuilder {
     let resilience = settings.build().unwrap();
     stack_on(resilience.client_builder().no_proxy()).with(resilience)

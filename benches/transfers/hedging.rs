@@ -34,7 +34,7 @@ pub(crate) async fn all_slow() {
 async fn compare(scenario: &str, slow_share: f64, measures: &[Measure<Run>]) {
     let hedged = Resilience::builder().hedge(Hedge::after(Duration::from_millis(50)));
     let (ours, peer) = tokio::join!(
-        Run::of(clients::prepared(hedged), slow_share),
+        Run::of(clients::from_client_builder(hedged), slow_share),
         Run::of(clients::reqwest_retry(), slow_share),
     );
     report::compare(scenario, measures, &ours, [Some(peer)]);

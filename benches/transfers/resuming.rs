@@ -17,7 +17,8 @@ const CUTS: u64 = 20;
 
 pub(crate) async fn cut_download() {
     let ours = Run::of(async |url| {
-        Download::new(clients::prepared(Resilience::builder()).build().get(url)).into_stream()
+        Download::new(clients::from_client_builder(Resilience::builder()).build().get(url))
+            .into_stream()
     })
     .await;
     let peer = Run::of(async |url| {

@@ -45,7 +45,7 @@ impl Transfer {
     pub(crate) async fn run(self, size: u64, url: &str) -> Option<Cost> {
         let client = match self.0 {
             Contender::Bare => clients::bare().build(),
-            Contender::Ours => clients::prepared(Resilience::builder()).build(),
+            Contender::Ours => clients::from_client_builder(Resilience::builder()).build(),
             Contender::Retry => clients::reqwest_retry().build(),
         };
         let start = Instant::now();

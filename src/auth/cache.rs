@@ -2,6 +2,8 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::header::WWW_AUTHENTICATE;
@@ -20,7 +22,8 @@ use crate::telemetry::Telemetry;
 use crate::util::sync::Lock;
 use crate::util::time::after;
 
-pub(crate) struct TokenCache {
+/// A method that may start a refresh takes a flag `started`, and sets it if it does.
+pub(super) struct TokenCache {
     auth: Arc<Auth>,
     source: Arc<TokenSource>,
     telemetry: Telemetry,
@@ -91,23 +94,28 @@ impl TokenCache {
     }
 
     /// The token to send now, if there is one. Starts its renewal when that is due.
-    pub(crate) fn current(self: &Arc<Self>, now: Instant) -> Option<Arc<Credential>> {
+    pub(super) fn current(
+        self: &Arc<Self>,
+        now: Instant,
+        started: &AtomicBool,
+    ) -> Option<Arc<Credential>> {
         let mut inner = self.inner.lock();
         let (usable, is_due) = inner.usable(now)?;
         let usable = Arc::clone(usable);
         if is_due {
             self.give_up_if_overdue(&mut inner, now);
-            self.start_refresh(&mut inner, RefreshReason::Expiring, now);
+            self.start_refresh(&mut inner, RefreshReason::Expiring, now, started);
         }
         Some(usable)
     }
 
     /// Waits until there is a token to send, other than the `refused` one. It waits through a pause
     /// only if that ends before `limit`.
-    pub(crate) async fn ready(
+    pub(super) async fn ready(
         self: &Arc<Self>,
         refused: Option<&Credential>,
         limit: Instant,
+        started: &AtomicBool,
     ) -> Result<(), Refusal> {
         loop {
             let pause_ended = self.pause_ended.notified();
@@ -115,7 +123,7 @@ impl TokenCache {
                 let (mut inner, now) = (self.inner.lock(), Instant::now());
                 self.give_up_if_overdue(&mut inner, now);
                 let Some(reason) = inner.need(refused, now) else { return Ok(()) };
-                self.start_refresh(&mut inner, reason, now);
+                self.start_refresh(&mut inner, reason, now, started);
                 let pause = inner.state.pause(reason, now).unwrap_or_default();
                 match &inner.refresh {
                     Some(refresh) => Next::Refresh(refresh.due(&self.auth), refresh.ended.clone()),
@@ -144,7 +152,7 @@ impl TokenCache {
         self.source.has_changed_since(began).await
     }
 
-    pub(crate) fn accepted(&self, credential: &Credential) {
+    pub(super) fn accepted(&self, credential: &Credential) {
         let state = &mut self.inner.lock().state;
         if state.is_current(credential) {
             state.accepted();
@@ -153,12 +161,13 @@ impl TokenCache {
 
     /// Notes a 401 with these `headers`, and starts a refresh if one may help. `again` marks a
     /// call's second 401.
-    pub(crate) fn refused(
+    pub(super) fn refused(
         self: &Arc<Self>,
         credential: &Credential,
         headers: Option<&HeaderMap>,
         again: bool,
         now: Instant,
+        started: &AtomicBool,
     ) {
         let mut inner = self.inner.lock();
         if !inner.state.is_current(credential) {
@@ -168,8 +177,21 @@ impl TokenCache {
         inner.state.refused(again, now);
         if !again {
             self.give_up_if_overdue(&mut inner, now);
-            self.start_refresh(&mut inner, RefreshReason::Refused, now);
+            self.start_refresh(&mut inner, RefreshReason::Refused, now, started);
         }
+    }
+
+    /// If the refresh token rotates, a future that completes when the refresh under way has ended,
+    /// and has left no token in memory alone.
+    pub(super) fn rotation_stored(&self) -> Option<impl Future<Output = ()>> {
+        let rotation = self.source.rotation.as_ref()?;
+        Some(async {
+            let ended = self.inner.lock().refresh.as_ref().map(|refresh| refresh.ended.clone());
+            if let Some(mut ended) = ended {
+                let _ = ended.changed().await;
+            }
+            rotation.stored().await;
+        })
     }
 
     /// A refresh that is running goes on to its end, since it may have a refresh token to store.
@@ -186,7 +208,13 @@ impl TokenCache {
 
     /// Does nothing while a refresh is running, or during the backoff between refreshes.
     #[cold]
-    fn start_refresh(self: &Arc<Self>, inner: &mut Inner, reason: RefreshReason, now: Instant) {
+    fn start_refresh(
+        self: &Arc<Self>,
+        inner: &mut Inner,
+        reason: RefreshReason,
+        now: Instant,
+        started: &AtomicBool,
+    ) {
         let is_refused = reason == RefreshReason::Refused;
         if let Some(refresh) = &mut inner.refresh {
             refresh.is_replacing |= is_refused;
@@ -199,12 +227,9 @@ impl TokenCache {
                 partition: self.source.partition.clone(),
                 refresh_token: None,
             };
-            inner.refresh = Some(Refresh::spawn(
-                &self.auth,
-                reason,
-                now,
-                Arc::clone(self).refresh(context, now),
-            ));
+            let work = Arc::clone(self).refresh(context, now);
+            inner.refresh = Some(Refresh::spawn(&self.auth, reason, now, work));
+            started.store(true, Relaxed);
         }
     }
 
@@ -291,17 +316,17 @@ mod tests {
     async fn a_token_expires_while_the_machine_sleeps() {
         let cache = holding_a_token_for_an_hour();
         WALL_CLOCK.set(WALL_CLOCK.get() + HOUR - Duration::from_secs(1));
-        assert!(cache.current(Instant::now()).is_some());
+        assert!(cache.current(Instant::now(), &false.into()).is_some());
         assert!(cache.inner.lock().refresh.is_some(), "its renewal is due");
         WALL_CLOCK.set(WALL_CLOCK.get() + Duration::from_secs(1));
-        assert!(cache.current(Instant::now()).is_none());
+        assert!(cache.current(Instant::now(), &false.into()).is_none());
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_wall_clock_that_is_set_back_does_not_prolong_a_token() {
         let cache = holding_a_token_for_an_hour();
         WALL_CLOCK.set(WALL_CLOCK.get() - 2 * HOUR);
-        assert!(cache.current(Instant::now()).is_some());
-        assert!(cache.current(Instant::now() + HOUR).is_none());
+        assert!(cache.current(Instant::now(), &false.into()).is_some());
+        assert!(cache.current(Instant::now() + HOUR, &false.into()).is_none());
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use http::StatusCode;
 
 use crate::report::{BoxError, ErrorKind, Explanation, History, NotSent, chain, find};
+use crate::retry::proves_rejection;
 
 /// The pause after a permanent error. The refresher is called again after it, since its credentials
 /// may have been replaced from outside.
@@ -156,8 +157,9 @@ pub(super) fn shows_nothing_issued(error: &(dyn Error + 'static)) -> bool {
     let is_marked = |link: &(dyn Error + 'static)| {
         link.downcast_ref::<RefreshError>().is_some_and(|it| it.kind != FailureKind::Transient)
     };
+    // A 503 is no proof, but to hold the token back would sign every tenant out in an outage.
     let is_rejection =
-        |it: StatusCode| it.is_client_error() || it == StatusCode::SERVICE_UNAVAILABLE;
+        |status: StatusCode| status == StatusCode::SERVICE_UNAVAILABLE || proves_rejection(status);
     let status = chain(error).find_map(|link| link.downcast_ref::<reqwest::Error>()?.status());
     chain(error).any(is_marked)
         || NotSent::find(error).is_some()

@@ -2,6 +2,7 @@
 //! signers.
 
 mod cache;
+mod call;
 mod error;
 pub(crate) mod isolation;
 #[cfg(feature = "oauth2")]
@@ -22,7 +23,8 @@ mod token;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use cache::TokenCache;
+use cache::TokenCache;
+pub(crate) use call::CallTokens;
 pub use error::RefreshError;
 use futures_util::future::{BoxFuture, join_all};
 use http::header::{AUTHORIZATION, HeaderName, HeaderValue};
@@ -30,7 +32,7 @@ use http::header::{AUTHORIZATION, HeaderName, HeaderValue};
 pub use oauth2::OAuth2;
 pub(crate) use refresh::in_refresher;
 pub use signer::SignContext;
-pub(crate) use signer::Signer;
+pub(crate) use signer::{Signed, Signer};
 pub(crate) use state::Credential;
 pub use storage::RefreshTokenStorage;
 pub(crate) use store::TokenStore;
@@ -40,6 +42,7 @@ use crate::config::AllowedEndpoint;
 use crate::report::{BoxError, ConfigError, require, require_above_zero};
 use crate::util::hook::Hook;
 use crate::util::origin::Origin;
+use crate::util::secrets;
 
 /// What the builder was given that may hold a secret. No `Config` can change where it goes.
 pub(crate) struct Credentials {
@@ -57,6 +60,15 @@ impl Credentials {
         }
     }
 
+    /// The origins whose requests may get a credential that reqwest would send on with a redirect.
+    pub(crate) fn exposed_origins(&self) -> Vec<Origin> {
+        let tokens = self.tokens.iter().filter(|store| secrets::is_forwarded(store.header()));
+        let signed = self.signers.iter().filter_map(|signer| signer.origin.as_ref());
+        let own = Vec::from_iter(tokens.map(|store| store.origin()).chain(signed));
+        let endpoints = self.allowed.iter().filter(|it| own.contains(&&it.origin));
+        endpoints.map(|it| &it.endpoint).chain(own.iter().copied()).cloned().collect()
+    }
+
     pub(crate) fn of(&self, origin: &Origin) -> (Option<Arc<TokenStore>>, Option<Arc<Signer>>) {
         let tokens = self.tokens.iter().find(|store| store.origin() == origin);
         let signer = self.signers.iter().find(|signer| signer.origin.as_ref() == Some(origin));
@@ -72,9 +84,8 @@ type Refresher =
 /// A 401 causes one refresh, shared by all concurrent calls, and one resend, whatever the method.
 /// A request that has an `Authorization` header of its own is left alone.
 ///
-/// reqwest follows redirects below all middleware, so a redirect can send a token somewhere that
-/// you did not intend, or hide that a write was applied before its 401. A client from
-/// [`Resilience::client_builder`](crate::Resilience::client_builder) follows no such redirect.
+/// A redirect that would take the token to another origin fails as
+/// [`Redirect`](crate::ErrorKind::Redirect).
 ///
 /// ```
 /// use reqwest_resilience::{Auth, Resilience, Token};
@@ -151,7 +162,7 @@ impl Auth {
 
     /// Sends the token in another header, such as `X-Api-Key`, and without `Bearer` before it.
     ///
-    /// reqwest does not strip such a header when it follows a redirect to another origin.
+    /// reqwest would send such a header on to another origin, so such a redirect is an error.
     #[must_use]
     pub fn header(mut self, name: HeaderName) -> Self {
         self.header = name;

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::sync::{Mutex, MutexGuard};
+use tokio::sync::{Mutex, MutexGuard, Notify};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
@@ -69,6 +69,8 @@ pub(super) struct Rotation {
     memory: Mutex<Memory>,
     /// The user has said that the stored token may be sent, whatever became of it.
     may_resend_once: AtomicBool,
+    /// Wakes those who wait for a token to be stored.
+    on_stored: Notify,
 }
 
 #[derive(Default)]
@@ -101,11 +103,23 @@ impl Rotation {
             may_reuse: auth.issuer_allows_reuse,
             memory: Mutex::default(),
             may_resend_once: false.into(),
+            on_stored: Notify::new(),
         })
     }
 
     pub(super) async fn begin(&self) -> StorageGuard<'_> {
         StorageGuard { rotation: self, memory: self.memory.lock().await }
+    }
+
+    /// Completes when no token is in memory alone.
+    pub(super) async fn stored(&self) {
+        loop {
+            let stored = self.on_stored.notified();
+            if self.memory.lock().await.unstored.is_none() {
+                return;
+            }
+            stored.await;
+        }
     }
 
     pub(super) fn forget(&self) {
@@ -196,7 +210,10 @@ impl StorageGuard<'_> {
 
     pub(super) async fn store_again(&mut self, exclusion: &impl Exclusion) -> bool {
         let is_stored = self.store(exclusion).await;
-        self.memory.storing.take_if(|_| is_stored);
+        if is_stored {
+            self.memory.storing = None;
+            self.rotation.on_stored.notify_waiters();
+        }
         is_stored
     }
 

@@ -9,8 +9,10 @@ use reqwest::Request;
 
 use crate::report::{BoxError, Refusal};
 use crate::state::PartitionName;
+use crate::transport::{Exposure, in_memory};
 use crate::util::hook::{self, Hook};
 use crate::util::origin::Origin;
+use crate::util::secrets;
 
 type SignFn = dyn Fn(SignContext) -> BoxFuture<'static, Result<Request, BoxError>> + Send + Sync;
 
@@ -65,6 +67,21 @@ impl fmt::Debug for SignContext {
     }
 }
 
+/// A request that is ready to be sent.
+pub(crate) struct Signed {
+    pub(crate) request: Request,
+    /// Where the signature is.
+    pub(crate) exposure: Exposure,
+}
+
+impl Signed {
+    /// For a request that has no signer.
+    #[inline]
+    pub(crate) fn not(request: Request) -> Self {
+        Self { request, exposure: Exposure::None }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Signer {
     /// `None` for the signer of a webhook client, which comes with each of its calls.
@@ -95,18 +112,28 @@ impl Signer {
         &self,
         request: Request,
         partition: Option<&PartitionName>,
-    ) -> Result<Request, Refusal> {
-        let unsigned = request.headers().clone();
-        let partition = partition.cloned();
+    ) -> Result<Signed, Refusal> {
+        // The call keeps the unsigned body, so a new one cannot have the same address.
+        let body_address =
+            |request: &Request| in_memory(request.body()).map(|body| body.as_ptr().addr());
+        let (headers, url) = (request.headers().clone(), request.url().clone());
+        let (body, partition) = (body_address(&request), partition.cloned());
         let signing = hook::run(|| (self.sign.0)(SignContext { request, partition }));
         let signed = SIGNING.scope(self.origin.clone(), signing).await;
-        let mut signed = signed.map_err(|error| Refusal::of_hook(error, Refusal::SignerFailed))?;
-        // What the signer added must not be logged, or follow a redirect to another origin.
-        for (name, value) in signed.headers_mut() {
-            if !unsigned.get_all(name).iter().any(|old| old == value) {
+        let mut request = signed.map_err(|error| Refusal::of_hook(error, Refusal::SignerFailed))?;
+
+        let mut is_forwarded = body_address(&request) != body;
+        for (name, value) in request.headers_mut() {
+            if !headers.get_all(name).iter().any(|old| old == value) {
                 value.set_sensitive(true);
+                is_forwarded |= secrets::is_forwarded(name);
             }
         }
-        Ok(signed)
+        let exposure = match (is_forwarded, *request.url() != url) {
+            (true, _) => Exposure::Forwarded,
+            (false, true) => Exposure::Referer,
+            (false, false) => Exposure::None,
+        };
+        Ok(Signed { request, exposure })
     }
 }

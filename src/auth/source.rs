@@ -32,7 +32,7 @@ pub(super) const CHECK_EVERY: Duration = Duration::from_secs(1);
 pub(super) struct TokenSource {
     pub(super) auth: Arc<Auth>,
     pub(super) partition: Option<PartitionName>,
-    rotation: Option<Rotation>,
+    pub(super) rotation: Option<Rotation>,
     pub(super) shutdown: Shutdown,
     #[cfg(feature = "valkey")]
     shared: Option<Arc<SharedToken>>,

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use http::HeaderMap;
 use http::header::AUTHORIZATION;
+use http::{HeaderMap, HeaderName};
 use tokio::time::Instant;
 
 use super::shutdown::Shutdown;
-use super::{Auth, TokenCache};
+use super::{Auth, CallTokens, TokenCache};
 use crate::state::{PartitionName, Table};
 use crate::telemetry::Telemetry;
 use crate::util::origin::Origin;
@@ -35,22 +35,28 @@ impl TokenStore {
         &self.auth.origin
     }
 
-    /// The cache that holds the token for a request to this origin. `None` if it gets no token.
-    pub(crate) fn cache(
+    pub(crate) fn header(&self) -> &HeaderName {
+        &self.auth.header
+    }
+
+    /// Whether a request with these `headers` has a credential that takes the token's place.
+    pub(crate) fn yields_to(&self, headers: &HeaderMap) -> bool {
+        headers.contains_key(AUTHORIZATION) || headers.contains_key(self.header())
+    }
+
+    /// Whether the refresher of these tokens is making this call.
+    pub(crate) fn is_refreshing(&self) -> bool {
+        super::refresh::is_refreshing(&self.auth)
+    }
+
+    pub(crate) fn for_call(
         &self,
-        headers: &HeaderMap,
         partition: Option<&PartitionName>,
         capacity: usize,
         now: Instant,
-    ) -> Option<Arc<TokenCache>> {
-        let has_its_own =
-            headers.contains_key(AUTHORIZATION) || headers.contains_key(&self.auth.header);
-        if has_its_own || super::refresh::is_refreshing(&self.auth) {
-            return None;
-        }
-        Some(self.caches.get_or_insert(partition.map(PartitionName::key), capacity, now, || {
-            self.new_cache(partition)
-        }))
+    ) -> CallTokens {
+        let key = partition.map(PartitionName::key);
+        CallTokens::new(self.caches.get_or_insert(key, capacity, now, || self.new_cache(partition)))
     }
 
     /// A missing cache is made, since it stands for the initial token or for a shared one.

@@ -68,6 +68,8 @@ pub(crate) struct Endpoint {
     pub(crate) signer: Option<Arc<Signer>>,
     /// It may get the credentials that were meant for the API's own origin.
     pub(crate) is_trusted: bool,
+    /// It is at another origin, for which the builder has an `Auth`.
+    pub(crate) has_own_auth: bool,
 }
 
 /// What a history and a log say about an endpoint.
@@ -84,6 +86,11 @@ pub(crate) struct EndpointState {
 }
 
 impl Endpoint {
+    /// Whether a request's own credentials are not meant for it. Those of its refresher are.
+    pub(crate) fn drops_own_credentials(&self) -> bool {
+        self.has_own_auth && self.tokens.as_ref().is_some_and(|it| !it.is_refreshing())
+    }
+
     pub(crate) fn shares_token_with(&self, other: &Self) -> bool {
         self.tokens.as_ref().map(Arc::as_ptr) == other.tokens.as_ref().map(Arc::as_ptr)
     }

@@ -9,12 +9,11 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use reqwest::Request;
 use tokio::time::{Instant, timeout_at};
 
 use super::Placement;
 use super::gates::{Gates, HostGates, check_kill_switch, circuit_open};
-use crate::auth::Credential;
+use crate::auth::{Credential, Signed};
 use crate::balance::{Endpoint, EndpointPermit, EndpointSignal};
 use crate::breaker::{CircuitPermit, CircuitState};
 use crate::limit::Permits;
@@ -39,7 +38,7 @@ pub(super) struct Admission<'a> {
     pub(super) upload: Option<Box<Upload>>,
     pub(super) circuit: Option<CircuitPermit<'a>>,
     /// The whole request, if the origin has a signer.
-    pub(super) signed: Option<Box<Request>>,
+    pub(super) signed: Option<Box<Signed>>,
     has_passed_checkpoint: bool,
 }
 
@@ -317,7 +316,7 @@ fn in_time(limit: &Deadline, now: Instant) -> Result<(), Refusal> {
     if now < limit.at { Ok(()) } else { Err(Refusal::Deadline(limit.timeout)) }
 }
 
-async fn within<T>(
+pub(super) async fn within<T>(
     limit: Deadline,
     future: impl Future<Output = Result<T, Refusal>>,
 ) -> Result<T, Refusal> {

@@ -1,8 +1,5 @@
 //! Gathering what is known about an attempt's result, and asking the user's hooks about it.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
-
 use http::StatusCode;
 use reqwest_middleware::Result;
 use url::Url;
@@ -11,9 +8,9 @@ use super::attempt::{AttemptContext, Sender};
 use crate::limit::is_throttling;
 use crate::report::ErrorKind;
 use crate::retry::{
-    AssessOptions, Assessment, Class, Effect, Idempotency, Observed, Outcome, Verdict, proxy,
+    AssessOptions, Assessment, Class, Effect, Idempotency, Observed, Outcome, Verdict,
 };
-use crate::transport::{AttemptProgress, KnownError, Reply, Timeouts, is_redirected};
+use crate::transport::{AttemptProgress, KnownError, Reply, Sign, has_changed};
 use crate::util::hook::Hook;
 use crate::util::origin;
 
@@ -22,30 +19,8 @@ pub(super) struct RawResult<'a> {
     pub(super) url: &'a Url,
     pub(super) result: &'a Result<Box<Reply>>,
     pub(super) progress: &'a AttemptProgress,
-    pub(super) ambiguous: AmbiguousAnswer,
-}
-
-/// What is needed to judge a 503 or a 408, besides its head.
-#[derive(Clone, Copy, Default)]
-pub(super) struct AmbiguousAnswer {
-    waited: Duration,
-    /// The body may say what happened, but did not arrive.
-    is_missing: bool,
-}
-
-impl AmbiguousAnswer {
-    pub(super) async fn read(
-        reply: &mut Reply,
-        progress: &AttemptProgress,
-        timeouts: &Timeouts,
-    ) -> Self {
-        let waited = progress.last_progress().elapsed();
-        let Some(extent) = proxy::to_explain(&reply.head.headers, reply.length) else {
-            return Self { waited, is_missing: false };
-        };
-        reply.read_ahead(extent, timeouts).await;
-        Self { waited, is_missing: !reply.has_read(extent) }
-    }
+    /// The body of a 503 or a 408 may say what happened, but did not arrive.
+    pub(super) lacks_explanation: bool,
 }
 
 impl Sender<'_> {
@@ -73,7 +48,8 @@ impl Sender<'_> {
             return (assessment, false);
         }
         assessment.is_resent_at_once = context.may_resend_at_once
-            && (assessment.class, assessment.effect) == (Class::Transient, Effect::None)
+            && assessment.class == Class::Transient
+            && self.may_resend(&assessment, context)
             && self.needs_our_resend(&outcome, raw.progress);
         (assessment, raw.refuses_token(verdict))
     }
@@ -93,6 +69,14 @@ impl Sender<'_> {
         }
     }
 
+    #[cold]
+    fn may_resend(&self, assessment: &Assessment, context: AttemptContext) -> bool {
+        let repeat = self.plan.repeat;
+        let repeat = if assessment.never_left { repeat.after_strong_proof() } else { repeat };
+        let effect = assessment.effect.max(context.effect);
+        repeat.allows(self.plan.idempotency, effect == Effect::Possible)
+    }
+
     /// Whether the connection turned the request away, and reqwest has not resent it itself.
     #[cold]
     fn needs_our_resend(&self, outcome: &Outcome<'_>, progress: &AttemptProgress) -> bool {
@@ -100,7 +84,7 @@ impl Sender<'_> {
             && match outcome.known_error() {
                 // reqwest resends these if it can clone the body, unless that is turned off.
                 Some(KnownError::StreamRefused | KnownError::BeyondGoaway) => {
-                    progress.is_tracked() || self.plan.shared.has_built_client.load(Relaxed)
+                    progress.is_tracked() || progress.signs.has(Sign::OurClient)
                 }
                 known_error => known_error == Some(KnownError::NeverWritten),
             }
@@ -112,17 +96,9 @@ impl<'a> RawResult<'a> {
     fn observed(&self) -> Observed<'a> {
         let reached =
             self.result.as_ref().map_or_else(|error| error.url(), |reply| Some(&reply.url));
-        let reply = self.result.as_ref().ok().filter(|_| !self.ambiguous.is_missing);
-        Observed {
-            redirection: self.progress.redirection(self.url, reached),
-            has_connected: self.progress.has_connected(),
-            never_left: self.progress.never_left(),
-            waited: match self.result {
-                Ok(_) => self.ambiguous.waited,
-                Err(_) => self.progress.last_progress().elapsed(),
-            },
-            body: reply.map(|reply| reply.start_of_body()),
-        }
+        let reply = self.result.as_ref().ok().filter(|_| !self.lacks_explanation);
+        let body = reply.map(|reply| reply.start_of_body());
+        Observed { body, ..self.progress.observed(self.url, reached) }
     }
 
     /// An answer from another origin, which a redirect led to, is not about our token.
@@ -135,7 +111,7 @@ impl<'a> RawResult<'a> {
             _ => reply.is_some_and(|reply| reply.head.status == StatusCode::UNAUTHORIZED),
         };
         let is_foreign =
-            |to: &Url| is_redirected(self.url, to) && origin::of(self.url) != origin::of(to);
+            |to: &Url| has_changed(self.url, to) && origin::of(self.url) != origin::of(to);
         is_refusal && !reply.is_some_and(|reply| is_foreign(&reply.url))
     }
 }

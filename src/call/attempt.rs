@@ -1,16 +1,14 @@
 //! One admitted attempt: send it under the timeouts, assess the result, and settle.
 
-use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use http::Extensions;
-use reqwest::Request;
 use reqwest_middleware::Next;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
 use super::admission::Admission;
-use super::assess::{AmbiguousAnswer, RawResult};
+use super::assess::RawResult;
+use super::exchange::Exchange;
 use super::feedback::{Feedback, TokenFeedback};
 use super::gates::Gates;
 use super::plan::Plan;
@@ -18,9 +16,7 @@ use super::result::AttemptResult;
 use crate::auth::isolation;
 use crate::limit::Permits;
 use crate::retry::{Assessment, Class, Effect, Idempotency, Repeat, proxy};
-use crate::transport::{
-    AttemptProgress, AttemptTimer, OuterAttempt, ReadAhead, Redirects, Reply, send,
-};
+use crate::transport::{AttemptProgress, OuterAttempt, ReadAhead, Reply};
 
 pub(super) struct Sender<'a> {
     pub(super) plan: &'a Plan<'a>,
@@ -46,16 +42,16 @@ impl<'a> Sender<'a> {
         extensions: &Extensions,
     ) -> Arc<AttemptProgress> {
         let outer = OuterAttempt::new(self.plan.repeat, extensions, self.plan.shared);
-        let is_prepared = self.plan.shared.is_prepared.load(Relaxed);
         // `Never` is for APIs that write over GET.
         let is_write =
             self.plan.idempotency != Idempotency::Read || self.plan.repeat == Repeat::Never;
         AttemptProgress::new(
             &self.plan.timeouts,
-            is_prepared,
+            self.plan.shared.clients.are_ours(),
             outer,
             admission.index,
             is_write,
+            self.plan.is_nested,
             admission.at,
         )
     }
@@ -70,19 +66,15 @@ impl<'a> Sender<'a> {
         let Plan { timeouts, template, .. } = self.plan;
         let endpoint = admission.endpoint();
         let changed_url = match (&admission.signed, endpoint) {
-            (Some(signed), _) => Some(Box::new(signed.url().clone())),
+            (Some(signed), _) => Some(Box::new(signed.request.url().clone())),
             (None, Some(_)) => Some(Box::new(self.gates.url_at(endpoint).into_owned())),
             (None, None) => None,
         };
         let url = changed_url.as_deref().unwrap_or(template.request.url());
+        self.mark_sent(admission);
         let mut result = {
-            let alarm = pin!(sleep_until(timeouts.first_alarm(admission.at)));
-            let timer = AttemptTimer { timeouts, progress, alarm, url };
-            let sending = {
-                let (request, redirects) = self.request(admission);
-                send(self.next.clone(), request, redirects, extensions, timer)
-            };
-            let mut sent = sending.await;
+            let mut sent =
+                Exchange { sender: self, admission, progress, url }.run(extensions).await;
             if self.gates.isolates_request() {
                 sent = sent.and_then(isolation::refuse_stored);
             }
@@ -90,16 +82,19 @@ impl<'a> Sender<'a> {
             sent.map(|response| Box::new(Reply::new(response, timeouts, upload)))
         };
 
-        let mut ambiguous = AmbiguousAnswer::default();
+        let mut lacks_explanation = false;
         if let Ok(reply) = &mut result {
-            if proxy::is_ambiguous(reply.head.status) {
-                ambiguous = Box::pin(AmbiguousAnswer::read(reply, progress, timeouts)).await;
+            if proxy::is_ambiguous(reply.head.status)
+                && let Some(extent) = proxy::to_explain(&reply.head.headers, reply.length)
+            {
+                reply.read_ahead(extent, timeouts).await;
+                lacks_explanation = !reply.has_read(extent);
             }
             if let Some(extent) = self.to_peek(reply) {
                 reply.read_ahead(extent, timeouts).await;
             }
         }
-        let raw = RawResult { url, result: &result, progress, ambiguous };
+        let raw = RawResult { url, result: &result, progress, lacks_explanation };
         let has_rate_limit = admission.permits.as_ref().is_some_and(Permits::has_rate_limit);
         let (mut assessment, is_token_refused) = self.assess(&raw, has_rate_limit, context);
         if let Ok(reply) = &mut result
@@ -137,9 +132,9 @@ impl<'a> Sender<'a> {
         AttemptResult { index, endpoint, end, latency, result, assessment, refused_token }
     }
 
-    /// The request to send, and the redirects that it may follow.
+    /// Tells the limits and the endpoint that the request is about to leave.
     #[inline]
-    fn request(&self, admission: &mut Admission<'_>) -> (Request, Redirects) {
+    fn mark_sent(&self, admission: &mut Admission<'_>) {
         if let Some(permits) = &mut admission.permits {
             permits.mark_used();
         }
@@ -147,15 +142,6 @@ impl<'a> Sender<'a> {
             failover.sending_to(permit.endpoint);
             permit.send(admission.at);
         }
-        let request = match admission.signed.take() {
-            Some(signed) => *signed,
-            None => self.gates.stamp(admission),
-        };
-        let redirects = match self.plan.idempotency {
-            Idempotency::Read => Redirects::of_read(request.headers()),
-            _ => Redirects::SameRequestWithinOrigin,
-        };
-        (request, redirects)
     }
 
     /// Whether a break in the body counts as a failure of this attempt. It does if the answer is

@@ -16,12 +16,12 @@ use super::plan::Plan;
 use crate::auth;
 use crate::balance::{Endpoint, EndpointPermit, EndpointSet, Endpoints, Probing};
 use crate::config::Affinity;
-use crate::report::{ConfigError, Refusal};
+use crate::report::{ConfigError, Refusal, require};
 use crate::retry::{Assessment, Effect, Idempotency, OtherEndpoint, method};
 use crate::state::Partition;
 use crate::telemetry::Event;
-use crate::transport::carries_credential;
 use crate::util::origin;
+use crate::util::secrets::Grade;
 use crate::util::sync::Lock;
 
 pub(super) struct Failover<'a> {
@@ -59,7 +59,7 @@ impl<'a> Failover<'a> {
     /// Works out where the call may go. Fails if that is nowhere.
     pub(super) fn start(&self) -> Result<(), ConfigError> {
         let (endpoints, wanted) = (self.endpoints, self.wanted()?);
-        let allowed = self.without_untrusted(wanted)?;
+        let allowed = self.without_other_accounts(self.without_untrusted(wanted)?)?;
         let next = match self.plan.options.affinity() {
             Some(Affinity::Preferred(name)) => {
                 endpoints.filter(allowed, |it| it.name.url == name.url && is_in_use(it))
@@ -106,10 +106,11 @@ impl<'a> Failover<'a> {
         let Some(untrusted) = endpoints.members(wanted.without(trusted)).next() else {
             return Ok(wanted);
         };
+        let (request, key) = (plan.request(), &plan.settings().idempotency_header);
+        let has_credential = Grade::WellKnown.headers(request.headers(), key).next().is_some()
+            || Grade::WellKnown.parameters(request.url()).next().is_some();
         // A refresher's request has its secret in the body.
-        if !carries_credential(plan.request(), &plan.settings().idempotency_header)
-            && !auth::in_refresher()
-        {
+        if !has_credential && !auth::in_refresher() {
             return Ok(wanted);
         }
         if trusted.is_empty() {
@@ -121,6 +122,19 @@ impl<'a> Failover<'a> {
             plan.emit_at(Some(untrusted), Event::EndpointNotAllowed);
         }
         Ok(trusted)
+    }
+
+    /// An endpoint with an `Auth` of its own must not get the request's credentials. Those in
+    /// headers are taken out for it. A query is never changed, since a `token` there may be data.
+    fn without_other_accounts(&self, wanted: EndpointSet) -> Result<EndpointSet, ConfigError> {
+        let (endpoints, url) = (self.endpoints, self.plan.request().url());
+        let rest = endpoints.filter(wanted, |endpoint| !endpoint.drops_own_credentials());
+        let Some(other) = endpoints.members(wanted.without(rest)).next() else { return Ok(wanted) };
+        if Grade::WellKnown.parameters(url).next().is_none() {
+            return Ok(wanted);
+        }
+        let rule = "has an `Auth` of its own, so it may not get a credential in the query";
+        require(!rest.is_empty(), "endpoints", origin::of(&other.name.url), rule).map(|()| rest)
     }
 
     /// Chooses the endpoint of the next attempt, among those whose circuit would let it through.
@@ -162,29 +176,15 @@ impl<'a> Failover<'a> {
         self.hosts[endpoint.name.index].get_or_init(|| HostGates::at(self.plan, endpoint))
     }
 
-    /// Whether any attempt so far had a token or a signature.
-    pub(super) fn has_sent_credentials(&self) -> bool {
-        self.hosts.iter().filter_map(OnceLock::get).any(HostGates::has_credentials)
+    /// The gates of the endpoints that the call has gone to.
+    pub(super) fn hosts(&self) -> impl Iterator<Item = &HostGates> {
+        self.hosts.iter().filter_map(OnceLock::get)
     }
 
     pub(super) fn sending_to(&self, endpoint: &Endpoint) {
         let sets = &mut *self.sets.lock();
         sets.tried = sets.tried.with(EndpointSet::of(endpoint));
         sets.next = EndpointSet::default();
-    }
-
-    /// Whether an attempt that ended in this way ties the call to its endpoint.
-    ///
-    /// A 503 without `Retry-After` may come from a proxy whose server has applied the write. With a
-    /// key, staying costs little and is safe.
-    pub(super) fn ties_to_endpoint(&self, assessment: &Assessment) -> bool {
-        let is_keyed = self.plan.idempotency == Idempotency::KeyedWrite;
-        !self.moves_freely
-            && match assessment.effect {
-                Effect::None => false,
-                Effect::Unlikely => is_keyed && assessment.retry_after.is_none(),
-                Effect::Possible => true,
-            }
     }
 
     /// Whether the API has an endpoint in use besides this one.
@@ -199,7 +199,7 @@ impl<'a> Failover<'a> {
         assessment: &Assessment,
         now: Instant,
     ) -> OtherEndpoint {
-        if self.ties_to_endpoint(assessment) {
+        if assessment.effect == Effect::Possible && !self.moves_freely {
             self.sets.lock().allowed = EndpointSet::of(at);
         }
         let unblocked = self.unblocked(now).unwrap_or_default();

@@ -6,14 +6,15 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use http::Method;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 use url::Url;
 
 use super::Stop;
 use super::failover::{self, Failover};
 use super::plan::Plan;
-use crate::auth::{Signer, TokenCache, TokenStore};
+use crate::auth::{CallTokens, Signer, TokenStore};
 use crate::balance::Endpoint;
 use crate::breaker::{CircuitChange, CircuitState, SharedCircuit};
 use crate::config::Target;
@@ -22,9 +23,9 @@ use crate::report::{ConfigError, Refusal, StopReason};
 use crate::retry::{RetryPermit, SharedBudget};
 use crate::state::{Latency, Partition, PartitionName};
 use crate::telemetry::Event;
-use crate::transport::Redirects;
 use crate::util::hook::Hook;
 use crate::util::origin;
+use crate::util::secrets::Grade;
 
 /// The shared state that decides whether a call's attempts may be sent.
 pub(super) struct Gates<'a> {
@@ -41,15 +42,18 @@ pub(super) struct Gates<'a> {
 #[derive(Default)]
 pub(super) struct HostGates {
     pub(super) circuit: Option<Arc<SharedCircuit>>,
-    pub(super) tokens: Option<Arc<TokenCache>>,
+    pub(super) tokens: Option<CallTokens>,
     pub(super) signer: Option<Arc<Signer>>,
+    /// The endpoint has an `Auth` of its own, so the request's credentials are not meant for it.
+    pub(super) drops_own_credentials: bool,
 }
 
 impl HostGates {
     pub(super) fn at(plan: &Plan<'_>, endpoint: &Endpoint) -> Self {
         let partition = Partition { origin: None, name: plan.options.partition() };
         let circuit = plan.options.target.circuit(&endpoint.state.circuits, partition, plan.start);
-        Self::new(plan, circuit, endpoint.tokens.as_deref(), endpoint.signer.as_ref())
+        let (tokens, signer) = (endpoint.tokens.as_deref(), endpoint.signer.as_ref());
+        Self::new(plan, circuit, tokens, signer, endpoint.drops_own_credentials())
     }
 
     #[inline]
@@ -58,16 +62,19 @@ impl HostGates {
         circuit: Option<Arc<SharedCircuit>>,
         tokens: Option<&TokenStore>,
         signer: Option<&Arc<Signer>>,
+        drops_own_credentials: bool,
     ) -> Self {
         let options = &plan.options;
         let headers = plan.request().headers();
         let capacity = plan.settings().api.max_partitions;
-        let tokens = tokens.filter(|_| options.overrides().is_none_or(|it| !it.skip_auth));
+        let tokens = tokens
+            .filter(|_| options.overrides().is_none_or(|it| !it.skip_auth))
+            .filter(|it| !it.is_refreshing() && (drops_own_credentials || !it.yields_to(headers)));
         let own_signer = options.overrides().and_then(|it| it.signer.as_ref());
         Self {
             circuit,
-            tokens: tokens
-                .and_then(|it| it.cache(headers, options.partition(), capacity, plan.start)),
+            tokens: tokens.map(|it| it.for_call(options.partition(), capacity, plan.start)),
+            drops_own_credentials,
             signer: own_signer.or(signer.filter(|signer| !signer.is_running())).cloned(),
         }
     }
@@ -75,6 +82,11 @@ impl HostGates {
     #[inline]
     pub(super) fn has_credentials(&self) -> bool {
         self.tokens.is_some() || self.signer.is_some()
+    }
+
+    #[inline]
+    pub(super) fn own_rotation(&self) -> Option<impl Future<Output = ()>> {
+        self.tokens.as_ref()?.own_rotation()
     }
 }
 
@@ -87,15 +99,8 @@ impl<'a> Gates<'a> {
                 Some(endpoints) => (HostGates::default(), Some(Failover::new(plan, endpoints))),
                 None => {
                     let circuit = target.circuit(&target.tables.circuits, partition, now);
-                    (
-                        HostGates::new(
-                            plan,
-                            circuit,
-                            target.tokens.as_deref(),
-                            target.signer.as_ref(),
-                        ),
-                        None,
-                    )
+                    let (tokens, signer) = (target.tokens.as_deref(), target.signer.as_ref());
+                    (HostGates::new(plan, circuit, tokens, signer, false), None)
                 }
             };
             let budget = target.budget(partition, now);
@@ -124,6 +129,20 @@ impl<'a> Gates<'a> {
             .map_or(&self.own_host, |(failover, it)| failover.host(it))
     }
 
+    /// The gates of each place that the call has gone to.
+    #[inline]
+    pub(super) fn hosts(&self) -> impl Iterator<Item = &HostGates> {
+        self.failover.iter().flat_map(|failover| failover.hosts()).chain([&self.own_host])
+    }
+
+    /// Waits until each rotating token whose renewal this call has started is stored.
+    pub(super) async fn wait_for_rotations(&self) {
+        let limit = self.plan.timeouts.wait_limit(Instant::now());
+        let stored = join_all(self.hosts().filter_map(HostGates::own_rotation));
+        // The call's own result stands either way.
+        let _ = timeout_at(limit.at, stored).await;
+    }
+
     /// The request's URL, as it is sent to `endpoint`.
     pub(super) fn url_at(&self, endpoint: Option<&Endpoint>) -> Cow<'a, Url> {
         let url = self.plan.template.request.url();
@@ -139,12 +158,11 @@ impl<'a> Gates<'a> {
     #[inline]
     pub(super) fn isolates_response(&self) -> bool {
         let has_own_credential = || {
+            let (request, key) = (self.plan.request(), &self.plan.settings().idempotency_header);
             self.plan.options.partition().is_some()
-                && Redirects::has_credential(self.plan.request().headers())
+                && Grade::Suspected.headers(request.headers(), key).next().is_some()
         };
-        let has_ours = self.own_host.has_credentials()
-            || self.failover.as_ref().is_some_and(|it| it.has_sent_credentials());
-        (has_ours || has_own_credential())
+        (self.hosts().any(HostGates::has_credentials) || has_own_credential())
             && self.plan.settings().cache_isolation
             && matches!(*self.plan.request().method(), Method::GET | Method::HEAD)
     }

@@ -22,6 +22,7 @@ mod admission;
 mod assess;
 mod attempt;
 mod checkpoint;
+mod exchange;
 mod failover;
 mod feedback;
 mod gates;
@@ -58,8 +59,8 @@ use crate::client::Shared;
 use crate::report::{CallError, Cause, NotSent, Refusal, StopReason};
 use crate::retry::{AttemptFacts, Class, Effect, OtherEndpoint, RetryPermit, Step, Used};
 use crate::transport::{ReadAhead, hide_url, refusal_error};
-use crate::util::jitter;
 use crate::util::time::{after, pause};
+use crate::util::{jitter, secrets};
 
 pub(crate) fn run<'a>(
     shared: &'a Shared,
@@ -73,6 +74,9 @@ pub(crate) fn run<'a>(
         let sender = Sender { plan: &plan, gates: &gates, next };
         let mut call = Call::new(&sender, extensions);
         let stop = call.drive(extensions).await;
+        if gates.hosts().any(|host| host.own_rotation().is_some()) {
+            Box::pin(gates.wait_for_rotations()).await;
+        }
         call.finish(stop)
     })
 }
@@ -213,6 +217,9 @@ impl<'a> Call<'a> {
             if let Some(refusal) = refusal {
                 return self.wait_if_postponed(refusal).await;
             }
+            if let Some(checkpoint) = self.sender.plan.options.checkpoint() {
+                checkpoint.assessed(self.recorder.effect);
+            }
             match self.next_step() {
                 Step::Stop(reason) => Err(Stop::Decided(reason)),
                 Step::Refresh => self.refresh().await,
@@ -256,6 +263,7 @@ impl<'a> Call<'a> {
         let facts = AttemptFacts {
             class: last.assessment.class,
             token_refused: last.refused_token.is_some(),
+            never_left: last.assessment.never_left,
             is_resent_at_once: last.assessment.is_resent_at_once,
             may_have_acted: self.recorder.effect == Effect::Possible,
             replayable: plan.template.is_replayable(),
@@ -326,6 +334,11 @@ impl<'a> Call<'a> {
                 if self.sender.gates.isolates_response() {
                     isolation::mark_response(&mut reply.head.headers);
                 }
+                if self.sender.plan.hides_urls() && reply.will_fail() {
+                    let is_signed = self.sender.gates.hosts().any(|host| host.signer.is_some());
+                    let unsigned = is_signed.then(|| self.sender.plan.request().url());
+                    secrets::blank_in_query(&mut reply.url, unsigned);
+                }
                 Ok(reply.into_response(self.recorder.close(&stop, None)))
             }
             Some((Err(error), endpoint)) => Err(self.fail(Some(error), endpoint, &stop)),
@@ -358,8 +371,8 @@ impl<'a> Call<'a> {
                     Some(cause),
                 )
             }
-            None if plan.settings().full_urls_in_errors => (error, None),
-            None => hide_url(error, url),
+            None if plan.hides_urls() => hide_url(error, url),
+            None => (error, None),
         };
         CallError::explain(&error, &self.recorder.close(stop, hidden));
         error

@@ -11,11 +11,11 @@ use tokio::time::Instant;
 use crate::auth;
 use crate::balance::Endpoint;
 use crate::client::Shared;
-use crate::config::{ResolvedOptions, Settings, Target};
+use crate::config::{CallOptions, ResolvedOptions, Settings, Target};
 use crate::retry::{Hedge, Idempotency, Repeat, RetryRules, key};
 use crate::scope;
 use crate::telemetry::{CallLabels, Event};
-use crate::transport::{OuterAttempt, Template, Timeouts};
+use crate::transport::{OuterAttempt, Template, Timeouts, missing_from};
 
 pub(super) struct Plan<'a> {
     pub(super) shared: &'a Shared,
@@ -40,7 +40,11 @@ impl<'a> Plan<'a> {
         let start = Instant::now();
         let outer = OuterAttempt::of(extensions);
         let target = shared.target(request);
-        let options = ResolvedOptions::new(target, scope::current(), extensions.get());
+        let mut carried = missing_from(extensions, request).unwrap_or_default();
+        let built_with = carried.remove::<CallOptions>().map(|it| it.over(extensions.get()));
+        let own = built_with.as_ref().or_else(|| extensions.get());
+        let factory = extensions.get().or_else(|| carried.get());
+        let options = ResolvedOptions::new(target, scope::current(), own);
         let key = attach_key(request, &options, outer.is_some());
         Self {
             shared,
@@ -49,7 +53,7 @@ impl<'a> Plan<'a> {
             idempotency: Idempotency::of(request.method(), key.is_some(), options.is_read_only()),
             repeat: options.repeat().capped(outer.map(|outer| outer.repeat)),
             is_nested: outer.is_some(),
-            template: Template::new(request, extensions.get(), options.settings().replay_limit),
+            template: Template::new(request, factory, options.settings().replay_limit),
             options,
             key,
         }
@@ -120,6 +124,13 @@ impl<'a> Plan<'a> {
         self.is_nested || self.options.scope.as_ref().is_some_and(|scope| scope.no_retries)
     }
 
+    /// An inner `Resilience` leaves URLs to the outer one, to which a change would look like a
+    /// redirect.
+    #[inline]
+    pub(super) fn hides_urls(&self) -> bool {
+        !self.is_nested && !self.settings().full_urls_in_errors
+    }
+
     #[inline]
     pub(super) fn labels(&self) -> CallLabels<'_> {
         CallLabels::new(self.request(), &self.options)
@@ -145,11 +156,15 @@ fn attach_key(
     let header = &options.settings().idempotency_header;
     let from_options = options.overrides().and_then(|it| it.key.as_ref()?.as_ref());
     let is_write = key::is_needed(request.method()) && !options.is_read_only();
-    let key = match key::supplied(request.headers(), header, from_options) {
+    let needs_one = is_write && generates_keys(options) && !is_nested;
+    let mut key = match key::supplied(request.headers(), header, from_options) {
         Some(key) => key.clone(),
-        None if is_write && generates_keys(options) && !is_nested => key::generate()?,
+        None if needs_one => key::generate()?,
         None => return None,
     };
+    if let Some(checkpoint) = options.checkpoint().filter(|_| needs_one) {
+        key = checkpoint.keep_key(key);
+    }
     request.headers_mut().insert(header, key.clone());
     Some(key)
 }

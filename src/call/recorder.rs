@@ -87,7 +87,6 @@ impl<'a> Recorder<'a> {
         self.retry_after = result.assessment.retry_after;
         let last = self.last.insert(result.assessment.summary());
         if let (Some(failover), Some(endpoint)) = (failover, result.endpoint) {
-            last.ties_to_endpoint = failover.ties_to_endpoint(&result.assessment);
             last.has_other_endpoint =
                 result.assessment.may_pass_elsewhere() && failover.has_other_endpoint(endpoint);
         }

@@ -8,6 +8,7 @@ use crate::auth::isolation;
 use crate::report::Refusal;
 use crate::scope::peer;
 use crate::transport::in_memory;
+use crate::util::secrets;
 
 impl Gates<'_> {
     #[inline]
@@ -16,8 +17,17 @@ impl Gates<'_> {
         if admission.endpoint.is_some() {
             *request.url_mut() = self.url_at(admission.endpoint()).into_owned();
         }
+        if admission.host.drops_own_credentials {
+            secrets::remove(request.headers_mut(), &self.plan.settings().idempotency_header);
+            if let Some(of_api) = &self.plan.options.target.tokens {
+                request.headers_mut().remove(of_api.header());
+            }
+        }
         if let Some(credential) = &admission.credential {
             request.headers_mut().insert(&credential.header, credential.value.clone());
+            if let Some(checkpoint) = self.plan.options.checkpoint() {
+                checkpoint.sends_token(&credential.value);
+            }
         }
         if self.isolates_request() {
             isolation::mark_request(request.headers_mut());

@@ -25,7 +25,7 @@ use crate::call;
 use crate::config::{Config, Target};
 use crate::report::ConfigError;
 use crate::state::{Partition, PartitionName};
-use crate::transport::{ConnectLayer, with_safe_defaults};
+use crate::transport;
 use crate::util::origin;
 
 /// The middleware. Clones share their budgets, circuits, rate limits and tokens.
@@ -57,8 +57,8 @@ impl Resilience {
         ResilienceBuilder::default()
     }
 
-    /// A builder for the reqwest client under this middleware. It is [prepared](Self::prepare), and
-    /// has these settings, each of which you can override:
+    /// A builder for the reqwest client under this middleware. It lets the middleware see each
+    /// connect and each redirect, and has these settings, each of which you can override:
     ///
     /// | What it does | Method of `reqwest::ClientBuilder` |
     /// | --- | --- |
@@ -70,7 +70,8 @@ impl Resilience {
     /// | Leaves it to the middleware to resend what an HTTP/2 server refused | `retry` |
     ///
     /// A read follows redirects, but leaves its origin only where no credential goes with it. A
-    /// write follows only a 307 or a 308 within its origin. Any other redirect is the response.
+    /// write follows only a 307 or a 308 within its origin, and a 303 is its response. Any other
+    /// redirect is an error of the kind [`Redirect`](crate::ErrorKind::Redirect).
     ///
     /// reqwest's connect timeout is fixed, and is set to the longest in the settings at this
     /// moment. If a call or a reload may need a longer one, set that on the builder.
@@ -85,21 +86,9 @@ impl Resilience {
     /// # Ok::<(), reqwest::Error>(())
     /// ```
     pub fn client_builder(&self) -> reqwest::ClientBuilder {
-        self.0.has_built_client.store(true, Relaxed);
-        with_safe_defaults(
-            self.prepare(reqwest::Client::builder()),
-            self.0.snapshot().longest_connect_timeout(),
-        )
-    }
-
-    /// Lets this middleware see when the client is connecting. It changes nothing else.
-    ///
-    /// Without it, a request with a body in memory has no connect timeout of its own, and later
-    /// middleware cannot clone a request that has no body. Once you prepare one client, prepare all
-    /// that share this `Resilience`: on the others, a connect counts against the read timeout.
-    pub fn prepare(&self, builder: reqwest::ClientBuilder) -> reqwest::ClientBuilder {
-        self.0.is_prepared.store(true, Relaxed);
-        builder.connector_layer(ConnectLayer)
+        self.0.clients.has_built_one.store(true, Relaxed);
+        let guarded = self.0.provided.credentials.exposed_origins();
+        transport::client_builder(self.0.snapshot().longest_connect_timeout(), guarded)
     }
 
     /// Drops the token for `url`'s origin, as when another user signs in. The next call fetches
@@ -133,8 +122,8 @@ impl Resilience {
     /// one under way has ended and its [refresh token](crate::Auth::refresh_token_storage) is
     /// stored.
     ///
-    /// Without it, a refresh can be cut off after the issuer has replaced the refresh token. The
-    /// next process then sends the old one, and many issuers revoke the grant.
+    /// A call waits for the renewal that it has started. This also waits for those whose calls were
+    /// dropped or reached their deadline, as when a server stops.
     ///
     /// Call it last, since it holds for all clones and cannot be undone. Calls go on with the
     /// tokens in hand, and after that they fail as [`NoToken`](crate::ErrorKind::NoToken). It waits
@@ -171,7 +160,6 @@ impl Resilience {
     /// kill switch apply at once to every request that has not been sent.
     ///
     /// An empty file is a valid `Config`, which removes every API that the builder does not have.
-    /// So write a new file under another name, and then rename it.
     ///
     /// ```
     /// use reqwest_resilience::{Api, CircuitState, Config, Resilience};
@@ -186,7 +174,9 @@ impl Resilience {
     ///
     /// # Errors
     ///
-    /// If a setting cannot work. The error names it, and nothing has changed.
+    /// If a setting cannot work, or if `config` would allow more resends by leaving one out: `repeat`,
+    /// `strict_rejections`, `idempotency_keys`, `idempotency_header` or `read_only`. To loosen one of
+    /// these, give its new value. The error names the setting, and nothing has changed.
     pub fn reload(&self, config: Config) -> Result<(), ConfigError> {
         self.0.reload(&config)
     }

@@ -4,11 +4,11 @@ use reqwest_middleware::RequestBuilder;
 
 use crate::config::CallOptions;
 use crate::report::BoxError;
-use crate::transport::{BodyFactory, Upload};
+use crate::transport::{BodyFactory, Upload, carry};
 
 /// Methods that this crate adds to reqwest-middleware's `RequestBuilder`.
 ///
-/// What they add travels in the builder's extensions, which `build()` drops: use `send()`.
+/// What they add stays with the request through `build()`, for `execute` or for an outbox.
 pub trait RequestBuilderExt: sealed::Sealed {
     /// Sets options for this call, on top of any that it already has.
     #[must_use]
@@ -40,9 +40,8 @@ pub trait RequestBuilderExt: sealed::Sealed {
 }
 
 impl RequestBuilderExt for RequestBuilder {
-    fn options(mut self, options: CallOptions) -> Self {
-        let merged = options.or(self.extensions().get_or_insert_default());
-        self.with_extension(merged)
+    fn options(self, options: CallOptions) -> Self {
+        carry(self, |extensions| options.over(extensions.get()))
     }
 
     fn body_factory<F, Fut, B>(self, factory: F) -> Self
@@ -51,7 +50,7 @@ impl RequestBuilderExt for RequestBuilder {
         Fut: Future<Output = Result<B, BoxError>> + Send + 'static,
         B: Into<Upload>,
     {
-        self.with_extension(BodyFactory::new(factory))
+        carry(self, |_| BodyFactory::new(factory))
     }
 }
 

@@ -1,16 +1,17 @@
 //! What all clones of a `Resilience` share, and how a reload replaces its settings.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 use std::{fmt, mem};
 
 use reqwest::Request;
 use tokio::sync::Notify;
 
-use crate::config::{Config, Provided, Snapshot, Target};
+use crate::config::{Config, Provided, Snapshot, Target, loosening};
 use crate::report::ConfigError;
 use crate::telemetry::Telemetry;
+use crate::transport::KnownClients;
 use crate::util::sync::Lock;
 
 pub(crate) struct Shared {
@@ -20,10 +21,7 @@ pub(crate) struct Shared {
     /// Wakes the calls that wait for a limit.
     pub(crate) reloaded: Notify,
     waiters: AtomicU64,
-    /// Whether `prepare` has been called. The reqwest client itself cannot be asked.
-    pub(crate) is_prepared: AtomicBool,
-    /// A client has come from `client_builder`, which turns reqwest's own resends off.
-    pub(crate) has_built_client: AtomicBool,
+    pub(crate) clients: KnownClients,
     pub(crate) telemetry: Telemetry,
     /// The builder's settings. It is held during a reload, so that each snapshot takes its state
     /// from the one just before it.
@@ -43,8 +41,7 @@ impl Shared {
             generation: AtomicU64::new(0),
             reloaded: Notify::new(),
             waiters: AtomicU64::new(0),
-            is_prepared: AtomicBool::new(false),
-            has_built_client: AtomicBool::new(false),
+            clients: KnownClients::default(),
             telemetry,
             code: Lock::new(code),
             provided,
@@ -55,7 +52,11 @@ impl Shared {
         let code = self.code.lock();
         // All that can fail or take time comes before the swap, and the old snapshot is dropped
         // after it. So calls wait only for the swap of one pointer.
-        let new = Snapshot::new(config.over(&code)?, &self.provided, Some(&self.snapshot()))?;
+        let new = {
+            let old = self.snapshot();
+            let new = Snapshot::new(config.over(&code)?, &self.provided, Some(&old))?;
+            loosening::check(&old, config, &new).map(|()| new)?
+        };
         let generation = new.default.generation;
         let apis = new.apis.len();
         let old = {

@@ -92,6 +92,7 @@ pub(super) fn resolve(
         Ok(Endpoint {
             name: Arc::new(EndpointName { index, url: url.clone() }),
             state: state.unwrap_or_else(|| Arc::new(EndpointState::new(Instant::now()))),
+            has_own_auth: tokens.is_some() && pair.origin != pair.endpoint,
             tokens: tokens.or_else(|| origin.tokens.clone()),
             signer: signer.or_else(|| origin.signer.clone()),
             is_trusted,

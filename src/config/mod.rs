@@ -13,6 +13,7 @@ mod endpoints;
 #[cfg(feature = "serde")]
 mod file;
 mod layer;
+pub(crate) mod loosening;
 mod merge;
 mod options;
 mod path_tree;
@@ -161,7 +162,7 @@ impl Config {
         }
         if let Some(limit) = self.rate_limit_of(origin) {
             layer.rate_limit = Some(Some(limit.clone()));
-            layer.throttled_when = limit.throttled_when.clone();
+            layer.throttled_when = limit.throttled_when.clone().or(layer.throttled_when);
         }
         layer
     }

@@ -17,8 +17,8 @@ use crate::util::hook::Hook;
 /// the request's [`Route`](crate::Route) and [`Api`](crate::Api), and then from the
 /// [builder](crate::ResilienceBuilder), whose methods of the same names give the defaults.
 ///
-/// Pass it with [`RequestBuilderExt::options`](crate::RequestBuilderExt::options), or with
-/// `with_extension`, which replaces any options already there.
+/// Pass it with [`RequestBuilderExt::options`](crate::RequestBuilderExt::options). `with_extension`
+/// works too, but it replaces any options already there, and `build()` drops what it adds.
 ///
 /// ```
 /// use std::time::Duration;
@@ -209,6 +209,14 @@ impl CallOptions {
     /// Names the thing that the call is about, in logs.
     pub fn entity_id(self, id: impl AsRef<str>) -> Self {
         Self { entity_id: Some(id.as_ref().into()), ..self }
+    }
+
+    /// As [`or`](Self::or), if there is a `base`.
+    pub(crate) fn over(self, base: Option<&Self>) -> Self {
+        match base {
+            Some(base) => self.or(base),
+            None => self,
+        }
     }
 
     /// These options, with what they leave unset taken from `base`.

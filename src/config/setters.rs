@@ -8,7 +8,8 @@ macro_rules! route_setters {
         /// The limit on DNS, TCP and TLS together, for each attempt. The default is 3 s.
         ///
         /// For a request with a body in memory it needs a client from
-        /// [`Resilience::prepare`](crate::Resilience::prepare).
+        /// [`client_builder`](crate::Resilience::client_builder). On another, the read timeout
+        /// covers that connect.
         pub fn connect_timeout(mut self, timeout: std::time::Duration) -> Self {
             self.layer().connect_timeout = Some(timeout);
             self
@@ -90,14 +91,12 @@ macro_rules! route_setters {
             self
         }
 
-        /// Counts every 503, 408 and refused HTTP/2 stream as an unknown outcome, and never as a
-        /// rejection. Off by default.
+        /// Counts a 503 or a 408 as an unknown outcome even if it shows a refusal, as with
+        /// `Retry-After`. Off by default. Your classifier and `throttled_when` still count.
         ///
-        /// Proxies and timeout layers can send these after the write was applied, and the answer
-        /// does not always show it. With this, a write without a key is not resent after one,
-        /// unless your classifier or `throttled_when` knows better. reqwest resends a refused
-        /// stream by itself, except on a client from
-        /// [`client_builder`](crate::Resilience::client_builder).
+        /// On a client that is not from [`client_builder`](crate::Resilience::client_builder), it
+        /// also keeps reqwest from resending a write without a key after a refused HTTP/2 stream.
+        /// A later middleware then cannot read or clone that write's body.
         pub fn strict_rejections(mut self, strict: bool) -> Self {
             self.layer().strict_rejections = Some(strict);
             self
@@ -107,9 +106,9 @@ macro_rules! route_setters {
         /// `Idempotency-Key`. Off by default.
         ///
         /// Each POST or PATCH without a key then gets a new UUID, the same on every attempt, and is
-        /// retried. An API that ignores the header will apply such a write twice.
+        /// retried. So turn it on only for an [`Api`](crate::Api) that documents the header.
         ///
-        /// It does not cover the outbox, where each message asks for a key with `Message::keyed`.
+        /// An outbox message gets its key before its first try, and keeps it for all of them.
         pub fn idempotency_keys(mut self, honoured: bool) -> Self {
             self.layer().idempotency_keys = Some(honoured);
             self
@@ -161,7 +160,8 @@ macro_rules! route_setters {
         /// Paces the requests of each partition. Off by default. A route's limit applies in
         /// addition to its API's.
         pub fn rate_limit(mut self, limit: $crate::RateLimit) -> Self {
-            self.layer().throttled_when = limit.throttled_when.clone();
+            let layer = self.layer();
+            layer.throttled_when = limit.throttled_when.clone().or(layer.throttled_when.take());
             self.layer().rate_limit = Some(Some(limit));
             self
         }

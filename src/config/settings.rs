@@ -90,6 +90,13 @@ impl Settings {
             route_limits: limits_of(&route.layer, &layer),
             route_pattern: route.path.as_ref().map(|path| path.text.as_ref().into()),
             operation: route.name.clone(),
+            throttled_when: match (route.layer.throttled_when.clone(), self.throttled_when.clone())
+            {
+                (Some(Hook(of_route)), Some(Hook(of_api))) => {
+                    Some(Hook(Arc::new(move |outcome| of_route(outcome) || of_api(outcome))))
+                }
+                (of_route, of_api) => of_route.or(of_api),
+            },
             ..Self::under(Arc::clone(&self.api), layer)
         }
     }

@@ -27,7 +27,7 @@ use crate::report::ConfigError;
 use crate::util::origin;
 
 /// An API keeps its state if it keeps its URL, or both its name and its origin.
-const IS_SAME_API: [IsSame<Api>; 2] =
+pub(super) const IS_SAME_API: [IsSame<Api>; 2] =
     [|a, b| a.url == b.url, |a, b| a.has_same_name(b) && a.origin() == b.origin()];
 
 /// What only the builder can give. No reload changes it.

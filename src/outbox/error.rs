@@ -41,6 +41,9 @@ pub enum ErrorKind {
     /// The database is still open to the first release, which would mishandle what was asked for.
     /// Nothing was changed. Call [`Outbox::upgrade`](crate::outbox::Outbox::upgrade).
     NeedsUpgrade,
+    /// The message was not stored, since a message that has failed holds its
+    /// [`dedupe_key`](crate::outbox::Message::dedupe_key). Requeue or purge that one.
+    DuplicateOfFailed,
 }
 
 impl Error {

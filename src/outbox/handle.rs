@@ -45,6 +45,7 @@ const MAX_BATCH: usize = 100_000;
 /// | --- | --- |
 /// | `Config` | The URL, a filter or another argument cannot be used |
 /// | `InvalidMessage` | An enqueue refuses a [`Message`] |
+/// | `DuplicateOfFailed` | An enqueue meets the dedupe key of a message that has failed |
 /// | `Database` | The database fails, or gives no answer in 30 s. A write may still have been applied |
 /// | `NotFound`, `WrongStatus` | `requeue` or `settle` is given a message that it does not apply to |
 /// | `NeedsUpgrade`, `NewerFormat` | The database's format is too old for the operation, or too new |
@@ -63,8 +64,8 @@ impl Outbox {
     /// Opens the outbox at a URL such as `sqlite://outbox.db` or `postgres://user@host/database`,
     /// and creates its tables. Any number of processes may do so at once.
     ///
-    /// A SQLite file is created if it is missing, and set to a write-ahead log that is synced on
-    /// every commit. The tables of the first release are extended, and it can go on using them
+    /// A SQLite file that is missing is created, for its owner alone. It is set to a write-ahead log
+    /// that is synced on every commit. The tables of the first release are extended, and it can go on using them
     /// until [`upgrade`](Self::upgrade). A database from a newer release is refused and left as it
     /// is. A version of SQLite that can lose commits is refused too.
     pub async fn connect(url: &str) -> Result<Self, Error> {
@@ -73,8 +74,8 @@ impl Outbox {
 
     /// Opens the outbox in the database of your own pool, and creates or extends its tables.
     ///
-    /// The pool's settings are left alone, so a message is as durable as your own commits are.
-    /// A version of SQLite that can lose commits is refused.
+    /// An enqueue is as durable as your own commits are. A worker's commits are always synced, so
+    /// that no crash can hide that a request was sent. A version of SQLite that can lose commits is refused.
     pub async fn with_pool<DB: Database>(pool: sqlx::Pool<DB>) -> Result<Self, Error> {
         Self::builder().with_pool(pool).await
     }
@@ -102,7 +103,7 @@ impl Outbox {
     }
 
     /// Stores up to 100,000 messages in one transaction, which is much faster than one at a time.
-    /// If one of them is not valid, none is stored.
+    /// If one of them is refused, none is stored.
     ///
     /// The results are in the order of the messages, and tell which were duplicates.
     ///

@@ -1,5 +1,6 @@
 //! The errors that this crate makes itself, and searching an error's sources.
 
+use std::borrow::Cow;
 use std::error::Error;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -7,7 +8,8 @@ use std::{fmt, io, iter};
 
 use super::{ErrorKind, History, NotSent, Refusal};
 
-/// A failure that this crate found itself: a timeout, or a refusal to send.
+/// A failure that this crate found itself: a timeout, or a refusal to send a request or to follow
+/// a redirect.
 ///
 /// A timeout arrives as the source of a `reqwest::Error`, so that `is_timeout()` works as before.
 /// A refusal arrives as `Error::Middleware`. [`ErrorKind::of`] and [`History::of_error`] look
@@ -25,9 +27,8 @@ enum Detail {
     Timeout(Timeout, io::Error),
     Refused(Refusal),
     Withheld(ErrorKind),
-    /// A request that this client could never send. The text holds no secret.
-    #[cfg(feature = "webhooks")]
-    Unsendable(ErrorKind, &'static str),
+    /// The text holds no secret.
+    Worded(ErrorKind, Cow<'static, str>),
 }
 
 /// Which limit ran out, and how long it was.
@@ -53,9 +54,7 @@ impl CallError {
             }
             Detail::Timeout(..) => ErrorKind::ReadTimeout,
             Detail::Refused(ref refusal) => refusal.kind(),
-            Detail::Withheld(kind) => kind,
-            #[cfg(feature = "webhooks")]
-            Detail::Unsendable(kind, _) => kind,
+            Detail::Withheld(kind) | Detail::Worded(kind, _) => kind,
         }
     }
 
@@ -68,12 +67,6 @@ impl CallError {
         Self::new(Detail::Timeout(timeout, io::ErrorKind::TimedOut.into()))
     }
 
-    /// Whether this is a timeout that a prepared client could have told from a failure to connect.
-    #[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
-    pub(crate) fn needs_prepared_client(&self) -> bool {
-        matches!(self.detail, Detail::Timeout(Timeout::ConnectOrHead(_), _))
-    }
-
     pub(crate) fn refused(refusal: Refusal) -> Self {
         Self::new(Detail::Refused(refusal))
     }
@@ -83,9 +76,8 @@ impl CallError {
         Self::new(Detail::Withheld(kind))
     }
 
-    #[cfg(feature = "webhooks")]
-    pub(crate) fn unsendable(kind: ErrorKind, reason: &'static str) -> Self {
-        Self::new(Detail::Unsendable(kind, reason))
+    pub(crate) fn worded(kind: ErrorKind, text: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(Detail::Worded(kind, text.into()))
     }
 
     fn new(detail: Detail) -> Self {
@@ -118,8 +110,7 @@ impl fmt::Display for CallError {
         match &self.detail {
             Detail::Timeout(timeout, _) => timeout.fmt(f)?,
             Detail::Refused(refusal) => refusal.fmt(f)?,
-            #[cfg(feature = "webhooks")]
-            Detail::Unsendable(_, reason) => f.write_str(reason)?,
+            Detail::Worded(_, text) => f.write_str(text)?,
             Detail::Withheld(kind) => {
                 write!(
                     f,
@@ -151,7 +142,7 @@ impl fmt::Display for Timeout {
             Self::ConnectOrHead(limit) => write!(
                 f,
                 "no connection or no response within {limit:?} (`read_timeout`); \
-                 build the client through `Resilience::prepare` to tell the two apart"
+                 a client from `Resilience::client_builder` can tell the two apart"
             ),
             Self::Body(limit) => {
                 write!(f, "the response body was silent for {limit:?} (`read_timeout`)")

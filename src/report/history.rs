@@ -94,12 +94,14 @@ impl History {
 
     /// Whether any attempt may have taken effect, a successful one included.
     ///
-    /// It is false only if the server rejected every attempt or never got one. So if it is true on
-    /// a 412, an earlier attempt whose response was lost may be the cause.
+    /// It is false only if every attempt has one of these proofs, and showed no sign of a redirect:
     ///
-    /// A 4xx or a 503 is a rejection. But a 503 or a 408 is not if it is slow and has no
-    /// `Retry-After`, if Envoy says that it lost the request, or under
-    /// [`strict_rejections`](crate::ResilienceBuilder::strict_rejections).
+    /// - The request never left.
+    /// - The answer was a 4xx, except 408 and 499.
+    /// - It was a 503, 529 or 408 that shows a refusal, as with `Retry-After`.
+    /// - Your classifier or `throttled_when` says so.
+    ///
+    /// So if it is true on a 412, an earlier attempt whose response was lost may be the cause.
     ///
     /// It covers only this call. A 409 may mean that another call with the same key is running.
     pub fn may_have_acted(&self) -> bool {

@@ -41,7 +41,7 @@ pub enum ErrorKind {
     RequestBody,
     /// The response is not HTTP, or its body cannot be decoded.
     InvalidResponse,
-    /// A redirect could not be followed, as in a loop.
+    /// A redirect was not followed: it was not safe, or it was part of a loop.
     Redirect,
     /// The circuit breaker is open, or the kill switch is on. Nothing was sent.
     CircuitOpen,

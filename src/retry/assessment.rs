@@ -6,9 +6,9 @@ use http::{Method, StatusCode};
 use reqwest::Response;
 use url::Url;
 
-use super::{Class, Effect, Observed, Outcome, Verdict, retry_after};
+use super::{Class, Effect, Observed, Outcome, Verdict, effect, retry_after};
 use crate::report::{Attempt, CallError, ErrorKind, History, StopReason};
-use crate::transport::Redirection;
+use crate::transport::has_changed;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Assessment {
@@ -17,8 +17,12 @@ pub(crate) struct Assessment {
     pub(crate) error_kind: Option<ErrorKind>,
     /// The classifier or the server said not to retry.
     pub(crate) is_vetoed: bool,
+    /// The classifier called it a success.
+    pub(crate) is_approved: bool,
     /// The server asked the client to slow down.
     pub(crate) is_throttled: bool,
+    /// No server got the request.
+    pub(crate) never_left: bool,
     /// The connection turned the request away unseen, and the call will send it again at once.
     pub(crate) is_resent_at_once: bool,
     pub(crate) effect: Effect,
@@ -31,9 +35,9 @@ pub(crate) struct Assessment {
 pub(crate) struct AssessmentSummary {
     pub(crate) class: Class,
     pub(crate) is_vetoed: bool,
+    pub(crate) is_approved: bool,
     pub(crate) is_throttled: bool,
-    /// The write must stay with this attempt's endpoint.
-    pub(crate) ties_to_endpoint: bool,
+    pub(crate) never_left: bool,
     /// Another endpoint was in use, so a failure says nothing about the API as a whole.
     pub(crate) has_other_endpoint: bool,
 }
@@ -55,7 +59,9 @@ impl Assessment {
         class: Class::Success,
         error_kind: None,
         is_vetoed: false,
+        is_approved: false,
         is_throttled: false,
+        never_left: false,
         is_resent_at_once: false,
         effect: Effect::Possible,
         retry_after: None,
@@ -115,7 +121,9 @@ impl Assessment {
             },
             error_kind: outcome.error_kind,
             is_vetoed: outcome.is_vetoed(verdict),
+            is_approved: class == Class::Success && verdict.is_some(),
             is_throttled: options.is_throttled,
+            never_left: effect::never_left(outcome, observed),
             is_resent_at_once: false,
             effect,
             retry_after: asked.max(verdict.and_then(Verdict::wait)),
@@ -124,12 +132,13 @@ impl Assessment {
 
     #[inline]
     pub(crate) fn summary(&self) -> AssessmentSummary {
-        let Self { class, is_vetoed, is_throttled, .. } = *self;
+        let Self { class, is_vetoed, is_approved, is_throttled, never_left, .. } = *self;
         AssessmentSummary {
             class,
             is_vetoed,
+            is_approved,
             is_throttled,
-            ties_to_endpoint: false,
+            never_left,
             has_other_endpoint: false,
         }
     }
@@ -180,34 +189,21 @@ impl History {
         method: &Method,
         url: &Url,
         result: &reqwest_middleware::Result<Response>,
-        options: AssessOptions,
     ) -> Self {
-        Self::after(Duration::ZERO, method, url, result, options)
+        let head = result.as_ref().map(|response| (response.status(), response.headers()));
+        let reached = result.as_ref().map_or_else(|error| error.url(), |it| Some(it.url()));
+        let is_redirected = reached.is_some_and(|reached| has_changed(url, reached));
+        let observed = Observed { is_redirected, ..Observed::default() };
+        Self::of_one(&Outcome::new(method, url, head), AssessOptions::default(), observed)
     }
 
-    /// As [`Self::from_result`], for a result that took as long as `waited`.
-    pub(crate) fn after(
-        waited: Duration,
-        method: &Method,
-        url: &Url,
-        result: &reqwest_middleware::Result<Response>,
+    /// The history of a call whose only attempt had this `outcome`.
+    pub(crate) fn of_one(
+        outcome: &Outcome<'_>,
         options: AssessOptions,
+        observed: Observed<'_>,
     ) -> Self {
-        let outcome = Outcome {
-            method,
-            url,
-            head: result.as_ref().map(|response| (response.status(), response.headers())),
-            error_kind: result.as_ref().err().map(|error| ErrorKind::of(error)),
-            body: &[],
-        };
-        let reached = result.as_ref().map_or_else(|error| error.url(), |it| Some(it.url()));
-        let observe = || Observed {
-            redirection: Redirection::new(url, reached, None),
-            waited,
-            body: Some(&[]),
-            ..Observed::default()
-        };
-        let assessment = Assessment::of(&outcome, options, observe);
+        let assessment = Assessment::of(outcome, options, || observed);
         let Assessment { class, error_kind, effect, retry_after, .. } = assessment;
 
         Self {

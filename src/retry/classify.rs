@@ -25,7 +25,17 @@ pub struct Outcome<'a> {
     pub(crate) body: &'a [u8],
 }
 
-impl Outcome<'_> {
+impl<'a> Outcome<'a> {
+    #[inline]
+    pub(crate) fn new(
+        method: &'a Method,
+        url: &'a Url,
+        head: Result<(StatusCode, &'a HeaderMap), &'a reqwest_middleware::Error>,
+    ) -> Self {
+        let error_kind = head.err().map(|error| ErrorKind::of(error));
+        Self { method, url, head, error_kind, body: &[] }
+    }
+
     /// The request's method.
     pub fn method(&self) -> &Method {
         self.method

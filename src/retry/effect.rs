@@ -1,15 +1,21 @@
-//! Whether an attempt may have taken effect on the server.
+//! The one list of proofs that a request did not act. Calls, failover, downloads and the outbox all
+//! use it.
 //!
-//! A wrong "no" can apply a write twice, and a wrong "yes" leaves one undone. So "no" needs a
-//! reason, and every other case is "yes".
-
-use std::time::{Duration, SystemTime};
+//! A wrong "no" can apply a write twice, and a wrong "yes" leaves one undone. So "no" needs one of
+//! these proofs, and every other failure has an unknown outcome:
+//!
+//! 1. The request never left.
+//! 2. The answer is a 4xx, except 408 and 499.
+//! 3. The answer is a 503 or a 408 that [shows a refusal](proxy::shows_refusal).
+//! 4. The user's classifier or `throttled_when` says so.
+//!
+//! None counts after a sign of a redirect, since it may then be about a later request.
 
 use http::{HeaderMap, StatusCode};
 
-use super::{AssessOptions, Outcome, Verdict, proxy, retry_after};
+use super::{AssessOptions, Outcome, Verdict, proxy};
 use crate::report::{ErrorKind, History};
-use crate::transport::{KnownError, Redirection};
+use crate::transport::KnownError;
 
 /// A call's effect is the greatest of its attempts'.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -17,8 +23,8 @@ pub(crate) enum Effect {
     /// The request was not sent, or the server refused it.
     #[default]
     None,
-    /// A 503 or a 408 that looks like a refusal. It counts as one, except where assuming the worst
-    /// costs almost nothing.
+    /// A 503 or a 408 that is a refusal. It differs from `None` only where assuming the worst costs
+    /// almost nothing: a conflict that follows it may be the request's own doing.
     Unlikely,
     Possible,
 }
@@ -26,13 +32,14 @@ pub(crate) enum Effect {
 /// What was seen of a failed attempt on its way.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Observed<'a> {
-    pub(crate) redirection: Redirection,
+    /// There was a sign of a redirect.
+    pub(crate) is_redirected: bool,
+    /// A redirect would have left a sign.
+    pub(crate) sees_redirects: bool,
     /// There was a connection at some time, even if the error is that there is none.
     pub(crate) has_connected: bool,
     /// The request was still waiting for its first connection when the attempt ended.
     pub(crate) never_left: bool,
-    /// The time from sending the request to getting the response's head, or the error.
-    pub(crate) waited: Duration,
     /// The start of the response's body. `None` if reading it failed.
     pub(crate) body: Option<&'a [u8]>,
 }
@@ -43,14 +50,12 @@ impl Effect {
         options: &AssessOptions,
         observed: &Observed<'_>,
     ) -> Self {
+        let is_rejected =
+            matches!(options.verdict, Some(Verdict::Rejected | Verdict::RefreshToken));
         match outcome.head {
-            // The outcome is that of a later request, and the first one may have been applied.
-            _ if observed.redirection == Redirection::Followed => Self::Possible,
-            _ if matches!(options.verdict, Some(Verdict::Rejected | Verdict::RefreshToken)) => {
-                Self::None
-            }
-            Ok((status, headers)) => Self::of_response(status, headers, options, observed),
-            Err(_) if was_not_processed(outcome, options, observed) => Self::None,
+            _ if observed.is_redirected => Self::Possible,
+            _ if is_rejected || never_left(outcome, observed) => Self::None,
+            Ok((status, headers)) => Self::of_response(status, headers, options, observed.body),
             Err(_) => Self::Possible,
         }
     }
@@ -59,13 +64,14 @@ impl Effect {
         status: StatusCode,
         headers: &HeaderMap,
         &AssessOptions { is_throttled, strict_rejections, .. }: &AssessOptions,
-        observed: &Observed<'_>,
+        body: Option<&[u8]>,
     ) -> Self {
         if proxy::is_ambiguous(status) {
-            let is_unknown =
-                (strict_rejections && !is_throttled) || follows_handler(headers, observed);
-            if is_unknown { Self::Possible } else { Self::Unlikely }
-        } else if status.is_client_error() || is_throttled {
+            let is_refusal =
+                is_throttled || (!strict_rejections && proxy::shows_refusal(headers, body));
+            let is_proof = is_refusal && !proxy::may_be_lost_by_envoy(headers, body);
+            if is_proof { Self::Unlikely } else { Self::Possible }
+        } else if is_throttled || proves_rejection(status) {
             Self::None
         } else {
             Self::Possible
@@ -73,44 +79,36 @@ impl Effect {
     }
 }
 
-/// Whether a 503 or a 408 shows that the handler may have run.
-fn follows_handler(headers: &HeaderMap, observed: &Observed<'_>) -> bool {
-    let is_deliberate = || {
-        headers.contains_key("x-envoy-overloaded")
-            || retry_after::of_failure(headers, false, SystemTime::now()).is_some()
-    };
-    observed.body.map_or(proxy::is_envoy(headers), proxy::reports_lost_request)
-        || (observed.waited >= proxy::SLOW_ANSWER && !is_deliberate())
+/// Whether `status` alone proves that the server did not act. A timeout layer can send a 408 while
+/// the handler runs, and a 499 says that someone gave the request up.
+pub(crate) fn proves_rejection(status: StatusCode) -> bool {
+    status.is_client_error() && !matches!(status.as_u16(), 408 | 499)
 }
 
-fn was_not_processed(
-    outcome: &Outcome<'_>,
-    options: &AssessOptions,
-    observed: &Observed<'_>,
-) -> bool {
+/// Whether an error proves that no server got the request.
+///
+/// reqwest gives the same error for the first request as for one that a redirect led to. So the
+/// lack of a sign of a redirect is not enough. A redirect must have been visible, or the request
+/// itself must have been seen to wait.
+pub(super) fn never_left(outcome: &Outcome<'_>, observed: &Observed<'_>) -> bool {
     use ErrorKind::*;
-    match outcome.known_error().filter(|_| observed.redirection == Redirection::RuledOut) {
-        Some(
-            KnownError::BeyondGoaway | KnownError::NeverWritten | KnownError::HandshakeRefused,
-        ) => {
-            return true;
-        }
-        Some(KnownError::StreamRefused) => {
-            return !options.strict_rejections && observed.waited < proxy::SLOW_ANSWER;
-        }
-        _ => {}
+    use KnownError::{BeyondGoaway, HandshakeRefused, NeverWritten};
+    let Some(error) = outcome.error().filter(|_| !observed.is_redirected) else { return false };
+    let is_first_request = observed.sees_redirects || observed.never_left;
+    if matches!(outcome.known_error(), Some(BeyondGoaway | NeverWritten | HandshakeRefused)) {
+        return is_first_request;
     }
     // An error with a history is from another call, which a later middleware made for itself.
-    if outcome.error().is_some_and(|error| History::of_error(error).is_some()) {
-        return false;
-    }
-    match outcome.error_kind {
-        Some(NotSent | ForbiddenAddress) => true,
-        Some(Dns | Connect | ConnectTimeout | Tls | InvalidRequest) => !observed.has_connected,
-        Some(CircuitOpen | RateLimited | NoToken) => !observed.has_connected,
-        Some(Deadline | ReadTimeout) => observed.never_left,
-        _ => false,
-    }
+    History::of_error(error).is_none()
+        && match outcome.error_kind {
+            Some(NotSent | ForbiddenAddress) => true,
+            Some(Dns | Connect | ConnectTimeout | Tls | InvalidRequest) => {
+                is_first_request && !observed.has_connected
+            }
+            Some(CircuitOpen | RateLimited | NoToken) => !observed.has_connected,
+            Some(Deadline | ReadTimeout) => observed.never_left,
+            _ => false,
+        }
 }
 
 #[cfg(test)]
@@ -119,20 +117,35 @@ mod tests {
     use crate::retry::Class;
     use crate::util::testing::with_outcome;
 
+    const IN_SIGHT: Observed<'_> = Observed {
+        is_redirected: false,
+        sees_redirects: true,
+        has_connected: false,
+        never_left: false,
+        body: Some(&[]),
+    };
+
     fn effect(result: Result<u16, ErrorKind>, observed: Observed<'_>) -> Effect {
         with_outcome(result, |it| Effect::of(it, &AssessOptions::default(), &observed))
     }
 
     #[test]
-    fn a_status_is_a_rejection_only_if_the_server_should_not_have_acted() {
-        let of = |status| effect(Ok(status), Observed::default());
-        assert_eq!([400, 401, 429].map(of), [Effect::None; 3]);
-        assert_eq!([408, 503, 529].map(of), [Effect::Unlikely; 3]);
-        assert_eq!([200, 303, 500, 502, 504, 522, 599].map(of), [Effect::Possible; 7]);
+    fn a_bare_status_is_a_proof_only_if_it_is_a_4xx_that_comes_before_the_handler() {
+        let proofs = (200..600).filter(|&it| effect(Ok(it), IN_SIGHT) != Effect::Possible);
+        assert!(proofs.eq((400..499).filter(|&status| status != 408)));
     }
 
     #[test]
-    fn an_error_is_a_rejection_only_if_it_comes_before_sending() {
+    fn no_proof_counts_after_a_redirect() {
+        let redirected = Observed { is_redirected: true, never_left: true, ..IN_SIGHT };
+        for result in [Ok(401), Ok(429), Err(ErrorKind::Connect), Err(ErrorKind::NotSent)] {
+            assert_eq!(effect(result, IN_SIGHT), Effect::None, "{result:?}");
+            assert_eq!(effect(result, redirected), Effect::Possible, "{result:?}");
+        }
+    }
+
+    #[test]
+    fn an_error_is_a_proof_only_if_it_is_known_to_come_before_sending() {
         for (kind, transient, unsent) in [
             (ErrorKind::Dns, true, true),
             (ErrorKind::Connect, true, true),
@@ -145,9 +158,11 @@ mod tests {
             (ErrorKind::Other, false, false),
         ] {
             assert_eq!(Class::of_error(kind).is_transient(), transient, "{kind}");
-            assert_eq!(effect(Err(kind), Observed::default()) == Effect::None, unsent, "{kind}");
-            let connected = Observed { has_connected: true, ..Observed::default() };
+            assert_eq!(effect(Err(kind), IN_SIGHT) == Effect::None, unsent, "{kind}");
+            let connected = Observed { has_connected: true, ..IN_SIGHT };
             assert_eq!(effect(Err(kind), connected), Effect::Possible, "{kind}");
+            let unseen = Observed { sees_redirects: false, ..IN_SIGHT };
+            assert_eq!(effect(Err(kind), unseen), Effect::Possible, "{kind}");
         }
     }
 }

@@ -28,7 +28,7 @@ pub(crate) use budget::{RetryPermit, SharedBudget};
 pub(crate) use classify::X_SHOULD_RETRY;
 pub(crate) use classify::{Class, Classifier, says_overloaded};
 pub use classify::{Outcome, Verdict};
-pub(crate) use effect::{Effect, Observed};
+pub(crate) use effect::{Effect, Observed, proves_rejection};
 pub use hedge::Hedge;
 pub(crate) use hedge::HedgeDelay;
 pub(crate) use quota::{BucketName, Quota, QuotaWindow};

@@ -21,21 +21,17 @@ use super::method;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Repeat {
-    /// Nothing, not even after a 401. For APIs that write over GET.
+    /// Nothing, not even after a 401 or a failed connect. For APIs that write over GET.
     Never,
     /// GET, HEAD, PUT, DELETE and the other methods that IANA lists as idempotent, and any request
     /// with an idempotency key.
     ///
-    /// A POST or PATCH without a key is not resent after any failure except a 401. Even a connect
-    /// error can come from a redirect that followed the applied POST.
+    /// A POST or PATCH without a key is resent only after a 401, or if it is known never to have
+    /// left.
     #[default]
     IfIdempotent,
-    /// Those, and any request whose attempts were all rejected: by 401, 408, 429 or 503, or because
-    /// there was no connection. For APIs without keys that do not redirect writes.
-    ///
-    /// A proxy can send a 503 or a 408 after the write was applied. If the answer does not show
-    /// that, the write is sent again, unless you set
-    /// [`strict_rejections`](crate::ResilienceBuilder::strict_rejections).
+    /// Those, and any request for which each attempt has a [proof](crate::History::may_have_acted)
+    /// that it did not act, such as a 429. For APIs without keys.
     IfRejected,
     /// Anything: you know that a duplicate is harmless.
     Always,
@@ -105,9 +101,9 @@ impl Repeat {
         ceiling.filter(|&ceiling| (ceiling as u8) < self as u8).unwrap_or(self)
     }
 
-    /// The rule after a 401. A 401 shows that the request was rejected, so any method may be
-    /// resent.
-    pub(crate) fn after_401(self) -> Self {
+    /// The rule after a 401, or after an attempt that never left. These two proofs are strong
+    /// enough for the default to resend any method.
+    pub(crate) fn after_strong_proof(self) -> Self {
         match self {
             Self::IfIdempotent => Self::IfRejected,
             other => other,
@@ -159,7 +155,7 @@ mod tests {
         assert_eq!(allowed(Repeat::IfIdempotent), [true, false, false]);
         assert_eq!(allowed(Repeat::IfRejected), [true, true, false]);
         assert_eq!(allowed(Repeat::Always), [true, true, true]);
-        assert_eq!(allowed(Repeat::Never.after_401()), [false, false, false]);
-        assert_eq!(allowed(Repeat::IfIdempotent.after_401()), [true, true, false]);
+        assert_eq!(allowed(Repeat::Never.after_strong_proof()), [false, false, false]);
+        assert_eq!(allowed(Repeat::IfIdempotent.after_strong_proof()), [true, true, false]);
     }
 }

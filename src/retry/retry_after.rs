@@ -27,14 +27,23 @@ pub(crate) fn of_failure(
     is_throttled: bool,
     now: SystemTime,
 ) -> Option<Duration> {
-    let quota = || Quota::parse(headers, is_throttled, now);
     match parse(headers, now) {
-        None if is_throttled => quota()?.exhausted_for(),
-        Some(wait) if !is_throttled && wait > LONG_WAIT => {
-            quota().is_none_or(|quota| !quota.has_room_until(wait)).then_some(wait)
+        None if is_throttled => Quota::parse(headers, true, now)?.exhausted_for(),
+        Some(wait) if !is_throttled && wait > LONG_WAIT && is_only_a_reset(wait, headers, now) => {
+            None
         }
         asked => asked,
     }
+}
+
+/// Whether a response asks for a wait of its own, and does not only repeat the reset of a quota that
+/// has room left.
+pub(super) fn is_deliberate(headers: &HeaderMap, now: SystemTime) -> bool {
+    parse(headers, now).is_some_and(|wait| !is_only_a_reset(wait, headers, now))
+}
+
+fn is_only_a_reset(wait: Duration, headers: &HeaderMap, now: SystemTime) -> bool {
+    Quota::parse(headers, false, now).is_some_and(|quota| quota.has_room_until(wait))
 }
 
 /// The wait that a response asks for, if it can be read. `now` is used if `Date` is missing.

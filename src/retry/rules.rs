@@ -45,6 +45,8 @@ pub(crate) struct AttemptFacts {
     pub(crate) class: Class,
     /// The answer was a 401 to a token of ours.
     pub(crate) token_refused: bool,
+    pub(crate) never_left: bool,
+    /// The connection turned the request away, so a resend needs no wait.
     pub(crate) is_resent_at_once: bool,
     /// Covers the whole call so far, not only this attempt.
     pub(crate) may_have_acted: bool,
@@ -71,6 +73,7 @@ impl AttemptFacts {
         Self {
             class: Class::Postponed,
             token_refused: false,
+            never_left: true,
             is_resent_at_once: false,
             may_have_acted: false,
             replayable: true,
@@ -116,7 +119,7 @@ impl RetryRules<'_> {
     }
 
     fn refresh(&self, used: &mut Used, facts: &AttemptFacts) -> Result<Step, StopReason> {
-        self.check_resend(self.repeat.after_401(), facts)?;
+        self.check_resend(self.repeat.after_strong_proof(), facts)?;
         used.refresh = true;
         Ok(Step::Refresh)
     }
@@ -127,7 +130,8 @@ impl RetryRules<'_> {
         facts: &AttemptFacts,
         sample: f64,
     ) -> Result<Step, StopReason> {
-        self.check_resend(self.repeat, facts)?;
+        let repeat = if facts.never_left { self.repeat.after_strong_proof() } else { self.repeat };
+        self.check_resend(repeat, facts)?;
         let wait = self.count_and_wait(used, facts, sample)?;
         Ok(if facts.other_endpoint == OtherEndpoint::Replaces {
             Step::Resend(wait)
@@ -195,6 +199,7 @@ mod tests {
     const TRANSIENT: AttemptFacts = AttemptFacts {
         class: Class::Transient,
         token_refused: false,
+        never_left: false,
         is_resent_at_once: false,
         may_have_acted: false,
         replayable: true,
@@ -258,6 +263,15 @@ mod tests {
         );
         let spent = [TRANSIENT, REFUSED].map(|facts| AttemptFacts { replayable: false, ..facts });
         assert_eq!(steps(Idempotency::Read, spent), [Step::Stop(StopReason::BodyNotReplayable); 2]);
+    }
+
+    #[test]
+    fn a_write_that_never_left_is_resent_unless_an_earlier_attempt_may_have_acted() {
+        let unsent = AttemptFacts { never_left: true, ..TRANSIENT };
+        assert_eq!(
+            steps(Idempotency::Write, [unsent, AttemptFacts { may_have_acted: true, ..unsent }]),
+            [Step::Retry(MS(200)), Step::Stop(StopReason::UnsafeToResend)]
+        );
     }
 
     #[test]

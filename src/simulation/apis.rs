@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::call::{Call, Overrides, Partition};
 use super::random::Random;
-use super::settings::{Limit, Settings};
+use super::settings::{Limit, REPEATS, Settings};
 use crate::{Api, Config, RateLimit, Route};
 
 /// What one `Config` says.
@@ -43,7 +43,7 @@ impl Apis {
         let mut first = Version { limit: settings.limit, ..Version::draw(random, settings) };
         first.main.kill_switch = None;
         let count = random.pick(&[0, 1, 3, 6]);
-        let reloads = random.several(count, |random| Version::draw(random, settings));
+        let reloads = random.several(count, |random| first.followed(random, settings));
         let waits = random.several(count, |random| random.millis(&[0, 10, 50, 100, 400, 1500]));
         Self { versions: [vec![first.clone()], reloads, vec![first]].concat(), waits }
     }
@@ -82,6 +82,20 @@ impl Version {
                 .map(|limit| if random.chance(50) { Limit::draw(random) } else { limit }),
             route_rate: random.maybe(50, |random| random.pick(&[1, 10])),
         }
+    }
+
+    /// Draws a later version. A reload is refused if it loosens `repeat` by leaving it out, so all
+    /// versions set that at the same levels.
+    fn followed(&self, random: &mut Random, settings: &Settings) -> Self {
+        let mut next = Self::draw(random, settings);
+        for (old, new) in [
+            (&self.main, &mut next.main),
+            (&self.billing, &mut next.billing),
+            (&self.route, &mut next.route),
+        ] {
+            new.overrides.repeat = old.overrides.repeat.map(|_| random.pick(&REPEATS));
+        }
+        next
     }
 
     pub(super) fn config(&self, settings: &Settings) -> Config {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::page::Page;
+use super::page::{CDN, Page};
 use super::random::Random;
 
 /// The waits that a server or a hook asks for.
@@ -106,10 +106,12 @@ impl Step {
     /// A 503 or one of its kin, which may be a refusal or a proxy's word for a lost answer.
     pub(super) fn draw_unavailable(random: &mut Random) -> Self {
         let mut answer = Answer::plain(random.pick(&[503, 503, 408, 529]));
-        answer.retry_after = random.maybe(25, |random| random.millis(&[0, 300, 1000]));
-        let mut delay = random.millis(&[0, 10, 1999, 2000, 2000, 8000]);
+        answer.retry_after = random.maybe(40, |random| random.millis(&[0, 300, 1000]));
+        let mut delay = random.millis(&[0, 0, 10, 2000, 8000]);
         if random.chance(45) {
             (answer.status, answer.page) = (503, Page::draw_envoy(random));
+            // Nothing but the body would outweigh it, and that may not arrive.
+            answer.retry_after.take_if(|_| answer.page.server() == Some(CDN));
             delay = random.millis(&[0, 0, 10, 50, 2000]);
             if random.chance(30) {
                 answer.flow = random.pick(&[Flow::Trickle, Flow::Cut, Flow::Stall]);
@@ -155,7 +157,7 @@ impl Answer {
             let unregistered = random.pick(&[509, 512, 519, 531, 599]);
             (random.pick(&[408, 429, 429, 500, 500, 502, 503, 504, of_cdn, unregistered]), None)
         } else {
-            let lasting = random.pick(&[501, 505, 507, 511]);
+            let lasting = random.pick(&[499, 499, 501, 505, 507, 511]);
             (random.pick(&[200, 200, 400, 401, 401, 401, 401, 409, 409, lasting]), None)
         };
         let advises = !matches!(status, 200 | 401) && code.is_none();
@@ -181,11 +183,18 @@ impl Answer {
             Self { code: Some(_), .. }
             | Self { page: Page::Envoy { forwarded: false, .. }, .. } => 0,
             Self { page: Page::Envoy { .. }, .. } => 85,
-            // A gateway may put `Retry-After` on every answer.
-            Self { status: 408 | 503 | 529, retry_after: Some(_), .. } => 25,
-            Self { status: 408 | 500.., .. } => 70,
+            Self { status: 408 | 499.., .. } => 70,
             _ => 0,
         }
+    }
+
+    /// Whether it is a 503 or a 408 with a sign that it is a refusal, and none against that.
+    pub(super) fn shows_refusal(self) -> bool {
+        let has_sign = match self.page {
+            Page::Document => self.retry_after.is_some(),
+            Page::Envoy { forwarded, .. } => !forwarded,
+        };
+        matches!(self.status, 408 | 503 | 529) && has_sign && !self.redirected
     }
 
     pub(super) fn breaks_off(self) -> bool {

@@ -132,7 +132,10 @@ impl Line {
             let sent = call.payload.map(|payload| payload.bytes()).unwrap_or_default();
             exchange.upload_is_intact =
                 if step.reads_all { sent == upload } else { sent.starts_with(&upload) };
-            exchange.applied = step.applies;
+            // `strict_rejections` is for a gateway that puts `Retry-After` on every answer.
+            let is_refused = matches!(step.act, Act::Answer(it) if it.shows_refusal());
+            let is_honest = !self.world.scenario.settings.strict_rejections;
+            exchange.applied = step.applies && !(is_refused && is_honest);
         });
         Ok(())
     }

@@ -1,11 +1,16 @@
-//! The settings that `client_builder` gives reqwest, which no middleware could apply.
+//! The two kinds of client: one from `client_builder`, which has settings that no middleware could
+//! apply, and the user's own.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use reqwest::ClientBuilder;
 
-use super::redirects;
-use super::system_resolver;
+use super::connect::ConnectLayer;
+use super::{redirects, system_resolver};
+use crate::util::origin::Origin;
 
 /// Below the 60 s after which AWS's load balancer, among others, drops an idle connection. A write
 /// that is sent just as that happens has an unknown outcome.
@@ -20,11 +25,31 @@ const PING_INTERVAL: Duration = Duration::from_secs(5);
 #[cfg(feature = "http2")]
 const PING_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// `connect_timeout` is the longest that the middleware's settings allow.
-pub(crate) fn with_safe_defaults(
-    builder: ClientBuilder,
-    connect_timeout: Duration,
-) -> ClientBuilder {
+/// What a `Resilience` knows of its clients. A middleware cannot see its client, but must choose
+/// whether to wrap a body before the request shows which kind it is on.
+#[derive(Debug, Default)]
+pub(crate) struct KnownClients {
+    pub(crate) has_built_one: AtomicBool,
+    /// A request has gone out through a client that is not from `client_builder`.
+    pub(crate) has_met_another: AtomicBool,
+    /// A later middleware fails on a request that it cannot clone.
+    pub(crate) needs_clones: AtomicBool,
+}
+
+impl KnownClients {
+    /// Whether the next request is expected to go through a client from `client_builder`.
+    #[inline]
+    pub(crate) fn are_ours(&self) -> bool {
+        self.has_built_one.load(Relaxed) && !self.has_met_another.load(Relaxed)
+    }
+}
+
+/// `connect_timeout` is the longest that the middleware's settings allow. Requests to the `guarded`
+/// origins may carry a credential of ours that reqwest would forward.
+pub(crate) fn client_builder(connect_timeout: Duration, guarded: Vec<Origin>) -> ClientBuilder {
+    let policy_is_alive = Arc::new(());
+    let builder =
+        reqwest::Client::builder().connector_layer(ConnectLayer(Arc::downgrade(&policy_is_alive)));
     #[cfg(feature = "http2")]
     let builder =
         builder.http2_keep_alive_interval(PING_INTERVAL).http2_keep_alive_timeout(PING_TIMEOUT);
@@ -34,7 +59,7 @@ pub(crate) fn with_safe_defaults(
         .connect_timeout(connect_timeout.saturating_add(CONNECT_MARGIN))
         .dns_resolver(system_resolver())
         .pool_idle_timeout(POOL_IDLE_TIMEOUT)
-        .redirect(redirects::policy())
+        .redirect(redirects::policy(policy_is_alive, guarded))
         // `Referer` would give the last URL, with any key in its query, to the next origin.
         .referer(false)
         // reqwest would resend after any `REFUSED_STREAM`, even one that follows an applied write.

@@ -1,9 +1,9 @@
-//! The connector layer that `prepare` adds. It applies the connect timeout, and reports each
-//! connect's start and end to the attempt.
+//! The connector layer of `client_builder`. It applies the connect timeout, and tells the attempt
+//! which kind of client it is on, and when each connect starts and ends.
 
 use std::future::poll_fn;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 
 use futures_util::future::BoxFuture;
@@ -11,23 +11,54 @@ use tokio::time::timeout;
 use tower_layer::Layer;
 use tower_service::Service;
 
+use super::Sign;
 use super::progress::{AttemptProgress, CURRENT_ATTEMPT};
 use crate::report::{BoxError, CallError, Timeout};
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct ConnectLayer;
+/// The reference is dead once the user has replaced the redirect policy.
+#[derive(Clone, Debug)]
+pub(super) struct ConnectLayer(pub(super) Weak<()>);
 
 impl<S> Layer<S> for ConnectLayer {
     type Service = Connector<S>;
 
     fn layer(&self, inner: S) -> Connector<S> {
-        Connector(Arc::new(inner))
+        Connector { shared: Arc::new((inner, self.0.clone())), made_in_poll: None }
     }
 }
 
-/// reqwest clones its connector for every request, pooled or not. The `Arc` makes that cheap.
-#[derive(Clone, Debug)]
-pub(crate) struct Connector<S>(Arc<S>);
+#[derive(Debug)]
+pub(super) struct Connector<S> {
+    shared: Arc<(S, Weak<()>)>,
+    made_in_poll: Option<u32>,
+}
+
+/// reqwest clones its connector for every request. For a request on a pooled connection, that is
+/// all that we see of the client.
+impl<S> Clone for Connector<S> {
+    fn clone(&self) -> Self {
+        let made_in_poll = CURRENT_ATTEMPT.try_with(|attempt| {
+            attempt.signs.note(Sign::OurClient);
+            if self.shared.1.strong_count() > 0 {
+                attempt.signs.note(Sign::OurPolicy);
+            }
+            attempt.polls()
+        });
+        Self { shared: Arc::clone(&self.shared), made_in_poll: made_in_poll.ok() }
+    }
+}
+
+/// reqwest's future keeps a clone until it ends. So this shows in which task it has ended.
+impl<S> Drop for Connector<S> {
+    fn drop(&mut self) {
+        let Some(made_in_poll) = self.made_in_poll else { return };
+        let _ = CURRENT_ATTEMPT.try_with(|attempt| {
+            if attempt.polls() != made_in_poll {
+                attempt.signs.note(Sign::InSight);
+            }
+        });
+    }
+}
 
 impl<S, Target> Service<Target> for Connector<S>
 where
@@ -43,7 +74,7 @@ where
     }
 
     fn call(&mut self, target: Target) -> Self::Future {
-        let mut inner = S::clone(&self.0);
+        let mut inner = S::clone(&self.shared.0);
         let connect = async move {
             poll_fn(|cx| inner.poll_ready(cx)).await?;
             inner.call(target).await

@@ -10,17 +10,22 @@ use http_body_util::{BodyExt, StreamBody};
 use reqwest_middleware::{Error, Result};
 use url::Url;
 
+use super::Sign;
 use super::connect::timed;
 use super::errors::{as_connect_error, as_reqwest_error};
 use super::foreign_body::BoxedBody;
 use super::progress::CURRENT_ATTEMPT;
 use crate::report::BoxError;
 
-/// Runs `dial` as the connect of the attempt, under its connect timeout if the client is prepared.
+/// Runs `dial` as the connect of the attempt, as the connector of `client_builder` would if the
+/// attempt expects that kind of client.
 pub(crate) async fn connect(dial: impl Future<Output = io::Result<()>>, url: &Url) -> Result<()> {
     let dial = dial.err_into::<BoxError>();
     let connected = match CURRENT_ATTEMPT.try_with(Arc::clone) {
-        Ok(progress) if progress.prepared => timed(dial, progress).await,
+        Ok(progress) if progress.expects_our_client => {
+            progress.signs.note(Sign::InSight);
+            timed(dial, progress).await
+        }
         _ => dial.await,
     };
     connected.map_err(|it| error(as_connect_error(it), url))

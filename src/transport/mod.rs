@@ -1,6 +1,7 @@
 //! All code that depends on reqwest's internals: errors, the connector, request and response
 //! bodies.
 
+mod carried;
 mod cause;
 mod client;
 mod connect;
@@ -20,13 +21,18 @@ mod redirects;
 mod replay;
 mod reply;
 mod resolver;
+#[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
+mod sealed;
 mod send;
+mod signs;
 mod template;
 mod timeouts;
 mod tracked_body;
 
-pub(crate) use client::with_safe_defaults;
-pub(crate) use connect::ConnectLayer;
+#[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
+pub(crate) use carried::{carried_by, carrying};
+pub(crate) use carried::{carry, missing_from};
+pub(crate) use client::{KnownClients, client_builder};
 pub(crate) use errors::{lost_connection_error, refusal_error};
 pub(crate) use factory::BodyFactory;
 pub use factory::Upload;
@@ -36,10 +42,13 @@ pub(crate) use nesting::OuterAttempt;
 pub(crate) use progress::AttemptProgress;
 pub(crate) use read_ahead::ReadAhead;
 pub(crate) use redaction::hide_url;
-pub(crate) use redirect_watch::{Redirection, is_redirected};
-pub(crate) use redirects::{Redirects, carries_credential};
+pub(crate) use redirects::{Exposure, Redirects, has_changed};
 pub(crate) use reply::Reply;
 pub(crate) use resolver::system_resolver;
-pub(crate) use send::{AttemptTimer, in_memory, send};
+#[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
+pub(crate) use sealed::SealedWrite;
+pub(crate) use send::{AttemptTimer, Outgoing, in_memory, send};
+pub(crate) use signs::{Sign, Signs};
 pub(crate) use template::Template;
 pub(crate) use timeouts::{Deadline, MIN_ATTEMPT_TIME, Timeouts};
+pub(crate) use tracked_body::Wrapping;

@@ -14,7 +14,7 @@ use crate::client::Shared;
 use crate::retry::Repeat;
 
 /// The attempt of the outer `Resilience`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct OuterAttempt {
     pub(crate) repeat: Repeat,
     extensions: usize,

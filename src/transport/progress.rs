@@ -1,8 +1,8 @@
 //! Tracking whether an attempt is connecting, uploading or waiting for the response. reqwest does
 //! not tell a middleware this, but the phase decides which timeout applies.
 //!
-//! There are two sources of information. On a prepared client, [`super::connect`] reports each
-//! connect. On any client, hyper first accesses a request's body when it has a connection, and
+//! There are two sources of information. On a client from `client_builder`, [`super::connect`]
+//! reports each connect. On any client, hyper first accesses a request's body when it has a connection, and
 //! [`super::tracked_body`] reports that along with the upload's progress.
 
 use std::mem;
@@ -14,10 +14,11 @@ use std::time::Duration;
 use tokio::time::Instant;
 use url::Url;
 
-use super::redirect_watch::RedirectWatch;
+use super::redirects::{has_changed, only_adds_to_query};
 use super::timeouts::{SOCKET_BUFFER, Timeouts};
-use super::{OuterAttempt, Redirection, Redirects};
+use super::{OuterAttempt, Redirects, Sign, Signs};
 use crate::report::Timeout;
+use crate::retry::Observed;
 use crate::util::sync::Lock;
 use crate::util::time::after;
 
@@ -33,12 +34,12 @@ tokio::task_local! {
 #[derive(Debug)]
 pub(crate) struct AttemptProgress {
     pub(super) connect_timeout: Duration,
-    pub(super) prepared: bool,
+    pub(crate) expects_our_client: bool,
     pub(super) outer: OuterAttempt,
     /// The attempt's place in its call, from 0.
     pub(super) index: usize,
-    /// Only a write has one.
-    pub(super) watch: Option<Arc<RedirectWatch>>,
+    pub(crate) is_write: bool,
+    pub(crate) signs: Signs,
     /// How many polls have returned `Pending`.
     polls: AtomicU32,
     state: Lock<State>,
@@ -68,10 +69,11 @@ impl AttemptProgress {
     #[inline]
     pub(crate) fn new(
         timeouts: &Timeouts,
-        prepared: bool,
+        expects_our_client: bool,
         outer: OuterAttempt,
         index: usize,
         is_write: bool,
+        is_nested: bool,
         now: Instant,
     ) -> Arc<Self> {
         let state = State {
@@ -81,20 +83,35 @@ impl AttemptProgress {
             awaits_stream: false,
             connected: false,
             unsent_after: None,
-            redirects: Redirects::All,
+            redirects: Redirects::default(),
             last_progress: now,
             unseen: 0,
             upload_failed: false,
         };
         Arc::new(Self {
             connect_timeout: timeouts.connect,
-            prepared,
+            expects_our_client,
             outer,
             index,
-            watch: is_write.then(Arc::default),
+            is_write,
+            signs: Signs::inside(is_nested.then(Self::current).flatten()),
             polls: AtomicU32::new(0),
             state: Lock::new(state),
         })
+    }
+
+    /// The attempt that is being polled.
+    pub(super) fn current() -> Option<Arc<Self>> {
+        CURRENT_ATTEMPT.try_with(Arc::clone).ok()
+    }
+
+    pub(super) fn polls(&self) -> u32 {
+        self.polls.load(Relaxed)
+    }
+
+    /// Whether no poll of the request has returned `Pending`.
+    pub(crate) fn is_in_first_poll(&self) -> bool {
+        self.polls() == 0
     }
 
     /// Whether the attempt seems to have had a connection, even if a later redirect got none.
@@ -108,14 +125,24 @@ impl AttemptProgress {
     /// any poll while the connect goes on.
     pub(crate) fn never_left(&self) -> bool {
         let state = self.state.lock();
-        !state.connected && state.unsent_after == Some(self.polls.load(Relaxed))
+        !state.connected && state.unsent_after == Some(self.polls())
     }
 
-    pub(crate) fn redirection(&self, from: &Url, to: Option<&Url>) -> Redirection {
-        match Redirection::new(from, to, self.watch.as_deref()) {
-            // A hidden redirect of a read has done no harm.
-            Redirection::Unknown if self.watch.is_none() => Redirection::RuledOut,
-            redirection => redirection,
+    /// What was seen of a request to `from`, whose response or error names the URL `to`.
+    pub(crate) fn observed<'a>(&self, from: &Url, to: Option<&Url>) -> Observed<'a> {
+        // A hidden redirect of a read has done no harm.
+        let sees_redirects = self.signs.has(Sign::InSight) || !self.is_write;
+        // A later middleware may add to the query, but so may a redirect.
+        let is_elsewhere =
+            |to| has_changed(from, to) && !(sees_redirects && only_adds_to_query(from, to));
+        Observed {
+            is_redirected: self.signs.has(Sign::Hop)
+                || self.signs.has(Sign::SelfWake)
+                || to.is_some_and(is_elsewhere),
+            sees_redirects,
+            has_connected: self.has_connected(),
+            never_left: self.never_left(),
+            body: None,
         }
     }
 
@@ -124,8 +151,8 @@ impl AttemptProgress {
         self.state.lock().is_tracked
     }
 
-    pub(super) fn redirects(&self) -> Redirects {
-        self.state.lock().redirects
+    pub(crate) fn redirects(&self) -> Redirects {
+        self.state.lock().redirects.clone()
     }
 
     /// Whether the request's own body stream failed. Over HTTP/2 the error does not show it.
@@ -133,7 +160,7 @@ impl AttemptProgress {
         self.state.lock().upload_failed
     }
 
-    pub(crate) fn last_progress(&self) -> Instant {
+    pub(super) fn last_progress(&self) -> Instant {
         self.state.lock().last_progress
     }
 
@@ -146,7 +173,7 @@ impl AttemptProgress {
         if state.connects > 0 {
             return Ok(if_connected_now());
         }
-        if state.untouched && !self.prepared {
+        if state.untouched && !self.expects_our_client {
             let due = after(state.last_progress, timeouts.connect);
             return if now < due {
                 Ok(due.min(if_connected_now()))
@@ -154,33 +181,34 @@ impl AttemptProgress {
                 Err(Timeout::Connect(timeouts.connect))
             };
         }
-        let extra = if state.awaits_stream && self.prepared { STREAM_WAIT } else { 0 };
+        let extra = if state.awaits_stream && self.expects_our_client { STREAM_WAIT } else { 0 };
         let allowance = timeouts
             .read_allowance(state.unseen)
             .saturating_add(timeouts.read.saturating_mul(extra));
         match after(state.last_progress, allowance) {
             // The wait for a stream can end at any moment, and its extra time with it.
             due if now < due => Ok(due.min(if_connected_now())),
-            _ if self.prepared || state.connected => Err(Timeout::Head(allowance)),
+            _ if self.expects_our_client || state.connected => Err(Timeout::Head(allowance)),
             _ => Err(Timeout::ConnectOrHead(allowance)),
         }
     }
 
     pub(super) fn polled(&self) {
-        self.polls.store(self.polls.load(Relaxed).saturating_add(1), Relaxed);
+        self.polls.store(self.polls().saturating_add(1), Relaxed);
     }
 
     pub(super) fn connect_started(&self) {
+        self.signs.note(Sign::InSight);
         let mut state = self.state.lock();
         state.connects += 1;
         // hyper starts a request's own connect in the first poll. A later connect may be for a
         // redirect, after the request was sent on a pooled connection, which is not reported.
-        state.connected |= self.polls.load(Relaxed) > 0;
+        state.connected |= !self.is_in_first_poll() && !state.untouched;
     }
 
     /// The connect is still under way, in a poll that is about to return `Pending`.
     pub(super) fn still_connecting(&self) {
-        self.state.lock().unsent_after = self.polls.load(Relaxed).checked_add(1);
+        self.state.lock().unsent_after = self.polls().checked_add(1);
     }
 
     pub(super) fn connect_ended(&self, connected: bool) {
@@ -201,10 +229,22 @@ impl AttemptProgress {
         state.awaits_stream = is_tracked;
         state.unseen = in_memory.unwrap_or(0) as u64;
         state.redirects = redirects;
+        if !self.is_in_first_poll() {
+            state.unsent_after = None;
+            state.last_progress = Instant::now();
+        }
     }
 
     pub(super) fn body_polled(&self) {
         self.state.lock().got_stream();
+    }
+
+    /// hyper has asked whether the body is empty. The first time, that shows a connection.
+    pub(super) fn body_asked(&self) {
+        let mut state = self.state.lock();
+        if state.untouched {
+            state.progress();
+        }
     }
 
     /// hyper has accessed the body, and has taken `bytes` more of it.
@@ -225,7 +265,7 @@ impl AttemptProgress {
         let mut state = self.state.lock();
         state.got_stream();
         if mem::take(&mut state.untouched) {
-            state.unsent_after = Some(self.polls.load(Relaxed));
+            state.unsent_after = Some(self.polls());
         }
     }
 }

@@ -1,90 +1,191 @@
-//! The redirect policy of `client_builder`.
+//! Which redirects a request may follow.
 //!
 //! reqwest shows a policy neither the method nor the headers. So each attempt works out what its
-//! request allows, and the policy reads that from the attempt that is being polled.
+//! request allows, and the policy of `client_builder` reads that from the attempt that is being
+//! polled. A redirect that the policy stops comes back as the response. So does one whose body
+//! reqwest cannot clone, before any policy is asked. [`Redirects::next_hop`] then deals with both.
 
-use http::header::{AUTHORIZATION, COOKIE, PROXY_AUTHORIZATION};
-use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
-use reqwest::Request;
+use std::sync::Arc;
+
+use http::header::LOCATION;
+use http::{HeaderName, Method, StatusCode};
 use reqwest::redirect::Policy;
-use url::Url;
+use reqwest::{Request, Response};
+use reqwest_middleware::{Error, Result};
+use url::{Position, Url};
 
 use super::progress::CURRENT_ATTEMPT;
+use super::{Sign, Signs, in_memory};
+use crate::report::{CallError, ErrorKind};
+use crate::retry::method;
+use crate::util::origin::{self, Origin};
+use crate::util::secrets::{self, Grade};
 
-/// A header whose name ends with one of these is taken to hold a credential.
-const SECRET_NAMES: [&str; 6] = ["key", "token", "secret", "signature", "auth", "authorization"];
+/// The most redirects that we follow ourselves. reqwest has the same limit.
+pub(super) const MAX_HOPS: usize = 10;
 
-/// Which redirects a request may follow.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Redirects {
-    /// A read without credentials.
+const CARRIES_CREDENTIAL: &str = "a credential would go along to another origin";
+
+/// How a redirect could take a token or a signature of ours to another origin.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Exposure {
+    /// There is none, or it is in a header that reqwest strips.
     #[default]
-    All,
-    /// A read whose credentials reqwest strips when a hop changes the origin. It puts them back on
-    /// a hop that stays within the other origin, so that hop is not followed.
-    WhileStripped,
-    /// A read with a credential that reqwest never strips.
-    WithinOrigin,
-    /// A write. After a 301, 302 or 303, reqwest would send a GET, whose result would hide the
-    /// write's.
-    SameRequestWithinOrigin,
+    None,
+    /// It is in the URL, which a client of the user's own sends on as the `Referer`.
+    Referer,
+    /// It is in another header, or in the body.
+    Forwarded,
+}
+
+/// The facts about a request that decide which redirects it may follow.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Redirects {
+    method: Method,
+    has_body: bool,
+    is_write: bool,
+    /// It has a credential that reqwest would forward.
+    has_credential: bool,
+}
+
+enum Ruling {
+    Follow,
+    /// The redirect is the answer.
+    Return,
+    Refuse(&'static str),
 }
 
 impl Redirects {
+    /// `key` is the header of the idempotency key.
     #[inline]
-    pub(crate) fn of_read<'a>(
-        headers: impl IntoIterator<Item = (&'a HeaderName, &'a HeaderValue)>,
-    ) -> Self {
-        let mut allowed = Self::All;
-        for (name, value) in headers {
-            if matches!(*name, AUTHORIZATION | COOKIE | PROXY_AUTHORIZATION) {
-                allowed = Self::WhileStripped;
-            } else if value.is_sensitive()
-                || SECRET_NAMES.iter().any(|it| name.as_str().ends_with(it))
-            {
-                return Self::WithinOrigin;
+    pub(crate) fn of(request: &Request, is_write: bool, ours: Exposure, key: &HeaderName) -> Self {
+        let mut credentials = Grade::WellKnown.headers(request.headers(), key);
+        Self {
+            method: request.method().clone(),
+            has_body: in_memory(request.body()).is_none_or(|body| !body.is_empty()),
+            is_write,
+            has_credential: ours == Exposure::Forwarded
+                || (!is_write && credentials.any(|(name, _)| secrets::is_forwarded(name))),
+        }
+    }
+
+    fn judge(&self, status: StatusCode, home: &Url, target: &Url) -> Ruling {
+        let leaves = home.origin() != target.origin();
+        match status.as_u16() {
+            // A 303 says where the result of the request is, so a write has its answer.
+            303 if !method::is_safe(&self.method) => Ruling::Return,
+            303 if self.has_body => Ruling::Refuse("the request would lose its body"),
+            301 | 302 if self.is_write => Ruling::Refuse("the write may have acted already"),
+            301 | 302 if self.method == Method::POST => {
+                Ruling::Refuse("the request would become a GET")
+            }
+            _ if leaves && self.is_write => Ruling::Refuse("a write stays within its origin"),
+            _ if leaves && self.has_credential => Ruling::Refuse(CARRIES_CREDENTIAL),
+            _ => Ruling::Follow,
+        }
+    }
+
+    /// Whether reqwest needs a copy of the body to follow a redirect with this status.
+    pub(crate) fn keeps_body(&self, status: StatusCode) -> bool {
+        match status.as_u16() {
+            301 | 302 => self.method != Method::POST,
+            code => code != 303,
+        }
+    }
+
+    /// Where to send the request next, if `response` is a redirect that reqwest has not followed.
+    ///
+    /// `home` is the request's first URL, and `hops` is the number of redirects since then.
+    pub(crate) fn next_hop(
+        &self,
+        response: &Response,
+        home: &Url,
+        hops: usize,
+        is_replayable: bool,
+        signs: &Signs,
+    ) -> Result<Option<Url>> {
+        let Some(target) = location(response) else { return Ok(None) };
+        let reason = match self.judge(response.status(), home, &target) {
+            Ruling::Return => return Ok(None),
+            Ruling::Refuse(reason) => reason,
+            // reqwest would add the client's default `Authorization` to a request of ours.
+            Ruling::Follow if home.origin() != target.origin() => {
+                "this request cannot be sent on to another origin"
+            }
+            Ruling::Follow if !is_replayable => {
+                "the body is too long to send again (`replay_limit`)"
+            }
+            Ruling::Follow if hops >= MAX_HOPS => "there were too many redirects",
+            Ruling::Follow => return Ok(Some(target)),
+        };
+        let advice = match signs.has(Sign::OurPolicy) {
+            true => "a `redirect` policy of your own on the client replaces this rule",
+            false => "see `Resilience::client_builder`",
+        };
+        let refusal = refusal(response.status(), &target, reason);
+        Err(redirect_error(format!("{refusal}; {advice}")))
+    }
+}
+
+fn refusal(status: StatusCode, target: &Url, reason: &str) -> String {
+    let (status, target) = (status.as_u16(), origin::of(target));
+    format!("the {status} redirect to {target} was not followed, since {reason}")
+}
+
+/// The error for a redirect that was stopped before its status or its target could be seen.
+pub(super) fn stopped_unseen() -> Error {
+    let text = "a redirect was stopped, since it could take a token or a signature to another \
+                origin; a client from `Resilience::client_builder` follows those that are safe";
+    redirect_error(text.to_owned())
+}
+
+fn redirect_error(text: String) -> Error {
+    Error::middleware(CallError::worded(ErrorKind::Redirect, text))
+}
+
+/// The target of `response`, if it is a redirect.
+pub(super) fn location(response: &Response) -> Option<Url> {
+    let location = response.headers().get(LOCATION)?;
+    let target = response.url().join(str::from_utf8(location.as_bytes()).ok()?).ok()?;
+    matches!(response.status().as_u16(), 301..=303 | 307 | 308).then_some(target)
+}
+
+/// Whether the URL of a response or an error differs from that of the request.
+pub(crate) fn has_changed(from: &Url, to: &Url) -> bool {
+    let target = Position::BeforePath..Position::AfterQuery;
+    // reqwest uses this host for a response built by a later middleware, such as a test's stub.
+    let is_unknown = to.host_str() == Some("no.url.provided.local");
+    !is_unknown && (origin::of(from) != origin::of(to) || from[target.clone()] != to[target])
+}
+
+pub(super) fn only_adds_to_query(from: &Url, to: &Url) -> bool {
+    origin::of(from) == origin::of(to)
+        && from.path() == to.path()
+        && from.query_pairs().all(|pair| to.query_pairs().any(|kept| kept == pair))
+}
+
+/// The policy of `client_builder`. It holds `alive` for as long as the user has not replaced it.
+///
+/// It finds no attempt if a later middleware has spawned the request. It then follows all
+/// redirects, except those that leave one of the `guarded` origins, where a credential of ours may
+/// be exposed.
+pub(super) fn policy(alive: Arc<()>, guarded: Vec<Origin>) -> Policy {
+    Policy::custom(move |hop| {
+        let _alive = &alive;
+        let (status, home, target) = (hop.status(), &hop.previous()[0], hop.url());
+        match CURRENT_ATTEMPT.try_with(Arc::clone) {
+            Ok(attempt) => match attempt.redirects().judge(status, home, target) {
+                Ruling::Follow => attempt.signs.note(Sign::Hop),
+                Ruling::Return | Ruling::Refuse(_) => return hop.stop(),
+            },
+            Err(_) => {
+                let is_guarded = guarded.iter().any(|it| it.as_str() == origin::of(home));
+                if is_guarded && home.origin() != target.origin() {
+                    let text = refusal(status, target, CARRIES_CREDENTIAL);
+                    return hop.error(CallError::worded(ErrorKind::Redirect, text));
+                }
             }
         }
-        allowed
-    }
-
-    pub(crate) fn has_credential(headers: &HeaderMap) -> bool {
-        Self::of_read(headers) != Self::All
-    }
-
-    /// `previous` starts with the request's own URL.
-    fn allow(self, status: StatusCode, next: &Url, previous: &[Url]) -> bool {
-        let is_at = |url: Option<&Url>| url.is_some_and(|url| url.origin() == next.origin());
-        let is_home = is_at(previous.first());
-        match self {
-            Self::All => true,
-            Self::WhileStripped => is_home || !is_at(previous.last()),
-            Self::WithinOrigin => is_home,
-            Self::SameRequestWithinOrigin => is_home && matches!(status.as_u16(), 307 | 308),
-        }
-    }
-}
-
-/// Whether `request` seems to have a credential in its query, or in a header other than `except`.
-pub(crate) fn carries_credential(request: &Request, except: &HeaderName) -> bool {
-    let is_secret = |name: &str| {
-        let name = name.to_ascii_lowercase();
-        SECRET_NAMES.iter().chain(&["sig", "password"]).any(|it| name.ends_with(it))
-    };
-    Redirects::of_read(request.headers().iter().filter(|(name, _)| *name != except))
-        != Redirects::All
-        || request.url().query_pairs().any(|(name, _)| is_secret(&name))
-}
-
-/// A redirect that is not allowed is returned as the response. A request that does not pass
-/// through the middleware follows all.
-pub(super) fn policy() -> Policy {
-    Policy::custom(|hop| {
-        let allowed = CURRENT_ATTEMPT.try_with(|attempt| attempt.redirects()).unwrap_or_default();
-        if allowed.allow(hop.status(), hop.url(), hop.previous()) {
-            Policy::default().redirect(hop)
-        } else {
-            hop.stop()
-        }
+        Policy::default().redirect(hop)
     })
 }

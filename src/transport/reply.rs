@@ -88,6 +88,12 @@ impl Reply {
             || self.body.ahead.len() >= extent.bytes
     }
 
+    /// Whether `error_for_status` or reading the body will give an error, which quotes the URL.
+    #[inline]
+    pub(crate) fn will_fail(&self) -> bool {
+        self.head.status.as_u16() >= 400 || self.body_failure().is_some()
+    }
+
     /// How the body broke while it was read ahead, if it did.
     pub(crate) fn body_failure(&self) -> Option<ErrorKind> {
         let error = self.body.last.as_deref()?.as_ref().err()?;

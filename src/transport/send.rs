@@ -15,9 +15,18 @@ use url::Url;
 
 use super::errors::timeout_error;
 use super::progress::{AttemptProgress, CURRENT_ATTEMPT};
-use super::tracked_body::TrackedBody;
+use super::redirect_watch::RedirectWatch;
+use super::redirects::stopped_unseen;
+use super::{Exposure, Redirects, Sign, Timeouts, Wrapping};
 use crate::report::Timeout;
-use crate::transport::{Redirects, Timeouts};
+
+/// A request, and how it is to be handed to reqwest.
+pub(crate) struct Outgoing {
+    pub(crate) request: Request,
+    pub(crate) wrapping: Wrapping,
+    pub(crate) redirects: Redirects,
+    pub(crate) exposure: Exposure,
+}
 
 /// An attempt's timeouts, and the single timer that they share.
 pub(crate) struct AttemptTimer<'a> {
@@ -29,28 +38,37 @@ pub(crate) struct AttemptTimer<'a> {
     pub(crate) url: &'a Url,
 }
 
-/// Gives the result of `request`, unless one of the timeouts runs out first.
+/// Gives the result of the request, unless one of the timeouts runs out first.
+///
+/// If a credential of ours is exposed, it also stops any redirect that our policy has not judged.
 #[inline(always)]
 pub(crate) fn send<'a>(
     next: Next<'a>,
-    mut request: Request,
-    redirects: Redirects,
+    Outgoing { mut request, wrapping, redirects, exposure }: Outgoing,
     extensions: &'a mut Extensions,
     mut timer: AttemptTimer<'a>,
 ) -> impl Future<Output = Result<Response, Error>> {
-    timer.progress.sending(track_body(request.body_mut(), timer.progress), redirects);
+    let (progress, is_exposed) = (timer.progress, exposure != Exposure::None);
+    progress.sending(wrapping.apply(request.body_mut(), progress), redirects);
+    let watch = (progress.is_write || is_exposed).then(Arc::<RedirectWatch>::default);
     let mut sending = next.run(request, extensions);
     poll_fn(move |cx| {
         // Returning the response from the closure would copy it once more at each level.
-        let mut polled = Poll::Pending;
-        CURRENT_ATTEMPT.sync_scope(Arc::clone(timer.progress), || match &timer.progress.watch {
+        let (mut polled, mut woke_itself) = (Poll::Pending, false);
+        CURRENT_ATTEMPT.sync_scope(Arc::clone(progress), || match &watch {
             None => polled = sending.as_mut().poll(cx),
-            Some(watch) => watch.during(cx, |cx| polled = sending.as_mut().poll(cx)),
+            Some(watch) => (polled, woke_itself) = watch.poll(&mut sending, cx),
         });
+        if woke_itself {
+            progress.signs.note(Sign::SelfWake);
+        }
         if polled.is_ready() {
             return polled.map_err(|error| timer.name_deadline(error));
         }
-        timer.progress.polled();
+        progress.polled();
+        if woke_itself && is_exposed && !progress.signs.has(Sign::OurPolicy) {
+            return Poll::Ready(Err(stopped_unseen()));
+        }
         timer.poll_timeout(cx).map(|timeout| Err(timeout_error(timeout, timer.url)))
     })
 }
@@ -93,17 +111,4 @@ impl AttemptTimer<'_> {
 #[inline]
 pub(crate) fn in_memory(body: Option<&Body>) -> Option<&[u8]> {
     body.map_or(Some(&[]), Body::as_bytes)
-}
-
-/// A wrapped body cannot be cloned, which stops reqwest from following 307 and 308 unless it is
-/// empty. So this wraps only a stream, or an empty body on a client that is not prepared, where
-/// nothing else shows that there is a connection. It gives the length of a body that it leaves.
-#[inline]
-fn track_body(body: &mut Option<Body>, progress: &Arc<AttemptProgress>) -> Option<usize> {
-    let length =
-        in_memory(body.as_ref()).map(<[u8]>::len).filter(|&length| progress.prepared || length > 0);
-    if length.is_none() {
-        *body = Some(TrackedBody::wrap(body.take().unwrap_or_default(), progress));
-    }
-    length
 }

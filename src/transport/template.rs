@@ -27,7 +27,9 @@ impl BodySource {
     fn take(request: &mut Request, factory: Option<&BodyFactory>, replay_limit: usize) -> Self {
         match (factory, request.body_mut().take()) {
             (Some(factory), first) => {
-                Self::Factory { first: Lock::new(first.map(Box::new)), factory: factory.clone() }
+                // A request that carries the factory has at least an empty body.
+                let first = first.filter(|body| body.as_bytes() != Some(&[])).map(Box::new);
+                Self::Factory { first: Lock::new(first), factory: factory.clone() }
             }
             (None, None) => Self::Empty,
             (None, Some(body)) if body.as_bytes().is_some() => {

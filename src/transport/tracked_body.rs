@@ -1,4 +1,8 @@
 //! A request body that reports to its attempt when hyper accesses it.
+//!
+//! Wrapping a body has side effects, since a wrapped body cannot be cloned. reqwest then neither
+//! resends it after a refused stream, nor follows a 307 or a 308 with it. And a later middleware
+//! can neither clone the request nor read the body to sign it.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -7,24 +11,50 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 
-use super::AttemptProgress;
+use super::progress::CURRENT_ATTEMPT;
+use super::{AttemptProgress, Sign, in_memory};
 
 /// hyper would take one huge frame at once and show no more progress, so frames are split to this
 /// size.
 const MAX_FRAME: usize = 256 * 1024;
 
-pub(super) struct TrackedBody {
+/// What becomes of a body in memory. A stream is always wrapped, which takes nothing from it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wrapping {
+    None,
+    /// For an empty body. reqwest still follows redirects with it, since it needs no copy.
+    Tracked,
+    /// reqwest follows no redirect that keeps the body, even if that is empty.
+    Sealed,
+}
+
+impl Wrapping {
+    /// Gives the length of a body that it leaves as it is.
+    #[inline]
+    pub(super) fn apply(
+        self,
+        body: &mut Option<reqwest::Body>,
+        progress: &Arc<AttemptProgress>,
+    ) -> Option<usize> {
+        if let (Self::None, Some(bytes)) = (self, in_memory(body.as_ref())) {
+            return Some(bytes.len());
+        }
+        *body = Some(reqwest::Body::wrap(TrackedBody {
+            inner: body.take().unwrap_or_default(),
+            rest: Bytes::new(),
+            is_sealed: self == Self::Sealed,
+            progress: Arc::clone(progress),
+        }));
+        None
+    }
+}
+
+struct TrackedBody {
     inner: reqwest::Body,
     /// The remainder of a frame that was split.
     rest: Bytes,
+    is_sealed: bool,
     progress: Arc<AttemptProgress>,
-}
-
-impl TrackedBody {
-    #[inline]
-    pub(super) fn wrap(inner: reqwest::Body, progress: &Arc<AttemptProgress>) -> reqwest::Body {
-        reqwest::Body::wrap(Self { inner, rest: Bytes::new(), progress: Arc::clone(progress) })
-    }
 }
 
 impl Body for TrackedBody {
@@ -59,15 +89,20 @@ impl Body for TrackedBody {
 
     /// hyper asks this before it writes the head, over HTTP/1 and HTTP/2 alike.
     fn is_end_stream(&self) -> bool {
-        if !self.progress.has_connected() {
-            self.progress.body_touched(0);
-        }
+        self.progress.body_asked();
         self.rest.is_empty() && self.inner.is_end_stream()
     }
 
-    /// This is not progress: the redirect layer calls it before there is a connection.
+    /// This is not progress: the redirect layer calls it in the caller's task, before there is a
+    /// connection. hyper calls it again in the connection's task, to write the length.
     fn size_hint(&self) -> SizeHint {
-        self.inner.size_hint() + SizeHint::with_exact(self.rest.len() as u64)
+        let hint = self.inner.size_hint() + SizeHint::with_exact(self.rest.len() as u64);
+        let is_own = CURRENT_ATTEMPT.try_with(|attempt| Arc::ptr_eq(attempt, &self.progress));
+        if matches!(is_own, Ok(true)) {
+            self.progress.signs.note(Sign::InSight);
+        }
+        let hides_length = self.is_sealed && is_own.is_ok() && hint.exact() == Some(0);
+        if hides_length { SizeHint::new() } else { hint }
     }
 }
 

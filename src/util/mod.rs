@@ -3,6 +3,7 @@
 pub(crate) mod hook;
 pub(crate) mod jitter;
 pub(crate) mod origin;
+pub(crate) mod secrets;
 pub(crate) mod sync;
 #[cfg(test)]
 pub(crate) mod testing;

@@ -169,7 +169,7 @@ impl WebhookClientBuilder {
 fn as_webhook(defaults: CallOptions) -> impl Middleware {
     middleware(move |request, extensions| {
         sign::prepare(request).map_err(|problem| {
-            Error::middleware(CallError::unsendable(ErrorKind::InvalidRequest, problem))
+            Error::middleware(CallError::worded(ErrorKind::InvalidRequest, problem))
         })?;
         let options = extensions.remove::<CallOptions>().unwrap_or_default();
         extensions.insert(options.or(&defaults));

@@ -81,5 +81,5 @@ where
 /// It does not name the address, since a customer who is shown the error must not learn it.
 fn forbidden() -> CallError {
     let reason = "the URL leads to an address that is not permitted (`AddressGuard::allow`)";
-    CallError::unsendable(ErrorKind::ForbiddenAddress, reason)
+    CallError::worded(ErrorKind::ForbiddenAddress, reason)
 }

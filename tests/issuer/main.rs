@@ -113,7 +113,7 @@ async fn client_credentials_are_renewed_under_load() {
 async fn a_wrong_secret_is_named_and_not_tried_again() {
     let issuer = Issuer::start().await;
     let oauth = OAuth2::client_credentials(issuer.at("/token"), ID, "wrong").unwrap();
-    let client = support::prepared(Resilience::builder().auth(Auth::bearer(issuer.at(""), oauth)));
+    let client = support::ours(Resilience::builder().auth(Auth::bearer(issuer.at(""), oauth)));
     for _ in 0..2 {
         let error = client.get(issuer.at("/api")).send().await.unwrap_err();
         assert!(error.to_string().contains("401 with `invalid_client`"), "{error}");

@@ -181,7 +181,7 @@ async fn a_body_that_is_not_read_ahead_is_not_even_polled() {
 #[tokio::test]
 async fn a_late_reader_of_a_writes_answer_does_not_trip_reqwests_own_read_timeout() {
     let api = Api::script([status(201).length(2).chunk(ms(100), "ok")]).listen().await;
-    let client = prepared_from(http().read_timeout(secs(2)), quick());
+    let client = from_client_builder(quick(), |http| http.read_timeout(secs(2)));
     let response = client.post(&api.url).send().await.unwrap();
     sleep(ms(2200)).await;
     assert_eq!(response.text().await.unwrap(), "ok");

@@ -4,7 +4,7 @@ use http_cache_reqwest::{
     Cache, CacheMode, CacheOptions, HttpCache, HttpCacheOptions, MokaManager,
 };
 use reqwest::header::HeaderName;
-use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
+use reqwest_middleware::ClientWithMiddleware;
 use reqwest_resilience::{
     Auth, CallOptions, History, RefreshContext, RequestBuilderExt, ResilienceBuilder, Token,
 };
@@ -19,7 +19,7 @@ fn clients(builder: &ResilienceBuilder) -> [ClientWithMiddleware; 4] {
         let cache =
             Cache(HttpCache { mode: CacheMode::Default, manager: MokaManager::default(), options });
         let resilience = builder.clone().build().unwrap();
-        let stack = ClientBuilder::new(resilience.prepare(http()).build().unwrap());
+        let stack = stack(true, &resilience);
         if is_first {
             stack.with(cache).with(resilience)
         } else {

@@ -7,7 +7,7 @@ use http::Extensions;
 use http_body_util::BodyExt;
 use reqwest::redirect::Policy;
 use reqwest::{Request, Response};
-use reqwest_middleware::{ClientBuilder, Middleware, Next};
+use reqwest_middleware::{Middleware, Next};
 use reqwest_resilience::{Auth, Resilience, Token};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -42,8 +42,8 @@ async fn a_307_is_followed_with_the_body() {
 #[tokio::test]
 async fn the_request_on_the_wire_is_what_reqwest_sends() {
     let api = Api::script([ok()]).listen().await;
-    let [plain, prepared] = both(quick());
-    let clients = [http().build().unwrap().into(), plain, prepared];
+    let [plain, ours] = both(quick());
+    let clients = [http().build().unwrap().into(), plain, ours];
     let bodies: [fn() -> Option<reqwest::Body>; 3] =
         [|| None, || Some("data".into()), || Some(stream([pattern(9)]))];
     for (method, body) in
@@ -133,19 +133,11 @@ async fn gzipped_json_is_decoded_and_retried_when_cut() {
 }
 
 #[tokio::test]
-async fn prepare_keeps_what_the_user_set() {
+async fn a_redirect_policy_of_the_user_replaces_ours() {
     let api = Api::script([status(302).header("location", "/elsewhere")]).listen().await;
-    let client = prepared_from(http().redirect(Policy::none()).user_agent("mine"), quick());
+    let client = from_client_builder(quick(), |http| http.redirect(Policy::none()));
     assert_eq!(client.get(&api.url).send().await.unwrap().status(), 302);
-    assert_eq!(api.headers("user-agent"), ["mine"]);
-}
-
-#[tokio::test]
-async fn a_prepared_client_is_unchanged_without_the_middleware() {
-    let resilience = quick().connect_timeout(ms(1)).build().unwrap();
-    let request =
-        resilience.prepare(http()).build().unwrap().get(net::never_handshakes().await.https());
-    assert!(tokio::time::timeout(ms(200), request.send()).await.is_err());
+    assert_eq!(client.post(&api.url).body("pay").send().await.unwrap().status(), 302);
 }
 
 /// Notes where each request's body lies in memory, if it can clone the request.
@@ -171,7 +163,7 @@ impl Middleware for Signer {
 async fn a_healthy_call_copies_no_body_spawns_no_task_and_leaves_the_request_cloneable() {
     let (api, signer, resilience) =
         (Api::script([ok().body("x")]), Signer::default(), Resilience::default());
-    let stack = ClientBuilder::new(resilience.prepare(http()).build().unwrap()).with(resilience);
+    let stack = stack(true, &resilience).with(resilience);
     let client = stack.with(signer.clone()).with(api.clone()).build();
     let body = pattern(100_000);
     let address = body.as_ptr().addr();
@@ -182,15 +174,16 @@ async fn a_healthy_call_copies_no_body_spawns_no_task_and_leaves_the_request_clo
     assert_eq!(tokio::runtime::Handle::current().metrics().num_alive_tasks(), 0);
 }
 
-/// The manual warns of this chain. If reqwest mends it, the warning can go.
+/// Before 0.13.6, reqwest gave it back on the second hop.
 #[tokio::test]
-async fn reqwest_gives_the_token_back_on_a_second_hop_within_a_foreign_origin() {
-    let foreign = Api::script([status(302).header("location", "/next"), ok()]).listen().await;
-    let api = Api::script([status(302).header("location", &foreign.url)]).listen().await;
-    let builder = quick().auth(Auth::bearer(&api.url, |_| async { Ok(Token::new("t")) }));
-    prepared(builder.clone()).get(&api.url).send().await.unwrap();
-    assert_eq!(foreign.headers("authorization"), ["-", "Bearer t"]);
-
-    prepared_from(http().redirect(Policy::none()), builder).get(&api.url).send().await.unwrap();
-    assert_eq!(foreign.count(), 2);
+async fn a_token_stays_stripped_on_a_second_hop_within_a_foreign_origin() {
+    let redirect = |to: &str| status(302).header("location", to);
+    let foreign = Api::from_fn(move |seen| if seen.path == "/" { redirect("/next") } else { ok() })
+        .listen()
+        .await;
+    let api = Api::script([redirect(&foreign.url)]).listen().await;
+    for client in both(quick().auth(Auth::bearer(&api.url, |_| async { Ok(Token::new("t")) }))) {
+        assert_eq!(client.get(&api.url).send().await.unwrap().status(), 200);
+    }
+    assert_eq!(foreign.headers("authorization"), ["-"; 4]);
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use reqwest::Proxy;
-use reqwest_resilience::{ErrorKind, History, Repeat};
+use reqwest_resilience::{ErrorKind, History};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::crypto::aws_lc_rs;
@@ -22,18 +22,18 @@ fn summary(history: &History) -> (ErrorKind, usize, bool) {
     )
 }
 
-async fn post(http: reqwest::ClientBuilder, url: &str) -> (ErrorKind, usize, bool) {
-    summary(
-        &history_of(prepared_from(http, quick().repeat(Repeat::IfRejected)).post(url).body("pay"))
-            .await,
-    )
+async fn post(
+    change: impl FnOnce(reqwest::ClientBuilder) -> reqwest::ClientBuilder,
+    url: &str,
+) -> (ErrorKind, usize, bool) {
+    summary(&history_of(from_client_builder(quick(), change).post(url).body("pay")).await)
 }
 
-/// A server that wants a client certificate, and a client that trusts it.
+/// A server that wants a client certificate, and its own certificate.
 async fn mutual_tls(
     version: &'static SupportedProtocolVersion,
     protocol: &str,
-) -> (String, reqwest::ClientBuilder) {
+) -> (String, reqwest::Certificate) {
     let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
     let (provider, mut roots) = (Arc::new(aws_lc_rs::default_provider()), RootCertStore::empty());
     roots.add(identity.cert.der().clone()).unwrap();
@@ -57,18 +57,15 @@ async fn mutual_tls(
             let _ = socket.read_to_end(&mut Vec::new()).await;
         }
     });
-    (
-        server.await.https(),
-        http().tls_certs_only([reqwest::Certificate::from_der(identity.cert.der()).unwrap()]),
-    )
+    (server.await.https(), reqwest::Certificate::from_der(identity.cert.der()).unwrap())
 }
 
 #[tokio::test]
 async fn a_missing_client_certificate_is_final_and_nothing_was_applied() {
     for version in [&version::TLS12, &version::TLS13] {
         for protocol in ["http/1.1", "h2"] {
-            let (url, http) = mutual_tls(version, protocol).await;
-            let client = prepared_from(http, quick());
+            let (url, root) = mutual_tls(version, protocol).await;
+            let client = trusting(root, quick());
             for request in [client.get(&url), client.put(&url).body("data")] {
                 assert_eq!(
                     summary(&history_of(request).await),
@@ -103,10 +100,10 @@ async fn only_a_tls_alert_about_the_servers_own_fault_is_retried() {
         (112, ErrorKind::Tls, 1),
     ] {
         let server = answering([21, 3, 3, 0, 2, 2, alert]).await;
-        assert_eq!(post(http(), &server.https()).await, (kind, attempts, false), "{alert}");
+        assert_eq!(post(|http| http, &server.https()).await, (kind, attempts, false), "{alert}");
     }
     let plain_text = answering("HTTP/1.1 400 Bad Request\r\n\r\n").await;
-    assert_eq!(post(http(), &plain_text.https()).await, (ErrorKind::Tls, 1, false));
+    assert_eq!(post(|http| http, &plain_text.https()).await, (ErrorKind::Tls, 1, false));
 }
 
 #[tokio::test]
@@ -117,7 +114,9 @@ async fn a_proxy_that_refuses_our_credentials_is_not_asked_again() {
         ("socks5h", &[5, 255], 1),
     ] {
         let proxy = answering(answer).await;
-        let http = http().proxy(Proxy::all(format!("{scheme}://{}", proxy.address)).unwrap());
+        let http = |http: reqwest::ClientBuilder| {
+            http.proxy(Proxy::all(format!("{scheme}://{}", proxy.address)).unwrap())
+        };
         assert_eq!(
             post(http, "https://127.0.0.1:1").await,
             (ErrorKind::Connect, attempts, false),
@@ -129,7 +128,8 @@ async fn a_proxy_that_refuses_our_credentials_is_not_asked_again() {
 
 #[tokio::test]
 async fn a_name_that_tls_cannot_carry_is_final() {
-    let http = http().resolve("a..localhost", ([127, 0, 0, 1], 1).into());
+    let http =
+        |http: reqwest::ClientBuilder| http.resolve("a..localhost", ([127, 0, 0, 1], 1).into());
     assert_eq!(post(http, "https://a..localhost").await, (ErrorKind::Connect, 1, false));
 }
 
@@ -170,6 +170,6 @@ async fn a_body_that_ends_before_its_length_is_an_error_though_the_transport_rep
 async fn a_request_body_that_is_shorter_than_its_length_is_our_own_fault() {
     let api = Api::script([ok()]).listen().await;
     let request =
-        prepared(quick()).put(&api.url).header("content-length", 10).body(stream([pattern(3)]));
+        ours(quick()).put(&api.url).header("content-length", 10).body(stream([pattern(3)]));
     assert_eq!(summary(&history_of(request).await), (ErrorKind::RequestBody, 1, true));
 }

@@ -50,7 +50,8 @@ async fn settling_frees_or_charges_the_difference_once() {
 async fn each_attempt_pays_unless_the_server_rejected_it() {
     for (failure, retried_at) in [
         (status(502), 1000..=1001),
-        (status(503), 1..=5),
+        (status(503), 1000..=1001),
+        (status(503).header("x-envoy-overloaded", "true"), 1..=5),
         // A 429 pauses the limit, which then starts empty.
         (status(429).header("retry-after", "2"), 3000..=3001),
     ] {

@@ -117,9 +117,8 @@ async fn it_does_not_resume_without_a_strong_validator() {
 #[tokio::test]
 async fn an_old_enough_date_serves_as_the_validator() {
     let date = "Sun, 06 Nov 1994 08:49:37 GMT";
-    let script =
-        [first_part().header("last-modified", date).then_cut(), partial("400-999/1000", 400..1000)];
-    let api = Api::script(script).listen().await;
+    let script = [first_part().then_cut(), partial("400-999/1000", 400..1000)];
+    let api = Api::script(script.map(|step| step.header("last-modified", date))).listen().await;
     assert!(matches!(collect(download(&api)).await, (LENGTH, None)));
     assert_eq!(api.headers("if-range"), ["-", date]);
 }

@@ -36,7 +36,7 @@ async fn repeat_decides_by_method_and_by_what_is_known() {
     ] {
         for method in idempotent.into_iter().chain(["POST", "PATCH", "PURGE"]) {
             let expected = if idempotent.contains(&method) { of_idempotent } else { of_others };
-            for (code, attempts) in [503, 502].into_iter().zip(expected) {
+            for (code, attempts) in [429, 503].into_iter().zip(expected) {
                 let api = Api::script([status(code)]);
                 let client = api.client(quick().repeat(repeat));
                 client.request(method.parse().unwrap(), &api.url).send().await.unwrap();
@@ -65,7 +65,7 @@ async fn a_failure_after_a_redirect_does_not_resend_the_post() {
             let api =
                 Api::script([status(303).header("location", &target), status(503)]).listen().await;
             let handle = HistoryHandle::new();
-            let request = prepared(quick().repeat(repeat)).post(&api.url).body("pay");
+            let request = ours(quick().repeat(repeat)).post(&api.url).body("pay");
             let _ = request.with_extension(handle.clone()).send().await;
             assert_eq!(api.seen().iter().filter(|seen| seen.method == Method::POST).count(), 1);
             assert!(handle.get().unwrap().may_have_acted());
@@ -74,9 +74,11 @@ async fn a_failure_after_a_redirect_does_not_resend_the_post() {
 }
 
 #[tokio::test]
-async fn a_refused_connection_is_a_rejection() {
+async fn a_write_that_never_left_is_sent_again() {
     let (url, _port) = net::refusing();
-    for (repeat, attempts) in [(Repeat::IfIdempotent, 1), (Repeat::IfRejected, 3)] {
+    for (repeat, attempts) in
+        [(Repeat::Never, 1), (Repeat::IfIdempotent, 3), (Repeat::IfRejected, 3)]
+    {
         for client in both(quick().repeat(repeat)) {
             let handle = HistoryHandle::new();
             client.post(&url).with_extension(handle.clone()).send().await.unwrap_err();
@@ -90,7 +92,7 @@ async fn a_refused_connection_is_a_rejection() {
 async fn one_key_goes_on_every_attempt() {
     let api = Api::script([closed(), status(503), status(401), ok()]).listen().await;
     let auth = Auth::bearer(&api.url, |_| async { Ok(Token::new("t")) });
-    let client = prepared(quick().idempotency_keys(true).auth(auth));
+    let client = ours(quick().idempotency_keys(true).auth(auth));
     let response = client.post(&api.url).body("pay").send().await.unwrap();
 
     let key = history(&response).idempotency_key().unwrap();
@@ -209,7 +211,9 @@ async fn an_unknown_outcome_outlasts_later_rejections() {
 async fn a_failed_redirect_after_a_pooled_connection_is_no_rejection() {
     let (nowhere, _port) = net::refusing();
     let api = Api::script([ok(), status(303).header("location", nowhere)]).listen().await;
-    let (client, handle) = (prepared(quick().repeat(Repeat::IfRejected)), HistoryHandle::new());
+    let follows = |http: reqwest::ClientBuilder| http.redirect(Default::default());
+    let client = from_client_builder(quick().repeat(Repeat::IfRejected), follows);
+    let handle = HistoryHandle::new();
     client.get(&api.url).send().await.unwrap();
     client.post(&api.url).body("pay").with_extension(handle.clone()).send().await.unwrap_err();
     assert_eq!(

@@ -2,7 +2,9 @@
 
 use std::future::pending;
 
-use reqwest_resilience::{Auth, Config, ErrorKind, ResilienceBuilder, Token};
+use reqwest_resilience::{
+    Auth, CallOptions, Config, ErrorKind, RequestBuilderExt, ResilienceBuilder, Token,
+};
 
 use crate::support::regions::*;
 use crate::support::*;
@@ -99,4 +101,27 @@ async fn the_signer_sees_the_url_that_is_sent() {
         Ok(request)
     });
     assert_eq!(tokens_sent(builder).await, [A, B, C]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_requests_own_credential_never_goes_to_an_endpoint_that_has_an_auth() {
+    let api = playing(|_, _| status(502));
+    let client = api.client(quick().api(regions()).auth(token(ORIGIN_OF_B, "b")));
+    let request = client.get(format!("{URL}?pageToken=2")).header("x-api-key", "X");
+    request.bearer_auth("own").send().await.unwrap();
+    assert_eq!(api.headers("authorization"), ["Bearer own", "Bearer b", "Bearer own"]);
+    assert_eq!(api.headers("x-api-key"), ["X", "-", "X"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_query_with_a_credential_stays_away_from_such_an_endpoint_and_is_never_changed() {
+    let api = playing(|_, _| status(502));
+    let client = api.client(quick().api(regions()).auth(token(ORIGIN_OF_B, "b")).max_attempts(2));
+    let request = || client.delete(format!("{URL}?token=invite&org=7"));
+    request().send().await.unwrap();
+    assert_eq!(route(&api), "ac");
+
+    let error = request().options(CallOptions::new().endpoint(B)).send().await.unwrap_err();
+    assert_eq!((ErrorKind::of(&error), api.count()), (ErrorKind::InvalidRequest, 2));
+    assert!(error.to_string().contains("in the query"), "{error}");
 }

@@ -29,7 +29,7 @@ async fn a_write_moves_on_only_if_it_did_not_act() {
         (status(429), "ab", "ab"),
         (status(503).header("retry-after", "1"), "ab", "ab"),
         // A proxy may have lost the reply. With a key, asking the same endpoint again is safe.
-        (status(503), "ab", "aaa"),
+        (status(503), "a", "aaa"),
     ] {
         let keyless = quick().api(regions());
         assert_eq!(route_of(keyless.clone(), Method::POST, fault.clone()).await, "a");
@@ -108,4 +108,12 @@ async fn an_outer_resilience_cannot_move_it_either() {
         history_of(client.post(URL).body("order")).await;
     }
     assert!(api.count() > 5 && route(&api).chars().all(|at| at == 'a'), "{}", route(&api));
+}
+
+#[tokio::test]
+async fn a_write_that_never_left_moves_to_another_endpoint_by_default() {
+    let ((down, _port), up) = (net::refusing(), Api::script([ok()]).listen().await);
+    let named = reqwest_resilience::Api::new("shop", &down).endpoints([&down, &up.url]);
+    let response = ours(quick().api(named)).post(&down).body("pay").send().await.unwrap();
+    assert_eq!((response.status().as_u16(), up.count()), (200, 1));
 }

@@ -54,7 +54,7 @@ async fn a_final_answer_is_not_asked_for_again_elsewhere() {
 async fn a_refused_connection_fails_over_on_real_sockets() {
     let ((down, _port), up) = (net::refusing(), Api::script([ok()]).listen().await);
     let named = reqwest_resilience::Api::new("shop", &down).endpoints([&down, &up.url]);
-    let response = prepared(quick().idempotency_keys(true).api(named))
+    let response = ours(quick().idempotency_keys(true).api(named))
         .post(&down)
         .body("order")
         .send()
@@ -74,7 +74,7 @@ async fn an_endpoint_that_is_broken_for_good_is_passed_over() {
     let untrusted = net::serve(move |_, socket| acceptor.accept(socket).map(drop));
     let up = Api::script([ok()]).listen().await;
     let endpoints = [not_http.await.http(), untrusted.await.https(), up.url.clone()];
-    let client = prepared(quick().api(regions().endpoints(endpoints)));
+    let client = ours(quick().api(regions().endpoints(endpoints)));
     let history = history_of(client.get(URL)).await;
     let kinds = Vec::from_iter(history.attempts().iter().map(|it| it.error_kind()));
     assert_eq!(kinds, [Some(ErrorKind::InvalidResponse), Some(ErrorKind::Tls), None]);

@@ -43,7 +43,7 @@ async fn a_dns_failure_is_retried() {
         }
     }
 
-    let client = prepared_from(http().dns_resolver(Arc::new(Broken)), quick());
+    let client = from_client_builder(quick(), |http| http.dns_resolver(Arc::new(Broken)));
     assert_eq!(failure(&client, "http://localhost:1").await.1, (ErrorKind::Dns, 3));
 }
 
@@ -73,7 +73,7 @@ async fn a_reset_or_a_close_during_the_handshake_is_retried() {
             }
         })
         .await;
-        let found = failure(&prepared(quick()), &server.https()).await.1;
+        let found = failure(&ours(quick()), &server.https()).await.1;
         assert_eq!((found, server.connections()), ((ErrorKind::Connect, 3), 3));
     }
 }
@@ -95,13 +95,13 @@ async fn a_connection_that_is_reset_or_closed_is_retried() {
 
 #[tokio::test]
 async fn tls_that_is_closed_abruptly_is_retried() {
-    let (acceptor, http) = net::tls("http/1.1");
+    let (acceptor, root) = net::tls("http/1.1");
     let server = net::serve(move |_, socket| {
         let handshake = acceptor.accept(socket);
         async { drop(net::read_head(&mut handshake.await.unwrap()).await) }
     })
     .await;
-    let found = failure(&prepared_from(http, quick()), &server.https()).await.1;
+    let found = failure(&trusting(root, quick()), &server.https()).await.1;
     assert_eq!((found, server.connections()), ((ErrorKind::ConnectionLost, 3), 3));
 }
 
@@ -114,8 +114,8 @@ enum Http2Fault {
 }
 
 /// Meets the first request with `fault`, and counts the requests.
-async fn http2(fault: Http2Fault) -> (String, reqwest::ClientBuilder, Arc<AtomicUsize>) {
-    let ((acceptor, http), requests) = (net::tls("h2"), Arc::new(AtomicUsize::new(0)));
+async fn http2(fault: Http2Fault) -> (String, reqwest::Certificate, Arc<AtomicUsize>) {
+    let ((acceptor, root), requests) = (net::tls("h2"), Arc::new(AtomicUsize::new(0)));
     let counter = Arc::clone(&requests);
     let server = net::serve(move |_, socket| {
         let (handshake, counter) = (acceptor.accept(socket), Arc::clone(&counter));
@@ -145,15 +145,15 @@ async fn http2(fault: Http2Fault) -> (String, reqwest::ClientBuilder, Arc<Atomic
             }
         }
     });
-    (server.await.https(), http, requests)
+    (server.await.https(), root, requests)
 }
 
 #[tokio::test]
 async fn http2_faults_are_retried_for_a_get() {
     use Http2Fault::*;
     for fault in [StreamReset, ConnectionDropped, GoAway, BodyReset] {
-        let (url, http, requests) = http2(fault).await;
-        let response = prepared_from(http, quick()).get(url).send().await.unwrap();
+        let (url, root, requests) = http2(fault).await;
+        let response = trusting(root, quick()).get(url).send().await.unwrap();
         assert_eq!(response.version(), http::Version::HTTP_2);
         assert_eq!(
             history(&response).attempts()[0].error_kind(),
@@ -168,9 +168,10 @@ async fn http2_faults_are_retried_for_a_get() {
 async fn http2_faults_are_not_retried_for_a_post() {
     use Http2Fault::*;
     for fault in [StreamReset, ConnectionDropped, GoAway] {
-        let (url, http, requests) = http2(fault).await;
-        let client = reqwest_middleware::ClientBuilder::new(http.build().unwrap())
-            .with(quick().build().unwrap());
+        let (url, root, requests) = http2(fault).await;
+        let client =
+            reqwest_middleware::ClientBuilder::new(http().tls_certs_only([root]).build().unwrap())
+                .with(quick().build().unwrap());
         client.build().post(url).send().await.unwrap_err();
         assert_eq!(requests.load(SeqCst), 1, "{fault:?}");
     }

@@ -8,7 +8,9 @@ use futures_util::future::join_all;
 use h2::Reason;
 use h2::server::SendResponse;
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
-use reqwest_resilience::{CircuitBreaker, ErrorKind, RateLimit, Repeat, ResilienceBuilder};
+use reqwest_resilience::{
+    CircuitBreaker, ErrorKind, RateLimit, Repeat, ResilienceBuilder, Verdict,
+};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::support::*;
@@ -45,76 +47,81 @@ fn respond(mut stream: SendResponse<Bytes>, status: u16) {
     let _ = stream.send_response(head.body(()).unwrap(), true);
 }
 
-fn each_client(builder: ResilienceBuilder) -> [ClientWithMiddleware; 3] {
-    let [plain, prepared] = clients(builder.clone());
-    [plain, prepared, from_client_builder(builder, |http| http.http2_prior_knowledge())]
+const BODIES: [fn() -> reqwest::Body; 3] = [|| "".into(), || "pay".into(), || stream([pattern(9)])];
+
+async fn refusing_twice() -> (String, Arc<AtomicUsize>) {
+    serve(|number, mut stream| match number {
+        0 | 1 => stream.send_reset(Reason::REFUSED_STREAM),
+        _ => respond(stream, 200),
+    })
+    .await
 }
 
-/// An unprepared client and a prepared one.
+/// The user's own client, and one from `client_builder`.
 fn clients(builder: ResilienceBuilder) -> [ClientWithMiddleware; 2] {
-    let http = || http().http2_prior_knowledge();
-    let plain = ClientBuilder::new(http().build().unwrap()).with(builder.clone().build().unwrap());
-    [plain.build(), prepared_from(http(), builder)]
+    let own = ClientBuilder::new(http().http2_prior_knowledge().build().unwrap());
+    let own = own.with(builder.clone().build().unwrap()).build();
+    [own, from_client_builder(builder, |http| http.http2_prior_knowledge())]
 }
 
 #[tokio::test]
-async fn a_refused_post_is_resent_at_once_whatever_its_body() {
-    let bodies: [fn() -> reqwest::Body; 3] =
-        [|| "".into(), || "pay".into(), || stream([pattern(9)])];
+async fn a_refused_request_that_is_safe_to_resend_goes_again_at_once_whatever_its_body() {
     let breaker = CircuitBreaker::default().min_attempts(1).min_duration(ms(0));
-    for body in bodies {
-        for client in each_client(
-            quick().max_attempts(1).repeat(Repeat::Never).circuit_breaker(breaker.clone()),
-        ) {
-            let (url, requests) = serve(|number, mut stream| match number {
-                0 | 1 => stream.send_reset(Reason::REFUSED_STREAM),
-                _ => respond(stream, 200),
-            })
-            .await;
-            assert_eq!(client.post(url).body(body()).send().await.unwrap().status(), 200);
+    for body in BODIES {
+        for client in clients(quick().max_attempts(1).circuit_breaker(breaker.clone())) {
+            let (url, requests) = refusing_twice().await;
+            assert_eq!(client.put(url).body(body()).send().await.unwrap().status(), 200);
             assert_eq!(requests.load(SeqCst), 3);
         }
     }
 }
 
 #[tokio::test]
-async fn a_post_that_is_always_refused_is_sent_three_times_and_is_not_in_doubt() {
-    for client in each_client(quick()) {
-        let (url, requests) =
-            serve(|_, mut stream| stream.send_reset(Reason::REFUSED_STREAM)).await;
-        let history = history_of(client.post(url)).await;
-        assert_eq!((requests.load(SeqCst), history.may_have_acted()), (3, false));
+async fn a_refused_stream_is_no_proof() {
+    let [_, ours] = clients(quick());
+    let [_, if_rejected] = clients(quick().repeat(Repeat::IfRejected));
+    let strict = clients(quick().strict_rejections(true));
+    let never = clients(quick().repeat(Repeat::Never));
+    for client in [ours, if_rejected].iter().chain(&strict).chain(&never) {
+        for body in BODIES {
+            let (url, requests) = refusing_twice().await;
+            let history = history_of(client.post(url).body(body())).await;
+            assert_eq!((requests.load(SeqCst), history.may_have_acted()), (1, true));
+        }
+    }
+    for client in never {
+        let (url, requests) = refusing_twice().await;
+        client.get(url).send().await.unwrap_err();
+        assert_eq!(requests.load(SeqCst), 1);
     }
 }
 
 #[tokio::test]
-async fn a_refusal_that_is_late_or_meets_strict_rejections_has_an_unknown_outcome() {
-    for (builder, delay) in [(quick(), ms(2100)), (quick().strict_rejections(true), ms(0))] {
-        let (url, requests) = serve(move |number, mut stream| match number {
-            0 | 1 => drop(tokio::spawn(async move {
-                tokio::time::sleep(delay).await;
-                stream.send_reset(Reason::REFUSED_STREAM);
-            })),
-            _ => respond(stream, 200),
-        })
-        .await;
-        let client = from_client_builder(builder.repeat(Repeat::IfRejected), |http| {
-            http.http2_prior_knowledge()
-        });
-        let history = history_of(client.post(&url).body("pay")).await;
-        assert_eq!((requests.load(SeqCst), history.may_have_acted()), (1, true));
+async fn a_failure_too_shows_that_a_resilience_has_clients_of_both_kinds() {
+    let resilience = quick().repeat(Repeat::Never).build().unwrap();
+    let _ours = resilience.client_builder();
+    let own = ClientBuilder::new(http().http2_prior_knowledge().build().unwrap());
+    let (own, (nowhere, _port)) = (own.with(resilience).build(), net::refusing());
+    own.get(nowhere).send().await.unwrap_err();
+    let (url, requests) = refusing_twice().await;
+    own.post(url).body("pay").send().await.unwrap_err();
+    assert_eq!(requests.load(SeqCst), 1);
+}
 
-        let keyed = client.post(&url).header("idempotency-key", "order-7").body("pay");
-        assert_eq!(
-            (keyed.send().await.unwrap().status().as_u16(), requests.load(SeqCst)),
-            (200, 3)
-        );
-    }
+/// The README names this limit. If reqwest mends it, that can go.
+#[tokio::test]
+async fn on_the_users_client_reqwest_itself_resends_a_refused_body_that_it_can_clone() {
+    let ([own, _], (url, requests)) = (clients(quick()), refusing_twice().await);
+    assert_eq!(history_of(own.post(url).body("pay")).await.attempts().len(), 1);
+    assert_eq!(requests.load(SeqCst), 3);
 }
 
 #[tokio::test]
-async fn a_burst_of_posts_on_a_new_connection_passes_the_servers_limit_on_streams() {
-    for client in each_client(quick()) {
+async fn a_burst_on_a_new_connection_passes_the_servers_limit_on_streams_if_it_may_be_resent() {
+    let trusting = quick().repeat(Repeat::IfRejected).classifier(|outcome| {
+        full_text(outcome.error()?).contains("REFUSED_STREAM").then_some(Verdict::Rejected)
+    });
+    for client in clients(quick().idempotency_keys(true)).into_iter().chain(clients(trusting)) {
         let (url, requests) = serve(|_, stream| respond(stream, 200)).await;
         let results = join_all((0..30).map(|_| client.post(&url).body("pay").send())).await;
         assert_eq!((results.iter().flatten().count(), requests.load(SeqCst)), (30, 30));
@@ -123,7 +130,7 @@ async fn a_burst_of_posts_on_a_new_connection_passes_the_servers_limit_on_stream
 
 #[tokio::test]
 async fn a_refusal_after_a_redirect_does_not_resend_the_post() {
-    for client in clients(quick().repeat(Repeat::IfRejected)) {
+    for (client, expected) in clients(quick().repeat(Repeat::IfRejected)).into_iter().zip([4, 1]) {
         let (url, requests) = serve(|number, mut stream| match number {
             0 => respond(stream, 303),
             _ => stream.send_reset(Reason::REFUSED_STREAM),
@@ -131,7 +138,7 @@ async fn a_refusal_after_a_redirect_does_not_resend_the_post() {
         .await;
         let history = history_of(client.post(url)).await;
         assert_eq!((history.attempts().len(), history.may_have_acted()), (1, true));
-        assert_eq!(requests.load(SeqCst), 4, "the POST, and reqwest's three GETs");
+        assert_eq!(requests.load(SeqCst), expected, "the POST, and any GETs of reqwest's");
     }
 }
 
@@ -168,8 +175,8 @@ async fn a_server_that_never_frees_a_stream_ends_in_a_read_timeout() {
         while connection.accept().await.is_some() {}
     })
     .await;
-    let [_, client] = clients(quick().read_timeout(ms(200)).no_deadline());
-    let error = client.post(server.http()).body(stream([pattern(9)])).send().await.unwrap_err();
+    let [_, client] = clients(quick().read_timeout(ms(200)).no_deadline().max_attempts(1));
+    let error = client.put(server.http()).body(stream([pattern(9)])).send().await.unwrap_err();
     assert!(full_text(&error).contains("no response within 800ms (`read_timeout`)"), "{error:?}");
 }
 
@@ -178,9 +185,7 @@ async fn a_post_beyond_a_graceful_goaway_is_resent_on_a_new_connection() {
     // An empty SETTINGS frame, and then a GOAWAY that accepts no stream.
     const GOAWAY: &[u8] =
         &[0, 0, 0, 4, 0, 0, 0, 0, 0, 0, 0, 8, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
-    for client in
-        each_client(quick()).into_iter().chain(each_client(quick().strict_rejections(true)))
-    {
+    for client in clients(quick()).into_iter().chain(clients(quick().strict_rejections(true))) {
         let server = net::serve(|number, mut socket| async move {
             if number == 0 {
                 tokio::time::sleep(ms(100)).await;

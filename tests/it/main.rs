@@ -6,6 +6,7 @@ mod auto_traits;
 mod bodies;
 mod breaker;
 mod budget;
+mod built_requests;
 mod caches;
 mod client_builder;
 mod compatibility;
@@ -27,14 +28,17 @@ mod hedging;
 mod http2;
 mod impatience;
 mod limiter;
+mod loosening;
 #[cfg(feature = "metrics")]
 mod metrics;
 mod nginx;
 #[cfg(feature = "oauth2")]
 mod oauth2;
 mod overload;
+mod own_client;
 mod priority;
 mod quotas;
+mod redirects;
 mod rejections;
 mod reloads;
 mod reports;

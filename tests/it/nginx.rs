@@ -19,14 +19,12 @@ const MIB: usize = 1 << 20;
 #[ignore = "needs nginx on the PATH"]
 async fn a_fixed_limit_under_nginxs_is_never_throttled() {
     let nginx = Nginx::start(&format!("{LIMIT} limit_req_status 429;")).await;
-    let (client, url) = (
-        prepared(quick().rate_limit(RateLimit::per_second(40))),
-        format!("{}/index.html", nginx.url),
-    );
+    let (client, url) =
+        (ours(quick().rate_limit(RateLimit::per_second(40))), format!("{}/index.html", nginx.url));
     assert_eq!((successes(&client, &url, 80, 80).await, nginx.answered(429)), (80, 0));
 
     assert!(
-        successes(&prepared(quick()), &url, 80, 80).await < 80,
+        successes(&ours(quick()), &url, 80, 80).await < 80,
         "without the limiter, nginx does throttle"
     );
 }
@@ -40,7 +38,7 @@ async fn the_adaptive_limit_learns_from_429_and_from_nginxs_default_503() {
         [("limit_req_status 429;", RateLimit::adaptive(), 429), ("", on_503, 503)]
     {
         let nginx = Nginx::start(&format!("{LIMIT} {directive}")).await;
-        let client = prepared(Resilience::builder().rate_limit(limit));
+        let client = ours(Resilience::builder().rate_limit(limit));
         assert_eq!(successes(&client, &format!("{}/index.html", nginx.url), 200, 200).await, 200);
         assert!(
             (1..=25).contains(&nginx.answered(status)),
@@ -75,7 +73,7 @@ async fn cut_every_mebibyte() -> (Nginx, String) {
 #[ignore = "needs nginx on the PATH"]
 async fn a_download_resumes() {
     let (nginx, url) = cut_every_mebibyte().await;
-    Download::new(prepared(quick()).get(url)).to_file(nginx.path("copy")).await.unwrap();
+    Download::new(ours(quick()).get(url)).to_file(nginx.path("copy")).await.unwrap();
     assert!(fs::read(nginx.path("copy")).unwrap() == pattern(8 * MIB));
     assert!(nginx.answered(206) >= 7);
 }
@@ -87,7 +85,7 @@ fn changing_midway(nginx: &Nginx, url: String) -> Download {
     // nginx makes its ETag of the length and the time, and only the time differs.
     fs::File::open(&new).unwrap().set_modified(std::time::UNIX_EPOCH + secs(1_000_000)).unwrap();
 
-    Download::new(prepared(quick()).get(url)).on_progress(move |progress| {
+    Download::new(ours(quick()).get(url)).on_progress(move |progress| {
         if progress.resumes() == 2 && new.exists() {
             fs::rename(&new, &served).unwrap();
         }

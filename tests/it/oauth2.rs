@@ -145,13 +145,21 @@ async fn client_credentials_survive_any_passing_failure() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn after_any_503_the_refresh_token_is_sent_again() {
+    for fault in [status(503), status(503).after(secs(5))] {
+        assert_eq!(World::new([fault, granted(2)]).call().await.unwrap(), "Bearer a2");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_refresh_whose_reply_was_lost_is_not_repeated() {
     for fault in [
         Answer::lost(),
         silence(),
         status(500),
         status(502).body("<html>"),
-        status(503).after(secs(5)),
+        status(408),
+        status(499),
         status(504),
         ok().body("<html>"),
         ok().body(r#"{"error":"","data":{"access_token":"a1"}}"#),

@@ -1,7 +1,7 @@
 //! Which answers may pass, and which of them show that the server did not act.
 
 use reqwest::StatusCode;
-use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
+use reqwest_middleware::ClientWithMiddleware;
 use reqwest_resilience::{
     Auth, CallOptions, CircuitBreaker, CircuitState, ConflictRetry, RateLimit, Repeat,
     RequestBuilderExt, ResilienceBuilder, StopReason, Token, Verdict,
@@ -41,36 +41,26 @@ async fn an_unregistered_server_error_is_retried_and_counts_against_the_server()
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_slow_503_or_408_is_unknown_unless_it_is_deliberate() {
+async fn a_503_or_408_is_unknown_unless_it_shows_a_refusal() {
     for code in [503, 408, 529] {
-        assert!(is_resent(quick(), status(code).after(ms(1999))).await, "{code}");
-        assert!(!is_resent(quick(), status(code).after(secs(2))).await, "{code}");
-        assert!(
-            is_resent(quick(), status(code).after(secs(8)).header("retry-after", "1")).await,
-            "{code}"
-        );
+        assert!(!is_resent(quick(), status(code)).await, "{code}");
+        for (name, value) in [("retry-after", "1"), ("x-envoy-overloaded", "true")] {
+            let refusal = status(code).after(secs(8)).header(name, value);
+            assert!(is_resent(quick(), refusal).await, "{code} {name}");
+        }
     }
-    assert!(
-        is_resent(quick(), status(503).after(secs(8)).header("x-envoy-overloaded", "true")).await
-    );
     assert!(is_resent(quick(), status(429).after(secs(8))).await);
+    assert!(!is_resent(quick(), status(499)).await);
     assert!(!is_resent(quick(), status(522)).await);
 }
 
 #[tokio::test(start_paused = true)]
-async fn only_the_wait_for_the_head_makes_an_answer_slow() {
-    let slow_body = status(503).length(2).chunk(secs(3), "no");
-    assert!(is_resent(quick().classifier_peek(10), slow_body).await);
-
-    let api = Api::script([ok(), status(503), ok()]);
-    let client =
-        api.client(quick().repeat(Repeat::IfRejected).rate_limit(RateLimit::per_minute(12)));
-    client.get(&api.url).send().await.unwrap();
-    assert_eq!(
-        client.post(&api.url).send().await.unwrap().status(),
-        200,
-        "the queue does not count"
-    );
+async fn a_wait_that_only_repeats_the_reset_of_a_quota_with_room_shows_no_refusal() {
+    for (remaining, resent) in [("7", false), ("0", true)] {
+        let answer = status(503).header("retry-after", "1").header("x-ratelimit-reset", "1");
+        let answer = answer.header("x-ratelimit-remaining", remaining);
+        assert_eq!(is_resent(quick(), answer).await, resent, "{remaining}");
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -78,14 +68,10 @@ async fn envoys_answer_to_a_lost_request_is_unknown() {
     let behind_a_cdn =
         status(503).header("server", "cloudflare").header("content-type", "text/plain");
     let unreadable = status(503).header("server", "istio-envoy").length(95).then_stall();
-    for lost in
-        [envoy(LOST), envoy(LOST).header("retry-after", "1"), behind_a_cdn.body(LOST), unreadable]
-    {
-        assert!(!is_resent(quick(), lost).await);
+    for lost in [envoy(LOST), behind_a_cdn.body(LOST), unreadable] {
+        assert!(!is_resent(quick(), lost.header("retry-after", "1")).await);
     }
-    for body in
-        ["no healthy upstream".into(), LOST.replace("termination", "failure"), String::new()]
-    {
+    for body in ["no healthy upstream".into(), LOST.replace("termination", "failure")] {
         assert!(is_resent(quick(), envoy(body.clone())).await, "{body}");
     }
 }
@@ -93,12 +79,8 @@ async fn envoys_answer_to_a_lost_request_is_unknown() {
 #[tokio::test]
 async fn the_caller_still_gets_envoys_whole_answer() {
     let api = Api::script([envoy(LOST), ok()]).listen().await;
-    let response = prepared(quick().repeat(Repeat::IfRejected))
-        .post(&api.url)
-        .body("pay")
-        .send()
-        .await
-        .unwrap();
+    let response =
+        ours(quick().repeat(Repeat::IfRejected)).post(&api.url).body("pay").send().await.unwrap();
     assert_eq!(ending(&response), (503, StopReason::UnsafeToResend));
     assert_eq!(response.text().await.unwrap(), LOST);
 }
@@ -147,24 +129,21 @@ async fn a_conflict_after_a_503_or_408_is_returned_and_the_step_is_not_run_again
 }
 
 /// A client whose later middleware adds to the query.
-fn signing(api: &Api) -> ClientWithMiddleware {
+fn signing(is_ours: bool, api: &Api) -> ClientWithMiddleware {
     let auth = Auth::bearer(&api.url, |_| async { Ok(Token::new("t")) });
     let resilience = quick().auth(auth).build().unwrap();
     let sign = Between(|request: &mut reqwest::Request| {
         request.url_mut().query_pairs_mut().append_pair("signature", "1");
         Ok(())
     });
-    ClientBuilder::new(resilience.prepare(http()).build().unwrap())
-        .with(resilience)
-        .with(sign)
-        .build()
+    stack(is_ours, &resilience).with(resilience).with(sign).build()
 }
 
 #[tokio::test]
 async fn a_query_that_a_later_middleware_adds_is_no_redirect() {
     for path in ["/pay", "/pay?a=b c"] {
         let api = Api::script([status(401), ok()]).listen().await;
-        let response = signing(&api).post(api.at(path)).body("pay").send().await.unwrap();
+        let response = signing(true, &api).post(api.at(path)).body("pay").send().await.unwrap();
         assert_eq!(ending(&response), (200, StopReason::Success), "{path}");
     }
 }
@@ -174,7 +153,7 @@ async fn a_redirect_that_only_adds_a_query_is_still_seen() {
     let api = Api::script([status(303).header("location", "/pay?done=1"), status(401), ok()])
         .listen()
         .await;
-    let response = signing(&api).post(api.at("/pay")).body("pay").send().await.unwrap();
+    let response = signing(false, &api).post(api.at("/pay")).body("pay").send().await.unwrap();
     assert_eq!(ending(&response), (401, StopReason::UnsafeToResend));
 }
 

@@ -174,7 +174,7 @@ async fn the_error_of_a_later_middleware_is_final() {
         .with(Resilience::default())
         .with(later.clone())
         .build();
-    let error = client.get("http://127.0.0.1:1").send().await.unwrap_err();
+    let error = client.put("http://127.0.0.1:1").body("data").send().await.unwrap_err();
     assert_eq!((error.is_middleware(), ErrorKind::of(&error)), (true, ErrorKind::Other));
     assert_eq!(later.calls.load(SeqCst), 1);
 }

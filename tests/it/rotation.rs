@@ -3,7 +3,7 @@
 use reqwest_middleware::ClientWithMiddleware;
 use reqwest_resilience::{
     Auth, BoxError, CallOptions, ErrorKind, NotSent, RefreshContext, RefreshError,
-    RefreshTokenStorage, RequestBuilderExt, Resilience, Token,
+    RefreshTokenStorage, Repeat, RequestBuilderExt, Resilience, Scope, Token,
 };
 use tokio::time::sleep;
 
@@ -94,11 +94,13 @@ async fn a_write_that_only_seemed_to_fail_loses_nothing() {
 #[tokio::test(start_paused = true)]
 async fn nor_does_one_that_comes_to_light_several_refreshes_later() {
     let world = World::new(|auth| auth);
+    // Each call ends before the write is tried again.
+    let hasty = || Scope::new().deadline(ms(100)).run(world.refresh());
     world.storage.row().loses_replies = true;
-    world.refresh().await.unwrap();
+    hasty().await.unwrap();
     world.storage.row().fails_to_load = true;
-    world.refresh().await.unwrap();
-    world.refresh().await.unwrap();
+    hasty().await.unwrap();
+    hasty().await.unwrap();
     (world.storage.row().fails_to_load, world.storage.row().loses_replies) = (false, false);
     world.refresh().await.unwrap();
     assert_eq!((world.received(), world.stored()), ("r0 r1 r2 r3".into(), "r4".into()));
@@ -240,14 +242,46 @@ async fn each_partition_has_its_own_and_none_is_printed() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_call_that_starts_a_renewal_returns_when_the_new_token_is_stored() {
+    let world = World::new(|auth| auth);
+    world.issuer.grant().life = Some(secs(100));
+    world.refresh().await.unwrap();
+    world.issuer.grant().delay = secs(3);
+    world.storage.row().fails_to_store = true;
+    sleep(secs(95)).await;
+    let stored_after_call = || async {
+        world.client.get(URL).send().await.unwrap();
+        world.stored()
+    };
+    let repair = async {
+        sleep(secs(4)).await;
+        world.storage.row().fails_to_store = false;
+    };
+    let (starter, other, ()) =
+        tokio::join!(biased; stored_after_call(), stored_after_call(), repair);
+    assert_eq!((&*starter, &*other), ("r2", "r1"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn so_does_a_call_that_gets_a_401_and_may_not_be_resent() {
+    let world = World::new(|auth| auth);
+    world.refresh().await.unwrap();
+    world.issuer.grant().delay = secs(3);
+    world.issuer.revoke();
+    let once = world.client.get(URL).options(CallOptions::new().repeat(Repeat::Never));
+    assert_eq!(once.send().await.unwrap().status(), 401);
+    assert_eq!(world.stored(), "r2");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_shutdown_waits_for_a_renewal_that_no_call_waits_for() {
     let world = World::new(|auth| auth);
     world.issuer.grant().life = Some(secs(100));
     world.refresh().await.unwrap();
     world.issuer.grant().delay = secs(3);
     sleep(secs(95)).await;
-    world.client.get(URL).send().await.unwrap();
-    sleep(secs(1)).await;
+    let hasty = world.client.get(URL).options(CallOptions::new().deadline(secs(1)));
+    assert_eq!(hasty.send().await.unwrap().status(), 200);
     assert_eq!(world.storage.row().token, "r1");
 
     world.resilience.shutdown().await;

@@ -31,7 +31,7 @@ async fn no_failure_shows_a_secret() {
         let auth = if has_token { auth.initial_token(Token::new("SECRET")) } else { auth };
         let builder =
             quick().auth(auth).connect_timeout(ms(100)).read_timeout(ms(100)).max_attempts(2);
-        let client = prepared(
+        let client = ours(
             builder
                 .circuit_breaker(CircuitBreaker::default())
                 .rate_limit(RateLimit::per_second(1000)),
@@ -57,7 +57,7 @@ async fn no_failure_shows_a_secret() {
 
 #[tokio::test]
 async fn a_url_deep_in_an_error_is_withheld() {
-    let ((acceptor, http), api) = (
+    let ((acceptor, root), api) = (
         net::tls("http/1.1"),
         Api::script([status(302).header("location", "http://127.0.0.1:1/SECRET")]),
     );
@@ -65,7 +65,7 @@ async fn a_url_deep_in_an_error_is_withheld() {
         let (handshake, api) = (acceptor.accept(socket), api.clone());
         async { api.serve(handshake.await.unwrap()).await }
     });
-    let error = prepared_from(http.https_only(true), quick())
+    let error = from_client_builder(quick(), |http| http.tls_certs_only([root]).https_only(true))
         .get(server.await.https())
         .send()
         .await
@@ -107,4 +107,41 @@ async fn no_debug_output_shows_a_secret() {
     let text =
         format!("{builder:?} {resilience:?} {:?} {misplaced:?}", Scope::new().options(options));
     assert!(!(text + &full_text(&misplaced.build().unwrap_err())).contains("SECRET"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_errors_of_a_response_quote_no_credential_from_the_query() {
+    let url = "http://127.0.0.1:1/leads?q=Ada&api_key=SECRET&session_token=SECRET";
+    for answer in [status(404), status(502), ok().length(9).chunk(ms(0), "half").then_cut()] {
+        let response = Api::script([answer]).client(quick()).get(url).send().await.unwrap();
+        assert_eq!(response.url().query(), Some("q=Ada&api_key=REDACTED&session_token=REDACTED"));
+        let error = async { response.error_for_status()?.bytes().await }.await.unwrap_err();
+        assert!(!full_text(&error).contains("SECRET"), "{error}");
+    }
+    for (answer, builder) in [(ok(), quick()), (status(404), quick().full_urls_in_errors(true))] {
+        let response = Api::script([answer]).client(builder).get(url).send().await.unwrap();
+        assert_eq!(response.url().as_str(), url);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn whatever_a_signer_adds_to_the_query_is_blanked_too() {
+    let api = Api::script([status(403)]);
+    let signed = quick().signer(&api.url, |context| async {
+        let mut request = context.into_request();
+        request.url_mut().query_pairs_mut().append_pair("hmac", "SECRET");
+        Ok(request)
+    });
+    let response = api.client(signed).get(api.at("/?q=Ada")).send().await.unwrap();
+    assert_eq!(response.url().query(), Some("q=Ada&hmac=REDACTED"));
+}
+
+#[tokio::test]
+async fn the_password_of_a_proxy_is_in_no_error() {
+    let (url, _port) = net::refusing();
+    let proxy = reqwest::Proxy::all(url.replace("//", "//user:SECRET@")).unwrap();
+    let client = from_client_builder(quick(), |http| http.proxy(proxy));
+    let error = client.get("http://127.0.0.1:1").send().await.unwrap_err();
+    assert!(full_text(&error).contains("proxy"), "{error:?}");
+    assert!(!full_text(&error).contains("SECRET"), "{error:?}");
 }

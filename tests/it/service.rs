@@ -56,7 +56,7 @@ async fn a_request_is_retried_and_its_response_is_whole() {
     let api = Api::script([status(503), ok().header("etag", "1").body("done")]).listen().await;
     let request = Request::put(api.at("/a")).header("x-many", "1").header("x-many", "2");
     let request = request.body(Full::new(&b"body"[..])).unwrap();
-    let response = ClientService::new(prepared(quick())).oneshot(request).await.unwrap();
+    let response = ClientService::new(ours(quick())).oneshot(request).await.unwrap();
 
     assert_eq!(response.extensions().get::<History>().unwrap().attempts().len(), 2);
     assert_eq!(response.headers()["etag"], "1");
@@ -90,7 +90,7 @@ async fn a_body_in_memory_is_sent_again_and_a_long_stream_is_not() {
 async fn a_stream_keeps_its_stated_length() {
     let (api, data) = (Api::script([ok()]).listen().await, pattern(1000));
     let request = Request::put(&api.url).body(chunks(&data, 4, 5, Some(1000))).unwrap();
-    ClientService::new(prepared(quick())).oneshot(request).await.unwrap();
+    ClientService::new(ours(quick())).oneshot(request).await.unwrap();
     assert_eq!(api.headers("content-length"), ["1000"]);
     assert_eq!(api.seen()[0].body, data);
 }
@@ -99,7 +99,7 @@ async fn a_stream_keeps_its_stated_length() {
 async fn a_body_that_is_shorter_than_it_states_fails() {
     let api = Api::script([ok()]).listen().await;
     let request = Request::put(&api.url).body(chunks(b"short", 1, 0, Some(10))).unwrap();
-    let error = ClientService::new(prepared(quick())).oneshot(request).await.unwrap_err();
+    let error = ClientService::new(ours(quick())).oneshot(request).await.unwrap_err();
     assert_eq!((ErrorKind::of(&error), api.count()), (ErrorKind::RequestBody, 0));
 }
 

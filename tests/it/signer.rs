@@ -83,7 +83,7 @@ async fn a_url_that_the_signer_changes_is_no_redirect() {
             Ok(request)
         },
     );
-    assert_eq!(prepared(builder).post(&api.url).send().await.unwrap().status(), 200);
+    assert_eq!(ours(builder).post(&api.url).send().await.unwrap().status(), 200);
     assert_eq!(api.seen()[1].path, "/signed");
 }
 

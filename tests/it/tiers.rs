@@ -10,7 +10,7 @@ use crate::support::*;
 
 /// A service that calls `backend`, and answers `on_failure` if that fails.
 async fn service(backend: String, layer: ScopeLayer, on_failure: StatusCode) -> String {
-    let client = prepared(quick());
+    let client = ours(quick());
     let handler = move || async move {
         let result = client.get(backend).send().await;
         if result.is_ok_and(|response| response.status().is_success()) {

@@ -23,13 +23,13 @@ fn assert_timeout(error: &Error, kind: ErrorKind, attempts: usize) {
 #[tokio::test]
 async fn a_hung_connect_is_a_connect_timeout() {
     let builder = quick().connect_timeout(ms(200)).read_timeout(secs(60)).max_attempts(2);
-    let [plain, prepared] = both(builder);
+    let [plain, ours] = both(builder);
     for (client, body) in [
         (&plain, None),
         (&plain, Some(stream([pattern(10)]))),
-        (&prepared, None),
-        (&prepared, Some(stream([pattern(10)]))),
-        (&prepared, Some("in memory".into())),
+        (&ours, None),
+        (&ours, Some(stream([pattern(10)]))),
+        (&ours, Some("in memory".into())),
     ] {
         let server = net::never_handshakes().await;
         let mut request = client.put(server.https()).build().unwrap();
@@ -58,13 +58,13 @@ async fn a_plain_client_cannot_see_the_connect_under_a_body_in_memory_and_says_s
     let client = plain(quick().connect_timeout(ms(10)).read_timeout(ms(200)));
     let error = client.post(server.https()).body("in memory").send().await.unwrap_err();
     assert_timeout(&error, ErrorKind::ReadTimeout, 1);
-    assert!(full_text(&error).contains("`Resilience::prepare`"));
+    assert!(full_text(&error).contains("`Resilience::client_builder`"));
 }
 
 #[tokio::test]
 async fn a_slow_connect_does_not_count_against_the_read_timeout() {
-    for prepare in [false, true] {
-        let ((acceptor, http), api) = (net::tls("http/1.1"), Api::script([ok()]));
+    for is_ours in [false, true] {
+        let ((acceptor, root), api) = (net::tls("http/1.1"), Api::script([ok()]));
         let server = net::serve(move |_, socket| {
             let (acceptor, api) = (acceptor.clone(), api.clone());
             async move {
@@ -78,7 +78,8 @@ async fn a_slow_connect_does_not_count_against_the_read_timeout() {
             .max_attempts(1)
             .build()
             .unwrap();
-        let http = if prepare { resilience.prepare(http) } else { http };
+        let http = if is_ours { resilience.client_builder() } else { http() };
+        let http = http.no_proxy().tls_certs_only([root]);
         let client = ClientBuilder::new(http.build().unwrap()).with(resilience).build();
         assert_eq!(client.get(server.await.https()).send().await.unwrap().status(), 200);
     }
@@ -97,7 +98,7 @@ async fn a_slow_answer_does_not_count_against_the_connect_timeout() {
 
 #[tokio::test]
 async fn an_attempt_that_gets_a_pooled_connection_while_connecting_is_under_the_read_timeout() {
-    let ((acceptor, http), api) =
+    let ((acceptor, root), api) =
         (net::tls("http/1.1"), Api::script([ok().after(ms(300)), silence()]));
     let served = api.clone();
     let server = net::serve(move |number, socket| {
@@ -108,10 +109,8 @@ async fn an_attempt_that_gets_a_pooled_connection_while_connecting_is_under_the_
         }
     })
     .await;
-    let client = prepared_from(
-        http,
-        quick().connect_timeout(secs(100)).read_timeout(secs(1)).max_attempts(1),
-    );
+    let client =
+        trusting(root, quick().connect_timeout(secs(100)).read_timeout(secs(1)).max_attempts(1));
 
     let (first, second) =
         tokio::join!(client.get(server.https()).send(), client.get(server.https()).send());
@@ -215,7 +214,7 @@ async fn the_requests_own_timeout_lifts_only_a_default_read_timeout() {
 #[tokio::test]
 async fn the_requests_own_timeout_is_the_whole_calls_and_replaces_the_clients() {
     let api = Api::script([ok().after(ms(300)), silence()]).listen().await;
-    let client = prepared_from(http().timeout(ms(50)), quick());
+    let client = from_client_builder(quick(), |http| http.timeout(ms(50)));
     client.get(&api.url).timeout(secs(20)).send().await.unwrap();
 
     let error = client.get(&api.url).timeout(ms(400)).send().await.unwrap_err();

@@ -349,7 +349,7 @@ async fn a_401_that_may_not_be_resent_still_gets_the_next_call_a_token() {
 async fn a_post_is_not_resent_when_the_401_comes_after_a_redirect() {
     let api = Api::script([status(303).header("location", "/receipt"), status(401)]).listen().await;
     let (_, builder) = Issuer::default().holding(&api);
-    let response = prepared(builder).post(&api.url).body("pay").send().await.unwrap();
+    let response = plain(builder).post(&api.url).body("pay").send().await.unwrap();
     assert_eq!((ending(&response), api.count()), ((401, StopReason::UnsafeToResend), 2));
 }
 
@@ -358,7 +358,7 @@ async fn a_401_from_another_origin_causes_no_refresh() {
     let other = Api::script([status(401)]).listen().await;
     let api = Api::script([status(302).header("location", &other.url)]).listen().await;
     let (issuer, builder) = Issuer::default().holding(&api);
-    let response = prepared(builder).get(&api.url).send().await.unwrap();
+    let response = ours(builder).get(&api.url).send().await.unwrap();
     assert_eq!((ending(&response), issuer.count()), ((401, StopReason::Unauthorized), 0));
     assert_eq!(other.headers(AUTHORIZATION), ["-"]);
 }

@@ -23,15 +23,13 @@ enum Cut {
 }
 
 /// Whether a POST that is cut off in this way may have acted.
-async fn is_in_doubt(cut: Cut, is_prepared: bool, url: &str, body: Option<reqwest::Body>) -> bool {
-    let (limit, mut builder, mut http) = (ms(300), quick().connect_timeout(secs(60)), http());
-    match cut {
-        Cut::Deadline => builder = builder.deadline(limit),
-        Cut::ClientTimeout => http = http.timeout(limit),
-        _ => {}
-    }
+async fn is_in_doubt(cut: Cut, is_ours: bool, url: &str, body: Option<reqwest::Body>) -> bool {
+    let (limit, builder) = (ms(300), quick().connect_timeout(secs(60)).max_attempts(1));
+    let builder = if let Cut::Deadline = cut { builder.deadline(limit) } else { builder };
     let resilience = builder.build().unwrap();
-    let http = if is_prepared { resilience.prepare(http) } else { http };
+    let http =
+        if is_ours { resilience.client_builder().no_proxy().tls_certs_only([]) } else { http() };
+    let http = if let Cut::ClientTimeout = cut { http.timeout(limit) } else { http };
     let (client, handle) =
         (ClientBuilder::new(http.build().unwrap()).with(resilience).build(), HistoryHandle::new());
     let request = body
@@ -70,17 +68,17 @@ async fn a_post_that_is_cut_off_while_it_connects_was_not_sent() {
 
 #[tokio::test]
 async fn a_post_that_the_server_got_is_in_doubt_however_it_is_cut_off() {
-    for (cut, is_prepared) in CUTS.into_iter().flat_map(|cut| [(cut, true), (cut, false)]) {
+    for (cut, is_ours) in CUTS.into_iter().flat_map(|cut| [(cut, true), (cut, false)]) {
         let api = Api::script([silence()]).listen().await;
-        let is_in_doubt = is_in_doubt(cut, is_prepared, &api.url, None).await;
+        let is_in_doubt = is_in_doubt(cut, is_ours, &api.url, None).await;
         // On a busy machine the cut may come first.
-        assert!(is_in_doubt || api.count() == 0, "{cut:?} {is_prepared}");
+        assert!(is_in_doubt || api.count() == 0, "{cut:?} {is_ours}");
     }
 }
 
 #[tokio::test]
 async fn a_post_that_takes_a_pooled_connection_while_it_connects_is_in_doubt() {
-    let ((acceptor, http), api) =
+    let ((acceptor, root), api) =
         (net::tls("http/1.1"), Api::script([ok().after(ms(300)), silence()]));
     let served = api.clone();
     let server = net::serve(move |number, socket| {
@@ -93,7 +91,7 @@ async fn a_post_that_takes_a_pooled_connection_while_it_connects_is_in_doubt() {
         }
     })
     .await;
-    let client = prepared_from(http, quick().connect_timeout(secs(60)));
+    let client = trusting(root, quick().connect_timeout(secs(60)));
     let first = tokio::spawn(client.get(server.https()).send());
     while api.count() == 0 {
         tokio::time::sleep(ms(1)).await;

@@ -101,14 +101,14 @@ async fn a_replay_is_the_recorded_start_and_then_the_unread_rest() {
     let chunks =
         futures_util::stream::iter([pattern(2000)]).chain(futures_util::stream::once(rest));
     let body = reqwest::Body::wrap_stream(chunks.map(Ok::<_, io::Error>));
-    prepared(quick()).put(server.http()).body(body).send().await.unwrap();
+    ours(quick()).put(server.http()).body(body).send().await.unwrap();
     assert_eq!(api.seen()[0].body, [&pattern(2000)[..], b"the rest"].concat());
 }
 
 #[tokio::test]
 async fn a_large_upload_that_is_reset_is_resent_only_with_a_factory() {
     let (api, handle) = (Api::script([ok()]), HistoryHandle::new());
-    let client = prepared(quick());
+    let client = ours(quick());
 
     let server = resets_once_after(5 * MIB / 2, &api).await;
     client

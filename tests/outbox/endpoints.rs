@@ -33,6 +33,7 @@ pub(crate) fn message(method: Method, path: &str) -> Message {
 
 async fn a_message_that_was_rejected_fails_over(db: Db) {
     let (a, b, outbox) = (Switch::start(503).await, Switch::start(200).await, db.open().await);
+    a.set(503, Some(0));
     let keyless = Message::new(reqwest::Request::new(Method::POST, URL.parse().unwrap()));
     let id = outbox.enqueue(keyless).await.unwrap();
     let _worker = start(worker_with(&outbox, client(&[&a.origin, &b.origin])));

@@ -12,7 +12,7 @@ on_both_databases!(
     a_message_expires_behind_a_pause_and_can_be_requeued,
     an_expired_message_remembers_that_it_may_have_acted,
     an_ordered_message_that_expired_early_still_waits_for_its_turn,
-    retention_spares_doubt_orders_and_other_queues,
+    retention_spares_what_is_not_settled_and_other_queues,
     every_try_is_logged_and_the_log_survives_a_requeue,
     the_log_keeps_the_last_hundred_tries,
 );
@@ -67,7 +67,7 @@ async fn an_ordered_message_that_expired_early_still_waits_for_its_turn(db: Db) 
     reaches(&outbox, second, Status::Success).await;
 }
 
-async fn retention_spares_doubt_orders_and_other_queues(db: Db) {
+async fn retention_spares_what_is_not_settled_and_other_queues(db: Db) {
     let (api, outbox) = (Api::start().await, db.open().await);
     let elsewhere = outbox.enqueue(api.post("/200").queue("other")).await.unwrap();
     outbox.settle(elsewhere, Settlement::Delivered).await.unwrap();
@@ -81,10 +81,16 @@ async fn retention_spares_doubt_orders_and_other_queues(db: Db) {
     let in_doubt = outbox.enqueue(api.post("/500").keyed().expire_after(4 * SOON)).await.unwrap();
     assert!(finished(&outbox, in_doubt).await.may_have_acted());
     let api = Api::start().await;
-    outbox.enqueue_all([api.post("/200"), api.post("/404")]).await.unwrap();
-    until("two are deleted", async || outbox.count(&Filter::new()).await.unwrap() <= 5).await;
+    let [rejected, settled] = [(); 2].map(|()| outbox.enqueue(api.post("/404")));
+    let (rejected, settled) = (rejected.await.unwrap(), settled.await.unwrap());
+    for id in [rejected, settled] {
+        finished(&outbox, id).await;
+    }
+    outbox.settle(settled, Settlement::Abandoned).await.unwrap();
+    outbox.enqueue(api.post("/200")).await.unwrap();
+    until("two are deleted", async || outbox.count(&Filter::new()).await.unwrap() <= 6).await;
     let left = outbox.list(&Filter::new(), None, 10).await.unwrap();
-    let expected = [elsewhere, kept[0].id(), kept[1].id(), kept[2].id(), in_doubt];
+    let expected = [elsewhere, kept[0].id(), kept[1].id(), kept[2].id(), in_doubt, rejected];
     assert_eq!(Vec::from_iter(left.iter().map(|it| it.id())), expected);
 }
 
@@ -92,7 +98,7 @@ async fn every_try_is_logged_and_the_log_survives_a_requeue(db: Db) {
     let (api, outbox) = (Api::start().await, db.open().await);
     let impatient = Resilience::builder().read_timeout(Duration::from_secs(2)).build().unwrap();
     let _worker = start(worker_with(&outbox, bare_client().with(impatient).build()));
-    let id = outbox.enqueue(api.post("/503,hold,404,200").keyed()).await.unwrap();
+    let id = outbox.enqueue(api.post("/429,hold,404,200").keyed()).await.unwrap();
     finished(&outbox, id).await;
     outbox.requeue(id).await.unwrap();
     let record = finished(&outbox, id).await;
@@ -103,7 +109,7 @@ async fn every_try_is_logged_and_the_log_survives_a_requeue(db: Db) {
     assert_eq!(
         Vec::from_iter(tries),
         [
-            (1, Some(503), None, false),
+            (1, Some(429), None, false),
             (2, None, Some("read_timeout"), true),
             (3, Some(404), None, false),
             (1, Some(200), None, true),
@@ -120,6 +126,6 @@ async fn the_log_keeps_the_last_hundred_tries(db: Db) {
     let worker =
         worker(&outbox).poll_interval(moment).backoff(Backoff::exponential(moment, moment));
     let _worker = start(worker.max_tries(105));
-    let record = finished(&outbox, outbox.enqueue(api.post("/503")).await.unwrap()).await;
+    let record = finished(&outbox, outbox.enqueue(api.post("/502").keyed()).await.unwrap()).await;
     assert!(record.try_log().iter().map(|it| it.number()).eq(6..=105));
 }

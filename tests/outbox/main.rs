@@ -25,7 +25,9 @@ macro_rules! on_both_databases {
     )*};
 }
 
+mod call_settings;
 mod chaos;
+mod clients;
 #[cfg(feature = "cli")]
 mod command;
 mod crashes;
@@ -48,7 +50,9 @@ mod postgres;
 mod queues;
 mod rests;
 mod schema;
+mod secrets;
 mod send_now;
+mod spacing;
 mod sqlite;
 mod support;
 mod telemetry;

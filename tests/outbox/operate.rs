@@ -63,12 +63,12 @@ async fn a_requeued_message_starts_afresh_under_its_key(db: Db) {
 async fn a_requeue_gives_the_key_no_new_life(db: Db) {
     let (api, outbox) = (Api::start().await, db.open().await);
     let _worker = start(worker(&outbox));
-    let id = outbox.enqueue(api.post("/404,502,200").keyed()).await.unwrap();
+    let id = outbox.enqueue(api.post("/502,404,429,502,200").keyed()).await.unwrap();
     reaches(&outbox, id, Status::Failed).await;
-    db.update(id, "first_try_at = first_try_at - 23 * 3600000").await;
+    db.update(id, "first_try_at = first_try_at - 2 * 3600000").await;
     outbox.requeue(id).await.unwrap();
     let record = finished(&outbox, id).await;
-    assert_eq!((record.failure(), api.count()), (Some(Failure::OutcomeUnknown), 2));
+    assert_eq!((record.failure(), api.count()), (Some(Failure::OutcomeUnknown), 4));
 }
 
 async fn a_repair_that_does_not_apply_says_why(db: Db) {

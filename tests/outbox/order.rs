@@ -22,7 +22,7 @@ async fn order_holds_through_retries_on_several_workers(db: Db) {
     let produce = async |entity: &'static str| {
         let mut expected = Vec::new();
         for n in 0..30 {
-            let (script, tries) = if n % 7 == 3 { ("503,200", 2) } else { ("200", 1) };
+            let (script, tries) = if n % 7 == 3 { ("429,200", 2) } else { ("200", 1) };
             let path = format!("/{script}/{n}/{entity}");
             outbox.enqueue(api.post(&path).entity(entity).ordered()).await.unwrap();
             expected.extend(vec![path; tries]);

@@ -1,8 +1,8 @@
-//! PostgreSQL is down for longer than a lease, while deliveries are in flight.
+//! PostgreSQL crashes while deliveries are in flight.
 
 use std::time::Duration;
 
-use reqwest_resilience::outbox::Status;
+use reqwest_resilience::outbox::{Failure, Status};
 use tokio::time::{Instant, sleep_until};
 
 use crate::support::outcomes::drained;
@@ -45,4 +45,27 @@ async fn answer_during_an_outage(after: Duration) {
     running.stop().await;
     assert_eq!(outbox.counts().await.unwrap().get(Status::Success), MESSAGES as u64);
     assert_eq!(api.count(), MESSAGES);
+}
+
+#[tokio::test]
+#[ignore = "needs the server that .ci/postgres starts"]
+async fn a_database_whose_commits_are_not_durable_remembers_that_a_request_left() {
+    let (db, api) = (Db::postgres_alone().await, Api::start().await);
+    let (_, name) = db.url.rsplit_once('/').unwrap();
+    db.execute(&format!("ALTER DATABASE {name} SET synchronous_commit = off")).await;
+    let outbox = db.open().await;
+    let id = outbox.enqueue(api.post("/hold,200")).await.unwrap();
+    db.execute("CHECKPOINT").await;
+
+    // The machine loses power: the worker and the database go down together.
+    let outage = tokio::select! {
+        _ = worker(&outbox).lease(LEASE).run(std::future::pending::<()>()) => unreachable!(),
+        outage = async { api.receives(1).await; Outage::begin().await } => outage,
+    };
+    outage.end().await;
+
+    let outbox = db.open().await;
+    let _worker = start(worker(&outbox));
+    assert_eq!(finished(&outbox, id).await.failure(), Some(Failure::OutcomeUnknown));
+    assert_eq!(api.count(), 1);
 }

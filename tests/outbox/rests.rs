@@ -117,7 +117,8 @@ async fn a_bad_message_holds_up_nobody(db: Db) {
 }
 
 async fn a_bad_probe_does_not_keep_a_destination_resting(db: Db) {
-    let (api, outbox) = (Switch::start(503).await, db.open().await);
+    // It is a rejection that may pass, and no sign of throttling.
+    let (api, outbox) = (Switch::start(421).await, db.open().await);
     for message in api.posts(3) {
         worker(&outbox).send_now(message).await.unwrap();
     }

@@ -35,14 +35,14 @@ async fn a_message_that_cannot_go_now_is_saved_for_a_worker(db: Db) {
     let (api, outbox) = (Api::start().await, db.open().await);
     let worker = worker(&outbox);
     let in_line = |script| api.post(script).entity("lead").ordered();
-    for message in [in_line("/503,200"), in_line("/200"), api.post("/200").delay(HOUR)] {
+    for message in [in_line("/429,200"), in_line("/200"), api.post("/200").delay(HOUR)] {
         let sent = worker.send_now(message).await.unwrap();
         assert!(matches!(sent, Sent::Saved { .. }), "{sent:?}");
     }
     assert_eq!(api.count(), 1);
     let _worker = start(worker);
     succeed(&outbox, 2).await;
-    assert_eq!(api.paths(), ["/503,200", "/503,200", "/200"]);
+    assert_eq!(api.paths(), ["/429,200", "/429,200", "/200"]);
 }
 
 async fn a_failure_says_why(db: Db) {

@@ -21,6 +21,7 @@ on_both_databases!(
     a_post_without_a_key_outwaits_a_closed_port,
     retry_after_is_obeyed,
     a_key_that_expires_while_waiting_protects_no_longer,
+    a_keys_life_starts_at_the_first_try_that_may_have_acted,
     a_damaged_row_fails_alone,
     the_current_token_is_sent_and_none_is_stored,
     a_local_refusal_spends_no_try,
@@ -30,8 +31,8 @@ on_both_databases!(
 );
 
 async fn each_answer_leads_to_its_fate(db: Db) {
-    // Neither the client's own retries nor its keys may reach the server.
-    let eager = Resilience::builder().max_attempts(5).idempotency_keys(true).repeat(Repeat::Always);
+    // The client's own retries must not reach the server.
+    let eager = Resilience::builder().max_attempts(5).repeat(Repeat::Always);
     check_fates(db, client_with(eager)).await;
 }
 
@@ -56,10 +57,13 @@ async fn check_fates(db: Db, client: ClientWithMiddleware) {
     for (kind, script, failure, tries) in [
         (plain, "/404", Some(Permanent), 1),
         (plain, "/200", None, 1),
-        (plain, "/503,429,200", None, 3),
+        (plain, "/503,429,200?retry-after=0", None, 3),
+        (plain, "/503,200", Some(OutcomeUnknown), 1),
+        (plain, "/408,200", Some(OutcomeUnknown), 1),
+        (plain, "/499,200", Some(Permanent), 1),
         (plain, "/401,200", None, 2),
-        (plain, "/503,200?x-should-retry=false", None, 2),
-        (plain, "/503", Some(TriesExhausted), 3),
+        (plain, "/429,200?x-should-retry=false", None, 2),
+        (plain, "/429", Some(TriesExhausted), 3),
         (plain, "/502,200", Some(OutcomeUnknown), 1),
         (plain, "/308", Some(Permanent), 1),
         (plain, "/503?retry-after=18446744073709551615", Some(RetryAfterTooLong), 1),
@@ -68,13 +72,16 @@ async fn check_fates(db: Db, client: ClientWithMiddleware) {
         (keyed, "/503,409,200", None, 3),
         (keyed, "/429,409,200", Some(Permanent), 2),
         (keyed, "/522,599,200", None, 3),
-        (plain, "/529,200", None, 2),
+        (plain, "/529,200?retry-after=0", None, 2),
         (plain, "/522,200", Some(OutcomeUnknown), 1),
         (plain, "/302", Some(Permanent), 1),
-        (behind_envoy, "/503,200?server=envoy", Some(OutcomeUnknown), 1),
+        (plain, "/304", Some(Permanent), 1),
+        (plain, "/303", Some(OutcomeUnknown), 1),
+        (keyed, "/303", Some(OutcomeUnknown), 1),
+        (behind_envoy, "/503,200?server=envoy&retry-after=0", Some(OutcomeUnknown), 1),
         (put, "/504,200", None, 2),
         (always, "/502,200", None, 2),
-        (never, "/503,200", Some(NotRepeatable), 1),
+        (never, "/429,200", Some(NotRepeatable), 1),
     ] {
         let api = Api::start().await;
         let id = outbox.enqueue(kind(&api, script)).await.unwrap();
@@ -117,9 +124,9 @@ async fn a_key_that_expires_while_waiting_protects_no_longer(db: Db) {
     let (api, outbox) = (Api::start().await, db.open().await);
     let _worker = start(worker(&outbox).backoff(Backoff::schedule([HOUR])));
     for (script, hours, failure) in [
-        ("/502,200/a", 22, None),
-        ("/502,200/b", 23, Some(OutcomeUnknown)),
-        ("/503,200/c", 23, None),
+        ("/502,200/a", 1, None),
+        ("/502,200/b", 7, Some(OutcomeUnknown)),
+        ("/409,200/c?x-should-retry=true", 7, None),
     ] {
         let id = outbox.enqueue(api.post(script).keyed()).await.unwrap();
         reaches(&outbox, id, Status::Retry).await;
@@ -130,6 +137,17 @@ async fn a_key_that_expires_while_waiting_protects_no_longer(db: Db) {
         assert_eq!(record.response_status().unwrap(), if failure.is_some() { 502 } else { 200 });
     }
     assert_eq!(api.count(), 5);
+}
+
+async fn a_keys_life_starts_at_the_first_try_that_may_have_acted(db: Db) {
+    let (api, outbox) = (Api::start().await, db.open().await);
+    let _worker = start(worker(&outbox).backoff(Backoff::schedule([HOUR, HOUR])));
+    let id = outbox.enqueue(api.post("/429,502,200").keyed()).await.unwrap();
+    reaches(&outbox, id, Status::Retry).await;
+    db.update(id, "due_at = 0, first_try_at = first_try_at - 7 * 3600000").await;
+    db.execute("DELETE FROM resilience_outbox_destinations").await;
+    until("it has been tried twice", async || record(&outbox, id).await.tries() == 2).await;
+    assert_eq!(record(&outbox, id).await.status(), Status::Retry);
 }
 
 async fn a_damaged_row_fails_alone(db: Db) {

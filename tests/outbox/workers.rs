@@ -115,7 +115,7 @@ async fn the_hook_hears_of_final_outcomes_only_and_may_panic(db: Db) {
         tell.send((record.id(), record.status())).unwrap();
         async { panic!("a bug in the hook") }
     }));
-    for (script, status) in [("/503,200", Status::Success), ("/404", Status::Failed)] {
+    for (script, status) in [("/429,200", Status::Success), ("/404", Status::Failed)] {
         let id = outbox.enqueue(api.post(script)).await.unwrap();
         assert_eq!(heard.recv().await, Some((id, status)));
         assert_eq!(record(&outbox, id).await.status(), status);

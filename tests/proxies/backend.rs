@@ -6,13 +6,14 @@ use std::io::Write;
 use std::net::{SocketAddr, TcpStream};
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use axum::body::Bytes;
 use axum::extract::{Path, State};
+use axum::response::{IntoResponse, Response};
 use axum::routing::{post, put};
 use axum::{Json, Router};
 use http::StatusCode;
+use http::header::RETRY_AFTER;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpListener;
@@ -30,14 +31,12 @@ const MODE: &str = "PROXIES_TEST_BACKEND_MODE";
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub enum Mode {
     Serve,
-    /// Answers a write with 503 and does not apply it, but serves it if it comes again.
+    /// Refuses a write with a 503 and `Retry-After`, but serves it if it comes again.
     RejectOnce,
     HangBeforeApplying,
     HangAfterApplying,
-    FailAfterApplying {
-        status: u16,
-        delay: Duration,
-    },
+    /// Answers with this status at once, as a timeout layer may when the handler has run.
+    FailAfterApplying(u16),
 }
 
 pub struct Backend(Daemon);
@@ -103,7 +102,7 @@ struct Process {
 }
 
 impl Process {
-    async fn write(self: Arc<Self>, id: u64) -> StatusCode {
+    async fn write(self: Arc<Self>, id: u64) -> Response {
         // One unbuffered append is whole, and the kernel keeps it when the process is killed.
         let record = |mut journal: &File| journal.write_all(&id.to_le_bytes()).unwrap();
         let mode = *self.mode.borrow();
@@ -113,26 +112,25 @@ impl Process {
         };
         match mode {
             Mode::RejectOnce if self.rejected.lock().unwrap().insert(id) => {
-                return StatusCode::SERVICE_UNAVAILABLE;
+                return (StatusCode::SERVICE_UNAVAILABLE, [(RETRY_AFTER, "0")]).into_response();
             }
             Mode::HangBeforeApplying => hang().await,
             _ => {}
         }
         record(&self.applied);
         match mode {
-            Mode::FailAfterApplying { status, delay } => {
-                tokio::time::sleep(delay).await;
-                return status.try_into().unwrap();
+            Mode::FailAfterApplying(status) => {
+                return StatusCode::from_u16(status).unwrap().into_response();
             }
             Mode::HangAfterApplying => hang().await,
             // Long enough that a kill or a reload under load finds writes at this point.
             _ => tokio::time::sleep(ms(5)).await,
         }
-        StatusCode::OK
+        StatusCode::OK.into_response()
     }
 }
 
-async fn write(State(process): State<Arc<Process>>, Path(id): Path<u64>, _: Bytes) -> StatusCode {
+async fn write(State(process): State<Arc<Process>>, Path(id): Path<u64>, _: Bytes) -> Response {
     // In a task of its own, the write goes on when the proxy closes the connection.
     tokio::spawn(process.write(id)).await.unwrap()
 }

@@ -14,7 +14,6 @@ use crate::proxy::Proxy;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Build {
     Plain,
-    Prepared,
     ClientBuilder,
 }
 
@@ -24,12 +23,30 @@ pub struct Style {
     pub has_body: bool,
 }
 
+impl Build {
+    pub fn client(
+        self,
+        proxy: &Proxy,
+        settings: ResilienceBuilder,
+        adjust: impl FnOnce(reqwest::ClientBuilder) -> reqwest::ClientBuilder,
+    ) -> ClientWithMiddleware {
+        let resilience = settings.build().unwrap();
+        let http = match self {
+            Self::Plain => reqwest::Client::builder(),
+            Self::ClientBuilder => resilience.client_builder(),
+        };
+        ClientBuilder::new(adjust(proxy.trusted_by(http)).build().unwrap()).with(resilience).build()
+    }
+}
+
 impl Style {
-    pub const ALL: [Self; 6] = [
+    /// The middleware sees nothing of such a write on its way, and reqwest itself resends it after a
+    /// refused stream.
+    pub const UNWRAPPED: Self = Self { build: Build::Plain, has_body: true };
+
+    pub const ALL: [Self; 4] = [
         Self { build: Build::Plain, has_body: false },
         Self { build: Build::Plain, has_body: true },
-        Self { build: Build::Prepared, has_body: false },
-        Self { build: Build::Prepared, has_body: true },
         Self { build: Build::ClientBuilder, has_body: false },
         Self { build: Build::ClientBuilder, has_body: true },
     ];
@@ -70,14 +87,7 @@ impl Caller {
         settings: ResilienceBuilder,
         adjust: impl FnOnce(reqwest::ClientBuilder) -> reqwest::ClientBuilder,
     ) -> Self {
-        let resilience = settings.build().unwrap();
-        let http = match style.build {
-            Build::Plain => reqwest::Client::builder(),
-            Build::Prepared => resilience.prepare(reqwest::Client::builder()),
-            Build::ClientBuilder => resilience.client_builder(),
-        };
-        let http = adjust(proxy.trusted_by(http)).build().unwrap();
-        let client = ClientBuilder::new(http).with(resilience).build();
+        let client = style.build.client(proxy, settings, adjust);
         let (version, writes) = (proxy.setup.version, Arc::clone(&proxy.writes));
         Self { style, client, url: proxy.url(), version, writes }
     }

@@ -69,7 +69,7 @@ async fn refused_calls(tls: &str, version: Version, latency: Option<Duration>) -
 fn assert_final_and_unsent(call: &Call) {
     assert_eq!(call.error_kind(), Some(ErrorKind::Tls), "{call:?}");
     assert_eq!(call.attempts(), 1, "{call:?}");
-    assert!(!call.history.may_have_acted(), "{call:?}");
+    assert_eq!(call.history.may_have_acted(), call.style == Style::UNWRAPPED, "{call:?}");
 }
 
 #[tokio::test]

@@ -4,11 +4,10 @@
 //! machine's speed, and a fault that does not happen fails the test.
 
 use http::Version;
-use reqwest::ClientBuilder;
-use reqwest_resilience::{Backoff, ErrorKind, Repeat, Resilience, ResilienceBuilder, RetryBudget};
+use reqwest_resilience::{Backoff, ErrorKind, Repeat, Resilience, RetryBudget};
 
 use crate::backend::{Backend, Mode};
-use crate::caller::{Call, Style, assert_truthful, never_resending};
+use crate::caller::{Call, Style, assert_truthful};
 use crate::load::Load;
 use crate::proxy::{Program, Proxy, RELOADS, Setup};
 use crate::support::ms;
@@ -16,56 +15,50 @@ use crate::until;
 
 #[tokio::test]
 #[ignore = "needs haproxy on the PATH"]
-async fn haproxy_by_default() {
-    survive(Setup::haproxy(Version::HTTP_11), Repeat::default()).await;
-}
-
-/// Without `retries 0`, HAProxy takes 3 s to answer 503, and that is too late for a rejection.
-#[tokio::test]
-#[ignore = "needs haproxy on the PATH"]
-async fn haproxy_if_rejected() {
-    survive(Setup::haproxy(Version::HTTP_11).with("retries 0"), Repeat::IfRejected).await;
+async fn haproxy_over_http1_with_no_setting() {
+    survive(Setup::haproxy(Version::HTTP_11), None).await;
 }
 
 #[tokio::test]
 #[ignore = "needs haproxy on the PATH"]
-async fn haproxy_over_http2_with_strict_rejections() {
-    let (setup, strict) =
-        (Setup::haproxy(Version::HTTP_2), Resilience::builder().strict_rejections(true));
-    survive_with(setup, Repeat::default(), strict, never_resending).await;
+async fn haproxy_over_http2_with_no_setting() {
+    survive(Setup::haproxy(Version::HTTP_2), None).await;
 }
 
 #[tokio::test]
 #[ignore = "needs nginx on the PATH"]
-async fn nginx_by_default() {
-    survive(Setup::nginx(), Repeat::default()).await;
+async fn nginx_over_http1_with_no_setting() {
+    survive(Setup::nginx(Version::HTTP_11), None).await;
+}
+
+#[tokio::test]
+#[ignore = "needs nginx on the PATH"]
+async fn nginx_over_http2_with_no_setting() {
+    survive(Setup::nginx(Version::HTTP_2), None).await;
+}
+
+#[tokio::test]
+#[ignore = "needs haproxy on the PATH"]
+async fn haproxy_if_rejected() {
+    survive(Setup::haproxy(Version::HTTP_2).with("retries 0"), Some(Repeat::IfRejected)).await;
 }
 
 #[tokio::test]
 #[ignore = "needs nginx on the PATH"]
 async fn nginx_if_rejected() {
-    survive(Setup::nginx(), Repeat::IfRejected).await;
+    survive(Setup::nginx(Version::HTTP_2), Some(Repeat::IfRejected)).await;
 }
 
-async fn survive(setup: Setup, repeat: Repeat) {
-    survive_with(setup, repeat, Resilience::builder(), |http| http).await;
-}
-
-async fn survive_with(
-    setup: Setup,
-    repeat: Repeat,
-    settings: ResilienceBuilder,
-    adjust: fn(ClientBuilder) -> ClientBuilder,
-) {
+async fn survive(setup: Setup, repeat: Option<Repeat>) {
     let backend = Backend::start().await;
     let proxy = Proxy::start(setup, &backend).await;
     // With no budget to spend, only `Repeat` stands between a failure and a resend.
-    let settings = settings
-        .repeat(repeat)
-        .max_attempts(6)
-        .backoff(Backoff::exponential(ms(50), ms(200)))
-        .retry_budget(RetryBudget::unlimited());
-    let mut run = Run { load: Load::start(&proxy, &settings, adjust), proxy, backend };
+    let settings = repeat.into_iter().fold(Resilience::builder(), |settings, repeat| {
+        let settings = settings.repeat(repeat).retry_budget(RetryBudget::unlimited());
+        settings.max_attempts(6).backoff(Backoff::exponential(ms(50), ms(200)))
+    });
+    let repeat = repeat.unwrap_or_default();
+    let mut run = Run { load: Load::start(&proxy, &settings), proxy, backend };
 
     run.recover().await;
     run.go_down(repeat).await;
@@ -74,7 +67,9 @@ async fn survive_with(
     run.crash_at_any_point().await;
     run.hang(Mode::HangAfterApplying).await;
     run.hang(Mode::HangBeforeApplying).await;
-    run.answer_503_late().await;
+    for status in [503, 408] {
+        run.fail_after_applying(status).await;
+    }
     for _ in 0..3 {
         run.reload().await;
     }
@@ -127,12 +122,9 @@ impl Run {
         let resends = repeat == Repeat::IfRejected;
         self.backend.kill();
         let program = self.proxy.setup.program;
-        self.each_style("finds no backend", |call| match program {
-            Program::Haproxy => call.status() == Some(503) && (call.attempts() > 1) == resends,
-            // nginx gives the same answer when the backend dies after applying a write.
-            Program::Nginx => call.status() == Some(502) && call.attempts() == 1,
-        })
-        .await;
+        // Each proxy can give the same answer when the backend dies after applying a write.
+        let status = Some(if program == Program::Haproxy { 503 } else { 502 });
+        self.each_style("finds no backend", |it| it.status() == status && it.attempts() == 1).await;
 
         self.backend.restart(Mode::RejectOnce).await;
         self.load.begin_phase();
@@ -172,10 +164,9 @@ impl Run {
         assert!(held.iter().all(|id| applied.contains_key(id)));
     }
 
-    /// As a timeout layer in the backend does, when the handler has already run.
-    async fn answer_503_late(&mut self) {
-        self.backend.set(Mode::FailAfterApplying { status: 503, delay: ms(2200) }).await;
-        self.each_style("gets a late 503", |it| it.status() == Some(503)).await;
+    async fn fail_after_applying(&mut self, status: u16) {
+        self.backend.set(Mode::FailAfterApplying(status)).await;
+        self.each_style("is applied and fails", |it| it.status() == Some(status)).await;
         self.recover().await;
     }
 

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use futures_util::{StreamExt, stream};
+use http::Version;
 use reqwest_resilience::Resilience;
 
 use crate::backend::Backend;
@@ -15,7 +16,8 @@ const AT_ONCE: usize = 64;
 
 async fn start() -> (Backend, Proxy) {
     let backend = Backend::start().await;
-    let proxy = Proxy::start(Setup::nginx().with("proxy_read_timeout 30s;"), &backend).await;
+    let setup = Setup::nginx(Version::HTTP_2).with("proxy_read_timeout 30s;");
+    let proxy = Proxy::start(setup, &backend).await;
     (backend, proxy)
 }
 
@@ -39,12 +41,6 @@ async fn no_write_fails(build: Build) {
 #[ignore = "needs nginx on the PATH"]
 async fn no_write_of_a_plain_client_fails() {
     no_write_fails(Build::Plain).await;
-}
-
-#[tokio::test]
-#[ignore = "needs nginx on the PATH"]
-async fn no_write_of_a_prepared_client_fails() {
-    no_write_fails(Build::Prepared).await;
 }
 
 #[tokio::test]

@@ -2,13 +2,12 @@
 
 use std::sync::mpsc;
 
-use reqwest::ClientBuilder;
 use reqwest_resilience::ResilienceBuilder;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::backend::Backend;
-use crate::caller::{Call, Caller, Style, assert_truthful};
+use crate::caller::{Call, Caller, Style, assert_truthful, never_resending};
 use crate::proxy::Proxy;
 use crate::support::{ms, secs};
 use crate::until;
@@ -25,14 +24,12 @@ pub struct Load {
 impl Load {
     /// Each style has two tasks that share a client and wait longer than the proxy does, and one
     /// that gives up sooner.
-    pub fn start(
-        proxy: &Proxy,
-        settings: &ResilienceBuilder,
-        adjust: fn(ClientBuilder) -> ClientBuilder,
-    ) -> Self {
+    pub fn start(proxy: &Proxy, settings: &ResilienceBuilder) -> Self {
         let (report, ended) = mpsc::channel();
         let (is_running, mut tasks) = (watch::Sender::new(true), JoinSet::new());
         for style in Style::ALL {
+            let needs_help = style == Style::UNWRAPPED && proxy.setup.refuses_streams();
+            let adjust = |http| if needs_help { never_resending(http) } else { http };
             let patient = Caller::with_http(proxy, style, settings.clone(), adjust);
             let hasty = settings.clone().connect_timeout(secs(1)).read_timeout(secs(1));
             for caller in [patient.clone(), patient, Caller::with_http(proxy, style, hasty, adjust)]

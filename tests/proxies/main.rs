@@ -3,7 +3,7 @@
 //! The tests are ignored unless asked for, since they need both programs on the `PATH`:
 //!
 //! ```text
-//! cargo test --test proxies -- --ignored
+//! cargo test --all-features --test proxies -- --ignored
 //! ```
 
 #![cfg(unix)]
@@ -16,6 +16,8 @@ mod client_certificates;
 mod faults;
 mod goaway;
 mod load;
+#[cfg(feature = "outbox-sqlite")]
+mod outbox;
 mod proxy;
 mod refused_streams;
 mod rejections;

@@ -43,8 +43,13 @@ impl Setup {
         Self { program: Program::Haproxy, version, bind: String::new(), directives: "" }
     }
 
-    pub fn nginx() -> Self {
-        Self { program: Program::Nginx, ..Self::haproxy(Version::HTTP_2) }
+    pub fn nginx(version: Version) -> Self {
+        Self { program: Program::Nginx, ..Self::haproxy(version) }
+    }
+
+    /// Whether it refuses the stream of a request that its backend may have applied.
+    pub fn refuses_streams(&self) -> bool {
+        (self.program, self.version) == (Program::Haproxy, Version::HTTP_2)
     }
 
     pub fn with(self, directives: &'static str) -> Self {
@@ -110,10 +115,13 @@ impl Proxy {
             self;
         let address = self.daemon.address;
         if *program == Program::Nginx {
+            let http2 = if *version == Version::HTTP_2 { "http2" } else { "" };
             let http = format!(
                 "upstream backend {{ server {backend}; keepalive 64; }}
+                 limit_req_zone $server_port zone=one_a_minute:32k rate=1r/m;
+                 limit_req_zone $server_port zone=fifty_a_second:32k rate=50r/s;
                  server {{
-                     listen {address} ssl http2;
+                     listen {address} ssl {http2};
                      ssl_certificate server.pem; ssl_certificate_key server.pem;
                      add_header {RELOADS} {reloads} always;
                      add_header {CONNECTION} $connection always;

@@ -1,4 +1,4 @@
-//! Where the promise of `Repeat::IfRejected` ends: a quick 503 or 408 for a write that was applied.
+//! A bare 503 or 408 is no rejection, however quickly it comes. The page of nginx's own limits is.
 
 use http::Version;
 use reqwest_resilience::{Backoff, Repeat, Resilience, ResilienceBuilder, StopReason};
@@ -6,7 +6,7 @@ use reqwest_resilience::{Backoff, Repeat, Resilience, ResilienceBuilder, StopRea
 use crate::backend::{Backend, Mode};
 use crate::caller::{Build, Call, Caller, Style};
 use crate::proxy::{Proxy, Setup};
-use crate::support::{ms, secs};
+use crate::support::secs;
 use crate::until;
 
 const STYLE: Style = Style { build: Build::ClientBuilder, has_body: true };
@@ -19,13 +19,13 @@ fn if_rejected() -> ResilienceBuilder {
 ///
 /// HAProxy is told to resend a request that got no response. The backend dies after applying the
 /// write, so HAProxy's resend finds nobody, and it answers 503 as if it had never got through.
-/// Each of `retries` after the first delays that answer by 1 s.
-async fn haproxy_retries_a_crash(retries: &'static str, with: ResilienceBuilder) -> (Call, usize) {
+async fn haproxy_retries_a_crash() -> (Call, usize) {
     let mut backend = Backend::start().await;
-    let proxy = Proxy::start(Setup::haproxy(Version::HTTP_11).with(retries), &backend).await;
+    let setup = Setup::haproxy(Version::HTTP_11).with("retry-on all-retryable-errors\n retries 1");
+    let proxy = Proxy::start(setup, &backend).await;
     let (answered, mut answers) = tokio::sync::mpsc::unbounded_channel();
     // The wait leaves time to start the backend again.
-    let with = with.backoff(Backoff::schedule([secs(2)])).classifier(move |_| {
+    let with = if_rejected().backoff(Backoff::schedule([secs(2)])).classifier(move |_| {
         let _ = answered.send(());
         None
     });
@@ -52,41 +52,33 @@ fn assert_unknown_and_applied_once((call, times): (Call, usize)) {
 
 #[tokio::test]
 #[ignore = "needs haproxy on the PATH"]
-async fn haproxys_late_503_is_no_rejection() {
-    let late = "retry-on all-retryable-errors\n retries 4";
-    assert_unknown_and_applied_once(haproxy_retries_a_crash(late, if_rejected()).await);
-}
-
-#[tokio::test]
-#[ignore = "needs haproxy on the PATH"]
-async fn haproxys_quick_503_doubles_a_write_unless_rejections_are_strict() {
-    let quick = "retry-on all-retryable-errors\n retries 1";
-    let (call, times) = haproxy_retries_a_crash(quick, if_rejected()).await;
-    assert_eq!(times, 2, "{call:?}");
-
-    let strict = if_rejected().strict_rejections(true);
-    assert_unknown_and_applied_once(haproxy_retries_a_crash(quick, strict).await);
+async fn haproxys_own_503_may_follow_an_applied_write() {
+    assert_unknown_and_applied_once(haproxy_retries_a_crash().await);
 }
 
 #[tokio::test]
 #[ignore = "needs nginx on the PATH"]
-async fn a_backends_quick_503_or_408_doubles_a_write_unless_rejections_are_strict() {
+async fn so_may_a_backends_503_or_408_through_nginx() {
     let backend = Backend::start().await;
-    let proxy = Proxy::start(Setup::nginx(), &backend).await;
-    let post = async |settings| {
-        let call = Caller::new(&proxy, STYLE, settings).post().await;
-        let times = backend.applied()[&call.id];
-        (call, times)
-    };
+    let proxy = Proxy::start(Setup::nginx(Version::HTTP_2), &backend).await;
     for status in [503, 408] {
-        backend.set(Mode::FailAfterApplying { status, delay: ms(0) }).await;
-        let (call, times) = post(if_rejected()).await;
-        assert_eq!((times, call.history.may_have_acted()), (2, false));
-        assert_unknown_and_applied_once(post(if_rejected().strict_rejections(true)).await);
-
-        // The default `Repeat` does not resend it, but its report is wrong in the same way.
-        let (call, times) = post(Resilience::builder()).await;
-        assert_eq!((times, call.history.may_have_acted()), (1, false));
-        assert_unknown_and_applied_once(post(Resilience::builder().strict_rejections(true)).await);
+        backend.set(Mode::FailAfterApplying(status)).await;
+        for settings in [Resilience::builder(), if_rejected()] {
+            let call = Caller::new(&proxy, STYLE, settings).post().await;
+            let times = backend.applied()[&call.id];
+            assert_unknown_and_applied_once((call, times));
+        }
     }
+}
+
+#[tokio::test]
+#[ignore = "needs nginx on the PATH"]
+async fn a_write_over_nginxs_limit_is_known_not_to_have_acted() {
+    let backend = Backend::start().await;
+    let setup = Setup::nginx(Version::HTTP_2).with("limit_req zone=one_a_minute;");
+    let proxy = Proxy::start(setup, &backend).await;
+    let caller = Caller::new(&proxy, STYLE, Resilience::builder());
+    let (first, second) = (caller.post().await, caller.post().await);
+    assert_eq!((second.status(), second.history.may_have_acted()), (Some(503), false));
+    assert_eq!(backend.applied(), [(first.id, 1)].into());
 }

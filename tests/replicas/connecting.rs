@@ -71,6 +71,29 @@ async fn tls_works_only_with_a_certificate_that_is_trusted() {
     works(valkey.clone().root_certificates(own.cert.pem())).await;
     let text = failure(valkey.root_certificates(other.cert.pem())).await;
     assert!(text.contains("certificate") && !text.contains("s3cret"), "{text}");
+    assert!(rustls::crypto::CryptoProvider::get_default().is_none());
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server on the PATH"]
+async fn a_clusters_nodes_are_reached_with_tls_too() {
+    let own = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+    let [daemon, tls, bus] = [(); 3].map(|()| Daemon::reserve());
+    daemon.write("cert.pem", &own.cert.pem());
+    daemon.write("key.pem", &own.signing_key.serialize_pem());
+    let arguments = format!(
+        "--tls-port {} --tls-cert-file cert.pem --tls-key-file key.pem --tls-ca-cert-file cert.pem \
+         --tls-auth-clients no --tls-cluster yes --cluster-enabled yes --cluster-port {} \
+         --cluster-announce-ip 127.0.0.1",
+        tls.address.port(),
+        bus.address.port()
+    );
+    let node = Server::with(daemon, &arguments).await;
+    node.ask("cluster addslotsrange 0 16383").await;
+    until("the cluster is up", async || node.ask("cluster info").await.contains(":ok")).await;
+    let valkey = Valkey::cluster([format!("rediss://{}", tls.address)]).unwrap();
+    works(valkey.root_certificates(own.cert.pem())).await;
+    assert!(rustls::crypto::CryptoProvider::get_default().is_none());
 }
 
 #[tokio::test]

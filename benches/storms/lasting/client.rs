@@ -49,7 +49,7 @@ impl Setup {
             Link::InProcess => stack.with(InProcess(Arc::clone(server))).build(),
         };
         let (client, tuning) = match self {
-            Self::Ours(builder) => (finish(clients::prepared(*builder)), None),
+            Self::Ours(builder) => (finish(clients::from_client_builder(*builder)), None),
             Self::Retry => (finish(clients::reqwest_retry().with(ReadTimeout)), None),
             Self::Tower(tuning) => (finish(clients::bare()), Some(tuning)),
         };

@@ -15,7 +15,7 @@ use super::reply::{ErrorCode, TokenReply};
 use crate::auth::error::FailureKind;
 use crate::auth::{RefreshError, Token};
 use crate::report::{BoxError, Explanation};
-use crate::retry::{AssessOptions, Ending};
+use crate::retry::Ending;
 use crate::util::time::after;
 use crate::{
     CallOptions, ErrorKind, History, HistoryHandle, Repeat, RequestBuilderExt, Resilience,
@@ -51,12 +51,8 @@ pub(super) async fn run(
     let once = CallOptions::new().repeat(Repeat::Never).max_attempts(1).idempotency_keys(false);
     let options =
         once.skip_auth().read_timeout(timeout).deadline(timeout).operation("oauth2_token");
-    // reqwest's own timeout is for a client that has no `Resilience`.
-    let sending = request.options(options).with_extension(handle.clone()).timeout(timeout).send();
-    let result = sending.await;
-    let history = handle.get().unwrap_or_else(|| {
-        History::after(start.elapsed(), &Method::POST, url, &result, AssessOptions::default())
-    });
+    let result = request.options(options).with_extension(handle.clone()).send().await;
+    let history = handle.get().unwrap_or_else(|| History::from_result(&Method::POST, url, &result));
     let response = result.map_err(|error| {
         let summary = format!("the request to the issuer failed: {}", ErrorKind::of(&error));
         failure(kind_of(&history), &history, summary, error.without_url().into())
@@ -100,7 +96,9 @@ async fn read(response: Response, end: Instant) -> Result<bytes::Bytes, BoxError
 
 fn kind_of_reply(status: StatusCode, code: Option<ErrorCode>, history: &History) -> FailureKind {
     match (code, status.as_u16()) {
-        (_, 408 | 429 | 500..) => kind_of(history),
+        // A 503 is no proof, but to hold the token back would sign every tenant out in an outage.
+        (_, 503 | 529) => FailureKind::Rejected,
+        (_, 408 | 429 | 499..) => kind_of(history),
         // The user's client has followed a redirect.
         (_, 400..) if history.may_have_acted() => FailureKind::Transient,
         (Some(ErrorCode::ServerError(_)), _) | (None, 200..=299) => FailureKind::Transient,

@@ -14,10 +14,11 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use http::header::{ACCEPT, CONTENT_TYPE};
-use reqwest_middleware::{ClientWithMiddleware, RequestBuilder};
+use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, RequestBuilder};
 use url::{Url, form_urlencoded};
 
 use super::{RefreshContext, RefreshError, Token, TokenRefresher};
+use crate::Resilience;
 use crate::report::{BoxError, ConfigError, Explanation, require};
 use crate::util::origin;
 
@@ -177,13 +178,13 @@ impl OAuth2 {
 
     /// Sends the requests through a client of your own, as for a private certificate authority.
     ///
-    /// It must not send a request twice. So start from
-    /// [`client_builder`](crate::Resilience::client_builder), turn redirects off, and add no
-    /// middleware that retries, except `Resilience`. With refresh tokens, also set
-    /// `pool_max_idle_per_host(0)`: a request on a connection that the issuer is just closing looks
-    /// like a lost reply.
+    /// Add no middleware that retries, except `Resilience`, since a refresh token may work only
+    /// once. With refresh tokens, also set `pool_max_idle_per_host(0)`: a request on a connection
+    /// that the issuer is just closing looks like a lost reply.
     pub fn client(self, client: impl Into<ClientWithMiddleware>) -> Self {
-        Self { client: Arc::new(client.into().into()), ..self }
+        // It keeps reqwest from resending the request, or from taking it to another origin.
+        let client = ClientBuilder::from_client(client.into()).with(Resilience::default()).build();
+        Self { client: Arc::new(client.into()), ..self }
     }
 
     fn request(&self, context: &RefreshContext) -> Result<RequestBuilder, BoxError> {

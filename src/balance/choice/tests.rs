@@ -17,6 +17,7 @@ fn three_endpoints(balance: Balance, now: Instant) -> Endpoints {
         tokens: None,
         signer: None,
         is_trusted: true,
+        has_own_auth: false,
     };
     let list = (0..3).map(endpoint).collect();
     Endpoints { base: url, list, balance, share_keys: false, has_warned: false.into() }

@@ -42,11 +42,16 @@ impl<T: Scalar> Value for T {
     }
 }
 
-/// A list may also be text with commas, since the environment has no lists.
+/// A list may also be text with commas, since the environment has no lists. Empty text is refused,
+/// since it is what a variable that was never set becomes.
 impl<T: Scalar> Value for Vec<T> {
     fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         match <Form>::deserialize(deserializer)? {
             Form::List(items) => T::from_list(items),
+            off if off.is_off() => Ok(Vec::new()),
+            Form::Text(text) if text.is_empty() => Err(D::Error::custom(
+                "the text is empty; leave the key out, or write \"none\" for an empty list",
+            )),
             Form::Text(text) => T::from_list(text.split_terminator(',').map(|it| it.trim().into())),
             table => Err(table.mismatch("a list")),
         }

@@ -7,14 +7,20 @@ use http::HeaderValue;
 use reqwest::Request;
 use uuid::Uuid;
 
+use super::call_options::CallSettings;
 use crate::Repeat;
 use crate::outbox::error::Error;
 use crate::outbox::model::destination::{
     Backlog, DEFAULT_QUEUE, Destination, QUEUE_RULE, is_queue_name,
 };
 use crate::outbox::model::record::MessageId;
-use crate::outbox::model::request::StoredRequest;
+use crate::outbox::model::request::{StoredRequest, refuse_credentials};
+use crate::retry::key;
+use crate::state::PartitionName;
 use crate::util::origin;
+
+/// Below the 3 hours of PayPal's Vault, the shortest time that a large API documents.
+const KEY_LIFETIME: Duration = Duration::from_secs(2 * 60 * 60);
 
 /// In bytes. PostgreSQL cannot index much more.
 pub(in crate::outbox) const MAX_LABEL: usize = 1024;
@@ -22,11 +28,12 @@ pub(in crate::outbox) const MAX_LABEL: usize = 1024;
 /// A request to be delivered, and the rules for delivering it.
 ///
 /// The request's method, URL, headers, body and timeout are stored. Credentials are not: a message
-/// that carries one is refused, and the worker's client adds them through [`Auth`](crate::Auth).
+/// with a [well-known one](Self::allow_credential) is refused, and the worker's client adds them
+/// through [`Auth`](crate::Auth).
 ///
-/// **[`CallOptions`](crate::CallOptions) are lost when a request is built.** Give the
-/// [`partition`](Self::partition), the [`idempotency_key`](Self::idempotency_key), the labels and
-/// `Repeat` here.
+/// It keeps the partition, the idempotency key, the labels and the `Repeat` of the request's
+/// [options](crate::RequestBuilderExt::options), and of the [`Scope`](crate::Scope) that it is made
+/// or enqueued in. Its own methods replace those. Timeouts, limits and waits are the worker's.
 ///
 /// Each label may be any text of up to 1,024 bytes without a NUL character.
 ///
@@ -46,12 +53,15 @@ pub(in crate::outbox) const MAX_LABEL: usize = 1024;
 ///
 /// An enqueue refuses it as [`InvalidMessage`](crate::outbox::ErrorKind::InvalidMessage) if it has
 /// a credential, a streamed body, a body over the [limit](crate::outbox::Outbox::body_limit), or a
-/// label that is not valid.
+/// label that is not valid. It also refuses a call that needs what a message cannot keep: a body
+/// factory, `skip_auth`, `endpoint` or `after_unknown_outcome`.
 #[must_use = "a message does nothing until it is enqueued"]
 pub struct Message {
     request: Request,
+    call: CallSettings,
     keyed: bool,
     key: Option<String>,
+    allowed_credentials: Vec<String>,
     options: MessageOptions,
 }
 
@@ -92,19 +102,20 @@ pub(in crate::outbox) struct Accepted {
 
 impl Message {
     /// A message that is due at once, in no particular order.
-    pub fn new(request: Request) -> Self {
+    pub fn new(mut request: Request) -> Self {
         let options = MessageOptions {
             labels: Labels::default(),
             queue: None,
             expire_after: None,
             dedupe_key: None,
-            key_lifetime: Duration::from_secs(23 * 60 * 60),
+            key_lifetime: KEY_LIFETIME,
             repeat: None,
             delay: Duration::ZERO,
             ordered: false,
             is_webhook: false,
         };
-        Self { request, keyed: false, key: None, options }
+        let call = CallSettings::of(&mut request);
+        Self { request, call, keyed: false, key: None, allowed_credentials: Vec::new(), options }
     }
 
     /// The queue that it waits in, with a name of up to 64 bytes. The default is `default`.
@@ -147,8 +158,8 @@ impl Message {
     /// States that the API honours idempotency keys. One is made at enqueue and sent with every
     /// delivery, which makes it safe to deliver a POST again after an unknown outcome.
     ///
-    /// The client's [`idempotency_keys`](crate::ResilienceBuilder::idempotency_keys) does not do
-    /// this, since a key must be stored with the message.
+    /// If the worker's client has [`idempotency_keys`](crate::ResilienceBuilder::idempotency_keys)
+    /// for the API, the message needs no such call. It then gets its key before its first try.
     pub fn keyed(mut self) -> Self {
         self.keyed = true;
         self
@@ -163,19 +174,22 @@ impl Message {
         self
     }
 
-    /// How long the API remembers a key, counted from the first try. The default is 23 hours.
+    /// How long the API remembers a key, counted from the first try that may have acted. The
+    /// default is 2 hours.
     ///
-    /// Stay below what the API promises. If it has forgotten the key, it applies the request again.
-    /// Stripe keeps a key for at least 24 hours and Adyen for 31 days. **PayPal keeps one for only
-    /// 6 hours** in Orders and 3 hours in Vault, so the default is too long there.
+    /// A longer time lets a message in doubt outlast a longer outage, but it must stay below what
+    /// the API promises. Stripe keeps a key for at least 24 hours, and Adyen for 7 days. PayPal
+    /// keeps one for 6 hours in Orders, and for 3 hours in Vault.
     pub fn key_lifetime(mut self, lifetime: Duration) -> Self {
         self.options.key_lifetime = lifetime;
         self
     }
 
-    /// When it may be delivered again. The default is [`Repeat::IfRejected`], whatever the client's
-    /// own setting. [`Repeat::Always`] prefers a duplicate to a failure, and is a webhook's
-    /// default.
+    /// When it may be delivered again. The default is [`Repeat::IfRejected`]. [`Repeat::Always`]
+    /// prefers a duplicate to a failure, and is a webhook's default.
+    ///
+    /// If the worker's client has [`Repeat::Never`] for the API, a message that may have acted is
+    /// not sent again, unless it has `Always`.
     pub fn repeat(mut self, repeat: Repeat) -> Self {
         self.options.repeat = Some(repeat);
         self
@@ -183,8 +197,22 @@ impl Message {
 
     /// If its queue already has a message with this key, enqueueing stores nothing and returns
     /// that message's id. The key stays in use until that message is purged, and is never sent.
+    ///
+    /// If that message has failed, nothing will be delivered, so the enqueue fails as
+    /// [`DuplicateOfFailed`](crate::outbox::ErrorKind::DuplicateOfFailed).
     pub fn dedupe_key(mut self, key: impl Into<String>) -> Self {
         self.options.dedupe_key = Some(key.into());
+        self
+    }
+
+    /// Lets the header or the query parameter with this `name` be stored, although it looks like a
+    /// credential. The case of its letters makes no difference.
+    ///
+    /// Without this, an enqueue refuses a header that is marked sensitive, and well-known names such
+    /// as `Authorization`, `Cookie`, `X-Api-Key`, `Private-Token` and `access_token`. The URL of a
+    /// webhook is the customer's own, and may hold any parameter.
+    pub fn allow_credential(mut self, name: impl Into<String>) -> Self {
+        self.allowed_credentials.push(name.into());
         self
     }
 
@@ -240,6 +268,28 @@ impl Message {
         self
     }
 
+    /// Fills what the message leaves unset from its call.
+    fn with_call_settings(mut self) -> Result<Self, Error> {
+        self.call = self.call.in_current_scope();
+        self.call.check(self.options.is_webhook)?;
+        let (call, labels) = (&self.call.options, &mut self.options.labels);
+        for (label, of_call) in [
+            (&mut labels.entity, call.entity_id.as_deref()),
+            (&mut labels.service, call.service.as_deref()),
+            (&mut labels.operation, call.operation.as_deref()),
+            (&mut labels.partition, call.partition.as_ref().map(PartitionName::as_str)),
+        ] {
+            *label = label.take().or(of_call.map(Into::into));
+        }
+        let key = call.key.as_ref().and_then(Option::as_ref);
+        let key = key.map(|key| String::from_utf8_lossy(key.as_bytes()).into());
+        self.key = self.key.filter(|own| !own.trim().is_empty()).or(key);
+        self.keyed |= call.generate_key == Some(true) && key::is_needed(self.request.method());
+        self.options.repeat = self.options.repeat.or(call.repeat);
+        self.options.repeat = Some(self.options.repeat().capped(self.call.max_repeat));
+        Ok(self)
+    }
+
     #[cfg(feature = "webhooks")]
     fn with_webhook_headers(mut self) -> Result<Self, Error> {
         if self.options.is_webhook {
@@ -262,10 +312,11 @@ impl Message {
     }
 
     pub(in crate::outbox) fn accept(self, body_limit: usize) -> Result<Accepted, Error> {
+        let message = self.with_call_settings()?;
         #[cfg(feature = "webhooks")]
-        let Self { request, keyed, key, options } = self.with_webhook_headers()?;
-        #[cfg(not(feature = "webhooks"))]
-        let Self { request, keyed, key, options } = self;
+        let message = message.with_webhook_headers()?;
+        let Self { request, call, keyed, key, allowed_credentials, mut options } = message;
+        refuse_credentials(&request, &allowed_credentials, options.is_webhook)?;
         let mut request = StoredRequest::new(request, body_limit)?;
         if let Some(key) = key.filter(|key| request.key.is_none() && !key.trim().is_empty()) {
             HeaderValue::from_bytes(key.as_bytes())
@@ -274,6 +325,10 @@ impl Message {
         }
         if keyed {
             request.key.get_or_insert_with(|| Uuid::new_v4().to_string());
+        }
+        if request.key.is_none() && call.options.generate_key == Some(false) {
+            // The worker's client gives no key to a message that would not trust it.
+            options.key_lifetime = Duration::ZERO;
         }
         for (name, text) in [
             ("entity id", &options.labels.entity),

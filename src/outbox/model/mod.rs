@@ -1,5 +1,6 @@
 //! What the outbox stores, as Rust types.
 
+mod call_options;
 pub(super) mod destination;
 pub(super) mod filter;
 pub(super) mod health;

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{AUTHORIZATION, COOKIE, PROXY_AUTHORIZATION};
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
 use reqwest::{Body, Request};
 use url::Url;
@@ -12,11 +11,11 @@ use crate::outbox::error::Error;
 use crate::outbox::store::db::Row;
 use crate::retry::key::{self, IDEMPOTENCY_KEY};
 use crate::util::origin::{has_credentials, is_http};
+use crate::util::secrets::Grade;
 
 /// The most bytes of URL and headers together.
 const MAX_HEAD: usize = 64 * 1024;
-const CREDENTIAL_HEADERS: [HeaderName; 3] = [AUTHORIZATION, PROXY_AUTHORIZATION, COOKIE];
-const USE_AUTH: &str = "credentials are never stored, so give the worker's client an `Auth`";
+const USE_AUTH: &str = "credentials are not stored, so give the worker's client an `Auth`";
 
 /// A request in the form of its columns.
 pub(in crate::outbox) struct StoredRequest {
@@ -45,7 +44,6 @@ impl StoredRequest {
         if request.timeout().is_some_and(Duration::is_zero) {
             return Err(Error::invalid("its timeout is zero, so it could never be sent"));
         }
-        refuse_credentials(&request)?;
         let headers = encode_headers(request.headers());
         let head = url.as_str().len() + headers.len();
         if head > MAX_HEAD {
@@ -86,16 +84,26 @@ impl StoredRequest {
     }
 }
 
-fn refuse_credentials(request: &Request) -> Result<(), Error> {
+pub(super) fn refuse_credentials(
+    request: &Request,
+    allowed: &[String],
+    is_webhook: bool,
+) -> Result<(), Error> {
     if has_credentials(request.url()) {
         return Err(Error::invalid(format_args!(
             "its URL has a user name or a password; {USE_AUTH}"
         )));
     }
-    let mut headers = request.headers().iter();
-    match headers.find(|(name, value)| value.is_sensitive() || CREDENTIAL_HEADERS.contains(name)) {
-        Some((name, _)) => Err(Error::invalid(format_args!(
-            "its `{name}` header is a credential or is marked sensitive; {USE_AUTH}"
+    let key = IDEMPOTENCY_KEY;
+    let headers = Grade::WellKnown.headers(request.headers(), &key);
+    let headers = headers.map(|(name, _)| (name.as_str().into(), "header"));
+    let parameters = Grade::WellKnown.parameters(request.url()).filter(|_| !is_webhook);
+    let mut all = headers.chain(parameters.map(|(name, _)| (name, "query parameter")));
+    match all.find(|(name, _)| !allowed.iter().any(|it| it.eq_ignore_ascii_case(name))) {
+        Some((name, place)) => Err(Error::invalid(format_args!(
+            "its `{:.64}` {place} is a credential or is marked sensitive; {USE_AUTH} or a signer, \
+             or call `Message::allow_credential`",
+            name.escape_debug().to_string()
         ))),
         None => Ok(()),
     }

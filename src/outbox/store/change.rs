@@ -72,7 +72,7 @@ pub(in crate::outbox) enum Change {
     Requeue,
     Settle(Settlement),
     Purge,
-    /// A purge that spares the failed messages that may have acted, until they are settled.
+    /// A purge that spares a failed message until it is settled.
     Retention,
 }
 
@@ -121,8 +121,7 @@ impl Change {
             Self::Purge => "status IN ('success', 'failed') AND line IS NULL",
             Self::Retention => {
                 "status IN ('success', 'failed') AND line IS NULL
-                 AND failure IS DISTINCT FROM 'outcome_unknown'
-                 AND (status = 'success' OR failure = 'abandoned' OR NOT may_have_acted)"
+                 AND (status = 'success' OR failure = 'abandoned')"
             }
         }
     }
@@ -200,6 +199,12 @@ impl Outbox {
                 // Other processes poll for SQLite's lock, so it must be free for much of the time.
                 sleep(started.elapsed() / 2).await;
             }
+        }
+        if let Some(erase) = self.pools.writer.dialect().erase_log
+            && changed > 0
+            && matches!(change, Change::Purge | Change::Retention)
+        {
+            self.pools.writer.run(Statement::new(erase)).await?;
         }
         Ok(changed)
     }

@@ -103,7 +103,8 @@ pub(in crate::outbox) struct Claim {
     pub(in crate::outbox) may_have_acted: bool,
     pub(in crate::outbox) last_status: Option<StatusCode>,
     pub(in crate::outbox) log: TryLog,
-    /// What was left of the key's lifetime at [`ClaimedRow::taken_at`]. Zero if there is no key.
+    pub(in crate::outbox) has_key: bool,
+    /// What was left of a key's lifetime at [`ClaimedRow::taken_at`].
     pub(in crate::outbox) key_left: Duration,
     /// What was left until its expiry then.
     pub(in crate::outbox) time_left: Option<Duration>,
@@ -122,6 +123,8 @@ pub(in crate::outbox) struct ClaimedRow {
     /// The first release, which knows no endpoints, can no longer claim it.
     pub(in crate::outbox) is_upgraded: bool,
     pub(in crate::outbox) is_webhook: bool,
+    /// An earlier try may have acted, so the lifetime of its key has begun.
+    pub(super) has_first_try: bool,
     /// Those before this one.
     pub(in crate::outbox) tries: u32,
     pub(in crate::outbox) lease: Lease,
@@ -140,6 +143,7 @@ impl Claim {
             partition: row.optional("partition_name")?,
         };
         let now: SystemTime = row.get("now")?;
+        let first_try_at = row.optional("first_try_at")?;
         let claimed = ClaimedRow {
             id: row.get("id")?,
             backlog: Backlog::read(row)?,
@@ -148,18 +152,13 @@ impl Claim {
             endpoint: row.optional("endpoint")?,
             is_upgraded: row.get::<u32>("format")? > 1,
             is_webhook: row.optional("is_webhook")?.unwrap_or(false),
+            has_first_try: first_try_at.is_some(),
             tries: row.get("tries")?,
             lease,
             taken_at,
             taken_on: now,
         };
-        let key_age = now.duration_since(row.optional("first_try_at")?.unwrap_or(now));
-        let key_left = match row.optional::<Bytes>("idempotency_key")? {
-            Some(_) => {
-                row.get::<Duration>("key_lifetime")?.saturating_sub(key_age.unwrap_or_default())
-            }
-            None => Duration::ZERO,
-        };
+        let key_age = now.duration_since(first_try_at.unwrap_or(now)).unwrap_or_default();
         let expires_at = row.optional::<SystemTime>("expires_at")?;
         Ok(Self {
             position: Position { due_at: row.get("due_at")?, id: claimed.id.into() },
@@ -167,7 +166,8 @@ impl Claim {
             may_have_acted: row.get("may_have_acted")?,
             last_status: Record::status_in(row)?,
             log: row.optional("try_log")?.unwrap_or_default(),
-            key_left,
+            has_key: row.optional::<Bytes>("idempotency_key")?.is_some(),
+            key_left: row.get::<Duration>("key_lifetime")?.saturating_sub(key_age),
             time_left: expires_at.map(|time| time.duration_since(now).unwrap_or_default()),
             contents: StoredRequest::restore(row)
                 .and_then(|request| Ok((request, parse(row, "repeat", repeat_from_name)?))),

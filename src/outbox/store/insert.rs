@@ -9,6 +9,7 @@ use super::schema::{self, Identity};
 use crate::outbox::error::{Error, ErrorKind};
 use crate::outbox::model::message::{Accepted, Enqueued};
 use crate::outbox::model::record::MessageId;
+use crate::outbox::model::status::Failure;
 use crate::outbox::store::db::{Arg, Session, Statement, one_row};
 use crate::util::origin;
 
@@ -42,7 +43,9 @@ const IS_RIGHT_OUTBOX: &str = "
     (coalesce((SELECT min(id) FROM resilience_outbox_identity), 0) = $3 AND {location} = $4)";
 
 const FIND_DUPLICATES: &str =
-    "SELECT id, dedupe_key FROM resilience_outbox WHERE dedupe_key IN ({values})";
+    "SELECT id, dedupe_key, failure FROM resilience_outbox WHERE dedupe_key IN ({values})";
+
+const TAKE_BACK: &str = "DELETE FROM resilience_outbox WHERE id IN ({values})";
 
 /// Stores `messages` in their order. For several, or an ordered one, `session` must be a
 /// transaction. If it is the user's, `expected` is the outbox that it must reach.
@@ -63,7 +66,14 @@ pub(in crate::outbox) async fn insert(
         missing.retain(|it| it.1.is_none());
         if !missing.is_empty() {
             check_outbox(session, feature, expected).await?;
-            find_duplicates(session, &mut missing).await?;
+            if let Some(error) = find_duplicates(session, &mut missing).await? {
+                // The user may go on with their transaction.
+                let new = stored.iter().flatten().filter(|it| !it.is_duplicate);
+                session
+                    .fetch(Statement::new(TAKE_BACK).values(new.map(|it| [it.id.into()])))
+                    .await?;
+                return Err(error);
+            }
         }
         if let Some(all) = stored.iter().copied().collect() {
             return Ok(all);
@@ -95,19 +105,30 @@ async fn insert_new(
     Ok(())
 }
 
+/// Gives the refusal, if one of the keys belongs to a message that has failed.
 async fn find_duplicates(
     session: &mut dyn Session,
     pending: &mut [Pending<'_>],
-) -> Result<(), Error> {
+) -> Result<Option<Error>, Error> {
     let keys = pending.iter().map(|it| [it.0.stored_dedupe_key().into()]);
     let rows = session.fetch(Statement::new(FIND_DUPLICATES).values(keys)).await?;
+    for row in &rows {
+        if let Some(failure) = row.optional::<Failure>("failure")? {
+            let id: MessageId = row.get("id")?;
+            let text = format!(
+                "nothing was stored: the dedupe key belongs to message {id}, which has failed as \
+                 `{failure}` and will not be delivered; requeue it, or purge it to free the key"
+            );
+            return Ok(Some(Error::new(ErrorKind::DuplicateOfFailed, text)));
+        }
+    }
     let ids = rows.iter().map(|row| Ok((row.get("dedupe_key")?, row.get("id")?)));
     let ids = ids.collect::<Result<HashMap<String, MessageId>, Error>>()?;
     for (message, stored) in pending {
         let id = message.stored_dedupe_key().and_then(|key| ids.get(&key).copied());
         **stored = id.map(|id| Enqueued { id, is_duplicate: true });
     }
-    Ok(())
+    Ok(None)
 }
 
 /// Gives the error, if one of the statement's own checks is why it stored nothing.

@@ -29,10 +29,11 @@ pub(super) const IS_STILL_OPEN: &str = "(
 
 /// A new claim is void if a late result, in the same transaction, has finished its message.
 const WRITE: &str = "
-    WITH r (message, token, is_first, is_marked, sent_to) AS ({values}),
+    WITH r (message, token, is_first, is_marked, sent_to, new_key) AS ({values}),
          chosen (id) AS (SELECT message FROM r)
     UPDATE resilience_outbox
     SET lease = token, lease_until = {now} + $1, endpoint = sent_to,
+        idempotency_key = coalesce(idempotency_key, new_key),
         status = CASE WHEN is_marked THEN 'processing' ELSE {waiting_status} END,
         updated_at = CASE WHEN is_marked OR status = 'processing' THEN {now} ELSE updated_at END,
         due_at = CASE WHEN NOT is_marked THEN coalesce(due_at, not_before) END,
@@ -102,6 +103,8 @@ pub(in crate::outbox) struct Stage {
     pub(in crate::outbox) is_marked: bool,
     /// Where the request is about to go. Without a mark, the endpoint that it is tied to.
     pub(in crate::outbox) endpoint: Option<String>,
+    /// The idempotency key that the client has given to a message without one.
+    pub(in crate::outbox) key: Option<String>,
 }
 
 /// Gives the leases that are held, and now have their stage.
@@ -110,10 +113,18 @@ pub(in crate::outbox) async fn write(
     stages: impl IntoIterator<Item = Stage>,
     length: Duration,
 ) -> Result<HashSet<MessageLease>, Error> {
-    let rows = stages.into_iter().map(|Stage { message_lease, is_first, is_marked, endpoint }| {
-        let MessageLease { message, lease } = message_lease;
-        [message.into(), lease.into(), is_first.into(), is_marked.into(), endpoint.into()]
-    });
+    let rows =
+        stages.into_iter().map(|Stage { message_lease, is_first, is_marked, endpoint, key }| {
+            let MessageLease { message, lease } = message_lease;
+            [
+                message.into(),
+                lease.into(),
+                is_first.into(),
+                is_marked.into(),
+                endpoint.into(),
+                key.into(),
+            ]
+        });
     let write = Statement::new(WRITE).with("waiting_status", WAITING_STATUS);
     let rows = tx.fetch(write.bind(length).values(rows)).await?;
     rows.iter()

@@ -21,9 +21,11 @@ use crate::outbox::store::db::{Arg, Session, Statement};
 
 /// The row keeps its lease id (`token` in this SQL), and no value is an increment. So a report
 /// whose commit was not confirmed can be written again, with the same effect.
+///
+/// A mark sets `first_try_at`, in case its worker dies. If the try did not act, this clears it.
 const WRITE: &str = "
     WITH r (message, token, new_status, wait, new_failure, new_tries, acted, tied_to, log,
-            error, code, content, truncated) AS ({values}),
+            keeps_first_try, error, code, content, truncated) AS ({values}),
          chosen (id) AS (SELECT message FROM r)
     UPDATE resilience_outbox
     SET status = coalesce(new_status, {waiting_status}), updated_at = {now},
@@ -31,6 +33,7 @@ const WRITE: &str = "
         lease = token, lease_until = NULL, endpoint = tied_to,
         line = CASE new_status WHEN 'success' THEN NULL ELSE line END,
         failure = new_failure, tries = new_tries, may_have_acted = acted, try_log = log,
+        first_try_at = CASE WHEN keeps_first_try THEN first_try_at END,
         last_error = CASE WHEN code IS NULL THEN coalesce(error, last_error) END,
         response_status = coalesce(code, response_status),
         response_body = coalesce(content, response_body),
@@ -91,7 +94,7 @@ impl Report {
             && matches!(&self.details, TryDetails::Response(it) if it.status == StatusCode::GONE)
     }
 
-    fn row(&self) -> [Arg; 13] {
+    fn row(&self) -> [Arg; 14] {
         let (status, wait, failure) = match self.next_step {
             NextStep::Success => (Some(Status::Success), None, None),
             NextStep::Retry(wait) => (Some(Status::Retry), Some(wait), None),
@@ -113,6 +116,7 @@ impl Report {
             self.may_have_acted.into(),
             self.endpoint.clone().into(),
             self.log.to_string().into(),
+            (self.claimed.has_first_try || self.may_have_acted).into(),
             error.into(),
             response.map(|it| it.status.as_u16()).into(),
             response.map(|it| it.body.clone()).into(),

@@ -5,17 +5,18 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::FutureExt;
-use reqwest::{Request, Response};
+use reqwest::{Request, Response, StatusCode};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::Instrument;
 
-use super::Worker;
 use super::call::TrackedCall;
+use super::departure::MessageTag;
 use super::rules::{DeliveryState, TryOutcome};
 use super::send_gate::{Denial, MarkRequest, SendGate};
+use super::spacing::Permit;
+use super::{Worker, events};
 use crate::ErrorKind;
 use crate::outbox::model::health::Observation;
 use crate::outbox::model::request::Damaged;
@@ -24,8 +25,8 @@ use crate::outbox::model::try_log::Try;
 use crate::outbox::store::claim::{Claim, ClaimedRow};
 use crate::outbox::store::lease;
 use crate::outbox::store::report::{NextStep, Report, StoredResponse, TryDetails};
-use crate::retry::{Effect, Ending};
-use crate::transport::{ReadAhead, Reply, Timeouts};
+use crate::retry::{Effect, Ending, proxy};
+use crate::transport::{ReadAhead, Reply, Timeouts, carrying};
 
 /// The longest wait for the part of a response's body that is stored.
 const BODY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -45,6 +46,8 @@ enum CallEnd {
     /// The request was denied its mark, or the lease was lost.
     Revoked,
     TimedOut,
+    /// Its destination's writes are spaced, and its turn was too far off.
+    Spaced,
 }
 
 struct TryResult {
@@ -91,21 +94,41 @@ impl Worker {
                 let url = request.url().clone();
                 let gate =
                     Arc::new(SendGate::new(self.clone(), claimed.clone(), state, url, requests));
-                let tried = AssertUnwindSafe(self.try_once(request, &gate, is_background));
+                let mut permit = None;
+                let tried = self.try_once(request, &gate, &mut permit, is_background);
+                let tried = AssertUnwindSafe(tried);
                 let tried = tried.catch_unwind().instrument(span(&claimed)).await;
                 let panicked = |_| Some(TryResult::unanswered(TryOutcome::UNKNOWN, "panic"));
                 if let Some(mut result) = tried.unwrap_or_else(panicked) {
                     was_refused = result.outcome.ending == Ending::NotSent;
                     // Dropping the response at once frees its connection.
                     response = result.response.take().filter(|_| !is_background);
+                    self.learn_spacing(&gate, permit, &result);
                     self.add_result(&mut report, &gate, result);
                 } else if let Some(Denial::EndpointRemoved) = gate.denial() {
                     report.next_step = NextStep::Failed(Failure::OutcomeUnknown);
                     report.details = TryDetails::Error("endpoint_removed".into());
+                } else if let Some(failure) = self.rules.reason_not_to_send(&gate.state()) {
+                    // Time has passed, or the client's settings forbid what the message allows.
+                    report.next_step = NextStep::Failed(failure);
                 }
             }
         }
         Delivered { report, response, was_refused, took: claimed.taken_at.elapsed() }
+    }
+
+    fn learn_spacing(&self, gate: &SendGate, permit: Option<Permit>, result: &TryResult) {
+        let (Some(left_at), TryDetails::Response(response)) = (gate.left_at(), &result.details)
+        else {
+            return;
+        };
+        let met_503 = response.status == StatusCode::SERVICE_UNAVAILABLE
+            && result.outcome.effect == Effect::Possible
+            && !gate.state().survives_doubt();
+        let destination = &gate.claimed.backlog.destination;
+        if self.spacings.record(destination, permit, met_503, left_at) {
+            events::spacing_begins(destination);
+        }
     }
 
     fn add_result(&self, report: &mut Report, gate: &SendGate, result: TryResult) {
@@ -115,11 +138,11 @@ impl Worker {
             // A middleware failed before the request could leave.
             outcome.effect = Effect::None;
         }
-        let state = gate.state.after(claimed.taken_at.elapsed()).with(&outcome);
+        let state = gate.state().with(&outcome);
         report.next_step = self.rules.next_step(&state, &outcome, gate.sample);
         report.tries = state.tries;
         report.may_have_acted = state.may_have_acted();
-        if outcome.ties_to_endpoint || outcome.effect == Effect::Possible {
+        if outcome.effect == Effect::Possible {
             report.endpoint = gate.endpoint();
         }
 
@@ -147,25 +170,36 @@ impl Worker {
         &self,
         request: Request,
         gate: &Arc<SendGate>,
+        permit: &mut Option<Permit>,
         is_background: bool,
     ) -> Option<TryResult> {
         let mut lease_lost = pin!(self.keep_lease(&gate.claimed));
-        let (mut call, mut extensions) = TrackedCall::new(&request, gate, is_background);
+        // `execute` skips what the client's `with_init` adds, such as a partition.
+        let mut initialised = self.client.request(request.method().clone(), request.url().clone());
+        let (call, mut extensions) =
+            TrackedCall::new(gate, initialised.extensions().get(), is_background);
+        let request = carrying(request, MessageTag);
         let sending = async {
+            if !gate.state().survives_doubt() {
+                match self.spacings.wait(&gate.claimed.backlog.destination).await {
+                    Ok(granted) => *permit = granted,
+                    Err(_) => return CallEnd::Spaced,
+                }
+            }
             gate.before_call().await;
-            call.start();
-            self.client.execute_with_extensions(request, &mut extensions).await
+            CallEnd::Returned(self.client.execute_with_extensions(request, &mut extensions).await)
         };
         let end = tokio::select! {
             biased;
-            end = timeout(self.try_timeout, sending) => {
-                end.map_or(CallEnd::TimedOut, CallEnd::Returned)
-            }
+            end = timeout(self.try_timeout, sending) => end.unwrap_or(CallEnd::TimedOut),
             () = gate.denied.notified() => CallEnd::Revoked,
             () = &mut lease_lost => CallEnd::Revoked,
         };
         match gate.denial() {
             Some(Denial::EndpointRemoved) => return None,
+            Some(Denial::UnsafeToResend) => {
+                return Some(TryResult::unanswered(TryOutcome::UNKNOWN, "unsafe_to_resend"));
+            }
             Some(Denial::NeedsUpgrade) => {
                 self.warn_of_upgrade();
                 return Some(TryResult::unanswered(TryOutcome::NOT_SENT, "needs_upgrade"));
@@ -186,23 +220,22 @@ impl Worker {
             CallEnd::Revoked => {
                 return has_left.then(|| TryResult::unanswered(call.cut_off(), "lease_lost"));
             }
+            CallEnd::Spaced => return Some(TryResult::unanswered(TryOutcome::NOT_SENT, "spaced")),
             CallEnd::TimedOut => {
                 let outcome = if has_left { call.cut_off() } else { TryOutcome::NOT_SENT };
                 return Some(TryResult::unanswered(outcome, "try_timeout"));
             }
         };
-        self.warn_of_client(&call, &result, &gate.claimed);
-        let mut history = call.history(&result);
         Some(match result {
             Ok(response) => {
-                let (reply, stored) = self.read_start(response, lease_lost).await;
-                call.add_body(&mut history, reply.start_of_body());
-                let outcome = TryOutcome::of(&history, &gate.state);
+                let (reply, stored) = self.read_start(response, gate, lease_lost).await;
+                let history = call.history(Ok(&reply));
+                let outcome = TryOutcome::of(&history, gate);
                 let response = Some(reply.into_response(history));
                 TryResult { outcome, details: TryDetails::Response(stored), response }
             }
             Err(error) => {
-                let outcome = TryOutcome::of(&history, &gate.state);
+                let outcome = TryOutcome::of(&call.history(Err(&error)), gate);
                 TryResult::unanswered(outcome, ErrorKind::of(&error).as_str())
             }
         })
@@ -230,13 +263,17 @@ impl Worker {
     async fn read_start(
         &self,
         response: Response,
+        gate: &SendGate,
         lease_lost: Pin<&mut impl Future>,
     ) -> (Reply, StoredResponse) {
         let (limit, read) = (self.response_limit, self.try_timeout);
         let timeouts = Timeouts { connect: read, read, deadline: None, total: None };
         let mut reply = Reply::new(response, &timeouts, None);
         // Read one extra byte, to tell a body that fits exactly from one that is too long.
-        let extent = ReadAhead { bytes: limit + 1, time: None };
+        let mut extent = ReadAhead { bytes: limit + 1, time: None };
+        if proxy::is_ambiguous(reply.head.status) {
+            extent.bytes = extent.bytes.max(proxy::MAX_EXPLANATION);
+        }
         let in_time = tokio::select! {
             biased;
             () = reply.read_ahead(extent, &timeouts) => true,
@@ -244,12 +281,10 @@ impl Worker {
             _ = lease_lost => false,
         };
         let start = reply.start_of_body();
-        let stored = StoredResponse {
-            status: reply.head.status,
-            body: Bytes::copy_from_slice(&start[..start.len().min(limit)]),
-            truncated: !in_time || start.len() > limit || reply.body_failure().is_some(),
-        };
-        (reply, stored)
+        let (status, mut body) = (reply.head.status, start[..start.len().min(limit)].to_vec());
+        let truncated = !in_time || start.len() > limit || reply.body_failure().is_some();
+        gate.departures.lock().secrets.blank(status, &mut body, truncated);
+        (reply, StoredResponse { status, body: body.into(), truncated })
     }
 }
 

@@ -103,12 +103,18 @@ impl Deliveries {
             is_first: started.contains_key(&message_lease),
             is_marked: request.on_marked.is_some(),
             endpoint: request.endpoint.clone(),
+            key: request.key.clone(),
         });
         let reserved =
             started.iter().filter(|(message_lease, _)| !requests.contains_key(message_lease));
-        let stages = Vec::from_iter(asked.chain(reserved.map(|(&message_lease, endpoint)| {
-            Stage { message_lease, is_first: true, is_marked: false, endpoint: endpoint.clone() }
-        })));
+        let stages =
+            Vec::from_iter(asked.chain(reserved.map(|(&message_lease, endpoint)| Stage {
+                message_lease,
+                is_first: true,
+                is_marked: false,
+                endpoint: endpoint.clone(),
+                key: None,
+            })));
         let held = lease::write(&mut *tx, stages, self.worker.lease).await?;
         tx.commit().await?;
         let marked = requests.into_iter().filter(|(message_lease, _)| held.contains(message_lease));

@@ -2,15 +2,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use reqwest::Response;
-use reqwest_middleware::Result;
-
 use super::Worker;
-use super::call::TrackedCall;
-use crate::CallError;
+use crate::outbox::model::destination::Destination;
 use crate::outbox::model::record::{MessageId, Record};
 use crate::outbox::model::status::Failure;
-use crate::outbox::store::claim::ClaimedRow;
 use crate::outbox::store::report::{NextStep, Report, Written};
 
 /// Logs reports that have been committed.
@@ -42,6 +37,15 @@ pub(super) fn recorded(reports: &[Report], written: &Written) {
             None => tracing::info!(origin, "an outbox destination is back"),
         }
     }
+}
+
+pub(super) fn spacing_begins(destination: &Destination) {
+    tracing::warn!(
+        origin = &*destination.origin(),
+        "an outbox write is in doubt after a 503 that shows no refusal, so writes without a key now \
+         go there one at a time; if this API throttles with 503, let a `classifier` give \
+         `Verdict::Rejected` for it"
+    );
 }
 
 pub(super) fn expired(record: &Record) {
@@ -90,43 +94,6 @@ impl Worker {
                 "outbox messages wait, since this worker's client is for webhooks; give the \
                  webhooks and this worker a queue of their own (`Worker::queues`)"
             );
-        }
-    }
-
-    pub(super) fn warn_of_missing_key(&self, id: MessageId) {
-        if !self.client_facts.has_asked_for_key.swap(true, Relaxed) {
-            tracing::warn!(
-                outbox.id = i64::from(id),
-                "an outbox write has no live idempotency key, although its API honours keys; \
-                 `idempotency_keys` does not cover the outbox, so use `Message::keyed`"
-            );
-        }
-    }
-
-    /// Warns if a result shows that the client was not built as a worker needs it.
-    pub(super) fn warn_of_client(
-        &self,
-        call: &TrackedCall,
-        result: &Result<Response>,
-        claimed: &ClaimedRow,
-    ) {
-        let id = i64::from(claimed.id);
-        match result {
-            Ok(response) if call.may_have_lost_its_body(response) => {
-                tracing::warn!(outbox.id = id, "an outbox write was redirected, perhaps as a GET");
-            }
-            Err(error)
-                if CallError::find(error).is_some_and(CallError::needs_prepared_client)
-                    && !self.client_facts.has_been_warned.swap(true, Relaxed) =>
-            {
-                tracing::warn!(
-                    outbox.id = id,
-                    "the outbox worker cannot tell a connect that hangs from a lost response, so \
-                     both put a message in doubt; build its client with \
-                     `Resilience::client_builder` or `Resilience::prepare`"
-                );
-            }
-            _ => {}
         }
     }
 }

@@ -3,14 +3,17 @@
 mod call;
 mod deliver;
 mod deliveries;
+mod departure;
 mod dispatch;
 mod events;
 mod fairness;
 mod maintenance;
+mod redaction;
 mod rules;
 mod run;
 mod send_gate;
 mod send_now;
+mod spacing;
 mod webhook;
 
 use std::collections::BTreeSet;
@@ -23,12 +26,13 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
 
-use self::rules::Rules;
 #[cfg(feature = "webhooks")]
-pub(crate) use self::send_gate::deny_other_messages;
+pub(crate) use self::departure::deny_other_messages;
 #[cfg(feature = "testing")]
-pub(crate) use self::send_gate::may_leave;
+pub(crate) use self::departure::may_leave;
+use self::rules::Rules;
 pub use self::send_now::Sent;
+use self::spacing::Spacings;
 use super::error::Error;
 use super::handle::Outbox;
 use crate::outbox::model::destination::{DEFAULT_QUEUE, QUEUE_RULE, is_queue_name};
@@ -82,6 +86,7 @@ pub struct Worker {
     outbox: Outbox,
     client: ClientWithMiddleware,
     client_facts: Arc<ClientFacts>,
+    spacings: Arc<Spacings>,
     queues: Arc<[Arc<str>]>,
     retention: Option<Duration>,
     rules: Rules,
@@ -97,31 +102,24 @@ pub struct Worker {
 #[derive(Default)]
 struct ClientFacts {
     has_resilience: AtomicBool,
-    /// The log has said that it should be prepared.
-    has_been_warned: AtomicBool,
     /// The log has said that its endpoints need an upgrade of the database.
     has_asked_for_upgrade: AtomicBool,
     /// The log has said that it signs no webhooks.
     has_asked_for_signer: AtomicBool,
     /// The log has said that it sends only webhooks.
     has_asked_for_queue: AtomicBool,
-    /// The log has said that its API honours keys, which a message lacked.
-    has_asked_for_key: AtomicBool,
 }
 
 impl Outbox {
-    /// A worker that delivers through `client`, which should have a
-    /// [`Resilience`](crate::Resilience) and no other middleware that retries.
-    ///
-    /// Build it with [`client_builder`](crate::Resilience::client_builder), or turn redirects off.
-    /// By default reqwest follows a 301 or 302 with a GET that has no body, and a 200 to that GET
-    /// would be counted as a delivery. Any other client also cannot tell a connect that hangs from
-    /// a lost response, so both put a message in doubt.
+    /// A worker that delivers through `client`, which may be of any kind. If it has a
+    /// [`Resilience`](crate::Resilience), its timeouts, tokens, limits and settings for each API
+    /// apply.
     pub fn worker(&self, client: ClientWithMiddleware) -> Worker {
         Worker {
             outbox: self.clone(),
-            client: ClientBuilder::from_client(client).with(send_gate::wait_for_mark).build(),
+            client: ClientBuilder::from_client(client).with(departure::depart).build(),
             client_facts: Arc::default(),
+            spacings: Arc::default(),
             queues: [DEFAULT_QUEUE.into()].into(),
             retention: None,
             rules: Rules::default(),
@@ -147,8 +145,8 @@ impl Worker {
     /// Deletes the finished messages of its queues once they have been finished for `age`. The
     /// default is to keep them all.
     ///
-    /// It spares a failed one that [may have acted](crate::outbox::Record::may_have_acted), or that
-    /// holds up an order, until it is settled. Deleting a message frees its dedupe key.
+    /// It spares a failed message until it is [settled](Outbox::settle). Deleting a message frees
+    /// its dedupe key.
     pub fn retention(mut self, age: Duration) -> Self {
         self.retention = Some(age);
         self
@@ -209,7 +207,8 @@ impl Worker {
 
     /// How many bytes of a response's body to store, up to 16 MiB. The default is 64 KiB.
     ///
-    /// Set 0 for an API whose responses hold secrets.
+    /// The credentials that the try sent are overwritten in it. Set 0 for an API whose responses
+    /// hold other secrets.
     pub fn response_limit(mut self, bytes: usize) -> Self {
         self.response_limit = bytes;
         self

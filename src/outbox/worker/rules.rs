@@ -10,7 +10,7 @@ use crate::outbox::model::status::Failure;
 use crate::outbox::store::claim::Claim;
 use crate::outbox::store::report::NextStep;
 use crate::report::require;
-use crate::retry::{Effect, Ending, Idempotency, key, method, proxy};
+use crate::retry::{Effect, Ending, Idempotency, method, proxy};
 use crate::util::time::scale;
 use crate::{Backoff, ConfigError, Repeat};
 
@@ -28,10 +28,13 @@ pub(super) struct Rules {
 /// The facts about a message that decide whether it may be tried again.
 #[derive(Clone)]
 pub(super) struct DeliveryState {
-    method: Method,
+    pub(super) method: Method,
     pub(super) is_webhook: bool,
     pub(super) repeat: Repeat,
-    /// The remaining lifetime of the idempotency key. Zero if there is no key.
+    /// The client has `Repeat::Never` for its API. That is known once a call has reached it.
+    pub(super) is_never_at_client: bool,
+    pub(super) has_key: bool,
+    /// How much longer a key is trusted.
     key_left: Duration,
     /// The time until the message expires, if it does.
     time_left: Option<Duration>,
@@ -46,12 +49,13 @@ pub(super) struct TryOutcome {
     pub(super) ending: Ending,
     /// The server refused the token.
     pub(super) is_unauthorized: bool,
+    pub(super) never_left: bool,
+    /// It got a 303, or a redirect made it a GET. Only a person can tell what the server did.
+    pub(super) is_sent_elsewhere: bool,
     pub(super) is_throttled: bool,
     /// Of this try alone.
     pub(super) effect: Effect,
     pub(super) retry_after: Option<Duration>,
-    /// It ties the message to its endpoint, although it probably had no effect.
-    pub(super) ties_to_endpoint: bool,
     /// It failed at one endpoint, while another was in use.
     pub(super) has_other_endpoint: bool,
     /// It is to be tried again, but shows nothing wrong with the destination.
@@ -62,10 +66,11 @@ impl TryOutcome {
     pub(super) const NOT_SENT: Self = Self {
         ending: Ending::NotSent,
         is_unauthorized: false,
+        never_left: false,
+        is_sent_elsewhere: false,
         is_throttled: false,
         effect: Effect::None,
         retry_after: None,
-        ties_to_endpoint: false,
         has_other_endpoint: false,
         is_own_failure: false,
     };
@@ -108,7 +113,18 @@ impl DeliveryState {
             None => Effect::None,
         };
         let is_webhook = claim.claimed.is_webhook;
-        Self { method, is_webhook, repeat, key_left, time_left, tries, effect }
+        let (has_key, is_never_at_client) = (claim.has_key, false);
+        Self {
+            method,
+            is_webhook,
+            repeat,
+            is_never_at_client,
+            has_key,
+            key_left,
+            time_left,
+            tries,
+            effect,
+        }
     }
 
     /// The same message, this `time` later.
@@ -126,9 +142,19 @@ impl DeliveryState {
         self.effect == Effect::Possible
     }
 
-    /// Whether only an idempotency key keeps it from being safe to send again.
-    pub(super) fn lacks_key(&self) -> bool {
-        self.key_left.is_zero() && key::is_needed(&self.method) && self.repeat != Repeat::Always
+    /// `Never` is for APIs that write over GET.
+    pub(super) fn is_write(&self) -> bool {
+        !method::is_safe(&self.method) || self.repeat == Repeat::Never || self.is_never_at_client
+    }
+
+    /// A key protects only if every try that may have acted has carried it.
+    pub(super) fn may_get_key(&self) -> bool {
+        !self.has_key && !self.may_have_acted() && !self.key_left.is_zero()
+    }
+
+    /// Whether it could be sent again after a try of unknown outcome.
+    pub(super) fn survives_doubt(&self) -> bool {
+        Self { effect: Effect::Possible, ..self.clone() }.allows(self.repeat, Duration::ZERO)
     }
 
     pub(super) fn has_idempotent_method(&self) -> bool {
@@ -137,11 +163,13 @@ impl DeliveryState {
 
     /// A key protects a delivery only if it has not expired after `wait`.
     pub(super) fn idempotency(&self, wait: Duration) -> Idempotency {
-        Idempotency::of(&self.method, self.key_left > wait, false)
+        Idempotency::of(&self.method, self.has_key && self.key_left > wait, false)
     }
 
     fn allows(&self, repeat: Repeat, wait: Duration) -> bool {
+        let is_forbidden = self.is_never_at_client && repeat != Repeat::Always;
         repeat.allows(self.idempotency(wait), self.may_have_acted())
+            && !(is_forbidden && self.may_have_acted())
     }
 }
 
@@ -190,13 +218,19 @@ impl Rules {
         };
         let wait = match outcome.ending {
             Ending::Success => return NextStep::Success,
+            Ending::Permanent if outcome.is_sent_elsewhere => {
+                return NextStep::Failed(Failure::OutcomeUnknown);
+            }
             Ending::Permanent => return NextStep::Failed(Failure::Permanent),
             Ending::NotSent => return NextStep::Retry(wait(0)),
             // This includes a bad certificate, and a 401 that a new token did not fix. The fault is
             // not in the message, so it must not fail the whole backlog before someone notices.
             Ending::Transient | Ending::NotRetried => wait(state.tries.saturating_sub(1)),
         };
-        let repeat = if outcome.is_unauthorized { state.repeat.after_401() } else { state.repeat };
+        let repeat = match outcome.is_unauthorized || outcome.never_left {
+            true => state.repeat.after_strong_proof(),
+            false => state.repeat,
+        };
         NextStep::Failed(match state.allows(repeat, wait) {
             false if state.may_have_acted() => Failure::OutcomeUnknown,
             false => Failure::NotRepeatable,
@@ -220,6 +254,8 @@ mod tests {
             method: Method::POST,
             is_webhook: false,
             repeat,
+            is_never_at_client: false,
+            has_key: true,
             key_left,
             tries: 0,
             time_left: None,
@@ -251,6 +287,7 @@ mod tests {
             (Repeat::Always, none, TryOutcome::UNKNOWN, again),
             (Repeat::IfIdempotent, none, REJECTED, NextStep::Failed(NotRepeatable)),
             (Repeat::IfIdempotent, none, refused_token, again),
+            (Repeat::IfIdempotent, none, TryOutcome { never_left: true, ..REJECTED }, again),
             (Repeat::Never, HOUR, REJECTED, NextStep::Failed(NotRepeatable)),
             (Repeat::Never, none, TryOutcome::NOT_SENT, again),
         ] {
@@ -302,7 +339,7 @@ mod tests {
     }
 
     #[test]
-    fn the_default_tries_fit_in_the_default_key_lifetime() {
+    fn the_default_tries_take_10_to_19_hours() {
         let backoff = &DEFAULT_BACKOFF;
         let span = |sample| (0..DEFAULT_TRIES - 1).map(|n| backoff.wait(n, sample)).sum();
         let hours = [0.0, 1.0].map(|sample| Duration::div_duration_f64(span(sample), HOUR).round());

@@ -2,8 +2,8 @@
 //!
 //! The best place to wait is the end of `Resilience`'s admission: a message that is only queued for
 //! a limit or a token is then never in doubt. But a client cannot be asked what middleware it has.
-//! So until a call has shown that there is a `Resilience`, the mark comes before the call. And a
-//! last middleware of our own catches any request that has gone around it.
+//! So until a call has shown that there is a `Resilience`, the mark comes before the call. And our
+//! [last middleware](super::departure) catches any request that has gone around it.
 
 use std::future::pending;
 use std::panic::RefUnwindSafe;
@@ -12,22 +12,23 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use http::Extensions;
-use reqwest::{Request, Response};
-use reqwest_middleware::{Next, Result};
+use http::HeaderValue;
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::Instant;
 use url::Url;
 
+use super::Worker;
+use super::departure::Departures;
 use super::rules::{DeliveryState, TryOutcome};
-use super::{Worker, webhook};
-use crate::History;
 use crate::call::{Checkpoint, Placement};
 use crate::config::{Settings, defaults};
+use crate::outbox::model::message::MAX_LABEL;
 use crate::outbox::store::claim::ClaimedRow;
 use crate::outbox::store::report::NextStep;
+use crate::retry::Effect;
 use crate::util::sync::Lock;
 use crate::util::{jitter, origin};
+use crate::{History, Repeat};
 
 /// Asks the worker's next transaction to mark a message, or to take a mark back.
 pub(super) struct MarkRequest {
@@ -36,15 +37,19 @@ pub(super) struct MarkRequest {
     pub(super) on_marked: Option<oneshot::Sender<()>>,
     /// The endpoint to store with it.
     pub(super) endpoint: Option<String>,
+    /// The idempotency key to store with it, if the message has none yet.
+    pub(super) key: Option<String>,
 }
 
-/// Why a request may not go where the client would send it.
+/// Why a request may not leave.
 #[derive(Clone, Copy)]
 pub(super) enum Denial {
     /// It may have acted at an endpoint that the client no longer has.
     EndpointRemoved,
     /// A worker of the first release could send it again to another place.
     NeedsUpgrade,
+    /// It may have acted during this try, and a middleware would send it again.
+    UnsafeToResend,
     /// It is a webhook, and the client has not signed it.
     Unsigned,
     /// The client is for webhooks, and would send this message without its token.
@@ -56,14 +61,15 @@ pub(super) enum Denial {
 pub(super) struct SendGate {
     worker: Arc<Worker>,
     pub(super) claimed: Arc<ClaimedRow>,
-    /// The message before this try.
-    pub(super) state: DeliveryState,
+    /// The message when it was claimed, with what the client's settings have added since.
+    state: Lock<DeliveryState>,
     /// The request's own URL.
-    url: Url,
+    pub(super) url: Url,
     /// The jitter of the next wait. The call's log and the report must agree on what follows.
     pub(super) sample: f64,
     requests: mpsc::UnboundedSender<MarkRequest>,
     progress: Lock<MarkState>,
+    pub(super) departures: Lock<Departures>,
     /// The request may not leave, so the call must be dropped.
     pub(super) denied: Notify,
 }
@@ -71,6 +77,8 @@ pub(super) struct SendGate {
 struct MarkState {
     /// When the mark in force was asked for.
     marked_at: Option<Instant>,
+    /// The key that the client has given to the message, and whether a mark has stored it.
+    new_key: Option<(String, bool)>,
     /// When the client was called, as long as it is not known to hold the request back.
     unguarded_since: Option<Instant>,
     passed_at: Option<Instant>,
@@ -90,6 +98,7 @@ impl SendGate {
     ) -> Self {
         let progress = Lock::new(MarkState {
             marked_at: None,
+            new_key: None,
             unguarded_since: None,
             passed_at: None,
             placement: None,
@@ -97,7 +106,28 @@ impl SendGate {
             max_retry_after: defaults::MAX_RETRY_AFTER,
         });
         let (sample, denied) = (jitter::sample(), Notify::new());
-        Self { worker, claimed, state, url, sample, requests, progress, denied }
+        let (state, departures) = (Lock::new(state), Lock::default());
+        Self { worker, claimed, state, url, sample, requests, progress, departures, denied }
+    }
+
+    /// The message now, without the result of this try.
+    pub(super) fn state(&self) -> DeliveryState {
+        self.state.lock().after(self.claimed.taken_at.elapsed())
+    }
+
+    pub(super) fn note_resilience(&self) {
+        self.worker.client_facts.has_resilience.store(true, Relaxed);
+    }
+
+    /// Takes a `Repeat` that the client has set.
+    pub(super) fn note_repeat(&self, repeat: Option<Repeat>) {
+        self.state.lock().is_never_at_client |= repeat == Some(Repeat::Never);
+    }
+
+    /// As [`Checkpoint::pass`], for the place that the call has chosen already.
+    pub(super) async fn pass_again(&self) {
+        let placement = self.progress.lock().placement.clone();
+        self.pass(placement).await;
     }
 
     /// Completes when the client may be called.
@@ -131,11 +161,12 @@ impl SendGate {
     /// before.
     pub(super) fn endpoint(&self) -> Option<String> {
         let placed = self.progress.lock().placement.as_ref().map(|it| it.endpoint.to_string());
-        placed.or_else(|| self.claimed.endpoint.clone().filter(|_| self.state.may_have_acted()))
+        placed.or_else(|| self.claimed.endpoint.clone().filter(|_| self.state().may_have_acted()))
     }
 
     fn check_placement(&self, placement: Option<&Placement>) -> Option<Denial> {
-        if placement.map_or(self.state.has_idempotent_method(), |it| it.moves_freely) {
+        let state = self.state();
+        if placement.map_or(state.has_idempotent_method(), |it| it.moves_freely) {
             return None;
         }
         let is_own = |endpoint: &Url| origin::below(&self.url, endpoint).is_some();
@@ -145,7 +176,7 @@ impl SendGate {
             (Some(earlier), Some(placement)) => earlier == placement.endpoint.as_str(),
             (Some(earlier), None) => earlier.parse().is_ok_and(|earlier| is_own(&earlier)),
         };
-        if self.state.may_have_acted() && !stays {
+        if state.may_have_acted() && !stays {
             Some(Denial::EndpointRemoved)
         } else {
             (!goes_to_own_url && !self.claimed.is_upgraded).then_some(Denial::NeedsUpgrade)
@@ -157,25 +188,31 @@ impl SendGate {
         let is_fresh = |at: Instant| at.elapsed() < self.claimed.lease.length / 2;
         loop {
             // The message or its key may have expired while the call waited.
-            let state = self.state.after(self.claimed.taken_at.elapsed());
-            if self.worker.rules.reason_not_to_send(&state).is_some() {
+            if self.worker.rules.reason_not_to_send(&self.state()).is_some() {
                 break;
             }
-            if self.progress.lock().marked_at.is_some_and(is_fresh) {
-                return;
-            }
+            let key = {
+                let progress = self.progress.lock();
+                let key = progress.new_key.clone().filter(|(_, is_stored)| !is_stored);
+                if key.is_none() && progress.marked_at.is_some_and(is_fresh) {
+                    return;
+                }
+                key.map(|(key, _)| key)
+            };
             let asked_at = Instant::now();
             let (on_marked, is_marked) = oneshot::channel();
-            self.ask(Some(on_marked), self.endpoint());
+            self.ask(Some(on_marked), self.endpoint(), key);
             if is_marked.await.is_err() {
                 break;
             }
-            self.progress.lock().marked_at = Some(asked_at);
+            let mut progress = self.progress.lock();
+            progress.marked_at = Some(asked_at);
+            progress.new_key.iter_mut().for_each(|(_, is_stored)| *is_stored = true);
         }
         self.deny().await;
     }
 
-    async fn deny_for(&self, denial: Denial) {
+    pub(super) async fn deny_for(&self, denial: Denial) {
         self.progress.lock().denial = Some(denial);
         self.deny().await;
     }
@@ -185,10 +222,19 @@ impl SendGate {
         pending().await
     }
 
-    fn ask(&self, on_marked: Option<oneshot::Sender<()>>, endpoint: Option<String>) {
+    fn ask(
+        &self,
+        on_marked: Option<oneshot::Sender<()>>,
+        endpoint: Option<String>,
+        key: Option<String>,
+    ) {
         // If the worker is gone, the request is dropped, which denies it.
-        let _ =
-            self.requests.send(MarkRequest { claimed: self.claimed.clone(), on_marked, endpoint });
+        let _ = self.requests.send(MarkRequest {
+            claimed: self.claimed.clone(),
+            on_marked,
+            endpoint,
+            key,
+        });
     }
 }
 
@@ -196,20 +242,41 @@ impl SendGate {
 impl RefUnwindSafe for SendGate {}
 
 impl Checkpoint for SendGate {
+    fn keep_key(&self, key: HeaderValue) -> HeaderValue {
+        let Some(text) = key.to_str().ok().filter(|text| text.len() <= MAX_LABEL) else {
+            return key;
+        };
+        self.state.lock().has_key = true;
+        let mut progress = self.progress.lock();
+        let (kept, _) = progress.new_key.get_or_insert_with(|| (text.to_owned(), false));
+        kept.parse().unwrap_or(key)
+    }
+
     fn entered(&self, settings: &Settings) {
-        if settings.idempotency_keys && self.state.lacks_key() {
-            self.worker.warn_of_missing_key(self.claimed.id);
-        }
-        self.worker.client_facts.has_resilience.store(true, Relaxed);
+        self.note_resilience();
+        self.note_repeat(Some(settings.repeat));
+        self.departures.lock().begin_again();
         let mut progress = self.progress.lock();
         progress.unguarded_since = None;
         progress.max_retry_after = settings.max_retry_after;
     }
 
+    fn seals_request(&self) -> bool {
+        self.state.lock().is_write()
+    }
+
+    fn sends_token(&self, token: &HeaderValue) {
+        self.departures.lock().secrets.add_token(token);
+    }
+
+    fn assessed(&self, effect: Effect) {
+        self.departures.lock().latest = effect;
+    }
+
     fn must_wait(&self) {
         let mut progress = self.progress.lock();
         if progress.passed_at.is_none() && progress.marked_at.take().is_some() {
-            self.ask(None, self.claimed.endpoint.clone());
+            self.ask(None, self.claimed.endpoint.clone(), None);
         }
     }
 
@@ -233,48 +300,8 @@ impl Checkpoint for SendGate {
     }
 
     fn will_repeat(&self, history: &History) -> bool {
-        let outcome = TryOutcome::of(history, &self.state);
-        let state = self.state.after(self.claimed.taken_at.elapsed()).with(&outcome);
+        let outcome = TryOutcome::of(history, self);
+        let state = self.state().with(&outcome);
         matches!(self.worker.rules.next_step(&state, &outcome, self.sample), NextStep::Retry(_))
-    }
-}
-
-/// The first middleware of a webhook client.
-#[cfg(feature = "webhooks")]
-pub(crate) fn deny_other_messages<'a>(
-    request: Request,
-    extensions: &'a mut Extensions,
-    next: Next<'a>,
-) -> BoxFuture<'a, Result<Response>> {
-    Box::pin(async move {
-        if let Some(gate) = extensions.get::<Arc<SendGate>>().filter(|it| !it.state.is_webhook) {
-            // This client has a `Resilience`, so later claims need no mark before the call.
-            gate.worker.client_facts.has_resilience.store(true, Relaxed);
-            gate.deny_for(Denial::NotAWebhook).await;
-        }
-        next.run(request, extensions).await
-    })
-}
-
-/// The last middleware of a worker's client.
-pub(super) fn wait_for_mark<'a>(
-    request: Request,
-    extensions: &'a mut Extensions,
-    next: Next<'a>,
-) -> BoxFuture<'a, Result<Response>> {
-    Box::pin(async move {
-        may_leave(&request, extensions).await;
-        next.run(request, extensions).await
-    })
-}
-
-/// Completes when `request` may leave. A fake server, which passes nothing on, calls it itself.
-pub(crate) async fn may_leave(request: &Request, extensions: &Extensions) {
-    if let Some(gate) = extensions.get::<Arc<SendGate>>() {
-        if gate.state.is_webhook && !webhook::is_signed(request) {
-            gate.deny_for(Denial::Unsigned).await;
-        }
-        let placement = gate.progress.lock().placement.clone();
-        gate.pass(placement).await;
     }
 }

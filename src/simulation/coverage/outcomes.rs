@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{IsReached, resent_after, stopped};
-use crate::simulation::fault::{Code, Flow};
+use crate::simulation::fault::{Answer, Code, Flow};
 use crate::simulation::issuer::Mark;
 use crate::simulation::oracle::Story;
 use crate::simulation::page::{CDN, Page};
@@ -13,7 +13,7 @@ use crate::{CircuitState, Repeat, StopReason};
 
 pub(super) const STATES: &[(&str, IsReached)] = &[
     ("applied write held back after Envoy's reset", |it| {
-        held_back_after(it, |it| it.was_lost_by_envoy() && !it.was_slow())
+        held_back_after(it, |it| it.was_lost_by_envoy())
     }),
     ("applied, then Envoy's reset behind a CDN", |it| {
         applied(it, |it| it.answer().is_some_and(|it| it.page.server() == Some(CDN)))
@@ -21,20 +21,23 @@ pub(super) const STATES: &[(&str, IsReached)] = &[
     ("applied, then Envoy's reset with a broken body", |it| {
         applied(it, |it| it.was_lost_by_envoy() && it.answer().is_some_and(|it| it.breaks_off()))
     }),
-    ("applied write held back after a slow 503 or 408", |story| {
+    ("applied write held back after a bare 503 or 408 that came at once", |story| {
+        let is_quick = |it: &Exchange| it.was_unavailable() && it.step.delay.is_zero();
         !story.settings.strict_rejections
-            && held_back_after(story, |it| it.was_unavailable() && !it.was_lost_by_envoy())
+            && held_back_after(story, |it| is_quick(it) && !it.was_lost_by_envoy())
     }),
     ("applied write held back by `strict_rejections`", |story| {
-        held_back_after(story, |it| story.shows_nothing(it))
+        held_back_after(story, |it| it.answer().is_some_and(Answer::shows_refusal))
     }),
     ("applied write held back after a 52x or an unregistered 5xx", |it| {
         held_back_after(it, |it| is_of_cdn(it) || is_unregistered(it))
     }),
-    ("applied, then a slow 408", |it| applied(it, |it| it.status() == Some(408) && it.was_slow())),
-    ("applied, then a slow 529", |it| applied(it, |it| it.status() == Some(529) && it.was_slow())),
-    ("write applied twice, where the promise ends", |it| {
-        needs_rejection(it) && it.exchanges.iter().filter(|it| it.applied).count() > 1
+    ("applied, then a 408", |it| applied(it, |it| it.status() == Some(408))),
+    ("applied, then a 499", |it| applied(it, |it| it.status() == Some(499))),
+    ("applied, then a 529", |it| applied(it, |it| it.status() == Some(529))),
+    ("bare write resent by default, since it never left", |it| {
+        let is_default = it.is_bare_write() && it.rules.repeat == Repeat::IfIdempotent;
+        is_default && resent_after(it, |it| !it.step.reaches_the_server() && !it.was_postponed())
     }),
     ("bare write resent after Envoy's refusal", |it| {
         let is_envoy = |it: &Exchange| it.answer().is_some_and(|it| it.page != Page::Document);
@@ -47,9 +50,9 @@ pub(super) const STATES: &[(&str, IsReached)] = &[
         })
     }),
     ("rejected by a slow 503 with `Retry-After`", |story| {
-        not_acted(story, |it| it.was_unavailable() && it.was_slow() && !it.applied)
+        not_acted(story, |it| it.was_unavailable() && it.step.delay >= Duration::from_secs(2))
     }),
-    ("keyed write resent after a 503 that shows nothing and a 409", |story| {
+    ("keyed write resent after a 503 that shows a refusal and a 409", |story| {
         matches!(story.exchanges[..], [first, second, third, ..] if story.may_count_as_rejected(first)
             && first.was_unavailable()
             && second.status() == Some(409)

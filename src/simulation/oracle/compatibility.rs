@@ -35,10 +35,18 @@ fn check_response(story: &Story<'_>, response: &Received) -> Ruling {
         "the last response is returned, or one whose body broke if no retry did better",
     )?;
 
-    let signature = source.and_then(|it| it.signature).map(|it| format!("&signature={it}"));
+    let signature = source.and_then(|it| it.signature).map(|it| it.to_string());
+    // reqwest's own errors would quote the URL of such a response.
+    let may_be_blank = answer.status >= 400 || answer.breaks_off();
+    let blank = signature.as_ref().filter(|_| may_be_blank).map(|_| "REDACTED".to_owned());
+    let is_url_with = |signature: &Option<String>| {
+        let query = signature.iter().map(|it| format!("&signature={it}"));
+        response.url == story.call.url() + &String::from_iter(query)
+    };
     let url_is_kept = match answer.redirected {
         true => response.url.contains(REDIRECT_PATH),
-        false => response.url == story.call.url() + &signature.unwrap_or_default(),
+        false if answer.status >= 400 => is_url_with(&blank),
+        false => is_url_with(&signature) || (may_be_blank && is_url_with(&blank)),
     };
     let text = answer.page.text();
     let length = answer.states_length.then_some(text.len() as u64);

@@ -11,12 +11,8 @@ pub(super) fn check(story: &Story<'_>) -> Ruling {
     let Story { call, exchanges, .. } = story;
     // This rule rests on what the server did, and the next on what the client could know.
     if story.is_bare_write() && story.rules.repeat != Repeat::Always {
-        let mut before_the_last = exchanges.iter().filter(|it| it.applied).rev().skip(1);
-        ensure(
-            before_the_last
-                .all(|it| story.rules.repeat == Repeat::IfRejected && story.was_misled_by(it)),
-            "a write without a key is never applied twice",
-        )?;
+        let applied = exchanges.iter().filter(|it| it.applied).count();
+        ensure(applied <= 1, "a write without a key is never applied twice")?;
     }
     for (index, exchange) in exchanges.iter().enumerate() {
         ensure(

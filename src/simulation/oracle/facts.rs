@@ -137,17 +137,24 @@ impl<'a> Story<'a> {
             _ if earlier.is_empty() => true,
             Repeat::Never => false,
             Repeat::IfIdempotent => {
-                is_idempotent
-                    || (all_rejected && matches!(earlier[..], [only] if only.refused_our_token()))
+                let arrived = Vec::from_iter(earlier.iter().filter(|it| it.answer().is_some()));
+                let only_lacked_a_token = arrived.iter().all(|it| it.refused_our_token());
+                is_idempotent || (all_rejected && arrived.len() <= 1 && only_lacked_a_token)
             }
             Repeat::IfRejected => is_idempotent || all_rejected,
             Repeat::Always => true,
         }
     }
 
-    /// On a client that was not prepared, a body in memory hides the connect.
+    /// On the user's own client, a body in memory hides the connect, unless the user has asked that
+    /// it leave only once.
     pub(super) fn sees_connects(&self) -> bool {
-        self.call.payload != Some(Payload::Memory)
+        let leaves_once = match self.rules.repeat {
+            Repeat::Never => !self.is_keyed() || self.call.method.is_safe(),
+            Repeat::Always => false,
+            _ => self.settings.strict_rejections && self.is_bare_write(),
+        };
+        self.call.payload != Some(Payload::Memory) || leaves_once
     }
 
     /// When the client must stop waiting for the head of a response.

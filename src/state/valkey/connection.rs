@@ -3,21 +3,21 @@
 use std::fmt;
 use std::time::Duration;
 
-use redis::aio::MultiplexedConnection;
 use redis::cluster::ClusterClient;
-use redis::cluster_async::ClusterConnection;
-use redis::{AsyncConnectionConfig, Client, Cmd, FromRedisValue, RedisResult, TlsCertificates};
-use rustls::crypto::aws_lc_rs;
+use redis::cluster_async::{ClusterConnection, Connect};
+use redis::{AsyncConnectionConfig, Cmd, ConnectionInfo, FromRedisValue, RedisResult};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
+use tokio_rustls::TlsConnector;
 
 use super::Valkey;
+use super::tls::{self, Node};
 use crate::report::{ConfigError, require};
 use crate::util::sync::Lock;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(1);
 /// After a failure to connect, requests fail at once for this long.
 const RECONNECT_AFTER: Duration = Duration::from_millis(100);
@@ -37,6 +37,7 @@ impl fmt::Display for StoreError {
 
 pub(super) struct Connection {
     server: Server,
+    tls: Option<TlsConnector>,
     passwords: Vec<String>,
     /// Held while connecting, so that requests share one attempt.
     connecting: Mutex<Option<(StoreError, Instant)>>,
@@ -44,7 +45,7 @@ pub(super) struct Connection {
 }
 
 enum Server {
-    Single(Box<Client>),
+    Single(Box<ConnectionInfo>),
     Cluster(Box<ClusterClient>),
 }
 
@@ -57,18 +58,13 @@ struct Open {
 
 #[derive(Clone)]
 enum Pipe {
-    Single(MultiplexedConnection),
-    Cluster(ClusterConnection),
+    Single(Node),
+    Cluster(ClusterConnection<Node>),
 }
 
 impl Connection {
     /// Checks the settings. It connects at the first request.
     pub(super) fn new(valkey: &Valkey) -> Result<Self, ConfigError> {
-        if valkey.uses_tls() {
-            // `redis` uses the process's provider, and panics if there is none and two are built
-            // in.
-            let _ = aws_lc_rs::default_provider().install_default();
-        }
         if let Some(pem) = &valkey.root_certificates {
             let setting = "shared_state.root_certificates";
             let has_one = matches!(CertificateDer::pem_slice_iter(pem).next(), Some(Ok(_)));
@@ -82,11 +78,14 @@ impl Connection {
         }
         let passwords = valkey.nodes.iter().filter_map(|node| node.redis_settings().password());
         let passwords = Vec::from_iter(passwords.filter(|it| !it.is_empty()).map(str::to_owned));
-        let server = Server::new(valkey).map_err(|error| {
-            let rule = format!("cannot be used: {}", describe(&error, &passwords));
+        let unusable = |text: String| {
+            let rule = format!("cannot be used: {text}");
             ConfigError::new("shared_state", format_args!("the store"), rule)
-        })?;
-        Ok(Self { server, passwords, connecting: Mutex::new(None), open: Lock::new(None) })
+        };
+        let server = Server::new(valkey).map_err(|error| unusable(describe(&error, &passwords)))?;
+        let tls = valkey.uses_tls().then(|| tls::connector(valkey.root_certificates.as_deref()));
+        let tls = tls.transpose().map_err(|error| unusable(error.to_string()))?;
+        Ok(Self { server, tls, passwords, connecting: Mutex::new(None), open: Lock::new(None) })
     }
 
     pub(super) async fn send<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, StoreError> {
@@ -119,6 +118,7 @@ impl Connection {
         {
             return Err(error.clone());
         }
+        self.tls.iter().for_each(tls::use_on_this_thread);
         let result = timeout(CONNECT_TIMEOUT, self.server.connect()).await;
         let now = Instant::now();
         let pipe = self.explain(result.ok(), "no connection", CONNECT_TIMEOUT);
@@ -140,14 +140,8 @@ impl Connection {
 
 impl Server {
     fn new(valkey: &Valkey) -> RedisResult<Self> {
-        let roots = valkey.root_certificates.clone();
-        let roots = roots.map(|pem| TlsCertificates { client_tls: None, root_cert: Some(pem) });
         if !valkey.is_cluster {
-            let node = valkey.nodes[0].clone();
-            return Ok(Self::Single(Box::new(match roots {
-                Some(roots) => Client::build_with_tls(node, roots)?,
-                None => Client::open(node)?,
-            })));
+            return Ok(Self::Single(Box::new(valkey.nodes[0].clone())));
         }
         let builder = ClusterClient::builder(valkey.nodes.clone())
             .connection_timeout(CONNECT_TIMEOUT / 2)
@@ -156,18 +150,17 @@ impl Server {
             .retries(3)
             .min_retry_wait(10)
             .max_retry_wait(100);
-        let builder = roots.into_iter().fold(builder, |builder, roots| builder.certs(roots));
         Ok(Self::Cluster(Box::new(builder.build()?)))
     }
 
     async fn connect(&self) -> RedisResult<Pipe> {
         Ok(match self {
-            Self::Single(client) => {
+            Self::Single(node) => {
                 let config = AsyncConnectionConfig::new();
                 let config = config.set_connection_timeout(None).set_response_timeout(None);
-                Pipe::Single(client.get_multiplexed_async_connection_with_config(&config).await?)
+                Pipe::Single(Node::connect_with_config(ConnectionInfo::clone(node), config).await?)
             }
-            Self::Cluster(client) => Pipe::Cluster(client.get_async_connection().await?),
+            Self::Cluster(client) => Pipe::Cluster(client.get_async_generic_connection().await?),
         })
     }
 }

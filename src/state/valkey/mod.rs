@@ -3,6 +3,7 @@
 //! | Module | Job |
 //! | --- | --- |
 //! | [`connection`] | Connects, runs a script, and connects again after a failure |
+//! | [`tls`] | Connects to one node, without changing the process's settings for TLS |
 //! | [`store`] | Owns the thread that all round trips run on, names the keys, and counts the replicas |
 //! | [`quota`], [`token`] | Each has one script, and the types of its requests and answers |
 //!
@@ -12,6 +13,7 @@
 mod connection;
 pub(crate) mod quota;
 mod store;
+mod tls;
 pub(crate) mod token;
 
 use std::fmt;

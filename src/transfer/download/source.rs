@@ -1,15 +1,15 @@
 //! Sending a download's requests, and judging how they fail.
 
 use bytes::Bytes;
-use http::header::{ACCEPT_ENCODING, RANGE, TRANSFER_ENCODING};
-use http::{Extensions, HeaderMap, HeaderValue, Method, StatusCode};
+use http::header::{ACCEPT_ENCODING, CONNECTION, RANGE, TRANSFER_ENCODING};
+use http::{Extensions, HeaderMap, HeaderValue, Method, StatusCode, Version};
 use reqwest::{Request, Response};
 use reqwest_middleware::{ClientWithMiddleware, Error, RequestBuilder};
 
 use super::error::{Break, DownloadCause};
 use crate::config::{Affinity, CallOptions};
 use crate::report::{ErrorKind, History};
-use crate::retry::{AssessOptions, Class, Ending};
+use crate::retry::{Class, Ending};
 use crate::scope;
 use crate::state::PartitionName;
 
@@ -104,6 +104,20 @@ pub(super) fn is_whole_file(status: StatusCode) -> bool {
     matches!(status, StatusCode::OK | StatusCode::NON_AUTHORITATIVE_INFORMATION)
 }
 
+/// Whether the body ends where its connection does. A server that dies then looks like one that has
+/// finished.
+pub(super) fn may_end_with_connection(response: &Response) -> bool {
+    may_be_decoded(response)
+        && response.version() <= Version::HTTP_11
+        && (says_close(response) || response.remote_addr().is_some())
+}
+
+pub(super) fn says_close(response: &Response) -> bool {
+    let is_close = |value: &HeaderValue| value.as_bytes().eq_ignore_ascii_case(b"close");
+    response.version() == Version::HTTP_10
+        || response.headers().get(CONNECTION).is_some_and(is_close)
+}
+
 /// Whether the range may be why a request for one got this status, which was of no use.
 pub(super) fn may_be_due_to_range(status: StatusCode) -> bool {
     status.is_success() || matches!(status.as_u16(), 400 | 412 | 416 | 501)
@@ -117,9 +131,9 @@ pub(super) fn may_be_decoded(response: &Response) -> bool {
 
 fn history_of(request: &Request, result: &Result<Response, Error>) -> History {
     let recorded = result.as_ref().map_or_else(|error| History::of_error(error), History::of);
-    recorded.cloned().unwrap_or_else(|| {
-        History::from_result(request.method(), request.url(), result, AssessOptions::default())
-    })
+    recorded
+        .cloned()
+        .unwrap_or_else(|| History::from_result(request.method(), request.url(), result))
 }
 
 /// Classifies a call that failed before it delivered any bytes.

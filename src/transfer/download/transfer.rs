@@ -1,10 +1,12 @@
 //! The state of one download: its offset, and how it resumes or starts over after a break.
 
+use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::HeaderMap;
+use http::header::ACCEPT_RANGES;
+use http::{HeaderMap, StatusCode};
 use reqwest::Response;
 use tokio::time::{Instant, sleep_until};
 
@@ -44,6 +46,8 @@ pub(super) struct Transfer {
     headers: Option<Arc<HeaderMap>>,
     body: Option<Body>,
     offset: u64,
+    /// The body has ended with its connection, and only a request for more can tell if it is whole.
+    is_end_in_doubt: bool,
 }
 
 impl Transfer {
@@ -60,6 +64,7 @@ impl Transfer {
             headers: None,
             body: None,
             offset: 0,
+            is_end_in_doubt: false,
         })
     }
 
@@ -84,12 +89,25 @@ impl Transfer {
         if let Some(body) = self.body.take() {
             return self.read(body).await;
         }
-        let Some(version) = self.version.as_mut().filter(|_| self.offset > 0) else {
+        let is_resume = self.offset > 0 || self.is_end_in_doubt;
+        let Some(version) = self.version.as_mut().filter(|_| is_resume) else {
             let response = self.source.send(HeaderMap::new()).await?;
             return self.start(response).map(Some);
         };
         let response = self.source.send(version.ask_from(self.offset)).await?;
         let (status, headers) = (response.status(), response.headers());
+        if mem::take(&mut self.is_end_in_doubt) {
+            if !may_have_more(&response, version, self.offset) {
+                return Ok(None);
+            } else if version.validator.is_none() {
+                return Err(Break::Transient(DownloadCause::EndedEarly, None));
+            }
+        }
+        if status == StatusCode::PARTIAL_CONTENT
+            && version.validator.as_mut().is_some_and(|it| it.compare_date_if_missing(headers))
+        {
+            return Box::pin(self.advance()).await;
+        }
         match version.check_resumed(status, headers, self.offset) {
             Ok(end) => {
                 let body = self.resume(response, end)?;
@@ -145,7 +163,10 @@ impl Transfer {
             // the file's length is unknown, only another request can show that a range was the
             // last.
             let is_whole = self.length().map_or(body.end.is_none(), |length| length == self.offset);
-            return if is_whole {
+            self.is_end_in_doubt = is_whole && self.can_check_end_of(&body.response);
+            return if self.is_end_in_doubt {
+                Box::pin(self.advance()).await
+            } else if is_whole {
                 Ok(None)
             } else {
                 Err(Break::Transient(DownloadCause::EndedEarly, None))
@@ -166,6 +187,16 @@ impl Transfer {
         self.body = Some(body);
         self.report();
         Ok(Some(TransferEvent::Bytes(chunk)))
+    }
+
+    /// Whether `response` may have been cut with no sign of it, and a range could show that.
+    fn can_check_end_of(&self, response: &Response) -> bool {
+        let has_ranges = match response.headers().get(ACCEPT_RANGES) {
+            Some(unit) => unit == "bytes",
+            None => self.version.as_ref().is_some_and(|version| version.validator.is_some()),
+        };
+        let may_be_cut = self.length().is_none() && source::may_end_with_connection(response);
+        may_be_cut && has_ranges && self.source.may_resend
     }
 
     /// Gets ready for the next request after `break_`, or fails if there is to be none.
@@ -205,6 +236,7 @@ impl Transfer {
 
     fn start_over(&mut self) {
         self.offset = 0;
+        self.is_end_in_doubt = false;
         self.resumes.started_over();
     }
 
@@ -219,6 +251,25 @@ impl Transfer {
             let headers = Arc::clone(headers);
             on_progress(&Progress { received, length, resumes, restarts, headers });
         }
+    }
+}
+
+/// Takes the answer to a request for the bytes from `offset`, where a body may have been cut. A
+/// server without ranges cannot say, and the body then counts as whole.
+fn may_have_more(response: &Response, version: &Version, offset: u64) -> bool {
+    let headers = response.headers();
+    match response.status() {
+        // If reqwest has decoded the file, it has also checked its end, and the offset means nothing.
+        StatusCode::PARTIAL_CONTENT => {
+            !source::may_be_decoded(response) || source::says_close(response)
+        }
+        // A server without ranges may give each answer a new validator, and no check would end.
+        StatusCode::OK if version.differs_from(headers) => {
+            headers.get(ACCEPT_RANGES).is_some_and(|unit| unit == "bytes")
+                || length_of(response).is_some()
+        }
+        StatusCode::OK => length_of(response).is_some_and(|length| length > offset),
+        status => !source::may_be_due_to_range(status),
     }
 }
 

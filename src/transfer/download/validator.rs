@@ -16,7 +16,7 @@ pub(super) enum ValidatorChoice {
 pub(super) enum Validator {
     ETag(HeaderValue),
     LastModified(HeaderValue),
-    /// A header that the user named. The server does not compare it, so the client must.
+    /// Usually a header that the user named. The server does not compare it, so the client must.
     Header(HeaderName, HeaderValue),
     /// The user promises that there is only one version.
     Immutable,
@@ -65,11 +65,28 @@ impl Validator {
         }
     }
 
+    /// A `206` to a request with `If-Range` may leave the date out, but so may one from a server that
+    /// ignores that header. Without `If-Range` it must have the date, for the client to compare.
+    /// Tells whether this has changed to such a validator, because `headers` lack the date.
+    pub(super) fn compare_date_if_missing(&mut self, headers: &HeaderMap) -> bool {
+        let Self::LastModified(date) = self else { return false };
+        let is_missing = !headers.contains_key(LAST_MODIFIED);
+        if is_missing {
+            *self = Self::Header(LAST_MODIFIED, date.clone());
+        }
+        is_missing
+    }
+
     /// Fails, with the reason, if a `206` must repeat this validator and does not.
     pub(super) fn check_repeated(&self, headers: &HeaderMap) -> Result<(), &'static str> {
         match self {
             Self::ETag(_) if !headers.contains_key(ETAG) => {
                 Err("the resumed response came without the `ETag`")
+            }
+            Self::LastModified(_) | Self::Header(LAST_MODIFIED, _)
+                if !headers.contains_key(LAST_MODIFIED) =>
+            {
+                Err("the resumed response came without `Last-Modified`")
             }
             Self::Header(name, _) if joined(headers, name).is_none() => {
                 Err("the resumed response came without the `validator_header`")
@@ -120,14 +137,14 @@ mod tests {
     }
 
     #[test]
-    fn a_resumed_response_must_repeat_a_named_header_but_need_not_repeat_a_date() {
+    fn a_resumed_response_must_repeat_a_named_header_or_a_date() {
         let value = HeaderValue::from_static("1");
         let named = Validator::Header(HeaderName::from_static("x-hash"), value.clone());
         assert!(named.check_repeated(&headers(&[("x-hash", "1")])).is_ok());
         assert!(named.check_repeated(&headers(&[])).is_err());
 
         let dated = Validator::LastModified(value);
-        assert!(dated.check_repeated(&headers(&[])).is_ok());
+        assert!(dated.check_repeated(&headers(&[])).is_err());
         let differs = ["1", "2"].map(|it| dated.differs_from(&headers(&[("last-modified", it)])));
         assert_eq!(differs, [false, true]);
     }

@@ -89,7 +89,7 @@ impl Version {
         self.length.zip(stated).is_some_and(|(known, stated)| known != stated)
     }
 
-    fn differs_from(&self, headers: &HeaderMap) -> bool {
+    pub(super) fn differs_from(&self, headers: &HeaderMap) -> bool {
         self.validator.as_ref().is_some_and(|validator| validator.differs_from(headers))
     }
 }

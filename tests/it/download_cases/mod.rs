@@ -1,5 +1,6 @@
 //! Downloads that start over, outlive their process, or meet an unusual path or server.
 
+mod ends;
 mod kills;
 mod leftovers;
 #[cfg(unix)]

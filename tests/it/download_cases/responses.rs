@@ -135,7 +135,7 @@ async fn an_http2_stream_that_is_reset_without_an_error_code_is_no_whole_file() 
         }
     })
     .await;
-    let client = prepared_from(http().http2_prior_knowledge(), quick());
+    let client = from_client_builder(quick(), |http| http.http2_prior_knowledge());
     let (download, reports) = watched(download_of(client.get(server.http())));
     streamed(download).await.unwrap_err();
     assert_eq!(reports().last().unwrap().received(), 400);

@@ -56,20 +56,22 @@ pub fn from_client_builder(
     ClientBuilder::new(http.build().unwrap()).with(resilience).build()
 }
 
-pub fn prepared(builder: ResilienceBuilder) -> ClientWithMiddleware {
-    prepared_from(http(), builder)
+pub fn ours(builder: ResilienceBuilder) -> ClientWithMiddleware {
+    from_client_builder(builder, |http| http)
 }
 
-pub fn prepared_from(
-    http: reqwest::ClientBuilder,
-    builder: ResilienceBuilder,
-) -> ClientWithMiddleware {
-    let resilience = builder.build().unwrap();
-    ClientBuilder::new(resilience.prepare(http).build().unwrap()).with(resilience).build()
+pub fn trusting(root: reqwest::Certificate, builder: ResilienceBuilder) -> ClientWithMiddleware {
+    from_client_builder(builder, |http| http.tls_certs_only([root]))
+}
+
+/// The start of a stack on either kind of client, to which `resilience` has yet to be added.
+pub fn stack(is_ours: bool, resilience: &Resilience) -> ClientBuilder {
+    let builder = if is_ours { resilience.client_builder() } else { reqwest::Client::builder() };
+    ClientBuilder::new(builder.no_proxy().tls_certs_only([]).build().unwrap())
 }
 
 pub fn both(builder: ResilienceBuilder) -> [ClientWithMiddleware; 2] {
-    [plain(builder.clone()), prepared(builder)]
+    [plain(builder.clone()), ours(builder)]
 }
 
 pub fn history(response: &Response) -> &History {

@@ -76,8 +76,8 @@ pub async fn read_head(socket: &mut (impl AsyncRead + Unpin)) -> String {
     String::from_utf8(head).unwrap()
 }
 
-/// A server's side of TLS for 127.0.0.1, and a client builder that trusts it.
-pub fn tls(protocol: &str) -> (TlsAcceptor, reqwest::ClientBuilder) {
+/// A server's side of TLS for 127.0.0.1, and its certificate.
+pub fn tls(protocol: &str) -> (TlsAcceptor, reqwest::Certificate) {
     let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
     let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
     let chain = vec![identity.cert.der().clone()];
@@ -86,5 +86,5 @@ pub fn tls(protocol: &str) -> (TlsAcceptor, reqwest::ClientBuilder) {
     let mut config = builder.with_single_cert(chain, key.into()).unwrap();
     config.alpn_protocols = vec![protocol.into()];
     let root = reqwest::Certificate::from_der(identity.cert.der()).unwrap();
-    (TlsAcceptor::from(Arc::new(config)), super::http().tls_certs_only([root]))
+    (TlsAcceptor::from(Arc::new(config)), root)
 }

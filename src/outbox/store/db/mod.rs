@@ -15,6 +15,7 @@ mod sqlite_version;
 mod statement;
 
 use futures_util::future::BoxFuture;
+use sqlx::SqlStr;
 
 pub(in crate::outbox) use self::arg::Arg;
 pub(in crate::outbox) use self::pool::{
@@ -49,13 +50,24 @@ pub(in crate::outbox) struct Dialect {
     pub(in crate::outbox) has_arrays: bool,
     /// Sends each of `{values}` on the channel `$1`, if the database has channels.
     pub(in crate::outbox) notify: Option<&'static str>,
-    /// Opens a transaction that will write.
+    /// Opens a transaction that will write, and whose commit is durable.
     pub(in crate::outbox) begin: &'static str,
+    /// Erases the old copies of deleted rows from the write-ahead log, if the database can.
+    pub(in crate::outbox) erase_log: Option<&'static str>,
     /// Within a transaction, waits for every other process that is changing the tables.
     pub(in crate::outbox) lock_schema: Option<&'static str>,
     pub(in crate::outbox) format_1: &'static str,
     pub(in crate::outbox) format_2: &'static str,
     pub(in crate::outbox) fence: &'static str,
+}
+
+/// Scripts that give the outbox's own transactions other settings than a user's pool has.
+#[derive(Clone)]
+pub(in crate::outbox) struct Overrides {
+    /// It takes the place of [`Dialect::begin`].
+    begin: SqlStr,
+    /// Commits, restores the settings, and opens an empty transaction for sqlx to commit.
+    commit: SqlStr,
 }
 
 /// What may be done to a database when it is opened.
@@ -81,6 +93,11 @@ pub(in crate::outbox) trait Driver: sqlx::Database {
         Box::pin(async { Ok(()) })
     }
 
+    /// For a database whose settings cannot be changed for one transaction.
+    fn overrides(_: &sqlx::Pool<Self>) -> BoxFuture<'_, sqlx::Result<Option<Overrides>>> {
+        Box::pin(async { Ok(None) })
+    }
+
     /// Without `keep_prepared`, nothing of the query stays on the server's connection.
     fn fetch(
         connection: &mut Self::Connection,
@@ -89,10 +106,10 @@ pub(in crate::outbox) trait Driver: sqlx::Database {
     ) -> BoxFuture<'_, sqlx::Result<Vec<Row>>>;
 
     /// Runs several statements, with no arguments and no results.
-    fn run_script<'c>(
-        connection: &'c mut Self::Connection,
-        script: &'static str,
-    ) -> BoxFuture<'c, sqlx::Result<()>>;
+    fn run_script(
+        connection: &mut Self::Connection,
+        script: SqlStr,
+    ) -> BoxFuture<'_, sqlx::Result<()>>;
 
     /// Listens to a channel until the connection fails.
     fn listen<'a>(

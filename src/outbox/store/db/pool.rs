@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use sqlx::{SqlSafeStr, SqlStr};
 
-use super::{Access, Dialect, Driver, OnNotify, Row, Statement};
+use super::{Access, Dialect, Driver, OnNotify, Overrides, Row, Statement};
 use crate::outbox::error::{Error, ErrorKind};
 use crate::outbox::store::schema::Identity;
 
@@ -75,7 +76,20 @@ pub(in crate::outbox) struct Pools {
 
 impl Pools {
     pub(in crate::outbox) fn shared<DB: Driver>(pool: sqlx::Pool<DB>, pgbouncer: bool) -> Self {
-        let pool = Arc::new(SqlxPool { pool, pgbouncer });
+        Self::of(SqlxPool { pool, pgbouncer, overrides: None })
+    }
+
+    /// For a pool whose settings the user has chosen.
+    pub(in crate::outbox) async fn of_user<DB: Driver>(
+        pool: sqlx::Pool<DB>,
+        pgbouncer: bool,
+    ) -> Result<Self, Error> {
+        let overrides = bounded(DB::overrides(&pool)).await?;
+        Ok(Self::of(SqlxPool { pool, pgbouncer, overrides }))
+    }
+
+    fn of(pool: impl Pool + 'static) -> Self {
+        let pool = Arc::new(pool);
         Self { reader: pool.clone(), writer: pool }
     }
 
@@ -105,6 +119,7 @@ impl Pools {
 struct SqlxPool<DB: Driver> {
     pool: sqlx::Pool<DB>,
     pgbouncer: bool,
+    overrides: Option<Overrides>,
 }
 
 impl<DB: Driver> Pool for SqlxPool<DB> {
@@ -135,8 +150,12 @@ impl<DB: Driver> Pool for SqlxPool<DB> {
 
     fn begin(&self) -> BoxFuture<'_, Result<Box<dyn Transaction>, Error>> {
         Box::pin(async {
-            let tx = bounded(self.pool.begin_with(DB::DIALECT.begin)).await?;
-            Ok(Box::new(OwnTransaction { tx, pgbouncer: self.pgbouncer }) as _)
+            let (begin, commit) = match self.overrides.clone() {
+                Some(Overrides { begin, commit }) => (begin, Some(commit)),
+                None => (DB::DIALECT.begin.into_sql_str(), None),
+            };
+            let tx = bounded(self.pool.begin_with(begin)).await?;
+            Ok(Box::new(OwnTransaction { tx, pgbouncer: self.pgbouncer, commit }) as _)
         })
     }
 
@@ -152,6 +171,8 @@ impl<DB: Driver> Pool for SqlxPool<DB> {
 struct OwnTransaction<DB: Driver> {
     tx: sqlx::Transaction<'static, DB>,
     pgbouncer: bool,
+    /// From the pool's [`Overrides`].
+    commit: Option<SqlStr>,
 }
 
 impl<DB: Driver> Session for OwnTransaction<DB> {
@@ -162,11 +183,16 @@ impl<DB: Driver> Session for OwnTransaction<DB> {
 
 impl<DB: Driver> Transaction for OwnTransaction<DB> {
     fn run_script(&mut self, script: &'static str) -> BoxFuture<'_, Result<(), Error>> {
-        Box::pin(within(SCRIPT_TIMEOUT, DB::run_script(self.tx.deref_mut(), script)))
+        Box::pin(within(SCRIPT_TIMEOUT, DB::run_script(self.tx.deref_mut(), script.into_sql_str())))
     }
 
-    fn commit(self: Box<Self>) -> BoxFuture<'static, Result<(), Error>> {
-        Box::pin(bounded(self.tx.commit()))
+    fn commit(mut self: Box<Self>) -> BoxFuture<'static, Result<(), Error>> {
+        Box::pin(bounded(async move {
+            if let Some(commit) = self.commit.take() {
+                DB::run_script(self.tx.deref_mut(), commit).await?;
+            }
+            self.tx.commit().await
+        }))
     }
 }
 

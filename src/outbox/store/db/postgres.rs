@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use sqlx::postgres::{PgArguments, PgConnectOptions, PgListener, PgPoolOptions};
-use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection, PgPool, Postgres};
+use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection, PgPool, Postgres, SqlStr};
 use tokio::time::timeout;
 
 use super::{Access, Arg, Database, Dialect, Driver, OnNotify, Pools, Query, Row};
@@ -50,7 +50,7 @@ impl Driver for Postgres {
         // A queue's statistics go stale in seconds, and a plan made for an empty table would then
         // scan a full one. Every statement here needs only a short index scan, so these settings
         // disable the other plans and avoid replanning. The timeout frees the row locks of a
-        // process that has frozen.
+        // process that has frozen. A mark must survive a crash, or its request is sent again.
         begin: "BEGIN ISOLATION LEVEL READ COMMITTED;
                 SET LOCAL enable_seqscan = off;
                 SET LOCAL enable_bitmapscan = off;
@@ -59,7 +59,10 @@ impl Driver for Postgres {
                 SET LOCAL enable_mergejoin = off;
                 SET LOCAL plan_cache_mode = force_generic_plan;
                 SET LOCAL jit = off;
-                SET LOCAL idle_in_transaction_session_timeout = '30s'",
+                SET LOCAL idle_in_transaction_session_timeout = '30s';
+                SELECT set_config('synchronous_commit', 'on', true)
+                WHERE current_setting('synchronous_commit') = 'off'",
+        erase_log: None,
         // The key is "resilout" in ASCII. Releases must agree on it. A change that waits for a
         // table's lock makes all its other users wait too, so it soon gives up and tries again.
         // New tables go beside the old ones, wherever those are on the search path.
@@ -93,10 +96,10 @@ impl Driver for Postgres {
         })
     }
 
-    fn run_script<'c>(
-        connection: &'c mut PgConnection,
-        script: &'static str,
-    ) -> BoxFuture<'c, sqlx::Result<()>> {
+    fn run_script(
+        connection: &mut PgConnection,
+        script: SqlStr,
+    ) -> BoxFuture<'_, sqlx::Result<()>> {
         Box::pin(async move { connection.execute(script).await.map(drop) })
     }
 

@@ -1,19 +1,30 @@
 //! SQLite: one file, one writer at a time.
 
+use std::path::Path;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{AssertSqlSafe, Executor, Sqlite, SqliteConnection, SqlitePool};
+use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions};
+use sqlx::{AssertSqlSafe, Executor, SqlSafeStr, SqlStr, Sqlite, SqliteConnection, SqlitePool};
 use tokio::time::{Instant, sleep};
 
-use super::{Access, Arg, Database, Dialect, Driver, Pools, Query, Row, sqlite_version};
+use super::{Access, Arg, Database, Dialect, Driver, Overrides, Pools, Query, Row, sqlite_version};
 use crate::outbox::error::{Error, ErrorKind};
 use crate::outbox::store::schema::{self, Identity};
 
 /// The longest wait for another process's write lock.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 const READERS: u32 = 4;
+
+/// The settings of the outbox's own writes. Each has the values that will do, the first of which is
+/// the one to set.
+const PRAGMAS: [(&str, &[i64]); 3] = [
+    // A commit is synced. On macOS a plain `fsync` does not flush the drive's cache.
+    ("synchronous", &[2, 3]),
+    ("fullfsync", &[1]),
+    // Deleted content is overwritten.
+    ("secure_delete", &[1]),
+];
 
 impl Database for Sqlite {}
 
@@ -40,6 +51,7 @@ impl Driver for Sqlite {
         has_arrays: false,
         notify: None,
         begin: "BEGIN IMMEDIATE",
+        erase_log: Some("PRAGMA wal_checkpoint(TRUNCATE)"),
         lock_schema: None,
         format_1: include_str!("format-1.sqlite.sql"),
         format_2: include_str!("format-2.sqlite.sql"),
@@ -48,6 +60,26 @@ impl Driver for Sqlite {
 
     fn check_version(pool: &SqlitePool) -> BoxFuture<'_, Result<(), Error>> {
         Box::pin(sqlite_version::check(pool))
+    }
+
+    fn overrides(pool: &SqlitePool) -> BoxFuture<'_, sqlx::Result<Option<Overrides>>> {
+        Box::pin(async move {
+            let (mut set, mut restore) = (String::new(), String::new());
+            for (name, wanted) in PRAGMAS {
+                let read = sqlx::query_scalar(AssertSqlSafe(format!("PRAGMA {name}")));
+                let value: i64 = read.fetch_one(pool).await?;
+                if !wanted.contains(&value) {
+                    set += &format!("PRAGMA {name} = {};", wanted[0]);
+                    // SQLite reports `FAST` as 2, but would read that number as `ON`.
+                    let value = if value == 2 { "FAST".into() } else { value.to_string() };
+                    restore += &format!("PRAGMA {name} = {value};");
+                }
+            }
+            Ok((!set.is_empty()).then(|| Overrides {
+                begin: AssertSqlSafe(set + Self::DIALECT.begin).into_sql_str(),
+                commit: AssertSqlSafe(format!("COMMIT; {restore} BEGIN")).into_sql_str(),
+            }))
+        })
     }
 
     fn fetch(
@@ -70,10 +102,10 @@ impl Driver for Sqlite {
         })
     }
 
-    fn run_script<'c>(
-        connection: &'c mut SqliteConnection,
-        script: &'static str,
-    ) -> BoxFuture<'c, sqlx::Result<()>> {
+    fn run_script(
+        connection: &mut SqliteConnection,
+        script: SqlStr,
+    ) -> BoxFuture<'_, sqlx::Result<()>> {
         Box::pin(async move { connection.execute(script).await.map(drop) })
     }
 }
@@ -83,11 +115,11 @@ pub(super) async fn connect(url: &str, access: Access) -> Result<(Pools, Option<
         .parse::<SqliteConnectOptions>()
         .map_err(Error::database)?
         .create_if_missing(access == Access::Create)
-        .synchronous(SqliteSynchronous::Full)
-        // On macOS a plain `fsync` does not flush the drive's cache.
-        .pragma("fullfsync", "ON")
         .busy_timeout(BUSY_TIMEOUT);
-    if access != Access::Create && !options.get_filename().exists() {
+    let options =
+        PRAGMAS.iter().fold(options, |it, (name, values)| it.pragma(*name, values[0].to_string()));
+    let is_new = !options.get_filename().exists();
+    if is_new && access != Access::Create {
         return Err(Error::new(
             ErrorKind::Config,
             "the database file does not exist; check the path",
@@ -104,6 +136,9 @@ pub(super) async fn connect(url: &str, access: Access) -> Result<(Pools, Option<
     let (writer, reader) = (pool(1), pool(READERS));
     sqlite_version::check(&writer).await?;
     require_file(&writer).await?;
+    if is_new {
+        make_private(options.get_filename()).await?;
+    }
     let Pools { reader, .. } = Pools::shared(reader, false);
     let pools = Pools { reader, ..Pools::shared(writer.clone(), false) };
     // Open first, to refuse a file from a newer release before its journal mode is changed.
@@ -124,6 +159,16 @@ async fn require_file(pool: &SqlitePool) -> Result<(), Error> {
              name a file, as in `sqlite://outbox.db`",
         )),
     }
+}
+
+/// The file is still empty, and its `-wal` and `-shm` files will get the same mode.
+#[cfg_attr(not(unix), expect(unused_variables))]
+async fn make_private(file: &Path) -> Result<(), Error> {
+    #[cfg(unix)]
+    tokio::fs::set_permissions(file, std::os::unix::fs::PermissionsExt::from_mode(0o600))
+        .await
+        .map_err(|error| Error::database(error.into()))?;
+    Ok(())
 }
 
 /// SQLite does not apply its busy timeout to this change, so this retries while another process

@@ -1,0 +1,52 @@
+//! What a message takes from its call: the options in its request, and those of its scope.
+
+use reqwest::Request;
+
+use crate::config::{Affinity, CallOptions};
+use crate::outbox::error::Error;
+use crate::retry::{Effect, Repeat};
+use crate::scope;
+use crate::transport::{BodyFactory, carried_by, in_memory};
+
+pub(super) struct CallSettings {
+    pub(super) options: CallOptions,
+    /// A scope's upper limit.
+    pub(super) max_repeat: Option<Repeat>,
+    lacks_body: bool,
+}
+
+impl CallSettings {
+    pub(super) fn of(request: &mut Request) -> Self {
+        let mut carried = carried_by(request).unwrap_or_default();
+        let has_factory = carried.get::<BodyFactory>().is_some();
+        let lacks_body = has_factory && in_memory(request.body()) == Some(&[]);
+        let options = carried.remove().unwrap_or_default();
+        Self { options, max_repeat: None, lacks_body }.in_current_scope()
+    }
+
+    /// A message may be made in one scope and enqueued in another. The first counts more.
+    pub(super) fn in_current_scope(self) -> Self {
+        let Some(scope) = scope::current() else { return self };
+        let max_repeat = self.max_repeat.map(|it| it.capped(scope.max_repeat)).or(scope.max_repeat);
+        Self { options: self.options.or(&scope.options), max_repeat, ..self }
+    }
+
+    /// Refuses what cannot be stored, and would do harm if it were left out.
+    pub(super) fn check(&self, is_webhook: bool) -> Result<(), Error> {
+        let options = &self.options;
+        let lost = if self.lacks_body {
+            "a `body_factory`"
+        } else if options.skip_auth && !is_webhook {
+            "`CallOptions::skip_auth`"
+        } else if matches!(options.affinity, Some(Affinity::Only(_))) {
+            "`CallOptions::endpoint`"
+        } else if options.earlier == Effect::Possible {
+            "`CallOptions::after_unknown_outcome`"
+        } else if options.key == Some(None) {
+            return Err(Error::invalid("its idempotency key holds a control character"));
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid(format_args!("its call has {lost}, which a message cannot keep")))
+    }
+}

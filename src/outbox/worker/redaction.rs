@@ -1,0 +1,121 @@
+//! Keeping the credentials that a try has sent out of its stored response. Many servers quote a
+//! token that they refuse.
+
+use http::header::COOKIE;
+use http::{HeaderValue, StatusCode};
+use reqwest::Request;
+use url::{Url, form_urlencoded};
+
+use crate::retry::key::IDEMPOTENCY_KEY;
+use crate::util::secrets::{self, Grade};
+
+/// A shorter value is no secret, and would match all over a response.
+const MIN_LENGTH: usize = 4;
+/// Most short cookies are preferences, such as `theme=dark`.
+const MIN_COOKIE_LENGTH: usize = 8;
+
+/// Each secret is here in every spelling that a server is likely to quote.
+#[derive(Default)]
+pub(super) struct SentSecrets(Vec<(Grade, Vec<u8>)>);
+
+impl SentSecrets {
+    /// `stored` is the URL of the message. What a signer has added to its query is suspected.
+    pub(super) fn add(&mut self, request: &Request, stored: &Url) {
+        for (name, value) in Grade::Suspected.headers(request.headers(), &IDEMPOTENCY_KEY) {
+            // All that a signer adds is marked sensitive, even the time. So the name counts too.
+            let is_sure = Grade::WellKnown.covers(name.as_str())
+                || (value.is_sensitive() && Grade::Suspected.covers(name.as_str()));
+            let grade = if is_sure { Grade::WellKnown } else { Grade::Suspected };
+            if name == COOKIE {
+                let value = String::from_utf8_lossy(value.as_bytes());
+                let cookies = value.split(';').filter_map(|pair| Some(pair.split_once('=')?.1));
+                let long = cookies.filter(|cookie| cookie.len() >= MIN_COOKIE_LENGTH);
+                long.for_each(|cookie| self.push(grade, cookie));
+            } else {
+                self.push_header(grade, value);
+            }
+        }
+        for pair in request.url().query_pairs() {
+            if Grade::WellKnown.covers(&pair.0) {
+                self.push(Grade::WellKnown, &pair.1);
+            } else if secrets::is_suspected(&pair, Some(stored)) {
+                self.push(Grade::Suspected, &pair.1);
+            }
+        }
+    }
+
+    /// For the token of an `Auth`, whose header may have any name.
+    pub(super) fn add_token(&mut self, value: &HeaderValue) {
+        self.push_header(Grade::WellKnown, value);
+    }
+
+    fn push_header(&mut self, grade: Grade, value: &HeaderValue) {
+        let value = String::from_utf8_lossy(value.as_bytes());
+        // The first word is a scheme, such as `Bearer`.
+        self.push(grade, value.split_once(' ').map_or(&value, |(_, rest)| rest));
+    }
+
+    fn push(&mut self, grade: Grade, secret: &str) {
+        let in_url = String::from_iter(form_urlencoded::byte_serialize(secret.as_bytes()));
+        for spelling in [secret.to_owned(), secret.replace('/', "\\/"), in_url] {
+            let entry = (grade, spelling.into_bytes());
+            if secret.len() >= MIN_LENGTH && !self.0.contains(&entry) {
+                self.0.push(entry);
+            }
+        }
+    }
+
+    /// Overwrites each secret in `body`, and the start of one at the end of a body that `is_cut`.
+    ///
+    /// A value that is only suspected stays in a success, where it is more likely data.
+    pub(super) fn blank(&self, status: StatusCode, body: &mut [u8], is_cut: bool) {
+        let applies = |grade: Grade| grade == Grade::WellKnown || !status.is_success();
+        for (_, secret) in self.0.iter().filter(|(grade, _)| applies(*grade)) {
+            let shortest = if is_cut { MIN_LENGTH } else { secret.len() };
+            for start in 0..body.len() {
+                let length = secret.len().min(body.len() - start);
+                if length >= shortest && body[start..][..length] == secret[..length] {
+                    body[start..][..length].fill(b'*');
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::util::testing::headers;
+
+    fn blanked(status: u16, body: &str, is_cut: bool) -> String {
+        let url = "https://example.com/?api_key=a%2Fb+c&pageToken=page2&q=word".parse().unwrap();
+        let mut request = Request::new(http::Method::POST, url);
+        *request.headers_mut() = headers(&[
+            ("authorization", "Bearer s3cret"),
+            ("cookie", "theme=dark; id=12345678"),
+            ("idempotency-key", "order-7"),
+        ]);
+        let (mut secrets, mut body) = (SentSecrets::default(), body.as_bytes().to_vec());
+        secrets.add(&request, request.url());
+        secrets.blank(status.try_into().unwrap(), &mut body, is_cut);
+        String::from_utf8(body).unwrap()
+    }
+
+    #[test]
+    fn a_secret_is_blanked_in_each_spelling_and_nothing_else_is() {
+        let body = r"Bearer s3cret, a/b c, a\/b c, a%2Fb+c, 12345678, dark, word, order-7";
+        let expected = "Bearer ******, *****, ******, *******, ********, dark, word, order-7";
+        assert_eq!(blanked(200, body, false), expected);
+    }
+
+    #[test]
+    fn a_suspected_value_is_blanked_only_in_a_failure() {
+        assert_eq!([200, 403].map(|status| blanked(status, "page2", false)), ["page2", "*****"]);
+    }
+
+    #[test]
+    fn a_secret_that_the_limit_has_cut_is_blanked_too() {
+        assert_eq!(blanked(403, "bad s3cr", true), "bad ****");
+        assert_eq!(blanked(403, "bad s3cr", false), "bad s3cr");
+    }
+}

@@ -1,0 +1,96 @@
+//! Sending a write so that reqwest cannot repeat it or hide its result, whatever the client.
+//!
+//! This is for the last middleware of a stack, since no other can read a sealed body. Nothing comes
+//! between it and reqwest, so here a self-wake is sure to be a redirect. With a sealed body, reqwest
+//! follows only a redirect that turns the write into a GET.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use http::Extensions;
+use reqwest::{Request, Response};
+use reqwest_middleware::{Next, Result};
+use tokio::time::Instant;
+
+use super::progress::CURRENT_ATTEMPT;
+use super::redirect_watch::RedirectWatch;
+use super::redirects::{MAX_HOPS, location};
+use super::{AttemptProgress, Exposure, OuterAttempt, Redirects, Sign, Timeouts, Wrapping};
+use crate::retry::key::IDEMPOTENCY_KEY;
+
+pub(crate) struct SealedWrite {
+    /// That of the `Resilience` in the stack, if there is one, which so learns all that is seen here.
+    pub(crate) progress: Arc<AttemptProgress>,
+    has_become_get: AtomicBool,
+}
+
+impl SealedWrite {
+    pub(crate) fn new() -> Self {
+        let progress = AttemptProgress::current().unwrap_or_else(|| {
+            let (connect, read) = (Duration::MAX, Duration::MAX);
+            let timeouts = Timeouts { connect, read, deadline: None, total: None };
+            let outer = OuterAttempt::default();
+            AttemptProgress::new(&timeouts, false, outer, 0, true, false, Instant::now())
+        });
+        progress.signs.note(Sign::InSight);
+        progress.signs.note(Sign::KeepsRedirects);
+        Self { progress, has_become_get: false.into() }
+    }
+
+    /// Whether the result is that of a GET, which a redirect put in the write's place.
+    pub(crate) fn has_become_get(&self) -> bool {
+        self.has_become_get.load(Relaxed)
+    }
+
+    /// Sends `request`. If it `follows_redirects`, it follows each 307 or 308 within its origin.
+    pub(crate) async fn send(
+        &self,
+        mut request: Request,
+        follows_redirects: bool,
+        extensions: &mut Extensions,
+        next: Next<'_>,
+    ) -> Result<Response> {
+        let mut hops = 0;
+        loop {
+            let copy =
+                (follows_redirects && hops < MAX_HOPS).then(|| request.try_clone()).flatten();
+            let response = self.send_once(request, extensions, next.clone()).await?;
+            let is_kept = matches!(response.status().as_u16(), 307 | 308) && !self.has_become_get();
+            match copy.filter(|_| is_kept).zip(location(&response)) {
+                Some((copy, target)) if copy.url().origin() == target.origin() => {
+                    request = copy;
+                    *request.url_mut() = target;
+                }
+                _ => return Ok(response),
+            }
+            self.progress.signs.note(Sign::Hop);
+            hops += 1;
+        }
+    }
+
+    async fn send_once(
+        &self,
+        mut request: Request,
+        extensions: &mut Extensions,
+        next: Next<'_>,
+    ) -> Result<Response> {
+        let progress = &self.progress;
+        let redirects = Redirects::of(&request, true, Exposure::None, &IDEMPOTENCY_KEY);
+        progress.sending(Wrapping::Sealed.apply(request.body_mut(), progress), redirects);
+        let watch = Arc::<RedirectWatch>::default();
+        let mut sending = next.run(request, extensions);
+        poll_fn(|cx| {
+            let (polled, woke_itself) =
+                CURRENT_ATTEMPT.sync_scope(Arc::clone(progress), || watch.poll(&mut sending, cx));
+            if woke_itself {
+                progress.signs.note(Sign::SelfWake);
+                self.has_become_get.store(true, Relaxed);
+            }
+            polled
+        })
+        .await
+    }
+}
