@@ -71,8 +71,7 @@ impl Sender<'_> {
 
     #[cold]
     fn may_resend(&self, assessment: &Assessment, context: AttemptContext) -> bool {
-        let repeat = self.plan.repeat;
-        let repeat = if assessment.never_left { repeat.after_strong_proof() } else { repeat };
+        let repeat = self.plan.repeat.with_strong_proof(assessment.never_left);
         let effect = assessment.effect.max(context.effect);
         repeat.allows(self.plan.idempotency, effect == Effect::Possible)
     }

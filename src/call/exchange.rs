@@ -77,12 +77,16 @@ impl Exchange<'_, '_> {
         {
             return Wrapping::None;
         }
-        let needs_clones = || plan.shared.clients.needs_clones.load(Relaxed);
         match in_memory(request.body()) {
-            Some([]) if self.must_leave_once() || !needs_clones() => Wrapping::Tracked,
+            Some([]) if self.must_leave_once() || !self.needs_clones() => Wrapping::Tracked,
             Some(_) if self.must_leave_once() => Wrapping::Sealed,
             _ => Wrapping::None,
         }
+    }
+
+    #[inline]
+    fn needs_clones(&self) -> bool {
+        self.sender.plan.shared.clients.needs_clones.load(Relaxed)
     }
 
     /// Whether the user has asked for more than reqwest gives, which resends a refused stream.
@@ -166,11 +170,11 @@ impl Exchange<'_, '_> {
     /// The wrapping with which to send the request once more, if `error` may be due to the last.
     fn other_wrapping(&self, error: &Error, wrapping: Wrapping) -> Option<Wrapping> {
         let (plan, progress) = (self.sender.plan, self.progress);
-        let may_wrap = || !plan.shared.clients.needs_clones.load(Relaxed);
         match (error.is_middleware().then(|| ErrorKind::of(error))?, wrapping) {
             (ErrorKind::Redirect, Wrapping::None | Wrapping::Tracked) => {
                 let was_stopped = progress.signs.has(Sign::SelfWake);
-                (was_stopped && !progress.is_write && may_wrap()).then_some(Wrapping::Sealed)
+                (was_stopped && !progress.is_write && !self.needs_clones())
+                    .then_some(Wrapping::Sealed)
             }
             (ErrorKind::Other, Wrapping::Tracked)
                 if !progress.has_connected() && !self.must_leave_once() =>

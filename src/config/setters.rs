@@ -162,7 +162,7 @@ macro_rules! route_setters {
         pub fn rate_limit(mut self, limit: $crate::RateLimit) -> Self {
             let layer = self.layer();
             layer.throttled_when = limit.throttled_when.clone().or(layer.throttled_when.take());
-            self.layer().rate_limit = Some(Some(limit));
+            layer.rate_limit = Some(Some(limit));
             self
         }
 

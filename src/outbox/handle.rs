@@ -64,10 +64,10 @@ impl Outbox {
     /// Opens the outbox at a URL such as `sqlite://outbox.db` or `postgres://user@host/database`,
     /// and creates its tables. Any number of processes may do so at once.
     ///
-    /// A SQLite file that is missing is created, for its owner alone. It is set to a write-ahead log
-    /// that is synced on every commit. The tables of the first release are extended, and it can go on using them
-    /// until [`upgrade`](Self::upgrade). A database from a newer release is refused and left as it
-    /// is. A version of SQLite that can lose commits is refused too.
+    /// A SQLite file that is missing is created, for its owner alone. It is set to a write-ahead
+    /// log that is synced on every commit. The tables of the first release are extended, and it can
+    /// go on using them until [`upgrade`](Self::upgrade). A database from a newer release is refused
+    /// and left as it is. A version of SQLite that can lose commits is refused too.
     pub async fn connect(url: &str) -> Result<Self, Error> {
         Self::builder().connect(url).await
     }
@@ -75,7 +75,8 @@ impl Outbox {
     /// Opens the outbox in the database of your own pool, and creates or extends its tables.
     ///
     /// An enqueue is as durable as your own commits are. A worker's commits are always synced, so
-    /// that no crash can hide that a request was sent. A version of SQLite that can lose commits is refused.
+    /// that no crash can hide that a request was sent. A version of SQLite that can lose commits is
+    /// refused.
     pub async fn with_pool<DB: Database>(pool: sqlx::Pool<DB>) -> Result<Self, Error> {
         Self::builder().with_pool(pool).await
     }

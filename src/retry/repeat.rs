@@ -101,11 +101,11 @@ impl Repeat {
         ceiling.filter(|&ceiling| (ceiling as u8) < self as u8).unwrap_or(self)
     }
 
-    /// The rule after a 401, or after an attempt that never left. These two proofs are strong
-    /// enough for the default to resend any method.
-    pub(crate) fn after_strong_proof(self) -> Self {
+    /// The rule for the next attempt. A 401, and an attempt that never left, are the two proofs
+    /// that are strong enough for the default to resend any method.
+    pub(crate) fn with_strong_proof(self, has_proof: bool) -> Self {
         match self {
-            Self::IfIdempotent => Self::IfRejected,
+            Self::IfIdempotent if has_proof => Self::IfRejected,
             other => other,
         }
     }
@@ -155,7 +155,7 @@ mod tests {
         assert_eq!(allowed(Repeat::IfIdempotent), [true, false, false]);
         assert_eq!(allowed(Repeat::IfRejected), [true, true, false]);
         assert_eq!(allowed(Repeat::Always), [true, true, true]);
-        assert_eq!(allowed(Repeat::Never.after_strong_proof()), [false, false, false]);
-        assert_eq!(allowed(Repeat::IfIdempotent.after_strong_proof()), [true, true, false]);
+        assert_eq!(allowed(Repeat::Never.with_strong_proof(true)), [false, false, false]);
+        assert_eq!(allowed(Repeat::IfIdempotent.with_strong_proof(true)), [true, true, false]);
     }
 }

@@ -119,7 +119,7 @@ impl RetryRules<'_> {
     }
 
     fn refresh(&self, used: &mut Used, facts: &AttemptFacts) -> Result<Step, StopReason> {
-        self.check_resend(self.repeat.after_strong_proof(), facts)?;
+        self.check_resend(self.repeat.with_strong_proof(true), facts)?;
         used.refresh = true;
         Ok(Step::Refresh)
     }
@@ -130,8 +130,7 @@ impl RetryRules<'_> {
         facts: &AttemptFacts,
         sample: f64,
     ) -> Result<Step, StopReason> {
-        let repeat = if facts.never_left { self.repeat.after_strong_proof() } else { self.repeat };
-        self.check_resend(repeat, facts)?;
+        self.check_resend(self.repeat.with_strong_proof(facts.never_left), facts)?;
         let wait = self.count_and_wait(used, facts, sample)?;
         Ok(if facts.other_endpoint == OtherEndpoint::Replaces {
             Step::Resend(wait)

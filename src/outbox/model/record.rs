@@ -245,8 +245,8 @@ impl Record {
     /// A label for what went wrong, if the last try brought no response.
     ///
     /// It is the name of an [`ErrorKind`](crate::ErrorKind), or one of the worker's own, such as
-    /// `lease_lost`, `try_timeout`, `unsafe_to_resend`, `spaced` or `panic`. It is for people and dashboards: code should decide by
-    /// [`failure`](Self::failure).
+    /// `lease_lost`, `try_timeout`, `unsafe_to_resend`, `spaced` or `panic`. It is for people and
+    /// dashboards: code should decide by [`failure`](Self::failure).
     pub fn last_error(&self) -> Option<&str> {
         self.last_error.as_deref()
     }

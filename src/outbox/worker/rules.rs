@@ -227,10 +227,7 @@ impl Rules {
             // not in the message, so it must not fail the whole backlog before someone notices.
             Ending::Transient | Ending::NotRetried => wait(state.tries.saturating_sub(1)),
         };
-        let repeat = match outcome.is_unauthorized || outcome.never_left {
-            true => state.repeat.after_strong_proof(),
-            false => state.repeat,
-        };
+        let repeat = state.repeat.with_strong_proof(outcome.is_unauthorized || outcome.never_left);
         NextStep::Failed(match state.allows(repeat, wait) {
             false if state.may_have_acted() => Failure::OutcomeUnknown,
             false => Failure::NotRepeatable,
