@@ -72,22 +72,34 @@
 //! source.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
+// Many doc tests call the fake server, so `cargo test` runs them only with its feature.
+#![cfg(any(not(doctest), feature = "testing"))]
+// Some helpers of the lower modules serve only the outbox. A build with it finds real dead code.
+#![cfg_attr(
+    not(any(feature = "outbox-sqlite", feature = "outbox-postgres")),
+    allow(dead_code, unused_imports)
+)]
 
 mod auth;
 mod balance;
 mod breaker;
+mod budget;
 mod call;
 mod client;
 mod config;
+mod idempotency;
 mod limit;
+#[cfg(feature = "oauth2")]
+mod oauth2;
 #[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
 pub mod outbox;
+#[cfg(feature = "valkey")]
+mod replicas;
 mod report;
 mod retry;
 mod scope;
-#[cfg(test)]
-mod simulation;
 mod state;
+mod target;
 mod telemetry;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -97,56 +109,36 @@ mod util;
 #[cfg(feature = "webhooks")]
 pub mod webhooks;
 
-#[cfg(feature = "oauth2")]
-pub use auth::OAuth2;
 pub use auth::{
     Auth, RefreshContext, RefreshError, RefreshReason, RefreshTokenStorage, SignContext, Token,
     TokenRefresher,
 };
 pub use balance::Balance;
-pub use breaker::{CircuitBreaker, CircuitChange, CircuitState};
+pub use breaker::{CircuitBreaker, CircuitChange};
+pub use budget::RetryBudget;
 pub use client::{
     ApiStatus, ClientService, EndpointStatus, RequestBuilderExt, Resilience, ResilienceBuilder,
 };
 pub use config::{Api, CallOptions, Config, Route};
+pub use idempotency::Repeat;
 pub use limit::{Concurrency, Cost, CostLimit, RateLimit};
+#[cfg(feature = "oauth2")]
+pub use oauth2::OAuth2;
+#[cfg(feature = "valkey")]
+pub use replicas::Valkey;
 pub use report::{
-    Attempt, BoxError, CallError, ConfigError, ErrorKind, History, HistoryHandle, NotSent,
-    StopReason,
+    Attempt, BoxError, CallError, CircuitState, ConfigError, ErrorKind, History, HistoryHandle,
+    NotSent, StopReason,
 };
-pub use retry::{Backoff, Hedge, Outcome, Repeat, RetryBudget, Verdict};
+pub use retry::{Backoff, Hedge, Outcome, Verdict};
 pub use scope::Scope;
 #[cfg(feature = "server")]
 pub use scope::{ScopeLayer, ScopeService};
-#[cfg(feature = "valkey")]
-pub use state::valkey::Valkey;
 pub use transfer::conflict::ConflictRetry;
 pub use transfer::download::{Download, DownloadError, Progress};
 pub use transport::Upload;
 
-/// Runs the code in the README and the manual as doc tests.
+/// Runs the README's code as doc tests. `tests/manual.rs` does that for the manual.
 #[cfg(doctest)]
-mod manual {
-    macro_rules! pages {
-        ($($page:ident)*) => {$(
-            #[doc = include_str!(concat!("../docs/", stringify!($page), ".md"))]
-            mod $page {}
-        )*};
-    }
-
-    #[doc = include_str!("../README.md")]
-    mod readme {}
-    pages!(client endpoints limits load migrating observability retries sdks timeouts tokens transfers);
-    #[cfg(feature = "serde")]
-    pages!(settings);
-    #[cfg(feature = "valkey")]
-    pages!(replicas);
-    #[cfg(feature = "outbox-sqlite")]
-    pages!(operating outbox);
-    #[cfg(feature = "oauth2")]
-    pages!(oauth2);
-    #[cfg(feature = "testing")]
-    pages!(testing);
-    #[cfg(all(feature = "outbox-sqlite", feature = "webhooks"))]
-    pages!(webhooks);
-}
+#[doc = include_str!("../README.md")]
+mod readme {}

@@ -42,8 +42,10 @@ pub struct RefreshError {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum FailureKind {
+pub(crate) enum FailureKind {
+    /// The failure may be temporary, and the issuer may have made a token.
     Transient,
+    /// The failure may be temporary, and nothing was issued.
     Rejected,
     /// Nothing was issued, and waiting will hardly help. But a later call may try again.
     Blocked,
@@ -51,7 +53,7 @@ pub(super) enum FailureKind {
 }
 
 impl RefreshError {
-    pub(super) fn new(kind: FailureKind, wait: Duration, error: impl Into<BoxError>) -> Self {
+    pub(crate) fn new(kind: FailureKind, wait: Duration, error: impl Into<BoxError>) -> Self {
         Self {
             kind,
             wait: wait.min(PAUSE_WHEN_PERMANENT),
@@ -60,11 +62,11 @@ impl RefreshError {
         }
     }
 
-    pub(super) fn blocked(reason: &'static str) -> Self {
+    pub(crate) fn blocked(reason: &'static str) -> Self {
         Self::new(FailureKind::Blocked, Duration::ZERO, Explanation::new(reason))
     }
 
-    pub(super) fn asking_for_sign_in(self, needs_sign_in: bool) -> Self {
+    pub(crate) fn asking_for_sign_in(self, needs_sign_in: bool) -> Self {
         Self { needs_sign_in, ..self }
     }
 
@@ -105,7 +107,7 @@ impl RefreshError {
     ///
     /// fn must_sign_in(error: &reqwest_middleware::Error) -> bool {
     ///     let cause = History::of_error(error).and_then(History::cause);
-    ///     cause.and_then(|it| it.downcast_ref()).is_some_and(RefreshError::needs_sign_in)
+    ///     cause.and_then(|cause| cause.downcast_ref()).is_some_and(RefreshError::needs_sign_in)
     /// }
     /// ```
     pub fn needs_sign_in(&self) -> bool {
@@ -129,35 +131,36 @@ impl Error for RefreshError {
     }
 }
 
-/// What a refresher's error asks for.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct RetryHint {
+/// What a refresher's error means for the next refresh.
+pub(crate) struct RetryHint {
     /// Calls should wait for the next refresh.
-    pub(super) will_pass: bool,
-    pub(super) shortest_pause: Duration,
+    pub(crate) is_transient: bool,
+    pub(crate) shortest_pause: Duration,
 }
 
 impl RetryHint {
-    pub(super) fn of(error: &(dyn Error + 'static)) -> Self {
+    pub(crate) fn of(error: &(dyn Error + 'static)) -> Self {
         let not_sent = NotSent::find(error).map(NotSent::wait);
         let marked = find::<RefreshError>(error);
-        let asked = not_sent.max(marked.map(|it| it.wait));
-        let (will_pass, shortest_pause) = match marked.map(|it| it.kind) {
+        let asked = not_sent.max(marked.map(|error| error.wait));
+        let (is_transient, shortest_pause) = match marked.map(|error| error.kind) {
             Some(FailureKind::Permanent) => (false, PAUSE_WHEN_PERMANENT),
             Some(FailureKind::Blocked) => (false, asked.unwrap_or_default()),
             _ => (asked.is_some(), asked.unwrap_or_default()),
         };
-        Self { will_pass, shortest_pause }
+        Self { is_transient, shortest_pause }
     }
 }
 
 /// Whether a refresher's `error` shows that the issuer has made no new token.
-pub(super) fn shows_nothing_issued(error: &(dyn Error + 'static)) -> bool {
+pub(crate) fn shows_nothing_issued(error: &(dyn Error + 'static)) -> bool {
     use ErrorKind::{Connect, ConnectTimeout, Dns, InvalidRequest, Tls};
     let is_marked = |link: &(dyn Error + 'static)| {
-        link.downcast_ref::<RefreshError>().is_some_and(|it| it.kind != FailureKind::Transient)
+        link.downcast_ref::<RefreshError>()
+            .is_some_and(|error| error.kind != FailureKind::Transient)
     };
-    // A 503 is no proof, but to hold the token back would sign every tenant out in an outage.
+    // A 503 is no proof. But if it made the refresh token unusable, an outage of the issuer would
+    // sign out every tenant.
     let is_rejection =
         |status: StatusCode| status == StatusCode::SERVICE_UNAVAILABLE || proves_rejection(status);
     let status = chain(error).find_map(|link| link.downcast_ref::<reqwest::Error>()?.status());

@@ -10,12 +10,10 @@
 
 use http::header::CACHE_CONTROL;
 use http::{HeaderMap, HeaderValue};
-use reqwest::Response;
 use reqwest_middleware::Result;
 
-use crate::transport::lost_connection_error;
+use crate::transport::{Reply, lost_connection_error};
 
-#[inline]
 pub(crate) fn mark_response(headers: &mut HeaderMap) {
     headers.append(CACHE_CONTROL, HeaderValue::from_static("no-store"));
 }
@@ -30,16 +28,17 @@ pub(crate) fn mark_request(headers: &mut HeaderMap) {
 ///
 /// Such a response has no peer. It has a warning from 110 to 113 (RFC 7234, section 5.5), or the
 /// two headers with which `http-cache` reports a hit.
-pub(crate) fn refuse_stored(response: Response) -> Result<Response> {
+#[inline(never)]
+pub(crate) fn refuse_stored(reply: Box<Reply>) -> Result<Box<Reply>> {
     let has = |name, start: &[u8]| {
-        response.headers().get_all(name).iter().any(|it| it.as_bytes().starts_with(start))
+        reply.head.headers.get_all(name).iter().any(|value| value.as_bytes().starts_with(start))
     };
     let is_stored =
         has("warning", b"11") || (has("x-cache", b"HIT") && has("x-cache-lookup", b"HIT"));
-    if is_stored && response.remote_addr().is_none() {
+    if is_stored && !reply.has_peer() {
         return Err(lost_connection_error(
             "a cache answered with a stored response that may be another partition's (`cache_isolation`)",
         ));
     }
-    Ok(response)
+    Ok(reply)
 }

@@ -12,9 +12,10 @@ use tokio::sync::{Mutex, MutexGuard, Notify};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
+use super::error::RefreshError;
+use super::settings::Auth;
 use super::shutdown::Shutdown;
 use super::storage::{RefreshToken, Storage};
-use super::{Auth, RefreshError};
 use crate::report::BoxError;
 use crate::state::PartitionName;
 use crate::util::hook::Hook;
@@ -25,7 +26,7 @@ const RETAIN_LOSS_FOR: Duration = Duration::from_secs(60 * 60);
 const MAX_OFFERED: usize = 16;
 
 /// What keeps other replicas from spending the same refresh token.
-pub(super) trait Exclusion: Sync {
+pub(crate) trait Exclusion: Sync {
     /// Marks the token that is to be `sent`, and the one in storage, which is the same or older.
     /// Fails if the first has been marked before.
     fn mark_spent(
@@ -42,7 +43,7 @@ pub(super) trait Exclusion: Sync {
 }
 
 /// For a token that is not shared.
-pub(super) struct NoExclusion;
+pub(crate) struct NoExclusion;
 
 impl Exclusion for NoExclusion {
     async fn mark_spent(&self, _: &RefreshToken, _: &RefreshToken) -> Result<(), BoxError> {
@@ -56,13 +57,13 @@ impl Exclusion for NoExclusion {
     }
 }
 
-pub(super) fn already_spent() -> RefreshError {
+pub(crate) fn already_spent() -> RefreshError {
     let text = "the stored refresh token has been sent before, and the reply was lost or is not \
                 stored yet; store a new one, or see `Auth::issuer_allows_reuse`";
     RefreshError::blocked(text)
 }
 
-pub(super) struct Rotation {
+pub(crate) struct Rotation {
     storage: Hook<dyn Storage>,
     partition: Option<PartitionName>,
     may_reuse: bool,
@@ -90,13 +91,13 @@ struct Memory {
 }
 
 /// The right to use the storage. One task has it at a time.
-pub(super) struct StorageGuard<'a> {
+pub(crate) struct StorageGuard<'a> {
     rotation: &'a Rotation,
     memory: MutexGuard<'a, Memory>,
 }
 
 impl Rotation {
-    pub(super) fn new(auth: &Auth, partition: Option<&PartitionName>) -> Option<Self> {
+    pub(crate) fn new(auth: &Auth, partition: Option<&PartitionName>) -> Option<Self> {
         Some(Self {
             storage: auth.storage.clone()?,
             partition: partition.cloned(),
@@ -107,12 +108,12 @@ impl Rotation {
         })
     }
 
-    pub(super) async fn begin(&self) -> StorageGuard<'_> {
+    pub(crate) async fn begin(&self) -> StorageGuard<'_> {
         StorageGuard { rotation: self, memory: self.memory.lock().await }
     }
 
     /// Completes when no token is in memory alone.
-    pub(super) async fn stored(&self) {
+    pub(crate) async fn stored(&self) {
         loop {
             let stored = self.on_stored.notified();
             if self.memory.lock().await.unstored.is_none() {
@@ -122,11 +123,11 @@ impl Rotation {
         }
     }
 
-    pub(super) fn forget(&self) {
+    pub(crate) fn forget(&self) {
         self.may_resend_once.store(true, Relaxed);
     }
 
-    pub(super) fn must_retain(&self, now: Instant) -> bool {
+    pub(crate) fn must_retain(&self, now: Instant) -> bool {
         let Ok(memory) = self.memory.try_lock() else { return true };
         memory.unstored.is_some()
             || memory.unanswered_since.is_some_and(|since| now - since < RETAIN_LOSS_FOR)
@@ -139,7 +140,7 @@ impl Rotation {
 
 impl StorageGuard<'_> {
     /// Gives the token to send.
-    pub(super) async fn spend(
+    pub(crate) async fn spend(
         &mut self,
         exclusion: &impl Exclusion,
         shutdown: &Shutdown,
@@ -149,7 +150,7 @@ impl StorageGuard<'_> {
             (loaded, _) => loaded?,
         };
         let token = self.memory.unstored.as_ref().unwrap_or(&stored).clone();
-        // It may have begun during a long wait, and then the process has little time left.
+        // The shutdown may have begun during a long wait, and then the process has little time left.
         shutdown.check()?;
         if !self.rotation.may_reuse {
             let may_resend_once = self.rotation.may_resend_once.swap(false, Relaxed);
@@ -164,7 +165,7 @@ impl StorageGuard<'_> {
     }
 
     /// The issuer has answered, with the `next` refresh token if it has replaced the last.
-    pub(super) fn answered(&mut self, next: Option<RefreshToken>, exclusion: &impl Exclusion) {
+    pub(crate) fn answered(&mut self, next: Option<RefreshToken>, exclusion: &impl Exclusion) {
         let memory = &mut *self.memory;
         memory.unanswered_since = None;
         match next.filter(|next| !next.0.is_empty() && Some(next) != memory.spent.as_ref()) {
@@ -179,7 +180,7 @@ impl StorageGuard<'_> {
     /// Stores the token that is only in memory. Tells whether none is left there.
     ///
     /// A replica that has lost its lock must get it again first, as another may be refreshing.
-    pub(super) async fn store(&mut self, exclusion: &impl Exclusion) -> bool {
+    pub(crate) async fn store(&mut self, exclusion: &impl Exclusion) -> bool {
         if self.memory.unstored.is_none() {
             return true;
         }
@@ -202,13 +203,13 @@ impl StorageGuard<'_> {
     }
 
     /// Starts `task`, unless one is running. It must call [`Self::store_again`] until that works.
-    pub(super) fn store_later(&mut self, task: impl Future<Output = ()> + Send + 'static) {
+    pub(crate) fn store_later(&mut self, task: impl Future<Output = ()> + Send + 'static) {
         if self.memory.storing.as_ref().is_none_or(JoinHandle::is_finished) {
             self.memory.storing = Some(tokio::spawn(task));
         }
     }
 
-    pub(super) async fn store_again(&mut self, exclusion: &impl Exclusion) -> bool {
+    pub(crate) async fn store_again(&mut self, exclusion: &impl Exclusion) -> bool {
         let is_stored = self.store(exclusion).await;
         if is_stored {
             self.memory.storing = None;
@@ -221,7 +222,7 @@ impl StorageGuard<'_> {
     async fn load(&mut self) -> Result<RefreshToken, BoxError> {
         let stored = self.rotation.storage.0.load(self.rotation.partition()).await?;
         let memory = &mut *self.memory;
-        let is_ours = memory.stored.iter().chain(&memory.offered).any(|it| *it == stored);
+        let is_ours = memory.stored.iter().chain(&memory.offered).any(|token| *token == stored);
         memory.unstored.take_if(|unstored| !is_ours || *unstored == stored);
         memory.stored = Some(stored.clone());
         Ok(stored)

@@ -5,25 +5,25 @@
 
 use tokio::sync::watch;
 
-use super::RefreshError;
+use super::error::RefreshError;
 
 /// Tracks the work of one `Auth` that must not be cut off. The channel's value says whether the
 /// shutdown has begun.
 #[derive(Clone, Default)]
-pub(super) struct Shutdown(watch::Sender<bool>);
+pub(crate) struct Shutdown(watch::Sender<bool>);
 
 /// A shutdown waits until this is dropped.
-pub(super) struct ShutdownGuard {
+pub(crate) struct ShutdownGuard {
     _receiver: watch::Receiver<bool>,
 }
 
 impl Shutdown {
-    pub(super) fn guard(&self) -> ShutdownGuard {
+    pub(crate) fn guard(&self) -> ShutdownGuard {
         ShutdownGuard { _receiver: self.0.subscribe() }
     }
 
     /// Fails if the shutdown has begun.
-    pub(super) fn check(&self) -> Result<(), RefreshError> {
+    pub(crate) fn check(&self) -> Result<(), RefreshError> {
         if *self.0.borrow() {
             return Err(RefreshError::blocked(
                 "no token is refreshed after `Resilience::shutdown`",
@@ -33,7 +33,7 @@ impl Shutdown {
     }
 
     /// Begins at once. The future completes when no work is left.
-    pub(super) fn begin(&self) -> impl Future<Output = ()> {
+    pub(crate) fn begin(&self) -> impl Future<Output = ()> {
         self.0.send_replace(true);
         self.0.closed()
     }

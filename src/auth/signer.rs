@@ -1,7 +1,6 @@
 //! The user's signer, which gets each attempt's request last.
 
 use std::fmt;
-use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
@@ -15,11 +14,6 @@ use crate::util::origin::Origin;
 use crate::util::secrets;
 
 type SignFn = dyn Fn(SignContext) -> BoxFuture<'static, Result<Request, BoxError>> + Send + Sync;
-
-tokio::task_local! {
-    /// The origin whose signer is running.
-    static SIGNING: Option<Origin>;
-}
 
 /// A request that a [signer](crate::ResilienceBuilder::signer) is to sign.
 pub struct SignContext {
@@ -74,23 +68,12 @@ pub(crate) struct Signed {
     pub(crate) exposure: Exposure,
 }
 
-impl Signed {
-    /// For a request that has no signer.
-    #[inline]
-    pub(crate) fn not(request: Request) -> Self {
-        Self { request, exposure: Exposure::None }
-    }
-}
-
 #[derive(Debug)]
 pub(crate) struct Signer {
     /// `None` for the signer of a webhook client, which comes with each of its calls.
     pub(crate) origin: Option<Origin>,
     sign: Hook<SignFn>,
 }
-
-// `CallOptions` holds one, and its auto traits are public. A signer has no state of its own.
-impl RefUnwindSafe for Signer {}
 
 impl Signer {
     pub(crate) fn new<Fut>(
@@ -105,7 +88,7 @@ impl Signer {
 
     /// Whether the signer itself is making this call. To sign it would cause endless recursion.
     pub(crate) fn is_running(&self) -> bool {
-        SIGNING.try_with(|origin| *origin == self.origin).unwrap_or(false)
+        self.origin.as_ref().is_some_and(hook::in_signer_of)
     }
 
     pub(crate) async fn sign(
@@ -118,8 +101,8 @@ impl Signer {
             |request: &Request| in_memory(request.body()).map(|body| body.as_ptr().addr());
         let (headers, url) = (request.headers().clone(), request.url().clone());
         let (body, partition) = (body_address(&request), partition.cloned());
-        let signing = hook::run(|| (self.sign.0)(SignContext { request, partition }));
-        let signed = SIGNING.scope(self.origin.clone(), signing).await;
+        let signing = || (self.sign.0)(SignContext { request, partition });
+        let signed = hook::run_signer(self.origin.clone(), signing).await;
         let mut request = signed.map_err(|error| Refusal::of_hook(error, Refusal::SignerFailed))?;
 
         let mut is_forwarded = body_address(&request) != body;

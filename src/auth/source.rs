@@ -11,70 +11,80 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep};
 
 use super::error::shows_nothing_issued;
 use super::refresh::call_refresher;
-use super::renewal::RefreshBackoff;
 use super::rotation::{Exclusion, NoExclusion, Rotation};
-#[cfg(feature = "valkey")]
-use super::shared::{self, SharedToken};
+use super::settings::Auth;
 use super::shutdown::{Shutdown, ShutdownGuard};
-use super::storage::HOOK_LIMIT;
-use super::{Auth, Credential, RefreshContext, Token};
+use super::state::{Credential, RefreshBackoff};
+use super::token::{RefreshContext, Token};
 use crate::report::BoxError;
 use crate::state::PartitionName;
 use crate::telemetry;
 
 /// After a failed refresh, calls ask this often whether another replica has changed the token.
-pub(super) const CHECK_EVERY: Duration = Duration::from_secs(1);
+pub(crate) const CHECK_EVERY: Duration = Duration::from_secs(1);
 
-pub(super) struct TokenSource {
-    pub(super) auth: Arc<Auth>,
-    pub(super) partition: Option<PartitionName>,
-    pub(super) rotation: Option<Rotation>,
-    pub(super) shutdown: Shutdown,
-    #[cfg(feature = "valkey")]
-    shared: Option<Arc<SharedToken>>,
+/// One partition's token in the store that replicas share, with the lock on its refresh.
+/// `replicas/` implements it.
+pub(crate) trait SharedToken: Send + Sync {
+    /// Takes a token that another replica has fetched, or refreshes `source` under the lock.
+    fn fetch<'a>(
+        &'a self,
+        source: &'a Arc<TokenSource>,
+        context: RefreshContext,
+    ) -> BoxFuture<'a, Result<Credential, BoxError>>;
+
+    /// Runs [`TokenSource::store_again`] under the lock. Gives `false` if another replica has it.
+    fn store_again<'a>(&'a self, source: &'a TokenSource) -> BoxFuture<'a, bool>;
+
+    /// Whether another replica has fetched a token, or has forgotten the old one, since `time`.
+    fn has_changed_since(&self, time: Instant) -> BoxFuture<'_, bool>;
+
+    /// Removes the token from the store. It keeps the `Arc` until the store has been told.
+    fn forget(self: Arc<Self>);
 }
 
-/// The longest that a refresh takes besides its refresher.
-pub(super) fn overhead(auth: &Auth) -> Duration {
-    // It waits for an earlier attempt to store, loads, and loads again and stores.
-    let for_storage = if auth.storage.is_some() { HOOK_LIMIT * 5 } else { Duration::ZERO };
-    #[cfg(feature = "valkey")]
-    if auth.sharing.is_on() {
-        return for_storage + shared::OVERHEAD;
-    }
-    for_storage
+/// Gives a partition's [`SharedToken`], if the `Auth` is shared.
+pub(crate) type JoinToken =
+    dyn Fn(&Auth, Option<&PartitionName>) -> Option<Arc<dyn SharedToken>> + Send + Sync;
+
+pub(crate) struct TokenSource {
+    pub(crate) auth: Arc<Auth>,
+    pub(crate) partition: Option<PartitionName>,
+    pub(crate) rotation: Option<Rotation>,
+    pub(crate) shutdown: Shutdown,
+    pub(crate) shared: Option<Arc<dyn SharedToken>>,
 }
 
 impl TokenSource {
-    pub(super) fn new(
+    pub(crate) fn new(
         auth: &Arc<Auth>,
-        partition: Option<PartitionName>,
+        partition: Option<&PartitionName>,
+        join: Option<&JoinToken>,
         shutdown: Shutdown,
     ) -> Self {
         Self {
-            rotation: Rotation::new(auth, partition.as_ref()),
-            #[cfg(feature = "valkey")]
-            shared: SharedToken::new(auth, partition.as_ref()),
+            rotation: Rotation::new(auth, partition),
+            shared: join.and_then(|join| join(auth, partition)),
             auth: Arc::clone(auth),
-            partition,
+            partition: partition.cloned(),
             shutdown,
         }
     }
 
-    /// Gets a token, for a refresh that was `started` then.
-    pub(super) async fn fetch(
+    /// Gets a token. `started` is the time at which the refresh began.
+    pub(crate) async fn fetch(
         self: &Arc<Self>,
         context: RefreshContext,
         started: Instant,
     ) -> Result<Credential, BoxError> {
-        // In this order, so that no refresh can slip between the check and the guard.
+        // The guard comes first. Otherwise a shutdown could begin and end just after the check.
         let _guard = self.shutdown.guard();
         self.shutdown.check()?;
-        #[cfg(feature = "valkey")]
         if let Some(shared) = &self.shared {
             return shared.fetch(self, context).await;
         }
@@ -82,7 +92,7 @@ impl TokenSource {
     }
 
     /// Runs the refresher, while `exclusion` keeps other replicas from running theirs.
-    pub(super) async fn refresh(
+    pub(crate) async fn refresh(
         self: &Arc<Self>,
         mut context: RefreshContext,
         exclusion: &impl Exclusion,
@@ -107,55 +117,33 @@ impl TokenSource {
     }
 
     async fn keep_storing(self: Arc<Self>, _guard: ShutdownGuard) {
-        let (Some(rotation), mut backoff) = (&self.rotation, RefreshBackoff::default()) else {
-            return;
-        };
+        let mut backoff = RefreshBackoff::default();
         loop {
             sleep(backoff.extend(Duration::ZERO, Instant::now())).await;
-            #[cfg(feature = "valkey")]
-            let lock = match &self.shared {
-                Some(shared) => match shared.lock(&self).await {
-                    Ok(lock) => lock,
-                    Err(shared::LockTaken) => continue,
-                },
-                None => None,
+            let is_stored = match &self.shared {
+                Some(shared) => shared.store_again(&self).await,
+                None => self.store_again(&NoExclusion).await,
             };
-            #[cfg(not(feature = "valkey"))]
-            let lock = NoExclusion;
-            if rotation.begin().await.store_again(&lock).await {
+            if is_stored {
                 return;
             }
         }
     }
 
-    /// Whether another replica has fetched a token, or has forgotten the old one, since that
-    /// `time`.
-    #[cfg_attr(not(feature = "valkey"), expect(unused_variables))]
-    pub(super) async fn has_changed_since(&self, time: Instant) -> bool {
-        #[cfg(feature = "valkey")]
-        if let Some(shared) = &self.shared {
-            return shared.has_changed_since(time).await;
-        }
-        false
+    /// Tries once more to store the refresh token. Tells whether none is left in memory alone.
+    pub(crate) async fn store_again(&self, exclusion: &impl Exclusion) -> bool {
+        let Some(rotation) = &self.rotation else { return true };
+        rotation.begin().await.store_again(exclusion).await
     }
 
-    pub(super) fn forget(&self) {
+    pub(crate) fn forget(&self) {
         self.rotation.iter().for_each(Rotation::forget);
-        #[cfg(feature = "valkey")]
-        self.shared.iter().for_each(SharedToken::forget);
+        self.shared.iter().cloned().for_each(SharedToken::forget);
     }
 
     /// Whether a task has yet to store a refresh token, or to tell the store to forget a token.
-    pub(super) fn has_pending_work(self: &Arc<Self>) -> bool {
-        #[cfg(feature = "valkey")]
-        if self.shared.as_ref().is_some_and(|shared| Arc::strong_count(shared) > 1) {
-            return true;
-        }
+    pub(crate) fn has_pending_work(self: &Arc<Self>) -> bool {
         Arc::strong_count(self) > 1
-    }
-
-    /// Whether it knows something about a refresh token that no storage knows.
-    pub(super) fn must_retain(&self, now: Instant) -> bool {
-        self.rotation.as_ref().is_some_and(|rotation| rotation.must_retain(now))
+            || self.shared.as_ref().is_some_and(|shared| Arc::strong_count(shared) > 1)
     }
 }

@@ -13,36 +13,43 @@
 //! | Doubted | | Refresh, after the pause | |
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use http::{HeaderName, HeaderValue};
 use tokio::time::Instant;
 
 use super::error::RetryHint;
-use super::renewal::RefreshBackoff;
-use super::{Auth, RefreshReason, Token};
+use super::lifetime::SHORTEST_LIFE;
+use super::settings::Auth;
+use super::token::{RefreshReason, Token};
 use crate::report::{BoxError, Cause, Refusal};
+use crate::retry::Backoff;
+use crate::util::time::after;
 
-/// A token that is due for renewal this soon after it arrives counts as stale on arrival.
-pub(super) const SHORTEST_LIFE: Duration = Duration::from_millis(10);
+/// Without jitter, a wait is the low end of its range: from 500 ms, it doubles up to 30 s.
+const PAUSES: Backoff = Backoff::exponential(Duration::from_millis(500), Duration::from_secs(60));
 
-/// How far apart two statements of one token's end can be. Issuers round to whole seconds.
+/// Issuers round to whole seconds, so two replies can differ this much on when one token expires.
 const ROUNDING: Duration = Duration::from_secs(2);
 
 /// A token in the form of a request header.
 #[derive(Debug)]
 pub(crate) struct Credential {
-    pub(super) token: Token,
+    pub(crate) token: Token,
     pub(crate) header: HeaderName,
     pub(crate) value: HeaderValue,
     /// Tells the tokens of one cache apart. A renewal that brings the same secret keeps it.
-    pub(super) serial: u64,
+    pub(crate) serial: u64,
     /// Another replica fetched it some time ago, so a 401 does not show that refreshes are useless.
     pub(crate) is_from_other_replica: bool,
+    /// The cache may still need to hear that the server accepts this token. While this is `false`,
+    /// a call that succeeds does not take the cache's lock.
+    pub(crate) is_unproven: AtomicBool,
 }
 
 impl Credential {
-    pub(super) fn new(auth: &Auth, token: Token) -> Result<Self, BoxError> {
+    pub(crate) fn new(auth: &Auth, token: Token) -> Result<Self, BoxError> {
         let value = auth.header_value(&token);
         let value = value.ok_or("the token is empty or cannot stand in a header")?;
         Ok(Self {
@@ -51,26 +58,27 @@ impl Credential {
             value,
             serial: 0,
             is_from_other_replica: false,
+            is_unproven: false.into(),
         })
     }
 }
 
 #[derive(Default)]
-pub(super) struct TokenState {
-    pub(super) current: Option<Arc<Credential>>,
+pub(crate) struct TokenState {
+    pub(crate) current: Option<Arc<Credential>>,
     serial: u64,
     trust: Trust,
     /// The `WWW-Authenticate` of the last answer that refused the current token.
-    pub(super) challenge: Option<HeaderValue>,
+    pub(crate) challenge: Option<HeaderValue>,
     failures: RefreshBackoff,
     stale_arrivals: RefreshBackoff,
     refusals: RefreshBackoff,
     /// The last refresh, if it failed.
-    pub(super) failed_refresh: Option<FailedRefresh>,
+    pub(crate) failed_refresh: Option<FailedRefresh>,
 }
 
-pub(super) struct FailedRefresh {
-    pub(super) began: Instant,
+pub(crate) struct FailedRefresh {
+    pub(crate) began: Instant,
     cause: Cause,
     hint: RetryHint,
 }
@@ -87,32 +95,32 @@ enum Trust {
 }
 
 impl TokenState {
-    pub(super) fn new(initial: Option<Credential>) -> Self {
+    pub(crate) fn new(initial: Option<Credential>) -> Self {
         Self { current: initial.map(Arc::new), ..Self::default() }
     }
 
     /// Drops the token and all that was learned about it. An answer to it no longer counts.
-    pub(super) fn forget(&mut self) {
+    pub(crate) fn forget(&mut self) {
         *self = Self { serial: self.serial, ..Self::default() };
     }
 
-    pub(super) fn is_current(&self, credential: &Credential) -> bool {
+    pub(crate) fn is_current(&self, credential: &Credential) -> bool {
         self.current.as_ref().is_some_and(|current| current.serial == credential.serial)
     }
 
     /// How long a refresh for `reason` must still wait, if it must.
-    pub(super) fn pause(&self, reason: RefreshReason, now: Instant) -> Option<Duration> {
+    pub(crate) fn pause(&self, reason: RefreshReason, now: Instant) -> Option<Duration> {
         let refusals = self.refusals.until.filter(|_| reason == RefreshReason::Refused);
         let until = self.failures.until.into_iter().chain(refusals).max()?;
         (now < until).then(|| until - now)
     }
 
-    /// Whether calls should wait for the end of a pause, since the last failure may pass.
-    pub(super) fn is_worth_waiting(&self) -> bool {
-        self.failed_refresh.as_ref().is_some_and(|failed| failed.hint.will_pass)
+    /// Whether calls should wait for the end of a pause, since the last failure may be temporary.
+    pub(crate) fn is_worth_waiting(&self) -> bool {
+        self.failed_refresh.as_ref().is_some_and(|failed| failed.hint.is_transient)
     }
 
-    pub(super) fn no_token(&self, retry_after: Duration) -> Refusal {
+    pub(crate) fn no_token(&self, retry_after: Duration) -> Refusal {
         let refusals = "fresh tokens keep being refused, so refreshes are spaced out";
         let cause = match &self.failed_refresh {
             Some(failed) => failed.cause.clone(),
@@ -121,34 +129,34 @@ impl TokenState {
         Refusal::NoToken { cause, retry_after }
     }
 
-    pub(super) fn accepted(&mut self) {
-        if self.trust == Trust::Unproven {
+    pub(crate) fn accepted(&mut self, credential: &Credential) {
+        if self.is_current(credential) && self.trust == Trust::Unproven {
             self.trust = Trust::Good;
         }
     }
 
-    /// `again` marks a call's second 401.
-    pub(super) fn refused(&mut self, again: bool, now: Instant) {
+    /// Records a 401 to the current token. `again` is `true` for a call's second one.
+    pub(crate) fn refused(&mut self, again: bool, now: Instant) {
         if let (Trust::Unproven, _) | (Trust::Good, true) = (self.trust, again) {
             self.trust = Trust::Doubted;
             self.refusals.extend(Duration::ZERO, now);
         }
     }
 
-    pub(super) fn fail(&mut self, error: BoxError, began: Instant, now: Instant) {
+    pub(crate) fn fail(&mut self, error: BoxError, began: Instant, now: Instant) {
         let hint = RetryHint::of(&*error);
         self.failures.extend(hint.shortest_pause, now);
         self.failed_refresh = Some(FailedRefresh { began, cause: Cause(error.into()), hint });
     }
 
     /// Lets the next refresh start now, although the last one failed.
-    pub(super) fn end_pause(&mut self) {
+    pub(crate) fn end_pause(&mut self) {
         self.failures.until = None;
     }
 
     /// Takes the result of a refresh that began for `reason`. `replacing` says whether the current
     /// token was refused before the refresh ended.
-    pub(super) fn adopt(
+    pub(crate) fn adopt(
         &mut self,
         mut new: Credential,
         reason: RefreshReason,
@@ -170,12 +178,14 @@ impl TokenState {
             self.challenge = None;
         }
         new.serial = self.serial;
+        new.is_unproven = (self.trust == Trust::Unproven).into();
         self.current = Some(Arc::new(new));
         self.failed_refresh = None;
         self.failures = RefreshBackoff::default();
     }
 
-    /// `repeated` is the last token, if `new` has the same secret.
+    /// Delays the renewal of `new` if an early one would not help. `repeated` is the previous
+    /// token, if it has the same secret.
     fn set_renewal(&mut self, new: &mut Token, repeated: Option<&Token>, now: Instant) {
         let left = new.time_left(now);
         let delay = if left.to_renewal <= SHORTEST_LIFE {
@@ -193,5 +203,35 @@ impl TokenState {
         if let (Some(lifetime), Some(time)) = (&mut new.lifetime, delay) {
             *lifetime = lifetime.ending_in(time, now);
         }
+    }
+}
+
+/// A pause that doubles with each consecutive failure.
+#[derive(Default)]
+pub(crate) struct RefreshBackoff {
+    failures_in_a_row: u32,
+    until: Option<Instant>,
+}
+
+impl RefreshBackoff {
+    /// Starts the next pause, which is no shorter than `minimum`, and returns its length.
+    pub(crate) fn extend(&mut self, minimum: Duration, now: Instant) -> Duration {
+        let pause = PAUSES.wait(self.failures_in_a_row, 0.0).max(minimum);
+        self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
+        self.until = Some(after(now, pause));
+        pause
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pauses_double_up_to_a_limit() {
+        let (now, mut backoff) = (Instant::now(), RefreshBackoff::default());
+        let pauses = [(); 40].map(|()| backoff.extend(Duration::ZERO, now).as_millis());
+        assert_eq!(pauses[..7], [500, 1000, 2000, 4000, 8000, 16_000, 30_000]);
+        assert_eq!(pauses[39], 30_000);
     }
 }

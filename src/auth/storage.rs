@@ -9,11 +9,11 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::time::timeout;
 
-use super::RefreshError;
+use super::error::RefreshError;
 use crate::report::{BoxError, Explanation, find};
 
 /// The limit on one call of the storage.
-pub(super) const HOOK_LIMIT: Duration = Duration::from_secs(10);
+pub(crate) const HOOK_LIMIT: Duration = Duration::from_secs(10);
 
 /// Your own storage for refresh tokens, such as a table in your database.
 /// [`Auth::refresh_token_storage`](crate::Auth::refresh_token_storage) says when it is used.
@@ -33,7 +33,7 @@ pub(super) const HOOK_LIMIT: Duration = Duration::from_secs(10);
 ///
 ///     async fn store(&self, tenant: Option<&str>, old: &str, new: &str) -> Result<(), BoxError> {
 ///         let mut tokens = self.0.lock().unwrap();
-///         if let Some(token) = tokens.get_mut(tenant.unwrap_or_default()).filter(|it| *it == old) {
+///         if let Some(token) = tokens.get_mut(tenant.unwrap_or_default()).filter(|token| *token == old) {
 ///             *token = new.to_owned();
 ///         }
 ///         Ok(())
@@ -76,7 +76,7 @@ impl<S: RefreshTokenStorage> RefreshTokenStorage for Arc<S> {
 }
 
 #[derive(Clone, PartialEq)]
-pub(super) struct RefreshToken(pub(super) String);
+pub(crate) struct RefreshToken(pub(crate) String);
 
 impl fmt::Debug for RefreshToken {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -87,7 +87,7 @@ impl fmt::Debug for RefreshToken {
 type HookFuture<'a, T> = BoxFuture<'a, Result<T, BoxError>>;
 
 /// A [`RefreshTokenStorage`] of any type, which can neither hang nor panic.
-pub(super) trait Storage: Send + Sync {
+pub(crate) trait Storage: Send + Sync {
     fn load<'a>(&'a self, partition: Option<&'a str>) -> HookFuture<'a, RefreshToken>;
 
     fn store<'a>(
@@ -113,6 +113,8 @@ impl<S: RefreshTokenStorage> Storage for S {
     }
 }
 
+/// Gives a call of the storage its time limit. Any failure is transient, unless the storage has
+/// returned a `RefreshError` itself.
 fn guarded<'a, T>(
     hook: impl Future<Output = Result<T, BoxError>> + Send + 'a,
 ) -> HookFuture<'a, T> {

@@ -6,14 +6,20 @@ use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName};
 use tokio::time::Instant;
 
+use super::cache::TokenCache;
+use super::call::CallTokens;
+use super::settings::Auth;
 use super::shutdown::Shutdown;
-use super::{Auth, CallTokens, TokenCache};
+use super::source::{JoinToken, TokenSource};
+use crate::report::{ConfigError, require};
 use crate::state::{PartitionName, Table};
 use crate::telemetry::Telemetry;
+use crate::util::hook::{self, Hook};
 use crate::util::origin::Origin;
 
 pub(crate) struct TokenStore {
     auth: Arc<Auth>,
+    join: Option<Hook<JoinToken>>,
     telemetry: Telemetry,
     shutdown: Shutdown,
     /// Calls without a partition use the entry that is never evicted, so an eviction cannot bring
@@ -22,13 +28,16 @@ pub(crate) struct TokenStore {
 }
 
 impl TokenStore {
-    pub(crate) fn new(auth: Auth, telemetry: Telemetry) -> Self {
-        Self {
-            auth: Arc::new(auth),
-            telemetry,
-            shutdown: Shutdown::default(),
-            caches: Table::default(),
-        }
+    /// `join` is given if the client has a store that replicas share.
+    pub(crate) fn new(
+        auth: Auth,
+        join: Option<Hook<JoinToken>>,
+        telemetry: Telemetry,
+    ) -> Result<Self, ConfigError> {
+        let rule = "needs a store: call `shared_state` on the builder";
+        require(join.is_some() || auth.sharing_key.is_none(), "auth.shared", &auth.origin, rule)?;
+        let (shutdown, caches) = Default::default();
+        Ok(Self { auth: Arc::new(auth), join, telemetry, shutdown, caches })
     }
 
     pub(crate) fn origin(&self) -> &Origin {
@@ -44,9 +53,9 @@ impl TokenStore {
         headers.contains_key(AUTHORIZATION) || headers.contains_key(self.header())
     }
 
-    /// Whether the refresher of these tokens is making this call.
+    /// Whether the refresher of these tokens is making this call, which must then not wait for one.
     pub(crate) fn is_refreshing(&self) -> bool {
-        super::refresh::is_refreshing(&self.auth)
+        hook::in_refresher_of(&self.auth)
     }
 
     pub(crate) fn for_call(
@@ -55,15 +64,12 @@ impl TokenStore {
         capacity: usize,
         now: Instant,
     ) -> CallTokens {
-        let key = partition.map(PartitionName::key);
-        CallTokens::new(self.caches.get_or_insert(key, capacity, now, || self.new_cache(partition)))
+        CallTokens::new(self.cache(partition, capacity, now))
     }
 
-    /// A missing cache is made, since it stands for the initial token or for a shared one.
+    /// Makes the cache if there is none, since an initial or a shared token must be forgotten too.
     pub(crate) fn forget(&self, partition: Option<&PartitionName>, capacity: usize) {
-        let key = partition.map(PartitionName::key);
-        let now = Instant::now();
-        self.caches.get_or_insert(key, capacity, now, || self.new_cache(partition)).forget();
+        self.cache(partition, capacity, Instant::now()).forget();
     }
 
     pub(crate) fn has_storage(&self) -> bool {
@@ -75,9 +81,16 @@ impl TokenStore {
         self.shutdown.begin()
     }
 
-    fn new_cache(&self, partition: Option<&PartitionName>) -> TokenCache {
-        let telemetry = self.telemetry.clone();
-        let shutdown = self.shutdown.clone();
-        TokenCache::new(Arc::clone(&self.auth), partition.cloned(), telemetry, shutdown)
+    fn cache(
+        &self,
+        partition: Option<&PartitionName>,
+        capacity: usize,
+        now: Instant,
+    ) -> Arc<TokenCache> {
+        self.caches.get_or_insert(partition.map(PartitionName::key), capacity, now, || {
+            let join = self.join.as_ref().map(|Hook(join)| &**join);
+            let source = TokenSource::new(&self.auth, partition, join, self.shutdown.clone());
+            TokenCache::new(source, self.telemetry.clone())
+        })
     }
 }

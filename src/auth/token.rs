@@ -7,7 +7,7 @@ use std::time::Duration;
 use http::HeaderValue;
 use tokio::time::Instant;
 
-use super::renewal::{Lifetime, TimeLeft};
+use super::lifetime::{Lifetime, TimeLeft};
 use super::storage::RefreshToken;
 use crate::report::BoxError;
 use crate::state::PartitionName;
@@ -27,9 +27,9 @@ use crate::state::PartitionName;
 /// If a refresher gives a token that is empty or is not a valid header value, the refresh fails.
 #[derive(Clone)]
 pub struct Token {
-    pub(super) secret: String,
-    pub(super) lifetime: Option<Lifetime>,
-    pub(super) refresh_token: Option<RefreshToken>,
+    pub(crate) secret: String,
+    pub(crate) lifetime: Option<Lifetime>,
+    pub(crate) refresh_token: Option<RefreshToken>,
 }
 
 impl Token {
@@ -57,8 +57,7 @@ impl Token {
         self
     }
 
-    #[inline]
-    pub(super) fn time_left(&self, now: Instant) -> TimeLeft {
+    pub(crate) fn time_left(&self, now: Instant) -> TimeLeft {
         self.lifetime.map_or(TimeLeft::UNLIMITED, |lifetime| lifetime.left(now))
     }
 }
@@ -126,11 +125,11 @@ impl<R: TokenRefresher> TokenRefresher for Arc<R> {
 /// Why a token is wanted, and for whom.
 #[derive(Clone, Debug)]
 pub struct RefreshContext {
-    pub(super) reason: RefreshReason,
-    pub(super) refused: Option<Token>,
-    pub(super) challenge: Option<HeaderValue>,
-    pub(super) partition: Option<PartitionName>,
-    pub(super) refresh_token: Option<RefreshToken>,
+    pub(crate) reason: RefreshReason,
+    pub(crate) refused: Option<Token>,
+    pub(crate) challenge: Option<HeaderValue>,
+    pub(crate) partition: Option<PartitionName>,
+    pub(crate) refresh_token: Option<RefreshToken>,
 }
 
 impl RefreshContext {
@@ -241,7 +240,7 @@ pub enum RefreshReason {
 }
 
 impl RefreshReason {
-    pub(super) fn as_str(self) -> &'static str {
+    pub(crate) fn as_str(self) -> &'static str {
         match self {
             Self::Missing => "missing",
             Self::Expiring => "expiring",

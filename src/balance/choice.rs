@@ -50,12 +50,12 @@ impl EndpointSet {
     }
 }
 
-/// Whether an attempt may be spent on an endpoint that is left out.
+/// Whether an attempt may be spent on an ejected endpoint.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Probing {
-    /// It is a retry or a hedge.
+    /// The attempt is a retry or a hedge.
     Never,
-    /// If it fails, the call fails.
+    /// If the attempt fails, the call fails.
     Rarely,
     WhenDue,
 }
@@ -80,7 +80,7 @@ impl Endpoints {
     }
 
     /// Chooses from `allowed`, unless that is empty. It prefers endpoints that are in use, and
-    /// among those, ones that the call has not `tried`.
+    /// among those, ones that are not in `tried`.
     pub(crate) fn choose(
         &self,
         allowed: EndpointSet,
@@ -110,8 +110,8 @@ impl Endpoints {
     }
 }
 
-/// Always taking the best of all would send every client to the same endpoint at once. Also tells
-/// whether the attempt is a trial.
+/// Picks the better of two random candidates, and says whether the attempt is a trial. If every
+/// client took the best of all, they would all go to the same endpoint at once.
 fn better_of_two(
     mut candidates: SmallVec<[&Endpoint; 8]>,
     now: Instant,
@@ -122,7 +122,7 @@ fn better_of_two(
         Some((endpoint, endpoint.state.health.lock().score(now)))
     };
     let first = draw()?;
-    let (endpoint, score) = draw().filter(|(_, it)| is_better(it, &first.1)).unwrap_or(first);
+    let (endpoint, score) = draw().filter(|(_, score)| is_better(score, &first.1)).unwrap_or(first);
     Some((endpoint, score.is_trial))
 }
 

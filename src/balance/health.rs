@@ -1,23 +1,25 @@
 //! What attempts have shown about one endpoint.
 //!
 //! ```text
-//! in use --5 failures in a row--> left out --an attempt succeeds--> in use
+//! in use --5 failures in a row--> ejected --an attempt succeeds--> in use
 //! ```
 //!
-//! An endpoint that gets no calls cannot show that it is well again. So one that is avoided, for
-//! any reason, gets a *trial* now and then. Trials are spaced both in time and in attempts, so that
-//! they stay a small share of the traffic at any rate.
+//! An endpoint that gets no calls cannot show that it is well again. So one that is ejected or
+//! otherwise avoided gets a *trial* now and then. Trials are spaced both in time and in attempts,
+//! so that they stay a small share of the traffic at any rate.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-const FAILURES_TO_LEAVE_OUT: u32 = 5;
+use crate::report::ServerState;
+
+const FAILURES_TO_EJECT: u32 = 5;
 
 /// The gap between probes doubles from the first of these to the second.
 const FIRST_GAP: Duration = Duration::from_secs(1);
 const LONGEST_GAP: Duration = Duration::from_secs(10);
-/// The gap for a call that would fail with its probe, and for an endpoint that is only slow.
+/// The gap if a failed probe would fail its call, and the gap for an endpoint that is only slow.
 const CAUTIOUS_GAP: Duration = Duration::from_secs(30);
 /// Before the longest gap is over, a trial also waits until others have had this many attempts.
 const ATTEMPTS_BETWEEN_TRIALS: u32 = 100;
@@ -27,17 +29,6 @@ const MEMORY: Duration = Duration::from_secs(2);
 /// An endpoint whose last attempt failed looks as busy as if it had this many more in flight.
 const PENALTY: u32 = 10;
 
-/// What one attempt says about its endpoint.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum EndpointSignal {
-    Answered,
-    Failed,
-    /// It is up, but wants fewer calls. That may hold for one tenant only, so it is not left out.
-    Throttled,
-    /// The attempt was dropped. All that is known is that it would have taken longer.
-    Unfinished,
-}
-
 #[derive(Debug)]
 pub(crate) struct EndpointHealth {
     attempts: u64,
@@ -46,9 +37,9 @@ pub(crate) struct EndpointHealth {
     latency: Option<(Duration, Instant)>,
     failures_in_a_row: u32,
     is_suspect: bool,
-    /// The gap before its next probe, while it is left out.
-    left_out: Option<Duration>,
-    /// Counts the times that it was left out or taken back.
+    /// The gap before the next probe. It is set only while the endpoint is ejected.
+    ejected: Option<Duration>,
+    /// Counts the times that the endpoint was ejected or restored.
     epoch: Epoch,
     idle: Idle,
 }
@@ -56,7 +47,7 @@ pub(crate) struct EndpointHealth {
 /// How long an endpoint has gone without an attempt.
 #[derive(Debug)]
 struct Idle {
-    /// When it was last chosen, left out or taken back.
+    /// When the endpoint was last chosen, ejected or restored.
     since: Instant,
     /// How often other endpoints have been chosen since then.
     choices: u32,
@@ -70,34 +61,34 @@ impl Idle {
 
 /// An attempt from an earlier epoch says nothing about the endpoint as it is now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Epoch(u32);
+pub(crate) struct Epoch(u32);
 
 /// How an endpoint looks to one choice.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Score {
+pub(crate) struct Score {
     /// `None` if it is not known, or is out of date.
-    pub(super) latency: Option<Duration>,
-    pub(super) load: u32,
-    /// It has been avoided for so long that an attempt would test it anew.
-    pub(super) is_trial: bool,
+    pub(crate) latency: Option<Duration>,
+    pub(crate) load: u32,
+    /// The endpoint has been avoided for so long that an attempt would be a trial.
+    pub(crate) is_trial: bool,
 }
 
 impl EndpointHealth {
-    pub(super) fn new(now: Instant) -> Self {
+    pub(crate) fn new(now: Instant) -> Self {
         Self {
             attempts: 0,
             in_flight: 0,
             latency: None,
             failures_in_a_row: 0,
             is_suspect: false,
-            left_out: None,
+            ejected: None,
             epoch: Epoch(0),
             idle: Idle::new(now),
         }
     }
 
     pub(crate) fn is_left_out(&self) -> bool {
-        self.left_out.is_some()
+        self.ejected.is_some()
     }
 
     pub(crate) fn attempts(&self) -> u64 {
@@ -112,21 +103,21 @@ impl EndpointHealth {
         self.latency.map(|(latency, _)| latency)
     }
 
-    /// Counts a choice in which it takes part.
-    pub(super) fn consider(&mut self) {
+    /// Counts a choice in which the endpoint is a candidate.
+    pub(crate) fn consider(&mut self) {
         self.idle.choices = self.idle.choices.saturating_add(1);
     }
 
-    /// Whether it is left out and is due for a probe. The gap is shorter if the call that would
-    /// probe `can_survive` a failure.
-    pub(super) fn wants_probe(&self, can_survive: bool, now: Instant) -> bool {
-        self.left_out.is_some_and(|gap| match can_survive {
+    /// Whether the endpoint is ejected and is due for a probe. `can_survive` says that the probing
+    /// call can recover from a failure, which makes the gap shorter.
+    pub(crate) fn wants_probe(&self, can_survive: bool, now: Instant) -> bool {
+        self.ejected.is_some_and(|gap| match can_survive {
             true => self.has_been_idle(gap, LONGEST_GAP, now),
             false => now - self.idle.since >= CAUTIOUS_GAP,
         })
     }
 
-    pub(super) fn score(&self, now: Instant) -> Score {
+    pub(crate) fn score(&self, now: Instant) -> Score {
         let longest = if self.is_suspect { LONGEST_GAP } else { CAUTIOUS_GAP };
         let is_trial = self.has_been_idle(MEMORY, longest, now);
         let penalty = if self.is_suspect && !is_trial { PENALTY } else { 0 };
@@ -134,23 +125,23 @@ impl EndpointHealth {
         Score { latency, load: self.in_flight + penalty + 1, is_trial }
     }
 
-    /// An attempt is going to it, and must come to [`Self::end`].
-    pub(super) fn begin(&mut self, now: Instant) -> Epoch {
+    /// Records the start of an attempt. The caller must later call [`Self::end`].
+    pub(crate) fn begin(&mut self, now: Instant) -> Epoch {
         self.in_flight += 1;
         self.idle = Idle::new(now);
-        self.left_out = self.left_out.map(|gap| (gap * 2).min(LONGEST_GAP));
+        self.ejected = self.ejected.map(|gap| (gap * 2).min(LONGEST_GAP));
         self.epoch
     }
 
-    pub(super) fn end(&mut self) {
+    pub(crate) fn end(&mut self) {
         self.in_flight -= 1;
     }
 
-    /// Takes an attempt's result. Tells whether that has left the endpoint out, or taken it back.
-    pub(super) fn record(
+    /// Records an attempt's result. Returns true if that ejected or restored the endpoint.
+    pub(crate) fn record(
         &mut self,
         epoch: Epoch,
-        signal: EndpointSignal,
+        server: ServerState,
         time: Duration,
         now: Instant,
     ) -> bool {
@@ -158,23 +149,21 @@ impl EndpointHealth {
         if epoch != self.epoch {
             return false;
         }
-        if signal == EndpointSignal::Answered
-            || self.latency().is_some_and(|latency| time > latency)
-        {
+        if server == ServerState::Answered || self.latency().is_some_and(|latency| time > latency) {
             self.add_latency(time, now);
         }
-        match signal {
-            EndpointSignal::Unfinished => return false,
-            EndpointSignal::Failed => {
+        match server {
+            ServerState::Unknown => return false,
+            ServerState::Failed => {
                 self.failures_in_a_row = self.failures_in_a_row.saturating_add(1)
             }
-            EndpointSignal::Answered | EndpointSignal::Throttled => self.failures_in_a_row = 0,
+            ServerState::Answered | ServerState::Throttled => self.failures_in_a_row = 0,
         }
-        self.is_suspect = signal != EndpointSignal::Answered;
-        let must_leave_out = self.failures_in_a_row >= FAILURES_TO_LEAVE_OUT;
-        let has_changed = must_leave_out != self.is_left_out();
+        self.is_suspect = server != ServerState::Answered;
+        let must_eject = self.failures_in_a_row >= FAILURES_TO_EJECT;
+        let has_changed = must_eject != self.is_left_out();
         if has_changed {
-            self.left_out = must_leave_out.then_some(FIRST_GAP);
+            self.ejected = must_eject.then_some(FIRST_GAP);
             self.epoch = Epoch(self.epoch.0.wrapping_add(1));
             self.idle = Idle::new(now);
             self.latency = None;
@@ -204,29 +193,26 @@ mod tests {
 
     fn attempt(
         health: &mut EndpointHealth,
-        signal: EndpointSignal,
+        server: ServerState,
         time: Duration,
         now: Instant,
     ) -> bool {
         let epoch = health.begin(now);
         health.end();
-        health.record(epoch, signal, time, now)
+        health.record(epoch, server, time, now)
     }
 
     #[test]
-    fn only_five_failures_in_a_row_leave_an_endpoint_out() {
+    fn only_five_failures_in_a_row_eject_an_endpoint() {
         let now = Instant::now();
         let mut health = EndpointHealth::new(now);
-        for signal in [
-            [EndpointSignal::Failed; 4],
-            [EndpointSignal::Throttled; 4],
-            [EndpointSignal::Failed; 4],
-        ]
-        .concat()
+        for server in
+            [[ServerState::Failed; 4], [ServerState::Throttled; 4], [ServerState::Failed; 4]]
+                .concat()
         {
-            assert!(!attempt(&mut health, signal, MS(1), now));
+            assert!(!attempt(&mut health, server, MS(1), now));
         }
-        assert!(attempt(&mut health, EndpointSignal::Failed, MS(1), now) && health.is_left_out());
+        assert!(attempt(&mut health, ServerState::Failed, MS(1), now) && health.is_left_out());
     }
 
     #[test]
@@ -234,12 +220,12 @@ mod tests {
         let now = Instant::now();
         let mut health = EndpointHealth::new(now);
         let early = health.begin(now);
-        (0..5).for_each(|_| _ = attempt(&mut health, EndpointSignal::Failed, MS(1), now));
-        assert!(!health.record(early, EndpointSignal::Answered, MS(1), now));
+        (0..5).for_each(|_| _ = attempt(&mut health, ServerState::Failed, MS(1), now));
+        assert!(!health.record(early, ServerState::Answered, MS(1), now));
 
         let hung = health.begin(now);
-        assert!(attempt(&mut health, EndpointSignal::Answered, MS(1), now));
-        (0..5).for_each(|_| _ = health.record(hung, EndpointSignal::Failed, MS(1), now));
+        assert!(attempt(&mut health, ServerState::Answered, MS(1), now));
+        (0..5).for_each(|_| _ = health.record(hung, ServerState::Failed, MS(1), now));
         assert!(!health.is_left_out());
     }
 
@@ -247,19 +233,19 @@ mod tests {
     fn latency_rises_at_once_and_falls_slowly_and_never_by_a_failure() {
         let now = Instant::now();
         let mut health = EndpointHealth::new(now);
-        attempt(&mut health, EndpointSignal::Answered, MS(10), now);
-        attempt(&mut health, EndpointSignal::Answered, MS(110), now);
-        attempt(&mut health, EndpointSignal::Failed, MS(1), now + MEMORY);
+        attempt(&mut health, ServerState::Answered, MS(10), now);
+        attempt(&mut health, ServerState::Answered, MS(110), now);
+        attempt(&mut health, ServerState::Failed, MS(1), now + MEMORY);
         assert_eq!(health.latency(), Some(MS(110)));
-        attempt(&mut health, EndpointSignal::Answered, MS(10), now + MEMORY);
-        assert_eq!(health.latency().map(|it| it.as_millis()), Some(46));
+        attempt(&mut health, ServerState::Answered, MS(10), now + MEMORY);
+        assert_eq!(health.latency().map(|latency| latency.as_millis()), Some(46));
     }
 
     #[test]
     fn an_early_probe_needs_its_gap_and_100_attempts_elsewhere() {
         let now = Instant::now();
         let mut health = EndpointHealth::new(now);
-        (0..5).for_each(|_| _ = attempt(&mut health, EndpointSignal::Failed, MS(1), now));
+        (0..5).for_each(|_| _ = attempt(&mut health, ServerState::Failed, MS(1), now));
         for gap in [1000, 2000, 4000] {
             (0..99).for_each(|_| health.consider());
             assert!(!health.wants_probe(true, now + MS(gap)));
@@ -268,7 +254,7 @@ mod tests {
                 health.wants_probe(true, now + MS(gap))
                     && !health.wants_probe(true, now + MS(gap - 1))
             );
-            attempt(&mut health, EndpointSignal::Failed, MS(1), now);
+            attempt(&mut health, ServerState::Failed, MS(1), now);
         }
         assert_eq!(health.attempts(), 8);
     }
@@ -279,9 +265,9 @@ mod tests {
         let mut health = EndpointHealth::new(now);
         health.begin(now);
         health.begin(now);
-        attempt(&mut health, EndpointSignal::Answered, MS(1), now);
+        attempt(&mut health, ServerState::Answered, MS(1), now);
         assert_eq!([health.in_flight(), health.score(now).load], [2, 3]);
-        attempt(&mut health, EndpointSignal::Throttled, MS(1), now);
+        attempt(&mut health, ServerState::Throttled, MS(1), now);
         assert_eq!([now, now + LONGEST_GAP].map(|now| health.score(now).load), [13, 3]);
     }
 
@@ -289,8 +275,8 @@ mod tests {
     fn a_dropped_attempt_can_only_raise_the_latency() {
         let now = Instant::now();
         let mut health = EndpointHealth::new(now);
-        attempt(&mut health, EndpointSignal::Answered, MS(10), now);
-        attempt(&mut health, EndpointSignal::Unfinished, MS(50), now);
+        attempt(&mut health, ServerState::Answered, MS(10), now);
+        attempt(&mut health, ServerState::Unknown, MS(50), now);
         assert_eq!(health.latency(), Some(MS(50)));
     }
 }

@@ -12,7 +12,6 @@ mod choice;
 mod health;
 mod permit;
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -20,10 +19,11 @@ use tokio::time::Instant;
 use url::Url;
 
 pub(crate) use self::choice::{EndpointSet, MAX_ENDPOINTS, Probing};
-pub(crate) use self::health::{EndpointHealth, EndpointSignal};
+pub(crate) use self::health::EndpointHealth;
 pub(crate) use self::permit::EndpointPermit;
 use crate::auth::{Signer, TokenStore};
 use crate::breaker::SharedCircuit;
+use crate::report::EndpointName;
 use crate::state::Table;
 use crate::util::origin;
 use crate::util::sync::Lock;
@@ -57,7 +57,7 @@ pub(crate) struct Endpoints {
     pub(crate) list: Box<[Endpoint]>,
     pub(crate) balance: Balance,
     pub(crate) share_keys: bool,
-    /// The log has said that some requests pass an endpoint over.
+    /// Set after the one warning that requests with their own credentials skip an endpoint.
     pub(crate) has_warned: AtomicBool,
 }
 
@@ -66,17 +66,10 @@ pub(crate) struct Endpoint {
     pub(crate) state: Arc<EndpointState>,
     pub(crate) tokens: Option<Arc<TokenStore>>,
     pub(crate) signer: Option<Arc<Signer>>,
-    /// It may get the credentials that were meant for the API's own origin.
+    /// The endpoint may get the credentials that were meant for the API's own origin.
     pub(crate) is_trusted: bool,
-    /// It is at another origin, for which the builder has an `Auth`.
+    /// The endpoint is at another origin, for which the builder has an `Auth`.
     pub(crate) has_own_auth: bool,
-}
-
-/// What a history and a log say about an endpoint.
-pub(crate) struct EndpointName {
-    /// Its place in the API's list, from 0.
-    pub(crate) index: usize,
-    pub(crate) url: Url,
 }
 
 /// What is known of an endpoint. It lasts as long as reloads keep the endpoint.
@@ -86,9 +79,10 @@ pub(crate) struct EndpointState {
 }
 
 impl Endpoint {
-    /// Whether a request's own credentials are not meant for it. Those of its refresher are.
+    /// Whether a request must lose its own credentials before it goes to this endpoint. A request
+    /// from the endpoint's token refresher keeps them.
     pub(crate) fn drops_own_credentials(&self) -> bool {
-        self.has_own_auth && self.tokens.as_ref().is_some_and(|it| !it.is_refreshing())
+        self.has_own_auth && self.tokens.as_ref().is_some_and(|store| !store.is_refreshing())
     }
 
     pub(crate) fn shares_token_with(&self, other: &Self) -> bool {
@@ -115,12 +109,5 @@ impl Endpoints {
         moved.set_query(url.query());
         moved.set_fragment(url.fragment());
         moved
-    }
-}
-
-/// Shows only the origin, since some APIs have a secret in their path.
-impl fmt::Debug for EndpointName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({})", self.index, origin::of(&self.url))
     }
 }

@@ -3,12 +3,14 @@
 use tokio::time::Instant;
 
 use super::health::Epoch;
-use super::{Endpoint, EndpointHealth, EndpointSignal};
+use super::{Endpoint, EndpointHealth};
+use crate::report::ServerState;
 
 /// Counts as a call in flight at its endpoint until it is dropped.
 pub(crate) struct EndpointPermit<'a> {
     pub(crate) endpoint: &'a Endpoint,
-    /// It tests an endpoint that is being avoided, and no other attempt will do so for a while.
+    /// The attempt tests an endpoint that is being avoided. No other attempt will do so for a
+    /// while.
     pub(crate) is_trial: bool,
     epoch: Epoch,
     /// Set from the moment that the request is sent until its result is recorded.
@@ -17,7 +19,7 @@ pub(crate) struct EndpointPermit<'a> {
 
 impl<'a> EndpointPermit<'a> {
     /// `health` belongs to `endpoint`. The caller has locked it.
-    pub(super) fn new(
+    pub(crate) fn new(
         endpoint: &'a Endpoint,
         health: &mut EndpointHealth,
         is_trial: bool,
@@ -30,19 +32,19 @@ impl<'a> EndpointPermit<'a> {
         self.sent_at = Some(now);
     }
 
-    /// Takes the attempt's result. If that has left the endpoint out or taken it back, tells
-    /// whether it is left out now.
-    pub(crate) fn record(&mut self, signal: EndpointSignal, now: Instant) -> Option<bool> {
+    /// Records the attempt's result. Returns `Some(true)` if that ejected the endpoint, and
+    /// `Some(false)` if it restored it.
+    pub(crate) fn record(&mut self, server: ServerState, now: Instant) -> Option<bool> {
         let time = now - self.sent_at.take().unwrap_or(now);
         let mut health = self.endpoint.state.health.lock();
-        health.record(self.epoch, signal, time, now).then(|| health.is_left_out())
+        health.record(self.epoch, server, time, now).then(|| health.is_left_out())
     }
 }
 
 impl Drop for EndpointPermit<'_> {
     fn drop(&mut self) {
         if self.sent_at.is_some() {
-            self.record(EndpointSignal::Unfinished, Instant::now());
+            self.record(ServerState::Unknown, Instant::now());
         }
         self.endpoint.state.health.lock().end();
     }

@@ -13,22 +13,23 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{CircuitBreaker, CircuitState};
+use super::CircuitBreaker;
+use crate::report::CircuitState;
 use crate::util::time::after;
 
 /// The sliding window holds this many attempts, a bit for each.
-pub(super) const WINDOW: u32 = u64::BITS;
+pub(crate) const WINDOW: u32 = u64::BITS;
 /// After this long without a failure or a probe, what is known of the server is out of date.
 const FORGET_AFTER: Duration = Duration::from_secs(5 * 60);
 /// Each failed probe doubles the open time, up to this many times its setting.
 const MAX_OPEN_FACTOR: u32 = 12;
-/// The wait that a refused call is told while the probe is in flight, whose end is not known.
+/// The wait to report to a refused call while a probe is in flight, since its end is not known.
 const WHILE_PROBING: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
-pub(super) struct Circuit {
+pub(crate) struct Circuit {
     phase: Phase,
-    /// Counts changes of phase, so that a slow attempt from an earlier one is ignored.
+    /// Counts changes of phase, so that a slow attempt from an earlier phase is ignored.
     epoch: Epoch,
 }
 
@@ -37,9 +38,9 @@ struct Epoch(u64);
 
 /// When an attempt was let through.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     epoch: Epoch,
-    /// Until when it holds other calls back, if it is a probe.
+    /// For a probe, the time until which it holds other calls back.
     holds_until: Option<Instant>,
 }
 
@@ -58,11 +59,11 @@ enum Phase {
 }
 
 impl Circuit {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self { phase: Phase::Closed(FailureWindow::default()), epoch: Epoch(0) }
     }
 
-    pub(super) fn state(&self, now: Instant) -> CircuitState {
+    pub(crate) fn state(&self, now: Instant) -> CircuitState {
         match self.phase {
             Phase::Closed(_) => CircuitState::Closed,
             Phase::Open { until, .. } if now < until => CircuitState::Open,
@@ -71,7 +72,7 @@ impl Circuit {
     }
 
     /// A copy without the probe that may be in flight. `None` if the circuit is closed.
-    pub(super) fn fork(&self) -> Option<Self> {
+    pub(crate) fn fork(&self) -> Option<Self> {
         let phase = match self.phase {
             Phase::Closed(_) => return None,
             Phase::Open { until, failed_probes } => Phase::Open { until, failed_probes },
@@ -83,12 +84,12 @@ impl Circuit {
     }
 
     /// Whether forgetting this circuit would let calls through that it should refuse.
-    pub(super) fn is_guarding(&self, now: Instant) -> bool {
+    pub(crate) fn is_guarding(&self, now: Instant) -> bool {
         matches!(self.phase, Phase::Open { until, .. } if now < after(until, FORGET_AFTER))
     }
 
     /// Succeeds if an attempt would be let through. Otherwise gives the time to wait.
-    pub(super) fn check(&self, now: Instant) -> Result<(), Duration> {
+    pub(crate) fn check(&self, now: Instant) -> Result<(), Duration> {
         match self.phase {
             Phase::Open { until, .. } if now < until => Err(until - now),
             Phase::HalfOpen { held_until: Some(until), .. } if now < until => {
@@ -100,7 +101,7 @@ impl Circuit {
 
     /// Lets an attempt through, which must end in [`Self::record`] or [`Self::abandon`].
     /// Also gives the new state, if this changed it.
-    pub(super) fn admit(
+    pub(crate) fn admit(
         &mut self,
         settings: &CircuitBreaker,
         now: Instant,
@@ -121,8 +122,8 @@ impl Circuit {
         Ok((Entry { epoch: self.epoch, holds_until }, change))
     }
 
-    /// Takes an attempt's result. Gives the new state, if this changed it.
-    pub(super) fn record(
+    /// Records an attempt's result. Gives the new state, if this changed it.
+    pub(crate) fn record(
         &mut self,
         settings: &CircuitBreaker,
         entry: Entry,
@@ -141,7 +142,7 @@ impl Circuit {
     }
 
     /// An attempt ended without saying anything about the server.
-    pub(super) fn abandon(&mut self, entry: Entry) {
+    pub(crate) fn abandon(&mut self, entry: Entry) {
         if let Phase::HalfOpen { held_until, .. } = &mut self.phase
             && entry.epoch == self.epoch
         {

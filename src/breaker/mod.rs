@@ -11,8 +11,7 @@ use std::time::Duration;
 
 use self::circuit::WINDOW;
 pub(crate) use self::shared::{CircuitPermit, SharedCircuit};
-use crate::config::defaults;
-use crate::report::{ConfigError, require};
+use crate::report::{CircuitState, ConfigError, Validate, require};
 use crate::util::hook::Hook;
 
 /// Refuses calls to a partition that keeps failing, so that they fail fast. Off by default.
@@ -104,12 +103,13 @@ impl CircuitBreaker {
         self
     }
 
-    #[inline]
     pub(crate) fn spans_partitions(&self) -> bool {
         self.across_partitions.unwrap_or(false)
     }
+}
 
-    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+impl Validate for CircuitBreaker {
+    fn validate(&self) -> Result<(), ConfigError> {
         let Self { failure_rate: rate, min_attempts: attempts, open_for, .. } = *self;
         require(
             rate > 0.0 && rate <= 1.0,
@@ -130,45 +130,12 @@ impl CircuitBreaker {
 impl Default for CircuitBreaker {
     fn default() -> Self {
         Self {
-            failure_rate: defaults::BREAKER_FAILURE_RATE,
-            min_attempts: defaults::BREAKER_MIN_ATTEMPTS,
-            min_duration: defaults::BREAKER_MIN_DURATION,
-            open_for: defaults::BREAKER_OPEN_FOR,
+            failure_rate: 0.5,
+            min_attempts: 20,
+            min_duration: Duration::from_secs(1),
+            open_for: Duration::from_secs(5),
             across_partitions: None,
             on_change: None,
-        }
-    }
-}
-
-/// The state of one partition's circuit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
-#[non_exhaustive]
-pub enum CircuitState {
-    /// Calls go through.
-    Closed,
-    /// Calls are refused.
-    Open,
-    /// One call may go through as a probe, or has.
-    HalfOpen,
-}
-
-impl CircuitState {
-    /// 0 when closed, 1 when half open and 2 when open.
-    pub(crate) fn severity(self) -> u8 {
-        match self {
-            Self::Closed => 0,
-            Self::HalfOpen => 1,
-            Self::Open => 2,
-        }
-    }
-
-    #[cfg(feature = "metrics")]
-    pub(crate) fn as_str(self) -> &'static str {
-        match self {
-            Self::Closed => "closed",
-            Self::Open => "open",
-            Self::HalfOpen => "half_open",
         }
     }
 }

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::CircuitBreaker;
 use super::circuit::{Circuit, Entry};
-use super::{CircuitBreaker, CircuitState};
-use crate::state::{Fork, Retain};
+use crate::report::CircuitState;
+use crate::state::Retain;
 use crate::util::sync::Lock;
 
 #[derive(Debug)]
@@ -15,6 +16,11 @@ pub(crate) struct SharedCircuit(Lock<Circuit>);
 impl SharedCircuit {
     pub(crate) fn new() -> Self {
         Self(Lock::new(Circuit::new()))
+    }
+
+    /// A copy without the probe that may be in flight. `None` if the circuit is closed.
+    pub(crate) fn fork(&self) -> Option<Self> {
+        self.0.lock().fork().map(|circuit| Self(Lock::new(circuit)))
     }
 
     pub(crate) fn state(&self, now: Instant) -> CircuitState {
@@ -40,12 +46,6 @@ impl SharedCircuit {
 impl Retain for SharedCircuit {
     fn must_retain(&self, now: Instant) -> bool {
         self.0.lock().is_guarding(now)
-    }
-}
-
-impl Fork for SharedCircuit {
-    fn fork(&self, _: Instant) -> Option<Self> {
-        self.0.lock().fork().map(|circuit| Self(Lock::new(circuit)))
     }
 }
 

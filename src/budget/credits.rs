@@ -1,6 +1,6 @@
 //! The budget's state machine.
 //!
-//! The bucket counts the credits that are missing, not those that are left. A new bucket is then
+//! It counts the credits that are missing, not those that are left. A new budget is then
 //! full whatever its capacity, and a change of capacity keeps what has been spent.
 
 use std::time::Duration;
@@ -14,14 +14,14 @@ use crate::util::time::{after, scale};
 const REFILL_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
-pub(super) struct Credits {
+pub(crate) struct Credits {
     spent: f64,
     on_loan: u32,
     refilled_at: Instant,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Credit {
+pub(crate) enum Credit {
     Available,
     /// What is left is on loan to other retries, and may come back.
     OnLoan,
@@ -29,16 +29,16 @@ pub(super) enum Credit {
 }
 
 impl Credits {
-    pub(super) fn new(now: Instant) -> Self {
+    pub(crate) fn new(now: Instant) -> Self {
         Self { spent: 0.0, on_loan: 0, refilled_at: now }
     }
 
     /// A copy without the loans. `None` if nothing is spent.
-    pub(super) fn fork(&self) -> Option<Self> {
+    pub(crate) fn fork(&self) -> Option<Self> {
         (self.spent > 0.0).then_some(Self { on_loan: 0, ..*self })
     }
 
-    pub(super) fn credit(&mut self, budget: &RetryBudget, now: Instant) -> Credit {
+    pub(crate) fn credit(&mut self, budget: &RetryBudget, now: Instant) -> Credit {
         // The capacity may have been lowered since the credits were spent.
         self.spent = self.spent.min(budget.capacity);
         self.add(now.duration_since(self.refilled_at).div_duration_f64(REFILL_INTERVAL));
@@ -54,29 +54,30 @@ impl Credits {
         }
     }
 
-    /// Lends a credit if one is available, and returns what it found.
-    pub(super) fn borrow(&mut self, budget: &RetryBudget, now: Instant) -> Credit {
+    /// Lends a credit if one is available, and returns the state before the loan.
+    pub(crate) fn borrow(&mut self, budget: &RetryBudget, now: Instant) -> Credit {
         let credit = self.credit(budget, now);
         self.on_loan += u32::from(credit == Credit::Available);
         credit
     }
 
-    /// While all credits are on loan: when time alone will have added one, if it ever will.
-    pub(super) fn refilled_by(&self, budget: &RetryBudget) -> Option<Instant> {
+    /// When the refill alone will make a credit available, if it ever will. This is for use while
+    /// all credits are on loan.
+    pub(crate) fn refilled_by(&self, budget: &RetryBudget) -> Option<Instant> {
         let missing = f64::from(self.on_loan) + 1.0 - (budget.capacity - self.spent);
         let wait = scale(REFILL_INTERVAL, missing).max(Duration::from_millis(1));
         (missing <= self.spent).then(|| after(self.refilled_at, wait))
     }
 
-    /// Ends a loan. The credit is lost if the retry `failed`.
-    pub(super) fn settle(&mut self, budget: &RetryBudget, failed: bool) {
+    /// Ends a loan. The credit is lost if the retry failed.
+    pub(crate) fn settle(&mut self, budget: &RetryBudget, failed: bool) {
         self.on_loan -= 1;
         if failed && budget.capacity.is_finite() {
             self.spent += 1.0;
         }
     }
 
-    pub(super) fn earn(&mut self, budget: &RetryBudget) {
+    pub(crate) fn earn(&mut self, budget: &RetryBudget) {
         self.add(budget.earned_per_answer);
     }
 

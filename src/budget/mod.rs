@@ -5,12 +5,11 @@
 //! fail. A retry borrows one credit and returns it if the retry helped. So retries that work are
 //! nearly free, and an outage costs one bucket of credits.
 
-mod bucket;
+mod credits;
 mod shared;
 
 pub(crate) use self::shared::{RetryPermit, SharedBudget};
-use crate::config::defaults;
-use crate::report::{ConfigError, require};
+use crate::report::{ConfigError, Validate, require};
 
 /// Stops retries, for one partition, while they keep failing. On by default.
 ///
@@ -36,6 +35,9 @@ pub struct RetryBudget {
 }
 
 impl RetryBudget {
+    pub(crate) const CAPACITY: u32 = 30;
+    pub(crate) const EARNED_PER_ANSWER: f64 = 0.1;
+
     /// A bucket of `capacity` credits, to which each answer that is not a transient failure adds
     /// `earned_per_answer`. The capacity also bounds the retries in flight.
     pub fn new(capacity: u32, earned_per_answer: f64) -> Self {
@@ -46,8 +48,10 @@ impl RetryBudget {
     pub fn unlimited() -> Self {
         Self { capacity: f64::INFINITY, earned_per_answer: 0.0 }
     }
+}
 
-    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+impl Validate for RetryBudget {
+    fn validate(&self) -> Result<(), ConfigError> {
         let Self { capacity, earned_per_answer: earned } = *self;
         require(capacity >= 1.0, "retry_budget.capacity", capacity, "must be at least 1")?;
         let in_range = (0.0..=capacity).contains(&earned);
@@ -62,6 +66,6 @@ impl RetryBudget {
 
 impl Default for RetryBudget {
     fn default() -> Self {
-        Self::new(defaults::BUDGET_CAPACITY, defaults::BUDGET_EARNED_PER_ANSWER)
+        Self::new(Self::CAPACITY, Self::EARNED_PER_ANSWER)
     }
 }

@@ -1,42 +1,53 @@
 //! One partition's budgets as its calls share them, and the permit that a retry holds.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::time::Instant;
 
 use super::RetryBudget;
-use super::bucket::{Credit, Credits};
+use super::credits::{Credit, Credits};
 use crate::limit::{Queue, Waiter};
-use crate::retry::hedge::HedgeBudget;
-use crate::state::{Fork, Retain};
+use crate::retry::HedgeBudget;
 use crate::util::sync::Lock;
 
 #[derive(Debug)]
 pub(crate) struct SharedBudget {
-    state: Lock<State>,
+    state: Lock<Account>,
+    /// Whether any credit has ever been borrowed. Until then there is nothing to earn back, so an
+    /// answer needs no lock.
+    has_lent: AtomicBool,
     pub(crate) hedges: Lock<HedgeBudget>,
 }
 
 #[derive(Debug)]
-struct State {
+struct Account {
     credits: Credits,
-    /// The retries that wait for a credit. Every change to the bucket wakes its head.
+    /// The retries that wait for a credit. Every change to the credits wakes its head.
     queue: Queue,
 }
 
 impl SharedBudget {
     pub(crate) fn new(now: Instant) -> Self {
-        Self::with(Credits::new(now))
+        Self::with(Credits::new(now), false)
     }
 
-    fn with(credits: Credits) -> Self {
-        let state = Lock::new(State { credits, queue: Queue::default() });
-        Self { state, hedges: Lock::new(HedgeBudget::new()) }
+    /// A copy without the loans. `None` if nothing is spent.
+    pub(crate) fn fork(&self) -> Option<Self> {
+        self.state.lock().credits.fork().map(|credits| Self::with(credits, true))
     }
 
-    #[inline]
+    fn with(credits: Credits, has_lent: bool) -> Self {
+        let state = Lock::new(Account { credits, queue: Queue::default() });
+        Self { state, has_lent: has_lent.into(), hedges: Lock::new(HedgeBudget::new()) }
+    }
+
     pub(crate) fn earn(&self, budget: &RetryBudget) {
-        let State { credits, queue } = &mut *self.state.lock();
+        if !self.has_lent.load(Relaxed) {
+            return;
+        }
+        let Account { credits, queue } = &mut *self.state.lock();
         credits.earn(budget);
         queue.wake_head();
     }
@@ -53,6 +64,7 @@ impl SharedBudget {
         waiter: &Arc<Waiter>,
         limit: impl Fn(Instant) -> Instant,
     ) -> Option<RetryPermit<'a>> {
+        self.has_lent.store(true, Relaxed);
         let _guard = QueueGuard { shared: self, waiter };
         let mut has_waited = false;
         loop {
@@ -62,7 +74,7 @@ impl SharedBudget {
                 return None;
             }
             let wake_at = {
-                let State { credits, queue } = &mut *self.state.lock();
+                let Account { credits, queue } = &mut *self.state.lock();
                 if !has_waited && queue.is_full(waiter.demand.priority) {
                     return None;
                 }
@@ -82,14 +94,6 @@ impl SharedBudget {
             waiter.sleep_until(wake_at).await;
             has_waited = true;
         }
-    }
-}
-
-impl Retain for SharedBudget {}
-
-impl Fork for SharedBudget {
-    fn fork(&self, _: Instant) -> Option<Self> {
-        self.state.lock().credits.fork().map(Self::with)
     }
 }
 
@@ -121,7 +125,7 @@ impl RetryPermit<'_> {
 
 impl Drop for RetryPermit<'_> {
     fn drop(&mut self) {
-        let State { credits, queue } = &mut *self.shared.state.lock();
+        let Account { credits, queue } = &mut *self.shared.state.lock();
         credits.settle(self.budget, self.failed);
         queue.wake_head();
     }

@@ -4,93 +4,98 @@ use http::StatusCode;
 use reqwest_middleware::Result;
 use url::Url;
 
-use super::attempt::{AttemptContext, Sender};
-use crate::limit::is_throttling;
-use crate::report::ErrorKind;
-use crate::retry::{
-    AssessOptions, Assessment, Class, Effect, Idempotency, Observed, Outcome, Verdict,
-};
-use crate::transport::{AttemptProgress, KnownError, Reply, Sign, has_changed};
+use super::admission::Admission;
+use super::plan::Plan;
+use crate::idempotency::Idempotency;
+use crate::limit::{Permits, is_throttling};
+use crate::report::{Assessment, Class, Effect, ErrorKind};
+use crate::retry::{AssessOptions, Outcome, Verdict};
+use crate::transport::{AttemptProgress, KnownError, Observed, Reply, Sign, has_changed};
 use crate::util::hook::Hook;
 use crate::util::origin;
 
-pub(super) struct RawResult<'a> {
-    /// The URL that was sent, which an endpoint or a signer may have changed.
-    pub(super) url: &'a Url,
-    pub(super) result: &'a Result<Box<Reply>>,
-    pub(super) progress: &'a AttemptProgress,
-    /// The body of a 503 or a 408 may say what happened, but did not arrive.
-    pub(super) lacks_explanation: bool,
+/// What an attempt must know about the call so far.
+#[derive(Clone, Copy)]
+pub(crate) struct AttemptContext {
+    /// What the earlier attempts may have done.
+    pub(crate) effect: Effect,
+    pub(crate) after_refresh: bool,
+    /// If the connection turns the request away unseen, the call may send it again at once.
+    pub(crate) may_resend_at_once: bool,
 }
 
-impl Sender<'_> {
-    /// Also tells whether the result refuses this attempt's token.
+impl AttemptContext {
+    /// Earlier calls with this request may have had this `effect`.
+    pub(crate) fn first(effect: Effect) -> Self {
+        Self { effect, after_refresh: false, may_resend_at_once: true }
+    }
+}
+
+pub(crate) struct RawResult<'a> {
+    /// The URL that was sent, which an endpoint or a signer may have changed.
+    pub(crate) url: &'a Url,
+    pub(crate) result: &'a Result<Box<Reply>>,
+    pub(crate) progress: &'a AttemptProgress,
+    /// The body of a 503 or a 408 may say what happened, but did not arrive.
+    pub(crate) lacks_explanation: bool,
+}
+
+impl<'a> RawResult<'a> {
     #[inline]
-    pub(super) fn assess(
-        &self,
-        raw: &RawResult<'_>,
-        has_rate_limit: bool,
-        context: AttemptContext,
-    ) -> (Assessment, bool) {
-        let settings = self.plan.settings();
-        let outcome = self.outcome(raw);
+    pub(crate) fn assess(&self, admission: &Admission<'_>, context: AttemptContext) -> Assessment {
+        let plan = admission.gates.plan;
+        let settings = plan.settings;
+        let outcome = self.outcome(plan);
         let verdict = settings.classifier.as_ref().and_then(|Hook(classify)| classify(&outcome));
         let options = AssessOptions {
             verdict,
-            is_throttled: has_rate_limit
+            is_throttled: admission.permits.as_ref().is_some_and(Permits::has_rate_limit)
                 && is_throttling(&outcome, settings.throttled_when.as_ref()),
-            conflict_may_pass: self.plan.idempotency == Idempotency::KeyedWrite
+            conflict_may_pass: plan.idempotency == Idempotency::KeyedWrite
                 && context.effect != Effect::None,
             strict_rejections: settings.strict_rejections,
         };
-        let mut assessment = Assessment::of(&outcome, options, || raw.observed());
-        if assessment.class == Class::Success {
-            return (assessment, false);
+        let mut assessment = Assessment::of(&outcome, options, || self.observed());
+        if assessment.class != Class::Success {
+            assessment.is_resent_at_once = context.may_resend_at_once
+                && assessment.class == Class::Transient
+                && may_resend(plan, &assessment, context)
+                && self.needs_our_resend(plan, &outcome);
+            assessment.refuses_token =
+                admission.credential.is_some() && self.refuses_token(verdict);
         }
-        assessment.is_resent_at_once = context.may_resend_at_once
-            && assessment.class == Class::Transient
-            && self.may_resend(&assessment, context)
-            && self.needs_our_resend(&outcome, raw.progress);
-        (assessment, raw.refuses_token(verdict))
+        assessment
     }
 
     #[inline]
-    fn outcome<'o>(&'o self, &RawResult { result, progress, .. }: &RawResult<'o>) -> Outcome<'o> {
-        let kind = |error| {
-            if progress.upload_failed() { ErrorKind::RequestBody } else { ErrorKind::of(error) }
+    fn outcome(&self, plan: &'a Plan<'_>) -> Outcome<'a> {
+        let kind = |error| match self.progress.upload_failed() {
+            true => ErrorKind::RequestBody,
+            false => ErrorKind::of(error),
         };
-        let body = result.as_ref().map_or(&[][..], |reply| reply.start_of_body());
+        let body = self.result.as_ref().map_or(&[][..], |reply| reply.start_of_body());
         Outcome {
-            method: self.plan.request().method(),
-            url: self.plan.request().url(),
-            head: result.as_ref().map(|reply| (reply.head.status, &reply.head.headers)),
-            error_kind: result.as_ref().err().map(|error| kind(error)),
-            body: &body[..body.len().min(self.plan.settings().classifier_peek)],
+            method: plan.request().method(),
+            url: plan.request().url(),
+            head: self.result.as_ref().map(|reply| (reply.head.status, &reply.head.headers)),
+            error_kind: self.result.as_ref().err().map(|error| kind(error)),
+            body: &body[..body.len().min(plan.settings.classifier_peek)],
         }
-    }
-
-    #[cold]
-    fn may_resend(&self, assessment: &Assessment, context: AttemptContext) -> bool {
-        let repeat = self.plan.repeat.with_strong_proof(assessment.never_left);
-        let effect = assessment.effect.max(context.effect);
-        repeat.allows(self.plan.idempotency, effect == Effect::Possible)
     }
 
     /// Whether the connection turned the request away, and reqwest has not resent it itself.
     #[cold]
-    fn needs_our_resend(&self, outcome: &Outcome<'_>, progress: &AttemptProgress) -> bool {
-        self.plan.template.is_replayable()
+    fn needs_our_resend(&self, plan: &Plan<'_>, outcome: &Outcome<'_>) -> bool {
+        plan.template.is_replayable()
             && match outcome.known_error() {
                 // reqwest resends these if it can clone the body, unless that is turned off.
                 Some(KnownError::StreamRefused | KnownError::BeyondGoaway) => {
-                    progress.is_tracked() || progress.signs.has(Sign::OurClient)
+                    self.progress.is_tracked() || self.progress.signs.has(Sign::OurClient)
                 }
                 known_error => known_error == Some(KnownError::NeverWritten),
             }
     }
-}
 
-impl<'a> RawResult<'a> {
     #[cold]
     fn observed(&self) -> Observed<'a> {
         let reached =
@@ -113,4 +118,11 @@ impl<'a> RawResult<'a> {
             |to: &Url| has_changed(self.url, to) && origin::of(self.url) != origin::of(to);
         is_refusal && !reply.is_some_and(|reply| is_foreign(&reply.url))
     }
+}
+
+#[cold]
+fn may_resend(plan: &Plan<'_>, assessment: &Assessment, context: AttemptContext) -> bool {
+    let repeat = plan.repeat.with_strong_proof(assessment.never_left);
+    let effect = assessment.effect.max(context.effect);
+    repeat.allows(plan.idempotency, effect == Effect::Possible)
 }

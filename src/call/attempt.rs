@@ -7,163 +7,116 @@ use reqwest_middleware::Next;
 use tokio::time::Instant;
 
 use super::admission::Admission;
-use super::assess::RawResult;
+use super::assess::{AttemptContext, RawResult};
 use super::exchange::Exchange;
-use super::feedback::{Feedback, TokenFeedback};
-use super::gates::Gates;
 use super::plan::Plan;
 use super::result::AttemptResult;
+use super::settle::settle;
+use super::timing::Timing;
 use crate::auth::isolation;
-use crate::limit::Permits;
-use crate::retry::{Assessment, Class, Effect, Idempotency, Repeat, proxy};
+use crate::idempotency::{Idempotency, Repeat};
+use crate::limit::Reserved;
+use crate::report::{Assessment, Class};
+use crate::retry::proxy;
 use crate::transport::{AttemptProgress, OuterAttempt, ReadAhead, Reply};
 
-pub(super) struct Sender<'a> {
-    pub(super) plan: &'a Plan<'a>,
-    pub(super) gates: &'a Gates<'a>,
-    pub(super) next: Next<'a>,
+#[inline]
+pub(crate) fn track(admission: &Admission<'_>, extensions: &Extensions) -> Arc<AttemptProgress> {
+    let plan = admission.gates.plan;
+    let outer = OuterAttempt::new(plan.repeat, extensions, &plan.shared.clients);
+    // `Never` is for APIs that write over GET.
+    let is_write = plan.idempotency != Idempotency::Read || plan.repeat == Repeat::Never;
+    AttemptProgress::new(
+        &plan.timeouts,
+        plan.shared.clients.are_ours(),
+        outer,
+        admission.index,
+        is_write,
+        plan.is_nested,
+        admission.at,
+    )
 }
 
-/// What an attempt must know about the call so far.
-#[derive(Clone, Copy)]
-pub(super) struct AttemptContext {
-    /// What the earlier attempts may have done.
-    pub(super) effect: Effect,
-    pub(super) after_refresh: bool,
-    /// If the connection turns the request away unseen, the call may send it again at once.
-    pub(super) may_resend_at_once: bool,
-}
-
-impl<'a> Sender<'a> {
-    #[inline]
-    pub(super) fn track(
-        &self,
-        admission: &Admission<'_>,
-        extensions: &Extensions,
-    ) -> Arc<AttemptProgress> {
-        let outer = OuterAttempt::new(self.plan.repeat, extensions, self.plan.shared);
-        // `Never` is for APIs that write over GET.
-        let is_write =
-            self.plan.idempotency != Idempotency::Read || self.plan.repeat == Repeat::Never;
-        AttemptProgress::new(
-            &self.plan.timeouts,
-            self.plan.shared.clients.are_ours(),
-            outer,
-            admission.index,
-            is_write,
-            self.plan.is_nested,
-            admission.at,
-        )
+pub(crate) async fn run<'a>(
+    admission: &mut Admission<'a>,
+    progress: &Arc<AttemptProgress>,
+    context: AttemptContext,
+    next: &Next<'_>,
+    extensions: &mut Extensions,
+) -> AttemptResult<'a> {
+    let gates = admission.gates;
+    let plan @ Plan { timeouts, template, .. } = gates.plan;
+    let endpoint = admission.endpoint();
+    let changed_url = (endpoint.is_some() || admission.signed.is_some()).then(|| admission.url());
+    let url = changed_url.as_deref().unwrap_or(template.request.url());
+    admission.is_after_refresh = context.after_refresh;
+    admission.mark_sent();
+    let mut result = Exchange { admission, progress, url, next }.run(extensions).await;
+    if gates.isolates_request() {
+        result = result.and_then(isolation::refuse_stored);
     }
 
-    pub(super) async fn attempt(
-        &self,
-        admission: &mut Admission<'a>,
-        progress: &Arc<AttemptProgress>,
-        context: AttemptContext,
-        extensions: &mut Extensions,
-    ) -> AttemptResult<'a> {
-        let Plan { timeouts, template, .. } = self.plan;
-        let endpoint = admission.endpoint();
-        let changed_url = match (&admission.signed, endpoint) {
-            (Some(signed), _) => Some(Box::new(signed.request.url().clone())),
-            (None, Some(_)) => Some(Box::new(self.gates.url_at(endpoint).into_owned())),
-            (None, None) => None,
-        };
-        let url = changed_url.as_deref().unwrap_or(template.request.url());
-        self.mark_sent(admission);
-        let mut result = {
-            let mut sent =
-                Exchange { sender: self, admission, progress, url }.run(extensions).await;
-            if self.gates.isolates_request() {
-                sent = sent.and_then(isolation::refuse_stored);
-            }
-            let upload = template.is_streamed().then(|| Arc::clone(progress));
-            sent.map(|response| Box::new(Reply::new(response, timeouts, upload)))
-        };
-
-        let mut lacks_explanation = false;
-        if let Ok(reply) = &mut result {
-            if proxy::is_ambiguous(reply.head.status)
-                && let Some(extent) = proxy::to_explain(&reply.head.headers, reply.length)
-            {
-                reply.read_ahead(extent, timeouts).await;
-                lacks_explanation = !reply.has_read(extent);
-            }
-            if let Some(extent) = self.to_peek(reply) {
-                reply.read_ahead(extent, timeouts).await;
-            }
+    let mut lacks_explanation = false;
+    if let Ok(reply) = &mut result {
+        if template.is_streamed() {
+            reply.follow_upload(progress);
         }
-        let raw = RawResult { url, result: &result, progress, lacks_explanation };
-        let has_rate_limit = admission.permits.as_ref().is_some_and(Permits::has_rate_limit);
-        let (mut assessment, is_token_refused) = self.assess(&raw, has_rate_limit, context);
-        if let Ok(reply) = &mut result
-            && self.verifies_body(&assessment)
+        if proxy::is_ambiguous(reply.head.status)
+            && let Some(extent) = proxy::to_explain(&reply.head.headers, reply.length)
         {
-            if let Some(extent) = self.to_verify(reply) {
-                reply.read_ahead(extent, timeouts).await;
-            }
-            if let Some(kind) = reply.body_failure() {
-                assessment.body_broke(kind);
-            }
+            reply.read_ahead(extent, timeouts).await;
+            lacks_explanation = !reply.has_read(extent);
         }
-
-        let refused_token = admission.credential.as_ref().filter(|_| is_token_refused).cloned();
-        let end = Instant::now();
-        let feedback = Feedback {
-            assessment: &assessment,
-            head: result.as_ref().ok().map(|reply| &reply.head),
-            latency: end - admission.at,
-            end,
-            token: match (is_token_refused, context.after_refresh) {
-                (false, _) => TokenFeedback::NotRefused,
-                (true, false) => TokenFeedback::Refused,
-                (true, true) => TokenFeedback::RefusedAgain,
-            },
-        };
-        let (index, latency) = (admission.index, feedback.latency);
-        let reserved = self.gates.settle(admission, &feedback);
-        if let (Some(permits), Ok(reply)) = (admission.permits.take(), &mut result) {
-            reply.hold(permits);
-            if let Some(reserved) = reserved {
-                reply.head.extensions.insert(reserved);
-            }
+        let peek = plan.settings.classifier_peek;
+        if let Some(extent) = ReadAhead::to_peek(&reply.head.headers, reply.length, peek) {
+            reply.read_ahead(extent, timeouts).await;
         }
-        AttemptResult { index, endpoint, end, latency, result, assessment, refused_token }
     }
-
-    /// Tells the limits and the endpoint that the request is about to leave.
-    #[inline]
-    fn mark_sent(&self, admission: &mut Admission<'_>) {
-        if let Some(permits) = &mut admission.permits {
-            permits.mark_used();
+    let raw = RawResult { url, result: &result, progress, lacks_explanation };
+    let mut assessment = raw.assess(admission, context);
+    if let Ok(reply) = &mut result
+        && verifies_body(plan, &assessment)
+    {
+        let limit = plan.settings.read_ahead_limit;
+        if let Some(extent) = ReadAhead::to_verify(&reply.head.headers, reply.length, limit) {
+            reply.read_ahead(extent, timeouts).await;
         }
-        if let (Some(failover), Some(permit)) = (&self.gates.failover, &mut admission.endpoint) {
-            failover.sending_to(permit.endpoint);
-            permit.send(admission.at);
+        if let Some(kind) = reply.body_failure() {
+            assessment.body_broke(kind);
         }
     }
 
-    /// Whether a break in the body counts as a failure of this attempt. It does if the answer is
-    /// final, and a resend would get the same answer.
-    #[inline]
-    fn verifies_body(&self, assessment: &Assessment) -> bool {
-        matches!(assessment.class, Class::Success | Class::Permanent)
-            && !assessment.is_vetoed
-            && self.plan.idempotency.answer_repeats()
+    let end = Instant::now();
+    let latency = end - admission.at;
+    if assessment.class != Class::Success || assessment.error_kind.is_some() {
+        Timing(plan).judge(&mut assessment, latency);
     }
+    let headers = result.as_ref().ok().map(|reply| &reply.head.headers);
+    let reserved = settle(admission, &assessment, headers, latency, end);
+    if admission.permits.is_some() {
+        hand_over(admission, reserved, result.as_deref_mut().ok());
+    }
+    let refused_token = admission.credential.as_ref().filter(|_| assessment.refuses_token).cloned();
+    let index = admission.index;
+    AttemptResult { index, endpoint, end, latency, result, assessment, refused_token }
+}
 
-    #[inline]
-    fn to_peek(&self, reply: &Reply) -> Option<ReadAhead> {
-        ReadAhead::to_peek(&reply.head.headers, reply.length, self.plan.settings().classifier_peek)
+/// Gives a response the slots that its body holds, and the cost that its caller can settle.
+#[inline(never)]
+fn hand_over(admission: &mut Admission<'_>, reserved: Option<Reserved>, reply: Option<&mut Reply>) {
+    let (Some(permits), Some(reply)) = (admission.permits.take(), reply) else { return };
+    if reply.has_live_body() {
+        reply.hold(permits.into_body_slots());
     }
+    if let Some(reserved) = reserved {
+        reply.head.extensions.insert(reserved);
+    }
+}
 
-    #[inline]
-    fn to_verify(&self, reply: &Reply) -> Option<ReadAhead> {
-        ReadAhead::to_verify(
-            &reply.head.headers,
-            reply.length,
-            self.plan.settings().read_ahead_limit,
-        )
-    }
+/// Whether a break in the body counts as a failure of this attempt. It does if the answer is final,
+/// and a resend would get the same answer.
+fn verifies_body(plan: &Plan<'_>, assessment: &Assessment) -> bool {
+    matches!(assessment.class, Class::Success | Class::Permanent)
+        && !assessment.is_vetoed
+        && plan.idempotency.answer_repeats()
 }

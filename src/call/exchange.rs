@@ -7,62 +7,68 @@
 //! - We stopped a read's redirect unseen, to protect a credential. We send the read again with a
 //!   sealed body, which brings the redirect back to us.
 
+use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use futures_util::future::BoxFuture;
 use http::Extensions;
-use reqwest::{Request, Response};
-use reqwest_middleware::{Error, Result};
+use reqwest::Request;
+use reqwest_middleware::{Error, Next, Result};
 use tokio::time::{Instant, sleep_until};
 use url::Url;
 
-use super::admission::{Admission, within};
-use super::attempt::Sender;
+use super::admission::Admission;
+use super::admit::within;
 use crate::auth::Signed;
+use crate::idempotency::{Idempotency, Repeat};
 use crate::report::{ErrorKind, Refusal};
-use crate::retry::{Idempotency, Repeat};
 use crate::transport::{
-    AttemptProgress, AttemptTimer, Exposure, Outgoing, Redirects, Sign, Wrapping, in_memory,
-    refusal_error, send,
+    AttemptProgress, AttemptTimer, Exposure, Redirects, Reply, Sending, Sign, Wrapping, in_memory,
+    refusal_error,
 };
 use crate::util::secrets;
 
 /// What an attempt keeps from one of its requests to the next.
-pub(super) struct Exchange<'e, 'a> {
-    pub(super) sender: &'e Sender<'a>,
-    pub(super) admission: &'e mut Admission<'a>,
-    pub(super) progress: &'e Arc<AttemptProgress>,
+pub(crate) struct Exchange<'e, 'a> {
+    pub(crate) next: &'e Next<'e>,
+    pub(crate) admission: &'e mut Admission<'a>,
+    pub(crate) progress: &'e Arc<AttemptProgress>,
     /// The URL of the first request.
-    pub(super) url: &'e Url,
+    pub(crate) url: &'e Url,
 }
 
 impl Exchange<'_, '_> {
-    #[inline(always)]
-    pub(super) async fn run(mut self, extensions: &mut Extensions) -> Result<Response> {
-        let (plan, progress) = (self.sender.plan, self.progress);
+    pub(crate) async fn run(mut self, extensions: &mut Extensions) -> Result<Box<Reply>> {
+        let (plan, progress) = (self.admission.gates.plan, self.progress);
         let wrapping;
         let result = {
-            let alarm = pin!(sleep_until(plan.timeouts.first_alarm(self.admission.at)));
-            let timer = AttemptTimer { timeouts: &plan.timeouts, progress, alarm, url: self.url };
-            let sending = {
-                let signed = match self.admission.signed.take() {
-                    Some(signed) => *signed,
-                    None => Signed::not(self.sender.gates.stamp(self.admission)),
+            let mut sending = {
+                let (mut request, exposure) = match self.admission.signed.take() {
+                    Some(signed) => (signed.request, signed.exposure),
+                    None => (self.admission.stamp(), Exposure::None),
                 };
-                wrapping = self.wrapping(&signed.request);
-                send(self.sender.next.clone(), self.outgoing(signed, wrapping), extensions, timer)
+                wrapping = self.wrapping(&request);
+                let exposure = self.prepare(&mut request, exposure, wrapping);
+                Sending::start(self.next.clone(), request, exposure, progress, extensions)
             };
-            sending.await
+            let alarm = pin!(sleep_until(plan.timeouts.first_alarm(self.admission.at)));
+            let mut timer =
+                AttemptTimer { timeouts: &plan.timeouts, progress, alarm, url: self.url };
+            poll_fn(|cx| sending.poll(&mut timer, cx)).await
         };
         if progress.expects_our_client
             && !progress.signs.has(Sign::OurClient)
-            && result.as_ref().map_or_else(Error::is_request, |it| it.remote_addr().is_some())
+            && result.as_ref().map_or_else(Error::is_request, |reply| reply.has_peer())
         {
             plan.shared.clients.has_met_another.store(true, Relaxed);
         }
-        if result.as_ref().map_or_else(Error::is_middleware, |it| it.status().is_redirection()) {
-            return Box::pin(self.go_on(result, wrapping, extensions)).await;
+        if result
+            .as_ref()
+            .map_or_else(Error::is_middleware, |reply| reply.head.status.is_redirection())
+        {
+            return self.go_on(result, wrapping, extensions).await;
         }
         result
     }
@@ -71,7 +77,7 @@ impl Exchange<'_, '_> {
     /// nothing by itself.
     #[inline]
     fn wrapping(&self, request: &Request) -> Wrapping {
-        let plan = self.sender.plan;
+        let plan = self.admission.gates.plan;
         if self.progress.expects_our_client
             || plan.options.checkpoint().is_some_and(|checkpoint| checkpoint.seals_request())
         {
@@ -84,92 +90,96 @@ impl Exchange<'_, '_> {
         }
     }
 
-    #[inline]
     fn needs_clones(&self) -> bool {
-        self.sender.plan.shared.clients.needs_clones.load(Relaxed)
+        self.admission.gates.plan.shared.clients.needs_clones.load(Relaxed)
     }
 
     /// Whether the user has asked for more than reqwest gives, which resends a refused stream.
     fn must_leave_once(&self) -> bool {
-        let plan = self.sender.plan;
+        let plan = self.admission.gates.plan;
         match plan.repeat {
             Repeat::Never => plan.idempotency != Idempotency::KeyedWrite,
-            repeat => plan.settings().strict_rejections && !repeat.allows(plan.idempotency, true),
+            repeat => plan.settings.strict_rejections && !repeat.allows(plan.idempotency, true),
         }
     }
 
+    /// Wraps the body, and tells the attempt which redirects the request may follow. Gives the
+    /// `exposure` of the signature together with that of the token.
     #[inline]
-    fn outgoing(&self, Signed { request, exposure }: Signed, wrapping: Wrapping) -> Outgoing {
-        let plan = self.sender.plan;
+    fn prepare(&self, request: &mut Request, exposure: Exposure, wrapping: Wrapping) -> Exposure {
+        let plan = self.admission.gates.plan;
         let exposure = match &self.admission.credential {
             Some(token) if secrets::is_forwarded(&token.header) => Exposure::Forwarded,
             _ => exposure,
         };
         let is_write = plan.idempotency != Idempotency::Read;
-        let key = &plan.settings().idempotency_header;
-        let redirects = Redirects::of(&request, is_write, exposure, key);
-        Outgoing { request, wrapping, redirects, exposure }
+        let redirects =
+            Redirects::of(request, is_write, exposure, &plan.settings.idempotency_header);
+        self.progress.sending(wrapping.apply(request.body_mut(), self.progress), redirects);
+        exposure
     }
 
     #[cold]
-    async fn go_on(
-        &mut self,
-        mut result: Result<Response>,
+    fn go_on<'f>(
+        &'f mut self,
+        mut result: Result<Box<Reply>>,
         first_wrapping: Wrapping,
-        extensions: &mut Extensions,
-    ) -> Result<Response> {
-        let (plan, progress) = (self.sender.plan, self.progress);
-        let (mut wrapping, mut hops) = (first_wrapping, Vec::new());
-        loop {
-            match result {
-                Ok(response) => match self.next_hop(&response, wrapping, hops.len())? {
-                    Some(target) => {
-                        progress.signs.note(Sign::Hop);
-                        hops.push(target);
-                    }
-                    None => return Ok(response),
-                },
-                Err(error) => wrapping = self.other_wrapping(&error, wrapping).ok_or(error)?,
+        extensions: &'f mut Extensions,
+    ) -> BoxFuture<'f, Result<Box<Reply>>> {
+        Box::pin(async move {
+            let (plan, progress) = (self.admission.gates.plan, self.progress);
+            let (mut wrapping, mut hops) = (first_wrapping, Vec::new());
+            loop {
+                match result {
+                    Ok(reply) => match self.next_hop(&reply, wrapping, hops.len())? {
+                        Some(target) => {
+                            progress.signs.note(Sign::Hop);
+                            hops.push(target);
+                        }
+                        None => return Ok(reply),
+                    },
+                    Err(error) => wrapping = self.other_wrapping(&error, wrapping).ok_or(error)?,
+                }
+                let limit = plan.timeouts.wait_limit(Instant::now());
+                let signed = within(limit, self.make_request(hops.last())).await;
+                let Signed { mut request, exposure } =
+                    signed.map_err(|refusal| refusal_error(refusal, self.url))?;
+                let alarm = pin!(sleep_until(plan.timeouts.first_alarm(Instant::now())));
+                let mut timer =
+                    AttemptTimer { timeouts: &plan.timeouts, progress, alarm, url: self.url };
+                let exposure = self.prepare(&mut request, exposure, wrapping);
+                let mut sending =
+                    Sending::start(self.next.clone(), request, exposure, progress, extensions);
+                result = poll_fn(|cx| sending.poll(&mut timer, cx)).await;
+                if (first_wrapping, wrapping) == (Wrapping::Tracked, Wrapping::None)
+                    && result.is_ok()
+                {
+                    plan.shared.clients.needs_clones.store(true, Relaxed);
+                }
             }
-            let limit = plan.timeouts.wait_limit(Instant::now());
-            let signed = within(limit, self.make_request(hops.last())).await;
-            let signed = signed.map_err(|refusal| refusal_error(refusal, self.url))?;
-            let alarm = pin!(sleep_until(plan.timeouts.first_alarm(Instant::now())));
-            let timer = AttemptTimer { timeouts: &plan.timeouts, progress, alarm, url: self.url };
-            let outgoing = self.outgoing(signed, wrapping);
-            result = send(self.sender.next.clone(), outgoing, extensions, timer).await;
-            if (first_wrapping, wrapping) == (Wrapping::Tracked, Wrapping::None) && result.is_ok() {
-                plan.shared.clients.needs_clones.store(true, Relaxed);
-            }
-        }
+        })
     }
 
     /// A redirect is ours to deal with if our policy is in force, or if our wrapping has kept it
     /// from the user's policy.
-    fn next_hop(
-        &self,
-        response: &Response,
-        wrapping: Wrapping,
-        hops: usize,
-    ) -> Result<Option<Url>> {
+    fn next_hop(&self, reply: &Reply, wrapping: Wrapping, hops: usize) -> Result<Option<Url>> {
         let (signs, redirects) = (&self.progress.signs, self.progress.redirects());
         // If reqwest has followed a redirect with a sealed write, this is the answer to a GET.
         let has_become_get = self.progress.is_write
-            && (signs.has(Sign::SelfWake)
-                || (hops == 0 && response.url().path() != self.url.path()));
+            && (signs.has(Sign::SelfWake) || (hops == 0 && reply.url.path() != self.url.path()));
         let is_held_by_us = wrapping == Wrapping::Sealed
-            && redirects.keeps_body(response.status())
+            && redirects.keeps_body(reply.head.status)
             && !has_become_get;
         if signs.has(Sign::KeepsRedirects) || !(signs.has(Sign::OurPolicy) || is_held_by_us) {
             return Ok(None);
         }
-        let is_replayable = self.sender.plan.template.is_replayable();
-        redirects.next_hop(response, self.url, hops, is_replayable, signs)
+        let is_replayable = self.admission.gates.plan.template.is_replayable();
+        redirects.next_hop(reply, self.url, hops, is_replayable, signs)
     }
 
     /// The wrapping with which to send the request once more, if `error` may be due to the last.
     fn other_wrapping(&self, error: &Error, wrapping: Wrapping) -> Option<Wrapping> {
-        let (plan, progress) = (self.sender.plan, self.progress);
+        let (plan, progress) = (self.admission.gates.plan, self.progress);
         match (error.is_middleware().then(|| ErrorKind::of(error))?, wrapping) {
             (ErrorKind::Redirect, Wrapping::None | Wrapping::Tracked) => {
                 let was_stopped = progress.signs.has(Sign::SelfWake);
@@ -188,15 +198,15 @@ impl Exchange<'_, '_> {
     }
 
     async fn make_request(&mut self, url: Option<&Url>) -> std::result::Result<Signed, Refusal> {
-        let Sender { plan, gates, .. } = self.sender;
+        let plan = self.admission.gates.plan;
         self.admission.upload = plan.template.upload().await?.map(Box::new);
-        let mut request = gates.stamp(self.admission);
+        let mut request = self.admission.stamp();
         if let Some(url) = url {
             url.clone_into(request.url_mut());
         }
         match &self.admission.host.signer {
             Some(signer) => signer.sign(request, plan.options.partition()).await,
-            None => Ok(Signed::not(request)),
+            None => Ok(Signed { request, exposure: Exposure::None }),
         }
     }
 }

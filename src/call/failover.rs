@@ -11,26 +11,26 @@ use std::time::Duration;
 use tokio::time::Instant;
 use url::Url;
 
-use super::gates::{HostGates, circuit_open};
+use super::host::Host;
 use super::plan::Plan;
 use crate::auth;
 use crate::balance::{Endpoint, EndpointPermit, EndpointSet, Endpoints, Probing};
 use crate::config::Affinity;
-use crate::report::{ConfigError, Refusal, require};
-use crate::retry::{Assessment, Effect, Idempotency, OtherEndpoint, method};
-use crate::state::Partition;
+use crate::idempotency::{Idempotency, method};
+use crate::report::{Assessment, ConfigError, Effect, Refusal, require};
+use crate::retry::OtherEndpoint;
 use crate::telemetry::Event;
 use crate::util::origin;
 use crate::util::secrets::Grade;
 use crate::util::sync::Lock;
 
-pub(super) struct Failover<'a> {
+pub(crate) struct Failover<'a> {
     plan: &'a Plan<'a>,
-    pub(super) endpoints: &'a Endpoints,
+    pub(crate) endpoints: &'a Endpoints,
     /// One for each endpoint, made when the call first goes there.
-    hosts: Box<[OnceLock<HostGates>]>,
+    hosts: Box<[OnceLock<Host>]>,
     /// A copy of the request at a second endpoint would do no harm.
-    pub(super) moves_freely: bool,
+    pub(crate) moves_freely: bool,
     sets: Lock<EndpointSets>,
 }
 
@@ -44,7 +44,7 @@ struct EndpointSets {
 
 impl<'a> Failover<'a> {
     #[inline(never)]
-    pub(super) fn new(plan: &'a Plan<'a>, endpoints: &'a Endpoints) -> Box<Self> {
+    pub(crate) fn new(plan: &'a Plan<'a>, endpoints: &'a Endpoints) -> Box<Self> {
         let moves_freely = match plan.idempotency {
             Idempotency::Read | Idempotency::IdempotentWrite => true,
             Idempotency::KeyedWrite => {
@@ -57,12 +57,12 @@ impl<'a> Failover<'a> {
     }
 
     /// Works out where the call may go. Fails if that is nowhere.
-    pub(super) fn start(&self) -> Result<(), ConfigError> {
+    pub(crate) fn start(&self) -> Result<(), ConfigError> {
         let (endpoints, wanted) = (self.endpoints, self.wanted()?);
         let allowed = self.without_other_accounts(self.without_untrusted(wanted)?)?;
         let next = match self.plan.options.affinity() {
             Some(Affinity::Preferred(name)) => {
-                endpoints.filter(allowed, |it| it.name.url == name.url && is_in_use(it))
+                endpoints.filter(allowed, |other| other.name.url == name.url && is_in_use(other))
             }
             _ => EndpointSet::default(),
         };
@@ -76,11 +76,12 @@ impl<'a> Failover<'a> {
         let plan = self.plan;
         let endpoints = self.endpoints;
         let all = self.endpoints.all();
-        let at = |url: Option<&Url>| endpoints.filter(all, |it| Some(&it.name.url) == url);
-        let earlier = plan.options.overrides().map_or(Effect::None, |it| it.earlier);
+        let at =
+            |url: Option<&Url>| endpoints.filter(all, |endpoint| Some(&endpoint.name.url) == url);
+        let earlier = plan.options.overrides().map_or(Effect::None, |options| options.earlier);
         match plan.options.affinity() {
             Some(Affinity::Only(url)) => {
-                Some(at(url.valid())).filter(|it| !it.is_empty()).ok_or_else(|| not_listed(url))
+                Some(at(url.valid())).filter(|set| !set.is_empty()).ok_or_else(|| not_listed(url))
             }
             _ if self.moves_freely => Ok(all),
             // If that endpoint is gone, the checkpoint decides whether another will do.
@@ -106,7 +107,7 @@ impl<'a> Failover<'a> {
         let Some(untrusted) = endpoints.members(wanted.without(trusted)).next() else {
             return Ok(wanted);
         };
-        let (request, key) = (plan.request(), &plan.settings().idempotency_header);
+        let (request, key) = (plan.request(), &plan.settings.idempotency_header);
         let has_credential = Grade::WellKnown.headers(request.headers(), key).next().is_some()
             || Grade::WellKnown.parameters(request.url()).next().is_some();
         // A refresher's request has its secret in the body.
@@ -138,32 +139,32 @@ impl<'a> Failover<'a> {
     }
 
     /// Chooses the endpoint of the next attempt, among those whose circuit would let it through.
-    pub(super) fn choose_endpoint(
+    pub(crate) fn choose_endpoint(
         &self,
         is_first: bool,
         now: Instant,
     ) -> Result<EndpointPermit<'a>, Refusal> {
-        let unblocked = self.unblocked(now).map_err(circuit_open)?;
+        let unblocked = self.unblocked(now).map_err(Refusal::circuit_open)?;
         let EndpointSets { tried, next, .. } = *self.sets.lock();
         let probing = match is_first {
             true if self.plan.can_fail_over(self.moves_freely) => Probing::WhenDue,
             true => Probing::Rarely,
             false => Probing::Never,
         };
-        let candidates = self.endpoints.filter(unblocked, |it| next.contains(it)).or(unblocked);
+        let candidates =
+            self.endpoints.filter(unblocked, |endpoint| next.contains(endpoint)).or(unblocked);
         let permit = self.endpoints.choose(candidates, tried, probing, now);
         Ok(permit.expect("`unblocked` gives at least one"))
     }
 
     /// The allowed endpoints whose circuits would let an attempt through. If there are none, it
     /// gives the shortest wait.
-    pub(super) fn unblocked(&self, now: Instant) -> Result<EndpointSet, Duration> {
-        let partition = Partition { origin: None, name: self.plan.options.partition() };
+    pub(crate) fn unblocked(&self, now: Instant) -> Result<EndpointSet, Duration> {
         let mut unblocked = EndpointSet::default();
         let mut wait = Duration::MAX;
         for endpoint in self.endpoints.members(self.sets.lock().allowed) {
             let target = &self.plan.options.target;
-            let circuit = target.existing_circuit(&endpoint.state.circuits, partition);
+            let circuit = target.existing_circuit_at(endpoint, self.plan.options.partition());
             match circuit.map_or(Ok(()), |circuit| circuit.check(now)) {
                 Ok(()) => unblocked = unblocked.with(EndpointSet::of(endpoint)),
                 Err(left) => wait = wait.min(left),
@@ -172,28 +173,33 @@ impl<'a> Failover<'a> {
         if unblocked.is_empty() { Err(wait) } else { Ok(unblocked) }
     }
 
-    pub(super) fn host(&self, endpoint: &Endpoint) -> &HostGates {
-        self.hosts[endpoint.name.index].get_or_init(|| HostGates::at(self.plan, endpoint))
+    pub(crate) fn host(&self, endpoint: &Endpoint) -> &Host {
+        self.hosts[endpoint.name.index].get_or_init(|| Host::at(self.plan, endpoint))
     }
 
-    /// The gates of the endpoints that the call has gone to.
-    pub(super) fn hosts(&self) -> impl Iterator<Item = &HostGates> {
+    /// The endpoints that the call has gone to.
+    pub(crate) fn hosts(&self) -> impl Iterator<Item = &Host> {
         self.hosts.iter().filter_map(OnceLock::get)
     }
 
-    pub(super) fn sending_to(&self, endpoint: &Endpoint) {
+    #[inline(never)]
+    pub(crate) fn any_host(&self, holds: fn(&Host) -> bool) -> bool {
+        self.hosts().any(holds)
+    }
+
+    pub(crate) fn sending_to(&self, endpoint: &Endpoint) {
         let sets = &mut *self.sets.lock();
         sets.tried = sets.tried.with(EndpointSet::of(endpoint));
         sets.next = EndpointSet::default();
     }
 
     /// Whether the API has an endpoint in use besides this one.
-    pub(super) fn has_other_endpoint(&self, endpoint: &Endpoint) -> bool {
+    pub(crate) fn has_other_endpoint(&self, endpoint: &Endpoint) -> bool {
         self.endpoints.list.iter().any(|other| !ptr::eq(other, endpoint) && is_in_use(other))
     }
 
     /// Takes an attempt that did not succeed, and tells whether the next can go elsewhere.
-    pub(super) fn failed(
+    pub(crate) fn failed(
         &self,
         at: &Endpoint,
         assessment: &Assessment,
@@ -217,16 +223,16 @@ impl<'a> Failover<'a> {
     }
 
     /// Sends the next attempt to `endpoint` again.
-    pub(super) fn return_to(&self, endpoint: &Endpoint) {
+    pub(crate) fn return_to(&self, endpoint: &Endpoint) {
         self.sets.lock().next = EndpointSet::of(endpoint);
     }
 
     /// Whether the call could go on without the token that `endpoint` needs.
-    pub(super) fn can_do_without_token_of(&self, endpoint: &Endpoint) -> bool {
+    pub(crate) fn can_do_without_token_of(&self, endpoint: &Endpoint) -> bool {
         !self.with_other_tokens(endpoint).is_empty()
     }
 
-    pub(super) fn do_without_token_of(&self, endpoint: &Endpoint) {
+    pub(crate) fn do_without_token_of(&self, endpoint: &Endpoint) {
         let others = self.with_other_tokens(endpoint);
         let sets = &mut *self.sets.lock();
         sets.allowed = others.or(sets.allowed);
@@ -242,9 +248,11 @@ impl<'a> Failover<'a> {
 
 /// For an API without endpoints, checks that the call asks for none but the API's own URL.
 #[cold]
-pub(super) fn check_without_endpoints(affinity: &Affinity, url: &Url) -> Result<(), ConfigError> {
+pub(crate) fn check_without_endpoints(affinity: &Affinity, url: &Url) -> Result<(), ConfigError> {
     match affinity {
-        Affinity::Only(only) if only.valid().and_then(|it| origin::below(url, it)).is_none() => {
+        Affinity::Only(only)
+            if only.valid().and_then(|base| origin::below(url, base)).is_none() =>
+        {
             Err(not_listed(only))
         }
         _ => Ok(()),

@@ -1,4 +1,4 @@
-//! Everything about a call that is fixed before its first attempt: settings, deadline and key.
+//! Everything about a call that is fixed before its first attempt: settings, state, deadline and key.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -8,65 +8,66 @@ use http::{Extensions, HeaderValue, Method};
 use reqwest::Request;
 use tokio::time::Instant;
 
+use super::options::ResolvedOptions;
 use crate::auth;
 use crate::balance::Endpoint;
-use crate::client::Shared;
-use crate::config::{CallOptions, ResolvedOptions, Settings, Target};
-use crate::retry::{Hedge, Idempotency, Repeat, RetryRules, key};
-use crate::scope;
+use crate::config::Settings;
+use crate::idempotency::{Idempotency, Repeat, key};
+use crate::retry::{Hedge, RetryRules};
+use crate::target::{Cells, Shared, Target};
 use crate::telemetry::{CallLabels, Event};
-use crate::transport::{OuterAttempt, Template, Timeouts, missing_from};
+use crate::transport::{OuterAttempt, Template, Timeouts};
 
-pub(super) struct Plan<'a> {
-    pub(super) shared: &'a Shared,
-    pub(super) start: Instant,
-    pub(super) options: ResolvedOptions,
-    pub(super) template: Template<'a>,
-    pub(super) timeouts: Timeouts,
-    pub(super) key: Option<HeaderValue>,
-    pub(super) idempotency: Idempotency,
-    pub(super) repeat: Repeat,
+pub(crate) struct Plan<'a> {
+    pub(crate) shared: &'a Shared,
+    pub(crate) start: Instant,
+    pub(crate) options: &'a ResolvedOptions,
+    /// The target's settings at the call's start, with the call's options on top.
+    pub(crate) settings: &'a Settings,
+    pub(crate) cells: Cells<'a>,
+    pub(crate) template: Template<'a>,
+    pub(crate) timeouts: Timeouts,
+    has_key: bool,
+    pub(crate) idempotency: Idempotency,
+    pub(crate) repeat: Repeat,
     /// Another `Resilience`, earlier in the stack, does the retrying and the reporting.
-    pub(super) is_nested: bool,
+    pub(crate) is_nested: bool,
 }
 
 impl<'a> Plan<'a> {
     #[inline]
-    pub(super) fn new(
+    pub(crate) fn new(
         shared: &'a Shared,
+        options: &'a ResolvedOptions,
         request: &'a mut Request,
         extensions: &Extensions,
+        carried: Option<&Extensions>,
     ) -> Self {
-        let start = Instant::now();
+        let (start, settings) = (Instant::now(), options.settings());
         let outer = OuterAttempt::of(extensions);
-        let target = shared.target(request);
-        let mut carried = missing_from(extensions, request).unwrap_or_default();
-        let built_with = carried.remove::<CallOptions>().map(|it| it.over(extensions.get()));
-        let own = built_with.as_ref().or_else(|| extensions.get());
-        let factory = extensions.get().or_else(|| carried.get());
-        let options = ResolvedOptions::new(target, scope::current(), own);
-        let key = attach_key(request, &options, outer.is_some());
+        let factory = extensions.get().or_else(|| carried?.get());
+        let has_key = attach_key(request, options, outer.is_some());
         Self {
             shared,
             start,
+            options,
+            settings,
+            cells: options.target.cells_of(request.url(), options.partition(), start),
             timeouts: options.timeouts(request.timeout().copied(), start),
-            idempotency: Idempotency::of(request.method(), key.is_some(), options.is_read_only()),
+            idempotency: Idempotency::of(request.method(), has_key, options.is_read_only()),
             repeat: options.repeat().capped(outer.map(|outer| outer.repeat)),
             is_nested: outer.is_some(),
-            template: Template::new(request, factory, options.settings().replay_limit),
-            options,
-            key,
+            template: Template::new(request, factory, settings.replay_limit),
+            has_key,
         }
     }
 
-    #[inline]
-    pub(super) fn request(&self) -> &Request {
+    pub(crate) fn request(&self) -> &Request {
         self.template.request
     }
 
-    #[inline]
-    pub(super) fn settings(&self) -> &Settings {
-        self.options.settings()
+    pub(crate) fn key(&self) -> Option<&HeaderValue> {
+        self.has_key.then(|| self.request().headers().get(&self.settings.idempotency_header))?
     }
 
     /// The request's target under the settings that are in force now.
@@ -74,8 +75,7 @@ impl<'a> Plan<'a> {
     /// A call keeps the settings that it started with, except for its limits and the kill switch.
     /// Operators change those to protect a server, so they must apply to every request not yet
     /// sent.
-    #[inline]
-    pub(super) fn current_target(&self) -> Cow<'_, Arc<Target>> {
+    pub(crate) fn current_target(&self) -> Cow<'_, Arc<Target>> {
         if self.shared.is_current(&self.options.target) {
             Cow::Borrowed(&self.options.target)
         } else {
@@ -84,26 +84,29 @@ impl<'a> Plan<'a> {
     }
 
     /// The time from the call's start to its deadline, if it has one.
-    #[inline]
-    pub(super) fn time_allowed(&self) -> Option<Duration> {
+    pub(crate) fn time_allowed(&self) -> Option<Duration> {
         Some(self.timeouts.deadline?.at - self.start)
     }
 
-    pub(super) fn retry_rules(&self) -> RetryRules<'_> {
+    /// The longest that the call's timeouts let an attempt take.
+    pub(crate) fn time_for_attempt(&self) -> Duration {
+        self.time_allowed().map_or(self.timeouts.read, |time| time.min(self.timeouts.read))
+    }
+
+    pub(crate) fn retry_rules(&self) -> RetryRules<'_> {
         RetryRules {
             repeat: self.repeat,
             idempotency: self.idempotency,
-            backoff: self.options.backoff(),
+            backoff: &self.settings.backoff,
             max_attempts: if self.is_single_attempt() { 1 } else { self.options.max_attempts() },
-            max_retries_on_500: self.settings().max_retries_on_500,
-            max_retry_after: self.settings().max_retry_after,
+            max_retries_on_500: self.settings.max_retries_on_500,
+            max_retry_after: self.settings.max_retry_after,
         }
     }
 
     /// The hedge settings, if this request may be hedged.
-    #[inline]
-    pub(super) fn hedge(&self) -> Option<&Hedge> {
-        let hedge = self.options.hedge()?;
+    pub(crate) fn hedge(&self) -> Option<&Hedge> {
+        let hedge = self.settings.hedge.as_ref()?;
         let is_read =
             self.idempotency == Idempotency::Read && self.request().method() != Method::TRACE;
         let can_race = self.repeat.allows(self.idempotency, true) && !self.template.is_streamed();
@@ -111,7 +114,7 @@ impl<'a> Plan<'a> {
     }
 
     /// Whether the call would get another attempt at another endpoint, if its first one failed.
-    pub(super) fn can_fail_over(&self, moves_freely: bool) -> bool {
+    pub(crate) fn can_fail_over(&self, moves_freely: bool) -> bool {
         let RetryRules { repeat, idempotency, max_attempts, .. } = self.retry_rules();
         // An endpoint may hang, and a stream may turn out too long to replay.
         let has_time = self.time_allowed().is_none_or(|time| time > self.timeouts.read);
@@ -126,52 +129,52 @@ impl<'a> Plan<'a> {
 
     /// An inner `Resilience` leaves URLs to the outer one, to which a change would look like a
     /// redirect.
-    #[inline]
-    pub(super) fn hides_urls(&self) -> bool {
-        !self.is_nested && !self.settings().full_urls_in_errors
+    pub(crate) fn hides_urls(&self) -> bool {
+        !self.is_nested && !self.settings.full_urls_in_errors
     }
 
-    #[inline]
-    pub(super) fn labels(&self) -> CallLabels<'_> {
-        CallLabels::new(self.request(), &self.options)
+    pub(crate) fn labels(&self) -> CallLabels<'_> {
+        CallLabels::new(self.request(), self.options)
     }
 
-    #[inline]
-    pub(super) fn emit(&self, event: Event<'_>) {
+    pub(crate) fn emit(&self, event: Event<'_>) {
         self.shared.telemetry.emit(&self.labels(), event);
     }
 
-    pub(super) fn emit_at(&self, endpoint: Option<&Endpoint>, event: Event<'_>) {
-        self.shared.telemetry.emit(&self.labels().at(endpoint.map(|it| &*it.name)), event);
+    pub(crate) fn emit_at(&self, endpoint: Option<&Endpoint>, event: Event<'_>) {
+        self.shared.telemetry.emit(&self.labels().at(endpoint.map(|at| &*at.name)), event);
     }
 }
 
-/// Puts the call's idempotency key, if it has one, in the header that the API reads.
-#[inline]
-fn attach_key(
-    request: &mut Request,
-    options: &ResolvedOptions,
-    is_nested: bool,
-) -> Option<HeaderValue> {
-    let header = &options.settings().idempotency_header;
-    let from_options = options.overrides().and_then(|it| it.key.as_ref()?.as_ref());
+/// Puts the call's idempotency key, if it has one, in the header that the API reads. Tells whether it
+/// has one.
+fn attach_key(request: &mut Request, options: &ResolvedOptions, is_nested: bool) -> bool {
     let is_write = key::is_needed(request.method()) && !options.is_read_only();
     let needs_one = is_write && generates_keys(options) && !is_nested;
-    let mut key = match key::supplied(request.headers(), header, from_options) {
-        Some(key) => key.clone(),
-        None if needs_one => key::generate()?,
-        None => return None,
-    };
+    let from_options = options.overrides().and_then(|options| options.key.as_ref()?.as_ref());
+    let header = &options.settings().idempotency_header;
+    let supplied = key::supplied(request.headers(), header, from_options).cloned();
+    (supplied.is_some() || needs_one) && insert_key(request, options, supplied, needs_one)
+}
+
+#[inline(never)]
+fn insert_key(
+    request: &mut Request,
+    options: &ResolvedOptions,
+    supplied: Option<HeaderValue>,
+    needs_one: bool,
+) -> bool {
+    let Some(mut key) = supplied.or_else(key::generate) else { return false };
     if let Some(checkpoint) = options.checkpoint().filter(|_| needs_one) {
         key = checkpoint.keep_key(key);
     }
-    request.headers_mut().insert(header, key.clone());
-    Some(key)
+    request.headers_mut().insert(&options.settings().idempotency_header, key);
+    true
 }
 
 /// An API's promise to honour keys does not cover its token endpoint. A key would make a
 /// refresher's POST look safe to resend, and a refresh token may work only once.
 fn generates_keys(options: &ResolvedOptions) -> bool {
-    let asked = options.overrides().and_then(|it| it.generate_key);
+    let asked = options.given().and_then(|layer| layer.idempotency_keys);
     asked.unwrap_or_else(|| options.settings().idempotency_keys && !auth::in_refresher())
 }

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::gates::{Gates, check_kill_switch};
-use crate::auth;
-use crate::config::Target;
+use super::plan::Plan;
+use super::timing::Timing;
 use crate::limit::{Chain, Demand, Permits, Places, Priority, Resource, Wait, Waiter};
 use crate::report::Refusal;
+use crate::state::Partition;
+use crate::target::Target;
 use crate::transport::{Deadline, OuterAttempt};
 use crate::util::hook;
 use crate::util::time::after;
@@ -18,85 +19,86 @@ use crate::util::time::after;
 /// However short `max_queue_wait` is, a call gives the store of a shared limit this long to answer.
 const TIME_FOR_STORE: Duration = Duration::from_millis(100);
 
-impl Gates<'_> {
-    /// Takes a permit from each limit of `target`, if none makes the call wait.
-    #[inline]
-    pub(super) fn try_permits(
-        &self,
-        target: &Target,
-        now: Instant,
-    ) -> Result<Option<Permits>, Refusal> {
-        let demand = self.demand();
-        Ok(self.chain(target, demand, now)?.try_acquire(demand, now))
-    }
+/// Takes a permit from each limit of `target`, if none makes the call wait.
+#[inline]
+pub(crate) fn try_permits(
+    plan: &Plan<'_>,
+    target: &Target,
+    now: Instant,
+) -> Result<Option<Permits>, Refusal> {
+    let demand = demand(plan);
+    Ok(chain(plan, target, demand, now)?.try_acquire(demand, now))
+}
 
-    /// Waits for a permit from each limit. Whenever the call wakes, it looks its limits up again,
-    /// and works out again how much time it needs to finish.
-    pub(super) async fn wait_for_permits(&self, limit: Deadline) -> Result<Permits, Refusal> {
-        let arrived = Instant::now();
-        let waiter = self.waiter(arrived);
-        let mut places = Places::new(Arc::clone(&waiter));
-        // It is made before the target is read, so that no reload can fall between the two. It is
-        // kept until it fires, so that a reload wakes calls in the order in which they arrived.
-        let mut reloaded = pin!(self.plan.shared.reloaded.notified());
-        loop {
-            let target = self.plan.current_target();
-            let now = Instant::now();
-            check_kill_switch(&target)?;
-            let latest = self.latest_start(limit, now).at;
-            let until =
-                self.max_queue_wait(&target).map_or(latest, |it| after(arrived, it).min(latest));
-            match places.advance(self.chain(&target, waiter.demand, now)?, until, now) {
-                Wait::Over(permits) => return Ok(permits),
-                Wait::Until(time) => tokio::select! {
-                    biased;
-                    () = &mut reloaded => reloaded.set(self.plan.shared.reloaded.notified()),
-                    () = waiter.sleep_until(time) => {}
-                },
-                Wait::Refused { by, retry_after } => {
-                    return Err(Refusal::Limited { by, retry_after, is_max_wait: until < latest });
-                }
+/// Waits for a permit from each limit. Whenever the call wakes, it looks its limits up again,
+/// and works out again how much time it needs to finish.
+pub(crate) async fn wait_for_permits(plan: &Plan<'_>, limit: Deadline) -> Result<Permits, Refusal> {
+    let arrived = Instant::now();
+    let waiter = waiter(plan, arrived);
+    let mut places = Places::new(Arc::clone(&waiter));
+    // It is made before the target is read, so that no reload can fall between the two. It is
+    // kept until it fires, so that a reload wakes calls in the order in which they arrived.
+    let mut reloaded = pin!(plan.shared.reloaded.notified());
+    loop {
+        let target = plan.current_target();
+        let now = Instant::now();
+        target.check_kill_switch()?;
+        let latest = Timing(plan).latest_start(limit, now).at;
+        let until =
+            max_queue_wait(plan, &target).map_or(latest, |wait| after(arrived, wait).min(latest));
+        match places.advance(chain(plan, &target, waiter.demand, now)?, until, now) {
+            Wait::Over(permits) => return Ok(permits),
+            Wait::Until(time) => tokio::select! {
+                biased;
+                () = &mut reloaded => reloaded.set(plan.shared.reloaded.notified()),
+                () = waiter.sleep_until(time) => {}
+            },
+            Wait::Refused { by, retry_after } => {
+                return Err(Refusal::Limited { by, retry_after, is_max_wait: until < latest });
             }
         }
     }
+}
 
-    fn max_queue_wait(&self, target: &Target) -> Option<Duration> {
-        let wait = self.plan.options.max_queue_wait()?;
-        Some(if target.has_shared_limit() { wait.max(TIME_FOR_STORE) } else { wait })
-    }
+fn max_queue_wait(plan: &Plan<'_>, target: &Target) -> Option<Duration> {
+    let wait = plan.settings.max_queue_wait?;
+    Some(if target.limits.iter().any(|limit| limit.is_shared) {
+        wait.max(TIME_FOR_STORE)
+    } else {
+        wait
+    })
+}
 
-    pub(super) fn waiter(&self, now: Instant) -> Arc<Waiter> {
-        Waiter::new(self.plan.shared.next_waiter(), self.demand(), now)
-    }
+pub(crate) fn waiter(plan: &Plan<'_>, now: Instant) -> Arc<Waiter> {
+    Waiter::new(plan.shared.next_waiter(), demand(plan), now)
+}
 
-    #[inline]
-    fn demand(&self) -> Demand {
-        let is_awaited =
-            auth::in_refresher() || hook::is_running() || OuterAttempt::is_of(self.plan.shared);
-        let priority = if is_awaited {
-            Priority::Hook
-        } else if self.plan.options.is_background() {
-            Priority::Background
-        } else {
-            Priority::Normal
-        };
-        Demand { priority, cost: self.plan.options.cost() }
-    }
+fn demand(plan: &Plan<'_>) -> Demand {
+    let is_awaited = hook::is_running() || OuterAttempt::is_of(&plan.shared.clients);
+    let priority = if is_awaited {
+        Priority::Hook
+    } else if plan.settings.background {
+        Priority::Background
+    } else {
+        Priority::Normal
+    };
+    Demand { priority, cost: plan.settings.cost }
+}
 
-    #[inline]
-    pub(super) fn resource(&self) -> Resource<'_> {
-        let request = self.plan.request();
-        let pattern = self.plan.settings().route_pattern.as_deref();
-        Resource { path: pattern.unwrap_or_else(|| request.url().path()), method: request.method() }
-    }
+pub(crate) fn resource<'a>(plan: &'a Plan<'_>) -> Resource<'a> {
+    let request = plan.request();
+    let pattern = plan.options.target.route.as_ref().map(|route| &*route.pattern);
+    Resource { path: pattern.unwrap_or_else(|| request.url().path()), method: request.method() }
+}
 
-    #[inline]
-    fn chain(&self, target: &Target, demand: Demand, now: Instant) -> Result<Chain, Refusal> {
-        let url = self.plan.request().url();
-        let name = self.plan.options.partition();
-        let chain = target.with_partition(url, name, |partition| {
-            target.chain(partition, demand, self.resource(), now)
-        });
-        Ok(chain?)
-    }
+#[inline]
+fn chain(plan: &Plan<'_>, target: &Target, demand: Demand, now: Instant) -> Result<Chain, Refusal> {
+    let (url, name) = (plan.request().url(), plan.options.partition());
+    // A reload may have moved the request to another API.
+    let moved = (!Arc::ptr_eq(&target.cells, &plan.options.target.cells))
+        .then(|| target.cells_of(url, name, now));
+    let cells = moved.as_ref().unwrap_or(&plan.cells);
+    let origin = target.origin_key(url);
+    let partition = Partition { origin: origin.as_deref(), name };
+    Ok(target.chain(cells, partition, demand, resource(plan), now)?)
 }

@@ -4,18 +4,25 @@ use std::pin::{Pin, pin};
 
 use futures_util::future::{Either, select};
 use http::Extensions;
+use reqwest_middleware::Next;
 use tokio::time::{Instant, timeout};
 
-use super::attempt::{AttemptContext, Sender};
+use super::admit::admit_hedge;
+use super::assess::AttemptContext;
+use super::attempt;
+use super::gates::Gates;
 use super::recorder::Recorder;
 use super::result::AttemptResult;
-use crate::retry::{Class, Hedge, HedgeDelay};
+use super::timing::Timing;
+use crate::report::Class;
+use crate::retry::{Hedge, HedgeDelay};
 
 /// Gives the result that counts. The other attempt, if there was one, is dropped.
 ///
 /// `extensions` is a copy for the hedge, since the `original` has borrowed the call's.
-pub(super) async fn run<'a>(
-    sender: &Sender<'a>,
+pub(crate) async fn run<'a>(
+    gates: &'a Gates<'a>,
+    next: &Next<'_>,
     mut original: Pin<&mut impl Future<Output = AttemptResult<'a>>>,
     context: AttemptContext,
     hedge: &Hedge,
@@ -25,33 +32,33 @@ pub(super) async fn run<'a>(
     let index = recorder.next_index();
     let started = recorder.last_event;
     if index == 1 {
-        sender.gates.budget.hedges.lock().earn(hedge);
+        gates.plan.cells.own.budget.hedges.lock().earn(hedge);
     }
     let delay = match hedge.delay {
         HedgeDelay::Fixed(delay) => Some(delay),
-        HedgeDelay::Percentile(percentile) => sender.gates.percentile(percentile, started),
+        HedgeDelay::Percentile(percentile) => Timing(gates.plan).percentile(percentile, started),
     };
     let Some(delay) = delay else { return original.await };
     if let Ok(result) = timeout(delay, &mut original).await {
         return result;
     }
     Box::pin(async {
-        let admitting = pin!(sender.gates.admit_hedge(index, Instant::now()));
+        let admitting = pin!(admit_hedge(gates, index, Instant::now()));
         // The original comes first, so that no hedge starts once it has ended.
         let mut admission = match select(&mut original, admitting).await {
             Either::Left((result, _)) => return result,
             Either::Right((Some(admission), _)) => admission,
             Either::Right((None, original)) => return original.await,
         };
-        let progress = sender.track(&admission, &extensions);
+        let progress = attempt::track(&admission, &extensions);
         recorder.begin(&progress, &admission);
-        let hedged = pin!(sender.attempt(&mut admission, &progress, context, &mut extensions));
+        let hedged = pin!(attempt::run(&mut admission, &progress, context, next, &mut extensions));
         let (first, slower) = match select(original, hedged).await {
-            Either::Left((first, _)) if first.is_answer() => return first,
-            Either::Right((first, _)) if first.is_answer() => {
+            Either::Left((first, _)) if first.assessment.is_answer() => return first,
+            Either::Right((first, _)) if first.assessment.is_answer() => {
                 if let HedgeDelay::Percentile(_) = hedge.delay {
                     // Without the attempts that lose, the percentile would keep falling.
-                    sender.gates.record_latency(first.end - started, false, first.end);
+                    Timing(gates.plan).record_latency(first.end - started, false, first.end);
                 }
                 return first;
             }

@@ -7,17 +7,19 @@ use http::Extensions;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::Stop;
 use super::admission::Admission;
 use super::failover::Failover;
 use super::plan::Plan;
 use super::result::AttemptResult;
-use crate::report::{Attempt, Cause, ErrorKind, History, HistoryHandle, StopReason};
-use crate::retry::{AssessmentSummary, Effect, Idempotency};
+use super::stop::Stop;
+use crate::idempotency::Idempotency;
+use crate::report::{
+    Assessment, Attempt, Cause, Effect, ErrorKind, History, HistoryHandle, StopReason,
+};
 use crate::telemetry::Event;
 use crate::transport::AttemptProgress;
 
-pub(super) struct Recorder<'a> {
+pub(crate) struct Recorder<'a> {
     plan: &'a Plan<'a>,
     handle: Option<HistoryHandle>,
     attempts: SmallVec<[Attempt; 1]>,
@@ -25,10 +27,9 @@ pub(super) struct Recorder<'a> {
     in_flight: [Option<InFlight>; 2],
     /// The last attempt whose result counted.
     latest: Option<usize>,
-    pub(super) last_event: Instant,
-    retry_after: Option<Duration>,
-    last: Option<AssessmentSummary>,
-    pub(super) effect: Effect,
+    pub(crate) last_event: Instant,
+    last: Option<Assessment>,
+    pub(crate) effect: Effect,
     is_closed: bool,
 }
 
@@ -40,7 +41,7 @@ struct InFlight {
 
 impl<'a> Recorder<'a> {
     #[inline]
-    pub(super) fn new(plan: &'a Plan<'a>, extensions: &Extensions) -> Self {
+    pub(crate) fn new(plan: &'a Plan<'a>, extensions: &Extensions) -> Self {
         Self {
             plan,
             handle: extensions.get().cloned(),
@@ -48,21 +49,19 @@ impl<'a> Recorder<'a> {
             in_flight: [None, None],
             latest: None,
             last_event: plan.start,
-            retry_after: None,
             last: None,
-            effect: plan.options.overrides().map_or(Effect::None, |it| it.earlier),
+            effect: plan.options.overrides().map_or(Effect::None, |options| options.earlier),
             is_closed: false,
         }
     }
 
-    #[inline]
-    pub(super) fn next_index(&self) -> usize {
+    pub(crate) fn next_index(&self) -> usize {
         self.attempts.len()
     }
 
     /// Adds an attempt to the history. It is listed as cancelled until it ends.
     #[inline]
-    pub(super) fn begin(&mut self, progress: &Arc<AttemptProgress>, admission: &Admission<'_>) {
+    pub(crate) fn begin(&mut self, progress: &Arc<AttemptProgress>, admission: &Admission<'_>) {
         let start = admission.at;
         let index = self.attempts.len();
         let is_hedge = self.in_flight[0].is_some();
@@ -81,11 +80,10 @@ impl<'a> Recorder<'a> {
 
     /// Records the attempt whose result counts. An attempt that is still racing it has lost.
     #[inline]
-    pub(super) fn end(&mut self, result: &AttemptResult<'_>, failover: Option<&Failover<'_>>) {
+    pub(crate) fn end(&mut self, result: &AttemptResult<'_>, failover: Option<&Failover<'_>>) {
         self.record(result);
         self.latest = Some(result.index);
-        self.retry_after = result.assessment.retry_after;
-        let last = self.last.insert(result.assessment.summary());
+        let last = self.last.insert(result.assessment);
         if let (Some(failover), Some(endpoint)) = (failover, result.endpoint) {
             last.has_other_endpoint =
                 result.assessment.may_pass_elsewhere() && failover.has_other_endpoint(endpoint);
@@ -98,12 +96,12 @@ impl<'a> Recorder<'a> {
     }
 
     /// Records an attempt that ran to its end, but lost its race.
-    pub(super) fn end_loser(&mut self, result: &AttemptResult<'_>) {
+    pub(crate) fn end_loser(&mut self, result: &AttemptResult<'_>) {
         self.record(result);
         self.lost_race(result.index);
     }
 
-    pub(super) fn retrying(&self, wait: Duration) {
+    pub(crate) fn retrying(&self, wait: Duration) {
         if let Some(index) = self.latest {
             self.plan.emit(Event::Retrying { attempt: (index, &self.attempts[index]), wait });
         }
@@ -112,18 +110,20 @@ impl<'a> Recorder<'a> {
     /// Finishes the history, and reports it to the log, the caller's handle and the scope. `hidden`
     /// is an error that the caller gets only as the cause.
     #[inline]
-    pub(super) fn close(&mut self, stop: &Stop, hidden: Option<Cause>) -> History {
+    pub(crate) fn close(&mut self, stop: &Stop, hidden: Option<Cause>) -> History {
         let plan = self.plan;
         self.is_closed = true;
         let (stop_reason, retry_after, cause) = match stop {
             Stop::Decided(reason) => (*reason, None, None),
-            Stop::Refused(it) => (it.stop_reason(), it.retry_after(), it.cause().cloned()),
+            Stop::Refused(refusal) => {
+                (refusal.stop_reason(), refusal.retry_after(), refusal.cause().cloned())
+            }
         };
         let history = History {
             attempts: std::mem::take(&mut self.attempts),
-            key: plan.key.clone(),
+            key: plan.key().cloned(),
             stop_reason,
-            retry_after: retry_after.or(self.retry_after),
+            retry_after: retry_after.or(self.last.and_then(|last| last.retry_after)),
             effect: self.effect,
             last: self.last,
             may_resend: plan.repeat.allows(plan.idempotency, self.effect == Effect::Possible),
@@ -132,7 +132,8 @@ impl<'a> Recorder<'a> {
 
         let attempt = self.latest.map(|index| (index, &history.attempts[index]));
         let is_write = plan.idempotency != Idempotency::Read;
-        let will_repeat = plan.options.checkpoint().is_some_and(|it| it.will_repeat(&history));
+        let will_repeat =
+            plan.options.checkpoint().is_some_and(|checkpoint| checkpoint.will_repeat(&history));
         plan.emit(Event::Stopped { attempt, history: &history, is_write, will_repeat });
         if !plan.is_nested {
             if let Some(handle) = &self.handle {
@@ -147,9 +148,9 @@ impl<'a> Recorder<'a> {
 
     /// Writes an attempt's result into the history. Doing so again changes nothing.
     #[inline]
-    pub(super) fn record(&mut self, result: &AttemptResult<'_>) {
+    pub(crate) fn record(&mut self, result: &AttemptResult<'_>) {
         let attempt = &mut self.attempts[result.index];
-        attempt.status = result.status();
+        attempt.status = result.assessment.status;
         attempt.error_kind = result.assessment.error_kind;
         attempt.duration = result.latency;
         self.in_flight[usize::from(attempt.is_hedge)] = None;
@@ -186,7 +187,6 @@ impl<'a> Recorder<'a> {
 }
 
 impl Drop for Recorder<'_> {
-    #[inline]
     fn drop(&mut self) {
         if !self.is_closed {
             self.cancel();

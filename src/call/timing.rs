@@ -5,77 +5,97 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::gates::Gates;
-use crate::config::defaults;
-use crate::report::ErrorKind;
+use super::plan::Plan;
+use crate::report::{Assessment, ErrorKind, ServerState};
+use crate::retry::says_overloaded;
 use crate::state::{Latency, Successes};
 use crate::transport::{Deadline, MIN_ATTEMPT_TIME};
 
 /// If its caller cuts an attempt sooner than this, the server is never blamed.
 const MIN_TIME_TO_BLAME: Duration = Duration::from_secs(1);
 
-impl Gates<'_> {
+#[derive(Clone, Copy)]
+pub(crate) struct Timing<'a>(pub(crate) &'a Plan<'a>);
+
+impl Timing<'_> {
     /// The time that an attempt must have left, if its call has had to wait. Sent any later, it
     /// would likely be cut off, and nobody would know whether it had acted.
-    pub(super) fn time_to_finish(&self, now: Instant) -> Duration {
-        let Some(allowed) = self.plan.time_allowed() else { return Duration::ZERO };
+    pub(crate) fn time_to_finish(&self, now: Instant) -> Duration {
+        let Some(allowed) = self.0.time_allowed() else { return Duration::ZERO };
         let half = allowed / 2;
         let needed = self.latencies().find_map(|latency| latency.time_to_finish(half, now));
         needed.unwrap_or_default().max(MIN_ATTEMPT_TIME.min(half))
     }
 
     /// When a wait must end, to leave the attempt time to finish before `limit`.
-    pub(super) fn latest_start(&self, limit: Deadline, now: Instant) -> Deadline {
+    pub(crate) fn latest_start(&self, limit: Deadline, now: Instant) -> Deadline {
         Deadline { at: limit.at.checked_sub(self.time_to_finish(now)).unwrap_or(now), ..limit }
     }
 
     /// It uses only the route's latency if the call has a route, since the API's mixes quick and
     /// slow calls.
-    pub(super) fn percentile(&self, percentile: f64, now: Instant) -> Option<Duration> {
+    pub(crate) fn percentile(&self, percentile: f64, now: Instant) -> Option<Duration> {
         self.latencies().next()?.percentile(percentile, now)
     }
 
-    #[inline]
-    pub(super) fn record_latency(&self, time: Duration, is_success: bool, now: Instant) {
-        self.latencies().for_each(|latency| latency.record(time, is_success, now));
+    pub(crate) fn record_latency(&self, time: Duration, is_success: bool, now: Instant) {
+        if let Some(route) = &self.0.options.target.route {
+            route.state.latency.record(time, is_success, now);
+        }
+        self.0.cells.latency().record(time, is_success, now);
     }
 
     /// Notes that a call left a queue, and met its deadline this `time` later.
-    pub(super) fn record_deadline_miss(&self, time: Duration, now: Instant) {
+    pub(crate) fn record_deadline_miss(&self, time: Duration, now: Instant) {
         self.latencies().for_each(|latency| latency.record_deadline_miss(time, now));
+    }
+
+    /// Adds to the `assessment` of a failure what the `time` that it took shows about the server.
+    #[cold]
+    pub(crate) fn judge(&self, assessment: &mut Assessment, time: Duration) {
+        use ErrorKind::{Cancelled, ConnectTimeout, Deadline, ReadTimeout};
+        let Assessment { error_kind, status, is_throttled, .. } = *assessment;
+        assessment.is_cut_short = error_kind.is_some_and(|kind| self.was_cut_short(kind, time))
+            && !self.was_too_slow(time);
+        assessment.is_overload = assessment.class.is_transient()
+            && match error_kind {
+                Some(Cancelled | ConnectTimeout | Deadline | ReadTimeout) => {
+                    assessment.server() == ServerState::Failed || self.was_slower_than_usual(time)
+                }
+                _ => status.is_some_and(|status| is_throttled || says_overloaded(status)),
+            };
     }
 
     /// Whether an attempt that failed in this way after `time` was cut short by its caller. It was
     /// not, if it had the time that the client's settings give.
-    pub(super) fn was_cut_short(&self, kind: ErrorKind, time: Duration) -> bool {
-        let settings = self.plan.settings();
-        let timeouts = &self.plan.timeouts;
+    fn was_cut_short(&self, kind: ErrorKind, time: Duration) -> bool {
+        // Not the call's own settings, which hold the shorter timeouts.
+        let settings = &self.0.options.target.settings;
+        let timeouts = &self.0.timeouts;
         match kind {
             ErrorKind::Deadline => {
                 let limits = settings.deadline.into_iter().chain(settings.total_timeout);
                 let Some(limit) = limits.min() else { return true };
-                let had_full_limit = self.plan.time_allowed().is_some_and(|it| it >= limit);
+                let had_full_limit = self.0.time_allowed().is_some_and(|allowed| allowed >= limit);
                 // After a wait, an attempt can count on only half of the limit.
-                let is_too_slow = self.successes().is_none_or(|it| time > it.too_slow());
+                let is_too_slow = self.successes().is_none_or(|usual| time > usual.too_slow());
                 let enough = if is_too_slow { limit / 2 } else { limit };
                 !had_full_limit || time < enough
             }
-            ErrorKind::ReadTimeout => {
-                timeouts.read < settings.read_timeout.unwrap_or(defaults::READ_TIMEOUT)
-            }
+            ErrorKind::ReadTimeout => timeouts.read < settings.read_timeout,
             ErrorKind::ConnectTimeout => timeouts.connect < settings.connect_timeout,
-            _ => false,
+            kind => kind == ErrorKind::Cancelled,
         }
     }
 
     /// Whether the server is to blame for an attempt that its caller gave up after `time`.
-    pub(super) fn was_too_slow(&self, time: Duration) -> bool {
+    fn was_too_slow(&self, time: Duration) -> bool {
         time > self.successes().map(Successes::too_slow).unwrap_or_default().max(MIN_TIME_TO_BLAME)
     }
 
     /// Whether such an attempt is a sign of overload. The threshold is lower than for blame, since
     /// a concurrency limit checks whether its cuts help.
-    pub(super) fn was_slower_than_usual(&self, time: Duration) -> bool {
+    fn was_slower_than_usual(&self, time: Duration) -> bool {
         time > self.successes().map_or(MIN_TIME_TO_BLAME, Successes::mean)
     }
 
@@ -84,9 +104,8 @@ impl Gates<'_> {
     }
 
     /// The route's latency, if there is a route, and then the API's or the origin's.
-    #[inline]
     fn latencies(&self) -> impl Iterator<Item = &Latency> {
-        let of_route = self.plan.options.target.tables.route.as_ref().map(|route| &route.latency);
-        of_route.into_iter().chain([&*self.latency])
+        let of_route = self.0.options.target.route.as_ref().map(|route| &route.state.latency);
+        [of_route, Some(self.0.cells.latency())].into_iter().flatten()
     }
 }

@@ -1,21 +1,20 @@
-//! Building a `Resilience`. The methods that other levels have too are in `config::setters`.
+//! Building a `Resilience`. The methods that other levels have too come from `config::table`.
 
 use std::sync::Arc;
 
 use reqwest::Request;
 
-use super::{Resilience, Shared};
-use crate::auth::{Auth, Credentials, SignContext, Signer, TokenStore};
-use crate::config::{
-    AllowedEndpoint, Config, Layer, Provided, api_setters, client_setters, route_setters,
-};
-#[cfg(feature = "valkey")]
+use super::Resilience;
+use crate::auth::{AllowedEndpoint, Auth, Credentials, JoinToken, SignContext, Signer, TokenStore};
+use crate::config::{Config, Layer, origin_setters, table};
 use crate::limit::Quotas;
-use crate::report::{BoxError, ConfigError};
-#[cfg(feature = "valkey")]
-use crate::state::valkey::{Store, Valkey};
+use crate::report::{BoxError, ConfigError, require_origins};
+use crate::target::{Provided, Shared};
 use crate::telemetry::Telemetry;
-use crate::util::origin::Origin;
+use crate::util::hook::Hook;
+
+/// Connects to the store that replicas share.
+type StartStore = dyn Fn() -> Result<(Quotas, Hook<JoinToken>), ConfigError> + Send + Sync;
 
 /// Configures a [`Resilience`].
 ///
@@ -47,14 +46,11 @@ pub struct ResilienceBuilder {
     auths: Vec<Auth>,
     signers: Vec<Arc<Signer>>,
     allowed: Vec<AllowedEndpoint>,
-    #[cfg(feature = "valkey")]
-    valkey: Option<Valkey>,
+    pub(crate) start_store: Option<Hook<StartStore>>,
 }
 
 impl ResilienceBuilder {
-    route_setters!();
-    api_setters!();
-    client_setters!();
+    origin_setters!();
 
     /// Adds tokens for one origin. Call it once for each.
     pub fn auth(mut self, auth: Auth) -> Self {
@@ -107,18 +103,6 @@ impl ResilienceBuilder {
         self
     }
 
-    /// Gives the store for the [limits](crate::RateLimit::shared) and the [tokens](Auth::shared)
-    /// that all replicas of your service share. Circuits and retry budgets stay in each replica.
-    ///
-    /// [`build`](Self::build) then starts one thread for the store, which ends when the middleware
-    /// and all its clones are gone. Each `Resilience` that is built counts as one replica.
-    ///
-    /// Needs the feature `valkey`.
-    #[cfg(feature = "valkey")]
-    pub fn shared_state(self, valkey: Valkey) -> Self {
-        Self { valkey: Some(valkey), ..self }
-    }
-
     /// Lays `config` over the builder's other settings, whatever the order of the calls.
     ///
     /// [`Resilience::reload`] can replace it later, and so does a second call of this method.
@@ -132,24 +116,21 @@ impl ResilienceBuilder {
     ///
     /// If a setting cannot work. The error names it and its value.
     pub fn build(self) -> Result<Resilience, ConfigError> {
-        Origin::validate("auth", self.auths.iter().map(|auth| &auth.origin))?;
-        Origin::validate("signer", self.signers.iter().flat_map(|signer| &signer.origin))?;
+        require_origins("auth", self.auths.iter().map(|auth| &auth.origin))?;
+        require_origins("signer", self.signers.iter().flat_map(|signer| &signer.origin))?;
         self.auths.iter().try_for_each(Auth::validate)?;
         self.allowed.iter().try_for_each(AllowedEndpoint::validate)?;
         // A bad value in code is an error even while a `Config` hides it.
         self.code.validate()?;
 
-        let (auths, telemetry) = (self.auths, Telemetry::default());
-        #[cfg(feature = "valkey")]
-        let store = self.valkey.as_ref().map(Store::start).transpose()?;
-        #[cfg(feature = "valkey")]
-        let auths = auths.into_iter().map(|auth| auth.with_store(store.as_ref()));
-        #[cfg(feature = "valkey")]
-        let auths = auths.collect::<Result<Vec<_>, _>>()?;
-
-        let tokens = auths.into_iter().map(|it| Arc::new(TokenStore::new(it, telemetry.clone())));
+        let telemetry = Telemetry::default();
+        let (quotas, join_token) = self.start_store.map(|Hook(start)| start()).transpose()?.unzip();
+        let tokens = self
+            .auths
+            .into_iter()
+            .map(|auth| TokenStore::new(auth, join_token.clone(), telemetry.clone()).map(Arc::new));
         let credentials = Credentials {
-            tokens: tokens.collect(),
+            tokens: tokens.collect::<Result<_, ConfigError>>()?,
             signers: self.signers,
             allowed: self
                 .allowed
@@ -157,11 +138,7 @@ impl ResilienceBuilder {
                 .chain(AllowedEndpoint::implied_by(&self.code))
                 .collect(),
         };
-        let provided = Provided {
-            credentials,
-            #[cfg(feature = "valkey")]
-            quotas: store.as_ref().map(Quotas::new),
-        };
+        let provided = Provided { credentials, quotas };
         Ok(Resilience(Arc::new(Shared::new(self.code, provided, telemetry, &self.config)?)))
     }
 
@@ -179,3 +156,9 @@ impl ResilienceBuilder {
         &mut self.code.layer
     }
 }
+
+table::call_settings!(ResilienceBuilder);
+table::route_settings!(ResilienceBuilder);
+table::code_settings!(ResilienceBuilder);
+table::api_settings!(ResilienceBuilder);
+table::client_settings!(ResilienceBuilder);

@@ -3,7 +3,6 @@
 mod builder;
 mod request_ext;
 mod service;
-mod shared;
 mod status;
 
 use std::sync::Arc;
@@ -18,15 +17,13 @@ use tokio::time::Instant;
 pub use self::builder::ResilienceBuilder;
 pub use self::request_ext::RequestBuilderExt;
 pub use self::service::ClientService;
-pub(crate) use self::shared::Shared;
 pub use self::status::{ApiStatus, EndpointStatus};
-use crate::breaker::CircuitState;
-use crate::call;
-use crate::config::{Config, Target};
-use crate::report::ConfigError;
-use crate::state::{Partition, PartitionName};
-use crate::transport;
+use crate::config::Config;
+use crate::report::{CircuitState, ConfigError};
+use crate::state::PartitionName;
+use crate::target::Shared;
 use crate::util::origin;
+use crate::{call, transport};
 
 /// The middleware. Clones share their budgets, circuits, rate limits and tokens.
 ///
@@ -49,7 +46,7 @@ use crate::util::origin;
 /// [`ErrorKind::of`](crate::ErrorKind::of) tells which, and its [`History`](crate::History) says
 /// whether the server may have acted.
 #[derive(Clone, Debug)]
-pub struct Resilience(Arc<Shared>);
+pub struct Resilience(pub(crate) Arc<Shared>);
 
 impl Resilience {
     /// Starts from the defaults.
@@ -103,7 +100,7 @@ impl Resilience {
     pub fn forget_token(&self, url: &Url) {
         let origin = origin::of(url);
         let stores = &self.0.provided.credentials.tokens;
-        if let Some(store) = stores.iter().find(|it| it.origin().as_str() == origin) {
+        if let Some(store) = stores.iter().find(|store| store.origin().as_str() == origin) {
             store.forget(None, self.max_partitions());
         }
     }
@@ -149,7 +146,7 @@ impl Resilience {
     }
 
     fn max_partitions(&self) -> usize {
-        self.0.snapshot().default.settings.api.max_partitions
+        self.0.snapshot().default.settings.max_partitions
     }
 
     /// Replaces the [`Config`], for this middleware and all its clones.
@@ -174,9 +171,10 @@ impl Resilience {
     ///
     /// # Errors
     ///
-    /// If a setting cannot work, or if `config` would allow more resends by leaving one out: `repeat`,
-    /// `strict_rejections`, `idempotency_keys`, `idempotency_header` or `read_only`. To loosen one of
-    /// these, give its new value. The error names the setting, and nothing has changed.
+    /// If a setting cannot work, or if `config` would allow more resends by leaving one out:
+    /// `repeat`, `strict_rejections`, `idempotency_keys`, `idempotency_header` or `read_only`. To
+    /// loosen one of these, give its new value. The error names the setting, and nothing has
+    /// changed.
     pub fn reload(&self, config: Config) -> Result<(), ConfigError> {
         self.0.reload(&config)
     }
@@ -199,38 +197,12 @@ impl Resilience {
         all
     }
 
-    /// Whether the last heartbeat to the [shared store](ResilienceBuilder::shared_state) failed, as
-    /// for an admin page. One is sent every second. It is `false` if there is no store.
-    ///
-    /// Needs the feature `valkey`.
-    #[cfg(feature = "valkey")]
-    pub fn is_store_down(&self) -> bool {
-        self.0.provided.quotas.as_ref().is_some_and(|quotas| quotas.is_store_down())
-    }
-
     /// The state of the circuit for `url`, as for a health check. That is the circuit of its
     /// [`Api`](crate::Api) if it has one, and otherwise of its origin. Without a
     /// [`CircuitBreaker`](crate::CircuitBreaker) only the kill switch opens it.
     pub fn circuit_state(&self, url: &Url) -> CircuitState {
         let target = Arc::clone(self.0.snapshot().find(url, None));
-        target
-            .with_partition(url, None, |partition| target.circuit_state(partition, Instant::now()))
-    }
-
-    /// The state of the circuit of a [named partition](crate::CallOptions::partition).
-    ///
-    /// A partition also has a circuit in each [`Api`](crate::Api), and this is the worst of them
-    /// all.
-    pub fn partition_circuit_state(&self, partition: &str) -> CircuitState {
-        let (snapshot, now) = (self.0.snapshot(), Instant::now());
-        let partition = Partition { origin: None, name: Some(&PartitionName::new(partition)) };
-        let targets = snapshot.apis.iter().map(|api| &api.default).chain([&snapshot.default]);
-        let states = targets.map(|target| target.circuit_state(partition, now));
-        // Outside every API, a breaker that spans partitions keeps its circuits under the origins.
-        let Target { settings, tables, .. } = &*snapshot.default;
-        let spanning = settings.api.circuit_breaker.iter().filter(|it| it.spans_partitions());
-        let shared = spanning.flat_map(|_| tables.circuits.values()).map(|it| it.state(now));
-        states.chain(shared).max_by_key(|state| state.severity()).unwrap_or(CircuitState::Closed)
+        target.circuit_state(target.origin_key(url).as_deref(), Instant::now())
     }
 }
 

@@ -55,7 +55,7 @@ impl RequestBuilderExt for RequestBuilder {
 }
 
 mod sealed {
-    /// Keeps the trait ours to add methods to.
+    /// Prevents other implementations, so that we can add methods to the trait.
     pub trait Sealed {}
 
     impl Sealed for reqwest_middleware::RequestBuilder {}

@@ -6,13 +6,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::balance::Endpoint;
-use crate::breaker::CircuitState;
-use crate::config::{ApiTargets, Target};
 use crate::limit::Limiter;
-use crate::state::{Partition, Table};
+use crate::report::CircuitState;
+use crate::target::{ApiTargets, Target};
 use crate::util::origin;
-
-const UNNAMED: Partition<'_> = Partition { origin: None, name: None };
 
 /// The state of one [`Api`](crate::Api) at one moment, from
 /// [`Resilience::status`](crate::Resilience::status).
@@ -47,38 +44,49 @@ pub struct ApiStatus {
 }
 
 impl ApiStatus {
-    pub(super) fn new(api: &ApiTargets, now: Instant) -> Self {
-        let settings = &api.default.settings;
-        let tables = &api.default.tables;
+    pub(crate) fn new(api: &ApiTargets, now: Instant) -> Self {
+        let Target { settings, cells, limits, endpoints, .. } = &*api.default;
+        let (all_cells, unnamed) = (cells.values(), cells.unnamed.get(None));
+        let endpoints = endpoints.as_ref().map_or(&[][..], |endpoints| &endpoints.list);
 
-        // A table keeps its state while its setting is off, but that state holds no call back.
-        let circuits =
-            settings.api.circuit_breaker.iter().flat_map(|_| api.default.circuit_tables());
-        let circuits = circuits.flat_map(Table::values);
-        let of_routes =
-            api.routes.iter().flat_map(|it| it.limits().take(it.settings.route_limits.len()));
-        let tables_in_use = api.default.limits().chain(of_routes).map(|(_, table)| table);
-        let limiters = Vec::from_iter(tables_in_use.flat_map(Table::values));
-        let own = Vec::from_iter(api.default.limits().map(|(limit, table)| {
-            (limit, table.get(UNNAMED.key()).unwrap_or_else(|| Limiter::new(now).into()))
+        let at_endpoints = endpoints.iter().flat_map(|endpoint| endpoint.state.circuits.values());
+        let states = match endpoints {
+            _ if settings.circuit_breaker.is_none() => Vec::new(),
+            [] => all_cells.iter().map(|cell| cell.circuit.state(now)).collect(),
+            _ => at_endpoints.map(|circuit| circuit.state(now)).collect(),
+        };
+        let budgets = all_cells.iter().map(|cell| &cell.budget);
+
+        let mut limiters =
+            Vec::from_iter(limits.iter().flat_map(|limit| api.default.limiters_of(limit)));
+        for route in &api.routes {
+            let own = route.limits.iter().filter(|limit| limit.is_of_route);
+            limiters.extend(own.flat_map(|limit| route.limiters_of(limit)));
+        }
+        let own = Vec::from_iter(limits.iter().map(|limit| {
+            let in_use =
+                unnamed.as_ref().and_then(|cell| cell.limiter(limit.kind()).get().cloned());
+            (limit, in_use.unwrap_or_else(|| Limiter::new(limit.kind(), now).into()))
         }));
 
-        let endpoints = api.default.endpoints.iter().flat_map(|it| &it.list);
-        let budgets = tables.budgets.values().into_iter();
         Self {
             name: api.name.to_string(),
             kill_switch: settings.kill_switch,
-            circuit_state: api.default.circuit_state(UNNAMED, now),
-            open_circuits: circuits.filter(|it| it.state(now) != CircuitState::Closed).count(),
+            circuit_state: api.default.circuit_state(None, now),
+            open_circuits: states.iter().filter(|state| **state != CircuitState::Closed).count(),
             spent_budgets: budgets
-                .filter(|it| it.is_spent(&settings.api.retry_budget, now))
+                .filter(|budget| budget.is_spent(&settings.retry_budget, now))
                 .count(),
             requests_per_second: own.iter().find_map(|(limit, limiter)| limiter.rate(limit, now)),
             concurrency: own.iter().find_map(|(limit, limiter)| limiter.concurrency(limit)),
             // A call can be in several queues.
-            queued: HashSet::<_>::from_iter(limiters.iter().flat_map(|it| it.waiters())).len(),
-            paused_for: limiters.iter().filter_map(|it| it.paused_for(now)).max(),
-            endpoints: endpoints.map(|it| EndpointStatus::new(it, &api.default, now)).collect(),
+            queued: HashSet::<_>::from_iter(limiters.iter().flat_map(|limiter| limiter.waiters()))
+                .len(),
+            paused_for: limiters.iter().filter_map(|limiter| limiter.paused_for(now)).max(),
+            endpoints: endpoints
+                .iter()
+                .map(|endpoint| EndpointStatus::new(endpoint, &api.default, now))
+                .collect(),
         }
     }
 
@@ -162,7 +170,7 @@ pub struct EndpointStatus {
 
 impl EndpointStatus {
     fn new(endpoint: &Endpoint, api: &Target, now: Instant) -> Self {
-        let circuit_state = api.circuit_state_in(&endpoint.state.circuits, UNNAMED, now);
+        let circuit_state = api.circuit_state_at(endpoint, now);
         let health = endpoint.state.health.lock();
         Self {
             origin: origin::of(&endpoint.name.url).into(),

@@ -9,7 +9,7 @@ use url::{Position, Url};
 use super::endpoints::EndpointSettings;
 use super::merge::merge;
 use super::route::{self, Route};
-use super::{Layer, api_setters, route_setters, validate_name};
+use super::{Layer, table, validate_name};
 use crate::balance::Balance;
 use crate::report::{ConfigError, require};
 use crate::util::origin::{self, Origin};
@@ -49,11 +49,11 @@ const MAX_APIS: usize = 1000;
 #[must_use]
 pub struct Api {
     pub(crate) name: Arc<str>,
-    /// A file may leave it to the code's API of the same name.
-    pub(super) url: Option<BaseUrl>,
-    pub(super) layer: Layer,
-    pub(super) routes: Vec<Route>,
-    pub(super) endpoints: EndpointSettings,
+    /// A file may omit the URL if the builder has an API of the same name.
+    pub(crate) url: Option<BaseUrl>,
+    pub(crate) layer: Layer,
+    pub(crate) routes: Vec<Route>,
+    pub(crate) endpoints: EndpointSettings,
 }
 
 impl Api {
@@ -68,13 +68,6 @@ impl Api {
     /// Adds settings for some of the API's paths. The order of routes makes no difference.
     pub fn route(mut self, route: Route) -> Self {
         self.routes.push(route);
-        self
-    }
-
-    /// States that no request to this API changes anything, whatever its method, as with
-    /// [`CallOptions::read_only`](crate::CallOptions::read_only). A route can say otherwise.
-    pub fn read_only(mut self, read_only: bool) -> Self {
-        self.layer.read_only = Some(read_only);
         self
     }
 
@@ -115,28 +108,25 @@ impl Api {
         self
     }
 
-    route_setters!();
-    api_setters!();
-
     fn layer(&mut self) -> &mut Layer {
         &mut self.layer
     }
 
     /// The URL of an API that has passed [`validate_together`].
-    pub(super) fn base(&self) -> &Url {
+    pub(crate) fn base(&self) -> &Url {
         self.url.as_ref().and_then(BaseUrl::valid).expect("the API was validated")
     }
 
-    pub(super) fn origin(&self) -> Origin {
+    pub(crate) fn origin(&self) -> Origin {
         (*origin::of(self.base())).into()
     }
 
-    pub(super) fn has_same_name(&self, other: &Self) -> bool {
+    pub(crate) fn has_same_name(&self, other: &Self) -> bool {
         self.name == other.name
     }
 
-    /// This API laid over the `code`'s API of the same name.
-    pub(super) fn over(&self, code: &Self) -> Self {
+    /// This API laid over the builder's API of the same name.
+    pub(crate) fn over(&self, code: &Self) -> Self {
         Self {
             name: Arc::clone(&self.name),
             url: self.url.as_ref().or(code.url.as_ref()).cloned(),
@@ -153,13 +143,19 @@ impl Api {
         route::validate_each(&self.routes)
     }
 
-    pub(super) fn locate(&self, error: ConfigError) -> ConfigError {
+    pub(crate) fn locate(&self, error: ConfigError) -> ConfigError {
         error.within(format_args!("apis.{}", self.name))
     }
 }
 
-/// Checks the APIs of one source, which may leave things to the other.
-pub(super) fn validate_each(apis: &[Api]) -> Result<(), ConfigError> {
+table::call_settings!(Api);
+table::route_settings!(Api);
+table::code_settings!(Api);
+table::path_settings!(Api);
+table::api_settings!(Api);
+
+/// Checks the APIs of the builder or of a `Config` alone. They may still be incomplete.
+pub(crate) fn validate_each(apis: &[Api]) -> Result<(), ConfigError> {
     require(apis.len() <= MAX_APIS, "apis", apis.len(), "is over the limit of 1000 APIs")?;
     for (index, api) in apis.iter().enumerate() {
         validate_name("apis", &api.name)?;
@@ -170,16 +166,19 @@ pub(super) fn validate_each(apis: &[Api]) -> Result<(), ConfigError> {
     Ok(())
 }
 
-/// Checks each API against the `code`'s API of the same name.
-pub(super) fn validate_over(apis: &[Api], code: &[Api]) -> Result<(), ConfigError> {
+/// Checks each API against the builder's API of the same name.
+pub(crate) fn validate_over(apis: &[Api], code: &[Api]) -> Result<(), ConfigError> {
     apis.iter().try_for_each(|api| {
-        let code = code.iter().find(|it| it.has_same_name(api)).map_or(&[][..], |it| &it.routes);
+        let code = code
+            .iter()
+            .find(|other| other.has_same_name(api))
+            .map_or(&[][..], |other| &other.routes);
         route::validate_over(&api.routes, code).map_err(|error| api.locate(error))
     })
 }
 
-/// Checks that the APIs of both sources together are complete, and do not conflict.
-pub(super) fn validate_together(apis: &[Api]) -> Result<(), ConfigError> {
+/// Checks that the APIs of the builder and the `Config` together are complete, and do not conflict.
+pub(crate) fn validate_together(apis: &[Api]) -> Result<(), ConfigError> {
     let mut names_by_url = HashMap::new();
     for api in apis {
         if api.url.is_none() {
@@ -212,7 +211,7 @@ impl BaseUrl {
         }
     }
 
-    pub(super) fn validate(&self, setting: &'static str) -> Result<(), ConfigError> {
+    pub(crate) fn validate(&self, setting: &'static str) -> Result<(), ConfigError> {
         let rule = "must be a URL such as https://api.example.com/v2, \
                     without credentials, query, fragment or placeholder";
         require(self.valid().is_some(), setting, self, rule)

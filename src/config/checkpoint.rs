@@ -1,21 +1,16 @@
 //! How the outbox takes part in a call.
 
-use std::panic::RefUnwindSafe;
-
 use futures_util::future::BoxFuture;
 use http::HeaderValue;
 use url::Url;
 
 use crate::config::Settings;
-use crate::report::History;
-use crate::retry::Effect;
+use crate::report::{Effect, History};
 
 /// The last step of admission, for a caller that must record a request before it may leave.
-///
-/// `CallOptions` holds one, so its auto traits are part of the public API.
-pub(crate) trait Checkpoint: Send + Sync + RefUnwindSafe {
-    /// The API honours keys, and the call would send this one. Gives the key to send, which is the
-    /// same in every call with this request.
+pub(crate) trait Checkpoint: Send + Sync {
+    /// Called if the API honours keys, with the key that the call would send. Returns the key to
+    /// send, which is the same in every call with this request.
     fn keep_key(&self, key: HeaderValue) -> HeaderValue;
 
     /// The call has reached a `Resilience`, which has these settings for it.
@@ -33,9 +28,19 @@ pub(crate) trait Checkpoint: Send + Sync + RefUnwindSafe {
     /// The attempt has to wait for something else first.
     fn must_wait(&self);
 
-    /// Completes when the request may be sent to the `placement`, or without one, to its own URL.
-    /// To forbid that, the caller drops the call.
+    /// Completes when the request may be sent. It goes to `placement`, or else to its own URL. To
+    /// forbid that, the caller drops the call.
     fn pass(&self, placement: Option<Placement>) -> BoxFuture<'_, ()>;
+
+    /// Completes when a fake server may answer `request`. Such a server passes nothing on, so the
+    /// caller's own last middleware never runs. It finds the checkpoint in the extensions.
+    #[cfg(feature = "testing")]
+    fn before_fake_send<'a>(&'a self, request: &'a reqwest::Request) -> BoxFuture<'a, ()>;
+
+    /// Completes if the request may go through a webhook client, which sends no token. That client
+    /// finds the checkpoint in the extensions.
+    #[cfg(feature = "webhooks")]
+    fn enter_webhook_client(&self) -> BoxFuture<'_, ()>;
 
     /// Whether the caller will make the call again, after it has ended in this way.
     fn will_repeat(&self, history: &History) -> bool;
@@ -43,7 +48,6 @@ pub(crate) trait Checkpoint: Send + Sync + RefUnwindSafe {
 
 /// Where an attempt is about to go, if its API has endpoints.
 #[derive(Clone)]
-#[cfg_attr(not(any(feature = "outbox-sqlite", feature = "outbox-postgres")), expect(dead_code))]
 pub(crate) struct Placement {
     pub(crate) endpoint: Url,
     /// The request's URL there.

@@ -1,11 +1,11 @@
 //! Matching the items of two lists, such as the APIs of a `Config` and those of the code.
 
 /// A test of whether two items are versions of the same thing.
-pub(super) type IsSame<T> = fn(&T, &T) -> bool;
+pub(crate) type IsSame<T> = fn(&T, &T) -> bool;
 
 /// For each `new` item, the index of the `old` one that it is a version of. The `tests` are tried
 /// in order, and no old item is used twice.
-pub(super) fn pair_up<T>(new: &[T], old: &[T], tests: &[IsSame<T>]) -> Vec<Option<usize>> {
+pub(crate) fn pair_up<T>(new: &[T], old: &[T], tests: &[IsSame<T>]) -> Vec<Option<usize>> {
     let mut pairs = vec![None; new.len()];
     let mut is_used = vec![false; old.len()];
     for is_same in tests {
@@ -21,7 +21,7 @@ pub(super) fn pair_up<T>(new: &[T], old: &[T], tests: &[IsSame<T>]) -> Vec<Optio
 
 /// Each of `own`, combined with its version in `code` if there is one, and then the rest of `code`.
 /// So an item keeps the index that it has in the file, which errors use to name it.
-pub(super) fn merge<T: Clone>(
+pub(crate) fn merge<T: Clone>(
     own: &[T],
     code: &[T],
     tests: &[IsSame<T>],
@@ -36,7 +36,7 @@ pub(super) fn merge<T: Clone>(
 }
 
 /// The `old` items that [`pair_up`] did not use.
-pub(super) fn unpaired<'a, T>(
+pub(crate) fn unpaired<'a, T>(
     old: &'a [T],
     pairs: &[Option<usize>],
 ) -> impl Iterator<Item = &'a T> {
@@ -50,7 +50,8 @@ mod tests {
     #[test]
     fn an_earlier_test_wins_and_no_item_is_used_twice() {
         let tests: [IsSame<String>; 2] = [|a, b| a[..1] == b[..1], |a, b| a[1..] == b[1..]];
-        let [own, code] = [["c1", "a2", "d3"], ["a1", "b3", "e5"]].map(|it| it.map(String::from));
+        let [own, code] =
+            [["c1", "a2", "d3"], ["a1", "b3", "e5"]].map(|items| items.map(String::from));
         let merged = merge(&own, &code, &tests, |own, code| format!("{own} over {code}"));
         assert_eq!(merged, ["c1", "a2 over a1", "d3 over b3", "e5"]);
     }

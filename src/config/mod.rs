@@ -1,48 +1,36 @@
-//! Settings: how they are given, how they combine, and what a call finally uses.
+//! Settings as the user gives them. This folder holds no state.
 //!
-//! ```text
-//! Config, Api, Route     what the user set, as one `Layer` of optional values for each level
-//!   -> Snapshot          finds a request's `Target`; a reload replaces it with a new one
-//!        -> Target       the `Settings` that apply, with defaults, and the state that they govern
-//!             -> ResolvedOptions    those settings under a call's own options and its scope's
-//! ```
+//! [`table`] declares each setting once. Each level, from [`Config`] down to [`CallOptions`], holds
+//! a [`Layer`] of optional values. `target` combines the layers into the [`Settings`] of a request.
 
 mod api;
-pub(crate) mod defaults;
+mod checkpoint;
 mod endpoints;
+mod expand;
 #[cfg(feature = "serde")]
 mod file;
 mod layer;
-pub(crate) mod loosening;
-mod merge;
+pub(crate) mod merge;
 mod options;
-mod path_tree;
-mod pattern;
-mod resolved;
+pub(crate) mod pattern;
 mod route;
 mod setters;
-mod settings;
-mod sharing;
-mod snapshot;
-mod target;
+pub(crate) mod sharing;
+pub(crate) mod table;
 
 use http::HeaderName;
 
 pub use self::api::Api;
-#[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
 pub(crate) use self::api::BaseUrl;
-pub(crate) use self::endpoints::{Affinity, AllowedEndpoint};
-pub(crate) use self::layer::Layer;
+pub(crate) use self::checkpoint::{Checkpoint, Placement};
+pub(crate) use self::endpoints::Affinity;
 use self::merge::merge;
 pub use self::options::CallOptions;
-pub(crate) use self::resolved::ResolvedOptions;
 pub use self::route::Route;
-pub(crate) use self::setters::{api_setters, client_setters, route_setters};
-pub(crate) use self::settings::Settings;
-pub(crate) use self::snapshot::{ApiTargets, Provided, Snapshot};
-pub(crate) use self::target::Target;
+pub(crate) use self::setters::origin_setters;
+pub(crate) use self::table::{Layer, Settings};
 use crate::limit::RateLimit;
-use crate::report::{ConfigError, require};
+use crate::report::{ConfigError, Validate, require, require_origins};
 use crate::util::origin::Origin;
 
 /// Settings that can change while the program runs.
@@ -101,7 +89,6 @@ use crate::util::origin::Origin;
 #[must_use]
 pub struct Config {
     pub(crate) layer: Layer,
-    pub(crate) max_partitions: Option<usize>,
     pub(crate) idempotency_keys_for: Vec<(Origin, HeaderName)>,
     pub(crate) rate_limit_for: Vec<(Origin, RateLimit)>,
     pub(crate) propagate_to: Option<Vec<Origin>>,
@@ -114,9 +101,7 @@ impl Config {
         Self::default()
     }
 
-    route_setters!();
-    api_setters!();
-    client_setters!();
+    origin_setters!();
 
     fn client(&mut self) -> &mut Self {
         self
@@ -136,7 +121,6 @@ impl Config {
         }));
         let merged = Self {
             layer: self.layer.over(&code.layer),
-            max_partitions: self.max_partitions.or(code.max_partitions),
             idempotency_keys_for: merge_by_origin(
                 &self.idempotency_keys_for,
                 &code.idempotency_keys_for,
@@ -149,30 +133,32 @@ impl Config {
         Ok(merged)
     }
 
-    fn rate_limit_of(&self, origin: &Origin) -> Option<&RateLimit> {
-        self.rate_limit_for.iter().find(|(it, _)| it == origin).map(|(_, limit)| limit)
+    pub(crate) fn rate_limit_of(&self, origin: &Origin) -> Option<&RateLimit> {
+        self.rate_limit_for.iter().find(|(key, _)| key == origin).map(|(_, limit)| limit)
     }
 
     /// The client's layer, with the settings that name `origin` applied.
-    fn layer_of(&self, origin: &Origin) -> Layer {
+    pub(crate) fn layer_of(&self, origin: &Origin) -> Layer {
         let mut layer = self.layer.clone();
-        if let Some((_, header)) = self.idempotency_keys_for.iter().find(|(it, _)| it == origin) {
+        if let Some((_, header)) = self.idempotency_keys_for.iter().find(|(key, _)| key == origin) {
             layer.idempotency_keys = Some(true);
             layer.idempotency_header = Some(header.clone());
         }
         if let Some(limit) = self.rate_limit_of(origin) {
             layer.rate_limit = Some(Some(limit.clone()));
-            layer.throttled_when = limit.throttled_when.clone().or(layer.throttled_when);
+            layer.keep_hooks();
         }
         layer
     }
 
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
         self.layer.validate()?;
-        require(self.max_partitions != Some(0), "max_partitions", 0, "must be at least 1")?;
-        Origin::validate("idempotency_keys_for", self.idempotency_keys_for.iter().map(|it| &it.0))?;
-        Origin::validate("rate_limit_for", self.rate_limit_for.iter().map(|it| &it.0))?;
-        Origin::validate("propagate_to", self.propagate_to.iter().flatten())?;
+        require_origins(
+            "idempotency_keys_for",
+            self.idempotency_keys_for.iter().map(|(origin, _)| origin),
+        )?;
+        require_origins("rate_limit_for", self.rate_limit_for.iter().map(|(origin, _)| origin))?;
+        require_origins("propagate_to", self.propagate_to.iter().flatten())?;
         for (origin, limit) in &self.rate_limit_for {
             let place = format_args!("in `rate_limit_for` {origin:?}");
             limit.validate().map_err(|error| error.note(place))?;
@@ -181,7 +167,13 @@ impl Config {
     }
 }
 
-/// The `own` entries, and those of the `code` for other origins.
+table::call_settings!(Config);
+table::route_settings!(Config);
+table::code_settings!(Config);
+table::api_settings!(Config);
+table::client_settings!(Config);
+
+/// The entries of `own`, and the entries of `code` for other origins.
 fn merge_by_origin<T: Clone>(own: &[(Origin, T)], code: &[(Origin, T)]) -> Vec<(Origin, T)> {
     merge(own, code, &[|own, code| own.0 == code.0], |own, _| own.clone())
 }

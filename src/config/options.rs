@@ -1,21 +1,18 @@
 //! Settings for one call. A scope keeps its defaults in the same form.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use http::HeaderValue;
 
-use super::Affinity;
+use super::{Affinity, Checkpoint, Layer, table};
 use crate::auth::Signer;
-use crate::call::Checkpoint;
-use crate::report::{ConfigError, require, require_above_zero};
-use crate::retry::{Backoff, Effect, Hedge, Repeat};
+use crate::report::{ConfigError, Effect, require};
 use crate::state::PartitionName;
 use crate::util::hook::Hook;
 
 /// Settings for one call. What it leaves unset comes from the [`Scope`](crate::Scope), then from
 /// the request's [`Route`](crate::Route) and [`Api`](crate::Api), and then from the
-/// [builder](crate::ResilienceBuilder), whose methods of the same names give the defaults.
+/// [builder](crate::ResilienceBuilder).
 ///
 /// Pass it with [`RequestBuilderExt::options`](crate::RequestBuilderExt::options). `with_extension`
 /// works too, but it replaces any options already there, and `build()` drops what it adds.
@@ -44,18 +41,8 @@ use crate::util::hook::Hook;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct CallOptions {
-    pub(crate) connect_timeout: Option<Duration>,
-    pub(crate) read_timeout: Option<Duration>,
-    pub(crate) deadline: Option<Option<Duration>>,
-    pub(crate) total_timeout: Option<Duration>,
-    pub(crate) max_attempts: Option<u32>,
-    pub(crate) backoff: Option<Backoff>,
-    pub(crate) hedge: Option<Option<Hedge>>,
-    pub(crate) cost: Option<u64>,
-    pub(crate) background: Option<bool>,
-    pub(crate) max_queue_wait: Option<Duration>,
-    pub(crate) repeat: Option<Repeat>,
-    pub(crate) generate_key: Option<bool>,
+    /// The settings from the table. Most calls give none, so they take no room.
+    pub(crate) layer: Option<Arc<Layer>>,
     /// The inner `None` is text that is not a valid header value.
     pub(crate) key: Option<Option<HeaderValue>>,
     pub(crate) read_only: bool,
@@ -64,7 +51,7 @@ pub struct CallOptions {
     pub(crate) checkpoint: Option<Hook<dyn Checkpoint>>,
     pub(crate) affinity: Option<Affinity>,
     pub(crate) skip_auth: bool,
-    /// It takes the place of the origin's.
+    /// Replaces the signer of the origin.
     pub(crate) signer: Option<Arc<Signer>>,
     pub(crate) partition: Option<PartitionName>,
     pub(crate) service: Option<Arc<str>>,
@@ -76,79 +63,6 @@ impl CallOptions {
     /// Options that change nothing.
     pub fn new() -> Self {
         Self::default()
-    }
-
-    /// The limit on DNS, TCP and TLS together, for each attempt.
-    pub fn connect_timeout(self, timeout: Duration) -> Self {
-        Self { connect_timeout: Some(timeout), ..self }
-    }
-
-    /// The limit on the wait for the response's head, and on each silence in its body.
-    pub fn read_timeout(self, timeout: Duration) -> Self {
-        Self { read_timeout: Some(timeout), ..self }
-    }
-
-    /// The limit on everything until `send()` returns.
-    pub fn deadline(self, deadline: Duration) -> Self {
-        Self { deadline: Some(Some(deadline)), ..self }
-    }
-
-    /// Lifts the deadline, as for a long upload. A scope's deadline still holds.
-    pub fn no_deadline(self) -> Self {
-        Self { deadline: Some(None), ..self }
-    }
-
-    /// A limit on the call and the reading of its body together.
-    pub fn total_timeout(self, timeout: Duration) -> Self {
-        Self { total_timeout: Some(timeout), ..self }
-    }
-
-    /// The most attempts, the first included.
-    pub fn max_attempts(self, attempts: u32) -> Self {
-        Self { max_attempts: Some(attempts), ..self }
-    }
-
-    /// The waits between attempts.
-    pub fn backoff(self, backoff: Backoff) -> Self {
-        Self { backoff: Some(backoff), ..self }
-    }
-
-    /// Hedges this call, if it is a read.
-    pub fn hedge(self, hedge: Hedge) -> Self {
-        Self { hedge: Some(Some(hedge)), ..self }
-    }
-
-    /// Does not hedge this call.
-    pub fn no_hedge(self) -> Self {
-        Self { hedge: Some(None), ..self }
-    }
-
-    /// The units that each attempt reserves of the [`CostLimit`](crate::CostLimit). It can be an
-    /// estimate, which you [settle](crate::Cost::settle) afterwards.
-    pub fn cost(self, units: u64) -> Self {
-        Self { cost: Some(units), ..self }
-    }
-
-    /// Whether the call yields to others in every queue, as bulk work should.
-    ///
-    /// While both kinds wait, background calls get one turn in ten.
-    pub fn background(self, is_background: bool) -> Self {
-        Self { background: Some(is_background), ..self }
-    }
-
-    /// The longest that an attempt may queue for its limits.
-    pub fn max_queue_wait(self, wait: Duration) -> Self {
-        Self { max_queue_wait: Some(wait), ..self }
-    }
-
-    /// Whether this request may be sent more than once. A scope can still lower it.
-    pub fn repeat(self, repeat: Repeat) -> Self {
-        Self { repeat: Some(repeat), ..self }
-    }
-
-    /// Whether a POST or PATCH without an idempotency key gets a new one.
-    pub fn idempotency_keys(self, generate: bool) -> Self {
-        Self { generate_key: Some(generate), ..self }
     }
 
     /// Sends this idempotency key, unless the request has one in its headers. A blank key is none.
@@ -211,6 +125,15 @@ impl CallOptions {
         Self { entity_id: Some(id.as_ref().into()), ..self }
     }
 
+    /// The settings from the table that these options give.
+    pub(crate) fn given(&self) -> Option<&Layer> {
+        self.layer.as_deref()
+    }
+
+    pub(crate) fn layer(&mut self) -> &mut Layer {
+        Arc::make_mut(self.layer.get_or_insert_default())
+    }
+
     /// As [`or`](Self::or), if there is a `base`.
     pub(crate) fn over(self, base: Option<&Self>) -> Self {
         match base {
@@ -222,19 +145,11 @@ impl CallOptions {
     /// These options, with what they leave unset taken from `base`.
     pub(crate) fn or(self, base: &Self) -> Self {
         Self {
-            connect_timeout: self.connect_timeout.or(base.connect_timeout),
-            read_timeout: self.read_timeout.or(base.read_timeout),
-            deadline: self.deadline.or(base.deadline),
-            total_timeout: self.total_timeout.or(base.total_timeout),
-            max_attempts: self.max_attempts.or(base.max_attempts),
-            backoff: self.backoff.or_else(|| base.backoff.clone()),
-            hedge: self.hedge.or_else(|| base.hedge.clone()),
-            cost: self.cost.or(base.cost),
-            background: self.background.or(base.background),
-            max_queue_wait: self.max_queue_wait.or(base.max_queue_wait),
-            repeat: self.repeat.or(base.repeat),
+            layer: match (self.layer, &base.layer) {
+                (Some(own), Some(base)) => Some(Arc::new(own.or(base))),
+                (own, base) => own.or_else(|| base.clone()),
+            },
             key: self.key.or_else(|| base.key.clone()),
-            generate_key: self.generate_key.or(base.generate_key),
             read_only: self.read_only || base.read_only,
             earlier: self.earlier.max(base.earlier),
             checkpoint: self.checkpoint.or_else(|| base.checkpoint.clone()),
@@ -248,21 +163,19 @@ impl CallOptions {
         }
     }
 
-    /// A zero deadline passes: for a call, it is what is left when time has run out.
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
-        require_above_zero("connect_timeout", self.connect_timeout)?;
-        require_above_zero("read_timeout", self.read_timeout)?;
-        require(self.max_attempts != Some(0), "max_attempts", 0, "must be at least 1")?;
+        self.given().map_or(Ok(()), Layer::check_rows)?;
         require(
             self.key != Some(None),
             "idempotency_key",
             format_args!("the key"),
             "holds a control character",
         )?;
-        if let Some(Affinity::Only(url)) = &self.affinity {
-            url.validate("endpoint")?;
+        match &self.affinity {
+            Some(Affinity::Only(url)) => url.validate("endpoint"),
+            _ => Ok(()),
         }
-        self.backoff.iter().try_for_each(Backoff::validate)?;
-        self.hedge.iter().flatten().try_for_each(Hedge::validate)
     }
 }
+
+table::call_settings!(CallOptions);

@@ -11,15 +11,15 @@ const MAX_SEGMENTS: usize = 64;
 
 /// A pattern as the user wrote it. A bad one is kept for validation to report.
 #[derive(Clone)]
-pub(super) struct Pattern {
-    pub(super) text: Box<str>,
+pub(crate) struct Pattern {
+    pub(crate) text: Box<str>,
     /// The error is the rule that the text breaks.
-    pub(super) segments: Result<Vec<Segment>, &'static str>,
+    pub(crate) segments: Result<Vec<Segment>, &'static str>,
 }
 
 /// Its text is percent-encoded, as the path of a request is.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Segment {
+pub(crate) enum Segment {
     Literal(Box<str>),
     Parameter(Parameter),
     /// All remaining segments, which may be none.
@@ -28,20 +28,20 @@ pub(super) enum Segment {
 
 /// A segment such as `{id}` or `v{number}.json`. The name makes no difference, so it is not kept.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Parameter {
+pub(crate) struct Parameter {
     prefix: Box<str>,
     suffix: Box<str>,
 }
 
 impl Parameter {
-    pub(super) fn matches(&self, segment: &str) -> bool {
+    pub(crate) fn matches(&self, segment: &str) -> bool {
         let value =
-            segment.strip_prefix(&*self.prefix).and_then(|it| it.strip_suffix(&*self.suffix));
+            segment.strip_prefix(&*self.prefix).and_then(|rest| rest.strip_suffix(&*self.suffix));
         value.is_some_and(|value| !value.is_empty())
     }
 
     /// Higher for a parameter with more fixed text. Two that match one segment never tie.
-    pub(super) fn specificity(&self) -> (usize, usize) {
+    pub(crate) fn specificity(&self) -> (usize, usize) {
         (self.prefix.len() + self.suffix.len(), self.prefix.len())
     }
 }
@@ -53,7 +53,7 @@ impl From<&str> for Pattern {
 }
 
 impl Pattern {
-    pub(super) fn error(&self, rule: impl Into<Cow<'static, str>>) -> ConfigError {
+    pub(crate) fn error(&self, rule: impl Into<Cow<'static, str>>) -> ConfigError {
         // What is not a plain path may be a whole URL that was pasted in, with its secrets.
         if self.text.starts_with('/') && !self.text.contains(['?', '#']) {
             ConfigError::new("path", &self.text, rule)

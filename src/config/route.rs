@@ -6,7 +6,7 @@ use http::Method;
 
 use super::merge::{IsSame, pair_up, unpaired};
 use super::pattern::{Pattern, Segment};
-use super::{Layer, route_setters, validate_name};
+use super::{Layer, table, validate_name};
 use crate::report::{ConfigError, require};
 
 const MAX_ROUTES: usize = 1000;
@@ -46,12 +46,12 @@ const MAX_ROUTES: usize = 1000;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Route {
-    pub(super) name: Option<Arc<str>>,
-    /// A file may leave it to the code's route of the same name.
-    pub(super) path: Option<Pattern>,
+    pub(crate) name: Option<Arc<str>>,
+    /// A file may omit the path if the builder has a route of the same name.
+    pub(crate) path: Option<Pattern>,
     /// `None` stands for all methods.
-    pub(super) methods: Option<Vec<Method>>,
-    pub(super) layer: Layer,
+    pub(crate) methods: Option<Vec<Method>>,
+    pub(crate) layer: Layer,
 }
 
 impl Route {
@@ -76,29 +76,20 @@ impl Route {
         Self { methods: Some(methods.into_iter().collect()), ..self }
     }
 
-    /// States that these requests change nothing, whatever their method, as with
-    /// [`CallOptions::read_only`](crate::CallOptions::read_only).
-    pub fn read_only(mut self, read_only: bool) -> Self {
-        self.layer.read_only = Some(read_only);
-        self
-    }
-
-    route_setters!();
-
     fn layer(&mut self) -> &mut Layer {
         &mut self.layer
     }
 
     /// Two routes are versions of one if they have the same name, or match the same requests.
-    pub(super) const IS_SAME: [IsSame<Self>; 2] = [Self::has_same_name, Self::has_same_requests];
+    pub(crate) const IS_SAME: [IsSame<Self>; 2] = [Self::has_same_name, Self::has_same_requests];
 
     /// The pattern's segments. `None` if the pattern is missing or bad.
-    pub(super) fn segments(&self) -> Option<&[Segment]> {
+    pub(crate) fn segments(&self) -> Option<&[Segment]> {
         self.path.as_ref()?.segments.as_deref().ok()
     }
 
-    /// This route laid over the `code`'s version of it.
-    pub(super) fn over(&self, code: &Self) -> Self {
+    /// This route laid over the builder's version of it.
+    pub(crate) fn over(&self, code: &Self) -> Self {
         Self {
             name: self.name.as_ref().or(code.name.as_ref()).cloned(),
             path: self.path.as_ref().or(code.path.as_ref()).cloned(),
@@ -108,8 +99,7 @@ impl Route {
     }
 
     /// Describes the requests that it matches, such as `/leads/{id} GET PUT`.
-    #[cfg(feature = "valkey")]
-    pub(super) fn requests(&self) -> String {
+    pub(crate) fn requests(&self) -> String {
         let mut words = Vec::from_iter(self.methods.iter().flatten().map(Method::as_str));
         words.sort_unstable();
         words.splice(..0, self.path.as_ref().map(|path| &*path.text));
@@ -154,15 +144,21 @@ impl Route {
     }
 }
 
-/// Checks the routes of one source, which may leave things to the other.
-pub(super) fn validate_each(routes: &[Route]) -> Result<(), ConfigError> {
+table::call_settings!(Route);
+table::route_settings!(Route);
+table::code_settings!(Route);
+table::path_settings!(Route);
+
+/// Checks the routes of the builder or of a `Config` alone. They may still be incomplete.
+pub(crate) fn validate_each(routes: &[Route]) -> Result<(), ConfigError> {
     let rule = "is over the limit of 1000 routes";
     require(routes.len() <= MAX_ROUTES, "routes", routes.len(), rule)?;
     for_each(routes, Route::validate)
 }
 
-/// Checks that the routes of both sources together are complete, and do not conflict.
-pub(super) fn validate_together(routes: &[Route]) -> Result<(), ConfigError> {
+/// Checks that the routes of the builder and the `Config` together are complete, and do not
+/// conflict.
+pub(crate) fn validate_together(routes: &[Route]) -> Result<(), ConfigError> {
     for_each(routes, |route, earlier| {
         let Some(path) = &route.path else {
             let rule = "is missing, and the code has no route of this name";
@@ -178,11 +174,11 @@ pub(super) fn validate_together(routes: &[Route]) -> Result<(), ConfigError> {
     })
 }
 
-/// Refuses a route that looks like a change to one of the `code`'s, but would be a second route.
+/// Refuses a route that looks like a change to one of the builder's, but would be a second route.
 ///
 /// If the two have the same pattern and different methods, one hides the other. Either the new
-/// settings would not apply, or the code's would be lost, and those may forbid a resend.
-pub(super) fn validate_over(routes: &[Route], code: &[Route]) -> Result<(), ConfigError> {
+/// settings would not apply, or the builder's would be lost, and those may forbid a resend.
+pub(crate) fn validate_over(routes: &[Route], code: &[Route]) -> Result<(), ConfigError> {
     let pairs = pair_up(routes, code, &Route::IS_SAME);
     let unpaired = Vec::from_iter(unpaired(code, &pairs));
     for_each(routes, |route, earlier| {
@@ -192,8 +188,10 @@ pub(super) fn validate_over(routes: &[Route], code: &[Route]) -> Result<(), Conf
         };
         match (&route.path, pairs[earlier.len()], unpaired.iter().find(hides)) {
             (Some(path), None, Some(other)) => {
-                let methods =
-                    other.methods.as_ref().map_or("every method".into(), |it| format!("{it:?}"));
+                let methods = other
+                    .methods
+                    .as_ref()
+                    .map_or("every method".into(), |list| format!("{list:?}"));
                 Err(path.error(format!(
                     "is also a route in the code, for {methods}; give the same `methods` to change \
                      that route, or list both routes"

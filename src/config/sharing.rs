@@ -7,7 +7,7 @@ const NEEDS_STORE: &str =
     "needs a store: call `shared_state` on the builder, with the feature `valkey`";
 
 /// Refuses a `config` that asks for sharing, for a client that has no store.
-pub(super) fn refuse(config: &Config) -> Result<(), ConfigError> {
+pub(crate) fn refuse(config: &Config) -> Result<(), ConfigError> {
     refuse_in(&config.layer)?;
     for (origin, limit) in &config.rate_limit_for {
         require(limit.shared != Some(true), "rate_limit.shared", true, NEEDS_STORE)

@@ -3,20 +3,25 @@
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
 use uuid::Uuid;
 
+use crate::util::headers;
+
 pub(crate) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 
 /// The key that the caller supplied, for an API that reads it from `header`.
 ///
 /// A key in the standard header is accepted for such an API too. Otherwise it would be ignored in
 /// favour of a generated key, which protects only this call.
+#[inline]
 pub(crate) fn supplied<'a>(
     headers: &'a HeaderMap,
     header: &HeaderName,
     from_options: Option<&'a HeaderValue>,
 ) -> Option<&'a HeaderValue> {
-    let standard = (header != IDEMPOTENCY_KEY).then(|| headers.get(IDEMPOTENCY_KEY)).flatten();
-    let mut candidates = headers.get(header).into_iter().chain(standard).chain(from_options);
-    candidates.find(|key| !key.as_bytes().trim_ascii().is_empty())
+    let is_key = |value: &&HeaderValue| !value.as_bytes().trim_ascii().is_empty();
+    let in_header = |name: &HeaderName| headers::find(headers, name).filter(is_key);
+    in_header(header)
+        .or_else(|| (header != IDEMPOTENCY_KEY).then(|| in_header(&IDEMPOTENCY_KEY))?)
+        .or(from_options.filter(is_key))
 }
 
 pub(crate) fn generate() -> Option<HeaderValue> {

@@ -10,14 +10,12 @@ const IDEMPOTENT: &str = "PUT DELETE ACL BASELINE-CONTROL BIND CHECKIN CHECKOUT 
 const NEITHER: &str = "POST PATCH CONNECT LOCK";
 
 /// Whether `method` only reads.
-#[inline]
 pub(crate) fn is_safe(method: &Method) -> bool {
     method == Method::GET || is_among(SAFE, method)
 }
 
 /// Whether `method` writes, but a second copy of the request changes nothing more.
-#[inline]
-pub(super) fn is_idempotent_write(method: &Method) -> bool {
+pub(crate) fn is_idempotent_write(method: &Method) -> bool {
     is_among(IDEMPOTENT, method)
 }
 
@@ -26,8 +24,7 @@ pub(crate) fn is_idempotent(method: &Method) -> bool {
     is_safe(method) || is_idempotent_write(method)
 }
 
-/// The names of the methods that a second copy of a request leaves harmless, between spaces.
-#[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
+/// The names of all idempotent methods, with a space before and after each.
 pub(crate) fn idempotent_names() -> String {
     format!(" {SAFE} {IDEMPOTENT} ")
 }

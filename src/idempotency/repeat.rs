@@ -48,7 +48,6 @@ pub(crate) enum Idempotency {
 }
 
 impl Idempotency {
-    #[inline]
     pub(crate) fn of(method: &Method, keyed: bool, read_only: bool) -> Self {
         if read_only || method::is_safe(method) {
             Self::Read
@@ -68,7 +67,6 @@ impl Idempotency {
     }
 }
 
-#[cfg(any(feature = "serde", feature = "outbox-sqlite", feature = "outbox-postgres"))]
 impl Repeat {
     pub(crate) const ALL: [Self; 4] =
         [Self::Never, Self::IfIdempotent, Self::IfRejected, Self::Always];

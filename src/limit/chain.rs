@@ -16,11 +16,12 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::forecast::Ahead;
-use super::limiter::{Gate, Limiter};
+use super::limiter::{Limiter, Stage};
 use super::permit::Permits;
 use super::queue::{Demand, Waiter};
 use super::rate::Resource;
-use super::{Limit, LimitKind, Rule};
+use super::{Limit, Rule};
+use crate::report::LimitKind;
 use crate::util::time::after;
 
 /// The wait that a refused call is told if nothing is known about it.
@@ -28,7 +29,7 @@ const WAIT_WHEN_UNKNOWN: Duration = Duration::from_secs(1);
 
 /// The limits that one attempt must pass, in order.
 #[derive(Default)]
-pub(crate) struct Chain(SmallVec<[Gate; 1]>);
+pub(crate) struct Chain(SmallVec<[Stage; 1]>);
 
 impl Chain {
     /// Adds a limit, and before it the bucket that the server counts `resource` under.
@@ -38,15 +39,15 @@ impl Chain {
             && let Some(limiter) = buckets.lock().find(resource)
         {
             let limit = Limit { rule: Rule::Rate(pace.for_bucket()), is_shared: false, ..limit };
-            self.0.push(Gate { limiter, limit });
+            self.0.push(Stage { limiter, limit });
         }
-        self.0.push(Gate { limiter, limit });
+        self.0.push(Stage { limiter, limit });
     }
 
-    /// Takes a permit at each gate, if all have room and no call is waiting.
+    /// Takes a permit at each stage, if all have room and no call is waiting.
     #[inline]
     pub(crate) fn try_acquire(self, demand: Demand, now: Instant) -> Option<Permits> {
-        self.0.into_iter().map(|gate| gate.try_acquire(demand, now)).collect()
+        Permits::take_all(self.0.into_iter(), |stage| stage.try_acquire(demand, now))
     }
 }
 
@@ -68,9 +69,9 @@ pub(crate) struct Places {
 }
 
 struct Place {
-    gate: Gate,
-    /// The call expects its longest wait at this gate. So it has an entry in this queue even while
-    /// an earlier gate holds it back, and later calls count it in their forecasts.
+    stage: Stage,
+    /// The call expects its longest wait at this stage. So it has an entry in this queue even while
+    /// an earlier stage holds it back, and later calls count it in their forecasts.
     is_bottleneck: bool,
 }
 
@@ -81,26 +82,28 @@ impl Places {
 
     /// Moves the call forward. It gives up at `until`.
     ///
-    /// The `gates` can differ each time, after a reload or when the server names a bucket. The call
+    /// The `stages` can differ each time, after a reload or when the server names a bucket. The call
     /// keeps its number, and so its place, even if it moves to another queue.
-    pub(crate) fn advance(&mut self, gates: Chain, until: Instant, now: Instant) -> Wait {
+    pub(crate) fn advance(&mut self, stages: Chain, until: Instant, now: Instant) -> Wait {
         let is_new = self.places.is_empty();
-        let is_same = |(place, gate): (&Place, &Gate)| place.is_at(gate);
-        if self.places.len() == gates.0.len() && self.places.iter().zip(&gates.0).all(is_same) {
-            self.places.iter_mut().zip(gates.0).for_each(|(place, gate)| place.gate = gate);
+        let is_same = |(place, stage): (&Place, &Stage)| place.is_at(stage);
+        if self.places.len() == stages.0.len() && self.places.iter().zip(&stages.0).all(is_same) {
+            self.places.iter_mut().zip(stages.0).for_each(|(place, stage)| place.stage = stage);
         } else {
-            let waits = self.waits(gates.0.iter(), now);
+            let waits = self.waits(stages.0.iter(), now);
             let longest = waits.iter().copied().max().unwrap_or_default();
             if is_new && after(now, longest) >= until {
-                return refusal(gates.0.iter(), &waits);
+                return refusal(stages.0.iter(), &waits);
             }
-            let places = gates.0.into_iter().zip(waits);
-            self.move_to(places.map(|(gate, wait)| Place { gate, is_bottleneck: wait == longest }));
+            let places = stages.0.into_iter().zip(waits);
+            self.move_to(
+                places.map(|(stage, wait)| Place { stage, is_bottleneck: wait == longest }),
+            );
         }
         if now >= until || self.waiter.is_late() {
             self.leave();
-            let gates = || self.places.iter().map(|place| &place.gate);
-            return refusal(gates(), &self.waits(gates(), now));
+            let stages = || self.places.iter().map(|place| &place.stage);
+            return refusal(stages(), &self.waits(stages(), now));
         }
         match self.contend(until, now) {
             Ok(()) => self.acquire(now).map_or(Wait::Until(now), Wait::Over),
@@ -108,12 +111,12 @@ impl Places {
         }
     }
 
-    /// Contends at each gate in turn, up to the first that holds the call back.
+    /// Contends at each stage in turn, up to the first that holds the call back.
     fn contend(&self, until: Instant, now: Instant) -> Result<(), Option<Instant>> {
         let mut places = self.places.iter();
-        let result = places.try_for_each(|place| place.gate.contend(&self.waiter, until, now));
-        for Place { gate, is_bottleneck } in places {
-            let queue = &mut gate.limiter.lock().queue;
+        let result = places.try_for_each(|place| place.stage.contend(&self.waiter, until, now));
+        for Place { stage, is_bottleneck } in places {
+            let queue = &mut stage.limiter.lock().queue;
             if *is_bottleneck {
                 queue.put(&self.waiter, until, false);
             } else {
@@ -124,39 +127,39 @@ impl Places {
     }
 
     fn acquire(&mut self, now: Instant) -> Option<Permits> {
-        let permits = self.places.iter().map(|place| place.gate.acquire(&self.waiter, now));
-        let permits = permits.collect::<Option<_>>()?;
+        let take = |place: &Place| place.stage.acquire(&self.waiter, now);
+        let permits = Permits::take_all(self.places.iter(), take)?;
         for place in mem::take(&mut self.places) {
-            place.gate.limiter.lock().queue.serve(&self.waiter);
+            place.stage.limiter.lock().queue.serve(&self.waiter);
         }
         Some(permits)
     }
 
-    /// The wait at each gate for a call that joins now.
-    fn waits<'g>(&self, gates: impl Iterator<Item = &'g Gate>, now: Instant) -> Vec<Duration> {
+    /// The wait at each stage for a call that joins now.
+    fn waits<'g>(&self, stages: impl Iterator<Item = &'g Stage>, now: Instant) -> Vec<Duration> {
         let mut ahead = Ahead::default();
         let mut last_spans_tenants = false;
-        Vec::from_iter(gates.map(|gate| {
-            // The calls before it at one gate need the next one too, unless other tenants made
+        Vec::from_iter(stages.map(|stage| {
+            // The calls before it at one stage need the next one too, unless other tenants made
             // them.
-            if last_spans_tenants && !gate.limit.across_partitions {
+            if last_spans_tenants && !stage.limit.across_partitions {
                 ahead = Ahead::default();
             }
-            last_spans_tenants = gate.limit.across_partitions;
-            gate.wait(self.waiter.demand, &mut ahead, now).unwrap_or(Duration::MAX)
+            last_spans_tenants = stage.limit.across_partitions;
+            stage.wait(self.waiter.demand, &mut ahead, now).unwrap_or(Duration::MAX)
         }))
     }
 
     fn move_to(&mut self, places: impl Iterator<Item = Place>) {
         for old in mem::replace(&mut self.places, places.collect()) {
-            if !self.places.iter().any(|new| new.is_at(&old.gate)) {
-                old.gate.limiter.lock().queue.remove(&self.waiter);
+            if !self.places.iter().any(|new| new.is_at(&old.stage)) {
+                old.stage.limiter.lock().queue.remove(&self.waiter);
             }
         }
     }
 
     fn leave(&self) {
-        self.places.iter().for_each(|place| place.gate.limiter.lock().queue.remove(&self.waiter));
+        self.places.iter().for_each(|place| place.stage.limiter.lock().queue.remove(&self.waiter));
     }
 }
 
@@ -167,14 +170,14 @@ impl Drop for Places {
 }
 
 impl Place {
-    fn is_at(&self, gate: &Gate) -> bool {
-        Arc::ptr_eq(&self.gate.limiter, &gate.limiter)
+    fn is_at(&self, stage: &Stage) -> bool {
+        Arc::ptr_eq(&self.stage.limiter, &stage.limiter)
     }
 }
 
-/// Names the gate with the longest of the `waits`.
-fn refusal<'g>(gates: impl Iterator<Item = &'g Gate>, waits: &[Duration]) -> Wait {
-    let slowest = waits.iter().zip(gates).map(|(&wait, gate)| (wait, gate.limit.kind())).max();
+/// Names the stage with the longest of the `waits`.
+fn refusal<'g>(stages: impl Iterator<Item = &'g Stage>, waits: &[Duration]) -> Wait {
+    let slowest = waits.iter().zip(stages).map(|(&wait, stage)| (wait, stage.limit.kind())).max();
     let (wait, by) = slowest.unwrap_or((Duration::ZERO, LimitKind::Rate));
     let is_known = !wait.is_zero() && wait < Duration::MAX;
     Wait::Refused { by, retry_after: if is_known { wait } else { WAIT_WHEN_UNKNOWN } }

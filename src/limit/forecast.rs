@@ -7,9 +7,9 @@ use crate::util::time::scale;
 
 /// Some waiting calls, and their total cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct QueueLoad {
-    pub(super) calls: u64,
-    pub(super) cost: u128,
+pub(crate) struct QueueLoad {
+    pub(crate) calls: u64,
+    pub(crate) cost: u128,
 }
 
 impl QueueLoad {
@@ -17,33 +17,33 @@ impl QueueLoad {
         Self { calls: self.calls.max(other.calls), cost: self.cost.max(other.cost) }
     }
 
-    pub(super) fn add(&mut self, demand: Demand) {
+    pub(crate) fn add(&mut self, demand: Demand) {
         *self = self.plus(Self { calls: 1, cost: demand.cost.into() });
     }
 
-    pub(super) fn plus(self, other: Self) -> Self {
+    pub(crate) fn plus(self, other: Self) -> Self {
         Self { calls: self.calls + other.calls, cost: self.cost + other.cost }
     }
 
-    pub(super) fn without(self, demand: Demand) -> Self {
+    pub(crate) fn without(self, demand: Demand) -> Self {
         Self { calls: self.calls - 1, cost: self.cost - u128::from(demand.cost) }
     }
 
-    /// So many calls, of the same mean cost.
-    pub(super) fn resized(self, calls: u64) -> Self {
+    /// A load of this many calls, with the same mean cost.
+    pub(crate) fn resized(self, calls: u64) -> Self {
         Self { calls, cost: self.cost / u128::from(self.calls.max(1)) * u128::from(calls) }
     }
 }
 
 /// The bounds of what will be served before a call.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Ahead {
-    pub(super) least: QueueLoad,
-    pub(super) most: QueueLoad,
+pub(crate) struct Ahead {
+    pub(crate) least: QueueLoad,
+    pub(crate) most: QueueLoad,
 }
 
 impl Ahead {
-    pub(super) fn max(self, other: Self) -> Self {
+    pub(crate) fn max(self, other: Self) -> Self {
         Self { least: self.least.max(other.least), most: self.most.max(other.most) }
     }
 }
@@ -52,26 +52,26 @@ impl Ahead {
 /// uneven times.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Forecast {
-    pub(super) least: Duration,
-    pub(super) most: Duration,
+    pub(crate) least: Duration,
+    pub(crate) most: Duration,
 }
 
 impl Forecast {
-    pub(super) fn exactly(wait: Duration) -> Self {
+    pub(crate) fn exactly(wait: Duration) -> Self {
         Self { least: wait, most: wait }
     }
 
     /// The wait for two things that are both needed.
-    pub(super) fn max(self, other: Self) -> Self {
+    pub(crate) fn max(self, other: Self) -> Self {
         Self { least: self.least.max(other.least), most: self.most.max(other.most) }
     }
 
     /// The wait to plan for, at a limit that has been holding calls back for `age`.
     ///
-    /// A new queue is a burst. A call that is refused is then work lost, so it is refused only if
-    /// it surely cannot fit. An old queue is overload: some calls must be refused anyway, and the
+    /// A new queue is a burst. To refuse a call then loses work, so a call is refused only if it
+    /// surely cannot fit. An old queue is overload: some calls must be refused anyway, and the
     /// limit is fully used either way. So a call joins only if it surely fits.
-    pub(super) fn to_plan_for(self, age: Duration) -> Duration {
+    pub(crate) fn to_plan_for(self, age: Duration) -> Duration {
         let doubt = self.most.saturating_sub(self.least);
         let caution = if age >= self.most { 1.0 } else { age.div_duration_f64(self.most) };
         self.least.saturating_add(scale(doubt, caution))

@@ -2,10 +2,11 @@
 //!
 //! | Module | Job |
 //! | --- | --- |
-//! | [`rate`], [`concurrency`], [`cost`] | A limit's settings, and the state machine that applies them |
+//! | [`rate`], [`concurrency`], [`cost`] | A limit's settings and its state machine |
 //! | [`queue`] | Decides which waiting call is next |
-//! | [`usage`] | Applies whichever kind of limit a call meets |
-//! | `share` | Leases a shared limit's units from the store, with the feature `valkey` |
+//! | [`meter`] | Applies whichever kind of limit a call meets |
+//! | [`usage`] | Adds the quota of all replicas to a meter |
+//! | [`shared`] | Says what a limit that all replicas share needs from their store |
 //! | [`limiter`] | Puts a queue in front of one limit, for one partition |
 //! | [`chain`] | Takes a call through all its limits at once, or refuses it early |
 //! | [`permit`] | Holds what an attempt was granted, and tells each limit what came of it |
@@ -15,11 +16,12 @@ mod concurrency;
 mod cost;
 mod forecast;
 mod limiter;
+mod meter;
 mod permit;
 mod queue;
 mod rate;
-#[cfg(feature = "valkey")]
-mod share;
+#[cfg_attr(not(feature = "valkey"), expect(dead_code, unused_imports))]
+pub(crate) mod shared;
 mod usage;
 
 pub(crate) use self::chain::{Chain, Places, Wait};
@@ -27,41 +29,38 @@ pub use self::concurrency::Concurrency;
 pub(crate) use self::cost::Reserved;
 pub use self::cost::{Cost, CostLimit};
 pub(crate) use self::limiter::Limiter;
-pub(crate) use self::permit::{BodySlots, LimitFeedback, Permits};
+pub(crate) use self::permit::{LimitFeedback, Permits};
 pub(crate) use self::queue::{Demand, Priority, Queue, Waiter};
 #[cfg(feature = "serde")]
 pub(crate) use self::rate::Rate;
 pub use self::rate::RateLimit;
-pub(crate) use self::rate::{Resource, Signal, ThrottledWhen, is_throttling};
-#[cfg(feature = "valkey")]
-pub(crate) use self::share::Quotas;
-use crate::report::ConfigError;
+pub(crate) use self::rate::{Resource, ThrottledWhen, is_throttling};
+pub(crate) use self::shared::Quotas;
+use crate::report::{ConfigError, LimitKind};
 
 /// A valid limit, as a [`Limiter`] applies it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limit {
-    rule: Rule,
+    pub(crate) rule: Rule,
     pub(crate) across_partitions: bool,
     pub(crate) is_shared: bool,
+    pub(crate) is_of_route: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Rule {
+pub(crate) enum Rule {
     Cost(cost::Refill),
     Rate(rate::Pace),
     Concurrency(concurrency::Cap),
 }
 
-/// In the order in which a call passes the limits of one level.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum LimitKind {
-    Cost,
-    Rate,
-    Concurrency,
-}
-
 impl Limit {
-    #[inline]
+    fn new(rule: Rule, across_partitions: Option<bool>, shared: Option<bool>) -> Self {
+        let (across_partitions, is_shared) =
+            (across_partitions == Some(true), shared == Some(true));
+        Self { rule, across_partitions, is_shared, is_of_route: false }
+    }
+
     pub(crate) fn kind(&self) -> LimitKind {
         match self.rule {
             Rule::Cost(_) => LimitKind::Cost,
@@ -70,7 +69,6 @@ impl Limit {
         }
     }
 
-    #[inline]
     pub(crate) fn applies_to(&self, demand: Demand) -> bool {
         match self.rule {
             Rule::Cost(_) => demand.cost > 0,
@@ -80,7 +78,6 @@ impl Limit {
     }
 
     /// Fails if the limit could never have room for the call.
-    #[inline]
     pub(crate) fn check_fit(&self, demand: Demand) -> Result<(), ConfigError> {
         match self.rule {
             Rule::Cost(refill) if demand.cost > refill.max_cost => {
@@ -88,17 +85,6 @@ impl Limit {
                 Err(ConfigError::new("cost", demand.cost, rule))
             }
             _ => Ok(()),
-        }
-    }
-}
-
-impl LimitKind {
-    /// What an error calls it, and the name of its setting.
-    pub(crate) fn names(self) -> (&'static str, &'static str) {
-        match self {
-            Self::Cost => ("cost limit", "cost_limit"),
-            Self::Rate => ("rate limit", "rate_limit"),
-            Self::Concurrency => ("concurrency limit", "concurrency"),
         }
     }
 }

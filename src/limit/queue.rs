@@ -41,8 +41,7 @@ pub(crate) struct Demand {
 }
 
 impl Demand {
-    #[inline]
-    pub(super) fn needs_slot(self) -> bool {
+    pub(crate) fn needs_slot(self) -> bool {
         self.priority != Priority::Hook
     }
 }
@@ -53,7 +52,7 @@ pub(crate) struct Waiter {
     /// Unique, and higher for a call that began to wait later.
     number: u64,
     pub(crate) demand: Demand,
-    pub(super) arrived: Instant,
+    pub(crate) arrived: Instant,
     wake: Notify,
     is_late: AtomicBool,
 }
@@ -65,13 +64,13 @@ impl Waiter {
         Arc::new(Self { number, demand, arrived, wake: Notify::new(), is_late: false.into() })
     }
 
-    /// Sleeps until `time`, or until a queue has news for this call.
+    /// Sleeps until `time`, or until a queue wakes this call.
     pub(crate) async fn sleep_until(&self, time: Instant) {
         let _ = timeout_at(time, self.wake.notified()).await;
     }
 
     /// Whether a queue has found that the call cannot be served in time.
-    pub(super) fn is_late(&self) -> bool {
+    pub(crate) fn is_late(&self) -> bool {
         self.is_late.load(Relaxed)
     }
 
@@ -86,7 +85,7 @@ pub(crate) struct Queue {
     /// The entries that can be the head. The others are still held up by another limit.
     contenders: BTreeSet<Rank>,
     by_time_limit: BTreeSet<(Instant, Rank)>,
-    /// Of all entries, and of the contenders, for each priority.
+    /// The load for each priority: `backlogs` counts all entries, and `contending` the contenders.
     backlogs: [QueueLoad; 3],
     contending: [QueueLoad; 3],
     /// How many calls have been served while the first background call waited.
@@ -96,7 +95,7 @@ pub(crate) struct Queue {
     saturation: Option<Saturation>,
 }
 
-/// A time in which no call has found this limit idle.
+/// A period in which no call has found this limit idle.
 #[derive(Clone, Copy, Debug)]
 struct Saturation {
     since: Instant,
@@ -113,7 +112,6 @@ struct Entry {
 
 impl Queue {
     /// Whether a new call may go without queueing.
-    #[inline]
     pub(crate) fn is_clear(&self) -> bool {
         self.contenders.is_empty()
     }
@@ -126,23 +124,22 @@ impl Queue {
         self.head() == Some(waiter.rank())
     }
 
-    pub(super) fn numbers(&self) -> Vec<u64> {
+    pub(crate) fn numbers(&self) -> Vec<u64> {
         self.entries.keys().map(|&(_, number)| number).collect()
     }
 
     /// For how long the limit has been holding calls back without a break.
-    pub(super) fn age(&self, now: Instant) -> Duration {
+    pub(crate) fn age(&self, now: Instant) -> Duration {
         self.saturation.map_or(Duration::ZERO, |saturation| now - saturation.since)
     }
 
     /// Notes that a call has passed without queueing.
-    #[inline]
-    pub(super) fn record_idle(&mut self) {
+    pub(crate) fn record_idle(&mut self) {
         self.saturation = None;
     }
 
     /// Notes whether the limit had room when the head looked.
-    pub(super) fn record_room(&mut self, has_room: bool, now: Instant) {
+    pub(crate) fn record_room(&mut self, has_room: bool, now: Instant) {
         if !has_room {
             let since = self.saturation.map_or(now, |saturation| saturation.since);
             self.saturation = Some(Saturation { since, relieved_at: None });
@@ -189,7 +186,6 @@ impl Queue {
         }
     }
 
-    #[inline]
     pub(crate) fn wake_head(&self) {
         if !self.is_clear()
             && let Some(head) = self.head()
@@ -198,13 +194,13 @@ impl Queue {
         }
     }
 
-    /// All calls that can be the head.
-    pub(super) fn contending(&self) -> QueueLoad {
+    /// The total load of the calls that can be the head.
+    pub(crate) fn contending(&self) -> QueueLoad {
         self.contending.into_iter().fold(QueueLoad::default(), QueueLoad::plus)
     }
 
     /// What will be served before a call that joins now.
-    pub(super) fn ahead_of(&self, priority: Priority) -> Ahead {
+    pub(crate) fn ahead_of(&self, priority: Priority) -> Ahead {
         let ahead = |[hooks, normal, background]: [QueueLoad; 3]| {
             let up_to = |backlog: QueueLoad, calls: u64| backlog.resized(backlog.calls.min(calls));
             hooks.plus(match priority {
@@ -228,9 +224,9 @@ impl Queue {
     /// Tells the calls that cannot be served in time to give up now. `earliest` gives the soonest
     /// that a call with this backlog before it can be served.
     ///
-    /// It looks at those that give up first, and those that are served last, and stops at the first
-    /// that may fit.
-    pub(super) fn dismiss_late_calls(&mut self, earliest: impl Fn(QueueLoad, Demand) -> Instant) {
+    /// It checks the calls that give up soonest, and then the calls that will be served last. Each
+    /// scan stops at the first call that may be served in time.
+    pub(crate) fn dismiss_late_calls(&mut self, earliest: impl Fn(QueueLoad, Demand) -> Instant) {
         let head = self.head();
         while let Some(&(until, rank)) = self.by_time_limit.first()
             && earliest(QueueLoad::default(), self.entries[&rank].waiter.demand) >= until

@@ -10,23 +10,28 @@ use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, RequestBuilder};
 use tokio::time::{Instant, timeout_at};
 use url::Url;
 
-use super::GrantType;
 use super::reply::{ErrorCode, TokenReply};
 use crate::auth::error::FailureKind;
 use crate::auth::{RefreshError, Token};
-use crate::report::{BoxError, Explanation};
+use crate::client::{RequestBuilderExt, Resilience};
+use crate::config::CallOptions;
+use crate::idempotency::Repeat;
+use crate::report::{BoxError, ErrorKind, Explanation, History, HistoryHandle};
 use crate::retry::Ending;
 use crate::util::time::after;
-use crate::{
-    CallOptions, ErrorKind, History, HistoryHandle, Repeat, RequestBuilderExt, Resilience,
-};
 
 /// The longest reply that is read.
 const MAX_REPLY: usize = 1024 * 1024;
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum GrantType {
+    ClientCredentials,
+    RefreshToken,
+}
+
 /// The client's `Resilience` makes no retries. It is there for the connect timeout, and to tell
 /// whether a request that failed may have left.
-pub(super) fn default_client(url: &Url) -> Result<ClientWithMiddleware, RefreshError> {
+pub(crate) fn default_client(url: &Url) -> Result<ClientWithMiddleware, RefreshError> {
     let resilience = Resilience::default();
     // A redirect would take the secret or the refresh token along.
     let http = resilience.client_builder().redirect(Policy::none()).pool_max_idle_per_host(0);
@@ -41,7 +46,7 @@ pub(super) fn default_client(url: &Url) -> Result<ClientWithMiddleware, RefreshE
     Ok(ClientBuilder::new(http).with(resilience).build())
 }
 
-pub(super) async fn run(
+pub(crate) async fn run(
     request: RequestBuilder,
     grant: GrantType,
     url: &Url,
@@ -78,7 +83,7 @@ pub(super) async fn run(
     Err(error.asking_for_sign_in(is_revoked && grant == GrantType::RefreshToken))
 }
 
-/// A call's error shows only the `summary`.
+/// A call's error shows only `summary`, because `details` may quote the issuer's secrets.
 fn failure(
     kind: FailureKind,
     history: &History,
@@ -96,7 +101,8 @@ async fn read(response: Response, end: Instant) -> Result<bytes::Bytes, BoxError
 
 fn kind_of_reply(status: StatusCode, code: Option<ErrorCode>, history: &History) -> FailureKind {
     match (code, status.as_u16()) {
-        // A 503 is no proof, but to hold the token back would sign every tenant out in an outage.
+        // A 503 is no proof. But if it made the refresh token unusable, an outage of the issuer
+        // would sign out every tenant.
         (_, 503 | 529) => FailureKind::Rejected,
         (_, 408 | 429 | 499..) => kind_of(history),
         // The user's client has followed a redirect.
@@ -109,10 +115,10 @@ fn kind_of_reply(status: StatusCode, code: Option<ErrorCode>, history: &History)
 }
 
 fn kind_of(history: &History) -> FailureKind {
-    let may_pass = history.last.is_some_and(|it| it.class.is_transient());
+    let is_transient = history.last.is_some_and(|last| last.class.is_transient());
     if history.may_have_acted() {
         FailureKind::Transient
-    } else if may_pass || history.ending() == Ending::NotSent {
+    } else if is_transient || history.ending() == Ending::NotSent {
         FailureKind::Rejected
     } else {
         FailureKind::Blocked

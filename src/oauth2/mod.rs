@@ -1,7 +1,7 @@
 //! Ready refreshers for OAuth 2 (RFC 6749).
 //!
 //! A refresh is one request. Whether another follows, and when, is decided as for any refresher: by
-//! the kind of its error. So a refresh token is resent only if [`super::rotation`] allows it.
+//! the kind of its error. So a refresh token is resent only if `auth::rotation` allows it.
 //!
 //! This does not use the `oauth2` crate. A grant is one form, and a strict parser would turn a
 //! reply that breaks the RFC into an error, and lose the new refresh token in it.
@@ -17,8 +17,9 @@ use http::header::{ACCEPT, CONTENT_TYPE};
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, RequestBuilder};
 use url::{Url, form_urlencoded};
 
-use super::{RefreshContext, RefreshError, Token, TokenRefresher};
-use crate::Resilience;
+use self::exchange::GrantType;
+use crate::auth::{RefreshContext, RefreshError, Token, TokenRefresher};
+use crate::client::Resilience;
 use crate::report::{BoxError, ConfigError, Explanation, require};
 use crate::util::origin;
 
@@ -71,12 +72,6 @@ pub struct OAuth2 {
     timeout: Duration,
     /// If the user gives no client, the first refresh builds one.
     client: Arc<OnceLock<ClientWithMiddleware>>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum GrantType {
-    ClientCredentials,
-    RefreshToken,
 }
 
 impl OAuth2 {

@@ -28,14 +28,14 @@ const SERVER_ERRORS: [&str; 3] = ["server_error", "internal_error", "fatal_error
 /// The characters of an issuer's own words that are kept.
 const MAX_DETAILS: usize = 300;
 
-pub(super) struct TokenReply<'a> {
+pub(crate) struct TokenReply<'a> {
     body: &'a [u8],
     /// `None` if the body is no JSON object, such as a proxy's page.
     fields: Option<Map<String, Value>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum ErrorCode {
+pub(crate) enum ErrorCode {
     Final(&'static str),
     Unavailable(&'static str),
     ServerError(&'static str),
@@ -43,14 +43,14 @@ pub(super) enum ErrorCode {
 }
 
 impl<'a> TokenReply<'a> {
-    pub(super) fn parse(body: &'a [u8]) -> Self {
+    pub(crate) fn parse(body: &'a [u8]) -> Self {
         let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
         Self { body, fields: serde_json::from_slice(json).ok() }
     }
 
-    /// The token, of this `age` at most. If only a refresh token came, the access token is empty.
-    /// It is then refused after that refresh token has been stored.
-    pub(super) fn token(&self, age: Duration) -> Option<Token> {
+    /// The token, which was issued at most `age` ago. If only a refresh token came, the access
+    /// token is empty. The refresh then stores that refresh token before it fails.
+    pub(crate) fn token(&self, age: Duration) -> Option<Token> {
         let access = self.text("access_token");
         let next = self.text("refresh_token");
         access.or(next)?;
@@ -70,12 +70,16 @@ impl<'a> TokenReply<'a> {
         (count > 0.0).then(|| seconds(count))
     }
 
-    pub(super) fn error_code(&self) -> Option<ErrorCode> {
+    pub(crate) fn error_code(&self) -> Option<ErrorCode> {
         // Some issuers have this field in every reply, and leave it empty in a success.
-        self.field("error").filter(|&it| !(it.is_null() || it == "" || it == false || it == 0))?;
+        let error = self.field("error")?;
+        if error.is_null() || error == "" || error == false || error == 0 {
+            return None;
+        }
         let code = self.text("error").unwrap_or_default();
-        let among =
-            |known: &[&'static str]| known.iter().copied().find(|it| it.eq_ignore_ascii_case(code));
+        let among = |known: &[&'static str]| {
+            known.iter().copied().find(|name| name.eq_ignore_ascii_case(code))
+        };
         let known = (among(&FINAL).map(ErrorCode::Final))
             .or(among(&UNAVAILABLE).map(ErrorCode::Unavailable))
             .or(among(&SERVER_ERRORS).map(ErrorCode::ServerError));
@@ -83,14 +87,14 @@ impl<'a> TokenReply<'a> {
     }
 
     /// The start of the body, on one line.
-    pub(super) fn details(&self) -> String {
+    pub(crate) fn details(&self) -> String {
         let start = String::from_iter(String::from_utf8_lossy(self.body).chars().take(MAX_DETAILS));
         format!("its body begins: {}", start.replace(char::is_control, " "))
     }
 
     /// The body's size and the names of its first fields, without any value.
-    pub(super) fn outline(&self) -> String {
-        let names = self.fields.iter().flat_map(Map::keys).filter(|it| it.len() <= 20).take(10);
+    pub(crate) fn outline(&self) -> String {
+        let names = self.fields.iter().flat_map(Map::keys).filter(|name| name.len() <= 20).take(10);
         format!(
             "its body has {} bytes, and the fields {:?}",
             self.body.len(),
@@ -131,6 +135,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_life_is_a_positive_number_or_the_text_of_one() {
+        crate::util::testing::set_wall_clock(std::time::SystemTime::now());
         for (json, expected) in [
             ("3600", Some(3_599_000)),
             (r#""3600""#, Some(3_599_000)),
@@ -146,7 +151,7 @@ mod tests {
         ] {
             let body = format!(r#"{{"access_token":"a","expires_in":{json}}}"#);
             let token = TokenReply::parse(body.as_bytes()).token(Duration::from_secs(1)).unwrap();
-            let left = token.lifetime.map(|it| it.left(Instant::now()).to_expiry.as_millis());
+            let left = token.lifetime.map(|life| life.left(Instant::now()).to_expiry.as_millis());
             assert_eq!(left, expected, "{json}");
         }
     }

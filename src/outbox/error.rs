@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use crate::ConfigError;
+use crate::report::ConfigError;
 
 const LOCKED: &str = "the database is locked";
 
@@ -28,7 +28,7 @@ pub enum ErrorKind {
     /// The database failed or could not be reached. If the connection broke or timed out, the write
     /// may still have been applied.
     Database,
-    /// A newer release has upgraded the database. Nothing was changed.
+    /// A newer release has migrated the database. Nothing was changed.
     NewerFormat,
     /// A stored value cannot be read.
     Damaged,
@@ -38,9 +38,6 @@ pub enum ErrorKind {
     WrongStatus,
     /// One of the outbox's tasks panicked, or its runtime shut down.
     Interrupted,
-    /// The database is still open to the first release, which would mishandle what was asked for.
-    /// Nothing was changed. Call [`Outbox::upgrade`](crate::outbox::Outbox::upgrade).
-    NeedsUpgrade,
     /// The message was not stored, since a message that has failed holds its
     /// [`dedupe_key`](crate::outbox::Message::dedupe_key). Requeue or purge that one.
     DuplicateOfFailed,
@@ -52,29 +49,29 @@ impl Error {
         self.kind
     }
 
-    pub(super) fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
         Self { kind, message: message.into(), source: None }
     }
 
-    pub(super) fn config(error: ConfigError) -> Self {
+    pub(crate) fn config(error: ConfigError) -> Self {
         Self::new(ErrorKind::Config, error.to_string())
     }
 
-    pub(super) fn invalid(reason: impl fmt::Display) -> Self {
+    pub(crate) fn invalid(reason: impl fmt::Display) -> Self {
         let message = format!("the message was not stored: {reason}");
         Self::new(ErrorKind::InvalidMessage, message)
     }
 
-    pub(super) fn damaged(column: &str) -> Self {
+    pub(crate) fn damaged(column: &str) -> Self {
         let message = format!("the stored `{column}` is damaged");
         Self::new(ErrorKind::Damaged, message)
     }
 
-    pub(super) fn interrupted() -> Self {
+    pub(crate) fn interrupted() -> Self {
         Self::new(ErrorKind::Interrupted, "an outbox task panicked, or its runtime shut down")
     }
 
-    pub(super) fn database(error: sqlx::Error) -> Self {
+    pub(crate) fn database(error: sqlx::Error) -> Self {
         let kind = match error {
             sqlx::Error::Configuration(_) => ErrorKind::Config,
             _ => ErrorKind::Database,
@@ -84,11 +81,11 @@ impl Error {
 
     /// Whether the database rolled the work back because of another transaction, so that it can be
     /// run again at once.
-    pub(super) fn is_conflict(&self) -> bool {
+    pub(crate) fn is_conflict(&self) -> bool {
         self.code().is_some_and(|code| matches!(&*code, "40001" | "40P01"))
     }
 
-    pub(super) fn is_locked(&self) -> bool {
+    pub(crate) fn is_locked(&self) -> bool {
         self.code().is_some_and(|code| describe_code(&code) == LOCKED)
     }
 
@@ -97,13 +94,13 @@ impl Error {
     }
 
     /// Adds what was being done, or what to do, to the message.
-    pub(super) fn explained(mut self, explanation: &str) -> Self {
+    pub(crate) fn explained(mut self, explanation: &str) -> Self {
         self.message = format!("{}; {explanation}", self.message).into();
         self
     }
 
     /// Whether the error may be temporary, so that a worker should wait and try again.
-    pub(super) fn may_pass(&self) -> bool {
+    pub(crate) fn is_transient(&self) -> bool {
         self.kind == ErrorKind::Database
             && !matches!(self.source.as_deref(), Some(sqlx::Error::PoolClosed))
     }

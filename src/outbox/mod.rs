@@ -25,28 +25,17 @@
 //! }
 //! ```
 
-mod builder;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod command;
 mod error;
 mod handle;
-mod hints;
 mod model;
 mod store;
 mod worker;
 
-pub use builder::OutboxBuilder;
 pub use error::{Error, ErrorKind};
-pub use handle::Outbox;
-pub use model::filter::Filter;
-pub use model::message::{Enqueued, Message};
-pub use model::record::{MessageId, Record};
-pub use model::status::{Counts, Failure, Settlement, Status};
-pub use model::try_log::Try;
+pub use handle::{Outbox, OutboxBuilder, Repair, RepairPlan};
+pub use model::{
+    Counts, Enqueued, Failure, Filter, Message, MessageId, Overview, Pause, Record,
+    RestingDestination, Settlement, Status, Tally, Try,
+};
 pub use store::db::Database;
-#[cfg(feature = "webhooks")]
-pub(crate) use worker::deny_other_messages;
-#[cfg(feature = "testing")]
-pub(crate) use worker::may_leave;
 pub use worker::{Sent, Worker};

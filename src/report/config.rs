@@ -4,6 +4,8 @@ use std::borrow::Cow;
 use std::fmt;
 use std::time::Duration;
 
+use crate::util::origin::Origin;
+
 /// A setting that cannot work. The message names the setting, its value and the rule it breaks.
 ///
 /// A setting of an API or a route is named with its place, such as `apis.crm.routes[0].path`.
@@ -57,8 +59,18 @@ impl fmt::Debug for ConfigError {
 
 impl std::error::Error for ConfigError {}
 
+/// A setting's value that has rules of its own.
+pub(crate) trait Validate {
+    fn validate(&self) -> Result<(), ConfigError>;
+}
+
+impl<T: Validate> Validate for Option<T> {
+    fn validate(&self) -> Result<(), ConfigError> {
+        self.iter().try_for_each(T::validate)
+    }
+}
+
 /// Fails with `rule` unless it `holds`.
-#[inline]
 pub(crate) fn require(
     holds: bool,
     setting: &'static str,
@@ -68,10 +80,29 @@ pub(crate) fn require(
     if holds { Ok(()) } else { Err(ConfigError::new(setting, value, rule)) }
 }
 
-#[inline]
 pub(crate) fn require_above_zero(
     setting: &'static str,
     value: Option<Duration>,
 ) -> Result<(), ConfigError> {
     require(value != Some(Duration::ZERO), setting, Duration::ZERO, "must be above zero")
+}
+
+/// Checks the origins given to one setting.
+pub(crate) fn require_origins<'a>(
+    setting: &'static str,
+    origins: impl IntoIterator<Item = &'a Origin>,
+) -> Result<(), ConfigError> {
+    let mut seen = Vec::new();
+    for origin in origins {
+        if let Origin::Invalid(_) = origin {
+            let rule = "must be an origin such as https://api.example.com, \
+                        without credentials, path or query";
+            return Err(ConfigError::new(setting, origin, rule));
+        }
+        if seen.contains(&origin) {
+            return Err(ConfigError::new(setting, origin, "is given twice"));
+        }
+        seen.push(origin);
+    }
+    Ok(())
 }

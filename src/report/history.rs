@@ -9,9 +9,7 @@ use http::{HeaderValue, StatusCode};
 use smallvec::SmallVec;
 use url::Url;
 
-use super::{CallError, Cause, ErrorKind, StopReason};
-use crate::balance::EndpointName;
-use crate::retry::{AssessmentSummary, Effect};
+use super::{Assessment, CallError, Cause, Effect, EndpointName, ErrorKind, StopReason};
 use crate::util::origin;
 use crate::util::sync::Lock;
 
@@ -51,7 +49,7 @@ pub struct History {
     pub(crate) retry_after: Option<Duration>,
     pub(crate) effect: Effect,
     /// The assessment of the last attempt whose result counted.
-    pub(crate) last: Option<AssessmentSummary>,
+    pub(crate) last: Option<Assessment>,
     /// Whether `Repeat` would allow another attempt. A download checks this before it resumes.
     pub(crate) may_resend: bool,
     pub(crate) cause: Option<Cause>,

@@ -1,6 +1,9 @@
 //! What the caller is told: errors, and the history of a call.
 
+mod assessment;
+mod circuit;
 mod config;
+mod endpoint;
 mod error;
 mod history;
 mod kind;
@@ -8,14 +11,17 @@ mod not_sent;
 mod refusal;
 mod stop;
 
+pub(crate) use assessment::{Assessment, Class, Effect, ServerState};
+pub use circuit::CircuitState;
 pub use config::ConfigError;
-pub(crate) use config::{require, require_above_zero};
+pub(crate) use config::{Validate, require, require_above_zero, require_origins};
+pub(crate) use endpoint::EndpointName;
 pub use error::CallError;
 pub(crate) use error::{Timeout, chain, find};
 pub use history::{Attempt, History, HistoryHandle};
 pub use kind::ErrorKind;
 pub use not_sent::NotSent;
-pub(crate) use refusal::{Cause, Explanation, Refusal};
+pub(crate) use refusal::{Cause, Explanation, LimitKind, Refusal};
 pub use stop::StopReason;
 
 /// Any error of yours, as a [`TokenRefresher`](crate::TokenRefresher) or a body factory returns it.

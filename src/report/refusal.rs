@@ -10,9 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{BoxError, ConfigError, ErrorKind, NotSent, StopReason, Timeout, find};
-use crate::limit::LimitKind;
 
-/// The wait that a call is told while the kill switch is on, since nobody knows when that ends.
+/// The wait to report while the kill switch is on, since nobody knows when it will be turned off.
 const WAIT_WHEN_KILLED: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
@@ -27,7 +26,7 @@ pub(crate) enum Refusal {
     Limited {
         by: LimitKind,
         retry_after: Duration,
-        /// `max_queue_wait` set the time that the call had, and not its deadline.
+        /// True if `max_queue_wait` limited the wait, and false if the deadline did.
         is_max_wait: bool,
     },
     NoToken {
@@ -43,6 +42,27 @@ pub(crate) enum Refusal {
         cause: Cause,
         retry_after: Duration,
     },
+}
+
+/// The kinds of limit, in the order in which a call passes those of one level.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum LimitKind {
+    Cost,
+    Rate,
+    Concurrency,
+}
+
+impl LimitKind {
+    pub(crate) const ALL: [Self; 3] = [Self::Cost, Self::Rate, Self::Concurrency];
+
+    /// What an error calls it, and the name of its setting.
+    pub(crate) fn names(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Cost => ("cost limit", "cost_limit"),
+            Self::Rate => ("rate limit", "rate_limit"),
+            Self::Concurrency => ("concurrency limit", "concurrency"),
+        }
+    }
 }
 
 /// The error of a user's hook. Such errors often quote a credential, so it is never printed.
@@ -79,7 +99,11 @@ impl Cause {
 }
 
 impl Refusal {
-    /// The refusal for a hook's `error`. It is `failed`, unless the error asks for another try.
+    pub(crate) fn circuit_open(retry_after: Duration) -> Self {
+        Self::CircuitOpen { retry_after }
+    }
+
+    /// The refusal for a hook's error. `failed` makes it, unless the error asks for another try.
     pub(crate) fn of_hook(error: BoxError, failed: fn(Cause) -> Self) -> Self {
         let wait = NotSent::find(&*error).map(NotSent::wait);
         let cause = Cause(error.into());

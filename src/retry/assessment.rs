@@ -1,4 +1,4 @@
-//! What the result of an attempt means. The middleware, the outbox and downloads all ask here.
+//! Working out what the result of an attempt means. Calls, downloads and the outbox all ask here.
 
 use std::time::{Duration, SystemTime};
 
@@ -6,41 +6,11 @@ use http::{Method, StatusCode};
 use reqwest::Response;
 use url::Url;
 
-use super::{Class, Effect, Observed, Outcome, Verdict, effect, retry_after};
-use crate::report::{Attempt, CallError, ErrorKind, History, StopReason};
-use crate::transport::has_changed;
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Assessment {
-    pub(crate) class: Class,
-    /// The kind of the error, or of a break in the body.
-    pub(crate) error_kind: Option<ErrorKind>,
-    /// The classifier or the server said not to retry.
-    pub(crate) is_vetoed: bool,
-    /// The classifier called it a success.
-    pub(crate) is_approved: bool,
-    /// The server asked the client to slow down.
-    pub(crate) is_throttled: bool,
-    /// No server got the request.
-    pub(crate) never_left: bool,
-    /// The connection turned the request away unseen, and the call will send it again at once.
-    pub(crate) is_resent_at_once: bool,
-    pub(crate) effect: Effect,
-    pub(crate) retry_after: Option<Duration>,
-}
-
-/// The part of an [`Assessment`] that outlives the call, in its history.
-#[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(any(feature = "outbox-sqlite", feature = "outbox-postgres")), expect(dead_code))]
-pub(crate) struct AssessmentSummary {
-    pub(crate) class: Class,
-    pub(crate) is_vetoed: bool,
-    pub(crate) is_approved: bool,
-    pub(crate) is_throttled: bool,
-    pub(crate) never_left: bool,
-    /// Another endpoint was in use, so a failure says nothing about the API as a whole.
-    pub(crate) has_other_endpoint: bool,
-}
+use super::{Outcome, Verdict, effect, retry_after};
+use crate::report::{
+    Assessment, Attempt, CallError, Class, Effect, ErrorKind, History, StopReason,
+};
+use crate::transport::{Observed, has_changed};
 
 /// What the user's hooks and settings add to an attempt's [`Outcome`].
 #[derive(Clone, Copy, Debug, Default)]
@@ -55,32 +25,7 @@ pub(crate) struct AssessOptions {
 }
 
 impl Assessment {
-    const SUCCESS: Self = Self {
-        class: Class::Success,
-        error_kind: None,
-        is_vetoed: false,
-        is_approved: false,
-        is_throttled: false,
-        never_left: false,
-        is_resent_at_once: false,
-        effect: Effect::Possible,
-        retry_after: None,
-    };
-
-    /// Whether another endpoint may do better.
-    pub(crate) fn may_pass_elsewhere(&self) -> bool {
-        self.class.is_transient() || self.shows_broken_endpoint()
-    }
-
-    /// Whether it is a fault of the endpoint that no retry there would cure, such as a bad
-    /// certificate or an answer that is not HTTP.
-    pub(crate) fn shows_broken_endpoint(&self) -> bool {
-        let is_garbled = self.error_kind == Some(ErrorKind::InvalidResponse) && !self.is_vetoed;
-        self.class == Class::Misconfigured || (self.class == Class::Permanent && is_garbled)
-    }
-
     /// `observe` is not called for a plain success.
-    #[inline]
     pub(crate) fn of<'a>(
         outcome: &Outcome<'_>,
         options: AssessOptions,
@@ -88,7 +33,7 @@ impl Assessment {
     ) -> Self {
         let is_overruled = options.verdict.is_some() || options.is_throttled;
         if outcome.status().is_some_and(|status| status.is_success()) && !is_overruled {
-            Self::SUCCESS
+            Self { status: outcome.status(), ..Self::new(Class::Success) }
         } else {
             Self::in_full(outcome, options, &observe())
         }
@@ -119,27 +64,15 @@ impl Assessment {
                 Class::Postponed if asked.is_none() => Class::Misconfigured,
                 class => class,
             },
+            status: outcome.status(),
             error_kind: outcome.error_kind,
             is_vetoed: outcome.is_vetoed(verdict),
             is_approved: class == Class::Success && verdict.is_some(),
             is_throttled: options.is_throttled,
             never_left: effect::never_left(outcome, observed),
-            is_resent_at_once: false,
             effect,
             retry_after: asked.max(verdict.and_then(Verdict::wait)),
-        }
-    }
-
-    #[inline]
-    pub(crate) fn summary(&self) -> AssessmentSummary {
-        let Self { class, is_vetoed, is_approved, is_throttled, never_left, .. } = *self;
-        AssessmentSummary {
-            class,
-            is_vetoed,
-            is_approved,
-            is_throttled,
-            never_left,
-            has_other_endpoint: false,
+            ..Self::new(class)
         }
     }
 
@@ -169,10 +102,10 @@ pub(crate) enum Ending {
 impl History {
     pub(crate) fn ending(&self) -> Ending {
         use StopReason::*;
-        let was_postponed = |it: &Attempt| it.error_kind == Some(ErrorKind::NotSent);
+        let was_postponed = |attempt: &Attempt| attempt.error_kind == Some(ErrorKind::NotSent);
         match self.stop_reason {
             Success => Ending::Success,
-            Permanent if self.last.is_some_and(|it| it.class == Class::Misconfigured) => {
+            Permanent if self.last.is_some_and(|last| last.class == Class::Misconfigured) => {
                 Ending::NotRetried
             }
             Permanent => Ending::Permanent,
@@ -191,7 +124,8 @@ impl History {
         result: &reqwest_middleware::Result<Response>,
     ) -> Self {
         let head = result.as_ref().map(|response| (response.status(), response.headers()));
-        let reached = result.as_ref().map_or_else(|error| error.url(), |it| Some(it.url()));
+        let reached =
+            result.as_ref().map_or_else(|error| error.url(), |response| Some(response.url()));
         let is_redirected = reached.is_some_and(|reached| has_changed(url, reached));
         let observed = Observed { is_redirected, ..Observed::default() };
         Self::of_one(&Outcome::new(method, url, head), AssessOptions::default(), observed)
@@ -227,7 +161,7 @@ impl History {
             },
             retry_after,
             effect,
-            last: Some(assessment.summary()),
+            last: Some(assessment),
             may_resend: false,
             cause: None,
         }

@@ -7,9 +7,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::config::defaults;
-use crate::report::{ConfigError, require};
+use crate::report::{ConfigError, Validate, require};
 use crate::util::time::scale;
+
+/// The default of `max_retry_after`.
+pub(crate) const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 
 /// The waits between attempts. The default is exponential, from 200 ms up to 10 s.
 ///
@@ -35,6 +37,9 @@ pub(crate) enum Shape {
 }
 
 impl Backoff {
+    pub(crate) const BASE: Duration = Duration::from_millis(200);
+    pub(crate) const CAP: Duration = Duration::from_secs(10);
+
     /// Wait `n`, from 0, is uniform between `max(base, hi / 2)` and
     /// `hi = min(cap, base * 2^(n + 1))`.
     ///
@@ -69,6 +74,21 @@ impl Backoff {
         low + scale(spread, sample).min(spread)
     }
 
+    /// Wait `n`, from 0, after the server has `asked` for a wait, which may be zero.
+    ///
+    /// Many callers may get the same `Retry-After`. So up to a tenth of it is added, but no more than
+    /// `max_jitter`, to spread their retries out.
+    pub(crate) fn wait_after(
+        &self,
+        n: u32,
+        asked: Duration,
+        max_jitter: Duration,
+        sample: f64,
+    ) -> Wait {
+        let jitter = scale((asked / 10).min(max_jitter), sample);
+        Wait { least: asked.max(self.wait(n, sample)), jitter }
+    }
+
     /// The number of attempts that a schedule implies.
     pub(crate) fn attempts(&self) -> Option<u32> {
         match &self.0 {
@@ -76,8 +96,22 @@ impl Backoff {
             Shape::Schedule(waits) => Some(u32::try_from(waits.len() + 1).unwrap_or(u32::MAX)),
         }
     }
+}
 
-    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+/// A wait before a retry. A caller that is short of time may cut its jitter.
+pub(crate) struct Wait {
+    pub(crate) least: Duration,
+    pub(crate) jitter: Duration,
+}
+
+impl Wait {
+    pub(crate) fn whole(&self) -> Duration {
+        self.least.saturating_add(self.jitter)
+    }
+}
+
+impl Validate for Backoff {
+    fn validate(&self) -> Result<(), ConfigError> {
         let (holds, rule) = match &self.0 {
             Shape::Exponential { base, cap } => (base <= cap, "has a base above its cap"),
             Shape::Schedule(waits) => (!waits.is_empty(), "needs at least one wait"),
@@ -88,7 +122,7 @@ impl Backoff {
 
 impl Default for Backoff {
     fn default() -> Self {
-        Self::exponential(defaults::BACKOFF_BASE, defaults::BACKOFF_CAP)
+        Self::exponential(Self::BASE, Self::CAP)
     }
 }
 

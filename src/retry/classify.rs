@@ -6,7 +6,7 @@ use std::time::Duration;
 use http::{HeaderMap, Method, StatusCode};
 use url::Url;
 
-use crate::report::ErrorKind;
+use crate::report::{Class, ErrorKind};
 use crate::transport::KnownError;
 
 pub(crate) const X_SHOULD_RETRY: &str = "x-should-retry";
@@ -26,7 +26,6 @@ pub struct Outcome<'a> {
 }
 
 impl<'a> Outcome<'a> {
-    #[inline]
     pub(crate) fn new(
         method: &'a Method,
         url: &'a Url,
@@ -78,8 +77,7 @@ impl<'a> Outcome<'a> {
     }
 
     /// Whether the classifier or the server has said not to retry this.
-    #[inline]
-    pub(super) fn is_vetoed(&self, verdict: Option<Verdict>) -> bool {
+    pub(crate) fn is_vetoed(&self, verdict: Option<Verdict>) -> bool {
         match (verdict, self.head) {
             (None, Ok((status, headers))) => {
                 status.as_u16() >= 400 && should_retry(headers) == Some(false)
@@ -169,30 +167,12 @@ impl Verdict {
     }
 }
 
-/// The row of the retry table that an outcome falls in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Class {
-    Success,
-    Permanent,
-    Unauthorized,
-    Transient,
-    /// A 500, which may be a bug that fails every time.
-    InternalError,
-    /// Transient, but the server says not to retry.
-    Declined,
-    /// No request can get through until someone fixes a certificate, a proxy or a signer.
-    Misconfigured,
-    /// A later middleware did not send the request, and asks for another try.
-    Postponed,
-}
-
 impl Class {
     /// The classifier's `verdict` has priority, then the server's retry headers, then the table.
     ///
     /// With `throttled`, any response is treated as a 429. `conflict_may_pass` is true for a keyed
     /// write whose earlier attempt may still be running.
-    #[inline]
-    pub(super) fn of(
+    pub(crate) fn of(
         outcome: &Outcome<'_>,
         verdict: Option<Verdict>,
         throttled: bool,
@@ -212,7 +192,7 @@ impl Class {
             (None, Err(_)) if outcome.known_error() == Some(KnownError::Misconfigured) => {
                 Self::Misconfigured
             }
-            // Unlike an address in the URL, what a name leads to can be corrected.
+            // A host name can be pointed to another address later. An address in the URL cannot.
             (None, Err(_))
                 if outcome.error_kind == Some(ErrorKind::ForbiddenAddress)
                     && outcome.url.domain().is_some() =>
@@ -251,15 +231,10 @@ impl Class {
             _ => Self::Permanent,
         }
     }
-
-    pub(crate) fn is_transient(self) -> bool {
-        matches!(self, Self::Transient | Self::InternalError | Self::Declined)
-    }
 }
 
 /// The registered status that a server error counts as. Other statuses stay as they are.
-#[inline]
-pub(super) fn standard(status: StatusCode) -> StatusCode {
+pub(crate) fn standard(status: StatusCode) -> StatusCode {
     match status.as_u16() {
         ..=508 | 510 | 511 => status,
         // "Overloaded", at Anthropic and others.
@@ -271,7 +246,7 @@ pub(super) fn standard(status: StatusCode) -> StatusCode {
     }
 }
 
-/// Whether a server answers so when it has too much to do.
+/// Whether an overloaded server answers with this status.
 pub(crate) fn says_overloaded(status: StatusCode) -> bool {
     matches!(standard(status).as_u16(), 429 | 503 | 504)
 }
@@ -283,6 +258,23 @@ fn should_retry(headers: &HeaderMap) -> Option<bool> {
     let words = values.flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
     let read = |word: &[u8]| str::from_utf8(word.trim_ascii()).ok()?.to_lowercase().parse().ok();
     words.filter_map(read).min()
+}
+
+/// Calls `look` with the outcome of a GET that got this status, or failed in this way.
+#[cfg(test)]
+pub(crate) fn with_outcome<T>(
+    result: Result<u16, ErrorKind>,
+    look: impl FnOnce(&Outcome<'_>) -> T,
+) -> T {
+    let headers = HeaderMap::new();
+    let error = reqwest_middleware::Error::middleware(fmt::Error);
+    look(&Outcome {
+        method: &Method::GET,
+        url: &"https://api.example.com".parse().unwrap(),
+        head: result.map(|status| (status.try_into().unwrap(), &headers)).or(Err(&error)),
+        error_kind: result.err(),
+        body: &[],
+    })
 }
 
 #[cfg(test)]

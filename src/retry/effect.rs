@@ -9,43 +9,17 @@
 //! 3. The answer is a 503 or a 408 that [shows a refusal](proxy::shows_refusal).
 //! 4. The user's classifier or `throttled_when` says so.
 //!
-//! None counts after a sign of a redirect, since it may then be about a later request.
+//! No proof counts after a sign of a redirect, since the result may then be that of a later
+//! request.
 
 use http::{HeaderMap, StatusCode};
 
 use super::{AssessOptions, Outcome, Verdict, proxy};
-use crate::report::{ErrorKind, History};
-use crate::transport::KnownError;
-
-/// A call's effect is the greatest of its attempts'.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Effect {
-    /// The request was not sent, or the server refused it.
-    #[default]
-    None,
-    /// A 503 or a 408 that is a refusal. It differs from `None` only where assuming the worst costs
-    /// almost nothing: a conflict that follows it may be the request's own doing.
-    Unlikely,
-    Possible,
-}
-
-/// What was seen of a failed attempt on its way.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Observed<'a> {
-    /// There was a sign of a redirect.
-    pub(crate) is_redirected: bool,
-    /// A redirect would have left a sign.
-    pub(crate) sees_redirects: bool,
-    /// There was a connection at some time, even if the error is that there is none.
-    pub(crate) has_connected: bool,
-    /// The request was still waiting for its first connection when the attempt ended.
-    pub(crate) never_left: bool,
-    /// The start of the response's body. `None` if reading it failed.
-    pub(crate) body: Option<&'a [u8]>,
-}
+use crate::report::{Effect, ErrorKind, History};
+use crate::transport::{KnownError, Observed};
 
 impl Effect {
-    pub(super) fn of(
+    pub(crate) fn of(
         outcome: &Outcome<'_>,
         options: &AssessOptions,
         observed: &Observed<'_>,
@@ -88,9 +62,9 @@ pub(crate) fn proves_rejection(status: StatusCode) -> bool {
 /// Whether an error proves that no server got the request.
 ///
 /// reqwest gives the same error for the first request as for one that a redirect led to. So the
-/// lack of a sign of a redirect is not enough. A redirect must have been visible, or the request
-/// itself must have been seen to wait.
-pub(super) fn never_left(outcome: &Outcome<'_>, observed: &Observed<'_>) -> bool {
+/// lack of a sign of a redirect is not enough. Either the client must be able to see redirects, or
+/// the request must be known not to have left.
+pub(crate) fn never_left(outcome: &Outcome<'_>, observed: &Observed<'_>) -> bool {
     use ErrorKind::*;
     use KnownError::{BeyondGoaway, HandshakeRefused, NeverWritten};
     let Some(error) = outcome.error().filter(|_| !observed.is_redirected) else { return false };
@@ -114,8 +88,8 @@ pub(super) fn never_left(outcome: &Outcome<'_>, observed: &Observed<'_>) -> bool
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::retry::Class;
-    use crate::util::testing::with_outcome;
+    use crate::report::Class;
+    use crate::retry::with_outcome;
 
     const IN_SIGHT: Observed<'_> = Observed {
         is_redirected: false,
@@ -126,12 +100,12 @@ mod tests {
     };
 
     fn effect(result: Result<u16, ErrorKind>, observed: Observed<'_>) -> Effect {
-        with_outcome(result, |it| Effect::of(it, &AssessOptions::default(), &observed))
+        with_outcome(result, |outcome| Effect::of(outcome, &AssessOptions::default(), &observed))
     }
 
     #[test]
     fn a_bare_status_is_a_proof_only_if_it_is_a_4xx_that_comes_before_the_handler() {
-        let proofs = (200..600).filter(|&it| effect(Ok(it), IN_SIGHT) != Effect::Possible);
+        let proofs = (200..600).filter(|&status| effect(Ok(status), IN_SIGHT) != Effect::Possible);
         assert!(proofs.eq((400..499).filter(|&status| status != 408)));
     }
 

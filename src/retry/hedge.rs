@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use crate::config::defaults;
-use crate::report::{ConfigError, require};
+use crate::report::{ConfigError, Validate, require};
 
 /// The most credits that the hedge budget can hold. A hedge costs one.
 const MAX_SAVED: f64 = 10.0;
@@ -40,16 +39,18 @@ pub(crate) enum HedgeDelay {
 }
 
 impl Hedge {
+    pub(crate) const BUDGET: f64 = 0.1;
+
     /// Hedges an attempt that has no answer after `delay`. The API's 95th percentile is a good one.
     pub fn after(delay: Duration) -> Self {
-        Self { delay: HedgeDelay::Fixed(delay), share: defaults::HEDGE_BUDGET }
+        Self { delay: HedgeDelay::Fixed(delay), share: Self::BUDGET }
     }
 
     /// Hedges an attempt that is slower than this `percentile`, such as 95.0, of the last minute's
     /// attempts to its route. Without a route, those to its API or origin count. Until 20 are
     /// known, nothing is hedged.
     pub fn percentile(percentile: f64) -> Self {
-        Self { delay: HedgeDelay::Percentile(percentile), share: defaults::HEDGE_BUDGET }
+        Self { delay: HedgeDelay::Percentile(percentile), share: Self::BUDGET }
     }
 
     /// The share of calls that may be hedged. The default is 0.1.
@@ -60,8 +61,10 @@ impl Hedge {
         self.share = share;
         self
     }
+}
 
-    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+impl Validate for Hedge {
+    fn validate(&self) -> Result<(), ConfigError> {
         if let HedgeDelay::Percentile(percentile) = self.delay {
             let rule = "must be at least 50 and below 100, such as 95";
             require((50.0..100.0).contains(&percentile), "hedge.percentile", percentile, rule)?;

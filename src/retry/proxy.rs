@@ -26,7 +26,6 @@ const NGINX_PAGE: &str =
     "<center><h1>503 Service Temporarily Unavailable</h1></center>\r\n<hr><center>nginx";
 
 /// Whether `status` may mean a refusal as well as a failure after the handler ran.
-#[inline]
 pub(crate) fn is_ambiguous(status: StatusCode) -> bool {
     matches!(standard(status), StatusCode::SERVICE_UNAVAILABLE | StatusCode::REQUEST_TIMEOUT)
 }
@@ -35,13 +34,13 @@ pub(crate) fn is_ambiguous(status: StatusCode) -> bool {
 pub(crate) fn to_explain(headers: &HeaderMap, length: Option<u64>) -> Option<ReadAhead> {
     // A CDN in front of the proxy replaces the `Server` header.
     let is_short_text = length.is_some_and(|length| length <= MAX_EXPLANATION as u64)
-        && headers.get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"text/"));
+        && headers.get(CONTENT_TYPE).is_some_and(|value| value.as_bytes().starts_with(b"text/"));
     let extent = ReadAhead { bytes: MAX_EXPLANATION, time: Some(Duration::from_millis(500)) };
     (is_envoy(headers) || is_short_text).then_some(extent)
 }
 
 /// `body` is the start of the body, or `None` if reading it failed.
-pub(super) fn shows_refusal(headers: &HeaderMap, body: Option<&[u8]>) -> bool {
+pub(crate) fn shows_refusal(headers: &HeaderMap, body: Option<&[u8]>) -> bool {
     let text = text_of(body.unwrap_or_default());
     headers.contains_key("x-envoy-overloaded")
         || retry_after::is_deliberate(headers, SystemTime::now())
@@ -50,9 +49,9 @@ pub(super) fn shows_refusal(headers: &HeaderMap, body: Option<&[u8]>) -> bool {
         || text.contains(NGINX_PAGE)
 }
 
-/// Whether Envoy reports that it lost a request which the server may have got, or might have
-/// reported it in a body that did not arrive. That outweighs any sign of a refusal.
-pub(super) fn may_be_lost_by_envoy(headers: &HeaderMap, body: Option<&[u8]>) -> bool {
+/// Whether Envoy reports that it lost a request that the server may have got. It is also true for
+/// an answer from Envoy whose body could not be read. This outweighs any sign of a refusal.
+pub(crate) fn may_be_lost_by_envoy(headers: &HeaderMap, body: Option<&[u8]>) -> bool {
     body.map_or(is_envoy(headers), |body| envoy_forwarded(&text_of(body)) == Some(true))
 }
 
@@ -138,7 +137,8 @@ mod tests {
 
     #[test]
     fn a_503_a_408_and_what_counts_as_them_are_ambiguous() {
-        let ambiguous = (100..600).filter(|&it| is_ambiguous(StatusCode::from_u16(it).unwrap()));
+        let ambiguous =
+            (100..600).filter(|&code| is_ambiguous(StatusCode::from_u16(code).unwrap()));
         assert_eq!(Vec::from_iter(ambiguous), [408, 503, 529]);
     }
 }

@@ -13,15 +13,15 @@ use crate::util::time::seconds;
 
 const IN_MILLISECONDS: [&str; 3] = ["retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after"];
 
-/// A shorter wait is obeyed even if it looks like a quota's reset. That may be chance, and obeying
-/// costs little.
+/// A shorter wait is obeyed even if it looks like a quota's reset. The match may be chance, and a
+/// short wait costs little.
 const LONG_WAIT: Duration = Duration::from_secs(60);
 
 /// The wait that a failed response calls for.
 ///
-/// If it `is_throttled` and names none, that is the time until its empty quota refills. Some
-/// limiters put their reset in `Retry-After` on every answer. On a failure that is not theirs, it
-/// asks for nothing.
+/// If a throttled response names no wait, this is the time until its empty quota refills. Some
+/// limiters put their reset in `Retry-After` on every answer. So if the response is not throttled,
+/// a long wait that only repeats the reset is ignored.
 pub(crate) fn of_failure(
     headers: &HeaderMap,
     is_throttled: bool,
@@ -36,9 +36,9 @@ pub(crate) fn of_failure(
     }
 }
 
-/// Whether a response asks for a wait of its own, and does not only repeat the reset of a quota that
-/// has room left.
-pub(super) fn is_deliberate(headers: &HeaderMap, now: SystemTime) -> bool {
+/// Whether a response asks for a wait of its own, and does not only repeat the reset of a quota
+/// that has room left.
+pub(crate) fn is_deliberate(headers: &HeaderMap, now: SystemTime) -> bool {
     parse(headers, now).is_some_and(|wait| !is_only_a_reset(wait, headers, now))
 }
 
@@ -50,7 +50,7 @@ fn is_only_a_reset(wait: Duration, headers: &HeaderMap, now: SystemTime) -> bool
 fn parse(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
     // Lossy, so that a stray byte spoils one value of a list and not all of them.
     let texts =
-        |name| headers.get_all(name).iter().map(|it| String::from_utf8_lossy(it.as_bytes()));
+        |name| headers.get_all(name).iter().map(|value| String::from_utf8_lossy(value.as_bytes()));
     let numbers = |name| texts(name).filter_map(|list| largest_number(&list));
     let until =
         |date: SystemTime| date.duration_since(server_time(headers, now)).unwrap_or_default();
@@ -63,12 +63,12 @@ fn parse(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
 }
 
 /// The time by the server's clock, which is the one its dates are measured on.
-pub(super) fn server_time(headers: &HeaderMap, now: SystemTime) -> SystemTime {
+pub(crate) fn server_time(headers: &HeaderMap, now: SystemTime) -> SystemTime {
     headers.get(DATE).and_then(|value| date(value.to_str().ok()?)).unwrap_or(now)
 }
 
 /// Digits with an optional fraction. `f64` alone would also take `-5`, `1e9` and `NaN`.
-pub(super) fn number(text: &str) -> Option<f64> {
+pub(crate) fn number(text: &str) -> Option<f64> {
     let text = text.trim();
     text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.').then(|| text.parse().ok())?
 }
@@ -85,7 +85,7 @@ fn dates(list: &str) -> Vec<SystemTime> {
 }
 
 /// An HTTP date, or one of RFC 3339 in UTC, with or without its seconds.
-pub(super) fn any_date(text: &str) -> Option<SystemTime> {
+pub(crate) fn any_date(text: &str) -> Option<SystemTime> {
     let rfc3339 = |text: &str| humantime::parse_rfc3339(text).ok();
     let text = text.trim();
     date(text).or_else(|| rfc3339(text)).or_else(|| rfc3339(&text.replace('Z', ":00Z")))

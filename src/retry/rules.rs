@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use crate::report::StopReason;
-use crate::retry::{Backoff, Class, Idempotency, Repeat};
-use crate::util::time::scale;
+use crate::idempotency::{Idempotency, Repeat};
+use crate::report::{Assessment, Class, StopReason};
+use crate::retry::Backoff;
 
 /// The most jitter that is added to a wait that the server asked for.
 const MAX_JITTER: Duration = Duration::from_secs(1);
 
-/// How often a request that was turned away unseen is sent again at once. reqwest does the same.
+/// How often a request is resent at once if the connection refused it before the server saw it.
+/// reqwest does the same.
 const MAX_IMMEDIATE_RESENDS: u32 = 2;
 
 /// The settings that decide one call's retries.
@@ -33,25 +34,18 @@ pub(crate) struct Used {
 }
 
 impl Used {
-    #[inline]
     pub(crate) fn may_resend_at_once(&self) -> bool {
         self.immediate_resends < MAX_IMMEDIATE_RESENDS
     }
 }
 
-/// What is known after an attempt.
+/// A call's situation after an attempt.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct AttemptFacts {
-    pub(crate) class: Class,
-    /// The answer was a 401 to a token of ours.
-    pub(crate) token_refused: bool,
-    pub(crate) never_left: bool,
-    /// The connection turned the request away, so a resend needs no wait.
-    pub(crate) is_resent_at_once: bool,
+pub(crate) struct Situation {
+    pub(crate) last: Assessment,
     /// Covers the whole call so far, not only this attempt.
     pub(crate) may_have_acted: bool,
     pub(crate) replayable: bool,
-    pub(crate) retry_after: Option<Duration>,
     /// The longest wait that still leaves time for an attempt.
     pub(crate) time_to_wait: Option<Duration>,
     pub(crate) other_endpoint: OtherEndpoint,
@@ -62,22 +56,18 @@ pub(crate) struct AttemptFacts {
 pub(crate) enum OtherEndpoint {
     None,
     Available,
-    /// One is available, and the endpoint that failed is left out. The attempt then only moves
-    /// load, and adds none.
+    /// One is available, and the endpoint that failed is ejected. The attempt then only moves load,
+    /// and adds none.
     Replaces,
 }
 
-impl AttemptFacts {
+impl Situation {
     /// For an attempt that a hook postponed by `wait`, before it was sent.
     pub(crate) fn postponed(wait: Duration, time_to_wait: Option<Duration>) -> Self {
         Self {
-            class: Class::Postponed,
-            token_refused: false,
-            never_left: true,
-            is_resent_at_once: false,
+            last: Assessment { retry_after: Some(wait), ..Assessment::new(Class::Postponed) },
             may_have_acted: false,
             replayable: true,
-            retry_after: Some(wait),
             time_to_wait,
             other_endpoint: OtherEndpoint::None,
         }
@@ -85,7 +75,7 @@ impl AttemptFacts {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Step {
+pub(crate) enum Decision {
     Stop(StopReason),
     Refresh,
     Retry(Duration),
@@ -95,47 +85,47 @@ pub(crate) enum Step {
 
 impl RetryRules<'_> {
     /// `sample`, between 0 and 1, is the jitter.
-    pub(crate) fn next(&self, used: &mut Used, facts: &AttemptFacts, sample: f64) -> Step {
-        let refresh = facts.token_refused && !used.refresh;
-        let step = match facts.class {
+    pub(crate) fn next(&self, used: &mut Used, call: &Situation, sample: f64) -> Decision {
+        let refresh = call.last.refuses_token && !used.refresh;
+        let step = match call.last.class {
             Class::Success => Err(StopReason::Success),
             Class::Permanent | Class::Misconfigured
-                if facts.other_endpoint != OtherEndpoint::None =>
+                if call.other_endpoint != OtherEndpoint::None =>
             {
-                self.retry(used, facts, sample).or(Err(StopReason::Permanent))
+                self.retry(used, call, sample).or(Err(StopReason::Permanent))
             }
             Class::Permanent | Class::Misconfigured => Err(StopReason::Permanent),
             Class::Declined => Err(StopReason::ServerDeclined),
-            Class::Postponed => self.count_and_wait(used, facts, sample).map(Step::Resend),
-            _ if facts.is_resent_at_once => {
+            Class::Postponed => self.count_and_wait(used, call, sample).map(Decision::Resend),
+            _ if call.last.is_resent_at_once => {
                 used.immediate_resends += 1;
-                Ok(Step::Resend(Duration::ZERO))
+                Ok(Decision::Resend(Duration::ZERO))
             }
-            _ if refresh => self.refresh(used, facts),
+            _ if refresh => self.refresh(used, call),
             Class::Unauthorized => Err(StopReason::Unauthorized),
-            Class::Transient | Class::InternalError => self.retry(used, facts, sample),
+            Class::Transient | Class::InternalError => self.retry(used, call, sample),
         };
-        step.unwrap_or_else(Step::Stop)
+        step.unwrap_or_else(Decision::Stop)
     }
 
-    fn refresh(&self, used: &mut Used, facts: &AttemptFacts) -> Result<Step, StopReason> {
-        self.check_resend(self.repeat.with_strong_proof(true), facts)?;
+    fn refresh(&self, used: &mut Used, call: &Situation) -> Result<Decision, StopReason> {
+        self.check_resend(self.repeat.with_strong_proof(true), call)?;
         used.refresh = true;
-        Ok(Step::Refresh)
+        Ok(Decision::Refresh)
     }
 
     fn retry(
         &self,
         used: &mut Used,
-        facts: &AttemptFacts,
+        call: &Situation,
         sample: f64,
-    ) -> Result<Step, StopReason> {
-        self.check_resend(self.repeat.with_strong_proof(facts.never_left), facts)?;
-        let wait = self.count_and_wait(used, facts, sample)?;
-        Ok(if facts.other_endpoint == OtherEndpoint::Replaces {
-            Step::Resend(wait)
+    ) -> Result<Decision, StopReason> {
+        self.check_resend(self.repeat.with_strong_proof(call.last.never_left), call)?;
+        let wait = self.count_and_wait(used, call, sample)?;
+        Ok(if call.other_endpoint == OtherEndpoint::Replaces {
+            Decision::Resend(wait)
         } else {
-            Step::Retry(wait)
+            Decision::Retry(wait)
         })
     }
 
@@ -143,49 +133,46 @@ impl RetryRules<'_> {
     fn count_and_wait(
         &self,
         used: &mut Used,
-        facts: &AttemptFacts,
+        call: &Situation,
         sample: f64,
     ) -> Result<Duration, StopReason> {
-        let is_500 = facts.class == Class::InternalError;
+        let is_500 = call.last.class == Class::InternalError;
         if used.retries + 1 >= self.max_attempts
             || (is_500 && used.retries_on_500 >= self.max_retries_on_500)
         {
             return Err(StopReason::AttemptsExhausted);
         }
-        let wait = self.wait(used, facts, sample)?;
+        let wait = self.wait(used, call, sample)?;
         used.retries += 1;
         used.retries_on_500 += u32::from(is_500);
         Ok(wait)
     }
 
-    fn check_resend(&self, repeat: Repeat, facts: &AttemptFacts) -> Result<(), StopReason> {
-        if !repeat.allows(self.idempotency, facts.may_have_acted) {
+    fn check_resend(&self, repeat: Repeat, call: &Situation) -> Result<(), StopReason> {
+        if !repeat.allows(self.idempotency, call.may_have_acted) {
             Err(StopReason::UnsafeToResend)
-        } else if !facts.replayable {
+        } else if !call.replayable {
             Err(StopReason::BodyNotReplayable)
         } else {
             Ok(())
         }
     }
 
-    fn wait(&self, used: &Used, facts: &AttemptFacts, sample: f64) -> Result<Duration, StopReason> {
-        // A wait is for the sake of the server that failed, and another needs none.
-        if facts.other_endpoint != OtherEndpoint::None {
-            let is_late = facts.time_to_wait == Some(Duration::ZERO);
+    fn wait(&self, used: &Used, call: &Situation, sample: f64) -> Result<Duration, StopReason> {
+        // A wait lets the failed server recover, so an attempt at another endpoint needs none.
+        if call.other_endpoint != OtherEndpoint::None {
+            let is_late = call.time_to_wait == Some(Duration::ZERO);
             return if is_late { Err(StopReason::Deadline) } else { Ok(Duration::ZERO) };
         }
-        let asked = facts.retry_after.unwrap_or_default();
+        let asked = call.last.retry_after.unwrap_or_default();
         if asked > self.max_retry_after {
             return Err(StopReason::RetryAfterTooLong);
         }
-        let wait = asked.max(self.backoff.wait(used.retries, sample));
-        // Many callers may get the same `Retry-After`, so jitter spreads their retries out after
-        // it.
-        let jitter = scale((asked / 10).min(MAX_JITTER), sample);
-        match facts.time_to_wait {
-            Some(limit) if wait >= limit => Err(StopReason::Deadline),
-            Some(limit) => Ok(wait + jitter.min(limit - wait)),
-            None => Ok(wait.saturating_add(jitter)),
+        let wait = self.backoff.wait_after(used.retries, asked, MAX_JITTER, sample);
+        match call.time_to_wait {
+            Some(limit) if wait.least >= limit => Err(StopReason::Deadline),
+            Some(limit) => Ok(wait.whole().min(limit)),
+            None => Ok(wait.whole()),
         }
     }
 }
@@ -195,19 +182,21 @@ mod tests {
     use super::*;
 
     const MS: fn(u64) -> Duration = Duration::from_millis;
-    const TRANSIENT: AttemptFacts = AttemptFacts {
-        class: Class::Transient,
-        token_refused: false,
-        never_left: false,
-        is_resent_at_once: false,
-        may_have_acted: false,
-        replayable: true,
-        retry_after: None,
-        time_to_wait: None,
-        other_endpoint: OtherEndpoint::None,
-    };
-    const REFUSED: AttemptFacts =
-        AttemptFacts { class: Class::Unauthorized, token_refused: true, ..TRANSIENT };
+    const FAILURE: Assessment = Assessment::new(Class::Transient);
+    const TRANSIENT: Situation = after(FAILURE);
+    const REFUSED: Situation =
+        after(Assessment { refuses_token: true, ..Assessment::new(Class::Unauthorized) });
+
+    const fn after(last: Assessment) -> Situation {
+        let other_endpoint = OtherEndpoint::None;
+        Situation {
+            last,
+            may_have_acted: false,
+            replayable: true,
+            time_to_wait: None,
+            other_endpoint,
+        }
+    }
 
     fn retries(idempotency: Idempotency) -> RetryRules<'static> {
         static BACKOFF: Backoff =
@@ -222,9 +211,9 @@ mod tests {
         }
     }
 
-    fn steps<const N: usize>(idempotency: Idempotency, script: [AttemptFacts; N]) -> [Step; N] {
+    fn steps<const N: usize>(idempotency: Idempotency, script: [Situation; N]) -> [Decision; N] {
         let (rules, mut used) = (retries(idempotency), Used::default());
-        script.map(|facts| rules.next(&mut used, &facts, 0.0))
+        script.map(|call| rules.next(&mut used, &call, 0.0))
     }
 
     #[test]
@@ -232,44 +221,47 @@ mod tests {
         assert_eq!(
             steps(Idempotency::Read, [TRANSIENT, REFUSED, TRANSIENT, TRANSIENT, REFUSED]),
             [
-                Step::Retry(MS(200)),
-                Step::Refresh,
-                Step::Retry(MS(400)),
-                Step::Stop(StopReason::AttemptsExhausted),
-                Step::Stop(StopReason::Unauthorized),
+                Decision::Retry(MS(200)),
+                Decision::Refresh,
+                Decision::Retry(MS(400)),
+                Decision::Stop(StopReason::AttemptsExhausted),
+                Decision::Stop(StopReason::Unauthorized),
             ]
         );
     }
 
     #[test]
     fn a_500_is_retried_once_whatever_came_before() {
-        let suspect = AttemptFacts { class: Class::InternalError, ..TRANSIENT };
+        let suspect = after(Assessment::new(Class::InternalError));
         assert_eq!(
             steps(Idempotency::Read, [suspect; 2])[1],
-            Step::Stop(StopReason::AttemptsExhausted)
+            Decision::Stop(StopReason::AttemptsExhausted)
         );
-        assert_eq!(steps(Idempotency::Read, [TRANSIENT, suspect])[1], Step::Retry(MS(400)));
-        assert_eq!(steps(Idempotency::Read, [suspect, TRANSIENT])[1], Step::Retry(MS(400)));
+        assert_eq!(steps(Idempotency::Read, [TRANSIENT, suspect])[1], Decision::Retry(MS(400)));
+        assert_eq!(steps(Idempotency::Read, [suspect, TRANSIENT])[1], Decision::Retry(MS(400)));
     }
 
     #[test]
     fn every_resend_must_be_safe_and_possible() {
-        let unsafe_to_resend = Step::Stop(StopReason::UnsafeToResend);
-        let redirected = AttemptFacts { may_have_acted: true, ..REFUSED };
+        let unsafe_to_resend = Decision::Stop(StopReason::UnsafeToResend);
+        let redirected = Situation { may_have_acted: true, ..REFUSED };
         assert_eq!(
             steps(Idempotency::Write, [TRANSIENT, redirected, REFUSED]),
-            [unsafe_to_resend, unsafe_to_resend, Step::Refresh]
+            [unsafe_to_resend, unsafe_to_resend, Decision::Refresh]
         );
-        let spent = [TRANSIENT, REFUSED].map(|facts| AttemptFacts { replayable: false, ..facts });
-        assert_eq!(steps(Idempotency::Read, spent), [Step::Stop(StopReason::BodyNotReplayable); 2]);
+        let spent = [TRANSIENT, REFUSED].map(|call| Situation { replayable: false, ..call });
+        assert_eq!(
+            steps(Idempotency::Read, spent),
+            [Decision::Stop(StopReason::BodyNotReplayable); 2]
+        );
     }
 
     #[test]
     fn a_write_that_never_left_is_resent_unless_an_earlier_attempt_may_have_acted() {
-        let unsent = AttemptFacts { never_left: true, ..TRANSIENT };
+        let unsent = after(Assessment { never_left: true, ..FAILURE });
         assert_eq!(
-            steps(Idempotency::Write, [unsent, AttemptFacts { may_have_acted: true, ..unsent }]),
-            [Step::Retry(MS(200)), Step::Stop(StopReason::UnsafeToResend)]
+            steps(Idempotency::Write, [unsent, Situation { may_have_acted: true, ..unsent }]),
+            [Decision::Retry(MS(200)), Decision::Stop(StopReason::UnsafeToResend)]
         );
     }
 
@@ -277,15 +269,15 @@ mod tests {
     fn the_servers_wait_is_a_minimum_within_the_limits() {
         let step = |asked, time_to_wait: Option<u64>, sample| {
             let (retry_after, time_to_wait) = (Some(MS(asked)), time_to_wait.map(MS));
-            let facts = AttemptFacts { retry_after, time_to_wait, ..TRANSIENT };
-            retries(Idempotency::Read).next(&mut Used::default(), &facts, sample)
+            let call = Situation { time_to_wait, ..after(Assessment { retry_after, ..FAILURE }) };
+            retries(Idempotency::Read).next(&mut Used::default(), &call, sample)
         };
-        assert_eq!(step(0, None, 0.0), Step::Retry(MS(200)));
-        assert_eq!(step(2000, None, 0.0), Step::Retry(MS(2000)));
-        assert_eq!(step(2000, None, 1.0), Step::Retry(MS(2200)));
-        assert_eq!(step(2000, Some(2050), 1.0), Step::Retry(MS(2050)));
-        assert_eq!(step(2000, Some(2000), 0.0), Step::Stop(StopReason::Deadline));
-        assert_eq!(step(60_000, None, 1.0), Step::Retry(MS(61_000)));
-        assert_eq!(step(60_001, None, 0.0), Step::Stop(StopReason::RetryAfterTooLong));
+        assert_eq!(step(0, None, 0.0), Decision::Retry(MS(200)));
+        assert_eq!(step(2000, None, 0.0), Decision::Retry(MS(2000)));
+        assert_eq!(step(2000, None, 1.0), Decision::Retry(MS(2200)));
+        assert_eq!(step(2000, Some(2050), 1.0), Decision::Retry(MS(2050)));
+        assert_eq!(step(2000, Some(2000), 0.0), Decision::Stop(StopReason::Deadline));
+        assert_eq!(step(60_000, None, 1.0), Decision::Retry(MS(61_000)));
+        assert_eq!(step(60_001, None, 0.0), Decision::Stop(StopReason::RetryAfterTooLong));
     }
 }

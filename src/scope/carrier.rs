@@ -16,12 +16,11 @@ pub(crate) fn current() -> Option<Arc<Scope>> {
     get_local_item().now_or_never().flatten()
 }
 
-pub(super) async fn carry<F: Future>(scope: Arc<Scope>, future: F) -> F::Output {
+pub(crate) async fn carry<F: Future>(scope: Arc<Scope>, future: F) -> F::Output {
     with(Extensions::new().with(scope), future).await
 }
 
 /// Runs `future` in no scope, as a task of its own would.
-#[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
 pub(crate) async fn outside<F: Future>(future: F) -> F::Output {
     with(Extensions::new(), future).await
 }

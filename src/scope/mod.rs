@@ -11,17 +11,16 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-#[cfg(feature = "server")]
-pub use layer::{ScopeLayer, ScopeService};
 use tokio::time::Instant;
 
 pub(crate) use self::carrier::current;
-#[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
 pub(crate) use self::carrier::outside;
 use crate::config::CallOptions;
-use crate::report::Timeout;
-use crate::retry::{Effect, Repeat};
+use crate::idempotency::Repeat;
+use crate::report::{Effect, Timeout};
 use crate::transport::Deadline;
+#[cfg(feature = "server")]
+pub use layer::{ScopeLayer, ScopeService};
 
 /// Settings for every call made inside a future, however deep in other people's code.
 ///
@@ -101,16 +100,16 @@ impl Scope {
     /// unsafe resend: [`idempotency_key`](CallOptions::idempotency_key),
     /// [`read_only`](CallOptions::read_only) and
     /// [`after_unknown_outcome`](CallOptions::after_unknown_outcome). For the same reason,
-    /// [`repeat`](CallOptions::repeat) is an upper limit here and not a default.
+    /// [`repeat`](CallOptions::repeat) is an upper limit here and not a default, and
+    /// [`strict_rejections(false)`](CallOptions::strict_rejections) is ignored.
     pub fn options(self, options: CallOptions) -> Self {
-        let max_repeat = lower(self.max_repeat, options.repeat);
-        let defaults = CallOptions {
-            repeat: None,
-            key: None,
-            read_only: false,
-            earlier: Effect::None,
-            ..options
-        };
+        let mut defaults =
+            CallOptions { key: None, read_only: false, earlier: Effect::None, ..options };
+        let mut max_repeat = self.max_repeat;
+        if let Some(layer) = defaults.layer.as_mut().map(Arc::make_mut) {
+            max_repeat = lower(max_repeat, layer.repeat.take());
+            layer.strict_rejections.take_if(|is_strict| !*is_strict);
+        }
         Self { max_repeat, options: defaults.or(&self.options), ..self }
     }
 
@@ -122,8 +121,10 @@ impl Scope {
     }
 
     fn start(mut self, outer: Option<&Self>) -> Self {
-        let own =
-            self.time_allowed.take().map(|it| Deadline::new(Instant::now(), it, Timeout::Scope));
+        let own = self
+            .time_allowed
+            .take()
+            .map(|time| Deadline::new(Instant::now(), time, Timeout::Scope));
         self.deadline = Deadline::earlier(own, self.deadline);
         let Some(outer) = outer else { return self };
         Self {

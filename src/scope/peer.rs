@@ -35,12 +35,12 @@ fn insert_both(headers: &mut HeaderMap, [ours, envoys]: &[HeaderName; 2], value:
 }
 
 #[cfg(feature = "server")]
-pub(super) fn time_left(headers: &HeaderMap) -> Option<Duration> {
+pub(crate) fn time_left(headers: &HeaderMap) -> Option<Duration> {
     numbers(headers, &TIME_LEFT_MS).filter(|&millis| millis > 0).min().map(Duration::from_millis)
 }
 
 #[cfg(feature = "server")]
-pub(super) fn is_retry(headers: &HeaderMap) -> bool {
+pub(crate) fn is_retry(headers: &HeaderMap) -> bool {
     numbers(headers, &ATTEMPT).any(|attempt| attempt > 1)
 }
 

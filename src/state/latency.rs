@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Retain;
 use crate::util::sync::Lock;
 use crate::util::time::{scale, seconds};
 
@@ -21,15 +20,15 @@ const MARGIN: f64 = 1.1;
 /// Fewer attempts than this have no percentile.
 const MIN_SAMPLES: u64 = 20;
 
-/// Four for each doubling, from 1 ms. The last one takes everything above a minute.
+/// There are four bins for each doubling, from 1 ms. The last one takes everything above a minute.
 const BINS: usize = 64;
 
 #[derive(Debug, Default)]
-pub(crate) struct Latency(Lock<State>);
+pub(crate) struct Latency(Lock<Samples>);
 
 #[derive(Debug, Default)]
-struct State {
-    /// When the newer generation began, and when it got its last sample.
+struct Samples {
+    /// When the newer generation ends, and when it got its last sample.
     span: Option<(Instant, Instant)>,
     successes: Successes,
     /// An attempt has run out of time after it had queued, and traffic has not stopped since.
@@ -40,11 +39,10 @@ struct State {
 
 impl Latency {
     /// Adds an attempt that took this `time`.
-    #[inline]
     pub(crate) fn record(&self, time: Duration, is_success: bool, now: Instant) {
         let state = &mut *self.0.lock();
         match &mut state.span {
-            Some((began, last)) if now - *began < GENERATION => *last = now,
+            Some((ends, last)) if now < *ends => *last = now,
             _ => state.start_generation(now),
         }
         state.newer.add(time);
@@ -53,7 +51,7 @@ impl Latency {
         }
     }
 
-    /// Adds an attempt that had queued, and met its deadline after this `time`.
+    /// Adds an attempt that had queued, and then ran for `time` until its deadline cut it off.
     ///
     /// If the server slows down during overload, every attempt is sent too late and none is
     /// answered. So each counts as twice its time, and the estimate doubles until it is enough.
@@ -66,12 +64,12 @@ impl Latency {
     /// The time in which nearly every attempt is answered. `None` if no recent one was.
     ///
     /// It is at most `cap`, so that a few slow answers cannot stop all queueing. But if a usual
-    /// success takes longer than that, no call that queued would ever finish. So once one has run
-    /// out of time, the cap gives way to the usual time.
+    /// success takes longer than that, no call that queued would ever finish. So once a queued call
+    /// has run out of time, the cap is raised to the usual time.
     pub(crate) fn time_to_finish(&self, cap: Duration, now: Instant) -> Option<Duration> {
         let state = self.0.lock();
-        let State { successes, has_missed_deadline, .. } =
-            Some(&*state).filter(|it| it.is_recent(now))?;
+        let Samples { successes, has_missed_deadline, .. } =
+            Some(&*state).filter(|samples| samples.is_recent(now))?;
         let slow = scale(state.all_but_slowest(state.samples() / TAIL)?, MARGIN);
         let usual = seconds(successes.mean * MARGIN + 2.0 * successes.deviation);
         Some(slow.min(if *has_missed_deadline { cap.max(usual) } else { cap }))
@@ -82,7 +80,7 @@ impl Latency {
     pub(crate) fn percentile(&self, percentile: f64, now: Instant) -> Option<Duration> {
         let state = self.0.lock();
         let samples =
-            Some(state.samples()).filter(|&it| it >= MIN_SAMPLES && state.is_recent(now))?;
+            Some(state.samples()).filter(|&count| count >= MIN_SAMPLES && state.is_recent(now))?;
         state.all_but_slowest((samples as f64 * (100.0 - percentile) / 100.0) as u64)
     }
 
@@ -92,9 +90,7 @@ impl Latency {
     }
 }
 
-impl Retain for Latency {}
-
-impl State {
+impl Samples {
     fn is_recent(&self, now: Instant) -> bool {
         self.span.is_some_and(|(_, last)| now - last < FORGET_AFTER)
     }
@@ -107,7 +103,7 @@ impl State {
         (0..BINS).map(|bin| self.count(bin)).sum()
     }
 
-    /// A time that all samples are within, except so many of the `slowest`.
+    /// An upper bound on the samples, apart from the slowest ones. `slowest` is how many to skip.
     fn all_but_slowest(&self, mut slowest: u64) -> Option<Duration> {
         let bin = (0..BINS).rev().find(|&bin| {
             slowest.checked_sub(self.count(bin)).map(|rest| slowest = rest).is_none()
@@ -120,7 +116,7 @@ impl State {
         let newer = std::mem::take(&mut self.newer);
         self.has_missed_deadline &= self.is_recent(now);
         self.older = if self.is_recent(now) { newer } else { Histogram::default() };
-        self.span = Some((now, now));
+        self.span = Some((now + GENERATION, now));
     }
 }
 
@@ -137,9 +133,8 @@ impl Default for Histogram {
 }
 
 impl Histogram {
-    #[inline]
     fn add(&mut self, time: Duration) {
-        // The doubling, and the two bits that follow the highest one.
+        // The highest set bit gives the doubling, and the next two bits give the bin within it.
         let quarters = (time.as_micros().min(u32::MAX.into()) as u32 / 256).max(4);
         let doublings = quarters.ilog2() - 2;
         let bin = doublings * 4 + (quarters >> doublings) - 4;
@@ -169,12 +164,11 @@ impl Successes {
         seconds(self.mean)
     }
 
-    /// The time that is well beyond what they take.
+    /// A time that is well beyond what a usual success takes.
     pub(crate) fn too_slow(self) -> Duration {
         seconds(self.mean + self.mean.max(4.0 * self.deviation))
     }
 
-    #[inline]
     fn add(&mut self, time: f64) {
         self.count = (self.count + 1.0).min(32.0);
         self.mean += (time - self.mean) / self.count;
@@ -209,7 +203,7 @@ mod tests {
         for time in (0..45).map(|n| scale(MS(2), 1.25_f64.powi(n))) {
             let mut histogram = Histogram::default();
             histogram.add(time);
-            let bound = upper_bound(histogram.bins.iter().position(|&it| it == 1).unwrap());
+            let bound = upper_bound(histogram.bins.iter().position(|&count| count == 1).unwrap());
             assert!((time..=time * 5 / 4).contains(&bound), "{time:?} in {bound:?}");
         }
     }
@@ -256,7 +250,7 @@ mod tests {
         // Their mean is 3 s, and their deviation 0.5 s.
         let latency = of([2000, 4000], now);
         assert_eq!(
-            latency.successes().map(|it| [it.mean(), it.too_slow()]),
+            latency.successes().map(|successes| [successes.mean(), successes.too_slow()]),
             Some([MS(3000), MS(6000)])
         );
         let estimate = |now| latency.time_to_finish(MS(1000), now).unwrap().as_secs_f64();

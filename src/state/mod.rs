@@ -1,11 +1,9 @@
-//! State that calls share, in one process or through a store.
+//! State that the calls of one process share.
 
 mod latency;
 mod partition;
 mod table;
-#[cfg(feature = "valkey")]
-pub(crate) mod valkey;
 
 pub(crate) use latency::{Latency, Successes};
 pub(crate) use partition::{Partition, PartitionName};
-pub(crate) use table::{Fork, Retain, Table};
+pub(crate) use table::{Retain, Table};

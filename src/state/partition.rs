@@ -19,7 +19,7 @@ impl PartitionName {
         &self.0[Self::PREFIX.len()..]
     }
 
-    pub(super) fn is_key(key: &str) -> bool {
+    pub(crate) fn is_key(key: &str) -> bool {
         key.starts_with(Self::PREFIX)
     }
 
@@ -45,13 +45,11 @@ pub(crate) struct Partition<'a> {
 }
 
 impl<'a> Partition<'a> {
-    /// State that spans all partitions is that of calls without a name, whatever name a call gave.
-    #[inline]
+    /// Drops the name if the state spans all partitions. Such state is kept with the unnamed calls.
     pub(crate) fn spanning(self, across_partitions: bool) -> Self {
         Self { name: self.name.filter(|_| !across_partitions), ..self }
     }
 
-    #[inline]
     pub(crate) fn key(self) -> Option<&'a str> {
         self.name.map(PartitionName::key).or(self.origin)
     }

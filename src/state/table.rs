@@ -23,17 +23,10 @@ pub(crate) trait Retain {
         false
     }
 
-    /// Whether a task of its own has work that must not be lost. That counts as a call that holds
-    /// it.
+    /// Whether the entry has work outside any call that must not be lost. It then counts as held.
     fn has_pending_work(&self) -> bool {
         false
     }
-}
-
-pub(crate) trait Fork: Sized {
-    /// A copy of what this state has learned about the server, without the calls that use it.
-    /// `None` if new state would behave the same.
-    fn fork(&self, now: Instant) -> Option<Self>;
 }
 
 pub(crate) struct Table<T> {
@@ -56,7 +49,7 @@ struct Inner<T> {
 struct Entry<T> {
     state: Arc<T>,
     last_lookup: u64,
-    /// It came while the table was saturated, so it is not retained.
+    /// The entry was added while the table was saturated, so it is not retained.
     is_overflow: bool,
 }
 
@@ -85,7 +78,6 @@ impl<T: Retain> Table<T> {
     }
 
     /// The state for `key`. In a saturated table, new state is sure to last only while it is held.
-    #[inline]
     pub(crate) fn get_or_insert(
         &self,
         key: Option<&str>,
@@ -110,33 +102,17 @@ impl<T: Retain> Table<T> {
         }
         state
     }
-}
 
-impl<T: Retain + Fork> Table<T> {
-    /// A table for some of the requests that have used this one so far.
-    ///
-    /// It starts with copies of the named partitions' state. The state of calls without a name is
-    /// copied from the key `from` to the key `to`.
-    pub(crate) fn fork(&self, from: Option<&str>, to: Option<&str>, now: Instant) -> Self {
-        let new = Self::default();
-        let copy = |key: Option<&str>, state: &T| {
-            if let Some(copy) = state.fork(now) {
-                new.get_or_insert(key, usize::MAX, now, || copy);
-            }
-        };
-        if let Some(state) = self.get(from) {
-            copy(to, &state);
-        }
+    /// The entries of the named partitions, with their keys.
+    pub(crate) fn named_entries(&self) -> Vec<(Box<str>, Arc<T>)> {
         let inner = self.inner.lock();
-        for (key, entry) in inner.entries.iter().filter(|(key, _)| PartitionName::is_key(key)) {
-            copy(Some(key), &entry.state);
-        }
-        new
+        let named = inner.entries.iter().filter(|(key, _)| PartitionName::is_key(key));
+        named.map(|(key, entry)| (key.clone(), Arc::clone(&entry.state))).collect()
     }
 }
 
 impl<T: Retain> Inner<T> {
-    /// Also tells whether to warn that the table is saturated.
+    /// Adds an entry. Also returns whether to warn that the table is saturated.
     #[cold]
     fn insert(
         &mut self,

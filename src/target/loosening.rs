@@ -6,9 +6,9 @@
 
 use http::Method;
 
-use super::merge::pair_up;
-use super::snapshot::IS_SAME_API;
-use super::{Config, Layer, Route, Settings, Snapshot};
+use super::snapshot::{IS_SAME_API, Snapshot};
+use crate::config::merge::pair_up;
+use crate::config::{Config, Layer, Route, Settings};
 use crate::report::ConfigError;
 
 struct Protection {
@@ -49,7 +49,7 @@ const PROTECTIONS: [Protection; 5] = [
     },
 ];
 
-/// Checks the `new` snapshot, which was made from the `given` config, against the `old` one.
+/// Compares the new snapshot with the old one. `given` is the config that made the new one.
 pub(crate) fn check(old: &Snapshot, given: &Config, new: &Snapshot) -> Result<(), ConfigError> {
     let (before, after) = (&old.default.settings, &new.default.settings);
     check_level(&old.config.layer, Some(&given.layer), before, after)?;
@@ -58,10 +58,11 @@ pub(crate) fn check(old: &Snapshot, given: &Config, new: &Snapshot) -> Result<()
     let pairs = pair_up(&old.config.apis, &new.config.apis, &IS_SAME_API);
     for ((api, targets), index) in old.config.apis.iter().zip(&old.apis).zip(pairs) {
         let given = index.and_then(|index| given.apis.get(index));
-        let after = index.map_or_else(|| new.find(api.base(), None), |it| &new.apis[it].default);
+        let after =
+            index.map_or_else(|| new.find(api.base(), None), |index| &new.apis[index].default);
         check_level(
             &api.layer,
-            given.map(|it| &it.layer),
+            given.map(|api| &api.layer),
             &targets.default.settings,
             &after.settings,
         )
@@ -80,7 +81,7 @@ pub(crate) fn check(old: &Snapshot, given: &Config, new: &Snapshot) -> Result<()
                 let (before, after) = (&targets.routes[number], new.find(&url, Some(method)));
                 check_level(
                     &route.layer,
-                    given.map(|it| &it.layer),
+                    given.map(|route| &route.layer),
                     &before.settings,
                     &after.settings,
                 )

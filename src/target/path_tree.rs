@@ -9,9 +9,9 @@ use std::collections::HashMap;
 
 use smallvec::SmallVec;
 
-use super::pattern::{Parameter, Segment};
+use crate::config::pattern::{Parameter, Segment};
 
-pub(super) struct PathTree<T> {
+pub(crate) struct PathTree<T> {
     literals: HashMap<Box<str>, Self>,
     /// The most specific first.
     parameters: Vec<(Parameter, Self)>,
@@ -24,7 +24,7 @@ pub(super) struct PathTree<T> {
 
 impl<T> PathTree<T> {
     /// Among values with the same pattern, the one that was inserted first is tried first.
-    pub(super) fn insert(&mut self, pattern: &[Segment], value: T) {
+    pub(crate) fn insert(&mut self, pattern: &[Segment], value: T) {
         match pattern {
             [] => self.exact.push(value),
             [Segment::Rest, ..] => self.rest.push(value),
@@ -33,13 +33,14 @@ impl<T> PathTree<T> {
             }
             [Segment::Parameter(new), tail @ ..] => {
                 let branches = &mut self.parameters;
-                let index = branches.iter().position(|(it, _)| it == new).unwrap_or_else(|| {
-                    let index =
-                        branches.partition_point(|(it, _)| it.specificity() > new.specificity());
-                    branches.reserve_exact(1);
-                    branches.insert(index, (new.clone(), Self::default()));
-                    index
-                });
+                let index =
+                    branches.iter().position(|(known, _)| known == new).unwrap_or_else(|| {
+                        let index = branches
+                            .partition_point(|(known, _)| known.specificity() > new.specificity());
+                        branches.reserve_exact(1);
+                        branches.insert(index, (new.clone(), Self::default()));
+                        index
+                    });
                 branches[index].1.insert(tail, value);
             }
         }
@@ -48,7 +49,7 @@ impl<T> PathTree<T> {
     /// The best value that `accept` takes, and the part of `path` that its `{*rest}` matched.
     ///
     /// Empty segments are skipped, so a last slash or a doubled one makes no difference.
-    pub(super) fn find<'p>(
+    pub(crate) fn find<'p>(
         &self,
         path: &'p str,
         accept: &impl Fn(&T) -> bool,
@@ -61,7 +62,8 @@ impl<T> PathTree<T> {
             let end = path.bytes().position(|byte| byte == b'/').unwrap_or(path.len());
             let (segment, tail) = path.split_at(end);
             self.literals.get(segment).and_then(|branch| branch.find(tail, accept)).or_else(|| {
-                let mut matching = self.parameters.iter().filter(|(it, _)| it.matches(segment));
+                let mut matching =
+                    self.parameters.iter().filter(|(parameter, _)| parameter.matches(segment));
                 matching.find_map(|(_, branch)| branch.find(tail, accept))
             })
         };
@@ -122,7 +124,11 @@ mod tests {
                 ("/leadsx", None),
                 ("/Leads", None),
             ] {
-                assert_eq!(tree.find(path, &|_| true).map(|(it, _)| *it), expected, "{path}");
+                assert_eq!(
+                    tree.find(path, &|_| true).map(|(pattern, _)| *pattern),
+                    expected,
+                    "{path}"
+                );
             }
         }
     }
@@ -130,7 +136,7 @@ mod tests {
     #[test]
     fn a_value_that_is_not_accepted_gives_way_to_the_next_best() {
         let tree = tree(PATTERNS.into_iter());
-        let found = tree.find("/leads/new", &|it| *it != "/leads/new");
+        let found = tree.find("/leads/new", &|pattern| *pattern != "/leads/new");
         assert_eq!(found, Some((&"/leads/{id}", "")));
     }
 

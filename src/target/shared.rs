@@ -8,7 +8,10 @@ use std::{fmt, mem};
 use reqwest::Request;
 use tokio::sync::Notify;
 
-use crate::config::{Config, Provided, Snapshot, Target, loosening};
+use super::level::Target;
+use super::loosening;
+use super::snapshot::{Provided, Snapshot};
+use crate::config::Config;
 use crate::report::ConfigError;
 use crate::telemetry::Telemetry;
 use crate::transport::KnownClients;
@@ -23,14 +26,14 @@ pub(crate) struct Shared {
     waiters: AtomicU64,
     pub(crate) clients: KnownClients,
     pub(crate) telemetry: Telemetry,
-    /// The builder's settings. It is held during a reload, so that each snapshot takes its state
-    /// from the one just before it.
+    /// The builder's settings. The lock is held during a reload, so that each snapshot takes its
+    /// state from the one just before it.
     code: Lock<Config>,
-    pub(super) provided: Provided,
+    pub(crate) provided: Provided,
 }
 
 impl Shared {
-    pub(super) fn new(
+    pub(crate) fn new(
         code: Config,
         provided: Provided,
         telemetry: Telemetry,
@@ -48,7 +51,7 @@ impl Shared {
         })
     }
 
-    pub(super) fn reload(&self, config: &Config) -> Result<(), ConfigError> {
+    pub(crate) fn reload(&self, config: &Config) -> Result<(), ConfigError> {
         let code = self.code.lock();
         // All that can fail or take time comes before the swap, and the old snapshot is dropped
         // after it. So calls wait only for the swap of one pointer.
@@ -71,16 +74,14 @@ impl Shared {
         Ok(())
     }
 
-    pub(super) fn snapshot(&self) -> Arc<Snapshot> {
+    pub(crate) fn snapshot(&self) -> Arc<Snapshot> {
         Arc::clone(&self.read())
     }
 
-    #[inline]
     pub(crate) fn target(&self, request: &Request) -> Arc<Target> {
         Arc::clone(self.read().find(request.url(), Some(request.method())))
     }
 
-    #[inline]
     pub(crate) fn is_current(&self, target: &Target) -> bool {
         target.generation == self.generation.load(Acquire)
     }
@@ -90,7 +91,6 @@ impl Shared {
         self.waiters.fetch_add(1, Relaxed)
     }
 
-    #[inline]
     fn read(&self) -> RwLockReadGuard<'_, Arc<Snapshot>> {
         self.snapshot.read().unwrap_or_else(PoisonError::into_inner)
     }

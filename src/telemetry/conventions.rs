@@ -10,7 +10,7 @@ use url::Url;
 use crate::report::Attempt;
 
 /// The value of an attribute whose real value is not in its known set.
-pub(super) const OTHER: &str = "_OTHER";
+pub(crate) const OTHER: &str = "_OTHER";
 
 const KNOWN_METHODS_VARIABLE: &str = "OTEL_INSTRUMENTATION_HTTP_KNOWN_METHODS";
 const STANDARD_METHODS: [&str; 10] =
@@ -18,10 +18,10 @@ const STANDARD_METHODS: [&str; 10] =
 
 /// The methods that `http.request.method` may name.
 #[derive(Clone, Debug)]
-pub(super) struct KnownMethods(Arc<[Arc<str>]>);
+pub(crate) struct KnownMethods(Arc<[Arc<str>]>);
 
 impl KnownMethods {
-    pub(super) fn from_env() -> Self {
+    pub(crate) fn from_env() -> Self {
         Self::parse(&env::var(KNOWN_METHODS_VARIABLE).unwrap_or_default())
     }
 
@@ -33,35 +33,39 @@ impl KnownMethods {
     }
 
     /// The name of `method`, if it is known. Case matters.
-    pub(super) fn find(&self, method: &Method) -> Option<&Arc<str>> {
+    pub(crate) fn find(&self, method: &Method) -> Option<&Arc<str>> {
         self.0.iter().find(|name| ***name == *method.as_str())
     }
 }
 
 /// `server.address` and `server.port` of a URL. It exposes nothing else of the URL.
 #[derive(Clone, Copy)]
-pub(super) struct Server<'a>(&'a Url);
+pub(crate) struct Server<'a>(&'a Url);
 
 impl<'a> Server<'a> {
-    pub(super) fn of(url: &'a Url) -> Self {
+    pub(crate) fn of(url: &'a Url) -> Self {
         Self(url)
     }
 
     /// The brackets around an IPv6 address are URL syntax, and no part of the address.
-    pub(super) fn address(self) -> Option<&'a str> {
+    pub(crate) fn address(self) -> Option<&'a str> {
         Some(self.0.host_str()?.trim_matches(['[', ']']))
     }
 
-    pub(super) fn port(self) -> Option<u16> {
+    pub(crate) fn port(self) -> Option<u16> {
         self.0.port_or_known_default()
     }
 }
 
 /// `error.type`: the kind of the attempt's error, and otherwise a status of 400 or more.
-pub(super) fn error_type(attempt: &Attempt) -> Option<&str> {
+pub(crate) fn error_type(attempt: &Attempt) -> Option<&str> {
     match attempt.error_kind {
         Some(kind) => Some(kind.as_str()),
-        None => attempt.status.as_ref().filter(|it| it.as_u16() >= 400).map(|it| it.as_str()),
+        None => attempt
+            .status
+            .as_ref()
+            .filter(|status| status.as_u16() >= 400)
+            .map(|status| status.as_str()),
     }
 }
 

@@ -5,16 +5,16 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use metrics::{Unit, describe_counter, describe_gauge, describe_histogram};
 
-pub(super) const ATTEMPTS: &str = "resilience.attempts";
-pub(super) const DURATION: &str = "http.client.request.duration";
-pub(super) const RETRIES: &str = "resilience.retries";
-pub(super) const HEDGES: &str = "resilience.hedges";
-pub(super) const GIVE_UPS: &str = "resilience.give_ups";
-pub(super) const CIRCUIT_STATE: &str = "resilience.circuit.state";
-pub(super) const CIRCUIT_CHANGES: &str = "resilience.circuit.changes";
-pub(super) const ENDPOINT_LEFT_OUT: &str = "resilience.endpoint.left_out";
-pub(super) const LIMITER_WAIT: &str = "resilience.limiter.wait";
-pub(super) const TOKEN_REFRESHES: &str = "resilience.token.refreshes";
+pub(crate) const ATTEMPTS: &str = "resilience.attempts";
+pub(crate) const DURATION: &str = "http.client.request.duration";
+pub(crate) const RETRIES: &str = "resilience.retries";
+pub(crate) const HEDGES: &str = "resilience.hedges";
+pub(crate) const GIVE_UPS: &str = "resilience.give_ups";
+pub(crate) const CIRCUIT_STATE: &str = "resilience.circuit.state";
+pub(crate) const CIRCUIT_CHANGES: &str = "resilience.circuit.changes";
+pub(crate) const ENDPOINT_LEFT_OUT: &str = "resilience.endpoint.left_out";
+pub(crate) const LIMITER_WAIT: &str = "resilience.limiter.wait";
+pub(crate) const TOKEN_REFRESHES: &str = "resilience.token.refreshes";
 
 /// Gives the descriptions to a recorder before it gets its first value.
 ///
@@ -22,12 +22,12 @@ pub(super) const TOKEN_REFRESHES: &str = "resilience.token.refreshes";
 /// describing once is not enough. Describing with every value would take the exporter's lock on
 /// every call. So this remembers the address of the recorder that was told last.
 #[derive(Debug, Default)]
-pub(super) struct Descriptions {
+pub(crate) struct Descriptions {
     recorder: AtomicUsize,
 }
 
 impl Descriptions {
-    pub(super) fn ensure_given(&self) {
+    pub(crate) fn ensure_given(&self) {
         let current = metrics::with_recorder(|recorder| ptr::from_ref(recorder).addr());
         if self.recorder.load(Ordering::Acquire) != current {
             describe();
@@ -59,12 +59,4 @@ fn describe() {
     describe_counter!(TOKEN_REFRESHES, Unit::Count, "Token refreshes that have ended.");
     describe_gauge!(CIRCUIT_STATE, "State of a circuit: 0 closed, 1 half open, 2 open.");
     describe_gauge!(ENDPOINT_LEFT_OUT, "1 while an endpoint is left out, and otherwise 0.");
-}
-
-/// It is set once a second, so it can be described each time.
-#[cfg(feature = "valkey")]
-pub(super) fn set_store_up(is_up: bool) {
-    const STORE_UP: &str = "resilience.store.up";
-    describe_gauge!(STORE_UP, "1 while the store of `shared_state` answers, and otherwise 0.");
-    metrics::gauge!(STORE_UP).set(u8::from(is_up));
 }

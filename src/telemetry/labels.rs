@@ -4,20 +4,19 @@ use http::Method;
 use reqwest::Request;
 
 use super::conventions::Server;
-use crate::balance::EndpointName;
-use crate::config::ResolvedOptions;
+use crate::report::EndpointName;
 
 /// A call's method, host and port, and the user's labels. It exposes nothing else of the request.
 #[derive(Clone, Copy)]
 pub(crate) struct CallLabels<'a> {
     request: &'a Request,
-    options: &'a ResolvedOptions,
+    pub(crate) user: &'a dyn UserLabels,
     endpoint: Option<&'a EndpointName>,
 }
 
 impl<'a> CallLabels<'a> {
-    pub(crate) fn new(request: &'a Request, options: &'a ResolvedOptions) -> Self {
-        Self { request, options, endpoint: None }
+    pub(crate) fn new(request: &'a Request, user: &'a dyn UserLabels) -> Self {
+        Self { request, user, endpoint: None }
     }
 
     /// The labels of something that happened at `endpoint`, if there is one.
@@ -26,27 +25,33 @@ impl<'a> CallLabels<'a> {
     }
 
     /// The endpoint's place in its API's list.
-    pub(super) fn endpoint(&self) -> Option<usize> {
+    pub(crate) fn endpoint(&self) -> Option<usize> {
         self.endpoint.map(|endpoint| endpoint.index)
     }
 
-    pub(super) fn method(&self) -> &Method {
+    pub(crate) fn method(&self) -> &Method {
         self.request.method()
     }
 
-    pub(super) fn server(&self) -> Server<'_> {
+    pub(crate) fn server(&self) -> Server<'_> {
         Server::of(self.endpoint.map_or(self.request.url(), |endpoint| &endpoint.url))
     }
-
-    pub(super) fn service(&self) -> Option<&str> {
-        self.options.service()
-    }
-
-    pub(super) fn operation(&self) -> Option<&str> {
-        self.options.operation()
-    }
-
-    pub(super) fn entity_id(&self) -> Option<&str> {
-        self.options.entity_id()
-    }
 }
+
+/// The labels that the user has given a call.
+pub(crate) trait UserLabels {
+    fn service(&self) -> Option<&str>;
+    fn operation(&self) -> Option<&str>;
+    fn entity_id(&self) -> Option<&str>;
+
+    /// The labels that the call shares with others, unless it has a service or an operation of its own.
+    #[cfg_attr(not(feature = "metrics"), allow(dead_code))]
+    fn shared(&self) -> Option<&SharedLabels>;
+}
+
+/// The metric labels of all calls to one server with one service and operation. The first call
+/// makes them.
+#[derive(Clone, Default)]
+pub(crate) struct SharedLabels(
+    #[cfg(feature = "metrics")] pub(crate) std::sync::OnceLock<Vec<metrics::Label>>,
+);

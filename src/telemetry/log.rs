@@ -6,8 +6,7 @@ use tracing::Level;
 
 use super::conventions::{KnownMethods, OTHER, Server, error_type};
 use super::{CallLabels, Event};
-use crate::breaker::CircuitState;
-use crate::report::{History, StopReason};
+use crate::report::{CircuitState, History, StopReason};
 use crate::util::origin::Origin;
 use crate::util::time::millis;
 
@@ -25,7 +24,7 @@ macro_rules! event_at {
     };
 }
 
-pub(super) fn event(call: &CallLabels<'_>, methods: &KnownMethods, event: Event<'_>) {
+pub(crate) fn event(call: &CallLabels<'_>, methods: &KnownMethods, event: Event<'_>) {
     let ((level, message), attempt, wait, stop_reason) = match event {
         Event::Retrying { attempt, wait } => {
             ((Level::WARN, "retrying"), Some(attempt), Some(wait), None)
@@ -34,8 +33,9 @@ pub(super) fn event(call: &CallLabels<'_>, methods: &KnownMethods, event: Event<
             ((Level::DEBUG, "attempt lost its race"), Some(attempt), None, None)
         }
         Event::Stopped { attempt, history, is_write, will_repeat } => {
-            let is_4xx =
-                attempt.and_then(|(_, it)| it.status).is_some_and(|it| it.is_client_error());
+            let is_4xx = attempt
+                .and_then(|(_, attempt)| attempt.status)
+                .is_some_and(|status| status.is_client_error());
             (
                 match will_repeat {
                     true => (Level::INFO, "the outbox will try again"),
@@ -54,30 +54,31 @@ pub(super) fn event(call: &CallLabels<'_>, methods: &KnownMethods, event: Event<
         Event::EndpointNotAllowed => ((Level::WARN, NOT_ALLOWED), None, None, None),
     };
     let (earlier_attempts, attempt) = attempt.unzip();
-    let call = call.at(attempt.and_then(|it| it.endpoint.as_deref()));
+    let call = call.at(attempt.and_then(|attempt| attempt.endpoint.as_deref()));
     let is_known = || methods.find(call.method()).is_some();
     // The fields are computed inside the macro, and so only if a subscriber wants the event.
     event_at!(
         level,
-        service = call.service(),
-        operation = call.operation(),
-        entity_id = call.entity_id(),
+        service = call.user.service(),
+        operation = call.user.operation(),
+        entity_id = call.user.entity_id(),
         http.request.method = if is_known() { call.method().as_str() } else { OTHER },
         http.request.method_original = (!is_known()).then(|| call.method().as_str()),
         server.address = call.server().address(),
         server.port = call.server().port(),
         endpoint = call.endpoint(),
-        http.response.status_code = attempt.and_then(|it| it.status).map(|it| it.as_u16()),
+        http.response.status_code =
+            attempt.and_then(|attempt| attempt.status).map(|status| status.as_u16()),
         "error.type" = attempt.map_or_else(|| stop_reason.and_then(refusal_type), error_type),
         http.request.resend_count = earlier_attempts.filter(|&count| count > 0),
-        duration_ms = attempt.map(|it| millis(it.duration)),
+        duration_ms = attempt.map(|attempt| millis(attempt.duration)),
         wait_ms = wait.map(millis),
         stop_reason = stop_reason.map(StopReason::as_str),
         "{message}"
     );
 }
 
-pub(super) fn refreshed(
+pub(crate) fn refreshed(
     server: Server<'_>,
     reason: &str,
     outcome: Result<(), Option<&str>>,
@@ -98,8 +99,9 @@ pub(super) fn refreshed(
     );
 }
 
-/// An empty file is a valid `Config`, and an editor can leave one for a moment.
-pub(super) fn reloaded(apis: usize, apis_before: usize) {
+/// Warns if a reload removed APIs. An empty file is a valid `Config`, and an editor can leave one
+/// for a moment.
+pub(crate) fn reloaded(apis: usize, apis_before: usize) {
     let level = if apis < apis_before { Level::WARN } else { Level::INFO };
     event_at!(level, apis, apis_before, "settings reloaded");
 }
@@ -120,16 +122,6 @@ pub(crate) fn refresh_token_not_stored(origin: &Origin) {
         { server.address = server.address(), server.port = server.port() },
         "new refresh token not stored: it is kept in memory, and storing is tried again"
     );
-}
-
-#[cfg(feature = "valkey")]
-pub(crate) fn store_failed(error: &crate::state::valkey::StoreError) {
-    tracing::warn!(target: "reqwest_resilience", %error, "shared store failed (`shared_state`)");
-}
-
-#[cfg(feature = "valkey")]
-pub(crate) fn store_is_back() {
-    tracing::info!(target: "reqwest_resilience", "shared store answers again");
 }
 
 /// `error.type` of a call that ended before its first attempt.

@@ -16,7 +16,7 @@ use crate::util::sync::Lock;
 const MAX_VALUES: usize = 100;
 
 #[derive(Debug, Default)]
-pub(super) struct Metrics {
+pub(crate) struct Metrics {
     descriptions: Descriptions,
     hosts: Values,
     ports: Values,
@@ -26,9 +26,10 @@ pub(super) struct Metrics {
 }
 
 impl Metrics {
-    pub(super) fn event(&self, call: &CallLabels<'_>, methods: &KnownMethods, event: Event<'_>) {
+    pub(crate) fn event(&self, call: &CallLabels<'_>, methods: &KnownMethods, event: Event<'_>) {
         self.descriptions.ensure_given();
-        let of_attempt = |it: &Attempt| self.call(&call.at(it.endpoint.as_deref()), methods);
+        let of_attempt =
+            |attempt: &Attempt| self.call(&call.at(attempt.endpoint.as_deref()), methods);
         match event {
             Event::Retrying { attempt: (_, attempt), .. } => {
                 counter!(instruments::RETRIES, of_attempt(attempt)).increment(1)
@@ -37,7 +38,8 @@ impl Metrics {
             Event::Endpoint { is_left_out, api } => {
                 let mut labels = self.server(call.server());
                 labels.extend(api.map(|name| Label::new("api", self.apis.admit(name))));
-                labels.extend(call.endpoint().map(|it| Label::new("endpoint", it.to_string())));
+                labels
+                    .extend(call.endpoint().map(|index| Label::new("endpoint", index.to_string())));
                 gauge!(instruments::ENDPOINT_LEFT_OUT, labels).set(u8::from(is_left_out));
             }
             Event::Stopped { history, will_repeat, .. } => {
@@ -64,12 +66,12 @@ impl Metrics {
         }
     }
 
-    pub(super) fn waited_for_turn(&self, call: &CallLabels<'_>, wait: Duration) {
+    pub(crate) fn waited_for_permits(&self, call: &CallLabels<'_>, wait: Duration) {
         self.descriptions.ensure_given();
         histogram!(instruments::LIMITER_WAIT, self.server(call.server())).record(wait);
     }
 
-    pub(super) fn refreshed(&self, server: Server<'_>, reason: &'static str, succeeded: bool) {
+    pub(crate) fn refreshed(&self, server: Server<'_>, reason: &'static str, succeeded: bool) {
         self.descriptions.ensure_given();
         let mut labels = self.server(server);
         labels.push(Label::new("reason", reason));
@@ -85,13 +87,21 @@ impl Metrics {
     }
 
     fn call(&self, call: &CallLabels<'_>, methods: &KnownMethods) -> Vec<Label> {
-        let method = shared_or_other(methods.find(call.method()));
-        let mut labels = self.server(call.server());
-        labels.extend([
-            Label::new("http.request.method", method),
-            Label::new("service", self.services.admit(call.service().unwrap_or_default())),
-            Label::new("operation", self.operations.admit(call.operation().unwrap_or_default())),
-        ]);
+        let make = || {
+            let mut labels = self.server(call.server());
+            let service = self.services.admit(call.user.service().unwrap_or_default());
+            let operation = self.operations.admit(call.user.operation().unwrap_or_default());
+            labels.extend([Label::new("service", service), Label::new("operation", operation)]);
+            labels
+        };
+        let mut labels = match call.user.shared().filter(|_| call.endpoint().is_none()) {
+            Some(shared) => shared.0.get_or_init(make).clone(),
+            None => make(),
+        };
+        let method =
+            Label::new("http.request.method", shared_or_other(methods.find(call.method())));
+        // It goes before the service and the operation.
+        labels.insert(labels.len() - 2, method);
         labels
     }
 }

@@ -10,18 +10,13 @@ mod labels;
 mod log;
 #[cfg(feature = "metrics")]
 mod metrics;
-#[cfg(all(feature = "metrics", any(feature = "outbox-sqlite", feature = "outbox-postgres")))]
-pub(crate) mod outbox;
 
 use std::time::Duration;
 
 use self::conventions::{KnownMethods, Server};
-pub(crate) use self::labels::CallLabels;
+pub(crate) use self::labels::{CallLabels, SharedLabels, UserLabels};
 pub(crate) use self::log::{partitions_full, refresh_token_not_stored};
-#[cfg(feature = "valkey")]
-pub(crate) use self::log::{store_failed, store_is_back};
-use crate::breaker::CircuitState;
-use crate::report::{Attempt, History};
+use crate::report::{Attempt, CircuitState, History};
 use crate::util::origin::Origin;
 
 /// Something that happened in a call. An attempt comes with the number of those before it.
@@ -31,21 +26,21 @@ pub(crate) enum Event<'a> {
     Retrying { attempt: (usize, &'a Attempt), wait: Duration },
     /// An attempt ended, but the result of the attempt that raced it is used.
     LostRace { attempt: (usize, &'a Attempt) },
-    /// The call ended. `attempt` is the last one whose result was used. If the outbox `will_repeat`
-    /// the call, nothing has been given up.
+    /// The call ended. `attempt` is the last one whose result was used. `will_repeat` says that the
+    /// outbox will try again, so this is no give-up.
     Stopped {
         attempt: Option<(usize, &'a Attempt)>,
         history: &'a History,
         is_write: bool,
         will_repeat: bool,
     },
-    /// A circuit changed state. It is `named` if it belongs to a named partition.
+    /// A circuit changed state. `named` is true if it belongs to a named partition.
     #[cfg_attr(not(feature = "metrics"), expect(dead_code))]
     Circuit { state: CircuitState, api: Option<&'a str>, named: bool },
-    /// An endpoint was left out, or taken back.
+    /// An endpoint was ejected or restored.
     #[cfg_attr(not(feature = "metrics"), expect(dead_code))]
     Endpoint { is_left_out: bool, api: Option<&'a str> },
-    /// An endpoint was passed over, since the request has credentials that may not go there.
+    /// An endpoint was skipped, since the request has credentials that may not go there.
     EndpointNotAllowed,
 }
 
@@ -74,16 +69,16 @@ impl Telemetry {
         self.metrics.event(call, &self.methods, event);
     }
 
-    pub(crate) fn waited_for_turn(&self, call: &CallLabels<'_>, wait: Duration) {
+    pub(crate) fn waited_for_permits(&self, call: &CallLabels<'_>, wait: Duration) {
         #[cfg(feature = "metrics")]
-        self.metrics.waited_for_turn(call, wait);
+        self.metrics.waited_for_permits(call, wait);
     }
 
     pub(crate) fn reloaded(&self, apis: usize, apis_before: usize) {
         log::reloaded(apis, apis_before);
     }
 
-    /// A failure comes with its explanation, if this crate has worded one.
+    /// Reports a token refresh. A failure has an explanation only if this crate wrote its text.
     pub(crate) fn refreshed(
         &self,
         origin: &Origin,
@@ -99,12 +94,4 @@ impl Telemetry {
         #[cfg(feature = "metrics")]
         self.metrics.refreshed(server, reason, outcome.is_ok());
     }
-}
-
-/// Reports a heartbeat.
-#[cfg(feature = "valkey")]
-#[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
-pub(crate) fn store_checked(is_up: bool) {
-    #[cfg(feature = "metrics")]
-    instruments::set_store_up(is_up);
 }

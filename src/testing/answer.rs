@@ -10,7 +10,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use http_body::Frame;
 use reqwest::{Response, ResponseBuilderExt};
 
-use super::Received;
+use super::received::Received;
 use crate::transport::fake;
 use crate::util::time::pause;
 
@@ -39,7 +39,7 @@ pub struct Answer {
     delay: Duration,
     /// `None` closes the connection.
     status: Option<StatusCode>,
-    pub(super) is_applied: bool,
+    pub(crate) is_applied: bool,
     headers: HeaderMap,
     body: Bytes,
     /// What follows `body`, each after its delay.
@@ -133,10 +133,11 @@ impl Answer {
         self
     }
 
-    pub(super) async fn play(mut self, request: &Received) -> io::Result<Response> {
+    pub(crate) async fn play(mut self, request: &Received) -> io::Result<Response> {
         pause(self.delay).await;
         let status = self.status.ok_or(io::ErrorKind::ConnectionReset)?;
-        let length = self.headers.get(CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse().ok());
+        let length =
+            self.headers.get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
         if self.pieces.is_empty() && length > Some(self.body.len() as u64) {
             // A real connection would end before the stated length.
             self = self.then_cut();

@@ -20,6 +20,8 @@
 //! # }
 //! ```
 //!
+//! Waits have random jitter. [`Repeatable`] makes them the same in every run.
+//!
 //! To test a hook alone, make its argument with one of the constructors that this feature adds:
 //!
 //! | Hook | Constructor |
@@ -34,8 +36,10 @@
 
 mod answer;
 mod received;
+mod repeatable;
 mod server;
 
 pub use answer::Answer;
 pub use received::Received;
+pub use repeatable::Repeatable;
 pub use server::FakeServer;

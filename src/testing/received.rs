@@ -12,12 +12,12 @@ use crate::util::origin;
 /// A request that a [`FakeServer`](super::FakeServer) has read.
 #[derive(Clone)]
 pub struct Received {
-    pub(super) index: usize,
-    pub(super) at: Duration,
-    pub(super) method: Method,
-    pub(super) url: Url,
-    pub(super) headers: HeaderMap,
-    pub(super) body: Bytes,
+    pub(crate) index: usize,
+    pub(crate) at: Duration,
+    pub(crate) method: Method,
+    pub(crate) url: Url,
+    pub(crate) headers: HeaderMap,
+    pub(crate) body: Bytes,
 }
 
 impl Received {

@@ -11,10 +11,12 @@ use reqwest::{Request, Response};
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, Middleware, Next, Result};
 use tokio::time::{Instant, sleep_until};
 
-use super::{Answer, Received};
-use crate::Resilience;
-use crate::retry::key::IDEMPOTENCY_KEY;
-use crate::retry::method;
+use super::answer::Answer;
+use super::received::Received;
+use crate::client::Resilience;
+use crate::config::Checkpoint;
+use crate::idempotency::key::IDEMPOTENCY_KEY;
+use crate::idempotency::method;
 use crate::transport::fake;
 use crate::util::origin;
 use crate::util::sync::Lock;
@@ -49,11 +51,11 @@ pub struct FakeServer {
     /// `None` if it ignores idempotency keys.
     key_header: Option<HeaderName>,
     start: Instant,
-    state: Arc<Lock<State>>,
+    traffic: Arc<Lock<Traffic>>,
 }
 
 #[derive(Default)]
-struct State {
+struct Traffic {
     received: Vec<Received>,
     applied: Vec<Received>,
     /// The origin and the key of each write that was applied.
@@ -86,7 +88,7 @@ impl FakeServer {
             handler: Arc::new(handler),
             key_header: Some(IDEMPOTENCY_KEY),
             start: Instant::now(),
-            state: Arc::default(),
+            traffic: Arc::default(),
         }
     }
 
@@ -114,17 +116,17 @@ impl FakeServer {
 
     /// Refuses every connection from now on, for this `time`. That uses up no answer.
     pub fn refuse_connections(&self, time: Duration) {
-        self.state.lock().outage = Some((Outage::Refusing, after(Instant::now(), time)));
+        self.traffic.lock().outage = Some((Outage::Refusing, after(Instant::now(), time)));
     }
 
     /// Makes every connect hang from now on, until this `time` has passed.
     pub fn hang_connections(&self, time: Duration) {
-        self.state.lock().outage = Some((Outage::Hanging, after(Instant::now(), time)));
+        self.traffic.lock().outage = Some((Outage::Hanging, after(Instant::now(), time)));
     }
 
     /// Every request so far, in the order in which they came.
     pub fn received(&self) -> Vec<Received> {
-        self.state.lock().received.clone()
+        self.traffic.lock().received.clone()
     }
 
     /// The writes that have taken effect: those whose [`Answer`] says so, but only the first with
@@ -133,24 +135,21 @@ impl FakeServer {
     /// A write with a known key still gets the next answer, so script the reply that the real API
     /// would repeat.
     pub fn applied(&self) -> Vec<Received> {
-        self.state.lock().applied.clone()
+        self.traffic.lock().applied.clone()
     }
 
-    #[cfg_attr(
-        not(any(feature = "outbox-sqlite", feature = "outbox-postgres")),
-        expect(unused_variables)
-    )]
     async fn serve(&self, mut request: Request, extensions: &Extensions) -> Result<Response> {
-        #[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
-        crate::outbox::may_leave(&request, extensions).await;
+        if let Some(checkpoint) = extensions.get::<Arc<dyn Checkpoint>>() {
+            checkpoint.before_fake_send(&request).await;
+        }
         let url = request.url().clone();
-        let outage = self.state.lock().outage.filter(|(_, end)| Instant::now() < *end);
+        let outage = self.traffic.lock().outage.filter(|(_, end)| Instant::now() < *end);
         if let Some((outage, end)) = outage {
             fake::connect(outage.dial(end), &url).await?;
         }
         let body = fake::read_body(request.body_mut().take(), &url).await?;
         let received = {
-            let (all, at) = (&mut self.state.lock().received, self.start.elapsed());
+            let (all, at) = (&mut self.traffic.lock().received, self.start.elapsed());
             let method = request.method().clone();
             let headers = request.headers().clone();
             let received = Received { index: all.len(), at, method, url, headers, body };
@@ -166,9 +165,9 @@ impl FakeServer {
 
     fn apply(&self, write: &Received) {
         let key = self.key_header.as_ref().and_then(|name| write.headers.get(name));
-        let state = &mut self.state.lock();
-        if key.is_none_or(|key| state.keys.insert((origin::of(&write.url).into(), key.clone()))) {
-            state.applied.push(write.clone());
+        let traffic = &mut self.traffic.lock();
+        if key.is_none_or(|key| traffic.keys.insert((origin::of(&write.url).into(), key.clone()))) {
+            traffic.applied.push(write.clone());
         }
     }
 }

@@ -6,9 +6,8 @@ use reqwest::{Response, StatusCode};
 use reqwest_middleware::{Error, RequestBuilder};
 use tokio::time::{Instant, sleep_until};
 
-use crate::config::defaults;
-use crate::report::{CallError, History, require};
-use crate::retry::{Backoff, Effect, retry_after};
+use crate::report::{CallError, Effect, History, Validate, require};
+use crate::retry::{Backoff, MAX_RETRY_AFTER, retry_after};
 use crate::scope;
 use crate::util::jitter;
 use crate::util::time::after;
@@ -44,7 +43,7 @@ use crate::util::time::after;
 /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
 /// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
 /// # use reqwest_resilience::testing::{Answer, FakeServer};
-/// # let client = FakeServer::script([200, 412, 200].map(|it| Answer::status(it).header("etag", "\"1\"").body("7"))).client(reqwest_resilience::Resilience::default());
+/// # let client = FakeServer::script([200, 412, 200].map(|status| Answer::status(status).header("etag", "\"1\"").body("7"))).client(reqwest_resilience::Resilience::default());
 /// # increment(&client, "https://api.example.com/counter").await?;
 /// # Ok(())
 /// # }
@@ -101,8 +100,8 @@ impl ConflictRetry {
         let mut round = 1;
         loop {
             let response = step().await?.send().await?;
-            let wait = backoff.wait(round - 1, jitter::sample());
-            let Some(at) = next_round(&response, wait).filter(|_| round < max_rounds) else {
+            let Some(at) = next_round(&response, &backoff, round).filter(|_| round < max_rounds)
+            else {
                 return Ok(response);
             };
             drop(response);
@@ -113,14 +112,15 @@ impl ConflictRetry {
 }
 
 /// When to run the step again, or `None` if that is unsafe or would not help.
-fn next_round(response: &Response, backoff: Duration) -> Option<Instant> {
+fn next_round(response: &Response, backoff: &Backoff, round: u32) -> Option<Instant> {
     let is_conflict =
         matches!(response.status(), StatusCode::CONFLICT | StatusCode::PRECONDITION_FAILED);
-    if !is_conflict || History::of(response).is_some_and(|it| it.effect != Effect::None) {
+    if !is_conflict || History::of(response).is_some_and(|history| history.effect != Effect::None) {
         return None;
     }
     let asked =
         retry_after::of_failure(response.headers(), false, SystemTime::now()).unwrap_or_default();
-    let at = after(Instant::now(), asked.max(backoff));
-    (asked <= defaults::MAX_RETRY_AFTER && scope::allows_until(at)).then_some(at)
+    let wait = backoff.wait_after(round - 1, asked, Duration::ZERO, jitter::sample());
+    let at = after(Instant::now(), wait.whole());
+    (asked <= MAX_RETRY_AFTER && scope::allows_until(at)).then_some(at)
 }

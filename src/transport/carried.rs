@@ -39,7 +39,6 @@ where
 }
 
 /// What `request` carries, unless its call's `extensions` are known to have that too.
-#[inline]
 pub(crate) fn missing_from(extensions: &Extensions, request: &mut Request) -> Option<Extensions> {
     let may_lack = request.body().is_some() && extensions.get::<Unpacked>().is_none();
     may_lack.then(|| carried_by(request))?

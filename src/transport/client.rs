@@ -38,7 +38,6 @@ pub(crate) struct KnownClients {
 
 impl KnownClients {
     /// Whether the next request is expected to go through a client from `client_builder`.
-    #[inline]
     pub(crate) fn are_ours(&self) -> bool {
         self.has_built_one.load(Relaxed) && !self.has_met_another.load(Relaxed)
     }

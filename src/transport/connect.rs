@@ -17,7 +17,7 @@ use crate::report::{BoxError, CallError, Timeout};
 
 /// The reference is dead once the user has replaced the redirect policy.
 #[derive(Clone, Debug)]
-pub(super) struct ConnectLayer(pub(super) Weak<()>);
+pub(crate) struct ConnectLayer(pub(crate) Weak<()>);
 
 impl<S> Layer<S> for ConnectLayer {
     type Service = Connector<S>;
@@ -28,7 +28,7 @@ impl<S> Layer<S> for ConnectLayer {
 }
 
 #[derive(Debug)]
-pub(super) struct Connector<S> {
+pub(crate) struct Connector<S> {
     shared: Arc<(S, Weak<()>)>,
     made_in_poll: Option<u32>,
 }
@@ -87,7 +87,7 @@ where
     }
 }
 
-pub(super) async fn timed<T>(
+pub(crate) async fn timed<T>(
     connect: impl Future<Output = Result<T, BoxError>>,
     progress: Arc<AttemptProgress>,
 ) -> Result<T, BoxError> {

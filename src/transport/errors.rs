@@ -31,7 +31,7 @@ pub(crate) fn refusal_error(refusal: Refusal, url: &Url) -> Error {
 }
 
 /// An error for which `is_timeout()` holds, and `is_connect()` too if that is what timed out.
-pub(super) fn timeout_error(timeout: Timeout, url: &Url) -> Error {
+pub(crate) fn timeout_error(timeout: Timeout, url: &Url) -> Error {
     let mut source = CallError::timeout(timeout).into();
     if let Timeout::Connect(_) = timeout {
         source = as_connect_error(source);
@@ -44,7 +44,7 @@ pub(crate) fn lost_connection_error(message: &str) -> Error {
     as_reqwest_error(io::Error::new(io::ErrorKind::ConnectionAborted, message).into())
 }
 
-pub(super) fn as_reqwest_error(source: BoxError) -> Error {
+pub(crate) fn as_reqwest_error(source: BoxError) -> Error {
     let failing = StreamBody::new(stream::iter([Err::<Frame<Bytes>, _>(source)]));
     match reqwest::Body::wrap(failing).frame().now_or_never() {
         Some(Some(Err(error))) => Error::Reqwest(error),
@@ -54,7 +54,7 @@ pub(super) fn as_reqwest_error(source: BoxError) -> Error {
 
 /// `is_connect()` looks for the error type of hyper's client. To get one, this runs a hyper client
 /// with a connector that always fails.
-pub(super) fn as_connect_error(source: BoxError) -> BoxError {
+pub(crate) fn as_connect_error(source: BoxError) -> BoxError {
     let connector = FailingConnector(Arc::new(Lock::new(Some(source))));
     let mut builder = Client::builder(TokioExecutor::new());
     let client = builder.pool_max_idle_per_host(0).build::<_, String>(connector.clone());

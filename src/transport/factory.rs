@@ -35,7 +35,7 @@ pub struct Upload {
 }
 
 impl Upload {
-    pub(super) fn put_in(self, request: &mut Request) {
+    pub(crate) fn put_in(self, request: &mut Request) {
         *request.body_mut() = Some(self.body);
         if let Some(headers) = self.headers {
             request.headers_mut().remove(CONTENT_LENGTH);
@@ -86,7 +86,7 @@ impl BodyFactory {
         })))
     }
 
-    pub(super) async fn make(&self) -> Result<Upload, BoxError> {
+    pub(crate) async fn make(&self) -> Result<Upload, BoxError> {
         hook::run(&*self.0.0).await
     }
 }

@@ -28,14 +28,14 @@ pub(crate) async fn connect(dial: impl Future<Output = io::Result<()>>, url: &Ur
         }
         _ => dial.await,
     };
-    connected.map_err(|it| error(as_connect_error(it), url))
+    connected.map_err(|cause| error(as_connect_error(cause), url))
 }
 
 pub(crate) async fn read_body(body: Option<reqwest::Body>, url: &Url) -> Result<Bytes> {
     let body = body.unwrap_or_default();
     // hyper asks this once it has a connection, and a tracked body reports that.
     body.is_end_stream();
-    let collected = body.collect().await.map_err(|it| error(io::Error::other(it), url))?;
+    let collected = body.collect().await.map_err(|cause| error(io::Error::other(cause), url))?;
     Ok(collected.to_bytes())
 }
 

@@ -40,7 +40,7 @@ where
 }
 
 /// A body that reqwest can wrap, and that may state a length.
-pub(super) struct BoxedBody {
+pub(crate) struct BoxedBody {
     /// What `take_whole` has read.
     taken: VecDeque<NextFrame>,
     /// The lock makes it `Sync`, which reqwest asks for.
@@ -50,7 +50,7 @@ pub(super) struct BoxedBody {
 }
 
 impl BoxedBody {
-    pub(super) fn new<B>(body: B, length: Option<u64>) -> Self
+    pub(crate) fn new<B>(body: B, length: Option<u64>) -> Self
     where
         B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {

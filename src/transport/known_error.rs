@@ -3,6 +3,9 @@
 //! The types of these errors are private, or belong to crates that only some builds of reqwest
 //! have (h2, rustls). Tests provoke these failures. If a text changes, its failure is treated as a
 //! plain lost connection or failed connect, which never causes a duplicate.
+//!
+//! `h2::Error` has methods for its six cases here. But a program can turn on reqwest's HTTP/2
+//! without our feature `http2`, so every build would have to depend on h2.
 
 use std::error::Error;
 
@@ -65,7 +68,7 @@ impl KnownError {
         }
     }
 
-    pub(super) fn of_reqwest(error: &reqwest::Error) -> Option<Self> {
+    pub(crate) fn of_reqwest(error: &reqwest::Error) -> Option<Self> {
         let of_link = |link: &(dyn Error + 'static)| {
             let text = link.to_string();
             TEXTS

@@ -21,7 +21,6 @@ mod redirects;
 mod replay;
 mod reply;
 mod resolver;
-#[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
 mod sealed;
 mod send;
 mod signs;
@@ -29,7 +28,6 @@ mod template;
 mod timeouts;
 mod tracked_body;
 
-#[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
 pub(crate) use carried::{carried_by, carrying};
 pub(crate) use carried::{carry, missing_from};
 pub(crate) use client::{KnownClients, client_builder};
@@ -39,15 +37,15 @@ pub use factory::Upload;
 pub(crate) use foreign_body::convert_body;
 pub(crate) use known_error::KnownError;
 pub(crate) use nesting::OuterAttempt;
-pub(crate) use progress::AttemptProgress;
+pub(crate) use progress::{AttemptProgress, Observed};
 pub(crate) use read_ahead::ReadAhead;
+pub(crate) use reader::HeldByBody;
 pub(crate) use redaction::hide_url;
 pub(crate) use redirects::{Exposure, Redirects, has_changed};
 pub(crate) use reply::Reply;
 pub(crate) use resolver::system_resolver;
-#[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
 pub(crate) use sealed::SealedWrite;
-pub(crate) use send::{AttemptTimer, Outgoing, in_memory, send};
+pub(crate) use send::{AttemptTimer, Sending, in_memory};
 pub(crate) use signs::{Sign, Signs};
 pub(crate) use template::Template;
 pub(crate) use timeouts::{Deadline, MIN_ATTEMPT_TIME, Timeouts};

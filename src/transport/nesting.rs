@@ -9,9 +9,9 @@ use std::ptr;
 
 use http::Extensions;
 
+use super::client::KnownClients;
 use super::progress::CURRENT_ATTEMPT;
-use crate::client::Shared;
-use crate::retry::Repeat;
+use crate::idempotency::Repeat;
 
 /// The attempt of the outer `Resilience`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -22,15 +22,14 @@ pub(crate) struct OuterAttempt {
 }
 
 impl OuterAttempt {
-    pub(crate) fn new(repeat: Repeat, extensions: &Extensions, client: &Shared) -> Self {
+    pub(crate) fn new(repeat: Repeat, extensions: &Extensions, client: &KnownClients) -> Self {
         let extensions = ptr::from_ref(extensions).addr();
         let client = ptr::from_ref(client).addr();
         Self { repeat, extensions, client }
     }
 
     /// Whether an attempt of this same `client` is running, and so waits for this code.
-    #[inline]
-    pub(crate) fn is_of(client: &Shared) -> bool {
+    pub(crate) fn is_of(client: &KnownClients) -> bool {
         let running = CURRENT_ATTEMPT.try_with(|progress| progress.outer.client);
         running.is_ok_and(|address| address == ptr::from_ref(client).addr())
     }

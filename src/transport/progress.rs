@@ -18,7 +18,6 @@ use super::redirects::{has_changed, only_adds_to_query};
 use super::timeouts::{SOCKET_BUFFER, Timeouts};
 use super::{OuterAttempt, Redirects, Sign, Signs};
 use crate::report::Timeout;
-use crate::retry::Observed;
 use crate::util::sync::Lock;
 use crate::util::time::after;
 
@@ -28,25 +27,25 @@ const STREAM_WAIT: u32 = 3;
 
 tokio::task_local! {
     /// The attempt that is being polled. reqwest passes no extensions down to its connector.
-    pub(super) static CURRENT_ATTEMPT: Arc<AttemptProgress>;
+    pub(crate) static CURRENT_ATTEMPT: Arc<AttemptProgress>;
 }
 
 #[derive(Debug)]
 pub(crate) struct AttemptProgress {
-    pub(super) connect_timeout: Duration,
+    pub(crate) connect_timeout: Duration,
     pub(crate) expects_our_client: bool,
-    pub(super) outer: OuterAttempt,
+    pub(crate) outer: OuterAttempt,
     /// The attempt's place in its call, from 0.
-    pub(super) index: usize,
+    pub(crate) index: usize,
     pub(crate) is_write: bool,
     pub(crate) signs: Signs,
     /// How many polls have returned `Pending`.
     polls: AtomicU32,
-    state: Lock<State>,
+    state: Lock<Phase>,
 }
 
 #[derive(Debug)]
-struct State {
+struct Phase {
     /// Connects under way in the connector layer, which times them itself.
     connects: u32,
     is_tracked: bool,
@@ -65,6 +64,21 @@ struct State {
     upload_failed: bool,
 }
 
+/// What was seen of a failed attempt on its way.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Observed<'a> {
+    /// There was a sign of a redirect.
+    pub(crate) is_redirected: bool,
+    /// A redirect would have left a sign.
+    pub(crate) sees_redirects: bool,
+    /// There was a connection at some time, even if the error is that there is none.
+    pub(crate) has_connected: bool,
+    /// The request was still waiting for its first connection when the attempt ended.
+    pub(crate) never_left: bool,
+    /// The start of the response's body. `None` if reading it failed.
+    pub(crate) body: Option<&'a [u8]>,
+}
+
 impl AttemptProgress {
     #[inline]
     pub(crate) fn new(
@@ -76,7 +90,7 @@ impl AttemptProgress {
         is_nested: bool,
         now: Instant,
     ) -> Arc<Self> {
-        let state = State {
+        let state = Phase {
             connects: 0,
             is_tracked: false,
             untouched: false,
@@ -101,11 +115,11 @@ impl AttemptProgress {
     }
 
     /// The attempt that is being polled.
-    pub(super) fn current() -> Option<Arc<Self>> {
+    pub(crate) fn current() -> Option<Arc<Self>> {
         CURRENT_ATTEMPT.try_with(Arc::clone).ok()
     }
 
-    pub(super) fn polls(&self) -> u32 {
+    pub(crate) fn polls(&self) -> u32 {
         self.polls.load(Relaxed)
     }
 
@@ -152,7 +166,7 @@ impl AttemptProgress {
     }
 
     pub(crate) fn redirects(&self) -> Redirects {
-        self.state.lock().redirects.clone()
+        self.state.lock().redirects
     }
 
     /// Whether the request's own body stream failed. Over HTTP/2 the error does not show it.
@@ -160,14 +174,14 @@ impl AttemptProgress {
         self.state.lock().upload_failed
     }
 
-    pub(super) fn last_progress(&self) -> Instant {
+    pub(crate) fn last_progress(&self) -> Instant {
         self.state.lock().last_progress
     }
 
     /// Returns when to check again, or the timeout that has expired.
     ///
     /// Progress can only postpone a timeout, so it does not need to wake the task.
-    pub(super) fn check(&self, timeouts: &Timeouts, now: Instant) -> Result<Instant, Timeout> {
+    pub(crate) fn check(&self, timeouts: &Timeouts, now: Instant) -> Result<Instant, Timeout> {
         let state = self.state.lock();
         let if_connected_now = || after(now, timeouts.read.max(Duration::from_millis(1)));
         if state.connects > 0 {
@@ -193,11 +207,11 @@ impl AttemptProgress {
         }
     }
 
-    pub(super) fn polled(&self) {
+    pub(crate) fn polled(&self) {
         self.polls.store(self.polls().saturating_add(1), Relaxed);
     }
 
-    pub(super) fn connect_started(&self) {
+    pub(crate) fn connect_started(&self) {
         self.signs.note(Sign::InSight);
         let mut state = self.state.lock();
         state.connects += 1;
@@ -207,11 +221,11 @@ impl AttemptProgress {
     }
 
     /// The connect is still under way, in a poll that is about to return `Pending`.
-    pub(super) fn still_connecting(&self) {
+    pub(crate) fn still_connecting(&self) {
         self.state.lock().unsent_after = self.polls().checked_add(1);
     }
 
-    pub(super) fn connect_ended(&self, connected: bool) {
+    pub(crate) fn connect_ended(&self, connected: bool) {
         let mut state = self.state.lock();
         state.connects -= 1;
         if connected {
@@ -221,7 +235,7 @@ impl AttemptProgress {
 
     /// `in_memory` is the length of the body, or `None` if the body is tracked.
     #[inline]
-    pub(super) fn sending(&self, in_memory: Option<usize>, redirects: Redirects) {
+    pub(crate) fn sending(&self, in_memory: Option<usize>, redirects: Redirects) {
         let mut state = self.state.lock();
         let is_tracked = in_memory.is_none();
         state.is_tracked = is_tracked;
@@ -235,33 +249,34 @@ impl AttemptProgress {
         }
     }
 
-    pub(super) fn body_polled(&self) {
+    pub(crate) fn body_polled(&self) {
         self.state.lock().got_stream();
     }
 
     /// hyper has asked whether the body is empty. The first time, that shows a connection.
-    pub(super) fn body_asked(&self) {
+    pub(crate) fn body_asked(&self, is_empty: bool) {
         let mut state = self.state.lock();
         if state.untouched {
+            state.awaits_stream &= !is_empty;
             state.progress();
         }
     }
 
     /// hyper has accessed the body, and has taken `bytes` more of it.
-    pub(super) fn body_touched(&self, bytes: usize) {
+    pub(crate) fn body_touched(&self, bytes: usize) {
         let mut state = self.state.lock();
         state.awaits_stream |= state.unseen == 0 && bytes > 0;
         state.unseen = (state.unseen + bytes as u64).min(SOCKET_BUFFER);
         state.progress();
     }
 
-    pub(super) fn body_failed(&self) {
+    pub(crate) fn body_failed(&self) {
         self.state.lock().upload_failed = true;
     }
 
     /// If the attempt stops here, the request did not leave. If it goes on, a later middleware has
     /// replaced the body, so an unread body no longer means that there is no connection.
-    pub(super) fn body_dropped(&self) {
+    pub(crate) fn body_dropped(&self) {
         let mut state = self.state.lock();
         state.got_stream();
         if mem::take(&mut state.untouched) {
@@ -270,7 +285,7 @@ impl AttemptProgress {
     }
 }
 
-impl State {
+impl Phase {
     fn progress(&mut self) {
         self.untouched = false;
         self.connected = true;

@@ -8,6 +8,8 @@ use std::time::Duration;
 use http::HeaderMap;
 use http::header::CONTENT_TYPE;
 
+use crate::util::headers;
+
 /// The longest wait for a body of unknown length. A slower body is treated as a stream.
 const UNKNOWN_LENGTH_WAIT: Duration = Duration::from_millis(500);
 
@@ -20,6 +22,7 @@ pub(crate) struct ReadAhead {
 
 impl ReadAhead {
     /// To find out whether a body of up to `limit` bytes arrives whole.
+    #[inline]
     pub(crate) fn to_verify(
         headers: &HeaderMap,
         length: Option<u64>,
@@ -34,6 +37,7 @@ impl ReadAhead {
     }
 
     /// To show a classifier the first `bytes`.
+    #[inline]
     pub(crate) fn to_peek(headers: &HeaderMap, length: Option<u64>, bytes: usize) -> Option<Self> {
         let wanted = bytes > 0 && !media_type(headers).eq_ignore_ascii_case(b"text/event-stream");
         wanted.then_some(Self { bytes, time: length.is_none().then_some(UNKNOWN_LENGTH_WAIT) })
@@ -47,7 +51,7 @@ impl ReadAhead {
 }
 
 fn media_type(headers: &HeaderMap) -> &[u8] {
-    let value = headers.get(CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
+    let value = headers::find(headers, &CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
     value.split(|&byte| byte == b';').next().unwrap_or_default().trim_ascii()
 }
 

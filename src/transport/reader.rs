@@ -12,40 +12,40 @@ use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::AttemptProgress;
 use super::errors::as_reqwest_error;
-use crate::limit::BodySlots;
 use crate::report::{BoxError, CallError, Timeout};
 use crate::transport::{Deadline, Timeouts};
 use crate::util::time::after;
 
 type Item = Result<Frame<Bytes>, BoxError>;
 
-pub(super) struct BodyReader {
+/// What a response holds while its body is read, such as the slots of a concurrency limit.
+pub(crate) trait HeldByBody: Send + Sync {
+    /// Holds it until `time`. It lapses then, unless this is called again.
+    fn keep_until(&mut self, time: Instant);
+}
+
+pub(crate) struct BodyReader {
     /// What was read ahead.
-    pub(super) ahead: Bytes,
+    pub(crate) ahead: Bytes,
     /// What reading ahead stopped at: the trailers, or an error.
-    pub(super) last: Option<Box<Item>>,
+    pub(crate) last: Option<Box<Item>>,
     /// `None` once it has ended or failed.
-    pub(super) live: Option<reqwest::Body>,
+    pub(crate) live: Option<reqwest::Body>,
     /// How much of its stated length `live` has yet to deliver.
     missing: u64,
     read_timeout: Duration,
     total: Option<Deadline>,
     /// Upload progress after the response has begun also resets the read timeout.
-    upload: Option<Arc<AttemptProgress>>,
+    pub(crate) upload: Option<Arc<AttemptProgress>>,
     /// Held for as long as `live` is.
-    pub(super) slots: Option<Box<BodySlots>>,
+    pub(crate) slots: Option<Box<dyn HeldByBody>>,
     silent_since: Option<Instant>,
     timer: Option<Pin<Box<Sleep>>>,
 }
 
 impl BodyReader {
     #[inline]
-    pub(super) fn new(
-        body: reqwest::Body,
-        length: Option<u64>,
-        timeouts: &Timeouts,
-        upload: Option<Arc<AttemptProgress>>,
-    ) -> Self {
+    pub(crate) fn new(body: reqwest::Body, length: Option<u64>, timeouts: &Timeouts) -> Self {
         Self {
             ahead: Bytes::new(),
             last: None,
@@ -53,7 +53,7 @@ impl BodyReader {
             missing: length.unwrap_or(0),
             read_timeout: timeouts.read,
             total: timeouts.total,
-            upload,
+            upload: None,
             slots: None,
             silent_since: None,
             timer: None,
@@ -62,7 +62,7 @@ impl BodyReader {
 
     /// Reads ahead until `bytes` bytes are buffered or the body ends.
     #[inline]
-    pub(super) fn poll_ahead(&mut self, bytes: usize, cx: &mut Context<'_>) -> Poll<()> {
+    pub(crate) fn poll_ahead(&mut self, bytes: usize, cx: &mut Context<'_>) -> Poll<()> {
         while self.ahead.len() < bytes
             && self.last.is_none()
             && let Some(item) = ready!(self.poll_live(cx))
@@ -82,14 +82,14 @@ impl BodyReader {
     }
 
     /// Keeps the slots for one more read timeout.
-    pub(super) fn keep_slots(&mut self) {
+    pub(crate) fn keep_slots(&mut self) {
         if let Some(slots) = &mut self.slots {
             let unread = after(Instant::now(), self.read_timeout);
             slots.keep_until(self.total.map_or(unread, |total| total.at.min(unread)));
         }
     }
 
-    pub(super) fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Item>> {
+    pub(crate) fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Item>> {
         self.keep_slots();
         if !self.ahead.is_empty() {
             Poll::Ready(Some(Ok(Frame::data(mem::take(&mut self.ahead)))))
@@ -100,7 +100,6 @@ impl BodyReader {
         }
     }
 
-    #[inline]
     fn poll_live(&mut self, cx: &mut Context<'_>) -> Poll<Option<Item>> {
         let Some(body) = &mut self.live else {
             return Poll::Ready(None);

@@ -44,8 +44,9 @@ fn reveals_url(link: &(dyn StdError + 'static), url: &Url) -> bool {
 fn text_reveals_url(text: &str, url: &Url) -> bool {
     // After a redirect, or behind a middleware that signs it, reqwest's URL is not the request's.
     let mut quoted = text.split(" for url (").skip(1).map(|rest| rest.split(')').next());
-    let quotes_path =
-        quoted.any(|it| it.and_then(|it| it.parse().ok()).is_none_or(|it| !origin::is_bare(&it)));
+    let quotes_path = quoted.any(|text| {
+        text.and_then(|text| text.parse().ok()).is_none_or(|url| !origin::is_bare(&url))
+    });
     let path = url.path();
     quotes_path
         || (path.len() > 1 && text.contains(&url[Position::BeforeHost..Position::AfterPath]))

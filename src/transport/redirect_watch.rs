@@ -17,7 +17,7 @@ use crate::util::sync::Lock;
 
 /// A waker that passes each wake on, and notes whether one came from inside a poll.
 #[derive(Debug, Default)]
-pub(super) struct RedirectWatch(Lock<Watched>);
+pub(crate) struct RedirectWatch(Lock<Watched>);
 
 #[derive(Debug, Default)]
 struct Watched {
@@ -27,13 +27,14 @@ struct Watched {
 }
 
 impl RedirectWatch {
-    /// Polls `future` once, and tells whether it woke itself.
+    /// Polls `future` once, and sets whether it `woke_itself`.
     #[inline(never)]
-    pub(super) fn poll<F: Future + Unpin>(
+    pub(crate) fn poll<F: Future + Unpin>(
         self: &Arc<Self>,
         future: &mut F,
+        woke_itself: &mut bool,
         cx: &Context<'_>,
-    ) -> (Poll<F::Output>, bool) {
+    ) -> Poll<F::Output> {
         let (task, polled_on) = (Some(cx.waker().clone()), Some(thread::current().id()));
         *self.0.lock() = Watched { task, polled_on, woke_itself: false };
         let waker = Arc::clone(self).into();
@@ -41,7 +42,8 @@ impl RedirectWatch {
         let polled = pin!(unconstrained(future)).poll(&mut Context::from_waker(&waker));
         let mut watched = self.0.lock();
         watched.polled_on = None;
-        (polled, watched.woke_itself)
+        *woke_itself = watched.woke_itself;
+        polled
     }
 
     fn task(&self) -> Waker {
@@ -57,7 +59,7 @@ impl Wake for RedirectWatch {
     fn wake_by_ref(self: &Arc<Self>) {
         {
             let mut watched = self.0.lock();
-            watched.woke_itself |= watched.polled_on.is_some_and(|it| it == thread::current().id());
+            watched.woke_itself |= watched.polled_on.is_some_and(|id| id == thread::current().id());
         }
         // By reference too, since an outer `Resilience` may be watching.
         self.task().wake_by_ref();

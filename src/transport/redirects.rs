@@ -8,21 +8,22 @@
 use std::sync::Arc;
 
 use http::header::LOCATION;
-use http::{HeaderName, Method, StatusCode};
+use http::{HeaderMap, HeaderName, Method, StatusCode};
+use reqwest::Request;
 use reqwest::redirect::Policy;
-use reqwest::{Request, Response};
 use reqwest_middleware::{Error, Result};
 use url::{Position, Url};
 
 use super::progress::CURRENT_ATTEMPT;
+use super::reply::Reply;
 use super::{Sign, Signs, in_memory};
+use crate::idempotency::method;
 use crate::report::{CallError, ErrorKind};
-use crate::retry::method;
 use crate::util::origin::{self, Origin};
 use crate::util::secrets::{self, Grade};
 
 /// The most redirects that we follow ourselves. reqwest has the same limit.
-pub(super) const MAX_HOPS: usize = 10;
+pub(crate) const MAX_HOPS: usize = 10;
 
 const CARRIES_CREDENTIAL: &str = "a credential would go along to another origin";
 
@@ -39,9 +40,11 @@ pub(crate) enum Exposure {
 }
 
 /// The facts about a request that decide which redirects it may follow.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Redirects {
-    method: Method,
+    /// It is a read by its method, and not only by a setting.
+    is_safe_method: bool,
+    is_post: bool,
     has_body: bool,
     is_write: bool,
     /// It has a credential that reqwest would forward.
@@ -61,7 +64,8 @@ impl Redirects {
     pub(crate) fn of(request: &Request, is_write: bool, ours: Exposure, key: &HeaderName) -> Self {
         let mut credentials = Grade::WellKnown.headers(request.headers(), key);
         Self {
-            method: request.method().clone(),
+            is_safe_method: method::is_safe(request.method()),
+            is_post: request.method() == Method::POST,
             has_body: in_memory(request.body()).is_none_or(|body| !body.is_empty()),
             is_write,
             has_credential: ours == Exposure::Forwarded
@@ -73,12 +77,10 @@ impl Redirects {
         let leaves = home.origin() != target.origin();
         match status.as_u16() {
             // A 303 says where the result of the request is, so a write has its answer.
-            303 if !method::is_safe(&self.method) => Ruling::Return,
+            303 if !self.is_safe_method => Ruling::Return,
             303 if self.has_body => Ruling::Refuse("the request would lose its body"),
             301 | 302 if self.is_write => Ruling::Refuse("the write may have acted already"),
-            301 | 302 if self.method == Method::POST => {
-                Ruling::Refuse("the request would become a GET")
-            }
+            301 | 302 if self.is_post => Ruling::Refuse("the request would become a GET"),
             _ if leaves && self.is_write => Ruling::Refuse("a write stays within its origin"),
             _ if leaves && self.has_credential => Ruling::Refuse(CARRIES_CREDENTIAL),
             _ => Ruling::Follow,
@@ -88,24 +90,27 @@ impl Redirects {
     /// Whether reqwest needs a copy of the body to follow a redirect with this status.
     pub(crate) fn keeps_body(&self, status: StatusCode) -> bool {
         match status.as_u16() {
-            301 | 302 => self.method != Method::POST,
+            301 | 302 => !self.is_post,
             code => code != 303,
         }
     }
 
-    /// Where to send the request next, if `response` is a redirect that reqwest has not followed.
+    /// Where to send the request next, if `reply` is a redirect that reqwest has not followed.
     ///
     /// `home` is the request's first URL, and `hops` is the number of redirects since then.
     pub(crate) fn next_hop(
         &self,
-        response: &Response,
+        reply: &Reply,
         home: &Url,
         hops: usize,
         is_replayable: bool,
         signs: &Signs,
     ) -> Result<Option<Url>> {
-        let Some(target) = location(response) else { return Ok(None) };
-        let reason = match self.judge(response.status(), home, &target) {
+        let status = reply.head.status;
+        let Some(target) = location(status, &reply.head.headers, &reply.url) else {
+            return Ok(None);
+        };
+        let reason = match self.judge(status, home, &target) {
             Ruling::Return => return Ok(None),
             Ruling::Refuse(reason) => reason,
             // reqwest would add the client's default `Authorization` to a request of ours.
@@ -122,7 +127,7 @@ impl Redirects {
             true => "a `redirect` policy of your own on the client replaces this rule",
             false => "see `Resilience::client_builder`",
         };
-        let refusal = refusal(response.status(), &target, reason);
+        let refusal = refusal(status, &target, reason);
         Err(redirect_error(format!("{refusal}; {advice}")))
     }
 }
@@ -133,7 +138,7 @@ fn refusal(status: StatusCode, target: &Url, reason: &str) -> String {
 }
 
 /// The error for a redirect that was stopped before its status or its target could be seen.
-pub(super) fn stopped_unseen() -> Error {
+pub(crate) fn stopped_unseen() -> Error {
     let text = "a redirect was stopped, since it could take a token or a signature to another \
                 origin; a client from `Resilience::client_builder` follows those that are safe";
     redirect_error(text.to_owned())
@@ -143,11 +148,10 @@ fn redirect_error(text: String) -> Error {
     Error::middleware(CallError::worded(ErrorKind::Redirect, text))
 }
 
-/// The target of `response`, if it is a redirect.
-pub(super) fn location(response: &Response) -> Option<Url> {
-    let location = response.headers().get(LOCATION)?;
-    let target = response.url().join(str::from_utf8(location.as_bytes()).ok()?).ok()?;
-    matches!(response.status().as_u16(), 301..=303 | 307 | 308).then_some(target)
+/// The target of a response from `url`, if it is a redirect.
+pub(crate) fn location(status: StatusCode, headers: &HeaderMap, url: &Url) -> Option<Url> {
+    let target = url.join(str::from_utf8(headers.get(LOCATION)?.as_bytes()).ok()?).ok()?;
+    matches!(status.as_u16(), 301..=303 | 307 | 308).then_some(target)
 }
 
 /// Whether the URL of a response or an error differs from that of the request.
@@ -158,7 +162,7 @@ pub(crate) fn has_changed(from: &Url, to: &Url) -> bool {
     !is_unknown && (origin::of(from) != origin::of(to) || from[target.clone()] != to[target])
 }
 
-pub(super) fn only_adds_to_query(from: &Url, to: &Url) -> bool {
+pub(crate) fn only_adds_to_query(from: &Url, to: &Url) -> bool {
     origin::of(from) == origin::of(to)
         && from.path() == to.path()
         && from.query_pairs().all(|pair| to.query_pairs().any(|kept| kept == pair))
@@ -169,7 +173,7 @@ pub(super) fn only_adds_to_query(from: &Url, to: &Url) -> bool {
 /// It finds no attempt if a later middleware has spawned the request. It then follows all
 /// redirects, except those that leave one of the `guarded` origins, where a credential of ours may
 /// be exposed.
-pub(super) fn policy(alive: Arc<()>, guarded: Vec<Origin>) -> Policy {
+pub(crate) fn policy(alive: Arc<()>, guarded: Vec<Origin>) -> Policy {
     Policy::custom(move |hop| {
         let _alive = &alive;
         let (status, home, target) = (hop.status(), &hop.previous()[0], hop.url());
@@ -179,7 +183,7 @@ pub(super) fn policy(alive: Arc<()>, guarded: Vec<Origin>) -> Policy {
                 Ruling::Return | Ruling::Refuse(_) => return hop.stop(),
             },
             Err(_) => {
-                let is_guarded = guarded.iter().any(|it| it.as_str() == origin::of(home));
+                let is_guarded = guarded.iter().any(|guarded| guarded.as_str() == origin::of(home));
                 if is_guarded && home.origin() != target.origin() {
                     let text = refusal(status, target, CARRIES_CREDENTIAL);
                     return hop.error(CallError::worded(ErrorKind::Redirect, text));

@@ -16,7 +16,7 @@ use crate::report::BoxError;
 use crate::util::sync::Lock;
 
 #[derive(Debug)]
-pub(super) struct Recording(Arc<Lock<Recorded>>);
+pub(crate) struct Recording(Arc<Lock<Recorded>>);
 
 #[derive(Debug)]
 struct Recorded {
@@ -35,7 +35,7 @@ struct Recorded {
 
 impl Recording {
     /// `declared` is the request's `Content-Length`. A body known to be too large is not recorded.
-    pub(super) fn new(source: reqwest::Body, declared: Option<u64>, limit: usize) -> Self {
+    pub(crate) fn new(source: reqwest::Body, declared: Option<u64>, limit: usize) -> Self {
         let fits = source.size_hint().lower().max(declared.unwrap_or(0)) <= limit as u64;
         let room = if fits { limit } else { 0 };
         let shared = Recorded {
@@ -49,12 +49,12 @@ impl Recording {
         Self(Arc::new(Lock::new(shared)))
     }
 
-    pub(super) fn is_whole(&self) -> bool {
+    pub(crate) fn is_whole(&self) -> bool {
         !self.0.lock().is_incomplete
     }
 
     /// The body from its start, or `None` if the recording is incomplete.
-    pub(super) fn replay(&self) -> Option<reqwest::Body> {
+    pub(crate) fn replay(&self) -> Option<reqwest::Body> {
         let mut shared = self.0.lock();
         if shared.is_incomplete {
             return None;

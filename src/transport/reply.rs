@@ -11,14 +11,14 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use http::response::Parts;
 use http_body::{Body, Frame, SizeHint};
+use hyper_util::client::legacy::connect::HttpInfo;
 use reqwest::{Response, ResponseBuilderExt};
 use tokio::task::unconstrained;
 use tokio::time::{Instant, Sleep, sleep_until};
 use url::Url;
 
 use super::AttemptProgress;
-use super::reader::BodyReader;
-use crate::limit::Permits;
+use super::reader::{BodyReader, HeldByBody};
 use crate::report::{BoxError, CallError, ErrorKind, History};
 use crate::transport::{ReadAhead, Timeouts};
 use crate::util::time::after;
@@ -33,22 +33,30 @@ pub(crate) struct Reply {
 
 impl Reply {
     #[inline(always)]
-    pub(crate) fn new(
-        response: Response,
-        timeouts: &Timeouts,
-        upload: Option<Arc<AttemptProgress>>,
-    ) -> Self {
-        let url = response.url().clone();
+    pub(crate) fn new(response: Response, timeouts: &Timeouts) -> Box<Self> {
+        let (room, url) = (Box::new_uninit(), response.url().clone());
         let length = response.content_length();
         let (head, body) = http::Response::from(response).into_parts();
         // A 304 may state the length of the body that it does not have.
         let expected = length.filter(|_| !matches!(head.status.as_u16(), 204 | 304));
-        Self { head, url, length, body: BodyReader::new(body, expected, timeouts, upload) }
+        Box::write(
+            room,
+            Self { head, url, length, body: BodyReader::new(body, expected, timeouts) },
+        )
+    }
+
+    /// Lets the progress of a streamed `upload` reset the body's read timeout.
+    pub(crate) fn follow_upload(&mut self, upload: &Arc<AttemptProgress>) {
+        self.body.upload = Some(Arc::clone(upload));
+    }
+
+    /// Whether it came over a connection, and not from a later middleware.
+    pub(crate) fn has_peer(&self) -> bool {
+        self.head.extensions.get::<HttpInfo>().is_some()
     }
 
     /// Reads the start of the body, for as long as `timeouts` allow. What is read stays in the
     /// body.
-    #[inline]
     pub(crate) fn read_ahead(
         &mut self,
         extent: ReadAhead,
@@ -65,13 +73,14 @@ impl Reply {
         })
     }
 
-    /// Takes over the attempt's slots, if the body has yet to end. Gives the other permits back.
-    #[inline]
-    pub(crate) fn hold(&mut self, permits: Permits) {
-        if self.body.live.is_some() {
-            self.body.slots = permits.into_body_slots();
-            self.body.keep_slots();
-        }
+    pub(crate) fn has_live_body(&self) -> bool {
+        self.body.live.is_some()
+    }
+
+    /// Holds the attempt's `slots` until the body ends.
+    pub(crate) fn hold(&mut self, slots: Option<Box<dyn HeldByBody>>) {
+        self.body.slots = slots;
+        self.body.keep_slots();
     }
 
     pub(crate) fn release_slots(&mut self) {
@@ -89,7 +98,6 @@ impl Reply {
     }
 
     /// Whether `error_for_status` or reading the body will give an error, which quotes the URL.
-    #[inline]
     pub(crate) fn will_fail(&self) -> bool {
         self.head.status.as_u16() >= 400 || self.body_failure().is_some()
     }
@@ -101,25 +109,22 @@ impl Reply {
     }
 
     #[inline(always)]
-    pub(crate) fn into_response(self, history: History) -> Response {
-        let Self { mut head, url, length, body } = self;
-        let body = match body {
-            BodyReader { ahead, last: None, live: None, .. } if length.is_some() => ahead.into(),
-            reader => reqwest::Body::wrap(GuardedBody {
-                reader,
-                remaining: length,
-                history: history.clone(),
-            }),
+    pub(crate) fn into_response(mut self: Box<Self>, history: History) -> Response {
+        let body = match &mut self.body {
+            BodyReader { ahead, last: None, live: None, .. } if self.length.is_some() => {
+                mem::take(ahead).into()
+            }
+            _ => GuardedBody::wrap(self.body, self.length, &history),
         };
         // A response keeps its URL in a private extension, which only a builder can add.
         let mut carrier = http::Response::builder();
         if let Some(extensions) = carrier.extensions_mut() {
-            *extensions = mem::take(&mut head.extensions);
+            mem::swap(extensions, &mut self.head.extensions);
         }
-        if let Some(extensions) = carrier.url(url).extensions_mut() {
-            head.extensions = mem::take(extensions);
+        if let Some(extensions) = carrier.url(self.url).extensions_mut() {
+            mem::swap(extensions, &mut self.head.extensions);
         }
-        let mut response = Response::from(http::Response::from_parts(head, body));
+        let mut response = Response::from(http::Response::from_parts(self.head, body));
         response.extensions_mut().insert(history);
         response
     }
@@ -137,6 +142,13 @@ struct GuardedBody {
     reader: BodyReader,
     remaining: Option<u64>,
     history: History,
+}
+
+impl GuardedBody {
+    #[inline(never)]
+    fn wrap(reader: BodyReader, length: Option<u64>, history: &History) -> reqwest::Body {
+        reqwest::Body::wrap(Self { reader, remaining: length, history: history.clone() })
+    }
 }
 
 impl Body for GuardedBody {

@@ -19,7 +19,7 @@ use super::progress::CURRENT_ATTEMPT;
 use super::redirect_watch::RedirectWatch;
 use super::redirects::{MAX_HOPS, location};
 use super::{AttemptProgress, Exposure, OuterAttempt, Redirects, Sign, Timeouts, Wrapping};
-use crate::retry::key::IDEMPOTENCY_KEY;
+use crate::idempotency::key::IDEMPOTENCY_KEY;
 
 pub(crate) struct SealedWrite {
     /// That of the `Resilience` in the stack, if there is one, which so learns all that is seen here.
@@ -59,7 +59,11 @@ impl SealedWrite {
                 (follows_redirects && hops < MAX_HOPS).then(|| request.try_clone()).flatten();
             let response = self.send_once(request, extensions, next.clone()).await?;
             let is_kept = matches!(response.status().as_u16(), 307 | 308) && !self.has_become_get();
-            match copy.filter(|_| is_kept).zip(location(&response)) {
+            match copy.filter(|_| is_kept).zip(location(
+                response.status(),
+                response.headers(),
+                response.url(),
+            )) {
                 Some((copy, target)) if copy.url().origin() == target.origin() => {
                     request = copy;
                     *request.url_mut() = target;
@@ -83,8 +87,9 @@ impl SealedWrite {
         let watch = Arc::<RedirectWatch>::default();
         let mut sending = next.run(request, extensions);
         poll_fn(|cx| {
-            let (polled, woke_itself) =
-                CURRENT_ATTEMPT.sync_scope(Arc::clone(progress), || watch.poll(&mut sending, cx));
+            let mut woke_itself = false;
+            let poll = || watch.poll(&mut sending, &mut woke_itself, cx);
+            let polled = CURRENT_ATTEMPT.sync_scope(Arc::clone(progress), poll);
             if woke_itself {
                 progress.signs.note(Sign::SelfWake);
                 self.has_become_get.store(true, Relaxed);

@@ -1,11 +1,11 @@
 //! Sending one request under the connect timeout, the read timeout and the deadline.
 
-use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use http::Extensions;
 use reqwest::{Body, Request, Response};
 use reqwest_middleware::{Error, Next};
@@ -17,16 +17,9 @@ use super::errors::timeout_error;
 use super::progress::{AttemptProgress, CURRENT_ATTEMPT};
 use super::redirect_watch::RedirectWatch;
 use super::redirects::stopped_unseen;
-use super::{Exposure, Redirects, Sign, Timeouts, Wrapping};
+use super::reply::Reply;
+use super::{Exposure, Sign, Timeouts};
 use crate::report::Timeout;
-
-/// A request, and how it is to be handed to reqwest.
-pub(crate) struct Outgoing {
-    pub(crate) request: Request,
-    pub(crate) wrapping: Wrapping,
-    pub(crate) redirects: Redirects,
-    pub(crate) exposure: Exposure,
-}
 
 /// An attempt's timeouts, and the single timer that they share.
 pub(crate) struct AttemptTimer<'a> {
@@ -38,26 +31,44 @@ pub(crate) struct AttemptTimer<'a> {
     pub(crate) url: &'a Url,
 }
 
-/// Gives the result of the request, unless one of the timeouts runs out first.
-///
-/// If a credential of ours is exposed, it also stops any redirect that our policy has not judged.
-#[inline(always)]
-pub(crate) fn send<'a>(
-    next: Next<'a>,
-    Outgoing { mut request, wrapping, redirects, exposure }: Outgoing,
-    extensions: &'a mut Extensions,
-    mut timer: AttemptTimer<'a>,
-) -> impl Future<Output = Result<Response, Error>> {
-    let (progress, is_exposed) = (timer.progress, exposure != Exposure::None);
-    progress.sending(wrapping.apply(request.body_mut(), progress), redirects);
-    let watch = (progress.is_write || is_exposed).then(Arc::<RedirectWatch>::default);
-    let mut sending = next.run(request, extensions);
-    poll_fn(move |cx| {
-        // Returning the response from the closure would copy it once more at each level.
-        let (mut polled, mut woke_itself) = (Poll::Pending, false);
-        CURRENT_ATTEMPT.sync_scope(Arc::clone(progress), || match &watch {
-            None => polled = sending.as_mut().poll(cx),
-            Some(watch) => (polled, woke_itself) = watch.poll(&mut sending, cx),
+/// A request on its way.
+pub(crate) struct Sending<'a> {
+    future: BoxFuture<'a, Result<Response, Error>>,
+    /// Only a write, or a request with an exposed credential, needs it.
+    watch: Option<Arc<RedirectWatch>>,
+    is_exposed: bool,
+}
+
+impl<'a> Sending<'a> {
+    #[inline(always)]
+    pub(crate) fn start(
+        next: Next<'a>,
+        request: Request,
+        exposure: Exposure,
+        progress: &AttemptProgress,
+        extensions: &'a mut Extensions,
+    ) -> Self {
+        let is_exposed = exposure != Exposure::None;
+        let watch = (progress.is_write || is_exposed).then(Arc::default);
+        Self { future: next.run(request, extensions), watch, is_exposed }
+    }
+
+    /// Gives the result of the request, unless one of the timeouts runs out first.
+    ///
+    /// If a credential of ours is exposed, it also stops any redirect that our policy has not
+    /// judged.
+    pub(crate) fn poll(
+        &mut self,
+        timer: &mut AttemptTimer<'_>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Box<Reply>, Error>> {
+        let (progress, mut woke_itself) = (timer.progress, false);
+        let polled = CURRENT_ATTEMPT.sync_scope(Arc::clone(progress), || {
+            let polled = match &self.watch {
+                None => self.future.as_mut().poll(cx),
+                Some(watch) => watch.poll(&mut self.future, &mut woke_itself, cx),
+            };
+            polled.map_ok(|response| Reply::new(response, timer.timeouts))
         });
         if woke_itself {
             progress.signs.note(Sign::SelfWake);
@@ -66,15 +77,14 @@ pub(crate) fn send<'a>(
             return polled.map_err(|error| timer.name_deadline(error));
         }
         progress.polled();
-        if woke_itself && is_exposed && !progress.signs.has(Sign::OurPolicy) {
+        if woke_itself && self.is_exposed && !progress.signs.has(Sign::OurPolicy) {
             return Poll::Ready(Err(stopped_unseen()));
         }
         timer.poll_timeout(cx).map(|timeout| Err(timeout_error(timeout, timer.url)))
-    })
+    }
 }
 
 impl AttemptTimer<'_> {
-    #[inline]
     fn poll_timeout(&mut self, cx: &mut Context<'_>) -> Poll<Timeout> {
         loop {
             // Without `unconstrained`, a request that uses up tokio's cooperative budget in every
@@ -99,8 +109,8 @@ impl AttemptTimer<'_> {
     #[cold]
     fn name_deadline(&self, error: Error) -> Error {
         match self.timeouts.deadline {
-            Some(it) if error.is_timeout() && Instant::now() >= it.at => {
-                timeout_error(it.timeout, self.url)
+            Some(deadline) if error.is_timeout() && Instant::now() >= deadline.at => {
+                timeout_error(deadline.timeout, self.url)
             }
             _ => error,
         }
@@ -108,7 +118,6 @@ impl AttemptTimer<'_> {
 }
 
 /// The bytes of a request's body, or `None` if it is a stream. No body counts as an empty one.
-#[inline]
 pub(crate) fn in_memory(body: Option<&Body>) -> Option<&[u8]> {
     body.map_or(Some(&[]), Body::as_bytes)
 }

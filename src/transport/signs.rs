@@ -35,7 +35,7 @@ pub(crate) struct Signs {
 }
 
 impl Signs {
-    pub(super) fn inside(outer: Option<Arc<AttemptProgress>>) -> Self {
+    pub(crate) fn inside(outer: Option<Arc<AttemptProgress>>) -> Self {
         Self { bits: AtomicU8::new(0), outer }
     }
 

@@ -1,5 +1,6 @@
 //! The caller's request, from which the request of each attempt is made.
 
+use http::HeaderMap;
 use http::header::CONTENT_LENGTH;
 use reqwest::{Body, Request};
 
@@ -38,7 +39,7 @@ impl BodySource {
             }
             (None, Some(stream)) => {
                 let declared = request.headers().get(CONTENT_LENGTH);
-                let declared = declared.and_then(|it| it.to_str().ok()?.parse().ok());
+                let declared = declared.and_then(|value| value.to_str().ok()?.parse().ok());
                 Self::Stream(Recording::new(stream, declared, replay_limit))
             }
         }
@@ -46,7 +47,6 @@ impl BodySource {
 }
 
 impl<'a> Template<'a> {
-    #[inline]
     pub(crate) fn new(
         request: &'a mut Request,
         factory: Option<&BodyFactory>,
@@ -88,12 +88,18 @@ impl<'a> Template<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn instantiate(&self, upload: Option<Box<Upload>>) -> Request {
-        let mut request = match self.source {
+        match self.source {
             BodySource::Empty => self.copy_head(),
-            _ => self.request.try_clone().expect("`new` takes out any body that cannot be cloned"),
-        };
+            _ => self.copy_with_body(upload),
+        }
+    }
+
+    #[inline(never)]
+    fn copy_with_body(&self, upload: Option<Box<Upload>>) -> Request {
+        let mut request =
+            self.request.try_clone().expect("`new` takes out any body that cannot be cloned");
         if let Some(upload) = upload {
             upload.put_in(&mut request);
         }
@@ -103,15 +109,25 @@ impl<'a> Template<'a> {
     /// Makes three allocations fewer than `try_clone`, which also copies the private extensions.
     /// Those hold more than the timeout only if the request came from an `http::Request`. Such a
     /// request always has a body, so it is not copied here.
-    #[inline]
+    #[inline(always)]
     fn copy_head(&self) -> Request {
         let original = self.request;
         let mut copy = Request::new(original.method().clone(), original.url().clone());
-        *copy.headers_mut() = original.headers().clone();
+        *copy.headers_mut() = with_room(original.headers());
         *copy.version_mut() = original.version();
         if let Some(&timeout) = original.timeout() {
             *copy.timeout_mut() = Some(timeout);
         }
         copy
     }
+}
+
+/// A copy of `headers` with room for those that are added on the way, such as a token and `Host`. A
+/// clone has no room, and would have to grow twice.
+fn with_room(headers: &HeaderMap) -> HeaderMap {
+    let mut copy = HeaderMap::try_with_capacity(headers.keys_len() + 4).unwrap_or_default();
+    for (name, value) in headers {
+        copy.append(name, value.clone());
+    }
+    copy
 }

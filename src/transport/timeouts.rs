@@ -33,7 +33,6 @@ impl Deadline {
     }
 
     /// The one that comes first, or `a` if they are at the same time.
-    #[inline]
     pub(crate) fn earlier(a: Option<Self>, b: Option<Self>) -> Option<Self> {
         match (a, b) {
             (Some(a), Some(b)) => Some(if b.at < a.at { b } else { a }),
@@ -59,7 +58,6 @@ impl Timeouts {
     }
 
     /// The soonest that any timeout can end an attempt that starts `now`.
-    #[inline]
     pub(crate) fn first_alarm(&self, now: Instant) -> Instant {
         let soonest = after(now, self.connect.min(self.read));
         self.deadline.map_or(soonest, |deadline| deadline.at.min(soonest))
@@ -98,7 +96,8 @@ impl Timeouts {
     /// length of the request's body, or `None` for a stream, which may take any time to send.
     pub(crate) fn attempt_limit(&self, now: Instant, body: Option<usize>) -> Option<Duration> {
         let silence = body.map(|length| self.read_allowance(length as u64));
-        self.deadline.map(|it| it.at.duration_since(now)).into_iter().chain(silence).min()
+        let time_left = self.deadline.map(|deadline| deadline.at.duration_since(now));
+        time_left.into_iter().chain(silence).min()
     }
 
     /// The time allowed without progress while `unseen` bytes of the request may be in transit.

@@ -31,7 +31,7 @@ pub(crate) enum Wrapping {
 impl Wrapping {
     /// Gives the length of a body that it leaves as it is.
     #[inline]
-    pub(super) fn apply(
+    pub(crate) fn apply(
         self,
         body: &mut Option<reqwest::Body>,
         progress: &Arc<AttemptProgress>,
@@ -89,8 +89,9 @@ impl Body for TrackedBody {
 
     /// hyper asks this before it writes the head, over HTTP/1 and HTTP/2 alike.
     fn is_end_stream(&self) -> bool {
-        self.progress.body_asked();
-        self.rest.is_empty() && self.inner.is_end_stream()
+        let is_empty = self.rest.is_empty() && self.inner.is_end_stream();
+        self.progress.body_asked(is_empty);
+        is_empty
     }
 
     /// This is not progress: the redirect layer calls it in the caller's task, before there is a

@@ -1,30 +1,17 @@
-//! The crate's source of random jitter. Unit tests can seed it.
+//! The crate's source of random jitter.
 
-/// A uniform sample from 0 up to 1.
-#[cfg(not(test))]
-pub(crate) fn sample() -> f64 {
-    rand::random()
+#[cfg(feature = "testing")]
+thread_local! {
+    /// Only `testing::Repeatable` sets this. Otherwise the jitter is random, whatever the features.
+    pub(crate) static SEEDED: std::cell::RefCell<Option<rand::rngs::StdRng>> =
+        const { std::cell::RefCell::new(None) };
 }
 
-#[cfg(test)]
-pub(crate) use seeded::*;
-
-#[cfg(test)]
-mod seeded {
-    use std::cell::RefCell;
-
-    use rand::rngs::StdRng;
-    use rand::{RngExt, SeedableRng};
-
-    thread_local! {
-        static RNG: RefCell<StdRng> = RefCell::new(StdRng::seed_from_u64(0));
+/// A uniform sample from 0 up to 1.
+pub(crate) fn sample() -> f64 {
+    #[cfg(feature = "testing")]
+    if let Some(sample) = SEEDED.with_borrow_mut(|rng| rng.as_mut().map(rand::RngExt::random)) {
+        return sample;
     }
-
-    pub(crate) fn seed(seed: u64) {
-        RNG.set(StdRng::seed_from_u64(seed));
-    }
-
-    pub(crate) fn sample() -> f64 {
-        RNG.with_borrow_mut(|rng| rng.random())
-    }
+    rand::random()
 }

@@ -1,5 +1,6 @@
 //! Small helpers that belong to no one mechanism.
 
+pub(crate) mod headers;
 pub(crate) mod hook;
 pub(crate) mod jitter;
 pub(crate) mod origin;

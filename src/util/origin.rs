@@ -5,12 +5,9 @@ use std::fmt;
 
 use url::{Position, Url};
 
-use crate::report::ConfigError;
-
 /// The origin of `url` as text, such as `https://api.example.com:8443`.
 ///
 /// Every call needs this, so it borrows from the URL unless the URL contains credentials.
-#[inline]
 pub(crate) fn of(url: &Url) -> Cow<'_, str> {
     if has_credentials(url) {
         Cow::Owned(url.origin().ascii_serialization())
@@ -34,7 +31,6 @@ pub(crate) fn is_http(url: &Url) -> bool {
 }
 
 /// Whether `url` has a user name or a password. Many APIs take their token as a user name alone.
-#[inline]
 pub(crate) fn has_credentials(url: &Url) -> bool {
     !url.username().is_empty() || url.password().is_some()
 }
@@ -77,26 +73,6 @@ impl Origin {
             Self::Valid(url) => &url[..Position::AfterPort],
             Self::Invalid(text) => text,
         }
-    }
-
-    /// Checks the origins given to one setting.
-    pub(crate) fn validate<'a>(
-        setting: &'static str,
-        origins: impl IntoIterator<Item = &'a Self>,
-    ) -> Result<(), ConfigError> {
-        let mut seen = Vec::new();
-        for origin in origins {
-            if let Self::Invalid(_) = origin {
-                let rule = "must be an origin such as https://api.example.com, \
-                            without credentials, path or query";
-                return Err(ConfigError::new(setting, origin, rule));
-            }
-            if seen.contains(&origin) {
-                return Err(ConfigError::new(setting, origin, "is given twice"));
-            }
-            seen.push(origin);
-        }
-        Ok(())
     }
 }
 

@@ -14,9 +14,9 @@ use url::{Url, form_urlencoded};
 /// How sure it is that a name stands for a credential. Case and punctuation make no difference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Grade {
-    /// It includes the well-known names.
+    /// The name may be that of a credential. This includes the well-known names.
     Suspected,
-    /// It includes any header that is marked sensitive.
+    /// The name is known to be that of a credential, or the header is marked sensitive.
     WellKnown,
 }
 
@@ -33,7 +33,7 @@ const WELL_KNOWN_NAMES: &str =
     "cookie token xtoken xsessiontoken idtoken secret xsecret xauth jwt sig";
 
 impl Grade {
-    /// The headers that hold a credential. The header of the idempotency `key` never does.
+    /// The headers that hold a credential. `key` names the idempotency header, which never does.
     pub(crate) fn headers<'a>(
         self,
         headers: &'a HeaderMap,
@@ -49,33 +49,53 @@ impl Grade {
         url.query_pairs().filter(move |(name, value)| !value.is_empty() && self.covers(name))
     }
 
+    #[inline]
     pub(crate) fn covers(self, name: &str) -> bool {
+        may_be_credential(name) && self.lists(name)
+    }
+
+    #[cold]
+    fn lists(self, name: &str) -> bool {
         let (endings, names) = match self {
             Self::Suspected => (SUSPECTED_ENDINGS, SUSPECTED_NAMES),
             Self::WellKnown => (WELL_KNOWN_ENDINGS, WELL_KNOWN_NAMES),
         };
-        let letters = || name.bytes().filter(u8::is_ascii_alphanumeric).map(|it| it | 0x20);
-        let ends_with = |word: &str| letters().rev().take(word.len()).eq(word.bytes().rev());
-        let is_whole = |word: &str| letters().eq(word.bytes());
-        ends_like_any_name(letters())
-            && (endings.split(' ').any(ends_with) || names.split(' ').any(is_whole))
+        let ends_with = |word: &str| letters(name).rev().take(word.len()).eq(word.bytes().rev());
+        let is_whole = |word: &str| letters(name).eq(word.bytes());
+        endings.split(' ').any(ends_with) || names.split(' ').any(is_whole)
     }
 }
 
-/// Each header of each read is checked, and the last letters rule out nearly all of them.
-fn ends_like_any_name(letters: impl DoubleEndedIterator<Item = u8>) -> bool {
-    let mut last = [0; 4];
-    last.iter_mut().rev().zip(letters.rev()).for_each(|(place, letter)| *place = letter);
+/// A quick test on the last four letters, which rules out nearly all names. It must be cheap, since
+/// every header of every read is checked.
+#[inline]
+fn may_be_credential(name: &str) -> bool {
+    let last = match name.as_bytes().last_chunk::<4>() {
+        Some(last) if last.iter().all(u8::is_ascii_lowercase) => *last,
+        _ => last_letters(name),
+    };
     matches!(&last[1..], b"key" | b"sig" | b"jwt")
         || matches!(&last, b"oken" | b"cret" | b"ture" | b"auth" | b"tion" | b"word" | b"sswd")
         || matches!(&last, b"tial" | b"ials" | b"okie" | b"onid" | b"code" | b"ppid")
 }
 
+#[inline(never)]
+fn last_letters(name: &str) -> [u8; 4] {
+    let mut last = [0; 4];
+    last.iter_mut().rev().zip(letters(name).rev()).for_each(|(place, letter)| *place = letter);
+    last
+}
+
+/// The letters and digits of `name`, in lower case.
+fn letters(name: &str) -> impl DoubleEndedIterator<Item = u8> {
+    name.bytes().filter(u8::is_ascii_alphanumeric).map(|byte| byte | 0x20)
+}
+
 /// A name and a value in a query.
 type Parameter<'a> = (Cow<'a, str>, Cow<'a, str>);
 
-/// Whether `parameter` may hold a credential. If its URL was signed, any that the `unsigned` one
-/// lacks may.
+/// Whether `parameter` may hold a credential. `unsigned` is the URL before it was signed, and every
+/// parameter that the signer added or changed is suspected too.
 pub(crate) fn is_suspected(parameter: &Parameter<'_>, unsigned: Option<&Url>) -> bool {
     Grade::Suspected.covers(&parameter.0)
         || unsigned.is_some_and(|url| url.query_pairs().all(|own| own != *parameter))
@@ -86,7 +106,7 @@ pub(crate) fn blank_in_query(url: &mut Url, unsigned: Option<&Url>) {
     let Some(query) = url.query() else { return };
     let pairs = query.split('&').map(|pair| {
         match (form_urlencoded::parse(pair.as_bytes()).next(), pair.split_once('=')) {
-            (Some(it), Some((name, _))) if is_suspected(&it, unsigned) => {
+            (Some(parameter), Some((name, _))) if is_suspected(&parameter, unsigned) => {
                 format!("{name}=REDACTED")
             }
             _ => pair.to_owned(),

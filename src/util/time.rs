@@ -19,12 +19,19 @@ pub(crate) async fn pause(wait: Duration) {
     }
 }
 
-/// The time of day. In unit tests it stands still, until a test sets it.
-#[inline]
+#[cfg(any(test, feature = "testing"))]
+thread_local! {
+    /// The time of day on this thread, if a test has stopped it.
+    pub(crate) static STOPPED_WALL_CLOCK: std::cell::Cell<Option<SystemTime>> =
+        const { std::cell::Cell::new(None) };
+}
+
+/// The time of day.
 pub(crate) fn wall_clock() -> SystemTime {
-    #[cfg(test)]
-    return super::testing::WALL_CLOCK.get();
-    #[cfg(not(test))]
+    #[cfg(any(test, feature = "testing"))]
+    if let Some(time) = STOPPED_WALL_CLOCK.get() {
+        return time;
+    }
     SystemTime::now()
 }
 

@@ -16,12 +16,16 @@ use tower_layer::layer_fn;
 use url::Url;
 
 use super::enforce::{Guarded, check_url};
-use super::{AddressGuard, Secret, SecretContext, sign};
+use super::guard::AddressGuard;
+use super::secret::{Secret, SecretContext};
+use super::sign;
 use crate::auth::Signer;
+use crate::client::{Resilience, ResilienceBuilder};
+use crate::config::{CallOptions, Checkpoint};
+use crate::idempotency::Repeat;
 use crate::report::{BoxError, CallError, ConfigError, ErrorKind};
 use crate::transport::system_resolver;
 use crate::util::origin;
-use crate::{CallOptions, Repeat, Resilience, ResilienceBuilder};
 
 /// The specification advises 15 to 30 s.
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
@@ -158,11 +162,23 @@ impl WebhookClientBuilder {
                     inner,
                 })),
         };
-        let client = ClientBuilder::new(http.build()?);
-        #[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
-        let client = client.with(crate::outbox::deny_other_messages);
+        let client = ClientBuilder::new(http.build()?).with(ask_checkpoint);
         Ok(client.with(as_webhook(self.options)).with(self.resilience).with(within(guard)).build())
     }
+}
+
+/// Lets an outbox worker hold back a message that is not a webhook.
+fn ask_checkpoint<'a>(
+    request: Request,
+    extensions: &'a mut Extensions,
+    next: Next<'a>,
+) -> BoxFuture<'a, Result<Response, Error>> {
+    Box::pin(async move {
+        if let Some(checkpoint) = extensions.get::<Arc<dyn Checkpoint>>() {
+            checkpoint.enter_webhook_client().await;
+        }
+        next.run(request, extensions).await
+    })
 }
 
 /// Runs once a call, so that all its attempts have one id.

@@ -1,9 +1,13 @@
 //! Applying an [`AddressGuard`] to the address that is dialled.
 //!
-//! To resolve a name, check it and then let reqwest resolve it again would let a customer's DNS
-//! give two answers. So the check is inside reqwest's resolver. That is not asked about an address
-//! in the URL, which is checked before the request goes to reqwest. And what gets past both, such
-//! as a name that `ClientBuilder::resolve` overrides, is caught once it has connected.
+//! There are three checks:
+//!
+//! 1. An address in the URL is checked before the request goes to reqwest, which does not ask its
+//!    resolver about it.
+//! 2. A name is checked inside reqwest's resolver. If we resolved it first and reqwest resolved it
+//!    again, a customer's DNS server could give two different answers.
+//! 3. Each new connection's address is checked. This catches what passes both other checks, such as
+//!    a name that `ClientBuilder::resolve` overrides.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -18,11 +22,11 @@ use reqwest_middleware::Error;
 use tower_service::Service;
 use url::{Host, Url};
 
-use super::AddressGuard;
+use super::guard::AddressGuard;
 use crate::report::{BoxError, CallError, ErrorKind};
 
 /// The URL's parser has already turned forms such as `0x7f.1` and `2130706433` into addresses.
-pub(super) fn check_url(guard: &AddressGuard, url: &Url) -> Result<(), Error> {
+pub(crate) fn check_url(guard: &AddressGuard, url: &Url) -> Result<(), Error> {
     let address: IpAddr = match url.host() {
         Some(Host::Ipv4(address)) => address.into(),
         Some(Host::Ipv6(address)) => address.into(),
@@ -33,9 +37,9 @@ pub(super) fn check_url(guard: &AddressGuard, url: &Url) -> Result<(), Error> {
 
 /// A resolver or a connector that the guard watches.
 #[derive(Clone)]
-pub(super) struct Guarded<T> {
-    pub(super) guard: Arc<AddressGuard>,
-    pub(super) inner: T,
+pub(crate) struct Guarded<T> {
+    pub(crate) guard: Arc<AddressGuard>,
+    pub(crate) inner: T,
 }
 
 impl<R: Resolve> Resolve for Guarded<R> {
@@ -43,7 +47,8 @@ impl<R: Resolve> Resolve for Guarded<R> {
         let guard = Arc::clone(&self.guard);
         let resolving = self.inner.resolve(name);
         Box::pin(async move {
-            let permitted = Vec::from_iter(resolving.await?.filter(|it| guard.permits(it.ip())));
+            let permitted =
+                Vec::from_iter(resolving.await?.filter(|address| guard.permits(address.ip())));
             if permitted.is_empty() {
                 return Err(forbidden().into());
             }

@@ -101,21 +101,23 @@ impl AddressGuard {
     /// Whether a connection to `address` is allowed.
     pub fn permits(&self, address: IpAddr) -> bool {
         let meant = match address {
-            IpAddr::V6(it) if NAT64.contains(&it) => {
-                Ipv4Addr::from_bits(it.to_bits() as u32).into()
+            IpAddr::V6(v6) if NAT64.contains(&v6) => {
+                Ipv4Addr::from_bits(v6.to_bits() as u32).into()
             }
             _ => address.to_canonical(),
         };
-        let is_denied = self.denied.iter().any(|it| it.contains(&meant) || it.contains(&address));
-        !is_denied && (is_public(meant) || self.allowed.iter().any(|it| it.contains(&meant)))
+        let is_denied =
+            self.denied.iter().any(|net| net.contains(&meant) || net.contains(&address));
+        !is_denied && (is_public(meant) || self.allowed.iter().any(|net| net.contains(&meant)))
     }
 }
 
 fn is_public(address: IpAddr) -> bool {
     match address {
-        IpAddr::V4(address) => !INTERNAL_V4.iter().any(|it| it.contains(&address)),
+        IpAddr::V4(address) => !INTERNAL_V4.iter().any(|net| net.contains(&address)),
         IpAddr::V6(address) => {
-            GLOBAL_UNICAST.contains(&address) && !INTERNAL_V6.iter().any(|it| it.contains(&address))
+            GLOBAL_UNICAST.contains(&address)
+                && !INTERNAL_V6.iter().any(|net| net.contains(&address))
         }
     }
 }
@@ -134,7 +136,7 @@ mod tests {
     use super::*;
 
     fn permitted<'a>(guard: &AddressGuard, addresses: &'a str) -> Vec<&'a str> {
-        addresses.split_whitespace().filter(|it| guard.permits(it.parse().unwrap())).collect()
+        addresses.split_whitespace().filter(|text| guard.permits(text.parse().unwrap())).collect()
     }
 
     #[test]

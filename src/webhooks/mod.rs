@@ -35,5 +35,4 @@ mod sign;
 pub use client::WebhookClientBuilder;
 pub use guard::AddressGuard;
 pub use secret::{Secret, SecretContext};
-#[cfg(any(feature = "outbox-sqlite", feature = "outbox-postgres"))]
 pub(crate) use sign::{NoSecret, prepare};

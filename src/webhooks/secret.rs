@@ -45,7 +45,7 @@ impl Secret {
     }
 
     /// One entry of the header `webhook-signature`.
-    pub(super) fn sign(&self, id: &[u8], timestamp: u64, body: &[u8]) -> String {
+    pub(crate) fn sign(&self, id: &[u8], timestamp: u64, body: &[u8]) -> String {
         let hmac = Hmac::<Sha256>::new_from_slice(&self.0).expect("HMAC takes a key of any length");
         let hmac = hmac.chain_update(id).chain_update(format!(".{timestamp}.")).chain_update(body);
         format!("v1,{}", STANDARD.encode(hmac.finalize().into_bytes()))
@@ -74,8 +74,8 @@ impl fmt::Debug for Secret {
 /// Whose secrets a [webhook client](crate::ResilienceBuilder::webhook_client) wants.
 #[derive(Clone)]
 pub struct SecretContext {
-    pub(super) partition: String,
-    pub(super) url: Url,
+    pub(crate) partition: String,
+    pub(crate) url: Url,
 }
 
 impl SecretContext {

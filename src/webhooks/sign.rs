@@ -9,8 +9,8 @@ use http::{HeaderName, HeaderValue};
 use reqwest::Request;
 use uuid::Uuid;
 
-use super::{Secret, SecretContext};
-use crate::SignContext;
+use super::secret::{Secret, SecretContext};
+use crate::auth::SignContext;
 use crate::report::{BoxError, Explanation};
 use crate::transport::in_memory;
 use crate::util::time::wall_clock;
@@ -57,7 +57,7 @@ pub(crate) fn prepare(request: &mut Request) -> Result<(), &'static str> {
 }
 
 /// Signs a request that has been [prepared](prepare), with each secret that `look_up` gives.
-pub(super) async fn sign<Fut>(
+pub(crate) async fn sign<Fut>(
     context: SignContext,
     look_up: impl FnOnce(SecretContext) -> Fut,
 ) -> Result<Request, BoxError>
@@ -80,13 +80,14 @@ where
     let (id, body) = (request.headers().get(ID).zip(in_memory(request.body())))
         .ok_or_else(|| Explanation::new("a webhook needs an id, and a body in memory"))?;
     let now = wall_clock().duration_since(UNIX_EPOCH)?.as_secs();
-    let signatures = Vec::from_iter(secrets.iter().map(|it| it.sign(id.as_bytes(), now, body)));
+    let signatures =
+        Vec::from_iter(secrets.iter().map(|secret| secret.sign(id.as_bytes(), now, body)));
     request.headers_mut().insert(TIMESTAMP, now.into());
     request.headers_mut().insert(SIGNATURE, signatures.join(" ").try_into()?);
     Ok(request)
 }
 
-#[cfg(test)]
+#[cfg(all(test, feature = "testing"))]
 mod tests {
     use std::time::{Duration, SystemTime};
 
@@ -94,16 +95,17 @@ mod tests {
     use standardwebhooks::{Webhook, WebhookError};
 
     use super::*;
+    use crate::client::{RequestBuilderExt, Resilience};
+    use crate::config::CallOptions;
     use crate::testing::{Answer, FakeServer};
-    use crate::util::testing::WALL_CLOCK;
-    use crate::{CallOptions, RequestBuilderExt, Resilience};
+    use crate::util::testing::set_wall_clock;
 
     /// The verifier reads the real clock, so the first attempt is made in the past.
     #[tokio::test(start_paused = true)]
     async fn a_retry_an_hour_later_passes_the_verifier() {
-        WALL_CLOCK.set(SystemTime::now() - Duration::from_secs(3600));
+        set_wall_clock(SystemTime::now() - Duration::from_secs(3600));
         let server = FakeServer::from_fn(|request| {
-            WALL_CLOCK.set(SystemTime::now());
+            set_wall_clock(SystemTime::now());
             Answer::status(if request.index() == 0 { 503 } else { 204 })
         });
         let secret = Secret::generate();

@@ -3,7 +3,8 @@ use std::sync::Arc;
 use url::Url;
 
 use super::*;
-use crate::balance::{EndpointName, EndpointSignal, EndpointState};
+use crate::balance::EndpointState;
+use crate::report::{EndpointName, ServerState};
 
 const MS: fn(u64) -> Duration = Duration::from_millis;
 const NONE: EndpointSet = EndpointSet(0);
@@ -24,15 +25,15 @@ fn three_endpoints(balance: Balance, now: Instant) -> Endpoints {
 }
 
 impl Endpoints {
-    fn attempt(&self, index: usize, signal: EndpointSignal, time: Duration, now: Instant) {
+    fn attempt(&self, index: usize, server: ServerState, time: Duration, now: Instant) {
         let only = EndpointSet::of(&self.list[index]);
         let mut permit = self.choose(only, NONE, Probing::Never, now).unwrap();
         permit.send(now);
-        permit.record(signal, now + time);
+        permit.record(server, now + time);
     }
 
-    fn leave_out(&self, index: usize, now: Instant) {
-        (0..5).for_each(|_| self.attempt(index, EndpointSignal::Failed, Duration::ZERO, now));
+    fn eject(&self, index: usize, now: Instant) {
+        (0..5).for_each(|_| self.attempt(index, ServerState::Failed, Duration::ZERO, now));
     }
 }
 
@@ -52,7 +53,7 @@ fn sets_hold_endpoints_by_their_places() {
 fn an_endpoint_in_use_is_preferred_and_then_one_that_the_call_has_not_tried() {
     let now = Instant::now();
     let endpoints = three_endpoints(Balance::Ordered, now);
-    endpoints.leave_out(0, now);
+    endpoints.eject(0, now);
     for (allowed, tried, expected) in [
         (0b111, 0b000, Some(1)),
         (0b111, 0b010, Some(2)),
@@ -77,7 +78,7 @@ fn a_call_that_cannot_survive_a_failure_probes_later_and_a_retry_never() {
     ] {
         let now = Instant::now();
         let endpoints = three_endpoints(Balance::Ordered, now);
-        endpoints.leave_out(0, now);
+        endpoints.eject(0, now);
         let permit = endpoints.choose(ALL, NONE, probing, now + Duration::from_secs(seconds));
         assert_eq!(index(permit), Some(expected), "after {seconds} s");
     }
@@ -88,7 +89,7 @@ fn the_slowest_endpoint_gets_no_calls_and_equal_ones_share_them() {
     let now = Instant::now();
     let endpoints = three_endpoints(Balance::Latency, now);
     for (index, millis) in [10, 100, 12].into_iter().enumerate() {
-        endpoints.attempt(index, EndpointSignal::Answered, MS(millis), now);
+        endpoints.attempt(index, ServerState::Answered, MS(millis), now);
     }
     let mut calls = [0; 3];
     (0..1000)

@@ -4,26 +4,24 @@ use std::time::{Duration, SystemTime};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Args, Parser, Subcommand};
-
-use crate::outbox::{Failure, Filter, MessageId, Status};
-use crate::util::time::parse_duration;
+use reqwest_resilience::outbox::{Failure, Filter, MessageId, Status};
 
 /// Inspects and repairs an outbox of reqwest-resilience.
 #[derive(Parser)]
 #[command(name = "resilience-outbox", version)]
-pub(super) struct Arguments {
+pub(crate) struct Arguments {
     /// The database, as `sqlite://outbox.db` or `postgres://user@host/database`
     #[arg(long, global = true, env = "OUTBOX_URL", hide_env_values = true)]
-    pub(super) url: Option<String>,
+    pub(crate) url: Option<String>,
     /// Print JSON, for a script
     #[arg(long, global = true)]
-    pub(super) json: bool,
+    pub(crate) json: bool,
     #[command(subcommand)]
-    pub(super) command: Command,
+    pub(crate) command: Command,
 }
 
 #[derive(Subcommand)]
-pub(super) enum Command {
+pub(crate) enum Command {
     /// Show each queue's backlog, and the destinations that rest or are paused
     Status(StatusOptions),
     /// List messages, oldest first
@@ -58,63 +56,59 @@ pub(super) enum Command {
     Pause(PlaceOptions),
     /// End the pause that was made with the same options
     Resume(PlaceOptions),
-    /// Upgrade the database to format 2, which the first release cannot use
-    Migrate {
-        /// Only add the new tables and columns, so that the first release goes on working
-        #[arg(long)]
-        keep_format: bool,
-    },
+    /// Migrate the tables to this release's format; stop the workers of the earlier format first
+    Migrate,
 }
 
 #[derive(Args)]
-pub(super) struct StatusOptions {
+pub(crate) struct StatusOptions {
     /// Exit with code 3 if a message has waited longer than this, such as `15m`
     #[arg(long, value_name = "DURATION", value_parser = duration)]
-    pub(super) max_age: Option<Duration>,
+    pub(crate) max_age: Option<Duration>,
     #[command(flatten)]
-    pub(super) conditions: Conditions,
+    pub(crate) conditions: Conditions,
 }
 
 #[derive(Args)]
-pub(super) struct ListOptions {
+pub(crate) struct ListOptions {
     /// The most messages to list, up to 1000
     #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..=1000))]
-    pub(super) limit: u32,
+    pub(crate) limit: u32,
     /// Start after this id, for the next page
     #[arg(long, value_name = "ID")]
-    pub(super) after: Option<MessageId>,
+    pub(crate) after: Option<MessageId>,
     #[command(flatten)]
-    pub(super) conditions: Conditions,
+    pub(crate) conditions: Conditions,
 }
 
 #[derive(Args)]
-pub(super) struct ShowOptions {
+pub(crate) struct ShowOptions {
     /// The message's id
-    pub(super) id: MessageId,
+    pub(crate) id: MessageId,
     /// Also show the request's query, headers and body, which may hold secrets
     #[arg(long)]
-    pub(super) request: bool,
+    pub(crate) request: bool,
 }
 
 /// The messages to change, and how.
 #[derive(Args)]
-pub(super) struct ChangeOptions {
+pub(crate) struct ChangeOptions {
     /// Only these messages
     #[arg(value_name = "ID")]
-    pub(super) ids: Vec<MessageId>,
+    pub(crate) ids: Vec<MessageId>,
     /// Do not ask for confirmation
     #[arg(long, short)]
-    pub(super) yes: bool,
+    pub(crate) yes: bool,
     /// Count the messages, and change nothing
     #[arg(long)]
-    pub(super) dry_run: bool,
+    pub(crate) dry_run: bool,
     #[command(flatten)]
-    pub(super) conditions: Conditions,
+    pub(crate) conditions: Conditions,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Filter")]
-pub(super) struct PlaceOptions {
+pub(crate) struct PlaceOptions {
     /// In this queue; messages that name none are in `default`
     #[arg(long, value_name = "NAME")]
     queue: Option<String>,
@@ -128,7 +122,7 @@ pub(super) struct PlaceOptions {
 
 #[derive(Args)]
 #[command(next_help_heading = "Filter")]
-pub(super) struct Conditions {
+pub(crate) struct Conditions {
     #[command(flatten)]
     place: PlaceOptions,
     /// Enqueued with this service label; the name of an API in the settings does not count
@@ -138,10 +132,10 @@ pub(super) struct Conditions {
     #[arg(long, value_name = "ID")]
     entity: Option<String>,
     /// With this status
-    #[arg(long, value_parser = one_of(Status::ALL.map(Status::as_str), Status::from_name))]
+    #[arg(long, value_parser = one_of(Status::ALL, Status::as_str))]
     status: Option<Status>,
     /// Failed for this reason
-    #[arg(long, value_parser = one_of(Failure::ALL.map(Failure::as_str), Failure::from_name))]
+    #[arg(long, value_parser = one_of(Failure::ALL, Failure::as_str))]
     failure: Option<Failure>,
     /// Enqueued at this time or later: `2030-01-31`, `2030-01-31T14:00:00Z`, or `2h` for two hours
     /// ago
@@ -156,7 +150,7 @@ pub(super) struct Conditions {
 }
 
 impl PlaceOptions {
-    pub(super) fn filter(self) -> Filter {
+    pub(crate) fn filter(self) -> Filter {
         let filter = self.queue.into_iter().fold(Filter::new(), Filter::queue);
         let filter = self.origin.into_iter().fold(filter, Filter::origin);
         self.partition.into_iter().fold(filter, Filter::partition)
@@ -164,7 +158,7 @@ impl PlaceOptions {
 }
 
 impl Conditions {
-    pub(super) fn filter(self) -> Filter {
+    pub(crate) fn filter(self) -> Filter {
         let filter = self.service.into_iter().fold(self.place.filter(), Filter::service);
         let filter = self.entity.into_iter().fold(filter, Filter::entity);
         let filter = self.status.into_iter().fold(filter, Filter::status);
@@ -175,11 +169,13 @@ impl Conditions {
     }
 }
 
-fn one_of<T: Clone + Send + Sync + 'static, const N: usize>(
-    names: [&'static str; N],
-    from_name: fn(&str) -> Option<T>,
+fn one_of<T: Copy + Send + Sync>(
+    values: &'static [T],
+    name_of: fn(T) -> &'static str,
 ) -> impl TypedValueParser<Value = T> {
-    PossibleValuesParser::new(names).try_map(move |name| from_name(&name).ok_or("unknown name"))
+    let find = move |name: String| values.iter().copied().find(|&value| name_of(value) == name);
+    PossibleValuesParser::new(values.iter().copied().map(name_of))
+        .try_map(move |name| find(name).ok_or("unknown name"))
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
@@ -187,7 +183,12 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
     if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
         return Err("`M` could be minutes or months; write `min` or `months`");
     }
-    parse_duration(text).ok_or("give a duration with a unit, such as `15m`, `2h` or `7d`")
+    // `humantime` panics if the parts add up to exactly 2^64 seconds. These bounds rule that out.
+    let digits = |number: &str| number.bytes().filter(u8::is_ascii_digit).count();
+    let mut numbers = text.split(|c: char| c.is_alphabetic() || c == '.');
+    let is_small = text.len() <= 100 && numbers.all(|number| digits(number) <= 10);
+    let parsed = is_small.then(|| humantime::parse_duration(&text.to_lowercase()).ok());
+    parsed.flatten().ok_or("give a duration with a unit, such as `15m`, `2h` or `7d`")
 }
 
 fn parse_time(text: &str) -> Result<SystemTime, &'static str> {

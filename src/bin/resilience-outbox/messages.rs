@@ -3,15 +3,15 @@
 use std::process::ExitCode;
 
 use reqwest::{Body, Request};
+use reqwest_resilience::outbox::{ErrorKind, Failure, Outbox, Record, Try};
 use serde_json::{Value, json};
 use url::Position;
 
 use super::Result;
 use super::args::{ListOptions, ShowOptions};
-use super::output::{Output, cell, table, time};
-use crate::outbox::{ErrorKind, Failure, Outbox, Record, Try};
+use super::output::{Output, cell, table, time, try_result};
 
-pub(super) async fn list(outbox: &Outbox, options: ListOptions, out: Output) -> Result<ExitCode> {
+pub(crate) async fn list(outbox: &Outbox, options: ListOptions, out: Output) -> Result<ExitCode> {
     let filter = options.conditions.filter();
     let limit = options.limit;
     let records = outbox.list(&filter, options.after, limit).await?;
@@ -32,22 +32,18 @@ pub(super) async fn list(outbox: &Outbox, options: ListOptions, out: Output) -> 
         "ENTITY",
         "ENQUEUED",
     ];
-    let row = |it: &Record| {
+    let row = |record: &Record| {
         vec![
-            it.id().to_string(),
-            it.queue().into(),
-            it.status().to_string(),
-            cell(it.failure()),
-            it.tries().to_string(),
-            cell(
-                it.last_error()
-                    .map(str::to_owned)
-                    .or(it.response_status().map(|it| it.as_str().into())),
-            ),
-            it.origin().into(),
-            cell(it.partition()),
-            cell(it.entity()),
-            time(it.created_at()),
+            record.id().to_string(),
+            record.queue().into(),
+            record.status().to_string(),
+            cell(record.failure()),
+            record.tries().to_string(),
+            cell(try_result(record.last_error(), record.response_status())),
+            record.origin().into(),
+            cell(record.partition()),
+            cell(record.entity()),
+            time(record.created_at()),
         ]
     };
     let summaries = records.iter().map(|record| Value::from_iter(summary(record)));
@@ -57,12 +53,14 @@ pub(super) async fn list(outbox: &Outbox, options: ListOptions, out: Output) -> 
     })
 }
 
-pub(super) async fn show(outbox: &Outbox, options: ShowOptions, out: Output) -> Result<ExitCode> {
+pub(crate) async fn show(outbox: &Outbox, options: ShowOptions, out: Output) -> Result<ExitCode> {
     let ShowOptions { id, request: in_full } = options;
     let record = outbox.get(id).await?.ok_or(format!("there is no message {id}"))?;
     let mut fields = summary(&record);
     match outbox.request(id).await {
-        Ok(request) => fields.extend(request.iter().flat_map(|it| request_fields(it, in_full))),
+        Ok(request) => {
+            fields.extend(request.iter().flat_map(|request| request_fields(request, in_full)))
+        }
         // The rest may explain the damage.
         Err(error) if error.kind() == ErrorKind::Damaged => {
             fields.push(("request", json!(error.to_string())))
@@ -75,7 +73,7 @@ pub(super) async fn show(outbox: &Outbox, options: ShowOptions, out: Output) -> 
         ("response_body", json!(record.response_body().map(String::from_utf8_lossy))),
     ]);
 
-    let rows = fields.iter().filter(|it| !it.1.is_null()).map(|(name, value)| {
+    let rows = fields.iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| {
         vec![name.replace('_', " "), value.as_str().map_or_else(|| value.to_string(), String::from)]
     });
     let mut text = table(&[], rows);
@@ -105,7 +103,7 @@ fn summary(record: &Record) -> Vec<(&'static str, Value)> {
         ("next_try_at", json!(record.next_try_at().map(time))),
         ("expires_at", json!(record.expires_at().map(time))),
         ("last_error", json!(record.last_error())),
-        ("response_status", json!(record.response_status().map(|it| it.as_u16()))),
+        ("response_status", json!(record.response_status().map(|status| status.as_u16()))),
     ]
 }
 
@@ -115,8 +113,8 @@ fn request_fields(request: &Request, in_full: bool) -> Vec<(&'static str, Value)
         vec![("method", json!(request.method().as_str())), ("url", json!(request.url()[..end]))];
     if in_full {
         let headers = request.headers().iter();
-        let headers =
-            headers.map(|(name, it)| format!("{name}: {}", String::from_utf8_lossy(it.as_bytes())));
+        let headers = headers
+            .map(|(name, value)| format!("{name}: {}", String::from_utf8_lossy(value.as_bytes())));
         let body = request.body().and_then(Body::as_bytes).map(String::from_utf8_lossy);
         fields.extend([("headers", headers.collect()), ("body", json!(body))]);
     }
@@ -128,7 +126,7 @@ fn try_row(tried: &Try) -> Vec<String> {
         tried.number().to_string(),
         time(tried.started_at()),
         format!("{} ms", tried.duration().as_millis()),
-        tried.status().map_or_else(|| cell(tried.error()), |status| status.as_str().into()),
+        cell(try_result(tried.error(), tried.status())),
         if tried.may_have_acted() { "yes" } else { "no" }.into(),
     ]
 }

@@ -5,21 +5,22 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use comfy_table::{Table, presets};
+use http::StatusCode;
 use indicatif::ProgressBar;
 use serde_json::Value;
 
 use super::Result;
 
 #[derive(Clone, Copy)]
-pub(super) struct Output {
-    pub(super) json: bool,
+pub(crate) struct Output {
+    pub(crate) json: bool,
 }
 
 impl Output {
     /// Prints the `value` or the `text`, whichever was asked for.
-    pub(super) fn print(self, value: Value, text: impl FnOnce() -> String) -> Result<ExitCode> {
+    pub(crate) fn print(self, value: Value, text: impl FnOnce() -> String) -> Result<ExitCode> {
         // JSON escapes only the first 32 control characters by itself.
-        let in_json = |line| escape(line, |it| format!("\\u{:04x}", u32::from(it)));
+        let in_json = |line| escape(line, |c| format!("\\u{:04x}", u32::from(c)));
         let text = match self.json {
             true => Vec::from_iter(format!("{value:#}").lines().map(in_json)).join("\n"),
             false => text(),
@@ -30,20 +31,20 @@ impl Output {
 }
 
 /// `text` as one line, with every control character made visible.
-pub(super) fn printable(text: &str) -> String {
-    escape(text, |it| it.escape_default().to_string())
+pub(crate) fn printable(text: &str) -> String {
+    escape(text, |c| c.escape_default().to_string())
 }
 
 fn escape(text: &str, escaped: impl Fn(char) -> String) -> String {
     // These break a line, or change the direction of the text after them.
-    let is_layout = |it| matches!(it, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let is_layout = |c| matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.chars()
-        .map(|it| if it.is_control() || is_layout(it) { escaped(it) } else { it.into() })
+        .map(|c| if c.is_control() || is_layout(c) { escaped(c) } else { c.into() })
         .collect()
 }
 
 /// Aligned columns, under the `header` if it is not empty.
-pub(super) fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+pub(crate) fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING);
     if !header.is_empty() {
@@ -57,22 +58,31 @@ pub(super) fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>
 }
 
 /// The text of a cell: the value, or a dash if there is none.
-pub(super) fn cell(value: Option<impl ToString>) -> String {
+pub(crate) fn cell(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
 
-pub(super) fn time(time: SystemTime) -> String {
+pub(crate) fn count_of_messages(count: u64) -> String {
+    format!("{count} message{}", if count == 1 { "" } else { "s" })
+}
+
+/// The result of a try: its error, or else the status of its response.
+pub(crate) fn try_result(error: Option<&str>, status: Option<StatusCode>) -> Option<String> {
+    error.or(status.as_ref().map(StatusCode::as_str)).map(String::from)
+}
+
+pub(crate) fn time(time: SystemTime) -> String {
     // The format has four digits for the year.
     let last = SystemTime::UNIX_EPOCH + Duration::from_secs(253_402_300_799);
     humantime::format_rfc3339_millis(time.min(last)).to_string()
 }
 
-pub(super) fn age(age: Duration) -> String {
+pub(crate) fn age(age: Duration) -> String {
     humantime::format_duration(Duration::from_secs(age.as_secs())).to_string()
 }
 
 /// It is drawn only on a terminal.
-pub(super) fn spinner(message: &'static str) -> ProgressBar {
+pub(crate) fn spinner(message: &'static str) -> ProgressBar {
     let spinner = ProgressBar::new_spinner().with_message(message);
     spinner.enable_steady_tick(Duration::from_millis(100));
     spinner

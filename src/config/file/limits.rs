@@ -10,10 +10,10 @@ use crate::limit::{Concurrency, CostLimit, Rate, RateLimit};
 
 table!(RateLimitTable {
     requests: u32,
-    #[serde(alias = "period")]
     per: Duration,
     adaptive: bool,
     burst: u32,
+    /// This key is accepted only so that the error can point to `concurrency`.
     max_in_flight: u32,
     across_partitions: bool,
     shared: bool,
@@ -29,6 +29,9 @@ impl Value for Option<RateLimit> {
                 return Err(form.mismatch(r#"{ requests = 20, per = "1s" }, "adaptive" or "off""#));
             }
         };
+        if !table.max_in_flight.is_absent() {
+            return Err(D::Error::custom("has no `max_in_flight`; set `concurrency` beside it"));
+        }
         let limit = match (table.adaptive.0 == Some(true), table.requests.0, table.per.0) {
             (true, None, None) => RateLimit::adaptive(),
             (false, Some(requests), Some(period)) => RateLimit::per_period(requests, period),
@@ -40,7 +43,6 @@ impl Value for Option<RateLimit> {
         };
         Ok(Some(RateLimit {
             burst: table.burst.0.unwrap_or(limit.burst),
-            max_in_flight: table.max_in_flight.0,
             across_partitions: table.across_partitions.0,
             shared: table.shared.0,
             ..limit
@@ -51,7 +53,6 @@ impl Value for Option<RateLimit> {
         let Some(limit) = self else { return serializer.serialize_str("off") };
         let mut table = RateLimitTable {
             burst: set(limit.burst),
-            max_in_flight: Field(limit.max_in_flight),
             across_partitions: Field(limit.across_partitions),
             shared: Field(limit.shared),
             ..RateLimitTable::default()
@@ -117,7 +118,6 @@ impl Value for Option<Concurrency> {
 
 table!(CostLimitTable {
     units: u64,
-    #[serde(alias = "period")]
     per: Duration,
     burst: u64,
     across_partitions: bool,

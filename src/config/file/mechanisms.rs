@@ -8,8 +8,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::scalars::Scalar;
 use super::value::{Field, Form, Value, set, table};
 use crate::breaker::CircuitBreaker;
-use crate::config::defaults;
-use crate::retry::{Backoff, Hedge, HedgeDelay, RetryBudget, Shape};
+use crate::budget::RetryBudget;
+use crate::retry::{Backoff, Hedge, HedgeDelay, Shape};
 
 table!(BreakerTable {
     failure_rate: f64,
@@ -59,8 +59,8 @@ impl Value for RetryBudget {
     fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         match Form::deserialize(deserializer)? {
             Form::Table(BudgetTable { capacity, earned_per_answer }) => Ok(Self::new(
-                capacity.0.unwrap_or(defaults::BUDGET_CAPACITY),
-                earned_per_answer.0.unwrap_or(defaults::BUDGET_EARNED_PER_ANSWER),
+                capacity.0.unwrap_or(RetryBudget::CAPACITY),
+                earned_per_answer.0.unwrap_or(RetryBudget::EARNED_PER_ANSWER),
             )),
             form if form.is(&["unlimited"]) => Ok(Self::unlimited()),
             form => Err(form.mismatch(r#"a table such as { capacity = 30 }, or "unlimited""#)),
@@ -83,8 +83,8 @@ impl Value for Backoff {
     fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         match Form::deserialize(deserializer)? {
             Form::Table(BackoffTable { base, cap }) => Ok(Self::exponential(
-                base.0.unwrap_or(defaults::BACKOFF_BASE),
-                cap.0.unwrap_or(defaults::BACKOFF_CAP),
+                base.0.unwrap_or(Backoff::BASE),
+                cap.0.unwrap_or(Backoff::CAP),
             )),
             Form::List(waits) => Duration::from_list(waits).map(Self::schedule),
             form => Err(form.mismatch(r#"{ base = "200ms", cap = "10s" }, or a list of waits"#)),
@@ -112,7 +112,7 @@ impl Value for Option<Hedge> {
                     (None, Some(percentile)) => Hedge::percentile(percentile),
                     _ => return Err(D::Error::custom("give either `after` or `percentile`")),
                 };
-                Ok(Some(hedge.budget(budget.0.unwrap_or(defaults::HEDGE_BUDGET))))
+                Ok(Some(hedge.budget(budget.0.unwrap_or(Hedge::BUDGET))))
             }
             form if form.is_off() => Ok(None),
             form => Err(form.mismatch(r#"a table such as { after = "50ms" }, or "off""#)),

@@ -8,10 +8,7 @@ mod mechanisms;
 mod scalars;
 mod value;
 
-use std::sync::Arc;
-use std::time::Duration;
-
-use http::{HeaderName, Method};
+use http::Method;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -19,58 +16,26 @@ use self::value::{Entries, Field, Value};
 use super::api::BaseUrl;
 use super::endpoints::EndpointSettings;
 use super::pattern::Pattern;
-use super::{Api, Config, Layer, Route};
+use super::table::*;
+use super::{Api, Config, Route};
 use crate::balance::Balance;
-use crate::breaker::CircuitBreaker;
-use crate::limit::{Concurrency, CostLimit, RateLimit};
-use crate::retry::{Backoff, Hedge, Repeat, RetryBudget};
 use crate::util::origin::Origin;
 
-/// Declares the table of one level. Its keys are the level's own, then those of its [`Layer`] that
-/// every level has, then those of its `Layer` that only this level has, and then its children.
+/// Declares the table of one level. Its keys are the level's own, then those of its [`Layer`], and
+/// then its children.
 ///
 /// serde's `flatten` would do this too, but it cannot refuse an unknown key.
 macro_rules! level {
-    ($name:ident { own: $own:tt, layer: { $($extra:tt)* }, children: $children:tt, }) => {
-        level!(@define $name $own {
-            connect_timeout: Duration,
-            read_timeout: Duration,
-            deadline: Option<Duration>,
-            total_timeout: Option<Duration>,
-            max_attempts: u32,
-            max_retries_on_500: u32,
-            backoff: Backoff,
-            max_retry_after: Duration,
-            repeat: Repeat,
-            strict_rejections: bool,
-            idempotency_keys: bool,
-            idempotency_header: HeaderName,
-            classifier_peek: usize,
-            rate_limit: Option<RateLimit>,
-            concurrency: Option<Concurrency>,
-            cost_limit: Option<CostLimit>,
-            cost: u64,
-            background: bool,
-            max_queue_wait: Option<Duration>,
-            hedge: Option<Hedge>,
-            kill_switch: bool,
-            replay_limit: usize,
-            read_ahead_limit: usize,
-            full_urls_in_errors: bool,
-            cache_isolation: bool,
-            $($extra)*
-        } $children);
-    };
-    (@define $name:ident
-        { $($own:ident: $own_type:ty,)* }
-        { $($key:ident: $type:ty,)* }
-        { $($child:ident: $child_type:ty,)* }
-    ) => {
+    ($name:ident {
+        own: { $($own:ident: $own_type:ty,)* },
+        layer: [$({ $($key:ident: $type:ty,)* })*],
+        children: { $($child:ident: $child_type:ty,)* },
+    }) => {
         #[derive(Default, Deserialize, Serialize)]
         #[serde(default, deny_unknown_fields, expecting = "a table of settings")]
         struct $name {
             $(#[serde(skip_serializing_if = "Field::is_absent")] $own: Field<$own_type>,)*
-            $(#[serde(skip_serializing_if = "Field::is_absent")] $key: Field<$type>,)*
+            $($(#[serde(skip_serializing_if = "Field::is_absent")] $key: Field<$type>,)*)*
             /// The builder's name for `deadline = "off"`.
             #[serde(skip_serializing)]
             no_deadline: Field<bool>,
@@ -79,7 +44,7 @@ macro_rules! level {
 
         impl $name {
             fn from_layer(layer: &Layer) -> Self {
-                Self { $($key: Field(layer.$key.clone()),)* ..Self::default() }
+                Self { $($($key: Field(layer.$key.clone()),)*)* ..Self::default() }
             }
 
             fn take_layer<E: serde::de::Error>(&mut self) -> Result<Layer, E> {
@@ -88,58 +53,45 @@ macro_rules! level {
                     (None, _) | (Some(false), Some(_)) => {}
                     _ => return Err(E::custom("give either `no_deadline = true` or a `deadline`")),
                 }
-                Ok(Layer { $($key: self.$key.0.take(),)* ..Layer::default() })
+                Ok(Layer { $($($key: self.$key.0.take(),)*)* ..Layer::default() })
             }
         }
     };
 }
 
-level!(ClientTable {
-    own: {
-        max_partitions: usize,
-        propagate_to: Vec<Origin>,
-    },
-    layer: {
-        retry_budget: RetryBudget,
-        circuit_breaker: Option<CircuitBreaker>,
-        service: Arc<str>,
-    },
-    children: {
-        idempotency_keys_for: Entries<HeaderName>,
-        rate_limit_for: Entries<RateLimit>,
-        apis: Entries<Api>,
-    },
-});
+macro_rules! levels {
+    (
+        call_settings: $call:tt route_settings: $route:tt code_settings: $code:tt
+        path_settings: $path:tt api_settings: $api:tt client_settings: $client:tt
+    ) => {
+        level!(ClientTable {
+            own: { propagate_to: Vec<Origin>, },
+            layer: [$client $call $route $api],
+            children: {
+                idempotency_keys_for: Entries<HeaderName>,
+                rate_limit_for: Entries<RateLimit>,
+                apis: Entries<Api>,
+            },
+        });
+        level!(ApiTable {
+            own: {
+                url: BaseUrl,
+                endpoints: Vec<BaseUrl>,
+                balance: Balance,
+                endpoints_share_keys: bool,
+            },
+            layer: [$call $route $path $api],
+            children: { routes: Vec<Field<Route>>, },
+        });
+        level!(RouteTable {
+            own: { name: Arc<str>, path: Pattern, methods: Vec<Method>, },
+            layer: [$call $route $path],
+            children: {},
+        });
+    };
+}
 
-level!(ApiTable {
-    own: {
-        url: BaseUrl,
-        endpoints: Vec<BaseUrl>,
-        balance: Balance,
-        endpoints_share_keys: bool,
-    },
-    layer: {
-        read_only: bool,
-        retry_budget: RetryBudget,
-        circuit_breaker: Option<CircuitBreaker>,
-        service: Arc<str>,
-    },
-    children: {
-        routes: Vec<Field<Route>>,
-    },
-});
-
-level!(RouteTable {
-    own: {
-        name: Arc<str>,
-        path: Pattern,
-        methods: Vec<Method>,
-    },
-    layer: {
-        read_only: bool,
-    },
-    children: {},
-});
+with_keys!(levels);
 
 impl<'de> Deserialize<'de> for Config {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -159,7 +111,6 @@ impl<'de> Deserialize<'de> for Config {
             })?;
         Ok(Self {
             layer: table.take_layer()?,
-            max_partitions: table.max_partitions.0,
             propagate_to: table.propagate_to.0,
             idempotency_keys_for: by_origin(table.idempotency_keys_for),
             rate_limit_for: by_origin(table.rate_limit_for),
@@ -172,10 +123,10 @@ impl<'de> Deserialize<'de> for Config {
 
 impl Serialize for Config {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let keys = self.idempotency_keys_for.iter().map(|(origin, it)| (origin.as_str(), it));
-        let limits = self.rate_limit_for.iter().map(|(origin, it)| (origin.as_str(), it));
+        let keys =
+            self.idempotency_keys_for.iter().map(|(origin, header)| (origin.as_str(), header));
+        let limits = self.rate_limit_for.iter().map(|(origin, limit)| (origin.as_str(), limit));
         let table = ClientTable {
-            max_partitions: Field(self.max_partitions),
             propagate_to: Field(self.propagate_to.clone()),
             idempotency_keys_for: Entries::unless_empty(keys),
             rate_limit_for: Entries::unless_empty(limits),

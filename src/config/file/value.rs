@@ -12,17 +12,17 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// A type that a key can hold. It stands in for serde's traits, so that the public settings types
 /// promise no format of their own.
-pub(super) trait Value: Sized {
+pub(crate) trait Value: Sized {
     fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error>;
     fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error>;
 }
 
 /// A key that may be absent. A key that is present must have a value: unlike `Option`, this does
 /// not take a null for "absent", since `circuit_breaker:` in YAML could mean on as well as off.
-pub(super) struct Field<T>(pub(super) Option<T>);
+pub(crate) struct Field<T>(pub(crate) Option<T>);
 
 impl<T> Field<T> {
-    pub(super) fn is_absent(&self) -> bool {
+    pub(crate) fn is_absent(&self) -> bool {
         self.0.is_none()
     }
 }
@@ -59,14 +59,14 @@ macro_rules! table {
     };
 }
 
-pub(super) use table;
+pub(crate) use table;
 
-pub(super) fn set<T>(value: T) -> Field<T> {
+pub(crate) fn set<T>(value: T) -> Field<T> {
     Field(Some(value))
 }
 
 /// The shapes that a value can have. `T` gives the keys of a table.
-pub(super) enum Form<T = IgnoredAny> {
+pub(crate) enum Form<T = IgnoredAny> {
     /// A string, a number or a boolean, without spaces around it.
     Text(String),
     List(Vec<String>),
@@ -75,16 +75,16 @@ pub(super) enum Form<T = IgnoredAny> {
 
 impl<T> Form<T> {
     /// Whether it is one of `words`, in any case.
-    pub(super) fn is(&self, words: &[&str]) -> bool {
+    pub(crate) fn is(&self, words: &[&str]) -> bool {
         matches!(self, Self::Text(text) if words.iter().any(|word| text.eq_ignore_ascii_case(word)))
     }
 
-    pub(super) fn is_off(&self) -> bool {
+    pub(crate) fn is_off(&self) -> bool {
         self.is(&["off", "false", "no", "none"])
     }
 
     /// The error for a value that is not what was `expected`.
-    pub(super) fn mismatch<E: Error>(&self, expected: &str) -> E {
+    pub(crate) fn mismatch<E: Error>(&self, expected: &str) -> E {
         match self {
             Self::Text(text) => E::custom(format_args!("expected {expected}, but found {text:?}")),
             Self::List(_) => E::custom(format_args!("expected {expected}, but found a list")),
@@ -143,10 +143,10 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for FormVisitor<T> {
 }
 
 /// A table whose keys the user chooses. A map would drop a repeated key, which must be an error.
-pub(super) struct Entries<T>(pub(super) Vec<(String, T)>);
+pub(crate) struct Entries<T>(pub(crate) Vec<(String, T)>);
 
 impl<T: Clone> Entries<T> {
-    pub(super) fn unless_empty<'a>(entries: impl Iterator<Item = (&'a str, &'a T)>) -> Option<Self>
+    pub(crate) fn unless_empty<'a>(entries: impl Iterator<Item = (&'a str, &'a T)>) -> Option<Self>
     where
         T: 'a,
     {

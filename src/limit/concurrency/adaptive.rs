@@ -9,8 +9,8 @@
 //!    usual, or loses more attempts, cuts the limit.
 //! 3. If the rounds after the cuts are better, the load was the cause. The limit grows again,
 //!    slowly near the level at which the trouble began.
-//! 4. If they are no better, this is how the server is. That becomes "usual", and the cuts are
-//!    undone.
+//! 4. If they are no better, the load was not the cause. Their results become the new "usual", and
+//!    the cuts are undone.
 //!
 //! Latency is averaged on a log scale, so that a few very slow calls do not decide a round.
 
@@ -19,7 +19,7 @@ use std::time::Duration;
 const START: f64 = 20.0;
 const CUT_TO: f64 = 0.7;
 const MIN_ROUND: u32 = 20;
-/// Below this, differences in latency are noise.
+/// Differences in latency below this are noise.
 const MIN_LATENCY: Duration = Duration::from_millis(5);
 /// A round may lose this share of its attempts more than usual.
 const TOLERATED_LOSS: f64 = 0.05;
@@ -29,7 +29,7 @@ const MAX_USUAL_LOSS: f64 = 0.5;
 /// What an attempt says about the server's load.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Sample {
-    /// `allowed` is the most that its timeouts would have let it take.
+    /// `allowed` is the longest time that the attempt's timeouts allowed.
     Served {
         latency: Duration,
         allowed: Duration,
@@ -38,7 +38,7 @@ pub(crate) enum Sample {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct RoundEntry {
+pub(crate) struct RoundEntry {
     /// The round that the attempt is part of, if any.
     round: Option<u64>,
     /// At least half of the slots were in use.
@@ -47,7 +47,7 @@ pub(super) struct RoundEntry {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct AdaptiveLimit {
+pub(crate) struct AdaptiveLimit {
     limit: f64,
     /// The limit at which the server was last found to be overloaded.
     ceiling: Option<f64>,
@@ -68,7 +68,7 @@ struct RoundStats {
 struct Experiment {
     limit_before: f64,
     stats_before: RoundStats,
-    /// The sign was lost attempts, and not latency.
+    /// Lost attempts started the experiment, and not latency.
     is_about_loss: bool,
     cuts: u32,
 }
@@ -97,25 +97,26 @@ impl Default for AdaptiveLimit {
 }
 
 impl AdaptiveLimit {
-    pub(super) fn fork(&self) -> Self {
+    pub(crate) fn fork(&self) -> Self {
         Self { round: Round::default(), ..self.clone() }
     }
 
-    pub(super) fn has_learned(&self) -> bool {
+    pub(crate) fn has_learned(&self) -> bool {
         self.limit != START
     }
 
-    pub(super) fn limit(&self, max: u32) -> u32 {
+    pub(crate) fn limit(&self, max: u32) -> u32 {
         (self.limit as u32).min(max)
     }
 
     /// Whether nothing has slowed its growth yet.
-    pub(super) fn is_growing(&self, max: u32) -> bool {
+    pub(crate) fn is_growing(&self, max: u32) -> bool {
         self.ceiling.is_none() && self.limit(max) < max
     }
 
-    /// An attempt starts, as one of `in_flight`. It must come to [`Self::end`].
-    pub(super) fn start(&mut self, in_flight: u32, max: u32) -> RoundEntry {
+    /// Records the start of an attempt. `in_flight` includes it. The caller must later call
+    /// [`Self::end`].
+    pub(crate) fn start(&mut self, in_flight: u32, max: u32) -> RoundEntry {
         let (limit, round) = (self.limit(max), &mut self.round);
         if round.started == 0 {
             round.size = limit.max(MIN_ROUND);
@@ -127,7 +128,7 @@ impl AdaptiveLimit {
         RoundEntry { round: is_in_round.then_some(round.number), was_busy, max }
     }
 
-    pub(super) fn end(&mut self, entry: RoundEntry, sample: Option<Sample>) {
+    pub(crate) fn end(&mut self, entry: RoundEntry, sample: Option<Sample>) {
         if let Some(Sample::Served { latency, allowed }) = sample
             && entry.was_busy
             && self.experiment.is_none()
@@ -137,7 +138,7 @@ impl AdaptiveLimit {
         self.limit = self.limit.min(entry.max.into());
         if entry.round == Some(self.round.number) {
             self.round.add(sample);
-            // It does not wait for the slowest tenth, which may be uploads that last for hours.
+            // A round ends without its slowest tenth, which may be uploads that last for hours.
             if self.round.ended * 10 >= self.round.size * 9 {
                 self.judge_round();
                 self.round = Round { number: self.round.number + 1, ..Round::default() };
@@ -145,9 +146,11 @@ impl AdaptiveLimit {
         }
     }
 
-    /// What one success adds. 1 doubles the limit in a round trip, and `1 / limit` adds one slot.
+    /// How much one success raises the limit. A value of 1 doubles the limit in a round trip, and
+    /// `1 / limit` adds one slot in a round trip.
     fn growth(&self, latency: f64, allowed: f64) -> f64 {
-        // In an API with quick and slow calls, a slow one is no sign of anything.
+        // An API may have quick and slow calls, so an answer counts as slow only if it is also
+        // slower than the slowest of a usual round.
         let is_slow = |usual: RoundStats| {
             latency > usual.tolerated(allowed).max(usual.slowest + 1.25_f64.ln())
         };
@@ -168,7 +171,7 @@ impl AdaptiveLimit {
         let is_lossy = stats.loss > usual.loss + TOLERATED_LOSS + loss_by_chance;
         let is_slow = round.served > 0.0
             && stats.latency > usual.tolerated(round.allowed / round.served) + 2.0 * round.error();
-        // A few calls at a time are not what overloads a server.
+        // A few calls at a time do not overload a server.
         let in_use = self.limit.min(round.peak.into());
         let is_light = in_use < self.limit.min(START).floor() / 2.0;
         if round.served > 0.0 {
@@ -203,14 +206,14 @@ impl AdaptiveLimit {
 }
 
 impl Experiment {
-    /// Whether the cuts have not helped, now that a round has this `stats`.
+    /// Whether the cuts have not helped. `stats` is from the latest round.
     fn has_failed(&self, stats: RoundStats) -> bool {
         let before = self.stats_before;
         let has_helped = if self.is_about_loss {
             stats.loss < before.loss * 0.75
         } else {
-            // In an overloaded server, latency falls as much as the limit does. Half of that will
-            // do.
+            // In an overloaded server, latency falls as much as the limit does. Half of that fall
+            // is enough.
             stats.latency < before.latency + f64::from(self.cuts) * CUT_TO.ln() / 2.0
         };
         self.cuts >= 2 && !has_helped && stats.loss <= MAX_USUAL_LOSS
@@ -218,14 +221,15 @@ impl Experiment {
 }
 
 impl RoundStats {
-    /// The latency up to which a server with this usual health is not suspected: 8 times the usual,
-    /// or a quarter of the time `allowed` if that is less, but at least twice the usual.
+    /// The highest latency that is no sign of overload. It is 8 times the usual latency, or a
+    /// quarter of the timeout (`allowed`) if that is less, but at least twice the usual latency.
     fn tolerated(self, allowed: f64) -> f64 {
         (allowed - 4_f64.ln()).clamp(self.latency + 2_f64.ln(), self.latency + 8_f64.ln())
     }
 
-    /// A step towards `new`, in the ways that it is better. A worse round may be the load's doing,
-    /// unless that `is_light`. After a `cut`, what is still lost is more likely the server's own.
+    /// Moves the baseline an eighth of the way to `new`. It gets worse only under light load, since
+    /// otherwise the load may be the cause. The loss may also rise after a cut, since the losses
+    /// that remain are more likely the server's own.
     fn towards(self, new: Self, is_light: bool, cut: bool) -> Self {
         let step = |old: f64, new: f64, is_trusted: bool| {
             if new < old || is_trusted { old + (new - old) / 8.0 } else { old }
@@ -248,14 +252,15 @@ impl Round {
                 self.latency += latency;
                 self.latency_squared += latency * latency;
                 self.allowed += log(allowed);
-                self.slowest = Some(self.slowest.map_or(latency, |it| it.max(latency)));
+                self.slowest = Some(self.slowest.map_or(latency, |slowest| slowest.max(latency)));
             }
             Some(Sample::Overload) => self.lost += 1.0,
             None => {}
         }
     }
 
-    /// `None` if no attempt said anything. If none was served, the latency is taken as `usual`.
+    /// `None` if the round has no samples. If no attempt was served, the latencies come from
+    /// `usual`.
     fn stats(&self, usual: Option<RoundStats>) -> Option<RoundStats> {
         let loss =
             (self.lost + self.served > 0.0).then(|| self.lost / (self.lost + self.served))?;

@@ -5,11 +5,10 @@
 mod adaptive;
 mod slots;
 
-pub(super) use self::adaptive::Sample;
-pub(super) use self::slots::{Slot, Slots};
+pub(crate) use self::adaptive::Sample;
+pub(crate) use self::slots::{Slot, Slots};
 use super::{Limit, Rule};
-use crate::config::defaults;
-use crate::report::{ConfigError, require};
+use crate::report::{ConfigError, Validate, require};
 
 /// Limits how many calls of each partition are in flight at once. Off by default.
 ///
@@ -51,7 +50,7 @@ impl Concurrency {
     /// refuses calls, and stays down only if that helps. So an API that is merely slow or flaky is
     /// not throttled.
     pub fn adaptive() -> Self {
-        Self::adaptive_up_to(defaults::MAX_CONCURRENCY)
+        Self::adaptive_up_to(10_000)
     }
 
     /// As [`adaptive`](Self::adaptive), but never above this many `calls`.
@@ -69,11 +68,12 @@ impl Concurrency {
 
     pub(crate) fn resolve(&self) -> Limit {
         let cap = if self.is_adaptive { Cap::UpTo(self.max) } else { Cap::Fixed(self.max) };
-        let across_partitions = self.across_partitions.unwrap_or(false);
-        Limit { rule: Rule::Concurrency(cap), across_partitions, is_shared: false }
+        Limit::new(Rule::Concurrency(cap), self.across_partitions, None)
     }
+}
 
-    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+impl Validate for Concurrency {
+    fn validate(&self) -> Result<(), ConfigError> {
         require(self.max > 0, "concurrency", self.max, "must be at least 1")
     }
 }
@@ -82,6 +82,6 @@ impl Concurrency {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Cap {
     Fixed(u32),
-    /// The number is learned.
+    /// The number is learned, up to this maximum.
     UpTo(u32),
 }

@@ -1,7 +1,7 @@
 //! Counting the calls in flight, and estimating when a slot will be free.
 //!
-//! A slot can be *leased* until some time, and lapses then. That needs no task and no timer: the
-//! call at the head of the queue looks again when the first lease ends.
+//! A slot can be held until some time, and expires then. That needs no task and no timer: the
+//! call at the head of the queue looks again when the first one expires.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -13,22 +13,22 @@ use super::adaptive::{AdaptiveLimit, RoundEntry, Sample};
 use crate::limit::forecast::Forecast;
 use crate::util::time::{after, seconds};
 
-/// The longest that a slot rests after the server has refused its attempt.
-const MAX_REST: Duration = Duration::from_secs(1);
+/// The longest that a slot cools down after the server has refused its attempt.
+const MAX_COOL_DOWN: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(crate) struct Slots {
     in_use: u32,
-    /// When each leased slot lapses, and a number that tells it from the others.
-    leases: BTreeSet<SlotLease>,
-    leases_made: u64,
+    /// When each timed slot expires, and a number that tells it from the others.
+    expiries: BTreeSet<Expiry>,
+    expiries_made: u64,
     held_for: HoldTimes,
     /// Only the hold times since the last call that did not have to wait.
     held_in_this_queue: HoldTimes,
     adaptive: AdaptiveLimit,
 }
 
-type SlotLease = (Instant, u64);
+type Expiry = (Instant, u64);
 
 #[derive(Debug)]
 pub(crate) struct Slot {
@@ -38,11 +38,11 @@ pub(crate) struct Slot {
 
 #[derive(Debug)]
 enum Holder {
-    /// It has an entry while the adaptive limit waits for the result.
+    /// An attempt holds the slot. The entry is there while the adaptive limit waits for the result.
     Attempt(Option<RoundEntry>),
-    Body(SlotLease),
+    Body(Expiry),
     /// The server refused its attempt. It stays taken until its time is up.
-    Resting,
+    CoolingDown,
 }
 
 impl Slot {
@@ -60,8 +60,8 @@ impl Slots {
         let held_in_this_queue = HoldTimes::new(held_for.at);
         Self {
             in_use: 0,
-            leases: BTreeSet::new(),
-            leases_made: 0,
+            expiries: BTreeSet::new(),
+            expiries_made: 0,
             held_for,
             held_in_this_queue,
             adaptive,
@@ -84,65 +84,67 @@ impl Slots {
         }
     }
 
-    /// Succeeds if a slot is free. Otherwise gives the time when one lapses, if any is leased.
+    /// Succeeds if a slot is free. Otherwise gives the time when one expires, if any will.
     pub(crate) fn check(&mut self, cap: Cap, now: Instant) -> Result<(), Option<Instant>> {
-        while self.leases.first().is_some_and(|&(until, _)| until <= now) {
-            self.leases.pop_first();
+        while self.expiries.first().is_some_and(|&(until, _)| until <= now) {
+            self.expiries.pop_first();
             self.in_use -= 1;
         }
-        if self.in_use < self.limit(cap) { Ok(()) } else { Err(self.leases.first().map(|it| it.0)) }
+        if self.in_use < self.limit(cap) {
+            Ok(())
+        } else {
+            Err(self.expiries.first().map(|&(until, _)| until))
+        }
     }
 
-    #[inline]
-    pub(crate) fn take(&mut self, cap: Option<Cap>, has_waited: bool, now: Instant) -> Slot {
+    pub(crate) fn take(&mut self, cap: Cap, has_waited: bool, now: Instant) -> Slot {
         if !has_waited {
             self.held_in_this_queue = HoldTimes::new(now);
         }
         self.in_use += 1;
         let entry = match cap {
-            Some(Cap::UpTo(max)) => Some(self.adaptive.start(self.in_use, max)),
-            Some(Cap::Fixed(_)) | None => None,
+            Cap::UpTo(max) => Some(self.adaptive.start(self.in_use, max)),
+            Cap::Fixed(_) => None,
         };
         Slot { taken_at: now, holder: Holder::Attempt(entry) }
     }
 
-    /// Takes the result of the attempt in `slot`.
+    /// Records the result of the attempt in `slot`.
     pub(crate) fn record(&mut self, slot: &mut Slot, sample: Option<Sample>, now: Instant) {
         let Holder::Attempt(Some(entry)) = slot.holder else { return };
         self.adaptive.end(entry, sample);
         slot.holder = Holder::Attempt(None);
-        // A server refuses much faster than it serves. If the slot were free at once, one slot too
-        // many would feed it the whole queue.
-        let until = after(slot.taken_at, seconds(self.held_for.mean()).min(MAX_REST));
+        // A server refuses much faster than it serves. If the slot were free at once, the whole
+        // queue would run through one surplus slot and be refused.
+        let until = after(slot.taken_at, seconds(self.held_for.mean()).min(MAX_COOL_DOWN));
         if matches!(sample, Some(Sample::Overload)) && now < until {
-            self.lease(until);
-            slot.holder = Holder::Resting;
+            self.expire_at(until);
+            slot.holder = Holder::CoolingDown;
         }
     }
 
-    /// Leases `slot` to a response's body, or extends the lease if it has not lapsed.
-    pub(crate) fn lease_until(&mut self, slot: &mut Slot, until: Instant) {
+    /// Gives `slot` to a response's body and sets when it expires, unless it has expired already.
+    pub(crate) fn hold_until(&mut self, slot: &mut Slot, until: Instant) {
         let is_held = match &slot.holder {
             Holder::Attempt(_) => true,
-            Holder::Body(lease) => self.leases.remove(lease),
-            Holder::Resting => false,
+            Holder::Body(expiry) => self.expiries.remove(expiry),
+            Holder::CoolingDown => false,
         };
         if is_held {
-            slot.holder = Holder::Body(self.lease(until));
+            slot.holder = Holder::Body(self.expire_at(until));
         }
     }
 
-    /// With `is_sample`, the time for which it was held counts in later forecasts.
-    #[inline]
-    pub(crate) fn give_back(&mut self, slot: &Slot, is_sample: bool) {
+    /// If a request has used the slot, the time for which it was held counts in later forecasts.
+    pub(crate) fn give_back(&mut self, slot: &Slot, is_used: bool) {
         match &slot.holder {
             Holder::Attempt(None) => {}
             Holder::Attempt(Some(entry)) => self.adaptive.end(*entry, None),
-            Holder::Body(lease) if self.leases.remove(lease) => {}
-            Holder::Body(_) | Holder::Resting => return,
+            Holder::Body(expiry) if self.expiries.remove(expiry) => {}
+            Holder::Body(_) | Holder::CoolingDown => return,
         }
         self.in_use -= 1;
-        if is_sample {
+        if is_used {
             let now = Instant::now();
             let time = (now - slot.taken_at).as_secs_f64();
             self.held_for.add(time, now);
@@ -150,10 +152,10 @@ impl Slots {
         }
     }
 
-    /// How long a call with `ahead` others before it will wait for a slot.
+    /// How long a call will wait for a slot. `ahead` counts the calls in front of it.
     pub(crate) fn forecast(&self, cap: Cap, ahead: u64, now: Instant) -> Forecast {
         let limit = f64::from(self.limit(cap));
-        // The call gets the slot of the next one to end after these.
+        // This many calls must end first. The next one to end frees a slot for this call.
         let calls = ahead as f64 + f64::from(self.in_use) - limit;
         if calls < 0.0 {
             return Forecast::default();
@@ -161,8 +163,8 @@ impl Slots {
         let mean = self.held_for.mean();
         let rounds = (calls / limit).floor();
         let most = (rounds + 1.0) * mean + self.held_for.spread(calls, now) / limit;
-        // Earlier calls may have been of another kind, so only this queue's are proof of a long
-        // wait. Even its first rounds may not be typical, as when each had to connect.
+        // Earlier calls may have been of another kind, so only the hold times of this queue prove a
+        // long wait. Even its first rounds may not be typical, as when each had to connect.
         let seen = &self.held_in_this_queue;
         let trust = 1.0 - (limit / seen.count(now)).sqrt().min(1.0);
         let least = rounds * seen.mean() * trust - seen.spread(calls, now) / limit;
@@ -175,10 +177,10 @@ impl Slots {
         Forecast { least: seconds(least.max(0.0)), most: seconds(most) }
     }
 
-    fn lease(&mut self, until: Instant) -> SlotLease {
-        self.leases_made += 1;
-        self.leases.insert((until, self.leases_made));
-        (until, self.leases_made)
+    fn expire_at(&mut self, until: Instant) -> Expiry {
+        self.expiries_made += 1;
+        self.expiries.insert((until, self.expiries_made));
+        (until, self.expiries_made)
     }
 }
 
@@ -223,7 +225,7 @@ impl HoldTimes {
         self.sum / self.count.max(1.0)
     }
 
-    /// How far the total time of so many `calls` may be from the mean: three standard deviations.
+    /// How far the total time of this many calls may be from the mean: three standard deviations.
     /// Both those calls and the ones that were measured can be quicker or slower than usual.
     fn spread(&self, calls: f64, now: Instant) -> f64 {
         let variance = (self.sum_of_squares / self.count.max(1.0) - self.mean().powi(2)).max(0.0);

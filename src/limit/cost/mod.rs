@@ -8,11 +8,11 @@ mod units;
 use std::time::Duration;
 
 pub use self::reservation::Cost;
-pub(super) use self::reservation::Reservation;
+pub(crate) use self::reservation::Reservation;
 pub(crate) use self::reservation::Reserved;
-pub(super) use self::units::Units;
+pub(crate) use self::units::Units;
 use super::{Limit, Rule};
-use crate::report::{ConfigError, require};
+use crate::report::{ConfigError, Validate, require};
 
 /// Limits what the calls of each partition cost, in units such as an LLM's tokens or a GraphQL
 /// API's points. Off by default.
@@ -91,16 +91,14 @@ impl CostLimit {
             max_cost: self.units.max(burst),
             max_pause,
         };
-        Limit {
-            rule: Rule::Cost(refill),
-            across_partitions: self.across_partitions.unwrap_or(false),
-            is_shared: self.shared == Some(true),
-        }
+        Limit::new(Rule::Cost(refill), self.across_partitions, self.shared)
     }
+}
 
-    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+impl Validate for CostLimit {
+    fn validate(&self) -> Result<(), ConfigError> {
         require(self.units > 0, "cost_limit.units", self.units, "must be at least 1")?;
-        require(!self.period.is_zero(), "cost_limit.period", self.period, "must be above zero")?;
+        require(!self.period.is_zero(), "cost_limit.per", self.period, "must be above zero")?;
         require(self.burst != Some(0), "cost_limit.burst", 0, "must be at least 1")
     }
 }
@@ -108,16 +106,9 @@ impl CostLimit {
 /// The numbers of a valid [`CostLimit`].
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Refill {
-    per_second: f64,
-    burst: f64,
-    pub(super) max_cost: u64,
+    pub(crate) per_second: f64,
+    pub(crate) burst: f64,
+    pub(crate) max_cost: u64,
     /// The longest that a server can make the partition wait.
     max_pause: Duration,
-}
-
-#[cfg(feature = "valkey")]
-impl Refill {
-    pub(super) fn bucket(&self) -> crate::state::valkey::quota::BucketRate {
-        crate::state::valkey::quota::BucketRate { per_second: self.per_second, burst: self.burst }
-    }
 }

@@ -6,12 +6,14 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::Refill;
-use crate::limit::limiter::{Limiter, State};
-use crate::limit::rate::DEFAULT_PAUSE;
-use crate::limit::{LimitFeedback, Signal};
+use crate::limit::LimitFeedback;
+use crate::limit::limiter::{Limiter, LimiterState};
+use crate::limit::rate::{DEFAULT_PAUSE, Signal};
+use crate::report::Effect;
 use crate::util::sync::Lock;
 
-/// The true cost comes from the server, and a wrong number must not block a partition for good.
+/// One call counts for this many periods' units at most. The true cost comes from the server, and a
+/// wrong number must not block a partition for ever.
 const MAX_PERIODS: u64 = 5;
 
 /// What a response's call has reserved of its [`CostLimit`](crate::CostLimit).
@@ -60,10 +62,10 @@ impl Cost {
         for Reservation { limiter, refill, is_shared, estimate } in
             reservations.into_iter().flatten()
         {
-            let State { queue, usage } = &mut *limiter.lock();
+            let LimiterState { queue, usage } = &mut *limiter.lock();
             let units = units.min(refill.max_cost.saturating_mul(MAX_PERIODS));
             usage.correct(&refill, is_shared, estimate, units, Instant::now());
-            usage.units.record_settlement(estimate, units);
+            usage.meter.units().record_settlement(estimate, units);
             queue.wake_head();
         }
     }
@@ -98,15 +100,20 @@ impl Reservation {
         Self { limiter: Arc::clone(limiter), refill, is_shared, estimate }
     }
 
-    /// Takes the attempt's result. Gives the reservation back, unless the attempt cost nothing.
+    /// Records the attempt's result. Returns the reservation if the attempt may have acted, and
+    /// otherwise refunds its units.
     pub(crate) fn record(self, feedback: &LimitFeedback<'_>) -> Option<Self> {
-        if !feedback.is_rejected {
+        if feedback.assessment.effect == Effect::Possible {
             return Some(self);
         }
-        let State { queue, usage } = &mut *self.limiter.lock();
+        let LimiterState { queue, usage } = &mut *self.limiter.lock();
         usage.correct(&self.refill, self.is_shared, self.estimate, 0, feedback.now);
-        if let Signal::Throttled { retry_after } = feedback.signal {
-            usage.units.pause(&self.refill, retry_after.unwrap_or(DEFAULT_PAUSE), feedback.now);
+        if let Signal::Throttled { retry_after } = feedback.signal() {
+            usage.meter.units().pause(
+                &self.refill,
+                retry_after.unwrap_or(DEFAULT_PAUSE),
+                feedback.now,
+            );
             usage.publish_pause(self.is_shared);
         }
         queue.wake_head();

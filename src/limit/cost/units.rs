@@ -17,13 +17,13 @@ const MEMORY: f64 = 50.0;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Units {
-    /// The debt at the time `at`. During a pause, that is the pause's end.
+    /// The debt at the time `at`. During a pause, `at` is the end of the pause.
     debt: f64,
     at: Instant,
     /// When the debt will be zero, at the rate of the last charge.
     paid_off: Instant,
     pub(crate) paused_until: Option<Instant>,
-    /// Fading sums over the settled calls.
+    /// The sums of the estimated and the true costs of settled calls. Older calls weigh less.
     estimated: f64,
     actual: f64,
 }
@@ -66,7 +66,7 @@ impl Units {
         self.paused_until = Some(until);
     }
 
-    /// How long a call of this `cost` will wait, if the calls before it are estimated at `ahead`.
+    /// How long a call of this cost will wait. `ahead` is the estimated cost of the calls in front.
     pub(crate) fn forecast(
         &self,
         refill: &Refill,
@@ -148,7 +148,7 @@ mod tests {
         assert_eq!(units.due(&REFILL, 100), None);
         units.take(&REFILL, 100, now);
         units.take(&REFILL, 30, now + SECOND * 3);
-        assert_eq!([12, 13].map(|it| units.is_holding_back(now + SECOND * it)), [true, false]);
+        assert_eq!([12, 13].map(|secs| units.is_holding_back(now + SECOND * secs)), [true, false]);
     }
 
     #[test]

@@ -15,11 +15,11 @@ fn queue_of(calls: &[(Priority, u32)], now: Instant) -> (Queue, Vec<Arc<Waiter>>
 }
 
 #[test]
-fn hooks_go_first_and_the_background_gets_one_turn_in_ten() {
+fn hooks_go_first_and_the_background_gets_one_permit_in_ten() {
     let calls = [&[(Background, 99); 3][..], &[(Normal, 99); 19], &[(Hook, 99)]].concat();
     let (mut queue, waiters) = queue_of(&calls, Instant::now());
     let mut order = String::new();
-    while let Some(head) = waiters.iter().find(|it| queue.is_head(it)) {
+    while let Some(head) = waiters.iter().find(|waiter| queue.is_head(waiter)) {
         order += &format!("{:?}", head.demand.priority)[..1];
         queue.serve(head);
     }
@@ -44,16 +44,19 @@ fn a_call_that_another_limit_holds_up_may_be_ahead_but_is_not_the_head() {
 fn a_backlog_in_the_background_hardly_delays_other_calls() {
     let calls = [&[(Background, 99); 100][..], &[(Normal, 99); 18]].concat();
     let (queue, _) = queue_of(&calls, Instant::now());
-    assert_eq!([Hook, Normal, Background].map(|it| queue.ahead_of(it).least.calls), [0, 20, 118]);
+    assert_eq!(
+        [Hook, Normal, Background].map(|priority| queue.ahead_of(priority).least.calls),
+        [0, 20, 118]
+    );
 }
 
 #[test]
 fn only_calls_that_cannot_be_served_in_time_are_dismissed() {
     let now = Instant::now();
     let (mut queue, waiters) = queue_of(&[9, 1, 5, 5, 5, 5].map(|until| (Normal, until)), now);
-    // The first turn is in 2 s, and then there is one each second.
+    // The first permit is in 2 s, and then there is one each second.
     queue.dismiss_late_calls(|ahead, _| now + SECOND * (2 + ahead.calls as u32));
-    let late = Vec::from_iter(waiters.iter().map(|it| it.is_late()));
+    let late = Vec::from_iter(waiters.iter().map(|waiter| waiter.is_late()));
     assert_eq!(late, [false, true, false, false, true, true]);
     assert_eq!(queue.numbers(), [0, 2, 3]);
 }
@@ -64,10 +67,10 @@ fn a_background_call_expects_to_be_passed_as_often_as_the_last_ones_were() {
     let calls = [&[(Background, 99); 74][..], &[(Normal, 99); 9 * 64 + 200]].concat();
     let (mut queue, waiters) = queue_of(&calls, now);
     for _ in 0..640 {
-        queue.serve(waiters.iter().find(|it| queue.is_head(it)).unwrap());
+        queue.serve(waiters.iter().find(|waiter| queue.is_head(waiter)).unwrap());
     }
-    // 10 are before it, and 9 calls pass each of them and itself. After 64 such turns, the mean of
-    // the passes has come to 5.7.
+    // 10 calls are in front of it, and 9 others pass each of those and the new call. After 64
+    // background calls have been served, the mean of the passes is 5.7.
     let Ahead { least, most } = queue.ahead_of(Background);
     assert_eq!([least.calls, most.calls], [10 + 99, 10 + 99 + 57]);
     assert_eq!(queue.contending(), QueueLoad { calls: 210, cost: 2100 });

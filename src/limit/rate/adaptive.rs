@@ -17,15 +17,15 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::pacer::{DEFAULT_PAUSE, Turn};
+use super::pacer::{DEFAULT_PAUSE, RatePermit};
 use crate::limit::forecast::Forecast;
 use crate::util::time::{after, seconds};
 
 /// All rates here are in requests a second.
 const START: f64 = 20.0;
-pub(super) const MAX_RATE: f64 = 1e6;
+pub(crate) const MAX_RATE: f64 = 1e6;
 
-/// The share of the rate that a cut gives up, and that one step of the recovery wins back.
+/// A cut lowers the rate by this share, and one step of the recovery raises it by the same.
 const CUT: f64 = 0.05;
 /// A step takes at least this many successes, so that 429s stay rare under a small quota.
 const SUCCESSES_FOR_A_STEP: f64 = 50.0;
@@ -36,11 +36,11 @@ const SLOWEST_START: f64 = 0.25;
 const FORGET_AFTER: Duration = Duration::from_secs(5 * 60);
 
 const SECOND: Duration = Duration::from_secs(1);
-/// Probes are this far apart at most, until the run is much longer.
+/// The longest gap between probes, unless an eighth of the run so far is longer.
 const PROBE_GAP: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
-pub(super) struct AdaptiveRate {
+pub(crate) struct AdaptiveRate {
     rate: f64,
     log: SendLog,
     run: Option<ThrottleRun>,
@@ -49,30 +49,30 @@ pub(super) struct AdaptiveRate {
 
 #[derive(Clone, Debug)]
 struct ThrottleRun {
-    /// The first turn that got a 429.
-    first: Turn,
+    /// The first permit that got a 429.
+    first: RatePermit,
     rate_before: f64,
     /// When the next probe is due.
     next_probe: Instant,
     /// How long to wait for a probe's answer before sending another.
     probe_timeout: Duration,
-    /// If no probe is sent by then, nobody knows whether the run went on.
+    /// The run is forgotten if no probe is sent by this time, since it may have ended unseen.
     expires: Instant,
 }
 
 #[derive(Clone, Debug)]
 struct Recovery {
-    /// When the last 429 that counted came. A request that left before says nothing new.
+    /// When the last 429 cut the rate. Answers to requests that were sent earlier are ignored.
     since: Instant,
     /// The least time that a step takes.
     step_time: Duration,
     steps: f64,
-    /// The time that the successes since then have used of the rate.
+    /// The sum of `1 / rate` over the successes since the cut. It shows how much the rate is used.
     seconds_used: f64,
 }
 
 impl Recovery {
-    /// The more time a run's `pause` costs, the longer it should be until the next run.
+    /// A longer pause makes the recovery slower, so that runs that cost more time are rarer.
     fn new(pause: Duration, now: Instant) -> Self {
         let step_time = pause.clamp(DEFAULT_PAUSE, SECOND) * 20;
         Self { since: now, step_time, steps: 0.0, seconds_used: 0.0 }
@@ -86,31 +86,32 @@ impl Default for AdaptiveRate {
 }
 
 impl AdaptiveRate {
-    pub(super) fn rate(&self) -> f64 {
+    pub(crate) fn rate(&self) -> f64 {
         self.rate
     }
 
-    pub(super) fn was_throttled(&self) -> bool {
+    pub(crate) fn was_throttled(&self) -> bool {
         self.recovery.is_some()
     }
 
-    pub(super) fn has_learned(&self) -> bool {
+    pub(crate) fn has_learned(&self) -> bool {
         self.rate != START || self.was_throttled()
     }
 
-    pub(super) fn next_probe(&self) -> Option<Instant> {
+    pub(crate) fn next_probe(&self) -> Option<Instant> {
         Some(self.run.as_ref()?.next_probe)
     }
 
     /// Skips the growth up to a `rate` that is known to be allowed.
-    pub(super) fn start_from(&mut self, rate: f64) {
+    pub(crate) fn start_from(&mut self, rate: f64) {
         if !self.was_throttled() {
             self.rate = self.rate.max(rate.min(MAX_RATE));
         }
     }
 
-    /// How long calls take that would take `at_this_rate`, if the rate goes on growing.
-    pub(super) fn time_to_serve(&self, at_this_rate: Duration) -> Forecast {
+    /// How long a backlog takes if the rate goes on growing. `at_this_rate` is its time at the
+    /// current rate.
+    pub(crate) fn time_to_serve(&self, at_this_rate: Duration) -> Forecast {
         if self.was_throttled() {
             return Forecast { least: at_this_rate / 2, most: at_this_rate };
         }
@@ -118,28 +119,28 @@ impl AdaptiveRate {
         Forecast { least: growing_by(1.0), most: growing_by(SLOWEST_START) }
     }
 
-    pub(super) fn sent(&mut self, turn: &Turn) {
+    pub(crate) fn sent(&mut self, permit: &RatePermit) {
         let is_outdated = |recovery: &mut Recovery| {
-            let age = turn.at - recovery.since;
+            let age = permit.at - recovery.since;
             age > FORGET_AFTER && recovery.seconds_used < age.as_secs_f64() / 10.0
         };
-        if !turn.was_held_back && self.recovery.take_if(is_outdated).is_some() {
+        if !permit.was_held_back && self.recovery.take_if(is_outdated).is_some() {
             self.rate = self.rate.max(START);
             self.run = None;
         }
-        self.log.add(turn);
+        self.log.add(permit);
         if let Some(run) = &mut self.run {
-            run.next_probe = after(turn.at, run.probe_timeout);
+            run.next_probe = after(permit.at, run.probe_timeout);
         }
     }
 
     /// `tested` is the rate that the success has shown to be safe, if it has shown any.
-    pub(super) fn passed(&mut self, turn: &Turn, tested: Option<f64>, now: Instant) {
-        if self.is_stale(turn) {
+    pub(crate) fn passed(&mut self, permit: &RatePermit, tested: Option<f64>, now: Instant) {
+        if self.is_stale(permit) {
             return;
         }
         if self.run.take().is_some() {
-            self.log.start_at(turn);
+            self.log.start_at(permit);
         }
         let Some(rate) = tested else { return };
         match &mut self.recovery {
@@ -150,102 +151,105 @@ impl AdaptiveRate {
                 self.rate *= 1.0 + CUT * step * steps.powi(2).clamp(1.0, 20.0);
             }
             None => {
-                // All that is sent in the round trip after the limit is passed gets a 429. So the
-                // further away the server is, the less the rate may gain in a second.
-                let gain = (5.0 / (now - turn.at).as_secs_f64()).max(START);
+                // Once the rate passes the server's limit, requests get 429s for one round trip. So
+                // the further away the server is, the less the rate may gain in a second.
+                let gain = (5.0 / (now - permit.at).as_secs_f64()).max(START);
                 self.rate += (gain / rate).clamp(SLOWEST_START, 1.0);
             }
         }
     }
 
-    /// Takes a 429 to a request that was sent at the rate `tried`. Gives the pause to make, which
-    /// is at least the one that the server has `asked` for.
-    pub(super) fn throttled(
+    /// Records a 429, and returns how long to pause. `tried` is the rate at which the request was
+    /// sent. The pause is at least `asked`, the wait that the server named.
+    pub(crate) fn throttled(
         &mut self,
-        turn: &Turn,
+        permit: &RatePermit,
         tried: f64,
         asked: Option<Duration>,
         now: Instant,
     ) -> Duration {
         let least_pause = asked.unwrap_or(DEFAULT_PAUSE);
-        if self.is_stale(turn) {
+        if self.is_stale(permit) {
             return least_pause;
         }
-        let run = self.run.take().filter(|run| turn.at < run.expires);
-        let (first, rate_before) = run.map_or((*turn, tried), |run| (run.first, run.rate_before));
+        let run = self.run.take().filter(|run| permit.at < run.expires);
+        let (first, rate_before) = run.map_or((*permit, tried), |run| (run.first, run.rate_before));
 
-        let so_far = turn.at - first.at;
+        let so_far = permit.at - first.at;
         let pause = least_pause.max((so_far / 2).min(PROBE_GAP.max(so_far / 8)));
-        // A server rounds its wait up to whole seconds. Without one, the end may come at any time.
+        // A server rounds its wait up to whole seconds. If it names no wait, the run may end at any
+        // time in the pause.
         let rest = asked.map_or(pause / 2, |asked| asked.saturating_sub(SECOND));
         let got_through = self.log.highest_rate(&first, so_far.saturating_add(rest));
         // With few calls there are few successes whatever the limit is, so a cut has a floor.
         self.rate = (got_through.min(rate_before) * (1.0 - CUT)).max(rate_before.min(START) / 4.0);
 
         self.recovery = Some(Recovery::new(least_pause, now));
-        let probe_timeout = if asked.is_some() { Duration::ZERO } else { (now - turn.at) * 5 / 4 };
+        let probe_timeout =
+            if asked.is_some() { Duration::ZERO } else { (now - permit.at) * 5 / 4 };
         let expires = after(now, pause.saturating_add(PROBE_GAP.max(seconds(2.0 / self.rate))));
         self.run =
             Some(ThrottleRun { first, rate_before, next_probe: now, probe_timeout, expires });
         pause
     }
 
-    fn is_stale(&self, turn: &Turn) -> bool {
-        self.recovery.as_ref().is_some_and(|recovery| turn.at <= recovery.since)
+    fn is_stale(&self, permit: &RatePermit) -> bool {
+        self.recovery.as_ref().is_some_and(|recovery| permit.at <= recovery.since)
     }
 }
 
-/// For a rate that replicas learn together.
+/// These methods serve a rate that replicas learn together.
 #[cfg(feature = "valkey")]
 impl AdaptiveRate {
-    pub(super) fn last_cut(&self) -> Option<Instant> {
+    pub(crate) fn last_cut(&self) -> Option<Instant> {
         Some(self.recovery.as_ref()?.since)
     }
 
-    pub(super) fn set_rate(&mut self, rate: f64) {
+    pub(crate) fn set_rate(&mut self, rate: f64) {
         self.rate = rate.min(MAX_RATE);
     }
 
-    /// Another replica has got a 429, and the `pause` with it.
-    pub(super) fn follow_cut(&mut self, pause: Duration, now: Instant) {
+    /// Starts a recovery, because another replica has got a 429 and paused for this long.
+    pub(crate) fn follow_cut(&mut self, pause: Duration, now: Instant) {
         self.recovery = Some(Recovery::new(pause, now));
     }
 }
 
-/// Some of the turns since the last run, oldest first. The older they are, the fewer are kept.
+/// Some of the permits since the last run, oldest first. The older they are, the fewer are kept.
 #[derive(Clone, Debug, Default)]
-struct SendLog(Vec<Turn>);
+struct SendLog(Vec<RatePermit>);
 
 impl SendLog {
     const CAPACITY: usize = 32;
     const RESOLUTION: Duration = Duration::from_millis(100);
 
-    fn add(&mut self, turn: &Turn) {
-        if self.0.last().is_some_and(|last| turn.at - last.at < Self::RESOLUTION) {
+    fn add(&mut self, permit: &RatePermit) {
+        if self.0.last().is_some_and(|last| permit.at - last.at < Self::RESOLUTION) {
             return;
         }
         if self.0.len() == Self::CAPACITY {
-            // Drops the turn whose neighbours are closest to each other, for their age.
+            // Drops the permit whose neighbours are closest to each other, relative to their age.
             let closeness = |index: usize| {
                 let before = self.0[index - 1].at;
                 let after = self.0[index + 1].at;
-                (after - before).div_duration_f64(turn.at - before)
+                (after - before).div_duration_f64(permit.at - before)
             };
             let inner = 1..Self::CAPACITY - 1;
             let index = inner.min_by(|&a, &b| closeness(a).total_cmp(&closeness(b)));
             self.0.remove(index.unwrap_or(0));
         }
-        self.0.push(*turn);
+        self.0.push(*permit);
     }
 
-    fn start_at(&mut self, turn: &Turn) {
-        self.0.retain(|it| it.number > turn.number);
+    fn start_at(&mut self, permit: &RatePermit) {
+        self.0.retain(|logged| logged.number > permit.number);
         self.0.truncate(Self::CAPACITY - 1);
-        self.0.insert(0, *turn);
+        self.0.insert(0, *permit);
     }
 
-    /// The highest rate over any span of a second or more that ends `run` after the turn `end`.
-    fn highest_rate(&self, end: &Turn, run: Duration) -> f64 {
+    /// The highest rate from any logged permit to the end of a run. The run began with the permit
+    /// `end`, and `run` is its length. A span counts as a second at least.
+    fn highest_rate(&self, end: &RatePermit, run: Duration) -> f64 {
         let rates = self.0.iter().map(|start| {
             let span = (end.at - start.at).saturating_add(run).max(SECOND);
             end.number.saturating_sub(start.number) as f64 / span.as_secs_f64()

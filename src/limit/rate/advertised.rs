@@ -10,25 +10,25 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::pacer::Turn;
+use super::pacer::RatePermit;
 use crate::limit::forecast::Forecast;
 use crate::retry::{Quota, QuotaWindow};
 use crate::util::time::{after, scale, seconds};
 
-/// In seconds, as all lengths of windows are here.
+/// A window up to this long is paced as a rate. All lengths of windows here are in seconds.
 const LONGEST_PACED_WINDOW: f64 = 2.0;
 const SHARE_OF_RATE: f64 = 0.95;
 
-/// A policy that comes with no count of what is left is spread over this at most. If a daily quota
-/// of 1,000 were spread over the whole day, the second call would be refused.
+/// A policy that comes with no count of what is left is spread over this many seconds at most. If a
+/// daily quota of 1,000 were spread over the whole day, the second call would be refused.
 const MAX_SPREAD: f64 = 60.0;
 
 /// After a reset, what is left is a guess until an answer comes. The guess is renewed this often.
 const GUESS_FOR: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Advertised {
-    /// In requests a second, and until when it is trusted.
+pub(crate) struct Advertised {
+    /// The rate in requests a second, and the time until which it is trusted.
     rate: Option<(f64, Instant)>,
     long_quota: Option<LongQuota>,
     /// The longest time to a reset that was seen, for a server that does not state its window.
@@ -37,14 +37,14 @@ pub(super) struct Advertised {
 
 #[derive(Clone, Debug)]
 struct LongQuota {
-    /// The turn whose answer this is from.
+    /// The number of the permit whose answer gave this quota.
     source: u64,
-    /// The last turn that the quota has room for.
-    last_turn: u64,
+    /// The number of the last permit that the quota has room for.
+    last_permit: u64,
     reset: Instant,
-    /// When more turns may be taken: at the reset, or when the header is no longer trusted.
+    /// When more permits may be taken: at the reset, or when the header is no longer trusted.
     renewal: Instant,
-    /// How many requests a reset makes room for, going by the last one.
+    /// How many requests a reset makes room for, judged by the latest window.
     refill: u64,
     window: Duration,
     is_guess: bool,
@@ -52,79 +52,95 @@ struct LongQuota {
 
 impl Advertised {
     /// The rate at which all of `quota` would last until its reset.
-    pub(super) fn even_rate(quota: &Quota) -> f64 {
-        let rates = quota.request_windows().map(|it| (it.remaining + 1.0) / it.reset.max(1.0));
+    pub(crate) fn even_rate(quota: &Quota) -> f64 {
+        let rates =
+            quota.request_windows().map(|window| (window.remaining + 1.0) / window.reset.max(1.0));
         let policies = quota.policies.iter().map(|policy| policy.requests / policy.length);
         rates.chain(policies).min_by(f64::total_cmp).unwrap_or(0.0)
     }
 
-    pub(super) fn rate(&self, now: Instant) -> Option<f64> {
+    pub(crate) fn rate(&self, now: Instant) -> Option<f64> {
         self.rate.filter(|&(_, until)| now < until).map(|(rate, _)| rate * SHARE_OF_RATE)
     }
 
-    /// If `taken` turns have used the long quota up, when there is room again.
-    pub(super) fn next(&self, taken: u64) -> Option<Instant> {
-        self.long_quota.as_ref().filter(|it| taken >= it.last_turn).map(|it| it.renewal)
+    /// When there is room again, if the long quota is used up. `taken` counts the permits so far.
+    pub(crate) fn next(&self, taken: u64) -> Option<Instant> {
+        self.long_quota
+            .as_ref()
+            .filter(|quota| taken >= quota.last_permit)
+            .map(|quota| quota.renewal)
     }
 
-    /// The wait for the turn that follows `taken` turns.
-    pub(super) fn forecast(&self, taken: u64, now: Instant) -> Forecast {
-        let Some(long_quota) = self.long_quota.as_ref().filter(|it| taken >= it.last_turn) else {
+    /// The wait for the next permit. `taken` counts the permits before it.
+    pub(crate) fn forecast(&self, taken: u64, now: Instant) -> Forecast {
+        let Some(long_quota) = self.long_quota.as_ref().filter(|quota| taken >= quota.last_permit)
+        else {
             return Forecast::default();
         };
         let least = long_quota.renewal - now;
-        let windows = (taken - long_quota.last_turn) / long_quota.refill;
+        let windows = (taken - long_quota.last_permit) / long_quota.refill;
         Forecast { least, most: least.saturating_add(scale(long_quota.window, windows as f64)) }
     }
 
     /// Whether `quota` has an empty window that is too long to be a rate.
-    pub(super) fn is_used_up(&self, quota: Option<&Quota>) -> bool {
+    pub(crate) fn is_used_up(&self, quota: Option<&Quota>) -> bool {
         let mut windows = quota.into_iter().flat_map(|quota| &quota.windows);
-        windows.any(|it| it.is_empty() && (!it.counts_requests || self.is_long(it)))
+        windows.any(|window| window.is_empty() && (!window.counts_requests || self.is_long(window)))
     }
 
-    pub(super) fn sent(&mut self, turn: &Turn) {
-        if let Some(long_quota) = self.long_quota.as_mut().filter(|it| turn.number > it.last_turn) {
-            let room = if turn.at >= long_quota.reset { long_quota.refill } else { 1 };
-            long_quota.last_turn = (turn.number - 1).saturating_add(room);
-            long_quota.renewal = after(turn.at, GUESS_FOR);
+    pub(crate) fn sent(&mut self, permit: &RatePermit) {
+        if let Some(long_quota) =
+            self.long_quota.as_mut().filter(|quota| permit.number > quota.last_permit)
+        {
+            let room = if permit.at >= long_quota.reset { long_quota.refill } else { 1 };
+            long_quota.last_permit = (permit.number - 1).saturating_add(room);
+            long_quota.renewal = after(permit.at, GUESS_FOR);
             long_quota.is_guess = true;
         }
     }
 
-    /// Takes a success that came without a quota, and so does not count under it. If nothing but a
-    /// guess is left of the quota, it may be gone altogether.
-    pub(super) fn record_none(&mut self, turn: &Turn) {
+    /// Records a success without quota headers, which does not count under the quota. If the quota
+    /// is only a guess by now, it is dropped, since the server may no longer apply it.
+    pub(crate) fn record_none(&mut self, permit: &RatePermit) {
         self.long_quota.take_if(|long_quota| long_quota.is_guess);
-        if let Some(long_quota) = self.long_quota.as_mut().filter(|it| turn.number > it.source) {
-            long_quota.last_turn = long_quota.last_turn.saturating_add(1);
+        if let Some(long_quota) =
+            self.long_quota.as_mut().filter(|quota| permit.number > quota.source)
+        {
+            long_quota.last_permit = long_quota.last_permit.saturating_add(1);
         }
     }
 
-    /// The server has said when to come back, which may be before its quota is full again.
-    pub(super) fn renew_by(&mut self, time: Instant) {
-        self.long_quota.iter_mut().for_each(|it| it.renewal = it.renewal.min(time));
+    /// Allows more permits by `time`. The server has named that time, and it may be before the
+    /// reset.
+    pub(crate) fn renew_by(&mut self, time: Instant) {
+        self.long_quota.iter_mut().for_each(|quota| quota.renewal = quota.renewal.min(time));
     }
 
-    /// Takes the `quota` in the answer to `turn`, and relies on it for `trust` at most.
-    pub(super) fn record(&mut self, turn: &Turn, quota: &Quota, trust: Duration, now: Instant) {
-        let unstated = quota.request_windows().filter(|it| it.length.is_none());
-        self.longest_reset = unstated.map(|it| it.reset).fold(self.longest_reset, f64::max);
+    /// Records the quota that came in the answer to `permit`. `trust` limits how long it is used.
+    pub(crate) fn record(
+        &mut self,
+        permit: &RatePermit,
+        quota: &Quota,
+        trust: Duration,
+        now: Instant,
+    ) {
+        let unstated = quota.request_windows().filter(|window| window.length.is_none());
+        self.longest_reset = unstated.map(|window| window.reset).fold(self.longest_reset, f64::max);
         self.rate = self.pace_of(quota, now).map(|rate| (rate, after(now, trust)));
 
-        let long = quota.request_windows().filter(|it| self.is_long(it));
+        let long = quota.request_windows().filter(|window| self.is_long(window));
         let Some(window) = long.min_by(|a, b| a.remaining.total_cmp(&b.remaining)) else { return };
         let old = self.long_quota.as_ref();
-        if old.is_some_and(|old| turn.number <= old.source) {
+        if old.is_some_and(|old| permit.number <= old.source) {
             return;
         }
         let left = window.remaining as u64;
         let reset = seconds(window.reset);
-        let same_window = old.filter(|old| turn.at < old.reset);
+        let same_window = old.filter(|old| permit.at < old.reset);
         self.long_quota = Some(LongQuota {
-            source: turn.number,
-            // The requests that were sent after this one have used some of what it saw.
-            last_turn: turn.number.saturating_add(left),
+            source: permit.number,
+            // The requests that were sent after this one use some of the room that it reports.
+            last_permit: permit.number.saturating_add(left),
             reset: after(now, reset),
             renewal: after(now, reset.min(trust)),
             refill: same_window.map_or(0, |old| old.refill).max(left.saturating_add(1)),
@@ -137,12 +153,14 @@ impl Advertised {
     fn pace_of(&self, quota: &Quota, now: Instant) -> Option<f64> {
         let has_counts = quota.request_windows().next().is_some();
         let policies = quota.policies.iter();
-        let policies = policies.filter(|it| it.length <= LONGEST_PACED_WINDOW || !has_counts);
-        let stated = policies.map(|it| it.requests / it.length.min(MAX_SPREAD));
+        let policies =
+            policies.filter(|policy| policy.length <= LONGEST_PACED_WINDOW || !has_counts);
+        let stated = policies.map(|policy| policy.requests / policy.length.min(MAX_SPREAD));
         stated.min_by(f64::total_cmp).or_else(|| {
-            // The most that a window was seen to hold is its size.
-            let short = quota.request_windows().filter(|it| !self.is_long(it));
-            let seen = short.map(|it| (it.remaining + 1.0) / self.length_of(it).max(1.0));
+            // No policy states the window's size, so the highest count seen so far stands for it.
+            let short = quota.request_windows().filter(|window| !self.is_long(window));
+            let seen =
+                short.map(|window| (window.remaining + 1.0) / self.length_of(window).max(1.0));
             let before = self.rate(now).map_or(0.0, |rate| rate / SHARE_OF_RATE);
             Some(seen.min_by(f64::total_cmp)?.max(before))
         })

@@ -15,9 +15,10 @@ use smallvec::SmallVec;
 use crate::limit::Limiter;
 use crate::retry::BucketName;
 
-/// A further quota applies to the whole partition, as one without a name does.
+/// The most buckets for one limit. Any further quota applies to the whole partition, as a quota
+/// without a name does.
 const MAX_BUCKETS: usize = 64;
-/// When there are more, they are all learned anew.
+/// The most prefixes that are remembered. A full table is cleared and learned again.
 const MAX_PREFIXES: usize = 1024;
 const MAX_SEGMENTS: usize = 8;
 
@@ -33,7 +34,8 @@ impl Resource<'_> {
     /// The hash of each prefix, from the empty one. The method counts as the last segment. Only
     /// hashes are kept, since a path may hold a secret.
     fn prefixes(self) -> SmallVec<[u64; MAX_SEGMENTS + 2]> {
-        let segments = self.path.split('/').filter(|it| !it.is_empty()).take(MAX_SEGMENTS);
+        let segments =
+            self.path.split('/').filter(|segment| !segment.is_empty()).take(MAX_SEGMENTS);
         let mut hasher = DefaultHasher::new();
         let hashes = iter::once("").chain(segments).chain([self.method.as_str()]).map(|segment| {
             segment.hash(&mut hasher);
@@ -52,7 +54,7 @@ pub(crate) struct Buckets {
 /// What is known of the paths below a prefix.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Prefix {
-    /// All that were seen go on with this one longer prefix.
+    /// Every path seen so far continues with the one longer prefix that has this hash.
     OneBranch(BucketName, u64),
     All(BucketName),
     Mixed,
@@ -67,8 +69,8 @@ impl Buckets {
         self.limiters.get(&self.name_of(resource)?).cloned()
     }
 
-    /// Notes that `resource` counts under `name`, and gives that bucket. `new` makes one, and is
-    /// told whether it is the first.
+    /// Records that `resource` counts under `name`, and returns that bucket. `new` makes a missing
+    /// bucket, and its argument is true for the first one.
     pub(crate) fn learn(
         &mut self,
         resource: Resource<'_>,
@@ -118,13 +120,14 @@ mod tests {
     use tokio::time::Instant;
 
     use super::*;
+    use crate::report::LimitKind;
 
     fn get(path: &str) -> Resource<'_> {
         Resource { path, method: &Method::GET }
     }
 
     fn learn(buckets: &mut Buckets, path: &str, name: BucketName) -> bool {
-        buckets.learn(get(path), name, |_| Limiter::new(Instant::now())).is_some()
+        buckets.learn(get(path), name, |_| Limiter::new(LimitKind::Rate, Instant::now())).is_some()
     }
 
     #[test]

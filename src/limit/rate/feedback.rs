@@ -3,32 +3,38 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::{Pace, Pacer, Signal, Turn};
-use crate::limit::LimitFeedback;
-use crate::limit::limiter::{Limiter, State};
-use crate::retry::Quota;
+use http::HeaderName;
 
-/// A turn that an attempt took, and the limiter at which it took it.
+use super::{Pace, Pacer, RatePermit, Signal};
+use crate::limit::LimitFeedback;
+use crate::limit::limiter::{Limiter, LimiterState};
+use crate::limit::meter::Meter;
+use crate::retry::Quota;
+use crate::util::headers;
+
+static RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
+
+/// A permit that an attempt took, and the limiter at which it took it.
 #[derive(Clone, Copy)]
-pub(crate) struct TakenTurn<'a> {
+pub(crate) struct TakenPermit<'a> {
     pub(crate) limiter: &'a Arc<Limiter>,
-    pub(crate) turn: Turn,
+    pub(crate) permit: RatePermit,
 }
 
-/// `own` is the attempt's turn at the rate limit. `expected` is its turn at the bucket that it was
-/// expected to count under, if there was one.
-#[inline]
+/// Passes an answer on. `own` is the attempt's permit at the rate limit. `expected` is its permit
+/// at the bucket that it was expected to count under, if there was one.
 pub(crate) fn record_answer(
     pace: &Pace,
     is_shared: bool,
-    own: TakenTurn<'_>,
-    expected: Option<TakenTurn<'_>>,
+    own: TakenPermit<'_>,
+    expected: Option<TakenPermit<'_>>,
     feedback: &LimitFeedback<'_>,
 ) {
     // A fixed rate ignores successes, but must still learn the names of policies from them.
     // Otherwise the first policy to run out would seem to cover every path.
-    let names_policy = || feedback.headers.is_some_and(|it| it.contains_key("ratelimit"));
-    if feedback.signal.matters_to(pace) || names_policy() {
+    let names_policy =
+        || feedback.headers.is_some_and(|all| headers::find(all, &RATELIMIT).is_some());
+    if feedback.signal().matters_to(pace) || names_policy() {
         RateFeedback { pace, is_shared, feedback }.record(own, expected);
     }
 }
@@ -41,8 +47,9 @@ struct RateFeedback<'a> {
 
 impl RateFeedback<'_> {
     #[inline(never)]
-    fn record(&self, own: TakenTurn<'_>, expected: Option<TakenTurn<'_>>) {
-        let &LimitFeedback { signal, headers: Some(headers), .. } = self.feedback else { return };
+    fn record(&self, own: TakenPermit<'_>, expected: Option<TakenPermit<'_>>) {
+        let Some(headers) = self.feedback.headers else { return };
+        let signal = self.feedback.signal();
         let is_throttled = matches!(signal, Signal::Throttled { .. });
         let quota = Quota::parse(headers, is_throttled, SystemTime::now());
         let named = quota.as_ref().and_then(|quota| Some((quota, self.learn_bucket(own, quota)?)));
@@ -68,29 +75,29 @@ impl RateFeedback<'_> {
         };
         // The server may have named another bucket than the one that was expected.
         let at_bucket = expected
-            .filter(|it| Arc::ptr_eq(it.limiter, &bucket))
-            .unwrap_or(TakenTurn { limiter: &bucket, turn: own.turn.for_another_pacer() });
+            .filter(|taken| Arc::ptr_eq(taken.limiter, &bucket))
+            .unwrap_or(TakenPermit { limiter: &bucket, permit: own.permit.for_another_pacer() });
         self.tell(at_bucket, &bucket_pace, for_bucket, Some(quota));
-        own.limiter.lock().usage.pacer.learned.start_from(quota);
+        own.limiter.lock().usage.meter.pacer().learned.start_from(quota);
         self.tell(own, self.pace, for_limit, None);
     }
 
     /// Notes that the request counts under the bucket that `quota` names, and gives that bucket.
-    fn learn_bucket(&self, own: TakenTurn<'_>, quota: &Quota) -> Option<Arc<Limiter>> {
+    fn learn_bucket(&self, own: TakenPermit<'_>, quota: &Quota) -> Option<Arc<Limiter>> {
         let name = quota.bucket?;
-        let sent_since = own.limiter.lock().usage.pacer.turns_since(&own.turn);
+        let sent_since = own.limiter.lock().usage.meter.pacer().permits_since(&own.permit);
         let new = |is_first| {
-            // If there are other buckets, what was sent meanwhile is more likely to be theirs.
+            // If there are other buckets, what was sent meanwhile more likely counts under them.
             let taken = if is_first { sent_since } else { 0 };
-            Limiter::with_pacer(Pacer::with_turns_taken(taken), self.feedback.now)
+            Limiter::with(Meter::Rate(Pacer::with_permits_taken(taken)))
         };
         let mut buckets = own.limiter.buckets.get_or_init(Default::default).lock();
         buckets.learn(self.feedback.resource, name, new)
     }
 
-    fn tell(&self, at: TakenTurn<'_>, pace: &Pace, signal: Signal, quota: Option<&Quota>) {
-        let State { queue, usage } = &mut *at.limiter.lock();
-        usage.pacer.record(pace, &at.turn, signal, quota, self.feedback.now);
+    fn tell(&self, at: TakenPermit<'_>, pace: &Pace, signal: Signal, quota: Option<&Quota>) {
+        let LimiterState { queue, usage } = &mut *at.limiter.lock();
+        usage.meter.pacer().record(pace, &at.permit, signal, quota, self.feedback.now);
         usage.publish_pause(self.is_shared);
         queue.wake_head();
     }

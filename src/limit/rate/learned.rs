@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use super::Pace;
 use super::adaptive::{AdaptiveRate, MAX_RATE};
 use super::advertised::Advertised;
-use super::pacer::{Signal, Turn};
+use super::pacer::{RatePermit, Signal};
 use crate::limit::forecast::Forecast;
 use crate::retry::Quota;
 use crate::util::time::after;
@@ -17,7 +17,7 @@ const MIN_MAX_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Learned {
-    pub(super) adaptive: AdaptiveRate,
+    pub(crate) adaptive: AdaptiveRate,
     advertised: Advertised,
 }
 
@@ -31,7 +31,7 @@ impl Learned {
         self.adaptive.start_from(Advertised::even_rate(quota));
     }
 
-    pub(super) fn rate(&self, pace: &Pace, now: Instant) -> f64 {
+    pub(crate) fn rate(&self, pace: &Pace, now: Instant) -> f64 {
         let rate = match self.advertised.rate(now) {
             // A 429 has shown that there is also a limit that the headers do not state.
             Some(quota) if self.adaptive.was_throttled() => quota.min(self.found_rate(pace)),
@@ -51,33 +51,34 @@ impl Learned {
         }
     }
 
-    /// The earliest time for the turn that follows `taken` turns, whatever the rate.
-    pub(super) fn next(&self, taken: u64) -> Option<Instant> {
+    /// The earliest time for the next permit, whatever the rate. `taken` counts those before it.
+    pub(crate) fn next(&self, taken: u64) -> Option<Instant> {
         self.advertised.next(taken).max(self.adaptive.next_probe())
     }
 
-    pub(super) fn wait_for_quota(&self, taken: u64, now: Instant) -> Forecast {
+    pub(crate) fn wait_for_quota(&self, taken: u64, now: Instant) -> Forecast {
         self.advertised.forecast(taken, now)
     }
 
-    /// How long calls take that would take `at_this_rate`, given that the rate may change.
-    pub(super) fn time_to_serve(&self, at_this_rate: Duration, now: Instant) -> Forecast {
+    /// How long a backlog takes, given that the rate may change. `at_this_rate` is its time at the
+    /// current rate.
+    pub(crate) fn time_to_serve(&self, at_this_rate: Duration, now: Instant) -> Forecast {
         match self.advertised.rate(now) {
             Some(_) => Forecast { least: at_this_rate / 2, most: at_this_rate },
             None => self.adaptive.time_to_serve(at_this_rate),
         }
     }
 
-    pub(super) fn sent(&mut self, turn: &Turn) {
-        self.adaptive.sent(turn);
-        self.advertised.sent(turn);
+    pub(crate) fn sent(&mut self, permit: &RatePermit) {
+        self.adaptive.sent(permit);
+        self.advertised.sent(permit);
     }
 
-    /// Takes an answer. Gives the pause to make, if the server has `asked` for that one.
-    pub(super) fn record(
+    /// Records an answer, and returns how long to pause. `asked` is the wait that the server named.
+    pub(crate) fn record(
         &mut self,
         pace: &Pace,
-        turn: &Turn,
+        permit: &RatePermit,
         signal: Signal,
         quota: Option<&Quota>,
         asked: Option<Duration>,
@@ -86,25 +87,25 @@ impl Learned {
         let rate = self.rate(pace, now);
         let trust = pace.max_pause.max(MIN_MAX_PAUSE);
         if let Some(quota) = quota {
-            self.advertised.record(turn, quota, trust, now);
+            self.advertised.record(permit, quota, trust, now);
             self.start_from(quota);
         }
         let is_used_up = self.advertised.is_used_up(quota);
         match signal {
-            // The headers have told the limit, so there is no other to look for.
+            // The advertised quota explains the 429, so there is no hidden limit to look for.
             Signal::Throttled { .. } if is_used_up => {
                 asked.inspect(|&wait| self.advertised.renew_by(after(now, wait)))
             }
-            Signal::Throttled { .. } => Some(self.adaptive.throttled(turn, rate, asked, now)),
+            Signal::Throttled { .. } => Some(self.adaptive.throttled(permit, rate, asked, now)),
             Signal::Passed => {
                 if quota.is_none() {
-                    self.advertised.record_none(turn);
+                    self.advertised.record_none(permit);
                 }
                 // A success shows that the learned rate is safe only if calls waited for that rate.
-                let is_test = turn.was_held_back && self.found_rate(pace) <= rate;
-                self.adaptive.passed(turn, is_test.then_some(rate), now);
+                let is_test = permit.was_held_back && self.found_rate(pace) <= rate;
+                self.adaptive.passed(permit, is_test.then_some(rate), now);
                 // At an even pace, the last request of a short window is expected to empty it.
-                asked.filter(|_| is_used_up || !turn.was_held_back)
+                asked.filter(|_| is_used_up || !permit.was_held_back)
             }
             Signal::Neutral => asked,
         }

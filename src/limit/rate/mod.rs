@@ -3,7 +3,6 @@
 //! [`pacer`] decides when the next request may go. If no rate is given, [`learned`] combines the
 //! server's headers ([`advertised`]) with what its 429s show ([`adaptive`]). [`buckets`] keeps
 //! apart the quotas that the server names, and [`feedback`] passes each answer to the right one.
-//! `shared` lets replicas learn one rate together.
 
 mod adaptive;
 mod advertised;
@@ -11,29 +10,25 @@ mod buckets;
 mod feedback;
 mod learned;
 mod pacer;
-#[cfg(feature = "valkey")]
-mod shared;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
 
-pub(super) use self::buckets::Buckets;
+pub(crate) use self::buckets::Buckets;
 pub(crate) use self::buckets::Resource;
-pub(super) use self::feedback::{TakenTurn, record_answer};
-pub(crate) use self::pacer::Signal;
-pub(super) use self::pacer::{DEFAULT_PAUSE, Pacer, Turn};
-#[cfg(feature = "valkey")]
-pub(super) use self::shared::SharedRate;
+pub(crate) use self::feedback::{TakenPermit, record_answer};
+pub(crate) use self::pacer::{DEFAULT_PAUSE, RatePermit};
+pub(crate) use self::pacer::{Pacer, Signal};
 use super::{Limit, Rule};
-use crate::report::{ConfigError, require};
+use crate::report::{ConfigError, Validate, require};
 use crate::retry::Outcome;
 use crate::util::hook::Hook;
 
 /// Paces the requests of each partition, first come first served. Off by default.
 ///
-/// Retries and hedges take turns too. A 429 pauses the whole partition for its `Retry-After`.
+/// Retries and hedges take permits too. A 429 pauses the whole partition for its `Retry-After`.
 ///
 /// ```
 /// use reqwest_resilience::{RateLimit, Resilience};
@@ -47,13 +42,12 @@ use crate::util::hook::Hook;
 ///
 /// # Errors
 ///
-/// A call that cannot get its turn with time to finish fails at once and unsent, as
+/// A call that cannot get its permit with time to finish fails at once and unsent, as
 /// [`RateLimited`](crate::ErrorKind::RateLimited). `build` fails if a number is zero.
 #[derive(Clone, Debug)]
 pub struct RateLimit {
     pub(crate) rate: Rate,
     pub(crate) burst: u32,
-    pub(crate) max_in_flight: Option<u32>,
     pub(crate) across_partitions: Option<bool>,
     pub(crate) shared: Option<bool>,
     pub(crate) throttled_when: Option<Hook<ThrottledWhen>>,
@@ -92,14 +86,7 @@ impl RateLimit {
     }
 
     fn new(rate: Rate) -> Self {
-        Self {
-            rate,
-            burst: 1,
-            max_in_flight: None,
-            across_partitions: None,
-            shared: None,
-            throttled_when: None,
-        }
+        Self { rate, burst: 1, across_partitions: None, shared: None, throttled_when: None }
     }
 
     /// How many requests may go at once after a quiet time. The default is 1: no burst.
@@ -108,17 +95,6 @@ impl RateLimit {
     #[must_use]
     pub fn burst(mut self, requests: u32) -> Self {
         self.burst = requests;
-        self
-    }
-
-    /// How many attempts may be in flight at once. There is no cap by default.
-    ///
-    /// An attempt ends with the response's head and whatever is read ahead, so a response that
-    /// you hold or stream blocks no other call. [`Concurrency`](crate::Concurrency) counts those
-    /// too, and needs no rate.
-    #[must_use]
-    pub fn max_in_flight(mut self, attempts: u32) -> Self {
-        self.max_in_flight = Some(attempts);
         self
     }
 
@@ -135,7 +111,7 @@ impl RateLimit {
     /// Keeps one limit for all replicas of your service. By default each has the whole rate.
     ///
     /// A busy replica can use what the others leave, a 429 pauses them all, and they learn an
-    /// adaptive rate together. [`max_in_flight`](Self::max_in_flight) still counts in each one.
+    /// adaptive rate together.
     ///
     /// It needs the feature `valkey` and `ResilienceBuilder::shared_state`. Without them, `build`
     /// and `reload` fail.
@@ -166,7 +142,7 @@ impl RateLimit {
         self
     }
 
-    /// This limit of a `Config`, with what it leaves unsaid taken from the `code`'s.
+    /// This limit, which is from a `Config`, with its unset parts taken from the builder's limit.
     pub(crate) fn replacing(self, code: Option<&Self>) -> Self {
         let Some(code) = code else { return self };
         Self {
@@ -182,19 +158,18 @@ impl RateLimit {
             Rate::Fixed { requests, period } => Some(period / requests),
             Rate::Adaptive => None,
         };
-        let Self { burst, max_in_flight, .. } = *self;
-        let across_partitions = self.across_partitions.unwrap_or(false);
-        let pace = Pace { interval, burst, max_in_flight, max_pause, is_bucket: false };
-        Limit { rule: Rule::Rate(pace), across_partitions, is_shared: self.shared == Some(true) }
+        let pace = Pace { interval, burst: self.burst, max_pause, is_bucket: false };
+        Limit::new(Rule::Rate(pace), self.across_partitions, self.shared)
     }
+}
 
-    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+impl Validate for RateLimit {
+    fn validate(&self) -> Result<(), ConfigError> {
         if let Rate::Fixed { requests, period } = self.rate {
             require(requests > 0, "rate_limit.requests", requests, "must be at least 1")?;
-            require(!period.is_zero(), "rate_limit.period", period, "must be above zero")?;
+            require(!period.is_zero(), "rate_limit.per", period, "must be above zero")?;
         }
-        require(self.burst > 0, "rate_limit.burst", self.burst, "must be at least 1")?;
-        require(self.max_in_flight != Some(0), "rate_limit.max_in_flight", 0, "must be at least 1")
+        require(self.burst > 0, "rate_limit.burst", self.burst, "must be at least 1")
     }
 }
 
@@ -202,19 +177,19 @@ impl RateLimit {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Pace {
     /// The time between two requests. `None` if the rate is adaptive.
-    interval: Option<Duration>,
-    burst: u32,
-    pub(super) max_in_flight: Option<u32>,
+    pub(crate) interval: Option<Duration>,
+    pub(crate) burst: u32,
     /// The longest that a server can make the partition wait.
     max_pause: Duration,
-    pub(super) is_bucket: bool,
+    pub(crate) is_bucket: bool,
 }
 
 impl Pace {
-    /// For a bucket within this limit. It holds calls back only when the server says so.
-    pub(super) fn for_bucket(&self) -> Self {
+    /// The pace of a bucket within this limit. A bucket holds calls back only when the server says
+    /// so.
+    pub(crate) fn for_bucket(&self) -> Self {
         let interval = self.interval.and(Some(Duration::ZERO));
-        Self { interval, max_in_flight: None, is_bucket: true, ..*self }
+        Self { interval, is_bucket: true, ..*self }
     }
 }
 
@@ -227,13 +202,14 @@ pub(crate) fn is_throttling(outcome: &Outcome<'_>, also: Option<&Hook<ThrottledW
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::util::testing::with_outcome;
+    use crate::retry::with_outcome;
 
     #[test]
     fn a_predicate_adds_to_the_429() {
         let throttles = |limit: RateLimit| {
             let also = limit.throttled_when.as_ref();
-            [200, 429, 503].map(|status| with_outcome(Ok(status), |it| is_throttling(it, also)))
+            [200, 429, 503]
+                .map(|status| with_outcome(Ok(status), |outcome| is_throttling(outcome, also)))
         };
         let behind_nginx = RateLimit::adaptive()
             .throttled_when(|outcome| outcome.status() == Some(StatusCode::SERVICE_UNAVAILABLE));
@@ -243,12 +219,11 @@ mod tests {
 
     #[test]
     fn no_setting_may_be_zero() {
-        assert!(RateLimit::per_second(1).burst(1).max_in_flight(1).validate().is_ok());
+        assert!(RateLimit::per_second(1).burst(1).validate().is_ok());
         for (limit, setting) in [
             (RateLimit::per_second(0), "`rate_limit.requests`"),
-            (RateLimit::per_period(1, Duration::ZERO), "`rate_limit.period`"),
+            (RateLimit::per_period(1, Duration::ZERO), "`rate_limit.per`"),
             (RateLimit::adaptive().burst(0), "`rate_limit.burst`"),
-            (RateLimit::adaptive().max_in_flight(0), "`rate_limit.max_in_flight`"),
         ] {
             assert!(limit.validate().unwrap_err().to_string().contains(setting), "{setting}");
         }

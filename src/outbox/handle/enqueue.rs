@@ -1,91 +1,16 @@
-//! The outbox's handle, and putting messages in.
+//! Putting messages in.
 
-use std::fmt;
-use std::sync::Arc;
-
-use super::builder::OutboxBuilder;
-use super::error::Error;
-use super::hints::{Hint, Hints};
-use super::model::message::{Accepted, Enqueued, Message};
-use super::model::record::MessageId;
-use super::store::db::{Database, Pools, Session, UserTransaction, retry_conflicts};
-use super::store::insert::insert;
-use super::store::schema::Identity;
+use super::Outbox;
+use super::hints::Hint;
+use crate::outbox::error::Error;
+use crate::outbox::model::{Accepted, Enqueued, Message, MessageId};
+use crate::outbox::store::db::{Database, Session, UserTransaction, retry_conflicts};
+use crate::outbox::store::insert::insert;
 
 const MAX_BATCH: usize = 100_000;
 
-/// A durable queue of HTTP requests. Clones are cheap and share their connections.
-///
-/// ```
-/// use reqwest_resilience::outbox::{Message, Outbox, Status};
-///
-/// async fn save(request: reqwest::Request) -> Result<(), reqwest_resilience::outbox::Error> {
-///     let outbox = Outbox::connect("sqlite://outbox.db").await?;
-///     let id = outbox.enqueue(Message::new(request).entity("lead-123").keyed()).await?;
-///     let waiting = outbox.counts().await?.get(Status::New);
-///     println!("saved as {id}, one of {waiting}");
-///     Ok(())
-/// }
-/// # #[tokio::main(flavor = "current_thread")]
-/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
-/// # #[cfg(feature = "outbox-sqlite")] {
-/// # let folder = tempfile::tempdir()?;
-/// # std::env::set_current_dir(&folder)?;
-/// # save(reqwest::Client::new().post("https://crm.example.com/leads").build()?).await?;
-/// # }
-/// # Ok(())
-/// # }
-/// ```
-///
-/// # Errors
-///
-/// Every method that uses the database fails with an [`Error`] of one of these kinds:
-///
-/// | [`ErrorKind`](super::ErrorKind) | When |
-/// | --- | --- |
-/// | `Config` | The URL, a filter or another argument cannot be used |
-/// | `InvalidMessage` | An enqueue refuses a [`Message`] |
-/// | `DuplicateOfFailed` | An enqueue meets the dedupe key of a message that has failed |
-/// | `Database` | The database fails, or gives no answer in 30 s. A write may still have been applied |
-/// | `NotFound`, `WrongStatus` | `requeue` or `settle` is given a message that it does not apply to |
-/// | `NeedsUpgrade`, `NewerFormat` | The database's format is too old for the operation, or too new |
-/// | `Damaged` | A stored value cannot be read |
-#[derive(Clone)]
-pub struct Outbox {
-    pub(super) pools: Pools,
-    /// `None` only for the command, when it reads tables that only the first release has used.
-    pub(super) identity: Option<Arc<Identity>>,
-    pub(super) hints: Arc<Hints>,
-    pub(super) body_limit: usize,
-    pub(super) notify_in_transactions: bool,
-}
-
+/// # Enqueueing
 impl Outbox {
-    /// Opens the outbox at a URL such as `sqlite://outbox.db` or `postgres://user@host/database`,
-    /// and creates its tables. Any number of processes may do so at once.
-    ///
-    /// A SQLite file that is missing is created, for its owner alone. It is set to a write-ahead
-    /// log that is synced on every commit. The tables of the first release are extended, and it can
-    /// go on using them until [`upgrade`](Self::upgrade). A database from a newer release is refused
-    /// and left as it is. A version of SQLite that can lose commits is refused too.
-    pub async fn connect(url: &str) -> Result<Self, Error> {
-        Self::builder().connect(url).await
-    }
-
-    /// Opens the outbox in the database of your own pool, and creates or extends its tables.
-    ///
-    /// An enqueue is as durable as your own commits are. A worker's commits are always synced, so
-    /// that no crash can hide that a request was sent. A version of SQLite that can lose commits is
-    /// refused.
-    pub async fn with_pool<DB: Database>(pool: sqlx::Pool<DB>) -> Result<Self, Error> {
-        Self::builder().with_pool(pool).await
-    }
-
-    /// For opening an outbox with settings, as for PgBouncer.
-    pub fn builder() -> OutboxBuilder {
-        OutboxBuilder::default()
-    }
-
     /// The largest request body that this handle accepts, in bytes. The default is 1 MiB.
     ///
     /// A worker holds one body in memory for each delivery in flight.
@@ -114,7 +39,8 @@ impl Outbox {
     /// async fn import(outbox: &Outbox, leads: Vec<(String, reqwest::Request)>) -> Result<(), Error> {
     ///     let messages = leads.into_iter().map(|(id, request)| Message::new(request).dedupe_key(id));
     ///     let stored = outbox.enqueue_all(messages).await?;
-    ///     println!("{} were known already", stored.iter().filter(|it| it.is_duplicate()).count());
+    ///     let known = stored.iter().filter(|lead| lead.is_duplicate()).count();
+    ///     println!("{known} were known already");
     ///     Ok(())
     /// }
     /// ```
@@ -125,7 +51,7 @@ impl Outbox {
         let messages = self.accept(messages)?;
         let stored = retry_conflicts(|| self.store(&messages)).await?;
         let hints = Vec::from_iter(messages.iter().filter_map(Hint::of));
-        self.notify_workers(hints).await;
+        self.hints.notify_workers(hints).await;
         Ok(stored)
     }
 
@@ -133,7 +59,7 @@ impl Outbox {
     /// at all. It fails if the transaction's database or search path leads to another outbox.
     ///
     /// On PostgreSQL, workers find the message at their first poll after the commit, unless you
-    /// turn on [`notify_in_transactions`](OutboxBuilder::notify_in_transactions). If it is
+    /// turn on [`notify_in_transactions`](super::OutboxBuilder::notify_in_transactions). If it is
     /// [`ordered`](Message::ordered), other enqueues for its entity wait for that commit. Above
     /// `READ COMMITTED`, an ordered message or a dedupe key can conflict with another transaction.
     /// The error then says so, and you must run your whole transaction again.
@@ -172,8 +98,10 @@ impl Outbox {
         let messages = self.accept(messages)?;
         let pgbouncer = self.pools.writer.is_behind_pgbouncer();
         let mut tx = UserTransaction::<DB> { connection: tx, pgbouncer };
-        let stored = insert(&mut tx, &messages, self.identity.as_deref()).await?;
-        if let Some(notify) = self.notification_for(&messages) {
+        let stored = insert(&mut tx, &messages, Some(&self.identity)).await?;
+        if self.notify_in_transactions
+            && let Some(notify) = self.hints.notification_for(&messages)
+        {
             tx.fetch(notify).await?;
         }
         Ok(stored)
@@ -200,17 +128,11 @@ impl Outbox {
 
     async fn store(&self, messages: &[Accepted]) -> Result<Vec<Enqueued>, Error> {
         let mut pool = &*self.pools.writer;
-        if messages.len() <= 1 && !messages.iter().any(|it| it.options.ordered) {
+        if messages.len() <= 1 && !messages.iter().any(|message| message.options.ordered) {
             return insert(&mut pool, messages, None).await;
         }
         let mut tx = pool.begin().await?;
         let stored = insert(&mut *tx, messages, None).await?;
         tx.commit().await.map(|()| stored)
-    }
-}
-
-impl fmt::Debug for Outbox {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Outbox").field("body_limit", &self.body_limit).finish_non_exhaustive()
     }
 }

@@ -5,20 +5,20 @@
 //! | --- | --- |
 //! | On a clone of this handle | A channel in memory |
 //! | Elsewhere, on PostgreSQL | `NOTIFY`, after the commit, with many hints in one |
-//! | Elsewhere, on SQLite | Its own look at the newest id, many times a second |
+//! | Elsewhere, on SQLite | Its own query for new ids, many times a second |
 
 use std::mem;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{broadcast, oneshot};
 use tokio::time::{sleep, timeout};
 
-use super::error::Error;
-use super::handle::Outbox;
-use super::model::destination::{Backlog, Destination};
-use super::model::message::Accepted;
-use super::store::db::Statement;
-use super::store::scan;
+use crate::outbox::error::Error;
+use crate::outbox::model::{Accepted, Backlog, Destination};
+use crate::outbox::store::db::{Pools, Statement};
+use crate::outbox::store::scan;
+use crate::outbox::store::schema::Identity;
 use crate::util::sync::Lock;
 
 /// More hints than this at a time are replaced by a [`Hint::Poll`].
@@ -31,16 +31,16 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(20);
 const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Hint {
+pub(crate) enum Hint {
     Due(Backlog),
-    /// An ordered message may have its turn.
+    /// An ordered message may now be the first of its entity.
     WakeUp,
     /// Anything may be due.
     Poll,
 }
 
 impl Hint {
-    pub(super) fn of(message: &Accepted) -> Option<Self> {
+    pub(crate) fn of(message: &Accepted) -> Option<Self> {
         match message.options.ordered {
             true => Some(Self::WakeUp),
             false => message.options.delay.is_zero().then(|| Self::Due(message.backlog())),
@@ -96,23 +96,19 @@ fn distinct(hints: impl IntoIterator<Item = Hint>) -> Vec<Hint> {
     batch.0
 }
 
-/// What the clones of one handle share.
-pub(super) struct Hints {
-    pub(super) local: broadcast::Sender<Hint>,
+/// Sends and receives the hints of one handle and its clones.
+pub(crate) struct Hints {
+    pools: Pools,
+    /// The name of the outbox's `NOTIFY` channel.
+    channel: String,
+    pub(crate) local: broadcast::Sender<Hint>,
     /// Lets this handle's workers ignore its `NOTIFY`s, since they have been told already.
     sender: u64,
     /// The hints for the next `NOTIFY`, while a task is sending them.
     unsent: Lock<Option<Batch>>,
 }
 
-impl Default for Hints {
-    fn default() -> Self {
-        let local = broadcast::Sender::new(4 * MAX_HINTS);
-        Self { local, sender: rand::random_range(1..u64::MAX), unsent: Lock::new(None) }
-    }
-}
-
-/// Frees the place of the task that sends, if its runtime drops it.
+/// Clears [`Hints::unsent`] if the runtime drops the task that sends, so that another can start.
 struct Sending<'a>(Option<&'a Hints>);
 
 impl Drop for Sending<'_> {
@@ -123,18 +119,29 @@ impl Drop for Sending<'_> {
     }
 }
 
-impl Outbox {
-    /// Tells every worker about work that has been committed.
-    pub(super) fn notify_workers(
-        &self,
+impl Hints {
+    pub(crate) fn new(pools: Pools, identity: &Identity) -> Self {
+        Self {
+            pools,
+            channel: format!("resilience_outbox_{:x}", identity.id),
+            local: broadcast::Sender::new(4 * MAX_HINTS),
+            sender: rand::random_range(1..u64::MAX),
+            unsent: Lock::new(None),
+        }
+    }
+
+    /// Tells every worker about work that has been committed. This happens at once. The future only
+    /// waits a short time for the `NOTIFY`, and may be dropped.
+    pub(crate) fn notify_workers(
+        self: &Arc<Self>,
         hints: impl IntoIterator<Item = Hint>,
     ) -> impl Future<Output = ()> {
         let hints = distinct(hints);
         // An error only means that no worker is listening.
-        hints.iter().for_each(|hint| drop(self.hints.local.send(hint.clone())));
+        hints.iter().for_each(|hint| drop(self.local.send(hint.clone())));
         let (sent, is_sent) = oneshot::channel::<()>();
         if !hints.is_empty() && self.pools.writer.dialect().notify.is_some() {
-            let mut unsent = self.hints.unsent.lock();
+            let mut unsent = self.unsent.lock();
             let is_sending = unsent.is_some();
             unsent.get_or_insert_default().extend(hints);
             drop(unsent);
@@ -147,16 +154,16 @@ impl Outbox {
         }
     }
 
-    async fn send_notifications(self, first_sent: oneshot::Sender<()>) {
-        let mut sending = Sending(Some(&self.hints));
+    async fn send_notifications(self: Arc<Self>, first_sent: oneshot::Sender<()>) {
+        let mut sending = Sending(Some(&self));
         let mut first_sent = Some(first_sent);
         loop {
             let hints = {
-                let mut unsent = self.hints.unsent.lock();
+                let mut unsent = self.unsent.lock();
                 unsent.take_if(|batch| batch.0.is_empty());
                 unsent.as_mut().map(|batch| mem::take(&mut batch.0))
             };
-            let Some(notify) = hints.and_then(|it| self.notification(it, self.hints.sender)) else {
+            let Some(notify) = hints.and_then(|hints| self.notification(hints, self.sender)) else {
                 sending.0 = None;
                 return;
             };
@@ -168,32 +175,29 @@ impl Outbox {
         }
     }
 
-    /// The `NOTIFY` for the user's transaction, if the user has asked for one.
-    pub(super) fn notification_for(&self, messages: &[Accepted]) -> Option<Statement> {
-        let hints = || distinct(messages.iter().filter_map(Hint::of));
-        self.notify_in_transactions.then(hints).and_then(|hints| self.notification(hints, 0))
+    /// The `NOTIFY` for the user's transaction. It names no sender, since this handle's own workers
+    /// must hear it too.
+    pub(crate) fn notification_for(&self, messages: &[Accepted]) -> Option<Statement> {
+        self.notification(distinct(messages.iter().filter_map(Hint::of)), 0)
     }
 
     fn notification(&self, hints: Vec<Hint>, sender: u64) -> Option<Statement> {
-        let notify = Statement::new(self.pools.writer.dialect().notify?).bind(self.channel());
+        let notify =
+            Statement::new(self.pools.writer.dialect().notify?).bind(self.channel.as_str());
         Some(notify.values(hints.iter().map(|hint| [hint.payload(sender).into()])))
     }
 
-    fn channel(&self) -> String {
-        format!("resilience_outbox_{:x}", self.identity.as_ref().map_or(0, |it| it.id))
-    }
-
     /// Passes on the hints about the work of other handles, for as long as it is polled.
-    pub(super) async fn listen(&self, tell: impl Fn(Hint) + Sync) {
-        let (pool, channel) = (&*self.pools.reader, self.channel());
+    pub(crate) async fn listen(&self, tell: impl Fn(Hint) + Sync) {
+        let pool = &*self.pools.reader;
         let on_notify = |payload: Option<&str>| match payload.map(Hint::from_payload) {
-            Some((sender, _)) if sender == Some(self.hints.sender) => {}
+            Some((sender, _)) if sender == Some(self.sender) => {}
             Some((_, hint)) => tell(hint),
             None => tell(Hint::Poll),
         };
         while !pool.is_behind_pgbouncer() {
             let ended = match pool.dialect().notify {
-                Some(_) => pool.listen(&channel, &on_notify).await,
+                Some(_) => pool.listen(&self.channel, &on_notify).await,
                 None => self.watch(&tell).await,
             };
             if let Err(error) = ended {
@@ -203,6 +207,7 @@ impl Outbox {
         }
     }
 
+    /// Polls for the newest messages, on a database that has no `NOTIFY`.
     async fn watch(&self, tell: &(impl Fn(Hint) + Sync)) -> Result<(), Error> {
         let mut reader = &*self.pools.reader;
         let mut newest = scan::newest(&mut reader).await?;
@@ -210,10 +215,10 @@ impl Outbox {
         loop {
             sleep(WATCH_INTERVAL).await;
             let arrivals = scan::arrivals(&mut reader, newest, MAX_HINTS).await?;
-            newest = arrivals.first().map_or(newest, |it| it.id);
+            newest = arrivals.first().map_or(newest, |arrival| arrival.id);
             let overflow = (arrivals.len() == MAX_HINTS).then_some(Hint::Poll);
-            let hint = |it: scan::Arrival| {
-                if it.is_ordered { Hint::WakeUp } else { Hint::Due(it.backlog) }
+            let hint = |arrival: scan::Arrival| {
+                if arrival.is_ordered { Hint::WakeUp } else { Hint::Due(arrival.backlog) }
             };
             distinct(arrivals.into_iter().map(hint).chain(overflow)).into_iter().for_each(tell);
         }

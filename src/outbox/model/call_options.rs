@@ -3,20 +3,22 @@
 use reqwest::Request;
 
 use crate::config::{Affinity, CallOptions};
+use crate::idempotency::Repeat;
 use crate::outbox::error::Error;
-use crate::retry::{Effect, Repeat};
+use crate::report::Effect;
 use crate::scope;
 use crate::transport::{BodyFactory, carried_by, in_memory};
 
-pub(super) struct CallSettings {
-    pub(super) options: CallOptions,
-    /// A scope's upper limit.
-    pub(super) max_repeat: Option<Repeat>,
+pub(crate) struct CallSettings {
+    pub(crate) options: CallOptions,
+    /// The most that a scope lets the message be repeated.
+    pub(crate) max_repeat: Option<Repeat>,
+    /// The request has a body factory in place of a body.
     lacks_body: bool,
 }
 
 impl CallSettings {
-    pub(super) fn of(request: &mut Request) -> Self {
+    pub(crate) fn of(request: &mut Request) -> Self {
         let mut carried = carried_by(request).unwrap_or_default();
         let has_factory = carried.get::<BodyFactory>().is_some();
         let lacks_body = has_factory && in_memory(request.body()) == Some(&[]);
@@ -24,15 +26,17 @@ impl CallSettings {
         Self { options, max_repeat: None, lacks_body }.in_current_scope()
     }
 
-    /// A message may be made in one scope and enqueued in another. The first counts more.
-    pub(super) fn in_current_scope(self) -> Self {
+    /// Fills unset options from the current scope. A message may be made in one scope and enqueued
+    /// in another, and the options of the first then take precedence.
+    pub(crate) fn in_current_scope(self) -> Self {
         let Some(scope) = scope::current() else { return self };
-        let max_repeat = self.max_repeat.map(|it| it.capped(scope.max_repeat)).or(scope.max_repeat);
+        let max_repeat =
+            self.max_repeat.map(|limit| limit.capped(scope.max_repeat)).or(scope.max_repeat);
         Self { options: self.options.or(&scope.options), max_repeat, ..self }
     }
 
     /// Refuses what cannot be stored, and would do harm if it were left out.
-    pub(super) fn check(&self, is_webhook: bool) -> Result<(), Error> {
+    pub(crate) fn check(&self, is_webhook: bool) -> Result<(), Error> {
         let options = &self.options;
         let lost = if self.lacks_body {
             "a `body_factory`"
@@ -42,6 +46,8 @@ impl CallSettings {
             "`CallOptions::endpoint`"
         } else if options.earlier == Effect::Possible {
             "`CallOptions::after_unknown_outcome`"
+        } else if options.given().is_some_and(|given| given.strict_rejections == Some(true)) {
+            "`CallOptions::strict_rejections`"
         } else if options.key == Some(None) {
             return Err(Error::invalid("its idempotency key holds a control character"));
         } else {

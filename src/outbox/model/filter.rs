@@ -8,7 +8,6 @@ use url::Url;
 
 use super::status::{Failure, Status};
 use crate::outbox::error::{Error, ErrorKind};
-use crate::outbox::store::db::Statement;
 use crate::util::origin;
 
 /// Chooses the messages that meet all of its conditions. With none, it chooses every message.
@@ -41,17 +40,17 @@ use crate::util::origin;
 #[derive(Clone, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Filter {
-    pub(in crate::outbox) queue: Option<String>,
+    pub(crate) queue: Option<String>,
     origin: Option<String>,
-    pub(in crate::outbox) partition: Option<String>,
-    service: Option<String>,
-    entity: Option<String>,
-    pub(in crate::outbox) status: Option<Status>,
-    failure: Option<Failure>,
-    pub(in crate::outbox) may_have_acted: Option<bool>,
-    enqueued_after: Option<SystemTime>,
-    enqueued_before: Option<SystemTime>,
-    unchanged_for: Option<Duration>,
+    pub(crate) partition: Option<String>,
+    pub(crate) service: Option<String>,
+    pub(crate) entity: Option<String>,
+    pub(crate) status: Option<Status>,
+    pub(crate) failure: Option<Failure>,
+    pub(crate) may_have_acted: Option<bool>,
+    pub(crate) enqueued_after: Option<SystemTime>,
+    pub(crate) enqueued_before: Option<SystemTime>,
+    pub(crate) unchanged_for: Option<Duration>,
 }
 
 impl Filter {
@@ -128,28 +127,8 @@ impl Filter {
         self
     }
 
-    /// Adds the conditions to the statement's `{conditions}`.
-    pub(in crate::outbox) fn apply(&self, statement: Statement) -> Result<Statement, Error> {
-        // No stored label contains a NUL, and PostgreSQL rejects one even in a query.
-        let text =
-            |text: &Option<String>| text.clone().map(|it| (!it.contains('\0')).then_some(it));
-        let status = self.status.or(self.failure.map(|_| Status::Failed));
-        Ok(statement
-            .and("{queue} =", text(&self.queue))
-            .and("lane =", self.stored_origin()?)
-            .and("partition_name =", text(&self.partition))
-            .and("service =", text(&self.service))
-            .and("entity =", text(&self.entity))
-            .and("status =", status.map(Status::as_str))
-            .and("failure =", self.failure.map(Failure::as_str))
-            .and("may_have_acted =", self.may_have_acted)
-            .and("created_at >=", self.enqueued_after)
-            .and("created_at <", self.enqueued_before)
-            .and("updated_at <= {now} -", self.unchanged_for))
-    }
-
     /// The origin as an enqueue writes it: in lower case, and without a default port.
-    pub(in crate::outbox) fn stored_origin(&self) -> Result<Option<Bytes>, Error> {
+    pub(crate) fn stored_origin(&self) -> Result<Option<Bytes>, Error> {
         let Some(text) = &self.origin else { return Ok(None) };
         let is_origin = |url: &Url| origin::is_http(url) && origin::is_bare(url);
         match Url::parse(text).ok().filter(is_origin) {
@@ -163,7 +142,7 @@ impl Filter {
     }
 
     /// Whether it has no condition but on the queue, the origin and the partition.
-    pub(in crate::outbox) fn names_only_a_place(&self) -> bool {
+    pub(crate) fn names_only_a_place(&self) -> bool {
         Self { queue: None, origin: None, partition: None, ..self.clone() } == Self::new()
     }
 }

@@ -1,5 +1,8 @@
 //! The health of a destination, which all workers share. This is its state machine, without I/O.
 //!
+//! A *rest* is a cool-down, during which only one message at a time is sent, as a *probe*. The
+//! *gap* is the wait before the next probe.
+//!
 //! ```text
 //! healthy ── Retry-After, throttling, or failures in a row ──▶ resting ◀─┐ the gap doubles
 //!    ▲                                                            │      │
@@ -10,58 +13,58 @@ use std::time::{Duration, SystemTime};
 
 use super::record::MessageId;
 
-/// The failures in a row that start a rest. Those of one message in a row count as one.
+/// This many failures in a row start a rest. Repeated failures of one message count as one.
 const FAILURES_TO_REST: u32 = 3;
-/// A message that has failed this often in a row lets another be the probe.
-const REPEATS_TO_YIELD: u32 = 3;
-/// The gap from which a rest may have been kept up by several bad messages in turn.
+/// A message that has failed this often in a row may itself be the cause, so another one probes.
+const SUSPECT_REPEATS: u32 = 3;
+/// Once the gap is this long, the cause of the rest may be a few bad messages that take turns.
 const LONG_GAP: Duration = Duration::from_secs(60);
 const MIN_GAP: Duration = Duration::from_millis(10);
 const MAX_GAP: Duration = Duration::from_secs(5 * 60);
-/// A ramp starts here, and grows by one for each answer. So it doubles with each round trip.
+/// The limit on deliveries in flight after a rest. Each answer adds one, so it doubles with each
+/// round trip. At the end of this range the limit is removed.
 const RAMP: std::ops::Range<u32> = 2..32;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(in crate::outbox) struct DestinationHealth {
-    pub(in crate::outbox) streak: Option<Streak>,
-    pub(in crate::outbox) rest: Option<Rest>,
+pub(crate) struct DestinationHealth {
+    pub(crate) streak: Option<Streak>,
+    pub(crate) rest: Option<Rest>,
     /// The most deliveries that each worker may have in flight, after a rest.
-    pub(in crate::outbox) ramp: Option<u32>,
+    pub(crate) ramp: Option<u32>,
 }
 
 /// Transient failures with no answer between them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::outbox) struct Streak {
-    pub(in crate::outbox) failures: u32,
+pub(crate) struct Streak {
+    pub(crate) failures: u32,
     /// When the first of them was sent.
-    pub(in crate::outbox) since: SystemTime,
-    pub(in crate::outbox) last_message: MessageId,
+    pub(crate) since: SystemTime,
+    pub(crate) last_message: MessageId,
     /// How many times in a row that message has failed.
-    pub(in crate::outbox) repeats: u32,
+    pub(crate) repeats: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::outbox) struct Rest {
-    pub(in crate::outbox) reason: Reason,
+pub(crate) struct Rest {
+    pub(crate) reason: Reason,
     /// When the next probe may go. The rest lasts until one is answered.
-    pub(in crate::outbox) until: SystemTime,
-    pub(in crate::outbox) gap: Duration,
+    pub(crate) until: SystemTime,
+    pub(crate) gap: Duration,
     /// The message that was last chosen to probe.
-    pub(in crate::outbox) probe: Option<MessageId>,
+    pub(crate) probe: Option<MessageId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::outbox) enum Reason {
+pub(crate) enum Reason {
     Failures,
     Throttled,
     RetryAfter,
 }
 
 impl Reason {
-    pub(in crate::outbox) const ALL: [Self; 3] =
-        [Self::Failures, Self::Throttled, Self::RetryAfter];
+    pub(crate) const ALL: [Self; 3] = [Self::Failures, Self::Throttled, Self::RetryAfter];
 
-    pub(in crate::outbox) fn as_str(self) -> &'static str {
+    pub(crate) fn as_str(self) -> &'static str {
         match self {
             Self::Failures => "failures",
             Self::Throttled => "throttled",
@@ -72,7 +75,7 @@ impl Reason {
 
 /// What one try shows about its destination.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::outbox) enum HealthSignal {
+pub(crate) enum HealthSignal {
     /// A success, or a failure that is the message's own.
     Answered,
     Failed,
@@ -82,20 +85,15 @@ pub(in crate::outbox) enum HealthSignal {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(in crate::outbox) struct Observation {
-    pub(in crate::outbox) signal: HealthSignal,
-    pub(in crate::outbox) message: MessageId,
-    pub(in crate::outbox) sent_at: SystemTime,
+pub(crate) struct Observation {
+    pub(crate) signal: HealthSignal,
+    pub(crate) message: MessageId,
+    pub(crate) sent_at: SystemTime,
 }
 
 impl DestinationHealth {
-    /// `first_gap` is the worker's first backoff.
-    pub(in crate::outbox) fn observe(
-        &mut self,
-        seen: Observation,
-        first_gap: Duration,
-        now: SystemTime,
-    ) {
+    /// Updates the health with the result of one try. `first_gap` is the worker's first backoff.
+    pub(crate) fn observe(&mut self, seen: Observation, first_gap: Duration, now: SystemTime) {
         let is_probe = self.rest.is_some_and(|rest| rest.probe == Some(seen.message));
         let (reason, asked) = match seen.signal {
             HealthSignal::Answered if is_probe => {
@@ -118,7 +116,8 @@ impl DestinationHealth {
             }
             // It was already in flight, so it tells nothing new, unless it asks for a longer wait.
             Some(old) => {
-                if let Some(until) = asked.map(|wait| now + wait).filter(|&it| it > old.until) {
+                if let Some(until) = asked.map(|wait| now + wait).filter(|&until| until > old.until)
+                {
                     old.reason = reason;
                     old.until = until;
                 }
@@ -131,23 +130,29 @@ impl DestinationHealth {
         }
     }
 
-    /// The message that should probe only if no other can, since the fault may be its own.
-    pub(in crate::outbox) fn suspect(&self) -> Option<MessageId> {
-        let is_suspect = |it: &Streak| it.failures == 1 || it.repeats >= REPEATS_TO_YIELD;
-        self.streak.filter(is_suspect).map(|it| it.last_message)
+    /// Returns the message that may itself be the cause of the failures. It probes only if no other
+    /// message can.
+    pub(crate) fn suspect(&self) -> Option<MessageId> {
+        let is_suspect =
+            |streak: &Streak| streak.failures == 1 || streak.repeats >= SUSPECT_REPEATS;
+        self.streak.filter(is_suspect).map(|streak| streak.last_message)
     }
 
-    /// A message that is safe to send again is the better probe only if it has fewer tries than
-    /// this. Every fourth probe of a long rest has such a limit, since all the safe ones may be
-    /// bad.
-    pub(in crate::outbox) fn preferred_below(&self) -> u32 {
+    /// A message that is safe to send again is preferred as the probe, but only while it has had
+    /// fewer tries than this.
+    ///
+    /// Normally there is no limit. But all the safe messages may be bad, and the rest would then
+    /// never end. So in a long rest, one probe in four has a limit, which lets another message go.
+    /// The other three keep the preference, since a probe that is not safe may end in doubt.
+    pub(crate) fn safe_probe_try_limit(&self) -> u32 {
         let is_long = self.rest.is_some_and(|rest| rest.gap >= LONG_GAP);
         let is_fourth = self.streak.is_some_and(|streak| streak.failures % 4 == 0);
-        if is_long && is_fourth { REPEATS_TO_YIELD } else { u32::MAX }
+        if is_long && is_fourth { SUSPECT_REPEATS } else { u32::MAX }
     }
 
-    /// A slow answer to a request from before the failures does not show that they are over. And
-    /// when the server has asked for a rest, only a probe ends it.
+    /// Handles an answer to a request that was not the probe. If the request was sent before the
+    /// failures began, it does not show that they are over. If the server has asked for the rest,
+    /// only a probe ends it.
     fn answered(&mut self, sent_at: SystemTime) {
         let is_stale = self.streak.is_some_and(|streak| sent_at < streak.since);
         if !is_stale && self.rest.is_none_or(|rest| rest.reason == Reason::Failures) {
@@ -279,7 +284,7 @@ mod tests {
         let mut health = resting();
         let passes_over = (4..=16).filter(|&message| {
             probe(&mut health, HealthSignal::Failed, message);
-            health.preferred_below() == REPEATS_TO_YIELD
+            health.safe_probe_try_limit() == SUSPECT_REPEATS
         });
         // The gap passes a minute with the ninth failure.
         assert_eq!(Vec::from_iter(passes_over), [12, 16]);

@@ -8,22 +8,19 @@ use reqwest::Request;
 use uuid::Uuid;
 
 use super::call_options::CallSettings;
-use crate::Repeat;
+use super::destination::{Backlog, DEFAULT_QUEUE, Destination, QUEUE_RULE, is_queue_name};
+use super::record::{Labels, MessageId};
+use super::request::{StoredRequest, refuse_credentials};
+use crate::idempotency::{Repeat, key};
 use crate::outbox::error::Error;
-use crate::outbox::model::destination::{
-    Backlog, DEFAULT_QUEUE, Destination, QUEUE_RULE, is_queue_name,
-};
-use crate::outbox::model::record::MessageId;
-use crate::outbox::model::request::{StoredRequest, refuse_credentials};
-use crate::retry::key;
 use crate::state::PartitionName;
 use crate::util::origin;
 
-/// Below the 3 hours of PayPal's Vault, the shortest time that a large API documents.
+/// This is below the 3 hours of PayPal's Vault, the shortest time that a large API documents.
 const KEY_LIFETIME: Duration = Duration::from_secs(2 * 60 * 60);
 
-/// In bytes. PostgreSQL cannot index much more.
-pub(in crate::outbox) const MAX_LABEL: usize = 1024;
+/// The most bytes in a label. PostgreSQL cannot index much more.
+pub(crate) const MAX_LABEL: usize = 1024;
 
 /// A request to be delivered, and the rules for delivering it.
 ///
@@ -66,38 +63,30 @@ pub struct Message {
 }
 
 /// Everything in a message except its request.
-pub(in crate::outbox) struct MessageOptions {
-    pub(in crate::outbox) labels: Labels,
+pub(crate) struct MessageOptions {
+    pub(crate) labels: Labels,
     /// `None` for the default queue.
-    pub(in crate::outbox) queue: Option<String>,
-    pub(in crate::outbox) expire_after: Option<Duration>,
-    pub(in crate::outbox) dedupe_key: Option<String>,
-    pub(in crate::outbox) key_lifetime: Duration,
+    pub(crate) queue: Option<String>,
+    pub(crate) expire_after: Option<Duration>,
+    pub(crate) dedupe_key: Option<String>,
+    pub(crate) key_lifetime: Duration,
     repeat: Option<Repeat>,
-    pub(in crate::outbox) delay: Duration,
-    pub(in crate::outbox) ordered: bool,
-    pub(in crate::outbox) is_webhook: bool,
+    pub(crate) delay: Duration,
+    pub(crate) ordered: bool,
+    pub(crate) is_webhook: bool,
 }
 
 impl MessageOptions {
-    pub(in crate::outbox) fn repeat(&self) -> Repeat {
-        // A webhook's receiver knows a repeat by its id.
+    pub(crate) fn repeat(&self) -> Repeat {
+        // A webhook's receiver recognises a duplicate by its id.
         self.repeat.unwrap_or(if self.is_webhook { Repeat::Always } else { Repeat::IfRejected })
     }
 }
 
-#[derive(Default)]
-pub(in crate::outbox) struct Labels {
-    pub(in crate::outbox) entity: Option<String>,
-    pub(in crate::outbox) service: Option<String>,
-    pub(in crate::outbox) operation: Option<String>,
-    pub(in crate::outbox) partition: Option<String>,
-}
-
 /// A message that has passed every check.
-pub(in crate::outbox) struct Accepted {
-    pub(in crate::outbox) request: StoredRequest,
-    pub(in crate::outbox) options: MessageOptions,
+pub(crate) struct Accepted {
+    pub(crate) request: StoredRequest,
+    pub(crate) options: MessageOptions,
 }
 
 impl Message {
@@ -208,9 +197,9 @@ impl Message {
     /// Lets the header or the query parameter with this `name` be stored, although it looks like a
     /// credential. The case of its letters makes no difference.
     ///
-    /// Without this, an enqueue refuses a header that is marked sensitive, and well-known names such
-    /// as `Authorization`, `Cookie`, `X-Api-Key`, `Private-Token` and `access_token`. The URL of a
-    /// webhook is the customer's own, and may hold any parameter.
+    /// Without this, an enqueue refuses a header that is marked sensitive, and well-known names
+    /// such as `Authorization`, `Cookie`, `X-Api-Key`, `Private-Token` and `access_token`. The URL
+    /// of a webhook is the customer's own, and may hold any parameter.
     pub fn allow_credential(mut self, name: impl Into<String>) -> Self {
         self.allowed_credentials.push(name.into());
         self
@@ -284,8 +273,9 @@ impl Message {
         let key = call.key.as_ref().and_then(Option::as_ref);
         let key = key.map(|key| String::from_utf8_lossy(key.as_bytes()).into());
         self.key = self.key.filter(|own| !own.trim().is_empty()).or(key);
-        self.keyed |= call.generate_key == Some(true) && key::is_needed(self.request.method());
-        self.options.repeat = self.options.repeat.or(call.repeat);
+        self.keyed |= call.given().and_then(|given| given.idempotency_keys) == Some(true)
+            && key::is_needed(self.request.method());
+        self.options.repeat = self.options.repeat.or(call.given().and_then(|given| given.repeat));
         self.options.repeat = Some(self.options.repeat().capped(self.call.max_repeat));
         Ok(self)
     }
@@ -311,7 +301,7 @@ impl Message {
         Ok(self)
     }
 
-    pub(in crate::outbox) fn accept(self, body_limit: usize) -> Result<Accepted, Error> {
+    pub(crate) fn accept(self, body_limit: usize) -> Result<Accepted, Error> {
         let message = self.with_call_settings()?;
         #[cfg(feature = "webhooks")]
         let message = message.with_webhook_headers()?;
@@ -326,8 +316,10 @@ impl Message {
         if keyed {
             request.key.get_or_insert_with(|| Uuid::new_v4().to_string());
         }
-        if request.key.is_none() && call.options.generate_key == Some(false) {
-            // The worker's client gives no key to a message that would not trust it.
+        if request.key.is_none()
+            && call.options.given().and_then(|given| given.idempotency_keys) == Some(false)
+        {
+            // A lifetime of zero stops the worker's client from adding a key.
             options.key_lifetime = Duration::ZERO;
         }
         for (name, text) in [
@@ -361,7 +353,7 @@ impl Message {
 }
 
 impl Accepted {
-    pub(in crate::outbox) fn backlog(&self) -> Backlog {
+    pub(crate) fn backlog(&self) -> Backlog {
         let partition = self.options.labels.partition.as_deref().unwrap_or_default();
         Backlog {
             queue: self.options.queue.as_deref().unwrap_or(DEFAULT_QUEUE).into(),
@@ -371,27 +363,20 @@ impl Accepted {
 
     /// All queues share one unique index, so a named queue's keys start with its name, between two
     /// unit separators.
-    pub(in crate::outbox) fn stored_dedupe_key(&self) -> Option<String> {
+    pub(crate) fn stored_dedupe_key(&self) -> Option<String> {
         let key = self.options.dedupe_key.as_ref()?;
         Some(match &self.options.queue {
             Some(queue) => format!("\u{1f}{queue}\u{1f}{key}"),
             None => key.clone(),
         })
     }
-
-    /// What it uses that the first release would ignore.
-    pub(in crate::outbox) fn feature_of_format_2(&self) -> Option<&'static str> {
-        let queue = self.options.queue.as_ref().map(|_| "a named queue");
-        let webhook = self.options.is_webhook.then_some("a webhook");
-        webhook.or(queue).or(self.options.expire_after.map(|_| "an expiry"))
-    }
 }
 
 /// What became of one message of [`Outbox::enqueue_all`](crate::outbox::Outbox::enqueue_all).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Enqueued {
-    pub(in crate::outbox) id: MessageId,
-    pub(in crate::outbox) is_duplicate: bool,
+    pub(crate) id: MessageId,
+    pub(crate) is_duplicate: bool,
 }
 
 impl Enqueued {

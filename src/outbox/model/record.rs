@@ -11,11 +11,9 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use http::StatusCode;
 
-use crate::outbox::error::Error;
-use crate::outbox::model::destination::DEFAULT_QUEUE;
-use crate::outbox::model::status::{Failure, Status};
-use crate::outbox::model::try_log::{Try, TryLog};
-use crate::outbox::store::db::{Decode, Row};
+use super::destination::DEFAULT_QUEUE;
+use super::status::{Failure, Status};
+use super::try_log::{Try, TryLog};
 
 /// Identifies a message within its outbox. Ids increase, and none is used twice.
 ///
@@ -49,24 +47,13 @@ impl fmt::Display for MessageId {
     }
 }
 
-impl Decode for MessageId {
-    fn decode(row: &Row, column: &str) -> Result<Option<Self>, Error> {
-        Ok(row.optional(column)?.map(Self))
-    }
-}
-
-impl Decode for Status {
-    fn decode(row: &Row, column: &str) -> Result<Option<Self>, Error> {
-        let name = row.optional::<String>(column)?;
-        Ok(name.as_deref().and_then(Self::from_name))
-    }
-}
-
-impl Decode for Failure {
-    fn decode(row: &Row, column: &str) -> Result<Option<Self>, Error> {
-        let name = row.optional::<String>(column)?;
-        Ok(name.map(|name| Self::from_name(&name).unwrap_or(Self::Damaged)))
-    }
+/// The names that the user has given to a message.
+#[derive(Clone, Default)]
+pub(crate) struct Labels {
+    pub(crate) entity: Option<String>,
+    pub(crate) service: Option<String>,
+    pub(crate) operation: Option<String>,
+    pub(crate) partition: Option<String>,
 }
 
 /// The state of a message when it was looked up. Times are by the database's clock.
@@ -90,70 +77,27 @@ impl Decode for Failure {
 /// ```
 #[derive(Clone)]
 pub struct Record {
-    id: MessageId,
-    status: Status,
-    failure: Option<Failure>,
-    queue: Option<String>,
-    origin: String,
-    log: TryLog,
-    expires_at: Option<SystemTime>,
-    entity: Option<String>,
-    service: Option<String>,
-    operation: Option<String>,
-    partition: Option<String>,
-    key: Option<String>,
-    tries: u32,
-    may_have_acted: bool,
-    created_at: SystemTime,
-    updated_at: SystemTime,
-    next_try_at: Option<SystemTime>,
-    last_error: Option<String>,
-    response_status: Option<StatusCode>,
-    response_body: Option<Bytes>,
-    response_truncated: bool,
+    pub(crate) id: MessageId,
+    pub(crate) status: Status,
+    pub(crate) failure: Option<Failure>,
+    pub(crate) queue: Option<String>,
+    pub(crate) origin: String,
+    pub(crate) log: TryLog,
+    pub(crate) expires_at: Option<SystemTime>,
+    pub(crate) labels: Labels,
+    pub(crate) key: Option<String>,
+    pub(crate) tries: u32,
+    pub(crate) may_have_acted: bool,
+    pub(crate) created_at: SystemTime,
+    pub(crate) updated_at: SystemTime,
+    pub(crate) next_try_at: Option<SystemTime>,
+    pub(crate) last_error: Option<String>,
+    pub(crate) response_status: Option<StatusCode>,
+    pub(crate) response_body: Option<Bytes>,
+    pub(crate) response_truncated: bool,
 }
 
 impl Record {
-    pub(in crate::outbox) const COLUMNS: &str = "id, status, failure, entity, service, operation,
-        partition_name, idempotency_key, tries, may_have_acted, created_at, updated_at, due_at,
-        last_error, response_status, response_body, response_truncated, queue, lane, try_log,
-        expires_at";
-
-    pub(in crate::outbox) fn read_all(rows: &[Row]) -> Result<Vec<Self>, Error> {
-        rows.iter().map(Self::read).collect()
-    }
-
-    pub(in crate::outbox) fn status_in(row: &Row) -> Result<Option<StatusCode>, Error> {
-        let code = row.optional::<i64>("response_status")?;
-        Ok(code.and_then(|code| StatusCode::from_u16(code.try_into().ok()?).ok()))
-    }
-
-    fn read(row: &Row) -> Result<Self, Error> {
-        Ok(Self {
-            id: row.get("id")?,
-            status: row.get("status")?,
-            failure: row.optional("failure")?,
-            queue: row.optional("queue")?,
-            origin: row.get("lane")?,
-            log: row.optional("try_log")?.unwrap_or_default(),
-            expires_at: row.optional("expires_at")?,
-            entity: row.optional("entity")?,
-            service: row.optional("service")?,
-            operation: row.optional("operation")?,
-            partition: row.optional("partition_name")?,
-            key: row.optional("idempotency_key")?,
-            tries: row.get("tries")?,
-            may_have_acted: row.get("may_have_acted")?,
-            created_at: row.get("created_at")?,
-            updated_at: row.get("updated_at")?,
-            next_try_at: row.optional("due_at")?,
-            last_error: row.optional("last_error")?,
-            response_status: Self::status_in(row)?,
-            response_body: row.optional("response_body")?,
-            response_truncated: row.optional("response_truncated")?.unwrap_or(false),
-        })
-    }
-
     /// The message's id.
     pub fn id(&self) -> MessageId {
         self.id
@@ -181,22 +125,22 @@ impl Record {
 
     /// The id given to [`Message::entity`](crate::outbox::Message::entity).
     pub fn entity(&self) -> Option<&str> {
-        self.entity.as_deref()
+        self.labels.entity.as_deref()
     }
 
     /// The label given to [`Message::service`](crate::outbox::Message::service).
     pub fn service(&self) -> Option<&str> {
-        self.service.as_deref()
+        self.labels.service.as_deref()
     }
 
     /// The label given to [`Message::operation`](crate::outbox::Message::operation).
     pub fn operation(&self) -> Option<&str> {
-        self.operation.as_deref()
+        self.labels.operation.as_deref()
     }
 
     /// The name given to [`Message::partition`](crate::outbox::Message::partition).
     pub fn partition(&self) -> Option<&str> {
-        self.partition.as_deref()
+        self.labels.partition.as_deref()
     }
 
     /// The idempotency key that every delivery carries.
@@ -274,9 +218,9 @@ impl fmt::Debug for Record {
             .field("status", &self.status)
             .field("failure", &self.failure)
             .field("queue", &self.queue())
-            .field("entity", &self.entity)
-            .field("service", &self.service)
-            .field("operation", &self.operation)
+            .field("entity", &self.labels.entity)
+            .field("service", &self.labels.service)
+            .field("operation", &self.labels.operation)
             .field("tries", &self.tries)
             .field("may_have_acted", &self.may_have_acted)
             .field("last_error", &self.last_error)

@@ -3,13 +3,12 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue, Method};
+use http::{HeaderMap, HeaderName, Method};
 use reqwest::{Body, Request};
 use url::Url;
 
+use crate::idempotency::key::{self, IDEMPOTENCY_KEY};
 use crate::outbox::error::Error;
-use crate::outbox::store::db::Row;
-use crate::retry::key::{self, IDEMPOTENCY_KEY};
 use crate::util::origin::{has_credentials, is_http};
 use crate::util::secrets::Grade;
 
@@ -18,25 +17,18 @@ const MAX_HEAD: usize = 64 * 1024;
 const USE_AUTH: &str = "credentials are not stored, so give the worker's client an `Auth`";
 
 /// A request in the form of its columns.
-pub(in crate::outbox) struct StoredRequest {
-    pub(in crate::outbox) method: Method,
-    pub(in crate::outbox) url: Url,
+pub(crate) struct StoredRequest {
+    pub(crate) method: Method,
+    pub(crate) url: Url,
     /// One `name: value\r\n` for each header except the idempotency key.
-    pub(in crate::outbox) headers: Bytes,
-    pub(in crate::outbox) key: Option<String>,
-    pub(in crate::outbox) body: Option<Bytes>,
-    pub(in crate::outbox) timeout: Option<Duration>,
+    pub(crate) headers: Bytes,
+    pub(crate) key: Option<String>,
+    pub(crate) body: Option<Bytes>,
+    pub(crate) timeout: Option<Duration>,
 }
 
-/// Names a column that cannot be read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::outbox) struct Damaged(pub(in crate::outbox) &'static str);
-
 impl StoredRequest {
-    pub(in crate::outbox) const COLUMNS: &str =
-        "method, url, headers, idempotency_key, body, timeout";
-
-    pub(in crate::outbox) fn new(request: Request, body_limit: usize) -> Result<Self, Error> {
+    pub(crate) fn new(request: Request, body_limit: usize) -> Result<Self, Error> {
         let url = request.url();
         if !is_http(url) {
             return Err(Error::invalid("its URL is neither `http` nor `https`"));
@@ -65,26 +57,9 @@ impl StoredRequest {
             timeout: request.timeout().copied(),
         })
     }
-
-    /// Rebuilds the request from [`Self::COLUMNS`].
-    pub(in crate::outbox) fn restore(row: &Row) -> Result<Request, Damaged> {
-        let method = parse(row, "method", |bytes| Method::from_bytes(&bytes).ok())?;
-        let url = parse(row, "url", |bytes| {
-            Url::parse(str::from_utf8(&bytes).ok()?).ok().filter(is_http)
-        })?;
-        let mut headers = parse(row, "headers", |bytes| decode_headers(&bytes))?;
-        if let Some(key) = parse_optional(row, "idempotency_key", decode_key)? {
-            headers.try_insert(IDEMPOTENCY_KEY, key).map_err(|_| Damaged("headers"))?;
-        }
-        let mut request = Request::new(method, url);
-        *request.headers_mut() = headers;
-        *request.body_mut() = parse_optional(row, "body", |bytes| Some(bytes.into()))?;
-        *request.timeout_mut() = row.optional("timeout").map_err(|_| Damaged("timeout"))?;
-        Ok(request)
-    }
 }
 
-pub(super) fn refuse_credentials(
+pub(crate) fn refuse_credentials(
     request: &Request,
     allowed: &[String],
     is_webhook: bool,
@@ -99,7 +74,7 @@ pub(super) fn refuse_credentials(
     let headers = headers.map(|(name, _)| (name.as_str().into(), "header"));
     let parameters = Grade::WellKnown.parameters(request.url()).filter(|_| !is_webhook);
     let mut all = headers.chain(parameters.map(|(name, _)| (name, "query parameter")));
-    match all.find(|(name, _)| !allowed.iter().any(|it| it.eq_ignore_ascii_case(name))) {
+    match all.find(|(name, _)| !allowed.iter().any(|allowed| allowed.eq_ignore_ascii_case(name))) {
         Some((name, place)) => Err(Error::invalid(format_args!(
             "its `{:.64}` {place} is a credential or is marked sensitive; {USE_AUTH} or a signer, \
              or call `Message::allow_credential`",
@@ -131,7 +106,7 @@ fn encode_headers(headers: &HeaderMap) -> Bytes {
     Vec::from_iter(parts).concat().into()
 }
 
-fn decode_headers(bytes: &[u8]) -> Option<HeaderMap> {
+pub(crate) fn decode_headers(bytes: &[u8]) -> Option<HeaderMap> {
     let mut headers = HeaderMap::new();
     for line in bytes.split_inclusive(|&byte| byte == b'\n') {
         let (name, rest) = line.split_at(line.iter().position(|&byte| byte == b':')?);
@@ -140,30 +115,6 @@ fn decode_headers(bytes: &[u8]) -> Option<HeaderMap> {
         headers.try_append(name, value.try_into().ok()?).ok()?;
     }
     Some(headers)
-}
-
-/// Rejects a blank key, which would make a resend look safe without preventing a duplicate.
-fn decode_key(bytes: Bytes) -> Option<HeaderValue> {
-    let key = HeaderValue::from_maybe_shared(bytes).ok()?;
-    (!key.as_bytes().trim_ascii().is_empty()).then_some(key)
-}
-
-/// Reads a column strictly, because a request with repaired text might go to the wrong place.
-pub(in crate::outbox) fn parse<T>(
-    row: &Row,
-    column: &'static str,
-    parser: impl FnOnce(Bytes) -> Option<T>,
-) -> Result<T, Damaged> {
-    parse_optional(row, column, parser)?.ok_or(Damaged(column))
-}
-
-fn parse_optional<T>(
-    row: &Row,
-    column: &'static str,
-    parser: impl FnOnce(Bytes) -> Option<T>,
-) -> Result<Option<T>, Damaged> {
-    let bytes = row.optional(column).map_err(|_| Damaged(column))?;
-    bytes.map(|bytes| parser(bytes).ok_or(Damaged(column))).transpose()
 }
 
 #[cfg(test)]

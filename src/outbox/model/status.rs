@@ -19,8 +19,9 @@ pub enum Status {
 }
 
 impl Status {
-    pub(in crate::outbox) const ALL: [Self; 5] =
-        [Self::New, Self::Processing, Self::Success, Self::Retry, Self::Failed];
+    /// Every status. A later release may add more.
+    pub const ALL: &[Self] =
+        &[Self::New, Self::Processing, Self::Success, Self::Retry, Self::Failed];
 
     /// The name that is stored and logged, such as `retry`.
     pub fn as_str(self) -> &'static str {
@@ -33,11 +34,11 @@ impl Status {
         }
     }
 
-    pub(in crate::outbox) fn from_name(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|it| it.as_str() == name)
+    pub(crate) fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|known| known.as_str() == name)
     }
 
-    pub(in crate::outbox) fn is_final(self) -> bool {
+    pub(crate) fn is_final(self) -> bool {
         matches!(self, Self::Success | Self::Failed)
     }
 }
@@ -74,7 +75,8 @@ pub enum Failure {
 }
 
 impl Failure {
-    pub(in crate::outbox) const ALL: [Self; 8] = [
+    /// Every failure. A later release may add more.
+    pub const ALL: &[Self] = &[
         Self::Permanent,
         Self::OutcomeUnknown,
         Self::NotRepeatable,
@@ -99,8 +101,8 @@ impl Failure {
         }
     }
 
-    pub(in crate::outbox) fn from_name(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|it| it.as_str() == name)
+    pub(crate) fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|known| known.as_str() == name)
     }
 }
 
@@ -130,14 +132,14 @@ impl Counts {
         self.0[status as usize]
     }
 
-    pub(in crate::outbox) fn set(&mut self, status: Status, count: u64) {
+    pub(crate) fn set(&mut self, status: Status, count: u64) {
         self.0[status as usize] = count;
     }
 }
 
 impl fmt::Debug for Counts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let entries = Status::ALL.map(|status| (status, self.get(status)));
+        let entries = Status::ALL.iter().map(|&status| (status, self.get(status)));
         f.debug_map().entries(entries).finish()
     }
 }

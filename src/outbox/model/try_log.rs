@@ -1,16 +1,14 @@
 //! The log of a message's tries.
 //!
 //! It is one column of the message's row, with a line for each try. So it costs no statement of its
-//! own, and every release's purge deletes it with the message.
+//! own, and a purge deletes it with the message.
 
 use std::fmt;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use http::StatusCode;
 
-use crate::outbox::error::Error;
-use crate::outbox::store::db::{Decode, Row};
-use crate::retry::Effect;
+use crate::report::Effect;
 
 /// The log keeps this many of the latest tries.
 const MAX_TRIES: usize = 100;
@@ -21,11 +19,11 @@ const EFFECTS: [(Effect, &str); 3] =
 /// One try of a message, from [`Record::try_log`](crate::outbox::Record::try_log).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Try {
-    pub(in crate::outbox) number: u32,
-    pub(in crate::outbox) started_at: SystemTime,
-    pub(in crate::outbox) duration: Duration,
-    pub(in crate::outbox) effect: Effect,
-    pub(in crate::outbox) result: Result<StatusCode, String>,
+    pub(crate) number: u32,
+    pub(crate) started_at: SystemTime,
+    pub(crate) duration: Duration,
+    pub(crate) effect: Effect,
+    pub(crate) result: Result<StatusCode, String>,
 }
 
 impl Try {
@@ -68,32 +66,32 @@ impl Try {
             number: number.parse().ok()?,
             started_at: UNIX_EPOCH.checked_add(millis(started_at)?)?,
             duration: millis(duration)?,
-            effect: EFFECTS.into_iter().find(|it| it.1 == effect)?.0,
+            effect: EFFECTS.into_iter().find(|(_, name)| *name == effect)?.0,
             result: result.parse().map_err(|_| result.to_owned()),
         })
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(in crate::outbox) struct TryLog(pub(in crate::outbox) Vec<Try>);
+pub(crate) struct TryLog(pub(crate) Vec<Try>);
 
 impl TryLog {
-    pub(in crate::outbox) fn push(&mut self, tried: Try) {
+    pub(crate) fn push(&mut self, tried: Try) {
         self.0.push(tried);
         self.0.drain(..self.0.len().saturating_sub(MAX_TRIES));
     }
 
-    /// The most that the latest `tries` may have done. `None` if the log lacks some of them, as it
-    /// does those of the first release.
-    pub(in crate::outbox) fn effect_of_last(&self, tries: u32) -> Option<Effect> {
+    /// Returns the strongest effect among the latest `tries`. Returns `None` if the log lacks some
+    /// of them, as it does for tries that were made under format 1.
+    pub(crate) fn effect_of_last(&self, tries: u32) -> Option<Effect> {
         let mut logged = self.0.iter().rev();
         (1..=tries).rev().try_fold(Effect::None, |effect, number| {
-            Some(effect.max(logged.next().filter(|it| it.number == number)?.effect))
+            Some(effect.max(logged.next().filter(|tried| tried.number == number)?.effect))
         })
     }
 
     /// A line that cannot be read is left out, so that it does not fail its message.
-    fn parse(text: &str) -> Self {
+    pub(crate) fn parse(text: &str) -> Self {
         let mut log = Self::default();
         text.lines().filter_map(Try::parse).for_each(|tried| log.push(tried));
         log
@@ -109,12 +107,6 @@ impl fmt::Display for TryLog {
             let (_, effect) = EFFECTS[*effect as usize];
             writeln!(f, "{number} {started_at} {duration} {effect} {result}")
         })
-    }
-}
-
-impl Decode for TryLog {
-    fn decode(row: &Row, column: &str) -> Result<Option<Self>, Error> {
-        Ok(row.optional::<String>(column)?.as_deref().map(Self::parse))
     }
 }
 

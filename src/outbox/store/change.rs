@@ -6,43 +6,35 @@
 
 use std::collections::BTreeSet;
 
-use tokio::time::{Instant, sleep};
-
-use super::db::{Row, Session, Statement, retry_conflicts};
+use super::db::{Pool, Row, Session, Statement, one_row};
 use super::ordering::{self, OrderingKey};
-use super::{scan, schema};
+use super::schema;
 use crate::outbox::error::{Error, ErrorKind};
-use crate::outbox::handle::Outbox;
-use crate::outbox::hints::Hint;
-use crate::outbox::model::destination::Destination;
-use crate::outbox::model::filter::Filter;
-use crate::outbox::model::record::{MessageId, Record};
-use crate::outbox::model::status::{Failure, Settlement, Status};
+use crate::outbox::model::{Destination, Failure, Filter, MessageId, Record, Settlement, Status};
 use crate::report::require;
 
-/// The ids that one search looks at.
+/// The number of ids that one search looks at.
 const WINDOW: i64 = 20_000;
-/// The messages that one transaction changes.
-const BATCH: u32 = 512;
+/// The most messages that one transaction changes.
+pub(crate) const BATCH: usize = 512;
 
 const NEXT_ID: &str = "SELECT min(id) AS id FROM resilience_outbox WHERE id > $1";
 
 const FIND: &str = "
-    SELECT id FROM {messages} WHERE id BETWEEN $1 AND $2 AND {applies} AND {conditions}
+    SELECT id FROM resilience_outbox WHERE id BETWEEN $1 AND $2 AND {applies} AND {conditions}
     ORDER BY id LIMIT $3";
 
-#[cfg(feature = "cli")]
 const COUNT: &str = "
-    SELECT count(*) AS count, coalesce(max(id), 0) AS last FROM {messages}
+    SELECT count(*) AS count, coalesce(max(id), 0) AS last FROM resilience_outbox
     WHERE {applies} AND {conditions} AND id BETWEEN $1 AND $2";
 
-/// `coalesce` leaves the planner only the primary key.
+/// `coalesce` stops the planner from choosing any index but the primary key.
 const ON_CHOSEN: &str = "
     WITH chosen (id) AS ({values})
     {action} WHERE {is_chosen} AND coalesce({applies} AND {conditions}, FALSE)
     RETURNING lane, partition_name";
 
-/// Without the conditions, since a message may come to meet them before it is changed.
+/// This ignores the conditions, since a message may come to meet them before it is changed.
 const ORDERING_KEYS: &str = "
     WITH chosen (id) AS ({values})
     SELECT line FROM resilience_outbox WHERE {is_chosen} AND line IS NOT NULL";
@@ -61,13 +53,13 @@ const SETTLE: &str = "
     UPDATE resilience_outbox
     SET {settled}, updated_at = {now}, due_at = NULL, lease = NULL, lease_until = NULL, line = NULL";
 
-/// The next probe goes at once.
+/// Lets the next probe go at once.
 const END_GAPS: &str = "
     UPDATE resilience_outbox_destinations SET rest_until = {now}
     WHERE (lane, partition_name) IN ({values}) AND rest_until > {now}";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::outbox) enum Change {
+pub(crate) enum Change {
     Retry,
     Requeue,
     Settle(Settlement),
@@ -77,8 +69,8 @@ pub(in crate::outbox) enum Change {
 }
 
 impl Change {
-    /// Refuses a filter that shows a misunderstanding.
-    pub(in crate::outbox) fn check(self, filter: &Filter) -> Result<(), Error> {
+    /// Refuses a filter that is not valid, or that asks to purge messages that are not finished.
+    pub(crate) fn check(self, filter: &Filter) -> Result<(), Error> {
         if let (Self::Purge, Some(status)) = (self, filter.status) {
             let rule = "must be `Success` or `Failed`; `settle` cancels a waiting message";
             require(status.is_final(), "status", status, rule).map_err(Error::config)?;
@@ -87,7 +79,7 @@ impl Change {
     }
 
     /// The error for a message that it does not apply to.
-    pub(in crate::outbox) fn refusal(self, record: &Record) -> Error {
+    pub(crate) fn refusal(self, record: &Record) -> Error {
         let can_be_requeued =
             record.status() == Status::Failed && record.failure() != Some(Failure::Abandoned);
         let rule = match self {
@@ -110,7 +102,11 @@ impl Change {
         Error::new(ErrorKind::WrongStatus, message)
     }
 
-    /// The messages that it can be made to.
+    pub(crate) fn deletes(self) -> bool {
+        matches!(self, Self::Purge | Self::Retention)
+    }
+
+    /// The condition on the messages that it applies to.
     fn applies(self) -> &'static str {
         match self {
             Self::Retry => {
@@ -144,114 +140,80 @@ impl Change {
 }
 
 /// A range of ids, with both ends.
-pub(in crate::outbox) type Ids = std::ops::RangeInclusive<i64>;
+pub(crate) type Ids = std::ops::RangeInclusive<i64>;
 
-impl Outbox {
-    /// Changes the messages that exist now, and gives their number.
-    pub(in crate::outbox) async fn change_all(
-        &self,
-        change: Change,
-        filter: &Filter,
-    ) -> Result<u64, Error> {
-        let mut reader = &*self.pools.reader;
-        schema::check(&mut reader).await?;
-        change.check(filter)?;
-        let newest = scan::newest(&mut reader).await?;
-        self.change_within(change, filter, 1..=newest.into(), |_| {}).await
-    }
+/// Counts the messages among `ids` that a change would apply to. Also returns the last of their
+/// ids.
+pub(crate) async fn count(
+    mut pool: &dyn Pool,
+    change: Change,
+    filter: &Filter,
+    ids: &Ids,
+) -> Result<(u64, i64), Error> {
+    let count = Statement::new(COUNT).with("applies", change.applies());
+    let row = one_row(&mut pool, count.bind(*ids.start()).bind(*ids.end()).filter(filter)?).await?;
+    Ok((row.get("count")?, row.get("last")?))
+}
 
-    /// How many of `ids` a change would be made to, and the last of them.
-    #[cfg(feature = "cli")]
-    pub(in crate::outbox) async fn preview(
-        &self,
-        change: Change,
-        filter: &Filter,
-        ids: Ids,
-    ) -> Result<(u64, i64), Error> {
-        let count = Statement::new(COUNT).with("applies", change.applies());
-        let rows = self.read(filter.apply(count.bind(*ids.start()).bind(*ids.end()))?).await?;
-        rows.first().map_or(Ok((0, 0)), |row| Ok((row.get("count")?, row.get("last")?)))
-    }
-
-    /// Tells `on_batch` the size of each batch once it is committed.
-    pub(in crate::outbox) async fn change_within(
-        &self,
-        change: Change,
-        filter: &Filter,
-        ids: Ids,
-        mut on_batch: impl FnMut(u64),
-    ) -> Result<u64, Error> {
-        let mut changed = 0;
-        let mut done = ids.start().saturating_sub(1);
-        while let Some(first) = self.next_id(done).await?.filter(|id| ids.contains(id)) {
-            done = first.saturating_add(WINDOW).min(*ids.end());
-            let find = Statement::new(FIND).with("applies", change.applies());
-            let rows = self.read(filter.apply(find.bind(first).bind(done).bind(BATCH))?).await?;
-            let batch =
-                rows.iter().map(|row| row.get("id")).collect::<Result<Vec<MessageId>, _>>()?;
-            let Some(&last) = batch.last() else { continue };
-            let started = Instant::now();
-            let count = self.change(change, filter, &batch).await?;
-            changed += count;
-            on_batch(count);
-            if batch.len() == BATCH as usize {
-                done = last.into();
-                // Other processes poll for SQLite's lock, so it must be free for much of the time.
-                sleep(started.elapsed() / 2).await;
-            }
+/// Finds the next batch of messages among `ids`. The search starts after the id `searched`, and
+/// moves that forward. The batch is empty when there are no more.
+pub(crate) async fn next_batch(
+    mut pool: &dyn Pool,
+    change: Change,
+    filter: &Filter,
+    ids: &Ids,
+    searched: &mut i64,
+) -> Result<Vec<MessageId>, Error> {
+    loop {
+        let next = one_row(&mut pool, Statement::new(NEXT_ID).bind(*searched)).await?;
+        let Some(first) = next.optional::<i64>("id")?.filter(|id| ids.contains(id)) else {
+            return Ok(Vec::new());
+        };
+        *searched = first.saturating_add(WINDOW).min(*ids.end());
+        let find = Statement::new(FIND).with("applies", change.applies());
+        let find = find.bind(first).bind(*searched).bind(BATCH as i64).filter(filter)?;
+        let rows = pool.run(find).await?;
+        let batch = rows.iter().map(|row| row.get("id")).collect::<Result<Vec<MessageId>, _>>()?;
+        if batch.len() == BATCH {
+            *searched = batch[BATCH - 1].into();
         }
-        if let Some(erase) = self.pools.writer.dialect().erase_log
-            && changed > 0
-            && matches!(change, Change::Purge | Change::Retention)
-        {
-            self.pools.writer.run(Statement::new(erase)).await?;
+        if !batch.is_empty() {
+            return Ok(batch);
         }
-        Ok(changed)
     }
+}
 
-    async fn next_id(&self, after: i64) -> Result<Option<i64>, Error> {
-        let rows = self.read(Statement::new(NEXT_ID).bind(after)).await?;
-        rows.first().map_or(Ok(None), |row| row.optional("id"))
+/// Changes those of `ids` that the change applies to, in one transaction. Returns their number.
+pub(crate) async fn commit(
+    pool: &dyn Pool,
+    change: Change,
+    filter: &Filter,
+    ids: &[MessageId],
+) -> Result<u64, Error> {
+    let chosen = || ids.iter().map(|&id| [id.into()]);
+    let mut tx = pool.begin().await?;
+    schema::check(&mut *tx).await?;
+    let mut keys = Vec::new();
+    if matches!(change, Change::Requeue | Change::Settle(_)) {
+        for row in tx.fetch(Statement::new(ORDERING_KEYS).values(chosen()).in_bulk()).await? {
+            keys.push(OrderingKey(row.get("line")?));
+        }
+        ordering::request_wake_ups(&mut *tx, keys.clone()).await?;
     }
+    let write = change.action(Statement::new(ON_CHOSEN)).with("applies", change.applies());
+    let rows = tx.fetch(write.values(chosen()).in_bulk().filter(filter)?).await?;
+    ordering::advance(&mut *tx, &keys).await?;
+    if change == Change::Retry {
+        end_gaps(&mut *tx, &rows).await?;
+    }
+    tx.commit().await?;
+    Ok(rows.len() as u64)
+}
 
-    /// Changes those of `ids` that the change applies to, in one transaction.
-    pub(super) async fn change(
-        &self,
-        change: Change,
-        filter: &Filter,
-        ids: &[MessageId],
-    ) -> Result<u64, Error> {
-        let count = retry_conflicts(|| self.commit_change(change, filter, ids)).await?;
-        if count > 0 && !matches!(change, Change::Purge | Change::Retention) {
-            self.notify_workers([Hint::Poll]).await;
-        }
-        Ok(count)
-    }
-
-    async fn commit_change(
-        &self,
-        change: Change,
-        filter: &Filter,
-        ids: &[MessageId],
-    ) -> Result<u64, Error> {
-        let chosen = || ids.iter().map(|&id| [id.into()]);
-        let mut tx = schema::begin(&*self.pools.writer).await?;
-        let mut keys = Vec::new();
-        if matches!(change, Change::Requeue | Change::Settle(_)) {
-            for row in tx.fetch(Statement::new(ORDERING_KEYS).values(chosen()).in_bulk()).await? {
-                keys.push(OrderingKey(row.get("line")?));
-            }
-            ordering::request_wake_ups(&mut *tx, keys.clone()).await?;
-        }
-        let write = change.action(Statement::new(ON_CHOSEN)).with("applies", change.applies());
-        let rows = tx.fetch(filter.apply(write.values(chosen()).in_bulk())?).await?;
-        ordering::advance(&mut *tx, &keys).await?;
-        if change == Change::Retry {
-            end_gaps(&mut *tx, &rows).await?;
-        }
-        tx.commit().await?;
-        Ok(rows.len() as u64)
-    }
+/// Erases the old copies of deleted messages, if the database can do that.
+pub(crate) async fn erase_deleted(pool: &dyn Pool) -> Result<(), Error> {
+    let Some(erase) = pool.dialect().erase_log else { return Ok(()) };
+    pool.run(Statement::new(erase)).await.map(drop)
 }
 
 async fn end_gaps(tx: &mut dyn Session, messages: &[Row]) -> Result<(), Error> {

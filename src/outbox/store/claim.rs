@@ -9,22 +9,19 @@ use bytes::Bytes;
 use reqwest::{Request, StatusCode};
 use tokio::time::Instant;
 
+use super::columns::{Damaged, parse};
+use super::db::{Row, Session, Statement};
 use super::health;
-use super::lease::Lease;
+use super::lease::{Lease, MessageLease};
 use super::ordering::OrderingKey;
-use crate::Repeat;
+use crate::idempotency::Repeat;
 use crate::outbox::error::Error;
-use crate::outbox::model::destination::Backlog;
-use crate::outbox::model::message::Labels;
-use crate::outbox::model::record::{MessageId, Record};
-use crate::outbox::model::request::{Damaged, StoredRequest, parse};
-use crate::outbox::model::try_log::TryLog;
-use crate::outbox::store::db::{Row, Session, Statement};
+use crate::outbox::model::{Backlog, Labels, MessageId, StoredRequest, TryLog};
 
 const COLUMNS: &str = "
     id, due_at, queue, lane, partition_name, line, tries, may_have_acted, response_status, try_log,
     repeat, key_lifetime, first_try_at, expires_at, entity, service, operation, endpoint, is_webhook,
-    (SELECT max(version) FROM resilience_outbox_format) AS format, {now} AS now, {request}";
+    {now} AS now, {request}";
 
 const DUE: &str = "
     WITH asked (w_queue, w_origin, w_partition, w_due_at, w_id) AS ({values}),
@@ -44,24 +41,24 @@ const BY_ID: &str = "
 
 /// A place in the order of a backlog's due messages.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::outbox) struct Position {
+pub(crate) struct Position {
     due_at: i64,
     id: i64,
 }
 
 impl Position {
-    pub(in crate::outbox) const START: Self = Self { due_at: i64::MIN, id: i64::MIN };
+    pub(crate) const START: Self = Self { due_at: i64::MIN, id: i64::MIN };
 }
 
 #[derive(Clone, Copy)]
-pub(in crate::outbox) enum Among {
+pub(crate) enum Among {
     /// The backlogs that have no [`Restriction`](super::health::Restriction).
     Healthy,
     All,
 }
 
 /// Chooses from each backlog the first `limit` due messages after its position.
-pub(in crate::outbox) async fn due(
+pub(crate) async fn due(
     tx: &mut dyn Session,
     lease: Lease,
     backlogs: &[(&Backlog, Position)],
@@ -82,7 +79,7 @@ pub(in crate::outbox) async fn due(
 }
 
 /// Chooses one message, if it is due.
-pub(in crate::outbox) async fn by_id(
+pub(crate) async fn by_id(
     tx: &mut dyn Session,
     lease: Lease,
     id: MessageId,
@@ -97,60 +94,57 @@ async fn read(tx: &mut dyn Session, lease: Lease, select: Statement) -> Result<V
 }
 
 /// A message that this worker has claimed.
-pub(in crate::outbox) struct Claim {
-    pub(in crate::outbox) claimed: ClaimedRow,
-    pub(in crate::outbox) position: Position,
-    pub(in crate::outbox) may_have_acted: bool,
-    pub(in crate::outbox) last_status: Option<StatusCode>,
-    pub(in crate::outbox) log: TryLog,
-    pub(in crate::outbox) has_key: bool,
+pub(crate) struct Claim {
+    pub(crate) claimed: ClaimedRow,
+    pub(crate) position: Position,
+    pub(crate) may_have_acted: bool,
+    pub(crate) last_status: Option<StatusCode>,
+    pub(crate) log: TryLog,
+    pub(crate) has_key: bool,
     /// What was left of a key's lifetime at [`ClaimedRow::taken_at`].
-    pub(in crate::outbox) key_left: Duration,
-    /// What was left until its expiry then.
-    pub(in crate::outbox) time_left: Option<Duration>,
-    pub(in crate::outbox) contents: Result<(Request, Repeat), Damaged>,
+    pub(crate) key_left: Duration,
+    /// The time from then until it expires.
+    pub(crate) time_left: Option<Duration>,
+    pub(crate) contents: Result<(Request, Repeat), Damaged>,
 }
 
 /// Identifies a claimed message and the lease on it.
-pub(in crate::outbox) struct ClaimedRow {
-    pub(in crate::outbox) id: MessageId,
-    pub(in crate::outbox) backlog: Backlog,
-    pub(in crate::outbox) labels: Labels,
-    pub(super) ordering_key: Option<OrderingKey>,
+pub(crate) struct ClaimedRow {
+    pub(crate) id: MessageId,
+    pub(crate) backlog: Backlog,
+    pub(crate) labels: Labels,
+    pub(crate) ordering_key: Option<OrderingKey>,
     /// The endpoint that an earlier try has tied it to. If there is none, and a try may have acted,
     /// that try went to the request's own URL.
-    pub(in crate::outbox) endpoint: Option<String>,
-    /// The first release, which knows no endpoints, can no longer claim it.
-    pub(in crate::outbox) is_upgraded: bool,
-    pub(in crate::outbox) is_webhook: bool,
+    pub(crate) endpoint: Option<String>,
+    pub(crate) is_webhook: bool,
     /// An earlier try may have acted, so the lifetime of its key has begun.
-    pub(super) has_first_try: bool,
-    /// Those before this one.
-    pub(in crate::outbox) tries: u32,
-    pub(in crate::outbox) lease: Lease,
+    pub(crate) has_first_try: bool,
+    /// The number of earlier tries.
+    pub(crate) tries: u32,
+    pub(crate) lease: Lease,
     /// Measured before the claim, so the worker's view of the lease never outlasts the database's.
-    pub(in crate::outbox) taken_at: Instant,
+    pub(crate) taken_at: Instant,
     /// The same moment, by the database's clock.
-    pub(in crate::outbox) taken_on: SystemTime,
+    pub(crate) taken_on: SystemTime,
+}
+
+impl ClaimedRow {
+    pub(crate) fn message_lease(&self) -> MessageLease {
+        MessageLease { message: self.id, lease_id: self.lease.id }
+    }
 }
 
 impl Claim {
     fn read(row: &Row, lease: Lease, taken_at: Instant) -> Result<Self, Error> {
-        let labels = Labels {
-            entity: row.optional("entity")?,
-            service: row.optional("service")?,
-            operation: row.optional("operation")?,
-            partition: row.optional("partition_name")?,
-        };
         let now: SystemTime = row.get("now")?;
         let first_try_at = row.optional("first_try_at")?;
         let claimed = ClaimedRow {
             id: row.get("id")?,
             backlog: Backlog::read(row)?,
-            labels,
+            labels: Labels::read(row)?,
             ordering_key: row.optional("line")?.map(OrderingKey),
             endpoint: row.optional("endpoint")?,
-            is_upgraded: row.get::<u32>("format")? > 1,
             is_webhook: row.optional("is_webhook")?.unwrap_or(false),
             has_first_try: first_try_at.is_some(),
             tries: row.get("tries")?,
@@ -164,7 +158,7 @@ impl Claim {
             position: Position { due_at: row.get("due_at")?, id: claimed.id.into() },
             claimed,
             may_have_acted: row.get("may_have_acted")?,
-            last_status: Record::status_in(row)?,
+            last_status: row.optional("response_status")?,
             log: row.optional("try_log")?.unwrap_or_default(),
             has_key: row.optional::<Bytes>("idempotency_key")?.is_some(),
             key_left: row.get::<Duration>("key_lifetime")?.saturating_sub(key_age),

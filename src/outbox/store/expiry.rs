@@ -1,8 +1,8 @@
 //! Failing the messages that are still waiting at their expiry, even behind a rest or a pause.
 
+use super::db::{Session, Statement};
 use crate::outbox::error::Error;
-use crate::outbox::model::record::Record;
-use crate::outbox::store::db::{Session, Statement};
+use crate::outbox::model::Record;
 
 /// A worker that has only reserved the message loses its lease, and so cannot send it.
 const EXPIRE: &str = "
@@ -18,8 +18,8 @@ const EXPIRE: &str = "
     WHERE {is_chosen}
     RETURNING {columns}";
 
-/// Fails up to `limit` messages of `queue`, and gives their records.
-pub(in crate::outbox) async fn expire(
+/// Fails up to `limit` messages of `queue`, and returns their records.
+pub(crate) async fn expire(
     tx: &mut dyn Session,
     queue: &str,
     limit: usize,

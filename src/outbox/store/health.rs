@@ -1,28 +1,28 @@
 //! Storing the [`DestinationHealth`] of destinations. One that is healthy has no row.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use super::db::{Arg, Row, Session, Statement};
 use crate::outbox::error::Error;
-use crate::outbox::model::destination::{Backlog, Destination};
-use crate::outbox::model::health::{DestinationHealth, Observation, Reason, Rest, Streak};
-use crate::outbox::model::record::MessageId;
-use crate::outbox::store::db::{Arg, Row, Session, Statement};
+use crate::outbox::model::{
+    Backlog, Destination, DestinationHealth, MessageId, Observation, Reason, Rest, Streak,
+};
 
 /// A destination that nothing has been sent to for this long is forgotten.
 const MEMORY: Duration = Duration::from_secs(24 * 60 * 60);
 
-pub(super) const COLUMNS: &str =
+pub(crate) const COLUMNS: &str =
     "failures, since, last_message, repeats, reason, rest_until, gap, probe, ramp, {now} AS now";
 
 /// True if a pause covers the backlog `w`. An empty value in a pause stands for any.
-pub(super) const IS_PAUSED: &str = "EXISTS (
+pub(crate) const IS_PAUSED: &str = "EXISTS (
     SELECT 1 FROM resilience_outbox_pauses AS p
     WHERE p.queue IN ('', w_queue) AND p.lane IN (substr(w_origin, 1, 0), w_origin)
         AND p.partition_name IN ('', w_partition))";
 
 /// True if the backlog `w` has no [`Restriction`].
-pub(super) const IS_HEALTHY: &str = "NOT {is_paused} AND NOT EXISTS (
+pub(crate) const IS_HEALTHY: &str = "NOT {is_paused} AND NOT EXISTS (
     SELECT 1 FROM resilience_outbox_destinations WHERE lane = w_origin AND partition_name = w_partition)";
 
 const READ: &str = "
@@ -55,80 +55,85 @@ const FORGET: &str = "
     DELETE FROM resilience_outbox_destinations
     WHERE updated_at < {now} - $1 AND coalesce(rest_until, 0) < {now} - $1";
 
-/// What may be sent from a backlog that is not simply healthy.
+/// Limits what may be sent from a backlog that is paused, or whose destination is not healthy.
 #[derive(Clone, Copy)]
-pub(in crate::outbox) struct Restriction {
-    pub(in crate::outbox) health: DestinationHealth,
-    pub(in crate::outbox) is_paused: bool,
+pub(crate) struct Restriction {
+    pub(crate) health: DestinationHealth,
+    pub(crate) is_paused: bool,
     /// Its destination rests, the gap is over, and no probe is under way.
-    pub(in crate::outbox) needs_probe: bool,
+    pub(crate) needs_probe: bool,
 }
 
 impl Restriction {
     /// Whether nothing but a probe may be sent.
-    pub(in crate::outbox) fn is_closed(&self) -> bool {
+    pub(crate) fn is_closed(&self) -> bool {
         self.is_paused || self.health.rest.is_some()
     }
 
     /// Whether a message that has been claimed must not be sent after all.
-    pub(in crate::outbox) fn forbids(&self, message: MessageId) -> bool {
+    pub(crate) fn forbids(&self, message: MessageId) -> bool {
         self.is_paused || self.health.rest.is_some_and(|rest| rest.probe != Some(message))
     }
 }
 
-pub(in crate::outbox) async fn restrictions(
+/// Returns the restrictions of those `backlogs` that have one.
+pub(crate) async fn restrictions(
     tx: &mut dyn Session,
     backlogs: &[&Backlog],
 ) -> Result<HashMap<Backlog, Restriction>, Error> {
     let select = Statement::new(READ).with("columns", COLUMNS).with("is_paused", IS_PAUSED);
-    let rows = tx.fetch(select.values(backlogs.iter().map(|it| it.args()))).await?;
+    let rows = tx.fetch(select.values(backlogs.iter().map(|backlog| backlog.args()))).await?;
     let restrictions = rows.iter().map(|row| {
         let (health, now) = (read(row)?, row.get::<SystemTime>("now")?);
         let (is_paused, is_probed): (bool, bool) = (row.get("is_paused")?, row.get("is_probed")?);
-        let needs_probe = !is_paused && !is_probed && health.rest.is_some_and(|it| it.until <= now);
+        let needs_probe =
+            !is_paused && !is_probed && health.rest.is_some_and(|rest| rest.until <= now);
         Ok((Backlog::read(row)?, Restriction { health, is_paused, needs_probe }))
     });
     restrictions.collect()
 }
 
 /// A destination has begun to rest for this reason, or has stopped.
-pub(in crate::outbox) type RestChange = (Destination, Option<Reason>);
+pub(crate) type RestChange = (Destination, Option<Reason>);
 
-pub(super) async fn observe(
+/// Updates the health of the destinations with what their tries have shown.
+pub(crate) async fn observe(
     tx: &mut dyn Session,
     seen: &[(&Destination, Observation)],
     first_gap: Duration,
 ) -> Result<Vec<RestChange>, Error> {
     // Every worker locks them in the same order.
-    let destinations = BTreeSet::from_iter(seen.iter().map(|it| it.0));
+    let destinations = BTreeSet::from_iter(seen.iter().map(|&(destination, _)| destination));
     let lock = Statement::new(LOCK).with("columns", COLUMNS);
-    let (mut updated, mut changes) = (BTreeMap::new(), Vec::new());
-    for row in tx.fetch(lock.values(destinations.into_iter().map(Destination::args))).await? {
-        let destination = Destination::read(&row)?;
-        let before = read(&row)?;
-        let now = row.get("now")?;
+    let (mut healthy, mut unhealthy, mut changes) = (Vec::new(), Vec::new(), Vec::new());
+    for locked in tx.fetch(lock.values(destinations.into_iter().map(Destination::args))).await? {
+        let destination = Destination::read(&locked)?;
+        let before = read(&locked)?;
+        let now = locked.get("now")?;
         let mut health = before;
-        for (_, observation) in seen.iter().filter(|it| *it.0 == destination) {
+        for (_, observation) in seen.iter().filter(|(observed, _)| **observed == destination) {
             health.observe(*observation, first_gap, now);
         }
-        if health.rest.is_some() != before.rest.is_some() {
-            changes.push((destination.clone(), health.rest.map(|rest| rest.reason)));
+        if health == DestinationHealth::default() {
+            healthy.push(destination.args());
+        } else {
+            unhealthy.push(row(&destination, &health));
         }
-        updated.insert(destination, health);
+        if health.rest.is_some() != before.rest.is_some() {
+            changes.push((destination, health.rest.map(|rest| rest.reason)));
+        }
     }
-    let (healthy, unhealthy): (Vec<_>, Vec<_>) =
-        updated.iter().partition(|it| *it.1 == DestinationHealth::default());
-    tx.fetch(Statement::new(DELETE).values(healthy.iter().map(|it| it.0.args()))).await?;
-    tx.fetch(Statement::new(WRITE).values(unhealthy.iter().map(|it| row(it.0, it.1)))).await?;
+    tx.fetch(Statement::new(DELETE).values(healthy)).await?;
+    tx.fetch(Statement::new(WRITE).values(unhealthy)).await?;
     Ok(changes)
 }
 
 /// Deletes the rows of destinations that get no more messages.
-pub(in crate::outbox) async fn forget_idle(session: &mut dyn Session) -> Result<(), Error> {
+pub(crate) async fn forget_idle(session: &mut dyn Session) -> Result<(), Error> {
     session.fetch(Statement::new(FORGET).bind(MEMORY)).await.map(drop)
 }
 
-pub(super) fn read(row: &Row) -> Result<DestinationHealth, Error> {
+pub(crate) fn read(row: &Row) -> Result<DestinationHealth, Error> {
     let streak = Streak {
         failures: row.optional("failures")?.unwrap_or(0),
         since: row.optional("since")?.unwrap_or(UNIX_EPOCH),
@@ -136,7 +141,7 @@ pub(super) fn read(row: &Row) -> Result<DestinationHealth, Error> {
         repeats: row.optional("repeats")?.unwrap_or(0),
     };
     let name = row.optional::<String>("reason")?;
-    let reason = Reason::ALL.into_iter().find(|it| Some(it.as_str()) == name.as_deref());
+    let reason = Reason::ALL.into_iter().find(|reason| Some(reason.as_str()) == name.as_deref());
     let gap = row.optional("gap")?.unwrap_or_default();
     let probe = row.optional("probe")?;
     let rest =
@@ -156,14 +161,14 @@ fn row(
     [
         origin,
         partition,
-        streak.map_or(0, |it| it.failures).into(),
-        streak.map(|it| it.since).into(),
-        streak.map(|it| it.last_message).into(),
-        streak.map(|it| it.repeats).into(),
-        rest.map(|it| it.reason.as_str()).into(),
-        rest.map(|it| it.until).into(),
-        rest.map(|it| it.gap).into(),
-        rest.and_then(|it| it.probe).into(),
+        streak.map_or(0, |streak| streak.failures).into(),
+        streak.map(|streak| streak.since).into(),
+        streak.map(|streak| streak.last_message).into(),
+        streak.map(|streak| streak.repeats).into(),
+        rest.map(|rest| rest.reason.as_str()).into(),
+        rest.map(|rest| rest.until).into(),
+        rest.map(|rest| rest.gap).into(),
+        rest.and_then(|rest| rest.probe).into(),
         (*ramp).into(),
     ]
 }

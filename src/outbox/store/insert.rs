@@ -4,17 +4,15 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 
+use super::db::{Arg, Session, Statement, one_row};
 use super::ordering::{self, OrderingKey};
-use super::schema::{self, Identity};
+use super::schema::Identity;
 use crate::outbox::error::{Error, ErrorKind};
-use crate::outbox::model::message::{Accepted, Enqueued};
-use crate::outbox::model::record::MessageId;
-use crate::outbox::model::status::Failure;
-use crate::outbox::store::db::{Arg, Session, Statement, one_row};
+use crate::outbox::model::{Accepted, Enqueued, Failure, MessageId};
 use crate::util::origin;
 
-/// The statement checks the format itself, so that an enqueue needs no transaction. In the user's
-/// transaction on SQLite, a check before it would also make the write fail if another came between.
+/// The statement itself checks that it has reached the right outbox. In the user's transaction on
+/// SQLite, a read before it would make the write fail if another write came between them.
 const INSERT: &str = "
     WITH r (delay, due_in, expires_in, queue, lane, line, entity, service, operation, partition_name,
             dedupe_key, key_lifetime, repeat, method, url, headers, idempotency_key, body, timeout,
@@ -33,45 +31,43 @@ const INSERT: &str = "
         is_webhook
     FROM r
     WHERE url IS NOT NULL AND {is_right_outbox}
-        AND coalesce((SELECT max(version) FROM resilience_outbox_format), 1) BETWEEN $1 AND $2
     {on_conflict}
     RETURNING id, dedupe_key";
 
 const SKIP_DUPLICATES: &str = "ON CONFLICT (dedupe_key) WHERE dedupe_key IS NOT NULL DO NOTHING";
 
 const IS_RIGHT_OUTBOX: &str = "
-    (coalesce((SELECT min(id) FROM resilience_outbox_identity), 0) = $3 AND {location} = $4)";
+    (coalesce((SELECT min(id) FROM resilience_outbox_identity), 0) = $1 AND {location} = $2)";
 
 const FIND_DUPLICATES: &str =
     "SELECT id, dedupe_key, failure FROM resilience_outbox WHERE dedupe_key IN ({values})";
 
-const TAKE_BACK: &str = "DELETE FROM resilience_outbox WHERE id IN ({values})";
+const DELETE: &str = "DELETE FROM resilience_outbox WHERE id IN ({values})";
 
 /// Stores `messages` in their order. For several, or an ordered one, `session` must be a
 /// transaction. If it is the user's, `expected` is the outbox that it must reach.
-pub(in crate::outbox) async fn insert(
+pub(crate) async fn insert(
     session: &mut dyn Session,
     messages: &[Accepted],
     expected: Option<&Identity>,
 ) -> Result<Vec<Enqueued>, Error> {
     ordering::request_wake_ups(session, messages.iter().filter_map(OrderingKey::of)).await?;
-    let feature = messages.iter().find_map(Accepted::feature_of_format_2);
     let mut stored = vec![None; messages.len()];
     // The second pass is for a duplicate that is purged between the two statements.
     for _ in 0..2 {
         let mut missing =
-            Vec::from_iter(messages.iter().zip(&mut stored).filter(|it| it.1.is_none()));
-        let insert = statement(INSERT, feature, expected);
-        insert_new(session, insert, &mut missing).await?;
-        missing.retain(|it| it.1.is_none());
+            Vec::from_iter(messages.iter().zip(&mut stored).filter(|(_, result)| result.is_none()));
+        insert_new(session, statement(INSERT, expected), &mut missing).await?;
+        missing.retain(|(_, result)| result.is_none());
         if !missing.is_empty() {
-            check_outbox(session, feature, expected).await?;
+            if expected.is_some() {
+                check_outbox(session, expected).await?;
+            }
             if let Some(error) = find_duplicates(session, &mut missing).await? {
-                // The user may go on with their transaction.
-                let new = stored.iter().flatten().filter(|it| !it.is_duplicate);
-                session
-                    .fetch(Statement::new(TAKE_BACK).values(new.map(|it| [it.id.into()])))
-                    .await?;
+                // The user may still commit their transaction, so delete the rest of the batch.
+                let new = stored.iter().flatten().filter(|enqueued| !enqueued.is_duplicate);
+                let ids = new.map(|enqueued| [enqueued.id.into()]);
+                session.fetch(Statement::new(DELETE).values(ids)).await?;
                 return Err(error);
             }
         }
@@ -90,9 +86,10 @@ async fn insert_new(
     insert: Statement,
     pending: &mut [Pending<'_>],
 ) -> Result<(), Error> {
-    let has_keys = pending.iter().any(|it| it.0.options.dedupe_key.is_some());
+    let has_keys = pending.iter().any(|(message, _)| message.options.dedupe_key.is_some());
     let insert = insert.with("on_conflict", if has_keys { SKIP_DUPLICATES } else { "" });
-    let rows = session.fetch(insert.values(pending.iter().map(|it| row(it.0))).in_bulk()).await?;
+    let insert = insert.values(pending.iter().map(|(message, _)| row(message)));
+    let rows = session.fetch(insert.in_bulk()).await?;
     let rows = rows.iter().map(|row| Ok((row.get("id")?, row.optional("dedupe_key")?)));
     let mut rows = rows.collect::<Result<Vec<(MessageId, Option<String>)>, Error>>()?;
     // Ids increase in the order of the messages, and only duplicates are left out.
@@ -105,12 +102,13 @@ async fn insert_new(
     Ok(())
 }
 
-/// Gives the refusal, if one of the keys belongs to a message that has failed.
+/// Finds the messages that already have these dedupe keys. Returns the error for the caller if one
+/// of them has failed.
 async fn find_duplicates(
     session: &mut dyn Session,
     pending: &mut [Pending<'_>],
 ) -> Result<Option<Error>, Error> {
-    let keys = pending.iter().map(|it| [it.0.stored_dedupe_key().into()]);
+    let keys = pending.iter().map(|(message, _)| [message.stored_dedupe_key().into()]);
     let rows = session.fetch(Statement::new(FIND_DUPLICATES).values(keys)).await?;
     for row in &rows {
         if let Some(failure) = row.optional::<Failure>("failure")? {
@@ -131,26 +129,21 @@ async fn find_duplicates(
     Ok(None)
 }
 
-/// Gives the error, if one of the statement's own checks is why it stored nothing.
-async fn check_outbox(
-    session: &mut dyn Session,
-    feature: Option<&str>,
-    expected: Option<&Identity>,
-) -> Result<(), Error> {
-    let select = statement("SELECT $1 + $2, {is_right_outbox} AS is_right", feature, expected);
-    if !one_row(session, select).await?.get::<bool>("is_right")? {
-        return Err(Error::new(
-            ErrorKind::Config,
-            "the transaction reaches another outbox than the one that it was given to; \
-             check its database and its `search_path`",
-        ));
+/// Fails if the insert stored nothing because it reached another outbox.
+async fn check_outbox(session: &mut dyn Session, expected: Option<&Identity>) -> Result<(), Error> {
+    let select = statement("SELECT {is_right_outbox} AS is_right", expected);
+    if one_row(session, select).await?.get("is_right")? {
+        return Ok(());
     }
-    schema::check_for(session, feature).await
+    Err(Error::new(
+        ErrorKind::Config,
+        "the transaction reaches another outbox than the one that it was given to; \
+         check its database and its `search_path`",
+    ))
 }
 
-fn statement(sql: &'static str, feature: Option<&str>, expected: Option<&Identity>) -> Statement {
-    let oldest_format = if feature.is_some() { schema::FORMAT } else { 1 };
-    let statement = Statement::new(sql).bind(oldest_format).bind(schema::FORMAT);
+fn statement(sql: &'static str, expected: Option<&Identity>) -> Statement {
+    let statement = Statement::new(sql);
     match expected {
         Some(Identity { id, location }) => {
             statement.with("is_right_outbox", IS_RIGHT_OUTBOX).bind(*id).bind(location.as_str())

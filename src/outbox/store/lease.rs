@@ -3,7 +3,7 @@
 //! A lease has two stages. A *reserved* message keeps its status, and other workers only step over
 //! it. If its worker dies, it is simply claimed again. A *marked* message is `processing`: its
 //! request may have left. The mark is committed after the client has admitted the request, and
-//! before the request is sent. So `processing` means what it means to the first release.
+//! before the request is sent.
 //!
 //! Only the database's clock decides when a lease has expired. Every later write by the worker
 //! checks the lease id, so a worker that has lost its lease sends nothing.
@@ -11,18 +11,17 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::claim::ClaimedRow;
+use super::db::{Arg, Row, Session, Statement};
 use crate::outbox::error::Error;
-use crate::outbox::model::record::MessageId;
-use crate::outbox::store::db::{Session, Statement};
+use crate::outbox::model::MessageId;
 
 /// The status of a message that goes back to waiting, as it was before its claim.
-pub(super) const WAITING_STATUS: &str = "
+pub(crate) const WAITING_STATUS: &str = "
     CASE WHEN status IN ('new', 'retry') THEN status WHEN tries = 0 THEN 'new' ELSE 'retry' END";
 
-/// True if the lease `token` is gone, but nobody has sent or settled the message since. The first
-/// release does not write `sent_under`, so its resends show only in the count of tries.
-pub(super) const IS_STILL_OPEN: &str = "(
+/// True if the lease `token` is gone, but nobody has sent or settled the message since.
+/// `sent_under` shows a later mark, and the count of tries shows any other try.
+pub(crate) const IS_STILL_OPEN: &str = "(
     sent_under = token AND status NOT IN ('processing', 'success')
     AND failure IS DISTINCT FROM 'abandoned'
     AND tries <= new_tries + CASE last_error WHEN 'lease_lost' THEN 1 ELSE 0 END)";
@@ -70,80 +69,82 @@ const EXPIRE: &str = "
     WHERE {is_chosen}";
 
 #[derive(Clone, Copy)]
-pub(in crate::outbox) struct Lease {
+pub(crate) struct Lease {
     /// The worker chooses it, so that it can undo a claim whose commit was never confirmed.
-    pub(super) id: i64,
-    pub(in crate::outbox) length: Duration,
+    pub(crate) id: i64,
+    pub(crate) length: Duration,
 }
 
 impl Lease {
-    pub(in crate::outbox) fn new(length: Duration) -> Self {
+    pub(crate) fn new(length: Duration) -> Self {
         Self { id: rand::random(), length }
     }
 }
 
 /// One lease on one message.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(in crate::outbox) struct MessageLease {
-    pub(in crate::outbox) message: MessageId,
-    pub(super) lease: i64,
+pub(crate) struct MessageLease {
+    pub(crate) message: MessageId,
+    pub(crate) lease_id: i64,
 }
 
-impl ClaimedRow {
-    pub(in crate::outbox) fn message_lease(&self) -> MessageLease {
-        MessageLease { message: self.id, lease: self.lease.id }
+impl MessageLease {
+    pub(crate) fn read(row: &Row) -> Result<Self, Error> {
+        Ok(Self { message: row.get("id")?, lease_id: row.get("lease")? })
     }
 }
 
-/// The stage that a lease should have.
-pub(in crate::outbox) struct Stage {
-    pub(in crate::outbox) message_lease: MessageLease,
+/// Reserves a message, marks it, or takes its mark back.
+pub(crate) struct LeaseUpdate {
+    pub(crate) message_lease: MessageLease,
     /// This transaction has claimed the message, and the lease is not yet written.
-    pub(in crate::outbox) is_first: bool,
-    pub(in crate::outbox) is_marked: bool,
-    /// Where the request is about to go. Without a mark, the endpoint that it is tied to.
-    pub(in crate::outbox) endpoint: Option<String>,
+    pub(crate) is_first: bool,
+    pub(crate) is_marked: bool,
+    /// The endpoint that the request is about to go to. Without a mark, it is the endpoint that an
+    /// earlier try has tied the message to.
+    pub(crate) endpoint: Option<String>,
     /// The idempotency key that the client has given to a message without one.
-    pub(in crate::outbox) key: Option<String>,
+    pub(crate) key: Option<String>,
 }
 
-/// Gives the leases that are held, and now have their stage.
-pub(in crate::outbox) async fn write(
+impl LeaseUpdate {
+    fn row(self) -> [Arg; 6] {
+        [
+            self.message_lease.message.into(),
+            self.message_lease.lease_id.into(),
+            self.is_first.into(),
+            self.is_marked.into(),
+            self.endpoint.into(),
+            self.key.into(),
+        ]
+    }
+}
+
+/// Writes the updates. Returns the leases that were still held, and so were updated.
+pub(crate) async fn write(
     tx: &mut dyn Session,
-    stages: impl IntoIterator<Item = Stage>,
+    updates: Vec<LeaseUpdate>,
     length: Duration,
 ) -> Result<HashSet<MessageLease>, Error> {
-    let rows =
-        stages.into_iter().map(|Stage { message_lease, is_first, is_marked, endpoint, key }| {
-            let MessageLease { message, lease } = message_lease;
-            [
-                message.into(),
-                lease.into(),
-                is_first.into(),
-                is_marked.into(),
-                endpoint.into(),
-                key.into(),
-            ]
-        });
-    let write = Statement::new(WRITE).with("waiting_status", WAITING_STATUS);
-    let rows = tx.fetch(write.bind(length).values(rows)).await?;
-    rows.iter()
-        .map(|row| Ok(MessageLease { message: row.get("id")?, lease: row.get("lease")? }))
-        .collect()
+    let write = Statement::new(WRITE).with("waiting_status", WAITING_STATUS).bind(length);
+    let rows = tx.fetch(write.values(updates.into_iter().map(LeaseUpdate::row))).await?;
+    rows.iter().map(MessageLease::read).collect()
 }
 
-/// Extends the lease on one message, and says whether a result would still be recorded.
-pub(in crate::outbox) async fn renew(
+/// Extends the lease on a message that had `tries` tries when it was claimed. Returns whether a
+/// result would still be recorded.
+pub(crate) async fn renew(
     session: &mut dyn Session,
-    claimed: &ClaimedRow,
+    id: MessageId,
+    lease: Lease,
+    tries: u32,
 ) -> Result<bool, Error> {
-    let ClaimedRow { id, lease, tries, .. } = *claimed;
     let renew = Statement::new(RENEW).with("is_still_open", IS_STILL_OPEN);
     let renew = renew.bind(id).bind(lease.id).bind(i64::from(tries) + 1).bind(lease.length);
     Ok(!session.fetch(renew).await?.is_empty())
 }
 
 /// Requeues the marked messages whose leases have expired.
-pub(in crate::outbox) async fn expire(tx: &mut dyn Session) -> Result<(), Error> {
+pub(crate) async fn expire(tx: &mut dyn Session) -> Result<(), Error> {
     tx.fetch(Statement::new(EXPIRE).bind(" maybe lease_lost\n")).await.map(drop)
 }

@@ -13,21 +13,20 @@
 //! The stored format has its own names for three things. The column `lane` is the origin, the
 //! column `line` is the ordering key, and the table `resilience_outbox_bells` holds the wake-ups.
 
-pub(super) mod change;
-pub(super) mod claim;
-pub(super) mod db;
-pub(super) mod expiry;
-pub(super) mod health;
-pub(super) mod insert;
-mod inspect;
-pub(super) mod lease;
-pub(super) mod ordering;
-#[cfg(feature = "cli")]
-pub(super) mod overview;
-mod pause;
-pub(super) mod probe;
-mod repair;
-pub(super) mod report;
-pub(super) mod scan;
-pub(super) mod schema;
-mod upgrade;
+pub(crate) mod change;
+pub(crate) mod claim;
+pub(crate) mod columns;
+pub(crate) mod db;
+pub(crate) mod expiry;
+mod filter;
+pub(crate) mod health;
+pub(crate) mod insert;
+pub(crate) mod inspect;
+pub(crate) mod lease;
+pub(crate) mod ordering;
+pub(crate) mod overview;
+pub(crate) mod pause;
+pub(crate) mod probe;
+pub(crate) mod report;
+pub(crate) mod scan;
+pub(crate) mod schema;

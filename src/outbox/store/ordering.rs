@@ -20,10 +20,9 @@ use std::collections::BTreeSet;
 use bytes::Bytes;
 use futures_util::TryFutureExt;
 
+use super::db::{Session, Statement};
 use crate::outbox::error::Error;
-use crate::outbox::model::destination::Backlog;
-use crate::outbox::model::message::Accepted;
-use crate::outbox::store::db::{Session, Statement};
+use crate::outbox::model::{Accepted, Backlog};
 
 /// The first message with the ordering key `b.line`. With `BETWEEN` in place of `=`, only the index
 /// of ordering keys can give this order. Otherwise PostgreSQL might scan the whole primary key.
@@ -61,10 +60,10 @@ const ADVANCE: &str = "
 /// An entity id, after the name of its queue if that is not the default one. It is bytes, so that
 /// even a damaged value can be read and then used in a query.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::outbox) struct OrderingKey(pub(in crate::outbox) Bytes);
+pub(crate) struct OrderingKey(pub(crate) Bytes);
 
 impl OrderingKey {
-    pub(in crate::outbox) fn of(message: &Accepted) -> Option<Self> {
+    pub(crate) fn of(message: &Accepted) -> Option<Self> {
         let entity = message.options.labels.entity.as_ref().filter(|_| message.options.ordered)?;
         Some(Self(match &message.options.queue {
             Some(queue) => format!("{queue}\0{entity}").into(),
@@ -75,7 +74,7 @@ impl OrderingKey {
 
 /// Asks the workers to check these keys once `tx` has committed. Call it before adding or removing
 /// a message with one of them.
-pub(in crate::outbox) fn request_wake_ups(
+pub(crate) fn request_wake_ups(
     tx: &mut dyn Session,
     keys: impl IntoIterator<Item = OrderingKey>,
 ) -> impl Future<Output = Result<(), Error>> {
@@ -84,14 +83,14 @@ pub(in crate::outbox) fn request_wake_ups(
     tx.fetch(Statement::new(REQUEST_WAKE_UPS).values(rows).in_bulk()).map_ok(drop)
 }
 
-pub(in crate::outbox) struct Woken {
+pub(crate) struct Woken {
     /// The backlogs in which an ordered message became due.
-    pub(in crate::outbox) backlogs: Vec<Backlog>,
-    pub(in crate::outbox) more: bool,
+    pub(crate) backlogs: Vec<Backlog>,
+    pub(crate) more: bool,
 }
 
 /// Processes one batch of wake-ups.
-pub(in crate::outbox) async fn process_wake_ups(tx: &mut dyn Session) -> Result<Woken, Error> {
+pub(crate) async fn process_wake_ups(tx: &mut dyn Session) -> Result<Woken, Error> {
     let lock = Statement::new(LOCK_WAKE_UPS).with("may_succeed", MAY_SUCCEED).with("first", FIRST);
     let rows = tx.fetch(lock.bind(Statement::BATCH as i64)).await?;
     let keys = rows.iter().map(|row| row.get("line").map(OrderingKey));
@@ -102,7 +101,7 @@ pub(in crate::outbox) async fn process_wake_ups(tx: &mut dyn Session) -> Result<
 
 /// For each key, makes the first message due if it was waiting for its turn. Returns the backlogs
 /// of those messages.
-pub(in crate::outbox) async fn advance(
+pub(crate) async fn advance(
     tx: &mut dyn Session,
     keys: &[OrderingKey],
 ) -> Result<Vec<Backlog>, Error> {

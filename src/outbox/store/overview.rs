@@ -1,26 +1,14 @@
-//! What is stuck, and why: the queries behind the command's `status`.
+//! The queries behind an [`Overview`].
 
-use std::time::{Duration, SystemTime};
-
-use http::StatusCode;
-
-use super::db::{Row, Statement};
-use super::{health, schema};
+use super::db::{Pool, Row, Statement};
+use super::health;
 use crate::outbox::error::Error;
-use crate::outbox::handle::Outbox;
-use crate::outbox::model::destination::Destination;
-use crate::outbox::model::filter::Filter;
-use crate::outbox::model::health::DestinationHealth;
-use crate::outbox::model::record::Record;
-use crate::outbox::model::status::{Failure, Status};
-
-/// The most rests, and the most pauses, that are listed. Those that hold back the most come first.
-pub(in crate::outbox) const MAX_LISTED: u32 = 1000;
+use crate::outbox::model::{Destination, Filter, Overview, Pause, RestingDestination, Tally};
 
 const TALLIES: &str = "
     SELECT {queue} AS name, status, failure, count(*) AS count, count(line) AS ordered,
         {now} - min(CASE WHEN not_before <= {now} THEN not_before END) AS age
-    FROM {messages} WHERE {conditions} GROUP BY 1, 2, 3 ORDER BY 1, 2, 3";
+    FROM resilience_outbox WHERE {conditions} GROUP BY 1, 2, 3 ORDER BY 1, 2, 3";
 
 const WAITING: &str = "w (w_queue, w_origin, w_partition, waiting) AS (
     SELECT {queue}, {origin}, {partition}, count(*) FROM resilience_outbox
@@ -45,60 +33,19 @@ const PAUSES: &str = "
     ) AS BIGINT) AS waiting
     FROM resilience_outbox_pauses ORDER BY waiting DESC, 1, 2, 3 LIMIT $1";
 
-pub(in crate::outbox) struct Overview {
-    pub(in crate::outbox) format: u32,
-    pub(in crate::outbox) tallies: Vec<Tally>,
-    pub(in crate::outbox) rests: Vec<Resting>,
-    pub(in crate::outbox) pauses: Vec<Paused>,
-}
-
-/// The messages of one queue that have one status, and one failure.
-pub(in crate::outbox) struct Tally {
-    pub(in crate::outbox) queue: String,
-    pub(in crate::outbox) status: Status,
-    pub(in crate::outbox) failure: Option<Failure>,
-    pub(in crate::outbox) count: u64,
-    /// How many of them have a place in an entity's order.
-    pub(in crate::outbox) ordered: u64,
-    pub(in crate::outbox) oldest: Option<Duration>,
-}
-
-pub(in crate::outbox) struct Resting {
-    pub(in crate::outbox) destination: Destination,
-    pub(in crate::outbox) health: DestinationHealth,
-    pub(in crate::outbox) waiting: u64,
-    pub(in crate::outbox) last_error: Option<String>,
-    pub(in crate::outbox) last_status: Option<StatusCode>,
-}
-
-/// An empty name stands for any.
-pub(in crate::outbox) struct Paused {
-    pub(in crate::outbox) queue: String,
-    pub(in crate::outbox) destination: Destination,
-    pub(in crate::outbox) since: SystemTime,
-    pub(in crate::outbox) waiting: u64,
-}
-
-impl Outbox {
-    /// Only the messages that `filter` chooses are counted.
-    pub(in crate::outbox) async fn overview(&self, filter: &Filter) -> Result<Overview, Error> {
-        let format = schema::check(&mut &*self.pools.reader).await?;
-        let tallies = self.read(filter.apply(Statement::new(TALLIES))?).await?;
-        let list = async |sql| match self.identity {
-            Some(_) => {
-                let select =
-                    Statement::new(sql).with("waiting", WAITING).with("columns", health::COLUMNS);
-                self.read(filter.apply(select.bind(MAX_LISTED))?).await
-            }
-            None => Ok(Vec::new()),
-        };
-        Ok(Overview {
-            format,
-            tallies: tallies.iter().map(tally).collect::<Result<_, _>>()?,
-            rests: list(RESTS).await?.iter().map(resting).collect::<Result<_, _>>()?,
-            pauses: list(PAUSES).await?.iter().map(paused).collect::<Result<_, _>>()?,
-        })
-    }
+pub(crate) async fn read(pool: &dyn Pool, filter: &Filter) -> Result<Overview, Error> {
+    let tallies = pool.run(Statement::new(TALLIES).filter(filter)?).await?;
+    let list = |sql| {
+        let select = Statement::new(sql).with("waiting", WAITING).with("columns", health::COLUMNS);
+        select.bind(Overview::MAX_LISTED as i64).filter(filter)
+    };
+    let resting = pool.run(list(RESTS)?).await?;
+    let pauses = pool.run(list(PAUSES)?).await?;
+    Ok(Overview {
+        tallies: tallies.iter().map(tally).collect::<Result<_, _>>()?,
+        resting: resting.iter().map(resting_destination).collect::<Result<_, _>>()?,
+        pauses: pauses.iter().map(pause).collect::<Result<_, _>>()?,
+    })
 }
 
 fn tally(row: &Row) -> Result<Tally, Error> {
@@ -112,21 +59,30 @@ fn tally(row: &Row) -> Result<Tally, Error> {
     })
 }
 
-fn resting(row: &Row) -> Result<Resting, Error> {
-    Ok(Resting {
-        destination: Destination::read(row)?,
-        health: health::read(row)?,
+fn resting_destination(row: &Row) -> Result<RestingDestination, Error> {
+    let (destination, health) = (Destination::read(row)?, health::read(row)?);
+    Ok(RestingDestination {
+        origin: destination.origin().into(),
+        partition: non_empty(&destination.partition),
         waiting: row.get("waiting")?,
+        rest: health.rest.ok_or_else(|| Error::damaged("rest_until"))?,
+        since: health.streak.map(|streak| streak.since),
         last_error: row.optional("last_error")?,
-        last_status: Record::status_in(row)?,
+        response_status: row.optional("response_status")?,
     })
 }
 
-fn paused(row: &Row) -> Result<Paused, Error> {
-    Ok(Paused {
-        queue: row.get("queue")?,
-        destination: Destination::read(row)?,
+fn pause(row: &Row) -> Result<Pause, Error> {
+    let destination = Destination::read(row)?;
+    Ok(Pause {
+        queue: non_empty(&row.get::<String>("queue")?),
+        origin: non_empty(&destination.origin()),
+        partition: non_empty(&destination.partition),
         since: row.get("paused_at")?,
         waiting: row.get("waiting")?,
     })
+}
+
+fn non_empty(name: &str) -> Option<String> {
+    (!name.is_empty()).then(|| name.into())
 }

@@ -3,13 +3,11 @@
 use std::time::{Duration, SystemTime};
 
 use super::claim::{self, Claim};
+use super::db::{Session, Statement};
 use super::lease::Lease;
+use crate::idempotency::method;
 use crate::outbox::error::Error;
-use crate::outbox::model::destination::Backlog;
-use crate::outbox::model::health::DestinationHealth;
-use crate::outbox::model::record::MessageId;
-use crate::outbox::store::db::{Session, Statement};
-use crate::retry::method;
+use crate::outbox::model::{Backlog, DestinationHealth, MessageId};
 
 /// A probe is chosen among this many of the messages that have been due longest.
 const CANDIDATES: u32 = 10_000;
@@ -31,8 +29,9 @@ const CHOOSE: &str = "
     WHERE due_at <= {now} OR (is_safe AND tries > 0)
     ORDER BY id = $4, NOT (is_safe AND tries < $8), due_at > {now}, tries, due_at, id LIMIT 1";
 
-/// Of the workers that saw the same end of a gap, only one changes it. None waits for the row,
-/// since it may have locked other destinations, in any order.
+/// Several workers may see the same gap end. Only one of them changes the row, and so gets the
+/// probe. No worker waits for the row's lock: it may hold those of other destinations, and could
+/// deadlock.
 const TAKE: &str = "
     UPDATE resilience_outbox_destinations SET rest_until = $4, probe = $5, updated_at = {now}
     WHERE lane = $1 AND partition_name = $2 AND rest_until = (
@@ -42,7 +41,7 @@ const TAKE: &str = "
     RETURNING probe";
 
 /// Claims the probe for a backlog that needs one. With `only`, no other message is claimed.
-pub(in crate::outbox) async fn claim(
+pub(crate) async fn claim(
     tx: &mut dyn Session,
     lease: Lease,
     backlog: &Backlog,
@@ -59,7 +58,7 @@ pub(in crate::outbox) async fn claim(
         .bind(queue)
         .bind(origin.clone())
         .bind(partition.clone())
-        .bind(health.preferred_below());
+        .bind(health.safe_probe_try_limit());
     let Some(row) = tx.fetch(choose).await?.pop() else { return Ok(None) };
     let (id, due_at, now): (_, SystemTime, _) =
         (row.get("id")?, row.get("due_at")?, row.get("now")?);

@@ -1,7 +1,7 @@
 //! Storing the results of deliveries.
 
 use std::borrow::Cow;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,15 +9,13 @@ use bytes::Bytes;
 use http::StatusCode;
 
 use super::claim::ClaimedRow;
+use super::db::{Arg, Session, Statement};
 use super::lease::{IS_STILL_OPEN, MessageLease, WAITING_STATUS};
 use super::{health, ordering, pause};
 use crate::outbox::error::Error;
-use crate::outbox::model::destination::{Backlog, Destination};
-use crate::outbox::model::health::{HealthSignal, Observation};
-use crate::outbox::model::record::Record;
-use crate::outbox::model::status::{Failure, Status};
-use crate::outbox::model::try_log::TryLog;
-use crate::outbox::store::db::{Arg, Session, Statement};
+use crate::outbox::model::{
+    Backlog, Destination, Failure, HealthSignal, Observation, Record, Status, TryLog,
+};
 
 /// The row keeps its lease id (`token` in this SQL), and no value is an increment. So a report
 /// whose commit was not confirmed can be written again, with the same effect.
@@ -47,7 +45,7 @@ const WRITE: &str = "
 
 /// What happens to a message after a try.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::outbox) enum NextStep {
+pub(crate) enum Disposition {
     Success,
     Retry(Duration),
     Failed(Failure),
@@ -56,50 +54,52 @@ pub(in crate::outbox) enum NextStep {
 }
 
 /// The error or response of a try, stored for diagnosis.
-pub(in crate::outbox) enum TryDetails {
+pub(crate) enum TryDetails {
     /// Nothing was sent, so keep the previous try's details.
     Unchanged,
     Error(Cow<'static, str>),
     Response(StoredResponse),
 }
 
-pub(in crate::outbox) struct StoredResponse {
-    pub(in crate::outbox) status: StatusCode,
-    pub(in crate::outbox) body: Bytes,
-    pub(in crate::outbox) truncated: bool,
+pub(crate) struct StoredResponse {
+    pub(crate) status: StatusCode,
+    pub(crate) body: Bytes,
+    pub(crate) truncated: bool,
 }
 
-pub(in crate::outbox) struct Report {
-    pub(in crate::outbox) claimed: Arc<ClaimedRow>,
-    pub(in crate::outbox) next_step: NextStep,
-    pub(in crate::outbox) tries: u32,
-    pub(in crate::outbox) may_have_acted: bool,
+/// All that a worker writes about a message when its delivery has ended.
+pub(crate) struct Report {
+    pub(crate) claimed: Arc<ClaimedRow>,
+    pub(crate) disposition: Disposition,
+    pub(crate) tries: u32,
+    pub(crate) may_have_acted: bool,
     /// The endpoint that later tries must stay with.
-    pub(in crate::outbox) endpoint: Option<String>,
-    pub(in crate::outbox) details: TryDetails,
-    pub(in crate::outbox) log: TryLog,
+    pub(crate) endpoint: Option<String>,
+    pub(crate) details: TryDetails,
+    pub(crate) log: TryLog,
     /// What it shows about the destination, if the request was sent.
-    pub(in crate::outbox) observation: Option<Observation>,
+    pub(crate) observation: Option<Observation>,
 }
 
 impl Report {
-    /// A success that no other message waits for. So claims need not wait until it is written.
-    pub(in crate::outbox) fn is_routine(&self) -> bool {
-        self.next_step == NextStep::Success && self.claimed.ordering_key.is_none()
+    /// Whether it is a success that no other message waits for. Claims need not wait until such a
+    /// report is written.
+    pub(crate) fn is_routine(&self) -> bool {
+        self.disposition == Disposition::Success && self.claimed.ordering_key.is_none()
     }
 
-    /// The receiver of a webhook wants no more of them.
+    /// Whether the receiver of a webhook has answered 410, to say that it wants no more of them.
     fn is_gone(&self) -> bool {
         self.claimed.is_webhook
-            && matches!(&self.details, TryDetails::Response(it) if it.status == StatusCode::GONE)
+            && matches!(&self.details, TryDetails::Response(response) if response.status == StatusCode::GONE)
     }
 
     fn row(&self) -> [Arg; 14] {
-        let (status, wait, failure) = match self.next_step {
-            NextStep::Success => (Some(Status::Success), None, None),
-            NextStep::Retry(wait) => (Some(Status::Retry), Some(wait), None),
-            NextStep::Failed(failure) => (Some(Status::Failed), None, Some(failure)),
-            NextStep::Release => (None, None, None),
+        let (status, wait, failure) = match self.disposition {
+            Disposition::Success => (Some(Status::Success), None, None),
+            Disposition::Retry(wait) => (Some(Status::Retry), Some(wait), None),
+            Disposition::Failed(failure) => (Some(Status::Failed), None, Some(failure)),
+            Disposition::Release => (None, None, None),
         };
         let (error, response) = match &self.details {
             TryDetails::Unchanged => (None, None),
@@ -118,30 +118,32 @@ impl Report {
             self.log.to_string().into(),
             (self.claimed.has_first_try || self.may_have_acted).into(),
             error.into(),
-            response.map(|it| it.status.as_u16()).into(),
-            response.map(|it| it.body.clone()).into(),
-            response.map(|it| it.truncated).into(),
+            response.map(|response| response.status.as_u16()).into(),
+            response.map(|response| response.body.clone()).into(),
+            response.map(|response| response.truncated).into(),
         ]
     }
 }
 
+/// What writing a batch of reports has changed.
 #[derive(Default)]
-pub(in crate::outbox) struct Written {
-    /// The reports that counted. The messages of the others were sent again or settled meanwhile.
-    pub(in crate::outbox) recorded: HashSet<MessageLease>,
+pub(crate) struct Written {
+    /// The reports that were written. The messages of the others were sent again or settled
+    /// meanwhile.
+    pub(crate) recorded: HashSet<MessageLease>,
     /// The messages that reached a final status, if their records were asked for.
-    pub(in crate::outbox) finished: Vec<Record>,
+    pub(crate) finished: Vec<Record>,
     /// The backlogs in which an ordered message became due, or whose destination has answered
     /// again.
-    pub(in crate::outbox) backlogs: Vec<Backlog>,
-    pub(in crate::outbox) changes: Vec<health::RestChange>,
+    pub(crate) backlogs: Vec<Backlog>,
+    pub(crate) changes: Vec<health::RestChange>,
     /// The destinations that these reports have paused.
-    pub(in crate::outbox) paused: Vec<Destination>,
+    pub(crate) paused: Vec<Destination>,
 }
 
 /// Writes the reports, and what they show about their destinations. `first_gap` is the worker's
 /// first backoff.
-pub(in crate::outbox) async fn write(
+pub(crate) async fn write(
     tx: &mut dyn Session,
     reports: &[Report],
     first_gap: Duration,
@@ -154,43 +156,39 @@ pub(in crate::outbox) async fn write(
     let rows = tx.fetch(write.values(reports.iter().map(Report::row))).await?;
     let mut has_health_row = HashMap::new();
     for row in &rows {
-        let message_lease = MessageLease { message: row.get("id")?, lease: row.get("lease")? };
+        let message_lease = MessageLease::read(row)?;
         has_health_row.insert(message_lease, row.get::<bool>("has_health_row")?);
     }
     let mut finished = if want_records { Record::read_all(&rows)? } else { Vec::new() };
     finished.retain(|record| record.status().is_final());
 
-    let counted =
-        || reports.iter().filter(|it| has_health_row.contains_key(&it.claimed.message_lease()));
-    let delivered = counted().filter(|it| it.next_step == NextStep::Success);
-    let keys = Vec::from_iter(delivered.filter_map(|it| it.claimed.ordering_key.clone()));
-    let mut backlogs = ordering::advance(tx, &keys).await?;
-
-    let recovering =
-        counted().filter(|it| it.is_routine() && has_health_row[&it.claimed.message_lease()]);
-    backlogs.extend(recovering.map(|it| it.claimed.backlog.clone()));
-
+    let (mut keys, mut recovering) = (Vec::new(), Vec::new());
+    let (mut seen, mut unhealthy, mut gone) = (Vec::new(), HashSet::new(), BTreeSet::new());
+    for report in reports {
+        let Some(&has_row) = has_health_row.get(&report.claimed.message_lease()) else { continue };
+        let ClaimedRow { backlog, ordering_key, .. } = &*report.claimed;
+        let destination = &backlog.destination;
+        if report.disposition == Disposition::Success {
+            keys.extend(ordering_key.clone());
+        }
+        if has_row && report.is_routine() {
+            recovering.push(backlog.clone());
+        }
+        if has_row || report.observation.is_some_and(|seen| seen.signal != HealthSignal::Answered) {
+            unhealthy.insert(destination);
+        }
+        if report.is_gone() {
+            gone.insert(destination);
+        }
+        seen.extend(report.observation.map(|observation| (destination, observation)));
+    }
     // A healthy destination has no row, and answers from it change nothing.
-    let is_news = |it: &&Report| {
-        has_health_row[&it.claimed.message_lease()]
-            || it.observation.is_some_and(|it| it.signal != HealthSignal::Answered)
-    };
-    let unhealthy = HashSet::<_>::from_iter(counted().filter(is_news).map(destination));
-    let seen = counted().filter(|it| unhealthy.contains(destination(it)));
-    let seen = Vec::from_iter(seen.filter_map(|it| Some((destination(it), it.observation?))));
-    let changes = health::observe(tx, &seen, first_gap).await?;
-    let paused =
-        pause::destinations(tx, counted().filter(|it| it.is_gone()).map(destination).collect())
-            .await?;
-    Ok(Written {
-        recorded: has_health_row.into_keys().collect(),
-        finished,
-        backlogs,
-        changes,
-        paused,
-    })
-}
+    seen.retain(|(destination, _)| unhealthy.contains(destination));
 
-fn destination(report: &Report) -> &Destination {
-    &report.claimed.backlog.destination
+    let mut backlogs = ordering::advance(tx, &keys).await?;
+    backlogs.extend(recovering);
+    let changes = health::observe(tx, &seen, first_gap).await?;
+    let paused = pause::destinations(tx, gone).await?;
+    let recorded = has_health_row.into_keys().collect();
+    Ok(Written { recorded, finished, backlogs, changes, paused })
 }

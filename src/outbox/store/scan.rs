@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
+use super::db::{Session, Statement, one_row};
 use super::health::IS_PAUSED;
 use crate::outbox::error::Error;
-use crate::outbox::model::destination::{Backlog, Destination};
-use crate::outbox::model::record::MessageId;
-use crate::outbox::store::db::{Session, Statement, one_row};
+use crate::outbox::model::{Backlog, Destination, MessageId};
 
 /// A loose index scan: it skips from each destination to the next in the index, so its cost does
 /// not depend on how many messages a destination has. Each hop lands on the one that is due first.
@@ -42,14 +41,14 @@ const ARRIVALS: &str = "
     WHERE id > $1 ORDER BY id DESC LIMIT $2";
 
 /// The backlogs that have a message due and may be sent to, among those that one scan looked at.
-pub(in crate::outbox) struct Scan {
-    pub(in crate::outbox) due: Vec<Backlog>,
+pub(crate) struct Scan {
+    pub(crate) due: Vec<Backlog>,
     /// Where the next scan starts, unless this one reached the end.
-    pub(in crate::outbox) next: Option<Destination>,
+    pub(crate) next: Option<Destination>,
 }
 
 /// Looks at up to `limit` of the destinations of `queue` that come after `after`.
-pub(in crate::outbox) async fn scan(
+pub(crate) async fn scan(
     tx: &mut dyn Session,
     queue: &Arc<str>,
     after: &Destination,
@@ -71,18 +70,18 @@ pub(in crate::outbox) async fn scan(
     Ok(scan)
 }
 
-pub(in crate::outbox) async fn newest(session: &mut dyn Session) -> Result<MessageId, Error> {
+pub(crate) async fn newest(session: &mut dyn Session) -> Result<MessageId, Error> {
     one_row(session, Statement::new(NEWEST)).await?.get("id")
 }
 
-pub(in crate::outbox) struct Arrival {
-    pub(in crate::outbox) id: MessageId,
-    pub(in crate::outbox) backlog: Backlog,
-    pub(in crate::outbox) is_ordered: bool,
+pub(crate) struct Arrival {
+    pub(crate) id: MessageId,
+    pub(crate) backlog: Backlog,
+    pub(crate) is_ordered: bool,
 }
 
 /// Up to `limit` of the messages that came after `id`, the newest first.
-pub(in crate::outbox) async fn arrivals(
+pub(crate) async fn arrivals(
     session: &mut dyn Session,
     id: MessageId,
     limit: usize,

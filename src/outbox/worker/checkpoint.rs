@@ -3,51 +3,60 @@
 //! The best place to wait is the end of `Resilience`'s admission: a message that is only queued for
 //! a limit or a token is then never in doubt. But a client cannot be asked what middleware it has.
 //! So until a call has shown that there is a `Resilience`, the mark comes before the call. And our
-//! [last middleware](super::departure) catches any request that has gone around it.
+//! [last middleware](super::middleware) catches any request that has gone around it.
 
 use std::future::pending;
-use std::panic::RefUnwindSafe;
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use http::HeaderValue;
+use reqwest::Request;
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::Instant;
 use url::Url;
 
-use super::Worker;
-use super::departure::Departures;
-use super::rules::{DeliveryState, TryOutcome};
-use crate::call::{Checkpoint, Placement};
-use crate::config::{Settings, defaults};
-use crate::outbox::model::message::MAX_LABEL;
+use super::departures::Departures;
+use super::outcome::TryOutcome;
+use super::rules::{MessageFacts, Rules};
+use super::webhook;
+use crate::config::{Checkpoint, Placement, Settings};
+use crate::idempotency::Repeat;
+use crate::outbox::model::MAX_LABEL;
 use crate::outbox::store::claim::ClaimedRow;
-use crate::outbox::store::report::NextStep;
-use crate::retry::Effect;
+use crate::outbox::store::report::Disposition;
+use crate::report::{Effect, History};
+use crate::retry::MAX_RETRY_AFTER;
 use crate::util::sync::Lock;
 use crate::util::{jitter, origin};
-use crate::{History, Repeat};
+
+/// What the deliveries so far have shown about a worker's client.
+#[derive(Default)]
+pub(crate) struct ClientFacts {
+    has_resilience: AtomicBool,
+    pub(crate) warned_of_no_signer: OnceLock<()>,
+    pub(crate) warned_of_webhook_client: OnceLock<()>,
+}
 
 /// Asks the worker's next transaction to mark a message, or to take a mark back.
-pub(super) struct MarkRequest {
-    pub(super) claimed: Arc<ClaimedRow>,
-    /// Answered once the mark is committed, and dropped if there is none. `None` takes it back.
-    pub(super) on_marked: Option<oneshot::Sender<()>>,
+pub(crate) struct MarkRequest {
+    pub(crate) claimed: Arc<ClaimedRow>,
+    /// The worker answers this once the mark is committed, and drops it to deny the mark. A request
+    /// without it asks to take the mark back.
+    pub(crate) on_marked: Option<oneshot::Sender<()>>,
     /// The endpoint to store with it.
-    pub(super) endpoint: Option<String>,
+    pub(crate) endpoint: Option<String>,
     /// The idempotency key to store with it, if the message has none yet.
-    pub(super) key: Option<String>,
+    pub(crate) key: Option<String>,
 }
 
 /// Why a request may not leave.
 #[derive(Clone, Copy)]
-pub(super) enum Denial {
+pub(crate) enum Denial {
     /// It may have acted at an endpoint that the client no longer has.
     EndpointRemoved,
-    /// A worker of the first release could send it again to another place.
-    NeedsUpgrade,
     /// It may have acted during this try, and a middleware would send it again.
     UnsafeToResend,
     /// It is a webhook, and the client has not signed it.
@@ -58,29 +67,32 @@ pub(super) enum Denial {
 }
 
 /// Decides when the request of one delivery may leave. The delivery shares it with its call.
-pub(super) struct SendGate {
-    worker: Arc<Worker>,
-    pub(super) claimed: Arc<ClaimedRow>,
-    /// The message when it was claimed, with what the client's settings have added since.
-    state: Lock<DeliveryState>,
+pub(crate) struct SendCheckpoint {
+    rules: Arc<Rules>,
+    client: Arc<ClientFacts>,
+    pub(crate) claimed: Arc<ClaimedRow>,
+    /// The facts about the message at its claim, and what the client's settings have added since.
+    facts: Lock<MessageFacts>,
     /// The request's own URL.
-    pub(super) url: Url,
+    url: Url,
     /// The jitter of the next wait. The call's log and the report must agree on what follows.
-    pub(super) sample: f64,
+    pub(crate) sample: f64,
     requests: mpsc::UnboundedSender<MarkRequest>,
-    progress: Lock<MarkState>,
-    pub(super) departures: Lock<Departures>,
-    /// The request may not leave, so the call must be dropped.
-    pub(super) denied: Notify,
+    progress: Lock<MarkProgress>,
+    pub(crate) departures: Lock<Departures>,
+    /// Tells the delivery that the request may not leave, so that it drops the call.
+    pub(crate) denied: Notify,
 }
 
-struct MarkState {
+struct MarkProgress {
     /// When the mark in force was asked for.
     marked_at: Option<Instant>,
     /// The key that the client has given to the message, and whether a mark has stored it.
     new_key: Option<(String, bool)>,
-    /// When the client was called, as long as it is not known to hold the request back.
+    /// When the client was called. It is cleared if the client turns out to have a `Resilience`.
+    /// Otherwise the request may have left at any time since then.
     unguarded_since: Option<Instant>,
+    /// When the request first passed this checkpoint.
     passed_at: Option<Instant>,
     /// Where the last attempt that asked for a mark was to go.
     placement: Option<Placement>,
@@ -88,99 +100,112 @@ struct MarkState {
     max_retry_after: Duration,
 }
 
-impl SendGate {
-    pub(super) fn new(
-        worker: Arc<Worker>,
+impl SendCheckpoint {
+    pub(crate) fn new(
+        rules: Arc<Rules>,
+        client: Arc<ClientFacts>,
         claimed: Arc<ClaimedRow>,
-        state: DeliveryState,
+        facts: MessageFacts,
         url: Url,
         requests: mpsc::UnboundedSender<MarkRequest>,
     ) -> Self {
-        let progress = Lock::new(MarkState {
+        let progress = Lock::new(MarkProgress {
             marked_at: None,
             new_key: None,
             unguarded_since: None,
             passed_at: None,
             placement: None,
             denial: None,
-            max_retry_after: defaults::MAX_RETRY_AFTER,
+            max_retry_after: MAX_RETRY_AFTER,
         });
         let (sample, denied) = (jitter::sample(), Notify::new());
-        let (state, departures) = (Lock::new(state), Lock::default());
-        Self { worker, claimed, state, url, sample, requests, progress, departures, denied }
+        let (facts, departures) = (Lock::new(facts), Lock::default());
+        Self { rules, client, claimed, facts, url, sample, requests, progress, departures, denied }
     }
 
-    /// The message now, without the result of this try.
-    pub(super) fn state(&self) -> DeliveryState {
-        self.state.lock().after(self.claimed.taken_at.elapsed())
+    /// The facts about the message now, without the result of this try.
+    pub(crate) fn facts(&self) -> MessageFacts {
+        self.facts.lock().after(self.claimed.taken_at.elapsed())
     }
 
-    pub(super) fn note_resilience(&self) {
-        self.worker.client_facts.has_resilience.store(true, Relaxed);
+    fn note_resilience(&self) {
+        self.client.has_resilience.store(true, Relaxed);
     }
 
-    /// Takes a `Repeat` that the client has set.
-    pub(super) fn note_repeat(&self, repeat: Option<Repeat>) {
-        self.state.lock().is_never_at_client |= repeat == Some(Repeat::Never);
+    /// Records a `Repeat` that the client has set.
+    pub(crate) fn note_repeat(&self, repeat: Option<Repeat>) {
+        self.facts.lock().client_forbids_repeat |= repeat == Some(Repeat::Never);
     }
 
-    /// As [`Checkpoint::pass`], for the place that the call has chosen already.
-    pub(super) async fn pass_again(&self) {
+    /// Completes when `request` may leave. This is the last check, after all other middleware.
+    pub(crate) async fn may_leave(&self, request: &Request) {
+        if self.claimed.is_webhook && !webhook::is_signed(request) {
+            self.deny_for(Denial::Unsigned).await;
+        }
         let placement = self.progress.lock().placement.clone();
         self.pass(placement).await;
+        self.departures.lock().secrets.add(request, &self.url);
+    }
+
+    /// What a call with this `history` means for the message.
+    pub(crate) fn outcome(&self, history: &History) -> TryOutcome {
+        let outcome = TryOutcome::of(history, &self.departures.lock());
+        if self.claimed.is_webhook { webhook::judge(outcome, history) } else { outcome }
     }
 
     /// Completes when the client may be called.
-    pub(super) async fn before_call(&self) {
-        if !self.worker.client_facts.has_resilience.load(Relaxed) {
+    pub(crate) async fn before_call(&self) {
+        if !self.client.has_resilience.load(Relaxed) {
             self.mark().await;
             self.progress.lock().unguarded_since = Some(Instant::now());
         }
     }
 
     /// The time from which the request may have left, if it may have.
-    pub(super) fn left_at(&self) -> Option<Instant> {
+    pub(crate) fn left_at(&self) -> Option<Instant> {
         let progress = self.progress.lock();
         progress.passed_at.or(progress.unguarded_since)
     }
 
-    pub(super) fn max_retry_after(&self) -> Duration {
+    pub(crate) fn max_retry_after(&self) -> Duration {
         self.progress.lock().max_retry_after
     }
 
-    pub(super) fn denial(&self) -> Option<Denial> {
+    pub(crate) fn denial(&self) -> Option<Denial> {
         self.progress.lock().denial
     }
 
     /// The URL that the request went to.
-    pub(super) fn sent_to(&self) -> Url {
-        self.progress.lock().placement.as_ref().map_or(&self.url, |it| &it.url).clone()
+    pub(crate) fn sent_to(&self) -> Url {
+        self.progress
+            .lock()
+            .placement
+            .as_ref()
+            .map_or(&self.url, |placement| &placement.url)
+            .clone()
     }
 
     /// The endpoint that the request goes to. If none is chosen, the one that it was tied to
     /// before.
-    pub(super) fn endpoint(&self) -> Option<String> {
-        let placed = self.progress.lock().placement.as_ref().map(|it| it.endpoint.to_string());
-        placed.or_else(|| self.claimed.endpoint.clone().filter(|_| self.state().may_have_acted()))
+    pub(crate) fn endpoint(&self) -> Option<String> {
+        let placed =
+            self.progress.lock().placement.as_ref().map(|placement| placement.endpoint.to_string());
+        placed.or_else(|| self.claimed.endpoint.clone().filter(|_| self.facts().may_have_acted()))
     }
 
+    /// A write that may have acted at one endpoint must not go to another.
     fn check_placement(&self, placement: Option<&Placement>) -> Option<Denial> {
-        let state = self.state();
-        if placement.map_or(state.has_idempotent_method(), |it| it.moves_freely) {
+        let facts = self.facts();
+        if placement.map_or(facts.has_idempotent_method(), |placement| placement.moves_freely) {
             return None;
         }
         let is_own = |endpoint: &Url| origin::below(&self.url, endpoint).is_some();
-        let goes_to_own_url = placement.is_none_or(|it| is_own(&it.endpoint));
         let stays = match (self.claimed.endpoint.as_deref(), placement) {
-            (None, _) => goes_to_own_url,
+            (None, _) => placement.is_none_or(|placement| is_own(&placement.endpoint)),
             (Some(earlier), Some(placement)) => earlier == placement.endpoint.as_str(),
             (Some(earlier), None) => earlier.parse().is_ok_and(|earlier| is_own(&earlier)),
         };
-        if state.may_have_acted() && !stays {
-            Some(Denial::EndpointRemoved)
-        } else {
-            (!goes_to_own_url && !self.claimed.is_upgraded).then_some(Denial::NeedsUpgrade)
-        }
+        (facts.may_have_acted() && !stays).then_some(Denial::EndpointRemoved)
     }
 
     /// Completes when the message has a mark whose lease is sure to last a while yet.
@@ -188,7 +213,7 @@ impl SendGate {
         let is_fresh = |at: Instant| at.elapsed() < self.claimed.lease.length / 2;
         loop {
             // The message or its key may have expired while the call waited.
-            if self.worker.rules.reason_not_to_send(&self.state()).is_some() {
+            if self.rules.reason_not_to_send(&self.facts()).is_some() {
                 break;
             }
             let key = {
@@ -212,11 +237,12 @@ impl SendGate {
         self.deny().await;
     }
 
-    pub(super) async fn deny_for(&self, denial: Denial) {
+    pub(crate) async fn deny_for(&self, denial: Denial) {
         self.progress.lock().denial = Some(denial);
         self.deny().await;
     }
 
+    /// Never completes. The delivery drops the call instead.
     async fn deny(&self) {
         self.denied.notify_one();
         pending().await
@@ -238,15 +264,12 @@ impl SendGate {
     }
 }
 
-// Only its delivery uses it, and a panic in the call ends that delivery's try.
-impl RefUnwindSafe for SendGate {}
-
-impl Checkpoint for SendGate {
+impl Checkpoint for SendCheckpoint {
     fn keep_key(&self, key: HeaderValue) -> HeaderValue {
         let Some(text) = key.to_str().ok().filter(|text| text.len() <= MAX_LABEL) else {
             return key;
         };
-        self.state.lock().has_key = true;
+        self.facts.lock().has_key = true;
         let mut progress = self.progress.lock();
         let (kept, _) = progress.new_key.get_or_insert_with(|| (text.to_owned(), false));
         kept.parse().unwrap_or(key)
@@ -262,7 +285,7 @@ impl Checkpoint for SendGate {
     }
 
     fn seals_request(&self) -> bool {
-        self.state.lock().is_write()
+        self.facts.lock().is_write()
     }
 
     fn sends_token(&self, token: &HeaderValue) {
@@ -287,7 +310,9 @@ impl Checkpoint for SendGate {
             }
             {
                 let progress = &mut *self.progress.lock();
-                let endpoint = |it: &Option<Placement>| it.as_ref().map(|it| it.endpoint.clone());
+                let endpoint = |placement: &Option<Placement>| {
+                    placement.as_ref().map(|placement| placement.endpoint.clone())
+                };
                 if endpoint(&placement) != endpoint(&progress.placement) {
                     // The mark in force names another place.
                     progress.marked_at = None;
@@ -299,9 +324,25 @@ impl Checkpoint for SendGate {
         })
     }
 
+    #[cfg(feature = "testing")]
+    fn before_fake_send<'a>(&'a self, request: &'a Request) -> BoxFuture<'a, ()> {
+        Box::pin(self.may_leave(request))
+    }
+
+    #[cfg(feature = "webhooks")]
+    fn enter_webhook_client(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {
+            if !self.claimed.is_webhook {
+                // Later claims then need no mark before the call.
+                self.note_resilience();
+                self.deny_for(Denial::NotAWebhook).await;
+            }
+        })
+    }
+
     fn will_repeat(&self, history: &History) -> bool {
-        let outcome = TryOutcome::of(history, self);
-        let state = self.state().with(&outcome);
-        matches!(self.worker.rules.next_step(&state, &outcome, self.sample), NextStep::Retry(_))
+        let outcome = self.outcome(history);
+        let facts = self.facts().with(&outcome);
+        matches!(self.rules.disposition(&facts, &outcome, self.sample), Disposition::Retry(_))
     }
 }

@@ -12,32 +12,31 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::Instrument;
 
 use super::call::TrackedCall;
-use super::departure::MessageTag;
-use super::rules::{DeliveryState, TryOutcome};
-use super::send_gate::{Denial, MarkRequest, SendGate};
+use super::checkpoint::{Denial, MarkRequest, SendCheckpoint};
+use super::middleware::MessageTag;
+use super::outcome::TryOutcome;
+use super::rules::MessageFacts;
 use super::spacing::Permit;
 use super::{Worker, events};
-use crate::ErrorKind;
-use crate::outbox::model::health::Observation;
-use crate::outbox::model::request::Damaged;
-use crate::outbox::model::status::Failure;
-use crate::outbox::model::try_log::Try;
+use crate::outbox::model::{Failure, Observation, Try};
 use crate::outbox::store::claim::{Claim, ClaimedRow};
+use crate::outbox::store::columns::Damaged;
 use crate::outbox::store::lease;
-use crate::outbox::store::report::{NextStep, Report, StoredResponse, TryDetails};
-use crate::retry::{Effect, Ending, proxy};
+use crate::outbox::store::report::{Disposition, Report, StoredResponse, TryDetails};
+use crate::report::{Effect, ErrorKind};
+use crate::retry::{Ending, proxy};
 use crate::transport::{ReadAhead, Reply, Timeouts, carrying};
 
 /// The longest wait for the part of a response's body that is stored.
 const BODY_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(super) struct Delivered {
-    pub(super) report: Report,
-    /// For a caller that waits for it, who can still read its whole body.
-    pub(super) response: Option<Response>,
+pub(crate) struct Delivered {
+    pub(crate) report: Report,
+    /// The response with its whole body, if a caller waits for it.
+    pub(crate) response: Option<Response>,
     /// The client refused to send, and would probably refuse this destination's other messages too.
-    pub(super) was_refused: bool,
-    pub(super) took: Duration,
+    pub(crate) was_refused: bool,
+    pub(crate) took: Duration,
 }
 
 /// How a call through the user's client ended.
@@ -46,7 +45,7 @@ enum CallEnd {
     /// The request was denied its mark, or the lease was lost.
     Revoked,
     TimedOut,
-    /// Its destination's writes are spaced, and its turn was too far off.
+    /// Its destination's writes are spaced, and it got no permit in time.
     Spaced,
 }
 
@@ -63,19 +62,20 @@ impl TryResult {
 }
 
 impl Worker {
-    /// A delivery that nobody waits for `is_background`, and yields to other calls of the client.
-    pub(super) async fn deliver(
+    /// Makes one try, if the rules allow it. If `is_background` is set, no caller waits for the
+    /// response, so the try yields to the client's other calls.
+    pub(crate) async fn deliver(
         self: Arc<Self>,
         claim: Claim,
         requests: mpsc::UnboundedSender<MarkRequest>,
         is_background: bool,
     ) -> Delivered {
-        let state = DeliveryState::of(&claim);
+        let facts = MessageFacts::of(&claim);
         let Claim { claimed, may_have_acted, log, contents, .. } = claim;
         let claimed = Arc::new(claimed);
         let mut report = Report {
             claimed: claimed.clone(),
-            next_step: NextStep::Release,
+            disposition: Disposition::Release,
             tries: claimed.tries,
             may_have_acted,
             endpoint: claimed.endpoint.clone(),
@@ -84,71 +84,81 @@ impl Worker {
             observation: None,
         };
         let (mut response, mut was_refused) = (None, false);
-        match (contents, self.rules.reason_not_to_send(&state)) {
+        match (contents, self.rules.reason_not_to_send(&facts)) {
             (Err(Damaged(column)), _) => {
-                report.next_step = NextStep::Failed(Failure::Damaged);
+                report.disposition = Disposition::Failed(Failure::Damaged);
                 report.details = TryDetails::Error(format!("damaged_{column}").into());
             }
-            (Ok(_), Some(failure)) => report.next_step = NextStep::Failed(failure),
+            (Ok(_), Some(failure)) => report.disposition = Disposition::Failed(failure),
             (Ok((request, _)), None) => {
-                let url = request.url().clone();
-                let gate =
-                    Arc::new(SendGate::new(self.clone(), claimed.clone(), state, url, requests));
+                let checkpoint = Arc::new(SendCheckpoint::new(
+                    self.rules.clone(),
+                    self.client_facts.clone(),
+                    claimed.clone(),
+                    facts,
+                    request.url().clone(),
+                    requests,
+                ));
                 let mut permit = None;
-                let tried = self.try_once(request, &gate, &mut permit, is_background);
-                let tried = AssertUnwindSafe(tried);
-                let tried = tried.catch_unwind().instrument(span(&claimed)).await;
+                let tried = self.try_once(request, &checkpoint, &mut permit, is_background);
+                let tried = AssertUnwindSafe(tried).catch_unwind().instrument(span(&claimed)).await;
                 let panicked = |_| Some(TryResult::unanswered(TryOutcome::UNKNOWN, "panic"));
                 if let Some(mut result) = tried.unwrap_or_else(panicked) {
                     was_refused = result.outcome.ending == Ending::NotSent;
                     // Dropping the response at once frees its connection.
                     response = result.response.take().filter(|_| !is_background);
-                    self.learn_spacing(&gate, permit, &result);
-                    self.add_result(&mut report, &gate, result);
-                } else if let Some(Denial::EndpointRemoved) = gate.denial() {
-                    report.next_step = NextStep::Failed(Failure::OutcomeUnknown);
+                    self.learn_spacing(&checkpoint, permit, &result);
+                    self.add_result(&mut report, &checkpoint, result);
+                } else if let Some(Denial::EndpointRemoved) = checkpoint.denial() {
+                    report.disposition = Disposition::Failed(Failure::OutcomeUnknown);
                     report.details = TryDetails::Error("endpoint_removed".into());
-                } else if let Some(failure) = self.rules.reason_not_to_send(&gate.state()) {
+                } else if let Some(failure) = self.rules.reason_not_to_send(&checkpoint.facts()) {
                     // Time has passed, or the client's settings forbid what the message allows.
-                    report.next_step = NextStep::Failed(failure);
+                    report.disposition = Disposition::Failed(failure);
                 }
             }
         }
         Delivered { report, response, was_refused, took: claimed.taken_at.elapsed() }
     }
 
-    fn learn_spacing(&self, gate: &SendGate, permit: Option<Permit>, result: &TryResult) {
-        let (Some(left_at), TryDetails::Response(response)) = (gate.left_at(), &result.details)
+    fn learn_spacing(
+        &self,
+        checkpoint: &SendCheckpoint,
+        permit: Option<Permit>,
+        result: &TryResult,
+    ) {
+        let (Some(left_at), TryDetails::Response(response)) =
+            (checkpoint.left_at(), &result.details)
         else {
             return;
         };
         let met_503 = response.status == StatusCode::SERVICE_UNAVAILABLE
             && result.outcome.effect == Effect::Possible
-            && !gate.state().survives_doubt();
-        let destination = &gate.claimed.backlog.destination;
+            && !checkpoint.facts().is_safe_to_resend();
+        let destination = &checkpoint.claimed.backlog.destination;
         if self.spacings.record(destination, permit, met_503, left_at) {
             events::spacing_begins(destination);
         }
     }
 
-    fn add_result(&self, report: &mut Report, gate: &SendGate, result: TryResult) {
+    fn add_result(&self, report: &mut Report, checkpoint: &SendCheckpoint, result: TryResult) {
         let TryResult { mut outcome, details, .. } = result;
-        let (claimed, left_at) = (&gate.claimed, gate.left_at());
+        let (claimed, left_at) = (&checkpoint.claimed, checkpoint.left_at());
         if left_at.is_none() && !matches!(details, TryDetails::Response(_)) {
             // A middleware failed before the request could leave.
             outcome.effect = Effect::None;
         }
-        let state = gate.state().with(&outcome);
-        report.next_step = self.rules.next_step(&state, &outcome, gate.sample);
-        report.tries = state.tries;
-        report.may_have_acted = state.may_have_acted();
+        let facts = checkpoint.facts().with(&outcome);
+        report.disposition = self.rules.disposition(&facts, &outcome, checkpoint.sample);
+        report.tries = facts.tries;
+        report.may_have_acted = facts.may_have_acted();
         if outcome.effect == Effect::Possible {
-            report.endpoint = gate.endpoint();
+            report.endpoint = checkpoint.endpoint();
         }
 
         let started = left_at.unwrap_or(claimed.taken_at);
         let sent_at = claimed.taken_on + (started - claimed.taken_at);
-        let signal = outcome.signal(gate.max_retry_after());
+        let signal = outcome.signal(checkpoint.max_retry_after());
         report.observation =
             signal.map(|signal| Observation { signal, message: claimed.id, sent_at });
         let result = match &details {
@@ -157,7 +167,7 @@ impl Worker {
             TryDetails::Unchanged => None,
         };
         if let Some(result) = result.filter(|_| outcome.ending != Ending::NotSent) {
-            let number = state.tries;
+            let number = facts.tries;
             let duration = started.elapsed();
             let effect = outcome.effect;
             report.log.push(Try { number, started_at: sent_at, duration, effect, result });
@@ -165,56 +175,52 @@ impl Worker {
         report.details = details;
     }
 
-    /// `None` if the message turned out not to be this worker's to send.
+    /// Returns `None` if the message turned out not to be this worker's to send.
     async fn try_once(
         &self,
         request: Request,
-        gate: &Arc<SendGate>,
+        checkpoint: &Arc<SendCheckpoint>,
         permit: &mut Option<Permit>,
         is_background: bool,
     ) -> Option<TryResult> {
-        let mut lease_lost = pin!(self.keep_lease(&gate.claimed));
+        let mut lease_lost = pin!(self.keep_lease(&checkpoint.claimed));
         // `execute` skips what the client's `with_init` adds, such as a partition.
         let mut initialised = self.client.request(request.method().clone(), request.url().clone());
         let (call, mut extensions) =
-            TrackedCall::new(gate, initialised.extensions().get(), is_background);
+            TrackedCall::new(checkpoint, initialised.extensions().get(), is_background);
         let request = carrying(request, MessageTag);
         let sending = async {
-            if !gate.state().survives_doubt() {
-                match self.spacings.wait(&gate.claimed.backlog.destination).await {
+            if !checkpoint.facts().is_safe_to_resend() {
+                match self.spacings.wait(&checkpoint.claimed.backlog.destination).await {
                     Ok(granted) => *permit = granted,
                     Err(_) => return CallEnd::Spaced,
                 }
             }
-            gate.before_call().await;
+            checkpoint.before_call().await;
             CallEnd::Returned(self.client.execute_with_extensions(request, &mut extensions).await)
         };
         let end = tokio::select! {
             biased;
             end = timeout(self.try_timeout, sending) => end.unwrap_or(CallEnd::TimedOut),
-            () = gate.denied.notified() => CallEnd::Revoked,
+            () = checkpoint.denied.notified() => CallEnd::Revoked,
             () = &mut lease_lost => CallEnd::Revoked,
         };
-        match gate.denial() {
+        match checkpoint.denial() {
             Some(Denial::EndpointRemoved) => return None,
             Some(Denial::UnsafeToResend) => {
                 return Some(TryResult::unanswered(TryOutcome::UNKNOWN, "unsafe_to_resend"));
             }
-            Some(Denial::NeedsUpgrade) => {
-                self.warn_of_upgrade();
-                return Some(TryResult::unanswered(TryOutcome::NOT_SENT, "needs_upgrade"));
-            }
             Some(Denial::Unsigned) => {
-                self.warn_of_unsigned_webhook();
+                self.client_facts.warned_of_no_signer.get_or_init(events::no_signer);
                 return Some(TryResult::unanswered(TryOutcome::NOT_SENT, "unsigned_webhook"));
             }
             Some(Denial::NotAWebhook) => {
-                self.warn_of_webhook_client();
+                self.client_facts.warned_of_webhook_client.get_or_init(events::webhook_client);
                 return Some(TryResult::unanswered(TryOutcome::NOT_SENT, "not_a_webhook"));
             }
             None => {}
         }
-        let has_left = gate.left_at().is_some();
+        let has_left = checkpoint.left_at().is_some();
         let result = match end {
             CallEnd::Returned(result) => result,
             CallEnd::Revoked => {
@@ -228,14 +234,14 @@ impl Worker {
         };
         Some(match result {
             Ok(response) => {
-                let (reply, stored) = self.read_start(response, gate, lease_lost).await;
+                let (reply, stored) = self.read_start(response, checkpoint, lease_lost).await;
                 let history = call.history(Ok(&reply));
-                let outcome = TryOutcome::of(&history, gate);
+                let outcome = checkpoint.outcome(&history);
                 let response = Some(reply.into_response(history));
                 TryResult { outcome, details: TryDetails::Response(stored), response }
             }
             Err(error) => {
-                let outcome = TryOutcome::of(&call.history(Err(&error)), gate);
+                let outcome = checkpoint.outcome(&call.history(Err(&error)));
                 TryResult::unanswered(outcome, ErrorKind::of(&error).as_str())
             }
         })
@@ -246,12 +252,13 @@ impl Worker {
     /// A database that does not answer is no reason to stop. A request that has not left cannot
     /// leave without it, and the result of one that has left is still worth having.
     async fn keep_lease(&self, claimed: &ClaimedRow) {
+        let ClaimedRow { id, lease, tries, .. } = *claimed;
         let mut renewed_at = claimed.taken_at;
         loop {
-            sleep_until(renewed_at + claimed.lease.length / 3).await;
+            sleep_until(renewed_at + lease.length / 3).await;
             let asked_at = Instant::now();
             // Most deliveries end before this, so they should not carry its state.
-            match Box::pin(lease::renew(&mut &*self.outbox.pools.writer, claimed)).await {
+            match Box::pin(lease::renew(&mut &*self.outbox.pools.writer, id, lease, tries)).await {
                 Ok(true) => renewed_at = asked_at,
                 Ok(false) => return,
                 Err(_) => sleep(self.database_pause()).await,
@@ -263,12 +270,12 @@ impl Worker {
     async fn read_start(
         &self,
         response: Response,
-        gate: &SendGate,
+        checkpoint: &SendCheckpoint,
         lease_lost: Pin<&mut impl Future>,
-    ) -> (Reply, StoredResponse) {
+    ) -> (Box<Reply>, StoredResponse) {
         let (limit, read) = (self.response_limit, self.try_timeout);
         let timeouts = Timeouts { connect: read, read, deadline: None, total: None };
-        let mut reply = Reply::new(response, &timeouts, None);
+        let mut reply = Reply::new(response, &timeouts);
         // Read one extra byte, to tell a body that fits exactly from one that is too long.
         let mut extent = ReadAhead { bytes: limit + 1, time: None };
         if proxy::is_ambiguous(reply.head.status) {
@@ -283,7 +290,7 @@ impl Worker {
         let start = reply.start_of_body();
         let (status, mut body) = (reply.head.status, start[..start.len().min(limit)].to_vec());
         let truncated = !in_time || start.len() > limit || reply.body_failure().is_some();
-        gate.departures.lock().secrets.blank(status, &mut body, truncated);
+        checkpoint.departures.lock().secrets.blank(status, &mut body, truncated);
         (reply, StoredResponse { status, body: body.into(), truncated })
     }
 }

@@ -9,18 +9,18 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
 use super::Worker;
+use super::checkpoint::MarkRequest;
 use super::deliver::Delivered;
-use super::send_gate::MarkRequest;
 use crate::outbox::error::Error;
 use crate::outbox::store::claim::Claim;
 use crate::outbox::store::db::Transaction;
 use crate::outbox::store::health;
-use crate::outbox::store::lease::{self, MessageLease, Stage};
+use crate::outbox::store::lease::{self, LeaseUpdate, MessageLease};
 use crate::scope;
 
-pub(super) struct Deliveries {
+pub(crate) struct Deliveries {
     worker: Arc<Worker>,
-    /// Nobody waits for these, so they yield to the client's other calls.
+    /// No caller waits for these deliveries, so they yield to the client's other calls.
     is_background: bool,
     tasks: JoinSet<Delivered>,
     /// A delivery waits for the answer to each mark, so it has at most two requests in here.
@@ -33,17 +33,17 @@ pub(super) struct Deliveries {
 }
 
 impl Deliveries {
-    pub(super) fn new(worker: Arc<Worker>, is_background: bool) -> Self {
+    pub(crate) fn new(worker: Arc<Worker>, is_background: bool) -> Self {
         let (sender, receiver) = mpsc::unbounded_channel();
         let (tasks, requests, started) = Default::default();
         Self { worker, is_background, tasks, sender, receiver, requests, started }
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.tasks.is_empty()
     }
 
-    pub(super) fn needs_write(&self) -> bool {
+    pub(crate) fn needs_write(&self) -> bool {
         !self.requests.is_empty()
     }
 
@@ -52,7 +52,7 @@ impl Deliveries {
     ///
     /// The first poll happens here. A client that admits the request at once has then asked for its
     /// mark already, so the claim and the mark are one write.
-    pub(super) fn start(&mut self, claim: Claim) {
+    pub(crate) fn start(&mut self, claim: Claim) {
         self.started.insert(claim.claimed.message_lease(), claim.claimed.endpoint.clone());
         let delivery = self.worker.clone().deliver(claim, self.sender.clone(), self.is_background);
         let mut delivery = Box::pin(delivery);
@@ -62,8 +62,8 @@ impl Deliveries {
         };
     }
 
-    /// Waits until a delivery ends, or until one needs a write. It gives `None` for the second.
-    pub(super) async fn next(&mut self) -> Result<Option<Delivered>, Error> {
+    /// Waits until a delivery ends, or until one needs a write. Returns `None` for a write.
+    pub(crate) async fn next(&mut self) -> Result<Option<Delivered>, Error> {
         tokio::select! {
             biased;
             Some(ended) = self.tasks.join_next() => ended.map(Some).map_err(|_| Error::interrupted()),
@@ -76,46 +76,50 @@ impl Deliveries {
 
     /// Writes the new leases and marks, commits, and lets the marked requests leave. After an error
     /// none does, and their reports undo whatever may have been committed.
-    pub(super) async fn commit(&mut self, mut tx: Box<dyn Transaction>) -> Result<(), Error> {
+    pub(crate) async fn commit(&mut self, mut tx: Box<dyn Transaction>) -> Result<(), Error> {
         while let Ok(request) = self.receiver.try_recv() {
             self.requests.insert(request.claimed.message_lease(), request);
         }
         let mut requests = mem::take(&mut self.requests);
         let started = mem::take(&mut self.started);
-        requests.retain(|_, it| !it.on_marked.as_ref().is_some_and(oneshot::Sender::is_closed));
+        requests.retain(|_, request| {
+            !request.on_marked.as_ref().is_some_and(oneshot::Sender::is_closed)
+        });
 
         // A pause or a rest may have begun while the client kept the request waiting.
-        let is_late = |it: &MarkRequest| {
-            it.on_marked.is_some() && !started.contains_key(&it.claimed.message_lease())
+        let is_late = |request: &MarkRequest| {
+            request.on_marked.is_some() && !started.contains_key(&request.claimed.message_lease())
         };
-        let late = requests.values().filter(|it| is_late(it)).map(|it| &it.claimed.backlog);
+        let late = requests
+            .values()
+            .filter(|request| is_late(request))
+            .map(|request| &request.claimed.backlog);
         let late = Vec::from_iter(HashSet::<_>::from_iter(late));
         let restrictions = health::restrictions(&mut *tx, &late).await?;
-        let is_forbidden = |it: &MarkRequest| {
+        let is_forbidden = |request: &MarkRequest| {
             restrictions
-                .get(&it.claimed.backlog)
-                .is_some_and(|restriction| restriction.forbids(it.claimed.id))
+                .get(&request.claimed.backlog)
+                .is_some_and(|restriction| restriction.forbids(request.claimed.id))
         };
-        requests.retain(|_, it| !(is_late(it) && is_forbidden(it)));
+        requests.retain(|_, request| !(is_late(request) && is_forbidden(request)));
 
-        let asked = requests.iter().map(|(&message_lease, request)| Stage {
+        let asked = requests.iter().map(|(&message_lease, request)| LeaseUpdate {
             message_lease,
             is_first: started.contains_key(&message_lease),
             is_marked: request.on_marked.is_some(),
             endpoint: request.endpoint.clone(),
             key: request.key.clone(),
         });
-        let reserved =
-            started.iter().filter(|(message_lease, _)| !requests.contains_key(message_lease));
-        let stages =
-            Vec::from_iter(asked.chain(reserved.map(|(&message_lease, endpoint)| Stage {
-                message_lease,
-                is_first: true,
-                is_marked: false,
-                endpoint: endpoint.clone(),
-                key: None,
-            })));
-        let held = lease::write(&mut *tx, stages, self.worker.lease).await?;
+        let unasked = started.iter().filter(|(lease, _)| !requests.contains_key(lease));
+        let reserved = unasked.map(|(&message_lease, endpoint)| LeaseUpdate {
+            message_lease,
+            is_first: true,
+            is_marked: false,
+            endpoint: endpoint.clone(),
+            key: None,
+        });
+        let updates = asked.chain(reserved).collect();
+        let held = lease::write(&mut *tx, updates, self.worker.lease_length).await?;
         tx.commit().await?;
         let marked = requests.into_iter().filter(|(message_lease, _)| held.contains(message_lease));
         for on_marked in marked.filter_map(|(_, request)| request.on_marked) {
@@ -125,7 +129,7 @@ impl Deliveries {
     }
 
     /// The transaction has failed. The requests that wait for a mark give their permits back.
-    pub(super) fn deny_all(&mut self) {
+    pub(crate) fn deny_all(&mut self) {
         self.started.clear();
         self.requests.clear();
         while self.receiver.try_recv().is_ok() {}

@@ -8,19 +8,18 @@ use tokio::time::Instant;
 use super::deliver::Delivered;
 use super::fairness::{self, Load, RoundRobin};
 use crate::outbox::error::Error;
-use crate::outbox::model::destination::{Backlog, Destination};
-use crate::outbox::model::health::HealthSignal;
+use crate::outbox::model::{Backlog, Destination, HealthSignal};
 use crate::outbox::store::claim::{Among, Claim, Position};
 use crate::outbox::store::db::Session;
 use crate::outbox::store::health::Restriction;
 use crate::outbox::store::lease::Lease;
 use crate::outbox::store::{claim, health, probe, scan};
 
-pub(super) struct Dispatcher {
+pub(crate) struct Dispatcher {
     queues: Vec<QueueScan>,
     round_robin: RoundRobin,
     load: Load,
-    /// Where the next claim goes on, for the backlogs in the round robin that filled their last
+    /// Where the next claim continues, for the backlogs in the round robin that filled their last
     /// share. PostgreSQL keeps the index entries of delivered messages until a vacuum, and a claim
     /// from the start steps over them all.
     positions: HashMap<Backlog, Position>,
@@ -35,7 +34,7 @@ struct QueueScan {
 }
 
 impl Dispatcher {
-    pub(super) fn new(queues: &[Arc<str>]) -> Self {
+    pub(crate) fn new(queues: &[Arc<str>]) -> Self {
         let scan = |name: &Arc<str>| QueueScan {
             name: name.clone(),
             after: Destination::default(),
@@ -48,19 +47,20 @@ impl Dispatcher {
     }
 
     /// Takes note of backlogs that may have a message due, if this worker serves their queues.
-    pub(super) fn offer(&mut self, backlogs: impl IntoIterator<Item = Backlog>) {
-        // These must not keep the round robin so full that a scan, which finds them too, never
-        // runs.
+    pub(crate) fn offer(&mut self, backlogs: impl IntoIterator<Item = Backlog>) {
+        // A scan runs only while the round robin has room, so leave some. The scan finds these
+        // backlogs too.
         if self.is_scan_due() && self.round_robin.is_half_full() {
             return;
         }
-        let is_served = |it: &Backlog| self.queues.iter().any(|queue| queue.name == it.queue);
+        let is_served =
+            |backlog: &Backlog| self.queues.iter().any(|queue| queue.name == backlog.queue);
         self.round_robin.offer(backlogs.into_iter().filter(is_served));
     }
 
     /// As [`offer`](Self::offer), and forgets what their last claims showed: an earlier message
     /// may be due now, or the destination may allow more.
-    pub(super) fn rewind(&mut self, backlogs: Vec<Backlog>) {
+    pub(crate) fn rewind(&mut self, backlogs: Vec<Backlog>) {
         for backlog in &backlogs {
             self.positions.remove(backlog);
             self.load.set_capped(backlog, false);
@@ -68,7 +68,7 @@ impl Dispatcher {
         self.offer(backlogs);
     }
 
-    pub(super) fn poll(&mut self) {
+    pub(crate) fn poll(&mut self) {
         self.positions.clear();
         self.queues.iter_mut().for_each(|queue| queue.is_due = true);
     }
@@ -77,19 +77,20 @@ impl Dispatcher {
         self.queues.iter().any(|queue| queue.is_due)
     }
 
-    pub(super) fn has_work(&self, slots: usize) -> bool {
+    pub(crate) fn has_work(&self, slots: usize) -> bool {
         let may_scan = self.is_scan_due() && !self.round_robin.is_full();
         may_scan || self.round_robin.has_turn(&self.load, slots, Instant::now())
     }
 
-    /// When there may be more work although nothing has happened.
-    pub(super) fn next_change(&self) -> Option<Instant> {
+    /// Returns the time at which new backlogs may get more slots, even if no delivery ends.
+    pub(crate) fn next_change(&self) -> Option<Instant> {
         self.load.window_ends.filter(|&at| at > Instant::now())
     }
 
-    pub(super) fn ended(&mut self, Delivered { report, was_refused, took, .. }: &Delivered) {
+    pub(crate) fn ended(&mut self, Delivered { report, was_refused, took, .. }: &Delivered) {
         let backlog = &report.claimed.backlog;
-        let is_answered = report.observation.is_some_and(|it| it.signal == HealthSignal::Answered);
+        let is_answered =
+            report.observation.is_some_and(|seen| seen.signal == HealthSignal::Answered);
         self.load.end(backlog, *took, is_answered, Instant::now());
         // Otherwise, with an open circuit, the whole backlog would be claimed and put back again
         // and again.
@@ -101,7 +102,7 @@ impl Dispatcher {
 
     /// Claims as many messages as the slots, the destinations and fairness allow. Each keeps its
     /// slot until it has [`ended`](Self::ended).
-    pub(super) async fn fill(
+    pub(crate) async fn fill(
         &mut self,
         tx: &mut dyn Session,
         lease: Lease,
@@ -149,7 +150,7 @@ impl Dispatcher {
         Ok(())
     }
 
-    /// Gives the backlogs that may have more to send.
+    /// Claims each backlog's share of one turn. Returns the backlogs that may have more to send.
     async fn take_turn(
         &mut self,
         tx: &mut dyn Session,
@@ -164,9 +165,10 @@ impl Dispatcher {
         let mut taken = due(tx, lease, shares.iter(), Among::Healthy).await?;
 
         // A backlog that gave nothing is either empty or restricted.
-        let giving = HashSet::<_>::from_iter(taken.iter().map(|it| &it.claimed.backlog));
-        let silent = shares.iter().map(|it| &it.backlog).filter(|it| !giving.contains(it));
-        let restrictions = health::restrictions(tx, &Vec::from_iter(silent)).await?;
+        let with_claims = HashSet::<_>::from_iter(taken.iter().map(|claim| &claim.claimed.backlog));
+        let backlogs = shares.iter().map(|share| &share.backlog);
+        let without = Vec::from_iter(backlogs.filter(|backlog| !with_claims.contains(backlog)));
+        let restrictions = health::restrictions(tx, &without).await?;
         let mut recovering = Vec::new();
         for share in &mut shares {
             match restrictions.get(&share.backlog) {
@@ -184,22 +186,22 @@ impl Dispatcher {
         }
         taken.extend(due(tx, lease, recovering, Among::All).await?);
 
-        let mut places = HashMap::<&Backlog, Vec<Position>>::new();
+        let mut positions = HashMap::<&Backlog, Vec<Position>>::new();
         for Claim { claimed, position, .. } in &taken {
             self.load.start(&claimed.backlog, Instant::now());
-            places.entry(&claimed.backlog).or_default().push(*position);
+            positions.entry(&claimed.backlog).or_default().push(*position);
         }
         let mut served = Vec::new();
         for share in shares {
-            let places = places.remove(&share.backlog).unwrap_or_default();
-            if places.len() < share.room {
+            let positions = positions.remove(&share.backlog).unwrap_or_default();
+            if positions.len() < share.room {
                 // Messages may have come due before its position.
                 served.extend((share.after != Position::START).then_some(share.backlog));
                 continue;
             }
             if share.is_capped {
                 self.load.set_capped(&share.backlog, true);
-            } else if let Some(last) = places.into_iter().max() {
+            } else if let Some(last) = positions.into_iter().max() {
                 self.positions.insert(share.backlog.clone(), last);
             }
             served.push(share.backlog);
@@ -214,7 +216,7 @@ struct ClaimShare {
     backlog: Backlog,
     after: Position,
     room: usize,
-    /// Its destination allows no more than that.
+    /// Its destination allows no more than `room`.
     is_capped: bool,
 }
 
@@ -224,7 +226,7 @@ impl ClaimShare {
     }
 }
 
-/// Shares of one size need only one statement.
+/// Claims the due messages of each share, with one statement for all shares of the same size.
 async fn due(
     tx: &mut dyn Session,
     lease: Lease,

@@ -15,17 +15,18 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use crate::outbox::model::destination::Backlog;
+use crate::outbox::model::Backlog;
 
 /// The number of destinations that one scan looks at, and that normally fill the round robin.
-pub(super) const PAGE: usize = 1024;
-/// The number that fill it while it is stalled, so that a scan can find those that are not slow.
+pub(crate) const PAGE: usize = 1024;
+/// The capacity of the round robin while it is stalled. It is larger, so that a scan can go on and
+/// find backlogs that are not slow.
 const MAX_STALLED: usize = 16 * PAGE;
 
 const SLOW: Duration = Duration::from_secs(1);
 /// How long after the last new backlog the new ones stay at one slot each.
 const NEW_BACKLOG_WINDOW: Duration = Duration::from_millis(250);
-/// Longer than the longest gap between probes.
+/// How long an idle backlog still counts as slow. This is longer than any gap between probes.
 const REMEMBER_SLOW: Duration = Duration::from_secs(10 * 60);
 const MAX_REMEMBERED: usize = 16 * 1024;
 
@@ -46,19 +47,21 @@ struct Busy {
 
 /// The deliveries in flight, and what the earlier ones have shown.
 #[derive(Default)]
-pub(super) struct Load {
+pub(crate) struct Load {
     busy: HashMap<Backlog, Busy>,
-    /// Each with the time until which it holds for a backlog that is idle.
+    /// The last speed of each backlog, and the time at which it is forgotten if the backlog is
+    /// idle.
     speeds: HashMap<Backlog, (Speed, Instant)>,
-    pub(super) window_ends: Option<Instant>,
+    /// The end of the current [`NEW_BACKLOG_WINDOW`].
+    pub(crate) window_ends: Option<Instant>,
 }
 
 impl Load {
-    pub(super) fn in_flight(&self, backlog: &Backlog) -> usize {
+    pub(crate) fn in_flight(&self, backlog: &Backlog) -> usize {
         self.busy.get(backlog).map_or(0, |busy| busy.count)
     }
 
-    pub(super) fn start(&mut self, backlog: &Backlog, now: Instant) {
+    pub(crate) fn start(&mut self, backlog: &Backlog, now: Instant) {
         if let Some(busy) = self.busy.get_mut(backlog) {
             busy.count += 1;
             return;
@@ -70,13 +73,13 @@ impl Load {
         self.busy.insert(backlog.clone(), Busy { count: 1, progress_at: now, is_capped: false });
     }
 
-    pub(super) fn set_capped(&mut self, backlog: &Backlog, is_capped: bool) {
+    pub(crate) fn set_capped(&mut self, backlog: &Backlog, is_capped: bool) {
         if let Some(busy) = self.busy.get_mut(backlog) {
             busy.is_capped = is_capped;
         }
     }
 
-    pub(super) fn free(&mut self, backlog: &Backlog, now: Instant) {
+    pub(crate) fn free(&mut self, backlog: &Backlog, now: Instant) {
         match self.busy.get_mut(backlog) {
             Some(busy) if busy.count > 1 => {
                 *busy = Busy { count: busy.count - 1, progress_at: now, is_capped: false };
@@ -85,7 +88,7 @@ impl Load {
         }
     }
 
-    pub(super) fn end(
+    pub(crate) fn end(
         &mut self,
         backlog: &Backlog,
         took: Duration,
@@ -120,20 +123,22 @@ impl Load {
     }
 }
 
-/// The slots in use, as one turn gives more of them out.
+/// Counts the slots in use while one turn gives out more of them.
 struct Shares<'a> {
     load: &'a Load,
     slots: usize,
     now: Instant,
     quick: usize,
+    /// The slots of new and slow backlogs.
     others: usize,
-    /// The origins of those others.
-    waited_for: HashSet<Bytes>,
+    /// The origins of those backlogs.
+    waiting_origins: HashSet<Bytes>,
 }
 
 impl<'a> Shares<'a> {
     fn new(load: &'a Load, slots: usize, now: Instant) -> Self {
-        let mut shares = Self { load, slots, now, quick: 0, others: 0, waited_for: HashSet::new() };
+        let mut shares =
+            Self { load, slots, now, quick: 0, others: 0, waiting_origins: HashSet::new() };
         load.busy.iter().for_each(|(backlog, busy)| shares.add(backlog, busy.count));
         shares
     }
@@ -143,7 +148,7 @@ impl<'a> Shares<'a> {
             Speed::Quick => self.quick += count,
             Speed::New | Speed::Slow => {
                 self.others += count;
-                self.waited_for.insert(backlog.destination.origin.clone());
+                self.waiting_origins.insert(backlog.destination.origin.clone());
             }
         }
     }
@@ -152,6 +157,7 @@ impl<'a> Shares<'a> {
         self.slots.saturating_sub(self.quick + self.others)
     }
 
+    /// Returns how many more deliveries `backlog` may start, by the rules in the module's table.
     fn room(&self, backlog: &Backlog) -> usize {
         let (free, busy) = (self.free(), self.load.busy.get(backlog));
         if free == 0 || busy.is_some_and(|busy| busy.is_capped) {
@@ -160,10 +166,10 @@ impl<'a> Shares<'a> {
         let most_of = |slots: usize| (slots * 3 / 4).max(1);
         let first = usize::from(busy.is_none());
         let slow = most_of(self.slots).saturating_sub(self.others);
-        let is_waited_for = || self.waited_for.contains(&backlog.destination.origin);
+        let is_origin_waiting = || self.waiting_origins.contains(&backlog.destination.origin);
         let room = match self.load.speed(backlog, self.now) {
             Speed::Quick => most_of(self.slots - self.others).saturating_sub(self.quick).max(first),
-            Speed::New if free <= self.slots / 16 && is_waited_for() => 0,
+            Speed::New if free <= self.slots / 16 && is_origin_waiting() => 0,
             Speed::New if first == 1 || self.load.window_ends.is_some_and(|at| self.now < at) => {
                 first
             }
@@ -176,7 +182,7 @@ impl<'a> Shares<'a> {
 
 /// A round-robin queue of the backlogs that probably have a message due.
 #[derive(Default)]
-pub(super) struct RoundRobin {
+pub(crate) struct RoundRobin {
     queue: VecDeque<Backlog>,
     members: HashSet<Backlog>,
     /// Slow backlogs hold most slots, and no backlog here may use the free ones.
@@ -188,37 +194,40 @@ impl RoundRobin {
         if self.is_stalled { MAX_STALLED } else { PAGE }
     }
 
-    pub(super) fn is_full(&self) -> bool {
+    pub(crate) fn is_full(&self) -> bool {
         self.queue.len() >= self.capacity()
     }
 
-    pub(super) fn is_half_full(&self) -> bool {
+    pub(crate) fn is_half_full(&self) -> bool {
         self.queue.len() >= self.capacity() / 2
     }
 
     /// Adds the backlogs that are not yet queued. If the queue is full it adds none, and a later
     /// poll finds them again.
-    pub(super) fn offer(&mut self, backlogs: impl IntoIterator<Item = Backlog>) {
+    pub(crate) fn offer(&mut self, backlogs: impl IntoIterator<Item = Backlog>) {
         if !self.is_full() {
-            let new = backlogs.into_iter().take(PAGE).filter(|it| self.members.insert(it.clone()));
+            let new = backlogs
+                .into_iter()
+                .take(PAGE)
+                .filter(|backlog| self.members.insert(backlog.clone()));
             self.queue.extend(new);
         }
     }
 
     /// Removes `backlog` from the queue until it is offered again.
-    pub(super) fn skip(&mut self, backlog: &Backlog) {
+    pub(crate) fn skip(&mut self, backlog: &Backlog) {
         if self.members.remove(backlog) {
             self.queue.retain(|queued| queued != backlog);
         }
     }
 
-    pub(super) fn has_turn(&self, load: &Load, slots: usize, now: Instant) -> bool {
+    pub(crate) fn has_turn(&self, load: &Load, slots: usize, now: Instant) -> bool {
         let shares = Shares::new(load, slots, now);
         shares.free() > 0 && self.queue.iter().any(|backlog| shares.room(backlog) > 0)
     }
 
     /// Removes the first backlogs that may start deliveries, and shares the room evenly among them.
-    pub(super) fn next_turn(
+    pub(crate) fn next_turn(
         &mut self,
         load: &Load,
         slots: usize,
@@ -246,7 +255,7 @@ impl RoundRobin {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::outbox::model::destination::Destination;
+    use crate::outbox::model::Destination;
 
     fn backlog(n: usize) -> Backlog {
         Backlog { queue: "default".into(), destination: Destination::new(b"o", &n.to_string()) }
@@ -269,7 +278,7 @@ mod tests {
             }
         }
 
-        /// Adds endless backlogs, and gives out turns until none has room.
+        /// Adds endless backlogs, and returns out turns until none has room.
         fn fill(&mut self, new: impl IntoIterator<Item = usize>) {
             self.round_robin.offer(new.into_iter().map(backlog));
             while self.round_robin.has_turn(&self.load, self.slots, self.now) {

@@ -9,17 +9,19 @@ use tokio::time::sleep;
 use tracing::Instrument;
 
 use super::{HOUR, Worker};
-use crate::outbox::hints::Hint;
-use crate::outbox::model::filter::Filter;
+use crate::outbox::handle::hints::Hint;
+use crate::outbox::model::Filter;
 use crate::outbox::store::change::Change;
 use crate::outbox::store::health;
 
 impl Worker {
     /// Starts the tasks, which end when the set is dropped.
-    pub(super) fn start_maintenance(self: &Arc<Self>, hints: mpsc::Sender<Hint>) -> JoinSet<()> {
+    pub(crate) fn start_maintenance(self: &Arc<Self>, hints: mpsc::Sender<Hint>) -> JoinSet<()> {
         let (mut tasks, worker) = (JoinSet::new(), self.clone());
         // If the channel is full, a poll finds the work.
-        tasks.spawn(async move { worker.outbox.listen(|hint| drop(hints.try_send(hint))).await });
+        tasks.spawn(
+            async move { worker.outbox.hints.listen(|hint| drop(hints.try_send(hint))).await },
+        );
         tasks.spawn(self.clone().forget_destinations());
         if let Some(age) = self.retention {
             tasks.spawn(self.clone().delete_finished(age).in_current_span());
@@ -52,11 +54,14 @@ impl Worker {
     /// Counting reads the whole backlog, so a large one is counted less often.
     #[cfg(feature = "metrics")]
     async fn measure_backlog(self: Arc<Self>) {
+        use crate::outbox::store::inspect;
+
+        let reader = &*self.outbox.pools.reader;
         loop {
             let started = tokio::time::Instant::now();
             for queue in &*self.queues {
-                if let Ok((waiting, oldest)) = self.outbox.backlog(queue).await {
-                    crate::telemetry::outbox::backlog(queue, waiting, oldest);
+                if let Ok((waiting, oldest)) = inspect::backlog(reader, queue).await {
+                    super::metrics::backlog(queue, waiting, oldest);
                 }
             }
             let interval = (10 * self.poll_interval).min(Duration::from_secs(5));

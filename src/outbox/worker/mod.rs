@@ -1,17 +1,31 @@
 //! Delivering messages.
+//!
+//! Each row uses only those below it.
+//!
+//! | Files | Job |
+//! | --- | --- |
+//! | `run`, `send_now`, `maintenance` | The loop, a single immediate try, and the background tasks |
+//! | `dispatch`, `fairness`, `deliveries` | Claim messages, start their deliveries, and write their marks |
+//! | `deliver`, `call`, `middleware`, `spacing` | Make one try through the user's client |
+//! | `checkpoint` | Hold the request back until its mark is committed |
+//! | `rules`, `webhook`, `outcome`, `departures`, `redaction` | Decide what follows a try. No I/O |
 
 mod call;
+mod checkpoint;
 mod deliver;
 mod deliveries;
-mod departure;
+mod departures;
 mod dispatch;
 mod events;
 mod fairness;
 mod maintenance;
+#[cfg(feature = "metrics")]
+mod metrics;
+mod middleware;
+mod outcome;
 mod redaction;
 mod rules;
 mod run;
-mod send_gate;
 mod send_now;
 mod spacing;
 mod webhook;
@@ -19,29 +33,24 @@ mod webhook;
 use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
 
-#[cfg(feature = "webhooks")]
-pub(crate) use self::departure::deny_other_messages;
-#[cfg(feature = "testing")]
-pub(crate) use self::departure::may_leave;
-use self::rules::Rules;
+use self::checkpoint::ClientFacts;
+use self::rules::{HOUR, Rules};
 pub use self::send_now::Sent;
 use self::spacing::Spacings;
 use super::error::Error;
 use super::handle::Outbox;
-use crate::outbox::model::destination::{DEFAULT_QUEUE, QUEUE_RULE, is_queue_name};
-use crate::outbox::model::record::Record;
-use crate::report::require;
+use crate::outbox::model::{DEFAULT_QUEUE, QUEUE_RULE, Record, is_queue_name};
+use crate::outbox::store::db::Session;
+use crate::outbox::store::report::{self, Report, Written};
+use crate::report::{ConfigError, require};
+use crate::retry::Backoff;
 use crate::util::hook::Hook;
-use crate::{Backoff, ConfigError};
-
-const HOUR: Duration = Duration::from_secs(60 * 60);
 
 type OnFinish = Hook<dyn Fn(Record) -> BoxFuture<'static, ()> + Send + Sync>;
 
@@ -89,25 +98,13 @@ pub struct Worker {
     spacings: Arc<Spacings>,
     queues: Arc<[Arc<str>]>,
     retention: Option<Duration>,
-    rules: Rules,
+    rules: Arc<Rules>,
     concurrency: usize,
-    lease: Duration,
+    lease_length: Duration,
     poll_interval: Duration,
     try_timeout: Duration,
     response_limit: usize,
     on_finish: Option<OnFinish>,
-}
-
-/// What the deliveries so far have shown about a worker's client.
-#[derive(Default)]
-struct ClientFacts {
-    has_resilience: AtomicBool,
-    /// The log has said that its endpoints need an upgrade of the database.
-    has_asked_for_upgrade: AtomicBool,
-    /// The log has said that it signs no webhooks.
-    has_asked_for_signer: AtomicBool,
-    /// The log has said that it sends only webhooks.
-    has_asked_for_queue: AtomicBool,
 }
 
 impl Outbox {
@@ -117,14 +114,14 @@ impl Outbox {
     pub fn worker(&self, client: ClientWithMiddleware) -> Worker {
         Worker {
             outbox: self.clone(),
-            client: ClientBuilder::from_client(client).with(departure::depart).build(),
+            client: ClientBuilder::from_client(client).with(middleware::depart).build(),
             client_facts: Arc::default(),
             spacings: Arc::default(),
             queues: [DEFAULT_QUEUE.into()].into(),
             retention: None,
-            rules: Rules::default(),
+            rules: Arc::default(),
             concurrency: 32,
-            lease: Duration::from_secs(60),
+            lease_length: Duration::from_secs(60),
             poll_interval: Duration::from_millis(500),
             try_timeout: Duration::from_secs(5 * 60),
             response_limit: 64 * 1024,
@@ -168,7 +165,7 @@ impl Worker {
     /// A live worker renews it, so a delivery may take longer. A result that comes after the
     /// lease has expired is still recorded, unless the message was sent again or settled meanwhile.
     pub fn lease(mut self, lease: Duration) -> Self {
-        self.lease = lease;
+        self.lease_length = lease;
         self
     }
 
@@ -176,7 +173,7 @@ impl Worker {
     /// hours with the default backoff. With a [`Backoff::schedule`], the default is one more than
     /// the number of its waits. So a webhook gets 10.
     pub fn max_tries(mut self, tries: u32) -> Self {
-        self.rules.max_tries = Some(tries);
+        Arc::make_mut(&mut self.rules).max_tries = Some(tries);
         self
     }
 
@@ -186,7 +183,7 @@ impl Worker {
     ///
     /// For a webhook, the default is the schedule of Standard Webhooks, from 5 s up to a day.
     pub fn backoff(mut self, backoff: Backoff) -> Self {
-        self.rules.backoff = Some(backoff);
+        Arc::make_mut(&mut self.rules).backoff = Some(backoff);
         self
     }
 
@@ -229,12 +226,13 @@ impl Worker {
     }
 
     fn validate(&self) -> Result<(), ConfigError> {
-        let Self { concurrency, lease, poll_interval, try_timeout, response_limit, .. } = self;
+        let Self { concurrency, lease_length, poll_interval, try_timeout, response_limit, .. } =
+            self;
         let ms = Duration::from_millis;
         let holds = (1..=10_000).contains(concurrency);
         require(holds, "concurrency", concurrency, "must be from 1 to 10000")?;
-        let holds = (ms(100)..=24 * HOUR).contains(lease);
-        require(holds, "lease", lease, "must be from 100 ms to a day")?;
+        let holds = (ms(100)..=24 * HOUR).contains(lease_length);
+        require(holds, "lease", lease_length, "must be from 100 ms to a day")?;
         let holds = (ms(1)..=HOUR).contains(poll_interval);
         require(holds, "poll_interval", poll_interval, "must be from 1 ms to an hour")?;
         let holds = !try_timeout.is_zero();
@@ -242,7 +240,7 @@ impl Worker {
         let holds = *response_limit <= 16 * 1024 * 1024;
         require(holds, "response_limit", response_limit, "must be at most 16 MiB")?;
         let count = self.queues.len();
-        let bad_name = self.queues.iter().find(|it| !is_queue_name(it));
+        let bad_name = self.queues.iter().find(|name| !is_queue_name(name));
         require((1..=100).contains(&count), "queues", count, "must be from 1 to 100 names")?;
         bad_name.map_or(Ok(()), |name| require(false, "queues", name, QUEUE_RULE))?;
         self.rules.validate()
@@ -256,7 +254,15 @@ impl Worker {
 
     /// The pause after a write that failed: short enough for many tries within one lease.
     fn database_pause(&self) -> Duration {
-        (self.lease / 20).min(Duration::from_millis(500))
+        (self.lease_length / 20).min(Duration::from_millis(500))
+    }
+
+    async fn write_reports(
+        &self,
+        tx: &mut dyn Session,
+        reports: &[Report],
+    ) -> Result<Written, Error> {
+        report::write(tx, reports, self.rules.first_wait(), self.on_finish.is_some()).await
     }
 
     async fn call_hook(self: Arc<Self>, record: Record) {
@@ -277,7 +283,7 @@ impl fmt::Debug for Worker {
             .field("retention", &self.retention)
             .field("rules", &self.rules)
             .field("concurrency", &self.concurrency)
-            .field("lease", &self.lease)
+            .field("lease", &self.lease_length)
             .field("poll_interval", &self.poll_interval)
             .field("try_timeout", &self.try_timeout)
             .field("response_limit", &self.response_limit)

@@ -6,7 +6,7 @@ use http::{HeaderValue, StatusCode};
 use reqwest::Request;
 use url::{Url, form_urlencoded};
 
-use crate::retry::key::IDEMPOTENCY_KEY;
+use crate::idempotency::key::IDEMPOTENCY_KEY;
 use crate::util::secrets::{self, Grade};
 
 /// A shorter value is no secret, and would match all over a response.
@@ -16,11 +16,12 @@ const MIN_COOKIE_LENGTH: usize = 8;
 
 /// Each secret is here in every spelling that a server is likely to quote.
 #[derive(Default)]
-pub(super) struct SentSecrets(Vec<(Grade, Vec<u8>)>);
+pub(crate) struct SentSecrets(Vec<(Grade, Vec<u8>)>);
 
 impl SentSecrets {
-    /// `stored` is the URL of the message. What a signer has added to its query is suspected.
-    pub(super) fn add(&mut self, request: &Request, stored: &Url) {
+    /// Adds the secrets in `request`. `stored` is the URL of the message: any other query parameter
+    /// was added by a signer, and so may be a secret.
+    pub(crate) fn add(&mut self, request: &Request, stored: &Url) {
         for (name, value) in Grade::Suspected.headers(request.headers(), &IDEMPOTENCY_KEY) {
             // All that a signer adds is marked sensitive, even the time. So the name counts too.
             let is_sure = Grade::WellKnown.covers(name.as_str())
@@ -44,8 +45,8 @@ impl SentSecrets {
         }
     }
 
-    /// For the token of an `Auth`, whose header may have any name.
-    pub(super) fn add_token(&mut self, value: &HeaderValue) {
+    /// Adds the token of an `Auth`, whose header may have any name.
+    pub(crate) fn add_token(&mut self, value: &HeaderValue) {
         self.push_header(Grade::WellKnown, value);
     }
 
@@ -65,13 +66,13 @@ impl SentSecrets {
         }
     }
 
-    /// Overwrites each secret in `body`, and the start of one at the end of a body that `is_cut`.
+    /// Overwrites each secret in `body`, and the start of one at the end of a truncated body.
     ///
     /// A value that is only suspected stays in a success, where it is more likely data.
-    pub(super) fn blank(&self, status: StatusCode, body: &mut [u8], is_cut: bool) {
+    pub(crate) fn blank(&self, status: StatusCode, body: &mut [u8], is_truncated: bool) {
         let applies = |grade: Grade| grade == Grade::WellKnown || !status.is_success();
         for (_, secret) in self.0.iter().filter(|(grade, _)| applies(*grade)) {
-            let shortest = if is_cut { MIN_LENGTH } else { secret.len() };
+            let shortest = if is_truncated { MIN_LENGTH } else { secret.len() };
             for start in 0..body.len() {
                 let length = secret.len().min(body.len() - start);
                 if length >= shortest && body[start..][..length] == secret[..length] {
@@ -87,7 +88,7 @@ mod tests {
     use super::*;
     use crate::util::testing::headers;
 
-    fn blanked(status: u16, body: &str, is_cut: bool) -> String {
+    fn blanked(status: u16, body: &str, is_truncated: bool) -> String {
         let url = "https://example.com/?api_key=a%2Fb+c&pageToken=page2&q=word".parse().unwrap();
         let mut request = Request::new(http::Method::POST, url);
         *request.headers_mut() = headers(&[
@@ -97,7 +98,7 @@ mod tests {
         ]);
         let (mut secrets, mut body) = (SentSecrets::default(), body.as_bytes().to_vec());
         secrets.add(&request, request.url());
-        secrets.blank(status.try_into().unwrap(), &mut body, is_cut);
+        secrets.blank(status.try_into().unwrap(), &mut body, is_truncated);
         String::from_utf8(body).unwrap()
     }
 

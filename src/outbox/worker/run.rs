@@ -20,14 +20,14 @@ use super::deliveries::Deliveries;
 use super::dispatch::Dispatcher;
 use super::{Worker, events};
 use crate::outbox::error::Error;
-use crate::outbox::hints::Hint;
-use crate::outbox::model::record::Record;
+use crate::outbox::handle::hints::Hint;
+use crate::outbox::model::Record;
 use crate::outbox::store::db::Session;
 use crate::outbox::store::lease::{self, Lease};
-use crate::outbox::store::report::{self, Report, Written};
+use crate::outbox::store::report::{Report, Written};
 use crate::outbox::store::{expiry, ordering, schema};
 
-/// The hints from other handles that may wait for the loop.
+/// The most hints from other handles that may wait for the loop.
 const MAX_HINTS: usize = 256;
 /// The most messages that one round fails as expired.
 const MAX_EXPIRED: usize = 256;
@@ -42,7 +42,7 @@ impl Worker {
     /// Delivers messages until `shutdown` completes, then finishes those in flight.
     ///
     /// If the database is down or locked, it waits and tries again. It returns an error for a bad
-    /// setting, a closed pool, a database that a newer release has upgraded, or results that could
+    /// setting, a closed pool, a database that a newer release has migrated, or results that could
     /// not be recorded within a [`lease`](Self::lease) of the shutdown.
     ///
     /// Dropping this future is like killing the process: deliveries are cancelled, and those whose
@@ -80,10 +80,6 @@ impl Worker {
         }
         run.fatal.map_or(Ok(()), Err)
     }
-
-    async fn write(&self, tx: &mut dyn Session, reports: &[Report]) -> Result<Written, Error> {
-        report::write(tx, reports, self.rules.first_wait(), self.on_finish.is_some()).await
-    }
 }
 
 struct WorkerLoop {
@@ -91,9 +87,9 @@ struct WorkerLoop {
     dispatcher: Dispatcher,
     deliveries: Deliveries,
     hooks: JoinSet<()>,
-    /// At most `concurrency` of them, since nothing more is claimed until these are written.
+    /// There are at most `concurrency`, since nothing more is claimed until these are written.
     reports: Vec<Report>,
-    /// Set while all the reports are routine.
+    /// While all the reports are routine, the next round may wait until this time for more.
     gather_until: Option<Instant>,
     poll_due: bool,
     wake_ups_due: bool,
@@ -206,8 +202,8 @@ impl WorkerLoop {
         self.deliveries.deny_all();
         // The round may have dequeued backlogs for claims that were then rolled back.
         self.poll();
-        let is_late = |since: Instant| since.elapsed() >= self.worker.lease;
-        if !error.may_pass() || self.stopped_at.is_some_and(is_late) {
+        let is_late = |since: Instant| since.elapsed() >= self.worker.lease_length;
+        if !error.is_transient() || self.stopped_at.is_some_and(is_late) {
             // Messages whose reports are not written are requeued when their leases expire.
             self.reports.clear();
             self.fail(error);
@@ -217,8 +213,9 @@ impl WorkerLoop {
     async fn round(&mut self, was_up: bool) -> Result<(), Error> {
         let (worker, began) = (self.worker.clone(), Instant::now());
         let mut tx = worker.outbox.pools.writer.begin().await?;
-        if !was_up || began.elapsed() > worker.lease / 3 {
-            self.expire_leases_from = Instant::now() + MAX_RENEWAL_GRACE.min(worker.lease / 3);
+        if !was_up || began.elapsed() > worker.lease_length / 3 {
+            self.expire_leases_from =
+                Instant::now() + MAX_RENEWAL_GRACE.min(worker.lease_length / 3);
         }
         if self.poll_due {
             schema::check(&mut *tx).await?;
@@ -229,7 +226,7 @@ impl WorkerLoop {
         // while this process starts the deliveries.
         let reports_can_wait = !self.poll_due && self.reports.iter().all(Report::is_routine);
         if !reports_can_wait {
-            written = worker.write(&mut *tx, &self.reports).await?;
+            written = worker.write_reports(&mut *tx, &self.reports).await?;
             self.dispatcher.rewind(mem::take(&mut written.backlogs));
         }
         let mut for_others = Vec::new();
@@ -238,11 +235,12 @@ impl WorkerLoop {
         if self.is_claiming() {
             for_others = self.wake_up(&mut *tx).await?;
             expired = self.expire(&mut *tx).await?;
-            let (lease, slots) = (Lease::new(worker.lease), self.slots());
+            let (lease, slots) = (Lease::new(worker.lease_length), self.slots());
             claims = self.dispatcher.fill(&mut *tx, lease, slots).await?;
         }
-        let late =
-            OptionFuture::from(reports_can_wait.then(|| worker.write(&mut *tx, &self.reports)));
+        let late = OptionFuture::from(
+            reports_can_wait.then(|| worker.write_reports(&mut *tx, &self.reports)),
+        );
         let start = async { claims.into_iter().for_each(|claim| self.deliveries.start(claim)) };
         if let (Some(late), ()) = join(late, start).await {
             written = late?;
@@ -253,7 +251,7 @@ impl WorkerLoop {
         self.poll_due = false;
         if !for_others.is_empty() {
             // This worker goes on, so it need not wait until they are sent.
-            drop(worker.outbox.notify_workers(for_others));
+            drop(worker.outbox.hints.notify_workers(for_others));
         }
         events::recorded(&self.reports, &written);
         expired.iter().for_each(events::expired);
@@ -264,20 +262,22 @@ impl WorkerLoop {
         Ok(())
     }
 
-    /// Lets ordered messages have their turn. Gives hints for the workers of other queues.
+    /// Makes the next ordered messages due. Returns hints for the workers of other queues.
     async fn wake_up(&mut self, tx: &mut dyn Session) -> Result<Vec<Hint>, Error> {
         if !self.wake_ups_due {
             return Ok(Vec::new());
         }
         let woken = ordering::process_wake_ups(tx).await?;
         self.wake_ups_due = woken.more;
-        let (own, others): (Vec<_>, _) =
-            woken.backlogs.into_iter().partition(|it| self.worker.queues.contains(&it.queue));
+        let (own, others): (Vec<_>, _) = woken
+            .backlogs
+            .into_iter()
+            .partition(|backlog| self.worker.queues.contains(&backlog.queue));
         self.dispatcher.rewind(own);
         Ok(others.into_iter().map(Hint::Due).collect())
     }
 
-    /// Ends the leases and the messages whose time is up. Gives the messages that have expired.
+    /// Ends the leases and the messages whose time is up. Returns the messages that have expired.
     async fn expire(&mut self, tx: &mut dyn Session) -> Result<Vec<Record>, Error> {
         if self.poll_due && Instant::now() >= self.expire_leases_from {
             lease::expire(tx).await?;

@@ -13,16 +13,14 @@ use super::deliver::Delivered;
 use super::deliveries::Deliveries;
 use super::{HOUR, Worker, events};
 use crate::outbox::error::{Error, ErrorKind};
-use crate::outbox::hints::Hint;
-use crate::outbox::model::message::{Accepted, Enqueued, Message};
-use crate::outbox::model::record::MessageId;
-use crate::outbox::model::status::Failure;
+use crate::outbox::handle::hints::Hint;
+use crate::outbox::model::{Accepted, Enqueued, Failure, Message, MessageId};
 use crate::outbox::store::claim::{self, Claim};
 use crate::outbox::store::db::Session;
 use crate::outbox::store::insert::insert;
 use crate::outbox::store::lease::Lease;
 use crate::outbox::store::ordering::{self, OrderingKey};
-use crate::outbox::store::report::{self, NextStep, Report};
+use crate::outbox::store::report::{Disposition, Report};
 use crate::outbox::store::{health, probe};
 
 /// The longest that the caller waits for the result to be stored, once the try has ended.
@@ -145,12 +143,12 @@ impl Worker {
             return Ok(Sent::Duplicate { id });
         }
         let Some(Delivered { report, response, .. }) = self.drive(&mut delivery).await? else {
-            self.outbox.notify_workers(Hint::of(&message)).await;
+            self.outbox.hints.notify_workers(Hint::of(&message)).await;
             return Ok(Sent::Saved { id });
         };
-        let sent = match (report.next_step, response) {
-            (NextStep::Success, Some(response)) => Sent::Delivered { id, response },
-            (NextStep::Failed(failure), response) => Sent::Failed { id, failure, response },
+        let sent = match (report.disposition, response) {
+            (Disposition::Success, Some(response)) => Sent::Delivered { id, response },
+            (Disposition::Failed(failure), response) => Sent::Failed { id, failure, response },
             _ => Sent::Saved { id },
         };
         let (recording, recorded) = oneshot::channel();
@@ -182,13 +180,13 @@ impl Worker {
         message: &Accepted,
         id: MessageId,
     ) -> Result<Option<Claim>, Error> {
-        let lease = Lease::new(self.lease);
+        let lease = Lease::new(self.lease_length);
         let backlog = message.backlog();
         match health::restrictions(tx, &[&backlog]).await?.remove(&backlog) {
-            Some(it) if it.needs_probe => {
-                probe::claim(tx, lease, &backlog, it.health, Some(id)).await
+            Some(restriction) if restriction.needs_probe => {
+                probe::claim(tx, lease, &backlog, restriction.health, Some(id)).await
             }
-            Some(it) if it.is_closed() => Ok(None),
+            Some(restriction) if restriction.is_closed() => Ok(None),
             _ => claim::by_id(tx, lease, id).await,
         }
     }
@@ -207,7 +205,8 @@ impl Worker {
         Ok(None)
     }
 
-    /// The caller has been told of an error, so this lets no request leave.
+    /// Denies the delivery its mark and records its report. The caller has got an error, so no
+    /// request may leave.
     async fn undo(self: Arc<Self>, mut delivery: Deliveries) -> Result<(), Error> {
         while !delivery.is_empty() {
             match delivery.next().await? {
@@ -220,20 +219,19 @@ impl Worker {
         Ok(())
     }
 
-    /// Keeps trying for an hour, since a late result is still recorded.
+    /// Writes the report, and then drops `recording`. It keeps trying for an hour, since a late
+    /// result is still recorded.
     async fn record(self: Arc<Self>, report: Report, recording: oneshot::Sender<()>) {
         let (reports, started) = ([report], Instant::now());
-        let first_gap = self.rules.first_wait();
-        let has_hook = self.on_finish.is_some();
         let write = || async {
             let mut tx = self.outbox.pools.writer.begin().await?;
-            let written = report::write(&mut *tx, &reports, first_gap, has_hook).await?;
+            let written = self.write_reports(&mut *tx, &reports).await?;
             tx.commit().await.map(|()| written)
         };
         let written = loop {
             match write().await {
                 Ok(written) => break written,
-                Err(error) if error.may_pass() && started.elapsed() < HOUR => {}
+                Err(error) if error.is_transient() && started.elapsed() < HOUR => {}
                 Err(error) => return tracing::warn!(%error, "an outbox result was not recorded"),
             }
             sleep(self.database_pause()).await;
@@ -241,6 +239,7 @@ impl Worker {
         events::recorded(&reports, &written);
         drop(recording);
         self.outbox
+            .hints
             .notify_workers(Vec::from_iter(written.backlogs.into_iter().map(Hint::Due)))
             .await;
         for record in written.finished {

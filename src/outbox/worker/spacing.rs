@@ -13,14 +13,14 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio::time::error::Elapsed;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::outbox::model::destination::Destination;
+use crate::outbox::model::Destination;
 use crate::util::sync::Lock;
 
 const FIRST_GAP: Duration = Duration::from_millis(50);
 /// A gap that shrinks below this ends the spacing.
 const MIN_GAP: Duration = Duration::from_millis(1);
 const MAX_GAP: Duration = Duration::from_secs(60);
-/// What is left of the gap after each write that meets no 503.
+/// Each write that meets no 503 multiplies the gap by this.
 const SHRINK: f64 = 0.995;
 /// The gap also halves in this time, so that a quiet destination does not keep a long one.
 const HALF_LIFE: Duration = Duration::from_secs(5 * 60);
@@ -31,9 +31,9 @@ const MAX_WAIT: Duration = Duration::from_secs(2);
 const MAX_DESTINATIONS: usize = 1024;
 
 #[derive(Default)]
-pub(super) struct Spacings(Lock<HashMap<Destination, Arc<Mutex<Spacing>>>>);
+pub(crate) struct Spacings(Lock<HashMap<Destination, Arc<Mutex<Spacing>>>>);
 
-pub(super) struct Spacing {
+pub(crate) struct Spacing {
     gap: Duration,
     /// The gap counts from here.
     since: Instant,
@@ -41,7 +41,7 @@ pub(super) struct Spacing {
 }
 
 /// The right to send the next write to a destination whose writes are spaced.
-pub(super) type Permit = OwnedMutexGuard<Spacing>;
+pub(crate) type Permit = OwnedMutexGuard<Spacing>;
 
 impl Spacing {
     fn record(&mut self, met_503: bool, left_at: Instant) {
@@ -58,8 +58,8 @@ impl Spacing {
 }
 
 impl Spacings {
-    /// Waits until a write may go to `destination`. Gives no permit if its writes are not spaced.
-    pub(super) async fn wait(&self, destination: &Destination) -> Result<Option<Permit>, Elapsed> {
+    /// Waits until a write may go to `destination`. Returns no permit if its writes are not spaced.
+    pub(crate) async fn wait(&self, destination: &Destination) -> Result<Option<Permit>, Elapsed> {
         let Some(spacing) = self.0.lock().get(destination).cloned() else { return Ok(None) };
         let permit = async {
             let permit = spacing.lock_owned().await;
@@ -69,8 +69,8 @@ impl Spacings {
         timeout(MAX_WAIT, permit).await
     }
 
-    /// Takes the result of a write that was sent under `permit`. Tells whether spacing begins.
-    pub(super) fn record(
+    /// Records the result of a write that was sent under `permit`. Returns whether spacing begins.
+    pub(crate) fn record(
         &self,
         destination: &Destination,
         permit: Option<Permit>,
@@ -90,7 +90,8 @@ impl Spacings {
             return false;
         }
         if all.len() >= MAX_DESTINATIONS {
-            let unused = all.iter().filter_map(|(key, it)| Some((it.try_lock().ok()?.since, key)));
+            let unused =
+                all.iter().filter_map(|(key, spacing)| Some((spacing.try_lock().ok()?.since, key)));
             if let Some(oldest) = unused.min().map(|(_, key)| key.clone()) {
                 all.remove(&oldest);
             }
@@ -109,7 +110,7 @@ mod tests {
         Destination::new(b"https://example.com", &number.to_string())
     }
 
-    /// Sends one write, and gives how long it waited, or `None` if it was not spaced.
+    /// Sends one write, and returns how long it waited, or `None` if it was not spaced.
     async fn send(spacings: &Spacings, met_503: bool) -> Option<u128> {
         let began = Instant::now();
         let permit = spacings.wait(&destination(0)).await.unwrap();

@@ -8,18 +8,20 @@ use std::time::Duration;
 use http::StatusCode;
 use reqwest::Request;
 
-use super::rules::TryOutcome;
-use crate::Backoff;
-use crate::retry::Ending;
+use super::outcome::TryOutcome;
+use crate::report::{Attempt, History};
+use crate::retry::{Backoff, Ending};
 
 /// The specification's example: 5 s, 5 minutes, 30 minutes, and then 2, 5, 10, 14, 20 and 24 hours.
-pub(super) static SCHEDULE: LazyLock<Backoff> = LazyLock::new(|| {
+pub(crate) static SCHEDULE: LazyLock<Backoff> = LazyLock::new(|| {
     let hours = [2, 5, 10, 14, 20, 24].map(|hours| hours * 3600);
     Backoff::schedule([5, 300, 1800].into_iter().chain(hours).map(Duration::from_secs))
 });
 
-/// What a response with this `status` means for a webhook, given the `outcome` for any message.
-pub(super) fn judge(outcome: TryOutcome, status: StatusCode, is_vetoed: bool) -> TryOutcome {
+/// Adjusts the `outcome` that any other message would have, if the receiver has answered.
+pub(crate) fn judge(outcome: TryOutcome, history: &History) -> TryOutcome {
+    let Some(status) = history.attempts().last().and_then(Attempt::status) else { return outcome };
+    let is_vetoed = history.last.is_some_and(|last| last.is_vetoed);
     let own_failure = TryOutcome { ending: Ending::Transient, is_own_failure: true, ..outcome };
     let ending = match outcome.ending {
         _ if status == StatusCode::GONE => Ending::Permanent,
@@ -36,14 +38,6 @@ pub(super) fn judge(outcome: TryOutcome, status: StatusCode, is_vetoed: bool) ->
     TryOutcome { ending, is_throttled, ..outcome }
 }
 
-pub(super) fn is_signed(request: &Request) -> bool {
+pub(crate) fn is_signed(request: &Request) -> bool {
     request.headers().contains_key("webhook-signature")
-}
-
-#[cfg(feature = "webhooks")]
-pub(super) fn has_no_secret(history: &crate::History) -> bool {
-    use crate::report::find;
-    use crate::webhooks::NoSecret;
-
-    history.cause().is_some_and(|cause| find::<NoSecret>(cause).is_some())
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::state::valkey::quota::{BucketRate, HORIZON};
+use crate::replicas::valkey::quota::{BucketRate, HORIZON};
 use crate::util::time::{after, seconds};
 
 /// Even a store that has failed at once is waited for this long, since the leases that it has given
@@ -16,20 +16,20 @@ use crate::util::time::{after, seconds};
 const WAIT_FOR_STORE: Duration = HORIZON.saturating_mul(2);
 /// After an outage a replica keeps to its part for this long, since others may still be on theirs.
 const SETTLING: Duration = Duration::from_secs(1);
-/// A failure says nothing of the store after this long. The next call gives it a new chance.
+/// A failure is forgotten after this long, and the next call waits for the store again.
 const FAILURE_MEMORY: Duration = Duration::from_secs(1);
 /// The burst makes up for this much lateness of timers.
 const CATCH_UP: Duration = Duration::from_millis(5);
 
-pub(super) fn part_of(all: BucketRate, replicas: u32) -> BucketRate {
+pub(crate) fn part_of(all: BucketRate, replicas: u32) -> BucketRate {
     let per_second = all.per_second / f64::from(replicas);
     let burst = (all.burst / f64::from(replicas)).max(1.0) + per_second * CATCH_UP.as_secs_f64();
     BucketRate { per_second, burst }
 }
 
 #[derive(Debug)]
-pub(super) struct Fallback {
-    /// The units owed, at that time.
+pub(crate) struct Fallback {
+    /// The units that the replica owes, and the time of that count.
     debt: (f64, Instant),
     silence: Option<Silence>,
     /// Since the store's last answer, calls have gone that it will never count.
@@ -37,7 +37,7 @@ pub(super) struct Fallback {
     settles: Option<Instant>,
 }
 
-/// From a request to the store, until its next answer.
+/// The time between a request to the store and the store's next answer.
 #[derive(Clone, Copy, Debug)]
 struct Silence {
     since: Instant,
@@ -48,7 +48,7 @@ struct Silence {
 }
 
 impl Fallback {
-    pub(super) fn new(now: Instant) -> Self {
+    pub(crate) fn new(now: Instant) -> Self {
         Self { debt: (0.0, now), silence: None, is_outage: false, settles: None }
     }
 
@@ -56,59 +56,61 @@ impl Fallback {
         self.silence.filter(|silence| silence.ends.is_none_or(|ends| now < ends))
     }
 
-    pub(super) fn starts(&self, now: Instant) -> Option<Instant> {
+    pub(crate) fn starts(&self, now: Instant) -> Option<Instant> {
         Some(self.silence(now)?.starts)
     }
 
-    pub(super) fn is_on(&self, now: Instant) -> bool {
+    pub(crate) fn is_on(&self, now: Instant) -> bool {
         self.starts(now).is_some_and(|starts| starts <= now)
     }
 
     /// The time until which the replica keeps to its part, although the store has answered.
-    pub(super) fn settles(&self, now: Instant) -> Option<Instant> {
+    pub(crate) fn settles(&self, now: Instant) -> Option<Instant> {
         self.settles.filter(|&settles| now < settles)
     }
 
     /// What the replica owes for calls that the store has not counted.
-    pub(super) fn uncounted_debt(&self, part: BucketRate, now: Instant) -> f64 {
+    pub(crate) fn uncounted_debt(&self, part: BucketRate, now: Instant) -> f64 {
         if self.is_outage { self.debt(part, now) } else { 0.0 }
     }
 
-    /// The store has owed an answer `since` then.
-    pub(super) fn asked(&mut self, since: Instant, now: Instant) {
+    /// Records a request to the store. If it begins a silence, that silence counts from `since`.
+    pub(crate) fn asked(&mut self, since: Instant, now: Instant) {
         let new = Silence { since, starts: after(since, WAIT_FOR_STORE), ends: None };
         self.silence = Some(Silence { ends: None, ..self.silence(now).unwrap_or(new) });
     }
 
-    pub(super) fn failed(&mut self, now: Instant) {
+    pub(crate) fn failed(&mut self, now: Instant) {
         if let Some(silence) = &mut self.silence {
             silence.ends = Some(after(now, FAILURE_MEMORY));
         }
     }
 
-    pub(super) fn answered(&mut self, now: Instant) {
+    pub(crate) fn answered(&mut self, now: Instant) {
         self.silence = None;
         if mem::take(&mut self.is_outage) {
             self.settles = Some(after(now, SETTLING));
         }
     }
 
-    /// A call that gives up at `until` spends no more than half its time on a silent store.
-    pub(super) fn hurry(&mut self, arrived: Instant, until: Instant) {
+    /// Starts the fallback early enough that a call waits for a silent store only for half of the
+    /// time that it has. The call gives up at `until`.
+    pub(crate) fn hurry(&mut self, arrived: Instant, until: Instant) {
         if let Some(Silence { since, starts, .. }) = &mut self.silence {
             let from = arrived.max(*since);
             *starts = after(from, (until - from) / 2).min(*starts);
         }
     }
 
-    /// Notes such a call. Tells whether to charge it at the store, which may only be slow.
-    pub(super) fn go_without_lease(&mut self, now: Instant) -> bool {
+    /// Records a call that goes without a lease. Tells whether to charge it at the store later,
+    /// which is right if the store is only slow.
+    pub(crate) fn go_without_lease(&mut self, now: Instant) -> bool {
         self.is_outage |=
-            self.silence(now).is_some_and(|it| now >= after(it.since, WAIT_FOR_STORE));
+            self.silence(now).is_some_and(|silence| now >= after(silence.since, WAIT_FOR_STORE));
         !self.is_outage
     }
 
-    pub(super) fn due(&self, units: u64, part: BucketRate, now: Instant) -> Instant {
+    pub(crate) fn due(&self, units: u64, part: BucketRate, now: Instant) -> Instant {
         let (debt, at) = self.debt;
         let excess = debt + (units as f64).min(part.burst) - part.burst;
         if excess > 0.0 { after(at, seconds(excess / part.per_second)).max(now) } else { now }
@@ -116,7 +118,7 @@ impl Fallback {
 
     /// Charges `units`, or gives them back if negative. What was leased beyond the part is not
     /// owed.
-    pub(super) fn charge(&mut self, units: f64, part: BucketRate, now: Instant) {
+    pub(crate) fn charge(&mut self, units: f64, part: BucketRate, now: Instant) {
         let is_binding = self.is_on(now) || self.settles(now).is_some();
         let most = if is_binding { f64::MAX } else { part.burst };
         self.debt = ((self.debt(part, now) + units).clamp(0.0, most), now);
@@ -158,7 +160,10 @@ mod tests {
         fallback.asked(now, now);
         fallback.hurry(now, now + MS * 100);
         assert_eq!([49, 50].map(|millis| fallback.is_on(now + MS * millis)), [false, true]);
-        assert_eq!([50, 500].map(|it| fallback.go_without_lease(now + MS * it)), [true, false]);
+        assert_eq!(
+            [50, 500].map(|millis| fallback.go_without_lease(now + MS * millis)),
+            [true, false]
+        );
         fallback.answered(now + MS * 600);
         assert_eq!(fallback.settles(now + MS * 600), Some(now + MS * 1600));
     }

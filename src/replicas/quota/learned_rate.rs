@@ -1,12 +1,12 @@
 //! Learning one adaptive rate in several replicas.
 //!
-//! Each replica learns as if it sent all requests: it counts the others' turns among its own. With
+//! Each replica learns as if it sent all requests: it counts the others' permits among its own. With
 //! each round trip it tells the store how it has changed the rate, and takes the store's rate.
 
 use tokio::time::Instant;
 
-use super::{Pace, Pacer, Turn};
-use crate::state::valkey::quota::{BucketRate, LeaseResponse, RateUpdate, StoredRate};
+use crate::limit::shared::{Pace, Pacer};
+use crate::replicas::valkey::quota::{LeaseResponse, RateUpdate, StoredRate};
 
 #[derive(Debug, Default)]
 pub(crate) struct SharedRate {
@@ -26,19 +26,19 @@ impl SharedRate {
         pace.interval.is_none().then_some(RateUpdate { from, to, is_cut })
     }
 
-    /// Takes the `response` to a `update`. Other replicas have had `their_turns` since the last
-    /// one.
+    /// Takes the store's response to `update`. `their_permits` is the number of permits that other
+    /// replicas have leased since the last response.
     pub(crate) fn receive(
         &mut self,
         pacer: &mut Pacer,
         update: RateUpdate,
         response: &LeaseResponse,
-        their_turns: u64,
+        their_permits: u64,
         now: Instant,
     ) {
         let Some(stored) = response.stored_rate else { return };
         self.last_seen = Some(stored);
-        pacer.turns_taken = pacer.turns_taken.saturating_add(their_turns);
+        pacer.permits_taken = pacer.permits_taken.saturating_add(their_permits);
         let adaptive = &mut pacer.learned.adaptive;
         if adaptive.last_cut() > self.told_cut {
             // This replica has made a cut during the round trip, and will report it next.
@@ -50,20 +50,5 @@ impl SharedRate {
             adaptive.follow_cut(response.paused_for, now);
             self.told_cut = Some(now);
         }
-    }
-}
-
-impl Pacer {
-    /// The rate now, as a token bucket.
-    pub(crate) fn bucket(&self, pace: &Pace, now: Instant) -> BucketRate {
-        let interval = self.interval(pace, now).as_secs_f64().max(1e-9);
-        BucketRate { per_second: interval.recip(), burst: pace.burst.into() }
-    }
-}
-
-impl Turn {
-    /// The call has waited for other replicas' turns, so a faster rate would have helped it.
-    pub(crate) fn mark_held_back(&mut self) {
-        self.was_held_back = true;
     }
 }

@@ -1,19 +1,18 @@
 //! The units that the store has leased to this replica, and the orders for more.
 //!
 //! A replica orders what its waiting calls need, and what it will use in the next tenth of a second
-//! at its recent pace. Units that it does not use soon lapse and go back. So an idle replica holds
+//! at its recent pace. Units that it does not use soon expire and go back. So an idle replica holds
 //! nothing, and units are used close to the time at which the store has counted them.
 
-use std::mem;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::state::valkey::quota::{BucketRate, LeaseResponse, Order, SLICE};
+use crate::replicas::valkey::quota::{BucketRate, LeaseResponse, Order, SLICE};
 use crate::util::time::{after, seconds};
 
 const ORDER_AHEAD: Duration = Duration::from_millis(100);
-const LAPSE_AFTER: Duration = Duration::from_millis(150);
+const EXPIRE_AFTER: Duration = Duration::from_millis(150);
 /// The recent pace is a mean over about this long.
 const PACE_MEMORY: Duration = Duration::from_millis(250);
 /// A correction waits this long for an order, so that both go in one request.
@@ -23,10 +22,10 @@ const ASK_AT_LEAST_EVERY: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
-pub(super) struct LeasedUnits {
-    in_hand: u64,
-    lapses: Instant,
-    /// These do not lapse, since the head of the queue waits with them for another limit.
+pub(crate) struct LeasedUnits {
+    available: u64,
+    expires: Instant,
+    /// These do not expire, since the head of the queue waits with them for another limit.
     kept_for_head: u64,
     /// A lease that has yet to start.
     booked: Option<BookedLease>,
@@ -35,11 +34,11 @@ pub(super) struct LeasedUnits {
     order_state: OrderState,
     /// Units to charge or give back, and since when they have waited.
     correction: Option<(f64, Instant)>,
-    /// The units taken lately, fading from that time on.
+    /// A count of the units taken lately, and the time of that count. It decays exponentially.
     used: (f64, Instant),
-    /// The store's count of all units leased, and the part of them that lately went to this
-    /// replica.
+    /// The store's last count of the units that it has leased to any replica.
     leased_to_all: Option<u64>,
+    /// The fraction of the recent units that went to this replica.
     portion: f64,
 }
 
@@ -47,7 +46,7 @@ pub(super) struct LeasedUnits {
 struct BookedLease {
     units: u64,
     starts: Instant,
-    lapses: Instant,
+    expires: Instant,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -55,7 +54,7 @@ enum OrderState {
     Idle,
     Placed(Order),
     Sent,
-    /// No order is taken `until` then. The store could have leased units from `room_at`.
+    /// No order is placed before `until`. The store could have leased units from `room_at` on.
     Refused {
         until: Instant,
         room_at: Instant,
@@ -64,19 +63,19 @@ enum OrderState {
 
 /// What the calls need.
 #[derive(Clone, Copy)]
-pub(super) struct Needs {
+pub(crate) struct Needs {
     /// The units of the first call.
-    pub(super) need: u64,
+    pub(crate) need: u64,
     /// The units of all calls that wait.
-    pub(super) waiting: u64,
-    pub(super) max_wait: Duration,
+    pub(crate) waiting: u64,
+    pub(crate) max_wait: Duration,
 }
 
 impl LeasedUnits {
-    pub(super) fn new(now: Instant) -> Self {
+    pub(crate) fn new(now: Instant) -> Self {
         Self {
-            in_hand: 0,
-            lapses: now,
+            available: 0,
+            expires: now,
             kept_for_head: 0,
             booked: None,
             last_late_start: None,
@@ -88,16 +87,16 @@ impl LeasedUnits {
         }
     }
 
-    pub(super) fn has(&self, units: u64) -> bool {
-        self.in_hand >= units
+    pub(crate) fn has(&self, units: u64) -> bool {
+        self.available >= units
     }
 
-    pub(super) fn next_lease(&self) -> Option<Instant> {
+    pub(crate) fn next_lease(&self) -> Option<Instant> {
         Some(self.booked?.starts)
     }
 
-    /// When an order will be taken again, if none is now.
-    pub(super) fn next_order(&self, now: Instant) -> Option<Instant> {
+    /// When the next order may be placed, if the store has refused the last one.
+    pub(crate) fn next_order(&self, now: Instant) -> Option<Instant> {
         match self.order_state {
             OrderState::Refused { until, .. } if now < until => Some(until),
             _ => None,
@@ -105,7 +104,7 @@ impl LeasedUnits {
     }
 
     /// The time until more units can be had, as far as the store has said.
-    pub(super) fn wait(&self, now: Instant) -> Duration {
+    pub(crate) fn wait(&self, now: Instant) -> Duration {
         match (self.booked, self.order_state) {
             (Some(lease), _) => lease.starts - now,
             (_, OrderState::Refused { until, room_at }) if now < until => room_at - now,
@@ -113,102 +112,104 @@ impl LeasedUnits {
         }
     }
 
-    pub(super) fn portion(&self) -> f64 {
+    pub(crate) fn portion(&self) -> f64 {
         self.portion
     }
 
-    pub(super) fn has_waited_for_lease(&self, arrived: Instant) -> bool {
+    /// Whether a call that came at `arrived` had to wait for a lease to start.
+    pub(crate) fn has_waited_for_lease(&self, arrived: Instant) -> bool {
         self.last_late_start > Some(arrived)
     }
 
-    /// Starts the lease whose time has come, and gives back what has lapsed.
-    pub(super) fn advance(&mut self, now: Instant) {
+    /// Starts the lease whose time has come, and gives back what has expired.
+    pub(crate) fn advance(&mut self, now: Instant) {
         if let Some(lease) = self.booked.take_if(|lease| lease.starts <= now) {
-            self.lapse(lease.starts);
-            self.in_hand = self.in_hand.saturating_add(lease.units);
-            self.lapses = lease.lapses;
+            self.expire(lease.starts);
+            self.available = self.available.saturating_add(lease.units);
+            self.expires = lease.expires;
         }
-        self.lapse(now);
+        self.expire(now);
     }
 
-    pub(super) fn keep_for_head(&mut self, units: u64, now: Instant) {
+    pub(crate) fn keep_for_head(&mut self, units: u64, now: Instant) {
         self.kept_for_head = units;
         self.advance(now);
     }
 
-    fn lapse(&mut self, now: Instant) {
-        if now >= self.lapses && self.in_hand > self.kept_for_head {
-            let lapsed = mem::replace(&mut self.in_hand, self.kept_for_head) - self.kept_for_head;
-            self.correct(-(lapsed as f64), now);
+    fn expire(&mut self, now: Instant) {
+        if now >= self.expires && self.available > self.kept_for_head {
+            let expired = self.available - self.kept_for_head;
+            self.available = self.kept_for_head;
+            self.correct(-(expired as f64), now);
         }
     }
 
-    /// Notes that a call has used `units`. Tells whether they were in hand.
-    pub(super) fn take(&mut self, units: u64, now: Instant) -> bool {
+    /// Notes that a call has used `units`. Tells whether they were available.
+    pub(crate) fn take(&mut self, units: u64, now: Instant) -> bool {
         self.used = (self.used_lately(now) + units as f64, now);
         self.kept_for_head = 0;
-        self.in_hand.checked_sub(units).map(|left| self.in_hand = left).is_some()
+        self.available.checked_sub(units).map(|left| self.available = left).is_some()
     }
 
-    pub(super) fn give_back(&mut self, units: u64) {
-        self.in_hand = self.in_hand.saturating_add(units);
+    pub(crate) fn give_back(&mut self, units: u64) {
+        self.available = self.available.saturating_add(units);
         self.used.0 = (self.used.0 - units as f64).max(0.0);
     }
 
     /// Notes units to charge, or to give back if negative. Tells whether none were noted before.
-    pub(super) fn correct(&mut self, units: f64, now: Instant) -> bool {
+    pub(crate) fn correct(&mut self, units: f64, now: Instant) -> bool {
         let is_first = self.correction.is_none();
         self.correction.get_or_insert((0.0, now)).0 += units;
         is_first
     }
 
     /// After a pause, the store counts afresh.
-    pub(super) fn drop_leases(&mut self) {
-        self.in_hand = 0;
+    pub(crate) fn drop_leases(&mut self) {
+        self.available = 0;
         self.booked = None;
     }
 
     /// Gives back the lease that has yet to start, since its time is from another rate.
-    pub(super) fn cancel_booking(&mut self, now: Instant) {
+    pub(crate) fn cancel_booking(&mut self, now: Instant) {
         if let Some(lease) = self.booked.take() {
             self.correct(-(lease.units as f64), now);
         }
     }
 
     /// Places an order if few units are left. Tells whether it did.
-    pub(super) fn order(&mut self, needs: Needs, bucket: BucketRate, now: Instant) -> bool {
+    pub(crate) fn order(&mut self, needs: Needs, bucket: BucketRate, now: Instant) -> bool {
         let is_busy = matches!(self.order_state, OrderState::Placed(_) | OrderState::Sent);
         if is_busy || self.booked.is_some() || self.next_order(now).is_some() {
             return false;
         }
         let slice = (bucket.per_second * SLICE.as_secs_f64()) as u64;
         let soon = (self.used_lately(now) * ORDER_AHEAD.div_duration_f64(PACE_MEMORY)) as u64;
-        // Less than a call's need would only lapse.
+        // Too few units for one call are not worth ordering, since they would only expire.
         let ahead = Some(soon.min(slice)).filter(|&units| units >= needs.need).unwrap_or(0);
         let lowest = needs.waiting.min(slice.max(needs.need)).saturating_add(ahead.div_ceil(4));
-        if self.in_hand >= lowest {
+        if self.available >= lowest {
             return false;
         }
-        let want = needs.waiting.saturating_add(ahead + ahead / 4).saturating_sub(self.in_hand);
+        let want = needs.waiting.saturating_add(ahead + ahead / 4).saturating_sub(self.available);
         self.order_state =
             OrderState::Placed(Order { need: needs.need, want, max_wait: needs.max_wait });
         true
     }
 
-    /// When to send the next request to the store, or to look for lapsed units. `None` if never.
-    pub(super) fn next_action(&self, now: Instant) -> Option<Instant> {
+    /// When to send the next request to the store, or to look for expired units. `None` if never.
+    pub(crate) fn next_action(&self, now: Instant) -> Option<Instant> {
         let to_send = match self.order_state {
             OrderState::Placed(_) => Some(now),
             _ => self.correction.map(|(_, since)| after(since, CORRECT_WITHIN)),
         };
-        // What is kept for the head is looked at again, since the head may leave.
-        let lapse = if now < self.lapses { self.lapses } else { after(now, LAPSE_AFTER) };
-        let lapse = (self.in_hand > 0).then_some(lapse);
-        [to_send, lapse, self.next_lease()].into_iter().flatten().min()
+        // Units that are kept for the head are checked again later, since the head may leave.
+        let expiry = if now < self.expires { self.expires } else { after(now, EXPIRE_AFTER) };
+        let expiry = (self.available > 0).then_some(expiry);
+        [to_send, expiry, self.next_lease()].into_iter().flatten().min()
     }
 
     /// Gives the order and the correction for a round trip.
-    pub(super) fn send(&mut self) -> (Option<Order>, f64) {
+    pub(crate) fn send(&mut self) -> (Option<Order>, f64) {
         let correction = self.correction.take().map_or(0.0, |(units, _)| units);
         let OrderState::Placed(order) = self.order_state else { return (None, correction) };
         self.order_state = OrderState::Sent;
@@ -216,7 +217,7 @@ impl LeasedUnits {
     }
 
     /// Takes the store's answer. Gives the units that other replicas have leased since the last.
-    pub(super) fn receive(
+    pub(crate) fn receive(
         &mut self,
         response: &LeaseResponse,
         bucket: BucketRate,
@@ -230,7 +231,7 @@ impl LeasedUnits {
         if units > 0 {
             let length = seconds(units as f64 / bucket.per_second).min(SLICE);
             self.booked =
-                Some(BookedLease { units, starts, lapses: after(starts, length + LAPSE_AFTER) });
+                Some(BookedLease { units, starts, expires: after(starts, length + EXPIRE_AFTER) });
             self.last_late_start = self.last_late_start.max((starts > now).then_some(starts));
             self.order_state = OrderState::Idle;
         } else if matches!(self.order_state, OrderState::Sent) {
@@ -246,7 +247,7 @@ impl LeasedUnits {
     }
 
     /// The store has not answered. Corrections are dropped, as it may have applied them.
-    pub(super) fn fail(&mut self, now: Instant) {
+    pub(crate) fn fail(&mut self, now: Instant) {
         self.order_state = OrderState::Refused { until: after(now, RETRY_AFTER), room_at: now };
     }
 
@@ -305,7 +306,8 @@ mod tests {
                 orders += 1;
             }
         }
-        assert!(orders < 150 && waits <= 2, "{orders} orders, {waits} waits");
+        assert!(orders < 150, "{orders} orders");
+        assert!(waits <= 2, "{waits} waits");
     }
 
     #[test]
@@ -322,9 +324,11 @@ mod tests {
         let now = Instant::now();
         let mut leases = LeasedUnits::new(now);
         assert!(!leases.take(1, now));
-        assert!(leases.order(ONE_CALL, BUCKET, now) && !leases.order(ONE_CALL, BUCKET, now));
+        assert!(leases.order(ONE_CALL, BUCKET, now));
+        assert!(!leases.order(ONE_CALL, BUCKET, now));
         assert_eq!(leases.next_action(now), Some(now));
-        assert!(leases.send().0.is_some() && !leases.order(ONE_CALL, BUCKET, now));
+        assert!(leases.send().0.is_some());
+        assert!(!leases.order(ONE_CALL, BUCKET, now));
 
         let mut leases = holding(5, MS * 100, now);
         assert!(!leases.order(ONE_CALL, BUCKET, now));
@@ -380,18 +384,19 @@ mod tests {
         let now = Instant::now();
         assert!(!holding(5, Duration::ZERO, now + MS).has_waited_for_lease(now));
         let late = holding(5, MS * 100, now);
-        assert_eq!([99, 100].map(|it| late.has_waited_for_lease(now + MS * it)), [true, false]);
+        assert!(late.has_waited_for_lease(now + MS * 99));
+        assert!(!late.has_waited_for_lease(now + MS * 100));
     }
 
     #[test]
-    fn units_in_hand_are_looked_at_when_they_lapse_and_again_while_the_head_keeps_them() {
+    fn available_units_are_checked_when_they_expire_and_again_while_the_head_keeps_them() {
         let now = Instant::now();
         let mut leases = holding(10, Duration::ZERO, now);
-        let lapses = now + MS + LAPSE_AFTER;
+        let expires = now + MS + EXPIRE_AFTER;
         leases.keep_for_head(10, now);
-        assert_eq!(leases.next_action(now), Some(lapses));
-        leases.advance(lapses);
-        assert_eq!(leases.next_action(lapses), Some(lapses + LAPSE_AFTER));
+        assert_eq!(leases.next_action(now), Some(expires));
+        leases.advance(expires);
+        assert_eq!(leases.next_action(expires), Some(expires + EXPIRE_AFTER));
     }
 
     #[test]

@@ -9,19 +9,19 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{out_of_reach, transient};
+use crate::auth::RefreshError;
 use crate::auth::rotation::{Exclusion, already_spent};
 use crate::auth::shutdown::ShutdownGuard;
 use crate::auth::storage::RefreshToken;
-use crate::report::BoxError;
-use crate::state::valkey::StoreError;
-use crate::state::valkey::token::{Sealed, Spend, SpentMark, TokenHandle};
+use crate::replicas::valkey::StoreError;
+use crate::replicas::valkey::token::{Sealed, Spend, SpentMark, TokenHandle};
+use crate::report::{BoxError, Explanation};
 use crate::util::sync;
 
 const RENEWALS_IN_A_LIFE: u32 = 5;
 const FINISH_FOR: Duration = Duration::from_secs(10 * 60);
 
-pub(in crate::auth) struct RefreshLock {
+pub(crate) struct RefreshLock {
     handle: TokenHandle,
     marks: Arc<sync::Lock<Marks>>,
     result: oneshot::Sender<Sealed>,
@@ -32,13 +32,13 @@ pub(in crate::auth) struct RefreshLock {
 struct Marks {
     /// The marks that the store has accepted. The first is for the token that was sent.
     spent: Vec<SpentMark>,
-    /// One that may be in the store, but must not stay there.
+    /// The mark of a token that is still good. It may be in the store, and must be removed.
     unspent: Option<SpentMark>,
 }
 
 impl RefreshLock {
-    /// Keeps the lock that `handle` has just got, for `longest` at most.
-    pub(super) fn keep(handle: TokenHandle, longest: Duration, guard: ShutdownGuard) -> Self {
+    /// Keeps the lock that `handle` has just got, but for no longer than `longest`.
+    pub(crate) fn keep(handle: TokenHandle, longest: Duration, guard: ShutdownGuard) -> Self {
         let (result, has_result) = oneshot::channel();
         let (has_finished, finished) = oneshot::channel();
         let task = LockTask { handle: handle.clone(), marks: Arc::default() };
@@ -54,7 +54,7 @@ impl RefreshLock {
     }
 
     /// Stores the `token`, and ends the lock. Gives `false` if another replica has had it since.
-    pub(super) async fn finish(self, token: Option<Sealed>) -> Result<bool, StoreError> {
+    pub(crate) async fn finish(self, token: Option<Sealed>) -> Result<bool, StoreError> {
         let Self { result, finished, .. } = self;
         // Without a token, dropping the sender tells the task.
         drop(token.map(move |token| result.send(token)));
@@ -64,7 +64,8 @@ impl RefreshLock {
 
 impl Exclusion for RefreshLock {
     async fn mark_spent(&self, sent: &RefreshToken, stored: &RefreshToken) -> Result<(), BoxError> {
-        let spent = Vec::from([sent, stored].map(|it| SpentMark::of(["refresh token", &it.0])));
+        let spent =
+            Vec::from([sent, stored].map(|token| SpentMark::of(["refresh token", &token.0])));
         self.marks.lock().unspent = Some(spent[0].clone());
         match self.handle.spend(&spent).await.map_err(|error| out_of_reach(&error))? {
             Spend::Yours => *self.marks.lock() = Marks { spent, unspent: None },
@@ -81,23 +82,6 @@ impl Exclusion for RefreshLock {
 
     async fn is_superseded(&self) -> bool {
         matches!(self.handle.renew(&[]).await, Ok(false))
-    }
-}
-
-/// No lock is held while the store is out of reach.
-impl Exclusion for Option<RefreshLock> {
-    async fn mark_spent(&self, sent: &RefreshToken, stored: &RefreshToken) -> Result<(), BoxError> {
-        let Some(lock) = self else { return Ok(()) };
-        lock.mark_spent(sent, stored).await
-    }
-
-    fn unmark(&self) {
-        self.iter().for_each(RefreshLock::unmark);
-    }
-
-    async fn is_superseded(&self) -> bool {
-        let Some(lock) = self else { return false };
-        lock.is_superseded().await
     }
 }
 
@@ -151,4 +135,14 @@ impl LockTask {
     fn gap(&self) -> Duration {
         self.handle.store.lock_life / RENEWALS_IN_A_LIFE
     }
+}
+
+pub(crate) fn out_of_reach(error: &StoreError) -> BoxError {
+    transient(format!(
+        "the token is shared, and the store failed: {error} (`Auth::refresh_without_store`)"
+    ))
+}
+
+pub(crate) fn transient(text: String) -> BoxError {
+    RefreshError::transient(Explanation::new(text)).into()
 }

@@ -13,25 +13,20 @@ use std::time::Duration;
 use aws_lc_rs::aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey};
 use tokio::time::Instant;
 
-use super::settings::SecretKey;
 use crate::auth::Token;
-use crate::auth::renewal::{Lifetime, TimeLeft};
-use crate::auth::state::SHORTEST_LIFE;
+use crate::auth::lifetime::{Lifetime, SHORTEST_LIFE, TimeLeft};
+use crate::auth::settings::SecretKey;
+use crate::replicas::valkey::StoreKey;
+use crate::replicas::valkey::token::Sealed;
 use crate::report::{BoxError, Explanation};
-use crate::state::valkey::StoreKey;
-use crate::state::valkey::token::Sealed;
 use crate::util::time::millis;
 
 const VERSION: u8 = 1;
 
-pub(super) struct Seal(SecretKey);
+pub(crate) struct Seal(pub(crate) SecretKey);
 
 impl Seal {
-    pub(super) fn new(key: &SecretKey) -> Self {
-        Self(key.clone())
-    }
-
-    pub(super) fn close(&self, place: &StoreKey, token: &Token) -> Sealed {
+    pub(crate) fn close(&self, place: &StoreKey, token: &Token) -> Sealed {
         let left = token.time_left(Instant::now());
         let margin = millis(left.to_expiry - left.to_renewal).to_be_bytes();
         let mut content = [&margin, token.secret.as_bytes()].concat();
@@ -41,7 +36,7 @@ impl Seal {
         Sealed { bytes, time_left: token.lifetime.map(|_| left.to_expiry) }
     }
 
-    pub(super) fn open(&self, place: &StoreKey, mut sealed: Sealed) -> Result<Token, BoxError> {
+    pub(crate) fn open(&self, place: &StoreKey, mut sealed: Sealed) -> Result<Token, BoxError> {
         let (margin, secret) = self.decrypt(place, &mut sealed.bytes).ok_or_else(|| {
             let text = "the shared token in the store is damaged, or was written under another key \
                         (`Auth::shared`); `forget_token` removes it";
@@ -87,6 +82,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn every_replica_renews_at_the_same_time() {
+        crate::util::testing::set_wall_clock(std::time::SystemTime::now());
         let (seal, place, sealed) = sealed();
         let token = seal.open(&place, Sealed { time_left: Some(HOUR / 2), ..sealed }).unwrap();
         let left = token.time_left(Instant::now());
@@ -100,7 +96,8 @@ mod tests {
             let (mut changed, mut cut) = (sealed.clone(), sealed.clone());
             changed.bytes[at] ^= 1;
             cut.bytes.truncate(at);
-            assert!(seal.open(&place, changed).is_err() && seal.open(&place, cut).is_err(), "{at}");
+            assert!(seal.open(&place, changed).is_err(), "{at}");
+            assert!(seal.open(&place, cut).is_err(), "{at}");
         }
     }
 

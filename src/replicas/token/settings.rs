@@ -1,28 +1,6 @@
-//! What an `Auth` says about sharing.
+//! The methods of `Auth` that need the feature `valkey`.
 
-use std::fmt;
-use std::sync::Arc;
-
-use crate::auth::Auth;
-use crate::report::{ConfigError, require};
-use crate::state::valkey::Store;
-
-#[derive(Clone, Debug, Default)]
-pub(in crate::auth) struct Sharing {
-    pub(super) key: Option<SecretKey>,
-    pub(super) refreshes_without_store: bool,
-    /// Set when the middleware is built.
-    pub(super) store: Option<Arc<Store>>,
-}
-
-#[derive(Clone)]
-pub(super) struct SecretKey(pub(super) [u8; 32]);
-
-impl Sharing {
-    pub(in crate::auth) fn is_on(&self) -> bool {
-        self.key.is_some()
-    }
-}
+use crate::auth::settings::{Auth, SecretKey};
 
 impl Auth {
     /// Shares the token between all replicas of your service. One of them refreshes it, under a
@@ -47,7 +25,7 @@ impl Auth {
     /// [`shared_state`](crate::ResilienceBuilder::shared_state).
     #[must_use]
     pub fn shared(mut self, key: [u8; 32]) -> Self {
-        self.sharing.key = Some(SecretKey(key));
+        self.sharing_key = Some(SecretKey(key));
         self
     }
 
@@ -60,20 +38,7 @@ impl Auth {
     /// Needs the feature `valkey`.
     #[must_use]
     pub fn refresh_without_store(mut self, allow: bool) -> Self {
-        self.sharing.refreshes_without_store = allow;
+        self.refreshes_without_store = allow;
         self
-    }
-
-    pub(crate) fn with_store(mut self, store: Option<&Arc<Store>>) -> Result<Self, ConfigError> {
-        let rule = "needs a store: call `shared_state` on the builder";
-        require(store.is_some() || !self.sharing.is_on(), "auth.shared", &self.origin, rule)?;
-        self.sharing.store = store.cloned();
-        Ok(self)
-    }
-}
-
-impl fmt::Debug for SecretKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("..")
     }
 }

@@ -12,12 +12,11 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsConnector;
 
-use super::Valkey;
-use super::tls::{self, Node};
+use super::settings::Valkey;
+use super::tls::{self, CONNECT_TIMEOUT, Node};
 use crate::report::{ConfigError, require};
 use crate::util::sync::Lock;
 
-pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(1);
 /// After a failure to connect, requests fail at once for this long.
 const RECONNECT_AFTER: Duration = Duration::from_millis(100);
@@ -27,7 +26,7 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(3);
 
 /// Why a request to the store failed. Its text holds no password.
 #[derive(Clone, Debug)]
-pub(crate) struct StoreError(pub(super) String);
+pub(crate) struct StoreError(pub(crate) String);
 
 impl fmt::Display for StoreError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -35,13 +34,13 @@ impl fmt::Display for StoreError {
     }
 }
 
-pub(super) struct Connection {
+pub(crate) struct Connection {
     server: Server,
     tls: Option<TlsConnector>,
     passwords: Vec<String>,
-    /// Held while connecting, so that requests share one attempt.
+    /// The last failure to connect. It is locked while connecting, so requests share one attempt.
     connecting: Mutex<Option<(StoreError, Instant)>>,
-    open: Lock<Option<Open>>,
+    open: Lock<Option<OpenPipe>>,
 }
 
 enum Server {
@@ -50,7 +49,7 @@ enum Server {
 }
 
 #[derive(Clone)]
-struct Open {
+struct OpenPipe {
     pipe: Pipe,
     since: Instant,
     last_success: Instant,
@@ -64,7 +63,7 @@ enum Pipe {
 
 impl Connection {
     /// Checks the settings. It connects at the first request.
-    pub(super) fn new(valkey: &Valkey) -> Result<Self, ConfigError> {
+    pub(crate) fn new(valkey: &Valkey) -> Result<Self, ConfigError> {
         if let Some(pem) = &valkey.root_certificates {
             let setting = "shared_state.root_certificates";
             let has_one = matches!(CertificateDer::pem_slice_iter(pem).next(), Some(Ok(_)));
@@ -77,24 +76,24 @@ impl Connection {
             require(valkey.uses_tls(), setting, format_args!("TLS"), "needs a `rediss://` URL")?;
         }
         let passwords = valkey.nodes.iter().filter_map(|node| node.redis_settings().password());
-        let passwords = Vec::from_iter(passwords.filter(|it| !it.is_empty()).map(str::to_owned));
+        let passwords =
+            Vec::from_iter(passwords.filter(|text| !text.is_empty()).map(str::to_owned));
         let unusable = |text: String| {
             let rule = format!("cannot be used: {text}");
             ConfigError::new("shared_state", format_args!("the store"), rule)
         };
-        let server = Server::new(valkey).map_err(|error| unusable(describe(&error, &passwords)))?;
+        let server =
+            Server::new(valkey).map_err(|error| unusable(describe(&error, &passwords).0))?;
         let tls = valkey.uses_tls().then(|| tls::connector(valkey.root_certificates.as_deref()));
         let tls = tls.transpose().map_err(|error| unusable(error.to_string()))?;
         Ok(Self { server, tls, passwords, connecting: Mutex::new(None), open: Lock::new(None) })
     }
 
-    pub(super) async fn send<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, StoreError> {
-        let Open { mut pipe, since, .. } = self.open().await?;
+    pub(crate) async fn send<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, StoreError> {
+        let OpenPipe { mut pipe, since, .. } = self.open().await?;
         let result = timeout(RESPONSE_TIMEOUT, pipe.send(command)).await;
-        let is_answered = match &result {
-            Ok(result) => result.as_ref().err().is_none_or(|error| error.code().is_some()),
-            Err(_) => false,
-        };
+        // Only an error that the server has sent has a code.
+        let is_answered = matches!(&result, Ok(Err(error)) if error.code().is_some());
         let mut slot = self.open.lock();
         if let Some(open) = slot.as_mut().filter(|open| open.since == since) {
             // A cluster's client replaces the connection to one node by itself.
@@ -105,36 +104,29 @@ impl Connection {
                 *slot = None;
             }
         }
-        self.explain(result.ok(), "no answer", RESPONSE_TIMEOUT)
+        let result =
+            result.map_err(|_| StoreError(format!("no answer within {RESPONSE_TIMEOUT:?}")))?;
+        result.map_err(|error| describe(&error, &self.passwords))
     }
 
-    async fn open(&self) -> Result<Open, StoreError> {
+    async fn open(&self) -> Result<OpenPipe, StoreError> {
         let mut last_failure = self.connecting.lock().await;
         if let Some(open) = &*self.open.lock() {
             return Ok(open.clone());
         }
         if let Some((error, _)) =
-            last_failure.as_ref().filter(|it| it.1.elapsed() < RECONNECT_AFTER)
+            last_failure.as_ref().filter(|(_, at)| at.elapsed() < RECONNECT_AFTER)
         {
             return Err(error.clone());
         }
         self.tls.iter().for_each(tls::use_on_this_thread);
-        let result = timeout(CONNECT_TIMEOUT, self.server.connect()).await;
+        let pipe = match timeout(CONNECT_TIMEOUT, self.server.connect()).await {
+            Ok(result) => result.map_err(|error| describe(&error, &self.passwords)),
+            Err(_) => Err(StoreError(format!("no connection within {CONNECT_TIMEOUT:?}"))),
+        };
         let now = Instant::now();
-        let pipe = self.explain(result.ok(), "no connection", CONNECT_TIMEOUT);
         let pipe = pipe.inspect_err(|error| *last_failure = Some((error.clone(), now)))?;
-        Ok(self.open.lock().insert(Open { pipe, since: now, last_success: now }).clone())
-    }
-
-    /// No `result` means that there was `nothing` within the `limit`.
-    fn explain<T>(
-        &self,
-        result: Option<RedisResult<T>>,
-        nothing: &str,
-        limit: Duration,
-    ) -> Result<T, StoreError> {
-        let result = result.ok_or_else(|| StoreError(format!("{nothing} within {limit:?}")))?;
-        result.map_err(|error| StoreError(describe(&error, &self.passwords)))
+        Ok(self.open.lock().insert(OpenPipe { pipe, since: now, last_success: now }).clone())
     }
 }
 
@@ -174,8 +166,8 @@ impl Pipe {
     }
 }
 
-/// A server may quote the command that it refuses, and so the password.
-fn describe(error: &redis::RedisError, passwords: &[String]) -> String {
-    let text = passwords.iter().fold(error.to_string(), |text, it| text.replace(it, ".."));
-    text.replace(char::is_control, " ")
+/// Removes the passwords, since a server may quote the `AUTH` command that it refuses.
+fn describe(error: &redis::RedisError, passwords: &[String]) -> StoreError {
+    let text = passwords.iter().fold(error.to_string(), |text, secret| text.replace(secret, ".."));
+    StoreError(text.replace(char::is_control, " "))
 }

@@ -1,12 +1,13 @@
 //! Leasing units from a token bucket in the store.
 //!
-//! The bucket may go into debt. A lease then starts in the future, when the debt before it is paid.
-//! So busy replicas take turns, and each knows its next turn without asking again.
+//! A *lease* is a number of units that one replica may use from a given time. The bucket may go into
+//! debt. A lease then starts in the future, when the debt before it is paid. So busy replicas
+//! alternate, and each knows when it may send without asking again.
 
 use std::time::Duration;
 
-use super::store::script;
-use super::{Store, StoreError, StoreKey};
+use super::connection::StoreError;
+use super::store::{Store, StoreKey, script};
 use crate::util::jitter;
 use crate::util::time::{scale, seconds};
 
@@ -28,7 +29,7 @@ pub(crate) struct LeaseRequest {
     pub(crate) order: Option<Order>,
     /// Units to charge, or to give back if negative.
     pub(crate) correction: f64,
-    /// This much of the burst has been used, whatever the store has counted.
+    /// The store raises the debt to at least this, for calls that it missed during an outage.
     pub(crate) least_debt: f64,
     /// Stops all replicas for this long. They start again without a burst.
     pub(crate) pause: Option<Duration>,
@@ -37,8 +38,9 @@ pub(crate) struct LeaseRequest {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Order {
-    /// A lease has at least the units of the first call, and at most those that are wanted.
+    /// The units of the first call. A lease never has fewer.
     pub(crate) need: u64,
+    /// A lease has no more units than this, unless `need` is larger.
     pub(crate) want: u64,
     /// A lease that starts later than this is of no use.
     pub(crate) max_wait: Duration,
@@ -49,7 +51,7 @@ pub(crate) struct Order {
 pub(crate) struct RateUpdate {
     pub(crate) from: StoredRate,
     pub(crate) to: f64,
-    /// It got a 429.
+    /// The replica got a 429, and has lowered the rate for that reason.
     pub(crate) is_cut: bool,
 }
 
@@ -82,7 +84,7 @@ impl Store {
         let millis = |time: Duration| time.as_secs_f64() * 1e3;
         let order = request.order.unwrap_or_default();
         let update = request.update.unwrap_or_default();
-        // The jitter keeps the replica that is closest to the store from winning every turn.
+        // The jitter keeps the replica that is closest to the store from getting every lease.
         let horizon = scale(HORIZON, 1.0 - jitter::sample() / 5.0);
         let arguments = [
             request.bucket.per_second / 1e3,

@@ -1,28 +1,10 @@
-//! The store that replicas share: Valkey or Redis.
-//!
-//! | Module | Job |
-//! | --- | --- |
-//! | [`connection`] | Connects, runs a script, and connects again after a failure |
-//! | [`tls`] | Connects to one node, without changing the process's settings for TLS |
-//! | [`store`] | Owns the thread that all round trips run on, names the keys, and counts the replicas |
-//! | [`quota`], [`token`] | Each has one script, and the types of its requests and answers |
-//!
-//! Every operation is one Lua script, so it is atomic and uses the store's clock alone. Scripts are
-//! sent whole each time, since a store forgets them when it restarts.
-
-mod connection;
-pub(crate) mod quota;
-mod store;
-mod tls;
-pub(crate) mod token;
+//! `Valkey`: where the store is, and how to use it.
 
 use std::fmt;
 use std::time::Duration;
 
 use redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo};
 
-pub(crate) use self::connection::StoreError;
-pub(crate) use self::store::{Store, StoreKey};
 use crate::report::{ConfigError, require};
 
 const DEFAULT_PREFIX: &str = "resilience";
@@ -56,13 +38,13 @@ const LONGEST_LOCK_LIFE: Duration = Duration::from_secs(10 * 60);
 #[derive(Clone)]
 #[must_use]
 pub struct Valkey {
-    /// Never empty.
-    nodes: Vec<ConnectionInfo>,
-    is_cluster: bool,
-    root_certificates: Option<Vec<u8>>,
-    prefix: String,
-    replicas: u32,
-    lock_life: Duration,
+    /// There is always at least one.
+    pub(crate) nodes: Vec<ConnectionInfo>,
+    pub(crate) is_cluster: bool,
+    pub(crate) root_certificates: Option<Vec<u8>>,
+    pub(crate) prefix: String,
+    pub(crate) replicas: u32,
+    pub(crate) lock_life: Duration,
 }
 
 impl Valkey {
@@ -123,7 +105,7 @@ impl Valkey {
         Self { lock_life: life, ..self }
     }
 
-    fn validate(&self) -> Result<(), ConfigError> {
+    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
         let Self { prefix, replicas, lock_life, .. } = self;
         // A brace would change which part of a key decides its node in a cluster.
         let is_plain = |byte: u8| byte.is_ascii_graphic() && !b"{}".contains(&byte);
@@ -135,7 +117,7 @@ impl Valkey {
         require(is_valid, "shared_state.lock_life", lock_life, "must be from 100 ms to 10 min")
     }
 
-    fn uses_tls(&self) -> bool {
+    pub(crate) fn uses_tls(&self) -> bool {
         self.nodes.iter().any(|node| matches!(node.addr(), ConnectionAddr::TcpTls { .. }))
     }
 }
@@ -144,7 +126,7 @@ fn parse(url: &str) -> Result<ConnectionInfo, ConfigError> {
     // With one of these in the password, a part of it would be taken for the host, and be logged.
     let after_scheme = url.split_once("://").map_or(url, |(_, rest)| rest);
     let is_split =
-        after_scheme.rsplit_once('@').is_some_and(|(it, _)| it.contains(['/', '?', '#']));
+        after_scheme.rsplit_once('@').is_some_and(|(login, _)| login.contains(['/', '?', '#']));
     url.into_connection_info().ok().filter(|_| !is_split).ok_or_else(|| {
         let rule = "must look like `redis://user:password@host:6379/0`, or start with `rediss://`; \
                     in the password, write `/`, `?` and `#` as `%2F`, `%3F` and `%23`";

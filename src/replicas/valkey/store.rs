@@ -17,20 +17,19 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
-use super::connection::Connection;
-use super::{StoreError, Valkey};
+use super::connection::{Connection, StoreError};
+use super::settings::Valkey;
 use crate::report::ConfigError;
-use crate::telemetry;
 use crate::util::sync::Lock;
 use crate::util::time::millis;
 
-/// Joins the helpers that all scripts have to the one in this file.
+/// The text of the script in `$file`, after the helpers that all scripts use.
 macro_rules! script {
     ($file:literal) => {
         concat!(include_str!("prelude.lua"), include_str!($file))
     };
 }
-pub(super) use script;
+pub(crate) use script;
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// A replica is counted until it has missed this many heartbeats.
@@ -53,10 +52,10 @@ pub(crate) struct Store {
 struct Link {
     connection: Connection,
     prefix: String,
-    state: Lock<LinkState>,
+    health: Lock<Health>,
 }
 
-struct LinkState {
+struct Health {
     replicas: u32,
     /// When the first of the heartbeats that have failed was sent.
     down_since: Option<Instant>,
@@ -65,7 +64,7 @@ struct LinkState {
 
 /// The digest of what names a quota or a token, in hex. It shows no name.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct StoreKey(pub(super) Box<str>);
+pub(crate) struct StoreKey(pub(crate) Box<str>);
 
 impl StoreKey {
     pub(crate) fn of<'a>(parts: impl IntoIterator<Item = &'a str>) -> Self {
@@ -85,11 +84,11 @@ impl StoreKey {
 impl Store {
     pub(crate) fn start(valkey: &Valkey) -> Result<Arc<Self>, ConfigError> {
         valkey.validate()?;
-        let state = LinkState { replicas: valkey.replicas, down_since: None, warned_at: None };
+        let health = Health { replicas: valkey.replicas, down_since: None, warned_at: None };
         let link = Arc::new(Link {
             connection: Connection::new(valkey)?,
             prefix: valkey.prefix.clone(),
-            state: Lock::new(state),
+            health: Lock::new(health),
         });
         let no_thread = |error| {
             let rule = format!("cannot start its thread: {error}");
@@ -114,15 +113,16 @@ impl Store {
 
     /// How many replicas there were when the store last answered.
     pub(crate) fn replicas(&self) -> u32 {
-        self.link.state.lock().replicas
+        self.link.health.lock().replicas
     }
 
     pub(crate) fn down_since(&self) -> Option<Instant> {
-        self.link.state.lock().down_since
+        self.link.health.lock().down_since
     }
 
-    /// Runs a script. Its keys are that of the group, and then one of each of these `kinds`.
-    pub(super) async fn run<T: FromRedisValue>(
+    /// Runs a script. Its first key is the group's `since`, and then comes `KIND:DIGEST` for each
+    /// of the `kinds`.
+    pub(crate) async fn run<T: FromRedisValue>(
         &self,
         script: &str,
         kinds: &[&str],
@@ -151,18 +151,18 @@ impl Link {
     }
 
     fn warn(&self, error: &StoreError) {
-        let mut state = self.state.lock();
-        if state.warned_at.is_none_or(|at| at.elapsed() >= WARN_EVERY) {
-            state.warned_at = Some(Instant::now());
-            drop(state);
-            telemetry::store_failed(error);
+        let mut health = self.health.lock();
+        if health.warned_at.is_none_or(|at| at.elapsed() >= WARN_EVERY) {
+            health.warned_at = Some(Instant::now());
+            drop(health);
+            tracing::warn!(target: "reqwest_resilience", %error, "shared store failed (`shared_state`)");
         }
     }
 
     async fn keep_beating(self: Arc<Self>) {
         let id = Uuid::new_v4().simple().to_string();
         let mut counts = VecDeque::new();
-        let mut is_new = true;
+        let mut must_mark_groups = true;
         loop {
             let sent = Instant::now();
             let count = self.beat(&id).await.ok();
@@ -172,10 +172,12 @@ impl Link {
                 counts.push_front(count);
             }
             if self.record_beat(count.and(counts.iter().copied().max()), sent) {
-                telemetry::store_is_back();
+                tracing::info!(target: "reqwest_resilience", "shared store answers again");
             }
-            is_new = count.is_none() || (is_new && self.mark_groups().await.is_err());
-            telemetry::store_checked(count.is_some());
+            must_mark_groups =
+                count.is_none() || (must_mark_groups && self.mark_groups().await.is_err());
+            #[cfg(feature = "metrics")]
+            set_gauge(count.is_some());
             sleep(HEARTBEAT).await;
         }
     }
@@ -185,24 +187,34 @@ impl Link {
         self.run(script!("beat.lua"), &GROUPS[..1], ["replicas".to_owned()], arguments).await
     }
 
-    /// Tells whether the store has come back.
+    /// Records a heartbeat, which has failed if `replicas` is `None`. Tells whether it ends an outage.
     fn record_beat(&self, replicas: Option<u32>, sent: Instant) -> bool {
-        let mut state = self.state.lock();
+        let mut health = self.health.lock();
         let Some(replicas) = replicas else {
-            state.down_since.get_or_insert(sent);
+            health.down_since.get_or_insert(sent);
             return false;
         };
-        state.replicas = replicas.max(1);
-        let is_back = state.down_since.take().is_some();
-        state.warned_at = state.warned_at.filter(|_| !is_back);
+        health.replicas = replicas.max(1);
+        let is_back = health.down_since.take().is_some();
+        health.warned_at = health.warned_at.filter(|_| !is_back);
         is_back
     }
 
-    /// Starts the clock of every group that has none, so that the first call need not wait for it.
+    /// Sets the key `since` in every group that lacks it. A group grants no lock while that key is
+    /// new, so setting it early spares the first call a wait.
     async fn mark_groups(&self) -> Result<Vec<()>, StoreError> {
         let mark = |at| self.run(include_str!("prelude.lua"), &GROUPS[at..=at], [], None::<u8>);
         try_join_all((0..GROUPS.len()).map(mark)).await
     }
+}
+
+/// The gauge is set only once a second, so it can be described each time.
+#[cfg(feature = "metrics")]
+fn set_gauge(is_up: bool) {
+    const STORE_UP: &str = "resilience.store.up";
+    let description = "1 while the store of `shared_state` answers, and otherwise 0.";
+    metrics::describe_gauge!(STORE_UP, description);
+    metrics::gauge!(STORE_UP).set(u8::from(is_up));
 }
 
 impl fmt::Debug for Store {

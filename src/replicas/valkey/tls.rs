@@ -7,6 +7,7 @@
 use std::cell::OnceCell;
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use redis::aio::{ConnectionLike, MultiplexedConnection};
 use redis::cluster_async::Connect;
@@ -21,8 +22,9 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use super::connection::CONNECT_TIMEOUT;
 use crate::report::BoxError;
+
+pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 thread_local! {
     /// A cluster's client passes nothing of ours to [`Node`]. But each store has a thread of its own.
@@ -30,7 +32,7 @@ thread_local! {
 }
 
 /// Trusts the certificates in `pem`, or without it those of the system.
-pub(super) fn connector(pem: Option<&[u8]>) -> Result<TlsConnector, BoxError> {
+pub(crate) fn connector(pem: Option<&[u8]>) -> Result<TlsConnector, BoxError> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match pem {
         Some(pem) => CertificateDer::pem_slice_iter(pem).collect::<Result<_, _>>()?,
@@ -45,13 +47,13 @@ pub(super) fn connector(pem: Option<&[u8]>) -> Result<TlsConnector, BoxError> {
 }
 
 /// Every connection that this thread opens will use `connector`.
-pub(super) fn use_on_this_thread(connector: &TlsConnector) {
+pub(crate) fn use_on_this_thread(connector: &TlsConnector) {
     CONNECTOR.with(|slot| drop(slot.set(connector.clone())));
 }
 
 /// A connection to one server.
 #[derive(Clone)]
-pub(super) struct Node(MultiplexedConnection);
+pub(crate) struct Node(MultiplexedConnection);
 
 impl Connect for Node {
     fn connect_with_config<'a, T>(info: T, config: AsyncConnectionConfig) -> RedisFuture<'a, Self>

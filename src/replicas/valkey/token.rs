@@ -6,8 +6,8 @@ use std::time::Duration;
 use redis::{FromRedisValue, ToRedisArgs};
 use uuid::Uuid;
 
-use super::store::script;
-use super::{Store, StoreError, StoreKey};
+use super::connection::StoreError;
+use super::store::{Store, StoreKey, script};
 use crate::util::time::millis;
 
 /// Names one attempt to refresh a token, and the token that came of it.
@@ -27,7 +27,7 @@ pub(crate) struct Sealed {
 /// What a replica will take in place of the lock.
 #[derive(Clone)]
 pub(crate) enum Accept {
-    /// Any live token, except those of these makers.
+    /// Any live token that none of these holders has made.
     TokenOtherThan(Vec<HolderId>),
     LockOnly,
 }
@@ -74,8 +74,8 @@ impl TokenHandle {
         })
     }
 
-    /// Whether there is a live token from another maker than the `known` ones, or the token was
-    /// forgotten `within` this time.
+    /// Whether a holder that is not in `known` has stored a live token, or a replica has forgotten
+    /// the token less than `within` ago.
     pub(crate) async fn has_changed(
         &self,
         within: Duration,
@@ -105,9 +105,9 @@ impl TokenHandle {
         token: Option<Sealed>,
         unspent: Option<&SpentMark>,
     ) -> Result<bool, StoreError> {
-        let (bytes, left) = token.map(|it| (it.bytes, it.time_left)).unwrap_or_default();
+        let (bytes, left) = token.map(|token| (token.bytes, token.time_left)).unwrap_or_default();
         let left = left.and_then(|left| i64::try_from(millis(left)).ok()).unwrap_or(-1);
-        let unspent = unspent.map_or_else(String::new, |it| it.0.to_string());
+        let unspent = unspent.map_or_else(String::new, |mark| mark.0.to_string());
         self.run("finish", (bytes, left, unspent)).await
     }
 

@@ -1,5 +1,5 @@
 use super::*;
-use crate::util::testing::{headers, with_outcome};
+use crate::util::testing::headers;
 
 fn class(status: u16, pairs: &[(&'static str, &str)]) -> Class {
     Class::of_response(StatusCode::from_u16(status).unwrap(), &headers(pairs), false)
@@ -33,7 +33,8 @@ fn the_server_overrides_the_table_on_error_statuses() {
 
 #[test]
 fn the_classifier_has_the_first_word_but_cannot_make_an_error_a_success() {
-    let class = |result, verdict| with_outcome(result, |it| Class::of(it, verdict, false, false));
+    let class =
+        |result, verdict| with_outcome(result, |outcome| Class::of(outcome, verdict, false, false));
     let later = Verdict::TransientAfter(Duration::from_secs(1));
     assert_eq!(class(Ok(200), Some(later)), Class::Transient);
     assert_eq!(class(Ok(503), Some(Verdict::Success)), Class::Success);
@@ -49,7 +50,7 @@ fn the_classifier_has_the_first_word_but_cannot_make_an_error_a_success() {
 #[test]
 fn throttling_and_a_conflict_with_an_earlier_attempt_pass() {
     let class = |status, throttled, conflict_may_pass| {
-        with_outcome(Ok(status), |it| Class::of(it, None, throttled, conflict_may_pass))
+        with_outcome(Ok(status), |outcome| Class::of(outcome, None, throttled, conflict_may_pass))
     };
     assert_eq!(class(403, true, false), Class::Transient);
     assert_eq!(class(409, false, true), Class::Transient);

@@ -5,14 +5,16 @@ use sfv::{BareItem, Item, List, ListEntry, Parser};
 
 use super::{BucketName, Quota, QuotaPolicy, QuotaWindow};
 
-pub(super) fn read(quota: &mut Quota, headers: &HeaderMap, state: &str, policy: &str) {
+pub(crate) fn read(quota: &mut Quota, headers: &HeaderMap, state: &str, policy: &str) {
     let states = items(headers, state);
     let policies = items(headers, policy);
-    quota.policies.extend(policies.iter().filter(|it| counts_requests(it)).filter_map(|item| {
-        let requests = parameter(item, "q").or(count(&item.bare_item))?;
-        let length = parameter(item, "w")?;
-        (requests > 0.0 && length > 0.0).then_some(QuotaPolicy { requests, length })
-    }));
+    quota.policies.extend(policies.iter().filter(|item| counts_requests(item)).filter_map(
+        |item| {
+            let requests = parameter(item, "q").or(count(&item.bare_item))?;
+            let length = parameter(item, "w")?;
+            (requests > 0.0 && length > 0.0).then_some(QuotaPolicy { requests, length })
+        },
+    ));
 
     let windows = Vec::from_iter(states.iter().filter_map(|item| {
         let policy = policies.iter().find(|policy| name(policy) == name(item));
@@ -26,7 +28,8 @@ pub(super) fn read(quota: &mut Quota, headers: &HeaderMap, state: &str, policy: 
         Some((window, name(item)))
     }));
     quota.windows.extend(windows.iter().map(|&(window, _)| window));
-    quota.bucket = quota.bucket.or(BucketName::of_policies(windows.iter().filter_map(|it| it.1)));
+    quota.bucket =
+        quota.bucket.or(BucketName::of_policies(windows.iter().filter_map(|&(_, name)| name)));
 }
 
 fn items(headers: &HeaderMap, name: &str) -> Vec<Item> {

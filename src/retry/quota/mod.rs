@@ -26,7 +26,7 @@ use crate::util::time::seconds;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Quota {
     pub(crate) windows: SmallVec<[QuotaWindow; 2]>,
-    /// Only those that count requests.
+    /// Holds only the policies that count requests.
     pub(crate) policies: SmallVec<[QuotaPolicy; 2]>,
     pub(crate) bucket: Option<BucketName>,
     /// The server says that a 429 is about this bucket alone.
@@ -37,10 +37,10 @@ pub(crate) struct Quota {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct QuotaWindow {
     pub(crate) remaining: f64,
-    /// Until the quota refills. Servers round it up.
+    /// The time until the quota refills. Servers round it up.
     pub(crate) reset: f64,
     pub(crate) length: Option<f64>,
-    /// Otherwise it counts tokens, bytes or points.
+    /// False if the window counts tokens, bytes or points.
     pub(crate) counts_requests: bool,
 }
 
@@ -54,7 +54,8 @@ pub(crate) struct QuotaPolicy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct BucketName {
     hash: u64,
-    /// It is the name of a policy. The draft requires one, so it is no sign that there are others.
+    /// The name is that of a policy. The IETF draft requires a name, so having one does not show
+    /// that the server has other quotas.
     pub(crate) may_cover_all: bool,
 }
 
@@ -90,7 +91,11 @@ impl Quota {
 
     /// How long until there is quota again, if there is none now.
     pub(crate) fn exhausted_for(&self) -> Option<Duration> {
-        self.windows.iter().filter(|it| it.is_empty()).map(|it| seconds(it.reset)).max()
+        self.windows
+            .iter()
+            .filter(|window| window.is_empty())
+            .map(|window| seconds(window.reset))
+            .max()
     }
 
     pub(crate) fn explains_throttling(&self) -> bool {
@@ -102,7 +107,7 @@ impl Quota {
     }
 
     /// Whether the quota has room, and `wait` may be just the time to its reset.
-    pub(super) fn has_room_until(&self, wait: Duration) -> bool {
+    pub(crate) fn has_room_until(&self, wait: Duration) -> bool {
         let is_reset = |window: &QuotaWindow| (window.reset - wait.as_secs_f64()).abs() <= 2.0;
         self.exhausted_for().is_none() && self.windows.iter().any(is_reset)
     }

@@ -16,8 +16,8 @@ const EPOCH_TIMES: f64 = 1e9;
 const LENGTHS: [(&str, f64); 4] =
     [("-second", 1.0), ("-minute", 60.0), ("-hour", 3600.0), ("-day", 86_400.0)];
 
-pub(super) fn read(quota: &mut Quota, headers: &HeaderMap, now: SystemTime) {
-    // Without a reset, a window's length is the longest that it can be.
+pub(crate) fn read(quota: &mut Quota, headers: &HeaderMap, now: SystemTime) {
+    // If a window has no reset header, its length is used, since the reset cannot be later.
     let mut by_length = SmallVec::<[QuotaWindow; 2]>::new();
     for (name, value) in headers {
         let name = name.as_str();
@@ -28,10 +28,11 @@ pub(super) fn read(quota: &mut Quota, headers: &HeaderMap, now: SystemTime) {
             let partner = |word| headers.get([before, word, after].concat())?.to_str().ok();
             // Tyk says "no quota" with a limit of -1, and nothing remaining.
             let has_limit = || partner("limit").is_none_or(|limit| !limit.starts_with('-'));
-            let Some(remaining) = count(value).filter(|&it| it > 0.0 || has_limit()) else {
+            let Some(remaining) = count(value).filter(|&left| left > 0.0 || has_limit()) else {
                 continue;
             };
-            let length = LENGTHS.iter().find(|(word, _)| name.contains(word)).map(|it| it.1);
+            let length =
+                LENGTHS.iter().find(|(word, _)| name.contains(word)).map(|&(_, length)| length);
             let counts_requests = !name.contains("token");
             let window = |reset, length| QuotaWindow { remaining, reset, length, counts_requests };
             let reset = partner("reset-after").or_else(|| partner("reset"));

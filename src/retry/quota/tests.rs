@@ -74,7 +74,7 @@ fn other_units_are_not_taken_for_requests() {
         ("x-ratelimit-reset-tokens", "6m0s"),
     ]);
     let quota = quota.unwrap();
-    assert_eq!(Vec::from_iter(quota.request_windows().map(|it| it.remaining)), [7.0]);
+    assert_eq!(Vec::from_iter(quota.request_windows().map(|window| window.remaining)), [7.0]);
     assert_eq!(quota.policies[..], [QuotaPolicy { requests: 10.0, length: 1.0 }]);
 }
 

@@ -11,11 +11,12 @@ use crate::report::ConfigError;
 
 /// Why a [`Download`](crate::Download) failed. Every byte yielded before the error is correct.
 #[derive(Debug)]
-pub struct DownloadError(pub(super) DownloadCause);
+pub struct DownloadError(pub(crate) DownloadCause);
 
 #[derive(Debug)]
-pub(super) enum DownloadCause {
+pub(crate) enum DownloadCause {
     Setting(ConfigError),
+    /// The request breaks this rule for downloads.
     Unsuitable(&'static str),
     Transport(reqwest_middleware::Error),
     Status(StatusCode),
@@ -80,7 +81,7 @@ impl fmt::Display for DownloadError {
 impl Error for DownloadError {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
         let cause = match &self.0 {
-            DownloadCause::NoValidator(break_) => break_,
+            DownloadCause::NoValidator(cause) => cause,
             other => other,
         };
         match cause {
@@ -93,7 +94,7 @@ impl Error for DownloadError {
 
 /// The path names a directory, a FIFO, a device or a socket.
 #[derive(Debug)]
-pub(super) struct NotAFile;
+pub(crate) struct NotAFile;
 
 impl fmt::Display for NotAFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -104,7 +105,7 @@ impl fmt::Display for NotAFile {
 impl Error for NotAFile {}
 
 /// Why a request or its response ended early, and what can be done about it.
-pub(super) enum Break {
+pub(crate) enum Interruption {
     Final(DownloadCause),
     /// Another request may get further, after at least this wait.
     Transient(DownloadCause, Option<Duration>),

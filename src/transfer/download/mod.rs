@@ -25,11 +25,15 @@ use futures_util::{Stream, StreamExt, stream};
 use http::HeaderName;
 use reqwest_middleware::RequestBuilder;
 
+use self::error::DownloadCause;
 pub use self::error::DownloadError;
 use self::progress::OnProgress;
 pub use self::progress::Progress;
+use self::resumes::Resumes;
+use self::source::Requester;
 use self::transfer::{Sink, Transfer, TransferEvent};
 use self::validator::ValidatorChoice;
+use crate::report::Validate;
 use crate::retry::Backoff;
 
 /// A GET that resumes where it was interrupted, with `Range` and `If-Range`.
@@ -145,7 +149,7 @@ impl Download {
     pub fn into_stream(
         self,
     ) -> impl Stream<Item = Result<Bytes, DownloadError>> + Send + Unpin + 'static {
-        let transfer = Transfer::new(self, Sink::Stream).map(Box::new);
+        let transfer = self.into_transfer(Sink::Stream).map(Box::new);
         let chunks = stream::try_unfold(transfer, |transfer| async {
             let mut transfer = transfer?;
             while let Some(event) = transfer.next().await? {
@@ -171,8 +175,15 @@ impl Download {
     /// If the download fails, or the file cannot be written. If `path` is not a regular file, such
     /// as a directory or a device, it fails before any request.
     pub async fn to_file(self, path: impl AsRef<Path>) -> Result<u64, DownloadError> {
-        let transfer = Transfer::new(self, Sink::File).map_err(DownloadError)?;
+        let transfer = self.into_transfer(Sink::File).map_err(DownloadError)?;
         file::save(transfer, path.as_ref()).await.map_err(DownloadError)
+    }
+
+    fn into_transfer(self, sink: Sink) -> Result<Transfer, DownloadCause> {
+        self.backoff.validate().map_err(DownloadCause::Setting)?;
+        let source = Requester::new(self.request)?;
+        let resumes = Resumes::new(self.backoff, self.max_fruitless);
+        Ok(Transfer::new(source, sink, self.validator, resumes, self.on_progress))
     }
 }
 

@@ -6,16 +6,16 @@ use std::sync::Arc;
 use http::HeaderMap;
 use http::header::{CONTENT_LENGTH, CONTENT_RANGE};
 
-pub(super) type OnProgress = Box<dyn FnMut(&Progress) + Send>;
+pub(crate) type OnProgress = Box<dyn FnMut(&Progress) + Send>;
 
 /// The progress of a [`Download`](crate::Download).
 #[derive(Clone)]
 pub struct Progress {
-    pub(super) received: u64,
-    pub(super) length: Option<u64>,
-    pub(super) resumes: u32,
-    pub(super) restarts: u32,
-    pub(super) headers: Arc<HeaderMap>,
+    pub(crate) received: u64,
+    pub(crate) length: Option<u64>,
+    pub(crate) resumes: u32,
+    pub(crate) restarts: u32,
+    pub(crate) headers: Arc<HeaderMap>,
 }
 
 impl Progress {
@@ -106,7 +106,7 @@ impl fmt::Debug for Progress {
 }
 
 /// The headers of a `206`, changed to describe the whole file of this `length`.
-pub(super) fn of_whole_file(partial: &HeaderMap, length: Option<u64>) -> HeaderMap {
+pub(crate) fn of_whole_file(partial: &HeaderMap, length: Option<u64>) -> HeaderMap {
     let mut headers = partial.clone();
     for name in [CONTENT_RANGE.as_str(), CONTENT_LENGTH.as_str(), "content-md5", "content-digest"] {
         headers.remove(name);

@@ -5,21 +5,21 @@ use http::{HeaderMap, HeaderValue};
 
 /// The `Range` for the bytes from `offset`. It names the last byte if it can, since some servers
 /// ignore a range with an open end.
-pub(super) fn rest(offset: u64, length: Option<u64>) -> Option<HeaderValue> {
+pub(crate) fn rest(offset: u64, length: Option<u64>) -> Option<HeaderValue> {
     let last = length.and_then(|length| length.checked_sub(1)).map(|last| last.to_string());
     format!("bytes={offset}-{}", last.unwrap_or_default()).parse().ok()
 }
 
 /// The length that a body must reach. `size` is what the body says of itself, and that is too small
 /// if a layer below took a cut for the end and buffered what it had.
-pub(super) fn body_length(headers: &HeaderMap, size: Option<u64>) -> Option<u64> {
+pub(crate) fn body_length(headers: &HeaderMap, size: Option<u64>) -> Option<u64> {
     // `Transfer-Encoding` overrides `Content-Length` (RFC 9112, section 6.3).
     let stated = headers.get(CONTENT_LENGTH).filter(|_| !headers.contains_key(TRANSFER_ENCODING));
     stated.and_then(|value| value.to_str().ok()?.parse().ok()).max(size)
 }
 
 /// The response's `Content-Range`, if it has a valid one.
-pub(super) fn stated(headers: &HeaderMap) -> Option<ContentRange> {
+pub(crate) fn stated(headers: &HeaderMap) -> Option<ContentRange> {
     content_range(headers.get(CONTENT_RANGE)?.to_str().ok()?)
 }
 

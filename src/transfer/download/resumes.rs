@@ -6,23 +6,22 @@
 
 use std::time::Duration;
 
-use crate::config::defaults;
-use crate::retry::Backoff;
+use crate::retry::{Backoff, MAX_RETRY_AFTER};
 
-pub(super) struct Resumes {
+pub(crate) struct Resumes {
     backoff: Backoff,
     max_fruitless: u32,
     fruitless: u32,
     /// How many of `fruitless` are new starts. Only passing `furthest` clears those.
     fruitless_starts: u32,
     /// The highest offset that any start has reached.
-    pub(super) furthest: u64,
-    pub(super) count: u32,
-    pub(super) restarts: u32,
+    pub(crate) furthest: u64,
+    pub(crate) count: u32,
+    pub(crate) restarts: u32,
 }
 
 impl Resumes {
-    pub(super) fn new(backoff: Backoff, max_fruitless: u32) -> Self {
+    pub(crate) fn new(backoff: Backoff, max_fruitless: u32) -> Self {
         Self {
             backoff,
             max_fruitless,
@@ -36,25 +35,25 @@ impl Resumes {
 
     /// Counts one more request and returns the wait before it, if one is allowed. The server has
     /// `asked` for a wait, which may be zero.
-    pub(super) fn next(&mut self, asked: Duration, jitter: f64) -> Option<Duration> {
-        if self.fruitless >= self.max_fruitless || asked > defaults::MAX_RETRY_AFTER {
+    pub(crate) fn next(&mut self, asked: Duration, jitter: f64) -> Option<Duration> {
+        if self.fruitless >= self.max_fruitless || asked > MAX_RETRY_AFTER {
             return None;
         }
-        let wait = asked.max(self.backoff.wait(self.fruitless, jitter));
+        let wait = self.backoff.wait_after(self.fruitless, asked, Duration::ZERO, jitter).whole();
         self.fruitless += 1;
         self.count = self.count.saturating_add(1);
         Some(wait)
     }
 
     /// Notes that the latest request is a new start.
-    pub(super) fn started_over(&mut self) {
+    pub(crate) fn started_over(&mut self) {
         self.restarts = self.restarts.saturating_add(1);
         // A download's first request is never counted, though it can discard a saved part.
         self.fruitless_starts = self.fruitless.min(self.fruitless_starts.saturating_add(1));
     }
 
     /// Notes new bytes, which end at `offset`.
-    pub(super) fn advanced_to(&mut self, offset: u64) {
+    pub(crate) fn advanced_to(&mut self, offset: u64) {
         if offset > self.furthest {
             self.furthest = offset;
             self.fruitless_starts = 0;

@@ -6,23 +6,23 @@ use http::{Extensions, HeaderMap, HeaderValue, Method, StatusCode, Version};
 use reqwest::{Request, Response};
 use reqwest_middleware::{ClientWithMiddleware, Error, RequestBuilder};
 
-use super::error::{Break, DownloadCause};
+use super::error::{DownloadCause, Interruption};
 use crate::config::{Affinity, CallOptions};
-use crate::report::{ErrorKind, History};
-use crate::retry::{Class, Ending};
+use crate::report::{Class, ErrorKind, History};
+use crate::retry::Ending;
 use crate::scope;
 use crate::state::PartitionName;
 
-pub(super) struct Requester {
+pub(crate) struct Requester {
     client: ClientWithMiddleware,
-    pub(super) request: Request,
+    pub(crate) request: Request,
     extensions: Extensions,
     /// Whether `Repeat` allows another request. Until a response says so, it is not known.
-    pub(super) may_resend: bool,
+    pub(crate) may_resend: bool,
 }
 
 impl Requester {
-    pub(super) fn new(mut builder: RequestBuilder) -> Result<Self, DownloadCause> {
+    pub(crate) fn new(mut builder: RequestBuilder) -> Result<Self, DownloadCause> {
         let extensions = std::mem::take(builder.extensions());
         let (client, request) = builder.build_split();
         let mut request =
@@ -37,15 +37,16 @@ impl Requester {
     }
 
     /// The partition that the request's options or the current scope name.
-    pub(super) fn partition(&self) -> Option<PartitionName> {
-        let own = self.extensions.get::<CallOptions>().and_then(|it| it.partition.clone());
+    pub(crate) fn partition(&self) -> Option<PartitionName> {
+        let own =
+            self.extensions.get::<CallOptions>().and_then(|options| options.partition.clone());
         own.or_else(|| scope::current()?.options.partition.clone())
     }
 
     /// Makes one call, with `extra` headers. A transient status is returned as a break.
-    pub(super) async fn send(&mut self, extra: HeaderMap) -> Result<Response, Break> {
+    pub(crate) async fn send(&mut self, extra: HeaderMap) -> Result<Response, Interruption> {
         let unsuitable = DownloadCause::Unsuitable("its body is a stream");
-        let mut request = self.request.try_clone().ok_or(Break::Final(unsuitable))?;
+        let mut request = self.request.try_clone().ok_or(Interruption::Final(unsuitable))?;
         request.headers_mut().extend(extra);
         let mut extensions = self.extensions.clone();
         let result = self.client.execute_with_extensions(request, &mut extensions).await;
@@ -56,7 +57,7 @@ impl Requester {
         self.prefer_endpoint_of(&history);
         let status = response.status();
         match failed_call(&history, DownloadCause::Status(status)) {
-            transient @ Break::Transient(..) if !status.is_success() => Err(transient),
+            transient @ Interruption::Transient(..) if !status.is_success() => Err(transient),
             _ => Ok(response),
         }
     }
@@ -75,57 +76,59 @@ impl Requester {
 }
 
 /// A response that is being read.
-pub(super) struct Body {
-    pub(super) response: Response,
+pub(crate) struct Body {
+    pub(crate) response: Response,
     /// The offset in the file at which it must end, if it is a range.
-    pub(super) end: Option<u64>,
+    pub(crate) end: Option<u64>,
 }
 
 impl Body {
-    pub(super) async fn chunk(&mut self) -> Result<Option<Bytes>, Break> {
+    pub(crate) async fn chunk(&mut self) -> Result<Option<Bytes>, Interruption> {
         self.response.chunk().await.map_err(|error| {
             let error = error.without_url().into();
             let kind = ErrorKind::of(&error);
             let cause = DownloadCause::Transport(error);
             match kind {
                 // The user has limited the whole response, and a resume would bypass that limit.
-                ErrorKind::Deadline => Break::Final(cause),
-                _ if Class::of_error(kind).is_transient() => Break::Transient(cause, None),
+                ErrorKind::Deadline => Interruption::Final(cause),
+                _ if Class::of_error(kind).is_transient() => Interruption::Transient(cause, None),
                 // A range from the middle of a compressed file cannot be decoded.
-                ErrorKind::InvalidResponse if self.end.is_some() => Break::CannotResume(cause),
-                _ => Break::Final(cause),
+                ErrorKind::InvalidResponse if self.end.is_some() => {
+                    Interruption::CannotResume(cause)
+                }
+                _ => Interruption::Final(cause),
             }
         })
     }
 }
 
 /// Whether a response with this status has the file from its first byte.
-pub(super) fn is_whole_file(status: StatusCode) -> bool {
+pub(crate) fn is_whole_file(status: StatusCode) -> bool {
     matches!(status, StatusCode::OK | StatusCode::NON_AUTHORITATIVE_INFORMATION)
 }
 
 /// Whether the body ends where its connection does. A server that dies then looks like one that has
 /// finished.
-pub(super) fn may_end_with_connection(response: &Response) -> bool {
+pub(crate) fn may_end_with_connection(response: &Response) -> bool {
     may_be_decoded(response)
         && response.version() <= Version::HTTP_11
         && (says_close(response) || response.remote_addr().is_some())
 }
 
-pub(super) fn says_close(response: &Response) -> bool {
+pub(crate) fn says_close(response: &Response) -> bool {
     let is_close = |value: &HeaderValue| value.as_bytes().eq_ignore_ascii_case(b"close");
     response.version() == Version::HTTP_10
         || response.headers().get(CONNECTION).is_some_and(is_close)
 }
 
-/// Whether the range may be why a request for one got this status, which was of no use.
-pub(super) fn may_be_due_to_range(status: StatusCode) -> bool {
+/// Whether the `Range` header may have caused this status, so that a request without it may work.
+pub(crate) fn may_be_due_to_range(status: StatusCode) -> bool {
     status.is_success() || matches!(status.as_u16(), 400 | 412 | 416 | 501)
 }
 
 /// A server may send a compressed file whatever `Accept-Encoding` says. reqwest then decodes it and
 /// removes `Content-Encoding` and `Content-Length`, so the missing length is the only sign.
-pub(super) fn may_be_decoded(response: &Response) -> bool {
+pub(crate) fn may_be_decoded(response: &Response) -> bool {
     response.content_length().is_none() && !response.headers().contains_key(TRANSFER_ENCODING)
 }
 
@@ -137,9 +140,11 @@ fn history_of(request: &Request, result: &Result<Response, Error>) -> History {
 }
 
 /// Classifies a call that failed before it delivered any bytes.
-fn failed_call(history: &History, cause: DownloadCause) -> Break {
+fn failed_call(history: &History, cause: DownloadCause) -> Interruption {
     match history.ending() {
-        Ending::Transient | Ending::NotSent => Break::Transient(cause, history.retry_after()),
-        Ending::Success | Ending::Permanent | Ending::NotRetried => Break::Final(cause),
+        Ending::Transient | Ending::NotSent => {
+            Interruption::Transient(cause, history.retry_after())
+        }
+        Ending::Success | Ending::Permanent | Ending::NotRetried => Interruption::Final(cause),
     }
 }

@@ -10,39 +10,39 @@ use http::{HeaderMap, StatusCode};
 use reqwest::Response;
 use tokio::time::{Instant, sleep_until};
 
-use super::error::{Break, DownloadCause};
+use super::error::{DownloadCause, Interruption};
 use super::progress::{self, OnProgress, Progress};
+use super::range;
 use super::resumes::Resumes;
 use super::source::{self, Body, Requester};
 use super::validator::ValidatorChoice;
 use super::version::Version;
-use super::{Download, range};
 use crate::scope;
 use crate::util::jitter;
 use crate::util::time::after;
 
 /// Where the bytes go. A file can take them back, and a stream cannot.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Sink {
+pub(crate) enum Sink {
     File,
     Stream,
 }
 
-pub(super) enum TransferEvent {
+pub(crate) enum TransferEvent {
     /// The first byte of this version comes next. Any earlier bytes are void.
     Start(Version),
     Bytes(Bytes),
 }
 
-pub(super) struct Transfer {
-    pub(super) source: Requester,
-    pub(super) validator: ValidatorChoice,
+pub(crate) struct Transfer {
+    pub(crate) source: Requester,
+    pub(crate) validator: ValidatorChoice,
     destination: Sink,
     resumes: Resumes,
     on_progress: Option<OnProgress>,
     /// `None` until the first response, unless a saved part is continued.
     version: Option<Version>,
-    /// For the user. `None` until the first response.
+    /// The headers that `Progress` shows. `None` until the first response.
     headers: Option<Arc<HeaderMap>>,
     body: Option<Body>,
     offset: u64,
@@ -51,41 +51,47 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
-    pub(super) fn new(download: Download, destination: Sink) -> Result<Self, DownloadCause> {
-        let Download { request, backoff, max_fruitless, validator, on_progress } = download;
-        backoff.validate().map_err(DownloadCause::Setting)?;
-        Ok(Self {
-            source: Requester::new(request)?,
+    pub(crate) fn new(
+        source: Requester,
+        destination: Sink,
+        validator: ValidatorChoice,
+        resumes: Resumes,
+        on_progress: Option<OnProgress>,
+    ) -> Self {
+        Self {
+            source,
             validator,
             destination,
-            resumes: Resumes::new(backoff, max_fruitless),
+            resumes,
             on_progress,
             version: None,
             headers: None,
             body: None,
             offset: 0,
             is_end_in_doubt: false,
-        })
+        }
     }
 
     /// Makes the first request ask for what follows `offset` bytes of `version`.
-    pub(super) fn continue_from(&mut self, version: Version, offset: u64) {
+    pub(crate) fn continue_from(&mut self, version: Version, offset: u64) {
         self.version = Some(version);
         self.offset = offset;
     }
 
     /// What happens next, or `None` when the file is whole.
-    pub(super) async fn next(&mut self) -> Result<Option<TransferEvent>, DownloadCause> {
+    pub(crate) async fn next(&mut self) -> Result<Option<TransferEvent>, DownloadCause> {
         loop {
             match self.advance().await {
                 Ok(event) => return Ok(event),
-                Err(Break::Transient(..)) if self.length() == Some(self.offset) => return Ok(None),
-                Err(break_) => self.recover(break_).await?,
+                Err(Interruption::Transient(..)) if self.length() == Some(self.offset) => {
+                    return Ok(None);
+                }
+                Err(interruption) => self.recover(interruption).await?,
             }
         }
     }
 
-    async fn advance(&mut self) -> Result<Option<TransferEvent>, Break> {
+    async fn advance(&mut self) -> Result<Option<TransferEvent>, Interruption> {
         if let Some(body) = self.body.take() {
             return self.read(body).await;
         }
@@ -100,11 +106,14 @@ impl Transfer {
             if !may_have_more(&response, version, self.offset) {
                 return Ok(None);
             } else if version.validator.is_none() {
-                return Err(Break::Transient(DownloadCause::EndedEarly, None));
+                return Err(Interruption::Transient(DownloadCause::EndedEarly, None));
             }
         }
         if status == StatusCode::PARTIAL_CONTENT
-            && version.validator.as_mut().is_some_and(|it| it.compare_date_if_missing(headers))
+            && version
+                .validator
+                .as_mut()
+                .is_some_and(|known| known.compare_date_if_missing(headers))
         {
             return Box::pin(self.advance()).await;
         }
@@ -122,15 +131,17 @@ impl Transfer {
                 self.start_over();
                 self.start(response).map(Some)
             }
-            Err(cause) if source::may_be_due_to_range(status) => Err(Break::CannotResume(cause)),
-            Err(cause) => Err(Break::Final(cause)),
+            Err(cause) if source::may_be_due_to_range(status) => {
+                Err(Interruption::CannotResume(cause))
+            }
+            Err(cause) => Err(Interruption::Final(cause)),
         }
     }
 
     /// Takes `response` as the file from its first byte.
-    fn start(&mut self, response: Response) -> Result<TransferEvent, Break> {
+    fn start(&mut self, response: Response) -> Result<TransferEvent, Interruption> {
         if !source::is_whole_file(response.status()) {
-            return Err(Break::Final(DownloadCause::Status(response.status())));
+            return Err(Interruption::Final(DownloadCause::Status(response.status())));
         }
         let version = Version::new(response.headers(), length_of(&response), &self.validator);
         self.version = Some(version.clone());
@@ -141,9 +152,9 @@ impl Transfer {
     }
 
     /// Takes `response` as the bytes from the offset to `end`.
-    fn resume(&mut self, response: Response, end: u64) -> Result<Body, Break> {
+    fn resume(&mut self, response: Response, end: u64) -> Result<Body, Interruption> {
         if end == self.offset {
-            return Err(Break::Transient(DownloadCause::EndedEarly, None));
+            return Err(Interruption::Transient(DownloadCause::EndedEarly, None));
         }
         if source::may_be_decoded(&response) {
             return Err(bad_range("the resumed response has no length, so it may be compressed"));
@@ -157,7 +168,7 @@ impl Transfer {
         Ok(Body { response, end: Some(end) })
     }
 
-    async fn read(&mut self, mut body: Body) -> Result<Option<TransferEvent>, Break> {
+    async fn read(&mut self, mut body: Body) -> Result<Option<TransferEvent>, Interruption> {
         let Some(chunk) = body.chunk().await? else {
             // A body can end early with no error, and a server may send only part of a range. If
             // the file's length is unknown, only another request can show that a range was the
@@ -169,7 +180,7 @@ impl Transfer {
             } else if is_whole {
                 Ok(None)
             } else {
-                Err(Break::Transient(DownloadCause::EndedEarly, None))
+                Err(Interruption::Transient(DownloadCause::EndedEarly, None))
             };
         };
         let offset = self.offset + chunk.len() as u64;
@@ -199,19 +210,21 @@ impl Transfer {
         may_be_cut && has_ranges && self.source.may_resend
     }
 
-    /// Gets ready for the next request after `break_`, or fails if there is to be none.
-    async fn recover(&mut self, break_: Break) -> Result<(), DownloadCause> {
+    /// Gets ready for the next request after an interruption, or fails if none is allowed.
+    async fn recover(&mut self, interruption: Interruption) -> Result<(), DownloadCause> {
         // Before the first response there is nothing to resume, and the client's own retries are
         // enough.
-        let (cause, asked) = match (break_, &self.version) {
-            (Break::Final(cause), _) | (Break::Transient(cause, _), None) => return Err(cause),
-            (Break::Transient(cause, asked), Some(version)) => {
+        let (cause, asked) = match (interruption, &self.version) {
+            (Interruption::Final(cause), _) | (Interruption::Transient(cause, _), None) => {
+                return Err(cause);
+            }
+            (Interruption::Transient(cause, asked), Some(version)) => {
                 if self.offset == 0 || version.validator.is_some() {
                     return self.pause(cause, asked).await;
                 }
                 (DownloadCause::NoValidator(Box::new(cause)), asked)
             }
-            (Break::CannotResume(cause), _) => (cause, None),
+            (Interruption::CannotResume(cause), _) => (cause, None),
         };
         if self.destination == Sink::Stream {
             return Err(cause);
@@ -254,8 +267,8 @@ impl Transfer {
     }
 }
 
-/// Takes the answer to a request for the bytes from `offset`, where a body may have been cut. A
-/// server without ranges cannot say, and the body then counts as whole.
+/// Whether the file may go on after `offset`, where a body ended that may have been cut. `response`
+/// answers a request for the rest. A server without ranges cannot say, so the body counts as whole.
 fn may_have_more(response: &Response, version: &Version, offset: u64) -> bool {
     let headers = response.headers();
     match response.status() {
@@ -277,6 +290,6 @@ fn length_of(response: &Response) -> Option<u64> {
     range::body_length(response.headers(), response.content_length())
 }
 
-fn bad_range(reason: &'static str) -> Break {
-    Break::CannotResume(DownloadCause::BadRange(reason))
+fn bad_range(reason: &'static str) -> Interruption {
+    Interruption::CannotResume(DownloadCause::BadRange(reason))
 }

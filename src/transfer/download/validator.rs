@@ -6,14 +6,14 @@ use http::header::{DATE, ETAG, LAST_MODIFIED};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 /// Which validator the user wants.
-pub(super) enum ValidatorChoice {
+pub(crate) enum ValidatorChoice {
     Standard,
     Header(HeaderName),
     Immutable,
 }
 
 #[derive(Clone)]
-pub(super) enum Validator {
+pub(crate) enum Validator {
     ETag(HeaderValue),
     LastModified(HeaderValue),
     /// Usually a header that the user named. The server does not compare it, so the client must.
@@ -24,7 +24,7 @@ pub(super) enum Validator {
 
 impl Validator {
     /// The validator of a response, if it has one that can prove a resume.
-    pub(super) fn of(headers: &HeaderMap, choice: &ValidatorChoice) -> Option<Self> {
+    pub(crate) fn of(headers: &HeaderMap, choice: &ValidatorChoice) -> Option<Self> {
         match choice {
             ValidatorChoice::Standard => Self::standard(headers),
             ValidatorChoice::Header(name) => joined(headers, name)
@@ -48,7 +48,7 @@ impl Validator {
     }
 
     /// The value for `If-Range`, which takes only the standard validators.
-    pub(super) fn if_range(&self) -> Option<&HeaderValue> {
+    pub(crate) fn if_range(&self) -> Option<&HeaderValue> {
         match self {
             Self::ETag(value) | Self::LastModified(value) => Some(value),
             Self::Header(..) | Self::Immutable => None,
@@ -56,19 +56,21 @@ impl Validator {
     }
 
     /// Whether a response says that it is of another version.
-    pub(super) fn differs_from(&self, headers: &HeaderMap) -> bool {
+    pub(crate) fn differs_from(&self, headers: &HeaderMap) -> bool {
         match self {
-            Self::ETag(known) => headers.get(ETAG).is_some_and(|it| it != known),
-            Self::LastModified(known) => headers.get(LAST_MODIFIED).is_some_and(|it| it != known),
-            Self::Header(name, known) => joined(headers, name).is_some_and(|it| it != known),
+            Self::ETag(known) => headers.get(ETAG).is_some_and(|new| new != known),
+            Self::LastModified(known) => headers.get(LAST_MODIFIED).is_some_and(|new| new != known),
+            Self::Header(name, known) => joined(headers, name).is_some_and(|new| new != known),
             Self::Immutable => false,
         }
     }
 
-    /// A `206` to a request with `If-Range` may leave the date out, but so may one from a server that
-    /// ignores that header. Without `If-Range` it must have the date, for the client to compare.
-    /// Tells whether this has changed to such a validator, because `headers` lack the date.
-    pub(super) fn compare_date_if_missing(&mut self, headers: &HeaderMap) -> bool {
+    /// Stops using `If-Range` for a date, if a `206` came without that date. Tells whether it did,
+    /// in which case the request must be sent again.
+    ///
+    /// A server that has checked `If-Range` may leave the date out, but so may one that ignores the
+    /// header. Without `If-Range` the server must send the date, and the client compares it.
+    pub(crate) fn compare_date_if_missing(&mut self, headers: &HeaderMap) -> bool {
         let Self::LastModified(date) = self else { return false };
         let is_missing = !headers.contains_key(LAST_MODIFIED);
         if is_missing {
@@ -78,7 +80,7 @@ impl Validator {
     }
 
     /// Fails, with the reason, if a `206` must repeat this validator and does not.
-    pub(super) fn check_repeated(&self, headers: &HeaderMap) -> Result<(), &'static str> {
+    pub(crate) fn check_repeated(&self, headers: &HeaderMap) -> Result<(), &'static str> {
         match self {
             Self::ETag(_) if !headers.contains_key(ETAG) => {
                 Err("the resumed response came without the `ETag`")
@@ -145,7 +147,8 @@ mod tests {
 
         let dated = Validator::LastModified(value);
         assert!(dated.check_repeated(&headers(&[])).is_err());
-        let differs = ["1", "2"].map(|it| dated.differs_from(&headers(&[("last-modified", it)])));
+        let differs =
+            ["1", "2"].map(|date| dated.differs_from(&headers(&[("last-modified", date)])));
         assert_eq!(differs, [false, true]);
     }
 }

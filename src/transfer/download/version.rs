@@ -9,20 +9,20 @@ use super::validator::{Validator, ValidatorChoice};
 
 /// What the response with the first byte said of the file.
 #[derive(Clone)]
-pub(super) struct Version {
-    pub(super) validator: Option<Validator>,
-    pub(super) encoding: Option<HeaderValue>,
-    pub(super) length: Option<u64>,
+pub(crate) struct Version {
+    pub(crate) validator: Option<Validator>,
+    pub(crate) encoding: Option<HeaderValue>,
+    pub(crate) length: Option<u64>,
 }
 
 impl Version {
-    pub(super) fn new(headers: &HeaderMap, length: Option<u64>, choice: &ValidatorChoice) -> Self {
+    pub(crate) fn new(headers: &HeaderMap, length: Option<u64>, choice: &ValidatorChoice) -> Self {
         let validator = Validator::of(headers, choice);
         Self { validator, encoding: encoding(headers).cloned(), length }
     }
 
     /// The request headers that ask for this version's bytes from `offset`.
-    pub(super) fn ask_from(&self, offset: u64) -> HeaderMap {
+    pub(crate) fn ask_from(&self, offset: u64) -> HeaderMap {
         let if_range = self.validator.as_ref().and_then(Validator::if_range).cloned();
         let headers = [(RANGE, range::rest(offset, self.length)), (IF_RANGE, if_range)];
         headers.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
@@ -30,7 +30,7 @@ impl Version {
 
     /// Checks the response to a request for the bytes from `offset`, and returns the offset at
     /// which its body must end.
-    pub(super) fn check_resumed(
+    pub(crate) fn check_resumed(
         &mut self,
         status: StatusCode,
         headers: &HeaderMap,
@@ -77,7 +77,7 @@ impl Version {
 
     /// Whether a `200` to a request for a range may hold only that range. Some servers apply the
     /// range and do not change the status.
-    pub(super) fn may_be_partial(&self, headers: &HeaderMap, length: Option<u64>) -> bool {
+    pub(crate) fn may_be_partial(&self, headers: &HeaderMap, length: Option<u64>) -> bool {
         match range::stated(headers) {
             Some((Some((0, end)), Some(total))) => end != total,
             _ if headers.contains_key(CONTENT_RANGE) => true,
@@ -89,7 +89,7 @@ impl Version {
         self.length.zip(stated).is_some_and(|(known, stated)| known != stated)
     }
 
-    pub(super) fn differs_from(&self, headers: &HeaderMap) -> bool {
+    pub(crate) fn differs_from(&self, headers: &HeaderMap) -> bool {
         self.validator.as_ref().is_some_and(|validator| validator.differs_from(headers))
     }
 }

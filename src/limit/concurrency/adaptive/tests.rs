@@ -13,7 +13,7 @@ fn losing(lost: u32) -> impl Fn(u32) -> Option<Sample> {
 }
 
 impl AdaptiveLimit {
-    /// At `MAX`, after rounds that all had this `sample`.
+    /// A limit that has grown to `MAX`, in rounds whose attempts all gave this sample.
     fn grown(sample: Option<Sample>) -> Self {
         let mut limit = Self::default();
         (0..3).for_each(|_| _ = limit.full_round(|_| sample));
@@ -21,7 +21,7 @@ impl AdaptiveLimit {
         limit
     }
 
-    /// Runs one round with so many attempts `in_flight`, and gives the limit after it.
+    /// Runs one round, and returns the limit after it. `in_flight` is the number of slots in use.
     fn round(&mut self, in_flight: u32, sample: impl Fn(u32) -> Option<Sample>) -> u32 {
         let size = self.limit(MAX).max(MIN_ROUND);
         let entries = Vec::from_iter((0..size).map(|_| self.start(in_flight, MAX)));
@@ -141,7 +141,7 @@ fn under_load_only_a_better_round_changes_what_is_usual() {
     (0..20).for_each(|_| _ = slower.full_round(|_| served(70)));
     assert_eq!(slower.full_round(|_| served(90)), 70);
 
-    // Each round takes an eighth of the way, so two lower 100 ms to 58 ms.
+    // Each round moves the baseline an eighth of the way, so two rounds lower 100 ms to 58 ms.
     for (latency, expected) in [(460, 100), (470, 70)] {
         let mut quicker = AdaptiveLimit::grown(served(100));
         (0..2).for_each(|_| _ = quicker.full_round(|_| served(10)));

@@ -7,7 +7,7 @@ const ONE: Cap = Cap::Fixed(1);
 
 impl Slots {
     fn take_queued(&mut self, cap: Cap) -> Slot {
-        self.take(Some(cap), true, Instant::now())
+        self.take(cap, true, Instant::now())
     }
 
     /// Gives back one slot that was held for each of these times.
@@ -34,31 +34,31 @@ async fn slots() -> Slots {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_body_holds_its_slot_until_its_lease_lapses_and_frees_it_only_once() {
+async fn a_body_holds_its_slot_until_it_expires_and_frees_it_only_once() {
     let mut slots = slots().await;
     let now = Instant::now();
     let mut slot = slots.take_queued(ONE);
     assert!(slot.is_held_by_attempt());
     assert_eq!(slots.check(ONE, now), Err(None));
 
-    slots.lease_until(&mut slot, now + MS(10));
-    slots.lease_until(&mut slot, now + MS(20));
+    slots.hold_until(&mut slot, now + MS(10));
+    slots.hold_until(&mut slot, now + MS(20));
     assert!(!slot.is_held_by_attempt());
     assert_eq!(slots.check(ONE, now + MS(19)), Err(Some(now + MS(20))));
     assert_eq!(slots.check(ONE, now + MS(20)), Ok(()));
 
     slots.take_queued(ONE);
-    slots.lease_until(&mut slot, now + MS(30));
+    slots.hold_until(&mut slot, now + MS(30));
     slots.give_back(&slot, false);
     assert_eq!(slots.check(ONE, now + MS(20)), Err(None));
 }
 
 #[tokio::test(start_paused = true)]
-async fn leases_that_end_at_the_same_time_are_told_apart() {
+async fn slots_that_expire_at_the_same_time_are_told_apart() {
     let mut slots = slots().await;
     let until = Instant::now() + MS(10);
     let mut both = [(); 2].map(|()| slots.take_queued(ONE));
-    both.iter_mut().for_each(|slot| slots.lease_until(slot, until));
+    both.iter_mut().for_each(|slot| slots.hold_until(slot, until));
     both.iter().for_each(|slot| slots.give_back(slot, false));
     assert_eq!(slots.check(ONE, Instant::now()), Ok(()));
 }
@@ -66,7 +66,7 @@ async fn leases_that_end_at_the_same_time_are_told_apart() {
 #[tokio::test(start_paused = true)]
 async fn a_refused_attempt_keeps_its_slot_for_a_usual_hold_but_a_second_at_most() {
     let served = Sample::Served { latency: MS(1), allowed: MS(1000) };
-    for (usual, sample, took, rest) in [
+    for (usual, sample, took, cool_down) in [
         (200, Sample::Overload, 199, Some(200)),
         (200, Sample::Overload, 200, None),
         (5000, Sample::Overload, 1, Some(1000)),
@@ -78,7 +78,10 @@ async fn a_refused_attempt_keeps_its_slot_for_a_usual_hold_but_a_second_at_most(
         let mut slot = slots.take_queued(Cap::UpTo(1));
         slots.record(&mut slot, Some(sample), start + MS(took));
         slots.give_back(&slot, false);
-        assert_eq!(slots.check(ONE, start).err().flatten(), rest.map(|rest| start + MS(rest)));
+        assert_eq!(
+            slots.check(ONE, start).err().flatten(),
+            cool_down.map(|cool_down| start + MS(cool_down))
+        );
     }
 }
 
@@ -120,7 +123,7 @@ async fn uneven_holds_widen_the_forecast_by_three_standard_deviations() {
 async fn only_the_holds_of_this_queue_prove_a_long_wait() {
     let mut slots = slots().await;
     slots.hold(&[100; 400]);
-    slots.take(None, false, Instant::now());
+    slots.take(Cap::Fixed(1), false, Instant::now());
     assert_eq!(slots.wait_when_full(Cap::Fixed(4), 8), [0, 300]);
 }
 

@@ -2,7 +2,7 @@ use super::*;
 
 const MS: fn(u64) -> Duration = Duration::from_millis;
 
-/// An [`AdaptiveRate`], its clock, and the number of its last turn.
+/// An [`AdaptiveRate`], its clock, and the number of its last permit.
 struct Bench(AdaptiveRate, Instant, u64);
 
 impl Bench {
@@ -10,30 +10,30 @@ impl Bench {
         Self(AdaptiveRate { rate, ..AdaptiveRate::default() }, Instant::now(), 0)
     }
 
-    fn send(&mut self, after: Duration) -> Turn {
+    fn send(&mut self, after: Duration) -> RatePermit {
         (self.1, self.2) = (self.1 + after, self.2 + 1);
-        let turn = Turn { at: self.1, number: self.2, was_held_back: true };
-        self.0.sent(&turn);
-        turn
+        let permit = RatePermit { at: self.1, number: self.2, was_held_back: true };
+        self.0.sent(&permit);
+        permit
     }
 
     /// Successes that do not test the rate.
     fn succeed(&mut self, count: u32, gap: Duration) {
         for _ in 0..count {
-            let turn = self.send(gap);
-            self.0.passed(&turn, None, self.1);
+            let permit = self.send(gap);
+            self.0.passed(&permit, None, self.1);
         }
     }
 
     fn throttle(&mut self, after: Duration, asked: Option<Duration>) -> Duration {
-        let turn = self.send(after);
-        self.0.throttled(&turn, self.0.rate, asked, self.1)
+        let permit = self.send(after);
+        self.0.throttled(&permit, self.0.rate, asked, self.1)
     }
 
     /// The rate after one success at it, which took this long.
     fn grown(&mut self, latency: Duration) -> f64 {
-        let turn = self.send(MS(1));
-        self.0.passed(&turn, Some(self.0.rate), self.1 + latency);
+        let permit = self.send(MS(1));
+        self.0.passed(&permit, Some(self.0.rate), self.1 + latency);
         self.0.rate
     }
 }
@@ -55,8 +55,8 @@ fn one_overshoot_is_one_cut_to_what_got_through() {
     let mut bench = Bench::at(200.0);
     bench.succeed(200, MS(10));
     let in_flight = [(); 3].map(|()| bench.send(MS(10)));
-    for turn in in_flight {
-        bench.0.throttled(&turn, bench.0.rate, Some(SECOND), bench.1);
+    for permit in in_flight {
+        bench.0.throttled(&permit, bench.0.rate, Some(SECOND), bench.1);
     }
     assert_near(bench.0.rate, 95.0);
 }
@@ -147,7 +147,7 @@ fn a_cut_is_forgotten_after_five_minutes_in_which_calls_hardly_waited() {
         let mut bench = Bench::at(START);
         bench.throttle(MS(0), None);
         (0..successes).for_each(|_| _ = bench.grown(MS(1)));
-        bench.0.sent(&Turn { at: bench.1 + SECOND * seconds, number: 999, was_held_back });
+        bench.0.sent(&RatePermit { at: bench.1 + SECOND * seconds, number: 999, was_held_back });
         assert_eq!(bench.0.was_throttled(), !is_forgotten, "{successes} successes, {seconds} s");
     }
 }
@@ -179,15 +179,15 @@ fn what_got_through_is_measured_from_the_end_of_the_last_run() {
     bench.succeed(100, MS(20));
     bench.throttle(MS(20), Some(SECOND));
     assert_near(bench.0.rate, 50.0 * 0.95);
-    assert!(bench.0.log.0.iter().all(|turn| turn.number > 401));
+    assert!(bench.0.log.0.iter().all(|permit| permit.number > 401));
 }
 
 #[test]
-fn the_log_of_turns_stays_small() {
+fn the_log_of_permits_stays_small() {
     let mut bench = Bench::at(START);
     bench.succeed(20, MS(10));
     assert_eq!(bench.0.log.0.len(), 2);
     bench.succeed(1000, MS(1000));
-    bench.0.log.start_at(&Turn { at: bench.1, number: 0, was_held_back: false });
+    bench.0.log.start_at(&RatePermit { at: bench.1, number: 0, was_held_back: false });
     assert_eq!(bench.0.log.0.len(), SendLog::CAPACITY);
 }

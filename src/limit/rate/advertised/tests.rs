@@ -13,19 +13,19 @@ fn quota(window: &str, policy: &str) -> Quota {
     Quota::parse(&headers, false, SystemTime::now()).unwrap()
 }
 
-fn turn(number: u64, at: Instant) -> Turn {
-    Turn { at, number, was_held_back: false }
+fn permit(number: u64, at: Instant) -> RatePermit {
+    RatePermit { at, number, was_held_back: false }
 }
 
-/// After turn 10 has got this quota.
+/// The state after the answer to permit 10 has brought this quota.
 fn advertised(window: &str, policy: &str, now: Instant) -> Advertised {
     let mut advertised = Advertised::default();
-    advertised.record(&turn(10, now), &quota(window, policy), TRUST, now);
+    advertised.record(&permit(10, now), &quota(window, policy), TRUST, now);
     advertised
 }
 
 impl Advertised {
-    /// How many turns can be taken in all before one must wait.
+    /// How many permits can be taken in all before one must wait.
     fn room(&self) -> Option<u64> {
         (0..1000).find(|&taken| self.next(taken).is_some())
     }
@@ -52,11 +52,11 @@ fn a_short_window_is_a_rate_and_a_long_one_is_counted() {
 fn the_size_and_the_length_of_a_window_are_the_most_that_was_seen() {
     let now = Instant::now();
     let mut short = advertised("r=99;t=1", "", now);
-    short.record(&turn(11, now), &quota("r=3;t=1", ""), TRUST, now);
+    short.record(&permit(11, now), &quota("r=3;t=1", ""), TRUST, now);
     assert_eq!(short.rate(now), Some(95.0));
 
     let mut long = advertised("r=99;t=60", "", now);
-    long.record(&turn(11, now), &quota("r=3;t=1", ""), TRUST, now);
+    long.record(&permit(11, now), &quota("r=3;t=1", ""), TRUST, now);
     assert_eq!((long.rate(now), long.room()), (None, Some(14)));
 }
 
@@ -77,13 +77,13 @@ fn a_call_beyond_a_long_quota_waits_for_the_reset_and_perhaps_for_more_windows()
 }
 
 #[test]
-fn an_answer_to_an_earlier_turn_changes_nothing() {
+fn an_answer_to_an_earlier_permit_changes_nothing() {
     let now = Instant::now();
     let mut advertised = advertised("r=4;t=30", "", now);
-    advertised.record(&turn(9, now), &quota("r=50;t=30", ""), TRUST, now);
-    advertised.record_none(&turn(10, now));
+    advertised.record(&permit(9, now), &quota("r=50;t=30", ""), TRUST, now);
+    advertised.record_none(&permit(10, now));
     assert_eq!(advertised.room(), Some(14));
-    advertised.record_none(&turn(11, now));
+    advertised.record_none(&permit(11, now));
     assert_eq!(advertised.room(), Some(15));
 }
 
@@ -92,13 +92,13 @@ fn a_reset_is_guessed_to_bring_the_most_that_its_window_had() {
     let now = Instant::now();
     for (sent_after, room) in [(29, 15), (30, 19)] {
         let mut advertised = advertised("r=4;t=30", "", now);
-        advertised.sent(&turn(14, now));
-        advertised.record(&turn(14, now), &quota("r=0;t=30", ""), TRUST, now);
-        advertised.sent(&turn(15, now + SECS(sent_after)));
+        advertised.sent(&permit(14, now));
+        advertised.record(&permit(14, now), &quota("r=0;t=30", ""), TRUST, now);
+        advertised.sent(&permit(15, now + SECS(sent_after)));
         assert_eq!(advertised.room(), Some(room));
         assert_eq!(advertised.next(room), Some(now + SECS(sent_after) + GUESS_FOR));
 
-        advertised.record_none(&turn(15, now));
+        advertised.record_none(&permit(15, now));
         assert_eq!(advertised.room(), None);
     }
 }
@@ -108,7 +108,7 @@ fn a_new_window_forgets_the_size_of_the_last() {
     let now = Instant::now();
     let reset = now + SECS(30);
     let mut advertised = advertised("r=99;t=30", "", now);
-    advertised.record(&turn(11, reset), &quota("r=1;t=30", ""), TRUST, reset);
+    advertised.record(&permit(11, reset), &quota("r=1;t=30", ""), TRUST, reset);
     assert_eq!(advertised.forecast(14, reset).most, SECS(60));
 }
 

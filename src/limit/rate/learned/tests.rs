@@ -4,68 +4,66 @@ use super::*;
 use crate::util::testing::headers;
 
 const SECS: fn(u64) -> Duration = Duration::from_secs;
-const PACE: Pace = Pace {
-    interval: None,
-    burst: 1,
-    max_in_flight: None,
-    max_pause: Duration::from_secs(60),
-    is_bucket: false,
-};
+const PACE: Pace =
+    Pace { interval: None, burst: 1, max_pause: Duration::from_secs(60), is_bucket: false };
 const THROTTLED: Signal = Signal::Throttled { retry_after: None };
 
 impl Learned {
     /// Sends a request and takes its answer, which may have a quota with this `window`.
-    fn call(&mut self, turn: Turn, signal: Signal, window: &str) -> Option<Duration> {
+    fn call(&mut self, permit: RatePermit, signal: Signal, window: &str) -> Option<Duration> {
         let headers = headers(&[("ratelimit", &format!("\"api\";{window}"))]);
         let quota = Quota::parse(&headers, false, SystemTime::now());
         let asked = quota.as_ref().and_then(Quota::exhausted_for);
-        self.sent(&turn);
-        self.record(&PACE, &turn, signal, quota.as_ref(), asked, turn.at)
+        self.sent(&permit);
+        self.record(&PACE, &permit, signal, quota.as_ref(), asked, permit.at)
     }
 }
 
-fn first_turn(was_held_back: bool) -> Turn {
-    Turn { at: Instant::now(), number: 1, was_held_back }
+fn first_permit(was_held_back: bool) -> RatePermit {
+    RatePermit { at: Instant::now(), number: 1, was_held_back }
 }
 
 #[test]
 fn a_429_that_the_headers_do_not_explain_lowers_the_advertised_rate() {
-    let turn = first_turn(true);
+    let permit = first_permit(true);
     let mut learned = Learned::default();
     assert!(learned.is_new());
-    learned.call(turn, Signal::Passed, "r=99;t=1");
-    assert_eq!(learned.rate(&PACE, turn.at), 95.0);
-    assert_eq!(learned.time_to_serve(SECS(8), turn.at), Forecast { least: SECS(4), most: SECS(8) });
+    learned.call(permit, Signal::Passed, "r=99;t=1");
+    assert_eq!(learned.rate(&PACE, permit.at), 95.0);
+    assert_eq!(
+        learned.time_to_serve(SECS(8), permit.at),
+        Forecast { least: SECS(4), most: SECS(8) }
+    );
 
-    learned.call(Turn { number: 2, ..turn }, THROTTLED, "r=98;t=1");
-    assert_eq!(learned.rate(&PACE, turn.at), 5.0);
+    learned.call(RatePermit { number: 2, ..permit }, THROTTLED, "r=98;t=1");
+    assert_eq!(learned.rate(&PACE, permit.at), 5.0);
     assert!(!learned.is_new());
 }
 
 #[test]
 fn a_429_for_a_long_quota_waits_for_the_reset_and_leaves_the_rate() {
-    let turn = first_turn(true);
+    let permit = first_permit(true);
     let mut learned = Learned::default();
-    assert_eq!(learned.call(turn, THROTTLED, "r=0;t=30"), Some(SECS(30)));
-    assert_eq!(learned.rate(&PACE, turn.at), 20.0);
-    assert_eq!(learned.wait_for_quota(1, turn.at), Forecast::exactly(SECS(30)));
+    assert_eq!(learned.call(permit, THROTTLED, "r=0;t=30"), Some(SECS(30)));
+    assert_eq!(learned.rate(&PACE, permit.at), 20.0);
+    assert_eq!(learned.wait_for_quota(1, permit.at), Forecast::exactly(SECS(30)));
 }
 
 #[test]
 fn a_bucket_has_no_rate_until_it_gets_a_429() {
-    let turn = first_turn(false);
+    let permit = first_permit(false);
     let bucket = Pace { is_bucket: true, ..PACE };
     let mut learned = Learned::default();
-    assert_eq!([PACE, bucket].map(|pace| learned.rate(&pace, turn.at)), [20.0, MAX_RATE]);
-    learned.call(turn, THROTTLED, "");
-    assert_eq!(learned.rate(&bucket, turn.at), 5.0);
+    assert_eq!([PACE, bucket].map(|pace| learned.rate(&pace, permit.at)), [20.0, MAX_RATE]);
+    learned.call(permit, THROTTLED, "");
+    assert_eq!(learned.rate(&bucket, permit.at), 5.0);
 }
 
 #[test]
 fn only_a_call_that_waited_for_the_learned_rate_raises_it() {
     for (was_held_back, rate) in [(false, 20.0), (true, 21.0)] {
         let mut learned = Learned::default();
-        learned.call(first_turn(was_held_back), Signal::Passed, "");
+        learned.call(first_permit(was_held_back), Signal::Passed, "");
         assert_eq!(learned.adaptive.rate(), rate);
     }
 }
@@ -75,7 +73,7 @@ fn a_success_that_empties_a_short_window_pauses_only_calls_that_were_not_paced()
     for (was_held_back, window, pause) in
         [(true, "r=0;t=1", None), (false, "r=0;t=1", Some(1)), (true, "r=0;t=30", Some(30))]
     {
-        let paused = Learned::default().call(first_turn(was_held_back), Signal::Passed, window);
+        let paused = Learned::default().call(first_permit(was_held_back), Signal::Passed, window);
         assert_eq!(paused, pause.map(SECS));
     }
 }
@@ -83,9 +81,9 @@ fn a_success_that_empties_a_short_window_pauses_only_calls_that_were_not_paced()
 #[test]
 fn the_rate_starts_from_what_a_long_quota_allows_and_follows_a_short_one() {
     for (window, rate) in [("r=2999;t=30", 100.0), ("r=99;t=1", 95.0)] {
-        let turn = first_turn(false);
+        let permit = first_permit(false);
         let mut learned = Learned::default();
-        learned.call(turn, Signal::Passed, window);
-        assert_eq!(learned.rate(&PACE, turn.at), rate);
+        learned.call(permit, Signal::Passed, window);
+        assert_eq!(learned.rate(&PACE, permit.at), rate);
     }
 }

@@ -1,7 +1,7 @@
 use std::time::SystemTime;
 
 use super::*;
-use crate::RateLimit;
+use crate::limit::RateLimit;
 use crate::limit::Rule;
 use crate::util::testing::headers;
 
@@ -27,8 +27,8 @@ impl Bench {
         (instant - self.start).as_millis()
     }
 
-    /// Waits for a turn, on a timer that rings `late`.
-    fn turn(&mut self, arrived: Instant, late: u64) -> Turn {
+    /// Waits for a permit. The timer fires `late` milliseconds too late.
+    fn permit(&mut self, arrived: Instant, late: u64) -> RatePermit {
         self.pacer.take(&self.limit, arrived, self.now).unwrap_or_else(|| {
             self.now = self.pacer.next(&self.limit, self.now) + MS(late);
             self.pacer.take(&self.limit, arrived, self.now).unwrap()
@@ -38,20 +38,20 @@ impl Bench {
     /// When each of `N` calls that arrive now may go.
     fn queue<const N: usize>(&mut self, late: u64) -> [u128; N] {
         let arrived = self.now;
-        [(); N].map(|()| self.turn(arrived, late).at).map(|at| self.millis(at))
+        [(); N].map(|()| self.permit(arrived, late).at).map(|at| self.millis(at))
     }
 
     /// Makes a call whose answer comes at once. True if that paused the partition.
     fn call(&mut self, signal: Signal, rate_limit_header: &str) -> bool {
-        let turn = self.turn(self.now, 0);
-        self.answer(&turn, signal, rate_limit_header);
+        let permit = self.permit(self.now, 0);
+        self.answer(&permit, signal, rate_limit_header);
         self.pacer.paused_until > Some(self.now)
     }
 
-    fn answer(&mut self, turn: &Turn, signal: Signal, rate_limit_header: &str) {
+    fn answer(&mut self, permit: &RatePermit, signal: Signal, rate_limit_header: &str) {
         let headers = headers(&[("ratelimit", rate_limit_header)]);
         let quota = Quota::parse(&headers, false, SystemTime::now());
-        self.pacer.record(&self.limit, turn, signal, quota.as_ref(), self.now);
+        self.pacer.record(&self.limit, permit, signal, quota.as_ref(), self.now);
     }
 }
 
@@ -90,9 +90,9 @@ fn the_estimate_is_when_a_queued_call_goes() {
 }
 
 #[test]
-fn only_the_latest_turn_can_be_given_back() {
+fn only_the_latest_permit_can_be_given_back() {
     let mut bench = Bench::new(RateLimit::per_second(10));
-    let [first, second] = [(); 2].map(|()| bench.turn(bench.start, 0));
+    let [first, second] = [(); 2].map(|()| bench.permit(bench.start, 0));
     bench.pacer.give_back(&first);
     assert_eq!(bench.millis(bench.pacer.next(&bench.limit, bench.now)), 200);
     bench.pacer.give_back(&second);
@@ -119,7 +119,7 @@ fn a_pause_is_as_long_as_the_server_asks_and_ends_without_a_burst() {
 #[test]
 fn a_later_answer_cannot_shorten_a_pause() {
     let mut bench = Bench::new(RateLimit::per_second(10).burst(2));
-    let in_flight = bench.turn(bench.start, 0);
+    let in_flight = bench.permit(bench.start, 0);
     bench.call(throttled_for(2000), "");
     bench.pacer.record(&bench.limit, &in_flight, throttled_for(10), None, bench.now);
     assert_eq!(bench.queue(0), [2000]);
@@ -171,7 +171,7 @@ fn an_adaptive_pace_follows_the_answers() {
 #[test]
 fn what_is_left_of_a_long_quota_goes_at_once_less_what_is_in_flight() {
     let mut bench = Bench::new(RateLimit::adaptive());
-    let [first, _in_flight] = [(); 2].map(|()| bench.turn(bench.start, 0));
+    let [first, _in_flight] = [(); 2].map(|()| bench.permit(bench.start, 0));
     bench.answer(&first, Signal::Neutral, "a;r=3;t=40");
     assert_eq!(bench.queue(0), [100, 150, 40_050, 40_100, 40_150, 40_200, 41_050]);
 }
@@ -189,7 +189,7 @@ fn a_burst_at_a_slow_pace_does_not_stall_a_faster_one() {
     bench.call(Signal::Neutral, "a;r=1;t=2");
     assert_eq!(bench.queue(0), [0, 0, 0]);
     bench.answer(
-        &Turn { at: bench.now, number: 4, was_held_back: false },
+        &RatePermit { at: bench.now, number: 4, was_held_back: false },
         Signal::Neutral,
         "a;r=199;t=2",
     );
@@ -215,18 +215,18 @@ fn calls_that_are_ahead_count_against_a_long_quota() {
 }
 
 #[test]
-fn a_turn_that_is_given_back_is_not_counted() {
+fn a_permit_that_is_given_back_is_not_counted() {
     let mut bench = Bench::new(RateLimit::per_second(10));
-    let [first, _, _, last] = [(); 4].map(|()| bench.turn(bench.now, 0));
+    let [first, _, _, last] = [(); 4].map(|()| bench.permit(bench.now, 0));
     bench.pacer.give_back(&last);
-    assert_eq!(bench.pacer.turns_since(&first), 2);
-    assert_eq!(Pacer::with_turns_taken(7).turns_since(&last.for_another_pacer()), 7);
+    assert_eq!(bench.pacer.permits_since(&first), 2);
+    assert_eq!(Pacer::with_permits_taken(7).permits_since(&last.for_another_pacer()), 7);
 }
 
 #[test]
-fn turns_that_are_given_back_in_a_row_do_not_erase_an_earlier_one() {
+fn permits_that_are_given_back_in_a_row_do_not_erase_an_earlier_one() {
     let mut bench = Bench::new(RateLimit::per_second(1).burst(3));
-    let [_, second, third] = [(); 3].map(|()| bench.turn(bench.now, 0));
+    let [_, second, third] = [(); 3].map(|()| bench.permit(bench.now, 0));
     bench.pacer.give_back(&third);
     bench.pacer.give_back(&second);
     let [.., last] = bench.queue::<3>(0);

@@ -4,10 +4,12 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
 
+use crate::outbox::model::MessageId;
+
 /// A bound value. Even a null has a type, because PostgreSQL keeps the types of a prepared
 /// statement's first run.
 #[derive(Clone)]
-pub(in crate::outbox) enum Arg {
+pub(crate) enum Arg {
     Bool(Option<bool>),
     Int(Option<i64>),
     Text(Option<String>),
@@ -15,7 +17,7 @@ pub(in crate::outbox) enum Arg {
 }
 
 impl Arg {
-    pub(super) fn to_null(&self) -> Self {
+    pub(crate) fn to_null(&self) -> Self {
         match self {
             Self::Bool(_) => Self::Bool(None),
             Self::Int(_) => Self::Int(None),
@@ -25,7 +27,7 @@ impl Arg {
     }
 
     /// The length of a text or a blob.
-    pub(super) fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         match self {
             Self::Bool(_) | Self::Int(_) => 0,
             Self::Text(text) => text.as_ref().map_or(0, String::len),
@@ -55,7 +57,7 @@ into_arg! {
     u16 => Int(i64::from);
     u32 => Int(i64::from);
     i64 => Int(i64::from);
-    crate::outbox::MessageId => Int(i64::from);
+    MessageId => Int(i64::from);
     Duration => Int(millis);
     SystemTime => Int(|time| millis(time.duration_since(UNIX_EPOCH).unwrap_or_default()));
     &str => Text(String::from);

@@ -1,4 +1,4 @@
--- What format 2 adds. The first release can still use the database afterwards.
+-- What format 2 adds.
 
 ALTER TABLE resilience_outbox
     ADD COLUMN queue      TEXT,

@@ -17,12 +17,13 @@ mod statement;
 use futures_util::future::BoxFuture;
 use sqlx::SqlStr;
 
-pub(in crate::outbox) use self::arg::Arg;
-pub(in crate::outbox) use self::pool::{
+pub(crate) use self::arg::Arg;
+pub(crate) use self::pool::{
     Pool, Pools, Session, Transaction, UserTransaction, one_row, retry_conflicts,
+    retry_while_locked,
 };
-pub(in crate::outbox) use self::row::{Decode, Row};
-pub(in crate::outbox) use self::statement::{Query, Statement};
+pub(crate) use self::row::{Decode, Row};
+pub(crate) use self::statement::{Query, Statement};
 use crate::outbox::error::Error;
 
 /// A database that can hold an outbox: `sqlx::Sqlite` with the feature `outbox-sqlite`, and
@@ -33,7 +34,7 @@ use crate::outbox::error::Error;
 pub trait Database: sqlx::Database + Driver {}
 
 /// The SQL in which the databases differ.
-pub(in crate::outbox) struct Dialect {
+pub(crate) struct Dialect {
     /// What replaces these placeholders:
     ///
     /// | Name | Meaning |
@@ -46,46 +47,35 @@ pub(in crate::outbox) struct Dialect {
     /// | `position` | The function that finds its second argument in its first. |
     /// | `location` | Names the file or the schema that holds the tables. |
     /// | `has_table` | True if the table named by `$1` exists. |
-    pub(in crate::outbox) fragments: &'static [(&'static str, &'static str)],
-    pub(in crate::outbox) has_arrays: bool,
+    pub(crate) fragments: &'static [(&'static str, &'static str)],
+    pub(crate) has_arrays: bool,
     /// Sends each of `{values}` on the channel `$1`, if the database has channels.
-    pub(in crate::outbox) notify: Option<&'static str>,
+    pub(crate) notify: Option<&'static str>,
     /// Opens a transaction that will write, and whose commit is durable.
-    pub(in crate::outbox) begin: &'static str,
+    pub(crate) begin: &'static str,
+    /// Turns the write-ahead log on, if the database does not always have one.
+    pub(crate) enable_log: Option<&'static str>,
     /// Erases the old copies of deleted rows from the write-ahead log, if the database can.
-    pub(in crate::outbox) erase_log: Option<&'static str>,
+    pub(crate) erase_log: Option<&'static str>,
     /// Within a transaction, waits for every other process that is changing the tables.
-    pub(in crate::outbox) lock_schema: Option<&'static str>,
-    pub(in crate::outbox) format_1: &'static str,
-    pub(in crate::outbox) format_2: &'static str,
-    pub(in crate::outbox) fence: &'static str,
+    pub(crate) lock_schema: Option<&'static str>,
+    pub(crate) format_1: &'static str,
+    pub(crate) format_2: &'static str,
 }
 
 /// Scripts that give the outbox's own transactions other settings than a user's pool has.
 #[derive(Clone)]
-pub(in crate::outbox) struct Overrides {
+pub(crate) struct Overrides {
     /// It takes the place of [`Dialect::begin`].
     begin: SqlStr,
     /// Commits, restores the settings, and opens an empty transaction for sqlx to commit.
     commit: SqlStr,
 }
 
-/// What may be done to a database when it is opened.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::outbox) enum Access {
-    /// Create the outbox if there is none, and add what this release needs.
-    Create,
-    /// Add what this release needs to an outbox that exists.
-    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
-    Extend,
-    /// Change nothing.
-    Read,
-}
-
 /// A callback for each notification's payload. `None` means that some may have been missed.
-pub(in crate::outbox) type OnNotify<'a> = &'a (dyn Fn(Option<&str>) + Sync);
+pub(crate) type OnNotify<'a> = &'a (dyn Fn(Option<&str>) + Sync);
 
-pub(in crate::outbox) trait Driver: sqlx::Database {
+pub(crate) trait Driver: sqlx::Database {
     const DIALECT: &'static Dialect;
 
     /// Refuses a version of the database that is known to lose commits.
@@ -93,7 +83,7 @@ pub(in crate::outbox) trait Driver: sqlx::Database {
         Box::pin(async { Ok(()) })
     }
 
-    /// For a database whose settings cannot be changed for one transaction.
+    /// Only a database that cannot change its settings for one transaction needs these.
     fn overrides(_: &sqlx::Pool<Self>) -> BoxFuture<'_, sqlx::Result<Option<Overrides>>> {
         Box::pin(async { Ok(None) })
     }

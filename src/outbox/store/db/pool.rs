@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use sqlx::{SqlSafeStr, SqlStr};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::{Access, Dialect, Driver, OnNotify, Overrides, Row, Statement};
+use super::{Dialect, Driver, OnNotify, Overrides, Row, Statement};
 use crate::outbox::error::{Error, ErrorKind};
-use crate::outbox::store::schema::Identity;
 
 /// The longest wait for a connection, a statement or a commit.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -18,17 +18,17 @@ const SCRIPT_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 const RETRIES_ON_CONFLICT: u32 = 10;
 
 /// Something that runs statements: a transaction, or a pool that commits each.
-pub(in crate::outbox) trait Session: Send {
+pub(crate) trait Session: Send {
     fn fetch(&mut self, statement: Statement) -> BoxFuture<'_, Result<Vec<Row>, Error>>;
 }
 
 /// A transaction, rolled back when dropped.
-pub(in crate::outbox) trait Transaction: Session {
+pub(crate) trait Transaction: Session {
     fn run_script(&mut self, script: &'static str) -> BoxFuture<'_, Result<(), Error>>;
     fn commit(self: Box<Self>) -> BoxFuture<'static, Result<(), Error>>;
 }
 
-pub(in crate::outbox) trait Pool: Send + Sync {
+pub(crate) trait Pool: Send + Sync {
     fn dialect(&self) -> &'static Dialect;
     fn is_behind_pgbouncer(&self) -> bool;
     /// Runs and commits one statement.
@@ -45,16 +45,13 @@ impl Session for &dyn Pool {
 }
 
 /// Runs a statement that always yields one row.
-pub(in crate::outbox) async fn one_row(
-    session: &mut dyn Session,
-    statement: Statement,
-) -> Result<Row, Error> {
+pub(crate) async fn one_row(session: &mut dyn Session, statement: Statement) -> Result<Row, Error> {
     let row = session.fetch(statement).await?.pop();
     row.ok_or_else(|| Error::database(sqlx::Error::RowNotFound))
 }
 
 /// Runs a transaction again if the database rolls it back because of a conflict with another.
-pub(in crate::outbox) async fn retry_conflicts<T, F>(run: impl Fn() -> F) -> Result<T, Error>
+pub(crate) async fn retry_conflicts<T, F>(run: impl Fn() -> F) -> Result<T, Error>
 where
     F: Future<Output = Result<T, Error>>,
 {
@@ -67,20 +64,38 @@ where
     run().await
 }
 
+/// Runs `work` again after each `pause` while the database is locked, for up to `patience`.
+pub(crate) async fn retry_while_locked<T, F>(
+    patience: Duration,
+    pause: Duration,
+    work: impl Fn() -> F,
+) -> Result<T, Error>
+where
+    F: Future<Output = Result<T, Error>>,
+{
+    let started = Instant::now();
+    loop {
+        match work().await {
+            Err(error) if error.is_locked() && started.elapsed() < patience => sleep(pause).await,
+            result => return result,
+        }
+    }
+}
+
 /// The pools of one outbox. Both are the same pool, except for a SQLite file that we opened.
 #[derive(Clone)]
-pub(in crate::outbox) struct Pools {
-    pub(in crate::outbox) reader: Arc<dyn Pool>,
-    pub(in crate::outbox) writer: Arc<dyn Pool>,
+pub(crate) struct Pools {
+    pub(crate) reader: Arc<dyn Pool>,
+    pub(crate) writer: Arc<dyn Pool>,
 }
 
 impl Pools {
-    pub(in crate::outbox) fn shared<DB: Driver>(pool: sqlx::Pool<DB>, pgbouncer: bool) -> Self {
+    pub(crate) fn shared<DB: Driver>(pool: sqlx::Pool<DB>, pgbouncer: bool) -> Self {
         Self::of(SqlxPool { pool, pgbouncer, overrides: None })
     }
 
-    /// For a pool whose settings the user has chosen.
-    pub(in crate::outbox) async fn of_user<DB: Driver>(
+    /// Wraps the user's pool, whose settings may not suit the outbox's own transactions.
+    pub(crate) async fn of_user<DB: Driver>(
         pool: sqlx::Pool<DB>,
         pgbouncer: bool,
     ) -> Result<Self, Error> {
@@ -93,26 +108,36 @@ impl Pools {
         Self { reader: pool.clone(), writer: pool }
     }
 
-    /// Connects to the database at `url`, and opens the outbox in it.
-    #[cfg_attr(not(feature = "outbox-postgres"), expect(unused_variables))]
-    pub(in crate::outbox) async fn connect(
+    /// Connects to the database at `url`. A missing SQLite file is created if `may_create` is set.
+    #[cfg_attr(
+        not(all(feature = "outbox-sqlite", feature = "outbox-postgres")),
+        expect(unused_variables)
+    )]
+    pub(crate) async fn connect(
         url: &str,
-        access: Access,
+        may_create: bool,
         pgbouncer: bool,
-    ) -> Result<(Self, Option<Identity>), Error> {
+    ) -> Result<Self, Error> {
         match url.split_once(':') {
             #[cfg(feature = "outbox-sqlite")]
-            Some(("sqlite", _)) => super::sqlite::connect(url, access).await,
+            Some(("sqlite", _)) => super::sqlite::connect(url, may_create).await,
             #[cfg(feature = "outbox-postgres")]
-            Some(("postgres" | "postgresql", _)) => {
-                super::postgres::connect(url, access, pgbouncer).await
-            }
+            Some(("postgres" | "postgresql", _)) => super::postgres::connect(url, pgbouncer),
             _ => Err(Error::new(
                 ErrorKind::Config,
                 "the database URL must look like `sqlite://outbox.db` (feature `outbox-sqlite`) or \
                  `postgres://user@host/database` (feature `outbox-postgres`)",
             )),
         }
+    }
+
+    /// Sets a SQLite file to use a write-ahead log. SQLite does not apply its busy timeout to this
+    /// change, so this retries while another process that is starting holds the lock.
+    pub(crate) async fn enable_log(&self) -> Result<(), Error> {
+        let Some(enable) = self.writer.dialect().enable_log else { return Ok(()) };
+        let (patience, pause) = (Duration::from_secs(5), Duration::from_millis(10));
+        let run = || self.writer.run(Statement::new(enable));
+        retry_while_locked(patience, pause, run).await.map(drop)
     }
 }
 
@@ -197,9 +222,9 @@ impl<DB: Driver> Transaction for OwnTransaction<DB> {
 }
 
 /// The connection of a user's transaction.
-pub(in crate::outbox) struct UserTransaction<'a, DB: Driver> {
-    pub(in crate::outbox) connection: &'a mut DB::Connection,
-    pub(in crate::outbox) pgbouncer: bool,
+pub(crate) struct UserTransaction<'a, DB: Driver> {
+    pub(crate) connection: &'a mut DB::Connection,
+    pub(crate) pgbouncer: bool,
 }
 
 impl<DB: Driver> Session for UserTransaction<'_, DB> {
@@ -229,7 +254,7 @@ async fn within<T>(
     limit: Duration,
     work: impl Future<Output = sqlx::Result<T>>,
 ) -> Result<T, Error> {
-    match tokio::time::timeout(limit, work).await {
+    match timeout(limit, work).await {
         Ok(result) => result.map_err(Error::database),
         Err(_) => Err(Error::new(
             ErrorKind::Database,

@@ -8,9 +8,8 @@ use sqlx::postgres::{PgArguments, PgConnectOptions, PgListener, PgPoolOptions};
 use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection, PgPool, Postgres, SqlStr};
 use tokio::time::timeout;
 
-use super::{Access, Arg, Database, Dialect, Driver, OnNotify, Pools, Query, Row};
+use super::{Arg, Database, Dialect, Driver, OnNotify, Pools, Query, Row};
 use crate::outbox::error::Error;
-use crate::outbox::store::schema::{self, Identity};
 
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 /// A connection that answered this recently is used without another ping.
@@ -62,6 +61,7 @@ impl Driver for Postgres {
                 SET LOCAL idle_in_transaction_session_timeout = '30s';
                 SELECT set_config('synchronous_commit', 'on', true)
                 WHERE current_setting('synchronous_commit') = 'off'",
+        enable_log: None,
         erase_log: None,
         // The key is "resilout" in ASCII. Releases must agree on it. A change that waits for a
         // table's lock makes all its other users wait too, so it soon gives up and tries again.
@@ -74,7 +74,6 @@ impl Driver for Postgres {
         ),
         format_1: include_str!("format-1.postgres.sql"),
         format_2: include_str!("format-2.postgres.sql"),
-        fence: include_str!("fence.postgres.sql"),
     };
 
     fn fetch(
@@ -141,11 +140,7 @@ fn bind_array(query: PgQuery, rows: &[Vec<Arg>], column: usize) -> PgQuery {
     }
 }
 
-pub(super) async fn connect(
-    url: &str,
-    access: Access,
-    pgbouncer: bool,
-) -> Result<(Pools, Option<Identity>), Error> {
+pub(crate) fn connect(url: &str, pgbouncer: bool) -> Result<Pools, Error> {
     let mut options = url.parse::<PgConnectOptions>().map_err(Error::database)?;
     if pgbouncer {
         // PgBouncer refuses this start-up parameter.
@@ -153,13 +148,11 @@ pub(super) async fn connect(
     }
     let pool = PgPoolOptions::new()
         .test_before_acquire(false)
-        .before_acquire(|connection, it| {
-            Box::pin(async move { Ok(it.idle_for < FRESH || answers(connection).await?) })
+        .before_acquire(|connection, metadata| {
+            Box::pin(async move { Ok(metadata.idle_for < FRESH || answers(connection).await?) })
         })
         .after_release(|connection, _| Box::pin(answers(connection)));
-    let pools = Pools::shared(pool.connect_lazy_with(options), pgbouncer);
-    let identity = schema::open(&*pools.writer, access).await?;
-    Ok((pools, identity))
+    Ok(Pools::shared(pool.connect_lazy_with(options), pgbouncer))
 }
 
 /// sqlx pings each connection that is returned to the pool, with no timeout, so connections that

@@ -6,19 +6,19 @@ use bytes::Bytes;
 
 use crate::outbox::error::Error;
 
-pub(in crate::outbox) struct Row(Box<dyn Columns>);
+pub(crate) struct Row(Box<dyn Columns>);
 
 impl Row {
-    pub(super) fn new(row: impl Columns) -> Self {
+    pub(crate) fn new(row: impl Columns) -> Self {
         Self(Box::new(row))
     }
 
     /// Reads a column that is not null.
-    pub(in crate::outbox) fn get<T: Decode>(&self, column: &str) -> Result<T, Error> {
+    pub(crate) fn get<T: Decode>(&self, column: &str) -> Result<T, Error> {
         self.optional(column)?.ok_or_else(|| Error::damaged(column))
     }
 
-    pub(in crate::outbox) fn optional<T: Decode>(&self, column: &str) -> Result<Option<T>, Error> {
+    pub(crate) fn optional<T: Decode>(&self, column: &str) -> Result<Option<T>, Error> {
         T::decode(self, column)
     }
 }
@@ -27,7 +27,7 @@ impl Row {
 ///
 /// Whatever the schema allows in a column can be read, with numbers clamped and text repaired, so
 /// that one damaged row fails neither a batch nor a listing.
-pub(in crate::outbox) trait Decode: Sized {
+pub(crate) trait Decode: Sized {
     fn decode(row: &Row, column: &str) -> Result<Option<Self>, Error>;
 }
 
@@ -55,7 +55,7 @@ decode! {
 /// In milliseconds since 1970: a time that `SystemTime` can hold on every platform.
 const YEAR_9999: i64 = 253_370_764_800_000;
 
-pub(super) trait Columns: Send + Sync + 'static {
+pub(crate) trait Columns: Send + Sync + 'static {
     fn bool(&self, column: &str) -> sqlx::Result<Option<bool>>;
     fn int(&self, column: &str) -> sqlx::Result<Option<i64>>;
     /// Reads text as well as blobs.

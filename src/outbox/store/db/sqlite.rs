@@ -6,18 +6,16 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions};
 use sqlx::{AssertSqlSafe, Executor, SqlSafeStr, SqlStr, Sqlite, SqliteConnection, SqlitePool};
-use tokio::time::{Instant, sleep};
 
-use super::{Access, Arg, Database, Dialect, Driver, Overrides, Pools, Query, Row, sqlite_version};
+use super::{Arg, Database, Dialect, Driver, Overrides, Pools, Query, Row, sqlite_version};
 use crate::outbox::error::{Error, ErrorKind};
-use crate::outbox::store::schema::{self, Identity};
 
 /// The longest wait for another process's write lock.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 const READERS: u32 = 4;
 
-/// The settings of the outbox's own writes. Each has the values that will do, the first of which is
-/// the one to set.
+/// The settings of the outbox's own writes. Each lists its acceptable values. If a connection has
+/// none of them, the first is set.
 const PRAGMAS: [(&str, &[i64]); 3] = [
     // A commit is synced. On macOS a plain `fsync` does not flush the drive's cache.
     ("synchronous", &[2, 3]),
@@ -51,11 +49,11 @@ impl Driver for Sqlite {
         has_arrays: false,
         notify: None,
         begin: "BEGIN IMMEDIATE",
+        enable_log: Some("PRAGMA journal_mode = WAL"),
         erase_log: Some("PRAGMA wal_checkpoint(TRUNCATE)"),
         lock_schema: None,
         format_1: include_str!("format-1.sqlite.sql"),
         format_2: include_str!("format-2.sqlite.sql"),
-        fence: include_str!("fence.sqlite.sql"),
     };
 
     fn check_version(pool: &SqlitePool) -> BoxFuture<'_, Result<(), Error>> {
@@ -110,16 +108,17 @@ impl Driver for Sqlite {
     }
 }
 
-pub(super) async fn connect(url: &str, access: Access) -> Result<(Pools, Option<Identity>), Error> {
+pub(crate) async fn connect(url: &str, may_create: bool) -> Result<Pools, Error> {
     let options = url
         .parse::<SqliteConnectOptions>()
         .map_err(Error::database)?
-        .create_if_missing(access == Access::Create)
+        .create_if_missing(may_create)
         .busy_timeout(BUSY_TIMEOUT);
-    let options =
-        PRAGMAS.iter().fold(options, |it, (name, values)| it.pragma(*name, values[0].to_string()));
+    let options = PRAGMAS
+        .iter()
+        .fold(options, |options, (name, values)| options.pragma(*name, values[0].to_string()));
     let is_new = !options.get_filename().exists();
-    if is_new && access != Access::Create {
+    if is_new && !may_create {
         return Err(Error::new(
             ErrorKind::Config,
             "the database file does not exist; check the path",
@@ -140,13 +139,7 @@ pub(super) async fn connect(url: &str, access: Access) -> Result<(Pools, Option<
         make_private(options.get_filename()).await?;
     }
     let Pools { reader, .. } = Pools::shared(reader, false);
-    let pools = Pools { reader, ..Pools::shared(writer.clone(), false) };
-    // Open first, to refuse a file from a newer release before its journal mode is changed.
-    let identity = schema::open(&*pools.writer, access).await?;
-    if access == Access::Create {
-        use_write_ahead_log(&writer).await?;
-    }
-    Ok((pools, identity))
+    Ok(Pools { reader, ..Pools::shared(writer, false) })
 }
 
 async fn require_file(pool: &SqlitePool) -> Result<(), Error> {
@@ -169,21 +162,4 @@ async fn make_private(file: &Path) -> Result<(), Error> {
         .await
         .map_err(|error| Error::database(error.into()))?;
     Ok(())
-}
-
-/// SQLite does not apply its busy timeout to this change, so this retries while another process
-/// that is starting holds the lock.
-async fn use_write_ahead_log(pool: &SqlitePool) -> Result<(), Error> {
-    const SQLITE_BUSY: &str = "5";
-    let give_up = Instant::now() + BUSY_TIMEOUT;
-    loop {
-        match sqlx::query("PRAGMA journal_mode = WAL").execute(pool).await {
-            Err(sqlx::Error::Database(error))
-                if error.code().as_deref() == Some(SQLITE_BUSY) && Instant::now() < give_up =>
-            {
-                sleep(Duration::from_millis(10)).await;
-            }
-            result => return result.map(drop).map_err(Error::database),
-        }
-    }
 }

@@ -9,7 +9,7 @@ use sqlx::SqlitePool;
 use crate::outbox::error::{Error, ErrorKind};
 
 /// The journal mode makes no difference here, because any process can change it at any time.
-pub(super) async fn check(pool: &SqlitePool) -> Result<(), Error> {
+pub(crate) async fn check(pool: &SqlitePool) -> Result<(), Error> {
     let select = sqlx::query_scalar("SELECT sqlite_version()");
     let version: String = select.fetch_one(pool).await.map_err(Error::database)?;
     #[cfg(test)]
@@ -45,7 +45,7 @@ mod tests {
 
     thread_local! {
         /// Replaces SQLite's answer, since a test binary can link only one SQLite.
-        pub(super) static PRETENDED: Cell<Option<&'static str>> = const { Cell::new(None) };
+        pub(crate) static PRETENDED: Cell<Option<&'static str>> = const { Cell::new(None) };
     }
 
     #[test]

@@ -8,8 +8,8 @@ use super::{Arg, Dialect};
 /// The rows of one run of a statement stop at this many bytes, unless one row alone has more.
 const MAX_BATCH_BYTES: usize = 16 * 1024 * 1024;
 
-/// The parameters in one run of a bulk statement without arrays. SQLite finds each of them by a
-/// search through all.
+/// The most parameters in one run of a bulk statement without arrays. SQLite finds each parameter
+/// by a linear search, so longer statements are slower.
 const BULK_PARAMETERS: usize = 320;
 
 /// The expressions of the index of due messages. An origin is cut so that any key fits the index.
@@ -21,7 +21,8 @@ const INDEXED: [(&str, &str); 3] = [
 
 /// SQL with placeholders in braces. The SQL and its fragments are `'static`, so data can enter only
 /// as a bound argument.
-pub(in crate::outbox) struct Statement {
+#[derive(Default)]
+pub(crate) struct Statement {
     sql: &'static str,
     fragments: Vec<(&'static str, &'static str)>,
     args: Vec<Arg>,
@@ -33,43 +34,36 @@ pub(in crate::outbox) struct Statement {
 }
 
 /// A statement in the form that one database runs.
-pub(in crate::outbox) struct Query {
-    pub(super) sql: String,
-    pub(super) args: Vec<Arg>,
+pub(crate) struct Query {
+    pub(crate) sql: String,
+    pub(crate) args: Vec<Arg>,
     /// Rows whose columns are bound as arrays, after `args`.
-    pub(super) rows: Vec<Vec<Arg>>,
+    pub(crate) rows: Vec<Vec<Arg>>,
 }
 
 impl Statement {
-    /// The rows in one run of a statement that joins them to messages, which costs their square.
-    pub(in crate::outbox) const BATCH: usize = 64;
+    /// The most rows in one run of a statement. Joining `n` rows to their messages costs `n²`.
+    pub(crate) const BATCH: usize = 64;
 
-    pub(in crate::outbox) fn new(sql: &'static str) -> Self {
-        let fragments = Vec::new();
-        let args = Vec::new();
-        let conditions = Vec::new();
-        Self { sql, fragments, args, conditions, rows: None, is_bulk: false }
+    pub(crate) fn new(sql: &'static str) -> Self {
+        Self { sql, ..Self::default() }
     }
 
     /// Replaces the placeholder `name` with a fragment of SQL, which may have placeholders too.
-    pub(in crate::outbox) fn with(mut self, name: &'static str, fragment: &'static str) -> Self {
+    pub(crate) fn with(mut self, name: &'static str, fragment: &'static str) -> Self {
         self.fragments.push((name, fragment));
         self
     }
 
     /// Binds the next of `$1`, `$2` and so on.
-    pub(in crate::outbox) fn bind(mut self, arg: impl Into<Arg>) -> Self {
+    pub(crate) fn bind(mut self, arg: impl Into<Arg>) -> Self {
         self.args.push(arg.into());
         self
     }
 
     /// Adds `condition` and a parameter for `arg` to `{conditions}`, if there is an `arg`. Call it
     /// after every [`bind`](Self::bind).
-    pub(in crate::outbox) fn and(
-        mut self,
-        condition: &'static str,
-        arg: Option<impl Into<Arg>>,
-    ) -> Self {
+    pub(crate) fn and(mut self, condition: &'static str, arg: Option<impl Into<Arg>>) -> Self {
         if let Some(arg) = arg {
             self.args.push(arg.into());
             self.conditions.push((condition, self.args.len()));
@@ -80,7 +74,7 @@ impl Statement {
     /// Replaces `{values}` with a query that yields `rows`, and maybe some rows of nulls.
     ///
     /// The statement runs once for each [`BATCH`](Self::BATCH) of rows, so not at all for none.
-    pub(in crate::outbox) fn values<const N: usize>(
+    pub(crate) fn values<const N: usize>(
         mut self,
         rows: impl IntoIterator<Item = [Arg; N]>,
     ) -> Self {
@@ -89,16 +83,16 @@ impl Statement {
     }
 
     /// Makes each batch as large as suits the database.
-    pub(in crate::outbox) fn in_bulk(mut self) -> Self {
+    pub(crate) fn in_bulk(mut self) -> Self {
         self.is_bulk = true;
         self
     }
 
-    pub(super) fn has_no_rows(&self) -> bool {
+    pub(crate) fn has_no_rows(&self) -> bool {
         self.rows.as_ref().is_some_and(Vec::is_empty)
     }
 
-    pub(super) fn into_queries(mut self, dialect: &Dialect) -> Vec<Query> {
+    pub(crate) fn into_queries(mut self, dialect: &Dialect) -> Vec<Query> {
         let Some(rows) = self.rows.take() else {
             let sql = self.expand(dialect, "");
             return vec![Query { sql, args: self.args, rows: Vec::new() }];
@@ -166,7 +160,8 @@ impl Statement {
                 }
                 name => {
                     let mut known = self.fragments.iter().chain(dialect.fragments).chain(&INDEXED);
-                    let (_, fragment) = known.find(|it| it.0 == name).expect("a known placeholder");
+                    let (_, fragment) =
+                        known.find(|(key, _)| *key == name).expect("a known placeholder");
                     self.expand_into(sql, fragment, dialect, values);
                 }
             }

@@ -34,10 +34,10 @@ const INCIDENTAL: [&str; 16] = [
 ];
 
 #[derive(Clone, Copy)]
-pub(super) struct DownloadId(Uuid);
+pub(crate) struct DownloadId(Uuid);
 
 impl DownloadId {
-    pub(super) fn of(
+    pub(crate) fn of(
         request: &Request,
         partition: Option<&PartitionName>,
         validator: &ValidatorChoice,

@@ -33,7 +33,7 @@ const BUFFER: usize = 256 * 1024;
 const BUFFER_TIME: Duration = Duration::from_millis(100);
 
 /// Runs `transfer` into the file at `path`, and returns the file's length.
-pub(super) async fn save(mut transfer: Transfer, path: &Path) -> Result<u64, DownloadCause> {
+pub(crate) async fn save(mut transfer: Transfer, path: &Path) -> Result<u64, DownloadCause> {
     let unwritable = |error| DownloadCause::File(path.to_owned(), error);
     let source = &transfer.source;
     let identity =
@@ -70,7 +70,7 @@ struct Writer {
     /// When the buffer must be written, if it holds anything.
     due: Option<Instant>,
     /// Kept on this side, so that a dropped future removes the files at once.
-    claim: OwnSlot,
+    slot: OwnSlot,
 }
 
 impl Writer {
@@ -78,10 +78,10 @@ impl Writer {
     async fn open(path: &Path, identity: DownloadId) -> io::Result<(Self, Option<(Version, u64)>)> {
         // One task creates the files and their guard, so a dropped future cannot leak them.
         let path = path.to_owned();
-        let (claim, part, saved) = spawn_blocking(move || Part::open(&path, identity)).await??;
+        let (slot, part, saved) = spawn_blocking(move || Part::open(&path, identity)).await??;
         let saved = saved.map(|version| (version, part.length()));
         let pending = spawn_blocking(|| Ok(part));
-        Ok((Self { pending, buffer: Vec::new(), due: None, claim }, saved))
+        Ok((Self { pending, buffer: Vec::new(), due: None, slot }, saved))
     }
 
     async fn start(&mut self, version: Version) -> io::Result<()> {
@@ -106,8 +106,8 @@ impl Writer {
         self.flush().await?;
         // Syncing can take long. It is its own step, so that no rename follows a drop during it.
         self.enqueue(|part| part.sync()).await?;
-        let (part, claim) = (self.pending.await??, self.claim);
-        spawn_blocking(move || part.persist(claim)).await?
+        let (part, slot) = (self.pending.await??, self.slot);
+        spawn_blocking(move || part.persist(slot)).await?
     }
 
     /// Waits for the operation before this one, and starts this one.

@@ -13,7 +13,7 @@ use super::slot::{OwnSlot, PartSlot};
 use super::target;
 use crate::transfer::download::version::Version;
 
-pub(super) struct Part {
+pub(crate) struct Part {
     file: File,
     record: File,
     identity: DownloadId,
@@ -27,7 +27,7 @@ pub(super) struct Part {
 impl Part {
     /// Takes over a part that this download left for `path`, and returns the version of its bytes.
     /// If there is none, it creates an empty part.
-    pub(super) fn open(
+    pub(crate) fn open(
         path: &Path,
         identity: DownloadId,
     ) -> io::Result<(OwnSlot, Self, Option<Version>)> {
@@ -77,12 +77,12 @@ impl Part {
         (self.length() > 0).then_some(version)
     }
 
-    pub(super) fn length(&self) -> u64 {
+    pub(crate) fn length(&self) -> u64 {
         self.position.part
     }
 
     /// Empties the part, for the bytes of `version`.
-    pub(super) fn start(&mut self, version: &Version) -> io::Result<()> {
+    pub(crate) fn start(&mut self, version: &Version) -> io::Result<()> {
         self.truncate(Offsets::default())?;
         let head = record::head(self.identity, version);
         self.is_recorded = head.is_some();
@@ -93,7 +93,7 @@ impl Part {
         Ok(())
     }
 
-    pub(super) fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+    pub(crate) fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.file.write_all(bytes)?;
         if !self.is_recorded {
             self.position.part += bytes.len() as u64;
@@ -107,17 +107,17 @@ impl Part {
         Ok(())
     }
 
-    pub(super) fn sync(&self) -> io::Result<()> {
+    pub(crate) fn sync(&self) -> io::Result<()> {
         self.file.sync_all()
     }
 
     /// Makes the part the target, and returns its length.
-    pub(super) fn persist(self, claim: OwnSlot) -> io::Result<u64> {
+    pub(crate) fn persist(self, slot: OwnSlot) -> io::Result<u64> {
         // Something that must not be replaced may have appeared at the target meanwhile.
-        if let Some(permissions) = target::permissions(&claim.target)?.or(self.permissions) {
+        if let Some(permissions) = target::permissions(&slot.target)?.or(self.permissions) {
             self.file.set_permissions(permissions)?;
         }
-        claim.rename(&self.file)?;
+        slot.rename(&self.file)?;
         Ok(self.position.part)
     }
 

@@ -1,9 +1,9 @@
 //! What differs between systems in opening a file whose name others can predict.
 
 #[cfg(not(unix))]
-pub(super) use self::other::*;
+pub(crate) use self::other::*;
 #[cfg(unix)]
-pub(super) use self::unix::*;
+pub(crate) use self::unix::*;
 
 #[cfg(unix)]
 mod unix {
@@ -21,7 +21,7 @@ mod unix {
     /// A new part is as private as the file that it will replace, but its owner can open it again.
     pub(crate) fn part_options(replaced: Option<&Permissions>) -> OpenOptions {
         let mut options = record_options();
-        options.mode(replaced.map_or(0o666, |it| it.mode() & 0o777 | OWNER_ONLY));
+        options.mode(replaced.map_or(0o666, |old| old.mode() & 0o777 | OWNER_ONLY));
         options
     }
 

@@ -1,13 +1,12 @@
 //! The format of the record beside a part file: a head, and an entry for each block of the part.
 //!
 //! The head is six lines of text: the format, the download's identity, the validator's kind and
-//! value, the encoding and the file's length. An entry is a block's length and a checksum.
+//! value, the encoding and the file's length. An entry is a block's length and a CRC-32.
 //!
 //! Neither file is synced while the download runs, so after a power cut either can be short, stale
 //! or filled with zeros. Each checksum therefore covers the head and all blocks so far, and only
 //! bytes that match are trusted.
 
-use std::hash::{DefaultHasher, Hasher};
 use std::io::{BufRead, Read};
 
 use http::{HeaderName, HeaderValue};
@@ -16,15 +15,16 @@ use super::identity::DownloadId;
 use crate::transfer::download::validator::Validator;
 use crate::transfer::download::version::Version;
 
-const FORMAT: &[u8] = b"reqwest-resilience part 1";
+/// A part in any other format is removed, and its download starts over.
+const FORMAT: &[u8] = b"reqwest-resilience part 2";
 const MAX_HEAD: u64 = 16 * 1024;
-pub(super) const MAX_BLOCK: usize = 256 * 1024;
+pub(crate) const MAX_BLOCK: usize = 256 * 1024;
 
 /// A block's length and the checksum, both little-endian.
 type Entry = [[u8; 8]; 2];
 
 /// The head for a part of `version`, or `None` if such a part cannot be resumed.
-pub(super) fn head(identity: DownloadId, version: &Version) -> Option<Vec<u8>> {
+pub(crate) fn head(identity: DownloadId, version: &Version) -> Option<Vec<u8>> {
     let (kind, value) = match version.validator.as_ref()? {
         Validator::ETag(value) => ("etag".to_owned(), value.as_bytes()),
         Validator::LastModified(value) => ("last-modified".to_owned(), value.as_bytes()),
@@ -39,7 +39,7 @@ pub(super) fn head(identity: DownloadId, version: &Version) -> Option<Vec<u8>> {
 }
 
 /// Reads a head, if it is whole and belongs to this download. Returns what it says, and its end.
-pub(super) fn read_head(record: impl BufRead, identity: DownloadId) -> Option<(Version, Offsets)> {
+pub(crate) fn read_head(record: impl BufRead, identity: DownloadId) -> Option<(Version, Offsets)> {
     let mut record = record.take(MAX_HEAD);
     let mut text = Vec::new();
     for _ in 0..6 {
@@ -56,7 +56,7 @@ pub(super) fn read_head(record: impl BufRead, identity: DownloadId) -> Option<(V
     };
     let version = Version {
         validator: Some(validator),
-        encoding: HeaderValue::from_bytes(encoding).ok().filter(|it| !it.is_empty()),
+        encoding: HeaderValue::from_bytes(encoding).ok().filter(|name| !name.is_empty()),
         length: str::from_utf8(length).ok()?.parse().ok(),
     };
     // Writing the head again checks the format, the identity and every field at once.
@@ -65,28 +65,28 @@ pub(super) fn read_head(record: impl BufRead, identity: DownloadId) -> Option<(V
 
 /// How far the two files go after some block.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Offsets {
-    pub(super) part: u64,
-    pub(super) record: u64,
-    checksum: u64,
+pub(crate) struct Offsets {
+    pub(crate) part: u64,
+    pub(crate) record: u64,
+    checksum: u32,
 }
 
 impl Offsets {
-    pub(super) fn after_head(head: &[u8]) -> Self {
+    pub(crate) fn after_head(head: &[u8]) -> Self {
         Self { part: 0, record: head.len() as u64, checksum: checksum(0, head) }
     }
 
     /// The position after one more block, and that block's entry.
-    pub(super) fn after(self, block: &[u8]) -> (Self, Entry) {
+    pub(crate) fn after(self, block: &[u8]) -> (Self, Entry) {
         let length = block.len() as u64;
         let checksum = checksum(self.checksum, block);
         let record = self.record + size_of::<Entry>() as u64;
         let position = Self { part: self.part + length, record, checksum };
-        (position, [length.to_le_bytes(), checksum.to_le_bytes()])
+        (position, [length.to_le_bytes(), u64::from(checksum).to_le_bytes()])
     }
 
     /// Reads the block that follows, if it is all there and matches its entry.
-    pub(super) fn read_block(
+    pub(crate) fn read_block(
         self,
         mut record: impl Read,
         mut part: impl Read,
@@ -101,11 +101,9 @@ impl Offsets {
     }
 }
 
-/// It only has to find accidents, and to be fast. If a later Rust changes this hasher, parts from
-/// before the change do not match, and their downloads start over.
-fn checksum(previous: u64, bytes: &[u8]) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    hasher.write(&previous.to_le_bytes());
-    hasher.write(bytes);
-    hasher.finish()
+/// Continues a CRC-32. It has to find only accidental damage, and it must be fast.
+fn checksum(previous: u32, bytes: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new_with_initial(previous);
+    hasher.update(bytes);
+    hasher.finalize()
 }

@@ -40,14 +40,14 @@ impl Names {
 }
 
 /// A slot that is held. Dropping it removes both files.
-pub(super) struct PartSlot {
+pub(crate) struct PartSlot {
     names: Names,
-    pub(super) record: File,
+    pub(crate) record: File,
 }
 
 impl PartSlot {
     /// Takes a free slot of `target`, and creates its part.
-    pub(super) fn create(target: &Path, like: Option<&Permissions>) -> io::Result<(Self, File)> {
+    pub(crate) fn create(target: &Path, like: Option<&Permissions>) -> io::Result<(Self, File)> {
         let with_part = |slot: Self| {
             let _ = fs::remove_file(&slot.names.part);
             let part = platform::part_options(like).create_new(true).open(&slot.names.part)?;
@@ -65,9 +65,10 @@ impl PartSlot {
     /// Takes the slots that killed processes left, one at a time and the longest part first.
     ///
     /// `own` is a file of this user's. Another user's files are not trusted, and are left alone.
-    pub(super) fn leftovers(target: &Path, own: &Metadata) -> impl Iterator<Item = Self> {
-        let length = |names: &Names| fs::symlink_metadata(&names.part).ok().map(|it| it.len());
-        let mut slots = Vec::from_iter(Names::of_slots(target).map(|it| (length(&it), it)));
+    pub(crate) fn leftovers(target: &Path, own: &Metadata) -> impl Iterator<Item = Self> {
+        let length = |names: &Names| fs::symlink_metadata(&names.part).ok().map(|part| part.len());
+        let mut slots =
+            Vec::from_iter(Names::of_slots(target).map(|names| (length(&names), names)));
         slots.sort_by_key(|(length, _)| Reverse(*length));
         slots.into_iter().filter_map(|(length, names)| match fs::symlink_metadata(&names.record) {
             Ok(found) if !platform::has_same_owner(&found, own) => None,
@@ -84,10 +85,10 @@ impl PartSlot {
     }
 
     /// Opens the part that a killed process left, if writing to this slot changes no other file.
-    pub(super) fn reopen_part(&self, own: &Metadata) -> Option<File> {
+    pub(crate) fn reopen_part(&self, own: &Metadata) -> Option<File> {
         let part = reopen(&self.names.part, &platform::part_options(None), own)?;
         let is_linked =
-            |file: &File| file.metadata().is_ok_and(|it| platform::has_other_names(&it));
+            |file: &File| file.metadata().is_ok_and(|found| platform::has_other_names(&found));
         (!is_linked(&part) && !is_linked(&self.record)).then_some(part)
     }
 
@@ -119,14 +120,14 @@ impl Drop for PartSlot {
 
 /// The slot that a download writes to. Dropping it also removes all leftovers of the target, since
 /// a process may have been killed while this download ran.
-pub(super) struct OwnSlot {
-    pub(super) slot: PartSlot,
-    pub(super) target: PathBuf,
+pub(crate) struct OwnSlot {
+    pub(crate) slot: PartSlot,
+    pub(crate) target: PathBuf,
 }
 
 impl OwnSlot {
     /// Renames `part`, which must still be the slot's, to the target.
-    pub(super) fn rename(&self, part: &File) -> io::Result<()> {
+    pub(crate) fn rename(&self, part: &File) -> io::Result<()> {
         if !is_at(part, &self.slot.names.part) {
             return Err(io::Error::other("the part file was removed or replaced meanwhile"));
         }

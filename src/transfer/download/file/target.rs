@@ -10,7 +10,7 @@ use crate::transfer::download::error::NotAFile;
 const MAX_LINKS: usize = 40;
 
 /// The path of the regular file that `path` leads to. The file need not exist.
-pub(super) fn resolve(path: &Path) -> io::Result<PathBuf> {
+pub(crate) fn resolve(path: &Path) -> io::Result<PathBuf> {
     // The system follows the links first. It refuses those that its rules forbid, and it knows
     // where a link such as `/dev/stdout` leads.
     regular_or_absent(fs::metadata(path))?;
@@ -29,7 +29,7 @@ pub(super) fn resolve(path: &Path) -> io::Result<PathBuf> {
 
 /// The permissions of the file at a resolved `path`, if there is one. Fails if something else is
 /// there.
-pub(super) fn permissions(path: &Path) -> io::Result<Option<Permissions>> {
+pub(crate) fn permissions(path: &Path) -> io::Result<Option<Permissions>> {
     Ok(regular_or_absent(fs::symlink_metadata(path))?.map(|found| found.permissions()))
 }
 

@@ -1,0 +1,57 @@
+//! All tokens and signers of one client, and the origins that they may go to.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+
+use super::signer::Signer;
+use super::store::TokenStore;
+use crate::report::{ConfigError, require_origins};
+use crate::util::origin::Origin;
+use crate::util::secrets;
+
+/// What the builder was given that may hold a secret. No `Config` can change where it goes.
+pub(crate) struct Credentials {
+    pub(crate) tokens: Vec<Arc<TokenStore>>,
+    pub(crate) signers: Vec<Arc<Signer>>,
+    pub(crate) allowed: Vec<AllowedEndpoint>,
+}
+
+impl Credentials {
+    /// A storage for refresh tokens may itself need a token, so the `Auth`s without one stop last.
+    pub(crate) async fn shut_down(&self) {
+        for has_storage in [true, false] {
+            let stores = self.tokens.iter().filter(|store| store.has_storage() == has_storage);
+            join_all(stores.map(|store| store.shut_down())).await;
+        }
+    }
+
+    /// The origins whose requests may get a credential that reqwest would send on with a redirect.
+    pub(crate) fn exposed_origins(&self) -> Vec<Origin> {
+        let tokens = self.tokens.iter().filter(|store| secrets::is_forwarded(store.header()));
+        let signed = self.signers.iter().filter_map(|signer| signer.origin.as_ref());
+        let own = Vec::from_iter(tokens.map(|store| store.origin()).chain(signed));
+        let endpoints = self.allowed.iter().filter(|pair| own.contains(&&pair.origin));
+        endpoints.map(|pair| &pair.endpoint).chain(own.iter().copied()).cloned().collect()
+    }
+
+    pub(crate) fn of(&self, origin: &Origin) -> (Option<Arc<TokenStore>>, Option<Arc<Signer>>) {
+        let tokens = self.tokens.iter().find(|store| store.origin() == origin);
+        let signer = self.signers.iter().find(|signer| signer.origin.as_ref() == Some(origin));
+        (tokens.cloned(), signer.cloned())
+    }
+}
+
+/// Says that the credentials for `origin` may also go to `endpoint`. Only code can say so.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct AllowedEndpoint {
+    pub(crate) origin: Origin,
+    pub(crate) endpoint: Origin,
+}
+
+impl AllowedEndpoint {
+    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+        require_origins("allow_endpoint", [&self.origin])?;
+        require_origins("allow_endpoint", [&self.endpoint])
+    }
+}

@@ -1,0 +1,75 @@
+//! What the caller gets: a response or an error, with its history and without secrets.
+
+use std::sync::Arc;
+
+use reqwest::Response;
+use reqwest_middleware::Error;
+
+use super::gates::Gates;
+use super::recorder::Recorder;
+use super::stop::Stop;
+use crate::auth::isolation;
+use crate::balance::Endpoint;
+use crate::report::{CallError, Cause, NotSent, Refusal};
+use crate::transport::{Reply, hide_url, refusal_error};
+use crate::util::secrets;
+
+#[inline(always)]
+pub(crate) fn respond(
+    gates: &Gates<'_>,
+    recorder: &mut Recorder<'_>,
+    mut reply: Box<Reply>,
+    stop: &Stop,
+) -> Response {
+    if gates.isolates_response() {
+        isolation::mark_response(&mut reply.head.headers);
+    }
+    if reply.will_fail() && gates.plan.hides_urls() {
+        blank_query(gates, &mut reply);
+    }
+    reply.into_response(recorder.close(stop, None))
+}
+
+#[cold]
+fn blank_query(gates: &Gates<'_>, reply: &mut Reply) {
+    let is_signed = gates.any_host(|host| host.signer.is_some());
+    secrets::blank_in_query(&mut reply.url, is_signed.then(|| gates.plan.request().url()));
+}
+
+/// The error to return: the last attempt's, or the refusal if no attempt was made.
+#[cold]
+pub(crate) fn fail(
+    gates: &Gates<'_>,
+    recorder: &mut Recorder<'_>,
+    error: Option<Error>,
+    endpoint: Option<&Endpoint>,
+    stop: &Stop,
+) -> Error {
+    let plan = gates.plan;
+    let url = &*gates.url_at(endpoint);
+    let error = match (error, stop) {
+        (Some(error), _) => error,
+        (None, Stop::Refused(refusal)) => refusal_error(refusal.clone(), url),
+        (None, Stop::Decided(_)) => unreachable!("a decision follows an attempt"),
+    };
+    if plan.is_nested {
+        recorder.close(stop, None);
+        return error;
+    }
+    let not_sent = NotSent::find(&error).filter(|_| error.is_middleware());
+    let (error, hidden) = match not_sent.map(NotSent::wait) {
+        // If the caller is a middleware that passes this error on, it must not say "not sent"
+        // about the caller's own request.
+        Some(retry_after) => {
+            let cause = Cause(Arc::new(error));
+            (
+                refusal_error(Refusal::Postponed { cause: cause.clone(), retry_after }, url),
+                Some(cause),
+            )
+        }
+        None if plan.hides_urls() => hide_url(error, url),
+        None => (error, None),
+    };
+    CallError::explain(&error, &recorder.close(stop, hidden));
+    error
+}

@@ -1,0 +1,108 @@
+//! Telling the token, the budget, the circuit, the endpoint and the limits what came of an attempt.
+
+use std::thread;
+use std::time::Duration;
+
+use http::HeaderMap;
+use tokio::time::Instant;
+
+use super::admission::Admission;
+use super::queueing;
+use super::timing::Timing;
+use crate::limit::{LimitFeedback, Reserved};
+use crate::report::{Assessment, Class, ErrorKind, ServerState};
+
+/// Passes the `assessment` to every gate. Gives the cost that the attempt has reserved, if any.
+///
+/// `headers` are those of the response, if one came.
+#[inline]
+pub(crate) fn settle(
+    admission: &mut Admission<'_>,
+    assessment: &Assessment,
+    headers: Option<&HeaderMap>,
+    latency: Duration,
+    now: Instant,
+) -> Option<Reserved> {
+    let plan = admission.gates.plan;
+    admission.is_settled = true;
+    if admission.credential.is_some() {
+        settle_token(admission, assessment, headers, now);
+    }
+    let time = latency + admission.prepared_in;
+    if assessment.error_kind == Some(ErrorKind::Deadline) && admission.has_queued {
+        Timing(plan).record_deadline_miss(time, now);
+    } else if assessment.status.is_some() {
+        Timing(plan).record_latency(time, assessment.class == Class::Success, now);
+    }
+    if assessment.is_answer() {
+        plan.cells.own.budget.earn(&plan.settings.retry_budget);
+    }
+    if admission.circuit.is_some() {
+        settle_circuit(admission, assessment.server(), now);
+    }
+    if admission.endpoint.is_some() {
+        admission.record_at_endpoint(assessment.endpoint(), now);
+    }
+    let permits = admission.permits.as_mut()?;
+    let (resource, time_allowed) = (queueing::resource(plan), plan.time_for_attempt());
+    permits.record(&LimitFeedback { assessment, headers, resource, latency, time_allowed, now })
+}
+
+#[inline(never)]
+fn settle_token(
+    admission: &Admission<'_>,
+    assessment: &Assessment,
+    headers: Option<&HeaderMap>,
+    now: Instant,
+) {
+    let (Some(tokens), Some(credential)) = (&admission.host.tokens, &admission.credential) else {
+        return;
+    };
+    if assessment.refuses_token {
+        tokens.refused(credential, headers, admission.is_after_refresh, now);
+    } else if assessment.is_answer() {
+        tokens.accepted(credential);
+    }
+}
+
+#[inline(never)]
+fn settle_circuit(admission: &mut Admission<'_>, server: ServerState, now: Instant) {
+    let breaker = &admission.gates.plan.settings.circuit_breaker;
+    if let (Some(permit), Some(breaker)) = (admission.circuit.take(), breaker)
+        && server != ServerState::Unknown
+    {
+        let change = permit.settle(breaker, server == ServerState::Failed, now);
+        admission.gates.report_change(change, admission.endpoint());
+    }
+}
+
+/// An attempt's admission while the attempt runs. If the caller drops the call meanwhile, this
+/// settles the attempt.
+pub(crate) struct RunningAttempt<'r, 'a> {
+    pub(crate) admission: &'r mut Admission<'a>,
+}
+
+impl RunningAttempt<'_, '_> {
+    /// The attempt has been settled, or has lost its race.
+    pub(crate) fn end(self) {
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for RunningAttempt<'_, '_> {
+    #[cold]
+    fn drop(&mut self) {
+        // It may be settled, and wait for its hedge. A panic is not the server's fault, and a hook
+        // must not run during one.
+        if self.admission.is_settled || thread::panicking() {
+            return;
+        }
+        let now = Instant::now();
+        let latency = now - self.admission.at;
+        // It counts as a timeout that the caller has set, so its length decides who is to blame.
+        let mut assessment = Assessment::new(Class::Transient);
+        assessment.error_kind = Some(ErrorKind::Cancelled);
+        Timing(self.admission.gates.plan).judge(&mut assessment, latency);
+        settle(self.admission, &assessment, None, latency, now);
+    }
+}

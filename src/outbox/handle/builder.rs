@@ -1,0 +1,142 @@
+//! Opening an outbox.
+
+use std::sync::Arc;
+
+use super::Outbox;
+use super::hints::Hints;
+use crate::outbox::error::Error;
+use crate::outbox::store::db::{Database, Pools};
+use crate::outbox::store::schema::{self, Access, Identity};
+
+/// # Opening
+impl Outbox {
+    /// The number of the stored format that this release reads and writes.
+    pub const FORMAT: u32 = schema::FORMAT;
+
+    /// Opens the outbox at a URL such as `sqlite://outbox.db` or `postgres://user@host/database`,
+    /// and creates its tables. Any number of processes may do so at once.
+    ///
+    /// A SQLite file that is missing is created, for its owner alone. It is set to a write-ahead
+    /// log that is synced on every commit. A version of SQLite that can lose commits is refused.
+    ///
+    /// An outbox of an earlier format is migrated in one transaction, so stop the workers of that
+    /// format first. One of a newer format is refused and left as it is.
+    pub async fn connect(url: &str) -> Result<Self, Error> {
+        Self::builder().connect(url).await
+    }
+
+    /// Opens the outbox in the database of your own pool, and creates or migrates its tables.
+    ///
+    /// An enqueue is as durable as your own commits are. A worker's commits are always synced, so
+    /// that no crash can hide that a request was sent. A version of SQLite that can lose commits is
+    /// refused.
+    pub async fn with_pool<DB: Database>(pool: sqlx::Pool<DB>) -> Result<Self, Error> {
+        Self::builder().with_pool(pool).await
+    }
+
+    /// Returns a builder, to open an outbox with settings such as those for PgBouncer.
+    pub fn builder() -> OutboxBuilder {
+        OutboxBuilder::default()
+    }
+}
+
+/// Opens an [`Outbox`] with settings for PostgreSQL. On SQLite they change nothing.
+///
+/// ```
+/// use reqwest_resilience::outbox::{Error, Outbox};
+///
+/// /// `url` is such as `postgres://app@bouncer.internal:6432/app`.
+/// async fn open(url: &str) -> Result<Outbox, Error> {
+///     Outbox::builder().pgbouncer(true).connect(url).await
+/// }
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
+/// # #[cfg(feature = "outbox-sqlite")] {
+/// # let folder = tempfile::tempdir()?;
+/// # std::env::set_current_dir(&folder)?;
+/// # open("sqlite://outbox.db").await?;
+/// # }
+/// # Ok(())
+/// # }
+/// ```
+///
+/// # Errors
+///
+/// Opening fails if the URL is not valid, if the database cannot be reached, or if a newer release
+/// has migrated it.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct OutboxBuilder {
+    pgbouncer: bool,
+    notify_in_transactions: bool,
+}
+
+impl OutboxBuilder {
+    /// Makes the outbox work through PgBouncer in transaction mode, or a similar pooler. The
+    /// default is `false`.
+    ///
+    /// It then keeps no prepared statement, which costs some speed. Its workers do not `LISTEN`, so
+    /// they find the messages of other processes by
+    /// [polling](crate::outbox::Worker::poll_interval).
+    pub fn pgbouncer(mut self, is_behind_one: bool) -> Self {
+        self.pgbouncer = is_behind_one;
+        self
+    }
+
+    /// Makes [`Outbox::enqueue_in`] send a `NOTIFY` in your transaction, so that workers start when
+    /// it commits and not at their next poll. The default is `false`.
+    ///
+    /// All transactions that have sent one commit under one lock, so a busy server may slow down.
+    pub fn notify_in_transactions(mut self, notify: bool) -> Self {
+        self.notify_in_transactions = notify;
+        self
+    }
+
+    /// As [`Outbox::connect`].
+    pub async fn connect(self, url: &str) -> Result<Outbox, Error> {
+        let pools = Pools::connect(url, true, self.pgbouncer).await?;
+        // This refuses a file from a newer release before its journal mode is changed.
+        schema::prepare(&*pools.writer, Access::Create).await?;
+        pools.enable_log().await?;
+        self.finish(pools).await
+    }
+
+    /// As [`Outbox::with_pool`].
+    pub async fn with_pool<DB: Database>(self, pool: sqlx::Pool<DB>) -> Result<Outbox, Error> {
+        DB::check_version(&pool).await?;
+        let pools = Pools::of_user(pool, self.pgbouncer && DB::DIALECT.notify.is_some()).await?;
+        schema::prepare(&*pools.writer, Access::Create).await?;
+        self.finish(pools).await
+    }
+
+    /// Opens an outbox without creating or migrating anything, as a tool or a dashboard should.
+    ///
+    /// It fails as [`Config`](crate::outbox::ErrorKind::Config) if the database has no outbox, or
+    /// one of an earlier format.
+    pub async fn connect_existing(self, url: &str) -> Result<Outbox, Error> {
+        let pools = Pools::connect(url, false, self.pgbouncer).await?;
+        schema::prepare(&*pools.writer, Access::Existing).await?;
+        self.finish(pools).await
+    }
+
+    /// Migrates an outbox to [`Outbox::FORMAT`] as opening it would, and returns the format that it
+    /// had. Use this if your application's role does not own the tables. Stop the workers of the
+    /// earlier format first.
+    ///
+    /// It fails as [`Config`](crate::outbox::ErrorKind::Config) if the database has no outbox.
+    pub async fn migrate(self, url: &str) -> Result<u32, Error> {
+        let pools = Pools::connect(url, false, self.pgbouncer).await?;
+        schema::prepare(&*pools.writer, Access::Migrate).await
+    }
+
+    async fn finish(self, pools: Pools) -> Result<Outbox, Error> {
+        let identity = Identity::read(&*pools.writer).await?;
+        Ok(Outbox {
+            hints: Arc::new(Hints::new(pools.clone(), &identity)),
+            identity: Arc::new(identity),
+            pools,
+            body_limit: 1024 * 1024,
+            notify_in_transactions: self.notify_in_transactions,
+        })
+    }
+}

@@ -1,0 +1,142 @@
+//! What the result of an attempt means.
+//!
+//! `retry::assessment` works it out, once for each attempt. The retry rules, every gate and the
+//! history then read the same [`Assessment`], so they cannot disagree about what happened.
+
+use std::time::Duration;
+
+use http::StatusCode;
+
+use super::ErrorKind;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Assessment {
+    pub(crate) class: Class,
+    pub(crate) effect: Effect,
+    /// `None` if no response came.
+    pub(crate) status: Option<StatusCode>,
+    /// The kind of the error, or of a break in the body.
+    pub(crate) error_kind: Option<ErrorKind>,
+    pub(crate) retry_after: Option<Duration>,
+    /// The classifier or the server said not to retry.
+    pub(crate) is_vetoed: bool,
+    /// The classifier called it a success.
+    pub(crate) is_approved: bool,
+    /// The server asked the client to slow down.
+    pub(crate) is_throttled: bool,
+    /// The server timed out, or said that it has too much to do.
+    pub(crate) is_overload: bool,
+    /// The caller cut the attempt off before it had taken unusually long for this server.
+    pub(crate) is_cut_short: bool,
+    /// The server refused the token that we sent.
+    pub(crate) refuses_token: bool,
+    /// No server got the request.
+    pub(crate) never_left: bool,
+    /// The connection refused the request before the server saw it. The call will resend it at
+    /// once.
+    pub(crate) is_resent_at_once: bool,
+    /// Another endpoint was in use, so a failure says nothing about the API as a whole.
+    pub(crate) has_other_endpoint: bool,
+}
+
+/// What an attempt shows about the server that it went to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum ServerState {
+    Answered,
+    /// It is up, but wants fewer calls. That may hold for one tenant only.
+    Throttled,
+    Failed,
+    /// The attempt shows nothing, except that it would have taken longer.
+    Unknown,
+}
+
+impl Assessment {
+    /// An attempt of this `class` that may have acted, and of which nothing else is known.
+    pub(crate) const fn new(class: Class) -> Self {
+        Self {
+            class,
+            effect: Effect::Possible,
+            status: None,
+            error_kind: None,
+            retry_after: None,
+            is_vetoed: false,
+            is_approved: false,
+            is_throttled: false,
+            is_overload: false,
+            is_cut_short: false,
+            refuses_token: false,
+            never_left: false,
+            is_resent_at_once: false,
+            has_other_endpoint: false,
+        }
+    }
+
+    /// Whether a response came that is not a transient failure.
+    pub(crate) fn is_answer(&self) -> bool {
+        self.status.is_some() && !self.class.is_transient()
+    }
+
+    /// The state of the server, as a circuit breaker counts it.
+    pub(crate) fn server(&self) -> ServerState {
+        match self.status {
+            // Callers with short timeouts must not open the circuit for all the others.
+            _ if self.is_cut_short => ServerState::Unknown,
+            Some(_) if self.is_answer() => ServerState::Answered,
+            Some(status) if self.is_throttled || status.is_client_error() => ServerState::Throttled,
+            Some(_) => ServerState::Failed,
+            None if self.class.is_transient() && !self.is_resent_at_once => ServerState::Failed,
+            None => ServerState::Unknown,
+        }
+    }
+
+    /// The state of the endpoint. A fault that no retry there would cure also counts as a failure.
+    pub(crate) fn endpoint(&self) -> ServerState {
+        if self.shows_broken_endpoint() { ServerState::Failed } else { self.server() }
+    }
+
+    /// Whether another endpoint may do better.
+    pub(crate) fn may_pass_elsewhere(&self) -> bool {
+        self.class.is_transient() || self.shows_broken_endpoint()
+    }
+
+    /// Whether it shows a fault such as a bad certificate, or an answer that is not HTTP.
+    fn shows_broken_endpoint(&self) -> bool {
+        let is_garbled = self.error_kind == Some(ErrorKind::InvalidResponse) && !self.is_vetoed;
+        self.class == Class::Misconfigured || (self.class == Class::Permanent && is_garbled)
+    }
+}
+
+/// The row of the retry table that an outcome falls in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    Success,
+    Permanent,
+    Unauthorized,
+    Transient,
+    /// A 500, which may be a bug that fails every time.
+    InternalError,
+    /// Transient, but the server says not to retry.
+    Declined,
+    /// No request can get through until someone fixes a certificate, a proxy or a signer.
+    Misconfigured,
+    /// A later middleware did not send the request, and asks for another try.
+    Postponed,
+}
+
+impl Class {
+    pub(crate) fn is_transient(self) -> bool {
+        matches!(self, Self::Transient | Self::InternalError | Self::Declined)
+    }
+}
+
+/// Whether an attempt may have acted. A call's effect is the greatest among its attempts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Effect {
+    /// The request was not sent, or the server refused it.
+    #[default]
+    None,
+    /// A 503 or a 408 that shows a refusal. It counts as `None`, except where caution costs almost
+    /// nothing: a conflict that follows it may have been caused by this request.
+    Unlikely,
+    Possible,
+}
