@@ -6,10 +6,11 @@
 
 use std::time::Duration;
 
+use reqwest_resilience::{Api, Config, RateLimit, Route};
+
 use super::call::{Call, Overrides, Partition};
 use super::random::Random;
 use super::settings::{Limit, REPEATS, Settings};
-use crate::{Api, Config, RateLimit, Route};
 
 /// What one `Config` says.
 #[derive(Clone, Debug)]
@@ -79,7 +80,7 @@ impl Version {
             route: level(),
             limit: settings
                 .limit
-                .map(|limit| if random.chance(50) { Limit::draw(random) } else { limit }),
+                .map(|limit| if random.chance(50) { limit.followed(random) } else { limit }),
             route_rate: random.maybe(50, |random| random.pick(&[1, 10])),
         }
     }
@@ -106,6 +107,7 @@ impl Version {
         let config = Config::new()
             .api(apply!(self.main, Api::new("main", origin)).route(route))
             .api(apply!(self.billing, Api::new("billing", format!("{origin}/billing/"))));
+        let config = settings.concurrency(self.limit).into_iter().fold(config, Config::concurrency);
         self.limit
             .map(|limit| settings.rate_limit(limit))
             .into_iter()

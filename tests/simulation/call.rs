@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use http::Method;
+use reqwest_resilience::Repeat;
 
 use super::apis::Version;
 use super::fault::Step;
@@ -10,7 +11,6 @@ use super::random::Random;
 use super::settings::{REPEATS, REPLAY_LIMIT, Settings};
 use super::signer::SignerStep;
 use super::{SECRET, ms};
-use crate::Repeat;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Call {

@@ -10,6 +10,9 @@ use std::{io, iter};
 use futures_util::{StreamExt, stream};
 use reqwest::{Body, Response};
 use reqwest_middleware::{ClientWithMiddleware, RequestBuilder};
+use reqwest_resilience::{
+    CallOptions, ErrorKind, History, HistoryHandle, RequestBuilderExt, Scope,
+};
 use tokio::time::{sleep, timeout};
 
 use super::call::{Ambient, Call, Key, Overrides, Partition, Payload};
@@ -17,9 +20,7 @@ use super::run::World;
 use super::server::{CallId, ExchangeId};
 use super::signer::CALL_HEADER;
 use super::trace::{Ending, Failure, Received, Told};
-use super::{SECRET, ms};
-use crate::util::time::pause;
-use crate::{CallOptions, ErrorKind, History, HistoryHandle, RequestBuilderExt, Scope};
+use super::{SECRET, ms, pause};
 
 /// No call of a scenario has reason to last this long.
 const FOREVER: Duration = Duration::from_secs(24 * 60 * 60);

@@ -4,14 +4,14 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::SECRET;
+use reqwest_resilience::{BoxError, NotSent, RefreshContext, RefreshError, Token, TokenRefresher};
+
 use super::call::Partition;
 use super::random::Random;
 use super::run::World;
 use super::scenario::Phase;
 use super::trace::Refresh;
-use crate::util::time::pause;
-use crate::{BoxError, NotSent, RefreshContext, RefreshError, Token, TokenRefresher};
+use super::{SECRET, pause};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Grant {

@@ -9,12 +9,13 @@
 //! These worlds have a few calls each. [`overload`] has worlds with thousands, and no faults.
 //! [`regions`] has an API with several endpoints, which fail one by one.
 //!
-//! Apart from seeding the jitter, it uses only the public API. A seed replays exactly, and a
-//! failure prints its seed and its trace. `SIMULATION_SEEDS` chooses the seeds:
+//! It uses only the public API. A seed replays exactly, and a failure prints its seed and its trace.
+//! A thousand of the small worlds play by default. The ignored tests, which CI runs, play 100,000.
+//! `SIMULATION_SEEDS` chooses other seeds, for all three kinds of world:
 //!
 //! ```sh
-//! SIMULATION_SEEDS=4711 cargo test --lib simulation
-//! SIMULATION_SEEDS=0..1000000 cargo test --lib simulation -- --nocapture
+//! SIMULATION_SEEDS=4711 cargo test --features testing --test simulation
+//! SIMULATION_SEEDS=0..1000000 cargo test --features testing --test simulation promises -- --nocapture
 //! ```
 
 mod apis;
@@ -36,6 +37,7 @@ mod server;
 mod settings;
 mod signer;
 mod trace;
+mod wire;
 
 use std::ops::Range;
 use std::time::Duration;
@@ -44,13 +46,22 @@ use std::{env, panic};
 use self::coverage::Coverage;
 use self::run::run;
 
-const RUNS: u64 = 10_000;
+const RUNS: u64 = 1000;
+/// The coverage is judged from this many runs on. In fewer, a rare state can be missing by chance.
+const RUNS_FOR_COVERAGE: u64 = 10_000;
 
 /// Stands in every path, query, header, key, token, partition name and hook's error.
 const SECRET: &str = "s3cret";
 
 const fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
+}
+
+/// Sleeps, unless `wait` is zero. A timer of no length would last until the runtime's next tick.
+async fn pause(wait: Duration) {
+    if !wait.is_zero() {
+        tokio::time::sleep(wait).await;
+    }
 }
 
 fn seeds(runs: u64) -> Range<u64> {
@@ -64,8 +75,25 @@ fn seeds(runs: u64) -> Range<u64> {
 
 #[test]
 fn the_promises_hold_under_faults() {
+    check_promises(seeds(RUNS));
+}
+
+/// The long run has two halves, so that it uses two cores.
+#[test]
+#[ignore = "slow: 50,000 seeds"]
+fn the_promises_hold_in_the_first_half_of_the_long_run() {
+    check_promises(0..50_000);
+}
+
+#[test]
+#[ignore = "slow: 50,000 seeds"]
+fn the_promises_hold_in_the_second_half_of_the_long_run() {
+    check_promises(50_000..100_000);
+}
+
+fn check_promises(seeds: Range<u64>) {
     let mut coverage = Coverage::default();
-    for seed in seeds(RUNS) {
+    for seed in seeds {
         let Ok(trace) = panic::catch_unwind(|| run(seed)) else {
             panic!("SIMULATION_SEEDS={seed} panics");
         };
@@ -75,7 +103,7 @@ fn the_promises_hold_under_faults() {
         coverage.add(&trace);
     }
     println!("{coverage}");
-    if coverage.runs >= RUNS {
+    if coverage.runs >= RUNS_FOR_COVERAGE {
         assert_eq!(coverage.too_rare(), [""; 0], "too few runs reach these states");
     }
 }

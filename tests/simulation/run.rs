@@ -7,6 +7,8 @@ use std::time::Duration;
 use futures_util::future;
 use reqwest::dns::{Name, Resolve, Resolving};
 use reqwest_middleware::ClientBuilder;
+use reqwest_resilience::Auth;
+use reqwest_resilience::testing::Repeatable;
 use tokio::runtime::{Builder, Handle};
 use tokio::time::{Instant, sleep};
 
@@ -15,19 +17,14 @@ use super::issuer::Issuer;
 use super::scenario::{Phase, Scenario};
 use super::server::Server;
 use super::trace::{Change, Seen, Trace};
-use super::{caller, join, logs, signer};
-use crate::Auth;
-use crate::util::jitter;
-use crate::util::time::pause;
+use super::{caller, join, logs, pause, signer};
 
 /// Outlasts every pause, open circuit and refresh, and refills any budget.
 const REST: Duration = Duration::from_secs(10 * 60);
 
 /// Only a failure to connect gets this far, so that its error is reqwest's own.
-pub(super) static HTTP: LazyLock<reqwest::Client> = LazyLock::new(|| {
-    let builder = reqwest::Client::builder().no_proxy().tls_certs_only([]);
-    builder.dns_resolver(NoHosts).build().unwrap()
-});
+pub(super) static HTTP: LazyLock<reqwest::Client> =
+    LazyLock::new(|| reqwest::Client::builder().no_proxy().dns_resolver(NoHosts).build().unwrap());
 
 /// What the parties to a run share.
 pub(super) struct World {
@@ -48,7 +45,7 @@ impl World {
 }
 
 pub(super) fn run(seed: u64) -> Trace {
-    jitter::seed(seed);
+    let _repeatable = Repeatable::with_seed(seed);
     let runtime = Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     let (trace, logs) = logs::capture(|| runtime.block_on(play(Scenario::draw(seed))));
     Trace { logs, ..trace }

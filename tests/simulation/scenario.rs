@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use http::Method;
+use reqwest_resilience::Repeat;
 
 use super::apis::{Apis, Version};
 use super::call::{Call, Overrides};
@@ -12,7 +13,6 @@ use super::ms;
 use super::random::Random;
 use super::settings::Settings;
 use super::signer::SignerStep;
-use crate::Repeat;
 
 #[derive(Clone, Debug)]
 pub(super) struct Scenario {

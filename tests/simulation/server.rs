@@ -6,21 +6,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use futures_util::stream::{self, BoxStream, StreamExt};
 use http::Extensions;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER, SERVER};
-use http_body::{Body, Frame};
+use http_body::Body;
 use http_body_util::BodyExt;
 use reqwest::{Request, Response, ResponseBuilderExt, Url};
 use reqwest_middleware::{Error, Middleware, Next, Result};
+use reqwest_resilience::NotSent;
 
 use super::fault::{Act, Answer, Code, Flow, Step};
 use super::run::World;
 use super::trace::Exchange;
-use super::{SECRET, issuer, ms, signer};
-use crate::NotSent;
-use crate::transport::fake;
-use crate::util::time::pause;
+use super::{SECRET, issuer, ms, pause, signer, wire};
 
 /// The wait before each of the two chunks of a body that does not come at once.
 pub(super) const CHUNK_GAP: Duration = ms(60);
@@ -53,7 +51,7 @@ impl Middleware for Server {
             Act::FailToConnect => next.run(request, extensions).await.unwrap_err(),
             Act::FailForGood => Error::middleware(io::Error::other("a later middleware failed")),
             Act::Postpone(wait) => Error::middleware(NotSent::retry_after(wait).because(SECRET)),
-            Act::Reset => fake::error(reset(), request.url()),
+            Act::Reset => wire::error(io::ErrorKind::ConnectionReset, request.url()),
         };
         line.note(|exchange, now| exchange.acted = Some(now));
         Err(error)
@@ -164,8 +162,7 @@ impl Line {
         }
         let text = Bytes::from(answer.page.text());
         let length = answer.states_length.then_some(text.len() as u64);
-        let frames = self.chunks(text, answer.flow).map_ok(Frame::data);
-        head.body(fake::body(frames, length)).unwrap().into()
+        head.body(wire::body(self.chunks(text, answer.flow), length)).unwrap().into()
     }
 
     fn chunks(self, text: Bytes, flow: Flow) -> BoxStream<'static, io::Result<Bytes>> {
@@ -180,7 +177,7 @@ impl Line {
             pause(gap).await;
             match flow {
                 Flow::AtOnce | Flow::Trickle => Ok(rest),
-                Flow::Cut => Err(reset()),
+                Flow::Cut => Err(io::ErrorKind::ConnectionReset.into()),
                 Flow::Stall => pending().await,
             }
         };
@@ -192,8 +189,4 @@ impl Drop for Line {
     fn drop(&mut self) {
         self.note(|exchange, now| exchange.closed = Some(now));
     }
-}
-
-fn reset() -> io::Error {
-    io::ErrorKind::ConnectionReset.into()
 }

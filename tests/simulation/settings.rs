@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use super::call::Partition;
-use super::fault::Code;
-use super::random::Random;
-use crate::{
+use reqwest_resilience::{
     Backoff, CircuitBreaker, CircuitChange, Concurrency, Hedge, Outcome, RateLimit, Repeat,
     Resilience, ResilienceBuilder, RetryBudget, Verdict,
 };
+
+use super::call::Partition;
+use super::fault::Code;
+use super::random::Random;
 
 pub(super) const REPEATS: [Repeat; 4] =
     [Repeat::Never, Repeat::IfIdempotent, Repeat::IfRejected, Repeat::Always];
@@ -144,8 +145,7 @@ impl Settings {
         if let Some(limit) = self.limit {
             builder = builder.rate_limit(self.rate_limit(limit));
         }
-        if let Some(calls) = self.concurrency {
-            let limit = Concurrency::fixed(calls).across_partitions(self.limit_spans_partitions);
+        if let Some(limit) = self.concurrency(self.limit) {
             builder = builder.concurrency(limit);
         }
         if let Some(Hedging { delay, share }) = self.hedging {
@@ -154,13 +154,15 @@ impl Settings {
         builder
     }
 
-    pub(super) fn rate_limit(
-        &self,
-        Limit { per_second, burst, max_in_flight }: Limit,
-    ) -> RateLimit {
+    pub(super) fn rate_limit(&self, Limit { per_second, burst, .. }: Limit) -> RateLimit {
         let limit = per_second.map_or_else(RateLimit::adaptive, RateLimit::per_second).burst(burst);
-        let limit = max_in_flight.into_iter().fold(limit, RateLimit::max_in_flight);
         limit.across_partitions(self.limit_spans_partitions)
+    }
+
+    /// The lower of the cap that no reload changes and the cap of `limit`.
+    pub(super) fn concurrency(&self, limit: Option<Limit>) -> Option<Concurrency> {
+        let calls = limit.and_then(|limit| limit.max_in_flight).into_iter().chain(self.concurrency);
+        Some(Concurrency::fixed(calls.min()?).across_partitions(self.limit_spans_partitions))
     }
 
     /// The partition whose limiter the calls of `partition` use.
@@ -187,6 +189,13 @@ fn shared_by(partition: Partition, spans_partitions: bool) -> Partition {
 }
 
 impl Limit {
+    /// Draws a later version. It has a cap if this one has, since a new cap cannot count the calls
+    /// that went without one.
+    pub(super) fn followed(self, random: &mut Random) -> Self {
+        let max_in_flight = self.max_in_flight.map(|_| random.pick(&[1, 2, 3]));
+        Self { max_in_flight, ..Self::draw(random) }
+    }
+
     pub(super) fn draw(random: &mut Random) -> Self {
         Self {
             per_second: random.maybe(70, |random| random.pick(&[1, 10, 100])),

@@ -5,15 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use reqwest::Request;
+use reqwest_resilience::{BoxError, NotSent, SignContext};
 
-use super::SECRET;
 use super::fault::WAITS;
 use super::random::Random;
 use super::run::World;
 use super::server::{key_of, token_of};
 use super::trace::Signing;
-use crate::util::time::pause;
-use crate::{BoxError, NotSent, SignContext};
+use super::{SECRET, pause};
 
 /// Tells the signer whose request it has, since a signer sees no extensions.
 pub(super) const CALL_HEADER: &str = "x-call";

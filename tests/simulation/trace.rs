@@ -5,13 +5,13 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use bytes::Bytes;
+use reqwest_resilience::{CircuitState, ErrorKind, History};
 
 use super::call::{Call, Partition};
 use super::fault::Step;
 use super::issuer::Grant;
 use super::scenario::{Phase, Scenario};
 use super::signer::SignerAct;
-use crate::{CircuitState, ErrorKind, History};
 
 pub(super) struct Trace {
     pub(super) scenario: Scenario,

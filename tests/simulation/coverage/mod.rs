@@ -7,11 +7,12 @@ mod outcomes;
 
 use std::fmt;
 
+use reqwest_resilience::{CircuitState, StopReason};
+
 use super::call::{Partition, Payload};
 use super::fault::Answer;
 use super::oracle::Story;
 use super::trace::{Exchange, Told, Trace};
-use crate::{CircuitState, StopReason};
 
 /// Each state must come up in one run of this many.
 const ONE_IN: u64 = 1000;

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
+use reqwest_resilience::{CircuitState, Repeat, StopReason};
+
 use super::{IsReached, resent_after, stopped};
-use crate::simulation::fault::{Answer, Code, Flow};
-use crate::simulation::issuer::Mark;
-use crate::simulation::oracle::Story;
-use crate::simulation::page::{CDN, Page};
-use crate::simulation::signer::SignerAct;
-use crate::simulation::trace::{Exchange, Refresh};
-use crate::{CircuitState, Repeat, StopReason};
+use crate::fault::{Answer, Code, Flow};
+use crate::issuer::Mark;
+use crate::oracle::Story;
+use crate::page::{CDN, Page};
+use crate::signer::SignerAct;
+use crate::trace::{Exchange, Refresh};
 
 pub(super) const STATES: &[(&str, IsReached)] = &[
     ("applied write held back after Envoy's reset", |it| {

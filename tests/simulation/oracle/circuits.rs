@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use reqwest_resilience::CircuitState;
+
 use super::{Ruling, ensure};
-use crate::CircuitState;
-use crate::simulation::fault::{Act, Flow};
-use crate::simulation::settings::Breaker;
-use crate::simulation::trace::{Change, Exchange};
+use crate::fault::{Act, Flow};
+use crate::settings::Breaker;
+use crate::trace::{Change, Exchange};
 
 /// A closed circuit forgets a failure after this long.
 const MEMORY: Duration = Duration::from_secs(5 * 60);
@@ -32,6 +33,7 @@ pub(super) fn check(breaker: Breaker, exchanges: &[&Exchange], changes: &[&Chang
             }
             CircuitState::HalfOpen => check_probes(breaker, &during, next.copied())?,
             CircuitState::Closed => {}
+            state => panic!("the oracle has no rule for {state:?}"),
         }
     }
     ensure(

@@ -1,10 +1,11 @@
 //! Existing reqwest code keeps working: responses and errors are what reqwest's would be.
 
+use reqwest_resilience::ErrorKind;
+
 use super::{Ruling, Story, ensure};
-use crate::ErrorKind;
-use crate::simulation::fault::{Act, Flow};
-use crate::simulation::server::REDIRECT_PATH;
-use crate::simulation::trace::{Failure, Received, Told};
+use crate::fault::{Act, Flow};
+use crate::server::REDIRECT_PATH;
+use crate::trace::{Failure, Received, Told};
 
 pub(super) fn check(story: &Story<'_>) -> Ruling {
     if story.was_cancelled() {

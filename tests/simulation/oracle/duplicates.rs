@@ -1,11 +1,11 @@
 //! No duplicate side effect: a request is sent again only when that is known to be safe.
 
 use http::Method;
+use reqwest_resilience::Repeat;
 
 use super::{Ruling, Story, ensure};
-use crate::Repeat;
-use crate::simulation::call::Key;
-use crate::simulation::caller::own_key;
+use crate::call::Key;
+use crate::caller::own_key;
 
 pub(super) fn check(story: &Story<'_>) -> Ruling {
     let Story { call, exchanges, .. } = story;

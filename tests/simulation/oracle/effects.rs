@@ -1,11 +1,12 @@
 //! What a client can know about a request's effect, and whether the history tells the truth of it.
 
+use reqwest_resilience::History;
+
 use super::{Ruling, Story, ensure};
-use crate::History;
-use crate::simulation::fault::{Answer, Flow};
-use crate::simulation::page::Page;
-use crate::simulation::server::CHUNK_GAP;
-use crate::simulation::trace::Exchange;
+use crate::fault::{Answer, Flow};
+use crate::page::Page;
+use crate::server::CHUNK_GAP;
+use crate::trace::Exchange;
 
 pub(super) fn check(story: &Story<'_>, history: &History) -> Ruling {
     let mut exchanges = story.exchanges.iter();

@@ -1,14 +1,15 @@
 //! A failure explains itself: what was tried, why it stopped, and whether the server may have
 //! acted.
 
+use reqwest_resilience::{Attempt, CircuitState, ErrorKind, History, Repeat, StopReason};
+
 use super::facts::MAX_LOCAL_WAIT;
 use super::retries::{is_bare_500, is_passing_conflict};
 use super::{Ruling, Story, effects, ensure};
-use crate::simulation::call::Payload;
-use crate::simulation::fault::Act;
-use crate::simulation::signer::SignerAct;
-use crate::simulation::trace::{Exchange, Told};
-use crate::{Attempt, CircuitState, ErrorKind, History, Repeat, StopReason};
+use crate::call::Payload;
+use crate::fault::Act;
+use crate::signer::SignerAct;
+use crate::trace::{Exchange, Told};
 
 pub(super) fn check(story: &Story<'_>) -> Ruling {
     let Story { exchanges, ending, .. } = story;
@@ -103,6 +104,7 @@ fn is_true_reason(story: &Story<'_>, history: &History) -> bool {
         StopReason::RateLimited => story.meets_a_limit() && history.retry_after().is_some(),
         StopReason::NoToken => settings.auth && history.cause().is_some(),
         StopReason::NotSent => history.cause().is_some() && signer_stopped(story, history),
+        reason => panic!("the oracle has no rule for {reason:?}"),
     }
 }
 

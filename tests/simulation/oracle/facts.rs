@@ -4,15 +4,15 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use http::Method;
+use reqwest_resilience::Repeat;
 
-use crate::Repeat;
-use crate::simulation::apis::Version;
-use crate::simulation::call::{Call, Payload, Rules};
-use crate::simulation::fault::{Act, Answer, Code};
-use crate::simulation::scenario::Phase;
-use crate::simulation::settings::Settings;
-use crate::simulation::signer::SignerAct;
-use crate::simulation::trace::{Ending, Exchange, Refresh, Seen, Signing, Told, Trace};
+use crate::apis::Version;
+use crate::call::{Call, Payload, Rules};
+use crate::fault::{Act, Answer, Code};
+use crate::scenario::Phase;
+use crate::settings::Settings;
+use crate::signer::SignerAct;
+use crate::trace::{Ending, Exchange, Refresh, Seen, Signing, Told, Trace};
 
 /// The limit on one wait in a call without a deadline.
 pub(super) const MAX_LOCAL_WAIT: Duration = Duration::from_secs(5 * 60);
@@ -20,7 +20,7 @@ pub(super) const MAX_LOCAL_WAIT: Duration = Duration::from_secs(5 * 60);
 const TIME_FOR_AN_ATTEMPT: Duration = Duration::from_millis(20);
 
 /// All that concerns one call.
-pub(in crate::simulation) struct Story<'a> {
+pub(crate) struct Story<'a> {
     pub(crate) id: usize,
     pub(crate) trace: &'a Trace,
     pub(crate) settings: &'a Settings,
@@ -143,6 +143,7 @@ impl<'a> Story<'a> {
             }
             Repeat::IfRejected => is_idempotent || all_rejected,
             Repeat::Always => true,
+            repeat => panic!("the oracle has no rule for {repeat:?}"),
         }
     }
 

@@ -1,10 +1,10 @@
 //! No call hangs: every wait and every silence is bounded, even in a call without a deadline.
 
 use super::{Ruling, Story, ensure};
-use crate::simulation::call::Payload;
-use crate::simulation::fault::Flow;
-use crate::simulation::server::CHUNK_GAP;
-use crate::simulation::trace::{Exchange, Told};
+use crate::call::Payload;
+use crate::fault::Flow;
+use crate::server::CHUNK_GAP;
+use crate::trace::{Exchange, Told};
 
 pub(super) fn check(story: &Story<'_>) -> Ruling {
     let Story { rules, exchanges, ending, .. } = story;

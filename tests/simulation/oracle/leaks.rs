@@ -1,10 +1,11 @@
 //! Once the faults have ended, the client is as good as new: no probe, permit or loan is lost.
 
+use reqwest_resilience::CircuitState;
+
 use super::{Ruling, Story, ensure};
-use crate::CircuitState;
-use crate::simulation::call::Partition;
-use crate::simulation::scenario::Phase;
-use crate::simulation::trace::{Exchange, Told, Trace};
+use crate::call::Partition;
+use crate::scenario::Phase;
+use crate::trace::{Exchange, Told, Trace};
 
 pub(super) fn check(trace: &Trace, stories: &[Story<'_>]) -> Ruling {
     let Trace { scenario, seen, tasks_left, .. } = trace;

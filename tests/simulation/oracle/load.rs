@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use super::{Ruling, Story, circuits, ensure};
-use crate::simulation::call::Partition;
-use crate::simulation::ms;
-use crate::simulation::settings::{Budget, Hedging, Limit};
-use crate::simulation::signer::SignerAct;
-use crate::simulation::trace::{Change, Exchange, Seen, Trace};
+use crate::call::Partition;
+use crate::ms;
+use crate::settings::{Budget, Hedging, Limit};
+use crate::signer::SignerAct;
+use crate::trace::{Change, Exchange, Seen, Trace};
 
 /// The budget gains a credit this often by itself.
 const TRICKLE: Duration = Duration::from_secs(2);

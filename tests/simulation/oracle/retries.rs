@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::facts::Round;
 use super::{Ruling, Story, ensure};
-use crate::simulation::fault::Answer;
-use crate::simulation::settings::Waits;
-use crate::simulation::trace::Exchange;
+use crate::fault::Answer;
+use crate::settings::Waits;
+use crate::trace::Exchange;
 
 pub(super) fn check(story: &Story<'_>) -> Ruling {
     let Story { settings, rules, .. } = story;

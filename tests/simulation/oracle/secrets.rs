@@ -1,9 +1,9 @@
 //! No secret in the logs, in `Debug` output or in an error, and no token where it does not belong.
 
 use super::{Ruling, ensure};
-use crate::simulation::SECRET;
-use crate::simulation::call::Partition;
-use crate::simulation::trace::Trace;
+use crate::SECRET;
+use crate::call::Partition;
+use crate::trace::Trace;
 
 pub(super) fn check(trace: &Trace) -> Ruling {
     let Trace { scenario, seen, endings, logs, debug_output, .. } = trace;

@@ -1,8 +1,8 @@
 //! A signer gets each attempt last, after all waiting, and is left alone for as long as it asks.
 
 use super::{Ruling, Story, ensure};
-use crate::simulation::call::Partition;
-use crate::simulation::signer::SignerAct;
+use crate::call::Partition;
+use crate::signer::SignerAct;
 
 pub(super) fn check(story: &Story<'_>) -> Ruling {
     let Story { id, settings, call, exchanges, signings, .. } = story;

@@ -4,14 +4,15 @@ use std::error::Error;
 use std::iter;
 use std::time::Duration;
 
+use reqwest_resilience::{RefreshError, StopReason};
+
 use super::facts::MAX_LOCAL_WAIT;
 use super::{Ruling, Story, ensure};
-use crate::simulation::call::Partition;
-use crate::simulation::issuer::{Grant, Mark};
-use crate::simulation::ms;
-use crate::simulation::settings::Settings;
-use crate::simulation::trace::{Refresh, Trace};
-use crate::{RefreshError, StopReason};
+use crate::call::Partition;
+use crate::issuer::{Grant, Mark};
+use crate::ms;
+use crate::settings::Settings;
+use crate::trace::{Refresh, Trace};
 
 const DEFAULT_LIMIT: Duration = Duration::from_secs(120);
 const SHORTEST_PAUSE: Duration = ms(500);

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use reqwest_resilience::ErrorKind;
+
 use super::run::Call;
 use super::scenario::{JUDGED, Scenario};
-use crate::ErrorKind;
-use crate::simulation::ms;
-use crate::simulation::oracle::{Ruling, ensure};
+use crate::ms;
+use crate::oracle::{Ruling, ensure};
 
 /// Timers count in milliseconds, and the pacer makes up for a few.
 const SLACK: Duration = ms(6);
@@ -48,13 +49,10 @@ pub(super) fn judge(scenario: &Scenario, calls: &[Call]) -> Ruling {
 fn check_limits(scenario: &Scenario, calls: &[Call], sent: &[(Duration, &Call)]) -> Ruling {
     for (index, &(at, _)) in sent.iter().enumerate().skip(1) {
         let (earlier, last) = (&sent[index.saturating_sub(50)..index], sent[index - 1].0);
-        let releases = [|it: &Call| it.returned, |it: &Call| it.ended];
-        let slots_free = scenario.caps().into_iter().zip(releases).filter_map(|(cap, release)| {
-            let mut ends = Vec::from_iter(earlier.iter().map(|it| release(it.1)));
-            ends.sort();
-            ends.into_iter().nth_back(cap? as usize - 1)
-        });
-        let room = slots_free.fold(last + scenario.interval(), Duration::max);
+        let mut ends = Vec::from_iter(earlier.iter().map(|(_, call)| call.ended));
+        ends.sort();
+        let slot_free = scenario.cap().and_then(|cap| ends.into_iter().nth_back(cap as usize - 1));
+        let room = slot_free.unwrap_or_default().max(last + scenario.interval());
         ensure(at + SLACK >= room, "requests keep to every limit")?;
 
         let waited_in_vain =

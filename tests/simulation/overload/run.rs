@@ -8,15 +8,16 @@ use futures_util::stream;
 use http::Extensions;
 use reqwest::{Body, Request, Response};
 use reqwest_middleware::{ClientBuilder, Middleware, Next};
+use reqwest_resilience::testing::Repeatable;
+use reqwest_resilience::{CallOptions, ErrorKind, RequestBuilderExt};
 use tokio::runtime::Builder;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use super::scenario::{JUDGED, SLOWDOWN, Scenario, URL};
-use crate::simulation::random::Random;
-use crate::simulation::run::HTTP;
-use crate::util::time::pause;
-use crate::{CallOptions, ErrorKind, RequestBuilderExt};
+use crate::pause;
+use crate::random::Random;
+use crate::run::HTTP;
 
 /// All times are since the start of the run.
 #[derive(Clone, Debug)]
@@ -24,13 +25,13 @@ pub(super) struct Call {
     pub(super) is_background: bool,
     pub(super) arrived: Duration,
     pub(super) sent: Option<Duration>,
-    /// When `send()` returned, and when the body had been read.
-    pub(super) returned: Duration,
+    /// When the body had been read.
     pub(super) ended: Duration,
     pub(super) result: Result<(), ErrorKind>,
 }
 
 pub(super) fn run(scenario: &Scenario, seed: u64) -> Vec<Call> {
+    let _repeatable = Repeatable::with_seed(seed);
     let runtime = Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     runtime.block_on(play(scenario, &mut Random::new(seed)))
 }
@@ -59,19 +60,11 @@ async fn play(scenario: &Scenario, random: &mut Random) -> Vec<Call> {
                 response = sending => response.map_err(|error| ErrorKind::of(&error)),
                 () = give_up(patience, &sent) => Err(ErrorKind::Cancelled),
             };
-            let returned = start.elapsed();
             let result = match response {
                 Ok(response) => response.bytes().await.map(drop).map_err(|it| ErrorKind::of(&it)),
                 Err(kind) => Err(kind),
             };
-            Call {
-                is_background,
-                arrived,
-                sent: sent.get(),
-                returned,
-                ended: start.elapsed(),
-                result,
-            }
+            Call { is_background, arrived, sent: sent.get(), ended: start.elapsed(), result }
         });
     }
     calls.join_all().await

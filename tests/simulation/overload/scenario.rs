@@ -3,9 +3,12 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use crate::simulation::ms;
-use crate::simulation::random::Random;
-use crate::{Api, CircuitBreaker, Concurrency, CostLimit, RateLimit, Resilience, Route};
+use reqwest_resilience::{
+    Api, CircuitBreaker, Concurrency, CostLimit, RateLimit, Resilience, Route,
+};
+
+use crate::ms;
+use crate::random::Random;
 
 pub(super) const URL: &str = "http://127.0.0.1:1";
 /// Calls arrive until its end. The time before it lets the client learn.
@@ -35,7 +38,6 @@ pub(super) struct Scenario {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Limits {
     per_second: Option<u32>,
-    max_in_flight: Option<u32>,
     concurrency: Option<u32>,
     /// The calls a second that the cost limit has units for.
     paid_per_second: Option<u32>,
@@ -68,9 +70,7 @@ impl Scenario {
             ($level:expr, $limits:expr) => {{
                 let (mut level, limits) = ($level, $limits);
                 if let Some(rate) = limits.per_second.map(RateLimit::per_second) {
-                    level = level.rate_limit(
-                        limits.max_in_flight.into_iter().fold(rate, RateLimit::max_in_flight),
-                    );
+                    level = level.rate_limit(rate);
                 }
                 if let Some(calls) = limits.concurrency {
                     level = level.concurrency(Concurrency::fixed(calls));
@@ -94,9 +94,7 @@ impl Scenario {
 
     pub(super) fn limit_count(&self) -> usize {
         let all = self.limits.iter();
-        all.flat_map(|it| [it.per_second, it.max_in_flight, it.concurrency, it.paid_per_second])
-            .flatten()
-            .count()
+        all.flat_map(|it| [it.per_second, it.concurrency, it.paid_per_second]).flatten().count()
     }
 
     /// The least time between two requests.
@@ -105,30 +103,24 @@ impl Scenario {
         rates.flatten().min().map_or(Duration::ZERO, |rate| ms(1000) / rate)
     }
 
-    /// The caps on requests that await their head, and on those whose body has not ended.
-    pub(super) fn caps(&self) -> [Option<u32>; 2] {
-        let [route, api] = self.limits;
-        let lowest = |a: Option<u32>, b: Option<u32>| a.into_iter().chain(b).min();
-        [lowest(route.max_in_flight, api.max_in_flight), lowest(route.concurrency, api.concurrency)]
+    /// The cap on requests whose body has not ended.
+    pub(super) fn cap(&self) -> Option<u32> {
+        self.limits.iter().filter_map(|limits| limits.concurrency).min()
     }
 
     /// The mean time between two requests that the tightest limit allows.
     pub(super) fn mean_gap(&self) -> Duration {
-        let held_for = [self.latency, self.latency + self.streams_for];
-        let of_caps =
-            self.caps().into_iter().zip(held_for).filter_map(|(cap, time)| Some(time / cap?));
-        of_caps.fold(self.interval(), Duration::max)
+        let of_cap = self.cap().map(|cap| (self.latency + self.streams_for) / cap);
+        self.interval().max(of_cap.unwrap_or_default())
     }
 }
 
 impl Limits {
     /// Each limit is there with a chance of `percent`.
     fn draw(random: &mut Random, percent: u32) -> Self {
-        let per_second = random.maybe(percent, |random| random.pick(&[5, 10, 20]));
         Self {
-            per_second,
-            max_in_flight: per_second.and(random.maybe(40, |random| random.pick(&[2, 4]))),
-            concurrency: random.maybe(percent, |random| random.pick(&[1, 3, 5])),
+            per_second: random.maybe(percent, |random| random.pick(&[5, 10, 20])),
+            concurrency: random.maybe(percent, |random| random.pick(&[1, 2, 3, 4, 5])),
             paid_per_second: random.maybe(percent, |random| random.pick(&[5, 10, 20])),
         }
     }

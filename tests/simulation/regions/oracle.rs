@@ -1,9 +1,10 @@
 //! What must hold for each call, as rules over what the endpoints saw.
 
+use reqwest_resilience::{Repeat, StopReason};
+
 use super::run::Call;
 use super::scenario::{FIRST_PORT, Kind, Scenario, State};
-use crate::simulation::oracle::{Ruling, ensure};
-use crate::{Repeat, StopReason};
+use crate::oracle::{Ruling, ensure};
 
 pub(super) fn judge(scenario: &Scenario, call: &Call) -> Ruling {
     let Call { kind, visits, history } = call;

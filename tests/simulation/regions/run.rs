@@ -9,16 +9,14 @@ use std::time::Duration;
 use http::{Extensions, HeaderValue};
 use reqwest::{Request, Response, ResponseBuilderExt};
 use reqwest_middleware::{ClientBuilder, Middleware, Next};
+use reqwest_resilience::testing::Repeatable;
+use reqwest_resilience::{CallOptions, History, HistoryHandle, RequestBuilderExt};
 use tokio::runtime::Builder;
 use tokio::time::{Instant, sleep};
 
 use super::scenario::{FIRST_PORT, Kind, Scenario, State, URL};
-use crate::simulation::run::HTTP;
-use crate::simulation::{join, ms};
-use crate::transport::fake;
-use crate::util::jitter;
-use crate::util::time::pause;
-use crate::{CallOptions, History, HistoryHandle, RequestBuilderExt};
+use crate::run::HTTP;
+use crate::{join, ms, pause, wire};
 
 #[derive(Debug)]
 pub(super) struct Call {
@@ -47,7 +45,7 @@ impl Call {
 struct Visits(Arc<Mutex<Vec<Visit>>>);
 
 pub(super) fn run(scenario: &Arc<Scenario>, seed: u64) -> Vec<Call> {
-    jitter::seed(seed);
+    let _repeatable = Repeatable::with_seed(seed);
     let runtime = Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     runtime.block_on(play(scenario))
 }
@@ -109,7 +107,7 @@ impl Middleware for Regions {
         extensions.get::<Visits>().unwrap().0.lock().unwrap().push(visit);
 
         sleep(ms(if state == State::Slow { 700 } else { 10 })).await;
-        let failure = |kind: io::ErrorKind| fake::error(io::Error::from(kind), request.url());
+        let failure = |kind| wire::error(kind, request.url());
         let answer = http::Response::builder().url(request.url().clone());
         let answer = match state {
             State::Well | State::Slow => answer,

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use http::Method;
+use reqwest_resilience::{
+    Api, Balance, CircuitBreaker, Config, Hedge, Repeat, Resilience, RetryBudget,
+};
 
-use crate::simulation::ms;
-use crate::simulation::random::Random;
-use crate::{Api, Balance, CircuitBreaker, Config, Hedge, Repeat, Resilience, RetryBudget};
+use crate::ms;
+use crate::random::Random;
 
 pub(super) const URL: &str = "http://api.invalid";
 /// Endpoint 0 has this port, and the others follow.
