@@ -1,4 +1,13 @@
 //! The command `resilience-outbox`, run as an operator would run it.
+//!
+//! Cargo builds a binary only for the tests of its own package, so these are not in `outbox/`.
+
+#[macro_use]
+#[path = "outbox/support/both_databases.rs"]
+mod both_databases;
+#[allow(dead_code, unused_imports, reason = "these tests need only a part of it")]
+#[path = "outbox/support/mod.rs"]
+mod support;
 
 use std::process::Stdio;
 
@@ -16,7 +25,7 @@ on_both_databases!(
     a_change_to_many_needs_yes_and_doubt_needs_its_own_flag,
     a_named_message_needs_no_yes_and_a_refusal_says_why,
     a_database_without_an_outbox_is_an_error_and_stays_empty,
-    reading_leaves_format_1_as_it_is_and_migrate_upgrades_it,
+    only_migrate_accepts_format_1,
 );
 
 struct Ran {
@@ -29,7 +38,7 @@ async fn run_at(url: &str, arguments: &str) -> Ran {
     let mut command = Command::new(env!("CARGO_BIN_EXE_resilience-outbox"));
     command.args(arguments.split(' ')).env("OUTBOX_URL", url).stdin(Stdio::null());
     let output = command.output().await.unwrap();
-    let [out, err] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     Ran { code: output.status.code().unwrap(), out, err }
 }
 
@@ -107,7 +116,7 @@ async fn list_and_show_keep_stored_text_from_the_terminal(db: Db) {
         let out = text(&db, arguments).await;
         assert!(out.contains('名'), "{out}");
         assert!(
-            !out.contains(|it: char| it == '\u{202e}' || (it.is_control() && it != '\n')),
+            !out.contains(|c: char| c == '\u{202e}' || (c.is_control() && c != '\n')),
             "{out:?}"
         );
         assert_eq!(out.contains("hunter2"), arguments.contains("--request"));
@@ -126,7 +135,7 @@ async fn list_and_show_keep_stored_text_from_the_terminal(db: Db) {
     ] {
         let listed = value(&db, &format!("list {filter}")).await;
         assert_eq!(
-            Vec::from_iter(listed.as_array().unwrap().iter().map(|it| it["id"].clone())),
+            Vec::from_iter(listed.as_array().unwrap().iter().map(|row| row["id"].clone())),
             ids
         );
     }
@@ -201,27 +210,21 @@ async fn a_database_without_an_outbox_is_an_error_and_stays_empty(db: Db) {
     assert!(!sql::has_table(&db, "resilience_outbox_format").await);
 }
 
-async fn reading_leaves_format_1_as_it_is_and_migrate_upgrades_it(db: Db) {
+async fn only_migrate_accepts_format_1(db: Db) {
     db.execute(match db.is_sqlite() {
-        true => include_str!("fixtures/format-1.sqlite.sql"),
-        false => include_str!("fixtures/format-1.postgres.sql"),
+        true => include_str!("outbox/fixtures/format-1.sqlite.sql"),
+        false => include_str!("outbox/fixtures/format-1.postgres.sql"),
     })
     .await;
-    let before = value(&db, "list --queue default").await;
-    assert_eq!(before.as_array().unwrap().len(), 7);
-    assert_eq!(value(&db, "status").await["format"], 1);
-    text(&db, "show 1").await;
-    text(&db, "purge --dry-run").await;
-    for change in ["purge --yes", "pause --queue default"] {
-        assert_fails(&db.url, change, "migrate --keep-format").await;
+    for arguments in ["status", "list", "show 1", "purge --yes", "pause --queue default"] {
+        assert_fails(&db.url, arguments, "run `resilience-outbox migrate`").await;
     }
     assert!(!sql::has_table(&db, "resilience_outbox_identity").await);
 
-    assert_eq!(value(&db, "migrate --keep-format").await["format"], 1);
-    assert_fails(&db.url, "pause --queue default", "resilience-outbox migrate").await;
     assert_eq!(value(&db, "migrate").await, json!({ "format": 2, "previous_format": 1 }));
     assert_eq!(text(&db, "migrate").await, "The outbox has format 2 already.\n");
-    assert_eq!(value(&db, "list --queue default").await, before);
+    assert_eq!(value(&db, "status").await["format"], 2);
+    assert_eq!(value(&db, "list --queue default").await.as_array().unwrap().len(), 7);
 }
 
 #[tokio::test]

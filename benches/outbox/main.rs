@@ -2,9 +2,9 @@
 //! large tables beside small ones.
 //!
 //! ```text
-//! cargo bench --bench outbox --features outbox-sqlite
-//! .ci/postgres cargo bench --bench outbox --all-features
-//! .ci/postgres cargo bench --bench outbox --all-features -- drain postgres
+//! cargo bench -p benches --bench outbox --features outbox-sqlite
+//! .ci/postgres cargo bench -p benches --bench outbox --all-features
+//! .ci/postgres cargo bench -p benches --bench outbox --all-features -- drain postgres
 //! ```
 //!
 //! Words after `--` choose among the [`SECTIONS`] and the [`SERVERS`]. The default is all of each.

@@ -1,4 +1,4 @@
-//! Opening and upgrading a database that has a million rows in format 1.
+//! Migrating a database that has a million rows in format 1.
 
 use std::time::Instant;
 
@@ -23,10 +23,7 @@ pub(crate) async fn run(server: &Server) -> Result<()> {
         let database = format_1(server, state).await?;
         let started = Instant::now();
         let outbox = Outbox::connect(&database.url).await?;
-        let opening = started.elapsed();
-        outbox.upgrade().await?;
-        let upgrading = started.elapsed() - opening;
-        println!("    all {name}: opening takes {opening:.1?}, and upgrade() {upgrading:.1?}");
+        println!("    all {name}: opening takes {:.1?}", started.elapsed());
         assert_eq!(outbox.counts().await?.get(status), ROWS as u64);
         drop(outbox);
         database.discard().await?;

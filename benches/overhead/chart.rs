@@ -8,7 +8,7 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 use crate::contender::Contender;
 use crate::rounds::Rounds;
 
-const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/overhead.svg");
+const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/overhead.svg");
 const OURS: RGBColor = RGBColor(0x2b, 0x6c, 0xb0);
 const PEERS: RGBColor = RGBColor(0xa0, 0xae, 0xc0);
 

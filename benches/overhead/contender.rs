@@ -8,9 +8,10 @@ use rand::seq::SliceRandom;
 use reqwest::{Method, Url};
 use reqwest_middleware::{ClientWithMiddleware, RequestBuilder};
 use reqwest_resilience::{
-    Api, Auth, CircuitBreaker, Hedge, RateLimit, Resilience, ResilienceBuilder, Route, Scope, Token,
+    Api, Auth, CircuitBreaker, Concurrency, Hedge, RateLimit, Resilience, ResilienceBuilder, Route,
+    Scope, Token,
 };
-use tokio::runtime::Runtime;
+use tokio::runtime::{Builder, Runtime};
 
 use crate::support::{self, clients, load};
 
@@ -30,7 +31,7 @@ pub(crate) enum Contender {
     Ours,
     /// The README's client for a real API.
     Real,
-    /// That client, with one named API.
+    /// That client, with 20 routes.
     OneApi,
     ManyApis,
     Everything,
@@ -50,6 +51,10 @@ impl Contender {
         Self::Everything,
     ];
 
+    /// Those that also run on several threads, where their calls contend for locks.
+    pub(crate) const ON_THREADS: [Self; 5] =
+        [Self::Retry, Self::Control, Self::Plain, Self::Ours, Self::Real];
+
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Bare => "No middleware",
@@ -59,7 +64,7 @@ impl Contender {
             Self::Plain => "This crate, user's client",
             Self::Ours => "This crate, `client_builder`",
             Self::Real => "This crate, real client",
-            Self::OneApi => "Real client, 1 API",
+            Self::OneApi => "Real client, 20 routes",
             Self::ManyApis => "Real client, 100 APIs",
             Self::Everything if cfg!(feature = "metrics") => "This crate, all on, with metrics",
             Self::Everything => "This crate, all on",
@@ -77,7 +82,8 @@ impl Contender {
             Self::Retry | Self::Control => clients::reqwest_retry(),
             Self::Plain => clients::plain(Resilience::builder()),
             Self::Ours => clients::from_client_builder(Resilience::builder()),
-            Self::Real | Self::OneApi | Self::ManyApis => {
+            Self::Real => clients::from_client_builder(real(url).api(Api::new("payments", url))),
+            Self::OneApi | Self::ManyApis => {
                 let apis = (0..self.apis()).map(|number| api(url, number));
                 clients::from_client_builder(apis.fold(real(url), ResilienceBuilder::api))
             }
@@ -108,7 +114,7 @@ impl Contender {
     }
 }
 
-/// As in the README, but with a rate that no call reaches.
+/// The settings in the README, but with a rate that no call reaches.
 fn real(url: &Url) -> ResilienceBuilder {
     let origin = url.origin().ascii_serialization();
     Resilience::builder()
@@ -132,7 +138,8 @@ fn api(server: &Url, number: u32) -> Api {
 /// Every mechanism does its bookkeeping, under limits so wide that none holds a call back.
 fn everything(url: &Url) -> ResilienceBuilder {
     real(url)
-        .rate_limit(RateLimit::per_second(1_000_000).burst(100_000).max_in_flight(2 * IN_FLIGHT))
+        .rate_limit(RateLimit::per_second(1_000_000).burst(100_000))
+        .concurrency(Concurrency::fixed(2 * IN_FLIGHT))
         .hedge(Hedge::after(Duration::from_secs(5)))
         .propagate_to(url.origin().ascii_serialization())
 }
@@ -179,13 +186,22 @@ pub(crate) struct Runner {
 }
 
 impl Runner {
-    pub(crate) fn warmed_up(contender: Contender, url: &Url, workload: &Workload) -> Self {
+    pub(crate) fn warmed_up(
+        contender: Contender,
+        url: &Url,
+        workload: &Workload,
+        threads: usize,
+    ) -> Self {
+        let runtime = match threads {
+            1 => support::runtime(),
+            _ => Builder::new_multi_thread().worker_threads(threads).enable_all().build().unwrap(),
+        };
         let runner = Self {
             contender,
             client: contender.client(url),
             urls: contender.urls(url),
             workload: workload.clone(),
-            runtime: support::runtime(),
+            runtime,
             #[cfg(feature = "metrics")]
             recorder: metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder(),
         };

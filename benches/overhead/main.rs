@@ -8,8 +8,9 @@ mod rounds;
 #[path = "../support/mod.rs"]
 mod support;
 
-use std::env;
+use std::{env, thread};
 
+use reqwest::Url;
 use serde::{Deserialize, Serialize};
 
 use self::contender::{Contender, Workload};
@@ -52,6 +53,25 @@ fn benchmark() {
 
     let post = Workload::Post(vec![b'x'; 1 << 20].into());
     print_costs("A 1 MiB POST", &Rounds::run(&server.url, &post, count.div_ceil(15)));
+
+    print_contention(&server.url, count.div_ceil(3));
+}
+
+/// GETs on a runtime with a thread for each core, from two to four.
+fn print_contention(url: &Url, count: usize) {
+    let threads = thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 4));
+    let rounds = Rounds::run_on(threads, &Contender::ON_THREADS, url, &Workload::Get, count);
+    report::header(
+        &format!("A GET with five headers on {threads} threads, {} rounds", rounds.count()),
+        &["Client", "Calls a second", "Over reqwest-retry"],
+    );
+    for contender in Contender::ON_THREADS {
+        report::row([
+            contender.name().to_owned(),
+            format!("{:.0}", rounds.calls_a_second(contender)),
+            rounds.throughput(contender, Contender::Retry).to_string(),
+        ]);
+    }
 }
 
 fn print_costs(workload: &str, rounds: &Rounds) {
@@ -73,9 +93,9 @@ fn print_costs(workload: &str, rounds: &Rounds) {
 fn check_targets(gets: &Rounds) {
     use Contender::*;
     for (ours, over, least) in [
-        (Plain, Retry, 0.95),
-        (Ours, Retry, 0.93),
-        (Real, Retry, 0.86),
+        (Plain, Retry, 0.97),
+        (Ours, Retry, 0.95),
+        (Real, Retry, 0.91),
         (Everything, Retry, 0.80),
         (ManyApis, OneApi, 0.95),
     ] {

@@ -21,16 +21,28 @@ pub(crate) struct Rounds {
 
 impl Rounds {
     pub(crate) fn run(url: &Url, workload: &Workload, count: usize) -> Self {
+        Self::run_on(1, &Contender::ALL, url, workload, count)
+    }
+
+    /// Each contender gets a runtime with this many `threads`.
+    pub(crate) fn run_on(
+        threads: usize,
+        contenders: &[Contender],
+        url: &Url,
+        workload: &Workload,
+        count: usize,
+    ) -> Self {
         let mut rounds = Self { calls_a_second: Vec::new(), allocations: Vec::new() };
         for _ in 0..count.div_ceil(ROUNDS_A_SET) {
-            let mut runners = Contender::ALL.map(|it| Runner::warmed_up(it, url, workload));
+            let warm_up = |&contender| Runner::warmed_up(contender, url, workload, threads);
+            let mut runners = Vec::from_iter(contenders.iter().map(warm_up));
             let mut round = |measure: fn(&Runner) -> f64| {
                 runners.shuffle(&mut rand::rng());
                 runners.iter().map(|runner| (runner.contender, measure(runner))).collect()
             };
             rounds.calls_a_second.extend((0..ROUNDS_A_SET).map(|_| round(Runner::calls_a_second)));
-            // Counts hardly vary, so a few rounds of them are enough.
-            if rounds.allocations.len() < 3 {
+            // Counts hardly vary, so a few rounds of them are enough. The counter sees one thread.
+            if threads == 1 && rounds.allocations.len() < 3 {
                 rounds.allocations.push(round(Runner::allocations_a_call));
             }
         }

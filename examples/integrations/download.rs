@@ -1,9 +1,10 @@
 //! A download with a progress bar, from a server that cuts every connection after 6 MiB.
 //!
 //! ```text
-//! cargo run --example download
+//! cargo run -p integrations --example download
 //! ```
 
+#[path = "../support/mod.rs"]
 mod support;
 
 use std::io;

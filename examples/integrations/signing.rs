@@ -1,9 +1,10 @@
 //! Signs each attempt with a timestamp, for an API that refuses a signature more than 2 s old.
 //!
 //! ```text
-//! cargo run --example signing
+//! cargo run -p integrations --example signing
 //! ```
 
+#[path = "../support/mod.rs"]
 mod support;
 
 use std::sync::Arc;

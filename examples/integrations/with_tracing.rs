@@ -1,16 +1,21 @@
 //! Beside `reqwest-tracing`: one span for the whole call, with this crate's events inside it.
 //!
 //! ```text
-//! cargo run --example with_tracing
+//! cargo run -p integrations --example with_tracing
 //! ```
 
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use axum::Router;
+use axum::http::StatusCode;
 use reqwest_middleware::ClientBuilder;
 use reqwest_resilience::{BoxError, CallOptions, RequestBuilderExt, Resilience};
 use reqwest_tracing::TracingMiddleware;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
-use wiremock::matchers::any;
-use wiremock::{Mock, MockServer, ResponseTemplate};
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
@@ -19,13 +24,7 @@ async fn main() -> Result<(), BoxError> {
         .with_target("reqwest_resilience", LevelFilter::DEBUG);
     tracing_subscriber::registry().with(tracing_subscriber::fmt::layer()).with(targets).init();
 
-    let server = MockServer::start().await;
-    Mock::given(any())
-        .respond_with(ResponseTemplate::new(503))
-        .up_to_n_times(1)
-        .mount(&server)
-        .await;
-    Mock::given(any()).respond_with(ResponseTemplate::new(200)).mount(&server).await;
+    let origin = support::serve(Router::new().fallback(fail_once)).await?;
 
     let resilience = Resilience::builder().service("crm").build()?;
     let http = resilience.client_builder().no_proxy().build()?;
@@ -38,10 +37,15 @@ async fn main() -> Result<(), BoxError> {
 
     let options = CallOptions::new().operation("find_lead").entity_id("lead-123");
     client
-        .get(format!("{}/leads/123?api_key=secret", server.uri()))
+        .get(format!("{origin}/leads/123?api_key=secret"))
         .options(options)
         .send()
         .await?
         .error_for_status()?;
     Ok(())
+}
+
+async fn fail_once() -> StatusCode {
+    static HAS_FAILED: AtomicBool = AtomicBool::new(false);
+    if HAS_FAILED.swap(true, SeqCst) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
 }

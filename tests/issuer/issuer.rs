@@ -28,7 +28,7 @@ pub struct Counts {
 impl Issuer {
     pub async fn start() -> Self {
         let (mut daemon, mut node) = (Daemon::reserve(), Command::new("node"));
-        node.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/issuer/server/main.mjs"));
+        node.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/issuer/server/main.mjs"));
         daemon.run(node.arg(daemon.address.port().to_string()).stdout(Stdio::null())).await;
         Self { daemon, http: http().timeout(secs(60)).build().unwrap() }
     }

@@ -5,7 +5,7 @@
 //!
 //! ```text
 //! npm ci --prefix tests/issuer/server
-//! cargo test --all-features --test issuer -- --ignored
+//! cargo test --workspace --all-features --test issuer -- --ignored
 //! ```
 
 #![cfg(unix)]

@@ -47,7 +47,7 @@ async fn the_options_of_a_call_survive_build(db: Db) {
     let record = finished(&outbox, outbox.enqueue(message).await.unwrap()).await;
     let kept = [record.partition(), record.service(), record.operation(), record.entity()];
     assert_eq!(kept, ["acme", "crm", "own", "lead-1"].map(Some));
-    assert_eq!(Vec::from_iter(api.seen().iter().map(|it| it.key())), [Some("order-7")]);
+    assert_eq!(Vec::from_iter(api.seen().iter().map(|seen| seen.key())), [Some("order-7")]);
     assert_eq!(record.failure(), Some(Failure::OutcomeUnknown));
 }
 
@@ -77,7 +77,7 @@ async fn so_do_those_that_the_client_gives_to_every_call(db: Db) {
         let id = worker.send_now(message.keyed()).await.unwrap().id();
         assert_eq!(finished(&outbox, id).await.failure(), Some(Failure::OutcomeUnknown));
     }
-    let tokens = api.seen().into_iter().map(|it| it.headers["authorization"].clone());
+    let tokens = api.seen().into_iter().map(|seen| seen.headers["authorization"].clone());
     assert_eq!(Vec::from_iter(tokens), ["Bearer acme", "Bearer globex"]);
 }
 
@@ -90,6 +90,7 @@ async fn what_a_message_cannot_keep_is_refused(db: Db) {
         (message(call(&api, "/200"), options().endpoint(&api.origin)), "endpoint"),
         (message(call(&api, "/200"), options().after_unknown_outcome()), "after_unknown_outcome"),
         (message(call(&api, "/200"), options().idempotency_key("a\nb")), "control character"),
+        (message(call(&api, "/200"), options().strict_rejections(true)), "strict_rejections"),
         (message(upload, options()), "body_factory"),
     ] {
         let error = outbox.enqueue(message).await.unwrap_err();
@@ -107,7 +108,7 @@ async fn a_client_that_honours_keys_gives_each_message_one(db: Db) {
     for message in [api.post("/502,200/a"), own] {
         let record = finished(&outbox, outbox.enqueue(message).await.unwrap()).await;
         assert_eq!(record.status(), Status::Success);
-        let keys = api.seen().into_iter().rev().map(|it| it.headers["request-id"].clone());
+        let keys = api.seen().into_iter().rev().map(|seen| seen.headers["request-id"].clone());
         assert_eq!(Vec::from_iter(keys.take(2)), [record.idempotency_key().unwrap(); 2]);
     }
 
@@ -135,7 +136,7 @@ async fn that_key_is_stored_before_the_request_leaves(db: Db) {
     let record = finished(&outbox, id).await;
     assert_eq!(record.status(), Status::Success);
     let key = Some(record.idempotency_key().unwrap());
-    assert_eq!(Vec::from_iter(api.seen().iter().map(|it| it.key())), [key; 2]);
+    assert_eq!(Vec::from_iter(api.seen().iter().map(|seen| seen.key())), [key; 2]);
 }
 
 async fn a_message_that_may_have_acted_without_a_key_gets_none(db: Db) {

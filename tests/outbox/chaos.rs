@@ -67,7 +67,7 @@ async fn kills_at_any_moment_put_hardly_any_unsent_message_in_doubt(db: Db) {
     };
     let in_doubt = under_load(&db, &api, faults).await;
 
-    let survivors = api.paths(|it| it.sender == "survivor");
+    let survivors = api.paths(|arrival| arrival.sender == "survivor");
     assert_none(in_doubt.intersection(&survivors), "are in doubt though their worker lived");
     let unsent = &in_doubt - &api.paths(|_| true);
     assert!(unsent.len() <= MOST_UNSENT, "{} in doubt never arrived: {unsent:?}", unsent.len());
@@ -89,16 +89,16 @@ async fn kills_during_a_stall_put_exactly_the_stalled_messages_in_doubt(db: Db) 
             }
             sleep(Duration::from_millis(random.random_range(50..500))).await;
             api.stall(&name);
-            let stalled = || api.count(|it| it.is_stalled && it.sender == name);
+            let stalled = || api.count(|arrival| arrival.is_stalled && arrival.sender == name);
             until("the client is full", async || stalled() >= IN_FLIGHT).await;
-            let answered = api.paths(|it| !it.is_stalled).len() as u64;
+            let answered = api.paths(|arrival| !arrival.is_stalled).len() as u64;
             sql::until_messages(&db, answered, "status = 'success'").await;
             process::kill(victim).await;
         }
     };
     let in_doubt = under_load(&db, &api, faults).await;
 
-    let stalled = api.paths(|it| it.is_stalled && it.key.is_none());
+    let stalled = api.paths(|arrival| arrival.is_stalled && arrival.key.is_none());
     assert_none(in_doubt.difference(&stalled), "are in doubt but were not in flight");
     assert_none(stalled.difference(&in_doubt), "got no answer but are not in doubt");
     assert!(!stalled.is_empty(), "no kill caught an unkeyed write in flight");
@@ -168,7 +168,8 @@ async fn busy_worker(db: &Db, api: &Ledger, name: &str) -> Child {
     let max_in_flight = Some(IN_FLIGHT as u32);
     let child =
         process::spawn(db, Role::Deliver { name: name.into(), per_second: 40, max_in_flight });
-    until(&format!("{name} delivers"), async || api.count(|it| it.sender == name) > 0).await;
+    until(&format!("{name} delivers"), async || api.count(|arrival| arrival.sender == name) > 0)
+        .await;
     child
 }
 

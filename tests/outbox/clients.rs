@@ -24,7 +24,8 @@ fn clients(
     let on = |http| ClientBuilder::new(change(http).no_proxy().tls_certs_only([]).build().unwrap());
     let [first, second] = [(); 2].map(|()| settings.clone().build().unwrap());
     let own = reqwest::Client::builder;
-    [on(first.client_builder()).with(first), on(own()).with(second), on(own())].map(|it| it.build())
+    [on(first.client_builder()).with(first), on(own()).with(second), on(own())]
+        .map(|client| client.build())
 }
 
 fn default_clients() -> [ClientWithMiddleware; 3] {
@@ -64,7 +65,7 @@ async fn a_303_is_of_unknown_outcome_wherever_it_leads() {
             let message = api.post(&format!("/303,200?location={target}"));
             let record = deliver(client.clone(), message).await;
             assert_eq!(record.failure(), Some(Failure::OutcomeUnknown), "{target}");
-            assert_eq!(api.seen().iter().filter(|it| it.method == Method::POST).count(), 1);
+            assert_eq!(api.seen().iter().filter(|seen| seen.method == Method::POST).count(), 1);
         }
     }
 }
@@ -99,7 +100,7 @@ async fn a_307_or_308_is_followed_only_within_its_origin() {
                 deliver(client.clone(), post(&within, body)).await.status(),
                 Status::Success
             );
-            assert_eq!(Vec::from_iter(api.seen().into_iter().map(|it| it.body)), [body; 2]);
+            assert_eq!(Vec::from_iter(api.seen().into_iter().map(|seen| seen.body)), [body; 2]);
 
             let away = format!("{}/308?location={}/200", api.origin, other.origin);
             let record = deliver(client.clone(), post(&away, body)).await;

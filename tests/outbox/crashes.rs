@@ -102,7 +102,8 @@ async fn kill_twenty_times(db: &Db, midway: impl AsyncFn()) {
     assert!(survivor.wait().await.unwrap().success());
 
     let seen = api.seen();
-    let pairs = HashSet::<_>::from_iter(seen.iter().map(|it| (it.uri.path(), it.key().unwrap())));
+    let pairs =
+        HashSet::<_>::from_iter(seen.iter().map(|seen| (seen.uri.path(), seen.key().unwrap())));
     let (paths, keys): (HashSet<_>, HashSet<_>) = pairs.iter().copied().unzip();
     assert_eq!([pairs.len(), paths.len(), keys.len()], [1000; 3]);
     assert!(seen.len() > 1000, "no kill caught a delivery in flight");

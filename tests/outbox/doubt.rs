@@ -129,7 +129,7 @@ async fn a_late_result_replaces_an_unknown_outcome(db: Db) {
     stopped.await;
     let record = record(&outbox, id).await;
     assert_eq!((record.status(), record.failure(), record.tries()), (Status::Success, None, 1));
-    assert_eq!(Vec::from_iter(record.try_log().iter().map(|it| it.status().unwrap())), [200]);
+    assert_eq!(Vec::from_iter(record.try_log().iter().map(|tried| tried.status().unwrap())), [200]);
 }
 
 async fn a_late_result_does_not_replace_a_settlement(db: Db) {

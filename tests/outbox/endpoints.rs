@@ -23,11 +23,11 @@ fn named(endpoints: &[&String]) -> Named {
     Named::new("shop", URL).endpoints(endpoints)
 }
 
-pub(crate) fn client(endpoints: &[&String]) -> ClientWithMiddleware {
+fn client(endpoints: &[&String]) -> ClientWithMiddleware {
     client_with(Resilience::builder().api(named(endpoints)))
 }
 
-pub(crate) fn message(method: Method, path: &str) -> Message {
+fn message(method: Method, path: &str) -> Message {
     Message::new(reqwest::Request::new(method, format!("{URL}{path}").parse().unwrap())).keyed()
 }
 

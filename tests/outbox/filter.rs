@@ -42,7 +42,7 @@ async fn each_condition_chooses_its_messages(db: Db) {
         (all().service("a\0' OR {now}"), &[]),
     ] {
         let listed = outbox.list(&filter, None, 10).await.unwrap();
-        let listed = Vec::from_iter(listed.iter().map(|it| it.id()));
+        let listed = Vec::from_iter(listed.iter().map(|record| record.id()));
         assert_eq!(listed, Vec::from_iter(expected.iter().map(|&n| ids[n])), "{filter:?}");
         assert_eq!(outbox.count(&filter).await.unwrap(), expected.len() as u64);
     }

@@ -91,7 +91,7 @@ async fn retention_spares_what_is_not_settled_and_other_queues(db: Db) {
     until("two are deleted", async || outbox.count(&Filter::new()).await.unwrap() <= 6).await;
     let left = outbox.list(&Filter::new(), None, 10).await.unwrap();
     let expected = [elsewhere, kept[0].id(), kept[1].id(), kept[2].id(), in_doubt, rejected];
-    assert_eq!(Vec::from_iter(left.iter().map(|it| it.id())), expected);
+    assert_eq!(Vec::from_iter(left.iter().map(|record| record.id())), expected);
 }
 
 async fn every_try_is_logged_and_the_log_survives_a_requeue(db: Db) {
@@ -103,9 +103,9 @@ async fn every_try_is_logged_and_the_log_survives_a_requeue(db: Db) {
     outbox.requeue(id).await.unwrap();
     let record = finished(&outbox, id).await;
     let log = record.try_log();
-    let tries = log
-        .iter()
-        .map(|it| (it.number(), it.status().map(u16::from), it.error(), it.may_have_acted()));
+    let tries = log.iter().map(|tried| {
+        (tried.number(), tried.status().map(u16::from), tried.error(), tried.may_have_acted())
+    });
     assert_eq!(
         Vec::from_iter(tries),
         [
@@ -127,5 +127,5 @@ async fn the_log_keeps_the_last_hundred_tries(db: Db) {
         worker(&outbox).poll_interval(moment).backoff(Backoff::exponential(moment, moment));
     let _worker = start(worker.max_tries(105));
     let record = finished(&outbox, outbox.enqueue(api.post("/502").keyed()).await.unwrap()).await;
-    assert!(record.try_log().iter().map(|it| it.number()).eq(6..=105));
+    assert!(record.try_log().iter().map(|tried| tried.number()).eq(6..=105));
 }

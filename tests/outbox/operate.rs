@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use reqwest_resilience::outbox::{ErrorKind, Failure, MessageId, Record, Settlement, Status};
+use reqwest_resilience::outbox::{
+    ErrorKind, Failure, Filter, MessageId, Record, Repair, Settlement, Status,
+};
 
 use crate::support::*;
 
@@ -13,6 +15,9 @@ on_both_databases!(
     a_requeue_gives_the_key_no_new_life,
     a_repair_that_does_not_apply_says_why,
     purge_deletes_only_what_is_old_and_finished,
+    a_plan_changes_nothing_until_it_runs_and_spares_newer_messages,
+    a_plan_to_requeue_leaves_out_doubt_unless_it_is_asked_for,
+    an_overview_shows_partitions_but_its_debug_output_does_not,
 );
 
 async fn listings_come_in_pages(db: Db) {
@@ -23,7 +28,10 @@ async fn listings_come_in_pages(db: Db) {
     }
     outbox.settle(ids[2], Settlement::Abandoned).await.unwrap();
     let counts = outbox.counts().await.unwrap();
-    assert_eq!([Status::New, Status::Failed, Status::Retry].map(|it| counts.get(it)), [4, 1, 0]);
+    assert_eq!(
+        [Status::New, Status::Failed, Status::Retry].map(|status| counts.get(status)),
+        [4, 1, 0]
+    );
 
     let ids_of =
         |page: Result<Vec<Record>, _>| Vec::from_iter(page.unwrap().iter().map(Record::id));
@@ -122,4 +130,48 @@ async fn purge_deletes_only_what_is_old_and_finished(db: Db) {
     assert_eq!(outbox.purge(Status::Success, Duration::ZERO).await.unwrap(), 1);
     assert!(outbox.get(recent).await.unwrap().is_none());
     assert!(outbox.enqueue(api.post("/200").dedupe_key("k")).await.unwrap() > recent);
+}
+
+async fn a_plan_changes_nothing_until_it_runs_and_spares_newer_messages(db: Db) {
+    let (api, outbox) = (Api::start().await, db.open().await);
+    outbox.enqueue_all((0..600).map(|_| api.post("/200"))).await.unwrap();
+    let plan = outbox.plan(Repair::Settle(Settlement::Abandoned), &Filter::new()).await.unwrap();
+    let newer = outbox.enqueue(api.post("/200")).await.unwrap();
+    assert_eq!(plan.count(), 600);
+    assert_eq!(outbox.counts().await.unwrap().get(Status::New), 601);
+
+    let mut batches = Vec::new();
+    assert_eq!(plan.run(|size| batches.push(size)).await.unwrap(), 600);
+    assert_eq!(batches, [512, 88]);
+    assert_eq!(record(&outbox, newer).await.status(), Status::New);
+}
+
+async fn a_plan_to_requeue_leaves_out_doubt_unless_it_is_asked_for(db: Db) {
+    let (api, outbox, all) = (Api::start().await, db.open().await, Filter::new());
+    let running = start(worker(&outbox));
+    let id = outbox.enqueue(api.post("/502")).await.unwrap();
+    assert_eq!(finished(&outbox, id).await.failure(), Some(Failure::OutcomeUnknown));
+    running.stop().await;
+
+    for (repair, count) in [(Repair::Requeue, 0), (Repair::RequeueEvenIfActed, 1)] {
+        assert_eq!(outbox.plan_one(repair, &all, id).await.unwrap().count(), count);
+        let plan = outbox.plan(repair, &all).await.unwrap();
+        assert_eq!(plan.run(|_| {}).await.unwrap(), count);
+    }
+    for (id, kind) in [(id, ErrorKind::WrongStatus), (9.into(), ErrorKind::NotFound)] {
+        assert_eq!(outbox.plan_one(Repair::Requeue, &all, id).await.unwrap_err().kind(), kind);
+    }
+}
+
+async fn an_overview_shows_partitions_but_its_debug_output_does_not(db: Db) {
+    let (api, outbox) = (Api::start().await, db.open().await);
+    worker(&outbox).send_now(api.post("/429").partition("hunter2")).await.unwrap();
+    outbox.pause(&Filter::new().partition("hunter2")).await.unwrap();
+    let overview = async || outbox.overview(&Filter::new()).await.unwrap();
+    until("the destination rests", async || !overview().await.resting().is_empty()).await;
+
+    let overview = overview().await;
+    assert_eq!(overview.resting()[0].partition(), Some("hunter2"));
+    assert_eq!(overview.pauses()[0].partition(), Some("hunter2"));
+    assert!(!format!("{overview:?}").contains("hunter2"), "{overview:?}");
 }

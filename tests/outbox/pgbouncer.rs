@@ -102,8 +102,8 @@ async fn batches_are_stored_whole(outbox: Outbox) {
     };
     let enqueued = Vec::from_iter(join_all((1..=8).map(enqueue)).await.into_iter().flatten());
     assert_eq!(enqueued.len(), 188);
-    assert_eq!(enqueued.iter().filter(|it| it.is_duplicate()).count(), 7);
-    assert_eq!(BTreeSet::from_iter(enqueued.iter().map(|it| it.id())).len(), 181);
+    assert_eq!(enqueued.iter().filter(|stored| stored.is_duplicate()).count(), 7);
+    assert_eq!(BTreeSet::from_iter(enqueued.iter().map(|stored| stored.id())).len(), 181);
 
     let _worker = start(worker(&outbox));
     succeed(&outbox, 181).await;
@@ -134,7 +134,7 @@ async fn failures_can_be_listed_requeued_and_purged(outbox: Outbox) {
     }
     let first = outbox.list(&failed, None, 20).await.unwrap();
     let second = outbox.list(&failed, Some(first[19].id()), 20).await.unwrap();
-    assert_eq!(Vec::from_iter(first.iter().chain(&second).map(|it| it.id())), ids);
+    assert_eq!(Vec::from_iter(first.iter().chain(&second).map(|record| record.id())), ids);
 
     for requeued in join_all(ids.iter().map(|id| outbox.requeue(*id))).await {
         requeued.unwrap();

@@ -247,3 +247,22 @@ async fn a_role_that_owns_no_table_can_enqueue_deliver_and_repair() {
     reaches(&outbox, id, Status::Success).await;
     assert_eq!(outbox.purge_all(&all).await.unwrap(), 1);
 }
+
+#[tokio::test]
+#[ignore = "needs the server that .ci/postgres starts"]
+async fn a_role_that_owns_no_table_opens_format_1_once_the_owner_has_migrated_it() {
+    let (db, role) = (Db::postgres().await, format!("app_{}", rand::random::<u64>()));
+    let grant =
+        format!("GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO {role}");
+    db.execute(include_str!("fixtures/format-1.postgres.sql")).await;
+    db.execute(&format!("CREATE ROLE {role} LOGIN PASSWORD 'test'; {grant}")).await;
+    let mut url = reqwest::Url::parse(&db.url).unwrap();
+    url.set_username(&role).and(url.set_password(Some("test"))).unwrap();
+    let error = Outbox::connect(url.as_str()).await.unwrap_err();
+    assert!(error.to_string().contains("lacks a privilege"), "{error}");
+
+    assert_eq!(Outbox::builder().migrate(&db.url).await.unwrap(), 1);
+    db.execute(&grant).await;
+    let outbox = Outbox::connect(url.as_str()).await.unwrap();
+    assert_eq!(outbox.count(&Filter::new()).await.unwrap(), 7);
+}

@@ -44,7 +44,7 @@ async fn each_queue_has_its_own_dedupe_keys_and_order(db: Db) {
     let message = |queue| api.post("/200").queue(queue).dedupe_key("k").entity("e").ordered();
     let stored = outbox.enqueue_all(["default", "a", "b", "a"].map(message)).await.unwrap();
     assert_eq!(
-        Vec::from_iter(stored.iter().map(|it| it.is_duplicate())),
+        Vec::from_iter(stored.iter().map(|stored| stored.is_duplicate())),
         [false, false, false, true]
     );
     let _worker = start(worker(&outbox).queues(["a", "b"]));
@@ -129,8 +129,9 @@ async fn a_transaction_on_another_outbox_is_refused(db: Db) {
         assert!(error.to_string().contains("another outbox"), "{error}");
         other.enqueue_all_in(&mut tx, [api.post("/200"), api.post("/200")]).await.unwrap();
         tx.commit().await.unwrap();
-        let counts =
-            join_all([&outbox, &other].map(async |it| it.count(&Filter::new()).await.unwrap()));
+        let counts = join_all(
+            [&outbox, &other].map(async |outbox| outbox.count(&Filter::new()).await.unwrap()),
+        );
         assert_eq!(counts.await, [0, 2]);
     }
 
@@ -162,7 +163,8 @@ async fn a_worker_hears_of_another_handles_messages_without_polling(db: Db) {
 
 async fn a_worker_passes_on_the_turn_of_another_queues_message(db: Db) {
     let (api, outbox) = (Api::start().await, db.open().await);
-    let _workers = ["a", "b"].map(|it| start(worker(&outbox).poll_interval(HOUR).queues([it])));
+    let _workers =
+        ["a", "b"].map(|queue| start(worker(&outbox).poll_interval(HOUR).queues([queue])));
     for n in 1..=20 {
         let queue = if n % 4 < 2 { "a" } else { "b" };
         let message = api.post("/200").queue(queue).entity(n.to_string()).ordered();

@@ -28,14 +28,14 @@ async fn a_newer_format_is_refused_and_stops_a_running_worker(db: Db) {
     db.execute("INSERT INTO resilience_outbox_format VALUES (3)").await;
     let refused = Outbox::connect(&db.url).await.unwrap_err();
     let stopped = worker(&outbox).run(pending::<()>()).await.unwrap_err();
-    let writes = [
-        outbox.enqueue(api.post("/200")).await.map(drop),
-        worker(&outbox).send_now(api.post("/200")).await.map(drop),
+    let others = [
+        Outbox::builder().connect_existing(&db.url).await.map(drop),
+        Outbox::builder().migrate(&db.url).await.map(drop),
         outbox.settle(id, Settlement::Abandoned).await,
         outbox.requeue(id).await,
         outbox.purge(Status::Failed, HOUR).await.map(drop),
     ];
-    for error in [refused, stopped].into_iter().chain(writes.map(Result::unwrap_err)) {
+    for error in [refused, stopped].into_iter().chain(others.map(Result::unwrap_err)) {
         assert_eq!(error.kind(), ErrorKind::NewerFormat);
         assert!(error.to_string().contains("format 3"), "{error}");
     }

@@ -121,7 +121,7 @@ async fn what_is_purged_is_erased_from_the_files() {
         running.stop().await;
         let is_on_disk = || {
             let mut contents = files(&db).map(|file| std::fs::read(file).unwrap());
-            contents.any(|bytes| bytes.windows(8).any(|it| it == b"Lovelace"))
+            contents.any(|bytes| bytes.windows(8).any(|window| window == b"Lovelace"))
         };
         assert!(is_on_disk());
         assert_eq!(outbox.purge(Status::Success, Duration::ZERO).await.unwrap(), 200);

@@ -100,7 +100,7 @@ async fn every_operation_can_run_in_a_spawned_task() {
         tx.commit().await?;
         outbox.enqueue(api.post("/200")).await?;
         let id = worker(&outbox).send_now(api.post("/404")).await?.id();
-        while outbox.get(id).await?.is_some_and(|it| it.status() == Status::Processing) {}
+        while outbox.get(id).await?.is_some_and(|record| record.status() == Status::Processing) {}
         outbox.requeue(id).await?;
         outbox.settle(id, Settlement::Abandoned).await?;
         outbox.request(id).await?;

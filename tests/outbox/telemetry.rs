@@ -39,7 +39,7 @@ async fn only_the_last_try_is_a_give_up_and_each_has_a_span() {
 async fn gauges_give_each_queues_backlog_and_only_failed_messages_are_give_ups() {
     let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
     let _local = metrics::set_default_local_recorder(&recorder);
-    let shows = |line: &str| recorder.handle().render().lines().any(|it| it == line);
+    let shows = |line: &str| recorder.handle().render().lines().any(|shown| shown == line);
     let (db, api) = (Db::sqlite(), Api::start().await);
     let outbox = db.open().await;
     let _worker = start(worker(&outbox).queues(["default", "hooks"]).max_tries(3));

@@ -244,7 +244,8 @@ async fn a_message_waits_for_the_kill_switch(db: Db) {
 
 async fn a_message_gets_the_token_of_its_partition(db: Db) {
     let (api, outbox) = (Api::start().await, db.open().await);
-    let refresh = async |it: RefreshContext| Ok(Token::new(it.partition().unwrap_or("nobody")));
+    let refresh =
+        async |context: RefreshContext| Ok(Token::new(context.partition().unwrap_or("nobody")));
     let client = client_with(Resilience::builder().auth(Auth::bearer(&api.origin, refresh)));
     let _worker = start(worker_with(&outbox, client));
     let id = outbox.enqueue(api.post("/200").partition("acme")).await.unwrap();

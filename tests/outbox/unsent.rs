@@ -47,7 +47,7 @@ async fn a_token_that_the_classifier_refuses_counts_as_a_401(db: Db) {
     let (outbox, api) = (db.open().await, Api::start().await);
     let builder = Resilience::builder()
         .auth(Auth::bearer(&api.origin, |_| async { Ok(Token::new("t")) }))
-        .classifier(|it| (it.status()? == 403).then_some(Verdict::RefreshToken));
+        .classifier(|attempt| (attempt.status()? == 403).then_some(Verdict::RefreshToken));
     let _worker = start(worker_with(&outbox, client_with(builder)));
     let id = outbox.enqueue(api.post("/403,403,200").repeat(Repeat::IfIdempotent)).await.unwrap();
     let record = finished(&outbox, id).await;

@@ -30,10 +30,10 @@ on_both_databases!(
 
 /// What the application's own table holds, or `None` while it cannot be read.
 #[derive(Clone)]
-struct Secrets(Arc<Mutex<Option<Vec<Secret>>>>);
+pub(crate) struct Secrets(Arc<Mutex<Option<Vec<Secret>>>>);
 
 impl Secrets {
-    fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self(Arc::new(Mutex::new(Some(vec![Secret::generate()]))))
     }
 
@@ -49,7 +49,7 @@ impl Secrets {
         builder.configure(|http| http.tls_certs_only([]))
     }
 
-    fn client(&self) -> ClientWithMiddleware {
+    pub(crate) fn client(&self) -> ClientWithMiddleware {
         self.guarded().guard(AddressGuard::new().allow("127.0.0.1").unwrap()).build().unwrap()
     }
 }
@@ -69,7 +69,7 @@ async fn a_try_an_hour_later_is_signed_with_the_secrets_of_that_time(db: Db) {
     let (old, new) = (secrets.replace(None).unwrap().remove(0), Secret::generate());
     secrets.replace(Some(vec![new.clone(), old.clone()]));
     let times = ["created_at", "updated_at", "not_before", "due_at", "first_try_at"];
-    db.update(id, &times.map(|it| format!("{it} = {it} - 3600000")).join(", ")).await;
+    db.update(id, &times.map(|time| format!("{time} = {time} - 3600000")).join(", ")).await;
     let _worker = start(worker);
     let record = reaches(&outbox, id, Status::Success).await;
     assert!(record.created_at() < SystemTime::now() - HOUR + Duration::from_secs(60));
@@ -79,7 +79,7 @@ async fn a_try_an_hour_later_is_signed_with_the_secrets_of_that_time(db: Db) {
         verifier.verify(&seen.body, &seen.headers).is_ok()
     };
     assert_eq!(
-        [0, 1].map(|it| [verifies(&old, it), verifies(&new, it)]),
+        [0, 1].map(|index| [verifies(&old, index), verifies(&new, index)]),
         [[true, false], [true, true]]
     );
     assert_eq!(api.seen()[0].headers["webhook-id"], api.seen()[1].headers["webhook-id"]);
@@ -124,7 +124,10 @@ async fn a_410_pauses_that_customer_alone(db: Db) {
         (Some(Failure::Permanent), Some(reqwest::StatusCode::GONE))
     );
     assert_eq!(
-        logs::take().iter().filter(|it| it.contains("paused, since a webhook got a 410")).count(),
+        logs::take()
+            .iter()
+            .filter(|line| line.contains("paused, since a webhook got a 410"))
+            .count(),
         1
     );
 
@@ -271,10 +274,10 @@ async fn a_fake_record_is_what_a_hook_gets_after_a_410() {
     let real = finished(&outbox, worker.send_now(message()).await.unwrap().id()).await;
     let fake = Record::fake(real.id(), message()).unwrap().with_failure(Failure::Permanent);
     let fake = fake.with_response(reqwest::StatusCode::GONE, "lead");
-    let facts = |it: &Record| {
-        let place = (it.queue(), it.origin(), it.partition(), it.entity());
-        let result = (it.status(), it.failure(), it.tries(), it.may_have_acted());
-        format!("{:?}", (place, result, it.response_status(), it.response_body()))
+    let facts = |record: &Record| {
+        let place = (record.queue(), record.origin(), record.partition(), record.entity());
+        let result = (record.status(), record.failure(), record.tries(), record.may_have_acted());
+        format!("{:?}", (place, result, record.response_status(), record.response_body()))
     };
     assert_eq!(facts(&fake), facts(&real));
 }

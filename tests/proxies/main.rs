@@ -3,7 +3,7 @@
 //! The tests are ignored unless asked for, since they need both programs on the `PATH`:
 //!
 //! ```text
-//! cargo test --all-features --test proxies -- --ignored
+//! cargo test --workspace --all-features --test proxies -- --ignored
 //! ```
 
 #![cfg(unix)]

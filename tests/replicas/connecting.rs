@@ -58,6 +58,18 @@ async fn a_password_is_used_and_never_shown() {
 
 #[tokio::test]
 #[ignore = "needs redis-server on the PATH"]
+async fn the_permissions_in_the_manual_are_enough() {
+    let user = "--user shop on >secret ~resilience:* +eval +time +@read +@write";
+    let server = Server::with(Daemon::reserve(), user).await;
+    works(Valkey::new(format!("redis://shop:secret@{}", server.daemon.address)).unwrap()).await;
+    for command in ["evalsha 0 0", "script load 0"] {
+        let answer = server.ask(&format!("--user shop --pass secret {command}")).await;
+        assert!(answer.starts_with("NOPERM"), "{answer}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server on the PATH"]
 async fn tls_works_only_with_a_certificate_that_is_trusted() {
     let [own, other] =
         [(); 2].map(|()| rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap());

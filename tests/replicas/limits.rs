@@ -33,7 +33,7 @@ async fn busy_replicas_keep_to_one_quota_and_each_gets_turns() {
     until("400 calls have gone", async || api.count() >= 400).await;
     assert!(most_within(&api, secs(2)) <= 230, "{}", most_within(&api, secs(2)));
     for replica in ["0", "1", "2", "3"] {
-        assert!(api.headers("replica").iter().filter(|it| *it == replica).count() > 40);
+        assert!(api.headers("replica").iter().filter(|name| *name == replica).count() > 40);
     }
 }
 
@@ -187,12 +187,12 @@ async fn replicas_learn_one_adaptive_rate() {
     let named = Named::new("crm", URL).rate_limit(RateLimit::adaptive().shared(true));
     let all =
         [(); 4].map(|()| quick().shared_state(server.valkey()).api(named.clone()).build().unwrap());
-    let _busy = keep_busy(&all.each_ref().map(|it| api.client_with(it)));
+    let _busy = keep_busy(&all.each_ref().map(|resilience| api.client_with(resilience)));
     sleep(secs(8)).await;
     // Alone, each would settle near a quarter of the quota.
     let is_joint = |rate: f64| (60.0..130.0).contains(&rate);
     until("all know the quota", async || {
-        all.iter().all(|it| is_joint(it.status()[0].requests_per_second().unwrap()))
+        all.iter().all(|replica| is_joint(replica.status()[0].requests_per_second().unwrap()))
     })
     .await;
 }

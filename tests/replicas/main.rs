@@ -3,7 +3,7 @@
 //! The tests that need `redis-server` and `redis-cli` on the `PATH` are ignored unless asked for:
 //!
 //! ```text
-//! cargo test --features valkey --test replicas -- --include-ignored
+//! cargo test --workspace --all-features --test replicas -- --include-ignored
 //! ```
 //!
 //! The store's clock cannot be paused. So these tests check what must not happen however slow the
@@ -18,6 +18,7 @@ mod outages;
 mod relay;
 mod rotation;
 mod server;
+mod stored;
 #[allow(dead_code, unused_imports, reason = "these tests need only a part of it")]
 #[path = "../it/support/mod.rs"]
 mod support;
@@ -53,7 +54,7 @@ async fn gets_200(client: &ClientWithMiddleware) {
 
 /// Keeps four calls waiting in each client, with its number in their header `replica`.
 fn keep_busy(clients: &[ClientWithMiddleware]) -> JoinSet<()> {
-    let callers = clients.iter().cloned().enumerate().flat_map(|it| vec![it; 4]);
+    let callers = clients.iter().cloned().enumerate().flat_map(|caller| vec![caller; 4]);
     JoinSet::from_iter(callers.map(|(number, client)| async move {
         loop {
             client.get(URL).header("replica", number).send().await.unwrap();
@@ -64,7 +65,8 @@ fn keep_busy(clients: &[ClientWithMiddleware]) -> JoinSet<()> {
 /// The most requests that the API has had within any time of this `length`.
 fn most_within(api: &Api, length: Duration) -> usize {
     let times = api.times();
-    let from = |at: usize| times[at..].partition_point(|it| *it < times[at] + length.as_millis());
+    let from =
+        |at: usize| times[at..].partition_point(|time| *time < times[at] + length.as_millis());
     (0..times.len()).map(from).max().unwrap_or(0)
 }
 

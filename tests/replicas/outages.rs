@@ -34,7 +34,7 @@ async fn keeps_to_the_quota(fail: fn(&mut Server), recover: impl AsyncFnOnce(&mu
     let api_alone = api.count();
     let _busy = keep_busy(&clients[..1]);
     let in_last_second =
-        || api.seen()[api_alone..].iter().filter(|it| it.at + secs(1) > api.elapsed()).count();
+        || api.seen()[api_alone..].iter().filter(|seen| seen.at + secs(1) > api.elapsed()).count();
     until("one replica can use more than its part again", async || in_last_second() > 50).await;
 }
 
@@ -47,7 +47,11 @@ async fn while_it_is_dead_and_after_it_restarts_empty() {
 #[tokio::test]
 #[ignore = "needs redis-server on the PATH"]
 async fn while_it_hangs() {
-    keeps_to_the_quota(|it| it.daemon.signal("STOP"), async |it| it.daemon.signal("CONT")).await;
+    keeps_to_the_quota(
+        |server| server.daemon.signal("STOP"),
+        async |server| server.daemon.signal("CONT"),
+    )
+    .await;
 }
 
 #[tokio::test]

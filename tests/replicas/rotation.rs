@@ -71,7 +71,8 @@ async fn the_others_wait_for_one_that_is_not_stored_yet() {
     assert_eq!(clients[1].get(URL).send().await.unwrap().status(), 401);
 
     storage.row().fails_to_store = false;
-    let works = async || clients[1].get(URL).send().await.is_ok_and(|it| it.status() == 200);
+    let works =
+        async || clients[1].get(URL).send().await.is_ok_and(|response| response.status() == 200);
     until("it is stored", works).await;
     assert_eq!(issuer.grant().received, ["r0", "r1"]);
 }

@@ -58,7 +58,11 @@ async fn each_partition_has_its_own_and_the_store_cannot_read_it() {
     let keys = server.keys("token").await;
     let stored = join_all(keys.iter().map(async |key| server.ask(&format!("hgetall {key}")).await));
     assert_eq!(
-        stored.await.iter().filter(|it| it.contains("token") && !it.contains("s3cret")).count(),
+        stored
+            .await
+            .iter()
+            .filter(|fields| fields.contains("token") && !fields.contains("s3cret"))
+            .count(),
         2
     );
 }

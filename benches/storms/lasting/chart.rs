@@ -9,7 +9,7 @@ use super::capacity::{self, TUNING};
 use super::client::Setup;
 use crate::server::Link;
 
-const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/goodput.svg");
+const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/goodput.svg");
 const OFFERED: [f64; 12] =
     [25.0, 50.0, 75.0, 90.0, 100.0, 110.0, 125.0, 150.0, 200.0, 300.0, 400.0, 500.0];
 

@@ -1,11 +1,11 @@
 //! Three APIs from one TOML file, with an override from the environment, reloaded under load.
 //!
 //! ```text
-//! cargo run --example settings --features serde
-//! RESILIENCE_APIS__PAYMENTS__RATE_LIMIT__REQUESTS=5 cargo run --example settings --features serde
+//! cargo run -p integrations --example settings
+//! RESILIENCE_APIS__PAYMENTS__RATE_LIMIT__REQUESTS=5 cargo run -p integrations --example settings
 //! ```
 
-#[path = "../support/mod.rs"]
+#[path = "../../support/mod.rs"]
 mod support;
 
 use std::process::Command;

@@ -91,7 +91,7 @@ async fn each_grant_sends_its_form() {
         let context = RefreshContext::fake(RefreshReason::Missing).with_refresh_token("1//r\n");
         oauth.client(issuer.client(Resilience::default())).refresh(context).await.unwrap();
         let request = &issuer.received()[0];
-        let header = |name| request.headers().get(name).map(|it| it.to_str().unwrap());
+        let header = |name| request.headers().get(name).map(|value| value.to_str().unwrap());
         assert_eq!(
             (header("authorization"), &request.body()[..]),
             (authorization, form.as_bytes())
@@ -115,7 +115,7 @@ async fn replies_that_bend_the_rfc_work() {
         let context = RefreshContext::fake(RefreshReason::Missing);
         let token = credentials(&issuer).refresh(context).await.unwrap();
         assert_eq!((token.expose_secret(), token.expose_refresh_token()), ("a", None), "{body}");
-        assert_eq!(token.remaining_life().map(|it| it.as_secs_f64().round() as u64), life);
+        assert_eq!(token.remaining_life().map(|left| left.as_secs_f64().round() as u64), life);
     }
 }
 
@@ -262,7 +262,7 @@ async fn the_issuers_words_are_only_in_the_cause() {
 #[tokio::test(start_paused = true)]
 async fn each_tenant_can_have_its_own_credentials() {
     let issuer = FakeServer::from_fn(|request| {
-        let id = url::form_urlencoded::parse(request.body()).find(|it| it.0 == "client_id");
+        let id = url::form_urlencoded::parse(request.body()).find(|field| field.0 == "client_id");
         ok().body(format!(r#"{{"access_token":"for-{}"}}"#, id.unwrap().1))
     });
     let (to_issuer, api) = (issuer.client(Resilience::default()), Api::script([ok()]));

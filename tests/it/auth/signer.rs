@@ -56,7 +56,7 @@ async fn the_signer_sees_the_final_request_and_the_partition_and_only_its_own_or
         let names = ["authorization", "idempotency-key", "x-request-attempt"];
         let seen = names.map(|name| request.headers().contains_key(name));
         let signature =
-            format!("{partition} {seen:?} {:?}", request.body().and_then(|it| it.as_bytes()));
+            format!("{partition} {seen:?} {:?}", request.body().and_then(|body| body.as_bytes()));
         request.headers_mut().insert("x-signed", signature.parse()?);
         Ok(request)
     }));

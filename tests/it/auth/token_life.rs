@@ -214,8 +214,9 @@ async fn a_classifier_can_ask_for_a_refresh_and_the_refresher_sees_the_challenge
         seen.lock().unwrap().push(context.challenge().map(str::to_owned));
         numbered(seen.lock().unwrap().len())
     });
-    let builder =
-        quick().auth(auth).classifier(|it| (it.status()? == 403).then_some(Verdict::RefreshToken));
+    let builder = quick()
+        .auth(auth)
+        .classifier(|outcome| (outcome.status()? == 403).then_some(Verdict::RefreshToken));
     let history = history_of(api.client(builder).post(&api.url)).await;
     assert_eq!(history.to_string(), "2 attempts (403, 403); stopped: unauthorized");
     assert_eq!(api.headers(AUTHORIZATION), ["Bearer t1", "Bearer t2"]);
@@ -227,7 +228,7 @@ async fn a_refreshers_post_gets_no_generated_key_and_so_is_sent_once() {
     let (api, own) = (Api::script([closed()]), Arc::new(OnceLock::<ClientWithMiddleware>::new()));
     let (client, url) = (Arc::clone(&own), api.at("/token"));
     let (auth, _) = counted(&api, move |_| {
-        client.get().unwrap().post(&url).send().map(|it| Err(it.unwrap_err().into()))
+        client.get().unwrap().post(&url).send().map(|result| Err(result.unwrap_err().into()))
     });
     let client = own.get_or_init(|| api.client(quick().idempotency_keys(true).auth(auth)));
     assert_eq!(ErrorKind::of(&client.post(&api.url).send().await.unwrap_err()), ErrorKind::NoToken);

@@ -7,8 +7,8 @@ use futures_util::future::join_all;
 use reqwest::header::HeaderName;
 use reqwest_middleware::ClientWithMiddleware;
 use reqwest_resilience::{
-    Auth, BoxError, CallOptions, ErrorKind, History, RateLimit, RefreshContext, RefreshReason,
-    Repeat, RequestBuilderExt, ResilienceBuilder, StopReason, Token, TokenRefresher,
+    Auth, BoxError, CallOptions, Concurrency, ErrorKind, History, RateLimit, RefreshContext,
+    RefreshReason, Repeat, RequestBuilderExt, ResilienceBuilder, StopReason, Token, TokenRefresher,
 };
 use tokio::time::sleep;
 
@@ -102,7 +102,10 @@ async fn concurrent_401s_over_two_clients_share_one_refresh() {
         assert_eq!(response.unwrap().unwrap().status(), 200);
     }
     assert_eq!(
-        (issuer.count(), api.headers(AUTHORIZATION).iter().filter(|it| *it == "Bearer t1").count()),
+        (
+            issuer.count(),
+            api.headers(AUTHORIZATION).iter().filter(|value| *value == "Bearer t1").count()
+        ),
         (1, 50)
     );
 }
@@ -222,7 +225,8 @@ async fn a_refresher_can_call_through_the_same_client() {
         let request = client.get().unwrap().post(&url);
         async { Ok(Token::new(request.send().await?.text().await?)) }
     });
-    let builder = quick().auth(auth).rate_limit(RateLimit::per_second(10).max_in_flight(1));
+    let builder =
+        quick().auth(auth).rate_limit(RateLimit::per_second(10)).concurrency(Concurrency::fixed(1));
     own.get_or_init(|| api.client(builder)).get(&api.url).send().await.unwrap();
     assert_eq!(api.headers(AUTHORIZATION), ["-", "Bearer fresh"]);
 }

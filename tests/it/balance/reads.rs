@@ -143,6 +143,17 @@ async fn a_hedge_goes_to_another_endpoint() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_attempt_counts_once_if_its_call_is_dropped_while_the_hedge_runs() {
+    let api = playing(|at, _| if at == 'a' { status(502).after(ms(100)) } else { silence() });
+    let resilience = quick().hedge(Hedge::after(ms(50))).api(regions()).build().unwrap();
+    let call = api.client_with(&resilience).get(URL).send();
+    assert!(tokio::time::timeout(secs(3), call).await.is_err());
+    let status = resilience.status();
+    let attempts = status[0].endpoints().iter().map(|endpoint| endpoint.attempts());
+    assert_eq!(Vec::from_iter(attempts), [1, 1, 0]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_hedge_can_wait_for_a_percentile_of_the_latency() {
     // One answer in 50 hangs, and the others take 20 ms.
     let api = Api::from_fn(|seen| ok().after(if seen.index % 50 == 49 { secs(5) } else { ms(20) }));

@@ -145,7 +145,28 @@ async fn other_ports_and_partitions_are_unaffected_and_do_not_evict_it() {
         let options = CallOptions::new().partition(tenant.to_string());
         rig.client.get(rig.api.at("/200")).options(options).send().await.unwrap();
     }
-    assert_eq!((rig.state(), rig.resilience.partition_circuit_state("199")), (Open, Closed));
+    assert_eq!(rig.state(), Open);
+}
+
+#[tokio::test(start_paused = true)]
+async fn tenants_with_open_circuits_do_not_push_out_the_pause_of_an_origin() {
+    let throttled = || status(429).header("retry-after", "50");
+    let api = Api::from_fn(move |seen| if seen.index == 20 { throttled() } else { status(502) });
+    let breaker = CircuitBreaker::default().min_attempts(1).min_duration(ms(0));
+    let limit = reqwest_resilience::RateLimit::per_second(1000).across_partitions(true);
+    let builder = quick().max_attempts(1).max_partitions(4);
+    let client = api.client(builder.circuit_breaker(breaker).rate_limit(limit));
+    let call = |url: &str, tenant: u32| {
+        client.get(url).options(CallOptions::new().partition(tenant.to_string())).send()
+    };
+    for tenant in 0..60 {
+        let (url, status) =
+            if tenant == 20 { ("http://127.0.0.1:2", 429) } else { (&*api.url, 502) };
+        assert_eq!(call(url, tenant).await.unwrap().status(), status);
+        tokio::time::sleep(ms(10)).await;
+    }
+    let refused = call("http://127.0.0.1:2", 60).await.unwrap_err();
+    assert_eq!(ErrorKind::of(&refused), ErrorKind::RateLimited);
 }
 
 #[tokio::test(start_paused = true)]
@@ -156,19 +177,11 @@ async fn a_named_partition_has_a_circuit_of_its_own() {
         assert_eq!((change.origin(), change.partition()), ("http://127.0.0.1:1", Some("a")))
     });
     let resilience = quick().circuit_breaker(breaker).build().unwrap();
-    api.client_with(&resilience)
-        .get(&api.url)
-        .options(CallOptions::new().partition("a"))
-        .send()
-        .await
-        .unwrap();
-    assert_eq!(
-        (
-            resilience.partition_circuit_state("a"),
-            resilience.circuit_state(&api.url.parse().unwrap())
-        ),
-        (Open, Closed)
-    );
+    let client = api.client_with(&resilience);
+    let call = || client.get(&api.url).options(CallOptions::new().partition("a")).send();
+    call().await.unwrap();
+    assert_eq!(ErrorKind::of(&call().await.unwrap_err()), ErrorKind::CircuitOpen);
+    assert_eq!(resilience.circuit_state(&api.url.parse().unwrap()), Closed);
 }
 
 #[tokio::test(start_paused = true)]

@@ -78,11 +78,7 @@ async fn a_server_that_is_slow_for_everyone_gets_a_tenth_more() {
 
 #[tokio::test(start_paused = true)]
 async fn a_hedge_takes_a_turn_but_never_waits_for_one() {
-    for (limit, requests) in [
-        (RateLimit::per_second(100), 2),
-        (RateLimit::per_second(10), 1),
-        (RateLimit::per_second(100).max_in_flight(1), 1),
-    ] {
+    for (limit, requests) in [(RateLimit::per_second(100), 2), (RateLimit::per_second(10), 1)] {
         let api = Api::script([ok().after(secs(1))]);
         api.client(hedged().rate_limit(limit)).get(&api.url).send().await.unwrap();
         assert_eq!(api.count(), requests);

@@ -17,7 +17,7 @@ async fn twice_the_limit_keeps_the_limit_busy_and_refuses_the_rest_unsent() {
     let base = || Resilience::builder().circuit_breaker(CircuitBreaker::default());
     for builder in [
         base().rate_limit(RateLimit::per_second(50)),
-        base().rate_limit(RateLimit::per_second(1000).max_in_flight(10)),
+        base().rate_limit(RateLimit::per_second(1000)).concurrency(Concurrency::fixed(10)),
         base().concurrency(Concurrency::fixed(10)),
     ] {
         let api = Api::script([ok().after(ms(200))]);

@@ -212,8 +212,7 @@ async fn a_breaker_can_span_all_tenants() {
 
         as_tenant(&client, server.at("/"), "a").send().await.unwrap();
         assert_eq!(*changes.lock().unwrap(), [[Some("crm".into()), partition.map(str::to_owned)]]);
-        assert_eq!(resilience.partition_circuit_state("a"), CircuitState::Open);
-        assert_eq!(resilience.partition_circuit_state("b"), other);
+        assert!(as_tenant(&client, server.at("/"), "a").send().await.is_err());
         let is_refused = as_tenant(&client, server.at("/"), "b").send().await.is_err();
         assert_eq!(is_refused, other == CircuitState::Open);
     }
@@ -290,7 +289,7 @@ async fn a_breaker_can_span_the_tenants_of_an_origin() {
     let client = server.client_with(&resilience);
     as_tenant(&client, server.at("/"), "a").send().await.unwrap();
     as_tenant(&client, server.at("/"), "b").send().await.unwrap_err();
-    assert_eq!(resilience.partition_circuit_state("b"), CircuitState::Open);
+    assert_eq!(resilience.circuit_state(&server.url.parse().unwrap()), CircuitState::Open);
     as_tenant(&client, "http://127.0.0.1:2".into(), "b").send().await.unwrap();
 }
 

@@ -140,10 +140,7 @@ fn short_forms_mean_what_long_forms_do() {
         ("rate_limit = false", r#"rate_limit = "off""#),
         ("concurrency = 8", "concurrency = { max = '8' }"),
         ("concurrency = ' Adaptive'", "concurrency = { adaptive = true, max = 10000 }"),
-        (
-            "cost_limit = { units = 9, period = '1 min' }",
-            "cost_limit = { units = '9', per = '60s' }",
-        ),
+        ("cost_limit = { units = 9, per = '1 min' }", "cost_limit = { units = '9', per = '60s' }"),
         ("no_deadline = true", r#"deadline = "none""#),
         (r#"deadline = "2 min""#, r#"deadline = "120s""#),
         (r#"deadline = "2M""#, r#"deadline = "120s""#),
@@ -158,8 +155,7 @@ fn short_forms_mean_what_long_forms_do() {
 
 #[test]
 fn every_key_is_written_out_as_it_was_read() {
-    let limit =
-        json!({ "adaptive": true, "burst": 2, "max_in_flight": 3, "across_partitions": true });
+    let limit = json!({ "adaptive": true, "burst": 2, "across_partitions": true });
     let route = json!({
         "path": "/{*all}",
         "concurrency": { "max": 9, "adaptive": true, "across_partitions": true },
@@ -236,6 +232,12 @@ fn a_mistake_is_refused_with_its_place_in_every_format() {
         ("max_attempts = 4", "deadline = 0", "apis.crm.deadline", "above zero"),
         ("requests = 20", "requests = 0", "apis.crm.rate_limit.requests", "at least 1"),
         ("requests = 20", "requests = 0.5", "apis.crm.rate_limit.requests", "whole number"),
+        (
+            "requests = 20",
+            "requests = 20, max_in_flight = 3",
+            "apis.crm.rate_limit",
+            "`concurrency`",
+        ),
         ("requests = 20,", "", "apis.crm.rate_limit", "`requests` and `per`"),
         ("requests = 20", "adaptive = true, requests = 20", "apis.crm.rate_limit", "either"),
         ("{ requests = 20, per = \"1s\" }", "0", "apis.crm.rate_limit", "expected"),

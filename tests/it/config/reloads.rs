@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use reqwest_middleware::ClientWithMiddleware;
 use reqwest_resilience::{
-    Api as NamedApi, Auth, Backoff, CallOptions, CircuitBreaker, CircuitState, Config, ErrorKind,
-    RateLimit, RequestBuilderExt, Resilience, RetryBudget, Route, StopReason, Token,
+    Api as NamedApi, Auth, Backoff, CallOptions, CircuitBreaker, CircuitState, Concurrency, Config,
+    ErrorKind, RateLimit, RequestBuilderExt, Resilience, RetryBudget, Route, StopReason, Token,
 };
 use tokio::time::sleep;
 
@@ -104,9 +104,7 @@ async fn a_new_limit_applies_to_queued_calls_and_they_keep_their_places() {
 
 #[tokio::test(start_paused = true)]
 async fn a_new_cap_counts_the_attempts_already_in_flight() {
-    let cap = |max| {
-        move |api: NamedApi| api.rate_limit(RateLimit::per_second(1000).burst(9).max_in_flight(max))
-    };
+    let cap = |max| move |api: NamedApi| api.concurrency(Concurrency::fixed(max));
     for (before, after, times) in [(1, 3, [0, 500, 500, 1000]), (3, 1, [0, 0, 0, 1000])] {
         let rig = Rig::new(Api::script([ok().after(secs(1))]), cap(before));
         assert_eq!(rig.reload_during(4, ms(500), cap(after)).await, [None; 4]);
@@ -272,11 +270,13 @@ async fn a_thousand_reloads_under_load_lose_nothing_and_keep_no_old_settings() {
     let witness = Arc::new(());
     let config = |n: u32| {
         let witness = Arc::clone(&witness);
-        let limit =
-            RateLimit::per_second(5000 + n).max_in_flight(2 + n % 5).across_partitions(true);
+        let limit = RateLimit::per_second(5000 + n).across_partitions(true);
+        let cap = Concurrency::fixed(2 + n % 5).across_partitions(true);
         let route = Route::new("/{n}").rate_limit(RateLimit::per_second(9000 - n));
-        let live =
-            NamedApi::new("live", server.at("/live")).rate_limit(limit).classifier(move |_| {
+        let live = NamedApi::new("live", server.at("/live"))
+            .rate_limit(limit)
+            .concurrency(cap)
+            .classifier(move |_| {
                 let _held = &witness;
                 None
             });

@@ -1,8 +1,8 @@
 //! Bad settings, and how options are layered.
 
 use reqwest_resilience::{
-    Auth, Backoff, CallOptions, CircuitBreaker, ErrorKind, Hedge, RateLimit, RequestBuilderExt,
-    Resilience, RetryBudget, Token,
+    Auth, Backoff, CallOptions, CircuitBreaker, Concurrency, ErrorKind, Hedge, RateLimit, Repeat,
+    RequestBuilderExt, Resilience, RetryBudget, Scope, Token,
 };
 
 use crate::support::*;
@@ -58,11 +58,8 @@ fn a_bad_setting_is_named_with_its_value() {
         ),
         (builder().circuit_breaker(breaker().open_for(ms(0))), "`circuit_breaker.open_for`: 0ns"),
         (builder().rate_limit(RateLimit::per_second(0)), "`rate_limit.requests`: 0"),
-        (builder().rate_limit(RateLimit::per_period(1, ms(0))), "`rate_limit.period`: 0ns"),
-        (
-            builder().rate_limit(RateLimit::adaptive().max_in_flight(0)),
-            "`rate_limit.max_in_flight`: 0",
-        ),
+        (builder().rate_limit(RateLimit::per_period(1, ms(0))), "`rate_limit.per`: 0ns"),
+        (builder().concurrency(Concurrency::fixed(0)), "`concurrency`: 0"),
         (
             builder().rate_limit_for("http://a.example", RateLimit::adaptive().burst(0)),
             "`rate_limit.burst`: 0",
@@ -104,11 +101,49 @@ async fn extreme_rate_limits_do_not_overflow() {
     for (limit, sent) in [
         (RateLimit::per_period(1, forever), 1),
         (RateLimit::per_period(1, forever).burst(u32::MAX), 2),
-        (RateLimit::per_period(u32::MAX, ms(1)).burst(u32::MAX).max_in_flight(u32::MAX), 2),
+        (RateLimit::per_period(u32::MAX, ms(1)).burst(u32::MAX), 2),
     ] {
         let api = Api::script([ok()]);
         let client = api.client(quick().rate_limit(limit));
         let _ = (client.get(&api.url).send().await, client.get(&api.url).send().await);
         assert_eq!(api.count(), sent);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_can_be_strict_and_a_scope_cannot_undo_that() {
+    let lenient = || quick().repeat(Repeat::IfRejected);
+    let strict = |is_strict| CallOptions::new().strict_rejections(is_strict);
+    for (builder, of_scope, of_call, requests) in [
+        (lenient(), CallOptions::new(), CallOptions::new(), 2),
+        (lenient(), CallOptions::new(), strict(true), 1),
+        (lenient(), strict(true), CallOptions::new(), 1),
+        (lenient().strict_rejections(true), strict(false), CallOptions::new(), 1),
+        (lenient().strict_rejections(true), CallOptions::new(), strict(false), 2),
+    ] {
+        let api = Api::script([status(503).header("retry-after", "1"), ok()]);
+        let call = api.client(builder).post(&api.url).options(of_call);
+        Scope::new().options(of_scope).run(call.send()).await.unwrap();
+        assert_eq!(api.count(), requests);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_can_turn_the_total_timeout_off() {
+    let api = Api::script([ok().after(secs(2))]);
+    let client = api.client(quick().total_timeout(secs(1)));
+    assert_eq!(ErrorKind::of(&client.get(&api.url).send().await.unwrap_err()), ErrorKind::Deadline);
+    let patient = client.get(&api.url).options(CallOptions::new().no_total_timeout());
+    assert_eq!(patient.send().await.unwrap().status(), 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_can_turn_the_limit_on_queueing_off() {
+    let api = Api::script([ok()]);
+    let client = api.client(quick().rate_limit(RateLimit::per_second(1)).max_queue_wait(ms(0)));
+    client.get(&api.url).send().await.unwrap();
+    let refused = client.get(&api.url).send().await.unwrap_err();
+    assert_eq!(ErrorKind::of(&refused), ErrorKind::RateLimited);
+    let patient = client.get(&api.url).options(CallOptions::new().no_max_queue_wait());
+    assert_eq!(patient.send().await.unwrap().status(), 200);
 }

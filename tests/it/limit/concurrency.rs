@@ -80,8 +80,8 @@ async fn a_hedge_needs_a_free_slot() {
 
 #[tokio::test(start_paused = true)]
 async fn calls_of_a_body_factory_a_signer_or_a_refresher_need_no_slot() {
-    let by_rate = quick().rate_limit(RateLimit::per_second(100).max_in_flight(2));
-    for builder in [by_rate, quick().concurrency(Concurrency::fixed(2))] {
+    let capped = || quick().concurrency(Concurrency::fixed(2));
+    for builder in [capped(), capped().rate_limit(RateLimit::per_second(100))] {
         let api = Api::from_fn(|seen| ok().after(if seen.path == "/" { secs(2) } else { ms(10) }));
         let own = Arc::new(OnceLock::<ClientWithMiddleware>::new());
         let fetch = {

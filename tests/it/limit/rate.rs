@@ -6,7 +6,7 @@ use std::time::Duration;
 use reqwest::StatusCode;
 use reqwest_middleware::ClientWithMiddleware;
 use reqwest_resilience::{
-    CallOptions, ErrorKind, History, RateLimit, RequestBuilderExt, Resilience,
+    CallOptions, Concurrency, ErrorKind, History, RateLimit, RequestBuilderExt, Resilience,
 };
 use tokio::time::sleep;
 
@@ -55,14 +55,6 @@ async fn retries_take_turns_too() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn attempts_in_flight_can_be_capped() {
-    let api = Api::script([ok().after(secs(1))]);
-    at_once(&limited(&api, RateLimit::per_second(1000).burst(9).max_in_flight(2)), &api.url, 5)
-        .await;
-    assert_eq!(api.times(), [0, 0, 1000, 1000, 2000]);
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_429_pauses_the_partition_which_then_resumes_paced() {
     let api = Api::script([status(429).header("retry-after", "2"), ok()]);
     let client = limited(&api, RateLimit::per_second(10).burst(5));
@@ -100,7 +92,8 @@ async fn a_pause_past_their_deadline_frees_those_who_wait() {
 #[tokio::test(start_paused = true)]
 async fn dropped_callers_free_their_turns() {
     let api = Api::script([ok()]);
-    let client = limited(&api, RateLimit::per_second(10).max_in_flight(1));
+    let client = api
+        .client(quick().rate_limit(RateLimit::per_second(10)).concurrency(Concurrency::fixed(1)));
     let queued = [(); 101].map(|()| tokio::spawn(client.get(&api.url).send()));
     sleep(ms(1)).await;
     queued.iter().for_each(|call| call.abort());

@@ -10,19 +10,11 @@ use reqwest_resilience::{
     CallOptions, ErrorKind, HistoryHandle, Repeat, RequestBuilderExt, Resilience, StopReason,
     Verdict,
 };
-use wiremock::matchers::any;
-use wiremock::{Mock, MockServer, ResponseTemplate};
 
 use crate::support::*;
 
-async fn always(response: ResponseTemplate) -> MockServer {
-    let server = MockServer::start().await;
-    Mock::given(any()).respond_with(response).mount(&server).await;
-    server
-}
-
-async fn requests(server: &MockServer) -> usize {
-    server.received_requests().await.unwrap().len()
+async fn always(step: Step) -> Api {
+    Api::script([step]).listen().await
 }
 
 #[tokio::test]
@@ -37,41 +29,25 @@ async fn each_status_gets_its_attempts_and_is_returned_whole() {
         (200, 1, StopReason::Success),
     ];
     for (status, attempts, reason) in transient.into_iter().chain(permanent).chain(others) {
-        let server = always(ResponseTemplate::new(status).set_body_string("the body")).await;
-        let response = plain(quick()).get(server.uri()).send().await.unwrap();
+        let server = always(Step::status(status).body("the body")).await;
+        let response = plain(quick()).get(&server.url).send().await.unwrap();
         assert_eq!(ending(&response), (status, reason));
         assert_eq!(history(&response).attempts().len(), attempts, "{status}");
         assert_eq!(response.text().await.unwrap(), "the body");
-        assert_eq!(requests(&server).await, attempts, "{status}");
+        assert_eq!(server.count(), attempts, "{status}");
     }
-}
-
-#[tokio::test]
-async fn the_default_middleware_gets_past_a_503() {
-    let server = MockServer::start().await;
-    Mock::given(any())
-        .respond_with(ResponseTemplate::new(503))
-        .up_to_n_times(1)
-        .mount(&server)
-        .await;
-    Mock::given(any()).respond_with(ResponseTemplate::new(200)).mount(&server).await;
-
-    let client = ClientBuilder::new(http().build().unwrap()).with(Resilience::default()).build();
-    let response = client.get(server.uri()).send().await.unwrap();
-    assert_eq!(history(&response).to_string(), "2 attempts (503, 200); stopped: success");
-    assert_eq!(requests(&server).await, 2);
 }
 
 #[tokio::test]
 async fn the_retries_of_a_500_are_a_setting() {
     for (retries, attempts) in [(0, 1), (3, 4)] {
-        let server = always(ResponseTemplate::new(500)).await;
+        let server = always(Step::status(500)).await;
         plain(quick().max_attempts(9).max_retries_on_500(retries))
-            .get(server.uri())
+            .get(&server.url)
             .send()
             .await
             .unwrap();
-        assert_eq!(requests(&server).await, attempts);
+        assert_eq!(server.count(), attempts);
     }
 }
 
@@ -84,9 +60,9 @@ async fn the_server_overrides_the_table() {
             (503, "false", 1, StopReason::ServerDeclined),
             (200, "true", 1, StopReason::Success),
         ] {
-            let server = always(ResponseTemplate::new(status).insert_header(header, value)).await;
-            let response = plain(quick()).get(server.uri()).send().await.unwrap();
-            assert_eq!((ending(&response), requests(&server).await), ((status, reason), attempts));
+            let server = always(Step::status(status).header(header, value)).await;
+            let response = plain(quick()).get(&server.url).send().await.unwrap();
+            assert_eq!((ending(&response), server.count()), ((status, reason), attempts));
         }
     }
 }

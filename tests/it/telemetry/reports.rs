@@ -203,7 +203,7 @@ async fn the_environment_replaces_the_known_methods() {
         return;
     }
     let child = Command::new(env::current_exe().unwrap())
-        .args(["--exact", "reports::the_environment_replaces_the_known_methods"])
+        .args(["--exact", "telemetry::reports::the_environment_replaces_the_known_methods"])
         .env(VARIABLE, "PROPFIND,REPORT")
         .output()
         .unwrap();

@@ -69,7 +69,7 @@ async fn each_origin_has_its_own_keys() {
     for url in [URL, URL, "https://eu.example.com/charges"] {
         client.post(url).options(CallOptions::new().idempotency_key("a")).send().await.unwrap();
     }
-    assert_eq!(Vec::from_iter(server.applied().iter().map(|it| it.index())), [0, 2]);
+    assert_eq!(Vec::from_iter(server.applied().iter().map(|write| write.index())), [0, 2]);
 }
 
 /// All that a caller can learn from a failed POST.

@@ -50,8 +50,12 @@ async fn it_goes_on_after_cuts_stalls_outages_and_short_ranges() {
     script.push(tagged(partial("800-999/1000", 800..1000)));
     let (api, reports) = (Api::script(script).listen().await, Arc::new(Mutex::new(Vec::new())));
     let log = Arc::clone(&reports);
-    let watched = download(&api).on_progress(move |it| {
-        log.lock().unwrap().push((it.received(), it.total().unwrap(), it.resumes()))
+    let watched = download(&api).on_progress(move |progress| {
+        log.lock().unwrap().push((
+            progress.received(),
+            progress.total().unwrap(),
+            progress.resumes(),
+        ))
     });
 
     assert!(matches!(collect(watched).await, (LENGTH, None)));
@@ -215,5 +219,5 @@ async fn a_transient_status_is_waited_out_on_a_client_without_the_middleware() {
     let api = Api::script([tagged(first_part()).then_cut(), status(503), rest]).listen().await;
     let client = reqwest_middleware::ClientBuilder::new(http().build().unwrap()).build();
     let (length, error) = collect(Download::new(client.get(&api.url))).await;
-    assert_eq!((length, error.map(|it| it.to_string()), api.count()), (LENGTH, None, 3));
+    assert_eq!((length, error.map(|error| error.to_string()), api.count()), (LENGTH, None, 3));
 }

@@ -9,7 +9,7 @@ use h2::Reason;
 use h2::server::SendResponse;
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
 use reqwest_resilience::{
-    CircuitBreaker, ErrorKind, RateLimit, Repeat, ResilienceBuilder, Verdict,
+    CircuitBreaker, Concurrency, ErrorKind, Repeat, ResilienceBuilder, Verdict,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -261,7 +261,7 @@ async fn successes_at_two_streams(
 
 #[tokio::test]
 async fn the_wait_for_a_stream_is_no_read_timeout_if_it_can_be_seen_or_is_in_our_queue() {
-    let capped = quick().rate_limit(RateLimit::per_second(1000).max_in_flight(2));
+    let capped = quick().concurrency(Concurrency::fixed(2));
     let (streamed, queued, unseen) = tokio::join!(
         successes_at_two_streams(quick(), || stream([pattern(9)])),
         successes_at_two_streams(capped, || "pay".into()),

@@ -8,8 +8,8 @@ use reqwest_middleware::ClientWithMiddleware;
 use reqwest_resilience::webhooks::{AddressGuard, Secret, WebhookClientBuilder};
 use reqwest_resilience::{ErrorKind, HistoryHandle};
 
+use super::signing::{post, signing_with};
 use crate::support::*;
-use crate::webhooks::{post, signing_with};
 
 fn builder() -> WebhookClientBuilder {
     signing_with(&[Secret::generate()], quick()).configure(|http| http.tls_certs_only([]))

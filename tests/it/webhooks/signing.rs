@@ -45,9 +45,9 @@ async fn every_attempt_passes_the_verifier_under_one_id() {
         post(&client, URL).send().await.unwrap();
     }
     let requests = server.received();
-    assert!(requests.iter().all(|it| verifies(&secrets[0], it)));
+    assert!(requests.iter().all(|request| verifies(&secrets[0], request)));
     assert!(!verifies(&Secret::generate(), &requests[0]));
-    let ids = Vec::from_iter(requests.iter().map(|it| &it.headers()["webhook-id"]));
+    let ids = Vec::from_iter(requests.iter().map(|request| &request.headers()["webhook-id"]));
     assert_eq!([ids[0] == ids[1], ids[1] == ids[2]], [true, false]);
     assert_eq!(requests[0].headers()["content-type"], "application/json");
 }
@@ -67,7 +67,7 @@ async fn a_rotation_takes_effect_from_one_attempt_to_the_next() {
         .await
         .unwrap();
     let accepted =
-        server.received().into_iter().map(|it| [verifies(&old, &it), verifies(&new, &it)]);
+        server.received().into_iter().map(|seen| [verifies(&old, &seen), verifies(&new, &seen)]);
     assert_eq!(Vec::from_iter(accepted), [[true, false], [true, true], [false, true]]);
 }
 
@@ -85,7 +85,7 @@ async fn the_callers_id_and_type_are_kept_and_its_signature_is_not() {
     let request = &server.received()[0];
     assert!(verifies(&secrets[0], request));
     assert_eq!(
-        ["webhook-id", "content-type"].map(|it| &request.headers()[it]),
+        ["webhook-id", "content-type"].map(|name| &request.headers()[name]),
         ["evt_1", "text/plain"]
     );
 }
@@ -129,8 +129,9 @@ async fn a_customer_who_names_the_url_of_your_api_gets_no_token_sent_there() {
         .await
         .unwrap();
     server.client(settings.build().unwrap()).post(URL).send().await.unwrap();
-    let sent =
-        |name| Vec::from_iter(server.received().iter().map(|it| it.headers().contains_key(name)));
+    let sent = |name| {
+        Vec::from_iter(server.received().iter().map(|seen| seen.headers().contains_key(name)))
+    };
     assert_eq!([sent("authorization"), sent("webhook-signature")], [[false, true], [true, false]]);
 }
 

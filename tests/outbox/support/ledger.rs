@@ -77,11 +77,11 @@ impl Ledger {
     }
 
     pub(crate) fn count(&self, which: impl Fn(&Arrival) -> bool) -> usize {
-        self.book.lock().unwrap().arrivals.iter().filter(|it| which(it)).count()
+        self.book.lock().unwrap().arrivals.iter().filter(|arrival| which(arrival)).count()
     }
 
     pub(crate) fn paths(&self, which: impl Fn(&Arrival) -> bool) -> BTreeSet<String> {
-        self.arrivals().into_iter().filter(which).map(|it| it.path).collect()
+        self.arrivals().into_iter().filter(which).map(|arrival| arrival.path).collect()
     }
 
     /// The paths whose write an API that honours keys would have applied more than once.

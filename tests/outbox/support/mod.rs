@@ -2,7 +2,6 @@
 
 mod api;
 mod db;
-pub(crate) mod first_release;
 pub(crate) mod ledger;
 #[path = "../../it/support/logs.rs"]
 #[allow(dead_code, unreachable_pub, reason = "shared with the other tests")]
@@ -33,9 +32,22 @@ pub(crate) const HOUR: Duration = Duration::from_secs(3600);
 pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
 const TICK: Duration = Duration::from_millis(10);
 
+/// A builder that ignores the machine's proxies and certificates. Loading those is slow.
+fn http() -> reqwest::ClientBuilder {
+    /// Stands in for reqwest's own method when `tests/command.rs` is built without TLS.
+    #[allow(dead_code, reason = "reqwest's method is chosen if it exists")]
+    trait WithoutTls: Sized {
+        fn tls_certs_only(self, _: [(); 0]) -> Self {
+            self
+        }
+    }
+    impl WithoutTls for reqwest::ClientBuilder {}
+
+    reqwest::Client::builder().no_proxy().tls_certs_only([])
+}
+
 pub(crate) fn bare_client() -> ClientBuilder {
-    let http = reqwest::Client::builder().no_proxy().tls_certs_only([]);
-    ClientBuilder::new(http.redirect(reqwest::redirect::Policy::none()).build().unwrap())
+    ClientBuilder::new(http().redirect(reqwest::redirect::Policy::none()).build().unwrap())
 }
 
 pub(crate) fn client_with(resilience: ResilienceBuilder) -> ClientWithMiddleware {
@@ -98,8 +110,10 @@ pub(crate) async fn finished(outbox: &Outbox, id: MessageId) -> Record {
 
 pub(crate) async fn succeed(outbox: &Outbox, count: u64) {
     let what = format!("{count} messages have succeeded");
-    until(&what, async || outbox.counts().await.is_ok_and(|it| it.get(Status::Success) == count))
-        .await;
+    until(&what, async || {
+        outbox.counts().await.is_ok_and(|counts| counts.get(Status::Success) == count)
+    })
+    .await;
 }
 
 /// Passes a message through the running worker, which shows that it has had the chance to deliver

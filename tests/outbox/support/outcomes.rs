@@ -9,8 +9,9 @@ use super::{Db, sql, until};
 /// Waits until every message has succeeded or failed.
 pub(crate) async fn drained(outbox: &Outbox) {
     let open = [Status::New, Status::Processing, Status::Retry];
-    let is_drained =
-        async || outbox.counts().await.is_ok_and(|it| open.iter().all(|open| it.get(*open) == 0));
+    let is_drained = async || {
+        outbox.counts().await.is_ok_and(|counts| open.iter().all(|open| counts.get(*open) == 0))
+    };
     until("every message is finished", is_drained).await;
 }
 

@@ -1,11 +1,11 @@
-//! Processes of this release, for tests to kill. Each is this binary, run again as one test.
+//! Processes for tests to kill. Each is this binary, run again as one test.
 
 use std::process::Stdio;
 use std::time::Duration;
 
 use reqwest_middleware::ClientBuilder;
 use reqwest_resilience::outbox::Outbox;
-use reqwest_resilience::{RateLimit, Resilience};
+use reqwest_resilience::{Concurrency, RateLimit, Resilience};
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
@@ -19,7 +19,6 @@ const LEASE: Duration = Duration::from_secs(3);
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Role {
     Exit,
-    Upgrade,
     /// Delivers until its input closes, with its name as the `User-Agent`.
     Deliver {
         name: String,
@@ -59,12 +58,14 @@ async fn a_process_plays_its_role() {
 async fn play(outbox: Outbox, role: Role) {
     match role {
         Role::Exit => {}
-        Role::Upgrade => outbox.upgrade().await.unwrap(),
         Role::Deliver { name, per_second, max_in_flight } => {
             let rate = RateLimit::per_second(per_second);
-            let rate = max_in_flight.into_iter().fold(rate, RateLimit::max_in_flight);
             let resilience = Resilience::builder().read_timeout(PATIENCE).deadline(PATIENCE);
-            let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).user_agent(name);
+            let resilience = match max_in_flight {
+                Some(calls) => resilience.concurrency(Concurrency::fixed(calls)),
+                None => resilience,
+            };
+            let http = super::http().user_agent(name);
             let client = ClientBuilder::new(http.build().unwrap())
                 .with(resilience.rate_limit(rate).build().unwrap());
             let worker = worker_with(&outbox, client.build()).lease(LEASE).max_tries(100);

@@ -38,7 +38,7 @@ impl Switch {
         let mut shared = self.shared.lock().unwrap();
         shared.status = status.try_into().unwrap();
         shared.headers.clear();
-        shared.headers.extend(retry_after.map(|it| (http::header::RETRY_AFTER, it.into())));
+        shared.headers.extend(retry_after.map(|wait| (http::header::RETRY_AFTER, wait.into())));
     }
 
     pub(crate) fn post(&self, path: &str) -> Message {

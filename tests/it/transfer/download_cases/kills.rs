@@ -77,7 +77,10 @@ impl Server {
     /// Runs this binary again, as the test below.
     fn spawn_client(&self, target: &Target) -> Child {
         Command::new(std::env::current_exe().unwrap())
-            .args(["--exact", "download_cases::kills::a_killed_process_asks_only_for_the_rest"])
+            .args([
+                "--exact",
+                "transfer::download_cases::kills::a_killed_process_asks_only_for_the_rest",
+            ])
             .env(URL, &self.url)
             .env(PATH, &target.path)
             .stdout(Stdio::null())

@@ -44,8 +44,8 @@ impl Leftover {
     async fn of(download: Download, bytes: usize, target: Target) -> Self {
         let copy = async {
             until(|| target.parts_with(bytes) == 1).await;
-            let paths = ["part", "resume"].map(|it| target.files_ending_in(it).remove(0));
-            (paths.each_ref().map(|it| fs::read(it).unwrap()), paths)
+            let paths = ["part", "resume"].map(|end| target.files_ending_in(end).remove(0));
+            (paths.each_ref().map(|path| fs::read(path).unwrap()), paths)
         };
         let (contents, [part, record]) = tokio::select! {
             result = download.to_file(&target) => panic!("it did not stall: {result:?}"),
@@ -98,6 +98,32 @@ async fn the_same_download_asks_for_the_rest_and_reports_the_whole_file() {
     assert!(!first.headers().contains_key("content-range"));
 }
 
+/// Writes a stored `record` of this download, and the 400 bytes that it covers.
+fn stored(record: &[u8]) -> Leftover {
+    let target = Target::new();
+    let path = |extension| {
+        target.path.with_file_name(format!(".e10b9e3f02d35f27a5d754d23e6ccda2-0.{extension}"))
+    };
+    let contents = [pattern(400), record.to_vec()];
+    let leftover = Leftover { part: path("part"), record: path("resume"), contents, target };
+    leftover.restore();
+    leftover
+}
+
+#[tokio::test]
+async fn a_stored_part_of_format_1_starts_over_and_is_removed() {
+    let record = b"reqwest-resilience part 1\ne42a5bc15cc65754958766b79c89d4e0\n\
+        etag\n\"v1\"\n\n700000\n\x90\x01\0\0\0\0\0\0\xdf\x7c\x20\xe8\x2f\x93\x70\xf3";
+    assert_eq!(stored(record).finish().await, 0);
+}
+
+#[tokio::test]
+async fn a_stored_part_of_format_2_resumes() {
+    let record = b"reqwest-resilience part 2\ne42a5bc15cc65754958766b79c89d4e0\n\
+        etag\n\"v1\"\n\n700000\n\x90\x01\0\0\0\0\0\0\x22\x8b\xbf\x7e\0\0\0\0";
+    assert_eq!(stored(record).finish().await, 400);
+}
+
 #[tokio::test]
 async fn the_longest_file_name_works() {
     let api = stalling_after(tagged(ok().length(BIG)), SAVED);
@@ -108,12 +134,13 @@ async fn the_longest_file_name_works() {
 #[tokio::test]
 async fn every_kind_of_validator_is_saved() {
     let (then, now) = ("Sun, 06 Nov 1994 08:49:37 GMT", "Sun, 06 Nov 1994 09:00:00 GMT");
-    let describe = |it: Step| {
-        let it = it.header("last-modified", then).header("date", now);
-        it.header("x-version", "7").header("content-encoding", "compress")
+    let describe = |step: Step| {
+        let step = step.header("last-modified", then).header("date", now);
+        step.header("x-version", "7").header("content-encoding", "compress")
     };
-    let named = |it: Download| it.validator_header(HeaderName::from_static("x-version"));
-    for choose in [(|it| it) as fn(Download) -> Download, named, Download::immutable] {
+    let named =
+        |download: Download| download.validator_header(HeaderName::from_static("x-version"));
+    for choose in [(|download| download) as fn(Download) -> Download, named, Download::immutable] {
         let api = stalling_after(describe(ok().length(LENGTH)), 400);
         let leftover = Leftover::of(choose(download(&api)), 400, Target::new()).await;
         let api = Api::script([describe(partial(400..1000, LENGTH))]);

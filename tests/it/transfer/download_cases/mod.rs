@@ -43,7 +43,7 @@ async fn streamed(download: Download) -> Result<Vec<u8>, DownloadError> {
 fn watched(download: Download) -> (Download, impl Fn() -> Vec<Progress>) {
     let reports = Arc::new(Mutex::new(Vec::new()));
     let log = Arc::clone(&reports);
-    let download = download.on_progress(move |it| log.lock().unwrap().push(it.clone()));
+    let download = download.on_progress(move |progress| log.lock().unwrap().push(progress.clone()));
     (download, move || reports.lock().unwrap().clone())
 }
 
@@ -101,7 +101,7 @@ impl Target {
     }
 
     fn files_ending_in(&self, extension: &str) -> Vec<PathBuf> {
-        let matches = |path: &PathBuf| path.extension().is_some_and(|it| it == extension);
+        let matches = |path: &PathBuf| path.extension().is_some_and(|found| found == extension);
         self.files().into_iter().filter(matches).collect()
     }
 
@@ -110,10 +110,14 @@ impl Target {
         let recorded = |path| {
             let record = fs::read(path).ok()?;
             let entries = record.splitn(7, |&byte| byte == b'\n').nth(6)?.chunks_exact(16);
-            Some(entries.map(|it| u64::from_le_bytes(it[..8].try_into().unwrap())).sum::<u64>())
+            Some(
+                entries
+                    .map(|entry| u64::from_le_bytes(entry[..8].try_into().unwrap()))
+                    .sum::<u64>(),
+            )
         };
         let records = self.files_ending_in("resume").into_iter();
-        records.filter_map(recorded).filter(|&it| it >= bytes as u64).count()
+        records.filter_map(recorded).filter(|&length| length >= bytes as u64).count()
     }
 
     /// The file has these bytes, and there is no litter.

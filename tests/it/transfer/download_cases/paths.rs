@@ -20,7 +20,7 @@ async fn a_chain_of_links_is_written_through() {
         }
         download(&Api::script([whole()])).to_file(at("first")).await.unwrap();
         target.assert_holds_only(&pattern(LENGTH));
-        assert_eq!(["first", "inner/second", "third"].map(|it| at(it).is_symlink()), [true; 3]);
+        assert_eq!(["first", "inner/second", "third"].map(|name| at(name).is_symlink()), [true; 3]);
         assert_eq!(fs::read_dir(&links).unwrap().count(), 3);
     }
 }
@@ -88,7 +88,7 @@ async fn the_part_of_a_private_read_only_file_is_private_and_writable() {
     fs::set_permissions(&*target, PermissionsExt::from_mode(0o400)).unwrap();
     let (seen, (sender, modes)) = (Arc::clone(&target), std::sync::mpsc::channel());
     let download = download(&Api::script([whole()])).on_progress(move |_| {
-        sender.send(["part", "resume"].map(|it| mode(&seen.files_ending_in(it)[0]))).unwrap();
+        sender.send(["part", "resume"].map(|end| mode(&seen.files_ending_in(end)[0]))).unwrap();
     });
     download.to_file(&*target).await.unwrap();
     assert_eq!(modes.try_recv().unwrap(), [0o600; 2]);

@@ -97,8 +97,8 @@ async fn a_stream_starts_over_only_before_its_first_byte() {
 async fn starts_that_get_no_further_are_bounded() {
     let no_validator = Api::script([cut_at(400)]);
     let range_ignored = Api::script([tagged(cut_at(400))]);
-    let always_new = Api::from_fn(|it| cut_at(400).header("etag", format!("\"{}\"", it.index)));
-    let up_and_down = Api::from_fn(|it| cut_at([400, 100, 300][it.index % 3]));
+    let always_new = Api::from_fn(|seen| cut_at(400).header("etag", format!("\"{}\"", seen.index)));
+    let up_and_down = Api::from_fn(|seen| cut_at([400, 100, 300][seen.index % 3]));
     for api in [no_validator, range_ignored, always_new, up_and_down] {
         let target = Target::new();
         let download = download(&api).max_fruitless_resumes(3).to_file(&target);
@@ -111,7 +111,7 @@ async fn starts_that_get_no_further_are_bounded() {
 #[tokio::test]
 async fn a_resume_that_works_does_not_excuse_the_starts_before_it() {
     let cycle = [tagged(cut_at(400)), tagged(partial(400..500, LENGTH)), status(416)];
-    let api = Api::from_fn(move |it| cycle[it.index % 3].clone());
+    let api = Api::from_fn(move |seen| cycle[seen.index % 3].clone());
     let download = download(&api).max_fruitless_resumes(3).to_file(Target::new());
     tokio::time::timeout(secs(20), download).await.expect("it ends").unwrap_err();
     assert_eq!(api.count(), 3 * 3);
@@ -157,7 +157,8 @@ async fn progress_shows_a_restart_and_never_goes_down() {
     ] {
         let (download, reports) = watched(download(&Api::script([cut_at(400), second])));
         download.to_file(Target::new()).await.unwrap();
-        let figures = |it: &Progress| (it.received(), it.total().unwrap(), it.restarts());
+        let figures =
+            |report: &Progress| (report.received(), report.total().unwrap(), report.restarts());
         let seen = Vec::from_iter(reports().iter().map(figures));
         assert_eq!(seen, [vec![(0, 1000, 0), (400, 1000, 0)], expected].concat());
     }

@@ -1,0 +1,8 @@
+//! Tokens, their refresh and rotation, and signers.
+
+#[cfg(feature = "oauth2")]
+mod oauth2;
+mod rotation;
+mod signer;
+mod token_life;
+mod tokens;

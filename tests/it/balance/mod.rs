@@ -1,0 +1,5 @@
+//! Failover and balancing between the endpoints of an API.
+
+mod credentials;
+mod reads;
+mod writes;

@@ -1,0 +1,4 @@
+//! The circuit breaker.
+
+mod circuit;
+mod impatience;

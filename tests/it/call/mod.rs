@@ -1,0 +1,5 @@
+//! The course of one call: admission, hedging, and attempts that never leave.
+
+mod hedging;
+mod overload;
+mod unsent;

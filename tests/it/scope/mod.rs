@@ -1,0 +1,5 @@
+//! Settings for all calls inside a future.
+
+mod ambient;
+#[cfg(feature = "server")]
+mod tiers;

@@ -1,0 +1,5 @@
+//! Downloads and conflicts.
+
+mod conflicts;
+mod download_cases;
+mod downloads;

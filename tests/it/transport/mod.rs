@@ -1,0 +1,11 @@
+//! What depends on how reqwest works inside: connects, timeouts, bodies and redirects.
+
+mod bodies;
+mod client_builder;
+mod connects;
+mod errors;
+mod http2;
+mod own_client;
+mod redirects;
+mod timeouts;
+mod uploads;

@@ -1,0 +1,4 @@
+//! The feature `webhooks`.
+
+mod guard;
+mod signing;
