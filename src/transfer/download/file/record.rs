@@ -1,22 +1,23 @@
 //! The format of the record beside a part file: a head, and an entry for each block of the part.
 //!
 //! The head is six lines of text: the format, the download's identity, the validator's kind and
-//! value, the encoding and the file's length. An entry is a block's length and a CRC-32.
+//! value, the encoding and the file's length. An entry is a block's length and a checksum.
 //!
 //! Neither file is synced while the download runs, so after a power cut either can be short, stale
 //! or filled with zeros. Each checksum therefore covers the head and all blocks so far, and only
 //! bytes that match are trusted.
 
+use std::hash::Hasher;
 use std::io::{BufRead, Read};
 
 use http::{HeaderName, HeaderValue};
+use siphasher::sip::SipHasher13;
 
 use super::identity::DownloadId;
 use crate::transfer::download::validator::Validator;
 use crate::transfer::download::version::Version;
 
-/// A part in any other format is removed, and its download starts over.
-const FORMAT: &[u8] = b"reqwest-resilience part 2";
+const FORMAT: &[u8] = b"reqwest-resilience part 1";
 const MAX_HEAD: u64 = 16 * 1024;
 pub(crate) const MAX_BLOCK: usize = 256 * 1024;
 
@@ -68,7 +69,7 @@ pub(crate) fn read_head(record: impl BufRead, identity: DownloadId) -> Option<(V
 pub(crate) struct Offsets {
     pub(crate) part: u64,
     pub(crate) record: u64,
-    checksum: u32,
+    checksum: u64,
 }
 
 impl Offsets {
@@ -82,7 +83,7 @@ impl Offsets {
         let checksum = checksum(self.checksum, block);
         let record = self.record + size_of::<Entry>() as u64;
         let position = Self { part: self.part + length, record, checksum };
-        (position, [length.to_le_bytes(), u64::from(checksum).to_le_bytes()])
+        (position, [length.to_le_bytes(), checksum.to_le_bytes()])
     }
 
     /// Reads the block that follows, if it is all there and matches its entry.
@@ -101,9 +102,11 @@ impl Offsets {
     }
 }
 
-/// Continues a CRC-32. It has to find only accidental damage, and it must be fast.
-fn checksum(previous: u32, bytes: &[u8]) -> u32 {
-    let mut hasher = crc32fast::Hasher::new_with_initial(previous);
-    hasher.update(bytes);
-    hasher.finalize()
+/// SipHash-1-3 with a key of zeros, which is part of the stored format. `DefaultHasher` would not
+/// do, since any Rust release may change it.
+fn checksum(previous: u64, bytes: &[u8]) -> u64 {
+    let mut hasher = SipHasher13::new();
+    hasher.write(&previous.to_le_bytes());
+    hasher.write(bytes);
+    hasher.finish()
 }

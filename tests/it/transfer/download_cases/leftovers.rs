@@ -98,8 +98,11 @@ async fn the_same_download_asks_for_the_rest_and_reports_the_whole_file() {
     assert!(!first.headers().contains_key("content-range"));
 }
 
-/// Writes a stored `record` of this download, and the 400 bytes that it covers.
-fn stored(record: &[u8]) -> Leftover {
+/// The names and the record are those that 0.1.1 gives the first 400 bytes of this download.
+#[tokio::test]
+async fn a_part_from_an_earlier_release_resumes() {
+    let record = b"reqwest-resilience part 1\ne42a5bc15cc65754958766b79c89d4e0\n\
+        etag\n\"v1\"\n\n700000\n\x90\x01\0\0\0\0\0\0\xdf\x7c\x20\xe8\x2f\x93\x70\xf3";
     let target = Target::new();
     let path = |extension| {
         target.path.with_file_name(format!(".e10b9e3f02d35f27a5d754d23e6ccda2-0.{extension}"))
@@ -107,21 +110,7 @@ fn stored(record: &[u8]) -> Leftover {
     let contents = [pattern(400), record.to_vec()];
     let leftover = Leftover { part: path("part"), record: path("resume"), contents, target };
     leftover.restore();
-    leftover
-}
-
-#[tokio::test]
-async fn a_stored_part_of_format_1_starts_over_and_is_removed() {
-    let record = b"reqwest-resilience part 1\ne42a5bc15cc65754958766b79c89d4e0\n\
-        etag\n\"v1\"\n\n700000\n\x90\x01\0\0\0\0\0\0\xdf\x7c\x20\xe8\x2f\x93\x70\xf3";
-    assert_eq!(stored(record).finish().await, 0);
-}
-
-#[tokio::test]
-async fn a_stored_part_of_format_2_resumes() {
-    let record = b"reqwest-resilience part 2\ne42a5bc15cc65754958766b79c89d4e0\n\
-        etag\n\"v1\"\n\n700000\n\x90\x01\0\0\0\0\0\0\x22\x8b\xbf\x7e\0\0\0\0";
-    assert_eq!(stored(record).finish().await, 400);
+    assert_eq!(leftover.finish().await, 400);
 }
 
 #[tokio::test]
