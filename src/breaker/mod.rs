@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use self::circuit::WINDOW;
 pub(crate) use self::shared::{CircuitPermit, SharedCircuit};
-use crate::report::{CircuitState, ConfigError, Validate, require};
+use crate::report::{CircuitState, ConfigError, Validate, require, require_above_zero};
 use crate::util::hook::Hook;
 
 /// Refuses calls to a partition that keeps failing, so that they fail fast. Off by default.
@@ -123,7 +123,7 @@ impl Validate for CircuitBreaker {
             attempts,
             "must be from 1 to 64",
         )?;
-        require(!open_for.is_zero(), "circuit_breaker.open_for", open_for, "must be above zero")
+        require_above_zero("circuit_breaker.open_for", open_for)
     }
 }
 

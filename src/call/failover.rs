@@ -78,7 +78,7 @@ impl<'a> Failover<'a> {
         let all = self.endpoints.all();
         let at =
             |url: Option<&Url>| endpoints.filter(all, |endpoint| Some(&endpoint.name.url) == url);
-        let earlier = plan.options.overrides().map_or(Effect::None, |options| options.earlier);
+        let earlier = plan.options.earlier_effect();
         match plan.options.affinity() {
             Some(Affinity::Only(url)) => {
                 Some(at(url.valid())).filter(|set| !set.is_empty()).ok_or_else(|| not_listed(url))

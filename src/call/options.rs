@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use crate::config::{Affinity, CallOptions, Checkpoint, Layer, Settings};
 use crate::idempotency::Repeat;
-use crate::report::Timeout;
+use crate::report::{Effect, Timeout};
 use crate::scope::{self, Scope};
 use crate::state::PartitionName;
 use crate::target::{Shared, Target};
@@ -109,6 +109,11 @@ impl ResolvedOptions {
 
     pub(crate) fn is_read_only(&self) -> bool {
         self.settings().read_only || self.overrides().is_some_and(|options| options.read_only)
+    }
+
+    /// What earlier calls with this request may have done.
+    pub(crate) fn earlier_effect(&self) -> Effect {
+        self.overrides().map_or(Effect::None, |options| options.earlier)
     }
 
     pub(crate) fn checkpoint(&self) -> Option<&dyn Checkpoint> {

@@ -50,7 +50,7 @@ impl<'a> Recorder<'a> {
             latest: None,
             last_event: plan.start,
             last: None,
-            effect: plan.options.overrides().map_or(Effect::None, |options| options.earlier),
+            effect: plan.options.earlier_effect(),
             is_closed: false,
         }
     }

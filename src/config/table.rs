@@ -24,7 +24,7 @@ pub(crate) use crate::idempotency::Repeat;
 use crate::idempotency::key::IDEMPOTENCY_KEY;
 use crate::limit::ThrottledWhen;
 pub(crate) use crate::limit::{Concurrency, CostLimit, RateLimit};
-use crate::report::{ConfigError, Validate, require};
+use crate::report::{ConfigError, Validate, require, require_above_zero};
 use crate::retry::MAX_RETRY_AFTER;
 pub(crate) use crate::retry::{Backoff, Classifier, Hedge, Outcome, Verdict};
 pub(crate) use crate::util::hook::Hook;
@@ -252,7 +252,7 @@ super::expand::settings! {
 }
 
 fn above_zero(setting: &'static str, value: &Duration) -> Result<(), ConfigError> {
-    require(!value.is_zero(), setting, value, "must be above zero")
+    require_above_zero(setting, *value)
 }
 
 fn at_least_one<T: From<u8> + Ord>(setting: &'static str, value: &T) -> Result<(), ConfigError> {

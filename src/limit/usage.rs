@@ -56,10 +56,10 @@ impl Usage {
         arrived: Instant,
         now: Instant,
     ) -> Option<Grant> {
-        let shared = if limit.is_shared { Some(self.shared.as_mut()?) } else { None };
-        let Some(shared) = shared else {
+        if !limit.is_shared {
             return self.meter.take(&limit.rule, demand, arrived, now);
-        };
+        }
+        let shared = self.shared.as_mut()?;
         if !shared.has_room(demand, &self.meter, now) {
             return None;
         }

@@ -82,9 +82,9 @@ pub(crate) fn require(
 
 pub(crate) fn require_above_zero(
     setting: &'static str,
-    value: Option<Duration>,
+    value: impl Into<Option<Duration>>,
 ) -> Result<(), ConfigError> {
-    require(value != Some(Duration::ZERO), setting, Duration::ZERO, "must be above zero")
+    require(value.into() != Some(Duration::ZERO), setting, Duration::ZERO, "must be above zero")
 }
 
 /// Checks the origins given to one setting.

@@ -17,26 +17,8 @@ use crate::support::outcomes::{assert_none, drained, paths_where};
 use crate::support::process::{self, Role};
 use crate::support::*;
 
-/// Like `on_both_databases`, for tests that crash PostgreSQL.
-macro_rules! alone_on_both_databases {
-    ($($name:ident),* $(,)?) => {$(
-        mod $name {
-            #[tokio::test]
-            async fn sqlite() {
-                super::$name(crate::support::Db::sqlite()).await;
-            }
-
-            #[cfg(feature = "outbox-postgres")]
-            #[tokio::test]
-            #[ignore = "needs the server that .ci/postgres starts"]
-            async fn postgres() {
-                super::$name(crate::support::Db::postgres_alone().await).await;
-            }
-        }
-    )*};
-}
-
-alone_on_both_databases!(
+on_both_databases!(
+    postgres_alone:
     kills_at_any_moment_put_hardly_any_unsent_message_in_doubt,
     kills_during_a_stall_put_exactly_the_stalled_messages_in_doubt,
 );

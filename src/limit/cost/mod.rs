@@ -12,7 +12,7 @@ pub(crate) use self::reservation::Reservation;
 pub(crate) use self::reservation::Reserved;
 pub(crate) use self::units::Units;
 use super::{Limit, Rule};
-use crate::report::{ConfigError, Validate, require};
+use crate::report::{ConfigError, Validate, require, require_above_zero};
 
 /// Limits what the calls of each partition cost, in units such as an LLM's tokens or a GraphQL
 /// API's points. Off by default.
@@ -98,7 +98,7 @@ impl CostLimit {
 impl Validate for CostLimit {
     fn validate(&self) -> Result<(), ConfigError> {
         require(self.units > 0, "cost_limit.units", self.units, "must be at least 1")?;
-        require(!self.period.is_zero(), "cost_limit.per", self.period, "must be above zero")?;
+        require_above_zero("cost_limit.per", self.period)?;
         require(self.burst != Some(0), "cost_limit.burst", 0, "must be at least 1")
     }
 }

@@ -22,7 +22,7 @@ pub(crate) use self::feedback::{TakenPermit, record_answer};
 pub(crate) use self::pacer::{DEFAULT_PAUSE, RatePermit};
 pub(crate) use self::pacer::{Pacer, Signal};
 use super::{Limit, Rule};
-use crate::report::{ConfigError, Validate, require};
+use crate::report::{ConfigError, Validate, require, require_above_zero};
 use crate::retry::Outcome;
 use crate::util::hook::Hook;
 
@@ -167,7 +167,7 @@ impl Validate for RateLimit {
     fn validate(&self) -> Result<(), ConfigError> {
         if let Rate::Fixed { requests, period } = self.rate {
             require(requests > 0, "rate_limit.requests", requests, "must be at least 1")?;
-            require(!period.is_zero(), "rate_limit.per", period, "must be above zero")?;
+            require_above_zero("rate_limit.per", period)?;
         }
         require(self.burst > 0, "rate_limit.burst", self.burst, "must be at least 1")
     }

@@ -278,7 +278,7 @@ mod tests {
             }
         }
 
-        /// Adds endless backlogs, and returns out turns until none has room.
+        /// Adds endless backlogs, and gives out turns until none has room.
         fn fill(&mut self, new: impl IntoIterator<Item = usize>) {
             self.round_robin.offer(new.into_iter().map(backlog));
             while self.round_robin.has_turn(&self.load, self.slots, self.now) {

@@ -48,7 +48,7 @@ use super::handle::Outbox;
 use crate::outbox::model::{DEFAULT_QUEUE, QUEUE_RULE, Record, is_queue_name};
 use crate::outbox::store::db::Session;
 use crate::outbox::store::report::{self, Report, Written};
-use crate::report::{ConfigError, require};
+use crate::report::{ConfigError, require, require_above_zero};
 use crate::retry::Backoff;
 use crate::util::hook::Hook;
 
@@ -235,8 +235,7 @@ impl Worker {
         require(holds, "lease", lease_length, "must be from 100 ms to a day")?;
         let holds = (ms(1)..=HOUR).contains(poll_interval);
         require(holds, "poll_interval", poll_interval, "must be from 1 ms to an hour")?;
-        let holds = !try_timeout.is_zero();
-        require(holds, "try_timeout", try_timeout, "must be above zero")?;
+        require_above_zero("try_timeout", *try_timeout)?;
         let holds = *response_limit <= 16 * 1024 * 1024;
         require(holds, "response_limit", response_limit, "must be at most 16 MiB")?;
         let count = self.queues.len();
