@@ -1,7 +1,7 @@
 //! Running a read-modify-write step again.
 
 use std::collections::HashSet;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::Mutex;
 
 use reqwest_middleware::{ClientWithMiddleware, Error};
 use reqwest_resilience::{BoxError, CallOptions, ConflictRetry, RequestBuilderExt, Scope};
@@ -10,14 +10,16 @@ use crate::support::*;
 
 /// A number that a PUT replaces only if it names the number's ETag.
 fn counter() -> Api {
-    let value = AtomicU32::new(0);
+    let value = Mutex::new(0_u32);
     Api::from_fn(move |seen| {
-        let current = value.load(SeqCst).to_string();
+        // Held from the check to the write, since several threads run this handler at once.
+        let mut value = value.lock().unwrap();
+        let current = value.to_string();
         let etag = format!("\"{current}\"");
         if seen.method == "GET" {
             ok().header("etag", etag).body(current).after(ms(2))
         } else if seen.header("if-match") == Some(&etag) {
-            value.store(str::from_utf8(&seen.body).unwrap().parse().unwrap(), SeqCst);
+            *value = str::from_utf8(&seen.body).unwrap().parse().unwrap();
             status(204)
         } else {
             status(412)
