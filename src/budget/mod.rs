@@ -1,20 +1,31 @@
-//! The retry budget.
+//! The retry budget, and the wait of the retries that it holds back.
 //!
 //! A budget that charges for every retry cannot tell an outage from a flaky server: it is either
 //! too large for the first or too small for the second. This one charges only for retries that
-//! fail. A retry borrows one credit and returns it if the retry helped. So retries that work are
-//! nearly free, and an outage costs one bucket of credits.
+//! fail. So retries that work are nearly free, and an outage costs one bucket of credits.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | [`credits`] | Bounds the retries that fail |
+//! | [`turns`] | Lets one retry at a time try a partition that is down or throttles |
+//! | [`line`](mod@line) | Orders the retries that wait |
+//! | [`shared`] | Applies the three to one call |
 
 mod credits;
+mod line;
 mod shared;
+mod turns;
 
-pub(crate) use self::shared::{RetryPermit, SharedBudget};
+pub(crate) use self::shared::{Look, Patience, RetryPermit, SharedBudget, Waiting};
+pub(crate) use self::turns::Trouble;
 use crate::report::{ConfigError, Validate, require};
 
-/// Stops retries, for one partition, while they keep failing. On by default.
+/// Holds retries back, for one partition, while they keep failing. On by default.
 ///
 /// The bucket starts with 30 credits. A retry that fails transiently costs one, every other answer
-/// earns 0.1, and one is added every 2 s. With less than one left, calls make a single attempt.
+/// earns 0.1, and one is added every 2 s. While the server is down or throttles, calls also take
+/// turns to retry, so that most keep their attempts until it is back. A call waits for its turn and
+/// its credit as long as its own backoffs add up to, and with the default backoff for about 6 s.
 ///
 /// ```
 /// use reqwest_resilience::{Resilience, RetryBudget};
@@ -39,14 +50,18 @@ impl RetryBudget {
     pub(crate) const EARNED_PER_ANSWER: f64 = 0.1;
 
     /// A bucket of `capacity` credits, to which each answer that is not a transient failure adds
-    /// `earned_per_answer`. The capacity also bounds the retries in flight.
+    /// `earned_per_answer`. The capacity is also how many retries can start at once.
     pub fn new(capacity: u32, earned_per_answer: f64) -> Self {
         Self { capacity: capacity.into(), earned_per_answer }
     }
 
-    /// No budget. An outage then multiplies your traffic by `max_attempts`.
+    /// No budget, and no turns. An outage then multiplies your traffic by `max_attempts`.
     pub fn unlimited() -> Self {
         Self { capacity: f64::INFINITY, earned_per_answer: 0.0 }
+    }
+
+    fn is_limited(&self) -> bool {
+        self.capacity.is_finite()
     }
 }
 

@@ -1,31 +1,53 @@
-//! One partition's budgets as its calls share them, and the permit that a retry holds.
+//! One partition's budgets as its calls share them, the wait for a retry, and the permit for one.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
 
 use super::RetryBudget;
-use super::credits::{Credit, Credits};
-use crate::limit::{Queue, Waiter};
-use crate::retry::HedgeBudget;
+use super::credits::{Credits, Ticket};
+use super::line::{Line, Rank};
+use super::turns::{Contender, Trouble, Turn, Turns};
+use crate::report::Assessment;
+use crate::retry::{Backoff, HedgeBudget};
+use crate::util::jitter;
 use crate::util::sync::Lock;
 
 #[derive(Debug)]
 pub(crate) struct SharedBudget {
     state: Lock<Account>,
-    /// Whether any credit has ever been borrowed. Until then there is nothing to earn back, so an
-    /// answer needs no lock.
-    has_lent: AtomicBool,
+    /// Until an attempt has failed there is nothing to earn back, so an answer needs no lock.
+    has_failed: AtomicBool,
     pub(crate) hedges: Lock<HedgeBudget>,
 }
 
 #[derive(Debug)]
 struct Account {
     credits: Credits,
-    /// The retries that wait for a credit. Every change to the credits wakes its head.
-    queue: Queue,
+    turns: Turns,
+    line: Line,
+    answers: u64,
+}
+
+/// How one call waits for its next retry.
+#[derive(Debug)]
+pub(crate) struct Patience<'a> {
+    /// The retry takes turns with others while this lasts.
+    pub(crate) trouble: Option<Trouble>,
+    pub(crate) backoff: &'a Backoff,
+    pub(crate) is_background: bool,
+    /// The call saves its last attempt until then, unless an answer comes.
+    pub(crate) saves_until: Option<Instant>,
+    /// Until then it leaves the risky turns to other calls. If some wait, that puts `until` off.
+    pub(crate) careful_until: Option<Instant>,
+    /// From then on it waits for no turn. It goes if there is a credit, and otherwise gives up.
+    pub(crate) until: Instant,
+    /// While the line moves, `until` is put off to this long after each retry that works.
+    pub(crate) renewal: Duration,
 }
 
 impl SharedBudget {
@@ -33,100 +55,168 @@ impl SharedBudget {
         Self::with(Credits::new(now), false)
     }
 
-    /// A copy without the loans. `None` if nothing is spent.
+    /// A copy without the calls. `None` if nothing is spent.
     pub(crate) fn fork(&self) -> Option<Self> {
-        self.state.lock().credits.fork().map(|credits| Self::with(credits, true))
+        let Account { credits, line, .. } = &*self.state.lock();
+        credits.fork(line.retries_in_flight()).map(|credits| Self::with(credits, true))
     }
 
-    fn with(credits: Credits, has_lent: bool) -> Self {
-        let state = Lock::new(Account { credits, queue: Queue::default() });
-        Self { state, has_lent: has_lent.into(), hedges: Lock::new(HedgeBudget::new()) }
+    fn with(credits: Credits, has_failed: bool) -> Self {
+        let account =
+            Account { credits, turns: Turns::default(), line: Line::default(), answers: 0 };
+        let hedges = Lock::new(HedgeBudget::new());
+        Self { state: Lock::new(account), has_failed: has_failed.into(), hedges }
     }
 
-    pub(crate) fn earn(&self, budget: &RetryBudget) {
-        if !self.has_lent.load(Relaxed) {
-            return;
+    /// Takes the result of any attempt.
+    #[inline]
+    pub(crate) fn record(&self, budget: &RetryBudget, assessment: &Assessment, now: Instant) {
+        if !assessment.is_answer() || self.has_failed.load(Relaxed) {
+            self.record_in_full(budget, assessment, now);
         }
-        let Account { credits, queue } = &mut *self.state.lock();
-        credits.earn(budget);
-        queue.wake_head();
+    }
+
+    #[inline(never)]
+    fn record_in_full(&self, budget: &RetryBudget, assessment: &Assessment, now: Instant) {
+        let Account { credits, turns, line, answers } = &mut *self.state.lock();
+        if assessment.is_answer() {
+            credits.earn(budget);
+            *answers += 1;
+        } else if assessment.class.is_transient() {
+            self.has_failed.store(true, Relaxed);
+            credits.end_streak();
+            if line.is_idle() {
+                // A call that is alone goes by its own backoff.
+                (*turns, *line) = Default::default();
+            }
+        }
+        match Trouble::of(assessment) {
+            Some(trouble) => turns.failed(trouble, now),
+            None if assessment.status.is_some() => turns.is_up(now),
+            None => {}
+        }
+        line.wake_first();
     }
 
     pub(crate) fn is_spent(&self, budget: &RetryBudget, now: Instant) -> bool {
-        self.state.lock().credits.credit(budget, now) == Credit::Spent
+        let Account { credits, line, .. } = &mut *self.state.lock();
+        credits.left(budget, now) + (line.retries_in_flight() as f64) < 1.0
     }
 
-    /// Borrows a credit for a retry. If all are on loan, waits for one until the time that `limit`
-    /// gives, which may change.
-    pub(crate) async fn borrow<'a>(
-        &'a self,
-        budget: &'a RetryBudget,
-        waiter: &Arc<Waiter>,
-        limit: impl Fn(Instant) -> Instant,
-    ) -> Option<RetryPermit<'a>> {
-        self.has_lent.store(true, Relaxed);
-        let _guard = QueueGuard { shared: self, waiter };
-        let mut has_waited = false;
-        loop {
-            let now = Instant::now();
-            let until = limit(now);
-            if has_waited && now >= until {
-                return None;
-            }
-            let wake_at = {
-                let Account { credits, queue } = &mut *self.state.lock();
-                if !has_waited && queue.is_full(waiter.demand.priority) {
-                    return None;
-                }
-                queue.put(waiter, until, true);
-                match queue.is_head(waiter).then(|| credits.borrow(budget, now)) {
-                    Some(Credit::Available) => {
-                        queue.serve(waiter);
-                        return Some(RetryPermit { shared: self, budget, failed: false });
-                    }
-                    Some(Credit::Spent) => return None,
-                    Some(Credit::OnLoan) => {
-                        credits.refilled_by(budget).map_or(until, |at| at.min(until))
-                    }
-                    None => until,
-                }
-            };
-            waiter.sleep_until(wake_at).await;
-            has_waited = true;
-        }
+    /// Counts a call among those that wait, from its failure on.
+    pub(crate) fn join<'a>(&'a self, budget: &'a RetryBudget) -> Waiting<'a> {
+        let Account { line, answers, .. } = &mut *self.state.lock();
+        let (others, number) = (line.waiting, line.next_number());
+        line.waiting += 1;
+        let (answers, wake) = (*answers, Arc::default());
+        Waiting { shared: self, budget, others, number, answers, rank: None, wake }
     }
 }
 
-/// A retry's place in the queue. Dropping it leaves the queue.
-struct QueueGuard<'a> {
+/// A call's place among those that wait. Dropping it leaves the line.
+pub(crate) struct Waiting<'a> {
     shared: &'a SharedBudget,
-    waiter: &'a Waiter,
+    budget: &'a RetryBudget,
+    /// How many calls were waiting when this one joined.
+    pub(crate) others: usize,
+    number: u64,
+    /// The partition's count of answers at that time.
+    answers: u64,
+    rank: Option<Rank>,
+    wake: Arc<Notify>,
 }
 
-impl Drop for QueueGuard<'_> {
-    fn drop(&mut self) {
-        self.shared.state.lock().queue.remove(self.waiter);
+/// What a call finds when it looks.
+pub(crate) enum Look<'a> {
+    Go(RetryPermit<'a>),
+    /// It is to [sleep](Waiting::sleep_until) until then, and look again.
+    Again(Instant),
+    GiveUp,
+}
+
+impl<'a> Waiting<'a> {
+    /// Looks whether the retry may go. The call's own backoff is over, and it cannot wait beyond
+    /// `limit`.
+    pub(crate) fn look(&mut self, call: &Patience<'_>, limit: Instant, now: Instant) -> Look<'a> {
+        let Account { credits, turns, line, answers } = &mut *self.shared.state.lock();
+        let careful_until = call.careful_until.filter(|&at| now < at);
+        let later = line.moves_until(call.renewal).max(careful_until.filter(|_| line.waiting > 1));
+        let until = later.map_or(call.until, |at| at.max(call.until)).min(limit);
+        let next_look = line.next_look(now).min(if now < until { until } else { limit });
+
+        let saves_until = call.saves_until.filter(|_| *answers == self.answers);
+        if let Some(at) = saves_until.filter(|&at| now < at.min(until)) {
+            return Look::Again(at.min(next_look));
+        }
+        let is_careful = careful_until.is_some();
+        let contender = (call.trouble.filter(|_| self.budget.is_limited()))
+            .map(|trouble| Contender { trouble, backoff: call.backoff, is_careful });
+        let turn_due = contender.and_then(|contender| turns.due(contender)).unwrap_or(now);
+        let due = credits.due(self.budget, now).max(turn_due.min(until));
+        if due <= now {
+            return Look::Go(RetryPermit {
+                shared: self.shared,
+                number: line.send(now),
+                ticket: Some(credits.take(self.budget)),
+                turn: contender.and_then(|retry| turns.take(retry, now, jitter::sample())),
+            });
+        }
+        if now >= limit || (now >= until && !line.awaits_retry_from(until)) {
+            return Look::GiveUp;
+        }
+        let rank = Rank { is_background: call.is_background, is_careful, number: self.number };
+        line.place(self.rank.replace(rank), Some(rank), &self.wake);
+        Look::Again(if line.is_first(rank) { due.min(next_look) } else { next_look })
+    }
+
+    /// Sleeps until `time`, or until there is news for the first in the line.
+    pub(crate) async fn sleep_until(&self, time: Instant) {
+        let _ = timeout_at(time, self.wake.notified()).await;
     }
 }
 
-/// The credit that a retry has borrowed. Dropping it returns the credit.
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        let line = &mut self.shared.state.lock().line;
+        line.waiting -= 1;
+        line.place(self.rank, None, &self.wake);
+    }
+}
+
+/// What lets one retry go. Dropping it gives back the credit, unless it has been settled.
 #[derive(Debug)]
 pub(crate) struct RetryPermit<'a> {
     shared: &'a SharedBudget,
-    budget: &'a RetryBudget,
-    failed: bool,
+    number: u64,
+    ticket: Option<Ticket>,
+    turn: Option<Turn>,
 }
 
 impl RetryPermit<'_> {
-    pub(crate) fn settle(mut self, failed: bool) {
-        self.failed = failed;
+    pub(crate) fn settle(&mut self, assessment: &Assessment, now: Instant) {
+        let Account { credits, turns, line, .. } = &mut *self.shared.state.lock();
+        if assessment.class.is_transient() {
+            self.ticket = None;
+            line.retry_failed(self.number);
+            if let (Some(turn), Some(Trouble::Throttled)) = (self.turn, Trouble::of(assessment)) {
+                turns.turn_was_throttled(turn, now);
+            }
+        } else if let Some(ticket) = self.ticket.take_if(|_| assessment.is_answer()) {
+            credits.retry_worked(ticket, line.waiting);
+            // Under a quota that stays full, such luck would keep every call until its deadline.
+            if !self.turn.is_some_and(|turn| turn.is_early) {
+                line.retry_worked(now);
+            }
+            self.turn.into_iter().for_each(|turn| turns.turn_worked(turn));
+        }
     }
 }
 
 impl Drop for RetryPermit<'_> {
     fn drop(&mut self) {
-        let Account { credits, queue } = &mut *self.shared.state.lock();
-        credits.settle(self.budget, self.failed);
-        queue.wake_head();
+        let Account { credits, line, .. } = &mut *self.shared.state.lock();
+        self.ticket.into_iter().for_each(|ticket| credits.give_back(ticket));
+        line.retry_ended(self.number);
+        line.wake_first();
     }
 }

@@ -1,4 +1,4 @@
-//! A call's share of the budget, the circuit and the tokens, and the checks before a retry.
+//! A call's share of the circuit and the tokens, and the checks before a retry.
 //!
 //! [`super::admit`] takes permits from these gates, and [`super::settle`] tells them the result.
 
@@ -14,15 +14,10 @@ use url::Url;
 use super::failover::{self, Failover};
 use super::host::Host;
 use super::plan::Plan;
-use super::queueing;
-use super::stop::Stop;
-use super::timing::Timing;
 use crate::balance::Endpoint;
 use crate::breaker::CircuitChange;
-use crate::budget::RetryPermit;
 use crate::config::CallOptions;
-use crate::limit::Priority;
-use crate::report::{CircuitState, ConfigError, Refusal, StopReason};
+use crate::report::{CircuitState, ConfigError, Refusal};
 use crate::state::PartitionName;
 use crate::telemetry::Event;
 use crate::util::hook::Hook;
@@ -126,36 +121,12 @@ impl<'a> Gates<'a> {
 
     /// Stops the call if a retry after `wait` would be refused, so that it does not wait for
     /// nothing.
-    pub(crate) fn check_retry(&self, wait: Duration, now: Instant) -> Result<(), Stop> {
+    pub(crate) fn check_retry(&self, wait: Duration, now: Instant) -> Result<(), Refusal> {
         self.plan.current_target().check_kill_switch()?;
         match self.check_circuit(now) {
-            Err(Refusal::CircuitOpen { retry_after }) if retry_after <= wait => {}
-            checked => checked?,
+            Err(Refusal::CircuitOpen { retry_after }) if retry_after <= wait => Ok(()),
+            checked => checked,
         }
-        if self.plan.cells.own.budget.is_spent(&self.plan.settings.retry_budget, now) {
-            return Err(Stop::Decided(StopReason::BudgetSpent));
-        }
-        Ok(())
-    }
-
-    /// Borrows the budget's credit for a retry, if the call needs one.
-    pub(crate) async fn borrow_for_retry(&self) -> Result<Option<RetryPermit<'a>>, Stop> {
-        let budget = &self.plan.settings.retry_budget;
-        let now = Instant::now();
-        let limit = self.plan.timeouts.wait_limit(now);
-        let waiter = queueing::waiter(self.plan, now);
-        // All credits may be on loan to calls that are waiting for this hook.
-        if waiter.demand.priority == Priority::Hook {
-            return Ok(None);
-        }
-        let permit = self
-            .plan
-            .cells
-            .own
-            .budget
-            .borrow(budget, &waiter, |now| Timing(self.plan).latest_start(limit, now).at)
-            .await;
-        permit.map(Some).ok_or(Stop::Decided(StopReason::BudgetSpent))
     }
 
     #[inline(never)]

@@ -9,12 +9,12 @@
 //! | --- | --- |
 //! | [`options`], [`plan`] | What is fixed before the first attempt |
 //! | [`timing`] | What the times of earlier attempts say about this one |
-//! | [`host`], [`failover`], [`queueing`], [`gates`] | The call's share of the tokens, circuits, endpoints, limits and budget |
+//! | [`host`], [`failover`], [`queueing`], [`gates`] | The call's share of the tokens, circuits, endpoints and limits |
 //! | [`admission`], [`admit`] | What an attempt is granted, and how it gets that |
 //! | [`exchange`], [`assess`], [`settle`], [`attempt`] | Sending one attempt, and passing its result to the gates |
 //! | [`recorder`] | Writes the history, and reports it however the call ends |
 //! | [`race`] | Hedges a slow attempt |
-//! | [`retries`] | Decides what follows a failure, and waits for it |
+//! | [`patience`], [`retries`] | Decides what follows a failure, and waits for it |
 //! | [`finish`] | Makes the response or the error |
 //!
 //! Each uses only those above it. [`Call`] runs the loop.
@@ -33,6 +33,7 @@ mod finish;
 mod gates;
 mod host;
 mod options;
+mod patience;
 mod plan;
 mod queueing;
 mod race;

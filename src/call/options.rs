@@ -107,6 +107,10 @@ impl ResolvedOptions {
         given.or(backoff.attempts()).unwrap_or(*max_attempts)
     }
 
+    pub(crate) fn sets_backoff(&self) -> bool {
+        self.given_anywhere(|layer| layer.backoff.as_ref().map(drop)).is_some()
+    }
+
     pub(crate) fn is_read_only(&self) -> bool {
         self.settings().read_only || self.overrides().is_some_and(|options| options.read_only)
     }

@@ -73,7 +73,7 @@ pub(crate) fn waiter(plan: &Plan<'_>, now: Instant) -> Arc<Waiter> {
     Waiter::new(plan.shared.next_waiter(), demand(plan), now)
 }
 
-fn demand(plan: &Plan<'_>) -> Demand {
+pub(crate) fn demand(plan: &Plan<'_>) -> Demand {
     let is_awaited = hook::is_running() || OuterAttempt::is_of(&plan.shared.clients);
     let priority = if is_awaited {
         Priority::Hook

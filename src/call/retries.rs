@@ -5,18 +5,21 @@
 use std::mem;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
 use super::admission::Admission;
 use super::admit::wait_for_token;
 use super::assess::AttemptContext;
 use super::gates::Gates;
+use super::patience::{self, MAX_WAITING, Retry};
+use super::queueing;
 use super::recorder::Recorder;
 use super::result::AttemptResult;
 use super::stop::Stop;
 use super::timing::Timing;
 use crate::balance::Endpoint;
 use crate::budget::RetryPermit;
+use crate::limit::Priority;
 use crate::report::{Class, Effect, Refusal, StopReason};
 use crate::retry::{Decision, OtherEndpoint, Situation, Used};
 use crate::transport::ReadAhead;
@@ -26,6 +29,9 @@ use crate::util::time::{after, pause};
 pub(crate) struct Retries<'a> {
     gates: &'a Gates<'a>,
     used: Used,
+    first_failure: Instant,
+    /// How many calls were waiting when this one first joined them.
+    others: Option<usize>,
     /// The budget's permit for the next attempt, if that is a retry.
     permit: Option<RetryPermit<'a>>,
     /// Kept until the next attempt is admitted, since the call returns it if there is none.
@@ -43,6 +49,8 @@ impl<'a> Retries<'a> {
         Box::new(Self {
             gates,
             used: Used::default(),
+            first_failure: Instant::now(),
+            others: None,
             permit: None,
             last: None,
             broken: None,
@@ -83,24 +91,25 @@ impl<'a> Retries<'a> {
         ended: Result<AttemptResult<'a>, Refusal>,
         recorder: &Recorder<'_>,
     ) -> Result<(), Stop> {
-        let class = match ended {
-            Ok(result) => self.last.insert(result).assessment.class,
+        let AttemptResult { assessment, end, .. } = match ended {
+            Ok(result) => self.last.insert(result),
             Err(refusal) => return self.wait_if_postponed(refusal).await,
         };
         // A retry that was postponed keeps its permit, since it has yet to be sent.
-        if let Some(permit) = self.permit.take_if(|_| class != Class::Postponed) {
-            permit.settle(class.is_transient());
+        if let Some(mut permit) = self.permit.take_if(|_| assessment.class != Class::Postponed) {
+            permit.settle(assessment, *end);
         }
-        if class == Class::Success {
+        if assessment.class == Class::Success {
             return Err(Stop::Decided(StopReason::Success));
         }
         if let Some(checkpoint) = self.gates.plan.options.checkpoint() {
             checkpoint.assessed(recorder.effect);
         }
-        match self.decide(recorder) {
+        let (decision, other_endpoint) = self.decide(recorder);
+        match decision {
             Decision::Stop(reason) => Err(Stop::Decided(reason)),
             Decision::Refresh => self.refresh(recorder).await,
-            Decision::Retry(wait) => self.back_off(wait, recorder).await,
+            Decision::Retry(wait) => self.back_off(wait, other_endpoint, recorder).await,
             Decision::Resend(wait) => {
                 recorder.retrying(wait);
                 self.drain(wait).await;
@@ -114,7 +123,7 @@ impl<'a> Retries<'a> {
     async fn wait_if_postponed(&mut self, refusal: Refusal) -> Result<(), Stop> {
         let Refusal::Postponed { retry_after, .. } = refusal else { return Err(refusal.into()) };
         let plan = self.gates.plan;
-        let time_to_wait = self.time_to_wait(Instant::now(), Duration::ZERO);
+        let time_to_wait = self.time_to_wait(Instant::now(), OtherEndpoint::None);
         let situation = Situation::postponed(retry_after, time_to_wait);
         match plan.retry_rules().next(&mut self.used, &situation, jitter::sample()) {
             Decision::Resend(wait) => {
@@ -125,7 +134,7 @@ impl<'a> Retries<'a> {
         }
     }
 
-    fn decide(&mut self, recorder: &Recorder<'_>) -> Decision {
+    fn decide(&mut self, recorder: &Recorder<'_>) -> (Decision, OtherEndpoint) {
         let (gates, plan) = (self.gates, self.gates.plan);
         let last = self.last.as_ref().expect("an attempt has just ended");
         let now = recorder.last_event;
@@ -133,22 +142,22 @@ impl<'a> Retries<'a> {
             (Some(failover), Some(endpoint)) => failover.failed(endpoint, &last.assessment, now),
             _ => OtherEndpoint::None,
         };
-        // What one endpoint took to fail says nothing of the time that another will need.
-        let expected =
-            if other_endpoint == OtherEndpoint::None { last.latency } else { Duration::ZERO };
         let situation = Situation {
             last: last.assessment,
             may_have_acted: recorder.effect == Effect::Possible,
             replayable: plan.template.is_replayable(),
             // After a race, the attempt that counts may have ended long before the other one.
-            time_to_wait: self.time_to_wait(now, expected),
+            time_to_wait: self.time_to_wait(now, other_endpoint),
             other_endpoint,
         };
-        plan.retry_rules().next(&mut self.used, &situation, jitter::sample())
+        (plan.retry_rules().next(&mut self.used, &situation, jitter::sample()), other_endpoint)
     }
 
-    fn time_to_wait(&self, now: Instant, last_attempt: Duration) -> Option<Duration> {
+    fn time_to_wait(&self, now: Instant, other_endpoint: OtherEndpoint) -> Option<Duration> {
         let plan = self.gates.plan;
+        // What one endpoint took to fail says nothing of the time that another will need.
+        let last = self.last.as_ref().filter(|_| other_endpoint == OtherEndpoint::None);
+        let last_attempt = last.map_or(Duration::ZERO, |last| last.latency);
         plan.timeouts.time_to_wait(now, Timing(plan).time_to_finish(now), last_attempt)
     }
 
@@ -166,15 +175,33 @@ impl<'a> Retries<'a> {
         Ok(())
     }
 
-    async fn back_off(&mut self, wait: Duration, recorder: &Recorder<'_>) -> Result<(), Stop> {
-        let (gates, now) = (self.gates, Instant::now());
+    /// Waits for the call's own backoff, and then for the budget.
+    async fn back_off(
+        &mut self,
+        wait: Duration,
+        other_endpoint: OtherEndpoint,
+        recorder: &Recorder<'_>,
+    ) -> Result<(), Stop> {
+        let (gates, plan, now) = (self.gates, self.gates.plan, Instant::now());
         gates.check_retry(wait, now)?;
+        let waiting = plan.cells.own.budget.join(&plan.settings.retry_budget);
+        if waiting.others >= MAX_WAITING {
+            return Err(Stop::Decided(StopReason::BudgetSpent));
+        }
+        let others = *self.others.get_or_insert(waiting.others);
         recorder.retrying(wait);
         self.drain(wait).await;
-        if !wait.is_zero() {
-            sleep_until(after(now, wait)).await;
+        pause(after(now, wait) - Instant::now()).await;
+        // The calls that hold the credits may be waiting for this hook.
+        if queueing::demand(plan).priority == Priority::Hook {
+            return Ok(());
         }
-        self.permit = gates.borrow_for_retry().await?;
+        let last = self.last.as_ref().expect("an attempt has just ended");
+        let (used, first_failure) = (&self.used, self.first_failure);
+        let retry = Retry { last, used, other_endpoint, first_failure, others, wait, since: now };
+        let patience = retry.patience(plan);
+        let time_to_wait = |now| self.time_to_wait(now, other_endpoint);
+        self.permit = Some(patience::wait_for_turn(gates, waiting, &patience, time_to_wait).await?);
         Ok(())
     }
 

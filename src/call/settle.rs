@@ -34,9 +34,7 @@ pub(crate) fn settle(
     } else if assessment.status.is_some() {
         Timing(plan).record_latency(time, assessment.class == Class::Success, now);
     }
-    if assessment.is_answer() {
-        plan.cells.own.budget.earn(&plan.settings.retry_budget);
-    }
+    plan.cells.own.budget.record(&plan.settings.retry_budget, assessment, now);
     if admission.circuit.is_some() {
         settle_circuit(admission, assessment.server(), now);
     }

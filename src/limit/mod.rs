@@ -30,7 +30,7 @@ pub(crate) use self::cost::Reserved;
 pub use self::cost::{Cost, CostLimit};
 pub(crate) use self::limiter::Limiter;
 pub(crate) use self::permit::{LimitFeedback, Permits};
-pub(crate) use self::queue::{Demand, Priority, Queue, Waiter};
+pub(crate) use self::queue::{Demand, Priority, Waiter};
 #[cfg(feature = "serde")]
 pub(crate) use self::rate::Rate;
 pub use self::rate::RateLimit;

@@ -251,6 +251,11 @@ pub(crate) fn says_overloaded(status: StatusCode) -> bool {
     matches!(standard(status).as_u16(), 429 | 503 | 504)
 }
 
+/// Whether a server that is down, or a gateway before it, answers with this status.
+pub(crate) fn says_down(status: StatusCode) -> bool {
+    matches!(standard(status).as_u16(), 502..=504)
+}
+
 /// What the server's headers say about retrying. If they disagree, "no" wins, since it is safer.
 fn should_retry(headers: &HeaderMap) -> Option<bool> {
     let values = OVERRIDE_HEADERS.iter().flat_map(|name| headers.get_all(*name));

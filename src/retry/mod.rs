@@ -23,7 +23,7 @@ pub(crate) use backoff::Shape;
 pub(crate) use classify::X_SHOULD_RETRY;
 #[cfg(test)]
 pub(crate) use classify::with_outcome;
-pub(crate) use classify::{Classifier, says_overloaded};
+pub(crate) use classify::{Classifier, says_down, says_overloaded};
 pub use classify::{Outcome, Verdict};
 pub(crate) use effect::proves_rejection;
 pub use hedge::Hedge;

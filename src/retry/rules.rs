@@ -108,6 +108,22 @@ impl RetryRules<'_> {
         step.unwrap_or_else(Decision::Stop)
     }
 
+    /// The most that the call's own waits can add up to after the one that it has just been given,
+    /// if the server has `asked` for a wait each time.
+    pub(crate) fn later_waits(&self, used: &Used, asked: Duration) -> Duration {
+        let longest = |n| self.backoff.wait_after(n, asked, MAX_JITTER, 1.0).whole();
+        let mut retries = used.retries..self.max_attempts - 1;
+        // A backoff has reached its cap by then, and `max_attempts` may be billions.
+        let first = retries.by_ref().take(32).map(longest);
+        let first = first.fold(Duration::ZERO, Duration::saturating_add);
+        first.saturating_add(longest(retries.start).saturating_mul(retries.len() as u32))
+    }
+
+    /// Whether the retry that the call has just been given is its last, and not its first.
+    pub(crate) fn is_last_of_several(&self, used: &Used) -> bool {
+        used.retries > 1 && used.retries + 1 == self.max_attempts
+    }
+
     fn refresh(&self, used: &mut Used, call: &Situation) -> Result<Decision, StopReason> {
         self.check_resend(self.repeat.with_strong_proof(true), call)?;
         used.refresh = true;
@@ -228,6 +244,16 @@ mod tests {
                 Decision::Stop(StopReason::Unauthorized),
             ]
         );
+    }
+
+    #[test]
+    fn later_waits_add_up_for_any_number_of_attempts() {
+        let sum = |max_attempts, asked| {
+            let rules = RetryRules { max_attempts, ..retries(Idempotency::Read) };
+            rules.later_waits(&Used { retries: 1, ..Used::default() }, MS(asked)).as_millis()
+        };
+        assert_eq!([sum(2, 0), sum(3, 0), sum(4, 0), sum(4, 1000)], [0, 800, 2400, 2800]);
+        assert_eq!(sum(1_000_006, 0), 12_000 + 1_000_000 * 10_000);
     }
 
     #[test]

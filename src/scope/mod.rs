@@ -137,6 +137,11 @@ impl Scope {
         }
     }
 
+    /// Whether this is inside a `ScopeLayer`.
+    pub(crate) fn is_serving(&self) -> bool {
+        self.gave_up.is_some()
+    }
+
     pub(crate) fn note_give_up(&self) {
         if let Some(gave_up) = &self.gave_up {
             gave_up.store(true, Relaxed);

@@ -31,10 +31,7 @@ impl Metrics {
         let of_attempt =
             |attempt: &Attempt| self.call(&call.at(attempt.endpoint.as_deref()), methods);
         match event {
-            Event::Retrying { attempt: (_, attempt), .. } => {
-                counter!(instruments::RETRIES, of_attempt(attempt)).increment(1)
-            }
-            Event::LostRace { .. } | Event::EndpointNotAllowed => {}
+            Event::Retrying { .. } | Event::LostRace { .. } | Event::EndpointNotAllowed => {}
             Event::Endpoint { is_left_out, api } => {
                 let mut labels = self.server(call.server());
                 labels.extend(api.map(|name| Label::new("api", self.apis.admit(name))));
@@ -45,6 +42,10 @@ impl Metrics {
             Event::Stopped { history, will_repeat, .. } => {
                 for attempt in &history.attempts {
                     record_attempt(of_attempt(attempt), attempt);
+                }
+                // A call that means to retry may get no turn, so only those that were sent count.
+                for pair in history.attempts.windows(2).filter(|pair| !pair[1].is_hedge) {
+                    counter!(instruments::RETRIES, of_attempt(&pair[0])).increment(1);
                 }
                 if history.stop_reason.is_give_up() && !will_repeat {
                     let mut labels = self.call(call, methods);

@@ -31,6 +31,8 @@ pub(crate) enum KnownError {
     NotForHttp2,
     /// The server does not speak HTTP/2.
     NotHttp2,
+    /// The resolver has answered that the name has no address.
+    NoSuchHost,
 }
 
 /// Each text is the start of an error's message. What a server can write comes only after it.
@@ -58,6 +60,12 @@ const TEXTS: &[(&str, KnownError)] = &[
     ("stream error received: endpoint requires HTTP/1.1", KnownError::NotForHttp2),
     ("connection error received: endpoint requires HTTP/1.1", KnownError::NotForHttp2),
     ("connection error detected: frame with invalid size", KnownError::NotHttp2),
+    // glibc, musl, macOS and Windows.
+    ("failed to lookup address information: Name or service not", KnownError::NoSuchHost),
+    ("failed to lookup address information: No address associated", KnownError::NoSuchHost),
+    ("failed to lookup address information: Name does not resolve", KnownError::NoSuchHost),
+    ("failed to lookup address information: nodename nor servname", KnownError::NoSuchHost),
+    ("No such host is known", KnownError::NoSuchHost),
 ];
 
 impl KnownError {

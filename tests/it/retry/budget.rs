@@ -14,8 +14,8 @@ use crate::support::*;
 #[tokio::test(start_paused = true)]
 async fn an_outage_costs_one_bucket_of_retries() {
     let api = Api::script([status(503).after(ms(1))]);
-    successes(&api.client(Resilience::builder()), &api.url, 2000, 50).await;
-    assert!((2030..=2032).contains(&api.count()), "{}", api.count());
+    successes(&api.client(quick()), &api.url, 2000, 50).await;
+    assert_eq!(api.count(), 2030);
 
     let api = Api::script([status(503)]);
     successes(&api.client(quick().retry_budget(RetryBudget::unlimited())), &api.url, 200, 50).await;
@@ -33,30 +33,34 @@ async fn a_flaky_server_is_retried_in_full() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn retries_that_work_wait_for_each_others_tokens() {
+async fn retries_go_again_without_a_stampede() {
     for link in [50, 200] {
         let api = Api::from_fn(move |seen| {
             status(if seen.index < 500 { 503 } else { 200 }).after(ms(link))
         });
         let client = api.client(Resilience::builder().circuit_breaker(CircuitBreaker::default()));
         assert_eq!((successes(&client, &api.url, 500, 500).await, api.count()), (500, 1000));
-        let times = api.times();
-        assert!(times[500..].windows(31).all(|it| it[30] - it[0] >= link.into()), "30 at a time");
+        let times = &api.times()[500..];
+        let by = |trips: u64| {
+            times.iter().filter(|&&at| at < times[0] + u128::from(trips * link)).count()
+        };
+        assert_eq!(by(1), 1, "a probe goes first");
+        assert!(by(2) <= 31, "then as many as there are credits");
+        assert!(by(3) <= 31 + 60, "and then up to twice as many in each round trip");
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_spent_budget_gives_up_before_it_sleeps_and_trickles_back() {
+async fn a_call_without_a_credit_waits_out_its_backoffs_and_the_budget_trickles_back() {
     let api = Api::script([status(503).body("busy")]);
     let client = api.client(quick().retry_budget(RetryBudget::new(2, 0.1)));
     client.get(&api.url).send().await.unwrap();
 
     let before = api.elapsed();
     let response = client.get(&api.url).send().await.unwrap();
-    assert_eq!(
-        (ending(&response), api.count(), api.elapsed()),
-        ((503, StopReason::BudgetSpent), 4, before)
-    );
+    assert_eq!((ending(&response), api.count()), ((503, StopReason::BudgetSpent), 4));
+    let waited = api.elapsed() - before;
+    assert!((ms(2)..ms(10)).contains(&waited), "{waited:?}");
     assert_eq!(response.text().await.unwrap(), "busy");
 
     sleep(secs(2)).await;

@@ -2,6 +2,7 @@
 
 mod budget;
 mod duplicates;
+mod patience;
 mod rejections;
 mod retries;
 mod waits;

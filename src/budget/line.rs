@@ -1,0 +1,118 @@
+//! The retries that wait, the order in which they go, and whether waiting is still of use.
+//!
+//! Only the first in the line watches for its turn. The others look now and then, and take a turn
+//! that is free. So a first call that nobody polls holds them up only until their next look.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use crate::util::time::after;
+
+/// Each call looks this often, or less often in a line of over 100: a line of any length costs at
+/// most 1,000 looks a second.
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+
+/// A line counts as moving while its speed would clear it in this time. That is well over a
+/// deadline, because a throttled line gets much faster when the first attempts of a batch run out.
+const CLEARS_IN: Duration = Duration::from_secs(180);
+/// It does not once it has stood still for this long.
+const LONGEST_STOP: Duration = Duration::from_secs(6);
+
+/// The order of the line, by these fields in turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Rank {
+    pub(crate) is_background: bool,
+    pub(crate) is_careful: bool,
+    pub(crate) number: u64,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Line {
+    /// The calls that wait, with those whose own backoff is not over.
+    pub(crate) waiting: usize,
+    /// The calls that would go now.
+    ready: BTreeMap<Rank, Arc<Notify>>,
+    /// When each retry in flight was let go, by its number.
+    in_flight: BTreeMap<u64, Instant>,
+    last_failed: u64,
+    last_number: u64,
+    /// When a retry last worked, and for how long from then the line counts as moving.
+    movement: Option<(Instant, Duration)>,
+}
+
+impl Line {
+    pub(crate) fn is_idle(&self) -> bool {
+        self.waiting == 0 && self.in_flight.is_empty()
+    }
+
+    pub(crate) fn retries_in_flight(&self) -> usize {
+        self.in_flight.len()
+    }
+
+    pub(crate) fn next_number(&mut self) -> u64 {
+        self.last_number += 1;
+        self.last_number
+    }
+
+    /// Moves a call from the rank that it `has` to the one that it `wants`. `None` is not ready.
+    pub(crate) fn place(&mut self, has: Option<Rank>, wants: Option<Rank>, wake: &Arc<Notify>) {
+        if has == wants {
+            return;
+        }
+        let was_first = has.is_some_and(|rank| self.is_first(rank));
+        has.and_then(|rank| self.ready.remove(&rank));
+        self.ready.extend(wants.map(|rank| (rank, Arc::clone(wake))));
+        if was_first {
+            self.wake_first();
+        }
+    }
+
+    pub(crate) fn is_first(&self, rank: Rank) -> bool {
+        self.ready.keys().next() == Some(&rank)
+    }
+
+    pub(crate) fn wake_first(&self) {
+        self.ready.values().take(1).for_each(|wake| wake.notify_one());
+    }
+
+    pub(crate) fn next_look(&self, now: Instant) -> Instant {
+        after(now, Duration::from_millis(self.waiting as u64).max(LOOK_EVERY))
+    }
+
+    /// Gives the number of a retry that goes `now`.
+    pub(crate) fn send(&mut self, now: Instant) -> u64 {
+        let number = self.next_number();
+        self.in_flight.insert(number, now);
+        number
+    }
+
+    pub(crate) fn retry_ended(&mut self, number: u64) {
+        self.in_flight.remove(&number);
+    }
+
+    pub(crate) fn retry_failed(&mut self, number: u64) {
+        self.last_failed = self.last_failed.max(number);
+    }
+
+    /// Each retry that works keeps the line moving for its share of [`CLEARS_IN`].
+    pub(crate) fn retry_worked(&mut self, now: Instant) {
+        let left = self.movement.map_or(Duration::ZERO, |(at, time)| after(at, time) - now);
+        let share = CLEARS_IN.div_f64(self.waiting.max(1) as f64);
+        self.movement = Some((now, (left + share).min(LONGEST_STOP)));
+    }
+
+    /// When the line stops counting as moving, for a call that waits this long after a success.
+    pub(crate) fn moves_until(&self, patience: Duration) -> Option<Instant> {
+        self.movement.map(|(at, time)| after(at, time.min(patience)))
+    }
+
+    /// Whether a retry that was let go by `time` may still bring good news. It cannot if a later
+    /// one has failed.
+    pub(crate) fn awaits_retry_from(&self, time: Instant) -> bool {
+        self.in_flight.range(self.last_failed..).next().is_some_and(|(_, &sent)| sent <= time)
+    }
+}

@@ -1,0 +1,111 @@
+//! How long a call waits for a retry that the budget holds back, and that wait.
+//!
+//! The budget saves attempts, and not time. A call that failed at once for want of a credit would
+//! let a batch run through its whole backlog while the server restarts.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::gates::Gates;
+use super::plan::Plan;
+use super::result::AttemptResult;
+use super::stop::Stop;
+use crate::budget::{Look, Patience, RetryPermit, Trouble, Waiting};
+use crate::report::{LimitKind, StopReason};
+use crate::retry::{OtherEndpoint, Used};
+use crate::transport::KnownError;
+use crate::util::jitter;
+use crate::util::time::{after, scale};
+
+/// With the default backoff, a call waits this long from its first failure. That outlasts most
+/// restarts, and is under the read timeout of a caller that waits for this call.
+const PATIENCE: Duration = Duration::from_secs(6);
+/// It saves its last attempt for this long.
+const SAVE_LAST_FOR: Duration = Duration::from_secs(5);
+/// Under throttling, it spends that attempt only on a safe turn for this long.
+const CAREFUL_FOR: Duration = Duration::from_secs(15);
+/// Up to this share is added to those times, so that calls that failed together spread out.
+const JITTER: f64 = 0.08;
+
+/// With this many calls waiting, a new one waits only as long as its own backoffs add up to.
+const CROWD: usize = 1000;
+/// With this many, it gives up.
+pub(crate) const MAX_WAITING: usize = 100_000;
+
+/// A call that is to retry.
+pub(crate) struct Retry<'r, 'a> {
+    pub(crate) last: &'r AttemptResult<'a>,
+    pub(crate) used: &'r Used,
+    pub(crate) other_endpoint: OtherEndpoint,
+    pub(crate) first_failure: Instant,
+    /// How many calls were waiting in its partition when it first joined them.
+    pub(crate) others: usize,
+    /// The call's own wait before this retry, which is over, and its start.
+    pub(crate) wait: Duration,
+    pub(crate) since: Instant,
+}
+
+impl<'a> Retry<'_, 'a> {
+    pub(crate) fn patience(&self, plan: &'a Plan<'a>) -> Patience<'a> {
+        let (rules, assessment) = (plan.retry_rules(), &self.last.assessment);
+        let asked = assessment.retry_after.unwrap_or_default();
+        let own_waits = self.wait.saturating_add(rules.later_waits(self.used, asked));
+        let trouble =
+            Trouble::of(assessment).filter(|_| self.other_endpoint == OtherEndpoint::None);
+        // A rate limit paces the retries with all other requests.
+        let has_rate_limit =
+            plan.options.target.limits.iter().any(|limit| limit.kind() == LimitKind::Rate);
+        let trouble = trouble.filter(|&trouble| trouble == Trouble::Down || !has_rate_limit);
+
+        // A service's own caller is waiting, and a name that does not exist will not come back.
+        let is_serving = plan.options.scope.as_ref().is_some_and(|scope| scope.is_serving());
+        let error = self.last.result.as_ref().err();
+        let is_patient = !plan.options.sets_backoff()
+            && !is_serving
+            && self.others < CROWD
+            && error.and_then(KnownError::of) != Some(KnownError::NoSuchHost);
+        let least = if is_patient { PATIENCE } else { Duration::ZERO };
+
+        let stretch = 1.0 + JITTER * jitter::sample();
+        let since_first = |time| after(self.first_failure, scale(time, stretch));
+        let saves_last = is_patient && trouble.is_some() && rules.is_last_of_several(self.used);
+        // With a short deadline, the last attempt keeps half of the time.
+        let halfway = (plan.timeouts.deadline)
+            .map(|deadline| self.first_failure + (deadline.at - self.first_failure) / 2);
+        let for_last = |time| {
+            saves_last.then(|| halfway.map_or(since_first(time), |at| at.min(since_first(time))))
+        };
+        Patience {
+            trouble,
+            backoff: rules.backoff,
+            is_background: plan.settings.background,
+            saves_until: for_last(SAVE_LAST_FOR),
+            careful_until: for_last(CAREFUL_FOR).filter(|_| trouble == Some(Trouble::Throttled)),
+            until: after(self.since, own_waits).max(since_first(least)).max(Instant::now()),
+            renewal: if is_serving { Duration::ZERO } else { own_waits.max(least) },
+        }
+    }
+}
+
+/// Waits until the budget lets the retry go. `time_to_wait` gives what the deadline has left for
+/// that, which changes as the server's latency does.
+pub(crate) async fn wait_for_turn<'a>(
+    gates: &Gates<'_>,
+    mut waiting: Waiting<'a>,
+    patience: &Patience<'_>,
+    time_to_wait: impl Fn(Instant) -> Option<Duration>,
+) -> Result<RetryPermit<'a>, Stop> {
+    let mut now = Instant::now();
+    let without_deadline = gates.plan.timeouts.wait_limit(now).at.max(patience.until);
+    loop {
+        let limit = time_to_wait(now).map_or(without_deadline, |time| after(now, time));
+        match waiting.look(patience, limit, now) {
+            Look::Go(permit) => return Ok(permit),
+            Look::Again(time) => waiting.sleep_until(time).await,
+            Look::GiveUp => return Err(Stop::Decided(StopReason::BudgetSpent)),
+        }
+        now = Instant::now();
+        gates.check_retry(Duration::ZERO, now)?;
+    }
+}
