@@ -7,11 +7,11 @@
 //! ```
 //!
 //! These worlds have a few calls each. [`overload`] has worlds with thousands, and no faults.
-//! [`regions`] has an API with several endpoints, which fail one by one.
+//! [`regions`] has an API with several endpoints, which fail one by one. [`jobs`] has batches of calls.
 //!
 //! It uses only the public API. A seed replays exactly, and a failure prints its seed and its trace.
 //! A thousand of the small worlds play by default. The ignored tests, which CI runs, play 100,000.
-//! `SIMULATION_SEEDS` chooses other seeds, for all three kinds of world:
+//! `SIMULATION_SEEDS` chooses other seeds, for all four kinds of world:
 //!
 //! ```sh
 //! SIMULATION_SEEDS=4711 cargo test --features testing --test simulation
@@ -24,6 +24,7 @@ mod caller;
 mod coverage;
 mod fault;
 mod issuer;
+mod jobs;
 mod join;
 mod logs;
 mod oracle;

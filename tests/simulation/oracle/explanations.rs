@@ -5,7 +5,7 @@ use reqwest_resilience::{Attempt, CircuitState, ErrorKind, History, Repeat, Stop
 
 use super::facts::MAX_LOCAL_WAIT;
 use super::retries::{is_bare_500, is_passing_conflict};
-use super::{Ruling, Story, effects, ensure};
+use super::{Ruling, Story, effects, ensure, retries};
 use crate::call::Payload;
 use crate::fault::Act;
 use crate::signer::SignerAct;
@@ -90,7 +90,7 @@ fn is_true_reason(story: &Story<'_>, history: &History) -> bool {
         StopReason::Deadline => {
             rules.deadline.is_some() || ending.ended - ending.began >= MAX_LOCAL_WAIT
         }
-        StopReason::BudgetSpent => settings.budget.is_some(),
+        StopReason::BudgetSpent => settings.budget.is_some() && retries::has_waited_enough(story),
         StopReason::CircuitOpen => {
             let mut changes = trace
                 .seen

@@ -28,8 +28,9 @@ pub(super) fn check(trace: &Trace, stories: &[Story<'_>]) -> Ruling {
         ensure(most_at_once(&attempts(0)) == slots, "every slot in flight can be had")?;
     }
     if let Some(budget) = scenario.settings.budget {
+        // More can follow, since the bucket fills while these are in flight.
         let expected = budget.capacity.min(slots.unwrap_or(u32::MAX));
-        ensure(most_at_once(&attempts(1)) == expected, "every retry credit can be had")?;
+        ensure(most_at_once(&attempts(1)) >= expected, "every retry credit can be had")?;
     }
     Ok(())
 }

@@ -36,6 +36,19 @@ pub(super) fn check(story: &Story<'_>) -> Ruling {
     story.rounds().try_for_each(|round| check_hedge(story, round))
 }
 
+/// No call fails for want of a credit sooner than its own retries would have taken.
+pub(super) fn has_waited_enough(story: &Story<'_>) -> bool {
+    let Some(failed_at) = story.last_round().iter().map(|it| it.ended()).max() else {
+        return false;
+    };
+    let made = story.retries().count() + story.put_off_by_signer().end();
+    let left = made..story.rules.max_attempts as usize - 1;
+    let own_waits: Duration = left.map(|n| shortest_wait(&story.settings.waits, n)).sum();
+    let ended = story.ending.ended;
+    let is_late = |deadline| ended + story.time_for_an_attempt() >= deadline;
+    ended >= failed_at + own_waits || story.deadline().is_some_and(is_late)
+}
+
 pub(super) fn is_bare_500(exchange: &Exchange) -> bool {
     exchange
         .answer()
