@@ -1,4 +1,4 @@
-//! Servers that fail: always, now and then, once, or for a while.
+//! Servers that fail: now and then, once, or for a while.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -11,19 +11,9 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 use crate::contender::{Contender, Results};
-use crate::server::{Link, Server, Tally, unavailable_if};
 use crate::support::report::Measure;
 use crate::support::report::Target::{AtLeast, AtMost, Exactly};
-
-pub(crate) async fn dead() {
-    let results = Results::side_by_side(async |contender| {
-        let server = Server::failing(|_| true);
-        let caller = server.connect(contender.client(Resilience::builder()), Link::Loopback);
-        server.tally(caller, 50, 2_000).await
-    });
-    let measures = [Tally::REQUESTS_A_CALL.must_be(AtMost(1.03))];
-    results.await.print("Always 503; 2,000 calls from 50 tasks", &measures);
-}
+use crate::support::server::{Link, Server, Tally, unavailable_if};
 
 pub(crate) async fn flaky() {
     let results = Results::side_by_side(async |contender| {

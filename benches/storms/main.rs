@@ -8,7 +8,6 @@ mod contender;
 mod faults;
 mod lasting;
 mod quotas;
-mod server;
 #[path = "../support/mod.rs"]
 mod support;
 mod tiers;
@@ -17,7 +16,7 @@ use std::time::Duration;
 
 use self::contender::{Contender, start_table};
 use self::quotas::Quota;
-use self::server::Link;
+use self::support::server::Link;
 
 const FAST: Quota =
     Quota { requests: 100, window: Duration::from_secs(1), round_trip: Duration::ZERO };
@@ -34,23 +33,17 @@ fn main() {
         match part.as_str() {
             "bursts" => {
                 support::runtime().block_on(on_loopback());
-                paused(on_paused_time());
+                support::paused(on_paused_time());
             }
-            "lasting" => paused(lasting::on_paused_time()),
+            "lasting" => support::paused(lasting::on_paused_time()),
             "sockets" => support::runtime().block_on(lasting::on_sockets()),
             _ => panic!("the parts are `bursts`, `lasting` and `sockets`, and not {part:?}"),
         }
     }
 }
 
-fn paused(scenarios: impl Future<Output = ()>) {
-    let mut runtime = tokio::runtime::Builder::new_current_thread();
-    runtime.enable_time().start_paused(true).build().unwrap().block_on(scenarios);
-}
-
 async fn on_loopback() {
     start_table("On loopback", Contender::ALL);
-    faults::dead().await;
     faults::flaky().await;
     faults::blip().await;
     faults::outage().await;

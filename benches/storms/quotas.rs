@@ -8,9 +8,9 @@ use reqwest::Body;
 use reqwest_resilience::{RateLimit, Resilience};
 
 use crate::contender::{Contender, Results};
-use crate::server::{Arrival, Link, Server, Tally};
 use crate::support::api::reply;
 use crate::support::report::Target::{AtMost, Exactly};
+use crate::support::server::{Arrival, Link, Server, Tally};
 
 /// Every run makes this many windows' worth of calls at once.
 const WINDOWS: u32 = 5;

@@ -8,9 +8,9 @@ use reqwest::Url;
 use reqwest_resilience::{Resilience, ScopeLayer};
 
 use crate::contender::{Contender, Results};
-use crate::server::{Caller, Server, Tally};
 use crate::support::api;
 use crate::support::report::Target::Exactly;
+use crate::support::server::{Caller, Server, Tally};
 
 pub(crate) async fn dead_backend() {
     let results = Results::side_by_side(async |contender| {

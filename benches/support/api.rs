@@ -48,15 +48,26 @@ impl Api for Healthy {
 
 /// A loopback port whose backlog holds a burst of connections: a dropped SYN costs a second.
 pub(crate) fn bind() -> (TcpListener, Url) {
+    let (socket, url) = closed_port();
+    (socket.listen(16_384).unwrap(), url)
+}
+
+/// A loopback port that refuses connections until its socket listens.
+pub(crate) fn closed_port() -> (TcpSocket, Url) {
     let socket = TcpSocket::new_v4().unwrap();
     socket.bind(SocketAddr::from((Ipv4Addr::LOCALHOST, 0))).unwrap();
     let url = format!("http://{}", socket.local_addr().unwrap());
-    (socket.listen(16_384).unwrap(), url.parse().unwrap())
+    (socket, url.parse().unwrap())
 }
 
 /// Serves HTTP/1.1 on loopback for as long as the runtime lasts.
 pub(crate) fn listen(api: Arc<impl Api>) -> Url {
     let (listener, url) = bind();
+    serve(listener, api);
+    url
+}
+
+pub(crate) fn serve(listener: TcpListener, api: Arc<impl Api>) {
     tokio::spawn(async move {
         loop {
             let (socket, _) = listener.accept().await.expect("`ulimit -n` is high enough");
@@ -69,7 +80,6 @@ pub(crate) fn listen(api: Arc<impl Api>) -> Url {
             });
         }
     });
-    url
 }
 
 /// The last middleware, which answers without a socket. It works on paused time.

@@ -8,6 +8,7 @@ pub(crate) mod clients;
 pub(crate) mod load;
 pub(crate) mod process;
 pub(crate) mod report;
+pub(crate) mod server;
 pub(crate) mod stats;
 
 use tokio::runtime::{Builder, Runtime};
@@ -20,4 +21,10 @@ pub(crate) fn is_cargo_bench() -> bool {
 /// One thread, so that a client and a server's process each have a core even on a small machine.
 pub(crate) fn runtime() -> Runtime {
     Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+/// Runs `scenarios` on one thread, in simulated time.
+pub(crate) fn paused(scenarios: impl Future<Output = ()>) {
+    let mut runtime = Builder::new_current_thread();
+    runtime.enable_all().start_paused(true).build().unwrap().block_on(scenarios);
 }

@@ -12,10 +12,10 @@ use tokio::time::sleep;
 use super::client::{Setup, Tuning, compare};
 use super::run::{FIVE_MINUTES, Load, Run, Script, rng_of};
 use super::shared_server::SharedServer;
-use crate::server::Link;
 use crate::support::api::{Answer, reply};
 use crate::support::report::Target::{AtLeast, AtMost};
 use crate::support::report::{self, Measure};
+use crate::support::server::Link;
 
 /// It suits a server that handles 100 a second, in half a second each.
 pub(super) const TUNING: Tuning = Tuning::InFlight { calls: 50, per_second: 100 };

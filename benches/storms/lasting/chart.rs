@@ -7,7 +7,7 @@ use reqwest_resilience::Resilience;
 
 use super::capacity::{self, TUNING};
 use super::client::Setup;
-use crate::server::Link;
+use crate::support::server::Link;
 
 const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/goodput.svg");
 const OFFERED: [f64; 12] =

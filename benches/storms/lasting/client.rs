@@ -14,10 +14,10 @@ use reqwest_resilience::{CallOptions, RequestBuilderExt, ResilienceBuilder};
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
 
-use crate::server::Link;
 use crate::support::api::{self, Api, InProcess};
 use crate::support::clients;
 use crate::support::report::{self, Measure};
+use crate::support::server::Link;
 
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -12,10 +12,10 @@ use tokio::time::sleep;
 
 use super::client::{Setup, Tuning, compare};
 use super::run::{Call, FIVE_MINUTES, Load, Run, Script, rng_of};
-use crate::server::Link;
 use crate::support::api::{Answer, reply};
 use crate::support::report::Target::{AtLeast, AtMost, Under};
 use crate::support::report::{self, Measure};
+use crate::support::server::Link;
 
 const RATE: u32 = 50;
 /// The server allows this many requests at once above its rate.

@@ -10,10 +10,10 @@ use tokio::time::sleep;
 
 use super::client::compare;
 use super::run::{COST, FIVE_MINUTES, Load, Run, Script, rng_of};
-use crate::server::Link;
 use crate::support::api::{Answer, reply};
 use crate::support::report::Measure;
 use crate::support::report::Target::{AtLeast, Under};
+use crate::support::server::Link;
 
 const TOKENS_A_MINUTE: u64 = 200_000;
 const TOKENS_A_SECOND: f64 = TOKENS_A_MINUTE as f64 / 60.0;

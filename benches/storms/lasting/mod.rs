@@ -9,8 +9,8 @@ mod quotas;
 mod run;
 mod shared_server;
 
-use crate::server::Link;
 use crate::support::report;
+use crate::support::server::Link;
 
 pub(crate) async fn on_paused_time() {
     start_table("Above a fixed limit");

@@ -9,10 +9,10 @@ use tokio::time::sleep;
 use super::client::{Tuning, compare};
 use super::run::{FIVE_MINUTES, Load, Run, Script};
 use crate::quotas::{Knowledge, Quota};
-use crate::server::{Arrival, Link};
 use crate::support::api::Answer;
 use crate::support::report::Measure;
 use crate::support::report::Target::{AtLeast, AtMost};
+use crate::support::server::{Arrival, Link};
 
 const ROUND_TRIP: Duration = Duration::from_millis(50);
 

@@ -14,9 +14,9 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 use super::client::Setup;
-use crate::server::Link;
 use crate::support::api::{Answer, Api};
 use crate::support::report::Measure;
+use crate::support::server::Link;
 use crate::support::stats::Sample;
 
 pub(super) const FIVE_MINUTES: Duration = Duration::from_secs(300);

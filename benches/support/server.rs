@@ -117,7 +117,11 @@ pub(crate) struct Caller {
 
 impl Caller {
     pub(crate) fn call(&self, number: u32) -> impl Future<Output = bool> + use<> {
-        load::succeeds(self.client.get(format!("{}{number}", self.url)))
+        load::succeeds(self.client.get(self.url_of(number)))
+    }
+
+    pub(crate) fn url_of(&self, number: u32) -> String {
+        format!("{}{number}", self.url)
     }
 }
 
@@ -131,8 +135,6 @@ pub(crate) struct Tally {
 
 impl Tally {
     pub(crate) const REQUESTS: Measure<Self> = Measure::new(|it| it.requests, 0, " requests");
-    pub(crate) const REQUESTS_A_CALL: Measure<Self> =
-        Measure::new(|it| it.requests / it.calls, 3, " requests a call");
     pub(crate) const SUCCESSES: Measure<Self> = Measure::new(|it| it.successes, 0, " succeed");
     pub(crate) const SUCCESS_RATE: Measure<Self> =
         Measure::new(|it| 100.0 * it.successes / it.calls, 2, "% succeed");
