@@ -13,6 +13,7 @@ pub(crate) mod proxy;
 mod quota;
 pub(crate) mod retry_after;
 mod rules;
+mod wait;
 
 pub(crate) use assessment::{AssessOptions, Ending};
 pub use backoff::Backoff;

@@ -6,9 +6,10 @@
 use std::time::{Duration, SystemTime};
 
 use http::HeaderMap;
-use http::header::{DATE, RETRY_AFTER};
+use http::header::RETRY_AFTER;
 
 use super::Quota;
+use super::wait::{Waits, number};
 use crate::util::time::seconds;
 
 const IN_MILLISECONDS: [&str; 3] = ["retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after"];
@@ -48,76 +49,16 @@ fn is_only_a_reset(wait: Duration, headers: &HeaderMap, now: SystemTime) -> bool
 
 /// The wait that a response asks for, if it can be read. `now` is used if `Date` is missing.
 fn parse(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
-    // Lossy, so that a stray byte spoils one value of a list and not all of them.
-    let texts =
-        |name| headers.get_all(name).iter().map(|value| String::from_utf8_lossy(value.as_bytes()));
-    let numbers = |name| texts(name).filter_map(|list| largest_number(&list));
-    let until =
-        |date: SystemTime| date.duration_since(server_time(headers, now)).unwrap_or_default();
-
-    let in_seconds = numbers(RETRY_AFTER.as_str()).map(seconds);
-    let in_millis =
-        IN_MILLISECONDS.into_iter().flat_map(numbers).map(|millis| seconds(millis / 1000.0));
-    let by_date = texts(RETRY_AFTER.as_str()).flat_map(|list| dates(&list)).map(until);
-    in_seconds.chain(in_millis).chain(by_date).max()
-}
-
-/// The time by the server's clock, which is the one its dates are measured on.
-pub(crate) fn server_time(headers: &HeaderMap, now: SystemTime) -> SystemTime {
-    headers.get(DATE).and_then(|value| date(value.to_str().ok()?)).unwrap_or(now)
-}
-
-/// Digits with an optional fraction. `f64` alone would also take `-5`, `1e9` and `NaN`.
-pub(crate) fn number(text: &str) -> Option<f64> {
-    let text = text.trim();
-    text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.').then(|| text.parse().ok())?
-}
-
-fn largest_number(list: &str) -> Option<f64> {
-    list.split(',').filter_map(number).max_by(f64::total_cmp)
-}
-
-/// The dates in a comma-separated list. A date may itself contain a comma, after the weekday.
-fn dates(list: &str) -> Vec<SystemTime> {
-    let parts: Vec<_> = list.split(',').collect();
-    let pairs = parts.windows(2).filter_map(|pair| date(&pair.join(", ")));
-    parts.iter().filter_map(|part| any_date(part)).chain(pairs).collect()
-}
-
-/// An HTTP date, or one of RFC 3339 in UTC, with or without its seconds.
-pub(crate) fn any_date(text: &str) -> Option<SystemTime> {
-    let rfc3339 = |text: &str| humantime::parse_rfc3339(text).ok();
-    let text = text.trim();
-    date(text).or_else(|| rfc3339(text)).or_else(|| rfc3339(&text.replace('Z', ":00Z")))
-}
-
-/// Parses an HTTP date in any of its three forms, after normalising it for the strict `httpdate`.
-fn date(text: &str) -> Option<SystemTime> {
-    let words: Vec<_> = text.split_whitespace().take(7).map(title_case).collect();
-    let is_gmt =
-        |zone: &str| matches!(zone, "Gmt" | "Utc" | "Ut" | "Z" | "+0000" | "-0000" | "+00:00");
-    let standard = match words.as_slice() {
-        [weekday, day, month, year, time, zone] if is_gmt(zone) => {
-            format!("{weekday} {day:0>2} {month} {year} {time:0>8} GMT")
-        }
-        [weekday, date, time, zone] if is_gmt(zone) => {
-            format!("{weekday} {date:0>9} {time:0>8} GMT")
-        }
-        [weekday, month, day, time, year] => {
-            format!("{weekday} {month} {day:>2} {time:0>8} {year}")
-        }
-        _ => return None,
+    let longest = |name: &str, read: &dyn Fn(&str) -> Option<Duration>| {
+        // The comma after a date's weekday splits it too, but the rest is a date by itself.
+        let lists = headers.get_all(name).iter();
+        let values = lists.flat_map(|list| list.as_bytes().split(|&byte| byte == b','));
+        values.filter_map(|value| read(str::from_utf8(value).ok()?)).max()
     };
-    httpdate::parse_http_date(&standard).ok()
-}
-
-/// `06-NOV-94` becomes `06-Nov-94`.
-fn title_case(word: &str) -> String {
-    let mut word = word.to_ascii_lowercase();
-    if let Some(first) = word.find(|c: char| c.is_ascii_alphabetic()) {
-        word[first..=first].make_ascii_uppercase();
-    }
-    word
+    let in_millis =
+        IN_MILLISECONDS.map(|name| longest(name, &|ms| Some(seconds(number(ms)? / 1e3))));
+    let standard = longest(RETRY_AFTER.as_str(), &|text| Waits { headers, now }.parse(text));
+    in_millis.into_iter().fold(standard, Option::max)
 }
 
 #[cfg(test)]
@@ -133,10 +74,10 @@ mod tests {
     }
 
     #[test]
-    fn every_spelling_of_one_wait_means_the_same() {
+    fn the_longest_readable_value_of_a_list_counts() {
         for text in [
-            "30",
-            " 030.0 ",
+            "0m30s",
+            "1994-11-06T09:49:37+01:00",
             "5, 30, 10",
             "soon, 30",
             "bientôt, 30",
@@ -153,32 +94,6 @@ mod tests {
             "Sun, 06 Nov 1994 08:49:17 GMT, Sun, 06 Nov 1994 08:49:37 GMT, 7",
         ] {
             assert_eq!(wait(&[("retry-after", text)]), Some(Duration::from_secs(30)), "{text}");
-        }
-    }
-
-    #[test]
-    fn an_unreadable_value_is_absent() {
-        for text in [
-            "",
-            ".",
-            "1m0s",
-            "-5",
-            "1e3",
-            "NaN",
-            "inf",
-            "1.2.3",
-            "é",
-            "Sun, 06 Nov 1994 08:49:37 PST",
-            "Sunday, 06-Nov-94 08:49:37 PST",
-        ] {
-            assert_eq!(wait(&[("retry-after", text)]), None, "{text}");
-        }
-    }
-
-    #[test]
-    fn a_number_too_large_to_hold_is_too_long() {
-        for text in ["18446744073709551616", &"9".repeat(400)] {
-            assert_eq!(wait(&[("retry-after", text)]), Some(Duration::MAX));
         }
     }
 

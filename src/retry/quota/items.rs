@@ -4,10 +4,11 @@ use http::HeaderMap;
 use sfv::{BareItem, Item, List, ListEntry, Parser};
 
 use super::{BucketName, Quota, QuotaPolicy, QuotaWindow};
+use crate::retry::wait::Waits;
 
-pub(crate) fn read(quota: &mut Quota, headers: &HeaderMap, state: &str, policy: &str) {
-    let states = items(headers, state);
-    let policies = items(headers, policy);
+pub(crate) fn read(quota: &mut Quota, waits: Waits<'_>, state: &str, policy: &str) {
+    let states = items(waits.headers, state);
+    let policies = items(waits.headers, policy);
     quota.policies.extend(policies.iter().filter(|item| counts_requests(item)).filter_map(
         |item| {
             let requests = parameter(item, "q").or(count(&item.bare_item))?;
@@ -19,9 +20,10 @@ pub(crate) fn read(quota: &mut Quota, headers: &HeaderMap, state: &str, policy: 
     let windows = Vec::from_iter(states.iter().filter_map(|item| {
         let policy = policies.iter().find(|policy| name(policy) == name(item));
         let length = policy.and_then(|policy| parameter(policy, "w"));
+        let reset = parameter(item, "t").or(parameter(item, "w")).or(length)?;
         let window = QuotaWindow {
             remaining: parameter(item, "r").or(parameter(item, "a"))?,
-            reset: parameter(item, "t").or(parameter(item, "w")).or(length)?,
+            reset: waits.of_number(reset).as_secs_f64(),
             length,
             counts_requests: policy.is_none_or(counts_requests),
         };
@@ -56,5 +58,6 @@ fn parameter(item: &Item, name: &str) -> Option<f64> {
 }
 
 fn count(item: &BareItem) -> Option<f64> {
-    u64::try_from(i64::from(item.as_integer()?)).ok().map(|count| count as f64)
+    let whole = item.as_integer().map(|count| i64::from(count) as f64);
+    whole.or(item.as_decimal().map(f64::from)).filter(|&count| count >= 0.0)
 }

@@ -8,8 +8,8 @@
 //! | Fields in one header | `RateLimit: limit=100, remaining=5, reset=30` or `total=100; remaining=5; resets=30` |
 //! | A pair of headers | `X-RateLimit-Remaining` and `X-RateLimit-Reset`, with any prefix or suffix |
 //!
-//! A reset is a delay in seconds, an epoch time, a duration such as `6m0s`, or a date. Malformed
-//! values are ignored, as the draft asks.
+//! A reset may have any form that [`wait`](super::wait) reads. Malformed values are ignored, as the
+//! draft asks.
 
 mod items;
 mod pairs;
@@ -21,6 +21,7 @@ use http::HeaderMap;
 use http::header::AGE;
 use smallvec::SmallVec;
 
+use super::wait::Waits;
 use crate::util::time::seconds;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -79,14 +80,19 @@ impl Quota {
         if headers.get(AGE).is_some_and(|age| age != "0") {
             return None;
         }
-        let mut quota = Self::default();
-        items::read(&mut quota, headers, "ratelimit", "ratelimit-policy");
+        let (mut quota, waits) = (Self::default(), Waits { headers, now });
+        items::read(&mut quota, waits, "ratelimit", "ratelimit-policy");
         if is_throttled {
             // Atlassian's name for a quota that it may not enforce yet.
-            items::read(&mut quota, headers, "beta-ratelimit", "beta-ratelimit-policy");
+            items::read(&mut quota, waits, "beta-ratelimit", "beta-ratelimit-policy");
         }
-        pairs::read(&mut quota, headers, now);
+        pairs::read(&mut quota, waits);
         (!quota.windows.is_empty() || !quota.policies.is_empty()).then_some(quota)
+    }
+
+    /// A quick test, without which [`Self::parse`] finds nothing.
+    pub(crate) fn may_be_in(headers: &HeaderMap) -> bool {
+        headers.keys().any(|name| pairs::is_about_quota(name.as_str()))
     }
 
     /// How long until there is quota again, if there is none now.

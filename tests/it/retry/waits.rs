@@ -24,10 +24,16 @@ async fn gap_after(first: Step) -> u128 {
 #[tokio::test(start_paused = true)]
 async fn the_servers_wait_is_obeyed_with_a_little_jitter() {
     let date = |seconds| httpdate::fmt_http_date(SystemTime::UNIX_EPOCH + secs(seconds));
+    let at_ten = || status(429).header("date", "Tue, 03 Mar 2026 10:00:00 GMT");
+    let none_left = || at_ten().header("x-ratelimit-remaining", "0");
     for (step, millis) in [
         (status(429).header("retry-after", "1.5"), 1500),
         (status(503).header("retry-after", "2"), 2000),
         (status(429).header("retry-after-ms", "750"), 750),
+        (status(429).header("retry-after", "0m3s"), 3000),
+        (at_ten().header("retry-after", "1772532002"), 2000),
+        (at_ten().header("retry-after", "2026-03-03T11:00:02+01:00"), 2000),
+        (none_left().header("x-ratelimit-reset", "2026-03-03T11:00:02+01:00"), 2000),
         (status(503).header("retry-after", "1").header("retry-after", "3"), 3000),
         (status(503).header("date", date(1000)).header("retry-after", date(1004)), 4000),
     ] {
@@ -44,7 +50,7 @@ async fn a_date_without_the_servers_own_is_measured_on_our_clock() {
 
 #[tokio::test(start_paused = true)]
 async fn an_unreadable_or_past_wait_falls_back_to_the_backoff() {
-    for value in [&b"1m0s"[..], b"-5", b"", b"\xff\xfe", b"0", b"Sun, 06 Nov 1994 08:49:37 GMT"] {
+    for value in [&b"soon"[..], b"-5", b"", b"\xff\xfe", b"0", b"Sun, 06 Nov 1994 08:49:37 GMT"] {
         let gap = gap_after(status(429).header("retry-after", value)).await;
         assert!((200..=401).contains(&gap), "{gap} for {value:?}");
     }
