@@ -2,6 +2,9 @@
 //!
 //! A token that may have been spent must not be sent again, so it is marked before it is sent. A
 //! new token must not be lost, so it stays in memory until it is stored.
+//!
+//! Many issuers never replace a refresh token, and one lost reply must not sign their users out. So
+//! a token that the issuer has kept twice is taken not to rotate, unless an earlier one did.
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
@@ -12,7 +15,7 @@ use tokio::sync::{Mutex, MutexGuard, Notify};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
-use super::error::RefreshError;
+use super::error::{RefreshError, shows_nothing_issued};
 use super::settings::Auth;
 use super::shutdown::Shutdown;
 use super::storage::{RefreshToken, Storage};
@@ -24,6 +27,8 @@ use crate::util::hook::Hook;
 const RETAIN_LOSS_FOR: Duration = Duration::from_secs(60 * 60);
 /// How many writes that seemed to fail are remembered.
 const MAX_OFFERED: usize = 16;
+/// An issuer that has kept a token this often is trusted to have kept it in a reply that was lost.
+const TIMES_KEPT_TO_TRUST: u32 = 2;
 
 /// What keeps other replicas from spending the same refresh token.
 pub(crate) trait Exclusion: Sync {
@@ -80,6 +85,9 @@ struct Memory {
     spent: Option<RefreshToken>,
     /// When it was sent, until the issuer answers.
     unanswered_since: Option<Instant>,
+    /// The last token that the issuer has accepted and not replaced, and how often it did so.
+    kept: Option<(RefreshToken, u32)>,
+    has_rotated: bool,
     /// What the storage held when it was last read.
     stored: Option<RefreshToken>,
     /// The token that must replace that one.
@@ -164,17 +172,42 @@ impl StorageGuard<'_> {
         Ok(token)
     }
 
-    /// The issuer has answered, with the `next` refresh token if it has replaced the last.
-    pub(crate) fn answered(&mut self, next: Option<RefreshToken>, exclusion: &impl Exclusion) {
-        let memory = &mut *self.memory;
-        memory.unanswered_since = None;
-        match next.filter(|next| !next.0.is_empty() && Some(next) != memory.spent.as_ref()) {
-            Some(next) => memory.unstored = Some(next),
-            None => {
-                memory.spent = None;
-                exclusion.unmark();
-            }
+    /// The issuer has given an access token, and perhaps the `next` refresh token.
+    pub(crate) fn issued(&mut self, next: Option<RefreshToken>, exclusion: &impl Exclusion) {
+        let next =
+            next.filter(|next| !next.0.is_empty() && Some(next) != self.memory.spent.as_ref());
+        if next.is_some() {
+            self.memory.unstored = next;
+            self.memory.unanswered_since = None;
+            self.memory.has_rotated = true;
+        } else {
+            let times = self.times_kept().saturating_add(1);
+            self.memory.kept = self.memory.spent.clone().map(|token| (token, times));
+            self.keep(exclusion);
         }
+    }
+
+    /// The refresh has failed with `error`.
+    pub(crate) fn failed(&mut self, error: &BoxError, exclusion: &impl Exclusion) {
+        let never_rotates = !self.memory.has_rotated && self.times_kept() >= TIMES_KEPT_TO_TRUST;
+        if never_rotates || shows_nothing_issued(&**error) {
+            self.keep(exclusion);
+        }
+    }
+
+    /// How often the issuer has kept the token that was just sent.
+    fn times_kept(&self) -> u32 {
+        let Memory { kept, spent, .. } = &*self.memory;
+        kept.as_ref()
+            .filter(|(kept, _)| Some(kept) == spent.as_ref())
+            .map_or(0, |&(_, times)| times)
+    }
+
+    /// The token that was just sent is still good.
+    fn keep(&mut self, exclusion: &impl Exclusion) {
+        self.memory.spent = None;
+        self.memory.unanswered_since = None;
+        exclusion.unmark();
     }
 
     /// Stores the token that is only in memory. Tells whether none is left there.

@@ -165,7 +165,8 @@ impl Auth {
 
     /// States that a [refresh token](Self::refresh_token_storage) may be sent again after a lost
     /// reply, as with an issuer that has a grace period or never replaces them. The default is
-    /// `false`.
+    /// `false`: it is then sent again only if the issuer has kept it twice, and has never replaced
+    /// one.
     #[must_use]
     pub fn issuer_allows_reuse(mut self, allows: bool) -> Self {
         self.issuer_allows_reuse = allows;

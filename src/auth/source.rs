@@ -14,7 +14,6 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep};
 
-use super::error::shows_nothing_issued;
 use super::refresh::call_refresher;
 use super::rotation::{Exclusion, NoExclusion, Rotation};
 use super::settings::Auth;
@@ -105,9 +104,8 @@ impl TokenSource {
         context.refresh_token = Some(storage.spend(exclusion, &self.shutdown).await?);
         let mut result = call_refresher(&self.auth, context, Instant::now()).await;
         match &mut result {
-            Ok(token) => storage.answered(token.refresh_token.take(), exclusion),
-            Err(error) if shows_nothing_issued(&**error) => storage.answered(None, exclusion),
-            Err(_) => {}
+            Ok(token) => storage.issued(token.refresh_token.take(), exclusion),
+            Err(error) => storage.failed(error, exclusion),
         }
         if !storage.store(exclusion).await {
             telemetry::refresh_token_not_stored(&self.auth.origin);

@@ -178,6 +178,32 @@ async fn after_a_lost_reply_it_is_not_sent_again_until_the_user_acts() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn it_is_sent_again_only_if_the_issuer_has_kept_it_twice_and_has_never_replaced_one() {
+    // The issuer keeps or replaces the token, or the user signs in again.
+    for (before, received) in [
+        ("kk", "r0 r0 r0 r0"),
+        ("k", "r0 r0"),
+        ("rkk", "r0 r1 r1 r1"),
+        ("kkr", "r0 r0 r0 r3"),
+        ("kks", "r0 r0 new"),
+    ] {
+        let world = World::new(|auth| auth);
+        for event in before.chars() {
+            if event == 's' {
+                world.storage.row().token = "new".into();
+                continue;
+            }
+            world.issuer.grant().faults.extend((event == 'k').then_some(Fault::KeepsRefreshToken));
+            world.refresh().await.unwrap();
+        }
+        world.issuer.grant().faults.push_back(Fault::LosesReply);
+        world.issuer.revoke();
+        world.client.get(URL).send().await.unwrap();
+        assert_eq!(world.received(), received, "{before}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_refresh_that_is_cut_off_counts_as_a_lost_reply() {
     let world = World::new(|auth| auth.refresh_timeout(secs(1)));
     world.issuer.grant().delay = secs(2);
