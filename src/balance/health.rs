@@ -159,7 +159,8 @@ impl EndpointHealth {
             }
             ServerState::Answered | ServerState::Throttled => self.failures_in_a_row = 0,
         }
-        self.is_suspect = server != ServerState::Answered;
+        // Throttling may be about one tenant, so it is left to that tenant's cool-down.
+        self.is_suspect = server == ServerState::Failed;
         let must_eject = self.failures_in_a_row >= FAILURES_TO_EJECT;
         let has_changed = must_eject != self.is_left_out();
         if has_changed {
@@ -267,7 +268,7 @@ mod tests {
         health.begin(now);
         attempt(&mut health, ServerState::Answered, MS(1), now);
         assert_eq!([health.in_flight(), health.score(now).load], [2, 3]);
-        attempt(&mut health, ServerState::Throttled, MS(1), now);
+        attempt(&mut health, ServerState::Failed, MS(1), now);
         assert_eq!([now, now + LONGEST_GAP].map(|now| health.score(now).load), [13, 3]);
     }
 

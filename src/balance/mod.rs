@@ -3,12 +3,14 @@
 //! | Module | Job |
 //! | --- | --- |
 //! | [`health`] | What attempts have shown about one endpoint: a state machine with no I/O |
+//! | [`cool_down`] | How long a partition avoids an endpoint that has throttled it |
 //! | [`choice`] | Chooses among the endpoints that a call may use |
 //! | [`permit`] | Counts an attempt at its endpoint, and reports how it ended |
 //!
 //! Which endpoints a call may use is decided in `call::failover`.
 
 mod choice;
+mod cool_down;
 mod health;
 mod permit;
 
@@ -19,6 +21,8 @@ use tokio::time::Instant;
 use url::Url;
 
 pub(crate) use self::choice::{EndpointSet, MAX_ENDPOINTS, Probing};
+pub(crate) use self::cool_down::CoolDown;
+use self::cool_down::CoolDowns;
 pub(crate) use self::health::EndpointHealth;
 pub(crate) use self::permit::EndpointPermit;
 use crate::auth::{Signer, TokenStore};
@@ -31,6 +35,7 @@ use crate::util::sync::Lock;
 /// How an [`Api`](crate::Api) spreads its calls over its [endpoints](crate::Api::endpoints).
 ///
 /// Either way, an endpoint that fails five attempts in a row is left out until a probe succeeds.
+/// One that throttles a partition gets none of its calls for a while, if another can take them.
 ///
 /// ```
 /// use reqwest_resilience::{Api, Balance};
@@ -76,6 +81,7 @@ pub(crate) struct Endpoint {
 pub(crate) struct EndpointState {
     pub(crate) health: Lock<EndpointHealth>,
     pub(crate) circuits: Table<SharedCircuit>,
+    pub(crate) cool_downs: CoolDowns,
 }
 
 impl Endpoint {
@@ -92,7 +98,11 @@ impl Endpoint {
 
 impl EndpointState {
     pub(crate) fn new(now: Instant) -> Self {
-        Self { health: Lock::new(EndpointHealth::new(now)), circuits: Table::default() }
+        Self {
+            health: Lock::new(EndpointHealth::new(now)),
+            circuits: Table::default(),
+            cool_downs: CoolDowns::default(),
+        }
     }
 }
 

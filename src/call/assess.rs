@@ -6,6 +6,7 @@ use url::Url;
 
 use super::admission::Admission;
 use super::plan::Plan;
+use super::throttling;
 use crate::idempotency::Idempotency;
 use crate::limit::{Permits, is_throttling};
 use crate::report::{Assessment, Class, Effect, ErrorKind};
@@ -57,12 +58,20 @@ impl<'a> RawResult<'a> {
         };
         let mut assessment = Assessment::of(&outcome, options, || self.observed());
         if assessment.class != Class::Success {
+            if verdict.is_none() && is_worth_a_new_connection(admission, &outcome) {
+                assessment.class = Class::InternalError;
+            }
             assessment.is_resent_at_once = context.may_resend_at_once
                 && assessment.class == Class::Transient
                 && may_resend(plan, &assessment, context)
                 && self.needs_our_resend(plan, &outcome);
             assessment.refuses_token =
                 admission.credential.is_some() && self.refuses_token(verdict);
+        }
+        if let (Some(failover), Some(at), Some(headers)) =
+            (&admission.gates.failover, admission.endpoint(), outcome.headers())
+        {
+            throttling::record(failover, at, admission.at, headers, &mut assessment);
         }
         assessment
     }
@@ -118,6 +127,17 @@ impl<'a> RawResult<'a> {
             |to: &Url| has_changed(self.url, to) && origin::of(self.url) != origin::of(to);
         is_refusal && !reply.is_some_and(|reply| is_foreign(&reply.url))
     }
+}
+
+/// An answer that is not HTTP may be the rest of the last one on its connection, such as a body after
+/// a 304. hyper then closes that connection. But the server may also never speak HTTP, so like a 500
+/// this gets one retry. A call that can move to another endpoint does that instead.
+#[cold]
+fn is_worth_a_new_connection(admission: &Admission<'_>, outcome: &Outcome<'_>) -> bool {
+    let failover = admission.gates.failover.as_ref().filter(|failover| failover.moves_freely);
+    outcome.error_kind == Some(ErrorKind::InvalidResponse)
+        && outcome.known_error() != Some(KnownError::NotHttp2)
+        && failover.is_none_or(|failover| failover.untried(admission.at).is_empty())
 }
 
 #[cold]

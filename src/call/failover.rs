@@ -4,8 +4,8 @@
 //! write may have acted, it shrinks to that one endpoint, since no other knows of the write.
 
 use std::ptr;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -14,18 +14,19 @@ use url::Url;
 use super::host::Host;
 use super::plan::Plan;
 use crate::auth;
-use crate::balance::{Endpoint, EndpointPermit, EndpointSet, Endpoints, Probing};
+use crate::balance::{CoolDown, Endpoint, EndpointPermit, EndpointSet, Endpoints, Probing};
 use crate::config::Affinity;
 use crate::idempotency::{Idempotency, method};
 use crate::report::{Assessment, ConfigError, Effect, Refusal, require};
 use crate::retry::OtherEndpoint;
+use crate::state::PartitionName;
 use crate::telemetry::Event;
 use crate::util::origin;
 use crate::util::secrets::Grade;
 use crate::util::sync::Lock;
 
 pub(crate) struct Failover<'a> {
-    plan: &'a Plan<'a>,
+    pub(crate) plan: &'a Plan<'a>,
     pub(crate) endpoints: &'a Endpoints,
     /// One for each endpoint, made when the call first goes there.
     hosts: Box<[OnceLock<Host>]>,
@@ -36,6 +37,8 @@ pub(crate) struct Failover<'a> {
 
 #[derive(Default)]
 struct EndpointSets {
+    /// What was allowed at the start. Calls like this one can go there.
+    at_start: EndpointSet,
     allowed: EndpointSet,
     tried: EndpointSet,
     /// Where the next attempt should go, if anywhere in particular.
@@ -61,12 +64,15 @@ impl<'a> Failover<'a> {
         let (endpoints, wanted) = (self.endpoints, self.wanted()?);
         let allowed = self.without_other_accounts(self.without_untrusted(wanted)?)?;
         let next = match self.plan.options.affinity() {
-            Some(Affinity::Preferred(name)) => {
-                endpoints.filter(allowed, |other| other.name.url == name.url && is_in_use(other))
-            }
+            Some(Affinity::Preferred(name)) => endpoints.filter(allowed, |other| {
+                other.name.url == name.url
+                    && is_in_use(other)
+                    && self.cools_for(other, self.plan.start).is_zero()
+            }),
             _ => EndpointSet::default(),
         };
-        *self.sets.lock() = EndpointSets { allowed, next, ..EndpointSets::default() };
+        *self.sets.lock() =
+            EndpointSets { at_start: allowed, allowed, next, ..EndpointSets::default() };
         Ok(())
     }
 
@@ -151,8 +157,8 @@ impl<'a> Failover<'a> {
             true => Probing::Rarely,
             false => Probing::Never,
         };
-        let candidates =
-            self.endpoints.filter(unblocked, |endpoint| next.contains(endpoint)).or(unblocked);
+        let candidates = self.endpoints.filter(unblocked, |endpoint| next.contains(endpoint));
+        let candidates = self.coolest(candidates.or(unblocked), now);
         let permit = self.endpoints.choose(candidates, tried, probing, now);
         Ok(permit.expect("`unblocked` gives at least one"))
     }
@@ -160,9 +166,14 @@ impl<'a> Failover<'a> {
     /// The allowed endpoints whose circuits would let an attempt through. If there are none, it
     /// gives the shortest wait.
     pub(crate) fn unblocked(&self, now: Instant) -> Result<EndpointSet, Duration> {
+        let allowed = self.sets.lock().allowed;
+        self.unblocked_among(allowed, now)
+    }
+
+    fn unblocked_among(&self, set: EndpointSet, now: Instant) -> Result<EndpointSet, Duration> {
         let mut unblocked = EndpointSet::default();
         let mut wait = Duration::MAX;
-        for endpoint in self.endpoints.members(self.sets.lock().allowed) {
+        for endpoint in self.endpoints.members(set) {
             let target = &self.plan.options.target;
             let circuit = target.existing_circuit_at(endpoint, self.plan.options.partition());
             match circuit.map_or(Ok(()), |circuit| circuit.check(now)) {
@@ -171,6 +182,37 @@ impl<'a> Failover<'a> {
             }
         }
         if unblocked.is_empty() { Err(wait) } else { Ok(unblocked) }
+    }
+
+    /// Drops the endpoints of `set` that cool down for longer than the best that is in use.
+    fn coolest(&self, set: EndpointSet, now: Instant) -> EndpointSet {
+        let endpoints = self.endpoints;
+        if endpoints.members(set).all(|endpoint| self.cools_for(endpoint, now).is_zero()) {
+            return set;
+        }
+        let usable = endpoints.filter(set, is_in_use).or(set);
+        let least = endpoints.members(usable).map(|usable| self.cools_for(usable, now)).min();
+        // Another call may start a cool-down meanwhile.
+        endpoints.filter(set, |endpoint| Some(self.cools_for(endpoint, now)) <= least).or(set)
+    }
+
+    /// How long until an endpoint other than `at` can take calls like this one, if any is in use.
+    pub(crate) fn time_to_other_endpoint(&self, at: &Endpoint, now: Instant) -> Option<Duration> {
+        let others = self.sets.lock().at_start.without(EndpointSet::of(at));
+        let others = self.endpoints.members(self.unblocked_among(others, now).ok()?);
+        others.filter(|other| is_in_use(other)).map(|other| self.cools_for(other, now)).min()
+    }
+
+    pub(crate) fn partition(&self) -> Option<&str> {
+        self.plan.options.partition().map(PartitionName::key)
+    }
+
+    pub(crate) fn cool_down(&self, endpoint: &Endpoint) -> Option<Arc<Lock<CoolDown>>> {
+        endpoint.state.cool_downs.get(self.partition())
+    }
+
+    fn cools_for(&self, endpoint: &Endpoint, now: Instant) -> Duration {
+        self.cool_down(endpoint).map_or(Duration::ZERO, |cool_down| cool_down.lock().left(now))
     }
 
     pub(crate) fn host(&self, endpoint: &Endpoint) -> &Host {
@@ -188,6 +230,9 @@ impl<'a> Failover<'a> {
     }
 
     pub(crate) fn sending_to(&self, endpoint: &Endpoint) {
+        if let Some(cool_down) = self.cool_down(endpoint) {
+            cool_down.lock().sending(Instant::now());
+        }
         let sets = &mut *self.sets.lock();
         sets.tried = sets.tried.with(EndpointSet::of(endpoint));
         sets.next = EndpointSet::default();
@@ -208,18 +253,29 @@ impl<'a> Failover<'a> {
         if assessment.effect == Effect::Possible && !self.moves_freely {
             self.sets.lock().allowed = EndpointSet::of(at);
         }
-        let unblocked = self.unblocked(now).unwrap_or_default();
-        let sets = &mut *self.sets.lock();
-        let is_failure = assessment.may_pass_elsewhere();
-        if !is_failure || self.endpoints.filter(unblocked.without(sets.tried), is_in_use).is_empty()
-        {
+        // An endpoint that cools down would most likely throttle the call. It is worth an attempt
+        // only if the call cannot stay, or would wait much longer here.
+        let is_better = |other: &Endpoint| {
+            !assessment.class.is_transient()
+                || self.cools_for(other, now) <= self.cools_for(at, now) / 2
+        };
+        let others = self.endpoints.filter(self.untried(now), is_better);
+        if !assessment.may_pass_elsewhere() || others.is_empty() {
             return OtherEndpoint::None;
         }
+        let sets = &mut *self.sets.lock();
+        sets.next = others;
         if assessment.retry_after.is_some() {
             // The call will not wait as it was asked to, so it must not come back.
             sets.allowed = sets.allowed.without(EndpointSet::of(at));
         }
         if is_in_use(at) { OtherEndpoint::Available } else { OtherEndpoint::Replaces }
+    }
+
+    /// The endpoints in use that the call may go to, and has not tried.
+    pub(crate) fn untried(&self, now: Instant) -> EndpointSet {
+        let unblocked = self.unblocked(now).unwrap_or_default();
+        self.endpoints.filter(unblocked.without(self.sets.lock().tried), is_in_use)
     }
 
     /// Sends the next attempt to `endpoint` again.

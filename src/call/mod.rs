@@ -11,7 +11,7 @@
 //! | [`timing`] | What the times of earlier attempts say about this one |
 //! | [`host`], [`failover`], [`queueing`], [`gates`] | The call's share of the tokens, circuits, endpoints, limits and budget |
 //! | [`admission`], [`admit`] | What an attempt is granted, and how it gets that |
-//! | [`exchange`], [`assess`], [`settle`], [`attempt`] | Sending one attempt, and passing its result to the gates |
+//! | [`exchange`], [`throttling`], [`assess`], [`settle`], [`attempt`] | Sending one attempt, and passing its result to the gates |
 //! | [`recorder`] | Writes the history, and reports it however the call ends |
 //! | [`race`] | Hedges a slow attempt |
 //! | [`retries`] | Decides what follows a failure, and waits for it |
@@ -41,6 +41,7 @@ mod result;
 mod retries;
 mod settle;
 mod stop;
+mod throttling;
 mod timing;
 
 use std::pin::pin;

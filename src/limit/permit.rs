@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use http::{HeaderMap, StatusCode};
+use http::HeaderMap;
 use tokio::time::Instant;
 
 use super::Rule;
@@ -90,19 +90,27 @@ impl Permits {
 
 impl LimitFeedback<'_> {
     pub(crate) fn signal(&self) -> Signal {
-        let Assessment { status, is_throttled, retry_after, .. } = *self.assessment;
-        if self.assessment.is_answer() {
+        let assessment = self.assessment;
+        if assessment.is_answer() {
             Signal::Passed
-        } else if is_throttled || status == Some(StatusCode::TOO_MANY_REQUESTS) {
-            Signal::Throttled { retry_after }
+        } else if assessment.asks_to_slow_down() && !assessment.limits_only_its_endpoint() {
+            let longest = self.binds_for().unwrap_or(Duration::MAX);
+            Signal::Throttled { retry_after: assessment.retry_after.map(|wait| wait.min(longest)) }
         } else {
             Signal::Neutral
         }
     }
 
+    /// For how long the answer can speak for the whole API, if that has other endpoints.
+    pub(crate) fn binds_for(&self) -> Option<Duration> {
+        self.assessment.other_endpoint_in.map(|seconds| Duration::from_secs(seconds.into()))
+    }
+
     fn sample(&self) -> Option<Sample> {
         let served = Sample::Served { latency: self.latency, allowed: self.time_allowed };
-        let overload = self.assessment.is_overload.then_some(Sample::Overload);
+        let has_moved =
+            self.assessment.asks_to_slow_down() && self.assessment.limits_only_its_endpoint();
+        let overload = (self.assessment.is_overload && !has_moved).then_some(Sample::Overload);
         overload.or(self.assessment.is_answer().then_some(served))
     }
 }

@@ -37,6 +37,9 @@ pub(crate) struct Assessment {
     pub(crate) is_resent_at_once: bool,
     /// Another endpoint was in use, so a failure says nothing about the API as a whole.
     pub(crate) has_other_endpoint: bool,
+    /// The seconds until another endpoint can take the partition's calls, rounded up. A 429 or a
+    /// quota binds the API only until then. It is set only if the answer has one of those.
+    pub(crate) other_endpoint_in: Option<u8>,
 }
 
 /// What an attempt shows about the server that it went to.
@@ -68,12 +71,24 @@ impl Assessment {
             never_left: false,
             is_resent_at_once: false,
             has_other_endpoint: false,
+            other_endpoint_in: None,
         }
     }
 
     /// Whether a response came that is not a transient failure.
     pub(crate) fn is_answer(&self) -> bool {
         self.status.is_some() && !self.class.is_transient()
+    }
+
+    /// Whether it is a failure with the status 429, or one that counts as a 429.
+    pub(crate) fn asks_to_slow_down(&self) -> bool {
+        !self.is_answer()
+            && (self.is_throttled || self.status == Some(StatusCode::TOO_MANY_REQUESTS))
+    }
+
+    /// Whether what the answer says of a limit is about its endpoint alone, since another is free.
+    pub(crate) fn limits_only_its_endpoint(&self) -> bool {
+        self.other_endpoint_in == Some(0)
     }
 
     /// The state of the server, as a circuit breaker counts it.
@@ -113,7 +128,7 @@ pub(crate) enum Class {
     Permanent,
     Unauthorized,
     Transient,
-    /// A 500, which may be a bug that fails every time.
+    /// A 500 or an answer that is not HTTP, which may be a fault that comes every time.
     InternalError,
     /// Transient, but the server says not to retry.
     Declined,

@@ -17,7 +17,7 @@ pub enum StopReason {
     /// The request's body cannot be sent again: it is a stream over the replay limit without a body
     /// factory, or the factory failed.
     BodyNotReplayable,
-    /// The call used all its attempts, or all its retries of a 500.
+    /// The call used all its attempts, or all its retries of a 500 or of an answer that is not HTTP.
     AttemptsExhausted,
     /// The status was transient, but the server said not to retry, as with `x-should-retry: false`.
     ServerDeclined,

@@ -23,7 +23,8 @@ pub(crate) enum KnownError {
     /// The server refused the client's side of TLS. With TLS 1.3 the client learns this only after
     /// it has sent the request.
     HandshakeRefused,
-    /// The server's side of TLS had a fault of its own, which may pass.
+    /// The server's side of TLS had a fault of its own or is shutting down, or a message was damaged
+    /// on its way. Unlike a refusal, that may pass.
     HandshakeFailed,
     /// The proxy refused the credentials, or the client cannot connect to this kind of URL.
     Misconfigured,
@@ -50,6 +51,13 @@ const TEXTS: &[(&str, KnownError)] = &[
     ("received fatal alert: HandshakeFailure", KnownError::HandshakeRefused),
     ("connection error received: security properties", KnownError::HandshakeRefused),
     ("received fatal alert: InternalError", KnownError::HandshakeFailed),
+    ("received fatal alert: CloseNotify", KnownError::HandshakeFailed),
+    ("received fatal alert: UserCanceled", KnownError::HandshakeFailed),
+    ("received fatal alert: UnexpectedMessage", KnownError::HandshakeFailed),
+    ("received fatal alert: BadRecordMac", KnownError::HandshakeFailed),
+    ("received fatal alert: RecordOverflow", KnownError::HandshakeFailed),
+    ("received fatal alert: DecodeError", KnownError::HandshakeFailed),
+    ("cannot decrypt peer's message", KnownError::HandshakeFailed),
     ("tunnel error: proxy authorization required", KnownError::Misconfigured),
     ("SOCKS error: credentials not accepted", KnownError::Misconfigured),
     ("SOCKS error: server does not support user/pass", KnownError::Misconfigured),
@@ -92,7 +100,8 @@ mod tests {
         let spelled = |code| Error::AlertReceived(AlertDescription::from(code)).to_string();
         let all = Vec::from_iter((0..=u8::MAX).map(spelled));
         let ours = Vec::from_iter(TEXTS.iter().filter(|(text, _)| text.contains("alert")));
-        assert_eq!(ours.len(), 11);
+        assert_eq!(ours.len(), 17);
+        assert!(TEXTS.iter().any(|(text, _)| *text == Error::DecryptError.to_string()));
         for (text, _) in ours {
             assert!(all.iter().any(|known| known == text), "{text}");
         }

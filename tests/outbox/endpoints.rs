@@ -9,6 +9,7 @@ use crate::support::*;
 
 on_both_databases!(
     a_message_that_was_rejected_fails_over,
+    one_endpoints_429_holds_up_no_other_message,
     a_message_in_doubt_stays_with_its_endpoint,
     the_endpoint_is_stored_before_the_request_leaves,
     a_message_in_doubt_fails_when_its_endpoint_is_removed,
@@ -38,6 +39,18 @@ async fn a_message_that_was_rejected_fails_over(db: Db) {
     let id = outbox.enqueue(keyless).await.unwrap();
     let _worker = start(worker_with(&outbox, client(&[&a.origin, &b.origin])));
     assert_eq!((finished(&outbox, id).await.status(), b.count()), (Status::Success, 1));
+}
+
+async fn one_endpoints_429_holds_up_no_other_message(db: Db) {
+    let (a, b, outbox) = (Switch::start(429).await, Switch::start(200).await, db.open().await);
+    a.set(429, Some(3600));
+    let first = outbox.enqueue(message(Method::POST, "/first")).await.unwrap();
+    let _worker = start(worker_with(&outbox, client(&[&a.origin, &b.origin])));
+    reaches(&outbox, first, Status::Retry).await;
+    let second = outbox.enqueue(message(Method::POST, "/second")).await.unwrap();
+    let rests = sql::count(&db, "resilience_outbox_destinations WHERE rest_until IS NOT NULL");
+    assert_eq!(rests.await, 0);
+    assert_eq!((finished(&outbox, second).await.status(), a.count()), (Status::Success, 1));
 }
 
 async fn a_message_in_doubt_stays_with_its_endpoint(db: Db) {

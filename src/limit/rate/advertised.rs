@@ -116,6 +116,10 @@ impl Advertised {
         self.long_quota.iter_mut().for_each(|quota| quota.renewal = quota.renewal.min(time));
     }
 
+    pub(crate) fn forget_if_it_outlasts(&mut self, time: Instant) {
+        self.long_quota.take_if(|quota| quota.renewal >= time);
+    }
+
     /// Records the quota that came in the answer to `permit`. `trust` limits how long it is used.
     pub(crate) fn record(
         &mut self,

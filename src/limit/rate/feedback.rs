@@ -97,7 +97,14 @@ impl RateFeedback<'_> {
 
     fn tell(&self, at: TakenPermit<'_>, pace: &Pace, signal: Signal, quota: Option<&Quota>) {
         let LimiterState { queue, usage } = &mut *at.limiter.lock();
-        usage.meter.pacer().record(pace, &at.permit, signal, quota, self.feedback.now);
+        let (pacer, now) = (usage.meter.pacer(), self.feedback.now);
+        let earlier_pause = pacer.paused_until;
+        pacer.record(pace, &at.permit, signal, quota, now);
+        // One endpoint's quota still sets the pace, but stops no call once another can take it.
+        if let Some(end) = self.feedback.binds_for().map(|time| now + time) {
+            pacer.paused_until = pacer.paused_until.min(Some(end)).max(earlier_pause);
+            pacer.learned.forget_quota_that_outlasts(end);
+        }
         usage.publish_pause(self.is_shared);
         queue.wake_head();
     }

@@ -56,6 +56,10 @@ impl Learned {
         self.advertised.next(taken).max(self.adaptive.next_probe())
     }
 
+    pub(crate) fn forget_quota_that_outlasts(&mut self, time: Instant) {
+        self.advertised.forget_if_it_outlasts(time);
+    }
+
     pub(crate) fn wait_for_quota(&self, taken: u64, now: Instant) -> Forecast {
         self.advertised.forecast(taken, now)
     }

@@ -28,7 +28,8 @@ use crate::util::hook::Hook;
 
 /// Paces the requests of each partition, first come first served. Off by default.
 ///
-/// Retries and hedges take permits too. A 429 pauses the whole partition for its `Retry-After`.
+/// Retries and hedges take permits too. A 429 pauses the whole partition for its `Retry-After`, or
+/// until another [endpoint](crate::Api::endpoints) can take the calls.
 ///
 /// ```
 /// use reqwest_resilience::{RateLimit, Resilience};

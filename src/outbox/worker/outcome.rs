@@ -25,7 +25,7 @@ pub(crate) struct TryOutcome {
     /// The effect of this try alone.
     pub(crate) effect: Effect,
     pub(crate) retry_after: Option<Duration>,
-    /// It failed at one endpoint, while another was in use.
+    /// It failed at one endpoint, while another could take the messages.
     pub(crate) has_other_endpoint: bool,
     /// It is to be tried again, but shows nothing wrong with the destination.
     pub(crate) is_own_failure: bool,
@@ -53,7 +53,7 @@ impl TryOutcome {
             (Ending::NotSent, _) => return None,
             (Ending::Success | Ending::Permanent, _) => HealthSignal::Answered,
             _ if self.is_own_failure => HealthSignal::Answered,
-            _ if self.has_other_endpoint && !self.is_throttled => return None,
+            _ if self.has_other_endpoint => return None,
             (_, Some(wait)) => {
                 HealthSignal::RetryAfter(wait.min(max_retry_after).min(MAX_RETRY_AFTER))
             }
@@ -93,7 +93,10 @@ impl TryOutcome {
                 false => history.effect.max(departures.earlier),
             },
             retry_after: history.retry_after(),
-            has_other_endpoint: last.is_some_and(|last| last.has_other_endpoint),
+            has_other_endpoint: last.is_some_and(|last| match last.asks_to_slow_down() {
+                true => last.limits_only_its_endpoint(),
+                false => last.has_other_endpoint,
+            }),
             is_own_failure: false,
         }
     }

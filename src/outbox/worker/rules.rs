@@ -212,11 +212,11 @@ mod tests {
     }
 
     #[test]
-    fn a_local_refusal_is_no_sign_of_the_server_unless_it_is_a_limit() {
-        let signal = |is_throttled| {
-            TryOutcome { has_other_endpoint: true, is_throttled, ..REJECTED }.signal(SECOND)
+    fn a_429_rests_the_destination_only_if_no_other_endpoint_is_free() {
+        let signal = |has_other_endpoint| {
+            TryOutcome { has_other_endpoint, is_throttled: true, ..REJECTED }.signal(SECOND)
         };
-        assert!(matches!([false, true].map(signal), [None, Some(HealthSignal::Throttled)]));
+        assert!(matches!([true, false].map(signal), [None, Some(HealthSignal::Throttled)]));
     }
 
     #[test]

@@ -2,4 +2,5 @@
 
 mod credentials;
 mod reads;
+mod throttling;
 mod writes;

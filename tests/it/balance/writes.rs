@@ -117,3 +117,32 @@ async fn a_write_that_never_left_moves_to_another_endpoint_by_default() {
     let response = ours(quick().api(named)).post(&down).body("pay").send().await.unwrap();
     assert_eq!((response.status().as_u16(), up.count()), (200, 1));
 }
+
+#[tokio::test]
+async fn so_does_one_that_probes_an_endpoint_that_is_left_out() {
+    let ((down, _port), up) = (net::refusing(), Api::script([ok()]).listen().await);
+    let named = reqwest_resilience::Api::new("shop", &down).endpoints([&down, &up.url]);
+    let client = ours(quick().api(named));
+    let pay = async || history_of(client.post(&down).body("pay")).await.attempts().len();
+    for attempts in [2, 2, 2, 2, 2, 1] {
+        assert_eq!(pay().await, attempts);
+    }
+    tokio::time::pause();
+    tokio::time::advance(secs(31)).await;
+    tokio::time::resume();
+    assert_eq!((pay().await, up.count()), (2, 7));
+}
+
+#[tokio::test]
+async fn without_another_endpoint_it_is_sent_when_the_port_opens() {
+    let ((url, port), api) = (net::refusing(), Api::script([ok()]));
+    let (server, port) = (api.clone(), std::sync::Mutex::new(Some(port)));
+    let opens_on_failure = quick().classifier(move |_| {
+        let (listener, server) = (port.lock().unwrap().take()?.listen(1).unwrap(), server.clone());
+        tokio::spawn(async move { server.serve(listener.accept().await.unwrap().0).await });
+        None
+    });
+    let history = history_of(ours(opens_on_failure).post(url).body("pay")).await;
+    assert_eq!(history.to_string(), "2 attempts (connect, 200); stopped: success");
+    assert_eq!(Vec::from_iter(api.seen().into_iter().map(|seen| seen.body)), ["pay"]);
+}

@@ -194,11 +194,11 @@ async fn a_malformed_request_is_final() {
 }
 
 #[tokio::test]
-async fn an_answer_that_is_not_http_is_final() {
+async fn an_answer_that_is_not_http_is_retried_once() {
     let server = net::serve(|_, mut socket| async move {
         net::read_head(&mut socket).await;
         socket.write_all(b"SSH-2.0-server\r\n").await.unwrap();
     })
     .await;
-    assert_eq!(failure(&plain(quick()), &server.http()).await.1, (ErrorKind::InvalidResponse, 1));
+    assert_eq!(failure(&plain(quick()), &server.http()).await.1, (ErrorKind::InvalidResponse, 2));
 }
