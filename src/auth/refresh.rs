@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout_at};
 use super::error::RefreshError;
 use super::settings::Auth;
 use super::token::{RefreshContext, RefreshReason, Token};
-use crate::report::BoxError;
+use crate::report::{BoxError, Explanation};
 use crate::util::hook;
 use crate::util::time::after;
 
@@ -78,14 +78,16 @@ pub(crate) async fn call_refresher(
     let fetching = AssertUnwindSafe((auth.refresher.0)(context)).catch_unwind();
     match timeout_at(after(started, auth.refresher_limit()), fetching).await {
         Ok(Ok(fetched)) => fetched,
-        Ok(Err(_)) => Err("the token refresher panicked".into()),
+        Ok(Err(_)) => Err(Explanation::new("the token refresher panicked").into()),
         Err(_) => Err(timed_out(auth)),
     }
 }
 
 pub(crate) fn timed_out(auth: &Auth) -> BoxError {
     let limit = auth.refresher_limit();
-    let error = format!("the token refresher took over {limit:?} (`Auth::refresh_timeout`)");
+    let error = Explanation::new(format!(
+        "the token refresher took over {limit:?} (`Auth::refresh_timeout`)"
+    ));
     // Only a user who chose the limit has said that a refresh may be cut off and repeated.
     if auth.refresh_timeout.is_some() {
         RefreshError::transient(error).into()

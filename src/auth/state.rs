@@ -23,7 +23,7 @@ use super::error::RetryHint;
 use super::lifetime::SHORTEST_LIFE;
 use super::settings::Auth;
 use super::token::{RefreshReason, Token};
-use crate::report::{BoxError, Cause, Refusal};
+use crate::report::{BoxError, Cause, Explanation, Refusal};
 use crate::retry::Backoff;
 use crate::util::time::after;
 
@@ -51,7 +51,8 @@ pub(crate) struct Credential {
 impl Credential {
     pub(crate) fn new(auth: &Auth, token: Token) -> Result<Self, BoxError> {
         let value = auth.header_value(&token);
-        let value = value.ok_or("the token is empty or cannot stand in a header")?;
+        let value =
+            value.ok_or(Explanation::new("the token is empty or cannot stand in a header"))?;
         Ok(Self {
             token,
             header: auth.header.clone(),
@@ -124,7 +125,7 @@ impl TokenState {
         let refusals = "fresh tokens keep being refused, so refreshes are spaced out";
         let cause = match &self.failed_refresh {
             Some(failed) => failed.cause.clone(),
-            None => Cause(BoxError::from(refusals).into()),
+            None => Cause(Arc::new(Explanation::new(refusals))),
         };
         Refusal::NoToken { cause, retry_after }
     }

@@ -12,7 +12,7 @@ use super::failover::Failover;
 use super::plan::Plan;
 use super::result::AttemptResult;
 use super::stop::Stop;
-use crate::idempotency::Idempotency;
+use crate::idempotency::{Idempotency, Repeat};
 use crate::report::{
     Assessment, Attempt, Cause, Effect, ErrorKind, History, HistoryHandle, StopReason,
 };
@@ -119,6 +119,7 @@ impl<'a> Recorder<'a> {
                 (refusal.stop_reason(), refusal.retry_after(), refusal.cause().cloned())
             }
         };
+        let is_write = plan.idempotency != Idempotency::Read;
         let history = History {
             attempts: std::mem::take(&mut self.attempts),
             key: plan.key().cloned(),
@@ -127,11 +128,17 @@ impl<'a> Recorder<'a> {
             effect: self.effect,
             last: self.last,
             may_resend: plan.repeat.allows(plan.idempotency, self.effect == Effect::Possible),
+            // `Never` is for APIs that write over GET.
+            is_write: is_write || plan.repeat == Repeat::Never,
+            is_scope_without_retries: plan
+                .options
+                .scope
+                .as_ref()
+                .is_some_and(|scope| scope.no_retries),
             cause: cause.or(hidden),
         };
 
         let attempt = self.latest.map(|index| (index, &history.attempts[index]));
-        let is_write = plan.idempotency != Idempotency::Read;
         let will_repeat =
             plan.options.checkpoint().is_some_and(|checkpoint| checkpoint.will_repeat(&history));
         plan.emit(Event::Stopped { attempt, history: &history, is_write, will_repeat });

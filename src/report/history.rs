@@ -9,7 +9,7 @@ use http::{HeaderValue, StatusCode};
 use smallvec::SmallVec;
 use url::Url;
 
-use super::{Assessment, CallError, Cause, Effect, EndpointName, ErrorKind, StopReason};
+use super::{Assessment, CallError, Cause, Class, Effect, EndpointName, ErrorKind, StopReason};
 use crate::util::origin;
 use crate::util::sync::Lock;
 
@@ -52,6 +52,10 @@ pub struct History {
     pub(crate) last: Option<Assessment>,
     /// Whether `Repeat` would allow another attempt. A download checks this before it resumes.
     pub(crate) may_resend: bool,
+    /// It is false for a read, whose effect nobody has to look into.
+    pub(crate) is_write: bool,
+    /// The call's scope allowed it one attempt only.
+    pub(crate) is_scope_without_retries: bool,
     pub(crate) cause: Option<Cause>,
 }
 
@@ -114,10 +118,44 @@ impl History {
     pub fn cause(&self) -> Option<&(dyn Error + Send + Sync + 'static)> {
         Some(&*self.cause.as_ref()?.0)
     }
+
+    /// The settings that would have let the call go on, or else where to look. A call without an
+    /// attempt has none, since its error says that more exactly.
+    pub(crate) fn remedy(&self) -> Option<&'static str> {
+        use ErrorKind::{Connect, ConnectTimeout, Dns, Redirect};
+        let Assessment { class, error_kind, .. } = self.last?;
+        let has_no_connection = matches!(error_kind, Some(Connect | ConnectTimeout | Dns));
+        Some(match self.stop_reason {
+            StopReason::Success | StopReason::Unauthorized | StopReason::Cancelled => return None,
+            // The error names the redirect policy.
+            StopReason::Permanent if error_kind == Some(Redirect) => return None,
+            StopReason::Permanent | StopReason::ServerDeclined => "`classifier`",
+            // Only a client from `client_builder` can tell that such a request never left.
+            StopReason::UnsafeToResend if has_no_connection && self.may_have_acted() => {
+                "`client_builder`, `repeat`, `idempotency_keys`"
+            }
+            StopReason::UnsafeToResend => "`repeat`, `idempotency_keys`",
+            StopReason::AttemptsExhausted if self.is_scope_without_retries => "`Scope::no_retries`",
+            StopReason::AttemptsExhausted if class == Class::InternalError => {
+                "`max_retries_on_500`, `max_attempts`"
+            }
+            StopReason::AttemptsExhausted => "`max_attempts`",
+            StopReason::BodyNotReplayable if self.cause.is_none() => "`replay_limit`",
+            StopReason::RetryAfterTooLong => "`max_retry_after`",
+            StopReason::Deadline => "`deadline`",
+            StopReason::BudgetSpent => "`retry_budget`",
+            StopReason::CircuitOpen => "`circuit_breaker`, `kill_switch`",
+            StopReason::RateLimited => "`rate_limit`, `concurrency`, `cost_limit`",
+            StopReason::BodyNotReplayable | StopReason::NoToken | StopReason::NotSent => {
+                "`History::cause`"
+            }
+        })
+    }
 }
 
 /// One line, such as
-/// `2 attempts (503, read_timeout); stopped: deadline; the server may have acted`.
+/// ``2 attempts (503, read_timeout); stopped: deadline (`deadline`); the server may have acted``.
+/// It names the setting that stopped the call, and says "may have acted" only of a write.
 impl fmt::Display for History {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.attempts.len() {
@@ -133,7 +171,10 @@ impl fmt::Display for History {
             f.write_str(if number < self.attempts.len() { ", " } else { ")" })?;
         }
         write!(f, "; stopped: {}", self.stop_reason)?;
-        if self.may_have_acted() && self.stop_reason != StopReason::Success {
+        if let Some(remedy) = self.remedy() {
+            write!(f, " ({remedy})")?;
+        }
+        if self.is_write && self.may_have_acted() && self.stop_reason != StopReason::Success {
             f.write_str("; the server may have acted")?;
         }
         Ok(())

@@ -175,13 +175,21 @@ impl From<ConfigError> for Refusal {
     }
 }
 
+/// It names a time to come back only where waiting is the cure.
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::BadOptions(error) => return error.fmt(f),
-            Self::Deadline(timeout) => return timeout.fmt(f),
-            Self::CircuitOpen { .. } => "the circuit is open (`circuit_breaker`)",
-            Self::KillSwitch => "the circuit is held open (`kill_switch`)",
+        const SEE_CAUSE: &str = "(`History::cause` has its error)";
+        let failed = |f: &mut fmt::Formatter<'_>, hook, cause: &Cause| match cause.explanation() {
+            Some(reason) => write!(f, "the {hook} failed {SEE_CAUSE}: {reason}"),
+            None => write!(f, "the {hook} failed {SEE_CAUSE}"),
+        };
+        match self {
+            Self::BadOptions(error) => error.fmt(f),
+            Self::Deadline(timeout) => timeout.fmt(f),
+            Self::CircuitOpen { retry_after } => {
+                write!(f, "the circuit is open (`circuit_breaker`), come back in {retry_after:.1?}")
+            }
+            Self::KillSwitch => f.write_str("the circuit is held open (`kill_switch`)"),
             Self::Limited { by, retry_after, is_max_wait } => {
                 let (limit, setting) = by.names();
                 let (when, time) = match is_max_wait {
@@ -189,25 +197,18 @@ impl fmt::Display for Refusal {
                     false => ("before the deadline", "deadline"),
                 };
                 write!(f, "the {limit} allows no request {when} (`{setting}`, `{time}`)")?;
-                return write!(f, ", come back in {retry_after:.1?}");
+                write!(f, ", come back in {retry_after:.1?}")
             }
-            Self::NoToken { cause, .. } => cause
-                .explanation()
-                .unwrap_or("the token refresher failed (`History::cause` has its error)"),
-            Self::BodyConsumed => "the body is too long to send again (`replay_limit`)",
-            Self::BodyFactoryFailed(_) => {
-                "the body factory failed (`History::cause` has its error)"
+            Self::NoToken { cause, .. } => failed(f, "token refresher", cause),
+            Self::BodyConsumed => {
+                f.write_str("the body is too long to send again (`replay_limit`)")
             }
-            Self::SignerFailed(cause) => {
-                cause.explanation().unwrap_or("the signer failed (`History::cause` has its error)")
-            }
-            Self::Postponed { .. } => {
-                "a hook or a middleware put the request off (`History::cause` has its error)"
-            }
-        })?;
-        match self.retry_after() {
-            Some(wait) => write!(f, ", come back in {wait:.1?}"),
-            None => Ok(()),
+            Self::BodyFactoryFailed(cause) => failed(f, "body factory", cause),
+            Self::SignerFailed(cause) => failed(f, "signer", cause),
+            Self::Postponed { retry_after, .. } => write!(
+                f,
+                "a hook or a middleware put the request off {SEE_CAUSE}, come back in {retry_after:.1?}"
+            ),
         }
     }
 }

@@ -7,6 +7,7 @@ use reqwest::Response;
 use url::Url;
 
 use super::{Outcome, Verdict, effect, retry_after};
+use crate::idempotency::method;
 use crate::report::{
     Assessment, Attempt, CallError, Class, Effect, ErrorKind, History, StopReason,
 };
@@ -163,6 +164,8 @@ impl History {
             effect,
             last: Some(assessment),
             may_resend: false,
+            is_write: !method::is_safe(outcome.method),
+            is_scope_without_retries: false,
             cause: None,
         }
     }

@@ -25,6 +25,10 @@ macro_rules! event_at {
 }
 
 pub(crate) fn event(call: &CallLabels<'_>, methods: &KnownMethods, event: Event<'_>) {
+    let remedy = || match event {
+        Event::Stopped { history, .. } if history.stop_reason.is_give_up() => history.remedy(),
+        _ => None,
+    };
     let ((level, message), attempt, wait, stop_reason) = match event {
         Event::Retrying { attempt, wait } => {
             ((Level::WARN, "retrying"), Some(attempt), Some(wait), None)
@@ -74,6 +78,7 @@ pub(crate) fn event(call: &CallLabels<'_>, methods: &KnownMethods, event: Event<
         duration_ms = attempt.map(|attempt| millis(attempt.duration)),
         wait_ms = wait.map(millis),
         stop_reason = stop_reason.map(StopReason::as_str),
+        see = remedy(),
         "{message}"
     );
 }

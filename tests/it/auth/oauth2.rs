@@ -207,9 +207,7 @@ async fn invalid_grant_is_final() {
         let error = world.call().await.unwrap_err();
         assert!(cause(&error).is_permanent());
         assert!(
-            error
-                .to_string()
-                .starts_with(&format!("the issuer answered {code} with `invalid_grant`")),
+            error.to_string().contains(&format!("the issuer answered {code} with `invalid_grant`")),
             "{error}"
         );
         sleep(secs(200)).await;
@@ -351,4 +349,15 @@ async fn tokens_in_a_reply_that_is_not_understood_are_not_in_the_error() {
         assert!(text.contains("bytes, and the fields"), "{text}");
         assert!(!text.contains("hunter3"), "{text}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_502_does_not_stop_the_refreshes_of_a_token_that_the_issuer_has_kept_twice() {
+    let kept = || ok().body(r#"{"access_token":"a","expires_in":60}"#);
+    let world = World::new([kept(), kept(), status(502), kept()]);
+    for _ in 0..3 {
+        world.call().await.unwrap();
+        sleep(secs(61)).await;
+    }
+    assert_eq!(world.refreshes(), 4);
 }

@@ -2,6 +2,8 @@
 
 mod budget;
 mod duplicates;
+mod garbled;
 mod rejections;
+mod remedies;
 mod retries;
 mod waits;

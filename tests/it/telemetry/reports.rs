@@ -37,7 +37,7 @@ async fn our_error_is_in_the_source_chain_and_tells_the_whole_story() {
     assert_eq!(
         ours.to_string(),
         "no response within 10s (`read_timeout`); 2 attempts (502, read_timeout); \
-         stopped: attempts_exhausted; the server may have acted"
+         stopped: attempts_exhausted (`max_attempts`); the server may have acted"
     );
 }
 
