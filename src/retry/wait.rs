@@ -63,24 +63,17 @@ fn date(text: &str) -> Option<Duration> {
     let zone = text.rfind(['+', '-']).filter(|&at| text[..at].contains(':'));
     let (local, zone) = text.split_at(zone.unwrap_or(text.len()));
 
-    let is_name = |word: &str| word.starts_with(char::is_alphabetic);
     let words = Vec::from_iter(local.split([' ', ',', '-']).filter(|word| !word.is_empty()));
     let (year, month, day, time) = match words[..] {
-        [_weekday, month, day, time, year] if is_name(month) => (year, month, day, time),
-        [_, day, month, year, time] | [day, month, year, time] if is_name(month) => {
-            (year, month, day, time)
-        }
-        [year, month, day, time] => (year, month, day, time),
         [year, month, rest] => rest.split_once('T').map(|(day, time)| (year, month, day, time))?,
+        [year, month, day, time] if year.len() == 4 => (year, month, day, time),
+        [_weekday, month, day, time, year] if time.contains(':') => (year, month, day, time),
+        [.., day, month, year, time] => (year, month, day, time),
         _ => return None,
     };
-    let year = match year.parse::<u16>().ok()? {
-        year @ ..70 => year + 2000,
-        year @ ..100 => year + 1900,
-        year => year,
-    };
-    let by_name = MONTHS.iter().position(|name| *name == month).map(|index| index + 1);
-    let month = by_name.or(month.parse().ok())?;
+    // Two digits mean a year from 1970 to 2069.
+    let year = year.parse().map(|y: u16| if y < 100 { 1970 + (y + 30) % 100 } else { y }).ok()?;
+    let month = MONTHS.iter().position(|m| *m == month).map(|i| i + 1).or(month.parse().ok())?;
     let (hour, rest) = time.split_once(':')?;
     let no_seconds = if rest.contains(':') { "" } else { ":00" };
     let utc = format!("{year}-{month:02}-{day:0>2}T{hour:0>2}:{rest}{no_seconds}Z");
