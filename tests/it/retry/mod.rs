@@ -2,7 +2,9 @@
 
 mod budget;
 mod duplicates;
+mod garbled;
 mod patience;
 mod rejections;
+mod remedies;
 mod retries;
 mod waits;
