@@ -9,7 +9,6 @@
 
 use std::time::Duration;
 
-use http::StatusCode;
 use tokio::time::Instant;
 
 use crate::report::{Assessment, ErrorKind, ServerState};
@@ -36,15 +35,14 @@ pub(crate) enum Trouble {
 impl Trouble {
     pub(crate) fn of(assessment: &Assessment) -> Option<Self> {
         use ErrorKind::{Connect, ConnectTimeout, ConnectionLost, Dns};
-        let &Assessment { status, error_kind, is_throttled, .. } = assessment;
+        let &Assessment { status, error_kind, .. } = assessment;
         let is_down = status.map_or(
             matches!(error_kind, Some(Dns | Connect | ConnectTimeout | ConnectionLost)),
             says_down,
         );
-        let is_throttled = is_throttled || status == Some(StatusCode::TOO_MANY_REQUESTS);
         match assessment.server() {
             ServerState::Failed if is_down => Some(Self::Down),
-            ServerState::Throttled if is_throttled => Some(Self::Throttled),
+            ServerState::Throttled if assessment.asks_to_slow_down() => Some(Self::Throttled),
             _ => None,
         }
     }
