@@ -18,10 +18,10 @@ use super::timing::Timing;
 use crate::auth::Credential;
 use crate::balance::Endpoint;
 use crate::breaker::CircuitBreaker;
-use crate::config::Placement;
-use crate::report::{CircuitState, Refusal, ServerState};
+use crate::config::{Placement, Settings};
+use crate::report::{CircuitState, Refusal, ServerState, Timeout};
 use crate::target::Target;
-use crate::transport::Deadline;
+use crate::transport::{Deadline, MAX_LOCAL_WAIT};
 use crate::util::time::after;
 
 /// What an attempt must wait for.
@@ -39,8 +39,8 @@ enum Need {
 /// Fills `admission` with all that the next attempt needs.
 pub(crate) async fn admit(admission: &mut Admission<'_>) -> Result<(), Refusal> {
     let gates = admission.gates;
-    if let Some(deadline) = &gates.plan.timeouts.deadline {
-        in_time(deadline, admission.at)?;
+    if let Some(deadline) = gates.plan.timeouts.deadline_at(admission.at) {
+        in_time(&deadline, admission.at)?;
     }
     // A call that an open circuit would refuse must not wait or start a refresh first.
     if gates.plan.settings.circuit_breaker.is_some() {
@@ -177,9 +177,13 @@ fn wait_and_admit<'w>(
 ) -> BoxFuture<'w, Result<Duration, Refusal>> {
     Box::pin(async move {
         let gates = admission.gates;
-        let limit = gates.plan.timeouts.wait_limit(admission.at);
+        let (timeouts, start) = (&gates.plan.timeouts, admission.at);
+        let mut limit = timeouts.wait_limit(start);
         let mut queued = Duration::ZERO;
         loop {
+            if need == Need::Permits && timeouts.deadline().is_none() {
+                limit = queue_limit(gates.plan.settings, start);
+            }
             let waited = wait_for(need, limit, admission).await;
             let (began, now) = (admission.at, Instant::now());
             admission.at = now;
@@ -196,7 +200,14 @@ fn wait_and_admit<'w>(
                     }
                 }
             }
-            waited?;
+            match timeouts.deadline_at(now).filter(|moved| moved.at > limit.at) {
+                // We were late, so a refusal may only be for want of time.
+                Some(moved) => {
+                    limit = moved;
+                    waited.or_else(|refusal| forgive(need, refusal))?;
+                }
+                None => waited?,
+            }
             in_time(&limit, now)?;
             match try_admit(admission)? {
                 Some(next) => need = next,
@@ -204,6 +215,21 @@ fn wait_and_admit<'w>(
             }
         }
     })
+}
+
+/// In a call without a deadline, the limit on all its waits once it must queue. It leaves room for
+/// the wait that the user allows, or else for the longest pause that a server can ask for.
+fn queue_limit(settings: &Settings, start: Instant) -> Deadline {
+    let wait = settings.max_queue_wait.unwrap_or(settings.max_retry_after);
+    Deadline::new(start, wait.saturating_mul(2).max(MAX_LOCAL_WAIT), Timeout::Deadline)
+}
+
+/// Lets the checks start again after a `refusal`, if they will notice that `need` is still not met.
+fn forgive(need: Need, refusal: Refusal) -> Result<(), Refusal> {
+    match (need, refusal) {
+        (Need::Token, _) | (Need::Permits, Refusal::Limited { is_max_wait: false, .. }) => Ok(()),
+        (_, refusal) => Err(refusal),
+    }
 }
 
 async fn wait_for(

@@ -16,7 +16,7 @@ use super::timing::Timing;
 use crate::auth::isolation;
 use crate::idempotency::{Idempotency, Repeat};
 use crate::limit::Reserved;
-use crate::report::{Assessment, Class};
+use crate::report::{Assessment, Class, ErrorKind};
 use crate::retry::proxy;
 use crate::transport::{AttemptProgress, OuterAttempt, ReadAhead, Reply};
 
@@ -90,6 +90,9 @@ pub(crate) async fn run<'a>(
     let latency = end - admission.at;
     if assessment.class != Class::Success || assessment.error_kind.is_some() {
         Timing(plan).judge(&mut assessment, latency);
+        if assessment.error_kind == Some(ErrorKind::Deadline) && progress.awaited_source() {
+            blame_source(plan, &mut assessment);
+        }
     }
     let headers = result.as_ref().ok().map(|reply| &reply.head.headers);
     let reserved = settle(admission, &assessment, headers, latency, end);
@@ -99,6 +102,16 @@ pub(crate) async fn run<'a>(
     let refused_token = admission.credential.as_ref().filter(|_| assessment.refuses_token).cloned();
     let index = admission.index;
     AttemptResult { index, endpoint, end, latency, result, assessment, refused_token }
+}
+
+/// The attempt ran out of time while the server was waiting for the request's own body stream.
+#[cold]
+fn blame_source(plan: &Plan<'_>, assessment: &mut Assessment) {
+    (assessment.is_cut_short, assessment.is_overload) = (true, false);
+    if plan.timeouts.deadline().is_none() {
+        // Nothing else would stop a retry, which would wait for the same source.
+        assessment.class = Class::Permanent;
+    }
 }
 
 /// Gives a response the slots that its body holds, and the cost that its caller can settle.

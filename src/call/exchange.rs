@@ -1,4 +1,4 @@
-//! The requests of one attempt. Nearly always there is one. There is another in three cases, where
+//! The requests of one attempt. Nearly always there is one. There is another in four cases, where
 //! reqwest alone would have gone on by itself:
 //!
 //! - A redirect came back as the response, because reqwest cannot clone the body. We follow it
@@ -6,6 +6,7 @@
 //! - A later middleware failed on an empty body that we had wrapped. We send it unwrapped.
 //! - We stopped a read's redirect unseen, to protect a credential. We send the read again with a
 //!   sealed body, which brings the redirect back to us.
+//! - hyper gave up on the first connect before our connect timeout had run out.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -54,8 +55,7 @@ impl Exchange<'_, '_> {
                 Sending::start(self.next.clone(), request, exposure, progress, extensions)
             };
             let alarm = pin!(sleep_until(plan.timeouts.first_alarm(self.admission.at)));
-            let mut timer =
-                AttemptTimer { timeouts: &plan.timeouts, progress, alarm, url: self.url };
+            let mut timer = AttemptTimer::new(&plan.timeouts, progress, alarm, self.url);
             poll_fn(|cx| sending.poll(&mut timer, cx)).await
         };
         if progress.expects_our_client
@@ -64,10 +64,10 @@ impl Exchange<'_, '_> {
         {
             plan.shared.clients.has_met_another.store(true, Relaxed);
         }
-        if result
-            .as_ref()
-            .map_or_else(Error::is_middleware, |reply| reply.head.status.is_redirection())
-        {
+        if result.as_ref().map_or_else(
+            |error| error.is_middleware() || error.is_connect(),
+            |reply| reply.head.status.is_redirection(),
+        ) {
             return self.go_on(result, wrapping, extensions).await;
         }
         result
@@ -138,6 +138,7 @@ impl Exchange<'_, '_> {
                         }
                         None => return Ok(reply),
                     },
+                    Err(error) if error.is_connect() && self.connect_again() => {}
                     Err(error) => wrapping = self.other_wrapping(&error, wrapping).ok_or(error)?,
                 }
                 let limit = plan.timeouts.wait_limit(Instant::now());
@@ -145,8 +146,7 @@ impl Exchange<'_, '_> {
                 let Signed { mut request, exposure } =
                     signed.map_err(|refusal| refusal_error(refusal, self.url))?;
                 let alarm = pin!(sleep_until(plan.timeouts.first_alarm(Instant::now())));
-                let mut timer =
-                    AttemptTimer { timeouts: &plan.timeouts, progress, alarm, url: self.url };
+                let mut timer = AttemptTimer::new(&plan.timeouts, progress, alarm, self.url);
                 let exposure = self.prepare(&mut request, exposure, wrapping);
                 let mut sending =
                     Sending::start(self.next.clone(), request, exposure, progress, extensions);
@@ -175,6 +175,11 @@ impl Exchange<'_, '_> {
         }
         let is_replayable = self.admission.gates.plan.template.is_replayable();
         redirects.next_hop(reply, self.url, hops, is_replayable, signs)
+    }
+
+    /// The outbox marks a message for each request that it sends, so its attempt stays at one.
+    fn connect_again(&self) -> bool {
+        self.admission.gates.plan.options.checkpoint().is_none() && self.progress.connect_again()
     }
 
     /// The wrapping with which to send the request once more, if `error` may be due to the last.

@@ -14,7 +14,7 @@ use crate::scope::{self, Scope};
 use crate::state::PartitionName;
 use crate::target::{Shared, Target};
 use crate::telemetry::{SharedLabels, UserLabels};
-use crate::transport::{Deadline, Timeouts};
+use crate::transport::{Deadline, DefaultDeadline, Timeouts};
 
 pub(crate) struct ResolvedOptions {
     pub(crate) target: Arc<Target>,
@@ -65,34 +65,43 @@ impl ResolvedOptions {
         self.overrides()?.given()
     }
 
-    /// The value of a setting, unless every level has left it at its default.
-    fn given_anywhere<T>(&self, setting: fn(&Layer) -> Option<T>) -> Option<T> {
-        self.given().and_then(setting).or_else(|| setting(&self.target.given))
-    }
-
     /// The timeouts of a call that starts `now`.
     ///
     /// `request_timeout` is reqwest's own, and replaces the client's limits as it does in reqwest.
     #[inline]
     pub(crate) fn timeouts(&self, request_timeout: Option<Duration>, now: Instant) -> Timeouts {
         let settings = self.settings();
+        let Settings { given, connect_timeout, read_timeout, idle_timeout, .. } = *settings;
         let (deadline, total, read) = match request_timeout {
-            None => (settings.deadline, settings.total_timeout, settings.read_timeout),
+            None => (settings.deadline, settings.total_timeout, read_timeout),
             Some(limit) => self.limits_beside(limit),
         };
+        let (own, default) = if given.deadline { (deadline, None) } else { (None, deadline) };
         let total = total.map(|limit| Deadline::new(now, limit, Timeout::Total));
-        let deadline = deadline.map(|limit| Deadline::new(now, limit, Timeout::Deadline));
+        let own = own.map(|limit| Deadline::new(now, limit, Timeout::Deadline));
         let of_scope = self.scope.as_ref().and_then(|scope| scope.deadline);
-        let deadline = Deadline::earlier(Deadline::earlier(total, deadline), of_scope);
-        Timeouts { connect: settings.connect_timeout, read, deadline, total }
+        let is_idle_fixed = given.idle_timeout || given.read_timeout || request_timeout.is_some();
+        let idle = if given.idle_timeout { idle_timeout } else { read };
+        Timeouts {
+            connect: connect_timeout,
+            is_connect_default: !given.connect_timeout,
+            read: read.unwrap_or(Duration::MAX),
+            idle: is_idle_fixed.then(|| idle.unwrap_or(Duration::MAX)),
+            hard_deadline: Deadline::earlier(Deadline::earlier(total, own), of_scope),
+            default_deadline: default.map(|limit| DefaultDeadline::new(now, limit)),
+            total,
+        }
     }
 
     /// The deadline, the total timeout and the read timeout of a request with a timeout of its own.
     #[inline(never)]
-    fn limits_beside(&self, timeout: Duration) -> (Option<Duration>, Option<Duration>, Duration) {
+    fn limits_beside(
+        &self,
+        timeout: Duration,
+    ) -> (Option<Duration>, Option<Duration>, Option<Duration>) {
         let deadline = self.given().and_then(|layer| layer.deadline?);
         let total = self.given().and_then(|layer| layer.total_timeout?).unwrap_or(timeout);
-        let read = self.given_anywhere(|layer| layer.read_timeout).unwrap_or(Duration::MAX);
+        let read = self.settings().read_timeout.filter(|_| self.settings().given.read_timeout);
         (deadline, Some(total.min(timeout)), read)
     }
 
@@ -100,11 +109,8 @@ impl ResolvedOptions {
         self.settings().repeat.capped(self.scope.as_ref().and_then(|scope| scope.max_repeat))
     }
 
-    /// A schedule of waits implies a number of attempts, which counts unless one is given.
     pub(crate) fn max_attempts(&self) -> u32 {
-        let Settings { backoff, max_attempts, .. } = self.settings();
-        let given = self.given_anywhere(|layer| layer.max_attempts);
-        given.or(backoff.attempts()).unwrap_or(*max_attempts)
+        self.settings().attempts()
     }
 
     pub(crate) fn is_read_only(&self) -> bool {

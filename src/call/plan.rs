@@ -83,9 +83,11 @@ impl<'a> Plan<'a> {
         }
     }
 
-    /// The time from the call's start to its deadline, if it has one.
+    /// The time that the call had at its start, if it has a deadline.
     pub(crate) fn time_allowed(&self) -> Option<Duration> {
-        Some(self.timeouts.deadline?.at - self.start)
+        let hard = self.timeouts.hard_deadline.map(|deadline| deadline.at - self.start);
+        let default = self.timeouts.default_deadline.as_ref().map(|default| default.limit);
+        hard.into_iter().chain(default).min()
     }
 
     /// The longest that the call's timeouts let an attempt take.

@@ -39,6 +39,10 @@ impl Timing<'_> {
     }
 
     pub(crate) fn record_latency(&self, time: Duration, is_success: bool, now: Instant) {
+        // Only a delay of ours or a long upload gets this far, and neither is the server's latency.
+        if self.0.timeouts.default_deadline.as_ref().is_some_and(|default| now > default.first) {
+            return;
+        }
         if let Some(route) = &self.0.options.target.route {
             route.state.latency.record(time, is_success, now);
         }
@@ -82,7 +86,11 @@ impl Timing<'_> {
                 let enough = if is_too_slow { limit / 2 } else { limit };
                 !had_full_limit || time < enough
             }
-            ErrorKind::ReadTimeout => timeouts.read < settings.read_timeout,
+            ErrorKind::ReadTimeout => {
+                let is_below = |own, usual: Option<_>| own < usual.unwrap_or(Duration::MAX);
+                is_below(timeouts.read, settings.read_timeout)
+                    || timeouts.idle.is_some_and(|idle| is_below(idle, settings.idle_timeout))
+            }
             ErrorKind::ConnectTimeout => timeouts.connect < settings.connect_timeout,
             kind => kind == ErrorKind::Cancelled,
         }

@@ -144,7 +144,7 @@ impl ResilienceBuilder {
 
     #[cfg(feature = "webhooks")]
     pub(crate) fn default_read_timeout(mut self, timeout: std::time::Duration) -> Self {
-        self.layer().read_timeout.get_or_insert(timeout);
+        self.layer().default_read_timeout = Some(timeout);
         self
     }
 

@@ -62,7 +62,7 @@ impl Resilience {
     /// | Tries a name's next address if one hangs | `connect_timeout` |
     /// | Starts each retry at another address, using the system's resolver | `dns_resolver` |
     /// | Closes a connection after 50 s without use, before gateways drop it | `pool_idle_timeout` |
-    /// | Finds a dead HTTP/2 connection in 9 s, with the feature `http2` | `http2_keep_alive_interval` |
+    /// | Finds a dead HTTP/2 connection within the read timeout, with the feature `http2` | `http2_keep_alive_interval` |
     /// | Follows a redirect only if that is safe, and sends no `Referer` | `redirect`, `referer` |
     /// | Leaves it to the middleware to resend what an HTTP/2 server refused | `retry` |
     ///
@@ -70,8 +70,7 @@ impl Resilience {
     /// write follows only a 307 or a 308 within its origin, and a 303 is its response. Any other
     /// redirect is an error of the kind [`Redirect`](crate::ErrorKind::Redirect).
     ///
-    /// reqwest's connect timeout is fixed, and is set to the longest in the settings at this
-    /// moment. If a call or a reload may need a longer one, set that on the builder.
+    /// The pings follow the client's read timeout at this moment, and not a later reload.
     ///
     /// ```
     /// use reqwest_middleware::ClientBuilder;
@@ -85,7 +84,9 @@ impl Resilience {
     pub fn client_builder(&self) -> reqwest::ClientBuilder {
         self.0.clients.has_built_one.store(true, Relaxed);
         let guarded = self.0.provided.credentials.exposed_origins();
-        transport::client_builder(self.0.snapshot().longest_connect_timeout(), guarded)
+        let snapshot = self.0.snapshot();
+        let read_timeout = snapshot.default.settings.read_timeout;
+        transport::client_builder(snapshot.longest_connect_timeout(), read_timeout, guarded)
     }
 
     /// Drops the token for `url`'s origin, as when another user signs in. The next call fetches

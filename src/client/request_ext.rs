@@ -19,13 +19,12 @@ pub trait RequestBuilderExt: sealed::Sealed {
     /// If the request has a body of its own, the first attempt sends that.
     ///
     /// ```
-    /// use reqwest_resilience::{CallOptions, RequestBuilderExt};
+    /// use reqwest_resilience::RequestBuilderExt;
     ///
     /// async fn back_up(client: &reqwest_middleware::ClientWithMiddleware) -> reqwest_middleware::Result<()> {
     ///     client
     ///         .put("https://storage.example.com/backup.tar")
     ///         .body_factory(|| async { Ok(reqwest::Body::from(tokio::fs::File::open("backup.tar").await?)) })
-    ///         .options(CallOptions::new().no_deadline())
     ///         .send()
     ///         .await?;
     ///     Ok(())

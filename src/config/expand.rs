@@ -9,14 +9,14 @@ macro_rules! settings {
             $(, then $then:ident)?
             $(, $(#[$off_doc:meta])+ off $off:ident)?;
         )*})*
-        [$($hook:ident: $hook_type:ty),*]
+        [$($extra:ident: $extra_type:ty),*]
     ) => {
         /// The settings that one level gives. A field is `None` if the level leaves it to the next.
         /// An inner `None` turns the setting off.
         #[derive(Clone, Debug, Default)]
         pub(crate) struct Layer {
             $($(pub(crate) $name: Option<$stored>,)*)*
-            $(pub(crate) $hook: Option<Hook<$hook_type>>,)*
+            $(pub(crate) $extra: Option<$extra_type>,)*
         }
 
         impl Layer {
@@ -24,7 +24,7 @@ macro_rules! settings {
             pub(crate) fn or(&self, base: &Self) -> Self {
                 Self {
                     $($($name: self.$name.as_ref().or(base.$name.as_ref()).cloned(),)*)*
-                    $($hook: self.$hook.as_ref().or(base.$hook.as_ref()).cloned(),)*
+                    $($extra: self.$extra.as_ref().or(base.$extra.as_ref()).cloned(),)*
                 }
             }
 
@@ -39,12 +39,13 @@ macro_rules! settings {
         #[derive(Clone, Debug)]
         pub(crate) struct Settings {
             $($(pub(crate) $name: $stored,)*)*
-            $(pub(crate) $hook: Option<Hook<$hook_type>>,)*
+            pub(crate) given: Given,
+            $(pub(crate) $extra: Option<$extra_type>,)*
         }
 
         impl Default for Settings {
             fn default() -> Self {
-                Self { $($($name: $default,)*)* $($hook: None,)* }
+                Self { $($($name: $default,)*)* $($extra: None,)* given: Given::default() }
             }
         }
 
@@ -53,8 +54,10 @@ macro_rules! settings {
             pub(crate) fn with(&self, layer: &Layer) -> Self {
                 Self {
                     $($($name: layer.$name.as_ref().unwrap_or(&self.$name).clone(),)*)*
-                    $($hook: layer.$hook.as_ref().or(self.$hook.as_ref()).cloned(),)*
+                    $($extra: layer.$extra.as_ref().or(self.$extra.as_ref()).cloned(),)*
+                    given: self.given,
                 }
+                .derive_times(layer)
             }
         }
 

@@ -17,6 +17,7 @@ mod route;
 mod setters;
 pub(crate) mod sharing;
 pub(crate) mod table;
+mod times;
 
 use http::HeaderName;
 

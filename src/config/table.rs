@@ -17,6 +17,7 @@ pub(crate) use std::time::Duration;
 
 pub(crate) use http::HeaderName;
 
+use super::times::{DEADLINE, Given};
 pub(crate) use crate::breaker::CircuitBreaker;
 use crate::breaker::OnChange;
 pub(crate) use crate::budget::RetryBudget;
@@ -27,33 +28,47 @@ pub(crate) use crate::limit::{Concurrency, CostLimit, RateLimit};
 use crate::report::{ConfigError, Validate, require, require_above_zero};
 use crate::retry::MAX_RETRY_AFTER;
 pub(crate) use crate::retry::{Backoff, Classifier, Hedge, Outcome, Verdict};
+use crate::transport::{CONNECT_TIMEOUT, READ_TIMEOUT};
 pub(crate) use crate::util::hook::Hook;
 
 super::expand::settings! {
     // A call, a route, an API and the client.
     call_settings {
-        /// The limit on DNS, TCP and TLS together, for each attempt. The default is 3 s.
+        /// The limit on DNS, TCP and TLS together, for each attempt. The default is 3 s, and
+        /// doubles with each retry. One that you set stays the same.
         ///
         /// For a request with a body in memory it needs a client from
         /// [`client_builder`](crate::Resilience::client_builder). On another, the read timeout
         /// covers that connect.
-        connect_timeout(timeout: Duration): Duration = Duration::from_secs(3), check above_zero;
+        connect_timeout(timeout: Duration): Duration = CONNECT_TIMEOUT, check above_zero;
 
-        /// The limit on the wait for the response's head, and on each silence in its body. The
-        /// default is 10 s.
+        /// The limit on the wait for the response's head. The default is 10 s.
         ///
-        /// A transfer that keeps moving is never cut by it: a streamed upload's progress resets it,
-        /// and it is granted once more for every 512 KiB whose progress cannot be seen.
-        read_timeout(timeout: Duration): Duration = Duration::from_secs(10), check above_zero;
+        /// An upload that keeps moving is never cut by it: a stream's progress resets it, and it is
+        /// granted once more for every 512 KiB whose progress cannot be seen. A stream's wait for
+        /// its own source does not count.
+        read_timeout(timeout: Duration): Option<Duration> = Some(READ_TIMEOUT), check above_zero,
+        /// Removes the read timeout, and with it the default idle timeout. The deadline still holds.
+        off no_read_timeout;
+
+        /// The limit on each silence in the response's body. The default is the read timeout.
+        ///
+        /// If you set neither, an event stream or another streaming media type gets 5 minutes.
+        idle_timeout(timeout: Duration): Option<Duration> = Some(READ_TIMEOUT), check above_zero,
+        /// Lets a response's body be silent for any time.
+        off no_idle_timeout;
 
         /// The limit on everything until `send()` returns: queueing, token refresh, uploads,
-        /// attempts and waits. The default is 30 s.
+        /// attempts and waits.
+        ///
+        /// The default is 30 s, or more if the timeouts, attempts and waits that you have set need
+        /// it. The default also lets an upload go on while it moves. One that you set is exact.
         ///
         /// reqwest's own `RequestBuilder::timeout` takes its place for that call, body included,
         /// and removes a read timeout that was left at its default.
-        deadline(deadline: Duration): Option<Duration> = Some(Duration::from_secs(30)),
-        /// Removes the deadline, as for a long upload. Every silence and every wait is still
-        /// bounded, and a scope's deadline still holds.
+        deadline(deadline: Duration): Option<Duration> = Some(DEADLINE),
+        /// Removes the deadline. Every silence and every wait is still bounded, and a scope's
+        /// deadline still holds.
         off no_deadline;
 
         /// A limit on a call and the reading of its body together. There is none by default, so
@@ -246,13 +261,20 @@ super::expand::settings! {
         max_partitions(partitions: usize): usize = 10_000, check at_least_one;
     }
 
-    // These have no setter. Each is kept apart from the value that brought it, so that a level can
-    // replace that value and keep the hook.
-    [throttled_when: ThrottledWhen, on_circuit_change: OnChange]
+    // These have no setter. Each hook is kept apart from the value that brought it, so that a level
+    // can replace that value and keep the hook. A webhook client has a default of its own.
+    [
+        throttled_when: Hook<ThrottledWhen>,
+        on_circuit_change: Hook<OnChange>,
+        default_read_timeout: Duration
+    ]
 }
 
-fn above_zero(setting: &'static str, value: &Duration) -> Result<(), ConfigError> {
-    require_above_zero(setting, *value)
+fn above_zero<T>(setting: &'static str, value: &T) -> Result<(), ConfigError>
+where
+    T: Copy + Into<Option<Duration>>,
+{
+    require_above_zero(setting, (*value).into())
 }
 
 fn at_least_one<T: From<u8> + Ord>(setting: &'static str, value: &T) -> Result<(), ConfigError> {

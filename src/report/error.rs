@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 use std::{fmt, io, iter};
 
-use super::{ErrorKind, History, NotSent, Refusal};
+use super::{BoxError, ErrorKind, History, NotSent, Refusal};
 
 /// A failure that this crate found itself: a timeout, or a refusal to send a request or to follow
 /// a redirect.
@@ -28,7 +28,7 @@ enum Detail {
     Refused(Refusal),
     Withheld(ErrorKind),
     /// The text holds no secret.
-    Worded(ErrorKind, Cow<'static, str>),
+    Worded(ErrorKind, Cow<'static, str>, Option<BoxError>),
 }
 
 /// Which limit ran out, and how long it was.
@@ -39,9 +39,25 @@ pub(crate) enum Timeout {
     /// The connect could not be observed, so either it or the response took too long.
     ConnectOrHead(Duration),
     Body(Duration),
+    /// The request's own body stream gave nothing.
+    Source(Duration),
     Deadline(Duration),
     Scope(Duration),
     Total(Duration),
+}
+
+impl Timeout {
+    pub(crate) fn limit(self) -> Duration {
+        let (Self::Connect(limit)
+        | Self::Head(limit)
+        | Self::ConnectOrHead(limit)
+        | Self::Body(limit)
+        | Self::Source(limit)
+        | Self::Deadline(limit)
+        | Self::Scope(limit)
+        | Self::Total(limit)) = self;
+        limit
+    }
 }
 
 impl CallError {
@@ -49,12 +65,12 @@ impl CallError {
     pub fn kind(&self) -> ErrorKind {
         match self.detail {
             Detail::Timeout(Timeout::Connect(_), _) => ErrorKind::ConnectTimeout,
-            Detail::Timeout(Timeout::Deadline(_) | Timeout::Scope(_) | Timeout::Total(_), _) => {
-                ErrorKind::Deadline
+            Detail::Timeout(Timeout::Head(_) | Timeout::ConnectOrHead(_) | Timeout::Body(_), _) => {
+                ErrorKind::ReadTimeout
             }
-            Detail::Timeout(..) => ErrorKind::ReadTimeout,
+            Detail::Timeout(..) => ErrorKind::Deadline,
             Detail::Refused(ref refusal) => refusal.kind(),
-            Detail::Withheld(kind) | Detail::Worded(kind, _) => kind,
+            Detail::Withheld(kind) | Detail::Worded(kind, ..) => kind,
         }
     }
 
@@ -77,7 +93,12 @@ impl CallError {
     }
 
     pub(crate) fn worded(kind: ErrorKind, text: impl Into<Cow<'static, str>>) -> Self {
-        Self::new(Detail::Worded(kind, text.into()))
+        Self::new(Detail::Worded(kind, text.into(), None))
+    }
+
+    #[cfg(feature = "http2")]
+    pub(crate) fn caused(kind: ErrorKind, text: String, source: BoxError) -> Self {
+        Self::new(Detail::Worded(kind, text.into(), Some(source)))
     }
 
     fn new(detail: Detail) -> Self {
@@ -110,7 +131,7 @@ impl fmt::Display for CallError {
         match &self.detail {
             Detail::Timeout(timeout, _) => timeout.fmt(f)?,
             Detail::Refused(refusal) => refusal.fmt(f)?,
-            Detail::Worded(_, text) => f.write_str(text)?,
+            Detail::Worded(_, text, _) => f.write_str(text)?,
             Detail::Withheld(kind) => {
                 write!(
                     f,
@@ -129,6 +150,7 @@ impl Error for CallError {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
         match &self.detail {
             Detail::Timeout(_, timed_out) => Some(timed_out),
+            Detail::Worded(_, _, Some(source)) => Some(source.as_ref()),
             _ => None,
         }
     }
@@ -144,8 +166,12 @@ impl fmt::Display for Timeout {
                 "no connection or no response within {limit:?} (`read_timeout`); \
                  a client from `Resilience::client_builder` can tell the two apart"
             ),
-            Self::Body(limit) => {
-                write!(f, "the response body was silent for {limit:?} (`read_timeout`)")
+            Self::Body(limit) => write!(
+                f,
+                "the response body was silent for {limit:?} (`idle_timeout`, or else `read_timeout`)"
+            ),
+            Self::Source(limit) => {
+                write!(f, "the request's body stream gave nothing for {limit:?} (`deadline`)")
             }
             Self::Deadline(limit) => write!(f, "the call took over {limit:?} (`deadline`)"),
             Self::Scope(limit) => write!(f, "the scope took over {limit:?} (`Scope::deadline`)"),

@@ -23,6 +23,7 @@ use crate::limit::{Concurrency, Limit, Quotas};
 use crate::report::ConfigError;
 use crate::retry::Outcome;
 use crate::telemetry::SharedLabels;
+use crate::transport::TIME_FOR_ADDRESSES;
 use crate::util::hook::Hook;
 use crate::util::origin;
 
@@ -119,12 +120,12 @@ impl Snapshot {
         route.map_or(&api.default, |(route, _)| &route.target)
     }
 
-    /// The longest connect timeout of any level.
+    /// The longest connect timeout of any level. The default has no fixed length, since it doubles.
     pub(crate) fn longest_connect_timeout(&self) -> Duration {
         let of_apis = self.apis.iter().flat_map(|api| api.routes.iter().chain([&api.default]));
-        of_apis
-            .map(|target| target.settings.connect_timeout)
-            .fold(self.default.settings.connect_timeout, Duration::max)
+        (of_apis.chain([&self.default]))
+            .map(|target| target.given.connect_timeout.unwrap_or(TIME_FOR_ADDRESSES))
+            .fold(Duration::ZERO, Duration::max)
     }
 
     /// An origin shares the client's cells, except for the limiters of a `rate_limit_for`.

@@ -19,11 +19,9 @@ const POOL_IDLE_TIMEOUT: Duration = Duration::from_secs(50);
 /// Lets the middleware's connect timeout fire before reqwest's, since its error names the setting.
 const CONNECT_MARGIN: Duration = Duration::from_millis(50);
 
-/// Together they are below the default read timeout, so that a retry gets a new connection.
-#[cfg(feature = "http2")]
-const PING_INTERVAL: Duration = Duration::from_secs(5);
-#[cfg(feature = "http2")]
-const PING_TIMEOUT: Duration = Duration::from_secs(4);
+/// reqwest's connect timeout, unless the user has set ours. hyper divides it among a name's
+/// addresses, and this leaves each of eight, as S3 has, time for a handshake with one lost packet.
+pub(crate) const TIME_FOR_ADDRESSES: Duration = Duration::from_secs(10);
 
 /// What a `Resilience` knows of its clients. A middleware cannot see its client, but must choose
 /// whether to wrap a body before the request shows which kind it is on.
@@ -43,15 +41,18 @@ impl KnownClients {
     }
 }
 
-/// `connect_timeout` is the longest that the middleware's settings allow. Requests to the `guarded`
-/// origins may carry a credential of ours that reqwest would forward.
-pub(crate) fn client_builder(connect_timeout: Duration, guarded: Vec<Origin>) -> ClientBuilder {
+/// Requests to the `guarded` origins may carry a credential of ours that reqwest would forward.
+pub(crate) fn client_builder(
+    connect_timeout: Duration,
+    #[cfg_attr(not(feature = "http2"), expect(unused))] read_timeout: Option<Duration>,
+    guarded: Vec<Origin>,
+) -> ClientBuilder {
     let policy_is_alive = Arc::new(());
-    let builder =
-        reqwest::Client::builder().connector_layer(ConnectLayer(Arc::downgrade(&policy_is_alive)));
+    let layer =
+        ConnectLayer { policy: Arc::downgrade(&policy_is_alive), fixed_timeout: connect_timeout };
+    let builder = reqwest::Client::builder().connector_layer(layer);
     #[cfg(feature = "http2")]
-    let builder =
-        builder.http2_keep_alive_interval(PING_INTERVAL).http2_keep_alive_timeout(PING_TIMEOUT);
+    let builder = super::pings::enable(builder, read_timeout.unwrap_or(Duration::MAX));
     builder
         // hyper divides this time among a name's addresses. Without it, one that hangs takes it
         // all.

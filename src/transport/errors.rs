@@ -36,18 +36,18 @@ pub(crate) fn timeout_error(timeout: Timeout, url: &Url) -> Error {
     if let Timeout::Connect(_) = timeout {
         source = as_connect_error(source);
     }
-    as_reqwest_error(source).with_url(url.clone())
+    as_reqwest_error(source).with_url(url.clone()).into()
 }
 
 /// An error that counts as a lost connection.
 pub(crate) fn lost_connection_error(message: &str) -> Error {
-    as_reqwest_error(io::Error::new(io::ErrorKind::ConnectionAborted, message).into())
+    as_reqwest_error(io::Error::new(io::ErrorKind::ConnectionAborted, message).into()).into()
 }
 
-pub(crate) fn as_reqwest_error(source: BoxError) -> Error {
+pub(crate) fn as_reqwest_error(source: BoxError) -> reqwest::Error {
     let failing = StreamBody::new(stream::iter([Err::<Frame<Bytes>, _>(source)]));
     match reqwest::Body::wrap(failing).frame().now_or_never() {
-        Some(Some(Err(error))) => Error::Reqwest(error),
+        Some(Some(Err(error))) => error,
         _ => unreachable!("the body's first frame is an error"),
     }
 }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{Stream, TryFutureExt};
@@ -24,7 +25,7 @@ pub(crate) async fn connect(dial: impl Future<Output = io::Result<()>>, url: &Ur
     let connected = match CURRENT_ATTEMPT.try_with(Arc::clone) {
         Ok(progress) if progress.expects_our_client => {
             progress.signs.note(Sign::InSight);
-            timed(dial, progress).await
+            timed(dial, progress, Duration::MAX).await
         }
         _ => dial.await,
     };
@@ -41,7 +42,7 @@ pub(crate) async fn read_body(body: Option<reqwest::Body>, url: &Url) -> Result<
 
 /// The error that reqwest would give for a request to `url` that failed with `source`.
 pub(crate) fn error(source: impl Into<BoxError>, url: &Url) -> Error {
-    as_reqwest_error(source.into()).with_url(url.clone())
+    as_reqwest_error(source.into()).with_url(url.clone()).into()
 }
 
 /// A response's body that comes as `frames`. Like one from the network, it may state its `length`.

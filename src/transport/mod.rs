@@ -5,13 +5,17 @@ mod carried;
 mod cause;
 mod client;
 mod connect;
+mod deadline;
 mod errors;
 mod factory;
 #[cfg(feature = "testing")]
 pub(crate) mod fake;
 mod foreign_body;
+mod grace;
 mod known_error;
 mod nesting;
+#[cfg(feature = "http2")]
+mod pings;
 mod progress;
 mod read_ahead;
 mod reader;
@@ -26,11 +30,13 @@ mod send;
 mod signs;
 mod template;
 mod timeouts;
+mod timer;
 mod tracked_body;
 
 pub(crate) use carried::{carried_by, carrying};
 pub(crate) use carried::{carry, missing_from};
-pub(crate) use client::{KnownClients, client_builder};
+pub(crate) use client::{KnownClients, TIME_FOR_ADDRESSES, client_builder};
+pub(crate) use deadline::{Deadline, DefaultDeadline};
 pub(crate) use errors::{lost_connection_error, refusal_error};
 pub(crate) use factory::BodyFactory;
 pub use factory::Upload;
@@ -45,8 +51,11 @@ pub(crate) use redirects::{Exposure, Redirects, has_changed};
 pub(crate) use reply::Reply;
 pub(crate) use resolver::system_resolver;
 pub(crate) use sealed::SealedWrite;
-pub(crate) use send::{AttemptTimer, Sending, in_memory};
+pub(crate) use send::{Sending, in_memory};
 pub(crate) use signs::{Sign, Signs};
 pub(crate) use template::Template;
-pub(crate) use timeouts::{Deadline, MIN_ATTEMPT_TIME, Timeouts};
+pub(crate) use timeouts::{
+    CONNECT_TIMEOUT, MAX_LOCAL_WAIT, MIN_ATTEMPT_TIME, READ_TIMEOUT, Timeouts,
+};
+pub(crate) use timer::AttemptTimer;
 pub(crate) use tracked_body::Wrapping;

@@ -6,16 +6,17 @@
 //! [`super::tracked_body`] reports that along with the upload's progress.
 
 use std::mem;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::time::Instant;
 use url::Url;
 
+use super::connect::PendingConnect;
 use super::redirects::{has_changed, only_adds_to_query};
-use super::timeouts::{SOCKET_BUFFER, Timeouts};
+use super::timeouts::{MAX_LOCAL_WAIT, SOCKET_BUFFER, Timeouts};
 use super::{OuterAttempt, Redirects, Sign, Signs};
 use crate::report::Timeout;
 use crate::util::sync::Lock;
@@ -41,6 +42,8 @@ pub(crate) struct AttemptProgress {
     pub(crate) signs: Signs,
     /// How many polls have returned `Pending`.
     polls: AtomicU32,
+    /// Spares a request on a pooled connection the lock in [`Self::pending_connect`].
+    has_dialled: AtomicBool,
     state: Lock<Phase>,
 }
 
@@ -48,6 +51,10 @@ pub(crate) struct AttemptProgress {
 struct Phase {
     /// Connects under way in the connector layer, which times them itself.
     connects: u32,
+    last_connect: Option<Weak<PendingConnect>>,
+    /// When the connect timeout runs out, if hyper has given up on the connect before then.
+    connect_due: Option<Instant>,
+    may_connect_again: bool,
     is_tracked: bool,
     /// The body is tracked, and hyper has not accessed it yet.
     untouched: bool,
@@ -61,7 +68,23 @@ struct Phase {
     last_progress: Instant,
     /// Bytes of the request that may still be in transit, whose progress cannot be observed.
     unseen: u64,
+    /// hyper has dropped the tracked body, so no more progress will be seen.
+    is_body_dropped: bool,
+    /// hyper has asked for more of the body, and its source has yet to give that.
+    awaits_source: bool,
     upload_failed: bool,
+}
+
+/// How far the request's body has got.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct UploadState {
+    /// hyper is taking a tracked body, and has yet to reach its end.
+    pub(crate) is_streaming: bool,
+    /// It is streaming, and it is our side that holds it up.
+    pub(crate) awaits_source: bool,
+    pub(crate) last_progress: Instant,
+    /// Once hyper has the whole body, how much of it may still be on its way.
+    pub(crate) in_transit: u64,
 }
 
 /// What was seen of a failed attempt on its way.
@@ -92,6 +115,9 @@ impl AttemptProgress {
     ) -> Arc<Self> {
         let state = Phase {
             connects: 0,
+            last_connect: None,
+            connect_due: None,
+            may_connect_again: false,
             is_tracked: false,
             untouched: false,
             awaits_stream: false,
@@ -100,16 +126,19 @@ impl AttemptProgress {
             redirects: Redirects::default(),
             last_progress: now,
             unseen: 0,
+            is_body_dropped: false,
+            awaits_source: false,
             upload_failed: false,
         };
         Arc::new(Self {
-            connect_timeout: timeouts.connect,
+            connect_timeout: timeouts.connect_for(index),
             expects_our_client,
             outer,
             index,
             is_write,
             signs: Signs::inside(is_nested.then(Self::current).flatten()),
             polls: AtomicU32::new(0),
+            has_dialled: false.into(),
             state: Lock::new(state),
         })
     }
@@ -174,8 +203,25 @@ impl AttemptProgress {
         self.state.lock().upload_failed
     }
 
-    pub(crate) fn last_progress(&self) -> Instant {
-        self.state.lock().last_progress
+    pub(crate) fn upload(&self) -> UploadState {
+        let state = self.state.lock();
+        let is_streaming = state.is_tracked && !state.untouched && !state.is_body_dropped;
+        UploadState {
+            is_streaming,
+            awaits_source: is_streaming && state.awaits_source,
+            last_progress: state.last_progress,
+            in_transit: if is_streaming { 0 } else { state.unseen },
+        }
+    }
+
+    /// Whether the attempt ended while the request's own body stream held it up.
+    pub(crate) fn awaited_source(&self) -> bool {
+        self.state.lock().awaits_source
+    }
+
+    /// Whether the client sends the pings of `client_builder`.
+    pub(crate) fn may_ping(&self) -> bool {
+        cfg!(feature = "http2") && self.signs.has(Sign::OurClient)
     }
 
     /// Returns when to check again, or the timeout that has expired.
@@ -183,16 +229,26 @@ impl AttemptProgress {
     /// Progress can only postpone a timeout, so it does not need to wake the task.
     pub(crate) fn check(&self, timeouts: &Timeouts, now: Instant) -> Result<Instant, Timeout> {
         let state = self.state.lock();
-        let if_connected_now = || after(now, timeouts.read.max(Duration::from_millis(1)));
+        let if_connected_now =
+            || after(now, timeouts.read.clamp(Duration::from_millis(1), MAX_LOCAL_WAIT));
         if state.connects > 0 {
             return Ok(if_connected_now());
         }
         if state.untouched && !self.expects_our_client {
-            let due = after(state.last_progress, timeouts.connect);
+            let due = after(state.last_progress, self.connect_timeout);
             return if now < due {
                 Ok(due.min(if_connected_now()))
             } else {
-                Err(Timeout::Connect(timeouts.connect))
+                Err(Timeout::Connect(self.connect_timeout))
+            };
+        }
+        if state.awaits_source && !state.is_body_dropped {
+            // The server owes nothing yet, so this is a local wait. Any deadline ends it.
+            let limit = MAX_LOCAL_WAIT.max(timeouts.read_or_default());
+            return match after(state.last_progress, limit) {
+                _ if timeouts.deadline().is_some() => Ok(if_connected_now()),
+                due if now < due => Ok(due.min(if_connected_now())),
+                _ => Err(Timeout::Source(limit)),
             };
         }
         let extra = if state.awaits_stream && self.expects_our_client { STREAM_WAIT } else { 0 };
@@ -211,13 +267,48 @@ impl AttemptProgress {
         self.polls.store(self.polls().saturating_add(1), Relaxed);
     }
 
-    pub(crate) fn connect_started(&self) {
+    /// Gives the time at which the connect must end.
+    pub(crate) fn connect_started(&self, now: Instant) -> Instant {
         self.signs.note(Sign::InSight);
         let mut state = self.state.lock();
         state.connects += 1;
         // hyper starts a request's own connect in the first poll. A later connect may be for a
         // redirect, after the request was sent on a pooled connection, which is not reported.
         state.connected |= !self.is_in_first_poll() && !state.untouched;
+        state.connect_due.take().unwrap_or_else(|| after(now, self.connect_timeout))
+    }
+
+    pub(crate) fn follow_connect(&self, connect: Weak<PendingConnect>) {
+        self.has_dialled.store(true, Relaxed);
+        self.state.lock().last_connect = Some(connect);
+    }
+
+    /// The connect that the request was waiting for at the end of the last poll.
+    #[inline]
+    pub(crate) fn pending_connect(&self) -> Option<Arc<PendingConnect>> {
+        let is_pending = || self.state.lock().unsent_after == Some(self.polls());
+        (self.has_dialled.load(Relaxed) && is_pending()).then(|| self.last_connect())?
+    }
+
+    pub(crate) fn last_connect(&self) -> Option<Arc<PendingConnect>> {
+        self.state.lock().last_connect.as_ref()?.upgrade()
+    }
+
+    /// hyper has given up on a connect that had until `due`.
+    pub(crate) fn connect_was_cut(&self, due: Instant) {
+        let mut state = self.state.lock();
+        (state.connect_due, state.may_connect_again) = (Some(due), true);
+    }
+
+    /// Starts the attempt afresh, if hyper has cut its first connect short. Tells whether it has.
+    pub(crate) fn connect_again(&self) -> bool {
+        let mut state = self.state.lock();
+        let may = mem::take(&mut state.may_connect_again) && !state.connected;
+        if may {
+            self.polls.store(0, Relaxed);
+            state.unsent_after = None;
+        }
+        may
     }
 
     /// The connect is still under way, in a poll that is about to return `Pending`.
@@ -228,6 +319,8 @@ impl AttemptProgress {
     pub(crate) fn connect_ended(&self, connected: bool) {
         let mut state = self.state.lock();
         state.connects -= 1;
+        // Even after a failure, a pooled connection may take the request.
+        state.last_progress = Instant::now();
         if connected {
             state.progress();
         }
@@ -241,6 +334,7 @@ impl AttemptProgress {
         state.is_tracked = is_tracked;
         state.untouched = is_tracked;
         state.awaits_stream = is_tracked;
+        (state.is_body_dropped, state.awaits_source) = (false, false);
         state.unseen = in_memory.unwrap_or(0) as u64;
         state.redirects = redirects;
         if !self.is_in_first_poll() {
@@ -251,6 +345,13 @@ impl AttemptProgress {
 
     pub(crate) fn body_polled(&self) {
         self.state.lock().got_stream();
+    }
+
+    pub(crate) fn body_pending(&self) {
+        let mut state = self.state.lock();
+        if !mem::replace(&mut state.awaits_source, true) {
+            state.progress();
+        }
     }
 
     /// hyper has asked whether the body is empty. The first time, that shows a connection.
@@ -265,6 +366,7 @@ impl AttemptProgress {
     /// hyper has accessed the body, and has taken `bytes` more of it.
     pub(crate) fn body_touched(&self, bytes: usize) {
         let mut state = self.state.lock();
+        state.awaits_source = false;
         state.awaits_stream |= state.unseen == 0 && bytes > 0;
         state.unseen = (state.unseen + bytes as u64).min(SOCKET_BUFFER);
         state.progress();
@@ -279,6 +381,7 @@ impl AttemptProgress {
     pub(crate) fn body_dropped(&self) {
         let mut state = self.state.lock();
         state.got_stream();
+        state.is_body_dropped = true;
         if mem::take(&mut state.untouched) {
             state.unsent_after = Some(self.polls());
         }

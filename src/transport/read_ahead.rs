@@ -55,6 +55,30 @@ fn media_type(headers: &HeaderMap) -> &[u8] {
     value.split(|&byte| byte == b';').next().unwrap_or_default().trim_ascii()
 }
 
+/// Whether the media type says that the body is a series of messages, with pauses between them.
+pub(crate) fn is_stream(headers: &HeaderMap) -> bool {
+    const STARTS: [&str; 11] = [
+        "text/event-stream",
+        "multipart/x-mixed-replace",
+        "application/x-ndjson",
+        "application/ndjson",
+        "application/jsonl",
+        "application/x-jsonl",
+        "application/json-seq",
+        "application/stream+",
+        "application/grpc",
+        "application/connect+",
+        "application/vnd.amazon.eventstream",
+    ];
+    let media_type = media_type(headers);
+    let has = |start: &&str| {
+        media_type
+            .get(..start.len())
+            .is_some_and(|head| head.eq_ignore_ascii_case(start.as_bytes()))
+    };
+    STARTS.iter().any(has)
+}
+
 fn is_json(media_type: &[u8]) -> bool {
     let mut suffixes = media_type.rsplit(|&byte| byte == b'/' || byte == b'+');
     let is_stream = media_type.eq_ignore_ascii_case(b"application/stream+json");

@@ -12,8 +12,9 @@ use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::AttemptProgress;
 use super::errors::as_reqwest_error;
+use super::grace::Grace;
 use crate::report::{BoxError, CallError, Timeout};
-use crate::transport::{Deadline, Timeouts};
+use crate::transport::{Deadline, MAX_LOCAL_WAIT, Timeouts};
 use crate::util::time::after;
 
 type Item = Result<Frame<Bytes>, BoxError>;
@@ -33,30 +34,49 @@ pub(crate) struct BodyReader {
     pub(crate) live: Option<reqwest::Body>,
     /// How much of its stated length `live` has yet to deliver.
     missing: u64,
-    read_timeout: Duration,
+    idle_timeout: Duration,
+    /// How long the slots outlast the last poll.
+    slot_time: Duration,
+    #[cfg_attr(not(feature = "http2"), expect(dead_code))]
+    may_ping: bool,
     total: Option<Deadline>,
-    /// Upload progress after the response has begun also resets the read timeout.
+    /// Upload progress after the response has begun also resets the idle timeout.
     pub(crate) upload: Option<Arc<AttemptProgress>>,
     /// Held for as long as `live` is.
     pub(crate) slots: Option<Box<dyn HeldByBody>>,
     silent_since: Option<Instant>,
     timer: Option<Pin<Box<Sleep>>>,
+    /// What this silence has been given, and until when.
+    grace: Option<Box<(Grace, Instant)>>,
 }
 
 impl BodyReader {
     #[inline]
-    pub(crate) fn new(body: reqwest::Body, length: Option<u64>, timeouts: &Timeouts) -> Self {
+    pub(crate) fn new(
+        body: reqwest::Body,
+        length: Option<u64>,
+        timeouts: &Timeouts,
+        idle_timeout: Duration,
+        may_ping: bool,
+    ) -> Self {
         Self {
             ahead: Bytes::new(),
             last: None,
             live: (!body.is_end_stream()).then_some(body),
             missing: length.unwrap_or(0),
-            read_timeout: timeouts.read,
+            idle_timeout,
+            slot_time: if timeouts.total.is_some() {
+                timeouts.read
+            } else {
+                timeouts.read_or_default()
+            },
+            may_ping,
             total: timeouts.total,
             upload: None,
             slots: None,
             silent_since: None,
             timer: None,
+            grace: None,
         }
     }
 
@@ -84,7 +104,7 @@ impl BodyReader {
     /// Keeps the slots for one more read timeout.
     pub(crate) fn keep_slots(&mut self) {
         if let Some(slots) = &mut self.slots {
-            let unread = after(Instant::now(), self.read_timeout);
+            let unread = after(Instant::now(), self.slot_time);
             slots.keep_until(self.total.map_or(unread, |total| total.at.min(unread)));
         }
     }
@@ -107,15 +127,18 @@ impl BodyReader {
         let overdue = self.total.filter(|total| Instant::now() >= total.at);
         let timeout = match overdue {
             Some(total) => total.timeout,
-            // Poll the body before the timer. Otherwise a slow consumer would cause a read timeout.
+            // Poll the body before the timer. Otherwise a slow consumer would cause a timeout.
             None => match Pin::new(&mut *body).poll_frame(cx) {
                 Poll::Ready(item) => {
-                    self.silent_since = None;
+                    let is_at_end = body.is_end_stream();
+                    #[cfg(feature = "http2")]
+                    let item = item.map(|item| item.map_err(|error| self.explain(error)));
+                    (self.silent_since, self.grace) = (None, None);
                     if let Some(Ok(frame)) = &item {
                         let length = frame.data_ref().map_or(0, Bytes::len);
                         self.missing = self.missing.saturating_sub(length as u64);
                     }
-                    if !matches!(item, Some(Ok(_))) || (self.missing == 0 && body.is_end_stream()) {
+                    if !matches!(item, Some(Ok(_))) || (self.missing == 0 && is_at_end) {
                         self.live = None;
                         self.slots = None;
                     }
@@ -134,19 +157,55 @@ impl BodyReader {
 
     #[inline(never)]
     fn poll_silence(&mut self, cx: &mut Context<'_>) -> Poll<Timeout> {
-        let since = *self.silent_since.get_or_insert_with(Instant::now);
-        let since = self.upload.as_ref().map_or(since, |upload| upload.last_progress().max(since));
-        let silence = Deadline {
-            at: after(since, self.read_timeout),
-            timeout: Timeout::Body(self.read_timeout),
-        };
-        let due = self.total.filter(|total| total.at <= silence.at).unwrap_or(silence);
-
-        let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(due.at)));
-        if timer.deadline() != due.at {
-            timer.as_mut().reset(due.at);
+        loop {
+            let now = Instant::now();
+            let silence = self.end_of_silence(now);
+            let due = self.total.filter(|total| total.at <= silence.at).unwrap_or(silence);
+            if now >= due.at {
+                let grace = self.grace.get_or_insert_with(|| Box::new((Grace::default(), now)));
+                let more = grace.0.extend(now - due.at, self.idle_timeout);
+                match more.filter(|_| due.timeout == silence.timeout) {
+                    Some(more) => grace.1 = after(now, more),
+                    None => return Poll::Ready(due.timeout),
+                }
+                continue;
+            }
+            // An upload's source may go on at any moment, and that does not wake this task.
+            let mut wake_at = due.at.min(after(now, self.idle_timeout));
+            if self.slots.is_some() && after(now, self.slot_time) < wake_at {
+                // A reader that waits must keep its slots, however long the silence may be.
+                wake_at = after(now, self.slot_time / 2);
+            }
+            let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(wake_at)));
+            if timer.deadline() != wake_at {
+                timer.as_mut().reset(wake_at);
+            }
+            ready!(timer.as_mut().poll(cx));
         }
-        timer.as_mut().poll(cx).map(|()| due.timeout)
+    }
+
+    fn end_of_silence(&mut self, now: Instant) -> Deadline {
+        let since = *self.silent_since.get_or_insert(now);
+        let upload = self.upload.as_ref().map(|progress| progress.upload());
+        let since = upload.map_or(since, |upload| upload.last_progress.max(since));
+        let mut end = match upload {
+            // The server may be waiting for the rest of the request.
+            Some(upload) if upload.awaits_source => {
+                Deadline::new(since, self.idle_timeout.max(MAX_LOCAL_WAIT), Timeout::Source)
+            }
+            _ => Deadline::new(since, self.idle_timeout, Timeout::Body),
+        };
+        end.at = self.grace.as_ref().map_or(end.at, |grace| grace.1.max(end.at));
+        end
+    }
+
+    #[cfg(feature = "http2")]
+    #[cold]
+    fn explain(&self, error: reqwest::Error) -> reqwest::Error {
+        match self.silent_since.filter(|_| self.may_ping) {
+            Some(since) => super::pings::explain(error, since.elapsed()),
+            None => error,
+        }
     }
 }
 

@@ -27,7 +27,7 @@ pub(crate) fn hide_url(mut error: Error, url: &Url) -> (Error, Option<Cause>) {
     }
     let replacement = CallError::withheld(ErrorKind::of(&error));
     let replacement = match error {
-        Error::Reqwest(_) => as_reqwest_error(replacement.into()),
+        Error::Reqwest(_) => as_reqwest_error(replacement.into()).into(),
         Error::Middleware(_) => Error::middleware(replacement),
     };
     (replacement, Some(Cause(Arc::new(error))))

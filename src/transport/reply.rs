@@ -6,22 +6,30 @@ use std::mem;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use http::response::Parts;
 use http_body::{Body, Frame, SizeHint};
 use hyper_util::client::legacy::connect::HttpInfo;
 use reqwest::{Response, ResponseBuilderExt};
 use tokio::task::unconstrained;
-use tokio::time::{Instant, Sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 use url::Url;
 
 use super::AttemptProgress;
+use super::grace::Grace;
+use super::read_ahead::is_stream;
 use super::reader::{BodyReader, HeldByBody};
 use crate::report::{BoxError, CallError, ErrorKind, History};
 use crate::transport::{ReadAhead, Timeouts};
 use crate::util::time::after;
+
+/// The idle timeout of an event stream or the like, if the user has set neither that nor the read
+/// timeout. Such a stream is quiet for as long as nothing happens.
+const STREAM_IDLE_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 
 pub(crate) struct Reply {
     pub(crate) head: Parts,
@@ -33,19 +41,21 @@ pub(crate) struct Reply {
 
 impl Reply {
     #[inline(always)]
-    pub(crate) fn new(response: Response, timeouts: &Timeouts) -> Box<Self> {
+    pub(crate) fn new(response: Response, timeouts: &Timeouts, may_ping: bool) -> Box<Self> {
         let (room, url) = (Box::new_uninit(), response.url().clone());
         let length = response.content_length();
         let (head, body) = http::Response::from(response).into_parts();
         // A 304 may state the length of the body that it does not have.
         let expected = length.filter(|_| !matches!(head.status.as_u16(), 204 | 304));
-        Box::write(
-            room,
-            Self { head, url, length, body: BodyReader::new(body, expected, timeouts) },
-        )
+        let idle = timeouts.idle.unwrap_or_else(|| match length {
+            None if is_stream(&head.headers) => STREAM_IDLE_TIMEOUT,
+            _ => timeouts.read,
+        });
+        let body = BodyReader::new(body, expected, timeouts, idle, may_ping);
+        Box::write(room, Self { head, url, length, body })
     }
 
-    /// Lets the progress of a streamed `upload` reset the body's read timeout.
+    /// Lets the progress of a streamed `upload` reset the body's idle timeout.
     pub(crate) fn follow_upload(&mut self, upload: &Arc<AttemptProgress>) {
         self.body.upload = Some(Arc::clone(upload));
     }
@@ -130,11 +140,22 @@ impl Reply {
     }
 }
 
+/// Completes when reading ahead must stop.
 #[cold]
-fn time_limit(extent: ReadAhead, timeouts: &Timeouts) -> Pin<Box<Sleep>> {
-    let now = Instant::now();
-    let limit = timeouts.wait_limit(now).at;
-    Box::pin(sleep_until(extent.time.map_or(limit, |time| after(now, time).min(limit))))
+fn time_limit(extent: ReadAhead, timeouts: &Timeouts) -> BoxFuture<'_, ()> {
+    Box::pin(async move {
+        let (mut wait, grace) = (extent.time, Grace::default());
+        loop {
+            let now = Instant::now();
+            let limit = timeouts.wait_limit(now).at;
+            let due = wait.map_or(limit, |wait| after(now, wait).min(limit));
+            sleep_until(due).await;
+            wait = grace.extend(due.elapsed(), extent.time.unwrap_or(timeouts.read_or_default()));
+            if wait.is_none() || limit <= now {
+                return;
+            }
+        }
+    })
 }
 
 /// The body as the caller gets it.

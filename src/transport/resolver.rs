@@ -2,12 +2,18 @@
 //!
 //! hyper tries a name's addresses in order, and moves on only if TCP fails. Without this, an
 //! address that accepts the connection and then hangs would get every retry.
+//!
+//! hyper also divides a fixed time among the addresses of each IP version. So the length of the list
+//! decides how long each address gets.
 
 use std::net::SocketAddr;
 
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 
-use super::progress::CURRENT_ATTEMPT;
+use super::AttemptProgress;
+
+/// Bounds how often a list is repeated, since each entry of a host that is down costs a round trip.
+const MAX_SHARES: f64 = 8.0;
 
 pub(crate) fn system_resolver() -> impl Resolve {
     Rotating(SystemResolver)
@@ -26,22 +32,48 @@ struct Rotating<R>(R);
 
 impl<R: Resolve> Resolve for Rotating<R> {
     fn resolve(&self, name: Name) -> Resolving {
-        let attempt = CURRENT_ATTEMPT.try_with(|attempt| attempt.index).unwrap_or(0);
+        let turn = AttemptProgress::current().and_then(|attempt| {
+            let fixed = attempt.last_connect()?.fixed_timeout;
+            // This many shares of the fixed time are each about half of the attempt's.
+            let shares = (2.0 * fixed.div_duration_f64(attempt.connect_timeout)).ceil();
+            Some((attempt.index, shares.clamp(2.0, MAX_SHARES) as usize))
+        });
         let resolving = self.0.resolve(name);
+        let Some((index, shares)) = turn else { return resolving };
         Box::pin(async move {
-            let mut addresses: Vec<SocketAddr> = resolving.await?.collect();
-            let first = attempt.checked_rem(addresses.len()).unwrap_or(0);
-            addresses.rotate_left(first);
-            Ok(Box::new(addresses.into_iter()) as Addrs)
+            Ok(Box::new(arrange(resolving.await?.collect(), index, shares)) as Addrs)
         })
     }
+}
+
+/// The addresses for the attempt with this `index`, repeated or cut to `shares` of each IP version.
+/// The first attempt keeps them all, since all but the last may refuse.
+fn arrange(
+    mut addresses: Vec<SocketAddr>,
+    index: usize,
+    shares: usize,
+) -> impl Iterator<Item = SocketAddr> {
+    let first = index.checked_rem(addresses.len()).unwrap_or(0);
+    addresses.rotate_left(first);
+    let prefers_v4 = addresses.first().is_some_and(SocketAddr::is_ipv4);
+    let (preferred, others): (Vec<_>, _) =
+        addresses.into_iter().partition(|address| address.is_ipv4() == prefers_v4);
+    [preferred, others].into_iter().flat_map(move |addresses| {
+        let count = match addresses.len() {
+            1 => 1,
+            all if index == 0 => all.max(shares),
+            _ => shares,
+        };
+        addresses.into_iter().cycle().take(count)
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
 
-    use tokio::net::TcpListener;
+    use tokio::net::{TcpListener, TcpSocket, TcpStream};
+    use tokio::time::timeout;
     use wiremock::MockServer;
 
     use super::*;
@@ -53,6 +85,37 @@ mod tests {
         fn resolve(&self, _: Name) -> Resolving {
             Box::pin(std::future::ready(Ok(Box::new(self.0.into_iter()) as Addrs)))
         }
+    }
+
+    #[test]
+    fn a_list_is_repeated_or_cut_for_each_ip_version() {
+        let ports = |v4: u16, index, shares| {
+            let v4 = (1..=v4).map(|port| SocketAddr::from(([127, 0, 0, 1], port)));
+            let all = Vec::from_iter(v4.chain(["[::1]:9".parse().unwrap()]));
+            Vec::from_iter(arrange(all, index, shares).map(|address| address.port()))
+        };
+        assert_eq!(ports(1, 0, 7), [1, 9]);
+        assert_eq!(ports(2, 0, 5), [1, 2, 1, 2, 1, 9]);
+        assert_eq!(ports(4, 0, 2), [1, 2, 3, 4, 9]);
+        assert_eq!(ports(4, 1, 2), [2, 3, 9]);
+        assert_eq!(ports(2, 2, 2), [9, 1, 2]);
+    }
+
+    #[tokio::test]
+    async fn the_first_attempt_gets_past_an_address_that_hangs() {
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let (full, mut held) = (socket.listen(1).unwrap(), Vec::new());
+        let (dead, wait) = (full.local_addr().unwrap(), Duration::from_millis(300));
+        while let Ok(connected) = timeout(wait, TcpStream::connect(dead)).await {
+            held.push(connected.unwrap());
+        }
+        let healthy = MockServer::start().await;
+        let resolver = Rotating(Fixed([dead, *healthy.address()]));
+        let resilience = Resilience::builder().max_attempts(1).build().unwrap();
+        let http = resilience.client_builder().no_proxy().dns_resolver(resolver).build().unwrap();
+        let client = reqwest_middleware::ClientBuilder::new(http).with(resilience).build();
+        assert_eq!(client.get("http://localhost").send().await.unwrap().status(), 404);
     }
 
     #[tokio::test]

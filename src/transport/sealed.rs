@@ -8,7 +8,6 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use http::Extensions;
 use reqwest::{Request, Response};
@@ -30,10 +29,8 @@ pub(crate) struct SealedWrite {
 impl SealedWrite {
     pub(crate) fn new() -> Self {
         let progress = AttemptProgress::current().unwrap_or_else(|| {
-            let (connect, read) = (Duration::MAX, Duration::MAX);
-            let timeouts = Timeouts { connect, read, deadline: None, total: None };
             let outer = OuterAttempt::default();
-            AttemptProgress::new(&timeouts, false, outer, 0, true, false, Instant::now())
+            AttemptProgress::new(&Timeouts::NONE, false, outer, 0, true, false, Instant::now())
         });
         progress.signs.note(Sign::InSight);
         progress.signs.note(Sign::KeepsRedirects);

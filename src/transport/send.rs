@@ -1,35 +1,18 @@
 //! Sending one request under the connect timeout, the read timeout and the deadline.
 
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::Extensions;
 use reqwest::{Body, Request, Response};
 use reqwest_middleware::{Error, Next};
-use tokio::task::unconstrained;
-use tokio::time::{Instant, Sleep};
-use url::Url;
 
-use super::errors::timeout_error;
 use super::progress::{AttemptProgress, CURRENT_ATTEMPT};
 use super::redirect_watch::RedirectWatch;
 use super::redirects::stopped_unseen;
 use super::reply::Reply;
-use super::{Exposure, Sign, Timeouts};
-use crate::report::Timeout;
-
-/// An attempt's timeouts, and the single timer that they share.
-pub(crate) struct AttemptTimer<'a> {
-    pub(crate) timeouts: &'a Timeouts,
-    pub(crate) progress: &'a Arc<AttemptProgress>,
-    /// Set to [`Timeouts::first_alarm`].
-    pub(crate) alarm: Pin<&'a mut Sleep>,
-    /// The request's URL, to put in a timeout error.
-    pub(crate) url: &'a Url,
-}
+use super::{AttemptTimer, Exposure, Sign};
 
 /// A request on its way.
 pub(crate) struct Sending<'a> {
@@ -64,56 +47,39 @@ impl<'a> Sending<'a> {
     ) -> Poll<Result<Box<Reply>, Error>> {
         let (progress, mut woke_itself) = (timer.progress, false);
         let polled = CURRENT_ATTEMPT.sync_scope(Arc::clone(progress), || {
+            if progress.pending_connect().is_some_and(|connect| connect.holds_request(cx)) {
+                return Poll::Pending;
+            }
             let polled = match &self.watch {
                 None => self.future.as_mut().poll(cx),
                 Some(watch) => watch.poll(&mut self.future, &mut woke_itself, cx),
             };
-            polled.map_ok(|response| Reply::new(response, timer.timeouts))
+            polled.map_ok(|response| Reply::new(response, timer.timeouts, progress.may_ping()))
         });
         if woke_itself {
             progress.signs.note(Sign::SelfWake);
         }
         if polled.is_ready() {
-            return polled.map_err(|error| timer.name_deadline(error));
+            timer.stop();
+            return polled.map_err(|error| explain(error, timer));
         }
         progress.polled();
         if woke_itself && self.is_exposed && !progress.signs.has(Sign::OurPolicy) {
             return Poll::Ready(Err(stopped_unseen()));
         }
-        timer.poll_timeout(cx).map(|timeout| Err(timeout_error(timeout, timer.url)))
+        timer.poll_timeout(cx).map(Err)
     }
 }
 
-impl AttemptTimer<'_> {
-    fn poll_timeout(&mut self, cx: &mut Context<'_>) -> Poll<Timeout> {
-        loop {
-            // Without `unconstrained`, a request that uses up tokio's cooperative budget in every
-            // poll would never time out.
-            ready!(unconstrained(self.alarm.as_mut()).poll_unpin(cx));
-            if let Err(timeout) = self.set_next_alarm() {
-                return Poll::Ready(timeout);
-            }
+/// Names the setting behind an error of reqwest's, if there is one.
+#[cold]
+fn explain(error: Error, timer: &AttemptTimer<'_>) -> Error {
+    match error {
+        #[cfg(feature = "http2")]
+        Error::Reqwest(error) if timer.progress.may_ping() && !error.is_timeout() => {
+            super::pings::explain(error, timer.progress.upload().last_progress.elapsed()).into()
         }
-    }
-
-    #[cold]
-    fn set_next_alarm(&mut self) -> Result<(), Timeout> {
-        let now = Instant::now();
-        let next = self.timeouts.alarm(self.progress.check(self.timeouts, now), now)?;
-        self.alarm.as_mut().reset(next);
-        Ok(())
-    }
-
-    /// reqwest has its own timer for `Request::timeout`, which may fire before ours. This replaces
-    /// its error with one that names the setting.
-    #[cold]
-    fn name_deadline(&self, error: Error) -> Error {
-        match self.timeouts.deadline {
-            Some(deadline) if error.is_timeout() && Instant::now() >= deadline.at => {
-                timeout_error(deadline.timeout, self.url)
-            }
-            _ => error,
-        }
+        error => timer.name_deadline(error),
     }
 }
 

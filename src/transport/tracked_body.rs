@@ -6,7 +6,7 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
@@ -67,11 +67,16 @@ impl Body for TrackedBody {
     ) -> Poll<Option<reqwest::Result<Frame<Bytes>>>> {
         self.progress.body_polled();
         if self.rest.is_empty() {
-            match ready!(Pin::new(&mut self.inner).poll_frame(cx))
-                .map(|frame| frame.map(Frame::into_data))
-            {
+            let Poll::Ready(frame) = Pin::new(&mut self.inner).poll_frame(cx) else {
+                self.progress.body_pending();
+                return Poll::Pending;
+            };
+            match frame.map(|frame| frame.map(Frame::into_data)) {
                 Some(Ok(Ok(data))) => self.rest = data,
-                Some(Ok(Err(trailers))) => return Poll::Ready(Some(Ok(trailers))),
+                Some(Ok(Err(trailers))) => {
+                    self.progress.body_touched(0);
+                    return Poll::Ready(Some(Ok(trailers)));
+                }
                 Some(Err(error)) => {
                     self.progress.body_failed();
                     return Poll::Ready(Some(Err(error)));

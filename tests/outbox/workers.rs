@@ -139,6 +139,21 @@ async fn a_panic_or_a_hang_in_the_client_is_an_unknown_outcome(db: Db) {
     running.stop().await;
 }
 
+#[tokio::test]
+async fn the_default_try_timeout_leaves_room_for_the_clients_timeouts() {
+    let (api, db) = (Api::start().await, Db::sqlite());
+    let outbox = db.open().await;
+    let resilience = reqwest_resilience::Resilience::builder().read_timeout(HOUR).build().unwrap();
+    let _worker = start(worker_with(&outbox, bare_client().with(resilience).build()));
+    let id = outbox.enqueue(api.post("/hold")).await.unwrap();
+    api.receives(1).await;
+    tokio::time::pause();
+    tokio::time::advance(HOUR / 2).await;
+    tokio::time::resume();
+    api.release(1);
+    assert_eq!(finished(&outbox, id).await.failure(), None);
+}
+
 async fn the_stored_response_is_bounded(db: Db) {
     let (api, outbox) = (Api::start().await, db.open().await);
     let _worker = start(worker(&outbox).response_limit(4));

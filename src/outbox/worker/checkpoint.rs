@@ -98,6 +98,7 @@ struct MarkProgress {
     placement: Option<Placement>,
     denial: Option<Denial>,
     max_retry_after: Duration,
+    deadline: Option<Duration>,
 }
 
 impl SendCheckpoint {
@@ -117,6 +118,7 @@ impl SendCheckpoint {
             placement: None,
             denial: None,
             max_retry_after: MAX_RETRY_AFTER,
+            deadline: None,
         });
         let (sample, denied) = (jitter::sample(), Notify::new());
         let (facts, departures) = (Lock::new(facts), Lock::default());
@@ -165,6 +167,11 @@ impl SendCheckpoint {
     pub(crate) fn left_at(&self) -> Option<Instant> {
         let progress = self.progress.lock();
         progress.passed_at.or(progress.unguarded_since)
+    }
+
+    /// The deadline in the settings of the call, once it has reached a `Resilience`.
+    pub(crate) fn deadline(&self) -> Option<Duration> {
+        self.progress.lock().deadline
     }
 
     pub(crate) fn max_retry_after(&self) -> Duration {
@@ -282,6 +289,7 @@ impl Checkpoint for SendCheckpoint {
         let mut progress = self.progress.lock();
         progress.unguarded_since = None;
         progress.max_retry_after = settings.max_retry_after;
+        progress.deadline = settings.deadline;
     }
 
     fn seals_request(&self) -> bool {

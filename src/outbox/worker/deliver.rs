@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use reqwest::{Request, Response, StatusCode};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until};
 use tracing::Instrument;
 
 use super::call::TrackedCall;
@@ -201,7 +201,8 @@ impl Worker {
         };
         let end = tokio::select! {
             biased;
-            end = timeout(self.try_timeout, sending) => end.unwrap_or(CallEnd::TimedOut),
+            end = sending => end,
+            () = self.time_out(checkpoint) => CallEnd::TimedOut,
             () = checkpoint.denied.notified() => CallEnd::Revoked,
             () = &mut lease_lost => CallEnd::Revoked,
         };
@@ -247,6 +248,15 @@ impl Worker {
         })
     }
 
+    /// Completes when the try has taken too long. The default must not cut short a deadline that
+    /// the user has set, or that their timeouts need.
+    async fn time_out(&self, checkpoint: &SendCheckpoint) {
+        sleep(self.try_timeout).await;
+        if let Some(deadline) = checkpoint.deadline().filter(|_| !self.is_try_timeout_set) {
+            sleep(deadline.saturating_mul(2).saturating_sub(self.try_timeout)).await;
+        }
+    }
+
     /// Keeps renewing the lease. Completes when the message has been sent again or settled.
     ///
     /// A database that does not answer is no reason to stop. A request that has not left cannot
@@ -273,9 +283,8 @@ impl Worker {
         checkpoint: &SendCheckpoint,
         lease_lost: Pin<&mut impl Future>,
     ) -> (Box<Reply>, StoredResponse) {
-        let (limit, read) = (self.response_limit, self.try_timeout);
-        let timeouts = Timeouts { connect: read, read, deadline: None, total: None };
-        let mut reply = Reply::new(response, &timeouts);
+        let (limit, timeouts) = (self.response_limit, Timeouts::NONE);
+        let mut reply = Reply::new(response, &timeouts, false);
         // Read one extra byte, to tell a body that fits exactly from one that is too long.
         let mut extent = ReadAhead { bytes: limit + 1, time: None };
         if proxy::is_ambiguous(reply.head.status) {

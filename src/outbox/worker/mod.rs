@@ -103,6 +103,7 @@ pub struct Worker {
     lease_length: Duration,
     poll_interval: Duration,
     try_timeout: Duration,
+    is_try_timeout_set: bool,
     response_limit: usize,
     on_finish: Option<OnFinish>,
 }
@@ -124,6 +125,7 @@ impl Outbox {
             lease_length: Duration::from_secs(60),
             poll_interval: Duration::from_millis(500),
             try_timeout: Duration::from_secs(5 * 60),
+            is_try_timeout_set: false,
             response_limit: 64 * 1024,
             on_finish: None,
         }
@@ -194,11 +196,12 @@ impl Worker {
         self
     }
 
-    /// The longest that a try, or a call of the hook, may take. The default is 5 minutes.
+    /// The longest that a try, or a call of the hook, may take. The default is 5 minutes, or
+    /// for a try twice its deadline if that is longer.
     ///
     /// It is a safety limit: the client's own deadline normally ends a try long before.
     pub fn try_timeout(mut self, timeout: Duration) -> Self {
-        self.try_timeout = timeout;
+        (self.try_timeout, self.is_try_timeout_set) = (timeout, true);
         self
     }
 

@@ -306,7 +306,7 @@ async fn a_files_settings_reach_the_call_and_the_status_serializes() {
     let server =
         Api::script([status(502).after(secs(12)), status(429).header("retry-after", "60")]);
     let config = toml::from_str(&TOML.replace("https://crm.example.com", &server.url)).unwrap();
-    let resilience = quick().config(config).build().unwrap();
+    let resilience = quick().deadline(secs(30)).config(config).build().unwrap();
     let response =
         server.client_with(&resilience).post(server.at("/v2/leads/7/report")).send().await;
     assert_eq!(

@@ -181,5 +181,5 @@ async fn a_peer_is_told_how_long_the_attempt_will_wait() {
     ] {
         request.send().await.unwrap();
     }
-    assert_eq!(api.headers("x-request-timeout-ms"), ["10000", "10000", "60000", "20000", "30000"]);
+    assert_eq!(api.headers("x-request-timeout-ms"), ["10000", "10000", "60000", "20000", "-"]);
 }

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use crate::support::*;
 
 /// An address whose backlog is full, so that a TCP connect to it hangs.
-async fn hanging() -> (SocketAddr, TcpListener, Vec<TcpStream>) {
+pub(super) async fn hanging() -> (SocketAddr, TcpListener, Vec<TcpStream>) {
     let socket = TcpSocket::new_v4().unwrap();
     socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let (address, listener, mut held) =
@@ -74,6 +74,8 @@ async fn an_idle_connection_is_closed_before_a_gateway_would_drop_it() {
 #[cfg(feature = "http2")]
 #[tokio::test]
 async fn a_retry_does_not_use_a_dead_http2_connection() {
+    use reqwest_resilience::{CallOptions, RequestBuilderExt};
+
     let server = net::serve(|number, socket| async move {
         let mut connection = h2::server::handshake(socket).await.unwrap();
         while let Some(Ok((_, mut stream))) = connection.accept().await {
@@ -84,8 +86,8 @@ async fn a_retry_does_not_use_a_dead_http2_connection() {
         }
     })
     .await;
-    let client =
-        from_client_builder(quick().read_timeout(secs(25)), |http| http.http2_prior_knowledge());
-    assert_eq!(client.get(server.http()).send().await.unwrap().status(), 200);
+    let client = from_client_builder(quick(), |http| http.http2_prior_knowledge());
+    let request = client.get(server.http()).options(CallOptions::new().read_timeout(secs(25)));
+    assert_eq!(request.send().await.unwrap().status(), 200);
     assert_eq!(server.connections(), 2);
 }

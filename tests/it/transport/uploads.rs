@@ -214,12 +214,12 @@ async fn a_slow_but_steady_upload_outlasts_the_read_timeout() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_stream_resets_the_read_timeout_only_while_it_moves() {
-    for (gap, expected) in [(9, Ok(())), (11, Err(ErrorKind::ReadTimeout))] {
+async fn the_read_timeout_starts_when_a_stream_has_ended() {
+    for (delay, expected) in [(9, Ok(())), (11, Err(ErrorKind::ReadTimeout))] {
         let chunks = futures_util::stream::iter(0..10)
-            .then(move |_| sleep(secs(gap)))
+            .then(move |_| sleep(secs(11)))
             .map(|()| Ok::<_, io::Error>("x"));
-        let api = Api::script([ok()]);
+        let api = Api::script([ok().after(secs(delay))]);
         let request = api.client(quick().no_deadline().max_attempts(1)).put(&api.url);
         let result = request.body(reqwest::Body::wrap_stream(chunks)).send().await;
         assert_eq!(result.map(drop).map_err(|error| ErrorKind::of(&error)), expected);
