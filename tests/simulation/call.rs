@@ -83,8 +83,12 @@ pub(super) struct Ambient {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Rules {
     pub(super) repeat: Repeat,
+    /// The shorter of the next two.
     pub(super) deadline: Option<Duration>,
+    pub(super) hard_deadline: Option<Duration>,
+    pub(super) default_deadline: Option<Duration>,
     pub(super) read_timeout: Duration,
+    pub(super) idle_timeout: Duration,
     pub(super) max_attempts: u32,
 }
 
@@ -177,15 +181,22 @@ impl Call {
         let levels = version.into_iter().flat_map(|version| version.overrides(self));
         let (own, scope) = (levels.fold(self.overrides.clone(), Overrides::or), &self.scope);
         let repeat = own.repeat.unwrap_or(settings.repeat);
-        let deadlines =
-            [own.deadline.unwrap_or(settings.deadline), scope.and_then(|it| it.deadline)];
+        let read_timeout = own.read_timeout.unwrap_or(settings.read_timeout);
+        let max_attempts = own.max_attempts.unwrap_or(settings.max_attempts);
+        let given = own.deadline.or(settings.deadline);
+        let default =
+            given.is_none().then(|| settings.default_deadline(read_timeout, max_attempts));
+        let hard = given.flatten().into_iter().chain(scope.and_then(|it| it.deadline)).min();
         Rules {
             repeat: scope.and_then(|it| it.repeat).map_or(repeat, |ceiling| lower(repeat, ceiling)),
-            deadline: deadlines.into_iter().flatten().min(),
-            read_timeout: own.read_timeout.unwrap_or(settings.read_timeout),
+            deadline: hard.into_iter().chain(default).min(),
+            hard_deadline: hard,
+            default_deadline: default,
+            read_timeout,
+            idle_timeout: settings.idle_timeout.unwrap_or(read_timeout),
             max_attempts: match scope {
                 Some(Ambient { no_retries: true, .. }) => 1,
-                _ => own.max_attempts.unwrap_or(settings.max_attempts),
+                _ => max_attempts,
             },
         }
     }

@@ -60,6 +60,8 @@ impl Scenario {
             Apis::draw(random, &settings)
         });
 
+        settings.vary_times(random);
+
         calls.push((Phase::Probe, check_up(ms(5), Vec::new())));
         // A 408 is retried, but neither trips the breaker nor pauses the limiter.
         let slow_twice = vec![Step::answer(408, ms(300_000)), Step::answer(200, ms(3_000_000))];

@@ -20,9 +20,12 @@ pub(super) struct Settings {
     pub(super) repeat: Repeat,
     pub(super) strict_rejections: bool,
     pub(super) keys: bool,
-    pub(super) connect_timeout: Duration,
+    /// `None` leaves the default, which doubles.
+    pub(super) connect_timeout: Option<Duration>,
     pub(super) read_timeout: Duration,
-    pub(super) deadline: Option<Duration>,
+    pub(super) idle_timeout: Option<Duration>,
+    /// `None` leaves the default, and an inner `None` turns it off.
+    pub(super) deadline: Option<Option<Duration>>,
     pub(super) max_attempts: u32,
     pub(super) waits: Waits,
     pub(super) max_retry_after: Duration,
@@ -78,9 +81,10 @@ impl Settings {
             repeat: if random.chance(40) { Repeat::IfIdempotent } else { random.pick(&REPEATS) },
             strict_rejections: random.chance(25),
             keys: random.chance(30),
-            connect_timeout: random.millis(&[50, 500, 3000]),
+            connect_timeout: Some(random.millis(&[50, 500, 3000])),
+            idle_timeout: None,
             read_timeout: random.millis(&[100, 1000, 10_000]),
-            deadline: random.maybe(75, |random| random.millis(&[300, 2000, 10_000, 30_000])),
+            deadline: Some(random.maybe(75, |random| random.millis(&[300, 2000, 10_000, 30_000]))),
             max_attempts: random.pick(&[1, 2, 3, 3, 5]),
             waits: if random.chance(75) {
                 let base = random.millis(&[0, 10, 200]);
@@ -112,6 +116,26 @@ impl Settings {
         }
     }
 
+    /// Sometimes leaves the times that have a default to it, or gives the body a timeout of its own.
+    pub(super) fn vary_times(&mut self, random: &mut Random) {
+        self.connect_timeout.take_if(|_| random.chance(20));
+        self.deadline.take_if(|_| random.chance(20));
+        self.idle_timeout = random.maybe(20, |random| random.millis(&[100, 20_000]));
+    }
+
+    /// The connect timeout of a call's request that follows this many `earlier` ones.
+    pub(super) fn connect_timeout(&self, earlier: usize) -> Duration {
+        self.connect_timeout.unwrap_or(Duration::from_secs((3 << earlier).min(60)))
+    }
+
+    /// 30 s, or the time in which the timeouts and waits of all `attempts` can run out.
+    pub(super) fn default_deadline(&self, read_timeout: Duration, attempts: u32) -> Duration {
+        let connects = self.connect_timeout.map_or(Duration::from_secs(3), |time| time * attempts);
+        let asked = self.max_retry_after;
+        let waits = (0..attempts - 1).map(|n| self.waits.at_most(n).max(asked) + asked / 10);
+        (connects + read_timeout * attempts + waits.sum()).max(Duration::from_secs(30))
+    }
+
     /// All but the issuer and the signer, which need the run's world.
     pub(super) fn builder(
         &self,
@@ -123,16 +147,19 @@ impl Settings {
             .strict_rejections(self.strict_rejections)
             .classifier(classify)
             .idempotency_keys(self.keys)
-            .connect_timeout(self.connect_timeout)
             .read_timeout(self.read_timeout)
             .max_attempts(self.max_attempts)
             .backoff(self.waits.backoff())
             .max_retry_after(self.max_retry_after)
             .retry_budget(budget.unwrap_or_else(RetryBudget::unlimited))
             .replay_limit(REPLAY_LIMIT);
+        builder =
+            self.connect_timeout.into_iter().fold(builder, ResilienceBuilder::connect_timeout);
+        builder = self.idle_timeout.into_iter().fold(builder, ResilienceBuilder::idle_timeout);
         builder = match self.deadline {
-            Some(deadline) => builder.deadline(deadline),
-            None => builder.no_deadline(),
+            Some(Some(deadline)) => builder.deadline(deadline),
+            Some(None) => builder.no_deadline(),
+            None => builder,
         };
         if let Some(Breaker { min_attempts, min_duration, open_for }) = self.breaker {
             let breaker = CircuitBreaker::default()
@@ -210,6 +237,14 @@ impl Waits {
         match self {
             Self::Exponential { cap, .. } => *cap,
             Self::Schedule(waits) => waits.iter().copied().max().unwrap_or_default(),
+        }
+    }
+
+    /// The longest that wait `n`, from 0, can be with its jitter.
+    fn at_most(&self, n: u32) -> Duration {
+        match self {
+            Self::Exponential { base, cap } => (*base * (2 << n)).min(*cap),
+            Self::Schedule(waits) => waits[(n as usize).min(waits.len() - 1)] * 5 / 4,
         }
     }
 

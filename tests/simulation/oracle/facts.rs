@@ -115,6 +115,16 @@ impl<'a> Story<'a> {
         Some(self.ending.began.saturating_add(self.rules.deadline?))
     }
 
+    /// The same, unless a streamed upload may have started the default deadline again.
+    pub(super) fn latest_deadline(&self) -> Option<Duration> {
+        let (rules, began) = (&self.rules, self.ending.began);
+        let is_streamed = self.call.payload.is_some_and(|payload| payload != Payload::Memory);
+        let moved = self.exchanges.iter().filter(|_| is_streamed).map(|it| it.last_read).max();
+        let default = rules.default_deadline.map(|limit| moved.unwrap_or(began) + limit);
+        let hard = rules.hard_deadline.map(|limit| began.saturating_add(limit));
+        hard.into_iter().chain(default).min()
+    }
+
     pub(crate) fn was_cancelled(&self) -> bool {
         matches!(self.ending.told, Told::Cancelled)
     }
@@ -161,9 +171,16 @@ impl<'a> Story<'a> {
     /// When the client must stop waiting for the head of a response.
     pub(super) fn timeout_of(&self, exchange: &Exchange) -> Duration {
         let is_connecting = self.sees_connects() && !exchange.step.reaches_the_server();
-        let limit =
-            if is_connecting { self.settings.connect_timeout } else { self.rules.read_timeout };
-        exchange.last_read.saturating_add(limit).min(self.deadline().unwrap_or(Duration::MAX))
+        let earlier = self.exchanges.iter().filter(|other| other.id < exchange.id).count();
+        let limit = if is_connecting {
+            self.settings.connect_timeout(earlier)
+        } else {
+            self.rules.read_timeout
+        };
+        exchange
+            .last_read
+            .saturating_add(limit)
+            .min(self.latest_deadline().unwrap_or(Duration::MAX))
     }
 }
 

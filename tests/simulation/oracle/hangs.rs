@@ -9,7 +9,7 @@ use crate::trace::{Exchange, Told};
 pub(super) fn check(story: &Story<'_>) -> Ruling {
     let Story { rules, exchanges, ending, .. } = story;
     ensure(!matches!(ending.told, Told::Hung), "every call ends, and so does its body")?;
-    if let Some(deadline) = story.deadline() {
+    if let Some(deadline) = story.latest_deadline() {
         ensure(ending.ended <= deadline, "a call ends by its deadline")?;
         ensure(
             exchanges.iter().all(|it| it.arrived < deadline),
@@ -34,8 +34,8 @@ pub(super) fn check(story: &Story<'_>) -> Ruling {
         // A body's first chunk takes a moment, and only then does it stall.
         Told::Response(response) => ensure(
             response.read_by - ending.ended - story.call.read_after
-                <= rules.read_timeout.saturating_add(CHUNK_GAP),
-            "a silent body is given up on at the read timeout",
+                <= rules.idle_timeout.saturating_add(CHUNK_GAP),
+            "a silent body is given up on at the idle timeout",
         ),
         _ => Ok(()),
     }
