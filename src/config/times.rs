@@ -37,7 +37,7 @@ impl Settings {
         if !given.idle_timeout {
             self.idle_timeout = self.read_timeout;
         }
-        if !given.deadline {
+        if !given.deadline && layer.bears_on_time() {
             self.deadline = Some(self.time_needed().max(DEADLINE));
         }
         self
@@ -74,6 +74,19 @@ impl Settings {
         let distinct = retries.min(self.backoff.attempts().unwrap_or(WAITS_TO_CAP));
         let rest = wait(distinct).saturating_mul(retries - distinct);
         (0..distinct).map(wait).fold(rest, Duration::saturating_add)
+    }
+}
+
+impl Layer {
+    /// Spares a call whose options give other settings the work of finding its deadline.
+    fn bears_on_time(&self) -> bool {
+        self.connect_timeout.is_some()
+            || self.read_timeout.is_some()
+            || self.total_timeout.is_some()
+            || self.max_attempts.is_some()
+            || self.backoff.is_some()
+            || self.max_retry_after.is_some()
+            || self.max_queue_wait.is_some()
     }
 }
 

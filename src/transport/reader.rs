@@ -101,7 +101,7 @@ impl BodyReader {
         Poll::Ready(())
     }
 
-    /// Keeps the slots for one more read timeout.
+    /// Keeps the slots for one more read timeout, whatever the idle timeout is.
     pub(crate) fn keep_slots(&mut self) {
         if let Some(slots) = &mut self.slots {
             let unread = after(Instant::now(), self.slot_time);
