@@ -115,13 +115,15 @@ impl ResilienceBuilder {
     /// # Errors
     ///
     /// If a setting cannot work. The error names it and its value.
-    pub fn build(self) -> Result<Resilience, ConfigError> {
+    pub fn build(mut self) -> Result<Resilience, ConfigError> {
         require_origins("auth", self.auths.iter().map(|auth| &auth.origin))?;
         require_origins("signer", self.signers.iter().flat_map(|signer| &signer.origin))?;
         self.auths.iter().try_for_each(Auth::validate)?;
         self.allowed.iter().try_for_each(AllowedEndpoint::validate)?;
         // A bad value in code is an error even while a `Config` hides it.
         self.code.validate()?;
+        self.code.layer.refresh_timeout =
+            self.auths.iter().filter_map(|auth| auth.refresh_timeout).max();
 
         let telemetry = Telemetry::default();
         let (quotas, join_token) = self.start_store.map(|Hook(start)| start()).transpose()?.unzip();

@@ -262,11 +262,14 @@ super::expand::settings! {
     }
 
     // These have no setter. Each hook is kept apart from the value that brought it, so that a level
-    // can replace that value and keep the hook. A webhook client has a default of its own.
+    // can replace that value and keep the hook.
     [
         throttled_when: Hook<ThrottledWhen>,
         on_circuit_change: Hook<OnChange>,
-        default_read_timeout: Duration
+        // A webhook client has a default of its own.
+        default_read_timeout: Duration,
+        // The longest that any `Auth` sets.
+        refresh_timeout: Duration
     ]
 }
 

@@ -61,6 +61,8 @@ impl Settings {
             each_if(given.connect_timeout, self.connect_timeout),
             each_if(given.read_timeout || has_attempts, self.read_timeout.unwrap_or_default()),
             each_if(true, self.max_queue_wait.unwrap_or_default()),
+            // A call may wait for its first token, and for another after a 401.
+            self.refresh_timeout.unwrap_or_default().saturating_mul(2),
             self.longest_waits(attempts.saturating_sub(1)),
         ];
         let needed = parts.into_iter().fold(Duration::ZERO, Duration::saturating_add);
@@ -87,6 +89,7 @@ impl Layer {
             || self.backoff.is_some()
             || self.max_retry_after.is_some()
             || self.max_queue_wait.is_some()
+            || self.refresh_timeout.is_some()
     }
 }
 

@@ -1,8 +1,9 @@
 //! The default deadline, and the other defaults, yield to what the user has set.
 
+use futures_util::FutureExt;
 use reqwest_resilience::{
-    Api as NamedApi, Backoff, CallOptions, Concurrency, Config, ErrorKind, RateLimit,
-    RequestBuilderExt, Resilience, Route, Scope,
+    Api as NamedApi, Auth, Backoff, CallOptions, Concurrency, Config, ErrorKind, RateLimit,
+    RequestBuilderExt, Resilience, Route, Scope, Token,
 };
 
 use crate::support::*;
@@ -67,6 +68,15 @@ async fn a_total_timeout_is_not_cut_by_the_default_deadline() {
     let api = Api::script([ok().after(secs(45))]);
     let client = api.client(quick().no_read_timeout().total_timeout(secs(60)));
     client.get(&api.url).send().await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refresh_timeout_is_not_cut_by_the_default_deadline() {
+    let api = Api::script([ok()]);
+    let slow = |_| tokio::time::sleep(secs(45)).map(|()| Ok(Token::new("t")));
+    let auth = Auth::bearer(&api.url, slow);
+    api.client(quick().auth(auth.clone())).get(&api.url).send().await.unwrap_err();
+    api.client(quick().auth(auth.refresh_timeout(secs(60)))).get(&api.url).send().await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]

@@ -146,6 +146,14 @@ async fn a_receiver_has_twenty_seconds() {
     assert_eq!(ErrorKind::of(&error), ErrorKind::ReadTimeout);
 }
 
+#[tokio::test(start_paused = true)]
+async fn those_twenty_seconds_are_a_default_and_leave_the_deadline_as_it_is() {
+    let (server, start) = (FakeServer::script([silence()]), tokio::time::Instant::now());
+    let client = to(&server, signing_with(&[Secret::generate()], Resilience::builder()));
+    post(&client, URL).send().await.unwrap_err();
+    assert_eq!(start.elapsed(), secs(30));
+}
+
 #[test]
 fn a_secret_is_read_as_people_paste_it_and_never_shown() {
     let text = Secret::generate().expose_secret();
