@@ -133,7 +133,8 @@ impl Settings {
         let connects = self.connect_timeout.map_or(Duration::from_secs(3), |time| time * attempts);
         let asked = self.max_retry_after;
         let waits = (0..attempts - 1).map(|n| self.waits.at_most(n).max(asked) + asked / 10);
-        (connects + read_timeout * attempts + waits.sum()).max(Duration::from_secs(30))
+        let refreshes = self.refresh_timeout.filter(|_| self.auth).unwrap_or_default() * 2;
+        (refreshes + connects + read_timeout * attempts + waits.sum()).max(Duration::from_secs(30))
     }
 
     /// All but the issuer and the signer, which need the run's world.
