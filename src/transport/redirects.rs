@@ -8,7 +8,7 @@
 use std::sync::Arc;
 
 use http::header::LOCATION;
-use http::{HeaderMap, HeaderName, Method, StatusCode};
+use http::{HeaderMap, HeaderName, Method, StatusCode, Uri};
 use reqwest::Request;
 use reqwest::redirect::Policy;
 use reqwest_middleware::{Error, Result};
@@ -149,9 +149,12 @@ fn redirect_error(text: String) -> Error {
 }
 
 /// The target of a response from `url`, if it is a redirect.
+///
+/// As in reqwest, it is none if no request can be made from its target, such as `file:///a`.
 pub(crate) fn location(status: StatusCode, headers: &HeaderMap, url: &Url) -> Option<Url> {
     let target = url.join(str::from_utf8(headers.get(LOCATION)?.as_bytes()).ok()?).ok()?;
-    matches!(status.as_u16(), 301..=303 | 307 | 308).then_some(target)
+    let is_redirect = matches!(status.as_u16(), 301..=303 | 307 | 308);
+    (is_redirect && Uri::try_from(target.as_str()).is_ok()).then_some(target)
 }
 
 /// Whether the URL of a response or an error differs from that of the request.
