@@ -22,6 +22,8 @@ pub(crate) struct Recording(Arc<Lock<Recorded>>);
 struct Recorded {
     /// `None` once it has ended.
     source: Option<reqwest::Body>,
+    /// The source stated its length. If not, no replay does, so that each has the same framing.
+    has_length: bool,
     /// Shared with what was sent, not copied.
     chunks: Vec<Bytes>,
     trailers: Option<HeaderMap>,
@@ -39,6 +41,7 @@ impl Recording {
         let fits = source.size_hint().lower().max(declared.unwrap_or(0)) <= limit as u64;
         let room = if fits { limit } else { 0 };
         let shared = Recorded {
+            has_length: source.size_hint().exact().is_some(),
             source: Some(source),
             chunks: Vec::new(),
             trailers: None,
@@ -132,13 +135,17 @@ impl Body for Replay {
         let replayed = self.recorded.len() == 0 && self.trailers.is_none();
         replayed
             && shared.reader == self.reader
-            && shared.source.as_ref().is_none_or(Body::is_end_stream)
+            && shared.source.as_ref().map_or(shared.has_length, Body::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {
         let recorded = self.recorded.as_slice().iter().map(|chunk| chunk.len() as u64).sum();
-        let unread =
-            self.shared.lock().source.as_ref().map_or(SizeHint::with_exact(0), Body::size_hint);
+        let shared = self.shared.lock();
+        let unread = match &shared.source {
+            Some(source) => source.size_hint(),
+            None if shared.has_length => SizeHint::with_exact(0),
+            None => SizeHint::new(),
+        };
         unread + SizeHint::with_exact(recorded)
     }
 }
