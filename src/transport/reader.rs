@@ -1,5 +1,6 @@
 //! Reading a response's body with timeouts. The bytes that were read ahead are returned first.
 
+use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -27,6 +28,9 @@ pub(crate) trait HeldByBody: Send + Sync {
 pub(crate) struct BodyReader {
     /// What was read ahead.
     pub(crate) ahead: Bytes,
+    /// The lengths of the chunks in `ahead`, if there are several. A program may count on one value
+    /// to a chunk, so the caller gets them apart. A body with a stated length has no such chunks.
+    chunks: Option<VecDeque<usize>>,
     /// What reading ahead stopped at: the trailers, or an error.
     pub(crate) last: Option<Box<Item>>,
     /// `None` once it has ended or failed.
@@ -48,6 +52,7 @@ impl BodyReader {
     pub(crate) fn new(body: reqwest::Body, length: Option<u64>, timeouts: &Timeouts) -> Self {
         Self {
             ahead: Bytes::new(),
+            chunks: length.is_none().then(VecDeque::new),
             last: None,
             live: (!body.is_end_stream()).then_some(body),
             missing: length.unwrap_or(0),
@@ -70,6 +75,10 @@ impl BodyReader {
             match item.map(Frame::into_data) {
                 Ok(Ok(data)) if self.ahead.is_empty() => self.ahead = data,
                 Ok(Ok(data)) => {
+                    if let Some(chunks) = &mut self.chunks {
+                        chunks.extend(chunks.is_empty().then_some(self.ahead.len()));
+                        chunks.push_back(data.len());
+                    }
                     let mut joined = BytesMut::from(mem::take(&mut self.ahead));
                     joined.extend_from_slice(&data);
                     self.ahead = joined.freeze();
@@ -92,7 +101,9 @@ impl BodyReader {
     pub(crate) fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Item>> {
         self.keep_slots();
         if !self.ahead.is_empty() {
-            Poll::Ready(Some(Ok(Frame::data(mem::take(&mut self.ahead)))))
+            let length = self.chunks.as_mut().and_then(VecDeque::pop_front);
+            let data = self.ahead.split_to(length.unwrap_or(self.ahead.len()));
+            Poll::Ready(Some(Ok(Frame::data(data))))
         } else if let Some(last) = self.last.take() {
             Poll::Ready(Some(*last))
         } else {
