@@ -79,7 +79,7 @@ pub(crate) async fn run<'a>(
     {
         let limit = plan.settings.read_ahead_limit;
         if let Some(extent) = ReadAhead::to_verify(&reply.head.headers, reply.length, limit) {
-            reply.read_ahead(extent, timeouts).await;
+            reply.read_ahead(extent.beside_upload(template.is_streamed()), timeouts).await;
         }
         if let Some(kind) = reply.body_failure() {
             assessment.body_broke(kind);

@@ -43,6 +43,12 @@ impl ReadAhead {
         wanted.then_some(Self { bytes, time: length.is_none().then_some(UNKNOWN_LENGTH_WAIT) })
     }
 
+    /// Limits the wait beside a streamed upload. The rest of the body may be an answer to chunks
+    /// that the caller sends only once it has the response.
+    pub(crate) fn beside_upload(self, is_streamed: bool) -> Self {
+        Self { time: self.time.or(is_streamed.then_some(UNKNOWN_LENGTH_WAIT)), ..self }
+    }
+
     /// To free the connection of a response that is about to be retried after `wait`.
     pub(crate) fn to_drain(wait: Duration) -> Self {
         let time = wait.clamp(Duration::from_millis(10), Duration::from_secs(1));
