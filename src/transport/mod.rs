@@ -12,6 +12,7 @@ pub(crate) mod fake;
 mod foreign_body;
 mod known_error;
 mod nesting;
+mod pending_body;
 mod progress;
 mod read_ahead;
 mod reader;

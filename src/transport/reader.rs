@@ -65,6 +65,13 @@ impl BodyReader {
         }
     }
 
+    /// Prepares for a caller that may not read at once.
+    pub(crate) fn hand_over(&mut self) {
+        if self.silent_since.is_some() {
+            self.live = self.live.take().map(super::pending_body::await_next_frame);
+        }
+    }
+
     /// Reads ahead until `bytes` bytes are buffered or the body ends.
     #[inline]
     pub(crate) fn poll_ahead(&mut self, bytes: usize, cx: &mut Context<'_>) -> Poll<()> {

@@ -146,7 +146,8 @@ struct GuardedBody {
 
 impl GuardedBody {
     #[inline(never)]
-    fn wrap(reader: BodyReader, length: Option<u64>, history: &History) -> reqwest::Body {
+    fn wrap(mut reader: BodyReader, length: Option<u64>, history: &History) -> reqwest::Body {
+        reader.hand_over();
         reqwest::Body::wrap(Self { reader, remaining: length, history: history.clone() })
     }
 }
