@@ -10,8 +10,8 @@ use super::recorder::Recorder;
 use super::stop::Stop;
 use crate::auth::isolation;
 use crate::balance::Endpoint;
-use crate::report::{CallError, Cause, NotSent, Refusal};
-use crate::transport::{Reply, hide_url, refusal_error};
+use crate::report::{CallError, Cause, NotSent, Refusal, StopReason};
+use crate::transport::{KnownError, Reply, hide_url, refusal_error, refused_stream_error};
 use crate::util::secrets;
 
 #[inline(always)]
@@ -66,6 +66,14 @@ pub(crate) fn fail(
                 refusal_error(Refusal::Postponed { cause: cause.clone(), retry_after }, url),
                 Some(cause),
             )
+        }
+        // reqwest alone would have sent it again, so the error must say why we did not.
+        None if matches!(stop, Stop::Decided(StopReason::UnsafeToResend))
+            && KnownError::of(&error) == Some(KnownError::StreamRefused) =>
+        {
+            let ours = refused_stream_error(url);
+            let ours = if plan.hides_urls() { hide_url(ours, url).0 } else { ours };
+            (ours, Some(Cause(Arc::new(error))))
         }
         None if plan.hides_urls() => hide_url(error, url),
         None => (error, None),

@@ -19,7 +19,7 @@ use reqwest_middleware::Error;
 use tower_service::Service;
 use url::Url;
 
-use crate::report::{BoxError, CallError, Refusal, Timeout};
+use crate::report::{BoxError, CallError, ErrorKind, Refusal, Timeout};
 use crate::util::sync::Lock;
 
 /// The error of a call that was refused before any attempt.
@@ -28,6 +28,14 @@ pub(crate) fn refusal_error(refusal: Refusal, url: &Url) -> Error {
         Refusal::Deadline(timeout) => timeout_error(timeout, url),
         refusal => Error::middleware(CallError::refused(refusal)),
     }
+}
+
+/// The error of a write that was not sent again after the server refused its stream.
+pub(crate) fn refused_stream_error(url: &Url) -> Error {
+    let text = "a refused stream does not prove that the write did not act, so it was not sent \
+                again; `repeat` or a `classifier` can allow that";
+    as_reqwest_error(CallError::worded(ErrorKind::ConnectionLost, text).into())
+        .with_url(url.clone())
 }
 
 /// An error for which `is_timeout()` holds, and `is_connect()` too if that is what timed out.

@@ -32,7 +32,7 @@ mod tracked_body;
 pub(crate) use carried::{carried_by, carrying};
 pub(crate) use carried::{carry, missing_from};
 pub(crate) use client::{KnownClients, client_builder};
-pub(crate) use errors::{lost_connection_error, refusal_error};
+pub(crate) use errors::{lost_connection_error, refusal_error, refused_stream_error};
 pub(crate) use factory::BodyFactory;
 pub use factory::Upload;
 pub(crate) use foreign_body::convert_body;
