@@ -158,7 +158,7 @@ impl Run {
     }
 
     pub(super) fn refusals(&self) -> f64 {
-        self.refusals.iter().filter(|at| self.span.contains(at)).count() as f64
+        self.refusals.iter().filter(|&at| self.span.contains(at)).count() as f64
     }
 
     pub(super) fn seconds(&self) -> f64 {
