@@ -27,6 +27,8 @@ pub enum Exception {
     FollowedWithStream,
     /// reqwest would wait for ever. We stop after these attempts, and name this setting.
     Timeout(usize, &'static str),
+    /// The first connect timed out, and the retry had more time. So the server saw one more.
+    Reconnected,
     /// `error_for_status` would quote the credential in the response's URL, so this is blanked.
     Blanked(&'static str),
     /// The user's own timeout has run out. reqwest lets no other crate make an error for which
@@ -85,6 +87,7 @@ pub fn expect(bare: &mut Outcome, exception: Option<Exception>) -> Vec<&'static 
             error.is = vec!["body"];
             words = vec!["refused stream", "`repeat`", "`classifier`"];
         }
+        (Some(Reconnected), _) => bare.connections += 1,
         (Some(Blanked(secret)), Got::Response(response)) => {
             assert!(response.url.contains(secret));
             response.url = response.url.replace(secret, "REDACTED");

@@ -19,3 +19,4 @@ mod neighbours;
 mod redirects;
 mod requests;
 mod responses;
+mod slow;

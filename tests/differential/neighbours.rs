@@ -17,7 +17,7 @@ use crate::server::*;
 
 type Handle = for<'a> fn(Request, &'a mut Extensions, Next<'a>) -> BoxFuture<'a, Result<Response>>;
 
-fn neighbour(handle: Handle) -> Arc<dyn Middleware> {
+pub fn neighbour(handle: Handle) -> Arc<dyn Middleware> {
     Arc::new(handle)
 }
 
