@@ -113,10 +113,6 @@ impl ResolvedOptions {
         self.settings().attempts()
     }
 
-    pub(crate) fn sets_backoff(&self) -> bool {
-        self.given_anywhere(|layer| layer.backoff.as_ref().map(drop)).is_some()
-    }
-
     pub(crate) fn is_read_only(&self) -> bool {
         self.settings().read_only || self.overrides().is_some_and(|options| options.read_only)
     }

@@ -61,7 +61,7 @@ impl<'a> Retry<'_, 'a> {
         // A service's own caller is waiting, and a name that does not exist will not come back.
         let is_serving = plan.options.scope.as_ref().is_some_and(|scope| scope.is_serving());
         let error = self.last.result.as_ref().err();
-        let is_patient = !plan.options.sets_backoff()
+        let is_patient = !plan.settings.given.backoff
             && !is_serving
             && self.others < CROWD
             && error.and_then(KnownError::of) != Some(KnownError::NoSuchHost);
@@ -71,7 +71,7 @@ impl<'a> Retry<'_, 'a> {
         let since_first = |time| after(self.first_failure, scale(time, stretch));
         let saves_last = is_patient && trouble.is_some() && rules.is_last_of_several(self.used);
         // With a short deadline, the last attempt keeps half of the time.
-        let halfway = (plan.timeouts.deadline)
+        let halfway = (plan.timeouts.deadline())
             .map(|deadline| self.first_failure + (deadline.at - self.first_failure) / 2);
         let for_last = |time| {
             saves_last.then(|| halfway.map_or(since_first(time), |at| at.min(since_first(time))))

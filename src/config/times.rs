@@ -6,9 +6,6 @@ use super::{Layer, Settings};
 
 pub(crate) const DEADLINE: Duration = Duration::from_secs(30);
 
-/// An exponential backoff has reached its cap by this wait, whatever its base.
-const WAITS_TO_CAP: u32 = 96;
-
 /// Which of the settings that bear on time some level has set.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Given {
@@ -16,6 +13,7 @@ pub(crate) struct Given {
     pub(crate) read_timeout: bool,
     pub(crate) idle_timeout: bool,
     pub(crate) deadline: bool,
+    pub(crate) backoff: bool,
     max_attempts: bool,
     max_retry_after: bool,
 }
@@ -28,6 +26,7 @@ impl Settings {
         given.read_timeout |= layer.read_timeout.is_some();
         given.idle_timeout |= layer.idle_timeout.is_some();
         given.deadline |= layer.deadline.is_some();
+        given.backoff |= layer.backoff.is_some();
         given.max_attempts |= layer.max_attempts.is_some();
         given.max_retry_after |= layer.max_retry_after.is_some();
         let given = *given;
@@ -57,25 +56,17 @@ impl Settings {
             true => time.saturating_mul(attempts),
             false => time,
         };
+        let asked = if given.max_retry_after { self.max_retry_after } else { Duration::ZERO };
         let parts = [
             each_if(given.connect_timeout, self.connect_timeout),
             each_if(given.read_timeout || has_attempts, self.read_timeout.unwrap_or_default()),
             each_if(true, self.max_queue_wait.unwrap_or_default()),
             // A call may wait for its first token, and for another after a 401.
             self.refresh_timeout.unwrap_or_default().saturating_mul(2),
-            self.longest_waits(attempts.saturating_sub(1)),
+            self.backoff.longest_waits(0..attempts.saturating_sub(1), asked),
         ];
         let needed = parts.into_iter().fold(Duration::ZERO, Duration::saturating_add);
         needed.max(self.total_timeout.unwrap_or_default())
-    }
-
-    /// The most that the waits before this many `retries` can add up to.
-    fn longest_waits(&self, retries: u32) -> Duration {
-        let asked = if self.given.max_retry_after { self.max_retry_after } else { Duration::ZERO };
-        let wait = |n| self.backoff.wait_after(n, asked, Duration::MAX, 1.0).whole();
-        let distinct = retries.min(self.backoff.attempts().unwrap_or(WAITS_TO_CAP));
-        let rest = wait(distinct).saturating_mul(retries - distinct);
-        (0..distinct).map(wait).fold(rest, Duration::saturating_add)
     }
 }
 

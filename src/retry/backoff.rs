@@ -4,6 +4,7 @@
 //! Jitter that is applied before the cap disappears at the cap, so callers then retry at the same
 //! moments. Here the base is a true minimum, and the range stays wide at the cap.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +13,9 @@ use crate::util::time::scale;
 
 /// The default of `max_retry_after`.
 pub(crate) const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
+
+/// An exponential backoff has reached its cap by this wait, since 2^95 ns is past the largest duration.
+const WAITS_TO_CAP: u32 = 95;
 
 /// The waits between attempts. The default is exponential, from 200 ms up to 10 s.
 ///
@@ -60,8 +64,8 @@ impl Backoff {
     pub(crate) fn wait(&self, n: u32, sample: f64) -> Duration {
         let (low, high) = match &self.0 {
             Shape::Exponential { base, cap } => {
-                // 2^95 ns is past the largest duration.
-                let doubled = (0..=n.min(95)).fold(*base, |wait, _| wait.saturating_mul(2));
+                let doubled =
+                    (0..=n.min(WAITS_TO_CAP)).fold(*base, |wait, _| wait.saturating_mul(2));
                 let high = doubled.min(*cap);
                 ((high / 2).max(*base), high)
             }
@@ -87,6 +91,16 @@ impl Backoff {
     ) -> Wait {
         let jitter = scale((asked / 10).min(max_jitter), sample);
         Wait { least: asked.max(self.wait(n, sample)), jitter }
+    }
+
+    /// The most that these `waits` can add up to, if the server has `asked` for a wait each time.
+    pub(crate) fn longest_waits(&self, mut waits: Range<u32>, asked: Duration) -> Duration {
+        let longest = |n| self.wait_after(n, asked, Duration::MAX, 1.0).whole();
+        // The rest are all alike, and there may be billions.
+        let distinct = self.attempts().unwrap_or(WAITS_TO_CAP) as usize;
+        let first = waits.by_ref().take(distinct).map(longest);
+        let first = first.fold(Duration::ZERO, Duration::saturating_add);
+        first.saturating_add(longest(waits.start).saturating_mul(waits.len() as u32))
     }
 
     /// The number of attempts that a schedule implies.

@@ -111,12 +111,7 @@ impl RetryRules<'_> {
     /// The most that the call's own waits can add up to after the one that it has just been given,
     /// if the server has `asked` for a wait each time.
     pub(crate) fn later_waits(&self, used: &Used, asked: Duration) -> Duration {
-        let longest = |n| self.backoff.wait_after(n, asked, MAX_JITTER, 1.0).whole();
-        let mut retries = used.retries..self.max_attempts - 1;
-        // A backoff has reached its cap by then, and `max_attempts` may be billions.
-        let first = retries.by_ref().take(32).map(longest);
-        let first = first.fold(Duration::ZERO, Duration::saturating_add);
-        first.saturating_add(longest(retries.start).saturating_mul(retries.len() as u32))
+        self.backoff.longest_waits(used.retries..self.max_attempts - 1, asked)
     }
 
     /// Whether the retry that the call has just been given is its last, and not its first.

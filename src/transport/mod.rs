@@ -14,6 +14,7 @@ mod foreign_body;
 mod grace;
 mod known_error;
 mod nesting;
+mod pending_body;
 #[cfg(feature = "http2")]
 mod pings;
 mod progress;
@@ -37,7 +38,7 @@ pub(crate) use carried::{carried_by, carrying};
 pub(crate) use carried::{carry, missing_from};
 pub(crate) use client::{KnownClients, TIME_FOR_ADDRESSES, client_builder};
 pub(crate) use deadline::{Deadline, DefaultDeadline};
-pub(crate) use errors::{lost_connection_error, refusal_error};
+pub(crate) use errors::{lost_connection_error, refusal_error, refused_stream_error};
 pub(crate) use factory::BodyFactory;
 pub use factory::Upload;
 pub(crate) use foreign_body::convert_body;

@@ -134,7 +134,8 @@ impl Settings {
         let asked = self.max_retry_after;
         let waits = (0..attempts - 1).map(|n| self.waits.at_most(n).max(asked) + asked / 10);
         let refreshes = self.refresh_timeout.filter(|_| self.auth).unwrap_or_default() * 2;
-        (refreshes + connects + read_timeout * attempts + waits.sum()).max(Duration::from_secs(30))
+        (refreshes + connects + read_timeout * attempts + waits.sum::<Duration>())
+            .max(Duration::from_secs(30))
     }
 
     /// All but the issuer and the signer, which need the run's world.
