@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::task::yield_now;
 use tokio::time::Instant;
 
 use super::plan::Plan;
@@ -33,8 +34,8 @@ pub(crate) fn try_permits(
 /// Waits for a permit from each limit. Whenever the call wakes, it looks its limits up again,
 /// and works out again how much time it needs to finish.
 pub(crate) async fn wait_for_permits(plan: &Plan<'_>, limit: Deadline) -> Result<Permits, Refusal> {
-    let arrived = Instant::now();
-    let waiter = waiter(plan, arrived);
+    let waiter = waiter(plan, Instant::now());
+    let mut began = waiter.arrived;
     let mut places = Places::new(Arc::clone(&waiter));
     // It is made before the target is read, so that no reload can fall between the two. It is
     // kept until it fires, so that a reload wakes calls in the order in which they arrived.
@@ -43,9 +44,11 @@ pub(crate) async fn wait_for_permits(plan: &Plan<'_>, limit: Deadline) -> Result
         let target = plan.current_target();
         let now = Instant::now();
         target.check_kill_switch()?;
+        // While the call was not being polled, it was not the limit that made it wait.
+        began += waiter.take_absence(now);
         let latest = Timing(plan).latest_start(limit, now).at;
         let until =
-            max_queue_wait(plan, &target).map_or(latest, |wait| after(arrived, wait).min(latest));
+            max_queue_wait(plan, &target).map_or(latest, |wait| after(began, wait).min(latest));
         match places.advance(chain(plan, &target, waiter.demand, now)?, until, now) {
             Wait::Over(permits) => return Ok(permits),
             Wait::Until(time) => tokio::select! {
@@ -53,6 +56,7 @@ pub(crate) async fn wait_for_permits(plan: &Plan<'_>, limit: Deadline) -> Result
                 () = &mut reloaded => reloaded.set(plan.shared.reloaded.notified()),
                 () = waiter.sleep_until(time) => {}
             },
+            Wait::Yield => yield_now().await,
             Wait::Refused { by, retry_after } => {
                 return Err(Refusal::Limited { by, retry_after, is_max_wait: until < latest });
             }

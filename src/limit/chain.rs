@@ -8,9 +8,9 @@
 //! place that its time of arrival gives it. When it is the head of all, it takes all. A slow route
 //! thus never holds up its API's queue, and a busy API does not starve a route.
 
-use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{iter, mem};
 
 use smallvec::SmallVec;
 use tokio::time::Instant;
@@ -18,7 +18,7 @@ use tokio::time::Instant;
 use super::forecast::Ahead;
 use super::limiter::{Limiter, Stage};
 use super::permit::Permits;
-use super::queue::{Demand, Waiter};
+use super::queue::{Demand, GRACE, Waiter};
 use super::rate::Resource;
 use super::{Limit, Rule};
 use crate::report::LimitKind;
@@ -56,6 +56,8 @@ pub(crate) enum Wait {
     Over(Permits),
     /// Sleep until then, or until the [`Waiter`] is woken, and ask again.
     Until(Instant),
+    /// Let the calls that have been woken run, and ask again.
+    Yield,
     Refused {
         by: LimitKind,
         retry_after: Duration,
@@ -66,6 +68,8 @@ pub(crate) enum Wait {
 pub(crate) struct Places {
     waiter: Arc<Waiter>,
     places: Vec<Place>,
+    /// When the call, about to be refused, tested whether those in front of it are being polled.
+    checked_at: Option<Instant>,
 }
 
 struct Place {
@@ -77,7 +81,7 @@ struct Place {
 
 impl Places {
     pub(crate) fn new(waiter: Arc<Waiter>) -> Self {
-        Self { waiter, places: Vec::new() }
+        Self { waiter, places: Vec::new(), checked_at: None }
     }
 
     /// Moves the call forward. It gives up at `until`.
@@ -85,6 +89,10 @@ impl Places {
     /// The `stages` can differ each time, after a reload or when the server names a bucket. The call
     /// keeps its number, and so its place, even if it moves to another queue.
     pub(crate) fn advance(&mut self, stages: Chain, until: Instant, now: Instant) -> Wait {
+        if self.waiter.take_dismissal() {
+            // That verdict may have counted absent calls, so it is tested as a new call's is.
+            self.move_to(iter::empty());
+        }
         let is_new = self.places.is_empty();
         let is_same = |(place, stage): (&Place, &Stage)| place.is_at(stage);
         if self.places.len() == stages.0.len() && self.places.iter().zip(&stages.0).all(is_same) {
@@ -93,14 +101,16 @@ impl Places {
             let waits = self.waits(stages.0.iter(), now);
             let longest = waits.iter().copied().max().unwrap_or_default();
             if is_new && after(now, longest) >= until {
-                return refusal(stages.0.iter(), &waits);
+                let check = (now < until).then(|| self.check_presence(&stages, now)).flatten();
+                return check.unwrap_or_else(|| refusal(stages.0.iter(), &waits));
             }
+            self.checked_at = None;
             let places = stages.0.into_iter().zip(waits);
             self.move_to(
                 places.map(|(stage, wait)| Place { stage, is_bottleneck: wait == longest }),
             );
         }
-        if now >= until || self.waiter.is_late() {
+        if now >= until {
             self.leave();
             let stages = || self.places.iter().map(|place| &place.stage);
             return refusal(stages(), &self.waits(stages(), now));
@@ -109,6 +119,20 @@ impl Places {
             Ok(()) => self.acquire(now).map_or(Wait::Until(now), Wait::Over),
             Err(due) => Wait::Until(due.map_or(until, |due| due.min(until))),
         }
+    }
+
+    /// A forecast may count calls that are not being polled. So before it refuses this call, those
+    /// in front must answer. Gives the wait for that, or `None` if they have.
+    fn check_presence(&mut self, stages: &Chain, now: Instant) -> Option<Wait> {
+        let stages = stages.0.iter();
+        let Some(time) = self.checked_at else {
+            self.checked_at = Some(now);
+            let queues_checked = stages.filter(|stage| stage.check_presence(now)).count();
+            return (queues_checked > 0).then_some(Wait::Yield);
+        };
+        let mut limiters = stages.map(|stage| &stage.limiter);
+        let is_open = limiters.any(|limiter| limiter.lock().queue.awaits_answer(time));
+        is_open.then(|| Wait::Until(now + GRACE))
     }
 
     /// Contends at each stage in turn, up to the first that holds the call back.
@@ -156,6 +180,8 @@ impl Places {
                 old.stage.limiter.lock().queue.remove(&self.waiter);
             }
         }
+        let limiters = self.places.iter().map(|place| Arc::downgrade(&place.stage.limiter));
+        *self.waiter.limiters.lock() = limiters.collect();
     }
 
     fn leave(&self) {

@@ -142,6 +142,7 @@ impl Stage {
     ) -> Result<(), Option<Instant>> {
         let (LimiterState { queue, usage }, limit) = (&mut *self.limiter.lock(), &self.limit);
         queue.put(waiter, until, true);
+        queue.watchdogs.start(&self.limiter);
         if !queue.is_head(waiter) {
             return Err(None);
         }
@@ -149,11 +150,25 @@ impl Stage {
         let head = Head { waiter, until, backlog: queue.contending() };
         let room = usage.check(limit, head, now);
         queue.record_room(room.is_ok(), now);
-        room.inspect_err(|_| {
+        room.inspect_err(|due| {
+            if let Some(due) = *due {
+                queue.expect(waiter, due);
+            }
             queue.dismiss_late_calls(|ahead, demand| {
                 after(now, usage.forecast(limit, ahead, demand, now).least)
             });
         })
+    }
+
+    /// Tests whether the calls that wait here are still being polled. Tells whether there are any.
+    pub(crate) fn check_presence(&self, now: Instant) -> bool {
+        let queue = &mut self.limiter.lock().queue;
+        let has_calls = !queue.is_clear();
+        if has_calls {
+            queue.watchdogs.start(&self.limiter);
+            queue.check_presence(now);
+        }
+        has_calls
     }
 
     /// Takes a permit for the head, unless something has changed since [`Self::contend`].

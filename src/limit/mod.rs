@@ -4,6 +4,7 @@
 //! | --- | --- |
 //! | [`rate`], [`concurrency`], [`cost`] | A limit's settings and its state machine |
 //! | [`queue`] | Decides which waiting call is next |
+//! | [`watchdog`] | Passes the turn on if that call is not being polled |
 //! | [`meter`] | Applies whichever kind of limit a call meets |
 //! | [`usage`] | Adds the quota of all replicas to a meter |
 //! | [`shared`] | Says what a limit that all replicas share needs from their store |
@@ -23,6 +24,7 @@ mod rate;
 #[cfg_attr(not(feature = "valkey"), expect(dead_code, unused_imports))]
 pub(crate) mod shared;
 mod usage;
+mod watchdog;
 
 pub(crate) use self::chain::{Chain, Places, Wait};
 pub use self::concurrency::Concurrency;

@@ -2,18 +2,22 @@
 //!
 //! Calls of one priority are served in the order in which they arrived. Only the *head* of the
 //! queue watches the limit. The others sleep until they become the head or run out of time. So no
-//! operation here visits or wakes a call that it does not concern.
+//! operation here visits or wakes a call that it does not concern. A call that is not
+//! being polled would hold up the rest, so [`roll_call`] finds it and takes it out.
+
+mod roll_call;
+mod waiter;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::sync::Notify;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
+pub(crate) use self::roll_call::GRACE;
+pub(crate) use self::waiter::Waiter;
 use super::forecast::{Ahead, QueueLoad};
+use super::watchdog::Watchdogs;
 
 /// The most calls of one priority that may wait in one queue.
 const MAX_CALLS: u64 = 100_000;
@@ -46,38 +50,7 @@ impl Demand {
     }
 }
 
-/// A call that waits, in one queue or in several.
-#[derive(Debug)]
-pub(crate) struct Waiter {
-    /// Unique, and higher for a call that began to wait later.
-    number: u64,
-    pub(crate) demand: Demand,
-    pub(crate) arrived: Instant,
-    wake: Notify,
-    is_late: AtomicBool,
-}
-
 type Rank = (Priority, u64);
-
-impl Waiter {
-    pub(crate) fn new(number: u64, demand: Demand, arrived: Instant) -> Arc<Self> {
-        Arc::new(Self { number, demand, arrived, wake: Notify::new(), is_late: false.into() })
-    }
-
-    /// Sleeps until `time`, or until a queue wakes this call.
-    pub(crate) async fn sleep_until(&self, time: Instant) {
-        let _ = timeout_at(time, self.wake.notified()).await;
-    }
-
-    /// Whether a queue has found that the call cannot be served in time.
-    pub(crate) fn is_late(&self) -> bool {
-        self.is_late.load(Relaxed)
-    }
-
-    fn rank(&self) -> Rank {
-        (self.demand.priority, self.number)
-    }
-}
 
 #[derive(Debug, Default)]
 pub(crate) struct Queue {
@@ -93,6 +66,11 @@ pub(crate) struct Queue {
     /// The recent mean of `passes`, for each background call that was served.
     mean_passes: f64,
     saturation: Option<Saturation>,
+    /// The entries that should be polled at a known time, by that time.
+    expected: BTreeSet<(Instant, Rank)>,
+    last_absence: Option<Instant>,
+    last_roll_call: Option<Instant>,
+    pub(super) watchdogs: Watchdogs,
 }
 
 /// A period in which no call has found this limit idle.
@@ -108,12 +86,18 @@ struct Entry {
     waiter: Arc<Waiter>,
     /// The call gives up at this time.
     until: Instant,
+    /// When the call was woken, or when the timer that it has set as the head will fire.
+    expected: Option<Instant>,
 }
 
 impl Queue {
     /// Whether a new call may go without queueing.
     pub(crate) fn is_clear(&self) -> bool {
         self.contenders.is_empty()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.entries.is_empty()
     }
 
     pub(crate) fn is_full(&self, priority: Priority) -> bool {
@@ -153,8 +137,8 @@ impl Queue {
     /// Adds a call, or updates its entry.
     pub(crate) fn put(&mut self, waiter: &Arc<Waiter>, until: Instant, is_contender: bool) {
         let (rank, was_head) = (waiter.rank(), self.is_head(waiter));
-        self.take_out(rank);
-        self.entries.insert(rank, Entry { waiter: Arc::clone(waiter), until });
+        self.unlink(rank);
+        self.entries.insert(rank, Entry { waiter: Arc::clone(waiter), until, expected: None });
         self.by_time_limit.insert((until, rank));
         self.backlogs[rank.0 as usize].add(waiter.demand);
         if is_contender {
@@ -186,11 +170,11 @@ impl Queue {
         }
     }
 
-    pub(crate) fn wake_head(&self) {
+    pub(crate) fn wake_head(&mut self) {
         if !self.is_clear()
             && let Some(head) = self.head()
         {
-            self.entries[&head].waiter.wake.notify_one();
+            self.wake(head, Instant::now());
         }
     }
 
@@ -235,7 +219,7 @@ impl Queue {
         }
         for priority in [Priority::Normal, Priority::Background] {
             while let Some(&rank) = self.contenders.range(all_of(priority)).next_back()
-                && let Entry { waiter, until } = &self.entries[&rank]
+                && let Entry { waiter, until, .. } = &self.entries[&rank]
                 && let ahead = self.contending[priority as usize].without(waiter.demand)
                 && earliest(ahead, waiter.demand) >= *until
             {
@@ -249,13 +233,24 @@ impl Queue {
 
     fn dismiss(&mut self, rank: Rank) {
         if let Some(waiter) = self.take_out(rank) {
-            waiter.is_late.store(true, Relaxed);
-            waiter.wake.notify_one();
+            waiter.dismiss();
         }
     }
 
     fn take_out(&mut self, rank: Rank) -> Option<Arc<Waiter>> {
-        let Entry { waiter, until } = self.entries.remove(&rank)?;
+        let waiter = self.unlink(rank)?;
+        if self.is_empty() {
+            // Their work is done.
+            self.watchdogs.look_by(Instant::now());
+        }
+        Some(waiter)
+    }
+
+    fn unlink(&mut self, rank: Rank) -> Option<Arc<Waiter>> {
+        let Entry { waiter, until, expected } = self.entries.remove(&rank)?;
+        if let Some(time) = expected {
+            self.expected.remove(&(time, rank));
+        }
         self.by_time_limit.remove(&(until, rank));
         let all = &mut self.backlogs[rank.0 as usize];
         let contending = &mut self.contending[rank.0 as usize];

@@ -56,7 +56,7 @@ fn only_calls_that_cannot_be_served_in_time_are_dismissed() {
     let (mut queue, waiters) = queue_of(&[9, 1, 5, 5, 5, 5].map(|until| (Normal, until)), now);
     // The first permit is in 2 s, and then there is one each second.
     queue.dismiss_late_calls(|ahead, _| now + SECOND * (2 + ahead.calls as u32));
-    let late = Vec::from_iter(waiters.iter().map(|waiter| waiter.is_late()));
+    let late = Vec::from_iter(waiters.iter().map(|waiter| waiter.take_dismissal()));
     assert_eq!(late, [false, true, false, false, true, true]);
     assert_eq!(queue.numbers(), [0, 2, 3]);
 }

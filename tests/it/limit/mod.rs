@@ -7,3 +7,4 @@ mod priority;
 mod quotas;
 mod rate;
 mod routes;
+mod unpolled;

@@ -1,0 +1,86 @@
+//! The task that takes absent calls out of a queue. It runs while any call waits there.
+//!
+//! No waiting call can do this job, since any of them may stop being polled. And a runtime may go
+//! idle or shut down, so each runtime on which a call waits has a watchdog of its own.
+
+use std::sync::{Arc, Weak};
+
+use tokio::runtime::{Handle, Id};
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+
+use super::Limiter;
+use super::queue::Waiter;
+use crate::util::time::{FOREVER, after};
+
+/// The watchdogs of one queue.
+#[derive(Debug, Default)]
+pub(crate) struct Watchdogs(Vec<Watchdog>);
+
+#[derive(Debug)]
+struct Watchdog {
+    runtime: Id,
+    /// The task owns it, so it is gone if the runtime has shut down.
+    news: Weak<Notify>,
+    /// When the task will next look at the queue. `None` if it has been woken.
+    looks_at: Option<Instant>,
+}
+
+impl Watchdogs {
+    /// Starts one on this runtime, unless there is one. These are the watchdogs of `limiter`.
+    pub(crate) fn start(&mut self, limiter: &Arc<Limiter>) {
+        let runtime = Handle::current();
+        self.0.retain(|watchdog| watchdog.news.strong_count() > 0);
+        if self.0.iter().all(|watchdog| watchdog.runtime != runtime.id()) {
+            let news = Arc::default();
+            let id = runtime.id();
+            self.0.push(Watchdog { runtime: id, news: Arc::downgrade(&news), looks_at: None });
+            runtime.spawn(watch(Arc::clone(limiter), id, news));
+        }
+    }
+
+    /// Wakes those that would sleep past `time`.
+    pub(crate) fn look_by(&mut self, time: Instant) {
+        for Watchdog { news, looks_at, .. } in &mut self.0 {
+            if looks_at.take_if(|at| *at > time).is_some()
+                && let Some(news) = news.upgrade()
+            {
+                news.notify_one();
+            }
+        }
+    }
+
+    fn of(&mut self, runtime: Id) -> Option<&mut Watchdog> {
+        self.0.iter_mut().find(|watchdog| watchdog.runtime == runtime)
+    }
+}
+
+async fn watch(limiter: Arc<Limiter>, runtime: Id, news: Arc<Notify>) {
+    loop {
+        let now = Instant::now();
+        let absent = limiter.lock().queue.remove_absent(now);
+        for other in limiters_of(&absent) {
+            if !Arc::ptr_eq(&other, &limiter) {
+                other.lock().queue.set_aside(&absent, now);
+            }
+        }
+        let next = {
+            let queue = &mut limiter.lock().queue;
+            if queue.is_empty() {
+                return queue.watchdogs.0.retain(|watchdog| watchdog.runtime != runtime);
+            }
+            let next = queue.next_absence().unwrap_or(after(now, FOREVER));
+            let Some(watchdog) = queue.watchdogs.of(runtime) else { return };
+            *watchdog.looks_at.insert(next)
+        };
+        let _ = timeout_at(next, news.notified()).await;
+    }
+}
+
+/// Each limiter that any of the `waiters` waits for, once.
+fn limiters_of(waiters: &[Arc<Waiter>]) -> impl Iterator<Item = Arc<Limiter>> {
+    let mut all = Vec::from_iter(waiters.iter().flat_map(|waiter| waiter.limiters.lock().clone()));
+    all.sort_by_key(Weak::as_ptr);
+    all.dedup_by_key(|limiter| limiter.as_ptr());
+    all.into_iter().filter_map(|limiter| limiter.upgrade())
+}
