@@ -1,7 +1,8 @@
 //! Overload that lasts, under random combinations of limits.
 //!
 //! The server is healthy, and calls keep arriving faster than the limits allow. The client must
-//! keep its tightest limit fully used, and send nothing that cannot finish.
+//! keep its tightest limit fully used, and send nothing that cannot finish. Some callers stop
+//! polling for a while, which must cost the others nothing.
 
 mod oracle;
 mod run;

@@ -1,5 +1,6 @@
 //! What must hold in an overload, as rules over what the callers and the server saw.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use reqwest_resilience::ErrorKind;
@@ -30,17 +31,23 @@ pub(super) fn judge(scenario: &Scenario, calls: &[Call]) -> Ruling {
         "only a limit refuses a call, and the circuit stays closed",
     )?;
     let refused = unsent
-        .filter(|it| JUDGED.contains(&it.arrived) && it.result == Err(ErrorKind::RateLimited));
-    let (all, late) = (refused.clone().count(), refused.filter(|it| it.ended > it.arrived).count());
+        .filter(|it| JUDGED.contains(&it.arrived) && it.result == Err(ErrorKind::RateLimited))
+        .filter(|it| it.absent.is_none());
+    // It takes a moment to find that a call in the queue is absent.
+    let at_once = if scenario.percent_absent > 0 { SLACK } else { Duration::ZERO };
+    let all = refused.clone().count();
+    let late = refused.filter(|it| it.ended > it.arrived + at_once).count();
     ensure(all > 0, "the load is more than the limits allow")?;
     // The wait is harder to foresee if later calls can pass, or if limits take turns to hold it up.
-    let is_simple = scenario.percent_in_background == 0 && scenario.limit_count() == 1;
+    let is_simple = scenario.percent_in_background == 0
+        && scenario.percent_absent == 0
+        && scenario.limit_count() == 1;
     let one_in = if is_simple { 5 } else { 2 };
     ensure(late * one_in <= all, "most refused calls learn of it at once")?;
     ensure(
-        scenario
-            .max_queue_wait
-            .is_none_or(|max| sent.iter().all(|(at, it)| *at <= it.arrived + max)),
+        scenario.max_queue_wait.is_none_or(|max| {
+            sent.iter().all(|(_, it)| polled_waits(it).map(length).sum::<Duration>() <= max)
+        }),
         "no call queues for longer than `max_queue_wait`",
     )
 }
@@ -55,16 +62,33 @@ fn check_limits(scenario: &Scenario, calls: &[Call], sent: &[(Duration, &Call)])
         let room = slot_free.unwrap_or_default().max(last + scenario.interval());
         ensure(at + SLACK >= room, "requests keep to every limit")?;
 
-        let waited_in_vain =
-            |it: &Call| it.arrived.max(room) + SLACK < it.sent.unwrap_or(it.ended).min(at);
+        let waited_in_vain = |it: &Call| {
+            polled_waits(it).any(|wait| wait.start.max(room) + SLACK < wait.end.min(at))
+        };
         ensure(
             at <= room + SLACK || !calls.iter().any(waited_in_vain),
             "no call waits while every limit has room",
         )?;
     }
-    let order = |is_background| {
-        let of_kind = sent.iter().filter(move |it| it.1.is_background == is_background);
-        of_kind.clone().zip(of_kind.skip(1)).all(|(a, b)| a.0 == b.0 || a.1.arrived <= b.1.arrived)
+    let passes = |&(at, call): &(Duration, &Call), &(other_at, other): &(Duration, &Call)| {
+        other.arrived < call.arrived
+            && at < other_at
+            && other.is_background == call.is_background
+            && other.absent.as_ref().is_none_or(|time| !(time.start..=time.end).contains(&at))
     };
-    ensure(order(false) && order(true), "calls of one priority go in the order in which they came")
+    ensure(
+        (0..sent.len()).all(|n| !sent[n..].iter().any(|later| passes(&sent[n], later))),
+        "calls of one priority go in the order in which they came, but for those that are absent",
+    )
+}
+
+/// The times in which the call was waiting and was being polled.
+fn polled_waits(call: &Call) -> impl Iterator<Item = Range<Duration>> {
+    let end = call.sent.unwrap_or(call.ended);
+    let absent = call.absent.clone().unwrap_or(end..end);
+    [call.arrived..absent.start, absent.end..end].into_iter()
+}
+
+fn length(time: Range<Duration>) -> Duration {
+    time.end.saturating_sub(time.start)
 }

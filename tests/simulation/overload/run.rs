@@ -1,6 +1,8 @@
 //! Playing one overload.
 
 use std::future::pending;
+use std::ops::Range;
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -12,7 +14,7 @@ use reqwest_resilience::testing::Repeatable;
 use reqwest_resilience::{CallOptions, ErrorKind, RequestBuilderExt};
 use tokio::runtime::Builder;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::scenario::{JUDGED, SLOWDOWN, Scenario, URL};
 use crate::pause;
@@ -24,6 +26,8 @@ use crate::run::HTTP;
 pub(super) struct Call {
     pub(super) is_background: bool,
     pub(super) arrived: Duration,
+    /// When the caller did not poll the call.
+    pub(super) absent: Option<Range<Duration>>,
     pub(super) sent: Option<Duration>,
     /// When the body had been read.
     pub(super) ended: Duration,
@@ -50,11 +54,28 @@ async fn play(scenario: &Scenario, random: &mut Random) -> Vec<Call> {
             (random.chance(scenario.percent_in_background), Sent::default());
         let patience =
             random.maybe(scenario.percent_impatient, |random| random.millis(&[0, 40, 900]));
+        let absence = random.maybe(scenario.percent_absent, |random| {
+            (random.millis(&[0, 100, 1000]), random.millis(&[3, 60, 900, 4000]))
+        });
         let options = CallOptions::new().background(is_background);
         let sending =
             client.post(format!("{URL}/call")).options(options).with_extension(sent.clone()).send();
         calls.spawn(async move {
             let arrived = start.elapsed();
+            let mut absent = None;
+            let sending = async {
+                let mut sending = pin!(sending);
+                if let Some((after, length)) = absence {
+                    if let Ok(response) = timeout(after, &mut sending).await {
+                        return response;
+                    }
+                    if sent.get().is_none() {
+                        absent = Some(start.elapsed()..start.elapsed() + length);
+                        sleep(length).await;
+                    }
+                }
+                sending.await
+            };
             let response = tokio::select! {
                 biased;
                 response = sending => response.map_err(|error| ErrorKind::of(&error)),
@@ -64,7 +85,8 @@ async fn play(scenario: &Scenario, random: &mut Random) -> Vec<Call> {
                 Ok(response) => response.bytes().await.map(drop).map_err(|it| ErrorKind::of(&it)),
                 Err(kind) => Err(kind),
             };
-            Call { is_background, arrived, sent: sent.get(), ended: start.elapsed(), result }
+            let (sent, ended) = (sent.get(), start.elapsed());
+            Call { is_background, arrived, absent, sent, ended, result }
         });
     }
     calls.join_all().await

@@ -33,6 +33,8 @@ pub(super) struct Scenario {
     pub(super) percent_in_background: u32,
     /// These callers leave the queue early.
     pub(super) percent_impatient: u32,
+    /// These callers stop polling for a while, if their call is still in the queue.
+    pub(super) percent_absent: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -62,6 +64,7 @@ impl Scenario {
             times_the_limit: random.pick(&[2, 5]),
             percent_in_background: random.pick(&[0, 0, 30, 90]),
             percent_impatient: random.pick(&[0, 0, 15]),
+            percent_absent: random.pick(&[0, 0, 10, 40]),
         }
     }
 
