@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 
 use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 use reqwest_resilience::{
     Api as Named, CallOptions, Config, Cost, CostLimit, ErrorKind, RateLimit, RequestBuilderExt,
     ResilienceBuilder, Route,
@@ -48,6 +49,23 @@ async fn a_busy_replica_uses_what_idle_ones_leave_with_few_round_trips() {
     until("it passes an eighth by far", async || most_within(&api, secs(1)) > 300).await;
     until("2,000 calls have gone", async || api.count() >= 2000).await;
     assert!(server.round_trips().await < 500);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server on the PATH"]
+async fn a_loop_over_buffered_calls_can_make_a_call_in_its_body() {
+    let server = Server::start().await;
+    let units = CostLimit::per_period(1000, secs(1)).burst(10).shared(true);
+    let cost = quick().shared_state(server.valkey()).cost_limit(units).cost(10);
+    for builder in [limited(&server, RateLimit::per_second(100)), cost] {
+        let api = Api::script([ok()]);
+        let client = api.client(builder);
+        let mut items = stream::iter(0..200).map(|_| gets_200(&client)).buffer_unordered(10);
+        while items.next().await.is_some() {
+            gets_200(&client).await;
+        }
+        assert!(most_within(&api, secs(2)) <= 230, "{}", most_within(&api, secs(2)));
+    }
 }
 
 #[tokio::test]
