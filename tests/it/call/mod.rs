@@ -2,4 +2,5 @@
 
 mod hedging;
 mod overload;
+mod unpolled;
 mod unsent;

@@ -142,7 +142,7 @@ async fn such_a_loop_works_over_the_tower_service() {
 
 #[tokio::test(start_paused = true)]
 async fn a_loop_with_a_slow_body_leaves_the_limit_to_other_tasks_and_its_own_calls_still_go() {
-    let api = Api::script([ok()]);
+    let api = Api::script([ok().after(ms(3))]);
     let client = api.client(per_second(50).max_queue_wait(secs(1)));
     let (other, url) = (client.clone(), api.url.clone());
     let others = tokio::spawn(async move { offer(40, 20, |_| other.get(&url)).await });
