@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::sync::{Mutex, MutexGuard, Notify};
+use tokio::sync::{Mutex, MutexGuard, watch};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
@@ -75,8 +75,8 @@ pub(crate) struct Rotation {
     memory: Mutex<Memory>,
     /// The user has said that the stored token may be sent, whatever became of it.
     may_resend_once: AtomicBool,
-    /// Wakes those who wait for a token to be stored.
-    on_stored: Notify,
+    /// No token is in memory alone, and no task is using the storage.
+    is_stored: watch::Sender<bool>,
 }
 
 #[derive(Default)]
@@ -112,23 +112,22 @@ impl Rotation {
             may_reuse: auth.issuer_allows_reuse,
             memory: Mutex::default(),
             may_resend_once: false.into(),
-            on_stored: Notify::new(),
+            is_stored: watch::Sender::new(true),
         })
     }
 
     pub(crate) async fn begin(&self) -> StorageGuard<'_> {
-        StorageGuard { rotation: self, memory: self.memory.lock().await }
+        let memory = self.memory.lock().await;
+        self.is_stored.send_replace(false);
+        StorageGuard { rotation: self, memory }
     }
 
     /// Completes when no token is in memory alone.
+    ///
+    /// A call awaits this, so it must not ask for the lock. That would be handed to the call even if
+    /// nobody polls it, and every later refresh would hang.
     pub(crate) async fn stored(&self) {
-        loop {
-            let stored = self.on_stored.notified();
-            if self.memory.lock().await.unstored.is_none() {
-                return;
-            }
-            stored.await;
-        }
+        let _ = self.is_stored.subscribe().wait_for(|&is_stored| is_stored).await;
     }
 
     pub(crate) fn forget(&self) {
@@ -143,6 +142,12 @@ impl Rotation {
 
     fn partition(&self) -> Option<&str> {
         self.partition.as_ref().map(PartitionName::as_str)
+    }
+}
+
+impl Drop for StorageGuard<'_> {
+    fn drop(&mut self) {
+        self.rotation.is_stored.send_replace(self.memory.unstored.is_none());
     }
 }
 
@@ -246,7 +251,6 @@ impl StorageGuard<'_> {
         let is_stored = self.store(exclusion).await;
         if is_stored {
             self.memory.storing = None;
-            self.rotation.on_stored.notify_waiters();
         }
         is_stored
     }
