@@ -9,6 +9,7 @@ use url::Url;
 
 use super::gates::Gates;
 use super::host::Host;
+use super::lease::Lease;
 use crate::auth::{Credential, Signed, isolation};
 use crate::balance::{Endpoint, EndpointPermit};
 use crate::breaker::CircuitPermit;
@@ -33,6 +34,7 @@ pub(crate) struct Admission<'a> {
     /// The call has already refreshed the token that this attempt sends.
     pub(crate) is_after_refresh: bool,
     pub(crate) permits: Option<Permits>,
+    pub(crate) lease: Lease,
     pub(crate) has_queued: bool,
     /// The time that the body factory, the signer and the checkpoint took.
     pub(crate) prepared_in: Duration,
@@ -57,6 +59,7 @@ impl<'a> Admission<'a> {
             credential: None,
             is_after_refresh: false,
             permits: None,
+            lease: Lease::default(),
             has_queued: false,
             prepared_in: Duration::ZERO,
             upload: None,
@@ -166,7 +169,8 @@ impl<'a> Admission<'a> {
     /// Stamps and signs the request, and keeps it.
     pub(crate) async fn sign(&mut self) -> Result<(), Refusal> {
         if let Some(signer) = &self.host.signer {
-            let signed = signer.sign(self.stamp(), self.gates.plan.options.partition()).await?;
+            let signing = signer.sign(self.stamp(), self.gates.plan.options.partition());
+            let signed = self.lease.hold(&mut self.permits, signing).await?;
             self.signed = Some(Box::new(signed));
         }
         Ok(())

@@ -193,6 +193,8 @@ fn wait_and_admit<'w>(
                     queued += now - began;
                     admission.has_queued = true;
                 }
+                // That time was not the hook's.
+                Need::Body | Need::Signature if admission.lease.has_lapsed() => {}
                 Need::Body | Need::Signature | Need::Checkpoint => {
                     admission.prepared_in += now - began;
                     if admission.has_queued && now >= limit.at {
@@ -253,7 +255,8 @@ async fn wait_for(
             admission.permits = Some(queueing::wait_for_permits(gates.plan, limit).await?);
         }
         Need::Body => {
-            admission.upload = within(limit, gates.plan.template.upload()).await?.map(Box::new);
+            let upload = admission.lease.hold(&mut admission.permits, gates.plan.template.upload());
+            admission.upload = within(limit, upload).await?.map(Box::new);
         }
         Need::Signature => within(limit, admission.sign()).await?,
         Need::Checkpoint => pass_checkpoint(gates, admission.endpoint(), limit).await?,

@@ -48,6 +48,17 @@ impl Permits {
         self.0.iter_mut().for_each(|permit| permit.is_used = true);
     }
 
+    /// Sets when the slots expire, if ever. Tells whether they were all still held.
+    pub(crate) fn lease(&mut self, until: Option<Instant>) -> bool {
+        self.0.iter_mut().all(|Permit { stage, grant, .. }| {
+            let Grant::Slot(slot) = grant else { return true };
+            let LimiterState { queue, usage } = &mut *stage.limiter.lock();
+            // The head has a new time to look again.
+            queue.wake_head();
+            usage.meter.slots().lease(slot, until)
+        })
+    }
+
     pub(crate) fn has_rate_limit(&self) -> bool {
         self.0.iter().any(|permit| permit.stage.limit.kind() == LimitKind::Rate)
     }

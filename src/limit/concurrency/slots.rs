@@ -34,6 +34,8 @@ type Expiry = (Instant, u64);
 pub(crate) struct Slot {
     taken_at: Instant,
     holder: Holder,
+    /// While its call prepares the request, the slot expires unless the call is being polled.
+    lease: Option<Expiry>,
 }
 
 #[derive(Debug)]
@@ -106,7 +108,16 @@ impl Slots {
             Cap::UpTo(max) => Some(self.adaptive.start(self.in_use, max)),
             Cap::Fixed(_) => None,
         };
-        Slot { taken_at: now, holder: Holder::Attempt(entry) }
+        Slot { taken_at: now, holder: Holder::Attempt(entry), lease: None }
+    }
+
+    /// Sets when `slot` expires, if ever. Tells whether it was still held.
+    pub(crate) fn lease(&mut self, slot: &mut Slot, until: Option<Instant>) -> bool {
+        let is_held = self.end_lease(slot);
+        if is_held {
+            slot.lease = until.map(|until| self.expire_at(until));
+        }
+        is_held
     }
 
     /// Records the result of the attempt in `slot`.
@@ -143,6 +154,9 @@ impl Slots {
             Holder::Body(expiry) if self.expiries.remove(expiry) => {}
             Holder::Body(_) | Holder::CoolingDown => return,
         }
+        if !self.end_lease(slot) {
+            return;
+        }
         self.in_use -= 1;
         if is_used {
             let now = Instant::now();
@@ -175,6 +189,11 @@ impl Slots {
             Cap::UpTo(_) => (least / 2.0, most),
         };
         Forecast { least: seconds(least.max(0.0)), most: seconds(most) }
+    }
+
+    /// Tells whether the slot is still held.
+    fn end_lease(&mut self, slot: &Slot) -> bool {
+        slot.lease.is_none_or(|lease| self.expiries.remove(&lease))
     }
 
     fn expire_at(&mut self, until: Instant) -> Expiry {

@@ -301,3 +301,63 @@ fn a_call_on_a_runtime_that_is_idle_or_gone_holds_up_no_other() {
         assert!(api.elapsed() < secs(20), "{:?}", api.elapsed());
     }
 }
+
+fn signing_for(time: Duration, builder: ResilienceBuilder) -> ResilienceBuilder {
+    builder.signer("http://127.0.0.1:1", move |context| async move {
+        sleep(time).await;
+        Ok(context.into_request())
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_is_left_in_its_signer_or_its_body_factory_passes_its_slot_on() {
+    for has_signer in [true, false] {
+        let api = Api::script([ok().after(secs(1))]);
+        let builder = quick().concurrency(Concurrency::fixed(1));
+        let client = api.client(if has_signer { signing_for(ms(10), builder) } else { builder });
+        let factory = || sleep(ms(10)).map(|()| Ok(reqwest::Body::from("data")));
+        let request = || match has_signer {
+            true => client.put(&api.url),
+            false => client.put(&api.url).body_factory(factory),
+        };
+        let kept = started(request());
+        let other = tokio::spawn(request().send());
+        sleep(ms(500)).await;
+        assert_eq!(kept.await, 200);
+        other.await.unwrap().unwrap();
+        // It waits for the slot again, and a signature is made anew.
+        assert_eq!(api.times(), [110, if has_signer { 1120 } else { 1110 }]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_is_polled_keeps_its_slot_through_a_slow_signer() {
+    let api = Api::script([ok()]);
+    let client = api.client(signing_for(secs(1), quick().concurrency(Concurrency::fixed(1))));
+    at_once(&client, &api.url, 2).await;
+    assert_eq!(api.times(), [1000, 2000]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_come_back_from_their_signer_together_keep_to_the_rate() {
+    let api = Api::script([ok()]);
+    let client = api.client(signing_for(ms(10), per_second(1)));
+    let mut kept = Vec::new();
+    for _ in 0..3 {
+        kept.push(started(client.get(&api.url)));
+        sleep(secs(1)).await;
+    }
+    join_all(kept).await;
+    assert_eq!(api.times(), [3000, 4010, 5010]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_are_always_polled_late_still_get_past_their_signer() {
+    let api = Api::script([ok()]);
+    let client = api.client(signing_for(ms(10), per_second(2)));
+    let mut calls = pin!(join_all([(); 3].map(|()| client.get(&api.url).send())));
+    while (&mut calls).now_or_never().is_none() {
+        sleep(ms(300)).await;
+    }
+    assert_eq!(api.count(), 3);
+}

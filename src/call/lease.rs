@@ -1,0 +1,52 @@
+//! Holding an attempt's permits while its body factory or its signer runs.
+//!
+//! The call may stop being polled meanwhile. Its slot must then pass on. Its other permits go stale,
+//! since calls that came back together would leave faster than the limit allows. So the permits are
+//! only leased, and a timer renews the lease as long as the call is polled.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::future::poll_immediate;
+use tokio::time::{Instant, timeout};
+
+use crate::limit::Permits;
+use crate::util::time::after;
+
+const FIRST_TERM: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub(crate) struct Lease {
+    /// Each lapse doubles the term, so that a call gets through on a runtime that is always late.
+    lapses: u8,
+}
+
+impl Lease {
+    pub(crate) fn has_lapsed(&self) -> bool {
+        self.lapses > 0
+    }
+
+    /// Runs `hook`, and drops the `permits` if the lease lapses.
+    pub(crate) async fn hold<F: Future>(
+        &mut self,
+        permits: &mut Option<Permits>,
+        hook: F,
+    ) -> F::Output {
+        let mut hook = pin!(hook);
+        let mut output = poll_immediate(&mut hook).await;
+        while let (None, Some(held)) = (&output, &mut *permits) {
+            let term = FIRST_TERM.saturating_mul(2_u32.saturating_pow(self.lapses.into()));
+            let ends = after(Instant::now(), term);
+            held.lease(Some(ends));
+            output = timeout(term / 2, &mut hook).await.ok();
+            if Instant::now() >= ends || !held.lease(None) {
+                *permits = None;
+                self.lapses = self.lapses.saturating_add(1);
+            }
+        }
+        match output {
+            Some(output) => output,
+            None => hook.await,
+        }
+    }
+}
