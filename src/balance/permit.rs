@@ -33,9 +33,14 @@ impl<'a> EndpointPermit<'a> {
     }
 
     /// Records the attempt's result. Returns `Some(true)` if that ejected the endpoint, and
-    /// `Some(false)` if it restored it.
-    pub(crate) fn record(&mut self, server: ServerState, now: Instant) -> Option<bool> {
-        let time = now - self.sent_at.take().unwrap_or(now);
+    /// `Some(false)` if it restored it. Its time counts up to `end`.
+    pub(crate) fn record(
+        &mut self,
+        server: ServerState,
+        end: Instant,
+        now: Instant,
+    ) -> Option<bool> {
+        let time = end - self.sent_at.take().unwrap_or(end);
         let mut health = self.endpoint.state.health.lock();
         health.record(self.epoch, server, time, now).then(|| health.is_left_out())
     }
@@ -44,7 +49,8 @@ impl<'a> EndpointPermit<'a> {
 impl Drop for EndpointPermit<'_> {
     fn drop(&mut self) {
         if self.sent_at.is_some() {
-            self.record(ServerState::Unknown, Instant::now());
+            let now = Instant::now();
+            self.record(ServerState::Unknown, now, now);
         }
         self.endpoint.state.health.lock().end();
     }

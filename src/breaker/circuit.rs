@@ -44,6 +44,12 @@ pub(crate) struct Entry {
     holds_until: Option<Instant>,
 }
 
+impl Entry {
+    pub(crate) fn is_probe(self) -> bool {
+        self.holds_until.is_some()
+    }
+}
+
 #[derive(Debug)]
 enum Phase {
     Closed(FailureWindow),

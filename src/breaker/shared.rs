@@ -1,5 +1,6 @@
 //! One partition's circuit as its calls share it, and the permit that an attempt holds.
 
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -8,28 +9,53 @@ use super::CircuitBreaker;
 use super::circuit::{Circuit, Entry};
 use crate::report::CircuitState;
 use crate::state::Retain;
+use crate::util::poll_watch::PollWatch;
 use crate::util::sync::Lock;
 
 #[derive(Debug)]
-pub(crate) struct SharedCircuit(Lock<Circuit>);
+pub(crate) struct SharedCircuit(Lock<ProbedCircuit>);
+
+#[derive(Debug)]
+struct ProbedCircuit {
+    circuit: Circuit,
+    probe: Option<(Entry, Weak<PollWatch>)>,
+}
+
+impl ProbedCircuit {
+    /// The circuit, in which a probe that is not being polled holds no other call back. Its result
+    /// still counts if it comes first.
+    fn at(&mut self, now: Instant) -> &mut Circuit {
+        if let Some((entry, _)) = self
+            .probe
+            .take_if(|(_, watch)| watch.upgrade().is_none_or(|watch| watch.is_unpolled(now)))
+        {
+            self.circuit.abandon(entry);
+        }
+        &mut self.circuit
+    }
+}
 
 impl SharedCircuit {
     pub(crate) fn new() -> Self {
-        Self(Lock::new(Circuit::new()))
+        Self::with(Circuit::new())
+    }
+
+    fn with(circuit: Circuit) -> Self {
+        Self(Lock::new(ProbedCircuit { circuit, probe: None }))
     }
 
     /// A copy without the probe that may be in flight. `None` if the circuit is closed.
     pub(crate) fn fork(&self) -> Option<Self> {
-        self.0.lock().fork().map(|circuit| Self(Lock::new(circuit)))
+        self.0.lock().circuit.fork().map(Self::with)
     }
 
     pub(crate) fn state(&self, now: Instant) -> CircuitState {
-        self.0.lock().state(now)
+        self.0.lock().circuit.state(now)
     }
 
     /// Succeeds if an attempt would be let through. Otherwise gives the time to wait.
     pub(crate) fn check(&self, now: Instant) -> Result<(), Duration> {
-        self.0.lock().check(now)
+        self.0.lock().at(now).check(now)
     }
 
     /// Lets an attempt through. Also gives the new state, if this changed it.
@@ -38,14 +64,14 @@ impl SharedCircuit {
         settings: &CircuitBreaker,
         now: Instant,
     ) -> Result<(CircuitPermit<'_>, Option<CircuitState>), Duration> {
-        let (entry, change) = self.0.lock().admit(settings, now)?;
+        let (entry, change) = self.0.lock().at(now).admit(settings, now)?;
         Ok((CircuitPermit { circuit: self, entry, is_settled: false }, change))
     }
 }
 
 impl Retain for SharedCircuit {
     fn must_retain(&self, now: Instant) -> bool {
-        self.0.lock().is_guarding(now)
+        self.0.lock().circuit.is_guarding(now)
     }
 }
 
@@ -58,6 +84,13 @@ pub(crate) struct CircuitPermit<'a> {
 }
 
 impl CircuitPermit<'_> {
+    /// Tells the circuit how to see whether the attempt is being polled, if it is a probe.
+    pub(crate) fn follow(&self, watch: &Arc<PollWatch>) {
+        if self.entry.is_probe() {
+            self.circuit.0.lock().probe = Some((self.entry, Arc::downgrade(watch)));
+        }
+    }
+
     /// Records the attempt's result. Gives the circuit's new state, if this changed it.
     pub(crate) fn settle(
         mut self,
@@ -66,14 +99,14 @@ impl CircuitPermit<'_> {
         now: Instant,
     ) -> Option<CircuitState> {
         self.is_settled = true;
-        self.circuit.0.lock().record(settings, self.entry, failed, now)
+        self.circuit.0.lock().circuit.record(settings, self.entry, failed, now)
     }
 }
 
 impl Drop for CircuitPermit<'_> {
     fn drop(&mut self) {
         if !self.is_settled {
-            self.circuit.0.lock().abandon(self.entry);
+            self.circuit.0.lock().circuit.abandon(self.entry);
         }
     }
 }

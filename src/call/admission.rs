@@ -18,6 +18,7 @@ use crate::report::{Refusal, ServerState};
 use crate::scope::peer;
 use crate::telemetry::Event;
 use crate::transport::{Upload, in_memory};
+use crate::util::poll_watch::PollWatch;
 use crate::util::secrets;
 
 /// What one attempt has been granted. Dropping it gives everything back.
@@ -38,6 +39,8 @@ pub(crate) struct Admission<'a> {
     pub(crate) has_queued: bool,
     /// The time that the body factory, the signer and the checkpoint took.
     pub(crate) prepared_in: Duration,
+    /// Only if a limit, a circuit or an endpoint learns from the attempt's time.
+    pub(crate) watch: Option<Arc<PollWatch>>,
     pub(crate) upload: Option<Box<Upload>>,
     pub(crate) circuit: Option<CircuitPermit<'a>>,
     /// The whole request, if the origin has a signer.
@@ -62,6 +65,7 @@ impl<'a> Admission<'a> {
             lease: Lease::default(),
             has_queued: false,
             prepared_in: Duration::ZERO,
+            watch: None,
             upload: None,
             circuit: None,
             has_passed_checkpoint: false,
@@ -82,6 +86,24 @@ impl<'a> Admission<'a> {
         self.credential = credential;
     }
 
+    /// Gives the watch under which the admitted attempt must run, if it needs one.
+    #[inline]
+    pub(crate) fn start_watch(&mut self) -> Option<Arc<PollWatch>> {
+        if self.permits.is_none() && self.circuit.is_none() && self.endpoint.is_none() {
+            return None;
+        }
+        let watch = self.watch.insert(Arc::default());
+        self.circuit.iter().for_each(|permit| permit.follow(watch));
+        Some(Arc::clone(watch))
+    }
+
+    /// The attempt's time up to `now`, less the time in which its call was not being polled.
+    #[inline]
+    pub(crate) fn server_time(&self, now: Instant) -> Duration {
+        let time = now - self.at;
+        self.watch.as_ref().map_or(time, |watch| time.saturating_sub(watch.unpolled(now)))
+    }
+
     /// Tells the limits and the endpoint that the request is about to leave.
     #[inline]
     pub(crate) fn mark_sent(&mut self) {
@@ -96,8 +118,9 @@ impl<'a> Admission<'a> {
 
     #[inline(never)]
     pub(crate) fn record_at_endpoint(&mut self, state: ServerState, now: Instant) {
+        let end = self.at + self.server_time(now);
         if let Some(is_left_out) =
-            self.endpoint.as_mut().and_then(|permit| permit.record(state, now))
+            self.endpoint.as_mut().and_then(|permit| permit.record(state, end, now))
         {
             let plan = self.gates.plan;
             let api = plan.options.target.api_name.as_deref();

@@ -87,7 +87,7 @@ pub(crate) async fn run<'a>(
     }
 
     let end = Instant::now();
-    let latency = end - admission.at;
+    let latency = admission.server_time(end);
     if assessment.class != Class::Success || assessment.error_kind.is_some() {
         Timing(plan).judge(&mut assessment, latency);
         if assessment.error_kind == Some(ErrorKind::Deadline) && progress.awaited_source() {
@@ -100,7 +100,7 @@ pub(crate) async fn run<'a>(
         hand_over(admission, reserved, result.as_deref_mut().ok());
     }
     let refused_token = admission.credential.as_ref().filter(|_| assessment.refuses_token).cloned();
-    let index = admission.index;
+    let (index, latency) = (admission.index, end - admission.at);
     AttemptResult { index, endpoint, end, latency, result, assessment, refused_token }
 }
 

@@ -69,6 +69,7 @@ use self::stop::Stop;
 use crate::report::{Class, Refusal, StopReason};
 use crate::target::Shared;
 use crate::transport::missing_from;
+use crate::util::poll_watch::watched;
 
 pub(crate) fn run<'a>(
     shared: &'a Shared,
@@ -148,11 +149,13 @@ impl<'a> Call<'a> {
         let progress = attempt::track(&admission, extensions);
         recorder.begin(&progress, &admission);
         let hedge = gates.plan.hedge().map(|hedge| (hedge, extensions.clone()));
+        let watch = admission.start_watch();
         let running = RunningAttempt { admission: &mut admission };
         // An attempt that lost its race is dropped before it is recorded, which shows if it left.
         let result = {
             let attempt =
                 pin!(attempt::run(running.admission, &progress, context, self.next, extensions));
+            let attempt = pin!(watched(watch, attempt));
             match hedge {
                 None => attempt.await,
                 Some((hedge, extensions)) => {

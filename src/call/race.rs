@@ -16,6 +16,7 @@ use super::result::AttemptResult;
 use super::timing::Timing;
 use crate::report::Class;
 use crate::retry::{Hedge, HedgeDelay};
+use crate::util::poll_watch::watched;
 
 /// Gives the result that counts. The other attempt, if there was one, is dropped.
 ///
@@ -52,7 +53,9 @@ pub(crate) async fn run<'a>(
         };
         let progress = attempt::track(&admission, &extensions);
         recorder.begin(&progress, &admission);
+        let watch = admission.start_watch();
         let hedged = pin!(attempt::run(&mut admission, &progress, context, next, &mut extensions));
+        let hedged = watched(watch, hedged);
         let (first, slower) = match select(original, hedged).await {
             Either::Left((first, _)) if first.assessment.is_answer() => return first,
             Either::Right((first, _)) if first.assessment.is_answer() => {

@@ -96,7 +96,7 @@ impl Drop for RunningAttempt<'_, '_> {
             return;
         }
         let now = Instant::now();
-        let latency = now - self.admission.at;
+        let latency = self.admission.server_time(now);
         // It counts as a timeout that the caller has set, so its length decides who is to blame.
         let mut assessment = Assessment::new(Class::Transient);
         assessment.error_kind = Some(ErrorKind::Cancelled);

@@ -4,6 +4,7 @@ pub(crate) mod headers;
 pub(crate) mod hook;
 pub(crate) mod jitter;
 pub(crate) mod origin;
+pub(crate) mod poll_watch;
 pub(crate) mod secrets;
 pub(crate) mod sync;
 #[cfg(test)]
