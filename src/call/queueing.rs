@@ -33,7 +33,10 @@ pub(crate) fn try_permits(
 
 /// Waits for a permit from each limit. Whenever the call wakes, it looks its limits up again,
 /// and works out again how much time it needs to finish.
-pub(crate) async fn wait_for_permits(plan: &Plan<'_>, limit: Deadline) -> Result<Permits, Refusal> {
+pub(crate) async fn wait_for_permits(
+    plan: &Plan<'_>,
+    mut limit: Deadline,
+) -> Result<Permits, Refusal> {
     let waiter = waiter(plan, Instant::now());
     let mut began = waiter.arrived;
     let mut places = Places::new(Arc::clone(&waiter));
@@ -45,7 +48,14 @@ pub(crate) async fn wait_for_permits(plan: &Plan<'_>, limit: Deadline) -> Result
         let now = Instant::now();
         target.check_kill_switch()?;
         // While the call was not being polled, it was not the limit that made it wait.
-        began += waiter.take_absence(now);
+        let absence = waiter.take_absence(now);
+        began += absence;
+        if let Some(default) =
+            plan.timeouts.default_deadline.as_ref().filter(|_| !absence.is_zero())
+        {
+            default.postpone_to(after(default.get().at, absence));
+            limit = plan.timeouts.wait_limit(now);
+        }
         let latest = Timing(plan).latest_start(limit, now).at;
         let until =
             max_queue_wait(plan, &target).map_or(latest, |wait| after(began, wait).min(latest));

@@ -361,3 +361,33 @@ async fn calls_that_are_always_polled_late_still_get_past_their_signer() {
     }
     assert_eq!(api.count(), 3);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_loop_finishes_although_its_calls_lie_unpolled_for_about_the_default_deadline() {
+    // Each call is left for nine runs of the body.
+    for work in [3000, 3329, 5000, 40_000] {
+        let api = Api::script([ok().after(ms(3))]);
+        let client = api.client(per_second(50));
+        let body = async || {
+            client.get(&api.url).send().await.unwrap();
+            sleep(ms(work)).await;
+        };
+        each_item(|| client.get(&api.url), body).await;
+        assert!(api.elapsed() <= ms(work + 50) * ITEMS as u32, "{work}: {:?}", api.elapsed());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_absence_moves_the_default_deadline_but_not_one_that_the_user_set() {
+    for (deadline, is_sent) in [(None, true), (Some(secs(30)), false)] {
+        let api = Api::script([ok().after(secs(2))]);
+        let client =
+            api.client(deadline.into_iter().fold(per_second(1), |b, time| b.deadline(time)));
+        let _first = tokio::spawn(client.get(&api.url).send());
+        sleep(ms(1)).await;
+        let mut kept = pin!(client.get(&api.url).send());
+        assert!((&mut kept).now_or_never().is_none());
+        sleep(secs(29)).await;
+        assert_eq!(kept.await.is_ok(), is_sent);
+    }
+}
