@@ -83,7 +83,7 @@ fn max_queue_wait(plan: &Plan<'_>, target: &Target) -> Option<Duration> {
     })
 }
 
-pub(crate) fn waiter(plan: &Plan<'_>, now: Instant) -> Arc<Waiter> {
+fn waiter(plan: &Plan<'_>, now: Instant) -> Arc<Waiter> {
     Waiter::new(plan.shared.next_waiter(), demand(plan), now)
 }
 

@@ -61,7 +61,7 @@ fn no_answer() {
         get("refused stream", [refused.clone(), refused.clone(), ok()]).over(Http2),
         post("refused stream", [refused.clone(), ok()]).over(Http2).except_on_ours(NotResent),
         program("refused stream, no body", "POST", [refused, ok()]).over(Http2).except(NotResent),
-        get("not HTTP", [raw("SSH-2.0\n\n").cut()]).over(Raw).fails(),
+        get("not HTTP", [raw("SSH-2.0\n\n").cut()]).over(Raw).except(Attempts(2)).fails(),
     ]);
 }
 

@@ -232,7 +232,8 @@ async fn under_a_quota_that_stays_full_most_calls_do_not_wait_for_their_deadline
     let calls = offer(100, 60, |_| client.get(&api.url)).await;
     let slow = calls.0.iter().filter(|call| call.took > secs(8)).count();
     assert!(slow < 1000, "{slow} of 6,000 calls");
-    assert!(api.count() < 6500, "{}", api.count());
+    // The budget pays for 400 retries that fail, and as many work.
+    assert!(api.count() < 6900, "{}", api.count());
 }
 
 #[tokio::test(start_paused = true)]
