@@ -18,6 +18,9 @@ use crate::util::time::{after, scale};
 /// The gaps between probes grow as the calls' backoff does, up to about this.
 const MAX_GAP: Duration = Duration::from_secs(1);
 
+/// With no 429 for this long, even a last attempt probes.
+const THROTTLING_IS_OVER: Duration = Duration::from_secs(4);
+
 /// The spacing of throttled retries starts here. It shrinks by a fiftieth with each that works, so
 /// a backlog of any size is gone in 2 s if the server takes it. It grows by half if one does not.
 const FIRST_SPACING: Duration = Duration::from_millis(40);
@@ -125,7 +128,8 @@ impl Turns {
             None => after_last_turn(self.spacing()),
             // While other calls are served, they may be taking all of the quota.
             Some(probes) if retry.is_careful => {
-                self.last_head.map(|at| after(at, MAX_GAP)).max(probes.next)
+                let silence = self.last_head.map(|at| after(at, MAX_GAP));
+                silence.min(quiet_for(THROTTLING_IS_OVER)).max(probes.next)
             }
             Some(probes) => {
                 // The 429s of another tenant may never stop, so they put a probe off only so far.

@@ -9,7 +9,7 @@ use url::Url;
 
 use super::gates::Gates;
 use super::host::Host;
-use super::lease::Lease;
+use super::renewal::Renewal;
 use crate::auth::{Credential, Signed, isolation};
 use crate::balance::{Endpoint, EndpointPermit};
 use crate::breaker::CircuitPermit;
@@ -35,7 +35,7 @@ pub(crate) struct Admission<'a> {
     /// The call has already refreshed the token that this attempt sends.
     pub(crate) is_after_refresh: bool,
     pub(crate) permits: Option<Permits>,
-    pub(crate) lease: Lease,
+    pub(crate) renewal: Renewal,
     pub(crate) has_queued: bool,
     /// The time that the body factory, the signer and the checkpoint took.
     pub(crate) prepared_in: Duration,
@@ -62,7 +62,7 @@ impl<'a> Admission<'a> {
             credential: None,
             is_after_refresh: false,
             permits: None,
-            lease: Lease::default(),
+            renewal: Renewal::default(),
             has_queued: false,
             prepared_in: Duration::ZERO,
             watch: None,
@@ -193,7 +193,7 @@ impl<'a> Admission<'a> {
     pub(crate) async fn sign(&mut self) -> Result<(), Refusal> {
         if let Some(signer) = &self.host.signer {
             let signing = signer.sign(self.stamp(), self.gates.plan.options.partition());
-            let signed = self.lease.hold(&mut self.permits, signing).await?;
+            let signed = self.renewal.hold(&mut self.permits, signing).await?;
             self.signed = Some(Box::new(signed));
         }
         Ok(())

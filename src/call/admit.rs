@@ -194,7 +194,7 @@ fn wait_and_admit<'w>(
                     admission.has_queued = true;
                 }
                 // That time was not the hook's.
-                Need::Body | Need::Signature if admission.lease.has_lapsed() => {}
+                Need::Body | Need::Signature if admission.renewal.has_lapsed() => {}
                 Need::Body | Need::Signature | Need::Checkpoint => {
                     admission.prepared_in += now - began;
                     if admission.has_queued && now >= limit.at {
@@ -255,7 +255,8 @@ async fn wait_for(
             admission.permits = Some(queueing::wait_for_permits(gates.plan, limit).await?);
         }
         Need::Body => {
-            let upload = admission.lease.hold(&mut admission.permits, gates.plan.template.upload());
+            let upload =
+                admission.renewal.hold(&mut admission.permits, gates.plan.template.upload());
             admission.upload = within(limit, upload).await?.map(Box::new);
         }
         Need::Signature => within(limit, admission.sign()).await?,

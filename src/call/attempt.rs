@@ -14,7 +14,6 @@ use super::result::AttemptResult;
 use super::settle::settle;
 use super::timing::Timing;
 use crate::auth::isolation;
-use crate::idempotency::{Idempotency, Repeat};
 use crate::limit::Reserved;
 use crate::report::{Assessment, Class, ErrorKind};
 use crate::retry::proxy;
@@ -24,14 +23,12 @@ use crate::transport::{AttemptProgress, OuterAttempt, ReadAhead, Reply};
 pub(crate) fn track(admission: &Admission<'_>, extensions: &Extensions) -> Arc<AttemptProgress> {
     let plan = admission.gates.plan;
     let outer = OuterAttempt::new(plan.repeat, extensions, &plan.shared.clients);
-    // `Never` is for APIs that write over GET.
-    let is_write = plan.idempotency != Idempotency::Read || plan.repeat == Repeat::Never;
     AttemptProgress::new(
         &plan.timeouts,
         plan.shared.clients.are_ours(),
         outer,
         admission.index,
-        is_write,
+        plan.may_write(),
         plan.is_nested,
         admission.at,
     )

@@ -52,7 +52,9 @@ impl<'a> Gates<'a> {
     #[inline(never)]
     fn check_options(&self) -> Result<(), ConfigError> {
         if let Some(checkpoint) = self.plan.options.checkpoint() {
-            checkpoint.entered(&self.plan.options.target.settings);
+            let own = self.plan.settings;
+            checkpoint
+                .entered(&self.plan.options.target.settings, own.deadline.or(own.read_timeout));
         }
         self.plan.options.overrides().map_or(Ok(()), CallOptions::validate)?;
         match (&self.failover, self.plan.options.affinity()) {

@@ -10,7 +10,7 @@
 //! | [`options`], [`plan`] | What is fixed before the first attempt |
 //! | [`timing`] | What the times of earlier attempts say about this one |
 //! | [`host`], [`failover`], [`queueing`], [`gates`] | The call's share of the tokens, circuits, endpoints and limits |
-//! | [`lease`], [`admission`], [`admit`] | What an attempt is granted, and how it gets that |
+//! | [`renewal`], [`admission`], [`admit`] | What an attempt is granted, and how it gets that |
 //! | [`exchange`], [`throttling`], [`assess`], [`settle`], [`attempt`] | Sending one attempt, and passing its result to the gates |
 //! | [`recorder`] | Writes the history, and reports it however the call ends |
 //! | [`race`] | Hedges a slow attempt |
@@ -32,13 +32,13 @@ mod failover;
 mod finish;
 mod gates;
 mod host;
-mod lease;
 mod options;
 mod patience;
 mod plan;
 mod queueing;
 mod race;
 mod recorder;
+mod renewal;
 mod result;
 mod retries;
 mod settle;

@@ -28,6 +28,9 @@ const CAREFUL_FOR: Duration = Duration::from_secs(15);
 /// Up to this share is added to those times, so that calls that failed together spread out.
 const JITTER: f64 = 0.08;
 
+/// A call that looks this much too late was not being polled. That time is not part of its wait.
+const ABSENT_AFTER: Duration = Duration::from_millis(100);
+
 /// With this many calls waiting, a new one waits only as long as its own backoffs add up to.
 const CROWD: usize = 1000;
 /// With this many, it gives up.
@@ -49,8 +52,7 @@ pub(crate) struct Retry<'r, 'a> {
 impl<'a> Retry<'_, 'a> {
     pub(crate) fn patience(&self, plan: &'a Plan<'a>) -> Patience<'a> {
         let (rules, assessment) = (plan.retry_rules(), &self.last.assessment);
-        let asked = assessment.retry_after.unwrap_or_default();
-        let own_waits = self.wait.saturating_add(rules.later_waits(self.used, asked));
+        let own_waits = self.wait.saturating_add(rules.later_waits(self.used, assessment));
         let trouble =
             Trouble::of(assessment).filter(|_| self.other_endpoint == OtherEndpoint::None);
         // A rate limit paces the retries with all other requests.
@@ -93,19 +95,23 @@ impl<'a> Retry<'_, 'a> {
 pub(crate) async fn wait_for_turn<'a>(
     gates: &Gates<'_>,
     mut waiting: Waiting<'a>,
-    patience: &Patience<'_>,
+    mut patience: Patience<'_>,
     time_to_wait: impl Fn(Instant) -> Option<Duration>,
 ) -> Result<RetryPermit<'a>, Stop> {
     let mut now = Instant::now();
     let without_deadline = gates.plan.timeouts.wait_limit(now).at.max(patience.until);
     loop {
         let limit = time_to_wait(now).map_or(without_deadline, |time| after(now, time));
-        match waiting.look(patience, limit, now) {
+        let next_look = match waiting.look(&patience, limit, now) {
             Look::Go(permit) => return Ok(permit),
-            Look::Again(time) => waiting.sleep_until(time).await,
+            Look::Again(time) => time,
             Look::GiveUp => return Err(Stop::Decided(StopReason::BudgetSpent)),
-        }
+        };
+        waiting.sleep_until(next_look).await;
         now = Instant::now();
+        if now - next_look > ABSENT_AFTER {
+            patience.until = after(patience.until, now - next_look).max(now);
+        }
         gates.check_retry(Duration::ZERO, now)?;
     }
 }

@@ -66,6 +66,12 @@ impl<'a> Plan<'a> {
         self.template.request
     }
 
+    /// `Never` is for APIs that write over GET.
+    #[inline]
+    pub(crate) fn may_write(&self) -> bool {
+        self.idempotency != Idempotency::Read || self.repeat == Repeat::Never
+    }
+
     pub(crate) fn key(&self) -> Option<&HeaderValue> {
         self.has_key.then(|| self.request().headers().get(&self.settings.idempotency_header))?
     }

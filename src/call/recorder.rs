@@ -12,7 +12,7 @@ use super::failover::Failover;
 use super::plan::Plan;
 use super::result::AttemptResult;
 use super::stop::Stop;
-use crate::idempotency::{Idempotency, Repeat};
+use crate::idempotency::Idempotency;
 use crate::report::{
     Assessment, Attempt, Cause, Effect, ErrorKind, History, HistoryHandle, StopReason,
 };
@@ -128,8 +128,7 @@ impl<'a> Recorder<'a> {
             effect: self.effect,
             last: self.last,
             may_resend: plan.repeat.allows(plan.idempotency, self.effect == Effect::Possible),
-            // `Never` is for APIs that write over GET.
-            is_write: is_write || plan.repeat == Repeat::Never,
+            is_write: plan.may_write(),
             is_scope_without_retries: plan
                 .options
                 .scope

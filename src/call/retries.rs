@@ -201,7 +201,7 @@ impl<'a> Retries<'a> {
         let retry = Retry { last, used, other_endpoint, first_failure, others, wait, since: now };
         let patience = retry.patience(plan);
         let time_to_wait = |now| self.time_to_wait(now, other_endpoint);
-        self.permit = Some(patience::wait_for_turn(gates, waiting, &patience, time_to_wait).await?);
+        self.permit = Some(patience::wait_for_turn(gates, waiting, patience, time_to_wait).await?);
         Ok(())
     }
 

@@ -1,5 +1,7 @@
 //! How the outbox takes part in a call.
 
+use std::time::Duration;
+
 use futures_util::future::BoxFuture;
 use http::HeaderValue;
 use url::Url;
@@ -13,8 +15,9 @@ pub(crate) trait Checkpoint: Send + Sync {
     /// send, which is the same in every call with this request.
     fn keep_key(&self, key: HeaderValue) -> HeaderValue;
 
-    /// The call has reached a `Resilience`, which has these settings for it.
-    fn entered(&self, settings: &Settings);
+    /// The call has reached a `Resilience`, which has these settings for its URL. With the call's
+    /// options, it `may_take` this long.
+    fn entered(&self, settings: &Settings, may_take: Option<Duration>);
 
     /// Whether the caller's own last middleware wraps the body, and deals with redirects.
     fn seals_request(&self) -> bool;

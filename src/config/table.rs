@@ -113,7 +113,7 @@ super::expand::settings! {
 
         /// Makes calls yield to others in every queue, as bulk work should. Off by default.
         ///
-        /// While both kinds wait, one call in ten that goes is a background call.
+        /// While both kinds wait for a limit, one call in ten that goes is a background call.
         background(is_background: bool): bool = false;
 
         /// The longest that an attempt may queue for its limits on rate, concurrency and cost. By

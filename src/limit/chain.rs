@@ -18,7 +18,7 @@ use tokio::time::Instant;
 use super::forecast::Ahead;
 use super::limiter::{Limiter, Stage};
 use super::permit::Permits;
-use super::queue::{Demand, GRACE, Waiter};
+use super::queue::{ABSENT_AFTER, Demand, Waiter};
 use super::rate::Resource;
 use super::{Limit, Rule};
 use crate::report::LimitKind;
@@ -132,7 +132,7 @@ impl Places {
         };
         let mut limiters = stages.map(|stage| &stage.limiter);
         let is_open = limiters.any(|limiter| limiter.lock().queue.awaits_answer(time));
-        is_open.then(|| Wait::Until(now + GRACE))
+        is_open.then(|| Wait::Until(now + ABSENT_AFTER))
     }
 
     /// Contends at each stage in turn, up to the first that holds the call back.

@@ -49,13 +49,13 @@ impl Permits {
     }
 
     /// Sets when the slots expire, if ever. Tells whether they were all still held.
-    pub(crate) fn lease(&mut self, until: Option<Instant>) -> bool {
+    pub(crate) fn set_expiry(&mut self, until: Option<Instant>) -> bool {
         self.0.iter_mut().all(|Permit { stage, grant, .. }| {
             let Grant::Slot(slot) = grant else { return true };
             let LimiterState { queue, usage } = &mut *stage.limiter.lock();
             // The head has a new time to look again.
             queue.wake_head();
-            usage.meter.slots().lease(slot, until)
+            usage.meter.slots().set_expiry(slot, until)
         })
     }
 

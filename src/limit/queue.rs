@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-pub(crate) use self::roll_call::GRACE;
+pub(crate) use self::roll_call::ABSENT_AFTER;
 pub(crate) use self::waiter::Waiter;
 use super::forecast::{Ahead, QueueLoad};
 use super::watchdog::Watchdogs;

@@ -109,9 +109,14 @@ impl RetryRules<'_> {
     }
 
     /// The most that the call's own waits can add up to after the one that it has just been given,
-    /// if the server has `asked` for a wait each time.
-    pub(crate) fn later_waits(&self, used: &Used, asked: Duration) -> Duration {
-        self.backoff.longest_waits(used.retries..self.max_attempts - 1, asked)
+    /// if each attempt fails as the `last` did.
+    pub(crate) fn later_waits(&self, used: &Used, last: &Assessment) -> Duration {
+        let mut left = self.max_attempts - 1 - used.retries;
+        if last.class == Class::InternalError {
+            left = left.min(self.max_retries_on_500 - used.retries_on_500);
+        }
+        let asked = last.retry_after.unwrap_or_default();
+        self.backoff.longest_waits(used.retries..used.retries + left, asked)
     }
 
     /// Whether the retry that the call has just been given is its last, and not its first.
@@ -243,12 +248,15 @@ mod tests {
 
     #[test]
     fn later_waits_add_up_for_any_number_of_attempts() {
-        let sum = |max_attempts, asked| {
+        let sum = |max_attempts, last| {
             let rules = RetryRules { max_attempts, ..retries(Idempotency::Read) };
-            rules.later_waits(&Used { retries: 1, ..Used::default() }, MS(asked)).as_millis()
+            let used = Used { retries: 1, retries_on_500: 1, ..Used::default() };
+            rules.later_waits(&used, &last).as_millis()
         };
-        assert_eq!([sum(2, 0), sum(3, 0), sum(4, 0), sum(4, 1000)], [0, 800, 2400, 2800]);
-        assert_eq!(sum(1_000_006, 0), 12_000 + 1_000_000 * 10_000);
+        assert_eq!([2, 3, 4].map(|attempts| sum(attempts, FAILURE)), [0, 800, 2400]);
+        assert_eq!(sum(1_000_006, FAILURE), 12_000 + 1_000_000 * 10_000);
+        assert_eq!(sum(4, Assessment { retry_after: Some(MS(1000)), ..FAILURE }), 2800);
+        assert_eq!(sum(4, Assessment::new(Class::InternalError)), 0);
     }
 
     #[test]

@@ -23,7 +23,7 @@ use crate::limit::{Concurrency, Limit, Quotas};
 use crate::report::ConfigError;
 use crate::retry::Outcome;
 use crate::telemetry::SharedLabels;
-use crate::transport::TIME_FOR_ADDRESSES;
+use crate::transport::{TIME_FOR_ADDRESSES, TIME_FOR_HANDSHAKE};
 use crate::util::hook::Hook;
 use crate::util::origin;
 
@@ -125,7 +125,7 @@ impl Snapshot {
         let of_apis = self.apis.iter().flat_map(|api| api.routes.iter().chain([&api.default]));
         (of_apis.chain([&self.default]))
             .map(|target| target.given.connect_timeout.unwrap_or(TIME_FOR_ADDRESSES))
-            .fold(Duration::ZERO, Duration::max)
+            .fold(TIME_FOR_HANDSHAKE, Duration::max)
     }
 
     /// An origin shares the client's cells, except for the limiters of a `rate_limit_for`.

@@ -23,6 +23,10 @@ const CONNECT_MARGIN: Duration = Duration::from_millis(50);
 /// addresses, and this leaves each of eight, as S3 has, time for a handshake with one lost packet.
 pub(crate) const TIME_FOR_ADDRESSES: Duration = Duration::from_secs(10);
 
+/// Its least value. A call with a longer timeout starts a handshake again that hyper has cut, which
+/// helps only if one round trip fits.
+pub(crate) const TIME_FOR_HANDSHAKE: Duration = Duration::from_secs(1);
+
 /// What a `Resilience` knows of its clients. A middleware cannot see its client, but must choose
 /// whether to wrap a body before the request shows which kind it is on.
 #[derive(Debug, Default)]

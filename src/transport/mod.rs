@@ -36,7 +36,7 @@ mod tracked_body;
 
 pub(crate) use carried::{carried_by, carrying};
 pub(crate) use carried::{carry, missing_from};
-pub(crate) use client::{KnownClients, TIME_FOR_ADDRESSES, client_builder};
+pub(crate) use client::{KnownClients, TIME_FOR_ADDRESSES, TIME_FOR_HANDSHAKE, client_builder};
 pub(crate) use deadline::{Deadline, DefaultDeadline};
 pub(crate) use errors::{lost_connection_error, refusal_error, refused_stream_error};
 pub(crate) use factory::BodyFactory;

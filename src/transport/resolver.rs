@@ -47,7 +47,7 @@ impl<R: Resolve> Resolve for Rotating<R> {
 }
 
 /// The addresses for the attempt with this `index`, repeated or cut to `shares` of each IP version.
-/// The first attempt keeps them all, since all but the last may refuse.
+/// Only every second retry cuts the list, since all but the last address may refuse.
 fn arrange(
     mut addresses: Vec<SocketAddr>,
     index: usize,
@@ -61,7 +61,7 @@ fn arrange(
     [preferred, others].into_iter().flat_map(move |addresses| {
         let count = match addresses.len() {
             1 => 1,
-            all if index == 0 => all.max(shares),
+            all if index == 0 || index % 2 == 1 => all.max(shares),
             _ => shares,
         };
         addresses.into_iter().cycle().take(count)
@@ -97,7 +97,8 @@ mod tests {
         assert_eq!(ports(1, 0, 7), [1, 9]);
         assert_eq!(ports(2, 0, 5), [1, 2, 1, 2, 1, 9]);
         assert_eq!(ports(4, 0, 2), [1, 2, 3, 4, 9]);
-        assert_eq!(ports(4, 1, 2), [2, 3, 9]);
+        assert_eq!(ports(4, 1, 2), [2, 3, 4, 1, 9]);
+        assert_eq!(ports(4, 2, 2), [3, 4, 9]);
         assert_eq!(ports(2, 2, 2), [9, 1, 2]);
     }
 

@@ -141,9 +141,14 @@ async fn a_panic_or_a_hang_in_the_client_is_an_unknown_outcome(db: Db) {
 
 #[tokio::test]
 async fn the_default_try_timeout_leaves_room_for_the_clients_timeouts() {
+    let patient = reqwest_resilience::Resilience::builder().read_timeout(HOUR);
+    outlasts_the_default_try_timeout(patient.clone().build().unwrap()).await;
+    outlasts_the_default_try_timeout(patient.no_deadline().build().unwrap()).await;
+}
+
+async fn outlasts_the_default_try_timeout(resilience: reqwest_resilience::Resilience) {
     let (api, db) = (Api::start().await, Db::sqlite());
     let outbox = db.open().await;
-    let resilience = reqwest_resilience::Resilience::builder().read_timeout(HOUR).build().unwrap();
     let _worker = start(worker_with(&outbox, bare_client().with(resilience).build()));
     let id = outbox.enqueue(api.post("/hold")).await.unwrap();
     api.receives(1).await;

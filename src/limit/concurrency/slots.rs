@@ -35,7 +35,7 @@ pub(crate) struct Slot {
     taken_at: Instant,
     holder: Holder,
     /// While its call prepares the request, the slot expires unless the call is being polled.
-    lease: Option<Expiry>,
+    expiry: Option<Expiry>,
 }
 
 #[derive(Debug)]
@@ -108,14 +108,14 @@ impl Slots {
             Cap::UpTo(max) => Some(self.adaptive.start(self.in_use, max)),
             Cap::Fixed(_) => None,
         };
-        Slot { taken_at: now, holder: Holder::Attempt(entry), lease: None }
+        Slot { taken_at: now, holder: Holder::Attempt(entry), expiry: None }
     }
 
     /// Sets when `slot` expires, if ever. Tells whether it was still held.
-    pub(crate) fn lease(&mut self, slot: &mut Slot, until: Option<Instant>) -> bool {
-        let is_held = self.end_lease(slot);
+    pub(crate) fn set_expiry(&mut self, slot: &mut Slot, until: Option<Instant>) -> bool {
+        let is_held = self.clear_expiry(slot);
         if is_held {
-            slot.lease = until.map(|until| self.expire_at(until));
+            slot.expiry = until.map(|until| self.expire_at(until));
         }
         is_held
     }
@@ -154,7 +154,7 @@ impl Slots {
             Holder::Body(expiry) if self.expiries.remove(expiry) => {}
             Holder::Body(_) | Holder::CoolingDown => return,
         }
-        if !self.end_lease(slot) {
+        if !self.clear_expiry(slot) {
             return;
         }
         self.in_use -= 1;
@@ -192,8 +192,8 @@ impl Slots {
     }
 
     /// Tells whether the slot is still held.
-    fn end_lease(&mut self, slot: &Slot) -> bool {
-        slot.lease.is_none_or(|lease| self.expiries.remove(&lease))
+    fn clear_expiry(&mut self, slot: &Slot) -> bool {
+        slot.expiry.is_none_or(|expiry| self.expiries.remove(&expiry))
     }
 
     fn expire_at(&mut self, until: Instant) -> Expiry {

@@ -2,11 +2,11 @@
 //!
 //! A future may be kept and not polled, as those in a `buffer_unordered` are while the body of the
 //! loop runs. Nothing shows that, except that the call is woken and does not come. So the queue
-//! notes when it expects each call that it wakes. One that is [`GRACE`] late is *absent*, and is
+//! notes when it expects each call that it wakes. One that is [`ABSENT_AFTER`] late is *absent*, and is
 //! taken out. When it is polled again it puts itself back, and its number gives it its old place.
 //!
 //! Calls are seldom absent alone. So an absence starts a *roll call*, which wakes the next calls
-//! together, and one more grace finds all of those that are absent too.
+//! together, and one more such wait finds all of those that are absent too.
 //!
 //! A call that is only slow, as on a busy runtime, may be taken for absent. It then loses its turn
 //! only if a call that was woken after it is polled before it.
@@ -20,7 +20,7 @@ use super::{Priority, Queue, Rank, Waiter, all_of};
 
 /// Two of these must be less than the lateness that a rate limit makes up for. Otherwise absent
 /// calls would lower the rate.
-pub(crate) const GRACE: Duration = Duration::from_millis(2);
+pub(crate) const ABSENT_AFTER: Duration = Duration::from_millis(2);
 
 /// A roll call wakes this many calls of each priority. The number is fixed, so that a long queue
 /// costs no more in any moment than a short one.
@@ -37,12 +37,12 @@ impl Queue {
 
     /// When the next call will count as absent, unless it is polled.
     pub(crate) fn next_absence(&self) -> Option<Instant> {
-        self.expected.first().map(|&(time, _)| time + GRACE)
+        self.expected.first().map(|&(time, _)| time + ABSENT_AFTER)
     }
 
     /// Takes out the calls that are absent, and gives them.
     pub(crate) fn remove_absent(&mut self, now: Instant) -> Vec<Arc<Waiter>> {
-        let overdue = self.expected.iter().take_while(|&&(time, _)| time + GRACE <= now);
+        let overdue = self.expected.iter().take_while(|&&(time, _)| time + ABSENT_AFTER <= now);
         let absent = Vec::from_iter(overdue.map(|(_, rank)| self.entries[rank].waiter.clone()));
         self.set_aside(&absent, now);
         absent
@@ -103,6 +103,6 @@ impl Queue {
             self.expected.remove(&(later, rank));
         }
         self.expected.insert((time, rank));
-        self.watchdogs.look_by(time + GRACE);
+        self.watchdogs.look_by(time + ABSENT_AFTER);
     }
 }

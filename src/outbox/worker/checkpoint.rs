@@ -169,7 +169,7 @@ impl SendCheckpoint {
         progress.passed_at.or(progress.unguarded_since)
     }
 
-    /// The deadline in the settings of the call, once it has reached a `Resilience`.
+    /// The call's deadline, or else its read timeout, once it has reached a `Resilience`.
     pub(crate) fn deadline(&self) -> Option<Duration> {
         self.progress.lock().deadline
     }
@@ -282,14 +282,14 @@ impl Checkpoint for SendCheckpoint {
         kept.parse().unwrap_or(key)
     }
 
-    fn entered(&self, settings: &Settings) {
+    fn entered(&self, settings: &Settings, may_take: Option<Duration>) {
         self.note_resilience();
         self.note_repeat(Some(settings.repeat));
         self.departures.lock().begin_again();
         let mut progress = self.progress.lock();
         progress.unguarded_since = None;
         progress.max_retry_after = settings.max_retry_after;
-        progress.deadline = settings.deadline;
+        progress.deadline = may_take;
     }
 
     fn seals_request(&self) -> bool {

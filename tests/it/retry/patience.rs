@@ -237,6 +237,29 @@ async fn under_a_quota_that_stays_full_most_calls_do_not_wait_for_their_deadline
 }
 
 #[tokio::test(start_paused = true)]
+async fn throttled_calls_spend_their_last_attempts_once_the_429s_have_stopped() {
+    let api = Api::from_fn(|seen| match &*seen.path {
+        "/throttled" if seen.at < secs(1) => status(429),
+        _ => ok(),
+    });
+    let client = api.client(Resilience::builder());
+    let calls = [(); 2].map(|()| tokio::spawn(client.get(api.at("/throttled")).send()));
+    offer(10, 6, |_| client.get(&api.url)).await;
+    assert!(calls.iter().all(|call| call.is_finished()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn time_in_which_a_call_is_not_polled_is_no_part_of_its_wait() {
+    let api = failing_for(1000, 503);
+    let client = api.client(Resilience::builder());
+    let calls = stream::iter(0..200).map(|_| client.get(&api.url).send());
+    let mut calls = calls.buffer_unordered(200).map(|response| response.unwrap().status());
+    assert_eq!(calls.next().await.unwrap(), 200);
+    sleep(secs(7)).await;
+    assert_eq!(calls.collect::<Vec<_>>().await, [200; 199]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_retry_that_is_not_polled_holds_up_no_other() {
     // The idle calls are first in the line, or in flight on the only credit.
     for (code, is_in_flight) in [(503, false), (429, false), (500, true)] {

@@ -2,7 +2,7 @@
 //!
 //! The call may stop being polled meanwhile. Its slot must then pass on. Its other permits go stale,
 //! since calls that came back together would leave faster than the limit allows. So the permits are
-//! only leased, and a timer renews the lease as long as the call is polled.
+//! held for a short term, and a timer renews that as long as the call is polled.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -16,17 +16,17 @@ use crate::util::time::after;
 const FIRST_TERM: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-pub(crate) struct Lease {
+pub(crate) struct Renewal {
     /// Each lapse doubles the term, so that a call gets through on a runtime that is always late.
     lapses: u8,
 }
 
-impl Lease {
+impl Renewal {
     pub(crate) fn has_lapsed(&self) -> bool {
         self.lapses > 0
     }
 
-    /// Runs `hook`, and drops the `permits` if the lease lapses.
+    /// Runs `hook`, and drops the `permits` if their term runs out.
     pub(crate) async fn hold<F: Future>(
         &mut self,
         permits: &mut Option<Permits>,
@@ -37,9 +37,9 @@ impl Lease {
         while let (None, Some(held)) = (&output, &mut *permits) {
             let term = FIRST_TERM.saturating_mul(2_u32.saturating_pow(self.lapses.into()));
             let ends = after(Instant::now(), term);
-            held.lease(Some(ends));
+            held.set_expiry(Some(ends));
             output = timeout(term / 2, &mut hook).await.ok();
-            if Instant::now() >= ends || !held.lease(None) {
+            if Instant::now() >= ends || !held.set_expiry(None) {
                 *permits = None;
                 self.lapses = self.lapses.saturating_add(1);
             }
