@@ -16,31 +16,31 @@ use crate::util::time::{after, scale};
 /// One credit is added this often, so that a client that gets no good answers can still retry.
 const REFILL_INTERVAL: Duration = Duration::from_secs(2);
 
-/// After this many retries in a row have worked, the server is taken to be well. If it failed half
-/// of its requests, that would happen once in a thousand times.
-const WELL_AFTER: u32 = 10;
+/// While the server answers and nothing fails, the retries that may start double this often. The
+/// bucket alone lets only its capacity go in each round trip, and a slow API would never catch up.
+const DOUBLE_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(crate) struct Credits {
     spent: f64,
     refilled_at: Instant,
-    /// How many retries in a row have worked.
-    streak: u32,
-    /// Each lets a retry go without a credit. They make the retries in flight double with each
-    /// round trip while the server is well. Otherwise a slow API could not clear a backlog in time.
-    passes: usize,
+    /// The first answer since the last failure.
+    pub(crate) well_since: Option<Instant>,
+    /// How many retries have gone on a pass since then.
+    passes: u32,
 }
 
 /// What a retry was sent on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Ticket {
     Credit,
+    /// It costs nothing, since the server is well.
     Pass,
 }
 
 impl Credits {
     pub(crate) fn new(now: Instant) -> Self {
-        Self { spent: 0.0, refilled_at: now, streak: 0, passes: 0 }
+        Self { spent: 0.0, refilled_at: now, well_since: None, passes: 0 }
     }
 
     /// A copy in which the credits of these retries `in_flight` are back. `None` if it is full.
@@ -57,19 +57,22 @@ impl Credits {
         budget.capacity - self.spent
     }
 
-    /// When a retry can go, if only time adds credits.
+    /// When a retry can go, if no attempt ends until then.
     pub(crate) fn due(&mut self, budget: &RetryBudget, now: Instant) -> Instant {
         let missing = 1.0 - self.left(budget, now);
-        if missing <= 0.0 || self.passes > 0 {
+        if missing <= 0.0 {
             return now;
         }
-        after(now, scale(REFILL_INTERVAL, missing).max(Duration::from_millis(1)))
+        let refilled = after(now, scale(REFILL_INTERVAL, missing).max(Duration::from_millis(1)));
+        // There are as many passes as credits after one step, three times as many after two, and so on.
+        let steps = (f64::from(self.passes + 1) / budget.capacity + 1.0).log2().ceil();
+        self.well_since.map_or(refilled, |at| after(at, scale(DOUBLE_EVERY, steps)).min(refilled))
     }
 
     /// Pays for a retry that is [due](Self::due).
     pub(crate) fn take(&mut self, budget: &RetryBudget) -> Ticket {
-        if self.passes > 0 {
-            self.passes -= 1;
+        if budget.capacity - self.spent < 1.0 {
+            self.passes += 1;
             return Ticket::Pass;
         }
         if budget.is_limited() {
@@ -84,22 +87,19 @@ impl Credits {
         }
     }
 
-    /// A retry has worked, while this many others are `waiting`.
-    pub(crate) fn retry_worked(&mut self, ticket: Ticket, waiting: usize) {
-        self.give_back(ticket);
-        self.streak = self.streak.saturating_add(1);
-        if self.streak > WELL_AFTER {
-            self.passes = (self.passes + 1 + usize::from(ticket == Ticket::Pass)).min(waiting);
-        }
-    }
-
-    /// An attempt has failed, so the server is not known to be well.
-    pub(crate) fn end_streak(&mut self) {
-        (self.streak, self.passes) = (0, 0);
-    }
-
-    pub(crate) fn earn(&mut self, budget: &RetryBudget) {
+    pub(crate) fn answered(&mut self, budget: &RetryBudget, now: Instant) {
         self.add(budget.earned_per_answer);
+        self.well_since.get_or_insert(now);
+    }
+
+    /// With the default budget, this pays for one retry that fails. So retries go on as long as half
+    /// of them work.
+    pub(crate) fn retry_worked(&mut self, budget: &RetryBudget) {
+        self.add((10.0 * budget.earned_per_answer).min(1.0));
+    }
+
+    pub(crate) fn failed(&mut self) {
+        (self.well_since, self.passes) = (None, 0);
     }
 
     fn add(&mut self, credits: f64) {
@@ -114,7 +114,7 @@ mod tests {
     const MS: fn(u64) -> Duration = Duration::from_millis;
 
     fn take_all(credits: &mut Credits, budget: &RetryBudget, now: Instant) -> Vec<Ticket> {
-        std::iter::from_fn(|| (credits.due(budget, now) == now).then(|| credits.take(budget)))
+        std::iter::from_fn(|| (credits.due(budget, now) <= now).then(|| credits.take(budget)))
             .take(1000)
             .collect()
     }
@@ -124,7 +124,7 @@ mod tests {
         let now = Instant::now();
         let (mut credits, budget) = (Credits::new(now), &RetryBudget::new(2, 0.5));
         assert_eq!(take_all(&mut credits, budget, now).len(), 2);
-        credits.retry_worked(Ticket::Credit, 9);
+        credits.give_back(Ticket::Credit);
         assert_eq!(take_all(&mut credits, budget, now).len(), 1);
     }
 
@@ -138,24 +138,24 @@ mod tests {
     fn answers_and_time_refill_the_bucket_up_to_its_capacity() {
         let start = Instant::now();
         let (mut credits, budget) = (Credits::new(start), &RetryBudget::new(1, 0.5));
-        credits.earn(budget);
+        credits.answered(budget, start);
+        credits.failed();
         assert_eq!(take_all(&mut credits, budget, start).len(), 1);
-        credits.earn(budget);
+        credits.answered(budget, start);
+        credits.failed();
         assert_eq!(credits.due(budget, start + MS(500)), start + MS(1000));
         assert_eq!(take_all(&mut credits, budget, start + MS(9000)).len(), 1);
     }
 
     #[test]
-    fn retries_in_flight_double_while_all_of_them_work() {
-        let now = Instant::now();
-        let (mut credits, budget) = (Credits::new(now), &RetryBudget::default());
-        let rounds = [(); 4].map(|()| {
-            let tickets = take_all(&mut credits, budget, now);
-            tickets.iter().for_each(|&ticket| credits.retry_worked(ticket, 150));
-            tickets.len()
-        });
-        assert_eq!(rounds, [30, 50, 100, 180]);
-        credits.end_streak();
-        assert_eq!(take_all(&mut credits, budget, now).len(), 30);
+    fn the_retries_that_may_start_double_each_second_until_an_attempt_fails() {
+        let start = Instant::now();
+        let (mut credits, budget) = (Credits::new(start), &RetryBudget::new(30, 0.0));
+        credits.answered(budget, start);
+        let mut started = |at| take_all(&mut credits, budget, start + MS(at)).len();
+        // The refill adds one at 2 s.
+        assert_eq!([0, 999, 1000, 2000, 3000].map(&mut started), [30, 0, 30, 61, 120]);
+        credits.failed();
+        assert_eq!(take_all(&mut credits, budget, start + MS(3900)), []);
     }
 }

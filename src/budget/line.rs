@@ -22,6 +22,9 @@ const CLEARS_IN: Duration = Duration::from_secs(180);
 /// It does not once it has stood still for this long.
 const LONGEST_STOP: Duration = Duration::from_secs(6);
 
+/// A line counts as growing for this long after a new call has joined.
+const GROWS_FOR: Duration = Duration::from_millis(500);
+
 /// The order of the line, by these fields in turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank {
@@ -38,6 +41,8 @@ pub(crate) struct Line {
     ready: BTreeMap<Rank, Arc<Notify>>,
     /// When each retry in flight was let go, by its number.
     in_flight: BTreeMap<u64, Instant>,
+    /// When a call last joined for the first time.
+    pub(crate) last_newcomer: Option<Instant>,
     last_failed: u64,
     last_number: u64,
     /// When a retry last worked, and for how long from then the line counts as moving.
@@ -47,6 +52,10 @@ pub(crate) struct Line {
 impl Line {
     pub(crate) fn is_idle(&self) -> bool {
         self.waiting == 0 && self.in_flight.is_empty()
+    }
+
+    pub(crate) fn is_growing(&self, now: Instant) -> bool {
+        self.last_newcomer.is_some_and(|at| now - at < GROWS_FOR)
     }
 
     pub(crate) fn retries_in_flight(&self) -> usize {

@@ -2,7 +2,7 @@
 //!
 //! A budget that charges for every retry cannot tell an outage from a flaky server: it is either
 //! too large for the first or too small for the second. This one charges only for retries that
-//! fail. So retries that work are nearly free, and an outage costs one bucket of credits.
+//! fail. So retries go on while they work, and an outage costs one bucket of credits.
 //!
 //! | Module | Job |
 //! | --- | --- |
@@ -23,7 +23,7 @@ use crate::report::{ConfigError, Validate, require};
 /// Holds retries back, for one partition, while they keep failing. On by default.
 ///
 /// The bucket starts with 30 credits. A retry that fails transiently costs one, every other answer
-/// earns 0.1, and one is added every 2 s. While the server is down or throttles, calls also take
+/// earns 0.1, a retry that works earns one more, and one is added every 2 s. While the server is down or throttles, calls also take
 /// turns to retry, so that most keep their attempts until it is back. A call waits for its turn and
 /// its credit as long as its own backoffs add up to, and with the default backoff for about 6 s.
 ///
@@ -50,7 +50,7 @@ impl RetryBudget {
     pub(crate) const EARNED_PER_ANSWER: f64 = 0.1;
 
     /// A bucket of `capacity` credits, to which each answer that is not a transient failure adds
-    /// `earned_per_answer`. The capacity is also how many retries can start at once.
+    /// `earned_per_answer`. A retry that works adds ten times that, up to one credit. The capacity is also how many retries can start at once.
     pub fn new(capacity: u32, earned_per_answer: f64) -> Self {
         Self { capacity: capacity.into(), earned_per_answer }
     }

@@ -1,5 +1,6 @@
 //! One partition's budgets as its calls share them, the wait for a retry, and the permit for one.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,6 +17,10 @@ use crate::report::Assessment;
 use crate::retry::{Backoff, HedgeBudget};
 use crate::util::jitter;
 use crate::util::sync::Lock;
+use crate::util::time::after;
+
+/// A server that answers, and has not failed for this long, is worth a call's last attempt.
+const SEEMS_WELL_AFTER: Duration = Duration::from_millis(500);
 
 #[derive(Debug)]
 pub(crate) struct SharedBudget {
@@ -40,10 +45,11 @@ pub(crate) struct Patience<'a> {
     pub(crate) trouble: Option<Trouble>,
     pub(crate) backoff: &'a Backoff,
     pub(crate) is_background: bool,
-    /// The call saves its last attempt until then, unless an answer comes.
-    pub(crate) saves_until: Option<Instant>,
-    /// Until then it leaves the risky turns to other calls. If some wait, that puts `until` off.
-    pub(crate) careful_until: Option<Instant>,
+    /// The call saves its last attempt until the end of this span. While other calls get answers, it
+    /// does so only until its start, or until the server seems well.
+    pub(crate) saves_last: Option<Range<Instant>>,
+    /// Until then a throttled call may wait for a moment when the quota has room.
+    pub(crate) waits_for_room_until: Option<Instant>,
     /// From then on it waits for no turn. It goes if there is a credit, and otherwise gives up.
     pub(crate) until: Instant,
     /// While the line moves, `until` is put off to this long after each retry that works.
@@ -80,11 +86,11 @@ impl SharedBudget {
     fn record_in_full(&self, budget: &RetryBudget, assessment: &Assessment, now: Instant) {
         let Account { credits, turns, line, answers } = &mut *self.state.lock();
         if assessment.is_answer() {
-            credits.earn(budget);
+            credits.answered(budget, now);
             *answers += 1;
         } else if assessment.class.is_transient() {
             self.has_failed.store(true, Relaxed);
-            credits.end_streak();
+            credits.failed();
             if line.is_idle() {
                 // A call that is alone goes by its own backoff.
                 (*turns, *line) = Default::default();
@@ -104,10 +110,11 @@ impl SharedBudget {
     }
 
     /// Counts a call among those that wait, from its failure on.
-    pub(crate) fn join<'a>(&'a self, budget: &'a RetryBudget) -> Waiting<'a> {
+    pub(crate) fn join<'a>(&'a self, budget: &'a RetryBudget, is_first: bool) -> Waiting<'a> {
         let Account { line, answers, .. } = &mut *self.state.lock();
         let (others, number) = (line.waiting, line.next_number());
         line.waiting += 1;
+        line.last_newcomer = is_first.then(Instant::now).or(line.last_newcomer);
         let (answers, wake) = (*answers, Arc::default());
         Waiting { shared: self, budget, others, number, answers, rank: None, wake }
     }
@@ -139,16 +146,23 @@ impl<'a> Waiting<'a> {
     /// `limit`.
     pub(crate) fn look(&mut self, call: &Patience<'_>, limit: Instant, now: Instant) -> Look<'a> {
         let Account { credits, turns, line, answers } = &mut *self.shared.state.lock();
-        let careful_until = call.careful_until.filter(|&at| now < at);
-        let later = line.moves_until(call.renewal).max(careful_until.filter(|_| line.waiting > 1));
+        let for_room = call.waits_for_room_until.filter(|&at| now < at);
+        let is_careful = for_room.is_some() && call.saves_last.is_some();
+        // The first attempts of a batch may take all of the quota, but they will run out.
+        let is_room_coming = turns.is_serving(now) && !line.is_growing(now);
+        let for_room = for_room.filter(|_| line.waiting > 1 && (is_careful || is_room_coming));
+        let later = line.moves_until(call.renewal).max(for_room);
         let until = later.map_or(call.until, |at| at.max(call.until)).min(limit);
         let next_look = line.next_look(now).min(if now < until { until } else { limit });
 
-        let saves_until = call.saves_until.filter(|_| *answers == self.answers);
+        let saves_until = call.saves_last.as_ref().map(|span| match credits.well_since {
+            _ if *answers == self.answers => span.end,
+            Some(since) => span.start.min(after(since, SEEMS_WELL_AFTER)),
+            None => span.start,
+        });
         if let Some(at) = saves_until.filter(|&at| now < at.min(until)) {
             return Look::Again(at.min(next_look));
         }
-        let is_careful = careful_until.is_some();
         let contender = (call.trouble.filter(|_| self.budget.is_limited()))
             .map(|trouble| Contender { trouble, backoff: call.backoff, is_careful });
         let turn_due = contender.and_then(|contender| turns.due(contender)).unwrap_or(now);
@@ -156,6 +170,7 @@ impl<'a> Waiting<'a> {
         if due <= now {
             return Look::Go(RetryPermit {
                 shared: self.shared,
+                budget: self.budget,
                 number: line.send(now),
                 ticket: Some(credits.take(self.budget)),
                 turn: contender.and_then(|retry| turns.take(retry, now, jitter::sample())),
@@ -183,10 +198,11 @@ impl Drop for Waiting<'_> {
     }
 }
 
-/// What lets one retry go. Dropping it gives back the credit, unless it has been settled.
+/// What lets one retry go. Dropping it gives back the credit, unless the retry has failed.
 #[derive(Debug)]
 pub(crate) struct RetryPermit<'a> {
     shared: &'a SharedBudget,
+    budget: &'a RetryBudget,
     number: u64,
     ticket: Option<Ticket>,
     turn: Option<Turn>,
@@ -201,8 +217,8 @@ impl RetryPermit<'_> {
             if let (Some(turn), Some(Trouble::Throttled)) = (self.turn, Trouble::of(assessment)) {
                 turns.turn_was_throttled(turn, now);
             }
-        } else if let Some(ticket) = self.ticket.take_if(|_| assessment.is_answer()) {
-            credits.retry_worked(ticket, line.waiting);
+        } else if assessment.is_answer() {
+            credits.retry_worked(self.budget);
             // Under a quota that stays full, such luck would keep every call until its deadline.
             if !self.turn.is_some_and(|turn| turn.is_early) {
                 line.retry_worked(now);

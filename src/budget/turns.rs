@@ -21,11 +21,13 @@ const MAX_GAP: Duration = Duration::from_secs(1);
 /// With no 429 for this long, even a last attempt probes.
 const THROTTLING_IS_OVER: Duration = Duration::from_secs(4);
 
-/// The spacing of throttled retries starts here. It shrinks by a fiftieth with each that works, so
-/// a backlog of any size is gone in 2 s if the server takes it. It grows by half if one does not.
+/// The spacing of throttled retries starts here. It shrinks with each that works, and grows if one
+/// does not. The two are in balance if one in nine fails, so a few stray 429s slow nothing down.
 const FIRST_SPACING: Duration = Duration::from_millis(40);
-const FASTER: f64 = 0.98;
+const FASTER: f64 = 0.95;
 const SLOWER: f64 = 1.5;
+/// Last attempts have a spacing of their own, which shrinks far more slowly.
+const CAREFULLY_FASTER: f64 = 0.995;
 
 /// What a transient failure says about the partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,6 +82,7 @@ pub(crate) struct Turns {
     /// `None` until an answer has changed it.
     spacing: Option<Duration>,
     slowed_at: Option<Instant>,
+    careful_successes: i32,
 }
 
 #[derive(Debug, Default)]
@@ -115,6 +118,10 @@ impl Turns {
         (self.outage, self.last_head) = (None, Some(now));
     }
 
+    pub(crate) fn is_serving(&self, now: Instant) -> bool {
+        self.last_head.is_some_and(|at| now - at < MAX_GAP)
+    }
+
     /// When the `retry` may go. `None` if at any time.
     pub(crate) fn due(&self, retry: Contender<'_>) -> Option<Instant> {
         let probe = self.outage.as_ref().and_then(|probes| probes.next);
@@ -124,7 +131,7 @@ impl Turns {
         let quiet_for = |time| self.last_throttled.map(|at| after(at, time));
         let after_last_turn = |time| self.last_turn.map(|at| after(at, time));
         let turn = match &self.throttling {
-            None if retry.is_careful => after_last_turn(self.spacing() * 2),
+            None if retry.is_careful => after_last_turn(self.careful_spacing()),
             None => after_last_turn(self.spacing()),
             // While other calls are served, they may be taking all of the quota.
             Some(probes) if retry.is_careful => {
@@ -161,7 +168,9 @@ impl Turns {
         if turn.is_probe {
             self.throttling = None;
         }
-        if !turn.is_careful {
+        if turn.is_careful {
+            self.careful_successes = self.careful_successes.saturating_add(1);
+        } else {
             self.spacing = Some(scale(self.spacing(), FASTER));
         }
     }
@@ -172,6 +181,10 @@ impl Turns {
             let slower = scale(self.spacing(), SLOWER).clamp(Duration::from_micros(100), MAX_GAP);
             (self.spacing, self.slowed_at) = (Some(slower), Some(now));
         }
+    }
+
+    fn careful_spacing(&self) -> Duration {
+        scale(FIRST_SPACING, CAREFULLY_FASTER.powi(self.careful_successes)).max(self.spacing() * 2)
     }
 
     fn spacing(&self) -> Duration {
@@ -213,13 +226,13 @@ mod tests {
         assert_eq!((due(&turns, THROTTLED), turns.due(DOWN)), (200, None));
 
         turns.turn_worked(probe);
-        assert_eq!(due(&turns, THROTTLED), 39);
+        assert_eq!(due(&turns, THROTTLED), 38);
         assert_eq!(due(&turns, Contender { is_careful: true, ..THROTTLED }), 1000);
 
         let in_flight = [40, 80].map(|at| turns.take(THROTTLED, start + MS(at), 0.0).unwrap());
         turns.failed(Trouble::Throttled, start + MS(100));
         in_flight.into_iter().for_each(|turn| turns.turn_was_throttled(turn, start + MS(100)));
-        assert_eq!((due(&turns, THROTTLED), turns.spacing().as_millis()), (300, 58));
+        assert_eq!((due(&turns, THROTTLED), turns.spacing().as_millis()), (300, 57));
 
         turns.failed(Trouble::Throttled, start + MS(1000));
         assert_eq!(due(&turns, THROTTLED), 1080, "429s that never stop");

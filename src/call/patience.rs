@@ -3,6 +3,7 @@
 //! The budget saves attempts, and not time. A call that failed at once for want of a credit would
 //! let a batch run through its whole backlog while the server restarts.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -21,10 +22,11 @@ use crate::util::time::{after, scale};
 /// With the default backoff, a call waits this long from its first failure. That outlasts most
 /// restarts, and is under the read timeout of a caller that waits for this call.
 const PATIENCE: Duration = Duration::from_secs(6);
-/// It saves its last attempt for this long.
-const SAVE_LAST_FOR: Duration = Duration::from_secs(5);
-/// Under throttling, it spends that attempt only on a safe turn for this long.
-const CAREFUL_FOR: Duration = Duration::from_secs(15);
+/// It saves its last attempt for this long. Even a server that answers others gets some time, since
+/// it may be shedding load with 503s.
+const SAVE_LAST_FOR: Range<Duration> = Duration::from_secs(3)..Duration::from_secs(5);
+/// Among other throttled calls, it may wait this long for a quota to have room.
+const WAIT_FOR_ROOM: Duration = Duration::from_secs(15);
 /// Up to this share is added to those times, so that calls that failed together spread out.
 const JITTER: f64 = 0.08;
 
@@ -72,22 +74,30 @@ impl<'a> Retry<'_, 'a> {
         let stretch = 1.0 + JITTER * jitter::sample();
         let since_first = |time| after(self.first_failure, scale(time, stretch));
         let saves_last = is_patient && trouble.is_some() && rules.is_last_of_several(self.used);
+        let waits_for_room = is_patient && trouble == Some(Trouble::Throttled);
         // With a short deadline, the last attempt keeps half of the time.
         let halfway = (plan.timeouts.deadline())
             .map(|deadline| self.first_failure + (deadline.at - self.first_failure) / 2);
-        let for_last = |time| {
-            saves_last.then(|| halfway.map_or(since_first(time), |at| at.min(since_first(time))))
-        };
+        let in_time = |time| halfway.map_or(since_first(time), |at| at.min(since_first(time)));
         Patience {
             trouble,
             backoff: rules.backoff,
             is_background: plan.settings.background,
-            saves_until: for_last(SAVE_LAST_FOR),
-            careful_until: for_last(CAREFUL_FOR).filter(|_| trouble == Some(Trouble::Throttled)),
+            saves_last: saves_last
+                .then(|| in_time(SAVE_LAST_FOR.start)..in_time(SAVE_LAST_FOR.end)),
+            waits_for_room_until: waits_for_room.then(|| in_time(WAIT_FOR_ROOM)),
             until: after(self.since, own_waits).max(since_first(least)).max(Instant::now()),
             renewal: if is_serving { Duration::ZERO } else { own_waits.max(least) },
         }
     }
+}
+
+/// Gives the time for which a call that was `due` to wake has not been polled, if that is long, and
+/// puts its default deadline off by as much.
+pub(crate) fn excuse_absence(plan: &Plan<'_>, due: Instant) -> Option<Duration> {
+    let absence = Some(due.elapsed()).filter(|&late| late > ABSENT_AFTER)?;
+    plan.timeouts.excuse_absence(absence);
+    Some(absence)
 }
 
 /// Waits until the budget lets the retry go. `time_to_wait` gives what the deadline has left for
@@ -109,8 +119,8 @@ pub(crate) async fn wait_for_turn<'a>(
         };
         waiting.sleep_until(next_look).await;
         now = Instant::now();
-        if now - next_look > ABSENT_AFTER {
-            patience.until = after(patience.until, now - next_look).max(now);
+        if let Some(absence) = excuse_absence(gates.plan, next_look) {
+            patience.until = after(patience.until, absence).max(now);
         }
         gates.check_retry(Duration::ZERO, now)?;
     }

@@ -50,10 +50,8 @@ pub(crate) async fn wait_for_permits(
         // While the call was not being polled, it was not the limit that made it wait.
         let absence = waiter.take_absence(now);
         began += absence;
-        if let Some(default) =
-            plan.timeouts.default_deadline.as_ref().filter(|_| !absence.is_zero())
-        {
-            default.postpone_to(after(default.get().at, absence));
+        if !absence.is_zero() && plan.timeouts.default_deadline.is_some() {
+            plan.timeouts.excuse_absence(absence);
             limit = plan.timeouts.wait_limit(now);
         }
         let latest = Timing(plan).latest_start(limit, now).at;

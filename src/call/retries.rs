@@ -184,7 +184,8 @@ impl<'a> Retries<'a> {
     ) -> Result<(), Stop> {
         let (gates, plan, now) = (self.gates, self.gates.plan, Instant::now());
         gates.check_retry(wait, now)?;
-        let waiting = plan.cells.own.budget.join(&plan.settings.retry_budget);
+        let waiting =
+            plan.cells.own.budget.join(&plan.settings.retry_budget, self.others.is_none());
         if waiting.others >= MAX_WAITING {
             return Err(Stop::Decided(StopReason::BudgetSpent));
         }
@@ -192,6 +193,7 @@ impl<'a> Retries<'a> {
         recorder.retrying(wait);
         self.drain(wait).await;
         pause(after(now, wait) - Instant::now()).await;
+        patience::excuse_absence(plan, after(now, wait));
         // The calls that hold the credits may be waiting for this hook.
         if queueing::demand(plan).priority == Priority::Hook {
             return Ok(());

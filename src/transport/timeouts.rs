@@ -73,6 +73,13 @@ impl Timeouts {
         self.deadline()
     }
 
+    /// Puts the default deadline off by a time in which the call was not being polled.
+    pub(crate) fn excuse_absence(&self, time: Duration) {
+        if let Some(default) = &self.default_deadline {
+            default.postpone_to(after(default.get().at, time));
+        }
+    }
+
     /// When a local wait that starts `now` must end.
     pub(crate) fn wait_limit(&self, now: Instant) -> Deadline {
         let without_deadline = || Deadline::new(now, MAX_LOCAL_WAIT, Timeout::Deadline);

@@ -111,17 +111,18 @@ impl<'a> AttemptTimer<'a> {
         upload
     }
 
-    /// The request has ended by itself. The time that its upload took is not lost to a retry, or to
-    /// reading ahead.
+    /// The request has ended by itself. The time that its upload took, or in which its result lay
+    /// unread, is not lost to a retry or to reading ahead.
     #[inline]
     pub(super) fn stop(&mut self) {
-        if self.has_fired {
-            self.credit_upload();
+        if self.has_fired || self.alarm.is_elapsed() {
+            self.credit_time();
         }
     }
 
     #[cold]
-    fn credit_upload(&mut self) {
+    fn credit_time(&mut self) {
+        self.timeouts.excuse_absence(self.alarm.deadline().elapsed());
         let Some(default) = &self.timeouts.default_deadline else { return };
         let upload = self.follow_upload(default);
         let took =

@@ -4,6 +4,7 @@ use std::sync::Mutex;
 
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
+use reqwest_resilience::testing::Repeatable;
 use reqwest_resilience::{
     CallOptions, CircuitBreaker, RequestBuilderExt, Resilience, RetryBudget, StopReason,
 };
@@ -33,6 +34,33 @@ async fn a_flaky_server_is_retried_in_full() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn retries_go_on_while_half_of_them_work() {
+    let _jitter = Repeatable::with_seed(1);
+    // With three attempts, 936 is the mean.
+    for at_a_time in [20, 1000] {
+        let rng = Mutex::new(StdRng::seed_from_u64(1));
+        let api = Api::from_fn(move |_| {
+            status(if rng.lock().unwrap().random_bool(0.4) { 503 } else { 200 }).after(ms(20))
+        });
+        let successes =
+            successes(&api.client(Resilience::builder()), &api.url, 1000, at_a_time).await;
+        assert!(successes >= 890, "{successes}");
+        assert!(api.elapsed() < secs(60), "{:?}", api.elapsed());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn stray_429s_do_not_slow_a_batch_down() {
+    let _jitter = Repeatable::with_seed(1);
+    let rng = Mutex::new(StdRng::seed_from_u64(1));
+    let api = Api::from_fn(move |_| {
+        status(if rng.lock().unwrap().random_bool(0.1) { 429 } else { 200 }).after(ms(50))
+    });
+    assert!(successes(&api.client(Resilience::builder()), &api.url, 2000, 50).await >= 1985);
+    assert!(api.elapsed() < secs(30), "{:?}", api.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
 async fn retries_go_again_without_a_stampede() {
     for link in [50, 200] {
         let api = Api::from_fn(move |seen| {
@@ -45,8 +73,11 @@ async fn retries_go_again_without_a_stampede() {
             times.iter().filter(|&&at| at < times[0] + u128::from(trips * link)).count()
         };
         assert_eq!(by(1), 1, "a probe goes first");
-        assert!(by(2) <= 31, "then as many as there are credits");
-        assert!(by(3) <= 31 + 60, "and then up to twice as many in each round trip");
+        assert_eq!(
+            (by(2), by(3)),
+            (31, 61),
+            "then as many as there are credits, in each round trip"
+        );
     }
 }
 
@@ -126,11 +157,14 @@ async fn with_no_credit_free(
 
 #[tokio::test(start_paused = true)]
 async fn a_waiting_retry_goes_when_answers_or_time_add_a_credit() {
-    for (earned_per_answer, waited) in [(1.0, 100..=101), (0.0, 1900..=2000)] {
+    // An answer earns a credit. Or a second without a failure follows it. Or no answer comes.
+    for (earned_per_answer, answers, waited) in
+        [(1.0, 1, 100..=101), (0.0, 1, 1100..=1101), (0.0, 0, 1900..=2000)]
+    {
         let (api, client) = with_no_credit_free(earned_per_answer).await;
         let waiting = tokio::spawn(history_of(client.get(&api.url)));
         sleep(ms(100)).await;
-        client.get(api.at("/ok")).send().await.unwrap();
+        at_once(&client, &api.at("/ok"), answers).await;
         let wait = waiting.await.unwrap().attempts()[1].wait();
         assert!(waited.contains(&wait.as_millis()), "{wait:?}");
     }
