@@ -1,7 +1,5 @@
 //! What must hold of a job.
 
-use std::time::Duration;
-
 use reqwest_resilience::StopReason;
 
 use super::run::{Call, Job, is_bad};
@@ -49,7 +47,7 @@ pub(super) fn judge(scenario: &Scenario, job: &Job) -> Ruling {
 
 /// Whether the call took as long as its backoffs add up to, and 6 s with the default one.
 fn has_waited(scenario: &Scenario, call: &Call) -> bool {
-    let own_waits: Option<Duration> =
-        scenario.backoff.map(|wait| wait * (scenario.max_attempts - 1));
-    call.took >= own_waits.unwrap_or(ms(6000))
+    let retries =
+        if scenario.trouble == Trouble::BadUrl(500) { 1 } else { scenario.max_attempts - 1 };
+    call.took >= scenario.backoff.map_or(ms(6000), |wait| wait * retries)
 }

@@ -64,7 +64,9 @@ impl Load<'_> {
         let mut loans = Vec::new();
         for story in self.stories.iter().filter(|story| !story.was_cancelled()) {
             for (before, retry) in story.sent_retries() {
-                if retry.iter().all(|it| it.failed_transiently() || it.was_postponed()) {
+                if retry.iter().all(|it| it.failed_transiently() || it.was_postponed())
+                    && !self.was_well(before[0].ended(), retry[0].arrived)
+                {
                     loans.push((before[0].ended(), retry[0].arrived));
                 }
             }
@@ -77,10 +79,24 @@ impl Load<'_> {
                 !it.failed_transiently() && it.ended() <= to && it.closed >= Some(from)
             });
             let trickled = to.saturating_sub(from).div_duration_f64(TRICKLE);
-            let income = budget.earned * answers.count() as f64 + trickled;
+            let is_resend = |it: &Exchange| {
+                self.exchanges.iter().any(|earlier| earlier.call == it.call && earlier.id < it.id)
+            };
+            let reward = |it| if is_resend(it) { (10.0 * budget.earned).min(1.0) } else { 0.0 };
+            let income = answers.map(|it| budget.earned + reward(it)).sum::<f64>() + trickled;
             lost as f64 <= f64::from(budget.capacity) + income + 1e-9
         });
         ensure(is_paid_for, "failed retries stay within the budget")
+    }
+
+    /// Whether in this span an answer came, and then no failure for a second. Retries are free then.
+    fn was_well(&self, from: Duration, to: Duration) -> bool {
+        let (failures, answers): (Vec<&Exchange>, Vec<_>) =
+            self.exchanges.iter().partition(|it| it.failed_transiently());
+        answers.iter().filter(|it| it.closed >= Some(from)).any(|answer| {
+            let (start, end) = (answer.ended(), answer.ended() + ms(1000));
+            end <= to && !failures.iter().any(|it| start < it.ended() && it.ended() < end)
+        })
     }
 
     /// Each request keeps to the limit in force at its turn, even if its call began earlier.

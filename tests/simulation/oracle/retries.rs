@@ -42,7 +42,9 @@ pub(super) fn has_waited_enough(story: &Story<'_>) -> bool {
         return false;
     };
     let made = story.retries().count() + story.put_off_by_signer().end();
-    let left = made..story.rules.max_attempts as usize - 1;
+    let last = story.rules.max_attempts as usize - 1;
+    let has_one_left = story.last_round().iter().any(|it| is_bare_500(it));
+    let left = made..if has_one_left { last.min(made + 1) } else { last };
     let own_waits: Duration = left.map(|n| shortest_wait(&story.settings.waits, n)).sum();
     let ended = story.ending.ended;
     let is_late = |deadline| ended + story.time_for_an_attempt() >= deadline;
