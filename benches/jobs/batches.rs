@@ -6,6 +6,8 @@ use std::time::Duration;
 use futures_util::TryStreamExt;
 use http::StatusCode;
 use http::header::RETRY_AFTER;
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
 use reqwest_resilience::Download;
 
 use crate::contender::Contender;
@@ -13,7 +15,7 @@ use crate::site::{ROUND_TRIP, Site};
 use crate::support::api::reply;
 use crate::support::load::succeeds;
 use crate::support::report::Target::AtLeast;
-use crate::support::server::{Caller, Link, Server};
+use crate::support::server::{Caller, Link, Server, unavailable_if};
 use crate::table::{Row, Run, WHOLE_JOB};
 
 const CALLS: u32 = 500;
@@ -130,12 +132,19 @@ struct Quota {
     /// It is counted in fixed windows of a second. Otherwise it is even, with a burst of 20.
     has_windows: bool,
     has_retry_after: bool,
+    status: StatusCode,
 }
 
 impl Quota {
     fn all(at_a_time: &[u32], has_windows: bool) -> impl Iterator<Item = Self> {
         at_a_time.iter().flat_map(move |&at_a_time| {
-            [true, false].map(|has_retry_after| Self { at_a_time, has_windows, has_retry_after })
+            let status = StatusCode::TOO_MANY_REQUESTS;
+            [true, false].map(|has_retry_after| Self {
+                at_a_time,
+                has_windows,
+                has_retry_after,
+                status,
+            })
         })
     }
 
@@ -152,7 +161,7 @@ impl Quota {
                 left -= 1.0;
                 return reply(StatusCode::OK);
             }
-            let mut response = reply(StatusCode::TOO_MANY_REQUESTS);
+            let mut response = reply(self.status);
             response.headers_mut().extend(self.has_retry_after.then(|| (RETRY_AFTER, 1.into())));
             response
         });
@@ -177,4 +186,33 @@ pub(crate) async fn quotas(link: Link) {
         let row = Row::run(job, Quota::all(at_a_time, has_windows), run).await;
         row.print(WHOLE_JOB).must_finish(0.99).must_send_at_most(1.0);
     }
+}
+
+/// Jobs that have no target. In them, three attempts or a wait of 6 s are not always enough.
+pub(crate) async fn hard_cases() {
+    let flaky = async |contender: Contender, at_a_time| {
+        let mut rng = StdRng::seed_from_u64(1);
+        let server = Server::new(ROUND_TRIP, move |_| unavailable_if(rng.random_ratio(2, 5)));
+        let site = Site::new(contender.client(), &server, Link::InProcess);
+        site.batch(CALLS, at_a_time, Caller::call).await
+    };
+    let job = "500 GETs, 10 to 200 at a time; two replies in five are 503";
+    Row::run(job, [10, 50, 200], flaky).await.print(WHOLE_JOB);
+
+    let throttled = async |contender, at_a_time| {
+        let status = StatusCode::SERVICE_UNAVAILABLE;
+        let quota = Quota { at_a_time, has_windows: false, has_retry_after: false, status };
+        quota.meet(contender, Link::InProcess).await
+    };
+    let job = "The same; 50 a second with a burst of 20, throttled by a bare 503";
+    Row::run(job, [10, 50, 200], throttled).await.print(WHOLE_JOB);
+
+    let crowd = async |contender: Contender, calls| {
+        let is_down = |at| at < Duration::from_secs(2);
+        let server = Server::new(ROUND_TRIP, move |arrival| unavailable_if(is_down(arrival.at)));
+        Site::new(contender.client(), &server, Link::InProcess)
+            .batch(calls, calls, Caller::call)
+            .await
+    };
+    Row::run("5,000 GETs at once; 503 for 2 s", [5000], crowd).await.print(WHOLE_JOB);
 }

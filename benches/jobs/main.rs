@@ -39,6 +39,7 @@ async fn on_paused_time() {
     neighbours::tiers().await;
     neighbours::shared_partition().await;
     neighbours::unpolled().await;
+    batches::hard_cases().await;
 }
 
 async fn on_sockets() {
