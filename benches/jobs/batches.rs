@@ -98,6 +98,15 @@ pub(crate) async fn restarts(link: Link) {
 }
 
 pub(crate) async fn other_calls() {
+    let crowd = async |contender: Contender, calls| {
+        let is_down = |at| at < Duration::from_secs(2);
+        let server = Server::new(ROUND_TRIP, move |arrival| unavailable_if(is_down(arrival.at)));
+        let site = Site::new(contender.client(), &server, Link::InProcess);
+        site.batch(calls, calls, Caller::call).await
+    };
+    let row = Row::run("5,000 GETs at once; 503 for 2 s", [5000], crowd).await;
+    row.print(WHOLE_JOB).must_finish(0.99).must_send_at_most(1.05);
+
     let download = async |contender: Contender, restart: Restart| {
         let call = |caller: &Caller, number| {
             let chunks = Download::new(caller.client.get(caller.url_of(number))).into_stream();
@@ -188,7 +197,7 @@ pub(crate) async fn quotas(link: Link) {
     }
 }
 
-/// Jobs that have no target. In them, three attempts or a wait of 6 s are not always enough.
+/// Jobs that have no target. In them, three attempts are often too few.
 pub(crate) async fn hard_cases() {
     let flaky = async |contender: Contender, at_a_time| {
         let mut rng = StdRng::seed_from_u64(1);
@@ -206,13 +215,4 @@ pub(crate) async fn hard_cases() {
     };
     let job = "The same; 50 a second with a burst of 20, throttled by a bare 503";
     Row::run(job, [10, 50, 200], throttled).await.print(WHOLE_JOB);
-
-    let crowd = async |contender: Contender, calls| {
-        let is_down = |at| at < Duration::from_secs(2);
-        let server = Server::new(ROUND_TRIP, move |arrival| unavailable_if(is_down(arrival.at)));
-        Site::new(contender.client(), &server, Link::InProcess)
-            .batch(calls, calls, Caller::call)
-            .await
-    };
-    Row::run("5,000 GETs at once; 503 for 2 s", [5000], crowd).await.print(WHOLE_JOB);
 }

@@ -22,6 +22,10 @@ const CLEARS_IN: Duration = Duration::from_secs(180);
 /// It does not once it has stood still for this long.
 const LONGEST_STOP: Duration = Duration::from_secs(6);
 
+/// A line of this many calls is crowded, and one of this many is full.
+const CROWD: usize = 1000;
+const MAX_WAITING: usize = 100_000;
+
 /// A line counts as growing for this long after a new call has joined.
 const GROWS_FOR: Duration = Duration::from_millis(500);
 
@@ -42,7 +46,8 @@ pub(crate) struct Line {
     /// When each retry in flight was let go, by its number.
     in_flight: BTreeMap<u64, Instant>,
     /// When a call last joined for the first time.
-    pub(crate) last_newcomer: Option<Instant>,
+    last_newcomer: Option<Instant>,
+    pub(crate) crowded_since: Option<Instant>,
     last_failed: u64,
     last_number: u64,
     /// When a retry last worked, and for how long from then the line counts as moving.
@@ -54,6 +59,22 @@ impl Line {
         self.waiting == 0 && self.in_flight.is_empty()
     }
 
+    /// Counts a call among those that wait, and gives its number. `None` if the line is full.
+    pub(crate) fn join(&mut self, is_first: bool, now: Instant) -> Option<u64> {
+        if self.waiting >= MAX_WAITING {
+            return None;
+        }
+        self.waiting += 1;
+        self.last_newcomer = is_first.then_some(now).or(self.last_newcomer);
+        self.crowded_since = self.crowded_since.or((self.waiting >= CROWD).then_some(now));
+        Some(self.next_number())
+    }
+
+    pub(crate) fn leave(&mut self) {
+        self.waiting -= 1;
+        self.crowded_since.take_if(|_| self.waiting < CROWD);
+    }
+
     pub(crate) fn is_growing(&self, now: Instant) -> bool {
         self.last_newcomer.is_some_and(|at| now - at < GROWS_FOR)
     }
@@ -62,7 +83,7 @@ impl Line {
         self.in_flight.len()
     }
 
-    pub(crate) fn next_number(&mut self) -> u64 {
+    fn next_number(&mut self) -> u64 {
         self.last_number += 1;
         self.last_number
     }

@@ -109,14 +109,17 @@ impl SharedBudget {
         credits.left(budget, now) + (line.retries_in_flight() as f64) < 1.0
     }
 
-    /// Counts a call among those that wait, from its failure on.
-    pub(crate) fn join<'a>(&'a self, budget: &'a RetryBudget, is_first: bool) -> Waiting<'a> {
+    /// Counts a call among those that wait, from its failure on. `None` if there are too many.
+    pub(crate) fn join<'a>(
+        &'a self,
+        budget: &'a RetryBudget,
+        is_first: bool,
+        now: Instant,
+    ) -> Option<Waiting<'a>> {
         let Account { line, answers, .. } = &mut *self.state.lock();
-        let (others, number) = (line.waiting, line.next_number());
-        line.waiting += 1;
-        line.last_newcomer = is_first.then(Instant::now).or(line.last_newcomer);
+        let (crowded_since, number) = (line.crowded_since, line.join(is_first, now)?);
         let (answers, wake) = (*answers, Arc::default());
-        Waiting { shared: self, budget, others, number, answers, rank: None, wake }
+        Some(Waiting { shared: self, budget, crowded_since, number, answers, rank: None, wake })
     }
 }
 
@@ -124,8 +127,8 @@ impl SharedBudget {
 pub(crate) struct Waiting<'a> {
     shared: &'a SharedBudget,
     budget: &'a RetryBudget,
-    /// How many calls were waiting when this one joined.
-    pub(crate) others: usize,
+    /// Since when the line had been crowded when the call joined it.
+    pub(crate) crowded_since: Option<Instant>,
     number: u64,
     /// The partition's count of answers at that time.
     answers: u64,
@@ -193,7 +196,7 @@ impl<'a> Waiting<'a> {
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
         let line = &mut self.shared.state.lock().line;
-        line.waiting -= 1;
+        line.leave();
         line.place(self.rank, None, &self.wake);
     }
 }

@@ -33,19 +33,13 @@ const JITTER: f64 = 0.08;
 /// A call that looks this much too late was not being polled. That time is not part of its wait.
 const ABSENT_AFTER: Duration = Duration::from_millis(100);
 
-/// With this many calls waiting, a new one waits only as long as its own backoffs add up to.
-const CROWD: usize = 1000;
-/// With this many, it gives up.
-pub(crate) const MAX_WAITING: usize = 100_000;
-
 /// A call that is to retry.
 pub(crate) struct Retry<'r, 'a> {
     pub(crate) last: &'r AttemptResult<'a>,
     pub(crate) used: &'r Used,
     pub(crate) other_endpoint: OtherEndpoint,
     pub(crate) first_failure: Instant,
-    /// How many calls were waiting in its partition when it first joined them.
-    pub(crate) others: usize,
+    pub(crate) crowded_since: Option<Instant>,
     /// The call's own wait before this retry, which is over, and its start.
     pub(crate) wait: Duration,
     pub(crate) since: Instant,
@@ -65,9 +59,11 @@ impl<'a> Retry<'_, 'a> {
         // A service's own caller is waiting, and a name that does not exist will not come back.
         let is_serving = plan.options.scope.as_ref().is_some_and(|scope| scope.is_serving());
         let error = self.last.result.as_ref().err();
+        // New calls must not pile up on a crowd. Those of one large batch exist either way.
+        let has_joined_crowd = self.crowded_since.is_some_and(|since| since < plan.start);
         let is_patient = !plan.settings.given.backoff
             && !is_serving
-            && self.others < CROWD
+            && !has_joined_crowd
             && error.and_then(KnownError::of) != Some(KnownError::NoSuchHost);
         let least = if is_patient { PATIENCE } else { Duration::ZERO };
 

@@ -11,7 +11,7 @@ use super::admission::Admission;
 use super::admit::wait_for_token;
 use super::assess::AttemptContext;
 use super::gates::Gates;
-use super::patience::{self, MAX_WAITING, Retry};
+use super::patience::{self, Retry};
 use super::queueing;
 use super::recorder::Recorder;
 use super::result::AttemptResult;
@@ -30,8 +30,7 @@ pub(crate) struct Retries<'a> {
     gates: &'a Gates<'a>,
     used: Used,
     first_failure: Instant,
-    /// How many calls were waiting when this one first joined them.
-    others: Option<usize>,
+    has_waited: bool,
     /// The budget's permit for the next attempt, if that is a retry.
     permit: Option<RetryPermit<'a>>,
     /// Kept until the next attempt is admitted, since the call returns it if there is none.
@@ -50,7 +49,7 @@ impl<'a> Retries<'a> {
             gates,
             used: Used::default(),
             first_failure: Instant::now(),
-            others: None,
+            has_waited: false,
             permit: None,
             last: None,
             broken: None,
@@ -184,12 +183,9 @@ impl<'a> Retries<'a> {
     ) -> Result<(), Stop> {
         let (gates, plan, now) = (self.gates, self.gates.plan, Instant::now());
         gates.check_retry(wait, now)?;
-        let waiting =
-            plan.cells.own.budget.join(&plan.settings.retry_budget, self.others.is_none());
-        if waiting.others >= MAX_WAITING {
-            return Err(Stop::Decided(StopReason::BudgetSpent));
-        }
-        let others = *self.others.get_or_insert(waiting.others);
+        let is_first = !mem::replace(&mut self.has_waited, true);
+        let waiting = plan.cells.own.budget.join(&plan.settings.retry_budget, is_first, now);
+        let waiting = waiting.ok_or(Stop::Decided(StopReason::BudgetSpent))?;
         recorder.retrying(wait);
         self.drain(wait).await;
         pause(after(now, wait) - Instant::now()).await;
@@ -199,8 +195,10 @@ impl<'a> Retries<'a> {
             return Ok(());
         }
         let last = self.last.as_ref().expect("an attempt has just ended");
-        let (used, first_failure) = (&self.used, self.first_failure);
-        let retry = Retry { last, used, other_endpoint, first_failure, others, wait, since: now };
+        let (used, first_failure, crowded_since) =
+            (&self.used, self.first_failure, waiting.crowded_since);
+        let retry =
+            Retry { last, used, other_endpoint, first_failure, crowded_since, wait, since: now };
         let patience = retry.patience(plan);
         let time_to_wait = |now| self.time_to_wait(now, other_endpoint);
         self.permit = Some(patience::wait_for_turn(gates, waiting, patience, time_to_wait).await?);

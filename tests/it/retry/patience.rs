@@ -140,9 +140,17 @@ async fn a_call_waits_as_long_as_the_server_has_asked_for_all_its_retries() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn beyond_a_thousand_calls_wait_only_for_their_own_backoffs() {
+async fn a_call_that_starts_while_a_thousand_wait_has_only_its_own_backoffs() {
     let api = failing_for(3000, 503);
-    assert_eq!(successes(&api.client(Resilience::builder()), &api.url, 1200, 1200).await, 1000);
+    let client = api.client(Resilience::builder());
+    let later = async {
+        sleep(ms(100)).await;
+        successes(&client, &api.url, 200, 200).await
+    };
+    let (batch, later) = tokio::join!(successes(&client, &api.url, 3000, 3000), later);
+    assert_eq!(batch, 3000);
+    // Some stay for a probe that is in flight when their time is up.
+    assert!(later < 100, "{later}");
 }
 
 #[tokio::test(start_paused = true)]
