@@ -48,6 +48,7 @@ pub(crate) struct Line {
     /// When a call last joined for the first time.
     last_newcomer: Option<Instant>,
     pub(crate) crowded_since: Option<Instant>,
+    pub(crate) expects_room_until: Option<Instant>,
     last_failed: u64,
     last_number: u64,
     /// When a retry last worked, and for how long from then the line counts as moving.
@@ -75,8 +76,12 @@ impl Line {
         self.crowded_since.take_if(|_| self.waiting < CROWD);
     }
 
-    pub(crate) fn is_growing(&self, now: Instant) -> bool {
-        self.last_newcomer.is_some_and(|at| now - at < GROWS_FOR)
+    /// Takes an answer to any call. If those come and the line does not grow, the first attempts of
+    /// a batch may be taking all of a quota. They will run out, so there is hope for the line.
+    pub(crate) fn answered(&mut self, now: Instant) {
+        if self.last_newcomer.is_some_and(|at| now - at >= GROWS_FOR) {
+            self.expects_room_until = Some(after(now, LONGEST_STOP));
+        }
     }
 
     pub(crate) fn retries_in_flight(&self) -> usize {

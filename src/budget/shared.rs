@@ -87,6 +87,7 @@ impl SharedBudget {
         let Account { credits, turns, line, answers } = &mut *self.state.lock();
         if assessment.is_answer() {
             credits.answered(budget, now);
+            line.answered(now);
             *answers += 1;
         } else if assessment.class.is_transient() {
             self.has_failed.store(true, Relaxed);
@@ -151,10 +152,8 @@ impl<'a> Waiting<'a> {
         let Account { credits, turns, line, answers } = &mut *self.shared.state.lock();
         let for_room = call.waits_for_room_until.filter(|&at| now < at);
         let is_careful = for_room.is_some() && call.saves_last.is_some();
-        // The first attempts of a batch may take all of the quota, but they will run out.
-        let is_room_coming = turns.is_serving(now) && !line.is_growing(now);
-        let for_room = for_room.filter(|_| line.waiting > 1 && (is_careful || is_room_coming));
-        let later = line.moves_until(call.renewal).max(for_room);
+        let for_room = if is_careful { for_room } else { for_room.min(line.expects_room_until) };
+        let later = line.moves_until(call.renewal).max(for_room.filter(|_| line.waiting > 1));
         let until = later.map_or(call.until, |at| at.max(call.until)).min(limit);
         let next_look = line.next_look(now).min(if now < until { until } else { limit });
 

@@ -118,10 +118,6 @@ impl Turns {
         (self.outage, self.last_head) = (None, Some(now));
     }
 
-    pub(crate) fn is_serving(&self, now: Instant) -> bool {
-        self.last_head.is_some_and(|at| now - at < MAX_GAP)
-    }
-
     /// When the `retry` may go. `None` if at any time.
     pub(crate) fn due(&self, retry: Contender<'_>) -> Option<Instant> {
         let probe = self.outage.as_ref().and_then(|probes| probes.next);
