@@ -53,9 +53,9 @@ async fn pay(client: &ClientWithMiddleware, origin: &str, order: u64, so_far: Pa
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
-    // The bank takes each key's money once, but for 3 s its gateway loses every reply.
+    // The bank takes each key's money once, but for 8 s its gateway loses every reply.
     let (charged, recovery) =
-        (Arc::new(Mutex::new(HashSet::new())), Instant::now() + Duration::from_secs(3));
+        (Arc::new(Mutex::new(HashSet::new())), Instant::now() + Duration::from_secs(8));
     let ledger = Arc::clone(&charged);
     let charge = move |headers: HeaderMap| async move {
         ledger.lock().unwrap().insert(headers["idempotency-key"].clone());
