@@ -87,7 +87,8 @@ impl BodyReader {
 
     /// Prepares for a caller that may not read at once.
     pub(crate) fn hand_over(&mut self) {
-        if self.silent_since.is_some() {
+        // The silence starts again, since the task has yet to look for what came meanwhile.
+        if self.silent_since.take().is_some() {
             self.live = self.live.take().map(super::pending_body::await_next_frame);
         }
     }
