@@ -51,6 +51,8 @@
 //! | Cut the slow tail | [`Hedge`] |
 //! | Upload or download something large | [`RequestBuilderExt::body_factory`], [`Download`] |
 //! | Use an SDK that takes a tower service | [`ClientService`] |
+//! | Retry a request together with its parsing, or poll a job | [`Operation`] |
+//! | Tell your users of each retry | [`ResilienceBuilder::on_retry`] |
 //! | Get past a 409 or a 412 | [`ConflictRetry`] |
 //!
 //! # Features
@@ -127,8 +129,8 @@ pub use oauth2::OAuth2;
 #[cfg(feature = "valkey")]
 pub use replicas::Valkey;
 pub use report::{
-    Attempt, BoxError, CallError, CircuitState, ConfigError, ErrorKind, History, HistoryHandle,
-    NotSent, StopReason,
+    Attempt, BoxError, CallError, CircuitState, ConfigError, ErrorKind, FailedAttempt, History,
+    HistoryHandle, NotSent, StopReason,
 };
 pub use retry::{Backoff, Hedge, Outcome, Verdict};
 pub use scope::Scope;
@@ -136,6 +138,7 @@ pub use scope::Scope;
 pub use scope::{ScopeLayer, ScopeService};
 pub use transfer::conflict::ConflictRetry;
 pub use transfer::download::{Download, DownloadError, Progress};
+pub use transfer::operation::Operation;
 pub use transport::Upload;
 
 /// Runs the README's code as doc tests. `tests/manual.rs` does that for the manual.

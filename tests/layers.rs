@@ -5,7 +5,7 @@ use std::path::Path;
 
 /// A folder may use only those before it.
 const ORDER: &str = "util report idempotency transport retry telemetry state breaker limit budget \
-    auth balance config scope target call client oauth2 replicas transfer testing webhooks outbox";
+    auth balance config target scope call client oauth2 replicas transfer testing webhooks outbox";
 
 #[test]
 fn no_folder_uses_one_above_it() {

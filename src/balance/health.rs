@@ -7,7 +7,12 @@
 //! An endpoint that gets no calls cannot show that it is well again. So one that is ejected or
 //! otherwise avoided gets a *trial* now and then. Trials are spaced both in time and in attempts,
 //! so that they stay a small share of the traffic at any rate.
+//!
+//! A good head whose body is still open is not yet a success. It ends a row of failures only for
+//! now: if a body then breaks, the row goes on. It restores no endpoint, unless such heads have
+//! come for a while with no failure, since a stream may never end.
 
+use std::mem;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -36,6 +41,10 @@ pub(crate) struct EndpointHealth {
     /// A peak-sensitive moving mean, and when it got its last sample.
     latency: Option<(Duration, Instant)>,
     failures_in_a_row: u32,
+    /// The failures in a row that came before a head whose body was still open.
+    set_aside: u32,
+    /// The first such head since the last failure.
+    streams_since: Option<Instant>,
     is_suspect: bool,
     /// The gap before the next probe. It is set only while the endpoint is ejected.
     ejected: Option<Duration>,
@@ -80,6 +89,8 @@ impl EndpointHealth {
             in_flight: 0,
             latency: None,
             failures_in_a_row: 0,
+            set_aside: 0,
+            streams_since: None,
             is_suspect: false,
             ejected: None,
             epoch: Epoch(0),
@@ -142,6 +153,7 @@ impl EndpointHealth {
         &mut self,
         epoch: Epoch,
         server: ServerState,
+        has_open_body: bool,
         time: Duration,
         now: Instant,
     ) -> bool {
@@ -152,12 +164,36 @@ impl EndpointHealth {
         if server == ServerState::Answered || self.latency().is_some_and(|latency| time > latency) {
             self.add_latency(time, now);
         }
+        if has_open_body && now - *self.streams_since.get_or_insert(now) < LONGEST_GAP {
+            if !self.is_left_out() {
+                self.set_aside =
+                    self.set_aside.saturating_add(mem::take(&mut self.failures_in_a_row));
+            }
+            return false;
+        }
+        self.count(server, now)
+    }
+
+    /// Records the end of a body that was open. Returns true if that ejected or restored the endpoint.
+    pub(crate) fn record_body(&mut self, epoch: Epoch, is_broken: bool, now: Instant) -> bool {
+        if epoch != self.epoch {
+            return false;
+        }
+        self.failures_in_a_row =
+            self.failures_in_a_row.saturating_add(mem::take(&mut self.set_aside));
+        self.count(if is_broken { ServerState::Failed } else { ServerState::Answered }, now)
+    }
+
+    fn count(&mut self, server: ServerState, now: Instant) -> bool {
         match server {
             ServerState::Unknown => return false,
             ServerState::Failed => {
-                self.failures_in_a_row = self.failures_in_a_row.saturating_add(1)
+                self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
+                self.streams_since = None;
             }
-            ServerState::Answered | ServerState::Throttled => self.failures_in_a_row = 0,
+            ServerState::Answered | ServerState::Throttled => {
+                (self.failures_in_a_row, self.set_aside) = (0, 0)
+            }
         }
         // Throttling may be about one tenant, so it is left to that tenant's cool-down.
         self.is_suspect = server == ServerState::Failed;
@@ -200,7 +236,7 @@ mod tests {
     ) -> bool {
         let epoch = health.begin(now);
         health.end();
-        health.record(epoch, server, time, now)
+        health.record(epoch, server, false, time, now)
     }
 
     #[test]
@@ -222,11 +258,11 @@ mod tests {
         let mut health = EndpointHealth::new(now);
         let early = health.begin(now);
         (0..5).for_each(|_| _ = attempt(&mut health, ServerState::Failed, MS(1), now));
-        assert!(!health.record(early, ServerState::Answered, MS(1), now));
+        assert!(!health.record(early, ServerState::Answered, false, MS(1), now));
 
         let hung = health.begin(now);
         assert!(attempt(&mut health, ServerState::Answered, MS(1), now));
-        (0..5).for_each(|_| _ = health.record(hung, ServerState::Failed, MS(1), now));
+        (0..5).for_each(|_| _ = health.record(hung, ServerState::Failed, false, MS(1), now));
         assert!(!health.is_left_out());
     }
 

@@ -24,7 +24,7 @@ pub(crate) use self::choice::{EndpointSet, MAX_ENDPOINTS, Probing};
 pub(crate) use self::cool_down::CoolDown;
 use self::cool_down::CoolDowns;
 pub(crate) use self::health::EndpointHealth;
-pub(crate) use self::permit::EndpointPermit;
+pub(crate) use self::permit::{EndpointBody, EndpointPermit};
 use crate::auth::{Signer, TokenStore};
 use crate::breaker::SharedCircuit;
 use crate::report::EndpointName;

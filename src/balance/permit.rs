@@ -1,9 +1,11 @@
 //! One attempt at one endpoint.
 
+use std::sync::Arc;
+
 use tokio::time::Instant;
 
 use super::health::Epoch;
-use super::{Endpoint, EndpointHealth};
+use super::{Endpoint, EndpointHealth, EndpointState};
 use crate::report::ServerState;
 
 /// Counts as a call in flight at its endpoint until it is dropped.
@@ -37,12 +39,32 @@ impl<'a> EndpointPermit<'a> {
     pub(crate) fn record(
         &mut self,
         server: ServerState,
+        has_open_body: bool,
         end: Instant,
         now: Instant,
     ) -> Option<bool> {
         let time = end - self.sent_at.take().unwrap_or(end);
         let mut health = self.endpoint.state.health.lock();
-        health.record(self.epoch, server, time, now).then(|| health.is_left_out())
+        health.record(self.epoch, server, has_open_body, time, now).then(|| health.is_left_out())
+    }
+
+    /// What a response whose body is open keeps of this permit.
+    pub(crate) fn open_body(&self) -> EndpointBody {
+        EndpointBody { state: Arc::clone(&self.endpoint.state), epoch: self.epoch }
+    }
+}
+
+/// A response that its endpoint counts when its body ends.
+pub(crate) struct EndpointBody {
+    state: Arc<EndpointState>,
+    epoch: Epoch,
+}
+
+impl EndpointBody {
+    /// Returns the same as [`EndpointPermit::record`].
+    pub(crate) fn end(self, is_broken: bool, now: Instant) -> Option<bool> {
+        let mut health = self.state.health.lock();
+        health.record_body(self.epoch, is_broken, now).then(|| health.is_left_out())
     }
 }
 
@@ -50,7 +72,7 @@ impl Drop for EndpointPermit<'_> {
     fn drop(&mut self) {
         if self.sent_at.is_some() {
             let now = Instant::now();
-            self.record(ServerState::Unknown, now, now);
+            self.record(ServerState::Unknown, false, now, now);
         }
         self.endpoint.state.health.lock().end();
     }

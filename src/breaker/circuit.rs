@@ -8,7 +8,12 @@
 //! A failure rate alone is a poor signal: 500 calls that fail in the same millisecond fill any
 //! window, although the server may be fine a moment later. So the circuit opens only when the rate
 //! has also stayed high for `min_duration`, and that time counts only while failures keep coming.
+//!
+//! A response whose body is still open may yet break, so it enters the window only when it ends.
+//! But failures must not fill the window alone while many long streams run well. So open bodies
+//! count as successes when the rate is worked out, and enter the window as such if a request fails.
 
+use std::mem;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -42,6 +47,17 @@ pub(crate) struct Entry {
     epoch: Epoch,
     /// For a probe, the time until which it holds other calls back.
     holds_until: Option<Instant>,
+}
+
+/// What an attempt tells the circuit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Report {
+    Succeeded,
+    Failed,
+    /// A good head has come. One of the next two follows.
+    BodyOpened,
+    BodyEnded,
+    BodyBroke,
 }
 
 impl Entry {
@@ -129,18 +145,28 @@ impl Circuit {
     }
 
     /// Records an attempt's result. Gives the new state, if this changed it.
+    ///
+    /// A probe's head closes the circuit. Its `entry` is then renewed, so that its body still counts.
     pub(crate) fn record(
         &mut self,
         settings: &CircuitBreaker,
-        entry: Entry,
-        failed: bool,
+        entry: &mut Entry,
+        report: Report,
         now: Instant,
     ) -> Option<CircuitState> {
         let failed_probes = match &mut self.phase {
             _ if entry.epoch != self.epoch => return None,
-            Phase::Closed(window) => window.trips(failed, settings, now).then_some(0)?,
-            Phase::HalfOpen { failed_probes, .. } if failed => failed_probes.saturating_add(1),
-            _ => return Some(self.enter(Phase::Closed(FailureWindow::default()), now)),
+            Phase::Closed(window) => window.trips(report, settings, now).then_some(0)?,
+            Phase::HalfOpen { failed_probes, .. } if report == Report::Failed => {
+                failed_probes.saturating_add(1)
+            }
+            _ => {
+                let open_bodies = u32::from(report == Report::BodyOpened);
+                let window = FailureWindow { open_bodies, ..FailureWindow::default() };
+                let state = self.enter(Phase::Closed(window), now);
+                *entry = Entry { epoch: self.epoch, holds_until: None };
+                return Some(state);
+            }
         };
         let factor = 2_u32.saturating_pow(failed_probes).min(MAX_OPEN_FACTOR);
         let until = after(now, settings.open_for.saturating_mul(factor));
@@ -169,23 +195,39 @@ struct FailureWindow {
     /// The newest attempt is the lowest bit.
     failures: u64,
     attempts: u32,
+    /// The responses that are not yet in the window.
+    open_bodies: u32,
     last_failure: Option<Instant>,
     /// How long failures have kept coming while their rate was too high.
     failing_for: Duration,
 }
 
 impl FailureWindow {
-    fn trips(&mut self, failed: bool, settings: &CircuitBreaker, now: Instant) -> bool {
+    fn trips(&mut self, report: Report, settings: &CircuitBreaker, now: Instant) -> bool {
         if self.last_failure.is_some_and(|last| now.duration_since(last) > FORGET_AFTER) {
-            *self = Self::default();
+            *self = Self { open_bodies: self.open_bodies, ..Self::default() };
         }
-        // The shift drops the oldest attempt from the window.
-        self.failures = (self.failures << 1) + u64::from(failed);
-        self.attempts = (self.attempts + 1).min(WINDOW);
+        match report {
+            Report::BodyOpened => {
+                self.open_bodies = self.open_bodies.saturating_add(1);
+                return false;
+            }
+            // It has entered the window already.
+            Report::BodyEnded if self.open_bodies == 0 => return false,
+            Report::BodyEnded | Report::BodyBroke => {
+                self.open_bodies = self.open_bodies.saturating_sub(1);
+            }
+            Report::Failed => {
+                (0..mem::take(&mut self.open_bodies).min(WINDOW)).for_each(|_| self.push(false));
+            }
+            Report::Succeeded => {}
+        }
+        let failed = matches!(report, Report::Failed | Report::BodyBroke);
+        self.push(failed);
         let previous_failure = if failed { self.last_failure.replace(now) } else { None };
 
-        if f64::from(self.failures.count_ones()) < settings.failure_rate * f64::from(self.attempts)
-        {
+        let seen = f64::from(self.attempts) + f64::from(self.open_bodies);
+        if f64::from(self.failures.count_ones()) < settings.failure_rate * seen {
             self.failing_for = Duration::ZERO;
             return false;
         }
@@ -196,6 +238,12 @@ impl FailureWindow {
         failed
             && self.attempts >= settings.min_attempts
             && self.failing_for >= settings.min_duration
+    }
+
+    /// The shift drops the oldest attempt from the window.
+    fn push(&mut self, failed: bool) {
+        self.failures = (self.failures << 1) + u64::from(failed);
+        self.attempts = (self.attempts + 1).min(WINDOW);
     }
 }
 

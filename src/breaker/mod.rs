@@ -9,8 +9,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use self::circuit::Report;
 use self::circuit::WINDOW;
-pub(crate) use self::shared::{CircuitPermit, SharedCircuit};
+pub(crate) use self::shared::{CircuitBody, CircuitPermit, SharedCircuit};
 use crate::report::{CircuitState, ConfigError, Validate, require, require_above_zero};
 use crate::util::hook::Hook;
 
@@ -20,8 +21,8 @@ use crate::util::hook::Hook;
 /// failures for 1 s. After 5 s one call goes through as a probe. Its success closes the circuit,
 /// and its failure opens it for twice as long, up to 12 times the first period.
 ///
-/// Transport failures and transient 5xx are failures. 4xx and local refusals are not. An attempt
-/// that its caller drops, or cuts with a timeout of its own, is a failure only if it had lasted
+/// Transport failures, transient 5xx and broken bodies are failures. 4xx and local refusals are not.
+/// An attempt that its caller drops, or cuts with a timeout of its own, is a failure only if it had lasted
 /// over a second and well beyond what successes take.
 ///
 /// ```

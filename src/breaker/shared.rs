@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::CircuitBreaker;
-use super::circuit::{Circuit, Entry};
+use super::circuit::{Circuit, Entry, Report};
 use crate::report::CircuitState;
 use crate::state::Retain;
 use crate::util::poll_watch::PollWatch;
@@ -60,7 +60,7 @@ impl SharedCircuit {
 
     /// Lets an attempt through. Also gives the new state, if this changed it.
     pub(crate) fn admit(
-        &self,
+        self: &Arc<Self>,
         settings: &CircuitBreaker,
         now: Instant,
     ) -> Result<(CircuitPermit<'_>, Option<CircuitState>), Duration> {
@@ -78,7 +78,7 @@ impl Retain for SharedCircuit {
 /// Lets one attempt through the circuit. If a probe's permit is dropped, the next call can probe.
 #[derive(Debug)]
 pub(crate) struct CircuitPermit<'a> {
-    circuit: &'a SharedCircuit,
+    circuit: &'a Arc<SharedCircuit>,
     entry: Entry,
     is_settled: bool,
 }
@@ -93,13 +93,37 @@ impl CircuitPermit<'_> {
 
     /// Records the attempt's result. Gives the circuit's new state, if this changed it.
     pub(crate) fn settle(
-        mut self,
+        &mut self,
         settings: &CircuitBreaker,
-        failed: bool,
+        report: Report,
         now: Instant,
     ) -> Option<CircuitState> {
         self.is_settled = true;
-        self.circuit.0.lock().circuit.record(settings, self.entry, failed, now)
+        self.circuit.0.lock().circuit.record(settings, &mut self.entry, report, now)
+    }
+
+    /// The permit of an attempt that has reported [`Report::BodyOpened`], for its body to keep.
+    pub(crate) fn into_open_body(self) -> CircuitBody {
+        CircuitBody { circuit: Arc::clone(self.circuit), entry: self.entry }
+    }
+}
+
+/// A response that the circuit counts when its body ends.
+pub(crate) struct CircuitBody {
+    circuit: Arc<SharedCircuit>,
+    entry: Entry,
+}
+
+impl CircuitBody {
+    /// Gives the circuit's new state, if this changed it.
+    pub(crate) fn end(
+        mut self,
+        settings: &CircuitBreaker,
+        is_broken: bool,
+        now: Instant,
+    ) -> Option<CircuitState> {
+        let report = if is_broken { Report::BodyBroke } else { Report::BodyEnded };
+        self.circuit.0.lock().circuit.record(settings, &mut self.entry, report, now)
     }
 }
 

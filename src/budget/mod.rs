@@ -16,7 +16,7 @@ mod line;
 mod shared;
 mod turns;
 
-pub(crate) use self::shared::{Look, Patience, RetryPermit, SharedBudget, Waiting};
+pub(crate) use self::shared::{Look, PATIENCE, Patience, RetryPermit, SharedBudget, Waiting};
 pub(crate) use self::turns::Trouble;
 use crate::report::{ConfigError, Validate, require};
 

@@ -19,6 +19,10 @@ use crate::util::jitter;
 use crate::util::sync::Lock;
 use crate::util::time::after;
 
+/// With the default backoff, a call waits this long from its first failure. That outlasts most
+/// restarts, and is under the read timeout of a caller that waits for this call.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(6);
+
 /// A server that answers, and has not failed for this long, is worth a call's last attempt.
 const SEEMS_WELL_AFTER: Duration = Duration::from_millis(500);
 

@@ -117,10 +117,15 @@ impl<'a> Admission<'a> {
     }
 
     #[inline(never)]
-    pub(crate) fn record_at_endpoint(&mut self, state: ServerState, now: Instant) {
+    pub(crate) fn record_at_endpoint(
+        &mut self,
+        state: ServerState,
+        has_open_body: bool,
+        now: Instant,
+    ) {
         let end = self.at + self.server_time(now);
         if let Some(is_left_out) =
-            self.endpoint.as_mut().and_then(|permit| permit.record(state, end, now))
+            self.endpoint.as_mut().and_then(|permit| permit.record(state, has_open_body, end, now))
         {
             let plan = self.gates.plan;
             let api = plan.options.target.api_name.as_deref();

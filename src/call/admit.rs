@@ -297,7 +297,7 @@ async fn get_token_or_move(admission: &mut Admission<'_>, limit: Deadline) -> Re
         Ok(Ok(())) => return Ok(()),
         // This may be about one tenant's grant, and says nothing of the endpoint.
         Ok(Err(_)) => {}
-        Err(_) => admission.record_at_endpoint(ServerState::Failed, Instant::now()),
+        Err(_) => admission.record_at_endpoint(ServerState::Failed, false, Instant::now()),
     }
     failover.do_without_token_of(endpoint);
     admission.endpoint = None;

@@ -43,11 +43,15 @@ pub(crate) struct RawResult<'a> {
 
 impl<'a> RawResult<'a> {
     #[inline]
-    pub(crate) fn assess(&self, admission: &Admission<'_>, context: AttemptContext) -> Assessment {
+    pub(crate) fn assess(
+        &self,
+        admission: &Admission<'_>,
+        verdict: Option<Verdict>,
+        context: AttemptContext,
+    ) -> Assessment {
         let plan = admission.gates.plan;
         let settings = plan.settings;
-        let outcome = self.outcome(plan);
-        let verdict = settings.classifier.as_ref().and_then(|Hook(classify)| classify(&outcome));
+        let outcome = outcome(plan, self.result, self.progress);
         let options = AssessOptions {
             verdict,
             is_throttled: admission.permits.as_ref().is_some_and(Permits::has_rate_limit)
@@ -74,22 +78,6 @@ impl<'a> RawResult<'a> {
             throttling::record(failover, at, admission.at, headers, &mut assessment);
         }
         assessment
-    }
-
-    #[inline]
-    fn outcome(&self, plan: &'a Plan<'_>) -> Outcome<'a> {
-        let kind = |error| match self.progress.upload_failed() {
-            true => ErrorKind::RequestBody,
-            false => ErrorKind::of(error),
-        };
-        let body = self.result.as_ref().map_or(&[][..], |reply| reply.start_of_body());
-        Outcome {
-            method: plan.request().method(),
-            url: plan.request().url(),
-            head: self.result.as_ref().map(|reply| (reply.head.status, &reply.head.headers)),
-            error_kind: self.result.as_ref().err().map(|error| kind(error)),
-            body: &body[..body.len().min(plan.settings.classifier_peek)],
-        }
     }
 
     /// Whether the connection turned the request away, and reqwest has not resent it itself.
@@ -126,6 +114,43 @@ impl<'a> RawResult<'a> {
         let is_foreign =
             |to: &Url| has_changed(self.url, to) && origin::of(self.url) != origin::of(to);
         is_refusal && !reply.is_some_and(|reply| is_foreign(&reply.url))
+    }
+}
+
+/// Asks the user's classifier, if there is one.
+#[inline]
+pub(crate) fn classify<'a>(
+    plan: &Plan<'_>,
+    outcome: impl FnOnce() -> Outcome<'a>,
+) -> Option<Verdict> {
+    plan.settings.classifier.as_ref().and_then(|Hook(classify)| classify(&outcome()))
+}
+
+#[inline]
+pub(crate) fn outcome<'a>(
+    plan: &'a Plan<'_>,
+    result: &'a Result<Box<Reply>>,
+    progress: &AttemptProgress,
+) -> Outcome<'a> {
+    let error = match result {
+        Ok(reply) => return outcome_of_reply(plan, reply),
+        Err(error) => error,
+    };
+    let mut outcome = Outcome::new(plan.request().method(), plan.request().url(), Err(error));
+    if progress.upload_failed() {
+        outcome.error_kind = Some(ErrorKind::RequestBody);
+    }
+    outcome
+}
+
+#[inline]
+pub(crate) fn outcome_of_reply<'a>(plan: &'a Plan<'_>, reply: &'a Reply) -> Outcome<'a> {
+    let (body, peek) = (reply.start_of_body(), plan.settings.classifier_peek);
+    let head = Ok((reply.head.status, &reply.head.headers));
+    Outcome {
+        body: &body[..body.len().min(peek)],
+        has_whole_body: body.len() <= peek && reply.is_whole(),
+        ..Outcome::new(plan.request().method(), plan.request().url(), head)
     }
 }
 

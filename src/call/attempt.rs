@@ -7,8 +7,10 @@ use reqwest_middleware::Next;
 use tokio::time::Instant;
 
 use super::admission::Admission;
-use super::assess::{AttemptContext, RawResult};
+use super::assess::{self, AttemptContext, RawResult};
 use super::exchange::Exchange;
+use super::open_body::OpenBody;
+use super::peek;
 use super::plan::Plan;
 use super::result::AttemptResult;
 use super::settle::settle;
@@ -16,7 +18,7 @@ use super::timing::Timing;
 use crate::auth::isolation;
 use crate::limit::Reserved;
 use crate::report::{Assessment, Class, ErrorKind};
-use crate::retry::proxy;
+use crate::retry::{Verdict, proxy};
 use crate::transport::{AttemptProgress, OuterAttempt, ReadAhead, Reply};
 
 #[inline]
@@ -64,13 +66,14 @@ pub(crate) async fn run<'a>(
             reply.read_ahead(extent, timeouts).await;
             lacks_explanation = !reply.has_read(extent);
         }
-        let peek = plan.settings.classifier_peek;
-        if let Some(extent) = ReadAhead::to_peek(&reply.head.headers, reply.length, peek) {
-            reply.read_ahead(extent, timeouts).await;
-        }
     }
+    let verdict = match (&mut result, plan.settings.classifier_peek) {
+        (Ok(reply), 1..) => peek::classify(plan, reply).await,
+        (result, _) => assess::classify(plan, || assess::outcome(plan, result, progress)),
+    };
     let raw = RawResult { url, result: &result, progress, lacks_explanation };
-    let mut assessment = raw.assess(admission, context);
+    let verdict = verdict.filter(|&verdict| verdict != Verdict::ReadMore);
+    let mut assessment = raw.assess(admission, verdict, context);
     if let Ok(reply) = &mut result
         && verifies_body(plan, &assessment)
     {
@@ -91,8 +94,15 @@ pub(crate) async fn run<'a>(
             blame_source(plan, &mut assessment);
         }
     }
+    // A break that the assessment does not have is recorded when the caller meets it.
+    let is_open =
+        result.as_ref().is_ok_and(|reply| !reply.is_whole()) && assessment.error_kind.is_none();
+    let is_open_answer = is_open && assessment.is_answer();
     let headers = result.as_ref().ok().map(|reply| &reply.head.headers);
-    let reserved = settle(admission, &assessment, headers, latency, end);
+    let reserved = settle(admission, &assessment, headers, is_open_answer, latency, end);
+    if let (Ok(reply), true) = (&mut result, is_open) {
+        OpenBody::attach(admission, is_open_answer, reply);
+    }
     if admission.permits.is_some() {
         hand_over(admission, reserved, result.as_deref_mut().ok());
     }

@@ -17,8 +17,9 @@ use crate::auth;
 use crate::balance::{CoolDown, Endpoint, EndpointPermit, EndpointSet, Endpoints, Probing};
 use crate::config::Affinity;
 use crate::idempotency::{Idempotency, method};
-use crate::report::{Assessment, ConfigError, Effect, Refusal, require};
+use crate::report::{Assessment, ConfigError, Effect, EndpointName, Refusal, require};
 use crate::retry::OtherEndpoint;
+use crate::scope::Choice;
 use crate::state::PartitionName;
 use crate::telemetry::Event;
 use crate::util::origin;
@@ -63,14 +64,28 @@ impl<'a> Failover<'a> {
     pub(crate) fn start(&self) -> Result<(), ConfigError> {
         let (endpoints, wanted) = (self.endpoints, self.wanted()?);
         let allowed = self.without_other_accounts(self.without_untrusted(wanted)?)?;
-        let next = match self.plan.options.affinity() {
-            Some(Affinity::Preferred(name)) => endpoints.filter(allowed, |other| {
-                other.name.url == name.url
-                    && is_in_use(other)
-                    && self.cools_for(other, self.plan.start).is_zero()
-            }),
-            _ => EndpointSet::default(),
+        let avoided = self.plan.round().map_or(&[][..], |round| &round.avoided);
+        let at =
+            |name: &EndpointName| endpoints.filter(allowed, |other| other.name.url == name.url);
+        let excluded = avoided.iter().filter(|avoided| avoided.is_excluded);
+        let allowed = excluded.fold(allowed, |set, avoided| set.without(at(&avoided.name)).or(set));
+        let preferred = match self.plan.options.affinity() {
+            Some(Affinity::Preferred(name)) => Some(at(name)),
+            _ => None,
         };
+        let mut next = EndpointSet::default();
+        if preferred.is_some() || !avoided.is_empty() {
+            let is_ready = |other: &Endpoint| {
+                is_in_use(other) && self.cools_for(other, self.plan.start).is_zero()
+            };
+            // If all have failed, that leaves the one that failed longest ago.
+            let latest_first = avoided.iter().rev().map(|avoided| at(&avoided.name));
+            let best = latest_first
+                .fold(endpoints.filter(allowed, is_ready), |set, at| set.without(at).or(set));
+            let wanted =
+                endpoints.filter(best, |other| preferred.is_some_and(|set| set.contains(other)));
+            next = if avoided.is_empty() { wanted } else { wanted.or(best) };
+        }
         *self.sets.lock() =
             EndpointSets { at_start: allowed, allowed, next, ..EndpointSets::default() };
         Ok(())
@@ -276,6 +291,17 @@ impl<'a> Failover<'a> {
     pub(crate) fn untried(&self, now: Instant) -> EndpointSet {
         let unblocked = self.unblocked(now).unwrap_or_default();
         self.endpoints.filter(unblocked.without(self.sets.lock().tried), is_in_use)
+    }
+
+    /// The endpoints that a later call like this one may use.
+    pub(crate) fn choices(&self) -> Vec<Choice> {
+        let untried = self.untried(Instant::now());
+        let at_start = self.sets.lock().at_start;
+        let choice = |endpoint: &Endpoint| Choice {
+            name: Arc::clone(&endpoint.name),
+            is_untried: untried.contains(endpoint),
+        };
+        self.endpoints.members(at_start).map(choice).collect()
     }
 
     /// Sends the next attempt to `endpoint` again.

@@ -7,6 +7,7 @@ use reqwest_middleware::Error;
 
 use super::gates::Gates;
 use super::recorder::Recorder;
+use super::round;
 use super::stop::Stop;
 use crate::auth::isolation;
 use crate::balance::Endpoint;
@@ -19,6 +20,7 @@ pub(crate) fn respond(
     gates: &Gates<'_>,
     recorder: &mut Recorder<'_>,
     mut reply: Box<Reply>,
+    endpoint: Option<&Endpoint>,
     stop: &Stop,
 ) -> Response {
     if gates.isolates_response() {
@@ -27,7 +29,11 @@ pub(crate) fn respond(
     if reply.will_fail() && gates.plan.hides_urls() {
         blank_query(gates, &mut reply);
     }
-    reply.into_response(recorder.close(stop, None))
+    let history = recorder.close(stop, None, reply.body_end().cloned());
+    if let Some(round) = gates.plan.round() {
+        round::leave(round, gates, &history, endpoint, Some(&reply.head.headers));
+    }
+    reply.into_response(history)
 }
 
 #[cold]
@@ -53,7 +59,7 @@ pub(crate) fn fail(
         (None, Stop::Decided(_)) => unreachable!("a decision follows an attempt"),
     };
     if plan.is_nested {
-        recorder.close(stop, None);
+        recorder.close(stop, None, None);
         return error;
     }
     let not_sent = NotSent::find(&error).filter(|_| error.is_middleware());
@@ -78,6 +84,10 @@ pub(crate) fn fail(
         None if plan.hides_urls() => hide_url(error, url),
         None => (error, None),
     };
-    CallError::explain(&error, &recorder.close(stop, hidden));
+    let history = recorder.close(stop, hidden, None);
+    if let Some(round) = plan.round() {
+        round::leave(round, gates, &history, endpoint, None);
+    }
+    CallError::explain(&error, &history);
     error
 }

@@ -15,10 +15,11 @@ use super::failover::{self, Failover};
 use super::host::Host;
 use super::plan::Plan;
 use crate::balance::Endpoint;
-use crate::breaker::CircuitChange;
+use crate::breaker::{CircuitBreaker, CircuitChange};
 use crate::config::CallOptions;
 use crate::report::{CircuitState, ConfigError, Refusal};
 use crate::state::PartitionName;
+use crate::target::Target;
 use crate::telemetry::Event;
 use crate::util::hook::Hook;
 use crate::util::origin;
@@ -143,22 +144,28 @@ impl<'a> Gates<'a> {
     /// Reports a change of the circuit's state, if there was one.
     pub(crate) fn report_change(&self, change: Option<CircuitState>, endpoint: Option<&Endpoint>) {
         if let Some(state) = change {
-            self.emit_circuit_change(state, endpoint);
+            let plan = self.plan;
+            let url = endpoint.map_or(plan.request().url(), |at| &at.name.url);
+            let emit = |event: Event<'_>| plan.emit_at(endpoint, event);
+            announce_circuit(state, &plan.options.target, plan.options.partition(), url, emit);
         }
     }
+}
 
-    #[cold]
-    fn emit_circuit_change(&self, state: CircuitState, endpoint: Option<&Endpoint>) {
-        let settings = self.plan.settings;
-        let spans_all =
-            settings.circuit_breaker.as_ref().is_some_and(|breaker| breaker.spans_partitions());
-        let partition =
-            self.plan.options.partition().filter(|_| !spans_all).map(PartitionName::as_str);
-        let api = self.plan.options.target.api_name.as_deref();
-        self.plan.emit_at(endpoint, Event::Circuit { state, api, named: partition.is_some() });
-        if let Some(Hook(on_change)) = &settings.on_circuit_change {
-            let origin = &origin::of(endpoint.map_or(self.plan.request().url(), |at| &at.name.url));
-            on_change(&CircuitChange { origin, api, partition, state });
-        }
+/// Tells the log and the user's hook of the new `state` of the circuit for `url`.
+#[cold]
+pub(crate) fn announce_circuit(
+    state: CircuitState,
+    target: &Target,
+    partition: Option<&PartitionName>,
+    url: &Url,
+    emit: impl FnOnce(Event<'_>),
+) {
+    let (settings, api) = (&target.settings, target.api_name.as_deref());
+    let spans_all = settings.circuit_breaker.as_ref().is_some_and(CircuitBreaker::spans_partitions);
+    let partition = partition.filter(|_| !spans_all).map(PartitionName::as_str);
+    emit(Event::Circuit { state, api, named: partition.is_some() });
+    if let Some(Hook(on_change)) = &settings.on_circuit_change {
+        on_change(&CircuitChange { origin: &origin::of(url), api, partition, state });
     }
 }

@@ -59,9 +59,9 @@ impl Host {
     }
 
     /// `None` if there is no breaker.
-    pub(crate) fn circuit<'a>(&'a self, plan: &'a Plan<'_>) -> Option<&'a SharedCircuit> {
+    pub(crate) fn circuit<'a>(&'a self, plan: &'a Plan<'_>) -> Option<&'a Arc<SharedCircuit>> {
         let across_partitions = plan.settings.circuit_breaker.as_ref()?.spans_partitions();
-        Some(self.circuit.as_deref().unwrap_or(&plan.cells.spanning(across_partitions).circuit))
+        Some(self.circuit.as_ref().unwrap_or(&plan.cells.spanning(across_partitions).circuit))
     }
 
     pub(crate) fn has_credentials(&self) -> bool {

@@ -11,10 +11,11 @@
 //! | [`timing`] | What the times of earlier attempts say about this one |
 //! | [`host`], [`failover`], [`queueing`], [`gates`] | The call's share of the tokens, circuits, endpoints and limits |
 //! | [`renewal`], [`admission`], [`admit`] | What an attempt is granted, and how it gets that |
-//! | [`exchange`], [`throttling`], [`assess`], [`settle`], [`attempt`] | Sending one attempt, and passing its result to the gates |
+//! | [`exchange`], [`throttling`], [`assess`], [`peek`], [`settle`], [`open_body`], [`attempt`] | Sending one attempt, and passing its result to the gates |
 //! | [`recorder`] | Writes the history, and reports it however the call ends |
 //! | [`race`] | Hedges a slow attempt |
 //! | [`patience`], [`retries`] | Decides what follows a failure, and waits for it |
+//! | [`round`] | Reports to the operation or the download that has made the call |
 //! | [`finish`] | Makes the response or the error |
 //!
 //! Each uses only those above it. [`Call`] runs the loop.
@@ -32,8 +33,10 @@ mod failover;
 mod finish;
 mod gates;
 mod host;
+mod open_body;
 mod options;
 mod patience;
+mod peek;
 mod plan;
 mod queueing;
 mod race;
@@ -41,6 +44,7 @@ mod recorder;
 mod renewal;
 mod result;
 mod retries;
+mod round;
 mod settle;
 mod stop;
 mod throttling;
@@ -104,6 +108,9 @@ impl<'a> Call<'a> {
     async fn run(&mut self, extensions: &mut Extensions) -> Result<Response, Error> {
         let gates = self.gates;
         let mut now = gates.plan.start;
+        if let Some(round) = gates.plan.round() {
+            round::enter(round, gates.plan);
+        }
         let (stop, best) = match gates.start() {
             Err(error) => (Stop::Refused(Refusal::BadOptions(error)), None),
             Ok(()) => loop {
@@ -127,7 +134,7 @@ impl<'a> Call<'a> {
         }
         let recorder = &mut self.recorder;
         match best {
-            Some((Ok(reply), _)) => Ok(finish::respond(gates, recorder, reply, &stop)),
+            Some((Ok(reply), at)) => Ok(finish::respond(gates, recorder, reply, at, &stop)),
             Some((Err(error), at)) => Err(finish::fail(gates, recorder, Some(error), at, &stop)),
             None => Err(finish::fail(gates, recorder, None, None, &stop)),
         }

@@ -10,15 +10,18 @@ use tokio::time::Instant;
 use crate::config::{Affinity, CallOptions, Checkpoint, Layer, Settings};
 use crate::idempotency::Repeat;
 use crate::report::{Effect, Timeout};
-use crate::scope::{self, Scope};
+use crate::scope::{self, Round, Scope};
 use crate::state::PartitionName;
 use crate::target::{Shared, Target};
 use crate::telemetry::{SharedLabels, UserLabels};
 use crate::transport::{Deadline, DefaultDeadline, Timeouts};
+use crate::util::hook;
 
 pub(crate) struct ResolvedOptions {
     pub(crate) target: Arc<Target>,
     pub(crate) scope: Option<Arc<Scope>>,
+    /// The scope's round. The call of a signer or a body factory is no part of it.
+    pub(crate) round: Option<Arc<Round>>,
     /// The call's options combined with the scope's, if the call has any.
     own: Option<Box<CallOptions>>,
     /// The target's settings under those options, if they give any.
@@ -35,7 +38,7 @@ impl ResolvedOptions {
         carried: Option<&Extensions>,
     ) -> Self {
         let (target, scope) = (shared.target(request), scope::current());
-        let mut options = Self { target, scope, own: None, settings: None };
+        let mut options = Self { target, scope, round: None, own: None, settings: None };
         let (own, built_with) = (extensions.get(), carried.and_then(Extensions::get));
         if own.is_some() || built_with.is_some() || options.scope.is_some() {
             options.combine(own, built_with);
@@ -47,6 +50,8 @@ impl ResolvedOptions {
     fn combine(&mut self, own: Option<&CallOptions>, built_with: Option<&CallOptions>) {
         let own = built_with.map(|options| options.clone().over(own)).or_else(|| own.cloned());
         let of_scope = self.scope.as_ref().map(|scope| &scope.options);
+        let round = self.scope.as_ref().and_then(|scope| scope.round.clone());
+        self.round = round.filter(|_| !hook::is_running());
         self.own = own.map(|own| Box::new(own.over(of_scope)));
         self.settings = self.given().map(|layer| Box::new(self.target.settings.with(layer)));
     }
@@ -78,6 +83,7 @@ impl ResolvedOptions {
         };
         let (own, default) = if given.deadline { (deadline, None) } else { (None, deadline) };
         let total = total.map(|limit| Deadline::new(now, limit, Timeout::Total));
+        let total = Deadline::earlier(total, self.round.as_ref().and_then(|round| round.deadline));
         let own = own.map(|limit| Deadline::new(now, limit, Timeout::Deadline));
         let of_scope = self.scope.as_ref().and_then(|scope| scope.deadline);
         let is_idle_fixed = given.idle_timeout || given.read_timeout || request_timeout.is_some();
@@ -136,18 +142,18 @@ impl ResolvedOptions {
 }
 
 impl UserLabels for ResolvedOptions {
-    fn service(&self) -> Option<&str> {
-        let own = self.overrides().and_then(|options| options.service.as_deref());
-        own.or(self.settings().service.as_deref())
+    fn service(&self) -> Option<&Arc<str>> {
+        let own = self.overrides().and_then(|options| options.service.as_ref());
+        own.or(self.settings().service.as_ref())
     }
 
-    fn operation(&self) -> Option<&str> {
-        let own = self.overrides().and_then(|options| options.operation.as_deref());
-        own.or_else(|| self.target.route.as_ref()?.name.as_deref())
+    fn operation(&self) -> Option<&Arc<str>> {
+        let own = self.overrides().and_then(|options| options.operation.as_ref());
+        own.or_else(|| self.target.route.as_ref()?.name.as_ref())
     }
 
-    fn entity_id(&self) -> Option<&str> {
-        self.overrides()?.entity_id.as_deref()
+    fn entity_id(&self) -> Option<&Arc<str>> {
+        self.overrides()?.entity_id.as_ref()
     }
 
     fn shared(&self) -> Option<&SharedLabels> {

@@ -12,17 +12,14 @@ use super::gates::Gates;
 use super::plan::Plan;
 use super::result::AttemptResult;
 use super::stop::Stop;
-use crate::budget::{Look, Patience, RetryPermit, Trouble, Waiting};
+use crate::budget::{Look, PATIENCE, Patience, RetryPermit, Trouble, Waiting};
 use crate::report::{LimitKind, StopReason};
 use crate::retry::{OtherEndpoint, Used};
 use crate::transport::KnownError;
 use crate::util::jitter;
 use crate::util::time::{after, scale};
 
-/// With the default backoff, a call waits this long from its first failure. That outlasts most
-/// restarts, and is under the read timeout of a caller that waits for this call.
-const PATIENCE: Duration = Duration::from_secs(6);
-/// It saves its last attempt for this long. Even a server that answers others gets some time, since
+/// A call saves its last attempt for this long. Even a server that answers others gets some time, since
 /// it may be shedding load with 503s.
 const SAVE_LAST_FOR: Range<Duration> = Duration::from_secs(3)..Duration::from_secs(5);
 /// Among other throttled calls, it may wait this long for a quota to have room.

@@ -14,8 +14,9 @@ use crate::balance::Endpoint;
 use crate::config::Settings;
 use crate::idempotency::{Idempotency, Repeat, key};
 use crate::retry::{Hedge, RetryRules};
+use crate::scope::Round;
 use crate::target::{Cells, Shared, Target};
-use crate::telemetry::{CallLabels, Event};
+use crate::telemetry::{CallLabels, Event, Reporter};
 use crate::transport::{OuterAttempt, Template, Timeouts};
 
 pub(crate) struct Plan<'a> {
@@ -101,12 +102,25 @@ impl<'a> Plan<'a> {
         self.time_allowed().map_or(self.timeouts.read, |time| time.min(self.timeouts.read))
     }
 
+    /// The run of an operation, or the request of a download, that this call belongs to.
+    #[inline]
+    pub(crate) fn round(&self) -> Option<&'a Round> {
+        self.options.round.as_deref().filter(|_| !self.is_nested)
+    }
+
+    /// How many of the call's retries its operation has used before the call.
+    pub(crate) fn earlier_retries(&self) -> u32 {
+        self.round().map_or(0, |round| round.earlier_retries)
+    }
+
     pub(crate) fn retry_rules(&self) -> RetryRules<'_> {
+        let of_operation = self.round().and_then(|round| round.max_attempts);
+        let max_attempts = self.options.max_attempts().min(of_operation.unwrap_or(u32::MAX));
         RetryRules {
             repeat: self.repeat,
             idempotency: self.idempotency,
             backoff: &self.settings.backoff,
-            max_attempts: if self.is_single_attempt() { 1 } else { self.options.max_attempts() },
+            max_attempts: if self.is_single_attempt() { 1 } else { max_attempts },
             max_retries_on_500: self.settings.max_retries_on_500,
             max_retry_after: self.settings.max_retry_after,
         }
@@ -127,11 +141,11 @@ impl<'a> Plan<'a> {
         // An endpoint may hang, and a stream may turn out too long to replay.
         let has_time = self.time_allowed().is_none_or(|time| time > self.timeouts.read);
         let can_resend = repeat.allows(idempotency, true) && !self.template.is_streamed();
-        moves_freely && max_attempts > 1 && has_time && can_resend
+        moves_freely && max_attempts > 1 + self.earlier_retries() && has_time && can_resend
     }
 
     /// Whether something further out does the retrying.
-    fn is_single_attempt(&self) -> bool {
+    pub(crate) fn is_single_attempt(&self) -> bool {
         self.is_nested || self.options.scope.as_ref().is_some_and(|scope| scope.no_retries)
     }
 
@@ -143,6 +157,10 @@ impl<'a> Plan<'a> {
 
     pub(crate) fn labels(&self) -> CallLabels<'_> {
         CallLabels::new(self.request(), self.options)
+    }
+
+    pub(crate) fn reporter(&self) -> Reporter {
+        Reporter::new(&self.shared.telemetry, self.labels())
     }
 
     pub(crate) fn emit(&self, event: Event<'_>) {

@@ -16,6 +16,7 @@ use super::result::AttemptResult;
 use super::timing::Timing;
 use crate::report::Class;
 use crate::retry::{Hedge, HedgeDelay};
+use crate::state::Sample;
 use crate::util::poll_watch::watched;
 
 /// Gives the result that counts. The other attempt, if there was one, is dropped.
@@ -61,7 +62,11 @@ pub(crate) async fn run<'a>(
             Either::Right((first, _)) if first.assessment.is_answer() => {
                 if let HedgeDelay::Percentile(_) = hedge.delay {
                     // Without the attempts that lose, the percentile would keep falling.
-                    Timing(gates.plan).record_latency(first.end - started, false, first.end);
+                    Timing(gates.plan).record_latency(
+                        first.end - started,
+                        Sample::Outrun,
+                        first.end,
+                    );
                 }
                 return first;
             }

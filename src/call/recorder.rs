@@ -14,7 +14,7 @@ use super::result::AttemptResult;
 use super::stop::Stop;
 use crate::idempotency::Idempotency;
 use crate::report::{
-    Assessment, Attempt, Cause, Effect, ErrorKind, History, HistoryHandle, StopReason,
+    Assessment, Attempt, BodyEnd, Cause, Effect, ErrorKind, History, HistoryHandle, StopReason,
 };
 use crate::telemetry::Event;
 use crate::transport::AttemptProgress;
@@ -101,16 +101,19 @@ impl<'a> Recorder<'a> {
         self.lost_race(result.index);
     }
 
-    pub(crate) fn retrying(&self, wait: Duration) {
-        if let Some(index) = self.latest {
-            self.plan.emit(Event::Retrying { attempt: (index, &self.attempts[index]), wait });
-        }
+    pub(crate) fn attempt(&self, index: usize) -> &Attempt {
+        &self.attempts[index]
     }
 
     /// Finishes the history, and reports it to the log, the caller's handle and the scope. `hidden`
     /// is an error that the caller gets only as the cause.
     #[inline]
-    pub(crate) fn close(&mut self, stop: &Stop, hidden: Option<Cause>) -> History {
+    pub(crate) fn close(
+        &mut self,
+        stop: &Stop,
+        hidden: Option<Cause>,
+        body_end: Option<Arc<BodyEnd>>,
+    ) -> History {
         let plan = self.plan;
         self.is_closed = true;
         let (stop_reason, retry_after, cause) = match stop {
@@ -135,6 +138,7 @@ impl<'a> Recorder<'a> {
                 .as_ref()
                 .is_some_and(|scope| scope.no_retries),
             cause: cause.or(hidden),
+            body_end,
         };
 
         let attempt = self.latest.map(|index| (index, &history.attempts[index]));
@@ -188,7 +192,7 @@ impl<'a> Recorder<'a> {
     #[cold]
     fn cancel(&mut self) {
         self.latest = self.cancel_in_flight(Instant::now()).or(self.latest);
-        self.close(&Stop::Decided(StopReason::Cancelled), None);
+        self.close(&Stop::Decided(StopReason::Cancelled), None, None);
     }
 }
 

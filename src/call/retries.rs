@@ -20,9 +20,11 @@ use super::timing::Timing;
 use crate::balance::Endpoint;
 use crate::budget::RetryPermit;
 use crate::limit::Priority;
-use crate::report::{Class, Effect, Refusal, StopReason};
+use crate::report::{Class, Effect, FailedAttempt, Refusal, StopReason};
 use crate::retry::{Decision, OtherEndpoint, Situation, Used};
+use crate::telemetry::Event;
 use crate::transport::ReadAhead;
+use crate::util::hook::Hook;
 use crate::util::jitter;
 use crate::util::time::{after, pause};
 
@@ -47,7 +49,7 @@ impl<'a> Retries<'a> {
     pub(crate) fn new(gates: &'a Gates<'a>) -> Box<Self> {
         Box::new(Self {
             gates,
-            used: Used::default(),
+            used: Used::after(gates.plan.earlier_retries()),
             first_failure: Instant::now(),
             has_waited: false,
             permit: None,
@@ -110,11 +112,33 @@ impl<'a> Retries<'a> {
             Decision::Refresh => self.refresh(recorder).await,
             Decision::Retry(wait) => self.back_off(wait, other_endpoint, recorder).await,
             Decision::Resend(wait) => {
-                recorder.retrying(wait);
+                self.announce(recorder, wait);
                 self.drain(wait).await;
                 pause(wait).await;
                 Ok(())
             }
+        }
+    }
+
+    /// Tells the log, the user's hook and the operation that a resend follows after `wait`.
+    fn announce(&self, recorder: &Recorder<'_>, wait: Duration) {
+        let plan = self.gates.plan;
+        let last = self.last.as_ref().expect("an attempt has just ended");
+        let attempt = recorder.attempt(last.index);
+        plan.emit(Event::Retrying { attempt: (last.index, attempt), wait });
+        if let Some(round) = plan.round() {
+            round.note_retries(self.used.retries);
+        }
+        if let Some(Hook(on_retry)) = &plan.settings.on_retry {
+            on_retry(&FailedAttempt {
+                method: plan.request().method(),
+                url: &self.gates.url_at(last.endpoint),
+                attempt,
+                error: last.result.as_ref().err(),
+                cause: attempt,
+                number: plan.earlier_retries() + last.index as u32 + 1,
+                wait,
+            });
         }
     }
 
@@ -170,7 +194,7 @@ impl<'a> Retries<'a> {
             failover.return_to(endpoint);
         }
         wait_for_token(gates, gates.host(self.refreshed_at), refused, limit).await?;
-        recorder.retrying(Duration::ZERO);
+        self.announce(recorder, Duration::ZERO);
         Ok(())
     }
 
@@ -186,7 +210,7 @@ impl<'a> Retries<'a> {
         let is_first = !mem::replace(&mut self.has_waited, true);
         let waiting = plan.cells.own.budget.join(&plan.settings.retry_budget, is_first, now);
         let waiting = waiting.ok_or(Stop::Decided(StopReason::BudgetSpent))?;
-        recorder.retrying(wait);
+        self.announce(recorder, wait);
         self.drain(wait).await;
         pause(after(now, wait) - Instant::now()).await;
         patience::excuse_absence(plan, after(now, wait));

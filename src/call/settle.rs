@@ -9,17 +9,21 @@ use tokio::time::Instant;
 use super::admission::Admission;
 use super::queueing;
 use super::timing::Timing;
+use crate::breaker::Report;
 use crate::limit::{LimitFeedback, Reserved};
 use crate::report::{Assessment, Class, ErrorKind, ServerState};
+use crate::state::Sample;
 
 /// Passes the `assessment` to every gate. Gives the cost that the attempt has reserved, if any.
 ///
-/// `headers` are those of the response, if one came.
+/// `headers` are those of the response, if one came. With `has_open_body`, the response is an answer
+/// that its circuit and its endpoint will count when its body ends.
 #[inline]
 pub(crate) fn settle(
     admission: &mut Admission<'_>,
     assessment: &Assessment,
     headers: Option<&HeaderMap>,
+    has_open_body: bool,
     latency: Duration,
     now: Instant,
 ) -> Option<Reserved> {
@@ -32,14 +36,16 @@ pub(crate) fn settle(
     if assessment.error_kind == Some(ErrorKind::Deadline) && admission.has_queued {
         Timing(plan).record_deadline_miss(time, now);
     } else if assessment.status.is_some() {
-        Timing(plan).record_latency(time, assessment.class == Class::Success, now);
+        let is_success = assessment.class == Class::Success;
+        let sample = if is_success { Sample::Success } else { Sample::Failure };
+        Timing(plan).record_latency(time, sample, now);
     }
     plan.cells.own.budget.record(&plan.settings.retry_budget, assessment, now);
     if admission.circuit.is_some() {
-        settle_circuit(admission, assessment.server(), now);
+        settle_circuit(admission, assessment.server(), has_open_body, now);
     }
     if admission.endpoint.is_some() {
-        admission.record_at_endpoint(assessment.endpoint(), now);
+        admission.record_at_endpoint(assessment.endpoint(), has_open_body, now);
     }
     let permits = admission.permits.as_mut()?;
     let (resource, time_allowed) = (queueing::resource(plan), plan.time_for_attempt());
@@ -64,14 +70,23 @@ fn settle_token(
 }
 
 #[inline(never)]
-fn settle_circuit(admission: &mut Admission<'_>, server: ServerState, now: Instant) {
+fn settle_circuit(
+    admission: &mut Admission<'_>,
+    server: ServerState,
+    has_open_body: bool,
+    now: Instant,
+) {
     let breaker = &admission.gates.plan.settings.circuit_breaker;
-    if let (Some(permit), Some(breaker)) = (admission.circuit.take(), breaker)
-        && server != ServerState::Unknown
-    {
-        let change = permit.settle(breaker, server == ServerState::Failed, now);
-        admission.gates.report_change(change, admission.endpoint());
-    }
+    let (Some(mut permit), Some(breaker)) = (admission.circuit.take(), breaker) else { return };
+    let report = match server {
+        ServerState::Unknown => return,
+        ServerState::Failed => Report::Failed,
+        _ if has_open_body => Report::BodyOpened,
+        _ => Report::Succeeded,
+    };
+    let change = permit.settle(breaker, report, now);
+    admission.circuit = has_open_body.then_some(permit);
+    admission.gates.report_change(change, admission.endpoint());
 }
 
 /// An attempt's admission while the attempt runs. If the caller drops the call meanwhile, this
@@ -101,6 +116,6 @@ impl Drop for RunningAttempt<'_, '_> {
         let mut assessment = Assessment::new(Class::Transient);
         assessment.error_kind = Some(ErrorKind::Cancelled);
         Timing(self.admission.gates.plan).judge(&mut assessment, latency);
-        settle(self.admission, &assessment, None, latency, now);
+        settle(self.admission, &assessment, None, false, latency, now);
     }
 }

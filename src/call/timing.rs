@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::plan::Plan;
 use crate::report::{Assessment, ErrorKind, ServerState};
 use crate::retry::says_overloaded;
-use crate::state::{Latency, Successes};
+use crate::state::{Latency, Sample, Successes};
 use crate::transport::{Deadline, MIN_ATTEMPT_TIME};
 
 /// If its caller cuts an attempt sooner than this, the server is never blamed.
@@ -38,15 +38,15 @@ impl Timing<'_> {
         self.latencies().next()?.percentile(percentile, now)
     }
 
-    pub(crate) fn record_latency(&self, time: Duration, is_success: bool, now: Instant) {
+    pub(crate) fn record_latency(&self, time: Duration, sample: Sample, now: Instant) {
         // Only a delay of ours or a long upload gets this far, and neither is the server's latency.
         if self.0.timeouts.default_deadline.as_ref().is_some_and(|default| now > default.first) {
             return;
         }
         if let Some(route) = &self.0.options.target.route {
-            route.state.latency.record(time, is_success, now);
+            route.state.latency.record(time, sample, now);
         }
-        self.0.cells.latency().record(time, is_success, now);
+        self.0.cells.latency().record(time, sample, now);
     }
 
     /// Notes that a call left a queue, and met its deadline this `time` later.
@@ -86,14 +86,18 @@ impl Timing<'_> {
                 let enough = if is_too_slow { limit / 2 } else { limit };
                 !had_full_limit || time < enough
             }
-            ErrorKind::ReadTimeout => {
-                let is_below = |own, usual: Option<_>| own < usual.unwrap_or(Duration::MAX);
-                is_below(timeouts.read, settings.read_timeout)
-                    || timeouts.idle.is_some_and(|idle| is_below(idle, settings.idle_timeout))
-            }
+            ErrorKind::ReadTimeout => self.has_short_timeouts(),
             ErrorKind::ConnectTimeout => timeouts.connect < settings.connect_timeout,
             kind => kind == ErrorKind::Cancelled,
         }
+    }
+
+    /// Whether the call allows a shorter silence than the client's settings do.
+    pub(crate) fn has_short_timeouts(&self) -> bool {
+        let (settings, timeouts) = (&self.0.options.target.settings, &self.0.timeouts);
+        let is_below = |own, usual: Option<_>| own < usual.unwrap_or(Duration::MAX);
+        is_below(timeouts.read, settings.read_timeout)
+            || timeouts.idle.is_some_and(|idle| is_below(idle, settings.idle_timeout))
     }
 
     /// Whether the server is to blame for an attempt that its caller gave up after `time`.

@@ -162,5 +162,6 @@ impl ResilienceBuilder {
 table::call_settings!(ResilienceBuilder);
 table::route_settings!(ResilienceBuilder);
 table::code_settings!(ResilienceBuilder);
+table::hook_settings!(ResilienceBuilder);
 table::api_settings!(ResilienceBuilder);
 table::client_settings!(ResilienceBuilder);

@@ -151,6 +151,7 @@ impl Api {
 table::call_settings!(Api);
 table::route_settings!(Api);
 table::code_settings!(Api);
+table::hook_settings!(Api);
 table::path_settings!(Api);
 table::api_settings!(Api);
 

@@ -171,6 +171,7 @@ impl Config {
 table::call_settings!(Config);
 table::route_settings!(Config);
 table::code_settings!(Config);
+table::hook_settings!(Config);
 table::api_settings!(Config);
 table::client_settings!(Config);
 

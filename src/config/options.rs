@@ -179,3 +179,4 @@ impl CallOptions {
 }
 
 table::call_settings!(CallOptions);
+table::hook_settings!(CallOptions);

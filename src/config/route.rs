@@ -147,6 +147,7 @@ impl Route {
 table::call_settings!(Route);
 table::route_settings!(Route);
 table::code_settings!(Route);
+table::hook_settings!(Route);
 table::path_settings!(Route);
 
 /// Checks the routes of the builder or of a `Config` alone. They may still be incomplete.

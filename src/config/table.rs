@@ -26,6 +26,7 @@ use crate::idempotency::key::IDEMPOTENCY_KEY;
 use crate::limit::ThrottledWhen;
 pub(crate) use crate::limit::{Concurrency, CostLimit, RateLimit};
 use crate::report::{ConfigError, Validate, require, require_above_zero};
+pub(crate) use crate::report::{FailedAttempt, OnRetry};
 use crate::retry::MAX_RETRY_AFTER;
 pub(crate) use crate::retry::{Backoff, Classifier, Hedge, Outcome, Verdict};
 use crate::transport::{CONNECT_TIMEOUT, READ_TIMEOUT};
@@ -150,8 +151,9 @@ super::expand::settings! {
 
         /// Shows the classifier up to this many bytes of each body. The default is 0.
         ///
-        /// The caller still gets the whole body. The wait for a body of unknown length is 500 ms at
-        /// most, and an event stream is not read.
+        /// The caller still gets the whole body. The call waits up to the read timeout for the first
+        /// event of an event stream, or the first line of a stream of JSON lines. For any other body
+        /// of unknown length it waits 500 ms. [`Verdict::ReadMore`] makes it wait for more.
         classifier_peek(bytes: usize): usize = 0;
 
         /// Paces the requests of each partition. Off by default. A route's limit applies in
@@ -226,6 +228,22 @@ super::expand::settings! {
             classifier: impl Fn(&Outcome<'_>) -> Option<Verdict> + Send + Sync + 'static
                 as Hook::<Classifier>(Arc::new(classifier))
         ): Option<Hook<Classifier>> = None;
+    }
+
+    // The levels of `call_settings`, but a file has no key for these.
+    hook_settings {
+        /// Calls `hook` with each failed attempt that is to be retried, before the wait. That
+        /// includes the retries of an [`Operation`](crate::Operation) and the resumes of a
+        /// [`Download`](crate::Download). It runs inside the call, so keep it short.
+        ///
+        /// ```
+        /// let builder = reqwest_resilience::Resilience::builder().on_retry(|failed| {
+        ///     eprintln!("{}: {}; trying again", failed.url().path(), failed.cause());
+        /// });
+        /// ```
+        on_retry(
+            hook: impl Fn(&FailedAttempt<'_>) + Send + Sync + 'static as Hook::<OnRetry>(Arc::new(hook))
+        ): Option<Hook<OnRetry>> = None;
     }
 
     // A route and an API.

@@ -43,6 +43,7 @@ pub(crate) enum Timeout {
     Source(Duration),
     Deadline(Duration),
     Scope(Duration),
+    Operation(Duration),
     Total(Duration),
 }
 
@@ -55,6 +56,7 @@ impl Timeout {
         | Self::Source(limit)
         | Self::Deadline(limit)
         | Self::Scope(limit)
+        | Self::Operation(limit)
         | Self::Total(limit)) = self;
         limit
     }
@@ -96,7 +98,6 @@ impl CallError {
         Self::new(Detail::Worded(kind, text.into(), None))
     }
 
-    #[cfg(feature = "http2")]
     pub(crate) fn caused(kind: ErrorKind, text: String, source: BoxError) -> Self {
         Self::new(Detail::Worded(kind, text.into(), Some(source)))
     }
@@ -175,6 +176,9 @@ impl fmt::Display for Timeout {
             }
             Self::Deadline(limit) => write!(f, "the call took over {limit:?} (`deadline`)"),
             Self::Scope(limit) => write!(f, "the scope took over {limit:?} (`Scope::deadline`)"),
+            Self::Operation(limit) => {
+                write!(f, "the operation needs over {limit:?} (`Operation::deadline`)")
+            }
             Self::Total(limit) => write!(
                 f,
                 "the call and its body took over {limit:?} (`total_timeout`, or the request's `timeout`)"

@@ -2,11 +2,12 @@
 
 use std::error::Error;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use http::{HeaderValue, StatusCode};
 use smallvec::SmallVec;
+use tokio::time::Instant;
 use url::Url;
 
 use super::{Assessment, CallError, Cause, Class, Effect, EndpointName, ErrorKind, StopReason};
@@ -57,12 +58,25 @@ pub struct History {
     /// The call's scope allowed it one attempt only.
     pub(crate) is_scope_without_retries: bool,
     pub(crate) cause: Option<Cause>,
+    /// `None` unless the response was handed over before its body had ended.
+    pub(crate) body_end: Option<Arc<BodyEnd>>,
+}
+
+/// How a body has ended. All copies of a history share it, since they are made before that.
+pub(crate) struct BodyEnd {
+    /// The attempt's place in the history, and its start.
+    pub(crate) index: usize,
+    pub(crate) start: Instant,
+    /// The history with the break in it, once the body has broken.
+    pub(crate) broken: OnceLock<History>,
 }
 
 impl History {
     /// The history of the call that gave `response`, or `None` if the client has no `Resilience`.
+    ///
+    /// After reading the body has failed, it shows that too.
     pub fn of(response: &reqwest::Response) -> Option<&Self> {
-        response.extensions().get()
+        response.extensions().get().map(Self::up_to_date)
     }
 
     /// The history in `error`, if this crate built the error or one of its sources.
@@ -119,6 +133,24 @@ impl History {
         Some(&*self.cause.as_ref()?.0)
     }
 
+    /// This history, with any break of the body that has come since it was made.
+    pub(crate) fn up_to_date(&self) -> &Self {
+        self.body_end.as_ref().and_then(|end| end.broken.get()).unwrap_or(self)
+    }
+
+    /// Records in every copy of this history that the response's body has broken.
+    #[cold]
+    pub(crate) fn note_break(&self, kind: ErrorKind) {
+        let Some(end) = &self.body_end else { return };
+        let mut broken = Self { body_end: None, ..self.clone() };
+        let attempt = &mut broken.attempts[end.index];
+        (attempt.error_kind, attempt.duration) = (Some(kind), end.start.elapsed());
+        if broken.stop_reason == StopReason::Success {
+            broken.stop_reason = StopReason::BodyBroke;
+        }
+        end.broken.get_or_init(|| broken);
+    }
+
     /// The settings that would have let the call go on, or else where to look. A call without an
     /// attempt has none, since its error says that more exactly.
     pub(crate) fn remedy(&self) -> Option<&'static str> {
@@ -142,6 +174,8 @@ impl History {
             StopReason::AttemptsExhausted => "`max_attempts`",
             StopReason::BodyNotReplayable if self.cause.is_none() => "`replay_limit`",
             StopReason::RetryAfterTooLong => "`max_retry_after`",
+            StopReason::BodyBroke if self.is_write => return None,
+            StopReason::BodyBroke => "`Download`, `Events`, `Operation`",
             StopReason::Deadline => "`deadline`",
             StopReason::BudgetSpent => "`retry_budget`",
             StopReason::CircuitOpen => "`circuit_breaker`, `kill_switch`",
@@ -214,7 +248,8 @@ impl Attempt {
         self.error_kind
     }
 
-    /// How long the attempt took, with any part of the body that was read ahead.
+    /// How long the attempt took, with any part of the body that was read ahead, or up to a break in
+    /// its body.
     pub fn duration(&self) -> Duration {
         self.duration
     }
@@ -277,6 +312,11 @@ impl HistoryHandle {
 
     /// The history of the last call with this handle that has ended.
     pub fn get(&self) -> Option<History> {
+        Some(self.0.lock().as_ref()?.up_to_date().clone())
+    }
+
+    /// The same as it was when `send()` returned, whatever has become of the body.
+    pub(crate) fn as_returned(&self) -> Option<History> {
         self.0.lock().clone()
     }
 

@@ -41,6 +41,9 @@ pub enum StopReason {
     /// The signer failed, or a hook gave a [`NotSent`](crate::NotSent) and the call could not wait.
     /// [`History::cause`](crate::History::cause) has the error.
     NotSent,
+    /// The response's body broke or stalled after `send()` had returned, when it was too late for a
+    /// retry.
+    BodyBroke,
 }
 
 impl StopReason {
@@ -62,6 +65,7 @@ impl StopReason {
             Self::NoToken => "no_token",
             Self::Cancelled => "cancelled",
             Self::NotSent => "not_sent",
+            Self::BodyBroke => "body_broke",
         }
     }
 

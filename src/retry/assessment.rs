@@ -113,7 +113,7 @@ impl History {
             _ if self.attempts.iter().all(was_postponed) => Ending::NotSent,
             Unauthorized | ServerDeclined | UnsafeToResend | Cancelled => Ending::NotRetried,
             BodyNotReplayable | AttemptsExhausted | RetryAfterTooLong | Deadline | BudgetSpent
-            | CircuitOpen | RateLimited | NoToken | NotSent => Ending::Transient,
+            | CircuitOpen | RateLimited | NoToken | NotSent | BodyBroke => Ending::Transient,
         }
     }
 
@@ -167,6 +167,7 @@ impl History {
             is_write: !method::is_safe(outcome.method),
             is_scope_without_retries: false,
             cause: None,
+            body_end: None,
         }
     }
 }

@@ -23,6 +23,7 @@ pub struct Outcome<'a> {
     pub(crate) head: Result<(StatusCode, &'a HeaderMap), &'a reqwest_middleware::Error>,
     pub(crate) error_kind: Option<ErrorKind>,
     pub(crate) body: &'a [u8],
+    pub(crate) has_whole_body: bool,
 }
 
 impl<'a> Outcome<'a> {
@@ -32,7 +33,7 @@ impl<'a> Outcome<'a> {
         head: Result<(StatusCode, &'a HeaderMap), &'a reqwest_middleware::Error>,
     ) -> Self {
         let error_kind = head.err().map(|error| ErrorKind::of(error));
-        Self { method, url, head, error_kind, body: &[] }
+        Self { method, url, head, error_kind, body: &[], has_whole_body: false }
     }
 
     /// The request's method.
@@ -59,6 +60,12 @@ impl<'a> Outcome<'a> {
     /// [`classifier_peek`](crate::ResilienceBuilder::classifier_peek) is set.
     pub fn body(&self) -> &[u8] {
         self.body
+    }
+
+    /// Whether [`body`](Self::body) is all of the body. If you need more, answer
+    /// [`Verdict::ReadMore`].
+    pub fn has_whole_body(&self) -> bool {
+        self.has_whole_body
     }
 
     /// The error, if no response came.
@@ -112,7 +119,7 @@ impl<'a> Outcome<'a> {
     ) -> Self {
         let head = Ok((response.status(), response.headers()));
         let body = response.body().as_ref();
-        Self { method: request.method(), url: request.url(), head, error_kind: None, body }
+        Self { body, has_whole_body: true, ..Self::new(request.method(), request.url(), head) }
     }
 
     /// The outcome of a `request` that failed with `error`, which counts as one of this `kind`.
@@ -121,8 +128,7 @@ impl<'a> Outcome<'a> {
         error: &'a reqwest_middleware::Error,
         kind: ErrorKind,
     ) -> Self {
-        let (method, url) = (request.method(), request.url());
-        Self { method, url, head: Err(error), error_kind: Some(kind), body: &[] }
+        Self { error_kind: Some(kind), ..Self::new(request.method(), request.url(), Err(error)) }
     }
 }
 
@@ -156,6 +162,13 @@ pub enum Verdict {
     /// The server did not act on the request, because of its token. It is handled as a 401 is: one
     /// refresh, and one resend.
     RefreshToken,
+    /// It is too early to tell. The classifier is asked again when the next event or the next part
+    /// of the body has come, and when the body has ended. A break in the body meanwhile is retried,
+    /// if a resend is safe.
+    ///
+    /// The usual rules decide if nothing comes within the read timeout, or if the classifier has seen
+    /// all that [`classifier_peek`](crate::ResilienceBuilder::classifier_peek) allows.
+    ReadMore,
 }
 
 impl Verdict {
@@ -185,21 +198,21 @@ impl Class {
             (Some(Verdict::RefreshToken), _) => Self::Unauthorized,
             (Some(Verdict::Success), Ok(_)) => Self::Success,
             (Some(Verdict::Success | Verdict::Permanent), _) => Self::Permanent,
-            (None, Ok((status, headers))) => {
+            (None | Some(Verdict::ReadMore), Ok((status, headers))) => {
                 let status = if throttled { StatusCode::TOO_MANY_REQUESTS } else { status };
                 Self::of_response(status, headers, conflict_may_pass)
             }
-            (None, Err(_)) if outcome.known_error() == Some(KnownError::Misconfigured) => {
+            (_, Err(_)) if outcome.known_error() == Some(KnownError::Misconfigured) => {
                 Self::Misconfigured
             }
             // A host name can be pointed to another address later. An address in the URL cannot.
-            (None, Err(_))
+            (_, Err(_))
                 if outcome.error_kind == Some(ErrorKind::ForbiddenAddress)
                     && outcome.url.domain().is_some() =>
             {
                 Self::Misconfigured
             }
-            (None, Err(_)) => outcome.error_kind.map_or(Self::Permanent, Self::of_error),
+            (_, Err(_)) => outcome.error_kind.map_or(Self::Permanent, Self::of_error),
         }
     }
 
@@ -279,6 +292,7 @@ pub(crate) fn with_outcome<T>(
         head: result.map(|status| (status.try_into().unwrap(), &headers)).or(Err(&error)),
         error_kind: result.err(),
         body: &[],
+        has_whole_body: false,
     })
 }
 

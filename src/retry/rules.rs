@@ -27,13 +27,18 @@ pub(crate) struct RetryRules<'a> {
 /// The resends that a call has made so far.
 #[derive(Debug, Default)]
 pub(crate) struct Used {
-    retries: u32,
+    pub(crate) retries: u32,
     retries_on_500: u32,
     immediate_resends: u32,
     pub(crate) refresh: bool,
 }
 
 impl Used {
+    /// For a call in an operation that has already made these `retries`.
+    pub(crate) fn after(retries: u32) -> Self {
+        Self { retries, ..Self::default() }
+    }
+
     pub(crate) fn may_resend_at_once(&self) -> bool {
         self.immediate_resends < MAX_IMMEDIATE_RESENDS
     }

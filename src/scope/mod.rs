@@ -4,6 +4,8 @@ mod carrier;
 #[cfg(feature = "server")]
 mod layer;
 pub(crate) mod peer;
+mod round;
+mod rounds;
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -15,6 +17,8 @@ use tokio::time::Instant;
 
 pub(crate) use self::carrier::current;
 pub(crate) use self::carrier::outside;
+pub(crate) use self::round::{Choice, LastCall, Round, note_write};
+pub(crate) use self::rounds::Rounds;
 use crate::config::CallOptions;
 use crate::idempotency::Repeat;
 use crate::report::{Effect, Timeout};
@@ -68,6 +72,7 @@ pub struct Scope {
     pub(crate) options: CallOptions,
     /// Set when a call inside gives up, for the layer that opened the scope to see.
     gave_up: Option<Arc<AtomicBool>>,
+    pub(crate) round: Option<Arc<Round>>,
 }
 
 impl Scope {
@@ -134,6 +139,8 @@ impl Scope {
             max_repeat: lower(self.max_repeat, outer.max_repeat),
             options: self.options.or(&outer.options),
             gave_up: self.gave_up.or_else(|| outer.gave_up.clone()),
+            // A scope that was saved earlier must not hide its calls from the operation that runs it.
+            round: outer.round.clone().or(self.round),
         }
     }
 

@@ -33,20 +33,33 @@ struct Samples {
     successes: Successes,
     /// An attempt has run out of time after it had queued, and traffic has not stopped since.
     has_missed_deadline: bool,
-    newer: Histogram,
-    older: Histogram,
+    /// Every attempt that was answered, and those that count for a hedge's percentile.
+    answered: Recent,
+    succeeded: Recent,
+}
+
+/// How an attempt ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Sample {
+    Success,
+    /// Its hedge won. It would have taken longer to succeed.
+    Outrun,
+    Failure,
 }
 
 impl Latency {
     /// Adds an attempt that took this `time`.
-    pub(crate) fn record(&self, time: Duration, is_success: bool, now: Instant) {
+    pub(crate) fn record(&self, time: Duration, sample: Sample, now: Instant) {
         let state = &mut *self.0.lock();
         match &mut state.span {
             Some((ends, last)) if now < *ends => *last = now,
             _ => state.start_generation(now),
         }
-        state.newer.add(time);
-        if is_success {
+        state.answered.newer.add(time);
+        if sample != Sample::Failure {
+            state.succeeded.newer.add(time);
+        }
+        if sample == Sample::Success {
             state.successes.add(time.as_secs_f64());
         }
     }
@@ -57,7 +70,7 @@ impl Latency {
     /// answered. So each counts as twice its time, and the estimate doubles until it is enough.
     #[cold]
     pub(crate) fn record_deadline_miss(&self, time: Duration, now: Instant) {
-        self.record(time.saturating_mul(2), false, now);
+        self.record(time.saturating_mul(2), Sample::Failure, now);
         self.0.lock().has_missed_deadline = true;
     }
 
@@ -68,20 +81,20 @@ impl Latency {
     /// has run out of time, the cap is raised to the usual time.
     pub(crate) fn time_to_finish(&self, cap: Duration, now: Instant) -> Option<Duration> {
         let state = self.0.lock();
-        let Samples { successes, has_missed_deadline, .. } =
+        let Samples { answered, successes, has_missed_deadline, .. } =
             Some(&*state).filter(|samples| samples.is_recent(now))?;
-        let slow = scale(state.all_but_slowest(state.samples() / TAIL)?, MARGIN);
+        let slow = scale(answered.all_but_slowest(answered.samples() / TAIL)?, MARGIN);
         let usual = seconds(successes.mean * MARGIN + 2.0 * successes.deviation);
         Some(slow.min(if *has_missed_deadline { cap.max(usual) } else { cap }))
     }
 
-    /// The time within which this `percentile` of recent attempts were answered, rounded up by a
-    /// quarter at most.
+    /// The time within which this `percentile` of recent successes came, rounded up by a quarter at
+    /// most.
     pub(crate) fn percentile(&self, percentile: f64, now: Instant) -> Option<Duration> {
         let state = self.0.lock();
-        let samples =
-            Some(state.samples()).filter(|&count| count >= MIN_SAMPLES && state.is_recent(now))?;
-        state.all_but_slowest((samples as f64 * (100.0 - percentile) / 100.0) as u64)
+        let samples = Some(state.succeeded.samples())
+            .filter(|&count| count >= MIN_SAMPLES && state.is_recent(now))?;
+        state.succeeded.all_but_slowest((samples as f64 * (100.0 - percentile) / 100.0) as u64)
     }
 
     /// `None` if there has been no success.
@@ -95,6 +108,25 @@ impl Samples {
         self.span.is_some_and(|(_, last)| now - last < FORGET_AFTER)
     }
 
+    #[cold]
+    fn start_generation(&mut self, now: Instant) {
+        let is_recent = self.is_recent(now);
+        self.has_missed_deadline &= is_recent;
+        for recent in [&mut self.answered, &mut self.succeeded] {
+            let newer = std::mem::take(&mut recent.newer);
+            recent.older = if is_recent { newer } else { Histogram::default() };
+        }
+        self.span = Some((now + GENERATION, now));
+    }
+}
+
+#[derive(Debug, Default)]
+struct Recent {
+    newer: Histogram,
+    older: Histogram,
+}
+
+impl Recent {
     fn count(&self, bin: usize) -> u64 {
         u64::from(self.newer.bins[bin]) + u64::from(self.older.bins[bin])
     }
@@ -109,14 +141,6 @@ impl Samples {
             slowest.checked_sub(self.count(bin)).map(|rest| slowest = rest).is_none()
         })?;
         Some(upper_bound(bin).min(self.newer.longest.max(self.older.longest)))
-    }
-
-    #[cold]
-    fn start_generation(&mut self, now: Instant) {
-        let newer = std::mem::take(&mut self.newer);
-        self.has_missed_deadline &= self.is_recent(now);
-        self.older = if self.is_recent(now) { newer } else { Histogram::default() };
-        self.span = Some((now + GENERATION, now));
     }
 }
 
@@ -184,7 +208,7 @@ mod tests {
 
     fn of(times: impl IntoIterator<Item = u64>, now: Instant) -> Latency {
         let latency = Latency::default();
-        times.into_iter().for_each(|time| latency.record(MS(time), true, now));
+        times.into_iter().for_each(|time| latency.record(MS(time), Sample::Success, now));
         latency
     }
 
@@ -215,7 +239,7 @@ mod tests {
         assert_eq!(latency.time_to_finish(Duration::MAX, start + FORGET_AFTER), None);
         for (generations, expected) in [(1, 5500), (2, 110)] {
             let now = start + GENERATION * generations;
-            latency.record(MS(100), true, now);
+            latency.record(MS(100), Sample::Success, now);
             assert_eq!(latency.time_to_finish(Duration::MAX, now).unwrap().as_millis(), expected);
         }
     }
@@ -258,7 +282,7 @@ mod tests {
         latency.record_deadline_miss(MS(1000), now);
         assert!((estimate(now) - (3.3 + 1.0)).abs() < 0.001);
 
-        latency.record(MS(4000), false, now + FORGET_AFTER);
+        latency.record(MS(4000), Sample::Failure, now + FORGET_AFTER);
         assert_eq!(estimate(now + FORGET_AFTER), 1.0);
     }
 }

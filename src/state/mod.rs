@@ -4,6 +4,6 @@ mod latency;
 mod partition;
 mod table;
 
-pub(crate) use latency::{Latency, Successes};
+pub(crate) use latency::{Latency, Sample, Successes};
 pub(crate) use partition::{Partition, PartitionName};
 pub(crate) use table::{Retain, Table};

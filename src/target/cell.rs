@@ -14,7 +14,7 @@ use crate::state::{Latency, Partition, Retain, Table};
 /// All that the calls of one partition share. It holds no settings, so it is valid after a reload.
 pub(crate) struct Cell {
     pub(crate) budget: SharedBudget,
-    pub(crate) circuit: SharedCircuit,
+    pub(crate) circuit: Arc<SharedCircuit>,
     /// One for each kind of limit, made when a call first meets that kind.
     limiters: [OnceLock<Arc<Limiter>>; LimitKind::ALL.len()],
     /// Only a cell without a name tracks latency, since a server is as quick for one tenant as for
@@ -26,7 +26,7 @@ impl Cell {
     pub(crate) fn new(now: Instant) -> Self {
         Self {
             budget: SharedBudget::new(now),
-            circuit: SharedCircuit::new(),
+            circuit: SharedCircuit::new().into(),
             limiters: Default::default(),
             latency: OnceLock::new(),
         }
@@ -43,7 +43,7 @@ impl Cell {
         let has_learned = budget.is_some() || circuit.is_some();
         let copy = Self {
             budget: budget.unwrap_or_else(|| SharedBudget::new(now)),
-            circuit: circuit.unwrap_or_else(SharedCircuit::new),
+            circuit: circuit.unwrap_or_else(SharedCircuit::new).into(),
             ..Self::new(now)
         };
         for &kind in kinds {

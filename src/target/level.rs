@@ -111,7 +111,7 @@ impl Target {
     pub(crate) fn circuit_state(&self, origin: Option<&str>, now: Instant) -> CircuitState {
         let Some(endpoints) = &self.endpoints else {
             return self
-                .state_of(self.cells.unnamed.get(origin).as_ref().map(|cell| &cell.circuit), now);
+                .state_of(self.cells.unnamed.get(origin).as_ref().map(|cell| &*cell.circuit), now);
         };
         let states = endpoints.list.iter().map(|endpoint| self.circuit_state_at(endpoint, now));
         states.min_by_key(|state| state.severity()).unwrap_or(CircuitState::Closed)

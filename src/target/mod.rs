@@ -16,7 +16,7 @@ mod path_tree;
 mod shared;
 mod snapshot;
 
-pub(crate) use self::cell::Cells;
+pub(crate) use self::cell::{Cell, Cells};
 pub(crate) use self::level::Target;
 pub(crate) use self::shared::Shared;
 pub(crate) use self::snapshot::{ApiTargets, Provided};

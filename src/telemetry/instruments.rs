@@ -10,6 +10,7 @@ pub(crate) const DURATION: &str = "http.client.request.duration";
 pub(crate) const RETRIES: &str = "resilience.retries";
 pub(crate) const HEDGES: &str = "resilience.hedges";
 pub(crate) const GIVE_UPS: &str = "resilience.give_ups";
+pub(crate) const BROKEN_BODIES: &str = "resilience.broken_bodies";
 pub(crate) const CIRCUIT_STATE: &str = "resilience.circuit.state";
 pub(crate) const CIRCUIT_CHANGES: &str = "resilience.circuit.changes";
 pub(crate) const ENDPOINT_LEFT_OUT: &str = "resilience.endpoint.left_out";
@@ -55,6 +56,7 @@ fn describe() {
         Unit::Count,
         "Calls that stopped on a transient failure or a local refusal."
     );
+    describe_counter!(BROKEN_BODIES, Unit::Count, "Bodies that broke after `send()` had returned.");
     describe_counter!(CIRCUIT_CHANGES, Unit::Count, "Changes of a circuit's state.");
     describe_counter!(TOKEN_REFRESHES, Unit::Count, "Token refreshes that have ended.");
     describe_gauge!(CIRCUIT_STATE, "State of a circuit: 0 closed, 1 half open, 2 open.");

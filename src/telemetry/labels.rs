@@ -1,5 +1,7 @@
 //! The part of a request that logs and metrics may see.
 
+use std::sync::Arc;
+
 use http::Method;
 use reqwest::Request;
 
@@ -9,7 +11,7 @@ use crate::report::EndpointName;
 /// A call's method, host and port, and the user's labels. It exposes nothing else of the request.
 #[derive(Clone, Copy)]
 pub(crate) struct CallLabels<'a> {
-    request: &'a Request,
+    pub(super) request: &'a Request,
     pub(crate) user: &'a dyn UserLabels,
     endpoint: Option<&'a EndpointName>,
 }
@@ -22,6 +24,14 @@ impl<'a> CallLabels<'a> {
     /// The labels of something that happened at `endpoint`, if there is one.
     pub(crate) fn at(self, endpoint: Option<&'a EndpointName>) -> Self {
         Self { endpoint: endpoint.or(self.endpoint), ..self }
+    }
+
+    pub(crate) fn service(&self) -> Option<&str> {
+        self.user.service().map(Arc::as_ref)
+    }
+
+    pub(crate) fn operation(&self) -> Option<&str> {
+        self.user.operation().map(Arc::as_ref)
     }
 
     /// The endpoint's place in its API's list.
@@ -40,9 +50,9 @@ impl<'a> CallLabels<'a> {
 
 /// The labels that the user has given a call.
 pub(crate) trait UserLabels {
-    fn service(&self) -> Option<&str>;
-    fn operation(&self) -> Option<&str>;
-    fn entity_id(&self) -> Option<&str>;
+    fn service(&self) -> Option<&Arc<str>>;
+    fn operation(&self) -> Option<&Arc<str>>;
+    fn entity_id(&self) -> Option<&Arc<str>>;
 
     /// The labels that the call shares with others, unless it has a service or an operation of its own.
     #[cfg_attr(not(feature = "metrics"), allow(dead_code))]

@@ -50,6 +50,14 @@ pub(crate) fn event(call: &CallLabels<'_>, methods: &KnownMethods, event: Event<
                 Some(history.stop_reason),
             )
         }
+        Event::BodyBroke { attempt } => {
+            ((Level::WARN, "response body broke"), Some(attempt), None, Some(StopReason::BodyBroke))
+        }
+        Event::OperationFailed { attempt, next } => {
+            let message =
+                if next.is_ok() { "retrying the operation" } else { "giving up on the operation" };
+            ((Level::WARN, message), Some(attempt), next.ok(), next.err())
+        }
         Event::Circuit { state, .. } => (circuit_change(state), None, None, None),
         Event::Endpoint { is_left_out: true, .. } => {
             ((Level::WARN, "endpoint left out"), None, None, None)
@@ -63,9 +71,9 @@ pub(crate) fn event(call: &CallLabels<'_>, methods: &KnownMethods, event: Event<
     // The fields are computed inside the macro, and so only if a subscriber wants the event.
     event_at!(
         level,
-        service = call.user.service(),
-        operation = call.user.operation(),
-        entity_id = call.user.entity_id(),
+        service = call.service(),
+        operation = call.operation(),
+        entity_id = call.user.entity_id().map(|id| &**id),
         http.request.method = if is_known() { call.method().as_str() } else { OTHER },
         http.request.method_original = (!is_known()).then(|| call.method().as_str()),
         server.address = call.server().address(),

@@ -9,7 +9,7 @@ use metrics::{Label, SharedString, counter, gauge, histogram};
 use super::conventions::{KnownMethods, OTHER, Server, error_type};
 use super::instruments::{self, Descriptions};
 use super::{CallLabels, Event};
-use crate::report::Attempt;
+use crate::report::{Attempt, StopReason};
 use crate::util::sync::Lock;
 
 /// The most distinct values of a free-text label, in one `Resilience`.
@@ -30,6 +30,11 @@ impl Metrics {
         self.descriptions.ensure_given();
         let of_attempt =
             |attempt: &Attempt| self.call(&call.at(attempt.endpoint.as_deref()), methods);
+        let give_up = |reason: StopReason| {
+            let mut labels = self.call(call, methods);
+            labels.push(Label::new("stop_reason", reason.as_str()));
+            counter!(instruments::GIVE_UPS, labels).increment(1);
+        };
         match event {
             Event::Retrying { .. } | Event::LostRace { .. } | Event::EndpointNotAllowed => {}
             Event::Endpoint { is_left_out, api } => {
@@ -48,11 +53,19 @@ impl Metrics {
                     counter!(instruments::RETRIES, of_attempt(&pair[0])).increment(1);
                 }
                 if history.stop_reason.is_give_up() && !will_repeat {
-                    let mut labels = self.call(call, methods);
-                    labels.push(Label::new("stop_reason", history.stop_reason.as_str()));
-                    counter!(instruments::GIVE_UPS, labels).increment(1);
+                    give_up(history.stop_reason);
                 }
             }
+            Event::BodyBroke { attempt: (_, attempt) } => {
+                let mut labels = of_attempt(attempt);
+                labels
+                    .extend(attempt.error_kind.map(|kind| Label::new("error.type", kind.as_str())));
+                counter!(instruments::BROKEN_BODIES, labels).increment(1);
+            }
+            Event::OperationFailed { attempt: (_, attempt), next: Ok(_) } => {
+                counter!(instruments::RETRIES, of_attempt(attempt)).increment(1);
+            }
+            Event::OperationFailed { next: Err(reason), .. } => give_up(reason),
             Event::Circuit { state, api, named } => {
                 let mut labels = self.server(call.server());
                 // Two APIs at one origin have two circuits.
@@ -90,8 +103,8 @@ impl Metrics {
     fn call(&self, call: &CallLabels<'_>, methods: &KnownMethods) -> Vec<Label> {
         let make = || {
             let mut labels = self.server(call.server());
-            let service = self.services.admit(call.user.service().unwrap_or_default());
-            let operation = self.operations.admit(call.user.operation().unwrap_or_default());
+            let service = self.services.admit(call.service().unwrap_or_default());
+            let operation = self.operations.admit(call.operation().unwrap_or_default());
             labels.extend([Label::new("service", service), Label::new("operation", operation)]);
             labels
         };

@@ -10,13 +10,15 @@ mod labels;
 mod log;
 #[cfg(feature = "metrics")]
 mod metrics;
+mod reporter;
 
 use std::time::Duration;
 
 use self::conventions::{KnownMethods, Server};
 pub(crate) use self::labels::{CallLabels, SharedLabels, UserLabels};
 pub(crate) use self::log::{partitions_full, refresh_token_not_stored};
-use crate::report::{Attempt, CircuitState, History};
+pub(crate) use self::reporter::Reporter;
+use crate::report::{Attempt, CircuitState, History, StopReason};
 use crate::util::origin::Origin;
 
 /// Something that happened in a call. An attempt comes with the number of those before it.
@@ -34,6 +36,10 @@ pub(crate) enum Event<'a> {
         is_write: bool,
         will_repeat: bool,
     },
+    /// The attempt's body broke after the call had returned.
+    BodyBroke { attempt: (usize, &'a Attempt) },
+    /// An operation failed after this attempt. It is run again after a wait, or stops for a reason.
+    OperationFailed { attempt: (usize, &'a Attempt), next: Result<Duration, StopReason> },
     /// A circuit changed state. `named` is true if it belongs to a named partition.
     #[cfg_attr(not(feature = "metrics"), expect(dead_code))]
     Circuit { state: CircuitState, api: Option<&'a str>, named: bool },

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::report::{CallError, Effect, History, Validate, require};
 use crate::retry::{Backoff, MAX_RETRY_AFTER, retry_after};
-use crate::scope;
+use crate::scope::{self, Rounds};
 use crate::util::jitter;
 use crate::util::time::after;
 
@@ -24,7 +24,8 @@ use crate::util::time::after;
 /// The last response is returned when the rounds run out, when a wait would pass the
 /// [`Scope`](crate::Scope)'s deadline, or when the conflict follows an attempt that [may have been
 /// applied](History::may_have_acted), since it could be a conflict with your own write. Any 503 or
-/// 408 counts as such an attempt here.
+/// 408 counts as such an attempt here. As in any [`Operation`](crate::Operation), a write that your
+/// step has sent itself also keeps the step from running again.
 ///
 /// ```
 /// use reqwest::header::{ETAG, IF_MATCH};
@@ -97,13 +98,15 @@ impl ConflictRetry {
             require(max_rounds > 0, "max_rounds", 0, "must be at least 1").and(backoff.validate());
         valid.map_err(|error| Error::middleware(CallError::refused(error.into())))?;
 
-        let mut round = 1;
+        // A conflict shows that another writer has got on. So a round takes no attempt and no credit.
+        let (mut rounds, mut round) = (Rounds::default(), 1);
         loop {
-            let response = step().await?.send().await?;
-            let Some(at) = next_round(&response, &backoff, round).filter(|_| round < max_rounds)
-            else {
+            let response = rounds.run(async { Ok::<_, E>(step().await?.send().await?) }).await?;
+            let may_go_on = round < max_rounds && !rounds.may_have_written();
+            let Some(at) = next_round(&response, &backoff, round).filter(|_| may_go_on) else {
                 return Ok(response);
             };
+            rounds.announce(&response.status().as_u16(), at - Instant::now());
             drop(response);
             sleep_until(at).await;
             round += 1;

@@ -1,5 +1,6 @@
-//! Helpers that make several calls through a client: resumed downloads, and retries after a
-//! conflict.
+//! Helpers that make several calls through a client: whole operations, retries after a conflict, and
+//! resumed downloads.
 
 pub(crate) mod conflict;
 pub(crate) mod download;
+pub(crate) mod operation;

@@ -12,7 +12,9 @@ mod factory;
 pub(crate) mod fake;
 mod foreign_body;
 mod grace;
+mod guarded_body;
 mod known_error;
+mod media_type;
 mod nesting;
 mod pending_body;
 #[cfg(feature = "http2")]
@@ -38,11 +40,14 @@ pub(crate) use carried::{carried_by, carrying};
 pub(crate) use carried::{carry, missing_from};
 pub(crate) use client::{KnownClients, TIME_FOR_ADDRESSES, TIME_FOR_HANDSHAKE, client_builder};
 pub(crate) use deadline::{Deadline, DefaultDeadline};
-pub(crate) use errors::{lost_connection_error, refusal_error, refused_stream_error};
+pub(crate) use errors::{
+    as_reqwest_error, lost_connection_error, refusal_error, refused_stream_error,
+};
 pub(crate) use factory::BodyFactory;
 pub use factory::Upload;
 pub(crate) use foreign_body::convert_body;
 pub(crate) use known_error::KnownError;
+pub(crate) use media_type::Framing;
 pub(crate) use nesting::OuterAttempt;
 pub(crate) use progress::{AttemptProgress, Observed};
 pub(crate) use read_ahead::ReadAhead;

@@ -6,9 +6,8 @@
 use std::time::Duration;
 
 use http::HeaderMap;
-use http::header::CONTENT_TYPE;
 
-use crate::util::headers;
+use super::media_type::{EVENT_STREAM, is_json, media_type};
 
 /// The longest wait for a body of unknown length. A slower body is treated as a stream.
 const UNKNOWN_LENGTH_WAIT: Duration = Duration::from_millis(500);
@@ -28,19 +27,21 @@ impl ReadAhead {
         length: Option<u64>,
         limit: usize,
     ) -> Option<Self> {
+        let media_type = media_type(headers);
         let whole = match length {
-            Some(length) => length <= limit as u64,
-            None => is_json(media_type(headers)),
+            Some(length) => {
+                length <= limit as u64 && !media_type.eq_ignore_ascii_case(EVENT_STREAM)
+            }
+            None => is_json(media_type),
         };
         // Read one extra byte, to see the end of a body of exactly `limit` bytes.
-        Self::to_peek(headers, length, limit.saturating_add(1)).filter(|_| whole && limit > 0)
+        (whole && limit > 0).then(|| Self::to_peek(length, limit.saturating_add(1)))
     }
 
     /// To show a classifier the first `bytes`.
     #[inline]
-    pub(crate) fn to_peek(headers: &HeaderMap, length: Option<u64>, bytes: usize) -> Option<Self> {
-        let wanted = bytes > 0 && !media_type(headers).eq_ignore_ascii_case(b"text/event-stream");
-        wanted.then_some(Self { bytes, time: length.is_none().then_some(UNKNOWN_LENGTH_WAIT) })
+    pub(crate) fn to_peek(length: Option<u64>, bytes: usize) -> Self {
+        Self { bytes, time: length.is_none().then_some(UNKNOWN_LENGTH_WAIT) }
     }
 
     /// Limits the wait beside a streamed upload. The rest of the body may be an answer to chunks
@@ -54,41 +55,6 @@ impl ReadAhead {
         let time = wait.clamp(Duration::from_millis(10), Duration::from_secs(1));
         Self { bytes: 64 * 1024, time: Some(time) }
     }
-}
-
-fn media_type(headers: &HeaderMap) -> &[u8] {
-    let value = headers::find(headers, &CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
-    value.split(|&byte| byte == b';').next().unwrap_or_default().trim_ascii()
-}
-
-/// Whether the media type says that the body is a series of messages, with pauses between them.
-pub(crate) fn is_stream(headers: &HeaderMap) -> bool {
-    const STARTS: [&str; 11] = [
-        "text/event-stream",
-        "multipart/x-mixed-replace",
-        "application/x-ndjson",
-        "application/ndjson",
-        "application/jsonl",
-        "application/x-jsonl",
-        "application/json-seq",
-        "application/stream+",
-        "application/grpc",
-        "application/connect+",
-        "application/vnd.amazon.eventstream",
-    ];
-    let media_type = media_type(headers);
-    let has = |start: &&str| {
-        media_type
-            .get(..start.len())
-            .is_some_and(|head| head.eq_ignore_ascii_case(start.as_bytes()))
-    };
-    STARTS.iter().any(has)
-}
-
-fn is_json(media_type: &[u8]) -> bool {
-    let mut suffixes = media_type.rsplit(|&byte| byte == b'/' || byte == b'+');
-    let is_stream = media_type.eq_ignore_ascii_case(b"application/stream+json");
-    !is_stream && suffixes.next().is_some_and(|suffix| suffix.eq_ignore_ascii_case(b"json"))
 }
 
 #[cfg(test)]
@@ -125,6 +91,5 @@ mod tests {
     fn a_limit_of_zero_reads_nothing() {
         let json = headers(&[("content-type", "application/json")]);
         assert_eq!(ReadAhead::to_verify(&json, None, 0), None);
-        assert_eq!(ReadAhead::to_peek(&json, None, 0), None);
     }
 }

@@ -3,16 +3,13 @@
 
 use std::future::poll_fn;
 use std::mem;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::Poll;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::response::Parts;
-use http_body::{Body, Frame, SizeHint};
 use hyper_util::client::legacy::connect::HttpInfo;
 use reqwest::{Response, ResponseBuilderExt};
 use tokio::task::unconstrained;
@@ -21,9 +18,10 @@ use url::Url;
 
 use super::AttemptProgress;
 use super::grace::Grace;
-use super::read_ahead::is_stream;
+use super::guarded_body::GuardedBody;
+use super::media_type::{Framing, is_stream};
 use super::reader::{BodyReader, HeldByBody};
-use crate::report::{BoxError, CallError, ErrorKind, History};
+use crate::report::{BodyEnd, ErrorKind, History};
 use crate::transport::{ReadAhead, Timeouts};
 use crate::util::time::after;
 
@@ -37,6 +35,7 @@ pub(crate) struct Reply {
     /// What `content_length()` said.
     pub(crate) length: Option<u64>,
     body: BodyReader,
+    guard: Option<(Arc<BodyEnd>, Box<dyn Send + Sync>)>,
 }
 
 impl Reply {
@@ -52,7 +51,7 @@ impl Reply {
             _ => timeouts.read,
         });
         let body = BodyReader::new(body, expected, timeouts, idle, may_ping);
-        Box::write(room, Self { head, url, length, body })
+        Box::write(room, Self { head, url, length, body, guard: None })
     }
 
     /// Lets the progress of a streamed `upload` reset the body's idle timeout.
@@ -83,6 +82,37 @@ impl Reply {
         })
     }
 
+    /// Reads on until the body has more than `seen` whole parts, as far as `extent` allows. Tells
+    /// whether there is news: such a part, the end of the body, or its last byte within `extent`.
+    pub(crate) async fn read_part(
+        &mut self,
+        seen: usize,
+        extent: ReadAhead,
+        timeouts: &Timeouts,
+    ) -> bool {
+        let framing = Framing::of(&self.head.headers);
+        let mut timer = unconstrained(time_limit(extent, timeouts));
+        poll_fn(|cx| {
+            while framing.count(&self.body.ahead) <= seen && self.can_read_more(extent.bytes) {
+                if self.body.poll_ahead(self.body.ahead.len() + 1, cx).is_pending() {
+                    return timer.poll_unpin(cx).map(|()| false);
+                }
+            }
+            Poll::Ready(self.body_failure().is_none())
+        })
+        .await
+    }
+
+    /// Whether the body goes on, and less than `limit` bytes of it have been read.
+    pub(crate) fn can_read_more(&self, limit: usize) -> bool {
+        self.body.live.is_some() && self.body.last.is_none() && self.body.ahead.len() < limit
+    }
+
+    /// Whether all of the body has been read ahead.
+    pub(crate) fn is_whole(&self) -> bool {
+        self.body.last.as_deref().map_or(self.body.live.is_none(), Result::is_ok)
+    }
+
     pub(crate) fn has_live_body(&self) -> bool {
         self.body.live.is_some()
     }
@@ -91,6 +121,15 @@ impl Reply {
     pub(crate) fn hold(&mut self, slots: Option<Box<dyn HeldByBody>>) {
         self.body.slots = slots;
         self.body.keep_slots();
+    }
+
+    /// Keeps `guard` until the body ends, breaks or is dropped. A break is first written to `end`.
+    pub(crate) fn guard(&mut self, end: Arc<BodyEnd>, guard: Box<dyn Send + Sync>) {
+        self.guard = Some((end, guard));
+    }
+
+    pub(crate) fn body_end(&self) -> Option<&Arc<BodyEnd>> {
+        Some(&self.guard.as_ref()?.0)
     }
 
     pub(crate) fn release_slots(&mut self) {
@@ -103,8 +142,7 @@ impl Reply {
 
     /// Whether reading ahead got as far as `extent`, or to the end of the body.
     pub(crate) fn has_read(&self, extent: ReadAhead) -> bool {
-        (self.body.live.is_none() && self.body_failure().is_none())
-            || self.body.ahead.len() >= extent.bytes
+        self.is_whole() || self.body.ahead.len() >= extent.bytes
     }
 
     /// Whether `error_for_status` or reading the body will give an error, which quotes the URL.
@@ -124,7 +162,12 @@ impl Reply {
             BodyReader { ahead, last: None, live: None, .. } if self.length.is_some() => {
                 mem::take(ahead).into()
             }
-            _ => GuardedBody::wrap(self.body, self.length, &history),
+            _ => GuardedBody::wrap(
+                self.body,
+                self.length,
+                &history,
+                self.guard.map(|(_, guard)| guard),
+            ),
         };
         // A response keeps its URL in a private extension, which only a builder can add.
         let mut carrier = http::Response::builder();
@@ -156,48 +199,4 @@ fn time_limit(extent: ReadAhead, timeouts: &Timeouts) -> BoxFuture<'_, ()> {
             }
         }
     })
-}
-
-/// The body as the caller gets it.
-struct GuardedBody {
-    reader: BodyReader,
-    remaining: Option<u64>,
-    history: History,
-}
-
-impl GuardedBody {
-    #[inline(never)]
-    fn wrap(mut reader: BodyReader, length: Option<u64>, history: &History) -> reqwest::Body {
-        reader.hand_over();
-        reqwest::Body::wrap(Self { reader, remaining: length, history: history.clone() })
-    }
-}
-
-impl Body for GuardedBody {
-    type Data = Bytes;
-    type Error = BoxError;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let polled = self.reader.poll_next(cx);
-        match &polled {
-            Poll::Ready(Some(Ok(frame))) => {
-                let read = frame.data_ref().map_or(0, Bytes::len) as u64;
-                self.remaining = self.remaining.map(|remaining| remaining.saturating_sub(read));
-            }
-            Poll::Ready(Some(Err(error))) => CallError::explain(error.as_ref(), &self.history),
-            Poll::Ready(None) | Poll::Pending => {}
-        }
-        polled
-    }
-
-    fn is_end_stream(&self) -> bool {
-        matches!(&self.reader, BodyReader { ahead, last: None, live: None, .. } if ahead.is_empty())
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.remaining.map(SizeHint::with_exact).unwrap_or_default()
-    }
 }

@@ -29,7 +29,7 @@ impl Endpoints {
         let only = EndpointSet::of(&self.list[index]);
         let mut permit = self.choose(only, NONE, Probing::Never, now).unwrap();
         permit.send(now);
-        permit.record(server, now + time, now + time);
+        permit.record(server, false, now + time, now + time);
     }
 
     fn eject(&self, index: usize, now: Instant) {

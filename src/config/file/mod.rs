@@ -62,7 +62,7 @@ macro_rules! level {
 macro_rules! levels {
     (
         call_settings: $call:tt route_settings: $route:tt code_settings: $code:tt
-        path_settings: $path:tt api_settings: $api:tt client_settings: $client:tt
+        hook_settings: $hook:tt path_settings: $path:tt api_settings: $api:tt client_settings: $client:tt
     ) => {
         level!(ClientTable {
             own: { propagate_to: Vec<Origin>, },

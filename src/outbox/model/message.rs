@@ -302,6 +302,8 @@ impl Message {
     }
 
     pub(crate) fn accept(self, body_limit: usize) -> Result<Accepted, Error> {
+        // Another run of an `Operation` would enqueue it twice.
+        crate::scope::note_write();
         let message = self.with_call_settings()?;
         #[cfg(feature = "webhooks")]
         let message = message.with_webhook_headers()?;

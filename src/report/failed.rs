@@ -1,0 +1,87 @@
+//! What the `on_retry` hook is told.
+
+use std::fmt;
+use std::time::Duration;
+
+use http::{Method, StatusCode};
+use url::Url;
+
+use super::{Attempt, ErrorKind};
+use crate::util::origin;
+
+pub(crate) type OnRetry = dyn Fn(&FailedAttempt<'_>) + Send + Sync;
+
+/// An attempt that has failed and is to be retried, as your
+/// [`on_retry`](crate::ResilienceBuilder::on_retry) hook sees it.
+///
+/// It prints as one line, with only the origin of the URL:
+/// `attempt 1 at https://api.example.com failed (503); retrying in 312ms`.
+pub struct FailedAttempt<'a> {
+    pub(crate) method: &'a Method,
+    pub(crate) url: &'a Url,
+    pub(crate) attempt: &'a Attempt,
+    pub(crate) error: Option<&'a reqwest_middleware::Error>,
+    pub(crate) cause: &'a dyn fmt::Display,
+    pub(crate) number: u32,
+    pub(crate) wait: Duration,
+}
+
+impl FailedAttempt<'_> {
+    /// The request's method.
+    pub fn method(&self) -> &Method {
+        self.method
+    }
+
+    /// The whole URL, at the endpoint that the attempt went to. It may hold secrets.
+    pub fn url(&self) -> &Url {
+        self.url
+    }
+
+    /// What went wrong, such as `503` or `read_timeout`. For an [`Operation`](crate::Operation) it
+    /// is your own error.
+    pub fn cause(&self) -> &dyn fmt::Display {
+        self.cause
+    }
+
+    /// The response's status, if a response came.
+    pub fn status(&self) -> Option<StatusCode> {
+        self.attempt.status
+    }
+
+    /// What went wrong in transport, if anything did.
+    pub fn error_kind(&self) -> Option<ErrorKind> {
+        self.attempt.error_kind
+    }
+
+    /// The error, if a call retries because no response came. It may quote the whole URL.
+    pub fn error(&self) -> Option<&reqwest_middleware::Error> {
+        self.error
+    }
+
+    /// Which attempt this was, from 1.
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// The least wait before the next attempt. The retry budget or a limit can add to it.
+    pub fn wait(&self) -> Duration {
+        self.wait
+    }
+}
+
+impl fmt::Display for FailedAttempt<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { number, cause, .. } = self;
+        let (origin, wait) = (origin::of(self.url), self.wait.as_millis());
+        write!(f, "attempt {number} at {origin} failed ({cause}); retrying in {wait}ms")
+    }
+}
+
+impl fmt::Debug for FailedAttempt<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FailedAttempt")
+            .field("number", &self.number)
+            .field("attempt", self.attempt)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,112 @@
+//! One round of a series of calls: what its calls must keep to, and what they have done.
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, iter};
+
+use url::Url;
+
+use crate::config::Settings;
+use crate::report::{EndpointName, History};
+use crate::target::Cell;
+use crate::telemetry::Reporter;
+use crate::transport::Deadline;
+use crate::util::sync::Lock;
+
+/// The scope carries it to every call that the round makes.
+pub(crate) struct Round {
+    /// What happens in this round also happens in that one.
+    pub(super) outer: Option<Arc<Round>>,
+    /// The round belongs to an operation, or lies inside one.
+    pub(super) shares_attempts: bool,
+    /// Each call starts as if it had made this many retries.
+    pub(crate) earlier_retries: u32,
+    pub(crate) max_attempts: Option<u32>,
+    /// It covers the bodies of responses too.
+    pub(crate) deadline: Option<Deadline>,
+    /// The latest is the last.
+    pub(crate) avoided: Vec<Avoided>,
+    pub(super) seen: Lock<Seen>,
+}
+
+/// An endpoint at which an earlier round has failed.
+#[derive(Clone)]
+pub(crate) struct Avoided {
+    pub(crate) name: Arc<EndpointName>,
+    /// No attempt may go there. Otherwise a call only starts elsewhere.
+    pub(crate) is_excluded: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Seen {
+    /// The most that any call has reached, with the earlier retries. Calls do not add up, so that a
+    /// round of many calls is no more likely to fail than those calls would be alone.
+    pub(super) retries: u32,
+    /// The least that any call allows.
+    pub(super) max_attempts: Option<u32>,
+    /// The writes that have started, and have no proof that they did not act.
+    pub(super) writes: usize,
+    pub(super) last: Option<Arc<LastCall>>,
+}
+
+/// The call that ended last. The wait before the next round follows its settings.
+pub(crate) struct LastCall {
+    pub(crate) history: History,
+    /// Where its last attempt went.
+    pub(crate) url: Url,
+    pub(crate) endpoint: Option<Arc<EndpointName>>,
+    pub(crate) endpoints: Vec<Choice>,
+    /// The response's `Retry-After`. The history has that only for a failure.
+    pub(crate) poll_after: Option<Duration>,
+    pub(crate) settings: Settings,
+    pub(crate) cell: Arc<Cell>,
+    pub(crate) reporter: Reporter,
+}
+
+/// An endpoint that the call was allowed to use.
+pub(crate) struct Choice {
+    pub(crate) name: Arc<EndpointName>,
+    /// It is in use, and the call made no attempt there.
+    pub(crate) is_untried: bool,
+}
+
+impl Round {
+    pub(crate) fn note_call(&self, max_attempts: u32, is_write: bool) {
+        self.note(|seen| {
+            seen.retries = seen.retries.max(self.earlier_retries);
+            seen.max_attempts = Some(seen.max_attempts.unwrap_or(u32::MAX).min(max_attempts));
+            seen.writes += usize::from(is_write);
+        });
+    }
+
+    pub(crate) fn note_retries(&self, retries: u32) {
+        self.note(|seen| seen.retries = seen.retries.max(retries));
+    }
+
+    pub(crate) fn note_end(&self, call: LastCall, is_write_without_effect: bool) {
+        let call = Arc::new(call);
+        self.note(|seen| {
+            seen.writes -= usize::from(is_write_without_effect);
+            seen.last = Some(Arc::clone(&call));
+        });
+    }
+
+    fn note(&self, change: impl Fn(&mut Seen)) {
+        for round in iter::successors(Some(self), |round| round.outer.as_deref()) {
+            change(&mut round.seen.lock());
+        }
+    }
+}
+
+/// Keeps the current operation, if there is one, from running again.
+pub(crate) fn note_write() {
+    if let Some(round) = super::current().and_then(|scope| scope.round.clone()) {
+        round.note(|seen| seen.writes += 1);
+    }
+}
+
+impl fmt::Debug for Round {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Round").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,148 @@
+//! A series of calls for one purpose: the runs of an operation, or the requests of a download.
+//!
+//! Such code holds only a client, and cannot reach the middleware in it. So it runs each *round* in
+//! a scope, through which the calls learn of the earlier rounds and report back.
+
+use std::fmt::Display;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::round::{Avoided, LastCall, Round, Seen};
+use super::{Scope, carrier};
+use crate::config::CallOptions;
+use crate::report::{FailedAttempt, History};
+use crate::transport::Deadline;
+use crate::util::hook::Hook;
+
+#[derive(Default)]
+pub(crate) struct Rounds {
+    is_operation: bool,
+    max_attempts: Option<u32>,
+    deadline: Option<Deadline>,
+    /// What the next round starts with.
+    retries: u32,
+    avoided: Vec<Avoided>,
+    count: u32,
+    latest: Option<Arc<Round>>,
+}
+
+impl Rounds {
+    /// Rounds that share their attempts with each other, and with all calls in them.
+    pub(crate) fn of_operation(max_attempts: Option<u32>, deadline: Option<Deadline>) -> Self {
+        Self { is_operation: true, max_attempts, deadline, ..Self::default() }
+    }
+
+    /// Runs one round.
+    pub(crate) async fn run<F: Future>(&mut self, future: F) -> F::Output {
+        let options = self.max_attempts.map(|attempts| CallOptions::new().max_attempts(attempts));
+        let own =
+            Scope { deadline: self.deadline, options: options.unwrap_or_default(), ..Scope::new() };
+        let mut scope = own.start(super::current().as_deref());
+        scope.round = Some(Arc::new(self.next_round(scope.round.take())));
+        self.latest.clone_from(&scope.round);
+        self.count = self.count.saturating_add(1);
+        carrier::carry(Arc::new(scope), pin!(future)).await
+    }
+
+    fn next_round(&self, outer: Option<Arc<Round>>) -> Round {
+        let above = outer.as_deref();
+        let avoided = above.into_iter().flat_map(|round| &round.avoided).chain(&self.avoided);
+        Round {
+            shares_attempts: self.is_operation || above.is_some_and(|round| round.shares_attempts),
+            earlier_retries: self.retries.max(above.map_or(0, |round| round.earlier_retries)),
+            max_attempts: above
+                .and_then(|round| round.max_attempts)
+                .into_iter()
+                .chain(self.max_attempts)
+                .min(),
+            deadline: Deadline::earlier(self.deadline, above.and_then(|round| round.deadline)),
+            avoided: avoided.cloned().collect(),
+            seen: Default::default(),
+            outer,
+        }
+    }
+
+    fn seen<T: Default>(&self, look: impl FnOnce(&Seen) -> T) -> T {
+        self.latest.as_ref().map(|round| look(&round.seen.lock())).unwrap_or_default()
+    }
+
+    /// When the time of the rounds, or of the scope around them, is up.
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        let of_scope = super::current().and_then(|scope| scope.deadline);
+        Deadline::earlier(self.deadline, of_scope).map(|deadline| deadline.at)
+    }
+
+    /// `None` if no call of the latest round has ended, or if the client has no `Resilience`.
+    pub(crate) fn last_call(&self) -> Option<Arc<LastCall>> {
+        self.seen(|seen| seen.last.clone())
+    }
+
+    /// The history of the last call, even if its error is reqwest's own.
+    pub(crate) fn history(&self) -> Option<History> {
+        Some(self.last_call()?.history.up_to_date().clone())
+    }
+
+    /// Whether the latest round has sent a write that may have acted.
+    pub(crate) fn may_have_written(&self) -> bool {
+        self.seen(|seen| seen.writes > 0)
+    }
+
+    /// Makes the next round start at another endpoint than the last call's, if one is in use.
+    pub(crate) fn avoid_endpoint(&mut self) {
+        self.remember_endpoint(false);
+    }
+
+    /// Keeps all later rounds from the last call's endpoint, unless that would leave none.
+    pub(crate) fn exclude_endpoint(&mut self) -> bool {
+        let has_other = self.last_call().is_some_and(|call| call.endpoints.len() > 1);
+        has_other && self.remember_endpoint(true)
+    }
+
+    fn remember_endpoint(&mut self, is_excluded: bool) -> bool {
+        let Some(name) = self.last_call().and_then(|call| call.endpoint.clone()) else {
+            return false;
+        };
+        self.avoided.retain(|earlier| earlier.is_excluded || earlier.name.url != name.url);
+        if !self.avoided.iter().any(|excluded| excluded.name.url == name.url) {
+            self.avoided.push(Avoided { name, is_excluded });
+        }
+        true
+    }
+
+    /// Whether the next round can go to an endpoint that has not failed, and so needs no backoff.
+    pub(crate) fn has_fresh_endpoint(&self) -> bool {
+        let Some((round, call)) = self.latest.as_ref().zip(self.last_call()) else { return false };
+        let avoided = || round.avoided.iter().chain(&self.avoided);
+        (call.endpoints.iter().filter(|choice| choice.is_untried))
+            .any(|choice| avoided().all(|avoided| avoided.name.url != choice.name.url))
+    }
+
+    /// How many retries the calls have used so far, if they share their attempts.
+    pub(crate) fn retries(&self) -> u32 {
+        self.seen(|seen| seen.retries)
+    }
+
+    /// Takes an attempt for another round, if the rounds share their attempts. False if none is left.
+    pub(crate) fn take_attempt(&mut self) -> bool {
+        if !self.latest.as_ref().is_some_and(|round| round.shares_attempts) {
+            return true;
+        }
+        self.retries = self.retries().max(self.retries) + 1;
+        self.seen(|seen| seen.max_attempts).is_none_or(|limit| self.retries < limit)
+    }
+
+    /// Tells the user's hook that the latest round has failed, and that another follows after `wait`.
+    pub(crate) fn announce(&self, cause: &dyn Display, wait: Duration) {
+        if let Some(call) = self.last_call()
+            && let Some(Hook(on_retry)) = &call.settings.on_retry
+            && let Some(attempt) = call.history.up_to_date().attempts.last()
+        {
+            let (method, url) = (call.reporter.request.method(), &call.url);
+            let number = self.count.max(self.retries() + 1);
+            on_retry(&FailedAttempt { method, url, attempt, error: None, cause, number, wait });
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! Running a whole operation again: its requests, together with what it does with their answers.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use reqwest_middleware::Error;
+use tokio::time::{Instant, sleep_until};
+
+use crate::budget::{Look, PATIENCE, Patience, RetryPermit};
+use crate::report::{Assessment, CallError, Class, ErrorKind, StopReason, Timeout};
+use crate::retry::Backoff;
+use crate::scope::{self, LastCall, Rounds};
+use crate::telemetry::Event;
+use crate::transport::{Deadline, MAX_LOCAL_WAIT, MIN_ATTEMPT_TIME, as_reqwest_error};
+use crate::util::jitter;
+use crate::util::time::after;
+
+/// The waits between polls, if neither the user nor the server names one.
+const POLL_BACKOFF: Backoff =
+    Backoff::exponential(Duration::from_millis(250), Duration::from_secs(5));
+/// How long polling goes on without a deadline.
+const POLL_FOR: Duration = Duration::from_secs(60 * 60);
+/// The last poll starts this long before the deadline.
+const LAST_POLL: Duration = Duration::from_secs(1);
+
+/// Retries a request together with what follows it, such as reading, parsing or unpacking its body.
+/// It can also [`poll`](Self::poll) until a job is done.
+///
+/// The calls inside share its attempts, so retries never multiply: with the default of three, no
+/// request is sent more than three times. A new run waits for the client's backoff and retry budget,
+/// and starts at another [endpoint](crate::Api::endpoints) if there is one.
+///
+/// It is never run again after a write that may have acted, or after it has used an outbox. Mark a
+/// POST that changes nothing as [`read_only`](crate::CallOptions::read_only). It sees only the calls
+/// through a [`Resilience`](crate::Resilience), and those of a spawned task only if you hand that
+/// [`Scope::current`](crate::Scope::current). Anything else that it does must be safe to repeat.
+///
+/// ```
+/// use reqwest_resilience::{BoxError, Operation};
+///
+/// async fn price(client: &reqwest_middleware::ClientWithMiddleware) -> Result<u32, BoxError> {
+///     let step = || async {
+///         let response = client.get("https://api.example.com/price").send().await?;
+///         Ok(response.error_for_status()?.text().await?.parse()?)
+///     };
+///     Operation::new().run(step).await
+/// }
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() {
+/// # use reqwest_resilience::testing::{Answer, FakeServer};
+/// # let server = FakeServer::script(["<html>", "7"].map(|body| Answer::status(200).body(body)));
+/// # assert_eq!(price(&server.client(Default::default())).await.unwrap(), 7);
+/// # }
+/// ```
+///
+/// # Errors
+///
+/// It gives the error of the last run. A warning in the log says why that was the last.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Operation {
+    max_attempts: Option<u32>,
+    deadline: Option<Duration>,
+    poll_interval: Option<Duration>,
+}
+
+impl Operation {
+    /// An operation with the attempts that its calls have.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The most times that any of its requests is sent. Each poll has this many attempts.
+    pub fn max_attempts(self, attempts: u32) -> Self {
+        Self { max_attempts: Some(attempts), ..self }
+    }
+
+    /// One limit on all its calls, their bodies and its waits. It does not interrupt your own code.
+    ///
+    /// By default each call has only its own deadline, and polling ends after an hour.
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self { deadline: Some(deadline), ..self }
+    }
+
+    /// The least wait between polls. By default the wait is what `Retry-After` asks for, or else it
+    /// grows from 250 ms to 5 s.
+    pub fn poll_interval(self, interval: Duration) -> Self {
+        Self { poll_interval: Some(interval), ..self }
+    }
+
+    /// Runs `step` until it succeeds.
+    ///
+    /// It is run again if it fails although its last call had succeeded, as when the body breaks or
+    /// cannot be parsed. A call that failed, as with a 404, has had all the retries that could help.
+    pub async fn run<T, E, Fut>(&self, step: impl FnMut() -> Fut) -> Result<T, E>
+    where
+        Fut: Future<Output = Result<T, E>>,
+        E: Display,
+    {
+        retry(&mut self.rounds(self.start()), step, |_, has_succeeded| has_succeeded).await
+    }
+
+    /// As [`run`](Self::run), but `is_transient` says which errors are worth another run. It is not
+    /// asked after a call that has given up on a transient failure.
+    pub async fn run_if<T, E, Fut>(
+        &self,
+        step: impl FnMut() -> Fut,
+        mut is_transient: impl FnMut(&E) -> bool,
+    ) -> Result<T, E>
+    where
+        Fut: Future<Output = Result<T, E>>,
+        E: Display,
+    {
+        retry(&mut self.rounds(self.start()), step, |error, _| is_transient(error)).await
+    }
+
+    /// Runs `step` until it gives `Some`. An error is retried as in [`run`](Self::run).
+    ///
+    /// `None` is no failure: it costs no attempt and no credit, and logs no warning. Send the write
+    /// that starts the job before the operation.
+    ///
+    /// # Errors
+    ///
+    /// The error of `step`, or one for which `is_timeout()` holds if the job is not done in time.
+    pub async fn poll<T, E, Fut>(&self, mut step: impl FnMut() -> Fut) -> Result<T, E>
+    where
+        Fut: Future<Output = Result<Option<T>, E>>,
+        E: Display + From<Error>,
+    {
+        let deadline = self.start();
+        let limit = Deadline::earlier(deadline, scope::current().and_then(|scope| scope.deadline))
+            .unwrap_or_else(|| Deadline::new(Instant::now(), POLL_FOR, Timeout::Operation));
+        let mut polls = 0;
+        loop {
+            let mut rounds = self.rounds(deadline);
+            let polled = retry(&mut rounds, &mut step, |_, has_succeeded| has_succeeded);
+            if let Some(value) = polled.await? {
+                return Ok(value);
+            }
+            sleep_until(self.next_poll(&rounds, polls, limit)?).await;
+            polls = polls.saturating_add(1);
+        }
+    }
+
+    fn next_poll(&self, rounds: &Rounds, polls: u32, limit: Deadline) -> Result<Instant, Error> {
+        if rounds.may_have_written() {
+            let text = "the poll has sent a write, which another poll would repeat; send it before \
+                        the operation, or mark it as `read_only`";
+            return Err(Error::middleware(CallError::worded(ErrorKind::InvalidRequest, text)));
+        }
+        let asked = rounds.last_call().and_then(|call| call.poll_after);
+        let least = asked.filter(|asked| !asked.is_zero()).max(self.poll_interval);
+        let now = Instant::now();
+        let time_left = (limit.at - now).saturating_sub(LAST_POLL);
+        let wait = least.unwrap_or_else(|| {
+            POLL_BACKOFF.wait(polls, jitter::sample()).min(time_left.max(POLL_BACKOFF.wait(0, 0.0)))
+        });
+        Some(after(now, wait))
+            .filter(|&at| after(at, MIN_ATTEMPT_TIME) < limit.at)
+            .ok_or_else(|| as_reqwest_error(CallError::timeout(limit.timeout).into()).into())
+    }
+
+    fn start(&self) -> Option<Deadline> {
+        self.deadline.map(|limit| Deadline::new(Instant::now(), limit, Timeout::Operation))
+    }
+
+    fn rounds(&self, deadline: Option<Deadline>) -> Rounds {
+        Rounds::of_operation(self.max_attempts, deadline)
+    }
+}
+
+/// `is_transient` gets the error, and whether the last call had succeeded.
+async fn retry<T, E: Display, Fut: Future<Output = Result<T, E>>>(
+    rounds: &mut Rounds,
+    mut step: impl FnMut() -> Fut,
+    mut is_transient: impl FnMut(&E, bool) -> bool,
+) -> Result<T, E> {
+    // Called inside the round, since a closure may start work before its future is polled.
+    let mut result = rounds.run(async { step().await }).await;
+    // Without a call there is no telling what the step has done.
+    while let Some(call) = rounds.last_call() {
+        let stop = call.history.stop_reason;
+        let next = match &result {
+            Err(error)
+                if !stop.is_give_up() && is_transient(error, stop == StopReason::Success) =>
+            {
+                plan_retry(rounds, &call).inspect(|&wait| rounds.announce(error, wait))
+            }
+            _ => break,
+        };
+        report(&call, next);
+        let Ok(wait) = next else { break };
+        let Some(mut permit) = wait_for_credit(&call, wait, rounds.deadline()).await else {
+            report(&call, Err(StopReason::BudgetSpent));
+            break;
+        };
+        // A task that the step has spawned may have sent a write meanwhile.
+        if rounds.may_have_written() {
+            break;
+        }
+        result = rounds.run(async { step().await }).await;
+        let class = if result.is_ok() { Class::Success } else { Class::Transient };
+        let status = Some(http::StatusCode::OK);
+        permit.settle(&Assessment { status, ..Assessment::new(class) }, Instant::now());
+    }
+    result
+}
+
+/// Takes an attempt for another run, and gives the wait before it.
+fn plan_retry(rounds: &mut Rounds, call: &LastCall) -> Result<Duration, StopReason> {
+    if rounds.may_have_written() {
+        return Err(StopReason::UnsafeToResend);
+    } else if !rounds.take_attempt() {
+        return Err(StopReason::AttemptsExhausted);
+    }
+    rounds.avoid_endpoint();
+    let asked = call.history.retry_after.unwrap_or_default();
+    let wait = match rounds.has_fresh_endpoint() {
+        true => Duration::ZERO,
+        false if asked > call.settings.max_retry_after => {
+            return Err(StopReason::RetryAfterTooLong);
+        }
+        false => call.settings.backoff.wait(rounds.retries(), jitter::sample()).max(asked),
+    };
+    let end = after(Instant::now(), wait.saturating_add(MIN_ATTEMPT_TIME));
+    let is_in_time = rounds.deadline().is_none_or(|deadline| end < deadline);
+    is_in_time.then_some(wait).ok_or(StopReason::Deadline)
+}
+
+/// Waits for the backoff and then for the retry budget, so that a server whose answers are all bad
+/// gets no storm of retries.
+async fn wait_for_credit(
+    call: &LastCall,
+    wait: Duration,
+    deadline: Option<Instant>,
+) -> Option<RetryPermit<'_>> {
+    let (budget, settings, now) = (&call.cell.budget, &call.settings, Instant::now());
+    budget.record(&settings.retry_budget, &Assessment::new(Class::Transient), now);
+    let mut waiting = budget.join(&settings.retry_budget, true, now)?;
+    let due = after(now, wait);
+    sleep_until(due).await;
+
+    let is_serving = scope::current().is_some_and(|scope| scope.is_serving());
+    let renewal = if is_serving { Duration::ZERO } else { PATIENCE };
+    let patience = Patience {
+        trouble: None,
+        backoff: &settings.backoff,
+        is_background: settings.background,
+        saves_last: None,
+        waits_for_room_until: None,
+        until: after(due, renewal),
+        renewal,
+    };
+    let limit = deadline.unwrap_or(after(due, MAX_LOCAL_WAIT));
+    loop {
+        match waiting.look(&patience, limit, Instant::now()) {
+            Look::Go(permit) => return Some(permit),
+            Look::Again(time) => waiting.sleep_until(time).await,
+            Look::GiveUp => return None,
+        }
+    }
+}
+
+fn report(call: &LastCall, next: Result<Duration, StopReason>) {
+    if let Some(attempt) = call.history.up_to_date().attempts.iter().enumerate().next_back() {
+        call.reporter.emit(None, Event::OperationFailed { attempt, next });
+    }
+}
