@@ -55,7 +55,8 @@ const LAST_POLL: Duration = Duration::from_secs(1);
 ///
 /// # Errors
 ///
-/// It gives the error of the last run. A warning in the log says why that was the last.
+/// It gives the error of the last run. If another run might have helped, a warning in the log says
+/// why there was none.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Operation {
@@ -149,7 +150,7 @@ impl Operation {
             return Err(Error::middleware(CallError::worded(ErrorKind::InvalidRequest, text)));
         }
         let asked = rounds.last_call().and_then(|call| call.poll_after);
-        let least = asked.filter(|asked| !asked.is_zero()).max(self.poll_interval);
+        let least = asked.max(self.poll_interval).filter(|wait| !wait.is_zero());
         let now = Instant::now();
         let time_left = (limit.at - now).saturating_sub(LAST_POLL);
         let wait = least.unwrap_or_else(|| {

@@ -9,7 +9,8 @@ use reqwest_resilience::outbox::{
     Database, ErrorKind, Failure, Message, Outbox, Settlement, Status,
 };
 use reqwest_resilience::{
-    Auth, CallOptions, RefreshContext, Repeat, RequestBuilderExt, Resilience, Scope, Token,
+    Auth, CallOptions, Operation, RefreshContext, Repeat, RequestBuilderExt, Resilience, Scope,
+    Token,
 };
 
 use crate::support::*;
@@ -24,6 +25,7 @@ on_both_databases!(
     a_message_that_may_have_acted_without_a_key_gets_none,
     a_client_that_never_resends_forbids_a_resend_after_doubt,
     the_dedupe_key_of_a_failed_message_is_an_error,
+    an_operation_that_has_enqueued_is_not_run_again,
 );
 
 fn call(api: &Api, script: &str) -> RequestBuilder {
@@ -203,4 +205,15 @@ async fn commit_after_refusal<DB: Database>(db: &Db, batch: [Message; 3]) {
     let error = outbox.enqueue_all_in(&mut tx, batch).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::DuplicateOfFailed);
     tx.commit().await.unwrap();
+}
+
+async fn an_operation_that_has_enqueued_is_not_run_again(db: Db) {
+    let (api, outbox, client) = (Api::start().await, db.open().await, keying());
+    let step = || async {
+        client.get(format!("{}/200", api.origin)).send().await.unwrap();
+        outbox.enqueue(api.post("/200")).await.unwrap();
+        Err::<(), _>("a later part fails")
+    };
+    Operation::new().run(step).await.unwrap_err();
+    assert_eq!(api.seen().len(), 1);
 }

@@ -8,6 +8,7 @@ use reqwest::Request;
 use reqwest_middleware::ClientWithMiddleware;
 use reqwest_resilience::outbox::Failure::*;
 use reqwest_resilience::outbox::{Message, Status};
+use reqwest_resilience::testing::{Answer, FakeServer};
 use reqwest_resilience::{
     Auth, Backoff, BoxError, RateLimit, RefreshContext, Repeat, Resilience, Token, TokenRefresher,
 };
@@ -20,6 +21,7 @@ on_both_databases!(
     the_same_holds_for_a_client_without_resilience,
     a_post_without_a_key_outwaits_a_closed_port,
     retry_after_is_obeyed,
+    a_2xx_delivers_even_if_its_body_breaks,
     a_key_that_expires_while_waiting_protects_no_longer,
     a_keys_life_starts_at_the_first_try_that_may_have_acted,
     a_damaged_row_fails_alone,
@@ -261,4 +263,15 @@ async fn the_clients_rate_limit_holds_messages_back_without_spending_tries(db: D
     let id = worker.send_now(api.post("/200")).await.unwrap().id();
     let refused = reaches(&outbox, id, Status::Retry).await;
     assert_eq!((refused.tries(), refused.last_error(), api.count()), (0, Some("rate_limited"), 1));
+}
+
+async fn a_2xx_delivers_even_if_its_body_breaks(db: Db) {
+    let (api, outbox) = (Api::start().await, db.open().await);
+    let server = FakeServer::script([Answer::status(201).body("half").then_cut()]);
+    let _worker = start(worker_with(&outbox, server.client(Resilience::default())));
+    for message in [api.post("/plain"), api.post("/keyed").keyed()] {
+        let record = finished(&outbox, outbox.enqueue(message).await.unwrap()).await;
+        assert_eq!(record.status(), Status::Success);
+    }
+    assert_eq!(server.received().len(), 2);
 }

@@ -84,3 +84,21 @@ async fn a_hedge_takes_a_turn_but_never_waits_for_one() {
         assert_eq!(api.count(), requests);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn quick_failures_do_not_lower_the_percentile() {
+    for failure in [404, 503] {
+        let api = Api::from_fn(move |seen| match seen.path.as_str() {
+            "/bad" => status(failure),
+            "/slow" => ok().after(secs(1)),
+            _ => ok().after(ms(100)),
+        });
+        let client = api.client(quick().max_attempts(1).hedge(Hedge::percentile(50.0)));
+        for path in [["/bad"; 100].as_slice(), &["/"; 30]].concat() {
+            client.get(api.at(path)).send().await.unwrap();
+        }
+        assert_eq!(api.count(), 130);
+        client.get(api.at("/slow")).send().await.unwrap();
+        assert_eq!(api.times()[131] - api.times()[130], 100);
+    }
+}

@@ -1,5 +1,6 @@
 //! The course of one call: admission, hedging, and attempts that never leave.
 
+mod broken_bodies;
 mod hedging;
 mod overload;
 mod unpolled;

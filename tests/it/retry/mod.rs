@@ -3,7 +3,9 @@
 mod budget;
 mod duplicates;
 mod garbled;
+mod on_retry;
 mod patience;
+mod peeking;
 mod rejections;
 mod remedies;
 mod retries;

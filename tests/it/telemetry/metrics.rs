@@ -6,7 +6,7 @@ use metrics::Unit;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use metrics_util::debugging::{DebugValue, DebuggingRecorder, Snapshotter};
 use reqwest_resilience::{
-    Auth, CallOptions, CircuitBreaker, Hedge, RateLimit, RequestBuilderExt, Token,
+    Auth, CallOptions, CircuitBreaker, Hedge, Operation, RateLimit, RequestBuilderExt, Token,
 };
 
 use crate::support::*;
@@ -222,4 +222,24 @@ async fn an_endpoint_that_is_left_out_shows_in_a_gauge() {
     gauges.retain(|it| it.starts_with("resilience.endpoint.left_out"));
     let labels = "server.address=127.0.0.1,server.port=2,api=shop,endpoint=0";
     assert_eq!(gauges, [format!("resilience.endpoint.left_out{{{labels}}} 1.0")]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn broken_bodies_and_the_runs_of_an_operation_are_counted() {
+    let recorder = DebuggingRecorder::new();
+    let _local = metrics::set_default_local_recorder(&recorder);
+    let api = Api::script([ok().body("start").then_cut()]);
+    let client = api.client(quick());
+    let step = || async { client.get(&api.url).send().await.unwrap().text().await };
+    Operation::new().run(step).await.unwrap_err();
+
+    let call = "server.address=127.0.0.1,server.port=1,http.request.method=GET,service=,operation=";
+    let series = series(&recorder.snapshotter());
+    for expected in [
+        format!("resilience.broken_bodies{{{call},error.type=connection_lost}} 3.0"),
+        format!("resilience.retries{{{call}}} 2.0"),
+        format!("resilience.give_ups{{{call},stop_reason=attempts_exhausted}} 1.0"),
+    ] {
+        assert!(series.contains(&expected), "{series:#?}");
+    }
 }

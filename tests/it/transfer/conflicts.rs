@@ -107,3 +107,17 @@ async fn a_bad_setting_is_named() {
         post(ConflictRetry::default().max_rounds(0), &api, CallOptions::new()).await.unwrap_err();
     assert!(error.to_string().contains("`max_rounds`: 0") && api.count() == 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_step_that_has_written_is_not_run_again() {
+    for (options, posts) in [(CallOptions::new(), 1), (CallOptions::new().read_only(), 20)] {
+        let api = Api::from_fn(|seen| if seen.method == "POST" { ok() } else { status(409) });
+        let client = api.client(quick());
+        let step = || async {
+            client.post(&api.url).options(options.clone()).send().await?;
+            Ok::<_, BoxError>(client.put(&api.url))
+        };
+        assert_eq!(ConflictRetry::default().run(step).await.unwrap().status(), 409);
+        assert_eq!(api.count(), 2 * posts);
+    }
+}

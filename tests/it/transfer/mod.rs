@@ -3,3 +3,5 @@
 mod conflicts;
 mod download_cases;
 mod downloads;
+mod operations;
+mod polling;
