@@ -9,7 +9,7 @@ macro_rules! pages {
     )*};
 }
 
-pages!(client endpoints limits load migrating observability retries sdks testing timeouts tokens transfers);
+pages!(client endpoints limits load migrating observability retries sdks streams testing timeouts tokens transfers);
 #[cfg(feature = "serde")]
 pages!(settings);
 #[cfg(feature = "valkey")]
