@@ -50,6 +50,7 @@
 //! | Share a quota or a token between replicas | [`RateLimit::shared`], the feature `valkey` |
 //! | Cut the slow tail | [`Hedge`] |
 //! | Upload or download something large | [`RequestBuilderExt::body_factory`], [`Download`] |
+//! | Follow a feed of server-sent events, or read a model's answer | `Events`, with the feature `sse` |
 //! | Use an SDK that takes a tower service | [`ClientService`] |
 //! | Retry a request together with its parsing, or poll a job | [`Operation`] |
 //! | Tell your users of each retry | [`ResilienceBuilder::on_retry`] |
@@ -65,6 +66,7 @@
 //! | `metrics` | Counters and histograms through the `metrics` crate |
 //! | `valkey` | `Valkey`, so that all replicas of a service share a quota or a token |
 //! | `oauth2` | `OAuth2`, a refresher for client credentials and rotating refresh tokens |
+//! | `sse` | `Events`, for server-sent events that go on after a break |
 //! | `webhooks` | The module `webhooks`, for signed webhooks to URLs that customers supply |
 //! | `testing` | The module `testing`, with a fake server for your own tests |
 //! | `outbox-sqlite`, `outbox-postgres` | The module `outbox`, for requests that must not be lost |
@@ -138,6 +140,8 @@ pub use scope::Scope;
 pub use scope::{ScopeLayer, ScopeService};
 pub use transfer::conflict::ConflictRetry;
 pub use transfer::download::{Download, DownloadError, Progress};
+#[cfg(feature = "sse")]
+pub use transfer::events::{Event, Events, EventsError};
 pub use transfer::operation::Operation;
 pub use transport::Upload;
 

@@ -12,6 +12,8 @@ macro_rules! pages {
 pages!(client endpoints limits load migrating observability retries sdks streams testing timeouts tokens transfers);
 #[cfg(feature = "serde")]
 pages!(settings);
+#[cfg(feature = "sse")]
+pages!(events);
 #[cfg(feature = "valkey")]
 pages!(replicas);
 #[cfg(feature = "outbox-sqlite")]

@@ -95,6 +95,12 @@ impl Rounds {
         self.remember_endpoint(false);
     }
 
+    /// Undoes [`Self::avoid_endpoint`], once a round has worked.
+    #[cfg(feature = "sse")]
+    pub(crate) fn forget_avoided(&mut self) {
+        self.avoided.retain(|avoided| avoided.is_excluded);
+    }
+
     /// Keeps all later rounds from the last call's endpoint, unless that would leave none.
     pub(crate) fn exclude_endpoint(&mut self) -> bool {
         let has_other = self.last_call().is_some_and(|call| call.endpoints.len() > 1);

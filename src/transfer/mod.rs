@@ -3,4 +3,6 @@
 
 pub(crate) mod conflict;
 pub(crate) mod download;
+#[cfg(feature = "sse")]
+pub(crate) mod events;
 pub(crate) mod operation;

@@ -3,5 +3,7 @@
 mod conflicts;
 mod download_cases;
 mod downloads;
+#[cfg(feature = "sse")]
+mod events;
 mod operations;
 mod polling;

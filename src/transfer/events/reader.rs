@@ -1,0 +1,123 @@
+//! Reading the events of one response.
+//!
+//! sse-core parses them. It gets one line at a time, so that we can limit the lines that it would
+//! skip, and see at which line the id changes.
+
+use std::borrow::Cow;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use reqwest::Response;
+use sse_core::{SseDecoder, SseEvent};
+
+use super::error::Cause;
+use super::{Event, Id};
+use crate::report::{ErrorKind, History};
+
+/// The parser gives each event as much room as the largest before it. Past this, we replace it.
+const MAX_KEPT_ROOM: usize = 64 * 1024;
+
+pub(super) enum Item {
+    Retry(Duration),
+    /// An event that has no id of its own.
+    Unmarked(Event),
+    /// A new id, and its event if it has one.
+    Marked(Option<Id>, Option<Event>),
+}
+
+pub(super) struct Reader {
+    response: Response,
+    decoder: SseDecoder,
+    limit: NonZeroUsize,
+    /// The part of the latest chunk that the parser has not seen.
+    rest: Bytes,
+    line_length: usize,
+    id: Option<Id>,
+}
+
+impl Reader {
+    pub(super) fn new(response: Response, limit: usize, id: Option<Id>) -> Self {
+        let limit = NonZeroUsize::new(limit).unwrap_or(NonZeroUsize::MIN);
+        let decoder = decoder(limit, id.clone());
+        Self { response, decoder, limit, rest: Bytes::new(), line_length: 0, id }
+    }
+
+    /// The next item, or `None` if the body has ended between two events.
+    pub(super) async fn next(&mut self) -> Result<Option<Item>, Cause> {
+        loop {
+            while !self.rest.is_empty() {
+                if let Some(item) = self.read_line()? {
+                    return Ok(Some(item));
+                }
+            }
+            match self.response.chunk().await {
+                Ok(Some(chunk)) => self.rest = chunk,
+                Ok(None) if self.is_in_event() => {
+                    let history = History::of(&self.response);
+                    history.inspect(|history| history.note_break(ErrorKind::ConnectionLost));
+                    return Err(Cause::EndedInEvent);
+                }
+                Ok(None) => return Ok(None),
+                Err(error) => return Err(Cause::Transport(error.without_url().into())),
+            }
+        }
+    }
+
+    /// Parses up to the end of a line, or else of the chunk.
+    fn read_line(&mut self) -> Result<Option<Item>, Cause> {
+        let end = self.rest.iter().position(|byte| matches!(byte, b'\r' | b'\n'));
+        let length = self.line_length.saturating_add(end.unwrap_or(self.rest.len()));
+        self.line_length = if end.is_some() { 0 } else { length };
+        let mut line = self.rest.split_to(end.map_or(self.rest.len(), |end| end + 1));
+        let event = match self.decoder.next(&mut line).transpose() {
+            Ok(parsed) if length <= self.limit.get() => match parsed {
+                Some(SseEvent::Retry(millis)) => {
+                    return Ok(Some(Item::Retry(Duration::from_millis(millis.into()))));
+                }
+                Some(SseEvent::Message(message)) => Some(self.trim(Event(message))),
+                None => None,
+            },
+            _ => return Err(Cause::TooLarge(self.limit.get())),
+        };
+        if is_same(self.decoder.last_event_id(), self.id.as_ref()) {
+            return Ok(event.map(Item::Unmarked));
+        }
+        self.id = self.decoder.last_event_id().cloned();
+        Ok(Some(Item::Marked(self.id.clone(), event)))
+    }
+
+    fn trim(&mut self, mut event: Event) -> Event {
+        if event.0.data.capacity() > MAX_KEPT_ROOM {
+            self.decoder = decoder(self.limit, event.0.last_event_id.clone());
+            // Only the start of a body may have a byte order mark.
+            self.decoder.next(&mut &b"\n"[..]);
+        }
+        event.0.data.shrink_to_fit();
+        event
+    }
+
+    /// The parser does not tell this. So a copy gets an empty event, which comes out unchanged only
+    /// if no part of another was before it.
+    pub(super) fn is_in_event(&self) -> bool {
+        let Some(Ok(SseEvent::Message(probe))) = self.decoder.clone().next(&mut &b"data\n\n"[..])
+        else {
+            return true;
+        };
+        let has_type = matches!(probe.event, Cow::Owned(_));
+        let has_id = !is_same(probe.last_event_id.as_ref(), self.id.as_ref());
+        has_type || has_id || !probe.data.is_empty()
+    }
+}
+
+fn decoder(limit: NonZeroUsize, id: Option<Id>) -> SseDecoder {
+    let mut decoder = SseDecoder::with_limit(limit);
+    decoder.reconnect_with_id(id);
+    decoder
+}
+
+/// Whether both come from the same `id` line. Equal text is not enough.
+fn is_same(a: Option<&Id>, b: Option<&Id>) -> bool {
+    a.map(Arc::as_ptr) == b.map(Arc::as_ptr)
+}
