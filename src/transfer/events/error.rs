@@ -99,7 +99,9 @@ impl fmt::Display for EventsError {
         let why = match self.stop {
             None => return self.cause.fmt(f),
             Some(Stop::Delivered) => "events were already delivered, so it is not asked for again",
-            Some(Stop::NotAllowed) => "it may not be sent again (`repeat`, `read_only`)",
+            Some(Stop::NotAllowed) => {
+                "it may not be sent again (`repeat`, `read_only`, `body_factory`)"
+            }
             Some(Stop::Attempts) => "no attempt is left (`max_attempts`)",
             Some(Stop::Fruitless) => "reconnects bring no event (`max_fruitless_reconnects`)",
             Some(Stop::WaitTooLong) => "the server asked for a wait of over 5 min",

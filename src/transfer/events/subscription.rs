@@ -177,6 +177,10 @@ impl Subscription {
         if kind == ErrorKind::Deadline || !Class::of_error(kind).is_transient() {
             return Err(None);
         }
+        // The call saw this break itself, as when it peeks, and had a reason not to retry.
+        if !self.source.is_feed && history.stop_reason.is_give_up() {
+            return Err(None);
+        }
         if history.is_write {
             self.source.bind_to(&history);
         }

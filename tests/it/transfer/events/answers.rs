@@ -1,13 +1,15 @@
 //! A POST's stream, such as a model's answer.
 
-use reqwest_resilience::{CallOptions, RequestBuilderExt, ResilienceBuilder, Scope};
+use reqwest_resilience::{
+    Backoff, CallOptions, Operation, RequestBuilderExt, ResilienceBuilder, Scope,
+};
 
 use super::*;
 use crate::support::regions::{regions, route};
 
 const DELIVERED: &str = "events were already delivered, so it is not asked for again";
 const NOT_ALLOWED: &str =
-    "failed (connection_lost); it may not be sent again (`repeat`, `read_only`)";
+    "failed (connection_lost); it may not be sent again (`repeat`, `read_only`, `body_factory`)";
 const NO_ATTEMPT: &str = "failed (connection_lost); no attempt is left (`max_attempts`)";
 
 fn post(api: &Api, builder: ResilienceBuilder) -> RequestBuilder {
@@ -77,4 +79,22 @@ async fn a_keyed_write_goes_to_the_same_endpoint_with_the_same_key() {
     let keys = api.headers("idempotency-key");
     assert_ne!(keys[0], "-");
     assert_eq!(keys, [keys[0].as_str(); 3]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_saw_the_break_and_gave_up_is_not_made_again() {
+    let api = Api::script([sse("").then_cut()]);
+    let builder = Resilience::builder().classifier(|_| None).classifier_peek(1024);
+    let builder = builder.backoff(Backoff::schedule([secs(9); 2])).deadline(secs(5));
+    let request = api.client(builder).post(URL).options(CallOptions::new().read_only());
+    assert_eq!(read(request).await, ["failed (connection_lost)"]);
+    assert_eq!(api.count(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn its_attempts_do_not_multiply_with_an_operations() {
+    let api = Api::script([sse("").then_cut()]);
+    let first = || async { Events::new(ask(&api)).into_stream().next().await.unwrap() };
+    assert_eq!(show(Operation::new().max_attempts(5).run(first).await), NO_ATTEMPT);
+    assert_eq!(api.count(), 5);
 }

@@ -136,7 +136,7 @@ async fn a_bad_setting_fails_before_any_request() {
 #[tokio::test(start_paused = true)]
 async fn repeat_never_and_a_total_timeout_allow_no_reconnect() {
     let never = CallOptions::new().repeat(Repeat::Never);
-    let refusal = "failed (connection_lost); it may not be sent again (`repeat`, `read_only`)";
+    let refusal = "failed (connection_lost); it may not be sent again (`repeat`, `read_only`, `body_factory`)";
     for (step, options, expected) in [
         (numbered([1]), never.clone(), &["1"][..]),
         (numbered([1]).then_cut(), never, &["1", refusal]),
@@ -189,6 +189,14 @@ async fn a_move_away_from_the_endpoint_that_gave_the_ids_is_a_gap() {
     let request = api.client(Resilience::builder().api(regions())).get(URL);
     assert_eq!(read(request).await, ["1", GAP, "7"]);
     assert_eq!(route(&api), "aabb");
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_stays_with_an_endpoint_that_failed_once_and_now_works() {
+    let api = feed([sse(""), status(502), numbered([1]), numbered([2])]);
+    let request = api.client(Resilience::builder().api(regions())).get(URL);
+    assert_eq!(read(request.header("last-event-id", "0")).await, ["1", "2"]);
+    assert_eq!(route(&api), "abaaa");
 }
 
 #[tokio::test(start_paused = true)]

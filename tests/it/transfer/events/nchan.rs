@@ -68,7 +68,7 @@ async fn relay(mut client: TcpStream, proxy: SocketAddr, faults: Arc<Faults>) {
     let head = net::read_head(&mut client).await;
     proxy.write_all(head.as_bytes()).await.unwrap();
     if tokio::io::copy(&mut proxy.take(length), &mut client).await.is_ok_and(|sent| sent == length)
-        && faults.cuts.fetch_add(1, SeqCst) % 2 == 0
+        && faults.cuts.fetch_add(1, SeqCst).is_multiple_of(2)
     {
         net::reset(client);
     }
