@@ -1,108 +1,116 @@
-//! A client for an LLM API that limits requests, tokens, and answers streamed at once.
+//! A client for a model's streamed answers, in OpenAI's and in Anthropic's format.
+//!
+//! One stream in five fails before it has any content. The client retries those at another endpoint.
+//! It never retries once it has content, so nothing is shown twice.
 //!
 //! ```text
-//! cargo run --example llm
+//! cargo run --example llm --features sse
 //! ```
 
+#[path = "support/models.rs"]
+mod models;
 mod support;
 
-use std::convert::Infallible;
-use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
-use axum::body::Body;
-use axum::extract::State;
-use axum::http::StatusCode;
-use axum::routing::post;
-use futures_util::future::try_join_all;
-use futures_util::{StreamExt, stream};
+use futures_util::TryStreamExt;
+use futures_util::future::join_all;
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
-use reqwest_resilience::{
-    Api, BoxError, CallOptions, Concurrency, Cost, CostLimit, RateLimit, RequestBuilderExt,
-    Resilience,
-};
-use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep};
+use reqwest_resilience::{Api, BoxError, Concurrency, Events, Outcome, Resilience, Verdict};
+use serde_json::{Value, json};
 
-const STREAMS_AT_ONCE: u32 = 2;
-const MAX_OUTPUT_TOKENS: u64 = 400;
-
-struct Llm {
-    client: ClientWithMiddleware,
-    url: String,
+/// What an event's data means, in either format.
+enum Part {
+    Text(String),
+    Error(Value),
+    End,
 }
 
-impl Llm {
-    fn new(url: String) -> Result<Self, BoxError> {
-        let api = Api::new("llm", &url)
-            .rate_limit(RateLimit::per_minute(600))
-            .cost_limit(CostLimit::per_minute(10_000))
-            .concurrency(Concurrency::fixed(STREAMS_AT_ONCE));
-        let resilience = Resilience::builder().api(api).build()?;
-        let http = resilience.client_builder().no_proxy().build()?;
-        Ok(Self { client: ClientBuilder::new(http).with(resilience).build(), url })
-    }
-
-    async fn complete(&self, prompt: &str, options: CallOptions) -> Result<String, BoxError> {
-        // The true cost is known only at the end, so reserve the most that it can be.
-        let estimate = prompt.len() as u64 / 4 + MAX_OUTPUT_TOKENS;
-        let request = self.client.post(format!("{}/complete", self.url)).body(prompt.to_owned());
-        let mut response =
-            request.options(options.cost(estimate)).send().await?.error_for_status()?;
-
-        // The response holds its slot until this loop has read the last chunk.
-        let (cost, mut events) = (Cost::of(&response), Vec::new());
-        while let Some(chunk) = response.chunk().await? {
-            events.extend(chunk);
+impl Part {
+    /// `None` for an event that only starts a message or keeps the connection open.
+    fn of(data: &str) -> Option<Self> {
+        if data == "[DONE]" {
+            return Some(Self::End);
         }
-        let events = String::from_utf8(events)?;
-        let field = |name| events.lines().filter_map(move |line| line.strip_prefix(name));
-        if let Some(tokens) = field("usage: ").next() {
-            // What was reserved but not used is free for the next call at once.
-            cost.settle(tokens.parse()?);
+        let event: Value = serde_json::from_str(data).ok()?;
+        let text = event.pointer("/choices/0/delta/content").or(event.pointer("/delta/text"));
+        match (text.and_then(Value::as_str), event.get("error")) {
+            (_, Some(error)) => Some(Self::Error(error.clone())),
+            (Some(text), _) if !text.is_empty() => Some(Self::Text(text.to_owned())),
+            _ => (event["type"] == "message_stop").then_some(Self::End),
         }
-        Ok(field("data: ").collect())
     }
 }
 
-/// The API's side. It refuses a third stream.
-async fn complete(
-    State(streams): State<Arc<Semaphore>>,
-    prompt: String,
-) -> Result<Body, StatusCode> {
-    let slot = streams.try_acquire_owned().map_err(|_| StatusCode::TOO_MANY_REQUESTS)?;
-    let words = Vec::from_iter(
-        prompt.to_uppercase().split_inclusive(' ').map(|word| format!("data: {word}\n\n")),
-    );
-    let usage = format!("usage: {}\n\n", 2 * words.len());
-    let words = stream::iter(words).then(|event| async {
-        sleep(Duration::from_millis(100)).await;
-        event
-    });
-    let end = stream::once(async {
-        drop(slot);
-        usage
-    });
-    Ok(Body::from_stream(words.chain(end).map(Ok::<_, Infallible>)))
+/// Holds a stream back until its first content, and asks for a retry if it fails before that.
+fn until_content(outcome: &Outcome<'_>) -> Option<Verdict> {
+    outcome.status().filter(|status| status.is_success())?;
+    let body = String::from_utf8_lossy(outcome.body());
+    match body.lines().find_map(|line| Part::of(line.strip_prefix("data: ")?)) {
+        Some(Part::Text(_) | Part::End) => None,
+        None if !outcome.has_whole_body() => Some(Verdict::ReadMore),
+        Some(Part::Error(_)) | None => Some(Verdict::Transient),
+    }
+}
+
+fn client(endpoints: &[String]) -> Result<ClientWithMiddleware, BoxError> {
+    let model = Api::new("model", &endpoints[0])
+        .endpoints(endpoints)
+        .read_only(true) // asking again costs tokens, but changes nothing
+        .read_timeout(Duration::from_secs(120)) // a model may think long before its first event
+        .idle_timeout(Duration::from_secs(90))
+        .max_attempts(5)
+        .concurrency(Concurrency::fixed(50))
+        .classifier_peek(64 * 1024)
+        .classifier(until_content);
+    let resilience = Resilience::builder().api(model).build()?;
+    let http = resilience.client_builder().no_proxy().build()?;
+    Ok(ClientBuilder::new(http).with(resilience).build())
+}
+
+/// Gives each piece of the answer to `show` as it comes.
+async fn ask(
+    client: &ClientWithMiddleware,
+    url: &str,
+    prompt: &str,
+    mut show: impl FnMut(&str),
+) -> Result<(), BoxError> {
+    let body = json!({ "stream": true, "messages": [{ "role": "user", "content": prompt }] });
+    let mut events = Events::new(client.post(url).json(&body)).into_stream();
+    while let Some(event) = events.try_next().await? {
+        match Part::of(event.data()) {
+            Some(Part::Text(text)) => show(&text),
+            Some(Part::Error(error)) => return Err(format!("the model failed: {error}").into()),
+            Some(Part::End) => return Ok(()),
+            None => {}
+        }
+    }
+    Err("the answer has no end".into())
 }
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
-    let streams = Arc::new(Semaphore::new(STREAMS_AT_ONCE as usize));
-    let app = Router::new().route("/complete", post(complete)).with_state(streams);
-    let (llm, start) = (Llm::new(support::serve(app).await?)?, Instant::now());
+    let app = models::app();
+    let endpoints = [support::serve(app.clone()).await?, support::serve(app).await?];
+    let client = client(&endpoints)?;
 
-    let ask = async |prompt: String, options| {
-        let answer = llm.complete(&prompt, options).await?;
-        println!("{:4.1} s: {answer}", start.elapsed().as_secs_f64());
-        Ok::<_, BoxError>(start.elapsed())
-    };
-    let batch = (1..=6)
-        .map(|n| ask(format!("summarise report number {n}"), CallOptions::new().background(true)));
-    // A user asks after the batch has been queued, and does not wait for all of it.
-    let user = ask("where is my order".into(), CallOptions::new());
-    let (batch, user) = tokio::try_join!(biased; try_join_all(batch), user)?;
-    assert!(user < batch[5]);
+    for path in ["/v1/chat/completions", "/v1/messages"] {
+        let url = format!("{}{path}", endpoints[0]);
+        let is_whole = async |number| {
+            let (prompt, mut answer) = (format!("question {number} to {path}"), String::new());
+            let result = ask(&client, &url, &prompt, |text| answer += text).await;
+            // This model repeats its prompt.
+            assert_eq!(answer, if result.is_ok() { &prompt } else { "" });
+            result.is_ok()
+        };
+        let whole = join_all((0..1000).map(is_whole)).await.into_iter().filter(|&is| is).count();
+        println!("{path}: {whole} of 1000 answers are whole");
+        assert!(whole >= 995);
+
+        let mut answer = String::new();
+        let error = ask(&client, &url, models::BREAKS_MIDWAY, |text| answer += text).await;
+        println!("after {answer:?}: {}", error.expect_err("the stream breaks"));
+        assert_eq!(answer, "this ");
+    }
     Ok(())
 }

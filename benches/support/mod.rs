@@ -28,3 +28,9 @@ pub(crate) fn paused(scenarios: impl Future<Output = ()>) {
     let mut runtime = Builder::new_current_thread();
     runtime.enable_all().start_paused(true).build().unwrap().block_on(scenarios);
 }
+
+/// Whether the command line has a word that is part of `name`, or has no word.
+pub(crate) fn is_chosen(name: &str) -> bool {
+    let mut words = std::env::args().skip(1).filter(|word| !word.starts_with('-')).peekable();
+    words.peek().is_none() || words.any(|word| name.contains(&word))
+}

@@ -13,6 +13,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use reqwest::Body;
 
+use crate::feed;
 use crate::support::api::{self, Answer, Api};
 
 pub(crate) const MIB: u64 = 1 << 20;
@@ -33,7 +34,7 @@ pub(crate) fn chunks(Range { mut start, end }: Range<u64>) -> impl Iterator<Item
     })
 }
 
-/// Gives the file to a GET, and takes it from a PUT.
+/// Gives the file to a GET, and takes it from a PUT. It also serves a feed of the same size.
 pub(crate) struct FileServer {
     size: u64,
     cuts: u64,
@@ -95,6 +96,7 @@ impl Api for FileServer {
     async fn answer(&self, request: Request<Body>) -> Answer {
         match *request.method() {
             Method::PUT => self.take(request.into_body()).await,
+            _ if request.uri().path() == feed::PATH => Ok(feed::response(self.size)),
             _ => Ok(self.give(request.headers())),
         }
     }

@@ -1,5 +1,6 @@
 //! The slow tail, a download that keeps breaking, and the rate and memory of large transfers.
 
+mod feed;
 mod file;
 mod hedging;
 mod resuming;
@@ -31,12 +32,14 @@ fn main() {
 }
 
 fn benchmark() {
-    report::comparison("Slow replies and cut connections", &["reqwest-retry"]);
-    support::runtime().block_on(async {
-        hedging::slow_tail().await;
-        hedging::all_slow().await;
-        resuming::cut_download().await;
-    });
+    if support::is_chosen("faults") {
+        report::comparison("Slow replies and cut connections", &["reqwest-retry"]);
+        support::runtime().block_on(async {
+            hedging::slow_tail().await;
+            hedging::all_slow().await;
+            resuming::cut_download().await;
+        });
+    }
     report::comparison("Streamed transfers, against bare reqwest", &["reqwest-retry"]);
     streaming::compare_all();
 }

@@ -8,13 +8,13 @@ use reqwest_middleware::RequestBuilder;
 use reqwest_resilience::{Download, Resilience};
 use serde::{Deserialize, Serialize};
 
-use crate::Role;
 use crate::file::{self, GIB, MIB};
 use crate::support::child::{self, Server};
 use crate::support::report::Target::{AtLeast, Under};
 use crate::support::report::{self, Measure};
 use crate::support::stats::Sample;
-use crate::support::{api, clients, load, process};
+use crate::support::{self, api, clients, load, process};
+use crate::{Role, feed};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 enum Contender {
@@ -29,6 +29,10 @@ enum Direction {
     Down,
     /// Through [`Download`]. The peers have nothing like it, and read the response.
     DownResumably,
+    /// An event stream, read as chunks.
+    Chunks,
+    /// The same through `Events`. The peers give the response to the same parser.
+    Events,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -48,6 +52,7 @@ impl Transfer {
             Contender::Ours => clients::from_client_builder(Resilience::builder()).build(),
             Contender::Retry => clients::reqwest_retry().build(),
         };
+        let feed = || client.post(format!("{}{}", url.trim_end_matches('/'), feed::PATH));
         let start = Instant::now();
         let is_whole = match self {
             Self(_, Direction::Up) => {
@@ -56,6 +61,11 @@ impl Transfer {
             Self(Contender::Ours, Direction::DownResumably) => {
                 length_of_download(client.get(url)).await == Some(size)
             }
+            Self(_, Direction::Chunks) => length_of_response(feed()).await == Some(size),
+            Self(Contender::Ours, Direction::Events) => {
+                feed::length_through_events(feed()).await == Some(size)
+            }
+            Self(_, Direction::Events) => feed::length_through_parser(feed()).await == Some(size),
             _ => length_of_response(client.get(url)).await == Some(size),
         };
         let seconds = start.elapsed().as_secs_f64();
@@ -110,12 +120,16 @@ pub(crate) fn compare_all() {
         Measure::new(|it: &OverBare| it.rate, 3, " of the rate").must_be(AtLeast(0.95)),
         Measure::new(|it: &OverBare| it.extra_mib, 1, " MiB more").must_be(Under(8.0)),
     ];
-    for (kind, direction) in [
-        ("upload", Direction::Up),
-        ("download", Direction::Down),
-        ("download through `Download`", Direction::DownResumably),
+    let files = [("1 GiB", GIB, 15), ("100 MiB", 100 * MIB, 41)];
+    let feeds = [("500 MiB", 500 * MIB, 7), ("50 MiB", 50 * MIB, 41)];
+    for (kind, direction, sizes) in [
+        ("upload", Direction::Up, files),
+        ("download", Direction::Down, files),
+        ("download through `Download`", Direction::DownResumably, files),
+        ("event stream", Direction::Chunks, feeds),
+        ("event stream through `Events`", Direction::Events, feeds),
     ] {
-        for (amount, size, count) in [("1 GiB", GIB, 15), ("100 MiB", 100 * MIB, 41)] {
+        for (amount, size, count) in sizes.into_iter().filter(|_| support::is_chosen(kind)) {
             let server = Server::start(&Role::Server { size });
             let rounds: Vec<_> = (0..count).map(|_| round(direction, size, &server)).collect();
             let ours = OverBare::of(Contender::Ours, &rounds).expect("every byte gets across");

@@ -14,7 +14,7 @@ pub(super) struct GuardedBody {
     length: Option<u64>,
     delivered: u64,
     history: History,
-    /// Dropped as soon as the body has ended, and the history says how.
+    /// Dropped at a break, or else with the body. A parser may yet find that it ended too early.
     guard: Option<Box<dyn Send + Sync>>,
 }
 
@@ -32,12 +32,13 @@ impl GuardedBody {
 
     /// Records the break, and gives `error` the history.
     #[cold]
-    fn broke(&self, mut error: BoxError) -> BoxError {
+    fn broke(&mut self, mut error: BoxError) -> BoxError {
         let kind = match &self.reader.upload {
             Some(upload) if upload.upload_failed() => ErrorKind::RequestBody,
             _ => ErrorKind::of(error.as_ref()),
         };
         self.history.note_break(kind);
+        self.guard = None;
         if CallError::find(error.as_ref()).is_none() {
             let text = format!("the response body broke after {} bytes", self.delivered);
             error = CallError::caused(kind, text, error).into();
@@ -59,9 +60,6 @@ impl Body for GuardedBody {
         let item = item.map(|item| item.map_err(|error| self.broke(error)));
         if let Some(Ok(frame)) = &item {
             self.delivered += frame.data_ref().map_or(0, Bytes::len) as u64;
-        }
-        if self.is_end_stream() {
-            self.guard = None;
         }
         Poll::Ready(item)
     }

@@ -123,7 +123,7 @@ impl Reply {
         self.body.keep_slots();
     }
 
-    /// Keeps `guard` until the body ends, breaks or is dropped. A break is first written to `end`.
+    /// Keeps `guard` until the body breaks or is dropped. A break is first written to `end`.
     pub(crate) fn guard(&mut self, end: Arc<BodyEnd>, guard: Box<dyn Send + Sync>) {
         self.guard = Some((end, guard));
     }
