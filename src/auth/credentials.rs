@@ -21,8 +21,9 @@ impl Credentials {
     /// A storage for refresh tokens may itself need a token, so the `Auth`s without one stop last.
     pub(crate) async fn shut_down(&self) {
         for has_storage in [true, false] {
-            let stores = self.tokens.iter().filter(|store| store.has_storage() == has_storage);
-            join_all(stores.map(|store| store.shut_down())).await;
+            let stores =
+                self.tokens.iter().filter(|store| store.auth.storage.is_some() == has_storage);
+            join_all(stores.map(|store| store.shutdown.begin())).await;
         }
     }
 

@@ -18,10 +18,10 @@ use crate::util::hook::{self, Hook};
 use crate::util::origin::Origin;
 
 pub(crate) struct TokenStore {
-    auth: Arc<Auth>,
+    pub(super) auth: Arc<Auth>,
     join: Option<Hook<JoinToken>>,
     telemetry: Telemetry,
-    shutdown: Shutdown,
+    pub(super) shutdown: Shutdown,
     /// Calls without a partition use the entry that is never evicted, so an eviction cannot bring
     /// the initial token back into use.
     caches: Table<TokenCache>,
@@ -70,15 +70,6 @@ impl TokenStore {
     /// Makes the cache if there is none, since an initial or a shared token must be forgotten too.
     pub(crate) fn forget(&self, partition: Option<&PartitionName>, capacity: usize) {
         self.cache(partition, capacity, Instant::now()).forget();
-    }
-
-    pub(crate) fn has_storage(&self) -> bool {
-        self.auth.storage.is_some()
-    }
-
-    /// Starts no more refreshes. The future completes when each has ended and stored its result.
-    pub(crate) fn shut_down(&self) -> impl Future<Output = ()> {
-        self.shutdown.begin()
     }
 
     fn cache(

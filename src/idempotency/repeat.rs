@@ -80,9 +80,7 @@ impl Repeat {
             Self::Always => "always",
         }
     }
-}
 
-impl Repeat {
     /// Whether a request may be sent again, given whether the server may have acted on it so far.
     pub(crate) fn allows(self, idempotency: Idempotency, may_have_acted: bool) -> bool {
         match self {

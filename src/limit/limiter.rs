@@ -152,7 +152,7 @@ impl Stage {
         queue.record_room(room.is_ok(), now);
         room.inspect_err(|due| {
             if let Some(due) = *due {
-                queue.expect(waiter, due);
+                queue.expect(waiter.rank(), due);
             }
             queue.dismiss_late_calls(|ahead, demand| {
                 after(now, usage.forecast(limit, ahead, demand, now).least)

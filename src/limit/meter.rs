@@ -133,7 +133,7 @@ impl Meter {
     pub(crate) fn has_learned(&self) -> bool {
         match self {
             Self::Cost(_) => false,
-            Self::Rate(pacer) => !pacer.learned.is_new(),
+            Self::Rate(pacer) => pacer.learned.adaptive.has_learned(),
             Self::Concurrency(slots) => slots.has_learned(),
         }
     }

@@ -1,5 +1,6 @@
 //! What an attempt holds of its limits, and what it tells them when it ends.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderMap;
@@ -13,6 +14,7 @@ use super::meter::Grant;
 use super::rate::{Resource, Signal, TakenPermit, record_answer};
 use crate::report::{Assessment, LimitKind};
 use crate::transport::HeldByBody;
+use crate::util::sync::Lock;
 
 /// What came of an attempt, as the limits see it.
 pub(crate) struct LimitFeedback<'a> {
@@ -80,22 +82,21 @@ impl Permits {
                     usage.meter.slots().record(slot, feedback.sample(), feedback.now);
                     queue.wake_head();
                 }
-                (&Rule::Cost(refill), &mut Grant::Units(units)) => {
-                    let reservation =
-                        Reservation::new(&stage.limiter, refill, stage.limit.is_shared, units);
+                (&Rule::Cost(refill), &mut Grant::Units(estimate)) => {
+                    let reservation = Reservation { stage: stage.clone(), refill, estimate };
                     reservations.extend(reservation.record(feedback));
                 }
                 _ => unreachable!("a rule makes one kind of grant"),
             }
         }
-        (!reservations.is_empty()).then(|| Reserved::new(reservations))
+        (!reservations.is_empty()).then(|| Reserved(Arc::new(Lock::new(reservations))))
     }
 
     /// Gives back everything but the slots that are held until the response's body ends.
     pub(crate) fn into_body_slots(self) -> Option<Box<dyn HeldByBody>> {
         let is_slot = |permit: &Permit| matches!(&permit.grant, Grant::Slot(slot) if slot.is_held_by_attempt());
         let has_slot = self.0.iter().any(is_slot);
-        has_slot.then(|| Box::new(BodySlots(self.0.into_iter().filter(is_slot).collect())) as _)
+        has_slot.then(|| Box::new(Self(self.0.into_iter().filter(is_slot).collect())) as _)
     }
 }
 
@@ -126,11 +127,8 @@ impl LimitFeedback<'_> {
     }
 }
 
-/// The slots that a response holds while its body is read.
-#[derive(Debug)]
-struct BodySlots(Vec<Permit>);
-
-impl HeldByBody for BodySlots {
+/// A response holds its slots while its body is read.
+impl HeldByBody for Permits {
     fn keep_until(&mut self, time: Instant) {
         for Permit { stage, grant, .. } in &mut self.0 {
             if let Grant::Slot(slot) = grant {

@@ -49,10 +49,6 @@ impl Watchdogs {
             }
         }
     }
-
-    fn of(&mut self, runtime: Id) -> Option<&mut Watchdog> {
-        self.0.iter_mut().find(|watchdog| watchdog.runtime == runtime)
-    }
 }
 
 async fn watch(limiter: Arc<Limiter>, runtime: Id, news: Arc<Notify>) {
@@ -70,8 +66,9 @@ async fn watch(limiter: Arc<Limiter>, runtime: Id, news: Arc<Notify>) {
                 return queue.watchdogs.0.retain(|watchdog| watchdog.runtime != runtime);
             }
             let next = queue.next_absence().unwrap_or(after(now, FOREVER));
-            let Some(watchdog) = queue.watchdogs.of(runtime) else { return };
-            *watchdog.looks_at.insert(next)
+            let own = queue.watchdogs.0.iter_mut().find(|watchdog| watchdog.runtime == runtime);
+            let Some(own) = own else { return };
+            *own.looks_at.insert(next)
         };
         let _ = timeout_at(next, news.notified()).await;
     }

@@ -162,8 +162,10 @@ impl WebhookClientBuilder {
                     inner,
                 })),
         };
+        // This runs on each attempt, when its URL is final.
+        let guarded = middleware(move |request, _| check_url(&guard, request.url()));
         let client = ClientBuilder::new(http.build()?).with(ask_checkpoint);
-        Ok(client.with(as_webhook(self.options)).with(self.resilience).with(within(guard)).build())
+        Ok(client.with(as_webhook(self.options)).with(self.resilience).with(guarded).build())
     }
 }
 
@@ -191,11 +193,6 @@ fn as_webhook(defaults: CallOptions) -> impl Middleware {
         extensions.insert(options.or(&defaults));
         Ok(())
     })
-}
-
-/// Runs on each attempt, when its URL is final.
-fn within(guard: Arc<AddressGuard>) -> impl Middleware {
-    middleware(move |request, _| check_url(&guard, request.url()))
 }
 
 /// A middleware that passes a request on, unless `step` fails.

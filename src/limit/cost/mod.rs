@@ -8,8 +8,7 @@ mod units;
 use std::time::Duration;
 
 pub use self::reservation::Cost;
-pub(crate) use self::reservation::Reservation;
-pub(crate) use self::reservation::Reserved;
+pub(crate) use self::reservation::{Reservation, Reserved};
 pub(crate) use self::units::Units;
 use super::{Limit, Rule};
 use crate::report::{ConfigError, Validate, require, require_above_zero};

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::Refill;
 use crate::limit::LimitFeedback;
-use crate::limit::limiter::{Limiter, LimiterState};
+use crate::limit::limiter::{LimiterState, Stage};
 use crate::limit::rate::{DEFAULT_PAUSE, Signal};
 use crate::report::Effect;
 use crate::util::sync::Lock;
@@ -45,7 +45,7 @@ pub struct Cost(Option<Reserved>);
 
 /// What a response's extensions hold. There is a reservation for each limit.
 #[derive(Clone)]
-pub(crate) struct Reserved(Arc<Lock<Vec<Reservation>>>);
+pub(crate) struct Reserved(pub(crate) Arc<Lock<Vec<Reservation>>>);
 
 impl Cost {
     /// The reservation of the call that gave `response`. If it made none, settling does nothing.
@@ -59,12 +59,10 @@ impl Cost {
     /// calls wait. One call counts for five periods' units at most.
     pub fn settle(self, units: u64) {
         let reservations = self.0.map(|reserved| std::mem::take(&mut *reserved.0.lock()));
-        for Reservation { limiter, refill, is_shared, estimate } in
-            reservations.into_iter().flatten()
-        {
-            let LimiterState { queue, usage } = &mut *limiter.lock();
+        for Reservation { stage, refill, estimate } in reservations.into_iter().flatten() {
+            let LimiterState { queue, usage } = &mut *stage.limiter.lock();
             let units = units.min(refill.max_cost.saturating_mul(MAX_PERIODS));
-            usage.correct(&refill, is_shared, estimate, units, Instant::now());
+            usage.correct(&refill, stage.limit.is_shared, estimate, units, Instant::now());
             usage.meter.units().record_settlement(estimate, units);
             queue.wake_head();
         }
@@ -77,44 +75,25 @@ impl fmt::Debug for Cost {
     }
 }
 
-impl Reserved {
-    pub(crate) fn new(reservations: Vec<Reservation>) -> Self {
-        Self(Arc::new(Lock::new(reservations)))
-    }
-}
-
 pub(crate) struct Reservation {
-    limiter: Arc<Limiter>,
-    refill: Refill,
-    is_shared: bool,
-    estimate: u64,
+    pub(crate) stage: Stage,
+    pub(crate) refill: Refill,
+    pub(crate) estimate: u64,
 }
 
 impl Reservation {
-    pub(crate) fn new(
-        limiter: &Arc<Limiter>,
-        refill: Refill,
-        is_shared: bool,
-        estimate: u64,
-    ) -> Self {
-        Self { limiter: Arc::clone(limiter), refill, is_shared, estimate }
-    }
-
     /// Records the attempt's result. Returns the reservation if the attempt may have acted, and
     /// otherwise refunds its units.
     pub(crate) fn record(self, feedback: &LimitFeedback<'_>) -> Option<Self> {
         if feedback.assessment.effect == Effect::Possible {
             return Some(self);
         }
-        let LimiterState { queue, usage } = &mut *self.limiter.lock();
-        usage.correct(&self.refill, self.is_shared, self.estimate, 0, feedback.now);
+        let Self { stage, refill, estimate } = &self;
+        let LimiterState { queue, usage } = &mut *stage.limiter.lock();
+        usage.correct(refill, stage.limit.is_shared, *estimate, 0, feedback.now);
         if let Signal::Throttled { retry_after } = feedback.signal() {
-            usage.meter.units().pause(
-                &self.refill,
-                retry_after.unwrap_or(DEFAULT_PAUSE),
-                feedback.now,
-            );
-            usage.publish_pause(self.is_shared);
+            usage.meter.units().pause(refill, retry_after.unwrap_or(DEFAULT_PAUSE), feedback.now);
+            usage.publish_pause(stage.limit.is_shared);
         }
         queue.wake_head();
         None

@@ -30,11 +30,6 @@ const ROLL_CALL_SIZE: usize = 64;
 const ROLL_CALL_GAP: Duration = Duration::from_secs(1);
 
 impl Queue {
-    /// Notes that the call has set a timer for this `time`.
-    pub(crate) fn expect(&mut self, waiter: &Waiter, time: Instant) {
-        self.expect_rank(waiter.rank(), time);
-    }
-
     /// When the next call will count as absent, unless it is polled.
     pub(crate) fn next_absence(&self) -> Option<Instant> {
         self.expected.first().map(|&(time, _)| time + ABSENT_AFTER)
@@ -81,7 +76,7 @@ impl Queue {
     }
 
     pub(super) fn wake(&mut self, rank: Rank, now: Instant) {
-        self.expect_rank(rank, now);
+        self.expect(rank, now);
         self.entries[&rank].waiter.wake();
     }
 
@@ -94,7 +89,8 @@ impl Queue {
         }
     }
 
-    fn expect_rank(&mut self, rank: Rank, time: Instant) {
+    /// Notes that the call should be polled by `time`, since it was woken or has set a timer.
+    pub(crate) fn expect(&mut self, rank: Rank, time: Instant) {
         let Some(entry) = self.entries.get_mut(&rank) else { return };
         if entry.expected.is_some_and(|expected| expected <= time) {
             return;

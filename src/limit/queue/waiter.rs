@@ -69,7 +69,7 @@ impl Waiter {
         self.wake.notify_one();
     }
 
-    pub(super) fn rank(&self) -> Rank {
+    pub(crate) fn rank(&self) -> Rank {
         (self.demand.priority, self.number)
     }
 }

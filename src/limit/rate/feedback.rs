@@ -103,7 +103,7 @@ impl RateFeedback<'_> {
         // One endpoint's quota still sets the pace, but stops no call once another can take it.
         if let Some(end) = self.feedback.binds_for().map(|time| now + time) {
             pacer.paused_until = pacer.paused_until.min(Some(end)).max(earlier_pause);
-            pacer.learned.forget_quota_that_outlasts(end);
+            pacer.learned.advertised.forget_if_it_outlasts(end);
         }
         usage.publish_pause(self.is_shared);
         queue.wake_head();

@@ -18,14 +18,10 @@ const MIN_MAX_PAUSE: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Learned {
     pub(crate) adaptive: AdaptiveRate,
-    advertised: Advertised,
+    pub(crate) advertised: Advertised,
 }
 
 impl Learned {
-    pub(crate) fn is_new(&self) -> bool {
-        !self.adaptive.has_learned()
-    }
-
     /// Lets the rate start from what an advertised `quota` allows.
     pub(crate) fn start_from(&mut self, quota: &Quota) {
         self.adaptive.start_from(Advertised::even_rate(quota));
@@ -54,14 +50,6 @@ impl Learned {
     /// The earliest time for the next permit, whatever the rate. `taken` counts those before it.
     pub(crate) fn next(&self, taken: u64) -> Option<Instant> {
         self.advertised.next(taken).max(self.adaptive.next_probe())
-    }
-
-    pub(crate) fn forget_quota_that_outlasts(&mut self, time: Instant) {
-        self.advertised.forget_if_it_outlasts(time);
-    }
-
-    pub(crate) fn wait_for_quota(&self, taken: u64, now: Instant) -> Forecast {
-        self.advertised.forecast(taken, now)
     }
 
     /// How long a backlog takes, given that the rate may change. `at_this_rate` is its time at the

@@ -16,11 +16,9 @@ use std::time::Duration;
 
 use http::StatusCode;
 
-pub(crate) use self::buckets::Buckets;
-pub(crate) use self::buckets::Resource;
+pub(crate) use self::buckets::{Buckets, Resource};
 pub(crate) use self::feedback::{TakenPermit, record_answer};
-pub(crate) use self::pacer::{DEFAULT_PAUSE, RatePermit};
-pub(crate) use self::pacer::{Pacer, Signal};
+pub(crate) use self::pacer::{DEFAULT_PAUSE, Pacer, RatePermit, Signal};
 use super::{Limit, Rule};
 use crate::report::{ConfigError, Validate, require, require_above_zero};
 use crate::retry::Outcome;

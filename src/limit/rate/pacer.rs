@@ -123,7 +123,7 @@ impl Pacer {
             return Forecast::exactly(wait(at_this_rate));
         }
         let queue = self.learned.time_to_serve(at_this_rate, now);
-        let for_quota = self.learned.wait_for_quota(self.permits_taken + ahead, now);
+        let for_quota = self.learned.advertised.forecast(self.permits_taken + ahead, now);
         Forecast { least: wait(queue.least), most: wait(queue.most) }.max(for_quota)
     }
 

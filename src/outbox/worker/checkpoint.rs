@@ -23,7 +23,7 @@ use super::outcome::TryOutcome;
 use super::rules::{MessageFacts, Rules};
 use super::webhook;
 use crate::config::{Checkpoint, Placement, Settings};
-use crate::idempotency::Repeat;
+use crate::idempotency::{Repeat, method};
 use crate::outbox::model::MAX_LABEL;
 use crate::outbox::store::claim::ClaimedRow;
 use crate::outbox::store::report::Disposition;
@@ -203,7 +203,8 @@ impl SendCheckpoint {
     /// A write that may have acted at one endpoint must not go to another.
     fn check_placement(&self, placement: Option<&Placement>) -> Option<Denial> {
         let facts = self.facts();
-        if placement.map_or(facts.has_idempotent_method(), |placement| placement.moves_freely) {
+        let is_idempotent = method::is_idempotent(&facts.method);
+        if placement.map_or(is_idempotent, |placement| placement.moves_freely) {
             return None;
         }
         let is_own = |endpoint: &Url| origin::below(&self.url, endpoint).is_some();

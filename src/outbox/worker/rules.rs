@@ -105,10 +105,6 @@ impl MessageFacts {
         Self { effect: Effect::Possible, ..self.clone() }.allows(self.repeat, Duration::ZERO)
     }
 
-    pub(crate) fn has_idempotent_method(&self) -> bool {
-        method::is_idempotent(&self.method)
-    }
-
     /// A key protects a delivery only if it has not expired after `wait`.
     pub(crate) fn idempotency(&self, wait: Duration) -> Idempotency {
         Idempotency::of(&self.method, self.has_key && self.key_left > wait, false)

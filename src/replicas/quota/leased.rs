@@ -39,7 +39,7 @@ pub(crate) struct LeasedUnits {
     /// The store's last count of the units that it has leased to any replica.
     leased_to_all: Option<u64>,
     /// The fraction of the recent units that went to this replica.
-    portion: f64,
+    pub(crate) portion: f64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -110,10 +110,6 @@ impl LeasedUnits {
             (_, OrderState::Refused { until, room_at }) if now < until => room_at - now,
             _ => Duration::ZERO,
         }
-    }
-
-    pub(crate) fn portion(&self) -> f64 {
-        self.portion
     }
 
     /// Whether a call that came at `arrived` had to wait for a lease to start.
@@ -405,7 +401,7 @@ mod tests {
         let mut leases = holding(10, Duration::ZERO, now);
         let mut receive = |units, leased| {
             let response = LeaseResponse { units, leased, ..LeaseResponse::default() };
-            (leases.receive(&response, BUCKET, now), leases.portion())
+            (leases.receive(&response, BUCKET, now), leases.portion)
         };
         assert_eq!(
             [receive(0, 50), receive(10, 90), receive(10, 110)],

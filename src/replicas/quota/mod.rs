@@ -216,7 +216,7 @@ impl SharedQuota for Share {
             return Forecast { least: Duration::ZERO, most: behind(first, own.per_second) };
         }
         let first = self.leases.wait(now);
-        let rate = own.per_second.max(self.bucket(meter, now).per_second * self.leases.portion());
+        let rate = own.per_second.max(self.bucket(meter, now).per_second * self.leases.portion);
         let least = match self.rule {
             // The calls of other replicas may give much of their estimates back.
             Rule::Cost(_) if self.leases.next_lease().is_none() => first / 3,

@@ -65,7 +65,7 @@ impl Seal {
 }
 
 fn associated(place: &StoreKey) -> Aad<Vec<u8>> {
-    Aad::from([&[VERSION], place.as_bytes()].concat())
+    Aad::from([&[VERSION], place.0.as_bytes()].concat())
 }
 
 #[cfg(test)]

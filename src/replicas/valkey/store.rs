@@ -75,10 +75,6 @@ impl StoreKey {
         }
         Self(hex::encode(digest.finish()).into())
     }
-
-    pub(crate) fn as_bytes(&self) -> &[u8] {
-        self.0.as_bytes()
-    }
 }
 
 impl Store {

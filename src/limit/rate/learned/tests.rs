@@ -27,7 +27,7 @@ fn first_permit(was_held_back: bool) -> RatePermit {
 fn a_429_that_the_headers_do_not_explain_lowers_the_advertised_rate() {
     let permit = first_permit(true);
     let mut learned = Learned::default();
-    assert!(learned.is_new());
+    assert!(!learned.adaptive.has_learned());
     learned.call(permit, Signal::Passed, "r=99;t=1");
     assert_eq!(learned.rate(&PACE, permit.at), 95.0);
     assert_eq!(
@@ -37,7 +37,7 @@ fn a_429_that_the_headers_do_not_explain_lowers_the_advertised_rate() {
 
     learned.call(RatePermit { number: 2, ..permit }, THROTTLED, "r=98;t=1");
     assert_eq!(learned.rate(&PACE, permit.at), 5.0);
-    assert!(!learned.is_new());
+    assert!(learned.adaptive.has_learned());
 }
 
 #[test]
@@ -46,7 +46,7 @@ fn a_429_for_a_long_quota_waits_for_the_reset_and_leaves_the_rate() {
     let mut learned = Learned::default();
     assert_eq!(learned.call(permit, THROTTLED, "r=0;t=30"), Some(SECS(30)));
     assert_eq!(learned.rate(&PACE, permit.at), 20.0);
-    assert_eq!(learned.wait_for_quota(1, permit.at), Forecast::exactly(SECS(30)));
+    assert_eq!(learned.advertised.forecast(1, permit.at), Forecast::exactly(SECS(30)));
 }
 
 #[test]
