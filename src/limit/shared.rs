@@ -13,8 +13,8 @@ pub(crate) use super::forecast::{Forecast, QueueLoad};
 pub(crate) use super::limiter::LimiterState;
 pub(crate) use super::meter::Meter;
 pub(crate) use super::rate::{Pace, Pacer};
-pub(crate) use super::usage::Usage;
-use super::{Demand, Limit, Limiter, Waiter};
+pub(crate) use super::usage::{Head, Usage};
+use super::{Demand, Limit, Limiter};
 use crate::report::LimitKind;
 
 /// One limiter's part in a quota of all replicas.
@@ -22,16 +22,8 @@ use crate::report::LimitKind;
 /// Each method runs under the limiter's lock, and none waits for the store. `meter` is the
 /// limiter's own, which knows the current rate.
 pub(crate) trait SharedQuota: Any + Debug + Send {
-    /// Gives `now` if the `head` of the queue may go, and otherwise the time to look again. The
-    /// head gives up at `until`, and `backlog` includes it.
-    fn check(
-        &mut self,
-        head: &Waiter,
-        until: Instant,
-        backlog: QueueLoad,
-        meter: &Meter,
-        now: Instant,
-    ) -> Instant;
+    /// Gives `now` if the `head` of the queue may go, and otherwise the time to look again.
+    fn check(&mut self, head: Head<'_>, meter: &Meter, now: Instant) -> Instant;
 
     fn has_room(&mut self, demand: Demand, meter: &Meter, now: Instant) -> bool;
 

@@ -41,7 +41,7 @@ impl Usage {
     ) -> Result<(), Option<Instant>> {
         let mut due = self.meter.due(&limit.rule, head.waiter.demand, now).ok_or(None)?;
         if let (true, Some(shared)) = (limit.is_shared, &mut self.shared) {
-            due = due.max(shared.check(head.waiter, head.until, head.backlog, &self.meter, now));
+            due = due.max(shared.check(head, &self.meter, now));
         }
         if due <= now { Ok(()) } else { Err(Some(due)) }
     }

@@ -72,28 +72,23 @@ impl Hint {
     }
 }
 
-/// A list of distinct hints, of a limited length.
-#[derive(Default)]
-struct Batch(Vec<Hint>);
-
-impl Extend<Hint> for Batch {
-    fn extend<T: IntoIterator<Item = Hint>>(&mut self, hints: T) {
-        for hint in hints {
-            if self.0 == [Hint::Poll] {
-                return;
-            } else if self.0.len() == MAX_HINTS || hint == Hint::Poll {
-                self.0 = vec![Hint::Poll];
-            } else if !self.0.contains(&hint) {
-                self.0.push(hint);
-            }
+/// Adds the `hints` that `batch` lacks, and keeps it within [`MAX_HINTS`].
+fn add_distinct(batch: &mut Vec<Hint>, hints: impl IntoIterator<Item = Hint>) {
+    for hint in hints {
+        if *batch == [Hint::Poll] {
+            return;
+        } else if batch.len() == MAX_HINTS || hint == Hint::Poll {
+            *batch = vec![Hint::Poll];
+        } else if !batch.contains(&hint) {
+            batch.push(hint);
         }
     }
 }
 
 fn distinct(hints: impl IntoIterator<Item = Hint>) -> Vec<Hint> {
-    let mut batch = Batch::default();
-    batch.extend(hints);
-    batch.0
+    let mut batch = Vec::new();
+    add_distinct(&mut batch, hints);
+    batch
 }
 
 /// Sends and receives the hints of one handle and its clones.
@@ -105,7 +100,7 @@ pub(crate) struct Hints {
     /// Lets this handle's workers ignore its `NOTIFY`s, since they have been told already.
     sender: u64,
     /// The hints for the next `NOTIFY`, while a task is sending them.
-    unsent: Lock<Option<Batch>>,
+    unsent: Lock<Option<Vec<Hint>>>,
 }
 
 /// Clears [`Hints::unsent`] if the runtime drops the task that sends, so that another can start.
@@ -143,7 +138,7 @@ impl Hints {
         if !hints.is_empty() && self.pools.writer.dialect().notify.is_some() {
             let mut unsent = self.unsent.lock();
             let is_sending = unsent.is_some();
-            unsent.get_or_insert_default().extend(hints);
+            add_distinct(unsent.get_or_insert_default(), hints);
             drop(unsent);
             if !is_sending {
                 tokio::spawn(self.clone().send_notifications(sent));
@@ -160,8 +155,8 @@ impl Hints {
         loop {
             let hints = {
                 let mut unsent = self.unsent.lock();
-                unsent.take_if(|batch| batch.0.is_empty());
-                unsent.as_mut().map(|batch| mem::take(&mut batch.0))
+                unsent.take_if(|batch| batch.is_empty());
+                unsent.as_mut().map(mem::take)
             };
             let Some(notify) = hints.and_then(|hints| self.notification(hints, self.sender)) else {
                 sending.0 = None;

@@ -61,16 +61,6 @@ enum OrderState {
     },
 }
 
-/// What the calls need.
-#[derive(Clone, Copy)]
-pub(crate) struct Needs {
-    /// The units of the first call.
-    pub(crate) need: u64,
-    /// The units of all calls that wait.
-    pub(crate) waiting: u64,
-    pub(crate) max_wait: Duration,
-}
-
 impl LeasedUnits {
     pub(crate) fn new(now: Instant) -> Self {
         Self {
@@ -172,8 +162,9 @@ impl LeasedUnits {
         }
     }
 
-    /// Places an order if few units are left. Tells whether it did.
-    pub(crate) fn order(&mut self, needs: Needs, bucket: BucketRate, now: Instant) -> bool {
+    /// Places an order if few units are left, and tells whether it did. `needs` has only the units
+    /// of the calls that wait.
+    pub(crate) fn order(&mut self, needs: Order, bucket: BucketRate, now: Instant) -> bool {
         let is_busy = matches!(self.order_state, OrderState::Placed(_) | OrderState::Sent);
         if is_busy || self.booked.is_some() || self.next_order(now).is_some() {
             return false;
@@ -182,13 +173,12 @@ impl LeasedUnits {
         let soon = (self.used_lately(now) * ORDER_AHEAD.div_duration_f64(PACE_MEMORY)) as u64;
         // Too few units for one call are not worth ordering, since they would only expire.
         let ahead = Some(soon.min(slice)).filter(|&units| units >= needs.need).unwrap_or(0);
-        let lowest = needs.waiting.min(slice.max(needs.need)).saturating_add(ahead.div_ceil(4));
+        let lowest = needs.want.min(slice.max(needs.need)).saturating_add(ahead.div_ceil(4));
         if self.available >= lowest {
             return false;
         }
-        let want = needs.waiting.saturating_add(ahead + ahead / 4).saturating_sub(self.available);
-        self.order_state =
-            OrderState::Placed(Order { need: needs.need, want, max_wait: needs.max_wait });
+        let want = needs.want.saturating_add(ahead + ahead / 4).saturating_sub(self.available);
+        self.order_state = OrderState::Placed(Order { want, ..needs });
         true
     }
 
@@ -259,7 +249,7 @@ mod tests {
 
     const MS: Duration = Duration::from_millis(1);
     const BUCKET: BucketRate = BucketRate { per_second: 10_000.0, burst: 1.0 };
-    const ONE_CALL: Needs = Needs { need: 1, waiting: 1, max_wait: Duration::from_secs(1) };
+    const ONE_CALL: Order = Order { need: 1, want: 1, max_wait: Duration::from_secs(1) };
 
     fn holding(units: u64, wait: Duration, now: Instant) -> LeasedUnits {
         let mut leases = LeasedUnits::new(now);
@@ -296,7 +286,7 @@ mod tests {
             leases.advance(now);
             let had_one = leases.take(1, now);
             waits += u32::from(!had_one);
-            if leases.order(Needs { waiting: u64::from(!had_one), ..ONE_CALL }, BUCKET, now) {
+            if leases.order(Order { want: u64::from(!had_one), ..ONE_CALL }, BUCKET, now) {
                 let units = leases.send().0.unwrap().want;
                 leases.receive(&LeaseResponse { units, ..LeaseResponse::default() }, BUCKET, now);
                 orders += 1;
@@ -312,7 +302,7 @@ mod tests {
         let mut leases = holding(1, Duration::ZERO, now);
         leases.advance(now);
         assert!(leases.take(1, now));
-        assert!(!leases.order(Needs { waiting: 0, ..ONE_CALL }, BUCKET, now));
+        assert!(!leases.order(Order { want: 0, ..ONE_CALL }, BUCKET, now));
     }
 
     #[test]
@@ -340,7 +330,7 @@ mod tests {
             leases.give_back(1000);
             assert!(leases.has(1000));
             leases.drop_leases();
-            leases.order(Needs { waiting: 7, ..ONE_CALL }, BUCKET, now);
+            leases.order(Order { want: 7, ..ONE_CALL }, BUCKET, now);
             assert_eq!(leases.send().0.unwrap().want, 7 + ahead);
         }
     }

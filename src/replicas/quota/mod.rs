@@ -26,11 +26,11 @@ use tokio::time::Instant;
 
 use self::fallback::Fallback;
 use self::learned_rate::SharedRate;
-use self::leased::{LeasedUnits, Needs};
+use self::leased::LeasedUnits;
 use self::sync::SyncTask;
-use crate::limit::shared::{Forecast, Meter, QueueLoad, QuotaStore, SharedQuota, Usage};
-use crate::limit::{Demand, Limit, Limiter, Rule, Waiter};
-use crate::replicas::valkey::quota::{BucketRate, HORIZON};
+use crate::limit::shared::{Forecast, Head, Meter, QueueLoad, QuotaStore, SharedQuota, Usage};
+use crate::limit::{Demand, Limit, Limiter, Rule};
+use crate::replicas::valkey::quota::{BucketRate, HORIZON, Order};
 use crate::replicas::valkey::{Store, StoreKey};
 use crate::util::time::seconds;
 
@@ -127,7 +127,7 @@ impl Share {
         fallback::part_of(self.bucket(meter, now), self.store.replicas())
     }
 
-    fn order(&mut self, needs: Needs, meter: &Meter, now: Instant) {
+    fn order(&mut self, needs: Order, meter: &Meter, now: Instant) {
         if self.leases.order(needs, self.bucket(meter, now), now) {
             self.fallback.asked(self.store.down_since().unwrap_or(now), now);
             self.sync.wake(&self.store);
@@ -146,20 +146,13 @@ impl Share {
 }
 
 impl SharedQuota for Share {
-    fn check(
-        &mut self,
-        head: &Waiter,
-        until: Instant,
-        backlog: QueueLoad,
-        meter: &Meter,
-        now: Instant,
-    ) -> Instant {
-        let need = self.units(head.demand);
-        let waiting = self.total(backlog);
+    fn check(&mut self, head: Head<'_>, meter: &Meter, now: Instant) -> Instant {
+        let Head { waiter, until, backlog } = head;
+        let need = self.units(waiter.demand);
         self.leases.keep_for_head(need, now);
-        self.order(Needs { need, waiting, max_wait: until - now }, meter, now);
+        self.order(Order { need, want: self.total(backlog), max_wait: until - now }, meter, now);
         if !self.leases.has(need) {
-            self.fallback.hurry(head.arrived, until);
+            self.fallback.hurry(waiter.arrived, until);
         }
         let due = self.due(need, self.own_part(meter, now), now);
         due.into_iter().chain(self.leases.next_order(now)).min().unwrap_or(until)
@@ -177,8 +170,8 @@ impl SharedQuota for Share {
             self.leases.correct(units as f64, now);
         }
         // Calls that go without a lease must still ask the store, to find out when it is back.
-        let waiting = if self.fallback.is_on(now) { units } else { 0 };
-        self.order(Needs { need: units, waiting, max_wait: HORIZON }, meter, now);
+        let want = if self.fallback.is_on(now) { units } else { 0 };
+        self.order(Order { need: units, want, max_wait: HORIZON }, meter, now);
         self.leases.has_waited_for_lease(arrived)
     }
 
