@@ -204,7 +204,7 @@ pub(crate) fn validate_over(routes: &[Route], code: &[Route]) -> Result<(), Conf
 }
 
 /// Runs `check` on each route and those before it, and adds the route's place to any error.
-fn for_each(
+pub(super) fn for_each(
     routes: &[Route],
     check: impl Fn(&Route, &[Route]) -> Result<(), ConfigError>,
 ) -> Result<(), ConfigError> {

@@ -1,6 +1,6 @@
 //! A limit that asks to be shared is refused without a store. Each replica would use all of it.
 
-use super::{Config, Layer};
+use super::{Config, Layer, route};
 use crate::report::{ConfigError, require};
 
 const NEEDS_STORE: &str =
@@ -14,9 +14,7 @@ pub(crate) fn refuse(config: &Config) -> Result<(), ConfigError> {
             .map_err(|error| error.note(format_args!("in `rate_limit_for` {origin:?}")))?;
     }
     config.apis.iter().try_for_each(|api| {
-        let of_routes = api.routes.iter().enumerate().try_for_each(|(index, route)| {
-            refuse_in(&route.layer).map_err(|error| error.within(format_args!("routes[{index}]")))
-        });
+        let of_routes = route::for_each(&api.routes, |route, _| refuse_in(&route.layer));
         refuse_in(&api.layer).and(of_routes).map_err(|error| api.locate(error))
     })
 }

@@ -78,7 +78,7 @@ pub(crate) async fn run(
         if status.is_success() && code.is_none() { reply.outline() } else { reply.details() };
     let kind = kind_of_reply(status, code, &history);
     let is_revoked =
-        kind == FailureKind::Permanent && code == Some(ErrorCode::Final("invalid_grant"));
+        kind == FailureKind::Permanent && code == Some(ErrorCode::Known("invalid_grant", kind));
     let error = failure(kind, &history, summary, body.err().unwrap_or(details.into()));
     Err(error.asking_for_sign_in(is_revoked && grant == GrantType::RefreshToken))
 }
@@ -107,9 +107,8 @@ fn kind_of_reply(status: StatusCode, code: Option<ErrorCode>, history: &History)
         (_, 408 | 429 | 499..) => kind_of(history),
         // The user's client has followed a redirect.
         (_, 400..) if history.may_have_acted() => FailureKind::Transient,
-        (Some(ErrorCode::ServerError(_)), _) | (None, 200..=299) => FailureKind::Transient,
-        (Some(ErrorCode::Unavailable(_)), _) => FailureKind::Rejected,
-        (Some(ErrorCode::Final(_)), _) => FailureKind::Permanent,
+        (Some(ErrorCode::Known(_, kind)), _) => kind,
+        (None, 200..=299) => FailureKind::Transient,
         (Some(ErrorCode::Unknown) | None, _) => FailureKind::Blocked,
     }
 }

@@ -10,20 +10,25 @@ use std::time::Duration;
 use serde_json::{Map, Value};
 
 use crate::auth::Token;
+use crate::auth::error::FailureKind::{self, Permanent, Rejected, Transient};
 use crate::util::time::seconds;
 
-/// The errors of RFC 6749, section 5.2. The same request would only get the same answer.
-const FINAL: [&str; 6] = [
-    "invalid_request",
-    "invalid_client",
-    "invalid_grant",
-    "unauthorized_client",
-    "unsupported_grant_type",
-    "invalid_scope",
+/// The error codes that are understood, and what each means for the next refresh.
+const KNOWN_ERRORS: [(&str, FailureKind); 11] = [
+    // The errors of RFC 6749, section 5.2. The same request would only get the same answer.
+    ("invalid_request", Permanent),
+    ("invalid_client", Permanent),
+    ("invalid_grant", Permanent),
+    ("unauthorized_client", Permanent),
+    ("unsupported_grant_type", Permanent),
+    ("invalid_scope", Permanent),
+    ("temporarily_unavailable", Rejected),
+    ("slow_down", Rejected),
+    // The issuer may have acted. The last two are Slack's, which come in a 200.
+    ("server_error", Transient),
+    ("internal_error", Transient),
+    ("fatal_error", Transient),
 ];
-const UNAVAILABLE: [&str; 2] = ["temporarily_unavailable", "slow_down"];
-/// The issuer may have acted. The last two are Slack's, which come in a 200.
-const SERVER_ERRORS: [&str; 3] = ["server_error", "internal_error", "fatal_error"];
 
 /// The characters of an issuer's own words that are kept.
 const MAX_DETAILS: usize = 300;
@@ -36,9 +41,7 @@ pub(crate) struct TokenReply<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum ErrorCode {
-    Final(&'static str),
-    Unavailable(&'static str),
-    ServerError(&'static str),
+    Known(&'static str, FailureKind),
     Unknown,
 }
 
@@ -77,13 +80,8 @@ impl<'a> TokenReply<'a> {
             return None;
         }
         let code = self.text("error").unwrap_or_default();
-        let among = |known: &[&'static str]| {
-            known.iter().copied().find(|name| name.eq_ignore_ascii_case(code))
-        };
-        let known = (among(&FINAL).map(ErrorCode::Final))
-            .or(among(&UNAVAILABLE).map(ErrorCode::Unavailable))
-            .or(among(&SERVER_ERRORS).map(ErrorCode::ServerError));
-        Some(known.unwrap_or(ErrorCode::Unknown))
+        let known = KNOWN_ERRORS.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(code));
+        Some(known.map_or(ErrorCode::Unknown, |(name, kind)| ErrorCode::Known(name, kind)))
     }
 
     /// The start of the body, on one line.
@@ -115,11 +113,7 @@ impl<'a> TokenReply<'a> {
 impl fmt::Display for TokenReply<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.error_code() {
-            Some(
-                ErrorCode::Final(code)
-                | ErrorCode::Unavailable(code)
-                | ErrorCode::ServerError(code),
-            ) => write!(f, "`{code}`"),
+            Some(ErrorCode::Known(code, _)) => write!(f, "`{code}`"),
             Some(ErrorCode::Unknown) => f.write_str("an error of its own"),
             None if self.fields.is_some() => f.write_str("no token"),
             None => f.write_str("no JSON object"),

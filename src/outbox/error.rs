@@ -3,8 +3,6 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use crate::report::ConfigError;
-
 const LOCKED: &str = "the database is locked";
 
 /// Why an operation on the outbox failed.
@@ -53,8 +51,8 @@ impl Error {
         Self { kind, message: message.into(), source: None }
     }
 
-    pub(crate) fn config(error: ConfigError) -> Self {
-        Self::new(ErrorKind::Config, error.to_string())
+    pub(crate) fn config(reason: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Config, reason.to_string())
     }
 
     pub(crate) fn invalid(reason: impl fmt::Display) -> Self {

@@ -65,18 +65,16 @@ impl Advertised {
 
     /// When there is room again, if the long quota is used up. `taken` counts the permits so far.
     pub(crate) fn next(&self, taken: u64) -> Option<Instant> {
-        self.long_quota
-            .as_ref()
-            .filter(|quota| taken >= quota.last_permit)
-            .map(|quota| quota.renewal)
+        Some(self.used_up_by(taken)?.renewal)
+    }
+
+    fn used_up_by(&self, taken: u64) -> Option<&LongQuota> {
+        self.long_quota.as_ref().filter(|quota| taken >= quota.last_permit)
     }
 
     /// The wait for the next permit. `taken` counts the permits before it.
     pub(crate) fn forecast(&self, taken: u64, now: Instant) -> Forecast {
-        let Some(long_quota) = self.long_quota.as_ref().filter(|quota| taken >= quota.last_permit)
-        else {
-            return Forecast::default();
-        };
+        let Some(long_quota) = self.used_up_by(taken) else { return Forecast::default() };
         let least = long_quota.renewal - now;
         let windows = (taken - long_quota.last_permit) / long_quota.refill;
         Forecast { least, most: least.saturating_add(scale(long_quota.window, windows as f64)) }

@@ -4,11 +4,10 @@ use std::fmt;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use url::Url;
 
 use super::status::{Failure, Status};
-use crate::outbox::error::{Error, ErrorKind};
-use crate::util::origin;
+use crate::outbox::error::Error;
+use crate::util::origin::Origin;
 
 /// Chooses the messages that meet all of its conditions. With none, it chooses every message.
 ///
@@ -35,8 +34,8 @@ use crate::util::origin;
 ///
 /// # Errors
 ///
-/// A method that is given a filter fails as [`Config`](ErrorKind::Config) if the filter's origin
-/// has a path, or is not a URL.
+/// A method that is given a filter fails as [`Config`](crate::outbox::ErrorKind::Config) if the
+/// filter's origin has a path, or is not a URL.
 #[derive(Clone, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Filter {
@@ -129,15 +128,12 @@ impl Filter {
 
     /// The origin as an enqueue writes it: in lower case, and without a default port.
     pub(crate) fn stored_origin(&self) -> Result<Option<Bytes>, Error> {
-        let Some(text) = &self.origin else { return Ok(None) };
-        let is_origin = |url: &Url| origin::is_http(url) && origin::is_bare(url);
-        match Url::parse(text).ok().filter(is_origin) {
-            Some(url) => Ok(Some(origin::of(&url).into_owned().into())),
-            None => Err(Error::new(
-                ErrorKind::Config,
+        match self.origin.as_deref().map(Origin::from) {
+            Some(Origin::Invalid(_)) => Err(Error::config(
                 "an origin is a scheme, a host and a port with no path, as in \
                  `https://api.example.com`",
             )),
+            origin => Ok(origin.map(|origin| origin.as_str().to_owned().into())),
         }
     }
 

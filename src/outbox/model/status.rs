@@ -34,8 +34,8 @@ impl Status {
         }
     }
 
-    pub(crate) fn from_name(name: &str) -> Option<Self> {
-        Self::ALL.iter().copied().find(|known| known.as_str() == name)
+    pub(crate) fn from_name(name: &[u8]) -> Option<Self> {
+        Self::ALL.iter().copied().find(|known| known.as_str().as_bytes() == name)
     }
 
     pub(crate) fn is_final(self) -> bool {
@@ -101,8 +101,8 @@ impl Failure {
         }
     }
 
-    pub(crate) fn from_name(name: &str) -> Option<Self> {
-        Self::ALL.iter().copied().find(|known| known.as_str() == name)
+    pub(crate) fn from_name(name: &[u8]) -> Option<Self> {
+        Self::ALL.iter().copied().find(|known| known.as_str().as_bytes() == name)
     }
 }
 

@@ -1,51 +1,17 @@
 //! Reading the types of the model from the columns of a row.
 
 use bytes::Bytes;
-use http::{HeaderValue, Method, StatusCode};
+use http::{HeaderValue, Method};
 use reqwest::Request;
 use url::Url;
 
-use super::db::{Arg, Decode, Row};
+use super::db::{Arg, Row};
 use crate::idempotency::key::IDEMPOTENCY_KEY;
 use crate::outbox::error::Error;
 use crate::outbox::model::{
-    Backlog, DEFAULT_QUEUE, Destination, Failure, Labels, MessageId, Record, Status, StoredRequest,
-    TryLog, decode_headers,
+    Backlog, DEFAULT_QUEUE, Destination, Labels, Record, StoredRequest, decode_headers,
 };
 use crate::util::origin::is_http;
-
-impl Decode for MessageId {
-    fn decode(row: &Row, column: &str) -> Result<Option<Self>, Error> {
-        Ok(row.optional::<i64>(column)?.map(Self::from))
-    }
-}
-
-impl Decode for Status {
-    fn decode(row: &Row, column: &str) -> Result<Option<Self>, Error> {
-        let name = row.optional::<String>(column)?;
-        Ok(name.and_then(|name| Self::from_name(&name)))
-    }
-}
-
-impl Decode for Failure {
-    fn decode(row: &Row, column: &str) -> Result<Option<Self>, Error> {
-        let name = row.optional::<String>(column)?;
-        Ok(name.map(|name| Self::from_name(&name).unwrap_or(Self::Damaged)))
-    }
-}
-
-impl Decode for TryLog {
-    fn decode(row: &Row, column: &str) -> Result<Option<Self>, Error> {
-        Ok(row.optional::<String>(column)?.as_deref().map(Self::parse))
-    }
-}
-
-impl Decode for StatusCode {
-    fn decode(row: &Row, column: &str) -> Result<Option<Self>, Error> {
-        let code = row.optional::<i64>(column)?;
-        Ok(code.and_then(|code| Self::from_u16(code.try_into().ok()?).ok()))
-    }
-}
 
 impl Destination {
     pub(crate) fn read(row: &Row) -> Result<Self, Error> {

@@ -135,8 +135,7 @@ async fn check_outbox(session: &mut dyn Session, expected: Option<&Identity>) ->
     if one_row(session, select).await?.get("is_right")? {
         return Ok(());
     }
-    Err(Error::new(
-        ErrorKind::Config,
+    Err(Error::config(
         "the transaction reaches another outbox than the one that it was given to; \
          check its database and its `search_path`",
     ))

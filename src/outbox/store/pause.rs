@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::db::{Pool, Session, Statement};
 use super::schema;
-use crate::outbox::error::{Error, ErrorKind};
+use crate::outbox::error::Error;
 use crate::outbox::model::{Destination, Filter, MAX_LABEL, QUEUE_RULE, is_queue_name};
 
 const PAUSE: &str = "
@@ -73,5 +73,5 @@ fn check(place: &Filter) -> Result<(), Error> {
     } else {
         return Ok(());
     };
-    Err(Error::new(ErrorKind::Config, reason))
+    Err(Error::config(reason))
 }

@@ -58,15 +58,12 @@ pub(crate) async fn prepare(mut pool: &dyn Pool, access: Access) -> Result<u32, 
     match (found, access) {
         (FORMAT, _) => Ok(found),
         (0, Access::Migrate | Access::Existing) => {
-            Err(Error::new(ErrorKind::Config, "this database has no outbox"))
+            Err(Error::config("this database has no outbox"))
         }
-        (_, Access::Existing) => Err(Error::new(
-            ErrorKind::Config,
-            format!(
-                "the outbox has format {found}, and this release needs format {FORMAT}; stop the \
+        (_, Access::Existing) => Err(Error::config(format!(
+            "the outbox has format {found}, and this release needs format {FORMAT}; stop the \
                  workers of format {found}, and then run `resilience-outbox migrate`"
-            ),
-        )),
+        ))),
         _ => match retry_while_locked(LOCK_WAIT, LOCK_RETRY_PAUSE, || migrate(pool)).await {
             Err(error) if error.is_transient() => {
                 Err(error.explained("the outbox's tables could not be created or migrated"))

@@ -12,7 +12,7 @@ use tracing::Instrument;
 use super::deliver::Delivered;
 use super::deliveries::Deliveries;
 use super::{HOUR, Worker, events};
-use crate::outbox::error::{Error, ErrorKind};
+use crate::outbox::error::Error;
 use crate::outbox::handle::hints::Hint;
 use crate::outbox::model::{Accepted, Enqueued, Failure, Message, MessageId};
 use crate::outbox::store::claim::{self, Claim};
@@ -121,7 +121,7 @@ impl Worker {
         let queue = message.backlog().queue;
         if !self.queues.contains(&queue) {
             let error = format!("this worker does not serve the queue `{queue}` (`queues`)");
-            return Err(Error::new(ErrorKind::Config, error));
+            return Err(Error::config(error));
         }
         let task = tokio::spawn(worker.store_and_send(message).in_current_span());
         task.await.map_err(|_| Error::interrupted())?

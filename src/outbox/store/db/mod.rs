@@ -22,7 +22,7 @@ pub(crate) use self::pool::{
     Pool, Pools, Session, Transaction, UserTransaction, one_row, retry_conflicts,
     retry_while_locked,
 };
-pub(crate) use self::row::{Decode, Row};
+pub(crate) use self::row::Row;
 pub(crate) use self::statement::{Query, Statement};
 use crate::outbox::error::Error;
 

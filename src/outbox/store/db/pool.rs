@@ -123,8 +123,7 @@ impl Pools {
             Some(("sqlite", _)) => super::sqlite::connect(url, may_create).await,
             #[cfg(feature = "outbox-postgres")]
             Some(("postgres" | "postgresql", _)) => super::postgres::connect(url, pgbouncer),
-            _ => Err(Error::new(
-                ErrorKind::Config,
+            _ => Err(Error::config(
                 "the database URL must look like `sqlite://outbox.db` (feature `outbox-sqlite`) or \
                  `postgres://user@host/database` (feature `outbox-postgres`)",
             )),

@@ -3,8 +3,10 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
+use http::StatusCode;
 
 use crate::outbox::error::Error;
+use crate::outbox::model::{Failure, MessageId, Status, TryLog};
 
 pub(crate) struct Row(Box<dyn Columns>);
 
@@ -35,21 +37,26 @@ macro_rules! decode {
     ($($type:ty: $read:ident => $convert:expr;)*) => {$(
         impl Decode for $type {
             fn decode(row: &Row, column: &str) -> Result<Option<Self>, Error> {
-                Ok(row.0.$read(column).map_err(Error::database)?.map($convert))
+                Ok(row.0.$read(column).map_err(Error::database)?.and_then($convert))
             }
         }
     )*};
 }
 
 decode! {
-    bool: bool => |flag| flag;
-    i64: int => |n| n;
-    u32: int => |n| n.clamp(0, u32::MAX.into()) as u32;
-    u64: int => |n| n.max(0) as u64;
-    Duration: int => |ms| Duration::from_millis(ms.max(0) as u64);
-    SystemTime: int => |ms| UNIX_EPOCH + Duration::from_millis(ms.clamp(0, YEAR_9999) as u64);
-    Bytes: bytes => Bytes::copy_from_slice;
-    String: bytes => |text| String::from_utf8_lossy(text).into_owned();
+    bool: bool => Some;
+    i64: int => Some;
+    u32: int => |n| Some(n.clamp(0, u32::MAX.into()) as u32);
+    u64: int => |n| Some(n.max(0) as u64);
+    MessageId: int => |id| Some(id.into());
+    StatusCode: int => |code| Self::from_u16(code.try_into().ok()?).ok();
+    Duration: int => |ms| Some(Self::from_millis(ms.max(0) as u64));
+    SystemTime: int => |ms| Some(UNIX_EPOCH + Duration::from_millis(ms.clamp(0, YEAR_9999) as u64));
+    Bytes: bytes => |blob| Some(Self::copy_from_slice(blob));
+    String: bytes => |text| Some(String::from_utf8_lossy(text).into());
+    TryLog: bytes => |text| Some(Self::parse(&String::from_utf8_lossy(text)));
+    Status: bytes => Self::from_name;
+    Failure: bytes => |name| Some(Self::from_name(name).unwrap_or(Self::Damaged));
 }
 
 /// In milliseconds since 1970: a time that `SystemTime` can hold on every platform.

@@ -8,7 +8,7 @@ use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions};
 use sqlx::{AssertSqlSafe, Executor, SqlSafeStr, SqlStr, Sqlite, SqliteConnection, SqlitePool};
 
 use super::{Arg, Database, Dialect, Driver, Overrides, Pools, Query, Row, sqlite_version};
-use crate::outbox::error::{Error, ErrorKind};
+use crate::outbox::error::Error;
 
 /// The longest wait for another process's write lock.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -119,10 +119,7 @@ pub(crate) async fn connect(url: &str, may_create: bool) -> Result<Pools, Error>
         .fold(options, |options, (name, values)| options.pragma(*name, values[0].to_string()));
     let is_new = !options.get_filename().exists();
     if is_new && !may_create {
-        return Err(Error::new(
-            ErrorKind::Config,
-            "the database file does not exist; check the path",
-        ));
+        return Err(Error::config("the database file does not exist; check the path"));
     }
     let pool = |size| {
         SqlitePoolOptions::new()
@@ -146,8 +143,7 @@ async fn require_file(pool: &SqlitePool) -> Result<(), Error> {
     let file = sqlx::query("SELECT 1 FROM pragma_database_list WHERE name = 'main' AND file <> ''");
     match file.fetch_optional(pool).await.map_err(Error::database)? {
         Some(_) => Ok(()),
-        None => Err(Error::new(
-            ErrorKind::Config,
+        None => Err(Error::config(
             "an in-memory or temporary SQLite database would lose its messages; \
              name a file, as in `sqlite://outbox.db`",
         )),

@@ -6,7 +6,7 @@
 
 use sqlx::SqlitePool;
 
-use crate::outbox::error::{Error, ErrorKind};
+use crate::outbox::error::Error;
 
 /// The journal mode makes no difference here, because any process can change it at any time.
 pub(crate) async fn check(pool: &SqlitePool) -> Result<(), Error> {
@@ -17,14 +17,11 @@ pub(crate) async fn check(pool: &SqlitePool) -> Result<(), Error> {
     if has_wal_fix(&version) {
         return Ok(());
     }
-    Err(Error::new(
-        ErrorKind::Config,
-        format!(
-            "this program is linked to SQLite {version}, which can lose commits in WAL mode; \
+    Err(Error::config(format!(
+        "this program is linked to SQLite {version}, which can lose commits in WAL mode; \
              link 3.51.3 or later (or the backport 3.50.7 or 3.44.6), or use the bundled SQLite: \
              build without `LIBSQLITE3_SYS_USE_PKG_CONFIG` and without SQLCipher"
-        ),
-    ))
+    )))
 }
 
 fn has_wal_fix(version: &str) -> bool {
@@ -41,7 +38,7 @@ mod tests {
     use std::cell::Cell;
 
     use super::*;
-    use crate::outbox::Outbox;
+    use crate::outbox::{ErrorKind, Outbox};
 
     thread_local! {
         /// Replaces SQLite's answer, since a test binary can link only one SQLite.
