@@ -63,6 +63,7 @@ pub struct Message {
 }
 
 /// Everything in a message except its request.
+#[derive(Default)]
 pub(crate) struct MessageOptions {
     pub(crate) labels: Labels,
     /// `None` for the default queue.
@@ -92,17 +93,7 @@ pub(crate) struct Accepted {
 impl Message {
     /// A message that is due at once, in no particular order.
     pub fn new(mut request: Request) -> Self {
-        let options = MessageOptions {
-            labels: Labels::default(),
-            queue: None,
-            expire_after: None,
-            dedupe_key: None,
-            key_lifetime: KEY_LIFETIME,
-            repeat: None,
-            delay: Duration::ZERO,
-            ordered: false,
-            is_webhook: false,
-        };
+        let options = MessageOptions { key_lifetime: KEY_LIFETIME, ..MessageOptions::default() };
         let call = CallSettings::of(&mut request);
         Self { request, call, keyed: false, key: None, allowed_credentials: Vec::new(), options }
     }

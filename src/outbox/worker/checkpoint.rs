@@ -84,6 +84,7 @@ pub(crate) struct SendCheckpoint {
     pub(crate) denied: Notify,
 }
 
+#[derive(Default)]
 struct MarkProgress {
     /// When the mark in force was asked for.
     marked_at: Option<Instant>,
@@ -110,16 +111,8 @@ impl SendCheckpoint {
         url: Url,
         requests: mpsc::UnboundedSender<MarkRequest>,
     ) -> Self {
-        let progress = Lock::new(MarkProgress {
-            marked_at: None,
-            new_key: None,
-            unguarded_since: None,
-            passed_at: None,
-            placement: None,
-            denial: None,
-            max_retry_after: MAX_RETRY_AFTER,
-            deadline: None,
-        });
+        let progress =
+            Lock::new(MarkProgress { max_retry_after: MAX_RETRY_AFTER, ..MarkProgress::default() });
         let (sample, denied) = (jitter::sample(), Notify::new());
         let (facts, departures) = (Lock::new(facts), Lock::default());
         Self { rules, client, claimed, facts, url, sample, requests, progress, departures, denied }
@@ -184,12 +177,8 @@ impl SendCheckpoint {
 
     /// The URL that the request went to.
     pub(crate) fn sent_to(&self) -> Url {
-        self.progress
-            .lock()
-            .placement
-            .as_ref()
-            .map_or(&self.url, |placement| &placement.url)
-            .clone()
+        let progress = self.progress.lock();
+        progress.placement.as_ref().map_or(&self.url, |placement| &placement.url).clone()
     }
 
     /// The endpoint that the request goes to. If none is chosen, the one that it was tied to
