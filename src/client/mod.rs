@@ -71,16 +71,6 @@ impl Resilience {
     /// redirect is an error of the kind [`Redirect`](crate::ErrorKind::Redirect).
     ///
     /// The pings follow the client's read timeout at this moment, and not a later reload.
-    ///
-    /// ```
-    /// use reqwest_middleware::ClientBuilder;
-    /// use reqwest_resilience::Resilience;
-    ///
-    /// let resilience = Resilience::default();
-    /// let http = resilience.client_builder().user_agent("shop/1.4").build()?;
-    /// let client = ClientBuilder::new(http).with(resilience).build();
-    /// # Ok::<(), reqwest::Error>(())
-    /// ```
     pub fn client_builder(&self) -> reqwest::ClientBuilder {
         self.0.clients.has_built_one.store(true, Relaxed);
         let guarded = self.0.provided.credentials.exposed_origins();

@@ -37,13 +37,9 @@ use crate::transport::convert_body;
 ///     let request = http::Request::get("https://api.example.com/orders").body(String::new())?;
 ///     Ok(ClientService::new(client).oneshot(request).await?.status())
 /// }
-/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
-/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
-/// # use reqwest_resilience::testing::FakeServer;
-/// # let client = FakeServer::script([200]).client(reqwest_resilience::Resilience::default());
-/// # assert_eq!(orders(client).await?, 200);
-/// # Ok(())
-/// # }
+/// # let client = reqwest_resilience::testing::FakeServer::script([200]).client(Default::default());
+/// # assert_eq!(tokio::runtime::Runtime::new()?.block_on(orders(client))?, 200);
+/// # Ok::<(), BoxError>(())
 /// ```
 ///
 /// # Errors

@@ -33,13 +33,10 @@ const MAX_PERIODS: u64 = 5;
 ///     }
 ///     Ok(())
 /// }
-/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
-/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
 /// # use reqwest_resilience::testing::{Answer, FakeServer};
-/// # let client = FakeServer::script([Answer::status(200).body(r#"{"usage":{"total_tokens":700}}"#)]).client(reqwest_resilience::Resilience::default());
-/// # complete(client.post("https://llm.example.com/v1/chat")).await?;
-/// # Ok(())
-/// # }
+/// # let client = FakeServer::script([Answer::status(200).body(r#"{"usage":{"total_tokens":700}}"#)]).client(Default::default());
+/// # tokio::runtime::Runtime::new()?.block_on(complete(client.post("https://llm.example.com/v1/chat")))?;
+/// # Ok::<(), BoxError>(())
 /// ```
 pub struct Cost(Option<Reserved>);
 

@@ -49,15 +49,12 @@ impl Outbox {
 /// async fn open(url: &str) -> Result<Outbox, Error> {
 ///     Outbox::builder().pgbouncer(true).connect(url).await
 /// }
-/// # #[tokio::main(flavor = "current_thread")]
-/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
-/// # #[cfg(feature = "outbox-sqlite")] {
-/// # let folder = tempfile::tempdir()?;
-/// # std::env::set_current_dir(&folder)?;
-/// # open("sqlite://outbox.db").await?;
-/// # }
-/// # Ok(())
-/// # }
+/// # #[cfg(feature = "outbox-sqlite")]
+/// # tokio::runtime::Runtime::new().unwrap().block_on(async {
+/// # let folder = tempfile::tempdir().unwrap();
+/// # std::env::set_current_dir(&folder).unwrap();
+/// # open("sqlite://outbox.db").await.unwrap();
+/// # });
 /// ```
 ///
 /// # Errors

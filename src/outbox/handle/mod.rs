@@ -27,15 +27,12 @@ use super::store::schema::Identity;
 ///     println!("saved as {id}, one of {waiting}");
 ///     Ok(())
 /// }
-/// # #[tokio::main(flavor = "current_thread")]
-/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
-/// # #[cfg(feature = "outbox-sqlite")] {
-/// # let folder = tempfile::tempdir()?;
-/// # std::env::set_current_dir(&folder)?;
-/// # save(reqwest::Client::new().post("https://crm.example.com/leads").build()?).await?;
-/// # }
-/// # Ok(())
-/// # }
+/// # #[cfg(feature = "outbox-sqlite")]
+/// # tokio::runtime::Runtime::new().unwrap().block_on(async {
+/// # let folder = tempfile::tempdir().unwrap();
+/// # std::env::set_current_dir(&folder).unwrap();
+/// # save(reqwest::Client::new().post("https://crm.example.com/leads").build().unwrap()).await.unwrap();
+/// # });
 /// ```
 ///
 /// # Errors

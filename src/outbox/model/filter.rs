@@ -21,15 +21,12 @@ use crate::util::origin::Origin;
 ///     println!("{requeued} go again, and {in_doubt} need a person");
 ///     Ok(())
 /// }
-/// # #[tokio::main(flavor = "current_thread")]
-/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
-/// # #[cfg(feature = "outbox-sqlite")] {
-/// # let folder = tempfile::tempdir()?;
-/// # std::env::set_current_dir(&folder)?;
-/// # after_the_outage(&Outbox::connect("sqlite://outbox.db").await?).await?;
-/// # }
-/// # Ok(())
-/// # }
+/// # #[cfg(feature = "outbox-sqlite")]
+/// # tokio::runtime::Runtime::new().unwrap().block_on(async {
+/// # let folder = tempfile::tempdir().unwrap();
+/// # std::env::set_current_dir(&folder).unwrap();
+/// # after_the_outage(&Outbox::connect("sqlite://outbox.db").await.unwrap()).await.unwrap();
+/// # });
 /// ```
 ///
 /// # Errors

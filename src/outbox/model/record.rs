@@ -64,16 +64,13 @@ pub(crate) struct Labels {
 /// async fn is_delivered(outbox: &Outbox, id: MessageId) -> Result<bool, Error> {
 ///     Ok(outbox.get(id).await?.is_some_and(|record| record.status() == Status::Success))
 /// }
-/// # #[tokio::main(flavor = "current_thread")]
-/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
-/// # #[cfg(feature = "outbox-sqlite")] {
-/// # let folder = tempfile::tempdir()?;
-/// # std::env::set_current_dir(&folder)?;
-/// # let outbox = Outbox::connect("sqlite://outbox.db").await?;
-/// # assert!(!is_delivered(&outbox, 1.into()).await?);
-/// # }
-/// # Ok(())
-/// # }
+/// # #[cfg(feature = "outbox-sqlite")]
+/// # tokio::runtime::Runtime::new().unwrap().block_on(async {
+/// # let folder = tempfile::tempdir().unwrap();
+/// # std::env::set_current_dir(&folder).unwrap();
+/// # let outbox = Outbox::connect("sqlite://outbox.db").await.unwrap();
+/// # assert!(!is_delivered(&outbox, 1.into()).await.unwrap());
+/// # });
 /// ```
 #[derive(Clone)]
 pub struct Record {

@@ -71,17 +71,14 @@ type OnFinish = Hook<dyn Fn(Record) -> BoxFuture<'static, ()> + Send + Sync>;
 ///         .run(shutdown)
 ///         .await
 /// }
-/// # #[tokio::main(flavor = "current_thread")]
-/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
-/// # #[cfg(feature = "outbox-sqlite")] {
-/// # let folder = tempfile::tempdir()?;
-/// # std::env::set_current_dir(&folder)?;
-/// # let outbox = Outbox::connect("sqlite://outbox.db").await?;
+/// # #[cfg(feature = "outbox-sqlite")]
+/// # tokio::runtime::Runtime::new().unwrap().block_on(async {
+/// # let folder = tempfile::tempdir().unwrap();
+/// # std::env::set_current_dir(&folder).unwrap();
+/// # let outbox = Outbox::connect("sqlite://outbox.db").await.unwrap();
 /// # let client = reqwest_resilience::testing::FakeServer::script([200]).client(Default::default());
-/// # deliver(outbox, client, async {}).await?;
-/// # }
-/// # Ok(())
-/// # }
+/// # deliver(outbox, client, async {}).await.unwrap();
+/// # });
 /// ```
 ///
 /// # Errors
