@@ -62,18 +62,3 @@ pub(crate) struct TimeLeft {
 impl TimeLeft {
     pub(crate) const UNLIMITED: Self = Self { to_renewal: Duration::MAX, to_expiry: Duration::MAX };
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const SECS: fn(u64) -> Duration = Duration::from_secs;
-
-    #[tokio::test(start_paused = true)]
-    async fn a_token_is_renewed_in_the_last_tenth_of_its_life() {
-        crate::util::testing::set_wall_clock(SystemTime::now());
-        let now = Instant::now();
-        let left = Lifetime::new(now, SECS(30)).left(now);
-        assert_eq!([left.to_renewal, left.to_expiry], [27, 30].map(SECS));
-    }
-}

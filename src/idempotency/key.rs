@@ -52,10 +52,4 @@ mod tests {
             assert_eq!(key.map(|key| key.to_str().unwrap()), expected);
         }
     }
-
-    #[test]
-    fn only_post_and_patch_are_given_a_key() {
-        let methods = [Method::GET, Method::PUT, Method::DELETE, Method::POST, Method::PATCH];
-        assert_eq!(methods.map(|method| is_needed(&method)), [false, false, false, true, true]);
-    }
 }

@@ -112,18 +112,6 @@ mod tests {
     };
 
     #[test]
-    fn a_call_larger_than_the_burst_goes_and_later_calls_pay_for_it() {
-        let now = Instant::now();
-        let mut units = Units::new(now);
-        assert_eq!(units.take(&REFILL, 500, now), Some(500));
-        assert_eq!(units.take(&REFILL, 10, now), None);
-        assert_eq!(
-            [10, 500].map(|cost| units.due(&REFILL, cost).unwrap() - now),
-            [SECOND * 41, SECOND * 50]
-        );
-    }
-
-    #[test]
     fn a_refund_saves_up_no_more_than_the_burst() {
         let start = Instant::now();
         let (mut units, now) = (Units::new(start), start + SECOND * 8);

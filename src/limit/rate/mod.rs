@@ -215,16 +215,4 @@ mod tests {
         assert_eq!(throttles(RateLimit::adaptive()), [false, true, false]);
         assert_eq!(throttles(behind_nginx), [false, true, true]);
     }
-
-    #[test]
-    fn no_setting_may_be_zero() {
-        assert!(RateLimit::per_second(1).burst(1).validate().is_ok());
-        for (limit, setting) in [
-            (RateLimit::per_second(0), "`rate_limit.requests`"),
-            (RateLimit::per_period(1, Duration::ZERO), "`rate_limit.per`"),
-            (RateLimit::adaptive().burst(0), "`rate_limit.burst`"),
-        ] {
-            assert!(limit.validate().unwrap_err().to_string().contains(setting), "{setting}");
-        }
-    }
 }

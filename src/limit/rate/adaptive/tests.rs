@@ -112,17 +112,10 @@ fn recovery_is_slow_at_first_and_then_quicker() {
 fn a_queue_is_expected_to_move_faster_while_the_rate_grows() {
     let mut bench = Bench::at(START);
     assert_eq!(bench.0.time_to_serve(MS(50_000)).least.as_secs(), 3);
-    bench.throttle(MS(0), None);
-    assert_eq!(bench.0.time_to_serve(MS(50_000)).most.as_secs(), 50);
-}
-
-#[test]
-fn a_growing_rate_serves_a_queue_in_the_log_of_its_time() {
     // 4 * ln(1 + 50 / 4)
-    assert_eq!(Bench::at(START).0.time_to_serve(MS(50_000)).most.as_millis(), 10_410);
-    let mut cut = Bench::at(START);
-    cut.throttle(MS(0), None);
-    assert_eq!(cut.0.time_to_serve(MS(50_000)).least, MS(25_000));
+    assert_eq!(bench.0.time_to_serve(MS(50_000)).most.as_millis(), 10_410);
+    bench.throttle(MS(0), None);
+    assert_eq!(bench.0.time_to_serve(MS(50_000)), Forecast { least: MS(25_000), most: MS(50_000) });
 }
 
 #[test]

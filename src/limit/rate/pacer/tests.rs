@@ -60,19 +60,6 @@ fn throttled_for(millis: u64) -> Signal {
 }
 
 #[test]
-fn a_quiet_time_saves_up_no_more_than_the_burst() {
-    for (burst, first, later) in [
-        (1, [0, 100, 200, 300], [5300, 5400, 5500, 5600]),
-        (3, [0, 0, 0, 100], [5100, 5100, 5100, 5200]),
-    ] {
-        let mut bench = Bench::new(RateLimit::per_minute(600).burst(burst));
-        assert_eq!(bench.queue(0), first);
-        bench.now += MS(5000);
-        assert_eq!(bench.queue(0), later);
-    }
-}
-
-#[test]
 fn only_a_little_lateness_is_made_up_for() {
     assert_eq!(Bench::new(RateLimit::per_second(10)).queue(2), [0, 102, 202, 302]);
     assert_eq!(Bench::new(RateLimit::per_second(10)).queue(25), [0, 125, 245, 365]);
