@@ -5,7 +5,8 @@ use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use indicatif::ProgressBar;
-use reqwest_resilience::outbox::{Filter, MessageId, Outbox, Repair, RepairPlan, Settlement};
+use reqwest_resilience::outbox::Settlement::{Abandoned, Delivered};
+use reqwest_resilience::outbox::{Filter, MessageId, Outbox, Repair, RepairPlan};
 use serde_json::json;
 
 use super::Result;
@@ -14,34 +15,25 @@ use super::output::{Output, count_of_messages};
 
 const NEEDS_FLAG: &str = "check that first, and then add `--even-if-acted`";
 
-/// A repair, with the words that the command uses for it.
-pub(crate) struct Action {
-    repair: Repair,
-    verb: &'static str,
-    past: &'static str,
+/// The verb that the command uses for a repair, and its past tense.
+fn verb_of(repair: Repair) -> (&'static str, &'static str) {
+    match repair {
+        Repair::RetryNow => ("retry", "Rescheduled"),
+        Repair::Requeue | Repair::RequeueEvenIfActed => ("requeue", "Requeued"),
+        Repair::Settle(Delivered) => ("confirm the delivery of", "Confirmed the delivery of"),
+        Repair::Settle(Abandoned) => ("abandon", "Abandoned"),
+        Repair::Purge => ("delete", "Deleted"),
+        _ => ("change", "Changed"),
+    }
 }
-
-pub(crate) const RETRY: Action =
-    Action { repair: Repair::RetryNow, verb: "retry", past: "Rescheduled" };
-pub(crate) const REQUEUE: Action =
-    Action { repair: Repair::Requeue, verb: "requeue", past: "Requeued" };
-pub(crate) const REQUEUE_EVEN_IF_ACTED: Action =
-    Action { repair: Repair::RequeueEvenIfActed, ..REQUEUE };
-pub(crate) const CONFIRM: Action = Action {
-    repair: Repair::Settle(Settlement::Delivered),
-    verb: "confirm the delivery of",
-    past: "Confirmed the delivery of",
-};
-pub(crate) const ABANDON: Action =
-    Action { repair: Repair::Settle(Settlement::Abandoned), verb: "abandon", past: "Abandoned" };
-pub(crate) const PURGE: Action = Action { repair: Repair::Purge, verb: "delete", past: "Deleted" };
 
 pub(crate) async fn run(
     outbox: &Outbox,
-    Action { repair, verb, past }: Action,
+    repair: Repair,
     ChangeOptions { ids, yes, dry_run, conditions }: ChangeOptions,
     out: Output,
 ) -> Result<ExitCode> {
+    let (verb, past) = verb_of(repair);
     let (filter, ids) = (conditions.filter(), BTreeSet::from_iter(ids));
     let mut plans = Vec::new();
     for &id in &ids {

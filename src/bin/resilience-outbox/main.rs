@@ -11,7 +11,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use reqwest_resilience::BoxError;
-use reqwest_resilience::outbox::{Outbox, OutboxBuilder, Status};
+use reqwest_resilience::outbox::Settlement::{Abandoned, Delivered};
+use reqwest_resilience::outbox::{Outbox, OutboxBuilder, Repair, Status};
 use serde_json::json;
 
 use self::args::{Arguments, Command, PlaceOptions};
@@ -60,21 +61,21 @@ async fn run(Arguments { url, json, command }: Arguments) -> Result<ExitCode> {
     let url = url.ok_or("name the database with `--url` or `OUTBOX_URL`")?;
     let (url, out) = (url.trim(), Output { json });
     let open = || builder().connect_existing(url);
-    let (action, options) = match command {
+    let (repair, options) = match command {
         Command::Status(options) => return status::run(&open().await?, options, out).await,
         Command::List(options) => return messages::list(&open().await?, options, out).await,
         Command::Show(options) => return messages::show(&open().await?, options, out).await,
         Command::Pause(place) => return pause(&open().await?, place, out).await,
         Command::Resume(place) => return resume(&open().await?, place, out).await,
         Command::Migrate => return migrate(url, out).await,
-        Command::Retry(options) => (change::RETRY, options),
-        Command::Requeue { options, even_if_acted: false } => (change::REQUEUE, options),
-        Command::Requeue { options, .. } => (change::REQUEUE_EVEN_IF_ACTED, options),
-        Command::Settle { options, delivered: true, .. } => (change::CONFIRM, options),
-        Command::Settle { options, .. } => (change::ABANDON, options),
-        Command::Purge(options) => (change::PURGE, options),
+        Command::Retry(options) => (Repair::RetryNow, options),
+        Command::Requeue { options, even_if_acted: false } => (Repair::Requeue, options),
+        Command::Requeue { options, .. } => (Repair::RequeueEvenIfActed, options),
+        Command::Settle { options, delivered: true, .. } => (Repair::Settle(Delivered), options),
+        Command::Settle { options, .. } => (Repair::Settle(Abandoned), options),
+        Command::Purge(options) => (Repair::Purge, options),
     };
-    change::run(&open().await?, action, options, out).await
+    change::run(&open().await?, repair, options, out).await
 }
 
 /// The command runs few statements, so it always uses the way that works through PgBouncer.

@@ -132,8 +132,7 @@ impl Dispatcher {
     /// A scan that has more to look at goes on at once while it finds work. Otherwise the next poll
     /// continues it, so that many idle destinations cost little.
     async fn scan(&mut self, tx: &mut dyn Session) -> Result<(), Error> {
-        let Some(last) = self.queues.len().checked_sub(1) else { return Ok(()) };
-        for _ in 0..=last {
+        for _ in 0..self.queues.len() {
             let queue = &mut self.queues[0];
             if self.round_robin.is_full() {
                 break;
