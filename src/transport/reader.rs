@@ -3,12 +3,14 @@
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 use std::{io, mem};
 
 use bytes::{Bytes, BytesMut};
+use futures_util::FutureExt;
 use http_body::{Body, Frame};
+use tokio::task::unconstrained;
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::AttemptProgress;
@@ -17,6 +19,11 @@ use super::grace::Grace;
 use crate::report::{BoxError, CallError, Timeout};
 use crate::transport::{Deadline, MAX_LOCAL_WAIT, Timeouts};
 use crate::util::time::after;
+
+/// To time each pause of a fast stream would cost a tenth of its rate. So once two pauses come this
+/// close together, none is timed for a while. A timeout can be late by that while.
+const BURST_GAP: Duration = Duration::from_micros(50);
+const BURST_LENGTH: Duration = Duration::from_millis(10);
 
 type Item = Result<Frame<Bytes>, BoxError>;
 
@@ -50,6 +57,10 @@ pub(crate) struct BodyReader {
     pub(crate) slots: Option<Box<dyn HeldByBody>>,
     silent_since: Option<Instant>,
     timer: Option<Pin<Box<Sleep>>>,
+    /// When the last silence began.
+    last_pause: Option<Instant>,
+    /// While chunks come in a burst, the waker that `timer` has.
+    burst: Option<Waker>,
     /// What this silence has been given, and until when.
     grace: Option<Box<(Grace, Instant)>>,
 }
@@ -81,6 +92,8 @@ impl BodyReader {
             slots: None,
             silent_since: None,
             timer: None,
+            last_pause: None,
+            burst: None,
             grace: None,
         }
     }
@@ -88,7 +101,7 @@ impl BodyReader {
     /// Prepares for a caller that may not read at once.
     pub(crate) fn hand_over(&mut self) {
         // The silence starts again, since the task has yet to look for what came meanwhile.
-        if self.silent_since.take().is_some() {
+        if self.silent_since.take().is_some() | self.burst.take().is_some() {
             self.live = self.live.take().map(super::pending_body::await_next_frame);
         }
     }
@@ -166,6 +179,7 @@ impl BodyReader {
                     }
                     return Poll::Ready(item.map(|item| Ok(item?)));
                 }
+                Poll::Pending if self.is_in_burst(cx) => return Poll::Pending,
                 Poll::Pending => ready!(self.poll_silence(cx)),
             },
         };
@@ -174,10 +188,22 @@ impl BodyReader {
         Poll::Ready(Some(Err(CallError::timeout(timeout).into())))
     }
 
+    /// Whether the timer will wake this task at the end of a burst.
+    fn is_in_burst(&self, cx: &Context<'_>) -> bool {
+        self.burst.as_ref().is_some_and(|waker| waker.will_wake(cx.waker()))
+            && self.timer.as_ref().is_some_and(|timer| !timer.is_elapsed())
+    }
+
     #[inline(never)]
     fn poll_silence(&mut self, cx: &mut Context<'_>) -> Poll<Timeout> {
         loop {
             let now = Instant::now();
+            let starts_burst = self.silent_since.is_none()
+                && self
+                    .last_pause
+                    .replace(now)
+                    .is_some_and(|last| now > last && now - last < BURST_GAP);
+            self.burst = starts_burst.then(|| cx.waker().clone());
             let silence = self.end_of_silence(now);
             let due = self.total.filter(|total| total.at <= silence.at).unwrap_or(silence);
             if now >= due.at {
@@ -195,11 +221,14 @@ impl BodyReader {
                 // A reader that waits must keep its slots, however long the silence may be.
                 wake_at = after(now, self.slot_time / 2);
             }
+            if starts_burst {
+                (wake_at, self.silent_since) = (wake_at.min(now + BURST_LENGTH), None);
+            }
             let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(wake_at)));
             if timer.deadline() != wake_at {
                 timer.as_mut().reset(wake_at);
             }
-            ready!(timer.as_mut().poll(cx));
+            ready!(unconstrained(timer).poll_unpin(cx));
         }
     }
 

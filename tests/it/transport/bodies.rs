@@ -186,3 +186,16 @@ async fn a_late_reader_of_a_writes_answer_does_not_trip_reqwests_own_read_timeou
     sleep(ms(2200)).await;
     assert_eq!(response.text().await.unwrap(), "ok");
 }
+
+#[tokio::test]
+async fn a_stall_after_a_burst_of_chunks_times_out_in_any_task() {
+    let burst = (0..5000).fold(ok(), |answer, _| answer.chunk(ms(0), "x"));
+    let api = Api::script([burst.then_stall()]).listen().await;
+    let mut response = ours(quick().idle_timeout(secs(2))).get(&api.url).send().await.unwrap();
+    let mut length = 0;
+    while length < 5000 {
+        length += response.chunk().await.unwrap().unwrap().len();
+    }
+    let rest = tokio::time::timeout(secs(60), tokio::spawn(response.bytes())).await;
+    assert!(rest.expect("the timer wakes the new task").unwrap().unwrap_err().is_timeout());
+}
