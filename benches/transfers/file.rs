@@ -13,7 +13,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use reqwest::Body;
 
-use crate::feed;
+use crate::feed::Feed;
 use crate::support::api::{self, Answer, Api};
 
 pub(crate) const MIB: u64 = 1 << 20;
@@ -94,9 +94,9 @@ impl FileServer {
 
 impl Api for FileServer {
     async fn answer(&self, request: Request<Body>) -> Answer {
-        match *request.method() {
-            Method::PUT => self.take(request.into_body()).await,
-            _ if request.uri().path() == feed::PATH => Ok(feed::response(self.size)),
+        match (request.method(), Feed::at(request.uri().path())) {
+            (&Method::PUT, _) => self.take(request.into_body()).await,
+            (_, Some(feed)) => Ok(feed.response(self.size)),
             _ => Ok(self.give(request.headers())),
         }
     }

@@ -24,7 +24,9 @@ fn main() {
     match child::role() {
         Some(Role::Server { size }) => child::serve(FileServer::new(size, 0)),
         Some(Role::Client { transfer, size, url }) => {
-            child::tell_parent(&support::runtime().block_on(transfer.run(size, &url)));
+            let runtime = support::runtime();
+            let task = runtime.spawn(async move { transfer.run(size, &url).await });
+            child::tell_parent(&runtime.block_on(task).unwrap());
         }
         None if support::is_cargo_bench() => benchmark(),
         None => {}

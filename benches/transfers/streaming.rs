@@ -1,5 +1,6 @@
 //! The rate and the peak memory of one large transfer, each in a new process.
 
+use std::future::ready;
 use std::time::Instant;
 
 use futures_util::TryStreamExt;
@@ -8,13 +9,14 @@ use reqwest_middleware::RequestBuilder;
 use reqwest_resilience::{Download, Resilience};
 use serde::{Deserialize, Serialize};
 
+use crate::Role;
+use crate::feed::{self, Feed};
 use crate::file::{self, GIB, MIB};
 use crate::support::child::{self, Server};
 use crate::support::report::Target::{AtLeast, Under};
 use crate::support::report::{self, Measure};
 use crate::support::stats::Sample;
 use crate::support::{self, api, clients, load, process};
-use crate::{Role, feed};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 enum Contender {
@@ -30,9 +32,9 @@ enum Direction {
     /// Through [`Download`]. The peers have nothing like it, and read the response.
     DownResumably,
     /// An event stream, read as chunks.
-    Chunks,
+    Chunks(Feed),
     /// The same through `Events`. The peers give the response to the same parser.
-    Events,
+    Events(Feed),
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -52,7 +54,7 @@ impl Transfer {
             Contender::Ours => clients::from_client_builder(Resilience::builder()).build(),
             Contender::Retry => clients::reqwest_retry().build(),
         };
-        let feed = || client.post(format!("{}{}", url.trim_end_matches('/'), feed::PATH));
+        let ask = |feed: Feed| client.post(format!("{}{}", url.trim_end_matches('/'), feed.path()));
         let start = Instant::now();
         let is_whole = match self {
             Self(_, Direction::Up) => {
@@ -61,11 +63,13 @@ impl Transfer {
             Self(Contender::Ours, Direction::DownResumably) => {
                 length_of_download(client.get(url)).await == Some(size)
             }
-            Self(_, Direction::Chunks) => length_of_response(feed()).await == Some(size),
-            Self(Contender::Ours, Direction::Events) => {
-                feed::length_through_events(feed()).await == Some(size)
+            Self(_, Direction::Chunks(feed)) => length_of_response(ask(feed)).await == Some(size),
+            Self(Contender::Ours, Direction::Events(feed)) => {
+                feed::length_through_events(ask(feed)).await == Some(size)
             }
-            Self(_, Direction::Events) => feed::length_through_parser(feed()).await == Some(size),
+            Self(_, Direction::Events(feed)) => {
+                feed::length_through_parser(ask(feed)).await == Some(size)
+            }
             _ => length_of_response(client.get(url)).await == Some(size),
         };
         let seconds = start.elapsed().as_secs_f64();
@@ -79,7 +83,7 @@ async fn length_of_response(request: RequestBuilder) -> Option<u64> {
 
 async fn length_of_download(request: RequestBuilder) -> Option<u64> {
     let chunks = Download::new(request).into_stream();
-    chunks.try_fold(0, async |length, chunk| Ok(length + chunk.len() as u64)).await.ok()
+    chunks.try_fold(0, |length, chunk| ready(Ok(length + chunk.len() as u64))).await.ok()
 }
 
 /// Medians over rounds, each paired with bare reqwest's transfer in that round.
@@ -121,15 +125,18 @@ pub(crate) fn compare_all() {
         Measure::new(|it: &OverBare| it.extra_mib, 1, " MiB more").must_be(Under(8.0)),
     ];
     let files = [("1 GiB", GIB, 15), ("100 MiB", 100 * MIB, 41)];
-    let feeds = [("500 MiB", 500 * MIB, 7), ("50 MiB", 50 * MIB, 41)];
+    let (live, backlog) =
+        ([("20 MiB", 20 * MIB, 21)], [("50 MiB", 50 * MIB, 41), ("1 GiB", GIB, 5)]);
     for (kind, direction, sizes) in [
-        ("upload", Direction::Up, files),
-        ("download", Direction::Down, files),
-        ("download through `Download`", Direction::DownResumably, files),
-        ("event stream", Direction::Chunks, feeds),
-        ("event stream through `Events`", Direction::Events, feeds),
+        ("upload", Direction::Up, &files[..]),
+        ("download", Direction::Down, &files),
+        ("download through `Download`", Direction::DownResumably, &files),
+        ("live event stream", Direction::Chunks(Feed::Live), &live),
+        ("live event stream through `Events`", Direction::Events(Feed::Live), &live),
+        ("backlog of events", Direction::Chunks(Feed::Backlog), &backlog),
+        ("backlog of events through `Events`", Direction::Events(Feed::Backlog), &backlog),
     ] {
-        for (amount, size, count) in sizes.into_iter().filter(|_| support::is_chosen(kind)) {
+        for &(amount, size, count) in sizes.iter().filter(|_| support::is_chosen(kind)) {
             let server = Server::start(&Role::Server { size });
             let rounds: Vec<_> = (0..count).map(|_| round(direction, size, &server)).collect();
             let ours = OverBare::of(Contender::Ours, &rounds).expect("every byte gets across");

@@ -8,7 +8,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use reqwest::Response;
 use sse_core::{SseDecoder, SseEvent};
 
@@ -67,11 +67,13 @@ impl Reader {
 
     /// Parses up to the end of a line, or else of the chunk.
     fn read_line(&mut self) -> Result<Option<Item>, Cause> {
-        let end = self.rest.iter().position(|byte| matches!(byte, b'\r' | b'\n'));
+        let end = memchr::memchr2(b'\r', b'\n', &self.rest);
         let length = self.line_length.saturating_add(end.unwrap_or(self.rest.len()));
         self.line_length = if end.is_some() { 0 } else { length };
-        let mut line = self.rest.split_to(end.map_or(self.rest.len(), |end| end + 1));
-        let event = match self.decoder.next(&mut line).transpose() {
+        let taken = end.map_or(self.rest.len(), |end| end + 1);
+        let parsed = self.decoder.next(&mut &self.rest[..taken]);
+        self.rest.advance(taken);
+        let event = match parsed.transpose() {
             Ok(parsed) if length <= self.limit.get() => match parsed {
                 Some(SseEvent::Retry(millis)) => {
                     return Ok(Some(Item::Retry(Duration::from_millis(millis.into()))));

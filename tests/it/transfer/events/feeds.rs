@@ -63,8 +63,10 @@ async fn a_quiet_feed_is_not_fruitless_but_an_event_that_never_ends_is() {
     }
     let api = Api::script([numbered([1]), sse("").chunk(secs(60), "data: half")]);
     let error = format!("ended in the middle of an event; {FRUITLESS}");
+    logs::capture();
     assert_eq!(read(get(&api)).await, ["1", &error]);
     assert_eq!(api.count(), 21);
+    assert_eq!(logs::take().iter().filter(|line| line.contains("response body broke")).count(), 20);
 }
 
 #[tokio::test(start_paused = true)]
