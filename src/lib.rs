@@ -66,6 +66,7 @@
 //! | `metrics` | Counters and histograms through the `metrics` crate |
 //! | `valkey` | `Valkey`, so that all replicas of a service share a quota or a token |
 //! | `oauth2` | `OAuth2`, a refresher for client credentials and rotating refresh tokens |
+//! | `checksum` | `Download::sha256` and `Download::sha512` |
 //! | `sse` | `Events`, for server-sent events that go on after a break |
 //! | `webhooks` | The module `webhooks`, for signed webhooks to URLs that customers supply |
 //! | `testing` | The module `testing`, with a fake server for your own tests |

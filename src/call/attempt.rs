@@ -77,9 +77,12 @@ pub(crate) async fn run<'a>(
     if let Ok(reply) = &mut result
         && verifies_body(plan, &assessment)
     {
-        let limit = plan.settings.read_ahead_limit;
+        let most = plan.round().and_then(|round| round.read_ahead);
+        let limit = plan.settings.read_ahead_limit.min(most.map_or(usize::MAX, |most| most.bytes));
         if let Some(extent) = ReadAhead::to_verify(&reply.head.headers, reply.length, limit) {
-            reply.read_ahead(extent.beside_upload(template.is_streamed()), timeouts).await;
+            reply
+                .read_ahead(extent.beside_upload(template.is_streamed()).in_time_of(most), timeouts)
+                .await;
         }
         if let Some(kind) = reply.body_failure() {
             assessment.body_broke(kind);

@@ -74,7 +74,9 @@ impl<'a> Failover<'a> {
             _ => None,
         };
         let mut next = EndpointSet::default();
-        if preferred.is_some() || !avoided.is_empty() {
+        if let Some(Affinity::First(name)) = self.plan.options.affinity() {
+            next = at(name);
+        } else if preferred.is_some() || !avoided.is_empty() {
             let is_ready = |other: &Endpoint| {
                 is_in_use(other) && self.cools_for(other, self.plan.start).is_zero()
             };

@@ -21,7 +21,10 @@ pub(crate) fn classify<'a>(
         let next_part = ReadAhead { bytes, time: Some(timeouts.read_or_default()) };
         // Beside a streamed upload, the first part may answer chunks that have yet to be sent.
         if framing == Framing::Bytes || template.is_streamed() {
-            reply.read_ahead(ReadAhead::to_peek(reply.length, bytes), timeouts).await;
+            let most = plan.round().and_then(|round| round.read_ahead);
+            reply
+                .read_ahead(ReadAhead::to_peek(reply.length, bytes).in_time_of(most), timeouts)
+                .await;
         } else {
             reply.read_part(0, next_part, timeouts).await;
         }

@@ -10,7 +10,7 @@ use crate::config::Settings;
 use crate::report::{EndpointName, History};
 use crate::target::Cell;
 use crate::telemetry::Reporter;
-use crate::transport::Deadline;
+use crate::transport::{Deadline, ReadAhead};
 use crate::util::sync::Lock;
 
 /// The scope carries it to every call that the round makes.
@@ -26,6 +26,8 @@ pub(crate) struct Round {
     pub(crate) deadline: Option<Deadline>,
     /// The latest is the last.
     pub(crate) avoided: Vec<Avoided>,
+    /// The most of a body that a call reads before it returns.
+    pub(crate) read_ahead: Option<ReadAhead>,
     pub(super) seen: Lock<Seen>,
 }
 

@@ -14,7 +14,7 @@ use super::round::{Avoided, LastCall, Round, Seen};
 use super::{Scope, carrier};
 use crate::config::CallOptions;
 use crate::report::{FailedAttempt, History};
-use crate::transport::Deadline;
+use crate::transport::{Deadline, ReadAhead};
 use crate::util::hook::Hook;
 
 #[derive(Default)]
@@ -25,6 +25,7 @@ pub(crate) struct Rounds {
     /// What the next round starts with.
     retries: u32,
     avoided: Vec<Avoided>,
+    pub(crate) read_ahead: Option<ReadAhead>,
     count: u32,
     latest: Option<Arc<Round>>,
 }
@@ -60,6 +61,7 @@ impl Rounds {
                 .min(),
             deadline: Deadline::earlier(self.deadline, above.and_then(|round| round.deadline)),
             avoided: avoided.cloned().collect(),
+            read_ahead: self.read_ahead,
             seen: Default::default(),
             outer,
         }

@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
-use http::header::{CONTENT_LENGTH, TRAILER};
+use http::header::{CONTENT_LENGTH, CONTENT_RANGE, ETAG, IF_RANGE, TRAILER};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use http_body::Frame;
 use reqwest::{Response, ResponseBuilderExt};
+use siphasher::sip::SipHasher13;
 
 use super::received::Received;
+use crate::transfer::download::range::Wanted;
 use crate::transport::fake;
 use crate::util::time::pause;
 
@@ -59,6 +61,26 @@ impl Answer {
     pub fn status(status: u16) -> Self {
         let status = StatusCode::from_u16(status).expect("a status has three digits");
         Self { status: Some(status), is_applied: status.is_success(), ..Self::closed() }
+    }
+
+    /// Serves a file as a web server does: with an `ETag` that follows from its bytes, and as a 206
+    /// if `request` asks for a range. Give it a shorter [`body`](Self::body) to cut it.
+    pub fn file(request: &Received, file: impl Into<Bytes>) -> Self {
+        let (file, headers) = (file.into(), &request.headers);
+        let (length, etag) =
+            (file.len() as u64, format!("\"{:x}\"", SipHasher13::new().hash(&file)));
+        let is_same = headers.get(IF_RANGE).is_none_or(|known| *known == etag);
+        let wanted = Wanted::of(headers).filter(|_| is_same).unwrap_or(Wanted::Whole);
+        let (start, end) = wanted.within(Some(length));
+        let end = end.unwrap_or(length);
+        let head = match wanted {
+            Wanted::Whole => Self::status(200),
+            _ if start < end => Self::status(206)
+                .header(CONTENT_RANGE, format!("bytes {start}-{}/{length}", end - 1)),
+            _ => return Self::status(416).header(CONTENT_RANGE, format!("bytes */{length}")),
+        };
+        let body = file.slice(start as usize..end as usize);
+        head.header(ETAG, etag).header(CONTENT_LENGTH, body.len().to_string()).body(body)
     }
 
     /// Applies the write, and then closes the connection, so that the reply is lost.

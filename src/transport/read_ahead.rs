@@ -50,6 +50,11 @@ impl ReadAhead {
         Self { time: self.time.or(is_streamed.then_some(UNKNOWN_LENGTH_WAIT)), ..self }
     }
 
+    /// Waits no longer than `other` does.
+    pub(crate) fn in_time_of(self, other: Option<Self>) -> Self {
+        Self { time: self.time.into_iter().chain(other.and_then(|other| other.time)).min(), ..self }
+    }
+
     /// To free the connection of a response that is about to be retried after `wait`.
     pub(crate) fn to_drain(wait: Duration) -> Self {
         let time = wait.clamp(Duration::from_millis(10), Duration::from_secs(1));

@@ -9,7 +9,10 @@ use http::StatusCode;
 
 use crate::report::ConfigError;
 
-/// Why a [`Download`](crate::Download) failed. Every byte yielded before the error is correct.
+/// Why a [`Download`](crate::Download) failed.
+///
+/// The bytes that a stream yielded before the error are all of one version, and in order. But no
+/// checksum has confirmed them, and after a [mismatch](Self::is_mismatch) some are wrong.
 #[derive(Debug)]
 pub struct DownloadError(pub(crate) DownloadCause);
 
@@ -23,9 +26,15 @@ pub(crate) enum DownloadCause {
     /// The transfer broke, and there is no validator to prove that a resume gets the same file.
     NoValidator(Box<DownloadCause>),
     Changed,
-    /// The response to a `Range` request does not continue the file, for this reason.
+    /// The response to a `Range` request does not have the right bytes, for this reason.
     BadRange(&'static str),
     EndedEarly,
+    /// Fewer than this many bytes came in a second.
+    TooSlow(u64),
+    Mismatch {
+        expected: String,
+        found: String,
+    },
     File(PathBuf, io::Error),
 }
 
@@ -33,9 +42,14 @@ impl DownloadError {
     /// Whether the file changed on the server midway. Starting over gets the new version.
     ///
     /// [`to_file`](crate::Download::to_file) starts over by itself, so it fails in this way only
-    /// when it may make no more requests.
+    /// when it may make no more requests, or when the request's own `If-Range` does not match.
     pub fn is_changed(&self) -> bool {
         matches!(self.0, DownloadCause::Changed)
+    }
+
+    /// Whether the bytes do not have the checksum that `sha256` or `sha512` asked for.
+    pub fn is_mismatch(&self) -> bool {
+        matches!(self.0, DownloadCause::Mismatch { .. })
     }
 
     /// The status, if the server answered with one that ended the download.
@@ -63,9 +77,15 @@ impl fmt::Display for DownloadError {
             DownloadCause::Changed => {
                 f.write_str("the file changed on the server during the download")
             }
-            DownloadCause::BadRange(reason) => write!(f, "the download cannot resume: {reason}"),
+            DownloadCause::BadRange(reason) => write!(f, "the download cannot go on: {reason}"),
             DownloadCause::EndedEarly => {
                 f.write_str("the download keeps ending before the end of the file")
+            }
+            DownloadCause::TooSlow(speed) => {
+                write!(f, "the download is slower than {speed} bytes a second (`min_speed`)")
+            }
+            DownloadCause::Mismatch { expected, found } => {
+                write!(f, "the download has the checksum {found}, and not {expected}")
             }
             DownloadCause::File(path, error) => {
                 write!(f, "cannot write the download to {}", path.display())?;
@@ -106,9 +126,12 @@ impl Error for NotAFile {}
 
 /// Why a request or its response ended early, and what can be done about it.
 pub(crate) enum Interruption {
+    /// Another request to this endpoint would end in the same way.
     Final(DownloadCause),
     /// Another request may get further, after at least this wait.
     Transient(DownloadCause, Option<Duration>),
     /// The bytes so far cannot be continued, but a request for the whole file may work.
     CannotResume(DownloadCause),
+    /// The file is whole, and has the wrong checksum.
+    WrongBytes(DownloadCause),
 }

@@ -4,12 +4,15 @@
 //! wraps the client and makes an ordinary call for each resume.
 //!
 //! `transfer` is the loop. It sends through `source`, asks `version` whether a response continues
-//! the same bytes, and asks `resumes` whether to try again. `file` puts the bytes on disk.
+//! the same bytes, and asks `resumes` whether to try again. `pace` and `checksum` judge the bytes,
+//! and `file` puts them on disk.
 
+mod checksum;
 mod error;
 mod file;
+mod pace;
 mod progress;
-mod range;
+pub(crate) mod range;
 mod resumes;
 mod source;
 mod transfer;
@@ -25,15 +28,14 @@ use futures_util::{Stream, StreamExt, stream};
 use http::HeaderName;
 use reqwest_middleware::RequestBuilder;
 
-use self::error::DownloadCause;
+use self::checksum::Checksum;
 pub use self::error::DownloadError;
+use self::pace::Pace;
 use self::progress::OnProgress;
 pub use self::progress::Progress;
-use self::resumes::Resumes;
-use self::source::Requester;
 use self::transfer::{Sink, Transfer, TransferEvent};
 use self::validator::ValidatorChoice;
-use crate::report::Validate;
+use crate::report::ConfigError;
 use crate::retry::Backoff;
 
 /// A GET that resumes where it was interrupted, with `Range` and `If-Range`.
@@ -45,6 +47,8 @@ use crate::retry::Backoff;
 /// It asks for the file uncompressed. To resume, it needs a strong `ETag` or a `Last-Modified` from
 /// the server, unless you use [`validator_header`](Self::validator_header) or
 /// [`immutable`](Self::immutable).
+///
+/// After a break or a 404, it tries another of the API's [endpoints](crate::Api::endpoints).
 ///
 /// ```
 /// use reqwest_resilience::{Download, DownloadError};
@@ -76,18 +80,21 @@ pub struct Download {
     backoff: Backoff,
     max_fruitless: u32,
     validator: ValidatorChoice,
+    checksum: Option<Result<Checksum, ConfigError>>,
+    pace: Option<Pace>,
     on_progress: Option<OnProgress>,
 }
 
 impl Download {
-    /// Downloads what `request` gets. Its headers and options apply to every resume.
+    /// Downloads what `request` gets. Its headers and options apply to every resume. With one
+    /// `Range` of its own, it gives exactly those bytes, as far as the file has them.
     ///
     /// It makes no second request with [`Repeat::Never`](crate::Repeat::Never), or after a total
     /// timeout runs out.
     pub fn new(request: RequestBuilder) -> Self {
         let backoff = Backoff::exponential(Duration::from_millis(100), Duration::from_secs(10));
-        let validator = ValidatorChoice::Standard;
-        Self { request, backoff, max_fruitless: 5, validator, on_progress: None }
+        let (validator, checksum, pace) = (ValidatorChoice::Standard, None, None);
+        Self { request, backoff, max_fruitless: 5, validator, checksum, pace, on_progress: None }
     }
 
     /// How many resumes in a row may bring no new byte. The default is 5; with 0, there is no
@@ -139,6 +146,31 @@ impl Download {
         Self { validator: ValidatorChoice::Immutable, ..self }
     }
 
+    /// The SHA-256 that the bytes must have, in hexadecimal. It needs the feature `checksum`.
+    ///
+    /// [`to_file`](Self::to_file) then needs no validator, and names the file only if it is right.
+    /// If it is wrong, it starts over, at another endpoint if there is one. A stream ends with an
+    /// error after its last byte, so trust none of them before its end.
+    #[cfg(feature = "checksum")]
+    pub fn sha256(self, hex: impl AsRef<str>) -> Self {
+        Self { checksum: Some(Checksum::new::<sha2::Sha256>("sha256", hex.as_ref())), ..self }
+    }
+
+    /// As [`sha256`](Self::sha256), for SHA-512. The later of the two replaces the earlier.
+    #[cfg(feature = "checksum")]
+    pub fn sha512(self, hex: impl AsRef<str>) -> Self {
+        Self { checksum: Some(Checksum::new::<sha2::Sha512>("sha512", hex.as_ref())), ..self }
+    }
+
+    /// Takes it as a break if a response is slower than this over one `window`, such as 30 s. By
+    /// default any speed will do.
+    ///
+    /// Only time spent waiting for the server counts. The bytes of a response that was too slow are
+    /// kept, but its resume is [fruitless](Self::max_fruitless_resumes).
+    pub fn min_speed(self, bytes_per_second: u64, window: Duration) -> Self {
+        Self { pace: Some(Pace::new(bytes_per_second, window)), ..self }
+    }
+
     /// Calls `hook` when the download starts or starts over, and after each chunk. The first call
     /// comes before any byte, and has the response's [headers](Progress::headers).
     pub fn on_progress(self, hook: impl FnMut(&Progress) + Send + 'static) -> Self {
@@ -149,7 +181,7 @@ impl Download {
     pub fn into_stream(
         self,
     ) -> impl Stream<Item = Result<Bytes, DownloadError>> + Send + Unpin + 'static {
-        let transfer = self.into_transfer(Sink::Stream).map(Box::new);
+        let transfer = Transfer::new(self, Sink::Stream).map(Box::new);
         let chunks = stream::try_unfold(transfer, |transfer| async {
             let mut transfer = transfer?;
             while let Some(event) = transfer.next().await? {
@@ -175,15 +207,8 @@ impl Download {
     /// If the download fails, or the file cannot be written. If `path` is not a regular file, such
     /// as a directory or a device, it fails before any request.
     pub async fn to_file(self, path: impl AsRef<Path>) -> Result<u64, DownloadError> {
-        let transfer = self.into_transfer(Sink::File).map_err(DownloadError)?;
+        let transfer = Transfer::new(self, Sink::File).map_err(DownloadError)?;
         file::save(transfer, path.as_ref()).await.map_err(DownloadError)
-    }
-
-    fn into_transfer(self, sink: Sink) -> Result<Transfer, DownloadCause> {
-        self.backoff.validate().map_err(DownloadCause::Setting)?;
-        let source = Requester::new(self.request)?;
-        let resumes = Resumes::new(self.backoff, self.max_fruitless);
-        Ok(Transfer::new(source, sink, self.validator, resumes, self.on_progress))
     }
 }
 

@@ -25,7 +25,7 @@ impl Progress {
         self.received
     }
 
-    /// The file's length, if the server has stated it.
+    /// The length of the file or of the request's own range, if it is known.
     ///
     /// It is never less than [`received`](Self::received), even if a restart found a shorter file.
     pub fn total(&self) -> Option<u64> {

@@ -1,13 +1,49 @@
 //! The headers that say which bytes a request wants, and which a response has.
 
-use http::header::{CONTENT_LENGTH, CONTENT_RANGE, TRANSFER_ENCODING};
+use http::header::{CONTENT_LENGTH, CONTENT_RANGE, RANGE, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderValue};
 
-/// The `Range` for the bytes from `offset`. It names the last byte if it can, since some servers
+/// The bytes of the file that the user's request asks for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Wanted {
+    Whole,
+    /// The start, and the exclusive end.
+    Span(u64, Option<u64>),
+    Last(u64),
+}
+
+impl Wanted {
+    /// `None` if the request has a `Range` that is not one valid range of bytes.
+    pub(crate) fn of(request: &HeaderMap) -> Option<Self> {
+        let mut values = request.get_all(RANGE).iter();
+        let Some(value) = values.next() else { return Some(Self::Whole) };
+        let (unit, span) = value.to_str().ok()?.trim().split_once('=')?;
+        let wanted = match span.trim().split_once('-')? {
+            ("", count) => Self::Last(number(count).filter(|&count| count > 0)?),
+            (first, "") => Self::Span(number(first)?, None),
+            (first, last) => {
+                let (start, end) = (number(first)?, number(last)?.saturating_add(1));
+                (start < end).then_some(Self::Span(start, Some(end)))?
+            }
+        };
+        (unit.eq_ignore_ascii_case("bytes") && values.next().is_none()).then_some(wanted)
+    }
+
+    /// Their start and their exclusive end, in a file of this `length`.
+    pub(crate) fn within(self, length: Option<u64>) -> (u64, Option<u64>) {
+        match self {
+            Self::Whole => (0, length),
+            Self::Span(start, end) => (start, end.into_iter().chain(length).min()),
+            Self::Last(count) => (length.unwrap_or(0).saturating_sub(count), length),
+        }
+    }
+}
+
+/// The `Range` for the bytes from `start`. It names the last byte if it can, since some servers
 /// ignore a range with an open end.
-pub(crate) fn rest(offset: u64, length: Option<u64>) -> Option<HeaderValue> {
-    let last = length.and_then(|length| length.checked_sub(1)).map(|last| last.to_string());
-    format!("bytes={offset}-{}", last.unwrap_or_default()).parse().ok()
+pub(crate) fn header(start: u64, end: Option<u64>) -> Option<HeaderValue> {
+    let last = end.and_then(|end| end.checked_sub(1)).map(|last| last.to_string());
+    format!("bytes={start}-{}", last.unwrap_or_default()).parse().ok()
 }
 
 /// The length that a body must reach. `size` is what the body says of itself, and that is too small
@@ -27,7 +63,6 @@ pub(crate) fn stated(headers: &HeaderMap) -> Option<ContentRange> {
 type ContentRange = (Option<(u64, u64)>, Option<u64>);
 
 fn content_range(text: &str) -> Option<ContentRange> {
-    let number = |digits: &str| digits.parse::<u64>().ok().filter(|_| !digits.starts_with('+'));
     let (unit, rest) = text.trim().split_once(' ')?;
     let (span, length) = rest.split_once('/').filter(|_| unit.eq_ignore_ascii_case("bytes"))?;
     let length = if length == "*" { None } else { Some(number(length)?) };
@@ -38,6 +73,10 @@ fn content_range(text: &str) -> Option<ContentRange> {
     let start = number(first)?;
     let end = number(last)?.checked_add(1)?;
     (start < end).then_some((Some((start, end)), length))
+}
+
+fn number(digits: &str) -> Option<u64> {
+    digits.parse().ok().filter(|_| !digits.starts_with('+'))
 }
 
 #[cfg(test)]

@@ -2,10 +2,12 @@
 //!
 //! A resume is fruitless until it brings a byte. A new start always brings bytes, so it is
 //! fruitless until it gets further than any start before it. Otherwise a server that cuts every
-//! response at the same place would be asked for ever.
+//! response at the same place would be asked for ever. A move to an endpoint that has not failed is
+//! free, so that one good mirror is enough however many are bad.
 
 use std::time::Duration;
 
+use crate::balance::MAX_ENDPOINTS;
 use crate::retry::{Backoff, MAX_RETRY_AFTER};
 
 pub(crate) struct Resumes {
@@ -15,7 +17,8 @@ pub(crate) struct Resumes {
     /// How many of `fruitless` are new starts. Only passing `furthest` clears those.
     fruitless_starts: u32,
     /// The highest offset that any start has reached.
-    pub(crate) furthest: u64,
+    furthest: u64,
+    moves: usize,
     pub(crate) count: u32,
     pub(crate) restarts: u32,
 }
@@ -28,6 +31,7 @@ impl Resumes {
             fruitless: 0,
             fruitless_starts: 0,
             furthest: 0,
+            moves: 0,
             count: 0,
             restarts: 0,
         }
@@ -43,6 +47,19 @@ impl Resumes {
         self.fruitless += 1;
         self.count = self.count.saturating_add(1);
         Some(wait)
+    }
+
+    /// Counts a request to an endpoint that has not failed, if one is allowed. It needs no wait.
+    pub(crate) fn next_move(&mut self) -> Option<Duration> {
+        (self.max_fruitless > 0 && self.moves < MAX_ENDPOINTS).then(|| {
+            (self.moves, self.count) = (self.moves + 1, self.count.saturating_add(1));
+            Duration::ZERO
+        })
+    }
+
+    /// Whether the resumes since the last new byte have used half of those that were left.
+    pub(crate) fn are_half_spent(&self) -> bool {
+        self.fruitless - self.fruitless_starts >= self.max_fruitless - self.fruitless
     }
 
     /// Notes that the latest request is a new start.

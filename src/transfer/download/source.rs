@@ -1,16 +1,19 @@
-//! Sending a download's requests, and judging how they fail.
+//! Sending a download's requests, choosing their endpoint, and judging how they fail.
+
+use std::sync::Arc;
 
 use bytes::Bytes;
-use http::header::{ACCEPT_ENCODING, CONNECTION, RANGE, TRANSFER_ENCODING};
+use http::header::{ACCEPT_ENCODING, CONNECTION, TRANSFER_ENCODING};
 use http::{Extensions, HeaderMap, HeaderValue, Method, StatusCode, Version};
 use reqwest::{Request, Response};
 use reqwest_middleware::{ClientWithMiddleware, Error, RequestBuilder};
 
 use super::error::{DownloadCause, Interruption};
+use super::range::Wanted;
 use crate::config::{Affinity, CallOptions};
-use crate::report::{Class, ErrorKind, History};
+use crate::report::{Class, EndpointName, ErrorKind, History};
 use crate::retry::Ending;
-use crate::scope;
+use crate::scope::{self, Rounds};
 use crate::state::PartitionName;
 
 pub(crate) struct Requester {
@@ -19,6 +22,12 @@ pub(crate) struct Requester {
     extensions: Extensions,
     /// Whether `Repeat` allows another request. Until a response says so, it is not known.
     pub(crate) may_resend: bool,
+    pub(crate) wanted: Wanted,
+    pub(crate) rounds: Rounds,
+    /// The endpoint that the latest bytes came from.
+    home: Option<Arc<EndpointName>>,
+    /// The next call starts there, even if it has failed.
+    pub(crate) goes_home: bool,
 }
 
 impl Requester {
@@ -27,13 +36,16 @@ impl Requester {
         let (client, request) = builder.build_split();
         let mut request =
             request.map_err(|error| DownloadCause::Transport(error.without_url().into()))?;
-        if request.method() != Method::GET || request.headers().contains_key(RANGE) {
-            return Err(DownloadCause::Unsuitable("it must be a GET without a `Range` of its own"));
+        if request.method() != Method::GET {
+            return Err(DownloadCause::Unsuitable("it must be a GET"));
         }
+        let rule = "its `Range` must be one of `bytes=a-b`, `bytes=a-` and `bytes=-n`";
+        let wanted = Wanted::of(request.headers()).ok_or(DownloadCause::Unsuitable(rule))?;
         // reqwest may decompress the body, and the server cannot use an offset into the
         // decompressed bytes.
         request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        Ok(Self { client, request, extensions, may_resend: false })
+        let (rounds, may_resend, goes_home) = (Rounds::default(), false, false);
+        Ok(Self { client, request, extensions, may_resend, wanted, rounds, home: None, goes_home })
     }
 
     /// The partition that the request's options or the current scope name.
@@ -49,12 +61,16 @@ impl Requester {
         let mut request = self.request.try_clone().ok_or(Interruption::Final(unsuitable))?;
         request.headers_mut().extend(extra);
         let mut extensions = self.extensions.clone();
-        let result = self.client.execute_with_extensions(request, &mut extensions).await;
+        if let Some(home) = self.home.clone().filter(|_| self.goes_home) {
+            extensions.get_or_insert_default::<CallOptions>().affinity =
+                Some(Affinity::First(home));
+        }
+        let call = self.client.execute_with_extensions(request, &mut extensions);
+        let result = self.rounds.run(call).await;
         let history = history_of(&self.request, &result);
         let response =
             result.map_err(|error| failed_call(&history, DownloadCause::Transport(error)))?;
         self.may_resend = History::of(&response).is_none_or(|history| history.may_resend);
-        self.prefer_endpoint_of(&history);
         let status = response.status();
         match failed_call(&history, DownloadCause::Status(status)) {
             transient @ Interruption::Transient(..) if !status.is_success() => Err(transient),
@@ -62,23 +78,39 @@ impl Requester {
         }
     }
 
-    /// Two endpoints may give one file different validators, and then a resume would start over.
-    fn prefer_endpoint_of(&mut self, history: &History) {
-        let answered = history.attempts().iter().rfind(|attempt| attempt.status().is_some());
-        if let Some(endpoint) = answered.and_then(|attempt| attempt.endpoint.clone()) {
-            let affinity = &mut self.extensions.get_or_insert_default::<CallOptions>().affinity;
-            let of_scope = || scope::current()?.options.affinity.clone();
-            if !matches!(affinity.clone().or_else(of_scope), Some(Affinity::Only(_))) {
-                *affinity = Some(Affinity::Preferred(endpoint));
-            }
+    /// Makes the last call's endpoint the home, and the place of the next call.
+    pub(crate) fn stay(&mut self) {
+        // The call has no choice if the user has named an endpoint, and that must not be replaced.
+        let call = self.rounds.last_call().filter(|call| call.endpoints.len() > 1);
+        (self.home, self.goes_home) = (call.and_then(|call| call.endpoint.clone()), true);
+    }
+
+    /// Makes the next call start at another endpoint than the last, if there is one.
+    pub(crate) fn leave(&mut self) {
+        self.rounds.avoid_endpoint();
+        self.goes_home = false;
+    }
+
+    /// Keeps all later calls from the last call's endpoint. False if there is no other.
+    pub(crate) fn leave_for_good(&mut self) -> bool {
+        if !self.is_away() {
+            self.home = None;
         }
+        self.goes_home = false;
+        self.rounds.exclude_endpoint()
+    }
+
+    /// Whether the last call went to another endpoint than the one that the latest bytes came from.
+    pub(crate) fn is_away(&self) -> bool {
+        let last = self.rounds.last_call().and_then(|call| call.endpoint.clone());
+        last.zip(self.home.as_ref()).is_some_and(|(last, home)| last.url != home.url)
     }
 }
 
 /// A response that is being read.
 pub(crate) struct Body {
     pub(crate) response: Response,
-    /// The offset in the file at which it must end, if it is a range.
+    /// The offset at which it must end, if it is a range.
     pub(crate) end: Option<u64>,
 }
 
@@ -105,6 +137,19 @@ impl Body {
 /// Whether a response with this status has the file from its first byte.
 pub(crate) fn is_whole_file(status: StatusCode) -> bool {
     matches!(status, StatusCode::OK | StatusCode::NON_AUTHORITATIVE_INFORMATION)
+}
+
+/// Whether another endpoint may have the bytes. S3 answers 403 for a file that it lacks.
+pub(crate) fn may_be_elsewhere(cause: &DownloadCause) -> bool {
+    match cause {
+        DownloadCause::Status(status) => matches!(status.as_u16(), 403 | 404 | 410),
+        other => matches!(other, DownloadCause::BadRange(_) | DownloadCause::Changed),
+    }
+}
+
+/// Whether the endpoint has sent something that cannot be decoded.
+pub(crate) fn is_garbled(cause: &DownloadCause) -> bool {
+    matches!(cause, DownloadCause::Transport(error) if ErrorKind::of(error) == ErrorKind::InvalidResponse)
 }
 
 /// Whether the body ends where its connection does. A server that dies then looks like one that has

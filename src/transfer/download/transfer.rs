@@ -1,25 +1,29 @@
-//! The state of one download: its offset, and how it resumes or starts over after a break.
+//! The state of one download: its offset, and what each response adds to it.
+
+mod recovery;
 
 use std::mem;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::ACCEPT_RANGES;
 use http::{HeaderMap, StatusCode};
 use reqwest::Response;
-use tokio::time::{Instant, sleep_until};
 
+use super::Download;
+use super::checksum::Checksum;
 use super::error::{DownloadCause, Interruption};
+use super::pace::Pace;
 use super::progress::{self, OnProgress, Progress};
-use super::range;
+use super::range::{self, Wanted};
 use super::resumes::Resumes;
 use super::source::{self, Body, Requester};
 use super::validator::ValidatorChoice;
 use super::version::Version;
-use crate::scope;
-use crate::util::jitter;
-use crate::util::time::after;
+use crate::report::{Validate, require_above_zero};
+use crate::transport::ReadAhead;
+
+const MAY_BE_COMPRESSED: &str = "the partial response has no length, so it may be compressed";
 
 /// Where the bytes go. A file can take them back, and a stream cannot.
 #[derive(Clone, Copy, PartialEq)]
@@ -37,8 +41,10 @@ pub(crate) enum TransferEvent {
 pub(crate) struct Transfer {
     pub(crate) source: Requester,
     pub(crate) validator: ValidatorChoice,
+    pub(crate) checksum: Option<Checksum>,
     destination: Sink,
     resumes: Resumes,
+    pace: Option<Pace>,
     on_progress: Option<OnProgress>,
     /// `None` until the first response, unless a saved part is continued.
     version: Option<Version>,
@@ -46,30 +52,51 @@ pub(crate) struct Transfer {
     headers: Option<Arc<HeaderMap>>,
     body: Option<Body>,
     offset: u64,
+    /// The highest offset that `Progress` has shown.
+    received: u64,
+    /// The latest response has brought a byte.
+    is_fruitful: bool,
     /// The body has ended with its connection, and only a request for more can tell if it is whole.
     is_end_in_doubt: bool,
+    /// Other endpoints cannot continue the bytes, so a resume goes to the one that they came from.
+    is_bound: bool,
+    /// The bytes have come from more than one endpoint.
+    is_mixed: bool,
+    /// A checksum was wrong. From then on each start keeps to one endpoint, which takes the blame.
+    has_mismatched: bool,
 }
 
 impl Transfer {
-    pub(crate) fn new(
-        source: Requester,
-        destination: Sink,
-        validator: ValidatorChoice,
-        resumes: Resumes,
-        on_progress: Option<OnProgress>,
-    ) -> Self {
-        Self {
-            source,
-            validator,
+    pub(crate) fn new(download: Download, destination: Sink) -> Result<Self, DownloadCause> {
+        let Download { request, backoff, max_fruitless, pace, on_progress, .. } = download;
+        let window = pace.as_ref().map(|pace| pace.window);
+        let checks = backoff.validate().and(require_above_zero("min_speed", window));
+        let checksum = checks.and(download.checksum.transpose()).map_err(DownloadCause::Setting)?;
+        // The checksum finds a bad splice, and a file can then start over.
+        let needs_no_validator = checksum.is_some() && destination == Sink::File;
+        Ok(Self {
+            source: Requester::new(request)?,
+            validator: if needs_no_validator {
+                ValidatorChoice::Immutable
+            } else {
+                download.validator
+            },
+            checksum,
             destination,
-            resumes,
+            resumes: Resumes::new(backoff, max_fruitless),
+            pace,
             on_progress,
             version: None,
             headers: None,
             body: None,
             offset: 0,
+            received: 0,
+            is_fruitful: false,
             is_end_in_doubt: false,
-        }
+            is_bound: false,
+            is_mixed: false,
+            has_mismatched: false,
+        })
     }
 
     /// Makes the first request ask for what follows `offset` bytes of `version`.
@@ -81,21 +108,29 @@ impl Transfer {
     /// What happens next, or `None` when the file is whole.
     pub(crate) async fn next(&mut self) -> Result<Option<TransferEvent>, DownloadCause> {
         loop {
-            match self.advance().await {
-                Ok(event) => return Ok(event),
-                Err(Interruption::Transient(..)) if self.length() == Some(self.offset) => {
-                    return Ok(None);
-                }
-                Err(interruption) => self.recover(interruption).await?,
-            }
+            // What is rare is boxed, so that the future for each chunk stays small.
+            let event = match self.body.take() {
+                Some(body) => self.read(body).await,
+                None => Box::pin(self.request()).await,
+            };
+            let interruption = match event {
+                Ok(Some(event)) => return Ok(Some(event)),
+                Err(Interruption::Transient(..)) if self.length() == Some(self.offset) => None,
+                ended => ended.err(),
+            };
+            let wrong = || self.checksum.as_mut()?.mismatch().map(Interruption::WrongBytes);
+            let Some(interruption) = interruption.or_else(wrong) else { return Ok(None) };
+            Box::pin(self.recover(interruption)).await?;
         }
     }
 
-    async fn advance(&mut self) -> Result<Option<TransferEvent>, Interruption> {
-        if let Some(body) = self.body.take() {
-            return self.read(body).await;
-        }
-        let is_resume = self.offset > 0 || self.is_end_in_doubt;
+    async fn request(&mut self) -> Result<Option<TransferEvent>, Interruption> {
+        let (is_resume, keeps_bytes) =
+            (self.offset > 0 || self.is_end_in_doubt, self.keeps_bytes());
+        // While a call reads ahead, it hides a crawl, and its retry drops bytes that a resume keeps.
+        let bytes = if is_resume { 0 } else { usize::MAX };
+        let time = self.pace.as_ref().map(|pace| pace.window);
+        self.source.rounds.read_ahead = Some(ReadAhead { bytes, time });
         let Some(version) = self.version.as_mut().filter(|_| is_resume) else {
             let response = self.source.send(HeaderMap::new()).await?;
             return self.start(response).map(Some);
@@ -114,10 +149,14 @@ impl Transfer {
                 .validator
                 .as_mut()
                 .is_some_and(|known| known.compare_date_if_missing(headers))
+            && self.source.rounds.take_attempt()
         {
-            return Box::pin(self.advance()).await;
+            return Box::pin(self.request()).await;
         }
         match version.check_resumed(status, headers, self.offset) {
+            Ok(_) if self.has_mismatched && self.source.is_away() => {
+                Err(bad_range("after a wrong checksum, all bytes must come from one endpoint"))
+            }
             Ok(end) => {
                 let body = self.resume(response, end)?;
                 self.read(body).await
@@ -125,6 +164,8 @@ impl Transfer {
             // The server has sent the whole file, so starting over needs no other request.
             Err(_)
                 if self.destination == Sink::File
+                    && !(keeps_bytes && self.source.is_away())
+                    && version.wanted == Wanted::Whole
                     && source::is_whole_file(status)
                     && !version.may_be_partial(headers, length_of(&response)) =>
             {
@@ -138,15 +179,28 @@ impl Transfer {
         }
     }
 
-    /// Takes `response` as the file from its first byte.
+    /// Takes `response` as the wanted bytes from their start.
     fn start(&mut self, response: Response) -> Result<TransferEvent, Interruption> {
-        if !source::is_whole_file(response.status()) {
-            return Err(Interruption::Final(DownloadCause::Status(response.status())));
+        let (status, headers) = (response.status(), response.headers());
+        let mut version = Version::new(headers, length_of(&response), &self.validator);
+        version.wanted = self.source.wanted;
+        let end = match version.wanted {
+            Wanted::Whole if source::is_whole_file(status) => Ok(None),
+            Wanted::Whole => Err(DownloadCause::Status(status)),
+            _ if status == StatusCode::PARTIAL_CONTENT && source::may_be_decoded(&response) => {
+                Err(DownloadCause::BadRange(MAY_BE_COMPRESSED))
+            }
+            _ => version.check_first(status, headers, self.source.request.headers()),
+        };
+        let end = end.map_err(Interruption::Final)?;
+        if let Some(checksum) = &mut self.checksum {
+            checksum.hasher.finish();
         }
-        let version = Version::new(response.headers(), length_of(&response), &self.validator);
+        self.source.stay();
+        self.is_mixed = false;
         self.version = Some(version.clone());
-        self.headers = Some(Arc::new(response.headers().clone()));
-        self.body = Some(Body { response, end: None });
+        self.headers = Some(Arc::new(headers.clone()));
+        self.body = Some(Body { response, end });
         self.report();
         Ok(TransferEvent::Start(version))
     }
@@ -157,9 +211,12 @@ impl Transfer {
             return Err(Interruption::Transient(DownloadCause::EndedEarly, None));
         }
         if source::may_be_decoded(&response) {
-            return Err(bad_range("the resumed response has no length, so it may be compressed"));
+            return Err(bad_range(MAY_BE_COMPRESSED));
         }
-        // Saved bytes count as received only now that the server has confirmed their version.
+        // Nobody knows where saved bytes came from.
+        self.is_mixed |= self.source.is_away() || self.headers.is_none();
+        self.source.stay();
+        // They count as received only now that the server has confirmed their version.
         if self.headers.is_none() {
             self.headers = Some(progress::of_whole_file(response.headers(), self.length()).into());
             self.resumes.advanced_to(self.offset);
@@ -169,14 +226,18 @@ impl Transfer {
     }
 
     async fn read(&mut self, mut body: Body) -> Result<Option<TransferEvent>, Interruption> {
-        let Some(chunk) = body.chunk().await? else {
+        let chunk = match &mut self.pace {
+            Some(pace) => pace.chunk(&mut body).await,
+            None => body.chunk().await,
+        };
+        let Some(chunk) = chunk? else {
             // A body can end early with no error, and a server may send only part of a range. If
             // the file's length is unknown, only another request can show that a range was the
             // last.
             let is_whole = self.length().map_or(body.end.is_none(), |length| length == self.offset);
             self.is_end_in_doubt = is_whole && self.can_check_end_of(&body.response);
             return if self.is_end_in_doubt {
-                Box::pin(self.advance()).await
+                Box::pin(self.request()).await
             } else if is_whole {
                 Ok(None)
             } else {
@@ -191,9 +252,10 @@ impl Transfer {
         if let Some(version) = &mut self.version {
             version.length = version.length.filter(|&length| offset <= length);
         }
-        if !chunk.is_empty() {
-            self.resumes.advanced_to(offset);
+        if let Some(checksum) = &mut self.checksum {
+            checksum.hasher.update(&chunk);
         }
+        self.is_fruitful |= !chunk.is_empty();
         self.offset = offset;
         self.body = Some(body);
         self.report();
@@ -210,43 +272,6 @@ impl Transfer {
         may_be_cut && has_ranges && self.source.may_resend
     }
 
-    /// Gets ready for the next request after an interruption, or fails if none is allowed.
-    async fn recover(&mut self, interruption: Interruption) -> Result<(), DownloadCause> {
-        // Before the first response there is nothing to resume, and the client's own retries are
-        // enough.
-        let (cause, asked) = match (interruption, &self.version) {
-            (Interruption::Final(cause), _) | (Interruption::Transient(cause, _), None) => {
-                return Err(cause);
-            }
-            (Interruption::Transient(cause, asked), Some(version)) => {
-                if self.offset == 0 || version.validator.is_some() {
-                    return self.pause(cause, asked).await;
-                }
-                (DownloadCause::NoValidator(Box::new(cause)), asked)
-            }
-            (Interruption::CannotResume(cause), _) => (cause, None),
-        };
-        if self.destination == Sink::Stream {
-            return Err(cause);
-        }
-        self.pause(cause, asked).await?;
-        self.start_over();
-        Ok(())
-    }
-
-    /// Waits before the next request, or fails with `cause` if no more requests are allowed.
-    async fn pause(
-        &mut self,
-        cause: DownloadCause,
-        asked: Option<Duration>,
-    ) -> Result<(), DownloadCause> {
-        let wait = self.resumes.next(asked.unwrap_or_default(), jitter::sample());
-        let at = wait.map(|wait| after(Instant::now(), wait));
-        let at = at.filter(|&at| self.source.may_resend && scope::allows_until(at)).ok_or(cause)?;
-        sleep_until(at).await;
-        Ok(())
-    }
-
     fn start_over(&mut self) {
         self.offset = 0;
         self.is_end_in_doubt = false;
@@ -254,13 +279,14 @@ impl Transfer {
     }
 
     fn length(&self) -> Option<u64> {
-        self.version.as_ref()?.length
+        self.version.as_ref()?.size()
     }
 
     fn report(&mut self) {
-        let length = self.length();
-        let Resumes { furthest: received, count: resumes, restarts, .. } = self.resumes;
         if let (Some(on_progress), Some(headers)) = (&mut self.on_progress, &self.headers) {
+            self.received = self.received.max(self.offset);
+            let (length, received) = (self.version.as_ref().and_then(Version::size), self.received);
+            let Resumes { count: resumes, restarts, .. } = self.resumes;
             let headers = Arc::clone(headers);
             on_progress(&Progress { received, length, resumes, restarts, headers });
         }

@@ -47,6 +47,12 @@ impl Validator {
         is_settled.then(|| Self::LastModified(modified.clone()))
     }
 
+    /// The validator in a request's own `If-Range`.
+    pub(crate) fn of_if_range(value: &HeaderValue) -> Self {
+        let is_date = value.to_str().is_ok_and(|text| httpdate::parse_http_date(text).is_ok());
+        if is_date { Self::LastModified(value.clone()) } else { Self::ETag(value.clone()) }
+    }
+
     /// The value for `If-Range`, which takes only the standard validators.
     pub(crate) fn if_range(&self) -> Option<&HeaderValue> {
         match self {

@@ -4,7 +4,7 @@ use http::header::{CONTENT_ENCODING, CONTENT_RANGE, IF_RANGE, RANGE};
 use http::{HeaderMap, HeaderValue, StatusCode};
 
 use super::error::DownloadCause;
-use super::range;
+use super::range::{self, Wanted};
 use super::validator::{Validator, ValidatorChoice};
 
 /// What the response with the first byte said of the file.
@@ -12,19 +12,57 @@ use super::validator::{Validator, ValidatorChoice};
 pub(crate) struct Version {
     pub(crate) validator: Option<Validator>,
     pub(crate) encoding: Option<HeaderValue>,
+    /// Of the whole file.
     pub(crate) length: Option<u64>,
+    /// Every offset counts from the first of these bytes.
+    pub(crate) wanted: Wanted,
 }
 
 impl Version {
     pub(crate) fn new(headers: &HeaderMap, length: Option<u64>, choice: &ValidatorChoice) -> Self {
         let validator = Validator::of(headers, choice);
-        Self { validator, encoding: encoding(headers).cloned(), length }
+        Self { validator, encoding: encoding(headers).cloned(), length, wanted: Wanted::Whole }
+    }
+
+    /// How many bytes are wanted.
+    pub(crate) fn size(&self) -> Option<u64> {
+        let (start, end) = self.wanted.within(self.length);
+        Some(end?.saturating_sub(start))
+    }
+
+    /// Checks the first response to a `request` with a `Range` of its own, and returns the offset
+    /// at which its body must end.
+    pub(crate) fn check_first(
+        &mut self,
+        status: StatusCode,
+        headers: &HeaderMap,
+        request: &HeaderMap,
+    ) -> Result<Option<u64>, DownloadCause> {
+        let condition = request.get(IF_RANGE).map(Validator::of_if_range);
+        if status.is_success() && condition.is_some_and(|own| own.differs_from(headers)) {
+            return Err(DownloadCause::Changed);
+        }
+        if status == StatusCode::PARTIAL_CONTENT {
+            self.length = range::stated(headers).and_then(|(_, length)| length);
+        }
+        if status.is_success() && matches!((self.wanted, self.length), (Wanted::Last(_), None)) {
+            return Err(DownloadCause::BadRange("the response does not say where the file ends"));
+        }
+        let wants_all = self.wanted.within(self.length) == (0, self.length);
+        if status == StatusCode::OK && wants_all && !self.may_be_partial(headers, self.length) {
+            Ok(self.length)
+        } else if status.is_success() {
+            self.check_resumed(status, headers, 0).map(Some)
+        } else {
+            Err(DownloadCause::Status(status))
+        }
     }
 
     /// The request headers that ask for this version's bytes from `offset`.
     pub(crate) fn ask_from(&self, offset: u64) -> HeaderMap {
+        let (start, end) = self.wanted.within(self.length);
         let if_range = self.validator.as_ref().and_then(Validator::if_range).cloned();
-        let headers = [(RANGE, range::rest(offset, self.length)), (IF_RANGE, if_range)];
+        let headers = [(RANGE, range::header(start + offset, end)), (IF_RANGE, if_range)];
         headers.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
     }
 
@@ -36,6 +74,8 @@ impl Version {
         headers: &HeaderMap,
         offset: u64,
     ) -> Result<u64, DownloadCause> {
+        let (first, _) = self.wanted.within(self.length);
+        let position = first + offset;
         let (span, length) = match (status, range::stated(headers)) {
             (StatusCode::OK | StatusCode::PARTIAL_CONTENT, _)
             | (StatusCode::RANGE_NOT_SATISFIABLE, Some(_))
@@ -51,17 +91,18 @@ impl Version {
                 return Err(DownloadCause::BadRange("`Content-Range` is missing or malformed"));
             }
             // A body of unknown length broke after its last byte, so the file is already complete.
-            (StatusCode::RANGE_NOT_SATISFIABLE, Some((None, Some(length)))) if length == offset => {
-                ((offset, offset), Some(length))
+            (StatusCode::RANGE_NOT_SATISFIABLE, Some((None, Some(length))))
+                if length == position =>
+            {
+                ((position, position), Some(length))
             }
             _ => return Err(DownloadCause::Status(status)),
         };
         if self.has_other_length(length) {
             return Err(DownloadCause::Changed);
         }
-        self.length = self.length.or(length);
-        let (start, end) = span;
-        if start != offset || self.length.is_some_and(|length| end > length) {
+        let ((start, end), length) = (span, self.length.or(length));
+        if start != position || self.wanted.within(length).1.is_some_and(|wanted| end > wanted) {
             return Err(DownloadCause::BadRange(
                 "`Content-Range` is not the range that was asked for",
             ));
@@ -72,7 +113,8 @@ impl Version {
         if let Some(validator) = self.validator.as_ref().filter(|_| start < end) {
             validator.check_repeated(headers).map_err(DownloadCause::BadRange)?;
         }
-        Ok(end)
+        self.length = length;
+        Ok(end - first)
     }
 
     /// Whether a `200` to a request for a range may hold only that range. Some servers apply the

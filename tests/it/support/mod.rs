@@ -13,7 +13,7 @@ mod step;
 
 use std::time::Duration;
 
-pub use api::Api;
+pub use api::{Api, Seen};
 pub use between::Between;
 use futures_util::StreamExt;
 pub use load::offer;

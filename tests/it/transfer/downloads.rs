@@ -146,11 +146,8 @@ async fn resumes_that_bring_nothing_are_bounded() {
 #[tokio::test]
 async fn a_request_that_cannot_be_resumed_is_refused() {
     let (api, client) = (Api::script([ok()]).listen().await, plain(quick()));
-    for request in [client.post(&api.url), client.get(&api.url).header("range", "bytes=5-")] {
-        assert!(
-            collect(Download::new(request)).await.1.unwrap().to_string().contains("must be a GET")
-        );
-    }
+    let error = collect(Download::new(client.post(&api.url))).await.1.unwrap();
+    assert!(error.to_string().contains("must be a GET"));
     assert_eq!(api.count(), 0);
 }
 

@@ -65,6 +65,11 @@ impl DownloadId {
         }
         Self(hash)
     }
+
+    /// Bytes that only a checksum vouches for belong to the downloads with that checksum.
+    pub(crate) fn with_checksum(self, expected: Option<&str>) -> Self {
+        expected.map_or(self, |expected| Self(Uuid::new_v5(&self.0, expected.as_bytes())))
+    }
 }
 
 impl fmt::Display for DownloadId {

@@ -35,13 +35,7 @@ const BUFFER_TIME: Duration = Duration::from_millis(100);
 /// Runs `transfer` into the file at `path`, and returns the file's length.
 pub(crate) async fn save(mut transfer: Transfer, path: &Path) -> Result<u64, DownloadCause> {
     let unwritable = |error| DownloadCause::File(path.to_owned(), error);
-    let source = &transfer.source;
-    let identity =
-        DownloadId::of(&source.request, source.partition().as_ref(), &transfer.validator);
-    let (mut file, saved) = Writer::open(path, identity).await.map_err(unwritable)?;
-    if let Some((version, offset)) = saved {
-        transfer.continue_from(version, offset);
-    }
+    let mut file = Writer::open(path, &mut transfer).await.map_err(unwritable)?;
     loop {
         let mut next = pin!(transfer.next());
         let event = match file.due {
@@ -74,14 +68,25 @@ struct Writer {
 }
 
 impl Writer {
-    /// Also returns the version and the length of any saved bytes that the part starts with.
-    async fn open(path: &Path, identity: DownloadId) -> io::Result<(Self, Option<(Version, u64)>)> {
+    /// Makes `transfer` continue any saved bytes that the part starts with.
+    async fn open(path: &Path, transfer: &mut Transfer) -> io::Result<Self> {
+        let (source, mut checksum) = (&transfer.source, transfer.checksum.take());
+        let identity =
+            DownloadId::of(&source.request, source.partition().as_ref(), &transfer.validator)
+                .with_checksum(checksum.as_ref().map(|checksum| &*checksum.expected));
         // One task creates the files and their guard, so a dropped future cannot leak them.
-        let path = path.to_owned();
-        let (slot, part, saved) = spawn_blocking(move || Part::open(&path, identity)).await??;
-        let saved = saved.map(|version| (version, part.length()));
-        let pending = spawn_blocking(|| Ok(part));
-        Ok((Self { pending, buffer: Vec::new(), due: None, slot }, saved))
+        let (path, wanted) = (path.to_owned(), source.wanted);
+        let (slot, mut part, saved) =
+            spawn_blocking(move || Part::open(&path, identity, wanted)).await??;
+        if let Some(version) = saved {
+            transfer.continue_from(version, part.length());
+            let hash = move || {
+                checksum.iter_mut().try_for_each(|sum| part.hash(sum)).map(|()| (part, checksum))
+            };
+            (part, checksum) = spawn_blocking(hash).await??;
+        }
+        transfer.checksum = checksum;
+        Ok(Self { pending: spawn_blocking(|| Ok(part)), buffer: Vec::new(), due: None, slot })
     }
 
     async fn start(&mut self, version: Version) -> io::Result<()> {

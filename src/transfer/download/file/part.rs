@@ -4,13 +4,15 @@
 //! the blocks that both files agree on.
 
 use std::fs::{File, Permissions};
-use std::io::{self, BufReader, Seek, SeekFrom, Write};
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use super::identity::DownloadId;
 use super::record::{self, MAX_BLOCK, Offsets};
 use super::slot::{OwnSlot, PartSlot};
 use super::target;
+use crate::transfer::download::checksum::Checksum;
+use crate::transfer::download::range::Wanted;
 use crate::transfer::download::version::Version;
 
 pub(crate) struct Part {
@@ -30,6 +32,7 @@ impl Part {
     pub(crate) fn open(
         path: &Path,
         identity: DownloadId,
+        wanted: Wanted,
     ) -> io::Result<(OwnSlot, Self, Option<Version>)> {
         let target = target::resolve(path)?;
         let permissions = target::permissions(&target)?;
@@ -44,7 +47,7 @@ impl Part {
         let own = file.metadata()?;
         let saved = PartSlot::leftovers(&target, &own).find_map(|slot| {
             let mut part = new(&slot, slot.reopen_part(&own)?).ok()?;
-            let version = part.recover()?;
+            let version = part.recover(wanted)?;
             Some((slot, part, Some(version)))
         });
         let empty = new(&fresh, file)?;
@@ -53,11 +56,11 @@ impl Part {
     }
 
     /// Keeps the blocks that match the record, and returns their version if there are any.
-    fn recover(&mut self) -> Option<Version> {
+    fn recover(&mut self, wanted: Wanted) -> Option<Version> {
         let mut record = BufReader::new(&self.record);
-        let (version, mut end) = record::read_head(&mut record, self.identity)?;
+        let (version, mut end) = record::read_head(&mut record, self.identity, wanted)?;
         let stored = self.file.metadata().ok()?.len();
-        if version.length.is_some_and(|length| stored > length) {
+        if version.size().is_some_and(|length| stored > length) {
             return None;
         }
         let mut last = None;
@@ -66,7 +69,7 @@ impl Part {
             end = next;
         }
         let (last_start, last_block) = last?;
-        if version.length.is_some_and(|length| end.part < length) {
+        if version.size().is_some_and(|length| end.part < length) {
             self.truncate(end).ok()?;
         } else {
             // The part may be complete, but the file may have changed since. One byte is given up,
@@ -79,6 +82,17 @@ impl Part {
 
     pub(crate) fn length(&self) -> u64 {
         self.position.part
+    }
+
+    /// Adds the saved bytes to `checksum`.
+    pub(crate) fn hash(&mut self, checksum: &mut Checksum) -> io::Result<()> {
+        self.file.rewind()?;
+        let mut saved = BufReader::with_capacity(MAX_BLOCK, &self.file);
+        while let block @ [_, ..] = saved.fill_buf()? {
+            checksum.hasher.update(block);
+            saved.consume(saved.buffer().len());
+        }
+        Ok(())
     }
 
     /// Empties the part, for the bytes of `version`.

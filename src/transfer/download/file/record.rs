@@ -14,6 +14,7 @@ use http::{HeaderName, HeaderValue};
 use siphasher::sip::SipHasher13;
 
 use super::identity::DownloadId;
+use crate::transfer::download::range::Wanted;
 use crate::transfer::download::validator::Validator;
 use crate::transfer::download::version::Version;
 
@@ -40,7 +41,11 @@ pub(crate) fn head(identity: DownloadId, version: &Version) -> Option<Vec<u8>> {
 }
 
 /// Reads a head, if it is whole and belongs to this download. Returns what it says, and its end.
-pub(crate) fn read_head(record: impl BufRead, identity: DownloadId) -> Option<(Version, Offsets)> {
+pub(crate) fn read_head(
+    record: impl BufRead,
+    identity: DownloadId,
+    wanted: Wanted,
+) -> Option<(Version, Offsets)> {
     let mut record = record.take(MAX_HEAD);
     let mut text = Vec::new();
     for _ in 0..6 {
@@ -59,6 +64,8 @@ pub(crate) fn read_head(record: impl BufRead, identity: DownloadId) -> Option<(V
         validator: Some(validator),
         encoding: HeaderValue::from_bytes(encoding).ok().filter(|name| !name.is_empty()),
         length: str::from_utf8(length).ok()?.parse().ok(),
+        // The identity covers the request's `Range`.
+        wanted,
     };
     // Writing the head again checks the format, the identity and every field at once.
     (head(identity, &version)? == text).then(|| (version, Offsets::after_head(&text)))

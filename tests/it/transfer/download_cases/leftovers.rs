@@ -299,3 +299,38 @@ async fn a_link_in_place_of_a_leftover_is_not_written_through() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_saved_range_is_continued_only_as_the_same_range() {
+    let ranged = |api: &Api, range| download_of(client(api).get(&api.url).header("range", range));
+    for range in ["bytes=100-999", "bytes=100-", "bytes=-900"] {
+        let head = tagged(status(206)).header("content-range", "bytes 100-999/1000").length(900);
+        let stalling = Api::script([head.body(pattern(500)[100..].to_vec()).then_stall()]);
+        let leftover = Leftover::of(ranged(&stalling, range), 400, Target::new()).await;
+        let api = Api::from_fn(|seen| serve(seen, &pattern(LENGTH), "\"v1\"", Fault::None));
+
+        ranged(&api, range).to_file(&leftover.target).await.unwrap();
+        leftover.target.assert_holds_only(&pattern(LENGTH)[100..]);
+        leftover.restore();
+        ranged(&api, "bytes=50-949").to_file(&leftover.target).await.unwrap();
+        leftover.target.assert_holds_only(&pattern(LENGTH)[50..950]);
+        assert_eq!(api.headers("range"), ["bytes=500-999", "bytes=50-949"]);
+    }
+}
+
+#[cfg(feature = "checksum")]
+#[tokio::test]
+async fn saved_bytes_count_for_the_checksum_and_belong_to_it() {
+    let digest = checksums::sha256(&pattern(BIG));
+    let checked = |api: &Api| download(api).sha256(&digest);
+    let leftover = Leftover::made_by(checked).await;
+    assert_eq!(leftover.finish_with(checked).await, SAVED);
+    leftover.restore();
+    assert_eq!(leftover.finish_with(|api| download(api).immutable()).await, 0);
+
+    let wrong = Api::script([ok().length(BIG).body(vec![7; 400]).then_stall()]);
+    let (leftover, api) = (Leftover::of(checked(&wrong), 400, Target::new()).await, server());
+    checked(&api).to_file(&leftover.target).await.unwrap();
+    leftover.target.assert_holds_only(&pattern(BIG));
+    assert_eq!(api.headers("range"), ["bytes=400-699999", "-"]);
+}

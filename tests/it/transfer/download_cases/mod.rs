@@ -1,10 +1,17 @@
 //! Downloads that start over, outlive their process, or meet an unusual path or server.
 
+#[cfg(feature = "checksum")]
+mod checksums;
+mod crawls;
 mod ends;
 mod kills;
 mod leftovers;
+mod mirrors;
+#[cfg(feature = "checksum")]
+mod packages;
 #[cfg(unix)]
 mod paths;
+mod ranges;
 mod responses;
 mod restarts;
 mod together;
@@ -16,9 +23,10 @@ use std::sync::{Arc, Mutex};
 
 use futures_util::TryStreamExt;
 use reqwest_middleware::{ClientWithMiddleware, RequestBuilder};
-use reqwest_resilience::{Backoff, Download, DownloadError, Progress};
+use reqwest_resilience::{Backoff, Download, DownloadError, Progress, Resilience};
 use tempfile::TempDir;
 
+use crate::support::regions::{A, B, URL, letter, regions, route};
 use crate::support::*;
 
 const LENGTH: usize = 1000;
@@ -68,6 +76,47 @@ fn tagged(step: Step) -> Step {
 
 fn range_start(range: &str) -> Option<usize> {
     range.strip_prefix("bytes=")?.split_once('-')?.0.parse().ok()
+}
+
+/// How a server treats each request for a file.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    None,
+    /// After this many bytes of each response.
+    Cuts(usize),
+    /// A byte a second.
+    Crawls,
+    Status(u16),
+}
+
+/// Serves `file`, or the closed range of it that is asked for.
+fn serve(seen: &Seen, file: &[u8], etag: &str, fault: Fault) -> Step {
+    let is_same = seen.header("if-range").is_none_or(|known| known == etag);
+    let range = seen.header("range").filter(|_| is_same);
+    let (head, body) = match range.and_then(|range| range[6..].split_once('-')) {
+        None => (ok(), file),
+        Some((first, last)) => {
+            let (first, last): (usize, usize) = (first.parse().unwrap(), last.parse().unwrap());
+            let last = last.min(file.len() - 1);
+            let Some(body) = file.get(first..=last).filter(|body| !body.is_empty()) else {
+                return status(416).header("content-range", format!("bytes */{}", file.len()));
+            };
+            let range = format!("bytes {first}-{last}/{}", file.len());
+            (status(206).header("content-range", range), body)
+        }
+    };
+    let head = head.header("etag", etag).length(body.len());
+    match fault {
+        Fault::Cuts(after) if after < body.len() => head.body(body[..after].to_vec()).then_cut(),
+        Fault::None | Fault::Cuts(_) => head.body(body.to_vec()),
+        Fault::Crawls => body.iter().fold(head, |step, &byte| step.chunk(secs(1), vec![byte])),
+        Fault::Status(code) => status(code),
+    }
+}
+
+/// A request to an API with the endpoints `a` and `b`. Nothing is read ahead.
+fn mirrored(api: &Api) -> RequestBuilder {
+    api.client(Resilience::builder().read_ahead_limit(0).api(regions().endpoints([A, B]))).get(URL)
 }
 
 /// Waits for something that another thread or process does.
