@@ -72,19 +72,14 @@ pub(crate) async fn run<'a>(
         (result, _) => assess::classify(plan, || assess::outcome(plan, result, progress)),
     };
     let raw = RawResult { url, result: &result, progress, lacks_explanation };
-    let verdict = verdict.filter(|&verdict| verdict != Verdict::ReadMore);
-    let mut assessment = raw.assess(admission, verdict, context);
-    if let Ok(reply) = &mut result
-        && verifies_body(plan, &assessment)
-    {
-        let most = plan.round().and_then(|round| round.read_ahead);
-        let limit = plan.settings.read_ahead_limit.min(most.map_or(usize::MAX, |most| most.bytes));
-        if let Some(extent) = ReadAhead::to_verify(&reply.head.headers, reply.length, limit) {
-            reply
-                .read_ahead(extent.beside_upload(template.is_streamed()).in_time_of(most), timeouts)
-                .await;
+    let wants_more = verdict == Some(Verdict::ReadMore);
+    let mut assessment = raw.assess(admission, verdict.filter(|_| !wants_more), context);
+    if let Ok(reply) = &mut result {
+        let verifies = verifies_body(plan, &assessment);
+        if verifies && let Some(extent) = extent_to_verify(plan, reply) {
+            reply.read_ahead(extent, timeouts).await;
         }
-        if let Some(kind) = reply.body_failure() {
+        if let Some(kind) = reply.body_failure().filter(|_| verifies || wants_more) {
             assessment.body_broke(kind);
         }
     }
@@ -142,4 +137,12 @@ fn verifies_body(plan: &Plan<'_>, assessment: &Assessment) -> bool {
     matches!(assessment.class, Class::Success | Class::Permanent)
         && !assessment.is_vetoed
         && plan.idempotency.answer_repeats()
+}
+
+#[inline]
+fn extent_to_verify(plan: &Plan<'_>, reply: &Reply) -> Option<ReadAhead> {
+    let most = plan.round().and_then(|round| round.read_ahead);
+    let limit = plan.settings.read_ahead_limit.min(most.map_or(usize::MAX, |most| most.bytes));
+    let extent = ReadAhead::to_verify(&reply.head.headers, reply.length, limit)?;
+    Some(extent.beside_upload(plan.template.is_streamed()).in_time_of(most))
 }

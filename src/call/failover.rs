@@ -44,6 +44,8 @@ struct EndpointSets {
     tried: EndpointSet,
     /// Where the next attempt should go, if anywhere in particular.
     next: EndpointSet,
+    /// The longest `Retry-After` of the endpoints that the call has left for that reason.
+    asked: Duration,
 }
 
 impl<'a> Failover<'a> {
@@ -69,25 +71,18 @@ impl<'a> Failover<'a> {
             |name: &EndpointName| endpoints.filter(allowed, |other| other.name.url == name.url);
         let excluded = avoided.iter().filter(|avoided| avoided.is_excluded);
         let allowed = excluded.fold(allowed, |set, avoided| set.without(at(&avoided.name)).or(set));
-        let preferred = match self.plan.options.affinity() {
-            Some(Affinity::Preferred(name)) => Some(at(name)),
-            _ => None,
+        let next = match self.plan.options.affinity() {
+            Some(Affinity::First(name)) => at(name),
+            _ if avoided.is_empty() => EndpointSet::default(),
+            _ => {
+                let is_ready = |other: &Endpoint| {
+                    is_in_use(other) && self.cools_for(other, self.plan.start).is_zero()
+                };
+                // If all have failed, that leaves the one that failed longest ago.
+                let ready = endpoints.filter(allowed, is_ready);
+                avoided.iter().rfold(ready, |set, avoided| set.without(at(&avoided.name)).or(set))
+            }
         };
-        let mut next = EndpointSet::default();
-        if let Some(Affinity::First(name)) = self.plan.options.affinity() {
-            next = at(name);
-        } else if preferred.is_some() || !avoided.is_empty() {
-            let is_ready = |other: &Endpoint| {
-                is_in_use(other) && self.cools_for(other, self.plan.start).is_zero()
-            };
-            // If all have failed, that leaves the one that failed longest ago.
-            let latest_first = avoided.iter().rev().map(|avoided| at(&avoided.name));
-            let best = latest_first
-                .fold(endpoints.filter(allowed, is_ready), |set, at| set.without(at).or(set));
-            let wanted =
-                endpoints.filter(best, |other| preferred.is_some_and(|set| set.contains(other)));
-            next = if avoided.is_empty() { wanted } else { wanted.or(best) };
-        }
         *self.sets.lock() =
             EndpointSets { at_start: allowed, allowed, next, ..EndpointSets::default() };
         Ok(())
@@ -282,9 +277,10 @@ impl<'a> Failover<'a> {
         }
         let sets = &mut *self.sets.lock();
         sets.next = others;
-        if assessment.retry_after.is_some() {
+        if let Some(asked) = assessment.retry_after {
             // The call will not wait as it was asked to, so it must not come back.
             sets.allowed = sets.allowed.without(EndpointSet::of(at));
+            sets.asked = sets.asked.max(asked);
         }
         if is_in_use(at) { OtherEndpoint::Available } else { OtherEndpoint::Replaces }
     }
@@ -297,11 +293,16 @@ impl<'a> Failover<'a> {
 
     /// The endpoints that a later call like this one may use.
     pub(crate) fn choices(&self) -> Vec<Choice> {
-        let untried = self.untried(Instant::now());
-        let at_start = self.sets.lock().at_start;
+        let EndpointSets { at_start, allowed, asked, .. } = *self.sets.lock();
+        let now = Instant::now();
+        let unblocked = self.unblocked_among(at_start, now).unwrap_or_default();
         let choice = |endpoint: &Endpoint| Choice {
             name: Arc::clone(&endpoint.name),
-            is_untried: untried.contains(endpoint),
+            is_in_use: unblocked.contains(endpoint) && is_in_use(endpoint),
+            cools_for: match self.cools_for(endpoint, now) {
+                left if allowed.contains(endpoint) => left,
+                left => left.max(asked),
+            },
         };
         self.endpoints.members(at_start).map(choice).collect()
     }

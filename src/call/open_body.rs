@@ -1,5 +1,6 @@
 //! The rest of an attempt whose body is still open when its call returns.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
@@ -27,8 +28,6 @@ pub(crate) struct OpenBody {
     /// These two are `None` if the head was a failure already.
     circuit: Option<CircuitBody>,
     endpoint: Option<EndpointBody>,
-    /// The caller allows a shorter silence than the client's settings do.
-    is_impatient: bool,
 }
 
 impl OpenBody {
@@ -37,7 +36,8 @@ impl OpenBody {
     pub(crate) fn attach(admission: &mut Admission<'_>, is_answer: bool, reply: &mut Reply) {
         let plan = admission.gates.plan;
         let (index, start) = (admission.index, admission.at);
-        let end = Arc::new(BodyEnd { index, start, broken: OnceLock::new() });
+        let is_impatient = Timing(plan).has_short_timeouts().into();
+        let end = Arc::new(BodyEnd { index, start, is_impatient, broken: OnceLock::new() });
         let body = Self {
             end: Arc::clone(&end),
             reporter: plan.reporter(),
@@ -46,7 +46,6 @@ impl OpenBody {
             at: admission.endpoint().map(|endpoint| Arc::clone(&endpoint.name)),
             circuit: admission.circuit.take().map(|permit| permit.into_open_body()),
             endpoint: admission.endpoint.as_ref().filter(|_| is_answer).map(|at| at.open_body()),
-            is_impatient: Timing(plan).has_short_timeouts(),
         };
         reply.guard(end, Box::new(body));
     }
@@ -54,7 +53,7 @@ impl OpenBody {
     fn blames_server(&self, kind: ErrorKind) -> bool {
         match kind {
             ErrorKind::ConnectionLost | ErrorKind::InvalidResponse => true,
-            kind => kind == ErrorKind::ReadTimeout && !self.is_impatient,
+            kind => kind == ErrorKind::ReadTimeout && !self.end.is_impatient.load(Relaxed),
         }
     }
 }

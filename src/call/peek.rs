@@ -22,9 +22,8 @@ pub(crate) fn classify<'a>(
         // Beside a streamed upload, the first part may answer chunks that have yet to be sent.
         if framing == Framing::Bytes || template.is_streamed() {
             let most = plan.round().and_then(|round| round.read_ahead);
-            reply
-                .read_ahead(ReadAhead::to_peek(reply.length, bytes).in_time_of(most), timeouts)
-                .await;
+            let extent = ReadAhead::to_peek(reply.length, bytes).in_time_of(most);
+            reply.read_ahead(extent, timeouts).await;
         } else {
             reply.read_part(0, next_part, timeouts).await;
         }

@@ -136,6 +136,7 @@ impl<'a> Retries<'a> {
                 attempt,
                 error: last.result.as_ref().err(),
                 cause: attempt,
+                is_users_cause: false,
                 number: plan.earlier_retries() + last.index as u32 + 1,
                 wait,
             });

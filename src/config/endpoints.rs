@@ -67,9 +67,6 @@ pub(crate) enum Affinity {
     Only(BaseUrl),
     /// An earlier try may have acted at this endpoint. `None` stands for the API's own URL.
     Bound(Option<BaseUrl>),
-    /// This endpoint is tried first, unless it is ejected.
-    #[cfg_attr(not(feature = "sse"), expect(dead_code))]
-    Preferred(Arc<EndpointName>),
     /// This endpoint is tried first, even if it is ejected or an earlier round has failed there.
     First(Arc<EndpointName>),
 }

@@ -22,6 +22,8 @@ pub struct FailedAttempt<'a> {
     pub(crate) attempt: &'a Attempt,
     pub(crate) error: Option<&'a reqwest_middleware::Error>,
     pub(crate) cause: &'a dyn fmt::Display,
+    /// `cause` is the user's own error, which may quote a secret.
+    pub(crate) is_users_cause: bool,
     pub(crate) number: u32,
     pub(crate) wait: Duration,
 }
@@ -38,7 +40,7 @@ impl FailedAttempt<'_> {
     }
 
     /// What went wrong, such as `503` or `read_timeout`. For an [`Operation`](crate::Operation) it
-    /// is your own error.
+    /// is your own error, which may quote the whole URL.
     pub fn cause(&self) -> &dyn fmt::Display {
         self.cause
     }
@@ -71,9 +73,13 @@ impl FailedAttempt<'_> {
 
 impl fmt::Display for FailedAttempt<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { number, cause, .. } = self;
-        let (origin, wait) = (origin::of(self.url), self.wait.as_millis());
-        write!(f, "attempt {number} at {origin} failed ({cause}); retrying in {wait}ms")
+        write!(f, "attempt {} at {} failed (", self.number, origin::of(self.url))?;
+        match self.is_users_cause {
+            true if self.attempt.error_kind.is_some() => self.attempt.fmt(f),
+            true => write!(f, "{} then an error in the operation", self.attempt),
+            false => self.cause.fmt(f),
+        }?;
+        write!(f, "); retrying in {}ms", self.wait.as_millis())
     }
 }
 

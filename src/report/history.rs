@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::fmt;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -67,6 +68,8 @@ pub(crate) struct BodyEnd {
     /// The attempt's place in the history, and its start.
     pub(crate) index: usize,
     pub(crate) start: Instant,
+    /// The caller allows less time than the client's settings do, so a timeout blames no server.
+    pub(crate) is_impatient: AtomicBool,
     /// The history with the break in it, once the body has broken.
     pub(crate) broken: OnceLock<History>,
 }
@@ -76,7 +79,7 @@ impl History {
     ///
     /// After reading the body has failed, it shows that too.
     pub fn of(response: &reqwest::Response) -> Option<&Self> {
-        response.extensions().get().map(Self::up_to_date)
+        response.extensions().get()
     }
 
     /// The history in `error`, if this crate built the error or one of its sources.
@@ -89,7 +92,7 @@ impl History {
 
     /// The attempts, in the order in which they started. Empty if nothing was sent.
     pub fn attempts(&self) -> &[Attempt] {
-        &self.attempts
+        &self.up_to_date().attempts
     }
 
     /// The idempotency key that every attempt carried.
@@ -99,7 +102,7 @@ impl History {
 
     /// Why there was no further attempt.
     pub fn stop_reason(&self) -> StopReason {
-        self.stop_reason
+        self.up_to_date().stop_reason
     }
 
     /// The wait that the last response asked for, or after a local refusal, how long to wait before
@@ -135,7 +138,11 @@ impl History {
 
     /// This history, with any break of the body that has come since it was made.
     pub(crate) fn up_to_date(&self) -> &Self {
-        self.body_end.as_ref().and_then(|end| end.broken.get()).unwrap_or(self)
+        self.broken().unwrap_or(self)
+    }
+
+    fn broken(&self) -> Option<&Self> {
+        self.body_end.as_ref()?.broken.get()
     }
 
     /// Records in every copy of this history that the response's body has broken.
@@ -192,6 +199,9 @@ impl History {
 /// It names the setting that stopped the call, and says "may have acted" only of a write.
 impl fmt::Display for History {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(broken) = self.broken() {
+            return broken.fmt(f);
+        }
         match self.attempts.len() {
             0 => f.write_str("nothing was sent")?,
             1 => f.write_str("1 attempt (")?,
@@ -218,8 +228,8 @@ impl fmt::Display for History {
 impl fmt::Debug for History {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("History")
-            .field("attempts", &self.attempts)
-            .field("stop_reason", &self.stop_reason)
+            .field("attempts", &self.attempts())
+            .field("stop_reason", &self.stop_reason())
             .field("retry_after", &self.retry_after)
             .field("may_have_acted", &self.may_have_acted())
             .finish_non_exhaustive()
@@ -312,7 +322,7 @@ impl HistoryHandle {
 
     /// The history of the last call with this handle that has ended.
     pub fn get(&self) -> Option<History> {
-        Some(self.0.lock().as_ref()?.up_to_date().clone())
+        self.0.lock().clone()
     }
 
     /// The same as it was when `send()` returned, whatever has become of the body.

@@ -7,9 +7,9 @@ use std::{fmt, iter};
 use url::Url;
 
 use crate::config::Settings;
-use crate::report::{EndpointName, History};
+use crate::report::{EndpointName, History, StopReason};
 use crate::target::Cell;
-use crate::telemetry::Reporter;
+use crate::telemetry::{Event, Reporter};
 use crate::transport::{Deadline, ReadAhead};
 use crate::util::sync::Lock;
 
@@ -48,6 +48,7 @@ pub(super) struct Seen {
     pub(super) max_attempts: Option<u32>,
     /// The writes that have started, and have no proof that they did not act.
     pub(super) writes: usize,
+    pub(super) has_given_up: bool,
     pub(super) last: Option<Arc<LastCall>>,
 }
 
@@ -68,8 +69,19 @@ pub(crate) struct LastCall {
 /// An endpoint that the call was allowed to use.
 pub(crate) struct Choice {
     pub(crate) name: Arc<EndpointName>,
-    /// It is in use, and the call made no attempt there.
-    pub(crate) is_untried: bool,
+    /// It is not left out, and its circuit is not open.
+    pub(crate) is_in_use: bool,
+    /// What is left of the wait that it has asked for.
+    pub(crate) cools_for: Duration,
+}
+
+impl LastCall {
+    /// Logs and counts the wait before the next round, or why there is none.
+    pub(crate) fn report(&self, next: Result<Duration, StopReason>) {
+        if let Some(attempt) = self.history.attempts().iter().enumerate().next_back() {
+            self.reporter.emit(None, Event::OperationFailed { attempt, next });
+        }
+    }
 }
 
 impl Round {
@@ -89,6 +101,7 @@ impl Round {
         let call = Arc::new(call);
         self.note(|seen| {
             seen.writes -= usize::from(is_write_without_effect);
+            seen.has_given_up |= call.history.stop_reason.is_give_up();
             seen.last = Some(Arc::clone(&call));
         });
     }

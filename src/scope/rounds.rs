@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::round::{Avoided, LastCall, Round, Seen};
 use super::{Scope, carrier};
 use crate::config::CallOptions;
-use crate::report::{FailedAttempt, History};
+use crate::report::{EndpointName, FailedAttempt, History};
 use crate::transport::{Deadline, ReadAhead};
 use crate::util::hook::Hook;
 
@@ -92,39 +92,47 @@ impl Rounds {
         self.seen(|seen| seen.writes > 0)
     }
 
-    /// Makes the next round start at another endpoint than the last call's, if one is in use.
-    pub(crate) fn avoid_endpoint(&mut self) {
-        self.remember_endpoint(false);
+    /// Whether a call of the latest round has given up, although a retry might have helped.
+    pub(crate) fn has_given_up(&self) -> bool {
+        self.seen(|seen| seen.has_given_up)
     }
 
-    /// Undoes [`Self::avoid_endpoint`], once a round has worked.
-    #[cfg(feature = "sse")]
-    pub(crate) fn forget_avoided(&mut self) {
-        self.avoided.retain(|avoided| avoided.is_excluded);
+    /// Makes the next round start at an endpoint that the last call has not tried, or else at the one
+    /// that was tried longest ago.
+    pub(crate) fn avoid_endpoints(&mut self) {
+        let Some(call) = self.last_call() else { return };
+        let tried = call.history.attempts.iter().filter_map(|attempt| attempt.endpoint.as_ref());
+        for name in tried.chain(&call.endpoint) {
+            self.avoid(name, false);
+        }
     }
 
     /// Keeps all later rounds from the last call's endpoint, unless that would leave none.
     pub(crate) fn exclude_endpoint(&mut self) -> bool {
-        let has_other = self.last_call().is_some_and(|call| call.endpoints.len() > 1);
-        has_other && self.remember_endpoint(true)
-    }
-
-    fn remember_endpoint(&mut self, is_excluded: bool) -> bool {
-        let Some(name) = self.last_call().and_then(|call| call.endpoint.clone()) else {
+        let Some(call) = self.last_call().filter(|call| call.endpoints.len() > 1) else {
             return false;
         };
-        self.avoided.retain(|earlier| earlier.is_excluded || earlier.name.url != name.url);
-        if !self.avoided.iter().any(|excluded| excluded.name.url == name.url) {
-            self.avoided.push(Avoided { name, is_excluded });
-        }
-        true
+        self.avoid_endpoints();
+        call.endpoint.as_ref().inspect(|name| self.avoid(name, true)).is_some()
+    }
+
+    fn avoid(&mut self, name: &Arc<EndpointName>, is_excluded: bool) {
+        self.avoided.retain(|earlier| earlier.name.url != name.url);
+        self.avoided.push(Avoided { name: Arc::clone(name), is_excluded });
+    }
+
+    /// Forgets the failures so far, once a round has worked.
+    #[cfg(feature = "sse")]
+    pub(crate) fn forget_failures(&mut self) {
+        self.avoided.clear();
+        self.retries = 0;
     }
 
     /// Whether the next round can go to an endpoint that has not failed, and so needs no backoff.
     pub(crate) fn has_fresh_endpoint(&self) -> bool {
         let Some((round, call)) = self.latest.as_ref().zip(self.last_call()) else { return false };
         let avoided = || round.avoided.iter().chain(&self.avoided);
-        (call.endpoints.iter().filter(|choice| choice.is_untried))
+        (call.endpoints.iter().filter(|choice| choice.is_in_use && choice.cools_for.is_zero()))
             .any(|choice| avoided().all(|avoided| avoided.name.url != choice.name.url))
     }
 
@@ -144,13 +152,29 @@ impl Rounds {
 
     /// Tells the user's hook that the latest round has failed, and that another follows after `wait`.
     pub(crate) fn announce(&self, cause: &dyn Display, wait: Duration) {
+        self.tell_hook(cause, false, wait);
+    }
+
+    /// The same, for an error of the user's own.
+    pub(crate) fn announce_users_error(&self, error: &dyn Display, wait: Duration) {
+        self.tell_hook(error, true, wait);
+    }
+
+    fn tell_hook(&self, cause: &dyn Display, is_users_cause: bool, wait: Duration) {
         if let Some(call) = self.last_call()
             && let Some(Hook(on_retry)) = &call.settings.on_retry
-            && let Some(attempt) = call.history.up_to_date().attempts.last()
+            && let Some(attempt) = call.history.attempts().last()
         {
-            let (method, url) = (call.reporter.request.method(), &call.url);
-            let number = self.count.max(self.retries() + 1);
-            on_retry(&FailedAttempt { method, url, attempt, error: None, cause, number, wait });
+            on_retry(&FailedAttempt {
+                method: call.reporter.request.method(),
+                url: &call.url,
+                attempt,
+                error: None,
+                cause,
+                is_users_cause,
+                number: self.count.max(self.retries() + 1),
+                wait,
+            });
         }
     }
 }

@@ -6,7 +6,7 @@ use reqwest::{Response, StatusCode};
 use reqwest_middleware::{Error, RequestBuilder};
 use tokio::time::{Instant, sleep_until};
 
-use crate::report::{CallError, Effect, History, Validate, require};
+use crate::report::{CallError, Effect, History, StopReason, Validate, require};
 use crate::retry::{Backoff, MAX_RETRY_AFTER, retry_after};
 use crate::scope::{self, Rounds};
 use crate::util::jitter;
@@ -102,10 +102,12 @@ impl ConflictRetry {
         let (mut rounds, mut round) = (Rounds::default(), 1);
         loop {
             let response = rounds.run(async { Ok::<_, E>(step().await?.send().await?) }).await?;
-            let may_go_on = round < max_rounds && !rounds.may_have_written();
-            let Some(at) = next_round(&response, &backoff, round).filter(|_| may_go_on) else {
+            let next = next_round(&response, &backoff, round).filter(|_| round < max_rounds);
+            let Some(at) = next else { return Ok(response) };
+            if rounds.may_have_written() {
+                rounds.last_call().inspect(|call| call.report(Err(StopReason::UnsafeToResend)));
                 return Ok(response);
-            };
+            }
             rounds.announce(&response.status().as_u16(), at - Instant::now());
             drop(response);
             sleep_until(at).await;

@@ -10,7 +10,6 @@ use crate::budget::{Look, PATIENCE, Patience, RetryPermit};
 use crate::report::{Assessment, CallError, Class, ErrorKind, StopReason, Timeout};
 use crate::retry::Backoff;
 use crate::scope::{self, LastCall, Rounds};
-use crate::telemetry::Event;
 use crate::transport::{Deadline, MAX_LOCAL_WAIT, MIN_ATTEMPT_TIME, as_reqwest_error};
 use crate::util::jitter;
 use crate::util::time::after;
@@ -27,7 +26,7 @@ const LAST_POLL: Duration = Duration::from_secs(1);
 /// It can also [`poll`](Self::poll) until a job is done.
 ///
 /// The calls inside share its attempts, so retries never multiply: with the default of three, no
-/// request is sent more than three times. A new run waits for the client's backoff and retry budget,
+/// request has more than three attempts. A new run waits for the client's backoff and retry budget,
 /// and starts at another [endpoint](crate::Api::endpoints) if there is one.
 ///
 /// It is never run again after a write that may have acted, or after it has used an outbox. Mark a
@@ -71,7 +70,7 @@ impl Operation {
         Self::default()
     }
 
-    /// The most times that any of its requests is sent. Each poll has this many attempts.
+    /// The most attempts that any of its requests has, over all runs. Each poll has this many.
     pub fn max_attempts(self, attempts: u32) -> Self {
         Self { max_attempts: Some(attempts), ..self }
     }
@@ -180,19 +179,17 @@ async fn retry<T, E: Display, Fut: Future<Output = Result<T, E>>>(
     let mut result = rounds.run(async { step().await }).await;
     // Without a call there is no telling what the step has done.
     while let Some(call) = rounds.last_call() {
-        let stop = call.history.stop_reason;
+        let has_succeeded = call.history.stop_reason == StopReason::Success;
         let next = match &result {
-            Err(error)
-                if !stop.is_give_up() && is_transient(error, stop == StopReason::Success) =>
-            {
-                plan_retry(rounds, &call).inspect(|&wait| rounds.announce(error, wait))
+            Err(error) if !rounds.has_given_up() && is_transient(error, has_succeeded) => {
+                plan_retry(rounds, &call).inspect(|&wait| rounds.announce_users_error(error, wait))
             }
             _ => break,
         };
-        report(&call, next);
+        call.report(next);
         let Ok(wait) = next else { break };
         let Some(mut permit) = wait_for_credit(&call, wait, rounds.deadline()).await else {
-            report(&call, Err(StopReason::BudgetSpent));
+            call.report(Err(StopReason::BudgetSpent));
             break;
         };
         // A task that the step has spawned may have sent a write meanwhile.
@@ -214,7 +211,7 @@ fn plan_retry(rounds: &mut Rounds, call: &LastCall) -> Result<Duration, StopReas
     } else if !rounds.take_attempt() {
         return Err(StopReason::AttemptsExhausted);
     }
-    rounds.avoid_endpoint();
+    rounds.avoid_endpoints();
     let asked = call.history.retry_after.unwrap_or_default();
     let wait = match rounds.has_fresh_endpoint() {
         true => Duration::ZERO,
@@ -259,11 +256,5 @@ async fn wait_for_credit(
             Look::Again(time) => waiting.sleep_until(time).await,
             Look::GiveUp => return None,
         }
-    }
-}
-
-fn report(call: &LastCall, next: Result<Duration, StopReason>) {
-    if let Some(attempt) = call.history.up_to_date().attempts.iter().enumerate().next_back() {
-        call.reporter.emit(None, Event::OperationFailed { attempt, next });
     }
 }

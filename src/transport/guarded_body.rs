@@ -1,6 +1,7 @@
 //! A response's body as the caller gets it. It reports how it ends.
 
 use std::pin::Pin;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -38,11 +39,13 @@ impl GuardedBody {
             _ => ErrorKind::of(error.as_ref()),
         };
         self.history.note_break(kind);
-        self.guard = None;
         if CallError::find(error.as_ref()).is_none() {
+            // If it is a timeout, it is one of reqwest's own, which may cut a body that still flows.
+            self.history.body_end.as_ref().inspect(|end| end.is_impatient.store(true, Relaxed));
             let text = format!("the response body broke after {} bytes", self.delivered);
             error = CallError::caused(kind, text, error).into();
         }
+        self.guard = None;
         CallError::explain(error.as_ref(), self.history.up_to_date());
         error
     }

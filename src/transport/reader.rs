@@ -57,6 +57,8 @@ pub(crate) struct BodyReader {
     pub(crate) slots: Option<Box<dyn HeldByBody>>,
     silent_since: Option<Instant>,
     timer: Option<Pin<Box<Sleep>>>,
+    /// While the call reads ahead, a late timeout would lose its race with the limit on that.
+    is_handed_over: bool,
     /// When the last silence began.
     last_pause: Option<Instant>,
     /// While chunks come in a burst, the waker that `timer` has.
@@ -92,6 +94,7 @@ impl BodyReader {
             slots: None,
             silent_since: None,
             timer: None,
+            is_handed_over: false,
             last_pause: None,
             burst: None,
             grace: None,
@@ -100,8 +103,9 @@ impl BodyReader {
 
     /// Prepares for a caller that may not read at once.
     pub(crate) fn hand_over(&mut self) {
+        self.is_handed_over = true;
         // The silence starts again, since the task has yet to look for what came meanwhile.
-        if self.silent_since.take().is_some() | self.burst.take().is_some() {
+        if self.silent_since.take().is_some() {
             self.live = self.live.take().map(super::pending_body::await_next_frame);
         }
     }
@@ -198,11 +202,9 @@ impl BodyReader {
     fn poll_silence(&mut self, cx: &mut Context<'_>) -> Poll<Timeout> {
         loop {
             let now = Instant::now();
-            let starts_burst = self.silent_since.is_none()
-                && self
-                    .last_pause
-                    .replace(now)
-                    .is_some_and(|last| now > last && now - last < BURST_GAP);
+            let is_new = self.is_handed_over && self.silent_since.is_none();
+            let is_close = |last| now > last && now - last < BURST_GAP;
+            let starts_burst = is_new && self.last_pause.replace(now).is_some_and(is_close);
             self.burst = starts_burst.then(|| cx.waker().clone());
             let silence = self.end_of_silence(now);
             let due = self.total.filter(|total| total.at <= silence.at).unwrap_or(silence);

@@ -10,28 +10,34 @@ pub(crate) struct Checksum {
 
 pub(crate) trait Hasher: Send {
     fn update(&mut self, bytes: &[u8]);
-    /// Gives the digest in hexadecimal, and starts again.
-    fn finish(&mut self) -> String;
+    fn reset(&mut self);
+    /// Of the bytes so far, in hexadecimal.
+    fn digest(&self) -> String;
 }
 
 #[cfg(feature = "checksum")]
-impl<D: sha2::Digest + Send> Hasher for D {
+impl<D: sha2::Digest + Clone + Send> Hasher for D {
     fn update(&mut self, bytes: &[u8]) {
         D::update(self, bytes);
     }
 
-    fn finish(&mut self) -> String {
-        hex::encode(std::mem::replace(self, D::new()).finalize())
+    fn reset(&mut self) {
+        *self = D::new();
+    }
+
+    fn digest(&self) -> String {
+        hex::encode(self.clone().finalize())
     }
 }
 
 impl Checksum {
     #[cfg(feature = "checksum")]
-    pub(crate) fn new<D: sha2::Digest + Send + 'static>(
+    pub(crate) fn new<D: sha2::Digest + Clone + Send + 'static>(
         setting: &'static str,
         hex: &str,
     ) -> Result<Self, crate::report::ConfigError> {
-        let (expected, digits) = (hex.trim().to_ascii_lowercase(), 2 * D::digest([]).len());
+        let (expected, digits) =
+            (hex.trim().to_ascii_lowercase(), 2 * <D as sha2::Digest>::output_size());
         if expected.len() == digits && expected.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             return Ok(Self { expected, hasher: Box::new(D::new()) });
         }
@@ -40,8 +46,8 @@ impl Checksum {
     }
 
     /// The error, if the bytes so far have another digest.
-    pub(crate) fn mismatch(&mut self) -> Option<DownloadCause> {
-        let (expected, found) = (self.expected.clone(), self.hasher.finish());
+    pub(crate) fn mismatch(&self) -> Option<DownloadCause> {
+        let (expected, found) = (self.expected.clone(), self.hasher.digest());
         (found != expected).then_some(DownloadCause::Mismatch { expected, found })
     }
 }

@@ -4,12 +4,13 @@
 //! wraps the client and makes an ordinary call for each resume.
 //!
 //! `transfer` is the loop. It sends through `source`, asks `version` whether a response continues
-//! the same bytes, and asks `resumes` whether to try again. `pace` and `checksum` judge the bytes,
-//! and `file` puts them on disk.
+//! the same bytes, and asks `resumes` whether to try again and `mirrors` where. `pace` and
+//! `checksum` judge the bytes, and `file` puts them on disk.
 
 mod checksum;
 mod error;
 mod file;
+mod mirrors;
 mod pace;
 mod progress;
 pub(crate) mod range;
@@ -165,8 +166,8 @@ impl Download {
     /// Takes it as a break if a response is slower than this over one `window`, such as 30 s. By
     /// default any speed will do.
     ///
-    /// Only time spent waiting for the server counts. The bytes of a response that was too slow are
-    /// kept, but its resume is [fruitless](Self::max_fruitless_resumes).
+    /// Only time spent waiting for the server counts. The bytes are kept, but a response that was
+    /// never fast enough is [fruitless](Self::max_fruitless_resumes).
     pub fn min_speed(self, bytes_per_second: u64, window: Duration) -> Self {
         Self { pace: Some(Pace::new(bytes_per_second, window)), ..self }
     }

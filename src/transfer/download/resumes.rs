@@ -49,17 +49,12 @@ impl Resumes {
         Some(wait)
     }
 
-    /// Counts a request to an endpoint that has not failed, if one is allowed. It needs no wait.
-    pub(crate) fn next_move(&mut self) -> Option<Duration> {
-        (self.max_fruitless > 0 && self.moves < MAX_ENDPOINTS).then(|| {
-            (self.moves, self.count) = (self.moves + 1, self.count.saturating_add(1));
-            Duration::ZERO
-        })
-    }
-
-    /// Whether the resumes since the last new byte have used half of those that were left.
-    pub(crate) fn are_half_spent(&self) -> bool {
-        self.fruitless - self.fruitless_starts >= self.max_fruitless - self.fruitless
+    /// Counts a request that is free, since it goes to another endpoint. False if none is left.
+    pub(crate) fn take_move(&mut self) -> bool {
+        let is_allowed = self.max_fruitless > 0 && self.moves < MAX_ENDPOINTS;
+        self.moves += usize::from(is_allowed);
+        self.count = self.count.saturating_add(is_allowed.into());
+        is_allowed
     }
 
     /// Notes that the latest request is a new start.

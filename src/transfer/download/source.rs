@@ -1,6 +1,4 @@
-//! Sending a download's requests, choosing their endpoint, and judging how they fail.
-
-use std::sync::Arc;
+//! Sending a download's requests, and judging how they fail.
 
 use bytes::Bytes;
 use http::header::{ACCEPT_ENCODING, CONNECTION, TRANSFER_ENCODING};
@@ -9,11 +7,12 @@ use reqwest::{Request, Response};
 use reqwest_middleware::{ClientWithMiddleware, Error, RequestBuilder};
 
 use super::error::{DownloadCause, Interruption};
+use super::mirrors::Mirrors;
 use super::range::Wanted;
-use crate::config::{Affinity, CallOptions};
-use crate::report::{Class, EndpointName, ErrorKind, History};
+use crate::config::CallOptions;
+use crate::report::{Class, ErrorKind, History};
 use crate::retry::Ending;
-use crate::scope::{self, Rounds};
+use crate::scope;
 use crate::state::PartitionName;
 
 pub(crate) struct Requester {
@@ -23,11 +22,7 @@ pub(crate) struct Requester {
     /// Whether `Repeat` allows another request. Until a response says so, it is not known.
     pub(crate) may_resend: bool,
     pub(crate) wanted: Wanted,
-    pub(crate) rounds: Rounds,
-    /// The endpoint that the latest bytes came from.
-    home: Option<Arc<EndpointName>>,
-    /// The next call starts there, even if it has failed.
-    pub(crate) goes_home: bool,
+    pub(crate) mirrors: Mirrors,
 }
 
 impl Requester {
@@ -44,8 +39,8 @@ impl Requester {
         // reqwest may decompress the body, and the server cannot use an offset into the
         // decompressed bytes.
         request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        let (rounds, may_resend, goes_home) = (Rounds::default(), false, false);
-        Ok(Self { client, request, extensions, may_resend, wanted, rounds, home: None, goes_home })
+        let mirrors = Mirrors::default();
+        Ok(Self { client, request, extensions, may_resend: false, wanted, mirrors })
     }
 
     /// The partition that the request's options or the current scope name.
@@ -61,12 +56,11 @@ impl Requester {
         let mut request = self.request.try_clone().ok_or(Interruption::Final(unsuitable))?;
         request.headers_mut().extend(extra);
         let mut extensions = self.extensions.clone();
-        if let Some(home) = self.home.clone().filter(|_| self.goes_home) {
-            extensions.get_or_insert_default::<CallOptions>().affinity =
-                Some(Affinity::First(home));
+        if let Some(affinity) = self.mirrors.affinity() {
+            extensions.get_or_insert_default::<CallOptions>().affinity = Some(affinity);
         }
         let call = self.client.execute_with_extensions(request, &mut extensions);
-        let result = self.rounds.run(call).await;
+        let result = self.mirrors.rounds.run(call).await;
         let history = history_of(&self.request, &result);
         let response =
             result.map_err(|error| failed_call(&history, DownloadCause::Transport(error)))?;
@@ -76,34 +70,6 @@ impl Requester {
             transient @ Interruption::Transient(..) if !status.is_success() => Err(transient),
             _ => Ok(response),
         }
-    }
-
-    /// Makes the last call's endpoint the home, and the place of the next call.
-    pub(crate) fn stay(&mut self) {
-        // The call has no choice if the user has named an endpoint, and that must not be replaced.
-        let call = self.rounds.last_call().filter(|call| call.endpoints.len() > 1);
-        (self.home, self.goes_home) = (call.and_then(|call| call.endpoint.clone()), true);
-    }
-
-    /// Makes the next call start at another endpoint than the last, if there is one.
-    pub(crate) fn leave(&mut self) {
-        self.rounds.avoid_endpoint();
-        self.goes_home = false;
-    }
-
-    /// Keeps all later calls from the last call's endpoint. False if there is no other.
-    pub(crate) fn leave_for_good(&mut self) -> bool {
-        if !self.is_away() {
-            self.home = None;
-        }
-        self.goes_home = false;
-        self.rounds.exclude_endpoint()
-    }
-
-    /// Whether the last call went to another endpoint than the one that the latest bytes came from.
-    pub(crate) fn is_away(&self) -> bool {
-        let last = self.rounds.last_call().and_then(|call| call.endpoint.clone());
-        last.zip(self.home.as_ref()).is_some_and(|(last, home)| last.url != home.url)
     }
 }
 

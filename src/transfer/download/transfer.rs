@@ -58,12 +58,8 @@ pub(crate) struct Transfer {
     is_fruitful: bool,
     /// The body has ended with its connection, and only a request for more can tell if it is whole.
     is_end_in_doubt: bool,
-    /// Other endpoints cannot continue the bytes, so a resume goes to the one that they came from.
-    is_bound: bool,
-    /// The bytes have come from more than one endpoint.
-    is_mixed: bool,
-    /// A checksum was wrong. From then on each start keeps to one endpoint, which takes the blame.
-    has_mismatched: bool,
+    /// Why an endpoint has refused the file. It is the error, unless a later one gives bytes.
+    refusal: Option<DownloadCause>,
 }
 
 impl Transfer {
@@ -93,9 +89,7 @@ impl Transfer {
             received: 0,
             is_fruitful: false,
             is_end_in_doubt: false,
-            is_bound: false,
-            is_mixed: false,
-            has_mismatched: false,
+            refusal: None,
         })
     }
 
@@ -118,64 +112,62 @@ impl Transfer {
                 Err(Interruption::Transient(..)) if self.length() == Some(self.offset) => None,
                 ended => ended.err(),
             };
-            let wrong = || self.checksum.as_mut()?.mismatch().map(Interruption::WrongBytes);
+            let wrong = || self.checksum.as_ref()?.mismatch().map(Interruption::WrongBytes);
             let Some(interruption) = interruption.or_else(wrong) else { return Ok(None) };
             Box::pin(self.recover(interruption)).await?;
         }
     }
 
     async fn request(&mut self) -> Result<Option<TransferEvent>, Interruption> {
-        let (is_resume, keeps_bytes) =
-            (self.offset > 0 || self.is_end_in_doubt, self.keeps_bytes());
+        let is_resume = self.offset > 0 || self.is_end_in_doubt;
         // While a call reads ahead, it hides a crawl, and its retry drops bytes that a resume keeps.
         let bytes = if is_resume { 0 } else { usize::MAX };
         let time = self.pace.as_ref().map(|pace| pace.window);
-        self.source.rounds.read_ahead = Some(ReadAhead { bytes, time });
+        self.source.mirrors.rounds.read_ahead = Some(ReadAhead { bytes, time });
         let Some(version) = self.version.as_mut().filter(|_| is_resume) else {
             let response = self.source.send(HeaderMap::new()).await?;
             return self.start(response).map(Some);
         };
         let response = self.source.send(version.ask_from(self.offset)).await?;
         let (status, headers) = (response.status(), response.headers());
-        if mem::take(&mut self.is_end_in_doubt) {
-            if !may_have_more(&response, version, self.offset) {
-                return Ok(None);
-            } else if version.validator.is_none() {
-                return Err(Interruption::Transient(DownloadCause::EndedEarly, None));
-            }
+        let is_end_check = mem::take(&mut self.is_end_in_doubt);
+        if is_end_check && !may_have_more(&response, version, self.offset) {
+            return Ok(None);
+        } else if is_end_check && version.validator.is_none() {
+            return Err(Interruption::Transient(DownloadCause::EndedEarly, None));
         }
+        let mirrors = &mut self.source.mirrors;
         if status == StatusCode::PARTIAL_CONTENT
             && version
                 .validator
                 .as_mut()
                 .is_some_and(|known| known.compare_date_if_missing(headers))
-            && self.source.rounds.take_attempt()
+            && mirrors.rounds.take_attempt()
         {
             return Box::pin(self.request()).await;
         }
-        match version.check_resumed(status, headers, self.offset) {
-            Ok(_) if self.has_mismatched && self.source.is_away() => {
-                Err(bad_range("after a wrong checksum, all bytes must come from one endpoint"))
-            }
-            Ok(end) => {
+        let cause = match version.check_resumed(status, headers, self.offset) {
+            Ok(end) if mirrors.may_continue() => {
                 let body = self.resume(response, end)?;
-                self.read(body).await
+                return self.read(body).await;
             }
-            // The server has sent the whole file, so starting over needs no other request.
-            Err(_)
-                if self.destination == Sink::File
-                    && !(keeps_bytes && self.source.is_away())
-                    && version.wanted == Wanted::Whole
-                    && source::is_whole_file(status)
-                    && !version.may_be_partial(headers, length_of(&response)) =>
-            {
-                self.start_over();
-                self.start(response).map(Some)
-            }
-            Err(cause) if source::may_be_due_to_range(status) => {
-                Err(Interruption::CannotResume(cause))
-            }
-            Err(cause) => Err(Interruption::Final(cause)),
+            Ok(_) => DownloadCause::BadRange("after a wrong checksum, it keeps to one endpoint"),
+            Err(cause) => cause,
+        };
+        let has_whole_file = version.wanted == Wanted::Whole
+            && source::is_whole_file(status)
+            && !version.may_be_partial(headers, length_of(&response));
+        // Starting over then needs no other request. But end checks are not counted, so starts from
+        // them could repeat for ever.
+        let may_start_over = self.destination == Sink::File && !is_end_check;
+        if has_whole_file && may_start_over && self.way_back_to_bytes().is_none() {
+            self.source.mirrors.home_lacks_ranges = !matches!(cause, DownloadCause::Changed);
+            self.start_over();
+            self.start(response).map(Some)
+        } else if source::may_be_due_to_range(status) {
+            Err(Interruption::CannotResume(cause))
+        } else {
+            Err(Interruption::Final(cause))
         }
     }
 
@@ -194,10 +186,10 @@ impl Transfer {
         };
         let end = end.map_err(Interruption::Final)?;
         if let Some(checksum) = &mut self.checksum {
-            checksum.hasher.finish();
+            checksum.hasher.reset();
         }
-        self.source.stay();
-        self.is_mixed = false;
+        self.source.mirrors.started();
+        self.refusal = None;
         self.version = Some(version.clone());
         self.headers = Some(Arc::new(headers.clone()));
         self.body = Some(Body { response, end });
@@ -213,9 +205,8 @@ impl Transfer {
         if source::may_be_decoded(&response) {
             return Err(bad_range(MAY_BE_COMPRESSED));
         }
-        // Nobody knows where saved bytes came from.
-        self.is_mixed |= self.source.is_away() || self.headers.is_none();
-        self.source.stay();
+        self.source.mirrors.resumed(self.headers.is_none());
+        self.refusal = None;
         // They count as received only now that the server has confirmed their version.
         if self.headers.is_none() {
             self.headers = Some(progress::of_whole_file(response.headers(), self.length()).into());
@@ -235,7 +226,7 @@ impl Transfer {
             // the file's length is unknown, only another request can show that a range was the
             // last.
             let is_whole = self.length().map_or(body.end.is_none(), |length| length == self.offset);
-            self.is_end_in_doubt = is_whole && self.can_check_end_of(&body.response);
+            self.is_end_in_doubt = is_whole && self.must_check_end_of(&body.response);
             return if self.is_end_in_doubt {
                 Box::pin(self.request()).await
             } else if is_whole {
@@ -263,18 +254,28 @@ impl Transfer {
     }
 
     /// Whether `response` may have been cut with no sign of it, and a range could show that.
-    fn can_check_end_of(&self, response: &Response) -> bool {
+    fn must_check_end_of(&mut self, response: &Response) -> bool {
         let has_ranges = match response.headers().get(ACCEPT_RANGES) {
             Some(unit) => unit == "bytes",
             None => self.version.as_ref().is_some_and(|version| version.validator.is_some()),
         };
         let may_be_cut = self.length().is_none() && source::may_end_with_connection(response);
-        may_be_cut && has_ranges && self.source.may_resend
+        // A checksum that is wrong shows that something has failed, so the check is then a retry.
+        let rounds = &mut self.source.mirrors.rounds;
+        let is_needed =
+            |checksum: &Checksum| checksum.mismatch().is_some() && rounds.take_attempt();
+        may_be_cut
+            && has_ranges
+            && self.source.may_resend
+            && self.checksum.as_ref().is_none_or(is_needed)
     }
 
     fn start_over(&mut self) {
         self.offset = 0;
         self.is_end_in_doubt = false;
+        if let Some(version) = &mut self.version {
+            version.length = None;
+        }
         self.resumes.started_over();
     }
 

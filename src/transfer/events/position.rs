@@ -66,7 +66,7 @@ impl Position {
         if is_first && event.is_some() && event_hash == self.last_event {
             return Arrival::Copy;
         }
-        let is_old = id == self.resumed_at || (is_first && self.seen_ids.contains(&id_hash));
+        let is_old = id == self.resumed_at || (is_first && self.has_seen(&id, id_hash));
         let follows_event = self.last_event.is_some() && id.is_some() && id == self.id;
         self.shares_ids |= follows_event && !is_first;
         if self.seen_ids.len() == MAX_IDS {
@@ -79,5 +79,12 @@ impl Position {
             Some(_) => Arrival::WentBack,
             None => Arrival::New,
         }
+    }
+
+    /// Once ids have been forgotten, a number below the last one counts as seen.
+    fn has_seen(&self, id: &Option<Id>, hash: u64) -> bool {
+        let number = |id: &Option<Id>| id.as_deref()?.parse::<u128>().ok();
+        let is_lower = number(id).zip(number(&self.id)).is_some_and(|(new, last)| new < last);
+        self.seen_ids.contains(&hash) || (is_lower && self.seen_ids.len() == MAX_IDS)
     }
 }

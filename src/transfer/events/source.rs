@@ -72,14 +72,13 @@ impl Source {
 
     /// Makes the next call start at `endpoint`, or with `None`, at another than the last call's.
     pub(super) fn prefer(&mut self, endpoint: Option<Arc<EndpointName>>) {
-        match endpoint {
-            Some(_) => self.rounds.forget_avoided(),
-            None => self.rounds.avoid_endpoint(),
+        if endpoint.is_none() {
+            self.rounds.avoid_endpoints();
         }
         let affinity = &mut self.extensions.get_or_insert_default::<CallOptions>().affinity;
         let of_scope = || scope::current()?.options.affinity.clone();
         if !matches!(affinity.clone().or_else(of_scope), Some(Affinity::Only(_))) {
-            *affinity = endpoint.map(Affinity::Preferred);
+            *affinity = endpoint.map(Affinity::First);
         }
     }
 }

@@ -21,6 +21,8 @@ use crate::util::time::after;
 const MAX_WAIT: Duration = Duration::from_secs(5 * 60);
 /// A feed that has no event for this long is quiet, and not broken.
 const QUIET: Duration = Duration::from_secs(1);
+/// After this many idle timeouts without an event, the endpoint may hang, so the feed moves on.
+const MAX_STALLS: u32 = 5;
 
 pub(super) struct Subscription {
     settings: Settings,
@@ -36,6 +38,8 @@ pub(super) struct Subscription {
     /// The server's last `retry`.
     retry: Duration,
     fruitless: u32,
+    /// The idle timeouts since the last event.
+    stalls: u32,
 }
 
 struct Connection {
@@ -45,6 +49,15 @@ struct Connection {
     opened: Instant,
     has_delivered: bool,
     went_back: bool,
+}
+
+/// How the last connection has ended.
+#[derive(Clone, Copy, Default)]
+struct Closed {
+    /// The next call is no retry, so it takes none of an operation's attempts.
+    has_worked: bool,
+    /// The next call goes to an endpoint that has not failed, so it needs no wait.
+    is_moving: bool,
 }
 
 impl Subscription {
@@ -67,6 +80,7 @@ impl Subscription {
             held: None,
             retry: Duration::ZERO,
             fruitless: 0,
+            stalls: 0,
         });
         this.accept(result?, history);
         Ok(this)
@@ -132,13 +146,13 @@ impl Subscription {
 
     /// Replaces the connection. Fails with a gap if the new one may not go on where that stopped.
     async fn reconnect(&mut self, mut cause: Cause) -> Result<(), EventsError> {
-        let mut is_moving = match self.close(&cause) {
-            Ok(is_moving) => is_moving,
+        let mut closed = match self.close(&cause) {
+            Ok(closed) => closed,
             Err(stop) => return Err(EventsError { cause, stop }),
         };
         let mut asked = Duration::ZERO;
         loop {
-            let (request, until) = match self.plan(&cause, asked, is_moving) {
+            let (request, until) = match self.plan(&cause, asked, closed) {
                 Ok(next) => next,
                 Err(stop) => return Err(EventsError { cause, stop: Some(stop) }),
             };
@@ -147,7 +161,7 @@ impl Subscription {
             sleep_until(until).await;
             let (result, history) = self.source.send(request).await;
             let may_pass = matches!(history.ending(), Ending::Transient | Ending::NotSent);
-            (asked, is_moving) = (history.retry_after().unwrap_or_default(), false);
+            (asked, closed) = (history.retry_after().unwrap_or_default(), Closed::default());
             cause = match result {
                 Ok(response) => {
                     let gap = self.gap_before(&history);
@@ -160,9 +174,8 @@ impl Subscription {
         }
     }
 
-    /// Judges the connection that has ended, and tells whether the next goes to a fresh endpoint.
-    /// Fails if there may be no next one.
-    fn close(&mut self, cause: &Cause) -> Result<bool, Option<Stop>> {
+    /// Judges the connection that has ended. Fails if there may be no next one.
+    fn close(&mut self, cause: &Cause) -> Result<Closed, Option<Stop>> {
         let Connection { reader, history, endpoint, opened, has_delivered, went_back } =
             self.connection.take().ok_or(None)?;
         let kind = match cause {
@@ -190,11 +203,16 @@ impl Subscription {
         let has_worked = self.source.is_feed && (was_quiet || (has_delivered && !went_back));
         if has_worked {
             self.fruitless = 0;
+            self.source.rounds.forget_failures();
         }
+        let stalls = self.stalls.saturating_add((kind == ErrorKind::ReadTimeout).into());
+        self.stalls = if has_delivered { 0 } else { stalls };
         // Ids may be local to an endpoint, so stay with the one that gave them while it works.
-        let stays = has_worked && (has_delivered || is_same(&endpoint, &self.home));
+        let is_at_home = is_same(&endpoint, &self.home) && self.stalls < MAX_STALLS;
+        let stays = has_worked && (has_delivered || is_at_home);
         self.source.prefer(endpoint.filter(|_| stays));
-        Ok(!stays && !history.is_write && self.source.rounds.has_fresh_endpoint())
+        let is_moving = !stays && !history.is_write && self.source.rounds.has_fresh_endpoint();
+        Ok(Closed { has_worked, is_moving })
     }
 
     /// The next request and when to send it, if one is allowed. The server has `asked` for a wait,
@@ -203,7 +221,7 @@ impl Subscription {
         &mut self,
         cause: &Cause,
         asked: Duration,
-        is_moving: bool,
+        Closed { has_worked, is_moving }: Closed,
     ) -> Result<(reqwest::Request, Instant), Stop> {
         let mut request = self.source.request.take().ok_or(Stop::NotAllowed)?;
         let (least, backoff) = (asked.max(self.retry), &self.settings.backoff);
@@ -216,7 +234,7 @@ impl Subscription {
             return Err(Stop::WaitTooLong);
         } else if !scope::allows_until(until) {
             return Err(Stop::Deadline);
-        } else if !self.source.rounds.take_attempt() {
+        } else if !has_worked && !self.source.rounds.take_attempt() {
             return Err(Stop::Attempts);
         }
         self.fruitless += 1;

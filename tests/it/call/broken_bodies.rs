@@ -53,13 +53,16 @@ async fn a_break_is_in_the_log_and_in_every_copy_of_the_history() {
         let mut response = request.with_extension(handle.clone()).send().await.unwrap();
         assert_eq!(response.chunk().await.unwrap().unwrap(), "data: a\n\n");
         assert_eq!(history(&response).stop_reason(), StopReason::Success);
+        let early = history(&response).clone();
         logs::take();
 
         let error = response.chunk().await.unwrap_err();
         assert_eq!(ErrorKind::of(&error), kind);
         let expected = format!("2 attempts (503, 200 then {kind}); stopped: body_broke");
-        for copy in [history(&response), &handle.get().unwrap(), History::of_error(&error).unwrap()]
-        {
+        let (of_handle, of_error) = (handle.get().unwrap(), History::of_error(&error).unwrap());
+        for copy in [history(&response), &early, &of_handle, of_error] {
+            assert_eq!(copy.stop_reason(), StopReason::BodyBroke);
+            assert_eq!(copy.attempts()[1].error_kind(), Some(kind));
             assert!(copy.to_string().starts_with(&expected), "{copy}");
         }
         let [line] = &logs::take()[..] else { panic!("one line is logged") };
@@ -234,4 +237,15 @@ async fn the_head_of_an_endless_stream_ends_an_outage() {
     let responses = at_once(&api.client(Resilience::builder()), &api.url, 100).await;
     assert!(responses.iter().all(|response| response.as_ref().unwrap().status() == 200));
     assert!(api.elapsed() < secs(6), "{:?}", api.elapsed());
+}
+
+#[tokio::test]
+async fn a_timeout_of_reqwests_own_blames_no_server() {
+    let (first, second) = (Api::script([endless()]).listen().await, Api::script([ok()]));
+    let api = regions().endpoints([&first.url, &second.listen().await.url]);
+    let resilience = Resilience::builder().api(api).build().unwrap();
+    let inner = reqwest::Client::builder().timeout(secs(2)).build().unwrap();
+    let client = reqwest_middleware::ClientBuilder::new(inner).with(resilience.clone()).build();
+    assert!(!join_all([(); 10].map(|()| is_read_whole(&client, URL))).await.contains(&true));
+    assert!(!is_first_left_out(&resilience));
 }

@@ -86,6 +86,20 @@ async fn an_operation_numbers_its_runs_and_its_calls_retries_together() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn its_line_never_has_the_error_of_an_operation() {
+    let (heard, hook) = hook(|failed| failed.to_string());
+    let api = Api::script([ok().body("<html>"), ok().length(1 << 20).then_cut(), ok().body("7")]);
+    let client = api.client(quick().on_retry(hook));
+    let step = || async {
+        Ok::<u8, BoxError>(client.get(api.at("/?token=secret")).send().await?.json().await?)
+    };
+    Operation::new().run(step).await.unwrap();
+    let heard = heard.lock().unwrap();
+    assert!(heard[0].contains("failed (200 then an error in the operation);"), "{heard:?}");
+    assert!(heard[1].contains("failed (200 then connection_lost);"), "{heard:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn it_hears_of_a_conflict() {
     let (heard, hook) = hook(number_and_cause);
     let api = Api::script([status(412), status(409), ok()]);

@@ -92,6 +92,21 @@ async fn a_classifier_can_read_on_until_there_is_content() {
     }
 }
 
+#[tokio::test]
+async fn a_stall_after_a_burst_of_events_is_retried() {
+    let burst = (0..30).fold(events(), |answer, _| answer.chunk(ms(0), START));
+    let api = Api::script([burst.then_stall(), events().body(CONTENT)]).listen().await;
+    let response = ours(peeking(until_content).read_timeout(secs(2))).get(&api.url).send().await;
+    assert_eq!(response.unwrap().text().await.unwrap(), CONTENT);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_break_while_it_reads_on_is_retried_for_a_write_that_may_repeat() {
+    let api = Api::script([events().body(START).then_cut(), events().body(CONTENT)]);
+    let response = api.client(peeking(until_content)).put(&api.url).send().await.unwrap();
+    assert_eq!(response.text().await.unwrap(), CONTENT);
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_write_without_a_key_is_not_resent_for_what_its_stream_says() {
     for fault in [events().body(ERROR), events().body(START).then_cut()] {

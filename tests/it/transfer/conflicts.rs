@@ -110,6 +110,7 @@ async fn a_bad_setting_is_named() {
 
 #[tokio::test(start_paused = true)]
 async fn a_step_that_has_written_is_not_run_again() {
+    logs::capture();
     for (options, posts) in [(CallOptions::new(), 1), (CallOptions::new().read_only(), 20)] {
         let api = Api::from_fn(|seen| if seen.method == "POST" { ok() } else { status(409) });
         let client = api.client(quick());
@@ -119,5 +120,8 @@ async fn a_step_that_has_written_is_not_run_again() {
         };
         assert_eq!(ConflictRetry::default().run(step).await.unwrap().status(), 409);
         assert_eq!(api.count(), 2 * posts);
+        let says_why =
+            |line: &String| line.starts_with("WARN") && line.contains("unsafe_to_resend");
+        assert_eq!(logs::take().iter().any(says_why), posts == 1);
     }
 }

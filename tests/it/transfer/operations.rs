@@ -110,6 +110,18 @@ async fn the_calls_of_one_run_do_not_take_attempts_from_each_other() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn it_is_not_run_again_after_any_of_its_calls_has_given_up() {
+    let api = Api::script([status(429).header("retry-after", "3600"), good().after(secs(1))]);
+    let client = api.client(Resilience::builder());
+    let step = || async {
+        let numbers = join_all([(); 2].map(|()| number(client.get(&api.url)))).await;
+        numbers.into_iter().sum::<Result<u32, _>>()
+    };
+    Operation::new().run(step).await.unwrap_err();
+    assert_eq!(api.count(), 2);
+}
+
+#[tokio::test(start_paused = true)]
 async fn it_is_not_run_again_after_a_write_that_may_have_acted() {
     logs::capture();
     let none = CallOptions::new;
@@ -136,7 +148,8 @@ async fn it_is_not_run_again_after_a_write_that_may_have_acted() {
         };
         Operation::new().run_if(step, |_| true).await.unwrap_err();
         assert_eq!(count.into_inner(), runs, "{method} {options:?}");
-        assert!(warnings().last().unwrap().contains("giving up on the operation"));
+        let why = warnings().pop().unwrap();
+        assert!(why.contains("giving up on the operation") || why.contains("unsafe_to_resend"));
     }
 }
 

@@ -1,4 +1,4 @@
-//! What follows an interruption: which endpoint is next, and whether to resume or to start over.
+//! What follows an interruption: a resume, a new start, or the end.
 
 use std::mem;
 use std::time::Duration;
@@ -7,15 +7,25 @@ use tokio::time::Instant;
 
 use super::{Sink, Transfer};
 use crate::report::ErrorKind;
+use crate::retry::MAX_RETRY_AFTER;
 use crate::scope;
 use crate::transfer::download::error::{DownloadCause, DownloadError, Interruption};
 use crate::transfer::download::pace::Pace;
-use crate::transfer::download::source::{self, Requester};
+use crate::transfer::download::source;
 use crate::util::jitter;
 use crate::util::time::{after, pause};
 
 /// A new start at another endpoint may throw away this many bytes, if they are at most half.
 const CHEAP_TO_LOSE: u64 = 1 << 20;
+
+/// The next request, with any wait that the server has asked for.
+enum Next {
+    Resume(Option<Duration>),
+    /// A resume at the home, after a try elsewhere. That try must not use up the resumes.
+    Return(Duration),
+    StartOver(Option<Duration>),
+    Nothing,
+}
 
 impl Transfer {
     /// Gets ready for the next request after an interruption, or fails if none is allowed.
@@ -24,98 +34,110 @@ impl Transfer {
         interruption: Interruption,
     ) -> Result<(), DownloadCause> {
         let has_kept_up = self.pace.as_mut().is_none_or(Pace::end_response);
-        if mem::take(&mut self.is_fruitful) && has_kept_up {
+        let has_advanced = mem::take(&mut self.is_fruitful) && has_kept_up;
+        if has_advanced {
             self.resumes.advanced_to(self.offset);
         }
-        let (is_away, keeps_bytes) = (self.source.is_away(), self.keeps_bytes());
-        let (cause, asked) = match interruption {
-            Interruption::Final(cause) if !is_away && source::is_garbled(&cause) => {
-                if !self.source.leave_for_good() {
-                    return Err(cause);
-                }
-                (cause, None)
-            }
-            Interruption::Final(cause) => {
-                let may_move = is_away || source::may_be_elsewhere(&cause);
-                let moves = may_move && self.source.leave_for_good();
-                return if moves { self.pause(cause, None).await } else { Err(cause) };
-            }
-            Interruption::Transient(cause, asked) => {
-                // Before the first response there is nothing to resume, and the client's own
-                // retries are enough.
-                let Some(version) = &self.version else { return Err(cause) };
-                self.source.leave();
-                if self.offset == 0 || version.validator.is_some() {
-                    self.source.goes_home = self.is_bound && keeps_bytes;
-                    return self.pause(cause, asked).await;
-                }
-                match cause {
-                    DownloadCause::TooSlow(_) => (cause, asked),
-                    _ => (DownloadCause::NoValidator(Box::new(cause)), asked),
-                }
-            }
-            Interruption::CannotResume(cause) if is_away && keeps_bytes => {
-                (self.is_bound, self.source.goes_home) = (true, true);
-                return self.pause(cause, None).await;
-            }
-            Interruption::CannotResume(cause) => {
-                if is_away {
-                    self.source.stay()
-                } else {
-                    self.source.leave()
-                }
-                (cause, None)
-            }
-            Interruption::WrongBytes(cause) => {
-                // Of two endpoints, the one that broke is the likelier to be wrong.
-                if self.is_mixed {
-                    self.source.stay()
-                } else {
-                    self.source.leave()
-                }
-                if self.has_mismatched && !self.source.leave_for_good() {
-                    return Err(cause);
-                }
-                (self.has_mismatched, self.is_bound) = (true, true);
-                (cause, None)
-            }
+        let way_back = self.way_back_to_bytes();
+        self.source.mirrors.ended(has_advanced);
+
+        let is_refusal = matches!(&interruption, Interruption::Final(DownloadCause::Status(_)));
+        let (cause, next) = self.choose_next(interruption, way_back);
+        let Some(wait) = self.take_turn(&next) else {
+            return Err(self.refusal.take().unwrap_or(cause));
         };
-        if self.destination == Sink::Stream {
-            return Err(cause);
+        let (error, rounds) = (DownloadError(cause), &self.source.mirrors.rounds);
+        match &error.0 {
+            DownloadCause::Transport(error) => rounds.announce(&ErrorKind::of(error), wait),
+            _ => rounds.announce(&error, wait),
         }
-        self.pause(cause, asked).await?;
-        self.start_over();
-        Ok(())
-    }
-
-    /// Whether to go back to the endpoint of the bytes so far, if another cannot continue them.
-    ///
-    /// A file starts over at the other one if the resumes keep failing. It also does that if it
-    /// loses little, but only once, or two endpoints that both cut would take turns for ever.
-    pub(super) fn keeps_bytes(&self) -> bool {
-        let little = self.length().map_or(CHEAP_TO_LOSE, |length| CHEAP_TO_LOSE.min(length / 2));
-        let loses_little = self.offset <= if self.resumes.restarts == 0 { little } else { 0 };
-        self.destination == Sink::Stream || !(loses_little || self.resumes.are_half_spent())
-    }
-
-    /// Waits before the next request, or fails with `cause` if no more requests are allowed.
-    async fn pause(
-        &mut self,
-        cause: DownloadCause,
-        asked: Option<Duration>,
-    ) -> Result<(), DownloadCause> {
-        let Requester { rounds, goes_home, may_resend, .. } = &mut self.source;
-        let is_move = !*goes_home && rounds.has_fresh_endpoint();
-        let wait = is_move.then(|| self.resumes.next_move()).flatten();
-        let wait = wait.or_else(|| self.resumes.next(asked.unwrap_or_default(), jitter::sample()));
-        let is_in_time = |&wait: &Duration| scope::allows_until(after(Instant::now(), wait));
-        let wait = wait.filter(|wait| *may_resend && is_in_time(wait) && rounds.take_attempt());
-        let Some(wait) = wait else { return Err(cause) };
-        match cause {
-            DownloadCause::Transport(error) => rounds.announce(&ErrorKind::of(&error), wait),
-            other => rounds.announce(&DownloadError(other), wait),
+        if is_refusal && self.version.is_none() {
+            self.refusal.get_or_insert(error.0);
         }
         pause(wait).await;
+        if let Next::StartOver(_) = next {
+            self.start_over();
+        }
         Ok(())
+    }
+
+    /// Chooses the next request, and points the mirrors to its endpoint.
+    fn choose_next(
+        &mut self,
+        interruption: Interruption,
+        way_back: Option<Duration>,
+    ) -> (DownloadCause, Next) {
+        let mirrors = &mut self.source.mirrors;
+        match (interruption, &self.version) {
+            (Interruption::Transient(cause, asked), Some(version)) => {
+                let has_validator = version.validator.is_some();
+                mirrors.leave(self.offset > 0 && has_validator);
+                match cause {
+                    _ if self.offset == 0 || has_validator => (cause, Next::Resume(asked)),
+                    DownloadCause::TooSlow(_) => (cause, Next::StartOver(asked)),
+                    _ => (DownloadCause::NoValidator(Box::new(cause)), Next::StartOver(asked)),
+                }
+            }
+            // Before the first response there is nothing to resume, and the client's own retries
+            // are enough.
+            (Interruption::Transient(cause, _), None) => (cause, Next::Nothing),
+            (Interruption::Final(cause), version) => {
+                let is_garbled = source::is_garbled(&cause) && !mirrors.is_away();
+                let may_be_elsewhere = is_garbled
+                    || source::may_be_elsewhere(&cause)
+                    || mirrors.is_away()
+                    || self.refusal.is_some();
+                // A standby that is down must not make every 404 slow.
+                let is_worth_it = version.is_some() || mirrors.has_other_in_use();
+                match may_be_elsewhere && is_worth_it && mirrors.leave_for_good() {
+                    true if is_garbled => (cause, Next::StartOver(None)),
+                    true => (cause, Next::Resume(None)),
+                    false => (cause, Next::Nothing),
+                }
+            }
+            (Interruption::CannotResume(cause), _) => match way_back {
+                Some(asked) if mirrors.go_home() => (cause, Next::Return(asked)),
+                Some(asked) => (cause, Next::Resume(Some(asked))),
+                None => {
+                    mirrors.start_at_other_than_home();
+                    (cause, Next::StartOver(None))
+                }
+            },
+            (Interruption::WrongBytes(cause), _) => match mirrors.leave_wrong_bytes() {
+                true => (cause, Next::StartOver(None)),
+                false => (cause, Next::Nothing),
+            },
+        }
+    }
+
+    /// The wait before going back to the endpoint of the bytes so far, if the last call's cannot
+    /// continue them and they are worth keeping.
+    ///
+    /// A file gives them up if that endpoint gets no further. It also does if it loses little, but
+    /// only once, or two endpoints that both cut would take turns for ever.
+    pub(super) fn way_back_to_bytes(&self) -> Option<Duration> {
+        let mirrors = &self.source.mirrors;
+        let little = self.length().map_or(CHEAP_TO_LOSE, |length| CHEAP_TO_LOSE.min(length / 2));
+        let loses_little = self.resumes.restarts == 0 && self.offset <= little;
+        let keeps = self.destination == Sink::Stream || (mirrors.is_home_useful() && !loses_little);
+        mirrors.way_home().filter(|&wait| keeps && wait <= MAX_RETRY_AFTER)
+    }
+
+    /// Counts the `next` request and gives the wait before it, if it is allowed.
+    fn take_turn(&mut self, next: &Next) -> Option<Duration> {
+        let mirrors = &mut self.source.mirrors;
+        let (asked, is_move) = match *next {
+            Next::Return(asked) => (asked, true),
+            Next::StartOver(_) if self.destination == Sink::Stream => return None,
+            Next::Resume(_) | Next::StartOver(_) if mirrors.is_moving() => (Duration::ZERO, true),
+            Next::Resume(asked) | Next::StartOver(asked) => (asked.unwrap_or_default(), false),
+            Next::Nothing => return None,
+        };
+        let wait = match is_move && self.resumes.take_move() {
+            true => asked,
+            false => self.resumes.next(asked, jitter::sample())?,
+        };
+        let is_in_time = scope::allows_until(after(Instant::now(), wait));
+        (self.source.may_resend && is_in_time && mirrors.rounds.take_attempt()).then_some(wait)
     }
 }

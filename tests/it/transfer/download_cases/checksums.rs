@@ -80,3 +80,29 @@ async fn one_mirror_with_the_right_bytes_is_enough() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_mirror_takes_no_blame_for_the_bytes_of_one_that_has_lost_the_file() {
+    let api = Api::from_fn(|seen| match (letter(&seen.path), seen.index) {
+        ('a', 0) => serve(seen, &pattern(LENGTH), "\"a\"", Fault::Cuts(600)),
+        ('a', _) => serve(seen, &pattern(LENGTH), "\"a\"", Fault::None),
+        (_, ..=2) => serve(seen, &[0; LENGTH], "\"b\"", Fault::Cuts(600)),
+        _ => status(404),
+    });
+    checked(Download::new(mirrored(&api))).to_file(Target::new()).await.unwrap();
+    assert_eq!(route(&api), "abbbaa");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failure_after_an_empty_file_is_no_second_mismatch() {
+    let api = Api::script([ok(), status(503), status(503), status(503), whole()]);
+    checked(download(&api)).to_file(Target::new()).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_right_checksum_needs_no_request_to_confirm_the_end() {
+    let unframed = ok().header("connection", "close").chunk(ms(1), pattern(LENGTH));
+    let api = Api::script([unframed, status(403)]);
+    checked(download(&api)).to_file(Target::new()).await.unwrap();
+    assert_eq!(api.count(), 1);
+}

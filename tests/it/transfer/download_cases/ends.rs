@@ -59,6 +59,18 @@ async fn a_server_without_ranges_still_gives_its_file() {
 }
 
 #[tokio::test]
+async fn a_file_that_is_new_at_every_check_is_given_up() {
+    let server = net::serve(|number, mut socket| async move {
+        net::read_head(&mut socket).await;
+        let headers = format!("connection: close\r\naccept-ranges: bytes\r\netag: \"{number}\"");
+        let _ = socket.write_all(format!("HTTP/1.1 200 OK\r\n{headers}\r\n\r\nx").as_bytes()).await;
+    })
+    .await;
+    assert!(to_file(&server.http()).await.unwrap_err().is_changed());
+    assert_eq!(server.connections(), 12);
+}
+
+#[tokio::test]
 async fn a_file_that_has_changed_by_the_time_of_the_check_starts_over() {
     let server = net::serve(|number, mut socket| async move {
         net::read_head(&mut socket).await;

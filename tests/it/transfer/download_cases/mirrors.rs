@@ -42,6 +42,74 @@ async fn a_404_from_all_is_a_404_and_other_refusals_are_final() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_404_stays_a_404_while_the_standby_is_down_and_soon_comes_at_once() {
+    let api = mirrors(Fault::Status(404), Fault::Status(502), true);
+    let client = api.client(Resilience::builder().api(regions().endpoints([A, B])));
+    for _ in 0..4 {
+        let error = streamed(Download::new(client.get(URL))).await.unwrap_err();
+        assert_eq!(error.status().unwrap(), 404);
+    }
+    assert_eq!(route(&api), "abbbabbbaa");
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_404_it_goes_past_any_refusal() {
+    let api = playing(|at, _| match at {
+        'a' => status(404),
+        'b' => status(401),
+        _ => whole(),
+    });
+    assert_arrives(Download::new(api.client(Resilience::builder().api(regions())).get(URL))).await;
+    assert_eq!(route(&api), "abc");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_file_does_not_bind_itself_to_a_mirror_without_ranges() {
+    let api = Api::from_fn(|seen| match letter(&seen.path) {
+        'a' => serve(seen, &pattern(LENGTH), "\"a\"", Fault::Cuts(200)),
+        _ => tagged(cut_at(200)),
+    });
+    assert_arrives(Download::new(mirrored(&api))).await;
+    assert_eq!(route(&api), "ababaaaaa");
+}
+
+#[tokio::test(start_paused = true)]
+async fn going_back_obeys_that_endpoints_retry_after() {
+    for code in [429, 503] {
+        let api = Api::from_fn(move |seen| match (letter(&seen.path), seen.index) {
+            ('a', 0) => serve(seen, &pattern(LENGTH), "\"a\"", Fault::Cuts(900)),
+            ('a', _) if seen.at < secs(30) => status(code).header("retry-after", "30"),
+            ('a', _) => serve(seen, &pattern(LENGTH), "\"a\"", Fault::None),
+            _ => serve(seen, &pattern(LENGTH), "\"b\"", Fault::None),
+        });
+        assert_arrives(Download::new(mirrored(&api))).await;
+        assert_eq!((&*route(&api), &*api.headers("range")[4]), ("ababa", "bytes=900-999"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_endpoint_that_cools_down_is_no_reason_to_skip_a_wait() {
+    let api = Api::from_fn(|seen| match (letter(&seen.path), seen.index) {
+        ('b', _) => status(429).header("retry-after", "30"),
+        ('a', 1) => tagged(cut_at(400)),
+        ('a', _) if seen.at < secs(3) => status(429).header("retry-after", "3"),
+        _ => tagged(partial(400..LENGTH, LENGTH)),
+    });
+    let builder = Resilience::builder().read_ahead_limit(0).max_attempts(1);
+    let client = api.client(builder.api(regions().endpoints([A, B])));
+    client.get(URL).options(CallOptions::new().endpoint(B)).send().await.unwrap();
+    assert_arrives(Download::new(client.get(URL))).await;
+    assert_eq!(route(&api), "baaa");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_standby_that_is_down_is_tried_once() {
+    let api = mirrors(Fault::Cuts(200), Fault::Status(502), true);
+    assert_arrives(Download::new(mirrored(&api))).await;
+    assert_eq!(route(&api), "abaaaa");
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_last_of_many_mirrors_is_enough() {
     let api = Api::from_fn(|seen| if letter(&seen.path) == '9' { whole() } else { status(404) });
     let urls = (1..=9).map(|n| format!("http://127.0.0.1:1{n}/{n}"));
@@ -95,9 +163,11 @@ async fn a_file_starts_over_elsewhere_if_its_mirror_gets_no_further() {
 
 #[tokio::test(start_paused = true)]
 async fn two_mirrors_that_cut_and_disagree_do_not_take_turns_for_ever() {
-    let api = mirrors(Fault::Cuts(200), Fault::Cuts(200), false);
-    assert_arrives(Download::new(mirrored(&api))).await;
-    assert_eq!(route(&api), "ababbbb");
+    for resumes in [1, 2, 5] {
+        let api = mirrors(Fault::Cuts(200), Fault::Cuts(200), false);
+        assert_arrives(Download::new(mirrored(&api)).max_fruitless_resumes(resumes)).await;
+        assert_eq!(route(&api), "ababbbb");
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -26,7 +26,7 @@ use reqwest_middleware::{ClientWithMiddleware, RequestBuilder};
 use reqwest_resilience::{Backoff, Download, DownloadError, Progress, Resilience};
 use tempfile::TempDir;
 
-use crate::support::regions::{A, B, URL, letter, regions, route};
+use crate::support::regions::{A, B, URL, letter, playing, regions, route};
 use crate::support::*;
 
 const LENGTH: usize = 1000;

@@ -202,6 +202,29 @@ async fn it_stays_with_an_endpoint_that_failed_once_and_now_works() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn it_stays_through_many_cuts_of_a_quiet_feed_but_leaves_an_endpoint_that_hangs() {
+    let cut = sse("").chunk(secs(60), ":\n").then_cut();
+    for (quiet, expected, events) in [
+        (cut, "aaaaaaaaaaa", &["1", "2"][..]),
+        (sse("").then_stall(), "aaaaaabcbcc", &["1", GAP, GAP, GAP, GAP, "2"]),
+    ] {
+        let api = feed([vec![numbered([1])], vec![quiet; 8], vec![numbered([2])]].concat());
+        let got = read(api.client(Resilience::builder().api(regions())).get(URL)).await;
+        assert_eq!(route(&api), expected);
+        assert_eq!(got, events);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_fruitless_reconnects_take_the_attempts_of_an_operation() {
+    let twice_in_vain = |n| [numbered([n]).then_cut(), sse("").then_cut(), sse("").then_cut()];
+    let api = feed((1..=5).flat_map(twice_in_vain));
+    let step = || async { Ok::<_, String>(read(get(&api)).await) };
+    let got = reqwest_resilience::Operation::new().run(step).await;
+    assert_eq!(got.unwrap(), ["1", "2", "3", "4", "5"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn on_retry_hears_of_each_reconnect() {
     let (api, heard) = (feed([numbered([1]).then_cut(), numbered([2])]), Arc::new(Mutex::new(0)));
     let count = Arc::clone(&heard);

@@ -55,9 +55,13 @@ async fn a_copy_of_the_last_event_is_dropped() {
 
 #[tokio::test(start_paused = true)]
 async fn a_server_that_goes_back_is_one_gap() {
-    // The first id and the latest ones are known at once. From any other, the last id shows it.
-    for (from, before_gap) in [(1, 0), (1990, 0), (500, 1500)] {
-        let got = read(get(&feed([numbered(1..=2000).then_cut(), numbered(from..=2001)]))).await;
+    // A number, the first id and the latest ones are known at once. From any other, the last id shows it.
+    for (prefix, from, before_gap) in [("e", 1, 0), ("e", 1990, 0), ("e", 500, 1500), ("", 500, 0)]
+    {
+        let events = |numbers: std::ops::RangeInclusive<u32>| {
+            sse(String::from_iter(numbers.map(|n| format!("id: {prefix}{n}\ndata: {n}\n\n"))))
+        };
+        let got = read(get(&feed([events(1..=2000).then_cut(), events(from..=2001)]))).await;
         let gaps = Vec::from_iter((0..got.len()).filter(|&at| got[at] == GAP));
         assert_eq!(gaps, [2000 + before_gap]);
         assert_eq!(got.len() as u32, 2000 + 1 + 2002 - from);
