@@ -15,7 +15,7 @@ pub(crate) type OnRetry = dyn Fn(&FailedAttempt<'_>) + Send + Sync;
 /// [`on_retry`](crate::ResilienceBuilder::on_retry) hook sees it.
 ///
 /// It prints as one line, with only the origin of the URL:
-/// `attempt 1 at https://api.example.com failed (503); retrying in 312ms`.
+/// `attempt 1 at https://api.example.com failed (503); retrying in 312ms or later`.
 pub struct FailedAttempt<'a> {
     pub(crate) method: &'a Method,
     pub(crate) url: &'a Url,
@@ -65,7 +65,8 @@ impl FailedAttempt<'_> {
         self.number
     }
 
-    /// The least wait before the next attempt. The retry budget or a limit can add to it.
+    /// The least wait before the next attempt. The retry budget or a limit can add to it, and a call
+    /// keeps its last attempt for up to 5 s while the server is down.
     pub fn wait(&self) -> Duration {
         self.wait
     }
@@ -79,7 +80,7 @@ impl fmt::Display for FailedAttempt<'_> {
             true => write!(f, "{} then an error in the operation", self.attempt),
             false => self.cause.fmt(f),
         }?;
-        write!(f, "); retrying in {}ms", self.wait.as_millis())
+        write!(f, "); retrying in {}ms or later", self.wait.as_millis())
     }
 }
 

@@ -49,6 +49,8 @@ pub(super) struct Seen {
     /// The writes that have started, and have no proof that they did not act.
     pub(super) writes: usize,
     pub(super) has_given_up: bool,
+    /// The endpoints that have failed. The latest is the last.
+    pub(super) failed_at: Vec<Arc<EndpointName>>,
     pub(super) last: Option<Arc<LastCall>>,
 }
 
@@ -98,11 +100,21 @@ impl Round {
     }
 
     pub(crate) fn note_end(&self, call: LastCall, is_write_without_effect: bool) {
+        let tried = call.history.attempts.iter().filter_map(|attempt| attempt.endpoint.as_ref());
+        let is_last = |name| call.endpoint.as_ref().is_some_and(|last| Arc::ptr_eq(last, name));
+        tried.filter(|name| !is_last(name)).for_each(|name| self.note_failure_at(name));
         let call = Arc::new(call);
         self.note(|seen| {
             seen.writes -= usize::from(is_write_without_effect);
             seen.has_given_up |= call.history.stop_reason.is_give_up();
             seen.last = Some(Arc::clone(&call));
+        });
+    }
+
+    pub(super) fn note_failure_at(&self, name: &Arc<EndpointName>) {
+        self.note(|seen| {
+            seen.failed_at.retain(|earlier| earlier.url != name.url);
+            seen.failed_at.push(Arc::clone(name));
         });
     }
 

@@ -97,13 +97,26 @@ impl Rounds {
         self.seen(|seen| seen.has_given_up)
     }
 
-    /// Makes the next round start at an endpoint that the last call has not tried, or else at the one
-    /// that was tried longest ago.
+    /// Makes the next round start at an endpoint that has not failed, or else at the one that failed
+    /// longest ago. The last call's has failed too.
     pub(crate) fn avoid_endpoints(&mut self) {
-        let Some(call) = self.last_call() else { return };
-        let tried = call.history.attempts.iter().filter_map(|attempt| attempt.endpoint.as_ref());
-        for name in tried.chain(&call.endpoint) {
-            self.avoid(name, false);
+        if let Some((round, call)) = self.latest.as_ref().zip(self.last_call()) {
+            call.endpoint.iter().for_each(|name| round.note_failure_at(name));
+        }
+        self.avoid_failed();
+    }
+
+    /// The same, but the last call's endpoint is only suspect, and so is better than one that failed.
+    pub(crate) fn doubt_endpoint(&mut self) {
+        if let Some(name) = self.last_call().and_then(|call| call.endpoint.clone()) {
+            self.avoid(&name, false);
+        }
+        self.avoid_failed();
+    }
+
+    fn avoid_failed(&mut self) {
+        for name in self.seen(|seen| seen.failed_at.clone()) {
+            self.avoid(&name, false);
         }
     }
 

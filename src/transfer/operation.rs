@@ -27,7 +27,7 @@ const LAST_POLL: Duration = Duration::from_secs(1);
 ///
 /// The calls inside share its attempts, so retries never multiply: with the default of three, no
 /// request has more than three attempts. A new run waits for the client's backoff and retry budget,
-/// and starts at another [endpoint](crate::Api::endpoints) if there is one.
+/// and starts at another [endpoint](crate::Api::endpoints) if one has not failed.
 ///
 /// It is never run again after a write that may have acted, or after it has used an outbox. Mark a
 /// POST that changes nothing as [`read_only`](crate::CallOptions::read_only). It sees only the calls
@@ -82,8 +82,8 @@ impl Operation {
         Self { deadline: Some(deadline), ..self }
     }
 
-    /// The least wait between polls. By default the wait is what `Retry-After` asks for, or else it
-    /// grows from 250 ms to 5 s.
+    /// The wait between polls, unless `Retry-After` asks for more. By default the wait is what that
+    /// asks for, or else it grows from 250 ms to 5 s.
     pub fn poll_interval(self, interval: Duration) -> Self {
         Self { poll_interval: Some(interval), ..self }
     }
@@ -211,7 +211,10 @@ fn plan_retry(rounds: &mut Rounds, call: &LastCall) -> Result<Duration, StopReas
     } else if !rounds.take_attempt() {
         return Err(StopReason::AttemptsExhausted);
     }
-    rounds.avoid_endpoints();
+    match call.history.stop_reason() {
+        StopReason::Success => rounds.doubt_endpoint(),
+        _ => rounds.avoid_endpoints(),
+    }
     let asked = call.history.retry_after.unwrap_or_default();
     let wait = match rounds.has_fresh_endpoint() {
         true => Duration::ZERO,

@@ -25,6 +25,8 @@ pub(crate) enum DownloadCause {
     Status(StatusCode),
     /// The transfer broke, and there is no validator to prove that a resume gets the same file.
     NoValidator(Box<DownloadCause>),
+    /// The transfer broke, and the operation around it allows no more requests.
+    NoAttempts(Box<DownloadCause>),
     Changed,
     /// The response to a `Range` request does not have the right bytes, for this reason.
     BadRange(&'static str),
@@ -36,6 +38,15 @@ pub(crate) enum DownloadCause {
         found: String,
     },
     File(PathBuf, io::Error),
+}
+
+impl DownloadCause {
+    pub(crate) fn without_attempts(self) -> Self {
+        match self {
+            Self::Transport(_) | Self::EndedEarly => Self::NoAttempts(Box::new(self)),
+            other => other,
+        }
+    }
 }
 
 impl DownloadError {
@@ -74,6 +85,9 @@ impl fmt::Display for DownloadError {
                 "the download broke and cannot resume: the server gave neither a strong `ETag` \
                  nor a usable `Last-Modified` (see `validator_header` and `immutable`)",
             ),
+            DownloadCause::NoAttempts(_) => f.write_str(
+                "the download broke, and its operation has no attempt left (`max_attempts`)",
+            ),
             DownloadCause::Changed => {
                 f.write_str("the file changed on the server during the download")
             }
@@ -101,7 +115,7 @@ impl fmt::Display for DownloadError {
 impl Error for DownloadError {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
         let cause = match &self.0 {
-            DownloadCause::NoValidator(cause) => cause,
+            DownloadCause::NoValidator(cause) | DownloadCause::NoAttempts(cause) => cause,
             other => other,
         };
         match cause {

@@ -147,7 +147,8 @@ impl Download {
         Self { validator: ValidatorChoice::Immutable, ..self }
     }
 
-    /// The SHA-256 that the bytes must have, in hexadecimal. It needs the feature `checksum`.
+    /// The SHA-256 that the bytes must have, in hexadecimal. With a `Range`, it is that of the range.
+    /// It needs the feature `checksum`.
     ///
     /// [`to_file`](Self::to_file) then needs no validator, and names the file only if it is right.
     /// If it is wrong, it starts over, at another endpoint if there is one. A stream ends with an

@@ -108,7 +108,7 @@ pub(crate) fn is_whole_file(status: StatusCode) -> bool {
 /// Whether another endpoint may have the bytes. S3 answers 403 for a file that it lacks.
 pub(crate) fn may_be_elsewhere(cause: &DownloadCause) -> bool {
     match cause {
-        DownloadCause::Status(status) => matches!(status.as_u16(), 403 | 404 | 410),
+        DownloadCause::Status(status) => matches!(status.as_u16(), 403 | 404 | 410 | 416),
         other => matches!(other, DownloadCause::BadRange(_) | DownloadCause::Changed),
     }
 }

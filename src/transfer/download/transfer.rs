@@ -58,7 +58,7 @@ pub(crate) struct Transfer {
     is_fruitful: bool,
     /// The body has ended with its connection, and only a request for more can tell if it is whole.
     is_end_in_doubt: bool,
-    /// Why an endpoint has refused the file. It is the error, unless a later one gives bytes.
+    /// An endpoint lacks the file, or has a wrong one. This is the error if no other gives a byte.
     refusal: Option<DownloadCause>,
 }
 

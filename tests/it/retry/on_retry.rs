@@ -52,7 +52,7 @@ async fn it_prints_without_a_path_or_a_query() {
     let [(display, debug)] = &heard.lock().unwrap()[..] else { panic!("one retry") };
     assert_eq!(
         display,
-        "attempt 1 at http://127.0.0.1:1 failed (connection_lost); retrying in 50ms"
+        "attempt 1 at http://127.0.0.1:1 failed (connection_lost); retrying in 50ms or later"
     );
     assert!(!debug.contains("secret"), "{debug}");
 }

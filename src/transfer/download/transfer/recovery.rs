@@ -41,17 +41,23 @@ impl Transfer {
         let way_back = self.way_back_to_bytes();
         self.source.mirrors.ended(has_advanced);
 
-        let is_refusal = matches!(&interruption, Interruption::Final(DownloadCause::Status(_)));
+        let is_refusal = match &interruption {
+            Interruption::Final(DownloadCause::Status(_)) => self.version.is_none(),
+            other => matches!(other, Interruption::WrongBytes(_)),
+        };
         let (cause, next) = self.choose_next(interruption, way_back);
         let Some(wait) = self.take_turn(&next) else {
             return Err(self.refusal.take().unwrap_or(cause));
         };
+        if !self.source.mirrors.rounds.take_attempt() {
+            return Err(self.refusal.take().unwrap_or_else(|| cause.without_attempts()));
+        }
         let (error, rounds) = (DownloadError(cause), &self.source.mirrors.rounds);
         match &error.0 {
             DownloadCause::Transport(error) => rounds.announce(&ErrorKind::of(error), wait),
             _ => rounds.announce(&error, wait),
         }
-        if is_refusal && self.version.is_none() {
+        if is_refusal {
             self.refusal.get_or_insert(error.0);
         }
         pause(wait).await;
@@ -125,7 +131,7 @@ impl Transfer {
 
     /// Counts the `next` request and gives the wait before it, if it is allowed.
     fn take_turn(&mut self, next: &Next) -> Option<Duration> {
-        let mirrors = &mut self.source.mirrors;
+        let mirrors = &self.source.mirrors;
         let (asked, is_move) = match *next {
             Next::Return(asked) => (asked, true),
             Next::StartOver(_) if self.destination == Sink::Stream => return None,
@@ -138,6 +144,6 @@ impl Transfer {
             false => self.resumes.next(asked, jitter::sample())?,
         };
         let is_in_time = scope::allows_until(after(Instant::now(), wait));
-        (self.source.may_resend && is_in_time && mirrors.rounds.take_attempt()).then_some(wait)
+        (self.source.may_resend && is_in_time).then_some(wait)
     }
 }

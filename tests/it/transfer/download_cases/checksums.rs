@@ -54,11 +54,13 @@ async fn a_file_needs_no_validator() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_mirror_that_lacks_the_file_does_not_hide_a_mismatch() {
-    let api = Api::from_fn(|seen| if letter(&seen.path) == 'a' { ok() } else { status(404) });
-    let error = checked(Download::new(mirrored(&api))).to_file(Target::new()).await.unwrap_err();
-    assert!(error.is_mismatch(), "{error}");
-    assert_eq!(route(&api), "aba");
+async fn a_mirror_that_lacks_the_file_or_is_down_does_not_hide_a_mismatch() {
+    for code in [404, 503] {
+        let api = playing(move |at, _| if at == 'a' { ok() } else { status(code) });
+        let result = checked(Download::new(mirrored(&api))).to_file(Target::new()).await;
+        assert!(result.unwrap_err().is_mismatch(), "{code}");
+        assert_eq!(route(&api).matches('a').count(), 2);
+    }
 }
 
 #[tokio::test(start_paused = true)]

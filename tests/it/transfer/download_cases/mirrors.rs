@@ -20,7 +20,7 @@ async fn assert_arrives(download: Download) {
 
 #[tokio::test(start_paused = true)]
 async fn a_bad_mirror_is_left_at_once() {
-    let lacks = [403, 404, 410].map(Fault::Status);
+    let lacks = [403, 404, 410, 416].map(Fault::Status);
     for fault in [Fault::Cuts(0), Fault::Cuts(100)].into_iter().chain(lacks) {
         for agree in [true, false] {
             let api = mirrors(fault, Fault::None, agree);
@@ -181,7 +181,7 @@ async fn the_hook_hears_of_each_further_request() {
     assert_arrives(download.backoff(Backoff::schedule([secs(2)]))).await;
     let heard = heard.lock().unwrap();
     assert_eq!(heard.len(), 2);
-    assert!(heard[0].ends_with("404 Not Found); retrying in 0ms"), "{heard:?}");
+    assert!(heard[0].ends_with("404 Not Found); retrying in 0ms or later"), "{heard:?}");
     assert!(
         heard[1].starts_with("attempt 2 at http://127.0.0.1:3 failed (connection_lost)"),
         "{heard:?}"
@@ -192,8 +192,22 @@ async fn the_hook_hears_of_each_further_request() {
 async fn in_an_operation_each_request_takes_an_attempt() {
     let api = mirrors(Fault::Cuts(10), Fault::Cuts(10), true);
     let step = || streamed(Download::new(mirrored(&api)));
-    Operation::new().max_attempts(4).run(step).await.unwrap_err();
+    let error = Operation::new().max_attempts(4).run(step).await.unwrap_err();
+    assert!(error.to_string().ends_with("no attempt left (`max_attempts`)"), "{error}");
     assert_eq!(route(&api), "abab");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_run_prefers_the_mirror_that_gave_the_file_to_one_that_failed() {
+    for fault in [Fault::Status(404), Fault::Status(503), Fault::Cuts(100)] {
+        let api = mirrors(fault, Fault::None, true);
+        let step = || async {
+            streamed(Download::new(mirrored(&api))).await.unwrap();
+            Err::<(), _>("cannot unpack")
+        };
+        Operation::new().run(step).await.unwrap_err();
+        assert_eq!(route(&api), "abb", "{fault:?}");
+    }
 }
 
 #[tokio::test]
