@@ -96,7 +96,7 @@ impl Reader {
             // Only the start of a body may have a byte order mark.
             self.decoder.next(&mut &b"\n"[..]);
         }
-        event.0.data.shrink_to_fit();
+        event.0.data.shrink_to(event.0.data.len().saturating_mul(4));
         event
     }
 
