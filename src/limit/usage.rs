@@ -22,6 +22,7 @@ pub(crate) struct Usage {
 
 /// The call that is next in a queue.
 #[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "valkey"), expect(dead_code))]
 pub(crate) struct Head<'a> {
     pub(crate) waiter: &'a Waiter,
     /// The call gives up at this time.

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::round::{Avoided, LastCall, Round, Seen};
 use super::{Scope, carrier};
 use crate::config::CallOptions;
-use crate::report::{EndpointName, FailedAttempt, History};
+use crate::report::{EndpointName, FailedAttempt};
 use crate::transport::{Deadline, ReadAhead};
 use crate::util::hook::Hook;
 
@@ -80,11 +80,6 @@ impl Rounds {
     /// `None` if no call of the latest round has ended, or if the client has no `Resilience`.
     pub(crate) fn last_call(&self) -> Option<Arc<LastCall>> {
         self.seen(|seen| seen.last.clone())
-    }
-
-    /// The history of the last call, even if its error is reqwest's own.
-    pub(crate) fn history(&self) -> Option<History> {
-        Some(self.last_call()?.history.up_to_date().clone())
     }
 
     /// Whether the latest round has sent a write that may have acted.

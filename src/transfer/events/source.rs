@@ -45,7 +45,9 @@ impl Source {
         let (copy, mut extensions) = (request.try_clone(), self.extensions.clone());
         let call = self.client.execute_with_extensions(request, &mut extensions);
         let result = self.rounds.run(call).await;
-        let history = self.rounds.history().unwrap_or_else(|| History {
+        // The round has the history even if the error is reqwest's own.
+        let recorded = self.rounds.last_call().map(|call| call.history.clone());
+        let history = recorded.unwrap_or_else(|| History {
             may_resend: self.is_feed,
             ..History::from_result(&method, &url, &result)
         });
