@@ -30,6 +30,7 @@ const STATES: &[(&str, IsReached)] = &[
     ("stopped: circuit open", |it| stopped(it, StopReason::CircuitOpen)),
     ("stopped: rate limited", |it| stopped(it, StopReason::RateLimited)),
     ("stopped: no token", |it| stopped(it, StopReason::NoToken)),
+    ("stopped: body broke", |it| stopped(it, StopReason::BodyBroke)),
     ("stopped at the deadline", |it| it.deadline() == Some(it.ending.ended)),
     ("stopped ahead of the deadline", |it| {
         stopped(it, StopReason::Deadline) && it.deadline() > Some(it.ending.ended)

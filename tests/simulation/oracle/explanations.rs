@@ -52,10 +52,12 @@ fn is_true_reason(story: &Story<'_>, history: &History) -> bool {
     let Story { trace, settings, call, rules, exchanges, ending, .. } = story;
     let last_was =
         |holds: &dyn Fn(&Exchange) -> bool| story.last_round().iter().any(|it| holds(it));
+    let did_body_break = matches!(&ending.told, Told::Response(it) if it.body.is_err());
     match history.stop_reason() {
         reason if story.was_cancelled() => reason == StopReason::Cancelled,
         StopReason::Cancelled => false,
-        StopReason::Success => last_was(&|it| it.status() == Some(200)),
+        StopReason::Success => !did_body_break && last_was(&|it| it.status() == Some(200)),
+        StopReason::BodyBroke => did_body_break && last_was(&|it| it.status() == Some(200)),
         StopReason::Permanent => last_was(&|it| {
             it.outcome() == Some(Act::FailForGood)
                 || (it.status() >= Some(400)
