@@ -112,12 +112,14 @@ async fn a_stream_is_retried_and_then_arrives_event_by_event() {
     let server = Server::start([reply(503, ""), stream]).await;
 
     // The server has each event only after the client has read the one before.
+    let send = |word| events.send(format!("data: {}\n\n", completion("delta", word))).unwrap();
     let read = async {
+        send("Po");
         let mut stream = openai(&server).chat().create_stream(question()).await.unwrap();
-        for word in ["Po", "ng."] {
-            events.send(format!("data: {}\n\n", completion("delta", word))).unwrap();
+        for (word, next) in [("Po", "n"), ("n", "g."), ("g.", "")] {
             let event = stream.next().await.unwrap().unwrap();
             assert_eq!(event.choices[0].delta.content.as_deref(), Some(word));
+            send(next);
         }
     };
     tokio::time::timeout(Duration::from_secs(30), read).await.expect("the stream was held back");
