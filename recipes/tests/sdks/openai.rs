@@ -116,10 +116,11 @@ async fn a_stream_is_retried_and_then_arrives_event_by_event() {
     let read = async {
         send("Po");
         let mut stream = openai(&server).chat().create_stream(question()).await.unwrap();
-        for (word, next) in [("Po", "n"), ("n", "g."), ("g.", "")] {
-            let event = stream.next().await.unwrap().unwrap();
-            assert_eq!(event.choices[0].delta.content.as_deref(), Some(word));
-            send(next);
+        let mut receive = async || stream.next().await.unwrap().unwrap().choices.remove(0).delta;
+        assert_eq!(receive().await.content.as_deref(), Some("Po"));
+        for word in ["n", "g."] {
+            send(word);
+            assert_eq!(receive().await.content.as_deref(), Some(word));
         }
     };
     tokio::time::timeout(Duration::from_secs(30), read).await.expect("the stream was held back");
