@@ -83,6 +83,11 @@ impl Error {
         self.code().is_some_and(|code| matches!(&*code, "40001" | "40P01"))
     }
 
+    /// Whether PostgreSQL refused to write, as a standby does.
+    pub(crate) fn is_read_only(&self) -> bool {
+        self.code().is_some_and(|code| code == "25006")
+    }
+
     pub(crate) fn is_locked(&self) -> bool {
         self.code().is_some_and(|code| describe_code(&code) == LOCKED)
     }

@@ -71,12 +71,7 @@ async fn a_thousand_keyed_messages_survive_twenty_kills(db: Db) {
 #[ignore = "needs the server that .ci/postgres starts"]
 async fn they_survive_a_crash_of_postgresql_too() {
     let db = Db::postgres_alone().await;
-    let restart = async || {
-        let ctl = std::env::var("OUTBOX_POSTGRES_CTL").expect("run this under .ci/postgres");
-        let restart = Command::new(ctl).args(["restart", "--mode", "immediate"]).status();
-        assert!(restart.await.unwrap().success());
-    };
-    kill_twenty_times(&db, restart).await;
+    kill_twenty_times(&db, async || server::Outage::begin().await.end().await).await;
 }
 
 /// The API lets a few requests through between kills, so that each catches deliveries in flight.

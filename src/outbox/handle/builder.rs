@@ -101,7 +101,7 @@ impl OutboxBuilder {
     /// As [`Outbox::with_pool`].
     pub async fn with_pool<DB: Database>(self, pool: sqlx::Pool<DB>) -> Result<Outbox, Error> {
         DB::check_version(&pool).await?;
-        let pools = Pools::of_user(pool, self.pgbouncer && DB::DIALECT.notify.is_some()).await?;
+        let pools = Pools::shared(pool, self.pgbouncer && DB::DIALECT.notify.is_some()).await?;
         schema::prepare(&*pools.writer, Access::Create).await?;
         self.finish(pools).await
     }

@@ -4,7 +4,7 @@ use super::Outbox;
 use super::hints::Hint;
 use crate::outbox::error::Error;
 use crate::outbox::model::{Accepted, Enqueued, Message, MessageId};
-use crate::outbox::store::db::{Database, Session, UserTransaction, retry_conflicts};
+use crate::outbox::store::db::{Database, Session, UserTransaction, retry_rollbacks};
 use crate::outbox::store::insert::insert;
 
 const MAX_BATCH: usize = 100_000;
@@ -49,7 +49,7 @@ impl Outbox {
         messages: impl IntoIterator<Item = Message>,
     ) -> Result<Vec<Enqueued>, Error> {
         let messages = self.accept(messages)?;
-        let stored = retry_conflicts(|| self.store(&messages)).await?;
+        let stored = retry_rollbacks(|| self.store(&messages)).await?;
         let hints = Vec::from_iter(messages.iter().filter_map(Hint::of));
         self.hints.notify_workers(hints).await;
         Ok(stored)

@@ -9,7 +9,7 @@ use super::hints::Hint;
 use crate::outbox::error::{Error, ErrorKind};
 use crate::outbox::model::{Filter, MessageId, Settlement, Status};
 use crate::outbox::store::change::{self, Change, Ids};
-use crate::outbox::store::db::retry_conflicts;
+use crate::outbox::store::db::retry_rollbacks;
 use crate::outbox::store::{pause, scan, schema};
 
 /// A change to messages, for [`Outbox::plan`].
@@ -228,7 +228,7 @@ impl Outbox {
         ids: &[MessageId],
     ) -> Result<u64, Error> {
         let writer = &*self.pools.writer;
-        let count = retry_conflicts(|| change::commit(writer, change, filter, ids)).await?;
+        let count = retry_rollbacks(|| change::commit(writer, change, filter, ids)).await?;
         if count > 0 && !change.deletes() {
             self.hints.notify_workers([Hint::Poll]).await;
         }

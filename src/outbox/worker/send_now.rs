@@ -16,7 +16,7 @@ use crate::outbox::error::Error;
 use crate::outbox::handle::hints::Hint;
 use crate::outbox::model::{Accepted, Enqueued, Failure, Message, MessageId};
 use crate::outbox::store::claim::{self, Claim};
-use crate::outbox::store::db::Session;
+use crate::outbox::store::db::{Session, retry_rollbacks};
 use crate::outbox::store::insert::insert;
 use crate::outbox::store::lease::Lease;
 use crate::outbox::store::ordering::{self, OrderingKey};
@@ -163,8 +163,11 @@ impl Worker {
         message: &Accepted,
         delivery: &mut Deliveries,
     ) -> Result<Enqueued, Error> {
-        let mut tx = self.outbox.pools.writer.begin().await?;
-        let stored = insert(&mut *tx, std::slice::from_ref(message), None).await?[0];
+        let store = || async {
+            let mut tx = self.outbox.pools.writer.begin().await?;
+            Ok((insert(&mut *tx, std::slice::from_ref(message), None).await?[0], tx))
+        };
+        let (stored, mut tx) = retry_rollbacks(store).await?;
         if !stored.is_duplicate {
             ordering::advance(&mut *tx, OrderingKey::of(message).as_slice()).await?;
             if let Some(claim) = self.claim(&mut *tx, message, stored.id).await? {

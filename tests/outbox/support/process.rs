@@ -44,6 +44,12 @@ pub(crate) async fn kill(mut child: Child) {
     child.kill().await.unwrap();
 }
 
+#[cfg(feature = "outbox-postgres")]
+pub(crate) fn freeze(child: &Child) {
+    let stop = format!("kill -STOP {}", child.id().unwrap());
+    assert!(std::process::Command::new("sh").args(["-c", &stop]).status().unwrap().success());
+}
+
 #[tokio::test]
 async fn a_process_plays_its_role() {
     if let Ok(orders) = std::env::var(ORDERS) {

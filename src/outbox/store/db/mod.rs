@@ -4,6 +4,7 @@
 //! and a [`Dialect`] fills in the rest.
 
 mod arg;
+mod connection;
 mod pool;
 #[cfg(feature = "outbox-postgres")]
 mod postgres;
@@ -13,17 +14,19 @@ mod sqlite;
 #[cfg(feature = "outbox-sqlite")]
 mod sqlite_version;
 mod statement;
+mod watchdog;
 
 use futures_util::future::BoxFuture;
-use sqlx::SqlStr;
+use sqlx::{AssertSqlSafe, SqlSafeStr, SqlStr};
 
 pub(crate) use self::arg::Arg;
+pub(crate) use self::connection::UserTransaction;
 pub(crate) use self::pool::{
-    Pool, Pools, Session, Transaction, UserTransaction, one_row, retry_conflicts,
-    retry_while_locked,
+    Pool, Pools, Session, Transaction, one_row, retry_rollbacks, retry_while_locked,
 };
 pub(crate) use self::row::Row;
 pub(crate) use self::statement::{Query, Statement};
+use self::watchdog::Server;
 use crate::outbox::error::Error;
 
 /// A database that can hold an outbox: `sqlx::Sqlite` with the feature `outbox-sqlite`, and
@@ -44,6 +47,7 @@ pub(crate) struct Dialect {
     /// | `is_chosen` | True of the rows whose ids the statement's table `chosen` lists. |
     /// | `for_each` | For each row of `w`, locks the messages that `{which}` picks, and yields their `{columns}`. |
     /// | `bytewise` | Makes the text before it compare byte by byte. |
+    /// | `least` | The function that gives the smaller of two values. |
     /// | `position` | The function that finds its second argument in its first. |
     /// | `location` | Names the file or the schema that holds the tables. |
     /// | `has_table` | True if the table named by `$1` exists. |
@@ -51,8 +55,8 @@ pub(crate) struct Dialect {
     pub(crate) has_arrays: bool,
     /// Sends each of `{values}` on the channel `$1`, if the database has channels.
     pub(crate) notify: Option<&'static str>,
-    /// Opens a transaction that will write, and whose commit is durable.
-    pub(crate) begin: &'static str,
+    /// Makes the server close this connection, even one that a pooler holds.
+    pub(crate) disconnect: Option<&'static str>,
     /// Turns the write-ahead log on, if the database does not always have one.
     pub(crate) enable_log: Option<&'static str>,
     /// Erases the old copies of deleted rows from the write-ahead log, if the database can.
@@ -63,13 +67,20 @@ pub(crate) struct Dialect {
     pub(crate) format_2: &'static str,
 }
 
-/// Scripts that give the outbox's own transactions other settings than a user's pool has.
-#[derive(Clone)]
-pub(crate) struct Overrides {
-    /// It takes the place of [`Dialect::begin`].
+/// The scripts that open and end a transaction.
+pub(crate) struct Scripts {
     begin: SqlStr,
-    /// Commits, restores the settings, and opens an empty transaction for sqlx to commit.
     commit: SqlStr,
+    rollback: SqlStr,
+}
+
+impl Scripts {
+    /// `restore` runs after the transaction, to undo the settings that `begin` has made.
+    fn new(begin: &str, restore: &str) -> Self {
+        let scripts = [begin.into(), format!("COMMIT;{restore}"), format!("ROLLBACK;{restore}")];
+        let [begin, commit, rollback] = scripts.map(|sql| AssertSqlSafe(sql).into_sql_str());
+        Self { begin, commit, rollback }
+    }
 }
 
 /// A callback for each notification's payload. `None` means that some may have been missed.
@@ -83,9 +94,18 @@ pub(crate) trait Driver: sqlx::Database {
         Box::pin(async { Ok(()) })
     }
 
-    /// Only a database that cannot change its settings for one transaction needs these.
-    fn overrides(_: &sqlx::Pool<Self>) -> BoxFuture<'_, sqlx::Result<Option<Overrides>>> {
-        Box::pin(async { Ok(None) })
+    /// The scripts for a transaction that will write and whose commit is durable, whatever the
+    /// settings of the pool are.
+    fn scripts(pool: &sqlx::Pool<Self>) -> BoxFuture<'_, sqlx::Result<Scripts>>;
+
+    /// Asks the database about its server, if it has one.
+    fn server(_: &mut Self::Connection) -> BoxFuture<'_, Option<Server>> {
+        Box::pin(async { None })
+    }
+
+    /// Ends the outbox's transactions that hold up others while their clients say nothing.
+    fn end_frozen_sessions(_: &mut Self::Connection) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
     }
 
     /// Without `keep_prepared`, nothing of the query stays on the server's connection.

@@ -1,21 +1,18 @@
-//! Pools, connections and transactions, whatever the database.
+//! Pools and sessions, whatever the database.
 
-use std::ops::DerefMut;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use sqlx::{SqlSafeStr, SqlStr};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
-use super::{Dialect, Driver, OnNotify, Overrides, Row, Statement};
-use crate::outbox::error::{Error, ErrorKind};
+use super::connection::{Connection, TIMEOUT, within};
+use super::watchdog::{Watch, Watchdog};
+use super::{Dialect, Driver, OnNotify, Row, Scripts, Statement};
+use crate::outbox::error::Error;
 
-/// The longest wait for a connection, a statement or a commit.
-const TIMEOUT: Duration = Duration::from_secs(30);
-/// A script may have to index every message.
-const SCRIPT_TIMEOUT: Duration = Duration::from_secs(60 * 60);
-const RETRIES_ON_CONFLICT: u32 = 10;
+/// This is also the size of a default pool, all of whose connections may lead to a standby.
+const RETRIES: u32 = 10;
 
 /// Something that runs statements: a transaction, or a pool that commits each.
 pub(crate) trait Session: Send {
@@ -50,14 +47,15 @@ pub(crate) async fn one_row(session: &mut dyn Session, statement: Statement) -> 
     row.ok_or_else(|| Error::database(sqlx::Error::RowNotFound))
 }
 
-/// Runs a transaction again if the database rolls it back because of a conflict with another.
-pub(crate) async fn retry_conflicts<T, F>(run: impl Fn() -> F) -> Result<T, Error>
+/// Runs a transaction again if it met a conflict with another, or a standby. The database has then
+/// rolled it back.
+pub(crate) async fn retry_rollbacks<T, F>(run: impl Fn() -> F) -> Result<T, Error>
 where
     F: Future<Output = Result<T, Error>>,
 {
-    for _ in 0..RETRIES_ON_CONFLICT {
+    for _ in 0..RETRIES {
         match run().await {
-            Err(error) if error.is_conflict() => {}
+            Err(error) if error.is_conflict() || error.is_read_only() => {}
             result => return result,
         }
     }
@@ -90,22 +88,15 @@ pub(crate) struct Pools {
 }
 
 impl Pools {
-    pub(crate) fn shared<DB: Driver>(pool: sqlx::Pool<DB>, pgbouncer: bool) -> Self {
-        Self::of(SqlxPool { pool, pgbouncer, overrides: None })
-    }
-
-    /// Wraps the user's pool, whose settings may not suit the outbox's own transactions.
-    pub(crate) async fn of_user<DB: Driver>(
+    /// Reads and writes through one pool, which may be the user's.
+    pub(crate) async fn shared<DB: Driver>(
         pool: sqlx::Pool<DB>,
         pgbouncer: bool,
     ) -> Result<Self, Error> {
-        let overrides = bounded(DB::overrides(&pool)).await?;
-        Ok(Self::of(SqlxPool { pool, pgbouncer, overrides }))
-    }
-
-    fn of(pool: impl Pool + 'static) -> Self {
-        let pool = Arc::new(pool);
-        Self { reader: pool.clone(), writer: pool }
+        let scripts = Arc::new(within(TIMEOUT, DB::scripts(&pool)).await?);
+        let watchdog = Watchdog::of(&pool).await?;
+        let pool = Arc::new(SqlxPool { pool, pgbouncer, scripts, watchdog });
+        Ok(Self { reader: pool.clone(), writer: pool })
     }
 
     /// Connects to the database at `url`. A missing SQLite file is created if `may_create` is set.
@@ -122,7 +113,7 @@ impl Pools {
             #[cfg(feature = "outbox-sqlite")]
             Some(("sqlite", _)) => super::sqlite::connect(url, may_create).await,
             #[cfg(feature = "outbox-postgres")]
-            Some(("postgres" | "postgresql", _)) => super::postgres::connect(url, pgbouncer),
+            Some(("postgres" | "postgresql", _)) => super::postgres::connect(url, pgbouncer).await,
             _ => Err(Error::config(
                 "the database URL must look like `sqlite://outbox.db` (feature `outbox-sqlite`) or \
                  `postgres://user@host/database` (feature `outbox-postgres`)",
@@ -143,7 +134,24 @@ impl Pools {
 struct SqlxPool<DB: Driver> {
     pool: sqlx::Pool<DB>,
     pgbouncer: bool,
-    overrides: Option<Overrides>,
+    scripts: Arc<Scripts>,
+    watchdog: Option<Arc<Watchdog<DB>>>,
+}
+
+impl<DB: Driver> SqlxPool<DB> {
+    fn watch(&self) -> Watch<DB> {
+        Watch::new(self.watchdog.as_ref())
+    }
+
+    async fn acquire(&self) -> Result<Connection<DB>, Error> {
+        loop {
+            let mut watch = self.watch();
+            if let Some(pooled) = watch.unless_replaced(within(TIMEOUT, self.pool.acquire())).await
+            {
+                return Ok(Connection::new(pooled?, self.watch(), self.pgbouncer));
+            }
+        }
+    }
 }
 
 impl<DB: Driver> Pool for SqlxPool<DB> {
@@ -160,26 +168,22 @@ impl<DB: Driver> Pool for SqlxPool<DB> {
             if statement.has_no_rows() {
                 return Ok(Vec::new());
             }
-            if !self.pgbouncer {
-                let mut connection = bounded(self.pool.acquire()).await?;
-                return fetch::<DB>(&mut connection, statement, false).await;
-            }
+            let mut connection = self.acquire().await?;
             // sqlx parses and runs a statement in two round trips. Only a transaction keeps
             // PgBouncer from sending them to different server connections.
-            let mut tx = bounded(self.pool.begin()).await?;
-            let rows = fetch::<DB>(&mut tx, statement, true).await?;
-            bounded(tx.commit()).await.map(|()| rows)
+            if self.pgbouncer {
+                connection.begin(&Arc::new(Scripts::new("BEGIN", ""))).await?;
+            }
+            let rows = connection.fetch(statement).await?;
+            connection.finish().await.map(|()| rows)
         })
     }
 
     fn begin(&self) -> BoxFuture<'_, Result<Box<dyn Transaction>, Error>> {
         Box::pin(async {
-            let (begin, commit) = match self.overrides.clone() {
-                Some(Overrides { begin, commit }) => (begin, Some(commit)),
-                None => (DB::DIALECT.begin.into_sql_str(), None),
-            };
-            let tx = bounded(self.pool.begin_with(begin)).await?;
-            Ok(Box::new(OwnTransaction { tx, pgbouncer: self.pgbouncer, commit }) as _)
+            let mut connection = self.acquire().await?;
+            connection.begin(&self.scripts).await?;
+            Ok(Box::new(connection) as _)
         })
     }
 
@@ -188,76 +192,12 @@ impl<DB: Driver> Pool for SqlxPool<DB> {
         channel: &'a str,
         on: OnNotify<'a>,
     ) -> BoxFuture<'a, Result<(), Error>> {
-        Box::pin(async move { DB::listen(&self.pool, channel, on).await.map_err(Error::database) })
-    }
-}
-
-struct OwnTransaction<DB: Driver> {
-    tx: sqlx::Transaction<'static, DB>,
-    pgbouncer: bool,
-    /// From the pool's [`Overrides`].
-    commit: Option<SqlStr>,
-}
-
-impl<DB: Driver> Session for OwnTransaction<DB> {
-    fn fetch(&mut self, statement: Statement) -> BoxFuture<'_, Result<Vec<Row>, Error>> {
-        Box::pin(fetch::<DB>(self.tx.deref_mut(), statement, self.pgbouncer))
-    }
-}
-
-impl<DB: Driver> Transaction for OwnTransaction<DB> {
-    fn run_script(&mut self, script: &'static str) -> BoxFuture<'_, Result<(), Error>> {
-        Box::pin(within(SCRIPT_TIMEOUT, DB::run_script(self.tx.deref_mut(), script.into_sql_str())))
-    }
-
-    fn commit(mut self: Box<Self>) -> BoxFuture<'static, Result<(), Error>> {
-        Box::pin(bounded(async move {
-            if let Some(commit) = self.commit.take() {
-                DB::run_script(self.tx.deref_mut(), commit).await?;
+        Box::pin(async move {
+            let mut watch = self.watch();
+            tokio::select! {
+                ended = DB::listen(&self.pool, channel, on) => ended.map_err(Error::database),
+                () = watch.replaced() => Ok(()),
             }
-            self.tx.commit().await
-        }))
-    }
-}
-
-/// The connection of a user's transaction.
-pub(crate) struct UserTransaction<'a, DB: Driver> {
-    pub(crate) connection: &'a mut DB::Connection,
-    pub(crate) pgbouncer: bool,
-}
-
-impl<DB: Driver> Session for UserTransaction<'_, DB> {
-    fn fetch(&mut self, statement: Statement) -> BoxFuture<'_, Result<Vec<Row>, Error>> {
-        Box::pin(fetch::<DB>(self.connection, statement, self.pgbouncer))
-    }
-}
-
-async fn fetch<DB: Driver>(
-    connection: &mut DB::Connection,
-    statement: Statement,
-    pgbouncer: bool,
-) -> Result<Vec<Row>, Error> {
-    let mut rows = Vec::new();
-    for query in statement.into_queries(DB::DIALECT) {
-        rows.extend(bounded(DB::fetch(connection, query, !pgbouncer)).await?);
-    }
-    Ok(rows)
-}
-
-async fn bounded<T>(work: impl Future<Output = sqlx::Result<T>>) -> Result<T, Error> {
-    within(TIMEOUT, work).await
-}
-
-/// Adds a timeout, because sqlx waits forever for a server that has stopped answering.
-async fn within<T>(
-    limit: Duration,
-    work: impl Future<Output = sqlx::Result<T>>,
-) -> Result<T, Error> {
-    match timeout(limit, work).await {
-        Ok(result) => result.map_err(Error::database),
-        Err(_) => Err(Error::new(
-            ErrorKind::Database,
-            format!("the database gave no answer in {limit:?}; it may be down or locked"),
-        )),
+        })
     }
 }

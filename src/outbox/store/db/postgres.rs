@@ -5,15 +5,53 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use sqlx::postgres::{PgArguments, PgConnectOptions, PgListener, PgPoolOptions};
-use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection, PgPool, Postgres, SqlStr};
+use sqlx::{AssertSqlSafe, Connection, Executor, FromRow, PgConnection, PgPool, Postgres, SqlStr};
 use tokio::time::timeout;
 
-use super::{Arg, Database, Dialect, Driver, OnNotify, Pools, Query, Row};
+use super::connection::PING_TIMEOUT;
+use super::{Arg, Database, Dialect, Driver, OnNotify, Pools, Query, Row, Scripts, Server};
 use crate::outbox::error::Error;
 
-const PING_TIMEOUT: Duration = Duration::from_secs(5);
 /// A connection that answered this recently is used without another ping.
 const FRESH: Duration = Duration::from_millis(100);
+
+/// A queue's statistics go stale in seconds, and a plan made for an empty table would then scan a
+/// full one. Every statement here needs only a short index scan, so these settings disable the
+/// other plans and avoid replanning.
+///
+/// The shared advisory lock only labels the transaction as the outbox's, for [`END_FROZEN`]. If that
+/// cannot end a frozen one, the timeout does. A mark must survive a crash and a failover, or its
+/// request is sent again.
+const BEGIN: &str = "
+    BEGIN ISOLATION LEVEL READ COMMITTED;
+    SET LOCAL enable_seqscan = off;
+    SET LOCAL enable_bitmapscan = off;
+    SET LOCAL enable_sort = off;
+    SET LOCAL enable_hashjoin = off;
+    SET LOCAL enable_mergejoin = off;
+    SET LOCAL plan_cache_mode = force_generic_plan;
+    SET LOCAL jit = off;
+    SET LOCAL idle_in_transaction_session_timeout = '30s';
+    SELECT pg_advisory_xact_lock_shared(x'7265736f'::int, x'6f70656e'::int),
+        CASE WHEN current_setting('synchronous_commit') IN ('off', 'local')
+        THEN set_config('synchronous_commit', 'on', true) END";
+
+/// The outbox's transactions wait for nothing but the database. So one whose client has been silent
+/// for a second belongs to a process that is frozen or gone. Ending it rolls it back, and no request
+/// leaves before its transaction has been committed.
+const END_FROZEN: &str = "
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity JOIN pg_locks USING (pid)
+    WHERE locktype = 'advisory' AND (classid, objid) = (x'7265736f'::int, x'6f70656e'::int)
+        AND datname = current_database()
+        AND wait_event_type = 'Client' AND state_change < now() - interval '1 s'
+        AND pid IN (SELECT unnest(pg_blocking_pids(pid)) FROM pg_locks WHERE NOT granted)";
+
+const SERVER: &str = "
+    SELECT CAST(date_part('epoch', pg_postmaster_start_time()) * 1e6 AS BIGINT),
+        NOT pg_is_in_recovery() AND NOT EXISTS (
+            SELECT FROM pg_stat_activity
+            WHERE usename = session_user AND datname = current_database()
+                AND state = 'active' AND query_start < now() - interval '0.5 s')";
 
 type PgQuery = sqlx::query::Query<'static, Postgres, PgArguments>;
 
@@ -33,6 +71,7 @@ impl Driver for Postgres {
                 ) AS m",
             ),
             ("bytewise", r#"COLLATE "C""#),
+            ("least", "least"),
             ("position", "strpos"),
             (
                 "location",
@@ -46,21 +85,7 @@ impl Driver for Postgres {
         ],
         has_arrays: true,
         notify: Some("WITH r (payload) AS ({values}) SELECT pg_notify($1, payload) FROM r"),
-        // A queue's statistics go stale in seconds, and a plan made for an empty table would then
-        // scan a full one. Every statement here needs only a short index scan, so these settings
-        // disable the other plans and avoid replanning. The timeout frees the row locks of a
-        // process that has frozen. A mark must survive a crash, or its request is sent again.
-        begin: "BEGIN ISOLATION LEVEL READ COMMITTED;
-                SET LOCAL enable_seqscan = off;
-                SET LOCAL enable_bitmapscan = off;
-                SET LOCAL enable_sort = off;
-                SET LOCAL enable_hashjoin = off;
-                SET LOCAL enable_mergejoin = off;
-                SET LOCAL plan_cache_mode = force_generic_plan;
-                SET LOCAL jit = off;
-                SET LOCAL idle_in_transaction_session_timeout = '30s';
-                SELECT set_config('synchronous_commit', 'on', true)
-                WHERE current_setting('synchronous_commit') = 'off'",
+        disconnect: Some("ROLLBACK; SELECT pg_terminate_backend(pg_backend_pid())"),
         enable_log: None,
         erase_log: None,
         // The key is "resilout" in ASCII. Releases must agree on it. A change that waits for a
@@ -75,6 +100,26 @@ impl Driver for Postgres {
         format_1: include_str!("format-1.postgres.sql"),
         format_2: include_str!("format-2.postgres.sql"),
     };
+
+    fn scripts(_: &PgPool) -> BoxFuture<'_, sqlx::Result<Scripts>> {
+        Box::pin(async { Ok(Scripts::new(BEGIN, "")) })
+    }
+
+    fn server(connection: &mut PgConnection) -> BoxFuture<'_, Option<Server>> {
+        Box::pin(async {
+            let row = connection.fetch_all(SERVER).await.ok()?.pop()?;
+            let (id, is_ready) = FromRow::from_row(&row).ok()?;
+            Some(Server { id, is_ready })
+        })
+    }
+
+    fn end_frozen_sessions(connection: &mut PgConnection) -> BoxFuture<'_, ()> {
+        Box::pin(async {
+            if connection.fetch_all(END_FROZEN).await.is_ok_and(|ended| !ended.is_empty()) {
+                tracing::warn!("the outbox has rolled back the transaction of a frozen process");
+            }
+        })
+    }
 
     fn fetch(
         connection: &mut PgConnection,
@@ -140,23 +185,21 @@ fn bind_array(query: PgQuery, rows: &[Vec<Arg>], column: usize) -> PgQuery {
     }
 }
 
-pub(crate) fn connect(url: &str, pgbouncer: bool) -> Result<Pools, Error> {
+pub(crate) async fn connect(url: &str, pgbouncer: bool) -> Result<Pools, Error> {
     let mut options = url.parse::<PgConnectOptions>().map_err(Error::database)?;
     if pgbouncer {
         // PgBouncer refuses this start-up parameter.
         options = options.extra_float_digits(None);
     }
-    let pool = PgPoolOptions::new()
-        .test_before_acquire(false)
-        .before_acquire(|connection, metadata| {
-            Box::pin(async move { Ok(metadata.idle_for < FRESH || answers(connection).await?) })
-        })
-        .after_release(|connection, _| Box::pin(answers(connection)));
-    Ok(Pools::shared(pool.connect_lazy_with(options), pgbouncer))
-}
-
-/// sqlx pings each connection that is returned to the pool, with no timeout, so connections that
-/// hang after a failover would fill the pool. An error here makes sqlx drop the connection.
-async fn answers(connection: &mut PgConnection) -> sqlx::Result<bool> {
-    timeout(PING_TIMEOUT, connection.ping()).await.map_err(io::Error::from)?.map(|()| true)
+    // sqlx's own ping has no timeout. An error here makes it drop the connection.
+    let pool =
+        PgPoolOptions::new().test_before_acquire(false).before_acquire(|connection, meta| {
+            Box::pin(async move {
+                if meta.idle_for >= FRESH {
+                    timeout(PING_TIMEOUT, connection.ping()).await.map_err(io::Error::from)??;
+                }
+                Ok(true)
+            })
+        });
+    Pools::shared(pool.connect_lazy_with(options), pgbouncer).await
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions};
-use sqlx::{AssertSqlSafe, Executor, SqlSafeStr, SqlStr, Sqlite, SqliteConnection, SqlitePool};
+use sqlx::{AssertSqlSafe, Executor, SqlStr, Sqlite, SqliteConnection, SqlitePool};
 
-use super::{Arg, Database, Dialect, Driver, Overrides, Pools, Query, Row, sqlite_version};
+use super::{Arg, Database, Dialect, Driver, Pools, Query, Row, Scripts, sqlite_version};
 use crate::outbox::error::Error;
 
 /// The longest wait for another process's write lock.
@@ -39,6 +39,7 @@ impl Driver for Sqlite {
                  WHERE id IN (SELECT id FROM resilience_outbox WHERE {which})",
             ),
             ("bytewise", ""),
+            ("least", "min"),
             ("position", "instr"),
             ("location", "(SELECT hex(file) FROM pragma_database_list WHERE name = 'main')"),
             (
@@ -48,7 +49,7 @@ impl Driver for Sqlite {
         ],
         has_arrays: false,
         notify: None,
-        begin: "BEGIN IMMEDIATE",
+        disconnect: None,
         enable_log: Some("PRAGMA journal_mode = WAL"),
         erase_log: Some("PRAGMA wal_checkpoint(TRUNCATE)"),
         lock_schema: None,
@@ -60,7 +61,8 @@ impl Driver for Sqlite {
         Box::pin(sqlite_version::check(pool))
     }
 
-    fn overrides(pool: &SqlitePool) -> BoxFuture<'_, sqlx::Result<Option<Overrides>>> {
+    /// SQLite cannot change its settings for one transaction, so they are restored after it.
+    fn scripts(pool: &SqlitePool) -> BoxFuture<'_, sqlx::Result<Scripts>> {
         Box::pin(async move {
             let (mut set, mut restore) = (String::new(), String::new());
             for (name, wanted) in PRAGMAS {
@@ -73,10 +75,7 @@ impl Driver for Sqlite {
                     restore += &format!("PRAGMA {name} = {value};");
                 }
             }
-            Ok((!set.is_empty()).then(|| Overrides {
-                begin: AssertSqlSafe(set + Self::DIALECT.begin).into_sql_str(),
-                commit: AssertSqlSafe(format!("COMMIT; {restore} BEGIN")).into_sql_str(),
-            }))
+            Ok(Scripts::new(&(set + "BEGIN IMMEDIATE"), &restore))
         })
     }
 
@@ -135,8 +134,8 @@ pub(crate) async fn connect(url: &str, may_create: bool) -> Result<Pools, Error>
     if is_new {
         make_private(options.get_filename()).await?;
     }
-    let Pools { reader, .. } = Pools::shared(reader, false);
-    Ok(Pools { reader, ..Pools::shared(writer, false) })
+    let Pools { reader, .. } = Pools::shared(reader, false).await?;
+    Ok(Pools { reader, ..Pools::shared(writer, false).await? })
 }
 
 async fn require_file(pool: &SqlitePool) -> Result<(), Error> {
