@@ -109,8 +109,10 @@ impl Change {
     /// The condition on the messages that it applies to.
     fn applies(self) -> &'static str {
         match self {
+            // Its delay is over if its last write came later, even if the clock has stepped back.
             Self::Retry => {
-                "status IN ('new', 'retry') AND due_at IS NOT NULL AND not_before <= {now}"
+                "status IN ('new', 'retry') AND due_at IS NOT NULL
+                 AND (not_before <= {now} OR not_before <= updated_at)"
             }
             Self::Requeue => "status = 'failed' AND failure <> 'abandoned'",
             Self::Settle(_) => "status IN ('new', 'retry', 'failed')",

@@ -19,6 +19,9 @@ use crate::outbox::model::MessageId;
 pub(crate) const WAITING_STATUS: &str = "
     CASE WHEN status IN ('new', 'retry') THEN status WHEN tries = 0 THEN 'new' ELSE 'retry' END";
 
+/// When such a message is due. It was claimed, so its delay is over, whatever the clock says now.
+pub(crate) const DUE_AGAIN: &str = "coalesce(due_at, {least}(not_before, {now}))";
+
 /// True if the lease `token` is gone, but nobody has sent or settled the message since.
 /// `sent_under` shows a later mark, and the count of tries shows any other try.
 pub(crate) const IS_STILL_OPEN: &str = "(
@@ -35,7 +38,7 @@ const WRITE: &str = "
         idempotency_key = coalesce(idempotency_key, new_key),
         status = CASE WHEN is_marked THEN 'processing' ELSE {waiting_status} END,
         updated_at = CASE WHEN is_marked OR status = 'processing' THEN {now} ELSE updated_at END,
-        due_at = CASE WHEN NOT is_marked THEN coalesce(due_at, not_before) END,
+        due_at = CASE WHEN NOT is_marked THEN {due_again} END,
         sent_under = CASE WHEN is_marked THEN token ELSE sent_under END,
         first_try_at = coalesce(first_try_at, CASE WHEN is_marked THEN {now} END)
     FROM r WHERE {is_chosen} AND id = message
@@ -61,7 +64,8 @@ const EXPIRE: &str = "
         LIMIT 1024 {skip_locked}
     )
     UPDATE resilience_outbox
-    SET status = 'retry', updated_at = {now}, due_at = not_before, lease = NULL, lease_until = NULL,
+    SET status = 'retry', updated_at = {now}, due_at = {due_again},
+        lease = NULL, lease_until = NULL,
         tries = tries + 1, may_have_acted = TRUE, last_error = 'lease_lost',
         try_log = CASE WHEN length(try_log) > 16384 THEN try_log
             ELSE coalesce(try_log, '') || (tries + 1) || ' ' || updated_at || ' '
@@ -126,7 +130,8 @@ pub(crate) async fn write(
     updates: Vec<LeaseUpdate>,
     length: Duration,
 ) -> Result<HashSet<MessageLease>, Error> {
-    let write = Statement::new(WRITE).with("waiting_status", WAITING_STATUS).bind(length);
+    let write = Statement::new(WRITE).with("waiting_status", WAITING_STATUS);
+    let write = write.with("due_again", DUE_AGAIN).bind(length);
     let rows = tx.fetch(write.values(updates.into_iter().map(LeaseUpdate::row))).await?;
     rows.iter().map(MessageLease::read).collect()
 }
@@ -146,5 +151,6 @@ pub(crate) async fn renew(
 
 /// Requeues the marked messages whose leases have expired.
 pub(crate) async fn expire(tx: &mut dyn Session) -> Result<(), Error> {
-    tx.fetch(Statement::new(EXPIRE).bind(" maybe lease_lost\n")).await.map(drop)
+    let expire = Statement::new(EXPIRE).with("due_again", DUE_AGAIN);
+    tx.fetch(expire.bind(" maybe lease_lost\n")).await.map(drop)
 }

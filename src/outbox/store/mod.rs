@@ -15,6 +15,7 @@
 
 pub(crate) mod change;
 pub(crate) mod claim;
+pub(crate) mod clock;
 pub(crate) mod columns;
 pub(crate) mod db;
 pub(crate) mod expiry;

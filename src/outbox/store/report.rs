@@ -10,7 +10,7 @@ use http::StatusCode;
 
 use super::claim::ClaimedRow;
 use super::db::{Arg, Session, Statement};
-use super::lease::{IS_STILL_OPEN, MessageLease, WAITING_STATUS};
+use super::lease::{DUE_AGAIN, IS_STILL_OPEN, MessageLease, WAITING_STATUS};
 use super::{health, ordering, pause};
 use crate::outbox::error::Error;
 use crate::outbox::model::{
@@ -27,7 +27,7 @@ const WRITE: &str = "
          chosen (id) AS (SELECT message FROM r)
     UPDATE resilience_outbox
     SET status = coalesce(new_status, {waiting_status}), updated_at = {now},
-        due_at = CASE WHEN new_status IS NULL THEN coalesce(due_at, not_before) ELSE {now} + wait END,
+        due_at = CASE WHEN new_status IS NULL THEN {due_again} ELSE {now} + wait END,
         lease = token, lease_until = NULL, endpoint = tied_to,
         line = CASE new_status WHEN 'success' THEN NULL ELSE line END,
         failure = new_failure, tries = new_tries, may_have_acted = acted, try_log = log,
@@ -152,6 +152,7 @@ pub(crate) async fn write(
     let write = Statement::new(WRITE)
         .with("columns", if want_records { Record::COLUMNS } else { "id" })
         .with("waiting_status", WAITING_STATUS)
+        .with("due_again", DUE_AGAIN)
         .with("is_still_open", IS_STILL_OPEN);
     let rows = tx.fetch(write.values(reports.iter().map(Report::row))).await?;
     let mut has_health_row = HashMap::new();

@@ -9,10 +9,14 @@ use tokio::time::sleep;
 use tracing::Instrument;
 
 use super::{HOUR, Worker};
+use crate::outbox::error::Error;
 use crate::outbox::handle::hints::Hint;
 use crate::outbox::model::Filter;
 use crate::outbox::store::change::Change;
-use crate::outbox::store::health;
+use crate::outbox::store::{clock, health};
+
+/// A smaller step back of the clock is simply waited out. The clock is also read this often.
+const MIN_STEP: Duration = Duration::from_secs(2);
 
 impl Worker {
     /// Starts the tasks, which end when the set is dropped.
@@ -22,6 +26,7 @@ impl Worker {
         tasks.spawn(
             async move { worker.outbox.hints.listen(|hint| drop(hints.try_send(hint))).await },
         );
+        tasks.spawn(self.clone().follow_clock().in_current_span());
         tasks.spawn(self.clone().forget_destinations());
         if let Some(age) = self.retention {
             tasks.spawn(self.clone().delete_finished(age).in_current_span());
@@ -29,6 +34,30 @@ impl Worker {
         #[cfg(feature = "metrics")]
         tasks.spawn(self.clone().measure_backlog());
         tasks
+    }
+
+    async fn follow_clock(self: Arc<Self>) {
+        let (pools, mut latest) = (&self.outbox.pools, None);
+        loop {
+            let check = async {
+                // The clock may have stepped while no worker was running.
+                let before = match latest {
+                    Some(time) => time,
+                    None => clock::last_write(&*pools.reader).await?,
+                };
+                let now = clock::now(&*pools.reader).await?;
+                if let Some(step) = before.duration_since(now).ok().filter(|step| *step > MIN_STEP)
+                {
+                    clock::rewind(&*pools.writer, self.lease_length).await?;
+                    tracing::warn!(?step, "the clock of the outbox's database has stepped back");
+                    self.outbox.hints.notify_workers([Hint::Poll]).await;
+                }
+                Ok::<_, Error>(now)
+            };
+            // The loop reports a database that cannot be used.
+            latest = check.await.ok().or(latest);
+            sleep(MIN_STEP).await;
+        }
     }
 
     async fn forget_destinations(self: Arc<Self>) {
