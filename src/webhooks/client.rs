@@ -18,7 +18,7 @@ use url::Url;
 use super::enforce::{Guarded, check_url};
 use super::guard::AddressGuard;
 use super::secret::{Secret, SecretContext};
-use super::sign;
+use super::{keep_alive, sign};
 use crate::auth::Signer;
 use crate::client::{Resilience, ResilienceBuilder};
 use crate::config::{CallOptions, Checkpoint};
@@ -29,6 +29,8 @@ use crate::util::origin;
 
 /// The specification advises 15 to 30 s.
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
+/// reqwest sends none, and many receivers' firewalls refuse a request without one.
+const USER_AGENT: &str = concat!(env!("CARGO_PKG_NAME"), "/", env!("CARGO_PKG_VERSION"));
 
 impl ResilienceBuilder {
     /// A builder for a client that sends [webhooks](crate::webhooks) with these settings.
@@ -61,8 +63,9 @@ impl ResilienceBuilder {
         });
         // A customer could name the URL of an API for which these settings have a token.
         let options = CallOptions::new().skip_auth().repeat(Repeat::Always);
+        let http = resilience.client_builder().user_agent(USER_AGENT);
         Ok(WebhookClientBuilder {
-            http: resilience.client_builder(),
+            http: http.http1_only().pool_idle_timeout(keep_alive::IDLE_TIMEOUT),
             resilience,
             options: CallOptions { signer: Some(Arc::new(signer)), ..options },
             guard: AddressGuard::new(),
@@ -115,7 +118,8 @@ impl WebhookClientBuilder {
         Self { guard, ..self }
     }
 
-    /// Changes reqwest's settings, which start as those of [`Resilience::client_builder`].
+    /// Changes reqwest's settings, which start as those of [`Resilience::client_builder`], with
+    /// HTTP/1.1 only and this crate's name as the `User-Agent`.
     ///
     /// A proxy, a resolver or a redirect policy that you set here is replaced, since it would get
     /// around the guard.
@@ -165,7 +169,8 @@ impl WebhookClientBuilder {
         // This runs on each attempt, when its URL is final.
         let guarded = middleware(move |request, _| check_url(&guard, request.url()));
         let client = ClientBuilder::new(http.build()?).with(ask_checkpoint);
-        Ok(client.with(as_webhook(self.options)).with(self.resilience).with(guarded).build())
+        let client = client.with(as_webhook(self.options)).with(self.resilience);
+        Ok(client.with(guarded).with(keep_alive::limit()).build())
     }
 }
 

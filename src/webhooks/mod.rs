@@ -29,6 +29,7 @@
 mod client;
 mod enforce;
 mod guard;
+mod keep_alive;
 mod secret;
 mod sign;
 

@@ -1,4 +1,5 @@
 //! The feature `webhooks`.
 
+mod connections;
 mod guard;
 mod signing;
