@@ -13,6 +13,7 @@ pub(crate) struct State(&'static str);
 impl State {
     pub(crate) const FINISHED: Self = Self("'success', NULL, NULL");
     pub(crate) const WAITING: Self = Self("'new', i, NULL");
+    pub(crate) const DELAYED: Self = Self("'new', 1e15, NULL");
     /// One entity's ordered messages, of which the first is due in the far future.
     pub(crate) const BLOCKED: Self = Self("'new', CASE i WHEN 1 THEN 1e15 END, CAST('e' AS BLOB)");
 }

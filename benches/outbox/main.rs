@@ -19,12 +19,14 @@ mod drain;
 mod enqueue;
 mod figures;
 mod idle;
+mod lateness;
 mod peer;
 mod pickup;
 mod queue;
 mod scale;
 mod stub;
 mod upgrade;
+mod webhooks;
 
 use std::alloc::System;
 use std::env;
@@ -37,7 +39,8 @@ use self::database::Server;
 #[global_allocator]
 static HEAP: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
-const SECTIONS: [&str; 6] = ["drain", "enqueue", "pickup", "idle", "scale", "upgrade"];
+const SECTIONS: [&str; 8] =
+    ["drain", "enqueue", "pickup", "idle", "scale", "lateness", "webhooks", "upgrade"];
 const SERVERS: [&str; 2] = ["sqlite", "postgres"];
 const ROUNDS: usize = 7;
 
@@ -50,6 +53,9 @@ async fn main() -> Result<()> {
     let words = Vec::from_iter(words.iter().map(String::as_str));
     if let [pickup::ENQUEUER, side, target] = words[..] {
         return pickup::enqueuer(side, target).await;
+    }
+    if words == [webhooks::RECEIVERS] {
+        return webhooks::receivers().await;
     }
     if let Some(word) = words.iter().find(|it| !SECTIONS.contains(it) && !SERVERS.contains(it)) {
         return Err(format!("`{word}` is not one of {SECTIONS:?} or {SERVERS:?}").into());
@@ -86,10 +92,17 @@ async fn run(server: &Server, sections: &[&str]) -> Result<()> {
             "pickup" => pickup::run(server).await?,
             "idle" => idle::run(server).await?,
             "scale" => scale::run(server).await?,
+            "lateness" => lateness::run(server).await?,
+            "webhooks" => webhooks::run(server).await?,
             "upgrade" => upgrade::run(server).await?,
             _ => unreachable!("`{section}` is not a section"),
         }
     }
     println!();
     Ok(())
+}
+
+fn heap_in_use() -> isize {
+    let stats = HEAP.stats();
+    stats.bytes_allocated as isize - stats.bytes_deallocated as isize
 }

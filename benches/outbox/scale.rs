@@ -17,7 +17,7 @@ use crate::database::{Database, Server};
 use crate::figures::Pairs;
 use crate::queue::messages;
 use crate::stub::{self, Call, DEAD, LIVE};
-use crate::{HEAP, ROUNDS, Result};
+use crate::{ROUNDS, Result, heap_in_use};
 
 const CLAIMS: usize = 300;
 /// The same for few destinations as for many, and enough that none runs out.
@@ -152,9 +152,4 @@ impl Loaded {
             peak_kib: (peak - before) as f64 / 1024.0,
         })
     }
-}
-
-fn heap_in_use() -> isize {
-    let stats = HEAP.stats();
-    stats.bytes_allocated as isize - stats.bytes_deallocated as isize
 }

@@ -47,6 +47,7 @@ impl Trouble {
         );
         match assessment.server() {
             ServerState::Failed if is_down => Some(Self::Down),
+            _ if assessment.is_local_fault => Some(Self::Down),
             ServerState::Throttled if assessment.asks_to_slow_down() => Some(Self::Throttled),
             _ => None,
         }

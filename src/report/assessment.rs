@@ -32,6 +32,8 @@ pub(crate) struct Assessment {
     pub(crate) refuses_token: bool,
     /// No server got the request.
     pub(crate) never_left: bool,
+    /// This machine could not open a connection, which shows nothing about the server.
+    pub(crate) is_local_fault: bool,
     /// The connection refused the request before the server saw it. The call will resend it at
     /// once.
     pub(crate) is_resent_at_once: bool,
@@ -69,6 +71,7 @@ impl Assessment {
             is_cut_short: false,
             refuses_token: false,
             never_left: false,
+            is_local_fault: false,
             is_resent_at_once: false,
             has_other_endpoint: false,
             other_endpoint_in: None,
@@ -95,7 +98,7 @@ impl Assessment {
     pub(crate) fn server(&self) -> ServerState {
         match self.status {
             // Callers with short timeouts must not open the circuit for all the others.
-            _ if self.is_cut_short => ServerState::Unknown,
+            _ if self.is_cut_short || self.is_local_fault => ServerState::Unknown,
             Some(_) if self.is_answer() => ServerState::Answered,
             Some(status) if self.is_throttled || status.is_client_error() => ServerState::Throttled,
             Some(_) => ServerState::Failed,

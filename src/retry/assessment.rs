@@ -11,7 +11,7 @@ use crate::idempotency::method;
 use crate::report::{
     Assessment, Attempt, CallError, Class, Effect, ErrorKind, History, StopReason,
 };
-use crate::transport::{Observed, has_changed};
+use crate::transport::{Observed, has_changed, is_local_fault};
 
 /// What the user's hooks and settings add to an attempt's [`Outcome`].
 #[derive(Clone, Copy, Debug, Default)]
@@ -71,6 +71,9 @@ impl Assessment {
             is_approved: class == Class::Success && verdict.is_some(),
             is_throttled: options.is_throttled,
             never_left: effect::never_left(outcome, observed),
+            is_local_fault: outcome
+                .error()
+                .is_some_and(|error| error.is_connect() && is_local_fault(error)),
             effect,
             retry_after: asked.max(verdict.and_then(Verdict::wait)),
             ..Self::new(class)

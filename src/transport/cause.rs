@@ -107,6 +107,17 @@ fn of_connect(error: &reqwest::Error) -> ErrorKind {
     }
 }
 
+/// Whether this machine has run out of file descriptors or memory. That shows nothing about the
+/// server, and passes when other connections close.
+pub(crate) fn is_local_fault(error: &(dyn Error + 'static)) -> bool {
+    // ENFILE and EMFILE, or WSAEMFILE and WSAENOBUFS. `io::ErrorKind` has no names for them.
+    let codes = if cfg!(windows) { [10024, 10055] } else { [23, 24] };
+    chain(error).filter_map(|link| link.downcast_ref::<io::Error>()).any(|error| {
+        error.kind() == io::ErrorKind::OutOfMemory
+            || error.raw_os_error().is_some_and(|code| codes.contains(&code))
+    })
+}
+
 fn io_kinds(error: &reqwest::Error) -> impl Iterator<Item = io::ErrorKind> {
     chain(error).filter_map(|link| link.downcast_ref()).map(io::Error::kind)
 }

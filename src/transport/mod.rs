@@ -38,6 +38,7 @@ mod tracked_body;
 
 pub(crate) use carried::{carried_by, carrying};
 pub(crate) use carried::{carry, missing_from};
+pub(crate) use cause::is_local_fault;
 pub(crate) use client::{KnownClients, TIME_FOR_ADDRESSES, TIME_FOR_HANDSHAKE, client_builder};
 pub(crate) use deadline::{Deadline, DefaultDeadline};
 pub(crate) use errors::{

@@ -9,6 +9,7 @@
 use std::net::SocketAddr;
 
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use tokio::net::{TcpSocket, lookup_host};
 
 use super::AttemptProgress;
 
@@ -24,7 +25,11 @@ struct SystemResolver;
 impl Resolve for SystemResolver {
     fn resolve(&self, name: Name) -> Resolving {
         let host = name.as_str().to_owned();
-        Box::pin(async move { Ok(Box::new(tokio::net::lookup_host((host, 0)).await?) as Addrs) })
+        Box::pin(async move {
+            // Without a free file descriptor, glibc may say that the name does not exist.
+            let cause = |error| TcpSocket::new_v4().err().unwrap_or(error);
+            Ok(Box::new(lookup_host((host, 0)).await.map_err(cause)?) as Addrs)
+        })
     }
 }
 
@@ -72,7 +77,7 @@ fn arrange(
 mod tests {
     use std::time::Duration;
 
-    use tokio::net::{TcpListener, TcpSocket, TcpStream};
+    use tokio::net::{TcpListener, TcpStream};
     use tokio::time::timeout;
     use wiremock::MockServer;
 

@@ -18,7 +18,7 @@ async fn twenty_origins_that_hang_starve_nobody(db: Db) {
     let (hanging, outbox) = (join_all([(); 20].map(|()| Api::start())).await, db.open().await);
     let messages = hanging.iter().flat_map(|api| (0..30).map(|_| api.post("/hold")));
     outbox.enqueue_all(messages).await.unwrap();
-    let _worker = start(worker(&outbox));
+    let _worker = start(worker(&outbox).concurrency(32));
     let held = || hanging.iter().map(Api::count).sum::<usize>();
     until("they hold all that they may", async || held() >= 24).await;
     tokio::time::sleep(Duration::from_millis(1200)).await;

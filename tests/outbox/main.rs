@@ -13,10 +13,14 @@ mod both_databases;
 mod call_settings;
 mod chaos;
 mod clients;
+mod clock;
 mod crashes;
+mod destinations;
 mod doubt;
 mod endpoints;
 mod enqueue;
+#[cfg(feature = "outbox-postgres")]
+mod failover;
 mod fairness;
 mod filter;
 mod leases;

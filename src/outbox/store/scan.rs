@@ -9,6 +9,9 @@ use crate::outbox::model::{Backlog, Destination, MessageId};
 
 /// A loose index scan: it skips from each destination to the next in the index, so its cost does
 /// not depend on how many messages a destination has. Each hop lands on the one that is due first.
+///
+/// But a hop costs as much as reading a few hundred entries of the index. So after half a page, when
+/// the destinations have turned out to be many, a hop reads on until it finds a message that is due.
 const SCAN: &str = "
     WITH RECURSIVE w (w_queue, w_origin, w_partition, w_due_at, n) AS (
         SELECT $1 {bytewise}, $2, $3 {bytewise}, CAST(NULL AS BIGINT), 0
@@ -17,11 +20,11 @@ const SCAN: &str = "
         FROM w CROSS JOIN resilience_outbox
         WHERE n < $4 AND id = coalesce(
             (SELECT id FROM resilience_outbox
-             WHERE due_at IS NOT NULL AND {queue} = w_queue
+             WHERE due_at <= {horizon} AND {queue} = w_queue
                 AND {origin} = w_origin AND {partition} > w_partition
              ORDER BY {partition}, due_at LIMIT 1),
             (SELECT id FROM resilience_outbox
-             WHERE due_at IS NOT NULL AND {queue} = w_queue AND {origin} > w_origin
+             WHERE due_at <= {horizon} AND {queue} = w_queue AND {origin} > w_origin
              ORDER BY {origin}, {partition}, due_at LIMIT 1)
         )
     )
@@ -33,6 +36,8 @@ const SCAN: &str = "
         FROM w WHERE n > 0
     ) AS hops
     WHERE is_due OR n = $4";
+
+const HORIZON: &str = "CASE WHEN 2 * n < $4 THEN 9223372036854775807 ELSE {now} END";
 
 const NEWEST: &str = "SELECT coalesce(max(id), 0) AS id FROM resilience_outbox";
 
@@ -47,7 +52,7 @@ pub(crate) struct Scan {
     pub(crate) next: Option<Destination>,
 }
 
-/// Looks at up to `limit` of the destinations of `queue` that come after `after`.
+/// Stops at up to `limit` of the destinations of `queue` that come after `after`.
 pub(crate) async fn scan(
     tx: &mut dyn Session,
     queue: &Arc<str>,
@@ -55,7 +60,7 @@ pub(crate) async fn scan(
     limit: usize,
 ) -> Result<Scan, Error> {
     let [origin, partition] = after.args();
-    let hop = Statement::new(SCAN).with("is_paused", IS_PAUSED);
+    let hop = Statement::new(SCAN).with("is_paused", IS_PAUSED).with("horizon", HORIZON);
     let hop = hop.bind(&**queue).bind(origin).bind(partition).bind(limit as i64);
     let mut scan = Scan { due: Vec::new(), next: None };
     for row in tx.fetch(hop).await? {

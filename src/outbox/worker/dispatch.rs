@@ -15,8 +15,13 @@ use crate::outbox::store::health::Restriction;
 use crate::outbox::store::lease::Lease;
 use crate::outbox::store::{claim, health, probe, scan};
 
+/// After a scan that found no work, the next waits this many times as long as it took. So any number
+/// of idle destinations costs a tenth of the database's time at most.
+const SCAN_PAUSE: u32 = 9;
+
 pub(crate) struct Dispatcher {
     queues: Vec<QueueScan>,
+    scan_from: Instant,
     round_robin: RoundRobin,
     load: Load,
     /// Where the next claim continues, for the backlogs in the round robin that filled their last
@@ -34,7 +39,7 @@ struct QueueScan {
 }
 
 impl Dispatcher {
-    pub(crate) fn new(queues: &[Arc<str>]) -> Self {
+    pub(crate) fn new(queues: &[Arc<str>], spare_slots: usize) -> Self {
         let scan = |name: &Arc<str>| QueueScan {
             name: name.clone(),
             after: Destination::default(),
@@ -42,8 +47,8 @@ impl Dispatcher {
             is_first_pass: true,
         };
         let queues = queues.iter().map(scan).collect();
-        let (round_robin, load, positions) = Default::default();
-        Self { queues, round_robin, load, positions }
+        let (load, (round_robin, positions)) = (Load::new(spare_slots), Default::default());
+        Self { queues, scan_from: Instant::now(), round_robin, load, positions }
     }
 
     /// Takes note of backlogs that may have a message due, if this worker serves their queues.
@@ -78,13 +83,15 @@ impl Dispatcher {
     }
 
     pub(crate) fn has_work(&self, slots: usize) -> bool {
-        let may_scan = self.is_scan_due() && !self.round_robin.is_full();
-        may_scan || self.round_robin.has_turn(&self.load, slots, Instant::now())
+        let now = Instant::now();
+        let may_scan = self.is_scan_due() && now >= self.scan_from && !self.round_robin.is_full();
+        may_scan || self.round_robin.has_turn(&self.load, slots, now)
     }
 
-    /// Returns the time at which new backlogs may get more slots, even if no delivery ends.
+    /// Returns the time at which there may be more to do, even if no delivery ends.
     pub(crate) fn next_change(&self) -> Option<Instant> {
-        self.load.window_ends.filter(|&at| at > Instant::now())
+        let (scan_from, now) = (self.is_scan_due().then_some(self.scan_from), Instant::now());
+        self.load.window_ends.into_iter().chain(scan_from).filter(|&at| at > now).min()
     }
 
     pub(crate) fn ended(&mut self, Delivered { report, was_refused, took, .. }: &Delivered) {
@@ -129,9 +136,12 @@ impl Dispatcher {
         }
     }
 
-    /// A scan that has more to look at goes on at once while it finds work. Otherwise the next poll
-    /// continues it, so that many idle destinations cost little.
+    /// Scans one more page of each queue that is due for it.
     async fn scan(&mut self, tx: &mut dyn Session) -> Result<(), Error> {
+        let started = Instant::now();
+        if started < self.scan_from {
+            return Ok(());
+        }
         for _ in 0..self.queues.len() {
             let queue = &mut self.queues[0];
             if self.round_robin.is_full() {
@@ -139,7 +149,10 @@ impl Dispatcher {
             } else if queue.is_due {
                 let scan = scan::scan(tx, &queue.name, &queue.after, fairness::PAGE).await?;
                 queue.is_first_pass &= scan.next.is_some();
-                queue.is_due = scan.next.is_some() && (queue.is_first_pass || !scan.due.is_empty());
+                if scan.due.is_empty() && !queue.is_first_pass {
+                    self.scan_from = Instant::now() + SCAN_PAUSE * started.elapsed();
+                }
+                queue.is_due = scan.next.is_some();
                 queue.after = scan.next.unwrap_or_default();
                 self.round_robin.offer(scan.due);
             }

@@ -5,9 +5,13 @@
 //!
 //! | A backlog is | If | It may have |
 //! | --- | --- | --- |
-//! | New | Nothing has come back from it lately | One slot, but none of the last sixteenth if its origin has a new or slow one in flight. Once no new one has turned up for a moment, it counts as slow. |
+//! | New | Nothing has come back from it lately | One slot, but none of the last sixteenth if its origin has a new or slow one in flight. It gets no more until a delivery ends, or no new one has turned up for a moment. Then it counts as slow. |
 //! | Slow | Its last delivery took a second, or none has ended for that long | With all slow ones together, three quarters of the slots. One that has none may take one more, while an eighth stay free. |
 //! | Quick | Otherwise | With all quick ones together, three quarters of what the slow ones leave, and at least one. |
+//!
+//! That is not enough among thousands of origins, since more of them hang than there are slots. So
+//! a worker may have *spare* slots. When several origins keep it waiting, each after the first has
+//! one delivery moved to a spare slot. One API alone never gets more requests from this.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::Duration;
@@ -54,9 +58,14 @@ pub(crate) struct Load {
     speeds: HashMap<Backlog, (Speed, Instant)>,
     /// The end of the current [`NEW_BACKLOG_WINDOW`].
     pub(crate) window_ends: Option<Instant>,
+    spare_slots: usize,
 }
 
 impl Load {
+    pub(crate) fn new(spare_slots: usize) -> Self {
+        Self { spare_slots, ..Self::default() }
+    }
+
     pub(crate) fn in_flight(&self, backlog: &Backlog) -> usize {
         self.busy.get(backlog).map_or(0, |busy| busy.count)
     }
@@ -108,6 +117,11 @@ impl Load {
         self.speeds.insert(backlog.clone(), speed);
     }
 
+    /// Whether new backlogs are still turning up.
+    fn is_window_open(&self, now: Instant) -> bool {
+        self.window_ends.is_some_and(|at| now < at)
+    }
+
     /// The deliveries in flight to slow backlogs.
     fn slow(&self, now: Instant) -> usize {
         let slow = self.busy.iter().filter(|(backlog, _)| self.speed(backlog, now) == Speed::Slow);
@@ -139,18 +153,27 @@ impl<'a> Shares<'a> {
     fn new(load: &'a Load, slots: usize, now: Instant) -> Self {
         let mut shares =
             Self { load, slots, now, quick: 0, others: 0, waiting_origins: HashSet::new() };
-        load.busy.iter().for_each(|(backlog, busy)| shares.add(backlog, busy.count));
+        let mut silent_origins = HashSet::new();
+        for (backlog, busy) in &load.busy {
+            let speed = shares.add(backlog, busy.count);
+            if speed != Speed::Quick && now >= busy.progress_at + NEW_BACKLOG_WINDOW {
+                silent_origins.insert(&backlog.destination.origin);
+            }
+        }
+        shares.others -= silent_origins.len().saturating_sub(1).min(load.spare_slots);
         shares
     }
 
-    fn add(&mut self, backlog: &Backlog, count: usize) {
-        match self.load.speed(backlog, self.now) {
+    fn add(&mut self, backlog: &Backlog, count: usize) -> Speed {
+        let speed = self.load.speed(backlog, self.now);
+        match speed {
             Speed::Quick => self.quick += count,
             Speed::New | Speed::Slow => {
                 self.others += count;
                 self.waiting_origins.insert(backlog.destination.origin.clone());
             }
         }
+        speed
     }
 
     fn free(&self) -> usize {
@@ -170,9 +193,8 @@ impl<'a> Shares<'a> {
         let room = match self.load.speed(backlog, self.now) {
             Speed::Quick => most_of(self.slots - self.others).saturating_sub(self.quick).max(first),
             Speed::New if free <= self.slots / 16 && is_origin_waiting() => 0,
-            Speed::New if first == 1 || self.load.window_ends.is_some_and(|at| self.now < at) => {
-                first
-            }
+            Speed::New if first == 1 => 1,
+            _ if self.load.is_window_open(self.now) && !self.load.speeds.contains_key(backlog) => 0,
             _ if free > (self.slots / 8).max(1) => slow.max(first),
             _ => slow,
         };

@@ -97,6 +97,8 @@ pub struct Worker {
     retention: Option<Duration>,
     rules: Arc<Rules>,
     concurrency: usize,
+    /// Room beyond `concurrency` for origins that hang, as [`fairness`] explains.
+    spare_slots: usize,
     lease_length: Duration,
     poll_interval: Duration,
     try_timeout: Duration,
@@ -119,6 +121,8 @@ impl Outbox {
             retention: None,
             rules: Arc::default(),
             concurrency: 32,
+            // Together that is half of the 1,024 file descriptors that most processes get.
+            spare_slots: 480,
             lease_length: Duration::from_secs(60),
             poll_interval: Duration::from_millis(500),
             try_timeout: Duration::from_secs(5 * 60),
@@ -149,12 +153,12 @@ impl Worker {
     }
 
     /// The most deliveries that [`run`](Self::run) has in flight, from 1 to 10,000. The default
-    /// is 32.
+    /// is 32, and one more for each further origin that keeps the worker waiting, up to 512 in all.
     ///
     /// One destination may use three quarters of them, and so may all slow destinations together.
     /// So APIs that hang leave room for those that answer.
     pub fn concurrency(mut self, deliveries: usize) -> Self {
-        self.concurrency = deliveries;
+        (self.concurrency, self.spare_slots) = (deliveries, 0);
         self
     }
 

@@ -75,6 +75,7 @@ impl TryOutcome {
             _ if is_undelivered || is_sent_elsewhere => Ending::Permanent,
             #[cfg(feature = "webhooks")]
             Ending::NotSent if has_no_secret(history) => Ending::Permanent,
+            _ if last.is_some_and(|last| last.is_local_fault && last.never_left) => Ending::NotSent,
             // The client's settings allow no such call, and someone can change them.
             Ending::Permanent if history.attempts().is_empty() => Ending::NotSent,
             Ending::Permanent if !is_fault_of_message(history) => Ending::NotRetried,

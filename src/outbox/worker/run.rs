@@ -87,7 +87,7 @@ struct WorkerLoop {
     dispatcher: Dispatcher,
     deliveries: Deliveries,
     hooks: JoinSet<()>,
-    /// There are at most `concurrency`, since nothing more is claimed until these are written.
+    /// There is at most one for each slot, since nothing more is claimed until these are written.
     reports: Vec<Report>,
     /// While all the reports are routine, the next round may wait until this time for more.
     gather_until: Option<Instant>,
@@ -105,7 +105,7 @@ struct WorkerLoop {
 impl WorkerLoop {
     fn new(worker: Arc<Worker>) -> Self {
         Self {
-            dispatcher: Dispatcher::new(&worker.queues),
+            dispatcher: Dispatcher::new(&worker.queues, worker.spare_slots),
             deliveries: Deliveries::new(worker.clone(), true),
             worker,
             hooks: JoinSet::new(),
