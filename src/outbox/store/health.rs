@@ -1,6 +1,6 @@
 //! Storing the [`DestinationHealth`] of destinations. One that is healthy has no row.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::db::{Arg, Row, Session, Statement};
@@ -103,15 +103,16 @@ pub(crate) async fn observe(
     first_gap: Duration,
 ) -> Result<Vec<RestChange>, Error> {
     // Every worker locks them in the same order.
-    let destinations = BTreeSet::from_iter(seen.iter().map(|&(destination, _)| destination));
+    let mut destinations = BTreeMap::<_, Vec<_>>::new();
+    seen.iter().for_each(|&(to, observation)| destinations.entry(to).or_default().push(observation));
     let lock = Statement::new(LOCK).with("columns", COLUMNS);
     let (mut healthy, mut unhealthy, mut changes) = (Vec::new(), Vec::new(), Vec::new());
-    for locked in tx.fetch(lock.values(destinations.into_iter().map(Destination::args))).await? {
+    for locked in tx.fetch(lock.values(destinations.keys().map(|to| to.args()))).await? {
         let destination = Destination::read(&locked)?;
         let before = read(&locked)?;
         let now = locked.get("now")?;
         let mut health = before;
-        for (_, observation) in seen.iter().filter(|(observed, _)| **observed == destination) {
+        for observation in destinations.get(&destination).into_iter().flatten() {
             health.observe(*observation, first_gap, now);
         }
         if health == DestinationHealth::default() {
