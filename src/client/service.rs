@@ -1,6 +1,7 @@
 //! A client as a tower service, for SDKs that do not take a `ClientWithMiddleware`.
 
 use std::fmt;
+use std::future::ready;
 use std::task::{Context, Poll};
 
 use futures_util::future::BoxFuture;
@@ -10,8 +11,9 @@ use tower_service::Service;
 
 use super::RequestBuilderExt;
 use crate::config::CallOptions;
-use crate::report::BoxError;
+use crate::report::{BoxError, CallError, ErrorKind};
 use crate::transport::convert_body;
+use crate::util::origin::is_dot_segment;
 
 /// A client with its middleware, as a tower `Service` over the `http` crate's types.
 ///
@@ -45,7 +47,8 @@ use crate::transport::convert_body;
 /// # Errors
 ///
 /// A call fails as `send()` does. A URI without a scheme and a host is an
-/// [`InvalidRequest`](crate::ErrorKind::InvalidRequest).
+/// [`InvalidRequest`](crate::ErrorKind::InvalidRequest). So is a path with a backslash, or with a
+/// segment `.` or `..` in any encoding. reqwest would change it, and so address another resource.
 #[derive(Clone)]
 pub struct ClientService {
     client: ClientWithMiddleware,
@@ -73,6 +76,13 @@ where
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let (mut head, body) = request.into_parts();
+        let path = head.uri.path();
+        if path.contains('\\') || path.split('/').any(is_dot_segment) {
+            let text = "the request was not sent, since its path has a backslash or a segment `.` \
+                        or `..`, and reqwest would change it to another path";
+            let error = CallError::worded(ErrorKind::InvalidRequest, text);
+            return Box::pin(ready(Err(Error::middleware(error))));
+        }
         // Only a request that the client has built gets what its `with_init` adds.
         let request = self.client.request(head.method, head.uri.to_string());
         let mut request = request.version(head.version).headers(head.headers);

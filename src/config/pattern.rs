@@ -6,6 +6,7 @@ use std::fmt;
 use url::Url;
 
 use crate::report::ConfigError;
+use crate::util::origin::is_dot_segment;
 
 const MAX_SEGMENTS: usize = 64;
 
@@ -86,8 +87,7 @@ fn parse(text: &str) -> Result<Vec<Segment>, &'static str> {
 }
 
 fn segment(text: &str) -> Result<Segment, &'static str> {
-    // A URL drops these segments, also if their dots are percent-encoded.
-    if matches!(&*text.to_ascii_lowercase().replace("%2e", "."), "" | "." | "..") {
+    if text.is_empty() || is_dot_segment(text) {
         return Err("has an empty segment, or a `.` or `..`");
     }
     // Other routers' syntax would pass for literal text, and the route would never match.

@@ -40,6 +40,12 @@ pub(crate) fn is_bare(url: &Url) -> bool {
     matches!(url.as_str().strip_prefix(&*of(url)), Some("" | "/"))
 }
 
+/// Whether a URL would resolve this segment of a path: it is `.` or `..`, perhaps percent-encoded.
+pub(crate) fn is_dot_segment(segment: &str) -> bool {
+    let spellings = [".", "..", "%2e", ".%2e", "%2e.", "%2e%2e"];
+    spellings.iter().any(|dots| segment.eq_ignore_ascii_case(dots))
+}
+
 /// The rest of `url`'s path, if `url` is `base` or lies below it. Empty segments do not count.
 pub(crate) fn below<'a>(url: &'a Url, base: &Url) -> Option<&'a str> {
     let mut segments = base.path().split('/').filter(|segment| !segment.is_empty());

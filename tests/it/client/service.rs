@@ -152,3 +152,28 @@ fn debug_shows_no_default_header() {
     let service = ClientService::new(ClientBuilder::new(http).with(Resilience::default()).build());
     assert_eq!(format!("{service:?}"), "ClientService { .. }");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_path_is_sent_as_it_is_or_refused() {
+    for (path, is_sent) in [
+        ("/bucket/secret/../b", false),
+        ("/bucket/secret/%2E%2e/b", false),
+        ("/bucket/secret/.%2E", false),
+        ("/bucket/./secret", false),
+        ("/bucket/secret/%2e?list", false),
+        ("/bucket/secret\\b", false),
+        ("/bucket//.../..b/.c/%252E%252E/%5C/..%2F", true),
+        ("/bucket?prefix=/../\\", true),
+    ] {
+        let api = Api::script([ok()]);
+        let request = Request::delete(api.at(path)).body(String::new()).unwrap();
+        let result = ClientService::new(api.client(quick())).oneshot(request).await;
+        let sent = Vec::from_iter(api.seen().into_iter().map(|seen| seen.path));
+        assert_eq!(sent, Vec::from_iter(path.split('?').take(is_sent.into())));
+        if !is_sent {
+            let error = result.unwrap_err();
+            assert_eq!(ErrorKind::of(&error), ErrorKind::InvalidRequest);
+            assert!(!full_text(&error).contains("secret"));
+        }
+    }
+}
