@@ -18,6 +18,9 @@ use crate::util::time::{parse_duration, seconds};
 const MONTHS: [&str; 12] =
     ["JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC"];
 
+/// A longer `Date` is ignored. It is read again for each time in the response.
+const MAX_DATE_BYTES: usize = 100;
+
 /// Turns what one response says into waits. Its times are measured from its own `Date`, since the
 /// server's clock may differ from ours.
 #[derive(Clone, Copy)]
@@ -43,7 +46,8 @@ impl Waits<'_> {
     }
 
     fn until(self, since_epoch: Duration) -> Duration {
-        let theirs = self.headers.get(DATE).and_then(|value| date(value.to_str().ok()?));
+        let theirs = self.headers.get(DATE).filter(|value| value.len() <= MAX_DATE_BYTES);
+        let theirs = theirs.and_then(|value| date(value.to_str().ok()?));
         let ours = self.now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         since_epoch.saturating_sub(theirs.unwrap_or(ours))
     }

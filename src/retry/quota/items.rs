@@ -1,5 +1,7 @@
 //! The IETF draft's form: lists of items, in which a state and its policy have the same name.
 
+use std::collections::HashMap;
+
 use http::HeaderMap;
 use sfv::{BareItem, Item, List, ListEntry, Parser};
 
@@ -17,8 +19,10 @@ pub(crate) fn read(quota: &mut Quota, waits: Waits<'_>, state: &str, policy: &st
         },
     ));
 
+    // Of two policies with the same name, the first counts.
+    let by_name: HashMap<_, _> = policies.iter().rev().map(|item| (name(item), item)).collect();
     let windows = Vec::from_iter(states.iter().filter_map(|item| {
-        let policy = policies.iter().find(|policy| name(policy) == name(item));
+        let policy = by_name.get(&name(item)).copied();
         let length = policy.and_then(|policy| parameter(policy, "w"));
         let reset = parameter(item, "t").or(parameter(item, "w")).or(length)?;
         let window = QuotaWindow {

@@ -9,6 +9,9 @@ use crate::retry::wait::{Waits, number};
 const LENGTHS: [(&str, f64); 4] =
     [("-second", 1.0), ("-minute", 60.0), ("-hour", 3600.0), ("-day", 86_400.0)];
 
+/// The most header lines that are read. Each may have to look at a long line beside it.
+const MAX_LINES: usize = 100;
+
 pub(crate) fn is_about_quota(name: &str) -> bool {
     name.contains("ratelimit") || name.contains("rate-limit")
 }
@@ -16,11 +19,9 @@ pub(crate) fn is_about_quota(name: &str) -> bool {
 pub(crate) fn read(quota: &mut Quota, waits @ Waits { headers, .. }: Waits<'_>) {
     // If a window has no reset header, its length is used, since the reset cannot be later.
     let mut by_length = SmallVec::<[QuotaWindow; 2]>::new();
-    for (name, value) in headers {
-        let name = name.as_str();
-        let Some(value) = is_about_quota(name).then(|| value.to_str().ok()).flatten() else {
-            continue;
-        };
+    let lines = headers.iter().map(|(name, value)| (name.as_str(), value));
+    for (name, value) in lines.filter(|(name, _)| is_about_quota(name)).take(MAX_LINES) {
+        let Ok(value) = value.to_str() else { continue };
 
         if let Some((before, after)) = name.split_once("remaining") {
             let partner = |word| headers.get([before, word, after].concat())?.to_str().ok();
