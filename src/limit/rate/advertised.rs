@@ -4,7 +4,8 @@
 //! not work there, since headers give the time of the reset only to the second.
 //!
 //! With a *long quota*, calls may use what is left of it at once, and then wait for the reset.
-//! Spreading it would refuse calls for which the server has room.
+//! Spreading it would refuse calls for which the server has room. If its units come back one by
+//! one, calls wait only for the next unit.
 
 use std::time::Duration;
 
@@ -25,6 +26,8 @@ const MAX_SPREAD: f64 = 60.0;
 
 /// After a reset, what is left is a guess until an answer comes. The guess is renewed this often.
 const GUESS_FOR: Duration = Duration::from_secs(1);
+/// A full quota has a reset of zero, and a step of zero cannot be counted.
+const MIN_STEP: Duration = Duration::from_micros(1);
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Advertised {
@@ -47,7 +50,19 @@ struct LongQuota {
     /// How many requests a reset makes room for, judged by the latest window.
     refill: u64,
     window: Duration,
+    /// If the units come back one by one, the time between two of them.
+    step: Option<Duration>,
     is_guess: bool,
+}
+
+impl LongQuota {
+    /// Adds the units that have come back by `now`, if they come one by one.
+    fn add_units(&mut self, now: Instant) {
+        let Some(step) = self.step.filter(|_| now >= self.renewal) else { return };
+        let units = (now - self.renewal).div_duration_f64(step).floor() + 1.0;
+        self.last_permit = self.last_permit.saturating_add(units as u64);
+        self.renewal = after(self.renewal, scale(step, units));
+    }
 }
 
 impl Advertised {
@@ -65,7 +80,10 @@ impl Advertised {
 
     /// When there is room again, if the long quota is used up. `taken` counts the permits so far.
     pub(crate) fn next(&self, taken: u64) -> Option<Instant> {
-        Some(self.used_up_by(taken)?.renewal)
+        let quota = self.used_up_by(taken)?;
+        // Counts are rounded down, so an answer can show one unit less than has been used already.
+        let owed = quota.step.filter(|_| taken > quota.last_permit).unwrap_or_default();
+        Some(after(quota.renewal, owed))
     }
 
     fn used_up_by(&self, taken: u64) -> Option<&LongQuota> {
@@ -76,24 +94,38 @@ impl Advertised {
     pub(crate) fn forecast(&self, taken: u64, now: Instant) -> Forecast {
         let Some(long_quota) = self.used_up_by(taken) else { return Forecast::default() };
         let least = long_quota.renewal - now;
-        let windows = (taken - long_quota.last_permit) / long_quota.refill;
-        Forecast { least, most: least.saturating_add(scale(long_quota.window, windows as f64)) }
+        let beyond = taken - long_quota.last_permit;
+        let more = match long_quota.step {
+            Some(step) => scale(step, beyond as f64),
+            None => scale(long_quota.window, (beyond / long_quota.refill) as f64),
+        };
+        Forecast { least, most: least.saturating_add(more) }
     }
 
-    /// Whether `quota` has an empty window that is too long to be a rate.
+    /// Whether `quota` has an empty window that is too long to be a rate. One that refills evenly
+    /// is a rate: if it gives a 429 at our pace, others use it too.
     pub(crate) fn is_used_up(&self, quota: Option<&Quota>) -> bool {
         let mut windows = quota.into_iter().flat_map(|quota| &quota.windows);
-        windows.any(|window| window.is_empty() && (!window.counts_requests || self.is_long(window)))
+        let is_fixed = |window: &QuotaWindow| window.refills_to.is_none() && self.is_long(window);
+        windows.any(|window| window.is_empty() && (!window.counts_requests || is_fixed(window)))
     }
 
     pub(crate) fn sent(&mut self, permit: &RatePermit) {
-        if let Some(long_quota) =
-            self.long_quota.as_mut().filter(|quota| permit.number > quota.last_permit)
-        {
-            let room = if permit.at >= long_quota.reset { long_quota.refill } else { 1 };
-            long_quota.last_permit = (permit.number - 1).saturating_add(room);
-            long_quota.renewal = after(permit.at, GUESS_FOR);
-            long_quota.is_guess = true;
+        let Some(quota) = &mut self.long_quota else { return };
+        let taken = permit.number - 1;
+        let is_beyond = taken >= quota.last_permit;
+        quota.is_guess |= is_beyond;
+        if let Some(step) = quota.step {
+            quota.add_units(permit.at);
+            let full = taken.saturating_add(quota.refill);
+            if quota.last_permit >= full {
+                quota.renewal = after(permit.at, step);
+            }
+            quota.last_permit = quota.last_permit.clamp(permit.number, full);
+        } else if is_beyond {
+            let room = if permit.at >= quota.reset { quota.refill } else { 1 };
+            quota.last_permit = taken.saturating_add(room);
+            quota.renewal = after(permit.at, GUESS_FOR);
         }
     }
 
@@ -139,16 +171,21 @@ impl Advertised {
         let left = window.remaining as u64;
         let reset = seconds(window.reset);
         let same_window = old.filter(|old| permit.at < old.reset);
-        self.long_quota = Some(LongQuota {
+        let size = window.refills_to.map_or(0, |size| size as u64);
+        let step = window.step().map(|step| seconds(step / SHARE_OF_RATE).clamp(MIN_STEP, trust));
+        let new = LongQuota {
             source: permit.number,
             // The requests that were sent after this one use some of the room that it reports.
             last_permit: permit.number.saturating_add(left),
             reset: after(now, reset),
-            renewal: after(now, reset.min(trust)),
-            refill: same_window.map_or(0, |old| old.refill).max(left.saturating_add(1)),
+            // The server counted when the request came, which may be long before its answer.
+            renewal: step.map_or(after(now, reset.min(trust)), |step| after(permit.at, step)),
+            refill: same_window.map_or(0, |old| old.refill).max(left.saturating_add(1)).max(size),
             window: seconds(self.length_of(window)),
+            step,
             is_guess: false,
-        });
+        };
+        self.long_quota.insert(new).add_units(now);
     }
 
     /// The rate that the short windows of `quota` allow.
@@ -169,7 +206,7 @@ impl Advertised {
     }
 
     fn is_long(&self, window: &QuotaWindow) -> bool {
-        self.length_of(window) > LONGEST_PACED_WINDOW
+        window.refills_to.is_some() || self.length_of(window) > LONGEST_PACED_WINDOW
     }
 
     fn length_of(&self, window: &QuotaWindow) -> f64 {

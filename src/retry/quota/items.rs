@@ -30,6 +30,7 @@ pub(crate) fn read(quota: &mut Quota, waits: Waits<'_>, state: &str, policy: &st
             reset: waits.of_number(reset).as_secs_f64(),
             length,
             counts_requests: policy.is_none_or(counts_requests),
+            refills_to: None,
         };
         Some((window, name(item)))
     }));

@@ -10,6 +10,9 @@
 //!
 //! A reset may have any form that [`wait`](super::wait) reads. Malformed values are ignored, as the
 //! draft asks.
+//!
+//! Most quotas are fixed windows, which give no room before the reset. At OpenAI and Anthropic the
+//! units come back one by one, and the reset is when all are back.
 
 mod items;
 mod pairs;
@@ -23,6 +26,9 @@ use smallvec::SmallVec;
 
 use super::wait::Waits;
 use crate::util::time::seconds;
+
+/// A request needs many tokens, and we do not know how many. So it waits for this share of them.
+const SHARE_OF_TOKENS: f64 = 0.1;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Quota {
@@ -38,11 +44,13 @@ pub(crate) struct Quota {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct QuotaWindow {
     pub(crate) remaining: f64,
-    /// The time until the quota refills. Servers round it up.
+    /// The time until the quota is full again. Servers round it up.
     pub(crate) reset: f64,
     pub(crate) length: Option<f64>,
     /// False if the window counts tokens, bytes or points.
     pub(crate) counts_requests: bool,
+    /// The size of the quota, if its units come back one by one.
+    pub(crate) refills_to: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -100,7 +108,7 @@ impl Quota {
         self.windows
             .iter()
             .filter(|window| window.is_empty())
-            .map(|window| seconds(window.reset))
+            .map(|window| seconds(window.step().unwrap_or(window.reset)))
             .max()
     }
 
@@ -122,6 +130,12 @@ impl Quota {
 impl QuotaWindow {
     pub(crate) fn is_empty(&self) -> bool {
         self.remaining < 1.0
+    }
+
+    /// If the units come back one by one, the time in which they make room for one request.
+    pub(crate) fn step(&self) -> Option<f64> {
+        let missing = (self.refills_to? - self.remaining).max(1.0);
+        Some(if self.counts_requests { self.reset / missing } else { self.reset * SHARE_OF_TOKENS })
     }
 }
 

@@ -33,14 +33,22 @@ pub(crate) fn read(quota: &mut Quota, waits @ Waits { headers, .. }: Waits<'_>) 
             let length =
                 LENGTHS.iter().find(|(word, _)| name.contains(word)).map(|&(_, length)| length);
             let counts_requests = !name.contains("token");
-            let window = |reset, length| QuotaWindow { remaining, reset, length, counts_requests };
-            let reset = partner("reset-after").or_else(|| partner("reset"));
-            if let Some(reset) = reset.and_then(|text| waits.parse(text)) {
-                quota.windows.push(window(reset.as_secs_f64(), length));
+            let window = |reset, length, refills_to| QuotaWindow {
+                remaining,
+                reset,
+                length,
+                counts_requests,
+                refills_to,
+            };
+            let text = partner("reset-after").or_else(|| partner("reset")).unwrap_or_default();
+            if let Some(reset) = waits.parse(text) {
+                let refills = length.is_none() && refills_evenly(name, text);
+                let size = refills.then(|| count(partner("limit")?)).flatten();
+                quota.windows.push(window(reset.as_secs_f64(), length, size));
             } else if let Some(length) =
                 length.or_else(|| Some(count(partner("interval-milliseconds")?)? / 1000.0))
             {
-                by_length.push(window(length, Some(length)));
+                by_length.push(window(length, Some(length), None));
             }
         } else if name.ends_with("-resource") || name.ends_with("-bucket") {
             quota.bucket = Some(BucketName::of_resource(value));
@@ -59,6 +67,13 @@ pub(crate) fn read(quota: &mut Quota, waits @ Waits { headers, .. }: Waits<'_>) 
     }
 }
 
+/// No header says how a quota refills, so this goes by the style of OpenAI and Anthropic: the `name`
+/// has the unit, and the `reset` is a duration or a date. Gateways that copy those names for a fixed
+/// window give a plain number.
+fn refills_evenly(name: &str, reset: &str) -> bool {
+    (name.contains("-requests") || name.contains("-tokens")) && number(reset).is_none()
+}
+
 fn from_fields(text: &str, waits: Waits<'_>) -> Option<QuotaWindow> {
     let field = |names: &[&str]| {
         let mut fields = text.split([',', ';']).filter_map(|field| field.split_once('='));
@@ -66,7 +81,7 @@ fn from_fields(text: &str, waits: Waits<'_>) -> Option<QuotaWindow> {
     };
     let remaining = count(field(&["remaining"])?)?;
     let reset = waits.parse(field(&["reset", "resets"])?)?.as_secs_f64();
-    Some(QuotaWindow { remaining, reset, length: None, counts_requests: true })
+    Some(QuotaWindow { remaining, reset, length: None, counts_requests: true, refills_to: None })
 }
 
 fn count(text: &str) -> Option<f64> {

@@ -6,5 +6,6 @@ mod cost;
 mod priority;
 mod quotas;
 mod rate;
+mod refills;
 mod routes;
 mod unpolled;
