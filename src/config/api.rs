@@ -9,7 +9,7 @@ use url::{Position, Url};
 use super::endpoints::EndpointSettings;
 use super::merge::merge;
 use super::route::{self, Route};
-use super::{Layer, table, validate_name};
+use super::{Layer, pattern, table, validate_name};
 use crate::balance::Balance;
 use crate::report::{ConfigError, require};
 use crate::util::origin::{self, Origin};
@@ -214,7 +214,8 @@ impl BaseUrl {
 
     pub(crate) fn validate(&self, setting: &'static str) -> Result<(), ConfigError> {
         let rule = "must be a URL such as https://api.example.com/v2, \
-                    without credentials, query, fragment or placeholder";
+                    without credentials, query, fragment or placeholder, \
+                    and with a path of at most 64 segments and 8192 bytes";
         require(self.valid().is_some(), setting, self, rule)
     }
 }
@@ -225,6 +226,7 @@ impl From<&str> for BaseUrl {
             origin::is_http(url)
                 && !origin::has_credentials(url)
                 && url[Position::AfterPath..].is_empty()
+                && pattern::is_short_enough(url.path())
         };
         match Url::parse(text) {
             Ok(mut url) if is_plain(&url) && !text.contains(['{', '}']) => {

@@ -19,6 +19,8 @@ pub(crate) mod sharing;
 pub(crate) mod table;
 mod times;
 
+use std::collections::BTreeMap;
+
 use http::HeaderName;
 
 pub use self::api::Api;
@@ -113,21 +115,26 @@ impl Config {
     }
 
     /// This config laid over the valid settings from `code`. The result is valid and complete.
+    /// Its lists of origins are sorted, which the methods that look for an origin rely on.
     pub(crate) fn over(&self, code: &Self) -> Result<Self, ConfigError> {
         self.validate()?;
         api::validate_over(&self.apis, &code.apis)?;
-        let own_limits = Vec::from_iter(self.rate_limit_for.iter().map(|(origin, limit)| {
-            let replaced = code.layer_of(origin).rate_limit.flatten();
-            (origin.clone(), limit.clone().replacing(replaced.as_ref()))
-        }));
+        let general_limit = code.layer.rate_limit.as_ref().and_then(Option::as_ref);
+        let mut propagate_to = self.propagate_to.as_ref().or(code.propagate_to.as_ref()).cloned();
+        propagate_to.iter_mut().for_each(|origins| origins.sort());
         let merged = Self {
             layer: self.layer.over(&code.layer),
             idempotency_keys_for: merge_by_origin(
                 &self.idempotency_keys_for,
                 &code.idempotency_keys_for,
+                |header, _| header,
             ),
-            rate_limit_for: merge_by_origin(&own_limits, &code.rate_limit_for),
-            propagate_to: self.propagate_to.as_ref().or(code.propagate_to.as_ref()).cloned(),
+            rate_limit_for: merge_by_origin(
+                &self.rate_limit_for,
+                &code.rate_limit_for,
+                |own, code| own.replacing(code.or(general_limit)),
+            ),
+            propagate_to,
             apis: merge(&self.apis, &code.apis, &[Api::has_same_name], Api::over),
         };
         api::validate_together(&merged.apis)?;
@@ -135,13 +142,17 @@ impl Config {
     }
 
     pub(crate) fn rate_limit_of(&self, origin: &Origin) -> Option<&RateLimit> {
-        self.rate_limit_for.iter().find(|(key, _)| key == origin).map(|(_, limit)| limit)
+        find_by_origin(&self.rate_limit_for, origin)
+    }
+
+    pub(crate) fn propagates_to(&self, origin: &Origin) -> bool {
+        self.propagate_to.as_ref().is_some_and(|peers| peers.binary_search(origin).is_ok())
     }
 
     /// The client's layer, with the settings that name `origin` applied.
     pub(crate) fn layer_of(&self, origin: &Origin) -> Layer {
         let mut layer = self.layer.clone();
-        if let Some((_, header)) = self.idempotency_keys_for.iter().find(|(key, _)| key == origin) {
+        if let Some(header) = find_by_origin(&self.idempotency_keys_for, origin) {
             layer.idempotency_keys = Some(true);
             layer.idempotency_header = Some(header.clone());
         }
@@ -175,9 +186,23 @@ table::hook_settings!(Config);
 table::api_settings!(Config);
 table::client_settings!(Config);
 
-/// The entries of `own`, and the entries of `code` for other origins.
-fn merge_by_origin<T: Clone>(own: &[(Origin, T)], code: &[(Origin, T)]) -> Vec<(Origin, T)> {
-    merge(own, code, &[|own, code| own.0 == code.0], |own, _| own.clone())
+/// The entries of `own`, each combined with that of `code`, and the rest of `code`. They are sorted.
+fn merge_by_origin<T: Clone>(
+    own: &[(Origin, T)],
+    code: &[(Origin, T)],
+    combine: impl Fn(T, Option<&T>) -> T,
+) -> Vec<(Origin, T)> {
+    let mut merged = BTreeMap::from_iter(code.iter().cloned());
+    for (origin, value) in own.iter().cloned() {
+        let value = combine(value, merged.get(&origin));
+        merged.insert(origin, value);
+    }
+    merged.into_iter().collect()
+}
+
+fn find_by_origin<'a, T>(sorted: &'a [(Origin, T)], origin: &Origin) -> Option<&'a T> {
+    let index = sorted.binary_search_by_key(&origin, |(key, _)| key).ok()?;
+    Some(&sorted[index].1)
 }
 
 /// Checks a name that logs and metrics will show.

@@ -8,7 +8,10 @@ use url::Url;
 use crate::report::ConfigError;
 use crate::util::origin::is_dot_segment;
 
+/// Searching the patterns takes one frame of the stack for each segment.
 const MAX_SEGMENTS: usize = 64;
+/// Common servers take no longer URL.
+const MAX_BYTES: usize = 8192;
 
 /// A pattern as the user wrote it. A bad one is kept for validation to report.
 #[derive(Clone)]
@@ -71,7 +74,15 @@ impl fmt::Debug for Pattern {
     }
 }
 
+/// Whether the path of a pattern or of a base URL is within the limits on size.
+pub(super) fn is_short_enough(path: &str) -> bool {
+    path.len() <= MAX_BYTES && path.split_terminator('/').skip(1).count() <= MAX_SEGMENTS
+}
+
 fn parse(text: &str) -> Result<Vec<Segment>, &'static str> {
+    if !is_short_enough(text) {
+        return Err("has more than 64 segments or 8192 bytes");
+    }
     let path = text.strip_prefix('/').ok_or("must start with `/`, and be below the API's URL")?;
     if path.contains(['?', '#']) {
         return Err("must be only a path, without a query or a fragment");
@@ -79,9 +90,6 @@ fn parse(text: &str) -> Result<Vec<Segment>, &'static str> {
     let segments = path.split_terminator('/').map(segment).collect::<Result<Vec<_>, _>>()?;
     if segments.iter().rev().skip(1).any(|segment| *segment == Segment::Rest) {
         return Err("can have `{*rest}` only as its last segment");
-    }
-    if segments.len() > MAX_SEGMENTS {
-        return Err("has more than 64 segments");
     }
     Ok(segments)
 }

@@ -8,8 +8,11 @@ use super::merge::{IsSame, pair_up, unpaired};
 use super::pattern::{Pattern, Segment};
 use super::{Layer, table, validate_name};
 use crate::report::{ConfigError, require};
+use crate::util::text::excerpt;
 
 const MAX_ROUTES: usize = 1000;
+/// IANA lists about 40.
+const MAX_METHODS: usize = 64;
 
 /// Settings for the requests to an [`Api`](crate::Api) that match a path pattern.
 ///
@@ -139,6 +142,8 @@ impl Route {
         if let Some(methods) = &self.methods {
             let rule = "would match nothing; leave it out to match every method";
             require(!methods.is_empty(), "methods", methods, rule)?;
+            let rule = "is over the limit of 64 methods";
+            require(methods.len() <= MAX_METHODS, "methods", methods.len(), rule)?;
         }
         self.layer.validate()
     }
@@ -189,10 +194,9 @@ pub(crate) fn validate_over(routes: &[Route], code: &[Route]) -> Result<(), Conf
         };
         match (&route.path, pairs[earlier.len()], unpaired.iter().find(hides)) {
             (Some(path), None, Some(other)) => {
-                let methods = other
-                    .methods
-                    .as_ref()
-                    .map_or("every method".into(), |list| format!("{list:?}"));
+                let methods = other.methods.as_ref().map_or("every method".into(), |list| {
+                    excerpt(&format!("{list:?}")).into_owned()
+                });
                 Err(path.error(format!(
                     "is also a route in the code, for {methods}; give the same `methods` to change \
                      that route, or list both routes"

@@ -1,10 +1,12 @@
 //! The error for a bad setting, and the checks that make it.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Duration;
 
 use crate::util::origin::Origin;
+use crate::util::text::excerpt;
 
 /// A setting that cannot work. The message names the setting, its value and the rule it breaks.
 ///
@@ -30,7 +32,11 @@ impl ConfigError {
         value: impl fmt::Debug,
         rule: impl Into<Cow<'static, str>>,
     ) -> Self {
-        Self { setting: setting.into(), value: format!("{value:?}"), rule: rule.into() }
+        Self {
+            setting: setting.into(),
+            value: excerpt(&format!("{value:?}")).into(),
+            rule: rule.into(),
+        }
     }
 
     /// Says that the setting belongs to the table at `place`.
@@ -39,7 +45,7 @@ impl ConfigError {
     }
 
     pub(crate) fn note(self, note: impl fmt::Display) -> Self {
-        Self { rule: format!("{} ({note})", self.rule).into(), ..self }
+        Self { rule: format!("{} ({})", self.rule, excerpt(&note.to_string())).into(), ..self }
     }
 }
 
@@ -92,17 +98,14 @@ pub(crate) fn require_origins<'a>(
     setting: &'static str,
     origins: impl IntoIterator<Item = &'a Origin>,
 ) -> Result<(), ConfigError> {
-    let mut seen = Vec::new();
+    let mut seen = BTreeSet::new();
     for origin in origins {
         if let Origin::Invalid(_) = origin {
             let rule = "must be an origin such as https://api.example.com, \
                         without credentials, path or query";
             return Err(ConfigError::new(setting, origin, rule));
         }
-        if seen.contains(&origin) {
-            return Err(ConfigError::new(setting, origin, "is given twice"));
-        }
-        seen.push(origin);
+        require(seen.insert(origin), setting, origin, "is given twice")?;
     }
     Ok(())
 }

@@ -17,6 +17,9 @@ pub(crate) const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 /// An exponential backoff has reached its cap by this wait, since 2^95 ns is past the largest duration.
 const WAITS_TO_CAP: u32 = 95;
 
+/// A schedule is added up for each route, and at each retry.
+const MAX_WAITS: usize = 10_000;
+
 /// The waits between attempts. The default is exponential, from 200 ms up to 10 s.
 ///
 /// ```
@@ -30,7 +33,7 @@ const WAITS_TO_CAP: u32 = 95;
 ///
 /// # Errors
 ///
-/// `build` fails if the base is above the cap, or if a schedule is empty.
+/// `build` fails if the base is above the cap, or if a schedule is empty or has over 10,000 waits.
 #[derive(Clone, Debug)]
 pub struct Backoff(pub(crate) Shape);
 
@@ -57,7 +60,7 @@ impl Backoff {
     /// Three waits mean four attempts. If `max_attempts` is set, that counts instead, and the
     /// last wait repeats as needed.
     pub fn schedule(waits: impl IntoIterator<Item = Duration>) -> Self {
-        Self(Shape::Schedule(waits.into_iter().collect()))
+        Self(Shape::Schedule(waits.into_iter().take(MAX_WAITS + 1).collect()))
     }
 
     /// Wait `n`, from 0, for a `sample` between 0 and 1.
@@ -128,6 +131,9 @@ impl Validate for Backoff {
     fn validate(&self) -> Result<(), ConfigError> {
         let (holds, rule) = match &self.0 {
             Shape::Exponential { base, cap } => (base <= cap, "has a base above its cap"),
+            Shape::Schedule(waits) if waits.len() > MAX_WAITS => {
+                (false, "has over 10000 waits; with `max_attempts`, the last one repeats")
+            }
             Shape::Schedule(waits) => (!waits.is_empty(), "needs at least one wait"),
         };
         require(holds, "backoff", &self.0, rule)

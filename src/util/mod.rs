@@ -9,4 +9,5 @@ pub(crate) mod secrets;
 pub(crate) mod sync;
 #[cfg(test)]
 pub(crate) mod testing;
+pub(crate) mod text;
 pub(crate) mod time;

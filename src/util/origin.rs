@@ -57,7 +57,7 @@ pub(crate) fn below<'a>(url: &'a Url, base: &Url) -> Option<&'a str> {
 }
 
 /// An origin that the user named in a setting. A bad one is kept for `build()` to report.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Origin {
     Valid(Url),
     Invalid(String),

@@ -9,7 +9,6 @@ mod scalars;
 mod value;
 
 use http::Method;
-use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use self::value::{Entries, Field, Value};
@@ -20,6 +19,10 @@ use super::table::*;
 use super::{Api, Config, Route};
 use crate::balance::Balance;
 use crate::util::origin::Origin;
+use crate::util::text::{excerpt, shorten};
+
+/// The most characters of a format's error. Half of them hold the list of all known keys.
+const MAX_ERROR: usize = 2000;
 
 /// Declares the table of one level. Its keys are the level's own, then those of its [`Layer`], and
 /// then its children.
@@ -95,20 +98,8 @@ with_keys!(levels);
 
 impl<'de> Deserialize<'de> for Config {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        // Formats differ in what they say about an error's place, so the key's path is added here.
         let mut table: ClientTable =
-            serde_path_to_error::deserialize(deserializer).map_err(|error| {
-                let path = error.path().to_string();
-                let error = error.into_inner();
-                // A path with no key is `.`, and one that ends at a key that cannot be read ends in
-                // `?`.
-                let path = path.trim_end_matches(['.', '?']);
-                let is_named = path.contains('.') && error.to_string().contains(path);
-                if path.is_empty() || is_named {
-                    return error;
-                }
-                D::Error::custom(format_args!("invalid setting `{path}`: {error}"))
-            })?;
+            serde_path_to_error::deserialize(deserializer).map_err(explain)?;
         Ok(Self {
             layer: table.take_layer()?,
             propagate_to: table.propagate_to.0,
@@ -134,6 +125,21 @@ impl Serialize for Config {
             ..ClientTable::from_layer(&self.layer)
         };
         table.serialize(serializer)
+    }
+}
+
+/// Adds the key's path to a format's error, since formats differ in what they say about the place.
+/// It also shortens the error, in which a format may quote a whole key or line.
+fn explain<E: serde::de::Error>(error: serde_path_to_error::Error<E>) -> E {
+    let (path, whole) = (error.path().to_string(), error.inner().to_string());
+    // A path with no key is `.`, and one that ends at a key that cannot be read ends in `?`.
+    let path = path.trim_end_matches(['.', '?']);
+    let needs_no_path = path.is_empty() || (path.contains('.') && whole.contains(path));
+    let short_words = String::from_iter(whole.split_inclusive(char::is_whitespace).map(excerpt));
+    match shorten(&short_words, MAX_ERROR) {
+        text if needs_no_path && text == whole => error.into_inner(),
+        text if path.is_empty() => E::custom(text),
+        text => E::custom(format_args!("invalid setting `{}`: {text}", excerpt(path))),
     }
 }
 

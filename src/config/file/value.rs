@@ -10,6 +10,8 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::util::text::excerpt;
+
 /// A type that a key can hold. It stands in for serde's traits, so that the public settings types
 /// promise no format of their own.
 pub(crate) trait Value: Sized {
@@ -86,7 +88,9 @@ impl<T> Form<T> {
     /// The error for a value that is not what was `expected`.
     pub(crate) fn mismatch<E: Error>(&self, expected: &str) -> E {
         match self {
-            Self::Text(text) => E::custom(format_args!("expected {expected}, but found {text:?}")),
+            Self::Text(text) => {
+                E::custom(format_args!("expected {expected}, but found {:?}", excerpt(text)))
+            }
             Self::List(_) => E::custom(format_args!("expected {expected}, but found a list")),
             Self::Table(_) => E::custom(format_args!("expected {expected}, but found a table")),
         }
