@@ -155,7 +155,7 @@ impl Snapshot {
             });
             let (tokens, signer) = credentials.of(&origin);
             let default = Arc::new(Target {
-                is_peer: config.propagate_to.iter().flatten().any(|peer| *peer == origin),
+                is_peer: config.propagates_to(&origin),
                 origin_limiters,
                 labels: Some(SharedLabels::default()),
                 tokens,
