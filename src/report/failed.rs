@@ -8,6 +8,7 @@ use url::Url;
 
 use super::{Attempt, ErrorKind};
 use crate::util::origin;
+use crate::util::text::excerpt;
 
 pub(crate) type OnRetry = dyn Fn(&FailedAttempt<'_>) + Send + Sync;
 
@@ -74,7 +75,7 @@ impl FailedAttempt<'_> {
 
 impl fmt::Display for FailedAttempt<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "attempt {} at {} failed (", self.number, origin::of(self.url))?;
+        write!(f, "attempt {} at {} failed (", self.number, excerpt(&origin::of(self.url)))?;
         match self.is_users_cause {
             true if self.attempt.error_kind.is_some() => self.attempt.fmt(f),
             true => write!(f, "{} then an error in the operation", self.attempt),

@@ -14,6 +14,7 @@ use url::Url;
 use super::{Assessment, CallError, Cause, Class, Effect, EndpointName, ErrorKind, StopReason};
 use crate::util::origin;
 use crate::util::sync::Lock;
+use crate::util::text::excerpt;
 
 /// What a call tried, why it stopped, and whether the server may have acted.
 ///
@@ -210,7 +211,7 @@ impl fmt::Display for History {
         for (attempt, number) in self.attempts.iter().zip(1..) {
             write!(f, "{attempt}")?;
             if let Some(endpoint) = attempt.endpoint() {
-                write!(f, " at {}", origin::of(endpoint))?;
+                write!(f, " at {}", excerpt(&origin::of(endpoint)))?;
             }
             f.write_str(if number < self.attempts.len() { ", " } else { ")" })?;
         }

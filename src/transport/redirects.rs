@@ -5,6 +5,7 @@
 //! polled. A redirect that the policy stops comes back as the response. So does one whose body
 //! reqwest cannot clone, before any policy is asked. [`Redirects::next_hop`] then deals with both.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use http::header::LOCATION;
@@ -21,6 +22,7 @@ use crate::idempotency::method;
 use crate::report::{CallError, ErrorKind};
 use crate::util::origin::{self, Origin};
 use crate::util::secrets::{self, Grade};
+use crate::util::text::excerpt;
 
 /// The most redirects that we follow ourselves. reqwest has the same limit.
 pub(crate) const MAX_HOPS: usize = 10;
@@ -134,7 +136,7 @@ impl Redirects {
 
 fn refusal(status: StatusCode, target: &Url, reason: &str) -> String {
     let (status, target) = (status.as_u16(), origin::of(target));
-    format!("the {status} redirect to {target} was not followed, since {reason}")
+    format!("the {status} redirect to {} was not followed, since {reason}", excerpt(&target))
 }
 
 /// The error for a redirect that was stopped before its status or its target could be seen.
@@ -168,7 +170,7 @@ pub(crate) fn has_changed(from: &Url, to: &Url) -> bool {
 pub(crate) fn only_adds_to_query(from: &Url, to: &Url) -> bool {
     origin::of(from) == origin::of(to)
         && from.path() == to.path()
-        && from.query_pairs().all(|pair| to.query_pairs().any(|kept| kept == pair))
+        && BTreeSet::from_iter(from.query_pairs()).is_subset(&to.query_pairs().collect())
 }
 
 /// The policy of `client_builder`. It holds `alive` for as long as the user has not replaced it.

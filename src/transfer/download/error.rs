@@ -8,6 +8,7 @@ use std::{fmt, io};
 use http::StatusCode;
 
 use crate::report::ConfigError;
+use crate::util::text::excerpt;
 
 /// Why a [`Download`](crate::Download) failed.
 ///
@@ -102,7 +103,7 @@ impl fmt::Display for DownloadError {
                 write!(f, "the download has the checksum {found}, and not {expected}")
             }
             DownloadCause::File(path, error) => {
-                write!(f, "cannot write the download to {}", path.display())?;
+                write!(f, "cannot write the download to {}", excerpt(&path.to_string_lossy()))?;
                 match error.get_ref().and_then(|inner| inner.downcast_ref::<NotAFile>()) {
                     Some(reason) => write!(f, ": {reason}"),
                     None => Ok(()),
