@@ -8,6 +8,7 @@ use super::conventions::{KnownMethods, OTHER, Server, error_type};
 use super::{CallLabels, Event};
 use crate::report::{CircuitState, History, StopReason};
 use crate::util::origin::Origin;
+use crate::util::text::excerpt;
 use crate::util::time::millis;
 
 const NOT_ALLOWED: &str =
@@ -71,12 +72,13 @@ pub(crate) fn event(call: &CallLabels<'_>, methods: &KnownMethods, event: Event<
     // The fields are computed inside the macro, and so only if a subscriber wants the event.
     event_at!(
         level,
-        service = call.service(),
-        operation = call.operation(),
-        entity_id = call.user.entity_id().map(|id| &**id),
+        service = call.service().map(excerpt).as_deref(),
+        operation = call.operation().map(excerpt).as_deref(),
+        entity_id = call.user.entity_id().map(|id| excerpt(id)).as_deref(),
         http.request.method = if is_known() { call.method().as_str() } else { OTHER },
-        http.request.method_original = (!is_known()).then(|| call.method().as_str()),
-        server.address = call.server().address(),
+        http.request.method_original =
+            (!is_known()).then(|| call.method().as_str()).map(excerpt).as_deref(),
+        server.address = call.server().address().map(excerpt).as_deref(),
         server.port = call.server().port(),
         endpoint = call.endpoint(),
         http.response.status_code =
