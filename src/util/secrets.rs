@@ -6,6 +6,7 @@
 //! never refused.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 
 use http::header::{AUTHORIZATION, COOKIE, PROXY_AUTHORIZATION};
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -94,19 +95,23 @@ fn letters(name: &str) -> impl DoubleEndedIterator<Item = u8> {
 /// A name and a value in a query.
 type Parameter<'a> = (Cow<'a, str>, Cow<'a, str>);
 
-/// Whether `parameter` may hold a credential. `unsigned` is the URL before it was signed, and every
-/// parameter that the signer added or changed is suspected too.
-pub(crate) fn is_suspected(parameter: &Parameter<'_>, unsigned: Option<&Url>) -> bool {
-    Grade::Suspected.covers(&parameter.0)
-        || unsigned.is_some_and(|url| url.query_pairs().all(|own| own != *parameter))
+/// A test of whether a parameter may hold a credential. `unsigned` is the URL before it was signed,
+/// and every parameter that the signer added or changed is suspected too.
+pub(crate) fn suspects(unsigned: Option<&Url>) -> impl Fn(&Parameter<'_>) -> bool {
+    let own = unsigned.map(|url| BTreeSet::from_iter(url.query_pairs()));
+    move |parameter| {
+        Grade::Suspected.covers(&parameter.0)
+            || own.as_ref().is_some_and(|own| !own.contains(parameter))
+    }
 }
 
-/// Hides the value of each [suspected](is_suspected) parameter. The others keep their spelling.
+/// Hides the value of each [suspected](suspects) parameter. The others keep their spelling.
 pub(crate) fn blank_in_query(url: &mut Url, unsigned: Option<&Url>) {
     let Some(query) = url.query() else { return };
+    let is_suspected = suspects(unsigned);
     let pairs = query.split('&').map(|pair| {
         match (form_urlencoded::parse(pair.as_bytes()).next(), pair.split_once('=')) {
-            (Some(parameter), Some((name, _))) if is_suspected(&parameter, unsigned) => {
+            (Some(parameter), Some((name, _))) if is_suspected(&parameter) => {
                 format!("{name}=REDACTED")
             }
             _ => pair.to_owned(),

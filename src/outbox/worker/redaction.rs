@@ -36,10 +36,11 @@ impl SentSecrets {
                 self.push_header(grade, value);
             }
         }
+        let is_suspected = secrets::suspects(Some(stored));
         for pair in request.url().query_pairs() {
             if Grade::WellKnown.covers(&pair.0) {
                 self.push(Grade::WellKnown, &pair.1);
-            } else if secrets::is_suspected(&pair, Some(stored)) {
+            } else if is_suspected(&pair) {
                 self.push(Grade::Suspected, &pair.1);
             }
         }
