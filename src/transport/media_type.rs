@@ -9,6 +9,7 @@ use http::header::CONTENT_TYPE;
 use crate::util::headers;
 
 pub(super) const EVENT_STREAM: &[u8] = b"text/event-stream";
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 pub(super) fn media_type(headers: &HeaderMap) -> &[u8] {
     let value = headers::find(headers, &CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
@@ -63,31 +64,51 @@ impl Framing {
             _ => Self::Bytes,
         }
     }
+}
 
+/// Counts the whole parts of a body as it grows. It looks at each byte once.
+#[derive(Default)]
+pub(crate) struct PartCounter {
+    scanned: usize,
+    line_start: usize,
+    has_data: bool,
+    count: usize,
+}
+
+impl PartCounter {
     /// How many whole parts `body` starts with. Comments and empty lines are none.
-    pub(crate) fn count(self, body: &[u8]) -> usize {
-        if self == Self::Bytes {
+    pub(crate) fn count(&mut self, framing: Framing, body: &[u8]) -> usize {
+        if framing == Framing::Bytes {
             return body.len();
         }
-        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-        let (mut count, mut has_data, mut follows_cr) = (0, false, false);
-        for line in body.split_inclusive(|byte| b"\r\n".contains(byte)) {
-            match (self, line) {
-                (_, b"\n") if follows_cr => {}
-                (Self::Events, b"\n" | b"\r") => count += usize::from(mem::take(&mut has_data)),
-                (Self::Events, _) => has_data |= line.starts_with(b"data"),
-                (_, [_, .., b'\n' | b'\r']) => count += 1,
-                _ => {}
+        let new = mem::replace(&mut self.scanned, body.len())..body.len();
+        for end in new.filter(|&at| matches!(body[at], b'\r' | b'\n')) {
+            let start = mem::replace(&mut self.line_start, end + 1);
+            let line = &body[start..end];
+            let line = line.strip_prefix(BYTE_ORDER_MARK).filter(|_| start == 0).unwrap_or(line);
+            match (framing, line) {
+                _ if body[..=end].ends_with(b"\r\n") => {}
+                (Framing::Events, []) => self.count += usize::from(mem::take(&mut self.has_data)),
+                (Framing::Events, _) => self.has_data |= line.starts_with(b"data"),
+                _ => self.count += usize::from(!line.is_empty()),
             }
-            follows_cr = line.ends_with(b"\r");
         }
-        count
+        self.count
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// The count is the same if the body comes byte by byte.
+    fn count(framing: Framing, body: &[u8]) -> usize {
+        let mut counter = PartCounter::default();
+        let counts =
+            Vec::from_iter((1..=body.len()).map(|end| counter.count(framing, &body[..end])));
+        assert_eq!(counts.last(), Some(&PartCounter::default().count(framing, body)));
+        counter.count
+    }
 
     #[test]
     fn an_event_is_whole_at_the_empty_line_after_its_data() {
@@ -99,8 +120,8 @@ mod tests {
             ("\u{feff}data: a\ndata: b\n\n\n", 1),
             (": data\n\nretry: 5\n\n", 0),
         ] {
-            assert_eq!(Framing::Events.count(body.as_bytes()), events, "{body:?}");
+            assert_eq!(count(Framing::Events, body.as_bytes()), events, "{body:?}");
         }
-        assert_eq!(Framing::Lines.count(b"\n{}\r\n\r\n{}\n{"), 2);
+        assert_eq!(count(Framing::Lines, b"\n{}\r\n\r\n{}\n{"), 2);
     }
 }

@@ -48,7 +48,7 @@ pub(crate) use factory::BodyFactory;
 pub use factory::Upload;
 pub(crate) use foreign_body::convert_body;
 pub(crate) use known_error::KnownError;
-pub(crate) use media_type::Framing;
+pub(crate) use media_type::{Framing, PartCounter};
 pub(crate) use nesting::OuterAttempt;
 pub(crate) use progress::{AttemptProgress, Observed};
 pub(crate) use read_ahead::ReadAhead;

@@ -19,7 +19,7 @@ use url::Url;
 use super::AttemptProgress;
 use super::grace::Grace;
 use super::guarded_body::GuardedBody;
-use super::media_type::{Framing, is_stream};
+use super::media_type::{Framing, PartCounter, is_stream};
 use super::reader::{BodyReader, HeldByBody};
 use crate::report::{BodyEnd, ErrorKind, History};
 use crate::transport::{ReadAhead, Timeouts};
@@ -86,6 +86,7 @@ impl Reply {
     /// whether there is news: such a part, the end of the body, or its last byte within `extent`.
     pub(crate) async fn read_part(
         &mut self,
+        parts: &mut PartCounter,
         seen: usize,
         extent: ReadAhead,
         timeouts: &Timeouts,
@@ -93,7 +94,8 @@ impl Reply {
         let framing = Framing::of(&self.head.headers);
         let mut timer = unconstrained(time_limit(extent, timeouts));
         poll_fn(|cx| {
-            while framing.count(&self.body.ahead) <= seen && self.can_read_more(extent.bytes) {
+            while parts.count(framing, &self.body.ahead) <= seen && self.can_read_more(extent.bytes)
+            {
                 if self.body.poll_ahead(self.body.ahead.len() + 1, cx).is_pending() {
                     return timer.poll_unpin(cx).map(|()| false);
                 }
