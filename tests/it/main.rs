@@ -6,6 +6,7 @@ mod breaker;
 mod call;
 mod client;
 mod config;
+mod inputs;
 mod limit;
 mod nginx;
 mod retry;
