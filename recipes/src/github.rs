@@ -21,6 +21,7 @@ use octocrab::{AuthState, Octocrab, OctocrabBuilder};
 use reqwest_middleware::ClientWithMiddleware;
 use reqwest_resilience::{
     Api, BoxError, ClientService, Outcome, RateLimit, Repeat, Resilience, ResilienceBuilder,
+    Verdict,
 };
 
 /// Settings for GitHub. Release assets go to the URL `uploads`, and have no deadline.
@@ -30,15 +31,29 @@ pub fn settings(uploads: &str) -> ResilienceBuilder {
         .repeat(Repeat::IfRejected)
         .strict_rejections(true)
         .rate_limit(RateLimit::adaptive().throttled_when(is_rate_limited))
-        .deadline(Duration::from_secs(120)) // leaves room for a `Retry-After` of a minute
+        // If a secondary limit names no time, GitHub asks for a wait of a minute.
+        .classifier_peek(1024)
+        .classifier(|outcome| {
+            (is_rate_limited(outcome) && !names_a_time(outcome))
+                .then_some(Verdict::TransientAfter(Duration::from_secs(60)))
+        })
+        .deadline(Duration::from_secs(120)) // leaves room for that minute
         .api(Api::new("github_uploads", uploads).no_deadline())
 }
 
-/// GitHub can report a rate limit as a 403.
+/// GitHub can report a rate limit as a 403. A secondary limit may show only in the message.
 fn is_rate_limited(outcome: &Outcome<'_>) -> bool {
-    let (Some(status), Some(headers)) = (outcome.status(), outcome.headers()) else { return false };
-    let is_spent = headers.get("x-ratelimit-remaining").is_some_and(|left| left == "0");
-    status == 403 && (is_spent || headers.contains_key(RETRY_AFTER))
+    let is_secondary = || String::from_utf8_lossy(outcome.body()).contains("secondary rate limit");
+    outcome.status().is_some_and(|status| {
+        status == 429 || (status == 403 && (names_a_time(outcome) || is_secondary()))
+    })
+}
+
+/// Whether there is a `Retry-After`, or the quota is spent, so that its reset is the time to wait.
+fn names_a_time(outcome: &Outcome<'_>) -> bool {
+    let Some(headers) = outcome.headers() else { return false };
+    headers.contains_key(RETRY_AFTER)
+        || headers.get("x-ratelimit-remaining").is_some_and(|left| left == "0")
 }
 
 /// Sends through `http`, with `token` for the hosts of `api` and `uploads` only.

@@ -1,6 +1,9 @@
+use std::time::Duration;
+
 use octocrab::{Error, Octocrab};
 use recipes::github::{client, settings};
 use reqwest_resilience::Scope;
+use reqwest_resilience::testing::{Answer, FakeServer};
 use serde_json::{Value, json};
 
 use crate::support::{MAX_ATTEMPTS, Reply, Server, chain, http, lasting, reply};
@@ -115,6 +118,38 @@ async fn a_403_is_retried_only_if_it_is_a_rate_limit() {
 
     assert_eq!(status(rust_bytes(&github(&server)).await.unwrap_err()), 403);
     assert_eq!(server.requests().len(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_secondary_limit_holds_all_calls_for_a_minute_unless_it_names_a_time() {
+    let message = json!({ "message": "You have exceeded a secondary rate limit." }).to_string();
+    let limited = |code, left| {
+        let answer = Answer::status(code).header("x-ratelimit-resource", "core");
+        answer.header("x-ratelimit-remaining", left).header("x-ratelimit-reset", "30")
+    };
+    for (first, wait) in [
+        (limited(403, "4999").body(message.clone()), 60),
+        (limited(429, "4999").body(message.clone()), 60),
+        (Answer::status(429), 60),
+        (limited(403, "4999").header("retry-after", "5").body(message.clone()), 5),
+        (limited(403, "0").body(message.clone()), 30),
+    ] {
+        let server = FakeServer::script([first, Answer::status(201).body("{}")]);
+        let url = "https://api.example.com";
+        let http = server.client(settings("https://uploads.example.com").build().unwrap());
+        let github = client(http, url, url, "t0ken").unwrap();
+        let create = || github.post::<_, Value>("/repos/acme/shop/issues", Some(&"It broke"));
+        let a_second_later = async {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            create().await
+        };
+
+        tokio::try_join!(create(), a_second_later).unwrap();
+
+        let times = Vec::from_iter(server.received().iter().map(|seen| seen.at().as_secs()));
+        assert_eq!(times.len(), 3);
+        assert!(times[1..].iter().all(|at| (wait..wait + 8).contains(at)), "{times:?}");
+    }
 }
 
 /// octocrab calls the service from a task of its own, but the caller's task runs the future.
