@@ -105,7 +105,7 @@ async fn a_429_waits_for_the_slowest_empty_quota_in_any_form() {
     }
 }
 
-/// The answer to a resume is right, or has one of its numbers or its validator changed.
+/// The answer to a resume is right, or has some of its numbers or its validator changed.
 #[tokio::test(start_paused = true)]
 async fn a_resume_counts_only_with_the_right_range_and_a_strong_validator() {
     let mut completed = 0;
@@ -121,15 +121,18 @@ async fn a_resume_counts_only_with_the_right_range_and_a_strong_validator() {
         let (first, second) = (rng.random_range(0..3), pick(&mut rng, &[0, 0, 0, 1]));
         let [(name, old), (_, new)] = [first, first + second].map(validator);
         let right = [cut, file.len() - 1, file.len()];
-        let stated =
-            right.map(|n| n.saturating_add_signed(pick(&mut rng, &[0, 0, 0, 0, 0, 1, -1])));
+        let is_wrong =
+            pick(&mut rng, &[[0; 3], [0; 3], [1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 1, 0]]);
+        let error = pick(&mut rng, &[-1, 1]);
+        let stated = [0, 1, 2].map(|n| right[n].saturating_add_signed(error * is_wrong[n]));
         let unit = pick(&mut rng, &["bytes", "bytes", "Bytes", "items"]);
         let range = format!("{unit} {}-{}/{}", stated[0], stated[1], stated[2]);
         let head = ok().header(name, old).header("date", http_date(time)).length(file.len());
         let rest = status(206).header(name, new).header("content-range", &range);
+        let (byte, more) = file[stated[0]..file.len().min(stated[1] + 1)].split_first().unwrap();
         let api = Api::script([
             head.chunk(ms(0), file[..cut].to_vec()).then_cut(),
-            rest.body(file[stated[0]..file.len().min(stated[1] + 1)].to_vec()),
+            rest.length(1 + more.len()).chunk(ms(1), vec![*byte]).chunk(ms(1), more.to_vec()),
             status(404),
         ]);
 
