@@ -157,9 +157,9 @@ impl TokenCache {
 }
 
 impl Retain for TokenCache {
-    /// The rotation may know something about a refresh token that no storage knows.
+    /// A new cache would ask the issuer before the pause has ended.
     fn must_retain(&self, now: Instant) -> bool {
-        self.source.rotation.as_ref().is_some_and(|rotation| rotation.must_retain(now))
+        self.entry.lock().state.pause(RefreshReason::Refused, now).is_some()
     }
 
     fn has_pending_work(&self) -> bool {

@@ -161,7 +161,8 @@ mod tests {
     const HOUR: Duration = Duration::from_secs(3600);
 
     fn tokens_of(auth: Auth) -> CallTokens {
-        let source = TokenSource::new(&Arc::new(auth), None, None, Default::default());
+        let source =
+            TokenSource::new(&Arc::new(auth), None, None, Default::default(), &Arc::default());
         CallTokens::new(Arc::new(TokenCache::new(source, Telemetry::default())))
     }
 

@@ -7,13 +7,12 @@
 //! a token that the issuer has kept twice is taken not to rotate, unless an earlier one did.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use tokio::sync::{Mutex, MutexGuard, watch};
 use tokio::task::JoinHandle;
-use tokio::time::Instant;
 
 use super::error::{RefreshError, shows_nothing_issued};
 use super::settings::Auth;
@@ -23,8 +22,6 @@ use crate::report::BoxError;
 use crate::state::PartitionName;
 use crate::util::hook::Hook;
 
-/// A full table of partitions keeps the memory of a lost reply for this long.
-const RETAIN_LOSS_FOR: Duration = Duration::from_secs(60 * 60);
 /// How many writes that seemed to fail are remembered.
 const MAX_OFFERED: usize = 16;
 /// An issuer that has kept a token this often is trusted to have kept it in a reply that was lost.
@@ -77,14 +74,21 @@ pub(crate) struct Rotation {
     may_resend_once: AtomicBool,
     /// No token is in memory alone, and no task is using the storage.
     is_stored: watch::Sender<bool>,
+    evicted: Arc<EvictedRotations>,
+}
+
+/// What is known of the evicted partitions of one `Auth`. Any new partition may be one of them.
+#[derive(Default)]
+pub(crate) struct EvictedRotations {
+    has_rotated: AtomicBool,
 }
 
 #[derive(Default)]
 struct Memory {
     /// The last token that was sent, unless it is known to be still good.
     spent: Option<RefreshToken>,
-    /// When it was sent, until the issuer answers.
-    unanswered_since: Option<Instant>,
+    /// The issuer's reply to it has not come, or was lost.
+    is_unanswered: bool,
     /// The last token that the issuer has accepted and not replaced, and how often it did so.
     kept: Option<(RefreshToken, u32)>,
     has_rotated: bool,
@@ -105,14 +109,20 @@ pub(crate) struct StorageGuard<'a> {
 }
 
 impl Rotation {
-    pub(crate) fn new(auth: &Auth, partition: Option<&PartitionName>) -> Option<Self> {
+    pub(crate) fn new(
+        auth: &Auth,
+        partition: Option<&PartitionName>,
+        evicted: &Arc<EvictedRotations>,
+    ) -> Option<Self> {
+        let has_rotated = evicted.has_rotated.load(Relaxed);
         Some(Self {
             storage: auth.storage.clone()?,
             partition: partition.cloned(),
             may_reuse: auth.issuer_allows_reuse,
-            memory: Mutex::default(),
+            memory: Mutex::new(Memory { has_rotated, ..Memory::default() }),
             may_resend_once: false.into(),
             is_stored: watch::Sender::new(true),
+            evicted: Arc::clone(evicted),
         })
     }
 
@@ -134,14 +144,21 @@ impl Rotation {
         self.may_resend_once.store(true, Relaxed);
     }
 
-    pub(crate) fn must_retain(&self, now: Instant) -> bool {
+    /// Whether it knows what no storage does: a newer token, or that the stored one may be spent.
+    pub(crate) fn is_ahead_of_storage(&self) -> bool {
         let Ok(memory) = self.memory.try_lock() else { return true };
-        memory.unstored.is_some()
-            || memory.unanswered_since.is_some_and(|since| now - since < RETAIN_LOSS_FOR)
+        let may_resend = self.may_reuse || self.may_resend_once.load(Relaxed);
+        memory.unstored.is_some() || (memory.is_unanswered && !may_resend)
     }
 
     fn partition(&self) -> Option<&str> {
         self.partition.as_ref().map(PartitionName::as_str)
+    }
+}
+
+impl Drop for Rotation {
+    fn drop(&mut self) {
+        self.evicted.has_rotated.fetch_or(self.memory.get_mut().has_rotated, Relaxed);
     }
 }
 
@@ -173,7 +190,7 @@ impl StorageGuard<'_> {
             exclusion.mark_spent(&token, &stored).await?;
         }
         self.memory.spent = Some(token.clone());
-        self.memory.unanswered_since = Some(Instant::now());
+        self.memory.is_unanswered = true;
         Ok(token)
     }
 
@@ -183,7 +200,7 @@ impl StorageGuard<'_> {
             next.filter(|next| !next.0.is_empty() && Some(next) != self.memory.spent.as_ref());
         if next.is_some() {
             self.memory.unstored = next;
-            self.memory.unanswered_since = None;
+            self.memory.is_unanswered = false;
             self.memory.has_rotated = true;
         } else {
             let times = self.times_kept().saturating_add(1);
@@ -211,7 +228,7 @@ impl StorageGuard<'_> {
     /// The token that was just sent is still good.
     fn keep(&mut self, exclusion: &impl Exclusion) {
         self.memory.spent = None;
-        self.memory.unanswered_since = None;
+        self.memory.is_unanswered = false;
         exclusion.unmark();
     }
 

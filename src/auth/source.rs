@@ -15,7 +15,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep};
 
 use super::refresh::call_refresher;
-use super::rotation::{Exclusion, NoExclusion, Rotation};
+use super::rotation::{EvictedRotations, Exclusion, NoExclusion, Rotation};
 use super::settings::Auth;
 use super::shutdown::{Shutdown, ShutdownGuard};
 use super::state::{Credential, RefreshBackoff};
@@ -65,9 +65,10 @@ impl TokenSource {
         partition: Option<&PartitionName>,
         join: Option<&JoinToken>,
         shutdown: Shutdown,
+        evicted: &Arc<EvictedRotations>,
     ) -> Self {
         Self {
-            rotation: Rotation::new(auth, partition),
+            rotation: Rotation::new(auth, partition, evicted),
             shared: join.and_then(|join| join(auth, partition)),
             auth: Arc::clone(auth),
             partition: partition.cloned(),
@@ -139,9 +140,11 @@ impl TokenSource {
         self.shared.iter().cloned().for_each(SharedToken::forget);
     }
 
-    /// Whether a task has yet to store a refresh token, or to tell the store to forget a token.
+    /// Whether a refresh token has yet to be stored or replaced, or the store to be told to forget a
+    /// token.
     pub(crate) fn has_pending_work(self: &Arc<Self>) -> bool {
         Arc::strong_count(self) > 1
+            || self.rotation.as_ref().is_some_and(Rotation::is_ahead_of_storage)
             || self.shared.as_ref().is_some_and(|shared| Arc::strong_count(shared) > 1)
     }
 }

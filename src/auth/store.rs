@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::cache::TokenCache;
 use super::call::CallTokens;
+use super::rotation::EvictedRotations;
 use super::settings::Auth;
 use super::shutdown::Shutdown;
 use super::source::{JoinToken, TokenSource};
@@ -25,6 +26,7 @@ pub(crate) struct TokenStore {
     /// Calls without a partition use the entry that is never evicted, so an eviction cannot bring
     /// the initial token back into use.
     caches: Table<TokenCache>,
+    evicted: Arc<EvictedRotations>,
 }
 
 impl TokenStore {
@@ -36,8 +38,8 @@ impl TokenStore {
     ) -> Result<Self, ConfigError> {
         let rule = "needs a store: call `shared_state` on the builder";
         require(join.is_some() || auth.sharing_key.is_none(), "auth.shared", &auth.origin, rule)?;
-        let (shutdown, caches) = Default::default();
-        Ok(Self { auth: Arc::new(auth), join, telemetry, shutdown, caches })
+        let (shutdown, caches, evicted) = Default::default();
+        Ok(Self { auth: Arc::new(auth), join, telemetry, shutdown, caches, evicted })
     }
 
     pub(crate) fn origin(&self) -> &Origin {
@@ -80,7 +82,8 @@ impl TokenStore {
     ) -> Arc<TokenCache> {
         self.caches.get_or_insert(partition.map(PartitionName::key), capacity, now, || {
             let join = self.join.as_ref().map(|Hook(join)| &**join);
-            let source = TokenSource::new(&self.auth, partition, join, self.shutdown.clone());
+            let source =
+                TokenSource::new(&self.auth, partition, join, self.shutdown.clone(), &self.evicted);
             TokenCache::new(source, self.telemetry.clone())
         })
     }

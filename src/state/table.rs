@@ -1,10 +1,18 @@
 //! A bounded table of per-partition state that evicts old entries.
 //!
 //! A look-up only stamps its entry with a counter, so no list has to be kept in order. When the
-//! table is full, one sweep sorts the entries by that stamp and drops the oldest quarter. A sweep
-//! never drops an entry that a call holds, or one whose loss would let too much traffic through.
+//! table is full, one sweep sorts the idle entries by that stamp, and lists the older three
+//! quarters as candidates. Each new entry then evicts one candidate that has not been used since.
+//!
+//! That is usually the oldest. But if too many partitions call in turn, the oldest is the next to
+//! call, and every call would find its entry gone. The sign of this is that an evicted key comes
+//! back. Such a key evicts the newest candidate instead, whose turn is furthest away.
+//!
+//! An entry that is held is never evicted. Nor is one whose loss would let too much traffic
+//! through, unless there are more of those than the capacity. Neither kind takes room from the rest.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -14,7 +22,7 @@ use super::PartitionName;
 use crate::telemetry;
 use crate::util::sync::Lock;
 
-/// How often a saturated table says so in the log.
+/// How often a table that is too small says so in the log.
 const WARN_EVERY: Duration = Duration::from_secs(60);
 
 pub(crate) trait Retain {
@@ -37,20 +45,26 @@ pub(crate) struct Table<T> {
 
 struct Inner<T> {
     /// Most clients have a few partitions, and comparing those costs less than hashing one.
-    entries: BTreeMap<Box<str>, Entry<T>>,
+    entries: BTreeMap<Arc<str>, Entry<T>>,
     lookups: u64,
-    /// Keeps sweeps far enough apart that their cost for each insert is constant.
-    misses_until_sweep: usize,
-    /// The entries that must be retained fill the table by themselves.
-    saturated: bool,
-    warned_at: Option<Instant>,
+    /// It is made when the table first fills.
+    eviction: Option<Box<Eviction>>,
 }
 
 struct Entry<T> {
     state: Arc<T>,
     last_lookup: u64,
-    /// The entry was added while the table was saturated, so it is not retained.
-    is_overflow: bool,
+}
+
+#[derive(Default)]
+struct Eviction {
+    /// Keys with their stamps at the last sweep, from the oldest.
+    candidates: VecDeque<(Arc<str>, u64)>,
+    /// How many entries that sweep had to keep.
+    kept: usize,
+    /// The hashes of evicted keys. Each has one slot, which a later one may take.
+    evicted: Vec<u64>,
+    warned_at: Option<Instant>,
 }
 
 impl<T: Retain> Entry<T> {
@@ -77,7 +91,6 @@ impl<T: Retain> Table<T> {
             .collect()
     }
 
-    /// The state for `key`. In a saturated table, new state is sure to last only while it is held.
     pub(crate) fn get_or_insert(
         &self,
         key: Option<&str>,
@@ -95,7 +108,9 @@ impl<T: Retain> Table<T> {
             entry.last_lookup = inner.lookups;
             return Arc::clone(&entry.state);
         }
-        let (state, must_warn) = inner.insert(key, capacity, now, make);
+        let must_warn = inner.entries.len() >= capacity && inner.make_room(key, capacity, now);
+        let (state, last_lookup) = (Arc::new(make()), inner.lookups);
+        inner.entries.insert(key.into(), Entry { state: Arc::clone(&state), last_lookup });
         drop(guard);
         if must_warn {
             telemetry::partitions_full(capacity);
@@ -104,7 +119,7 @@ impl<T: Retain> Table<T> {
     }
 
     /// The entries of the named partitions, with their keys.
-    pub(crate) fn named_entries(&self) -> Vec<(Box<str>, Arc<T>)> {
+    pub(crate) fn named_entries(&self) -> Vec<(Arc<str>, Arc<T>)> {
         let inner = self.inner.lock();
         let named = inner.entries.iter().filter(|(key, _)| PartitionName::is_key(key));
         named.map(|(key, entry)| (key.clone(), Arc::clone(&entry.state))).collect()
@@ -112,124 +127,66 @@ impl<T: Retain> Table<T> {
 }
 
 impl<T: Retain> Inner<T> {
-    /// Adds an entry. Also returns whether to warn that the table is saturated.
+    /// Evicts entries until `key` fits. Tells whether to warn that the table is too small.
     #[cold]
-    fn insert(
+    fn make_room(&mut self, key: &str, capacity: usize, now: Instant) -> bool {
+        let eviction = self.eviction.get_or_insert_default();
+        eviction.evicted.resize(capacity, 0);
+        let (slot, hash) = slot_and_hash(key, capacity);
+        let (has_come_back, mut is_too_small) = (eviction.evicted[slot] == hash, false);
+        // A sweep visits the kept entries too. With very many of them, sweeps must be further apart.
+        while self.entries.len() >= eviction.kept + capacity.max(eviction.kept / 8) {
+            let candidates = &mut eviction.candidates;
+            let next = if has_come_back { candidates.pop_back() } else { candidates.pop_front() };
+            let Some((key, stamp)) = next else {
+                eviction.sweep(&self.entries, capacity, now);
+                continue;
+            };
+            let entry = &self.entries[&key];
+            if entry.last_lookup == stamp && !entry.is_held() {
+                is_too_small |= has_come_back || entry.state.must_retain(now);
+                self.entries.remove(&key);
+                let (slot, hash) = slot_and_hash(&key, capacity);
+                eviction.evicted[slot] = hash;
+            }
+        }
+        let must_warn = is_too_small && eviction.warned_at.is_none_or(|at| now - at >= WARN_EVERY);
+        if must_warn {
+            eviction.warned_at = Some(now);
+        }
+        must_warn
+    }
+}
+
+impl Eviction {
+    fn sweep<T: Retain>(
         &mut self,
-        key: &str,
+        entries: &BTreeMap<Arc<str>, Entry<T>>,
         capacity: usize,
         now: Instant,
-        make: impl FnOnce() -> T,
-    ) -> (Arc<T>, bool) {
-        if self.misses_until_sweep == 0 && (self.saturated || self.entries.len() >= capacity) {
-            self.sweep(capacity, now);
-        }
-        self.misses_until_sweep = self.misses_until_sweep.saturating_sub(1);
-        let state = Arc::new(make());
-        let (last_lookup, is_overflow) = (self.lookups, self.saturated);
-        self.entries
-            .insert(key.into(), Entry { state: Arc::clone(&state), last_lookup, is_overflow });
-        let must_warn = self.saturated && self.warned_at.is_none_or(|at| now - at >= WARN_EVERY);
-        if must_warn {
-            self.warned_at = Some(now);
-        }
-        (state, must_warn)
+    ) {
+        let mut idle = Vec::from_iter(entries.iter().filter(|(_, entry)| !entry.is_held()));
+        idle.sort_unstable_by_key(|(_, entry)| entry.last_lookup);
+        let retained = idle.extract_if(.., |(_, entry)| entry.state.must_retain(now));
+        retained.take(capacity).for_each(drop);
+        self.kept = entries.len() - idle.len();
+        idle.truncate(idle.len() - idle.len() / 4);
+        self.candidates =
+            idle.into_iter().map(|(key, entry)| (Arc::clone(key), entry.last_lookup)).collect();
     }
+}
 
-    fn sweep(&mut self, capacity: usize, now: Instant) {
-        let unheld = self.entries.values().filter(|entry| !entry.is_held());
-        let (retained, mut idle): (Vec<_>, Vec<_>) =
-            unheld.partition(|entry| !entry.is_overflow && entry.state.must_retain(now));
-        self.saturated = retained.len() >= capacity;
-
-        let excess = self.entries.len().saturating_sub(capacity - capacity.div_ceil(4));
-        idle.sort_unstable_by_key(|entry| entry.last_lookup);
-        // No two entries have the same stamp, so the stamps identify those to drop.
-        let evicted: Vec<_> = idle.iter().take(excess).map(|entry| entry.last_lookup).collect();
-        self.entries.retain(|_, entry| evicted.binary_search(&entry.last_lookup).is_err());
-        if !self.saturated {
-            self.entries.values_mut().for_each(|entry| entry.is_overflow = false);
-        }
-        self.misses_until_sweep = self.entries.len() / 8;
-    }
+fn slot_and_hash(key: &str, slots: usize) -> (usize, u64) {
+    let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(key);
+    (hash as usize % slots, hash)
 }
 
 impl<T> Default for Table<T> {
     fn default() -> Self {
-        let entries = BTreeMap::new();
-        let inner =
-            Inner { entries, lookups: 0, misses_until_sweep: 0, saturated: false, warned_at: None };
+        let inner = Inner { entries: BTreeMap::new(), lookups: 0, eviction: None };
         Self { unkeyed: OnceLock::new(), inner: Lock::new(inner) }
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    impl Retain for bool {
-        fn must_retain(&self, _: Instant) -> bool {
-            *self
-        }
-    }
-
-    /// Looks up `keys`, and gives the most entries that the table ever had.
-    fn fill(
-        table: &Table<bool>,
-        capacity: usize,
-        keys: std::ops::Range<u32>,
-        retain: bool,
-    ) -> usize {
-        let now = Instant::now();
-        let sizes = keys.map(|key| {
-            table.get_or_insert(Some(&key.to_string()), capacity, now, || retain);
-            table.inner.lock().entries.len()
-        });
-        sizes.max().unwrap()
-    }
-
-    #[test]
-    fn a_million_partitions_evict_nothing_that_matters() {
-        let (table, now) = (Table::default(), Instant::now());
-        let held = table.get_or_insert(Some("held"), 100, now, || false);
-        table.get_or_insert(Some("retained"), 100, now, || true);
-        table.get_or_insert(None, 100, now, || false);
-        table.get_or_insert(Some("idle"), 100, now, || false);
-
-        assert_eq!(fill(&table, 100, 0..1_000_000, false), 100);
-        assert!(Arc::ptr_eq(&table.get(Some("held")).unwrap(), &held));
-        assert!(table.get(Some("retained")).is_some());
-        assert!(table.get(None).is_some());
-        assert!(table.get(Some("idle")).is_none());
-    }
-
-    #[test]
-    fn the_least_recently_used_go_first() {
-        let table = Table::default();
-        fill(&table, 100, 0..100, false);
-        fill(&table, 100, 0..1, false);
-        fill(&table, 100, 100..101, false);
-        assert_eq!(
-            ["0", "1", "25", "26"].map(|key| table.get(Some(key)).is_some()),
-            [true, false, false, true]
-        );
-    }
-
-    #[test]
-    fn entries_that_ask_to_be_kept_cannot_outgrow_the_table() {
-        for (capacity, bound) in [(1, 2), (100, 127)] {
-            let table = Table::default();
-            assert!(fill(&table, capacity, 0..10_000, true) <= bound);
-            assert!(table.get(Some("0")).is_some());
-        }
-    }
-
-    #[test]
-    fn calls_in_a_saturated_table_still_share_their_state() {
-        let (table, now) = (Table::default(), Instant::now());
-        fill(&table, 10, 0..100, true);
-        let held = table.get_or_insert(Some("new"), 10, now, || false);
-        fill(&table, 10, 100..200, true);
-        assert!(Arc::ptr_eq(&table.get(Some("new")).unwrap(), &held));
-    }
-}
+mod tests;

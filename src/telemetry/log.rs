@@ -125,7 +125,7 @@ pub(crate) fn partitions_full(max_partitions: usize) {
     tracing::warn!(
         target: "reqwest_resilience",
         max_partitions,
-        "partition table full: new partitions may lose their circuit, limit and token between calls (`max_partitions`)"
+        "partition table full: partitions may lose their circuit, limit and token between calls (`max_partitions`)"
     );
 }
 

@@ -4,5 +4,6 @@
 mod oauth2;
 mod rotation;
 mod signer;
+mod tenants;
 mod token_life;
 mod tokens;
