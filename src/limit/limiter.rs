@@ -75,19 +75,6 @@ impl Limiter {
         Some(self.lock().usage.meter.slots().limit(cap))
     }
 
-    /// A copy of what the limiter has learned about the server, without the calls that use it.
-    /// `None` if a new limiter would behave the same.
-    ///
-    /// The two share their buckets, since the server counts both levels under those quotas.
-    pub(crate) fn fork(&self, now: Instant) -> Option<Self> {
-        let buckets = self.buckets.get().map(|buckets| Lock::new(buckets.lock().clone()));
-        let meter = &self.lock().usage.meter;
-        (meter.has_learned() || buckets.is_some() || meter.is_holding_back(now)).then(|| Self {
-            buckets: buckets.map(OnceLock::from).unwrap_or_default(),
-            ..Self::with(meter.fork())
-        })
-    }
-
     fn all_buckets(&self) -> Vec<Arc<Self>> {
         self.buckets.get().map(|buckets| buckets.lock().limiters()).unwrap_or_default()
     }
@@ -97,6 +84,16 @@ impl Retain for Limiter {
     fn must_retain(&self, now: Instant) -> bool {
         self.all_buckets().iter().any(|bucket| bucket.must_retain(now))
             || self.lock().usage.meter.is_holding_back(now)
+    }
+
+    /// The two share their buckets, since the server counts both levels under those quotas.
+    fn fork(&self, now: Instant) -> Option<Self> {
+        let buckets = self.buckets.get().map(|buckets| Lock::new(buckets.lock().clone()));
+        let meter = &self.lock().usage.meter;
+        (meter.has_learned() || buckets.is_some() || meter.is_holding_back(now)).then(|| Self {
+            buckets: buckets.map(OnceLock::from).unwrap_or_default(),
+            ..Self::with(meter.fork())
+        })
     }
 }
 

@@ -6,4 +6,4 @@ mod table;
 
 pub(crate) use latency::{Latency, Sample, Successes};
 pub(crate) use partition::{Partition, PartitionName};
-pub(crate) use table::{Retain, Table};
+pub(crate) use table::{Past, Retain, Table};

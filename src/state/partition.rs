@@ -19,10 +19,6 @@ impl PartitionName {
         &self.0[Self::PREFIX.len()..]
     }
 
-    pub(crate) fn is_key(key: &str) -> bool {
-        key.starts_with(Self::PREFIX)
-    }
-
     /// Its key in a [`Table`](super::Table).
     pub(crate) fn key(&self) -> &str {
         &self.0

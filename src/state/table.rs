@@ -11,6 +11,8 @@
 //! An entry that is held is never evicted. Nor is one whose loss would let too much traffic
 //! through, unless there are more of those than the capacity. Neither kind takes room from the rest.
 
+mod past;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::{Arc, OnceLock};
@@ -18,14 +20,14 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::PartitionName;
+pub(crate) use self::past::Past;
 use crate::telemetry;
 use crate::util::sync::Lock;
 
 /// How often a table that is too small says so in the log.
 const WARN_EVERY: Duration = Duration::from_secs(60);
 
-pub(crate) trait Retain {
+pub(crate) trait Retain: Sized {
     /// Whether to keep this entry although no call holds it.
     fn must_retain(&self, _now: Instant) -> bool {
         false
@@ -34,6 +36,12 @@ pub(crate) trait Retain {
     /// Whether the entry has work outside any call that must not be lost. It then counts as held.
     fn has_pending_work(&self) -> bool {
         false
+    }
+
+    /// A copy of what the entry has learned about the server, without the calls that use it. `None`
+    /// if a new entry would behave the same.
+    fn fork(&self, _now: Instant) -> Option<Self> {
+        None
     }
 }
 
@@ -47,13 +55,18 @@ struct Inner<T> {
     /// Most clients have a few partitions, and comparing those costs less than hashing one.
     entries: BTreeMap<Arc<str>, Entry<T>>,
     lookups: u64,
+    /// The count of look-ups when the latest [`Past`] was made.
+    last_past: u64,
     /// It is made when the table first fills.
     eviction: Option<Box<Eviction>>,
 }
 
 struct Entry<T> {
     state: Arc<T>,
+    first_lookup: u64,
     last_lookup: u64,
+    /// A copy of the state from before its first look-up after a [`Past`] was made.
+    earlier: Option<Arc<T>>,
 }
 
 #[derive(Default)]
@@ -105,12 +118,16 @@ impl<T: Retain> Table<T> {
         let inner = &mut *guard;
         inner.lookups += 1;
         if let Some(entry) = inner.entries.get_mut(key) {
+            if entry.last_lookup <= inner.last_past {
+                entry.save_for_past(now);
+            }
             entry.last_lookup = inner.lookups;
             return Arc::clone(&entry.state);
         }
         let must_warn = inner.entries.len() >= capacity && inner.make_room(key, capacity, now);
-        let (state, last_lookup) = (Arc::new(make()), inner.lookups);
-        inner.entries.insert(key.into(), Entry { state: Arc::clone(&state), last_lookup });
+        let (state, first_lookup, last_lookup) = (Arc::new(make()), inner.lookups, inner.lookups);
+        let entry = Entry { state: Arc::clone(&state), first_lookup, last_lookup, earlier: None };
+        inner.entries.insert(key.into(), entry);
         drop(guard);
         if must_warn {
             telemetry::partitions_full(capacity);
@@ -118,11 +135,11 @@ impl<T: Retain> Table<T> {
         state
     }
 
-    /// The entries of the named partitions, with their keys.
-    pub(crate) fn named_entries(&self) -> Vec<(Arc<str>, Arc<T>)> {
+    /// The keys of the entries that are `wanted`.
+    pub(crate) fn keys(&self, wanted: impl Fn(&T) -> bool) -> Vec<Arc<str>> {
         let inner = self.inner.lock();
-        let named = inner.entries.iter().filter(|(key, _)| PartitionName::is_key(key));
-        named.map(|(key, entry)| (key.clone(), Arc::clone(&entry.state))).collect()
+        let entries = inner.entries.iter().filter(|(_, entry)| wanted(&entry.state));
+        entries.map(|(key, _)| Arc::clone(key)).collect()
     }
 }
 
@@ -183,7 +200,7 @@ fn slot_and_hash(key: &str, slots: usize) -> (usize, u64) {
 
 impl<T> Default for Table<T> {
     fn default() -> Self {
-        let inner = Inner { entries: BTreeMap::new(), lookups: 0, eviction: None };
+        let inner = Inner { entries: BTreeMap::new(), lookups: 0, last_past: 0, eviction: None };
         Self { unkeyed: OnceLock::new(), inner: Lock::new(inner) }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use tokio::time::Instant;
 
+use super::fork::Ancestors;
 use crate::breaker::SharedCircuit;
 use crate::budget::SharedBudget;
 use crate::limit::Limiter;
@@ -36,22 +37,9 @@ impl Cell {
         &self.limiters[kind as usize]
     }
 
-    /// A copy of what the cell has learned about the server, without the calls that use it, and with
-    /// only the limiters of these `kinds`. `None` if a new cell would behave the same.
-    pub(crate) fn fork(&self, kinds: &[LimitKind], now: Instant) -> Option<Self> {
-        let (budget, circuit) = (self.budget.fork(), self.circuit.fork());
-        let has_learned = budget.is_some() || circuit.is_some();
-        let copy = Self {
-            budget: budget.unwrap_or_else(|| SharedBudget::new(now)),
-            circuit: circuit.unwrap_or_else(SharedCircuit::new).into(),
-            ..Self::new(now)
-        };
-        for &kind in kinds {
-            if let Some(limiter) = self.limiter(kind).get().and_then(|old| old.fork(now)) {
-                copy.limiter(kind).get_or_init(|| limiter.into());
-            }
-        }
-        (has_learned || copy.limiters().next().is_some()).then_some(copy)
+    pub(crate) fn with_limiter(mut self, kind: LimitKind, limiter: Option<Limiter>) -> Self {
+        self.limiters[kind as usize] = once(limiter);
+        self
     }
 
     fn limiters(&self) -> impl Iterator<Item = &Arc<Limiter>> {
@@ -68,6 +56,23 @@ impl Retain for Cell {
     fn has_pending_work(&self) -> bool {
         self.limiters().any(|limiter| Arc::strong_count(limiter) > 1)
     }
+
+    fn fork(&self, now: Instant) -> Option<Self> {
+        let (budget, circuit) = (self.budget.fork(), self.circuit.fork());
+        let has_learned = budget.is_some() || circuit.is_some();
+        let fork = |old: &OnceLock<Arc<Limiter>>| once(old.get().and_then(|old| old.fork(now)));
+        let copy = Self {
+            budget: budget.unwrap_or_else(|| SharedBudget::new(now)),
+            circuit: circuit.unwrap_or_else(SharedCircuit::new).into(),
+            limiters: self.limiters.each_ref().map(fork),
+            ..Self::new(now)
+        };
+        (has_learned || copy.limiters().next().is_some()).then_some(copy)
+    }
+}
+
+fn once(limiter: Option<Limiter>) -> OnceLock<Arc<Limiter>> {
+    limiter.map(Arc::new).map(OnceLock::from).unwrap_or_default()
 }
 
 /// The cells of an API, or those of all requests outside every API.
@@ -76,13 +81,18 @@ pub(crate) struct CellTable {
     /// By origin. An API has only one, without a key. They are kept apart from the named cells,
     /// because many tenants must not push out a pause that holds for all of them.
     pub(crate) unnamed: Table<Cell>,
-    pub(crate) named: Table<Cell>,
+    pub(crate) named: Arc<Table<Cell>>,
+    pub(crate) ancestors: Ancestors,
     /// The first unnamed cell that a call has used, with its origin. Most tables have no other, so
     /// most calls find their cell without a lock.
     first: OnceLock<(Option<Box<str>>, Arc<Cell>)>,
 }
 
 impl CellTable {
+    pub(crate) fn descending_from(ancestors: Ancestors) -> Self {
+        Self { ancestors, ..Self::default() }
+    }
+
     #[inline]
     pub(crate) fn cells_of(
         &self,
@@ -90,18 +100,16 @@ impl CellTable {
         capacity: usize,
         now: Instant,
     ) -> Cells<'_> {
-        let cell_in =
-            |table: &Table<Cell>, key| table.get_or_insert(key, capacity, now, || Cell::new(now));
         let Partition { origin, name } = partition;
-        let unnamed = match self
-            .first
-            .get_or_init(|| (origin.map(Box::from), cell_in(&self.unnamed, origin)))
-        {
+        let of_origin = || self.unnamed.get_or_insert(origin, capacity, now, || Cell::new(now));
+        let unnamed = match self.first.get_or_init(|| (origin.map(Box::from), of_origin())) {
             (known, cell) if known.as_deref() == origin => Cow::Borrowed(cell),
-            _ => Cow::Owned(cell_in(&self.unnamed, origin)),
+            _ => Cow::Owned(of_origin()),
         };
         let Some(name) = name else { return Cells { own: unnamed, unnamed: None } };
-        Cells { own: Cow::Owned(cell_in(&self.named, Some(name.key()))), unnamed: Some(unnamed) }
+        let new = || self.ancestors.cell(name.key(), now).unwrap_or_else(|| Cell::new(now));
+        let own = self.named.get_or_insert(Some(name.key()), capacity, now, new);
+        Cells { own: Cow::Owned(own), unnamed: Some(unnamed) }
     }
 
     pub(crate) fn values(&self) -> Vec<Arc<Cell>> {

@@ -2,7 +2,11 @@
 //!
 //! It starts with a copy of what those requests have used so far. Naming an API or limiting an
 //! origin during an incident must not end a pause or close a circuit.
+//!
+//! A named partition is copied only when it first calls at the new level. Otherwise a reload would
+//! take time and memory for each tenant in each new API.
 
+use std::iter;
 use std::sync::Arc;
 
 use tokio::time::Instant;
@@ -11,47 +15,90 @@ use url::Url;
 use super::cell::{Cell, CellTable};
 use super::level::Target;
 use crate::limit::Limiter;
-use crate::report::LimitKind;
-use crate::state::{Retain, Table};
+use crate::report::LimitKind::Rate;
+use crate::state::{Past, Retain, Table};
+
+/// An ancestor's table stays in memory, so an API inherits through this many levels at most.
+const MAX_ANCESTORS: usize = 16;
+
+/// The levels that have had an API's requests before it, from the latest.
+#[derive(Default)]
+pub(crate) struct Ancestors(Vec<Arc<Ancestor>>);
+
+struct Ancestor {
+    cells: Past<Cell>,
+    /// Under `rate_limit_for`, the rate limiters in use are not those in the cells.
+    origin: Option<(Past<Limiter>, Arc<OriginLimiters>)>,
+}
+
+impl Ancestors {
+    /// The first cell of the named partition with this `key`, if an ancestor knew it.
+    #[cold]
+    pub(crate) fn cell(&self, key: &str, now: Instant) -> Option<Cell> {
+        self.0.iter().find_map(|ancestor| {
+            let cell = ancestor.cells.get(key);
+            let rate = match &ancestor.origin {
+                Some((past, limiters)) => past.get(key).or_else(|| limiters.inherited(key)),
+                None => rate_limiter_of(cell.as_deref()),
+            };
+            copy(cell, rate, now)
+        })
+    }
+}
 
 /// The cells of a new API at `url`, whose requests have had the `old` target.
 pub(crate) fn cells_for_api(old: &Target, url: &Url, now: Instant) -> CellTable {
-    let origin = old.origin_key(url);
-    let (origin, new) = (origin.as_deref(), CellTable::default());
-    // Under `rate_limit_for`, the rate limiters in use are not those in the cells.
-    let kinds = match old.origin_limiters {
-        Some(_) => &[LimitKind::Cost, LimitKind::Concurrency][..],
-        None => &LimitKind::ALL,
-    };
-    let copy = |cell: &Cell| cell.fork(kinds, now);
-    put(&new.unnamed, None, old.cells.unnamed.get(origin).as_deref().and_then(copy), now);
-    for (name, cell) in old.cells.named.named_entries() {
-        put(&new.named, Some(&name), copy(&cell), now);
-    }
+    let limiters = old.origin_limiters.as_ref();
+    let parent = Arc::new(Ancestor {
+        cells: Past::of(&old.cells.named),
+        origin: limiters.map(|limiters| (Past::of(&limiters.table), Arc::clone(limiters))),
+    });
+    let ancestors = iter::once(parent).chain(old.cells.ancestors.0.iter().cloned());
+    let new = CellTable::descending_from(Ancestors(ancestors.take(MAX_ANCESTORS).collect()));
 
-    let Some(limiters) = &old.origin_limiters else { return new };
-    let add = |table: &Table<Cell>, key: Option<&str>, limiter: Option<Arc<Limiter>>| {
-        if let Some(copy) = limiter.and_then(|limiter| limiter.fork(now)) {
-            let cell = table.get_or_insert(key, usize::MAX, now, || Cell::new(now));
-            cell.limiter(LimitKind::Rate).get_or_init(|| copy.into());
-        }
+    let origin = old.origin_key(url);
+    let cell = old.cells.unnamed.get(origin.as_deref());
+    let rate = match limiters {
+        Some(limiters) => limiters.table.get(origin.as_deref()),
+        None => rate_limiter_of(cell.as_deref()),
     };
-    add(&new.unnamed, None, limiters.get(origin));
-    for (name, limiter) in limiters.named_entries() {
-        add(&new.named, Some(&name), Some(limiter));
-    }
+    put(&new.unnamed, None, copy(cell, rate, now), now);
     new
 }
 
-/// The limiters of a new `rate_limit_for`, for an `origin` that has used these `cells`.
-pub(crate) fn limiters_for_origin(cells: &CellTable, origin: &str, now: Instant) -> Table<Limiter> {
-    let new = Table::default();
-    let copy = |cell: &Cell| cell.limiter(LimitKind::Rate).get()?.fork(now);
-    put(&new, Some(origin), cells.unnamed.get(Some(origin)).as_deref().and_then(copy), now);
-    for (name, cell) in cells.named.named_entries() {
-        put(&new, Some(&name), copy(&cell), now);
+/// The limiters of a `rate_limit_for`. They are not in the cells, because a named partition has one
+/// cell for all origins.
+pub(crate) struct OriginLimiters {
+    pub(crate) table: Arc<Table<Limiter>>,
+    earlier_cells: Past<Cell>,
+}
+
+impl OriginLimiters {
+    /// For an `origin` that has used these `cells`.
+    pub(crate) fn new(cells: &CellTable, origin: &str, now: Instant) -> Self {
+        let (table, origin) = (Arc::default(), Some(origin));
+        let old = rate_limiter_of(cells.unnamed.get(origin).as_deref());
+        put(&table, origin, old.and_then(|old| old.fork(now)), now);
+        Self { table, earlier_cells: Past::of(&cells.named) }
     }
-    new
+
+    /// The limiter that the named partition with this `key` had before.
+    #[cold]
+    pub(crate) fn inherited(&self, key: &str) -> Option<Arc<Limiter>> {
+        rate_limiter_of(self.earlier_cells.get(key).as_deref())
+    }
+}
+
+fn rate_limiter_of(cell: Option<&Cell>) -> Option<Arc<Limiter>> {
+    cell?.limiter(Rate).get().cloned()
+}
+
+/// A copy of `cell`, with a copy of `rate` as its rate limiter. `None` if there is neither.
+fn copy(cell: Option<Arc<Cell>>, rate: Option<Arc<Limiter>>, now: Instant) -> Option<Cell> {
+    (cell.is_some() || rate.is_some()).then(|| {
+        let copy = cell.and_then(|cell| cell.fork(now)).unwrap_or_else(|| Cell::new(now));
+        copy.with_limiter(Rate, rate.and_then(|rate| rate.fork(now)))
+    })
 }
 
 fn put<T: Retain>(table: &Table<T>, key: Option<&str>, copy: Option<T>, now: Instant) {

@@ -7,13 +7,14 @@ use tokio::time::Instant;
 use url::Url;
 
 use super::cell::{Cell, CellTable, Cells};
+use super::fork::OriginLimiters;
 use crate::auth::{Signer, TokenStore};
 use crate::balance::{Endpoint, Endpoints};
 use crate::breaker::SharedCircuit;
 use crate::config::{Layer, Settings};
 use crate::limit::{Chain, Demand, Limit, Limiter, Quotas, Resource};
 use crate::report::{CircuitState, ConfigError, LimitKind, Refusal};
-use crate::state::{Latency, Partition, PartitionName, Table};
+use crate::state::{Latency, Partition, PartitionName, Retain, Table};
 use crate::telemetry::SharedLabels;
 use crate::util::origin;
 
@@ -33,9 +34,7 @@ pub(crate) struct Target {
     pub(crate) is_peer: bool,
     /// An API and its routes have one table. All other requests share the client's.
     pub(crate) cells: Arc<CellTable>,
-    /// The limiters of a `rate_limit_for`. They are not in the cells, because a named partition has
-    /// one cell for all origins.
-    pub(crate) origin_limiters: Option<Arc<Table<Limiter>>>,
+    pub(crate) origin_limiters: Option<Arc<OriginLimiters>>,
     /// `None` for the client's own target, whose calls go to any server.
     pub(crate) labels: Option<SharedLabels>,
     pub(crate) tokens: Option<Arc<TokenStore>>,
@@ -146,7 +145,11 @@ impl Target {
             let key = partition.spanning(limit.across_partitions).key();
             let new = || Limiter::new(limit.kind(), now);
             let limiter = match self.table_of(limit) {
-                Some(table) => table.get_or_insert(key, self.settings.max_partitions, now, new),
+                Some(table) => {
+                    let inherited = || self.origin_limiters.as_ref()?.inherited(key?)?.fork(now);
+                    let capacity = self.settings.max_partitions;
+                    table.get_or_insert(key, capacity, now, || inherited().unwrap_or_else(new))
+                }
                 None => {
                     let cell = cells.spanning(limit.across_partitions);
                     Arc::clone(cell.limiter(limit.kind()).get_or_init(|| new().into()))
@@ -172,7 +175,8 @@ impl Target {
     fn table_of(&self, limit: &Limit) -> Option<&Table<Limiter>> {
         match &self.route {
             Some(route) if limit.is_of_route => Some(&route.state.limiters[limit.kind() as usize]),
-            _ => self.origin_limiters.as_deref().filter(|_| limit.kind() == LimitKind::Rate),
+            _ if limit.kind() == LimitKind::Rate => Some(&self.origin_limiters.as_ref()?.table),
+            _ => None,
         }
     }
 }

@@ -145,7 +145,7 @@ impl Snapshot {
             let origin_limiters = has_own_limit.then(|| {
                 let old = old.and_then(|old| old.origins.get(origin.as_str()));
                 old.and_then(|old| old.default.origin_limiters.clone()).unwrap_or_else(|| {
-                    fork::limiters_for_origin(&self.default.cells, origin.as_str(), Instant::now())
+                    fork::OriginLimiters::new(&self.default.cells, origin.as_str(), Instant::now())
                         .into()
                 })
             });
