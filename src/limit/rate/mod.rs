@@ -173,7 +173,7 @@ impl Validate for RateLimit {
 }
 
 /// The numbers of a valid [`RateLimit`], as the pacer uses them.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Pace {
     /// The time between two requests. `None` if the rate is adaptive.
     pub(crate) interval: Option<Duration>,
