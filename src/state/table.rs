@@ -75,6 +75,8 @@ struct Eviction {
     candidates: VecDeque<(Arc<str>, u64)>,
     /// How many entries that sweep had to keep.
     kept: usize,
+    /// It found as many that must be retained as the capacity, so further ones are evicted.
+    is_saturated: bool,
     /// The hashes of evicted keys. Each has one slot, which a later one may take.
     evicted: Vec<u64>,
     warned_at: Option<Instant>,
@@ -160,8 +162,12 @@ impl<T: Retain> Inner<T> {
                 continue;
             };
             let entry = &self.entries[&key];
-            if entry.last_lookup == stamp && !entry.is_held() {
-                is_too_small |= has_come_back || entry.state.must_retain(now);
+            if entry.last_lookup != stamp || entry.is_held() {
+                continue;
+            }
+            let is_a_loss = entry.state.must_retain(now);
+            if !is_a_loss || eviction.is_saturated {
+                is_too_small |= has_come_back || is_a_loss;
                 self.entries.remove(&key);
                 let (slot, hash) = slot_and_hash(&key, capacity);
                 eviction.evicted[slot] = hash;
@@ -185,7 +191,7 @@ impl Eviction {
         let mut idle = Vec::from_iter(entries.iter().filter(|(_, entry)| !entry.is_held()));
         idle.sort_unstable_by_key(|(_, entry)| entry.last_lookup);
         let retained = idle.extract_if(.., |(_, entry)| entry.state.must_retain(now));
-        retained.take(capacity).for_each(drop);
+        self.is_saturated = retained.take(capacity).count() == capacity;
         self.kept = entries.len() - idle.len();
         idle.truncate(idle.len() - idle.len() / 4);
         self.candidates =

@@ -24,6 +24,23 @@ fn size(table: &Table<bool>) -> usize {
     table.inner.lock().entries.len()
 }
 
+impl Retain for Lock<bool> {
+    fn must_retain(&self, _: Instant) -> bool {
+        *self.lock()
+    }
+}
+
+#[test]
+fn a_candidate_that_must_now_be_retained_is_spared() {
+    let (table, now) = (Table::<Lock<bool>>::default(), Instant::now());
+    let add =
+        |key: usize| drop(table.get_or_insert(Some(&key.to_string()), 10, now, Lock::default));
+    (0..11).for_each(add);
+    *table.get(Some("1")).unwrap().lock() = true;
+    (11..100).for_each(add);
+    assert!(table.get(Some("1")).is_some());
+}
+
 #[test]
 fn many_partitions_evict_nothing_that_matters() {
     let (table, now) = (Table::default(), Instant::now());
