@@ -40,10 +40,12 @@ pub(crate) async fn wait_for_permits(
     let waiter = waiter(plan, Instant::now());
     let mut began = waiter.arrived;
     let mut places = Places::new(Arc::clone(&waiter));
-    // It is made before the target is read, so that no reload can fall between the two. It is
-    // kept until it fires, so that a reload wakes calls in the order in which they arrived.
-    let mut reloaded = pin!(plan.shared.reloaded.notified());
+    // `moved` is kept until it fires, so that a reload wakes calls in the order of their arrival.
+    let (mut listeners, moved) = plan.shared.listen(plan.request().url(), began);
+    let mut moved = pin!(moved);
     loop {
+        // It is made before the target is read, so that no reload can fall between the two.
+        let new_numbers = Arc::clone(&listeners.heads).notified_owned();
         let target = plan.current_target();
         let now = Instant::now();
         target.check_kill_switch()?;
@@ -61,7 +63,12 @@ pub(crate) async fn wait_for_permits(
             Wait::Over(permits) => return Ok(permits),
             Wait::Until(time) => tokio::select! {
                 biased;
-                () = &mut reloaded => reloaded.set(plan.shared.reloaded.notified()),
+                () = &mut moved => {
+                    let (new, next) = plan.shared.listen(plan.request().url(), Instant::now());
+                    listeners = new;
+                    moved.set(next);
+                }
+                () = new_numbers, if places.is_head() => {}
                 () = waiter.sleep_until(time) => {}
             },
             Wait::Yield => yield_now().await,

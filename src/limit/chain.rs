@@ -121,6 +121,11 @@ impl Places {
         }
     }
 
+    /// Whether the call is the head of a queue, and so watches a limit.
+    pub(crate) fn is_head(&self) -> bool {
+        self.places.iter().any(|place| place.stage.limiter.lock().queue.is_head(&self.waiter))
+    }
+
     /// A forecast may count calls that are not being polled. So before it refuses this call, those
     /// in front must answer. Gives the wait for that, or `None` if they have.
     fn check_presence(&mut self, stages: &Chain, now: Instant) -> Option<Wait> {

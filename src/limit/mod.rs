@@ -41,7 +41,7 @@ pub(crate) use self::shared::Quotas;
 use crate::report::{ConfigError, LimitKind};
 
 /// A valid limit, as a [`Limiter`] applies it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Limit {
     pub(crate) rule: Rule,
     pub(crate) across_partitions: bool,
@@ -49,7 +49,7 @@ pub(crate) struct Limit {
     pub(crate) is_of_route: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Rule {
     Cost(cost::Refill),
     Rate(rate::Pace),
@@ -69,6 +69,11 @@ impl Limit {
             Rule::Rate(_) => LimitKind::Rate,
             Rule::Concurrency(_) => LimitKind::Concurrency,
         }
+    }
+
+    /// Whether the two differ in their numbers at most, so that a call has the same queue in both.
+    pub(crate) fn has_same_queues(&self, other: &Self) -> bool {
+        self.kind() == other.kind() && *self == Self { rule: self.rule, ..*other }
     }
 
     pub(crate) fn applies_to(&self, demand: Demand) -> bool {

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use tokio::time::Instant;
 
 use super::fork::Ancestors;
+use super::wake::Listeners;
 use crate::breaker::SharedCircuit;
 use crate::budget::SharedBudget;
 use crate::limit::Limiter;
@@ -21,6 +22,7 @@ pub(crate) struct Cell {
     /// Only a cell without a name tracks latency, since a server is as quick for one tenant as for
     /// another.
     latency: OnceLock<Box<Latency>>,
+    pub(crate) listeners: OnceLock<Arc<Listeners>>,
 }
 
 impl Cell {
@@ -30,6 +32,7 @@ impl Cell {
             circuit: SharedCircuit::new().into(),
             limiters: Default::default(),
             latency: OnceLock::new(),
+            listeners: OnceLock::new(),
         }
     }
 
@@ -52,9 +55,12 @@ impl Retain for Cell {
         self.circuit.must_retain(now) || self.limiters().any(|limiter| limiter.must_retain(now))
     }
 
-    /// A response's body or its `Cost` can hold a limiter after the call has ended.
+    /// A response's body or its `Cost` can hold a limiter or the circuit after the call has ended.
+    /// A queued call that a reload has moved here may hold only the listeners.
     fn has_pending_work(&self) -> bool {
         self.limiters().any(|limiter| Arc::strong_count(limiter) > 1)
+            || Arc::strong_count(&self.circuit) > 1
+            || self.listeners.get().is_some_and(|listeners| Arc::strong_count(listeners) > 1)
     }
 
     fn fork(&self, now: Instant) -> Option<Self> {

@@ -15,6 +15,7 @@ mod loosening;
 mod path_tree;
 mod shared;
 mod snapshot;
+mod wake;
 
 pub(crate) use self::cell::{Cell, Cells};
 pub(crate) use self::level::Target;

@@ -6,11 +6,14 @@ use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 use std::{fmt, mem};
 
 use reqwest::Request;
-use tokio::sync::Notify;
+use tokio::sync::futures::OwnedNotified;
+use tokio::time::Instant;
+use url::Url;
 
 use super::level::Target;
 use super::loosening;
 use super::snapshot::{Provided, Snapshot};
+use super::wake::{self, Listeners};
 use crate::config::Config;
 use crate::report::ConfigError;
 use crate::telemetry::Telemetry;
@@ -21,8 +24,6 @@ pub(crate) struct Shared {
     snapshot: RwLock<Arc<Snapshot>>,
     /// The snapshot's generation, so that a call can see a reload without taking the lock.
     generation: AtomicU64,
-    /// Wakes the calls that wait for a limit.
-    pub(crate) reloaded: Notify,
     waiters: AtomicU64,
     pub(crate) clients: KnownClients,
     pub(crate) telemetry: Telemetry,
@@ -42,7 +43,6 @@ impl Shared {
         Ok(Self {
             snapshot: RwLock::new(Arc::new(Snapshot::new(config.over(&code)?, &provided, None)?)),
             generation: AtomicU64::new(0),
-            reloaded: Notify::new(),
             waiters: AtomicU64::new(0),
             clients: KnownClients::default(),
             telemetry,
@@ -58,19 +58,16 @@ impl Shared {
         let new = {
             let old = self.snapshot();
             let new = Snapshot::new(config.over(&code)?, &self.provided, Some(&old))?;
-            loosening::check(&old, config, &new).map(|()| new)?
+            loosening::check(&old, config, &new).map(|()| Arc::new(new))?
         };
-        let generation = new.default.generation;
-        let apis = new.apis.len();
         let old = {
             let mut current = self.snapshot.write().unwrap_or_else(PoisonError::into_inner);
-            self.generation.store(generation, Release);
-            mem::replace(&mut *current, Arc::new(new))
+            self.generation.store(new.default.generation, Release);
+            mem::replace(&mut *current, Arc::clone(&new))
         };
-        let apis_before = old.apis.len();
-        drop((code, old));
-        self.reloaded.notify_waiters();
-        self.telemetry.reloaded(apis, apis_before);
+        drop(code);
+        wake::queued_calls(&old, &new);
+        self.telemetry.reloaded(new.apis.len(), old.apis.len());
         Ok(())
     }
 
@@ -84,6 +81,15 @@ impl Shared {
 
     pub(crate) fn is_current(&self, target: &Target) -> bool {
         target.generation == self.generation.load(Acquire)
+    }
+
+    /// The listeners that a queued call to `url` belongs to, and a future that completes when a
+    /// reload wakes them all. Both are made under the lock, so no reload can fall between them.
+    pub(crate) fn listen(&self, url: &Url, now: Instant) -> (Arc<Listeners>, OwnedNotified) {
+        let snapshot = self.read();
+        let cells = snapshot.find(url, None).cells_of(url, None, now);
+        let listeners = cells.own.listeners.get_or_init(Arc::default);
+        (Arc::clone(listeners), Arc::clone(&listeners.all).notified_owned())
     }
 
     /// The number of a call that joins a queue.

@@ -120,6 +120,11 @@ impl Snapshot {
         route.map_or(&api.default, |(route, _)| &route.target)
     }
 
+    /// The index of the API that `url` belongs to.
+    pub(crate) fn api_at(&self, url: &Url) -> Option<usize> {
+        Some(*self.origins.get(&*origin::of(url))?.apis.find(url.path(), &|_| true)?.0)
+    }
+
     /// The longest connect timeout of any level. The default has no fixed length, since it doubles.
     pub(crate) fn longest_connect_timeout(&self) -> Duration {
         let of_apis = self.apis.iter().flat_map(|api| api.routes.iter().chain([&api.default]));

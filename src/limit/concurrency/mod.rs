@@ -79,7 +79,7 @@ impl Validate for Concurrency {
 }
 
 /// How many slots there are.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Cap {
     Fixed(u32),
     /// The number is learned, up to this maximum.

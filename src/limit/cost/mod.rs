@@ -103,7 +103,7 @@ impl Validate for CostLimit {
 }
 
 /// The numbers of a valid [`CostLimit`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Refill {
     pub(crate) per_second: f64,
     pub(crate) burst: f64,

@@ -1,5 +1,6 @@
 //! What a reload changes, and what it keeps.
 
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
@@ -254,6 +255,158 @@ async fn an_api_that_a_reload_adds_takes_over_a_circuit_and_a_budget() {
     resilience.reload(Config::new().api(NamedApi::new("a", &server.url)).api(elsewhere)).unwrap();
     let states = resilience.status().into_iter().map(|it| (it.circuit_state(), it.spent_budgets()));
     assert_eq!(Vec::from_iter(states), [(CircuitState::Open, 1), (CircuitState::Closed, 0)]);
+}
+
+/// A client that may send 10 requests a second, and is told to pause for 7 s at each `/429`.
+struct Tenants {
+    server: Api,
+    resilience: Resilience,
+    client: ClientWithMiddleware,
+}
+
+const ELSEWHERE: &str = "http://127.0.0.1:2";
+
+impl Tenants {
+    fn new() -> Self {
+        let server = Api::from_fn(|seen| match seen.path.ends_with("/429") {
+            true => status(429).header("retry-after", "7"),
+            false => ok(),
+        });
+        let resilience = quick().rate_limit(RateLimit::per_second(10)).build().unwrap();
+        Self { client: server.client_with(&resilience), server, resilience }
+    }
+
+    /// Makes a call, and gives the seconds that it waited.
+    async fn wait(&self, tenant: &str, url: &str) -> u64 {
+        let (start, options) = (self.server.elapsed(), CallOptions::new().partition(tenant));
+        self.client.post(url).options(options).send().await.unwrap();
+        (self.server.elapsed() - start).as_secs()
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_level_takes_a_tenants_state_as_it_was_at_the_reload() {
+    let url = Api::script([ok()]).url;
+    let configs = [
+        Config::new().api(NamedApi::new("crm", &url)),
+        Config::new().rate_limit_for(&url, RateLimit::per_second(5)),
+    ];
+    for config in configs {
+        let rig = Tenants::new();
+        rig.wait("known", &url).await;
+        rig.wait("paused", &rig.server.at("/429")).await;
+        rig.resilience.reload(config).unwrap();
+        for tenant in ["known", "new"] {
+            rig.wait(tenant, &format!("{ELSEWHERE}/429")).await;
+            assert_eq!(rig.wait(tenant, &url).await, 0, "{tenant}");
+        }
+        let hasty = CallOptions::new().partition("paused").deadline(secs(1));
+        rig.client.post(ELSEWHERE).options(hasty).send().await.unwrap_err();
+        assert_eq!(rig.wait("paused", &url).await, 6);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tenants_pause_passes_through_levels_that_it_has_never_called() {
+    let rig = Tenants::new();
+    rig.wait("acme", &rig.server.at("/429")).await;
+    let limited = Config::new().rate_limit_for(&rig.server.url, RateLimit::per_second(5));
+    rig.resilience.reload(limited).unwrap();
+    for path in ["/a", "/a/b", "/a/b/c"] {
+        rig.resilience
+            .reload(Config::new().api(NamedApi::new(&path.replace('/', "_"), rig.server.at(path))))
+            .unwrap();
+    }
+    assert_eq!(rig.wait("acme", &rig.server.at("/a/b/c")).await, 7);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_api_has_nothing_for_a_tenant_until_it_calls() {
+    let rig = Tenants::new();
+    rig.wait("acme", &rig.server.at("/429")).await;
+    let apis = ["a", "b"].map(|name| NamedApi::new(name, rig.server.at(&format!("/{name}"))));
+    rig.resilience.reload(apis.into_iter().fold(Config::new(), Config::api)).unwrap();
+    let hasty = CallOptions::new().partition("acme").deadline(secs(1));
+    rig.client.post(rig.server.at("/a")).options(hasty).send().await.unwrap_err();
+    let pauses = rig.resilience.status().into_iter().map(|api| api.paused_for());
+    assert_eq!(Vec::from_iter(pauses), [Some(secs(7)), None]);
+}
+
+/// Queues 100 calls below `/crm` for each of two tenants. Gives how many a reload wakes.
+async fn woken_by_reload(before: Config, after: Config) -> usize {
+    let server = Api::script([ok()]);
+    let limit = RateLimit::per_second(1);
+    let resilience = quick().no_deadline().rate_limit(limit).config(before).build().unwrap();
+    let client = server.client_with(&resilience);
+    let polls = Arc::new(Vec::from_iter((0..202).map(|_| AtomicUsize::new(0))));
+    for number in 0..202 {
+        let options = CallOptions::new().partition(["a", "b"][number % 2]);
+        let request = client.get(server.at(&format!("/crm/{}", number / 2))).options(options);
+        let (polls, mut call) = (Arc::clone(&polls), Box::pin(request.send()));
+        tokio::spawn(poll_fn(move |cx| {
+            polls[number].fetch_add(1, SeqCst);
+            call.as_mut().poll(cx)
+        }));
+    }
+    sleep(ms(100)).await;
+    assert_eq!(server.count(), 2);
+    polls.iter().for_each(|polls| polls.store(0, SeqCst));
+    resilience.reload(after).unwrap();
+    sleep(ms(100)).await;
+    polls.iter().filter(|polls| polls.load(SeqCst) > 0).count()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reload_wakes_only_the_queued_calls_that_it_concerns() {
+    let url = Api::script([ok()]).url;
+    let api = |name: &str, path: &str| NamedApi::new(name, format!("{url}{path}"));
+    let (crm, none, slower) = (|| api("crm", "/crm"), Config::new, RateLimit::per_minute(59));
+    let with = |api| Config::new().api(api);
+    let route = |path| Route::new(path).kill_switch(true);
+    let (nobody, heads, all) = (0, 2, 200);
+    for (case, before, after, expected) in [
+        ("no change", none(), none(), nobody),
+        ("a timeout", with(crm()), with(crm().read_timeout(secs(1))), nobody),
+        ("a plain route", with(crm()), with(crm().route(Route::new("/7"))), nobody),
+        (
+            "an API beside it",
+            with(crm()),
+            with(crm()).api(api("b", "/b").kill_switch(true)),
+            nobody,
+        ),
+        ("an API elsewhere", none(), with(NamedApi::new("b", ELSEWHERE)), nobody),
+        ("the client's rate", none(), none().rate_limit(slower.clone()), heads),
+        ("the API's rate", with(crm()), with(crm().rate_limit(slower.clone())), heads),
+        ("the kill switch", none(), none().kill_switch(true), all),
+        ("a route's kill switch", with(crm()), with(crm().route(route("/7"))), all),
+        (
+            "a route's path",
+            with(crm().route(route("/x").name("r"))),
+            with(crm().route(route("/7").name("r"))),
+            all,
+        ),
+        ("another limit", with(crm()), with(crm().concurrency(Concurrency::fixed(9))), all),
+        ("the origin's rate", none(), none().rate_limit_for(&url, slower.clone()), all),
+        ("a first API", none(), with(crm()), all),
+        ("an API below it", with(crm()), with(crm()).api(api("b", "/crm/7")), all),
+        ("no API", with(crm()), none(), all),
+    ] {
+        assert_eq!(woken_by_reload(before, after).await, expected, "{case}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_queued_call_that_one_reload_has_moved_hears_of_the_next() {
+    let rig = Tenants::new();
+    let crm = NamedApi::new("crm", &rig.server.url);
+    let reloads = async {
+        for api in [crm.clone(), crm.clone().read_timeout(secs(1)), crm.clone().no_rate_limit()] {
+            sleep(ms(10)).await;
+            rig.resilience.reload(Config::new().api(api)).unwrap();
+        }
+    };
+    tokio::join!(at_once(&rig.client, &rig.server.url, 4), reloads);
+    assert_eq!(rig.server.times(), [0, 30, 30, 30]);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
