@@ -34,7 +34,7 @@ const PAUSE_WHEN_PERMANENT: Duration = Duration::from_secs(5 * 60);
 /// ```
 #[derive(Debug)]
 pub struct RefreshError {
-    kind: FailureKind,
+    pub(crate) kind: FailureKind,
     /// What the issuer asked for with `Retry-After`.
     wait: Duration,
     needs_sign_in: bool,
@@ -92,14 +92,19 @@ impl RefreshError {
         Self::new(FailureKind::Permanent, Duration::ZERO, error)
     }
 
-    /// Whether it was made by [`permanent`](Self::permanent). Find it in
+    /// Like [`permanent`](Self::permanent), and the user must [sign in again](Self::needs_sign_in).
+    pub fn sign_in_required(error: impl Into<BoxError>) -> Self {
+        Self::permanent(error).asking_for_sign_in(true)
+    }
+
+    /// Whether it is [`permanent`](Self::permanent). Find it in
     /// [`History::cause`](crate::History::cause).
     pub fn is_permanent(&self) -> bool {
         self.kind == FailureKind::Permanent
     }
 
     /// Whether only a new [refresh token](crate::Auth::refresh_token_storage) can help, so that the
-    /// user must sign in again. Either `OAuth2` got `invalid_grant` for the stored one, or this
+    /// user must sign in again. Either the issuer has refused the stored one for good, or this
     /// process has sent it and lost the reply.
     ///
     /// ```

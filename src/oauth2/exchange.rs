@@ -1,23 +1,26 @@
 //! One request to the token endpoint, and what its failure means for the next.
 
+use std::mem;
 use std::time::Duration;
 
 use http::{Method, StatusCode};
-use http_body_util::{BodyExt, Limited};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
 use reqwest::Response;
 use reqwest::redirect::Policy;
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, RequestBuilder};
 use tokio::time::{Instant, timeout_at};
-use url::Url;
+use url::{Host, Url};
 
-use super::reply::{ErrorCode, TokenReply};
+use super::OAuth2;
+use super::reply::{ErrorCode, Meaning, TokenReply};
 use crate::auth::error::FailureKind;
 use crate::auth::{RefreshError, Token};
 use crate::client::{RequestBuilderExt, Resilience};
 use crate::config::CallOptions;
 use crate::idempotency::Repeat;
 use crate::report::{BoxError, ErrorKind, Explanation, History, HistoryHandle};
-use crate::retry::Ending;
+use crate::retry::{Ending, Outcome};
+use crate::util::hook::Hook;
 use crate::util::time::after;
 
 /// The longest reply that is read.
@@ -36,8 +39,7 @@ pub(crate) fn default_client(url: &Url) -> Result<ClientWithMiddleware, RefreshE
     // A redirect would take the secret or the refresh token along.
     let http = resilience.client_builder().redirect(Policy::none()).pool_max_idle_per_host(0);
     // A proxy's loopback is another machine.
-    let is_local = matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
-    let http = if is_local { http.no_proxy() } else { http };
+    let http = if is_loopback(url) { http.no_proxy() } else { http };
     let http = http.user_agent(env!("CARGO_PKG_NAME")).build().map_err(|error| {
         let failure =
             Explanation::new("reqwest cannot build a client for the issuer").because(error);
@@ -46,39 +48,55 @@ pub(crate) fn default_client(url: &Url) -> Result<ClientWithMiddleware, RefreshE
     Ok(ClientBuilder::new(http).with(resilience).build())
 }
 
-pub(crate) async fn run(
-    request: RequestBuilder,
-    grant: GrantType,
-    url: &Url,
-    timeout: Duration,
-) -> Result<Token, RefreshError> {
+pub(crate) fn is_loopback(url: &Url) -> bool {
+    url.host().is_some_and(|host| match host {
+        Host::Domain(name) => name == "localhost",
+        Host::Ipv4(address) => address.is_loopback(),
+        Host::Ipv6(address) => address.to_canonical().is_loopback(),
+    })
+}
+
+pub(crate) async fn run(request: RequestBuilder, issuer: &OAuth2) -> Result<Token, RefreshError> {
+    let &OAuth2 { grant, ref url, timeout, .. } = issuer;
     let (start, handle) = (Instant::now(), HistoryHandle::new());
     let once = CallOptions::new().repeat(Repeat::Never).max_attempts(1).idempotency_keys(false);
     let options =
         once.skip_auth().read_timeout(timeout).deadline(timeout).operation("oauth2_token");
     let result = request.options(options).with_extension(handle.clone()).send().await;
     let history = handle.get().unwrap_or_else(|| History::from_result(&Method::POST, url, &result));
-    let response = result.map_err(|error| {
+    let mut response = result.map_err(|error| {
         let summary = format!("the request to the issuer failed: {}", ErrorKind::of(&error));
         failure(kind_of(&history), &history, summary, error.without_url().into())
     })?;
 
-    let status = response.status();
+    let (status, headers) = (response.status(), mem::take(response.headers_mut()));
     let body = read(response, after(start, timeout)).await;
-    let reply = TokenReply::parse(body.as_deref().unwrap_or_default());
+    let bytes = body.as_deref().unwrap_or_default();
+    let reply = TokenReply::parse(bytes);
     // The token's life began at some time after the request left.
     if let Some(token) = reply.token(start.elapsed()).filter(|_| status.is_success()) {
         return Ok(token);
     }
 
+    let content = match &body {
+        Err(error) if error.is::<LengthLimitError>() => "a body of over 1 MiB".into(),
+        _ => reply.to_string(),
+    };
+    let summary = format!("the issuer answered {} with {content}", status.as_u16());
+    let head = Outcome::new(&Method::POST, url, Ok((status, &headers)));
+    let outcome = Outcome { body: bytes, has_whole_body: body.is_ok(), ..head };
+    if let Some(own) = issuer.classifier.as_ref().and_then(|Hook(classify)| classify(&outcome)) {
+        let (kind, needs_sign_in) = (own.kind, own.needs_sign_in());
+        return Err(failure(kind, &history, summary, own.into()).asking_for_sign_in(needs_sign_in));
+    }
+
     let code = reply.error_code();
-    let summary = format!("the issuer answered {} with {reply}", status.as_u16());
     // A success that was not understood may hold live tokens.
     let details =
         if status.is_success() && code.is_none() { reply.outline() } else { reply.details() };
     let kind = kind_of_reply(status, code, &history);
-    let is_revoked =
-        kind == FailureKind::Permanent && code == Some(ErrorCode::Known("invalid_grant", kind));
+    let is_revoked = kind == FailureKind::Permanent
+        && matches!(code, Some(ErrorCode::Known(_, Meaning::DeadGrant)));
     let error = failure(kind, &history, summary, body.err().unwrap_or(details.into()));
     Err(error.asking_for_sign_in(is_revoked && grant == GrantType::RefreshToken))
 }
@@ -107,7 +125,8 @@ fn kind_of_reply(status: StatusCode, code: Option<ErrorCode>, history: &History)
         (_, 408 | 429 | 499..) => kind_of(history),
         // The user's client has followed a redirect.
         (_, 400..) if history.may_have_acted() => FailureKind::Transient,
-        (Some(ErrorCode::Known(_, kind)), _) => kind,
+        (Some(ErrorCode::Known(_, Meaning::DeadGrant)), _) => FailureKind::Permanent,
+        (Some(ErrorCode::Known(_, Meaning::Failure(kind))), _) => kind,
         (None, 200..=299) => FailureKind::Transient,
         (Some(ErrorCode::Unknown) | None, _) => FailureKind::Blocked,
     }

@@ -21,7 +21,11 @@ use self::exchange::GrantType;
 use crate::auth::{RefreshContext, RefreshError, Token, TokenRefresher};
 use crate::client::Resilience;
 use crate::report::{BoxError, ConfigError, Explanation, require};
+use crate::retry::Outcome;
+use crate::util::hook::Hook;
 use crate::util::origin;
+
+type Classifier = dyn Fn(&Outcome<'_>) -> Option<RefreshError> + Send + Sync;
 
 /// A [`TokenRefresher`] for an OAuth 2 token endpoint. Needs the feature `oauth2`.
 ///
@@ -55,10 +59,10 @@ use crate::util::origin;
 ///
 /// # Errors
 ///
-/// A refresh fails with a [`RefreshError`]. It is permanent for `invalid_grant` and the other
-/// errors of RFC 6749. After a timeout, a lost connection, a 429 or a 5xx, the waiting calls try
-/// again, but a refresh token that may have been spent is [not sent
-/// again](crate::Auth::refresh_token_storage).
+/// A refresh fails with a [`RefreshError`]. It is permanent for a dead grant, for the other errors
+/// of RFC 6749, and for an issuer at [`http://`](Self::allow_http). After a timeout, a lost
+/// connection, a 429 or a 5xx, the waiting calls try again, but a refresh token that may have been
+/// spent is [not sent again](crate::Auth::refresh_token_storage).
 #[derive(Clone)]
 #[must_use]
 pub struct OAuth2 {
@@ -70,6 +74,8 @@ pub struct OAuth2 {
     scope: String,
     parameters: Vec<(String, String)>,
     timeout: Duration,
+    allows_http: bool,
+    classifier: Option<Hook<Classifier>>,
     /// If the user gives no client, the first refresh builds one.
     client: Arc<OnceLock<ClientWithMiddleware>>,
 }
@@ -142,6 +148,8 @@ impl OAuth2 {
                 // If the reply is not awaited, the new refresh token in it is lost.
                 GrantType::RefreshToken => 60,
             }),
+            allows_http: false,
+            classifier: None,
             client: Arc::default(),
         })
     }
@@ -151,7 +159,8 @@ impl OAuth2 {
         Self { scope: Vec::from_iter(scopes.into_iter().map(Into::into)).join(" "), ..self }
     }
 
-    /// Adds a field to the form, such as `audience` or `resource`.
+    /// Adds a field to the form, such as `audience` or `resource`. It replaces a field of this name
+    /// that the grant would send, such as `grant_type`. A name that you give twice is sent twice.
     pub fn parameter(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.parameters.push((name.into(), value.into()));
         self
@@ -171,6 +180,34 @@ impl OAuth2 {
         Self { timeout, ..self }
     }
 
+    /// Allows an issuer at `http://` on another machine, as behind a service mesh that adds TLS.
+    ///
+    /// Without this, only a loopback issuer may use `http://`. With any other, each refresh fails
+    /// unsent, since the network could read the secret and the tokens.
+    pub fn allow_http(self) -> Self {
+        Self { allows_http: true, ..self }
+    }
+
+    /// Says what a reply without a token means, for an issuer with errors of its own. `classify`
+    /// sees the reply's body, and `None` leaves the reply to the usual rules.
+    ///
+    /// ```
+    /// use reqwest_resilience::{OAuth2, RefreshError};
+    ///
+    /// let issuer = OAuth2::refresh_token("https://auth.example.com/token", "shop", None)?
+    ///     .classifier(|reply| {
+    ///         let has_ended = String::from_utf8_lossy(reply.body()).contains("SESSION_ENDED");
+    ///         has_ended.then(|| RefreshError::sign_in_required("the session has ended"))
+    ///     });
+    /// # Ok::<(), reqwest_resilience::ConfigError>(())
+    /// ```
+    pub fn classifier(
+        self,
+        classify: impl Fn(&Outcome<'_>) -> Option<RefreshError> + Send + Sync + 'static,
+    ) -> Self {
+        Self { classifier: Some(Hook(Arc::new(classify))), ..self }
+    }
+
     /// Sends the requests through a client of your own, as for a private certificate authority.
     ///
     /// Add no middleware that retries, except `Resilience`, since a refresh token may work only
@@ -183,6 +220,11 @@ impl OAuth2 {
     }
 
     fn request(&self, context: &RefreshContext) -> Result<RequestBuilder, BoxError> {
+        if self.url.scheme() == "http" && !self.allows_http && !exchange::is_loopback(&self.url) {
+            let text = "the issuer's URL is `http://`, so the network could read the secret and \
+                        the tokens; use `https://`, or call `OAuth2::allow_http`";
+            return Err(RefreshError::permanent(Explanation::new(text)).into());
+        }
         let client = match self.client.get() {
             Some(client) => client,
             None => {
@@ -191,12 +233,11 @@ impl OAuth2 {
             }
         };
         let mut request = client.post(self.url.clone());
-        let mut form = form_urlencoded::Serializer::new(String::new());
-        match self.grant {
-            GrantType::ClientCredentials => form.append_pair("grant_type", "client_credentials"),
-            GrantType::RefreshToken => form
-                .append_pair("grant_type", "refresh_token")
-                .append_pair("refresh_token", stored_token(context)?),
+        let mut form = match self.grant {
+            GrantType::ClientCredentials => vec![("grant_type", "client_credentials")],
+            GrantType::RefreshToken => {
+                vec![("grant_type", "refresh_token"), ("refresh_token", stored_token(context)?)]
+            }
         };
         match &self.client_secret {
             Some(secret) if !self.is_secret_in_body => {
@@ -206,17 +247,19 @@ impl OAuth2 {
                 request = request.basic_auth(encode(&self.client_id), Some(encode(secret)));
             }
             secret => {
-                form.append_pair("client_id", &self.client_id);
-                form.extend_pairs(secret.iter().map(|secret| ("client_secret", secret)));
+                form.push(("client_id", &self.client_id));
+                form.extend(secret.as_deref().map(|secret| ("client_secret", secret)));
             }
         }
         if !self.scope.is_empty() {
-            form.append_pair("scope", &self.scope);
+            form.push(("scope", &self.scope));
         }
+        form.retain(|(name, _)| self.parameters.iter().all(|(given, _)| given != name));
+        let mut body = form_urlencoded::Serializer::new(String::new());
         Ok(request
             .header(ACCEPT, "application/json")
             .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
-            .body(form.extend_pairs(&self.parameters).finish()))
+            .body(body.extend_pairs(form).extend_pairs(&self.parameters).finish()))
     }
 }
 
@@ -234,7 +277,7 @@ fn stored_token(context: &RefreshContext) -> Result<&str, RefreshError> {
 
 impl TokenRefresher for OAuth2 {
     async fn refresh(&self, context: RefreshContext) -> Result<Token, BoxError> {
-        Ok(exchange::run(self.request(&context)?, self.grant, &self.url, self.timeout).await?)
+        Ok(exchange::run(self.request(&context)?, self).await?)
     }
 }
 

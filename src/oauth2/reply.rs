@@ -7,27 +7,51 @@
 use std::fmt;
 use std::time::Duration;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
+use self::Meaning::{DeadGrant, Failure};
 use crate::auth::Token;
 use crate::auth::error::FailureKind::{self, Permanent, Rejected, Transient};
 use crate::util::time::seconds;
 
-/// The error codes that are understood, and what each means for the next refresh.
-const KNOWN_ERRORS: [(&str, FailureKind); 11] = [
+/// Where an error's code may be: as the RFC has it, and as OpenAI, HubSpot and Strava do.
+const CODE_FIELDS: [&str; 4] = ["/error", "/error/code", "/status", "/errors/0/resource"];
+
+/// The error codes that are understood, in any case.
+const KNOWN_CODES: &[(&str, Meaning)] = &[
     // The errors of RFC 6749, section 5.2. The same request would only get the same answer.
-    ("invalid_request", Permanent),
-    ("invalid_client", Permanent),
-    ("invalid_grant", Permanent),
-    ("unauthorized_client", Permanent),
-    ("unsupported_grant_type", Permanent),
-    ("invalid_scope", Permanent),
-    ("temporarily_unavailable", Rejected),
-    ("slow_down", Rejected),
+    ("invalid_grant", DeadGrant),
+    ("invalid_request", Failure(Permanent)),
+    ("invalid_client", Failure(Permanent)),
+    ("unauthorized_client", Failure(Permanent)),
+    ("unsupported_grant_type", Failure(Permanent)),
+    ("invalid_scope", Failure(Permanent)),
+    ("temporarily_unavailable", Failure(Rejected)),
+    ("slow_down", Failure(Rejected)),
     // The issuer may have acted. The last two are Slack's, which come in a 200.
-    ("server_error", Transient),
-    ("internal_error", Transient),
-    ("fatal_error", Transient),
+    ("server_error", Failure(Transient)),
+    ("internal_error", Failure(Transient)),
+    ("fatal_error", Failure(Transient)),
+    // OpenID Connect's, which Entra also sends for a refresh.
+    ("interaction_required", DeadGrant),
+    ("login_required", DeadGrant),
+    ("consent_required", DeadGrant),
+    ("bad_refresh_token", DeadGrant),     // GitHub, HubSpot
+    ("invalid_refresh_token", DeadGrant), // Slack
+    ("invalid_code", DeadGrant),          // Zoho
+    ("refresh_token_reused", DeadGrant),  // OpenAI
+    ("refresh_token_expired", DeadGrant),
+    ("refresh_token_invalidated", DeadGrant),
+    ("RefreshToken", DeadGrant), // Strava
+];
+
+/// Words in an error's description that say more than its code does.
+const KNOWN_PHRASES: &[(&str, Meaning)] = &[
+    ("already being processed", Failure(Rejected)), // Salesforce, with `invalid_grant`
+    ("too many requests", Failure(Rejected)),       // Zoho
+    ("refresh_token is invalid", DeadGrant),        // Atlassian, with `unauthorized_client`
+    ("passed for the token was invalid", DeadGrant), // X, with `invalid_request`
+    ("invalid refresh token", DeadGrant),           // Twitch
 ];
 
 /// The characters of an issuer's own words that are kept.
@@ -36,19 +60,27 @@ const MAX_DETAILS: usize = 300;
 pub(crate) struct TokenReply<'a> {
     body: &'a [u8],
     /// `None` if the body is no JSON object, such as a proxy's page.
-    fields: Option<Map<String, Value>>,
+    fields: Option<Value>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum ErrorCode {
-    Known(&'static str, FailureKind),
+    Known(&'static str, Meaning),
     Unknown,
+}
+
+/// What an issuer's error means for the next refresh.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Meaning {
+    /// The failure is permanent, and only another refresh token can help.
+    DeadGrant,
+    Failure(FailureKind),
 }
 
 impl<'a> TokenReply<'a> {
     pub(crate) fn parse(body: &'a [u8]) -> Self {
         let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-        Self { body, fields: serde_json::from_slice(json).ok() }
+        Self { body, fields: serde_json::from_slice(json).ok().filter(Value::is_object) }
     }
 
     /// The token, which was issued at most `age` ago. If only a refresh token came, the access
@@ -74,14 +106,21 @@ impl<'a> TokenReply<'a> {
     }
 
     pub(crate) fn error_code(&self) -> Option<ErrorCode> {
+        let fields = self.fields.as_ref()?;
+        let code = CODE_FIELDS.iter().find_map(|field| {
+            let code = fields.pointer(field)?.as_str()?;
+            KNOWN_CODES.iter().find(|(known, _)| known.eq_ignore_ascii_case(code))
+        });
+        let description = self.text("error_description").or(self.text("message"));
+        let description = description.unwrap_or_default().to_ascii_lowercase();
+        let phrase = KNOWN_PHRASES.iter().find(|(known, _)| description.contains(known));
+        if let (Some(&(name, _)), Some(&(_, meaning))) = (code.or(phrase), phrase.or(code)) {
+            return Some(ErrorCode::Known(name, meaning));
+        }
         // Some issuers have this field in every reply, and leave it empty in a success.
         let error = self.field("error")?;
-        if error.is_null() || error == "" || error == false || error == 0 {
-            return None;
-        }
-        let code = self.text("error").unwrap_or_default();
-        let known = KNOWN_ERRORS.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(code));
-        Some(known.map_or(ErrorCode::Unknown, |(name, kind)| ErrorCode::Known(name, kind)))
+        let is_empty = error.is_null() || error == "" || error == false || error == 0;
+        (!is_empty).then_some(ErrorCode::Unknown)
     }
 
     /// The start of the body, on one line.
@@ -92,7 +131,8 @@ impl<'a> TokenReply<'a> {
 
     /// The body's size and the names of its first fields, without any value.
     pub(crate) fn outline(&self) -> String {
-        let names = self.fields.iter().flat_map(Map::keys).filter(|name| name.len() <= 20).take(10);
+        let fields = self.fields.iter().filter_map(Value::as_object).flatten();
+        let names = fields.map(|(name, _)| name).filter(|name| name.len() <= 20).take(10);
         format!(
             "its body has {} bytes, and the fields {:?}",
             self.body.len(),

@@ -84,6 +84,21 @@ async fn each_grant_sends_its_form() {
             None,
             "grant_type=client_credentials&client_id=my+shop&client_secret=p%40ss%3A+w%2Brd",
         ),
+        (
+            credentials().parameter("grant_type", "account_credentials"),
+            basic[0],
+            "grant_type=account_credentials",
+        ),
+        (
+            rotating(None).scopes(["a"]).parameter("scope", "b,c").parameter("client_id", "d"),
+            None,
+            "grant_type=refresh_token&refresh_token=1%2F%2Fr&scope=b%2Cc&client_id=d",
+        ),
+        (
+            credentials().parameter("resource", "a").parameter("resource", "b"),
+            basic[0],
+            "grant_type=client_credentials&resource=a&resource=b",
+        ),
         (rotating(Some("s")), basic[1], "grant_type=refresh_token&refresh_token=1%2F%2Fr"),
         (rotating(None), None, "grant_type=refresh_token&refresh_token=1%2F%2Fr&client_id=shop"),
     ] {
@@ -222,7 +237,8 @@ async fn a_page_or_an_unknown_error_fails_at_once_and_spares_the_grant() {
         (status(403).body("<html>Blocked</html>"), "403 with no JSON object"),
         (status(404), "404 with no JSON object"),
         (status(302).header("location", "/login"), "302 with no JSON object"),
-        (refused(200, "bad_refresh_token"), "200 with an error of its own"),
+        (refused(200, "no_such_code"), "200 with an error of its own"),
+        (status(400).body(vec![b' '; 2 << 20]), "400 with a body of over 1 MiB"),
     ] {
         let world = World::new([fault, granted(1)]);
         let error = world.call().await.unwrap_err();
@@ -332,10 +348,53 @@ async fn only_a_dead_grant_asks_for_a_sign_in() {
         (refused(400, "invalid_grant"), true),
         (refused(401, "invalid_client"), false),
         (refused(400, "invalid_scope"), false),
+        (refused(400, "unauthorized_client"), false),
+        (refused(400, "invalid_request"), false),
+        (refused(200, "incorrect_client_credentials"), false),
         (status(404), false),
     ] {
         let error = World::new([answer]).call().await.unwrap_err();
         assert_eq!(cause(&error).needs_sign_in(), expected, "{error}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dead_grant_is_known_in_each_issuers_words() {
+    let described = |error, text| format!(r#"{{"error":"{error}","error_description":"{text}"}}"#);
+    for (issuer, code, body) in [
+        ("GitHub", 200, r#"{"error":"bad_refresh_token"}"#),
+        ("Slack", 200, r#"{"ok":false,"error":"invalid_refresh_token"}"#),
+        ("Zoho", 200, r#"{"error":"invalid_code"}"#),
+        ("Entra", 400, &described("interaction_required", "AADSTS50076")),
+        ("Salesforce", 400, &described("invalid_grant", "expired access/refresh token")),
+        ("Atlassian", 403, &described("unauthorized_client", "refresh_token is invalid")),
+        ("X", 400, &described("invalid_request", "Value passed for the token was invalid.")),
+        ("HubSpot", 400, r#"{"status":"BAD_REFRESH_TOKEN"}"#),
+        (
+            "Twitch",
+            400,
+            r#"{"error":"Bad Request","status":400,"message":"Invalid refresh token"}"#,
+        ),
+        ("OpenAI", 401, r#"{"error":{"code":"refresh_token_reused"}}"#),
+        ("Strava", 400, r#"{"errors":[{"resource":"RefreshToken","code":"invalid"}]}"#),
+    ] {
+        let error = World::new([status(code).body(body.to_owned())]).call().await.unwrap_err();
+        assert!(cause(&error).needs_sign_in(), "{issuer}: {error}");
+        assert!(cause(&error).is_permanent(), "{issuer}: {error}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_issuer_that_is_only_busy_is_asked_again() {
+    for (error, text) in [
+        ("invalid_grant", "token request is already being processed"),
+        ("Access Denied", "You have made too many requests continuously."),
+    ] {
+        let busy =
+            status(400).body(format!(r#"{{"error":"{error}","error_description":"{text}"}}"#));
+        assert_eq!(World::new([busy.clone(), granted(1)]).call().await.unwrap(), "Bearer a1");
+        let error = World::new([busy]).call().await.unwrap_err();
+        assert!(!cause(&error).needs_sign_in(), "{error}");
     }
 }
 
@@ -360,4 +419,71 @@ async fn a_502_does_not_stop_the_refreshes_of_a_token_that_the_issuer_has_kept_t
         sleep(secs(61)).await;
     }
     assert_eq!(world.refreshes(), 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_classifier_comes_before_the_usual_rules() {
+    let issuer = FakeServer::script([
+        refused(400, "invalid_grant").header("retry-after", "7"),
+        refused(400, "slow_down"),
+        refused(200, "gone"),
+    ]);
+    let oauth = OAuth2::refresh_token(TOKEN_URL, "shop", None).unwrap().classifier(|reply| {
+        if reply.headers()?.contains_key("retry-after") {
+            return Some(RefreshError::rejected("busy"));
+        }
+        let is_gone = reply.body().starts_with(br#"{"error":"gone""#);
+        is_gone.then(|| RefreshError::sign_in_required("the user has left"))
+    });
+    let auth = Auth::bearer(URL, oauth.client(issuer.client(Resilience::default())));
+    let client =
+        Api::script([ok()]).client(quick().auth(auth.refresh_token_storage(Storage::new())));
+    let error = client.get(URL).send().await.unwrap_err();
+    assert!(cause(&error).needs_sign_in(), "{error}");
+    assert!(full_text(cause(&error)).contains("the user has left"));
+    let times = issuer.received().into_iter().map(|request| request.at().as_secs());
+    assert_eq!(Vec::from_iter(times), [0, 7, 8]);
+}
+
+/// The fake issuer answers in process, so no request reaches these addresses.
+#[tokio::test(start_paused = true)]
+async fn only_a_loopback_issuer_may_use_http_unless_that_is_allowed() {
+    for (origin, is_safe) in [
+        ("https://auth.invalid", true),
+        ("http://LOCALHOST:2", true),
+        ("http://127.0.0.2:2", true),
+        ("http://[::1]:2", true),
+        ("http://auth.invalid", false),
+        ("HTTP://localhost.invalid", false),
+        ("http://127.0.0.1.invalid", false),
+        ("http://192.0.2.1", false),
+        ("http://[2001:db8::1]", false),
+    ] {
+        let issuer = FakeServer::script([granted(1)]);
+        let oauth = OAuth2::client_credentials(format!("{origin}/token"), "shop", "s").unwrap();
+        let oauth = oauth.client(issuer.client(Resilience::default()));
+        let context = || RefreshContext::fake(RefreshReason::Missing);
+        let error = oauth.refresh(context()).await.err().map(|error| full_text(&*error));
+        assert_eq!(issuer.received().len(), usize::from(is_safe), "{origin}");
+        assert_eq!(error.is_some_and(|text| text.contains("`OAuth2::allow_http`")), !is_safe);
+        oauth.allow_http().refresh(context()).await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn huge_inputs_give_a_short_error() {
+    let huge = "x".repeat(400_000);
+    for body in [
+        format!(r#"{{"error":"{huge}","error_description":"{huge}"}}"#),
+        format!(r#"{{"{huge}":1}}"#),
+        "[".repeat(400_000),
+    ] {
+        for code in [200, 400] {
+            let issuer = FakeServer::script([status(code).body(body.clone())]);
+            let oauth = credentials(&issuer).scopes([&huge]).parameter(&huge, &huge);
+            let context = RefreshContext::fake(RefreshReason::Missing).with_partition(&huge);
+            let error = oauth.refresh(context).await.unwrap_err();
+            assert!(full_text(&*error).len() < 3000);
+        }
+    }
 }
