@@ -43,8 +43,11 @@ pub(crate) trait SharedToken: Send + Sync {
     /// Whether another replica has fetched a token, or has forgotten the old one, since `time`.
     fn has_changed_since(&self, time: Instant) -> BoxFuture<'_, bool>;
 
-    /// Removes the token from the store. It keeps the `Arc` until the store has been told.
+    /// Removes the token from the store.
     fn forget(self: Arc<Self>);
+
+    /// Whether the store has yet to hear of that.
+    fn must_forget(&self) -> bool;
 }
 
 /// Gives a partition's [`SharedToken`], if the `Auth` is shared.
@@ -145,6 +148,6 @@ impl TokenSource {
     pub(crate) fn has_pending_work(self: &Arc<Self>) -> bool {
         Arc::strong_count(self) > 1
             || self.rotation.as_ref().is_some_and(Rotation::is_ahead_of_storage)
-            || self.shared.as_ref().is_some_and(|shared| Arc::strong_count(shared) > 1)
+            || self.shared.as_ref().is_some_and(|shared| shared.must_forget())
     }
 }

@@ -118,6 +118,25 @@ async fn forgetting_a_partition_reaches_the_store_from_a_replica_that_never_used
 
 #[tokio::test]
 #[ignore = "needs redis-server on the PATH"]
+async fn a_full_table_keeps_a_tenant_whose_token_the_store_has_yet_to_forget() {
+    let (server, issuer) = (Server::start().await, Issuer::default());
+    let (relay, api) = (Relay::to(&server).await, issuer.api());
+    let resilience = sharing(relay.valkey(), issuer.auth()).max_partitions(1).build().unwrap();
+    let client = api.client_with(&resilience);
+    let call = || client.get(URL).options(CallOptions::new().partition("x")).send();
+    call().await.unwrap();
+    relay.cut(true);
+    for tenant in ["x", "y", "z"] {
+        resilience.forget_partition_tokens(tenant);
+    }
+    sleep(ms(100)).await;
+    relay.cut(false);
+    call().await.unwrap();
+    assert_eq!(api.headers("authorization"), ["Bearer a1", "Bearer a2"]);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server on the PATH"]
 async fn forgetting_reaches_a_store_that_was_out_of_reach() {
     let (server, issuer) = (Server::start().await, Issuer::default());
     let relay = Relay::to(&server).await;

@@ -120,6 +120,10 @@ impl SharedToken for StoredToken {
             }
         });
     }
+
+    fn must_forget(&self) -> bool {
+        self.known.lock().must_forget
+    }
 }
 
 impl StoredToken {
