@@ -41,8 +41,11 @@ impl Store {
         let mut connection = client.get_multiplexed_async_connection().await.unwrap();
         let stats: String =
             redis::cmd("INFO").arg("commandstats").query_async(&mut connection).await.unwrap();
-        let calls = stats.split_once("cmdstat_eval:calls=").and_then(|it| it.1.split_once(','));
-        calls.map_or(0.0, |(count, _)| count.parse().unwrap())
+        let calls = |command| {
+            let (_, rest) = stats.split_once(&format!("cmdstat_{command}:calls="))?;
+            rest.split_once(',')?.0.parse::<f64>().ok()
+        };
+        ["eval", "evalsha"].into_iter().filter_map(calls).sum()
     }
 }
 

@@ -40,8 +40,9 @@ impl ResilienceBuilder {
 }
 
 impl Resilience {
-    /// Whether the last heartbeat to the [shared store](ResilienceBuilder::shared_state) failed, as
-    /// for an admin page. One is sent every second. It is `false` if there is no store.
+    /// Whether the last heartbeat to the [shared store](ResilienceBuilder::shared_state) failed at
+    /// any node that is in use, as for an admin page. One is sent every second. It is `false` if
+    /// there is no store.
     ///
     /// Needs the feature `valkey`.
     pub fn is_store_down(&self) -> bool {

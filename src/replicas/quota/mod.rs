@@ -46,6 +46,8 @@ struct Share {
     shared_rate: SharedRate,
     /// The end of the last pause that the store knows of.
     told_pause: Option<Instant>,
+    /// When the last request about the `key` that the store has answered was made.
+    last_request: Option<Instant>,
     sync: SyncTask,
 }
 
@@ -65,6 +67,7 @@ impl QuotaStore for Store {
             Some(share) => {
                 let before = share.bucket(meter, now);
                 share.key = key();
+                share.last_request = None;
                 share.generation = generation;
                 share.rule = limit.rule;
                 if share.bucket(meter, now) != before {
@@ -82,6 +85,7 @@ impl QuotaStore for Store {
                     fallback: Fallback::new(now),
                     shared_rate: SharedRate::default(),
                     told_pause: None,
+                    last_request: None,
                     sync: SyncTask::new(limiter),
                 }));
             }
@@ -89,7 +93,7 @@ impl QuotaStore for Store {
     }
 
     fn is_down(&self) -> bool {
-        self.down_since().is_some()
+        self.is_any_node_down()
     }
 }
 
@@ -129,7 +133,7 @@ impl Share {
 
     fn order(&mut self, needs: Order, meter: &Meter, now: Instant) {
         if self.leases.order(needs, self.bucket(meter, now), now) {
-            self.fallback.asked(self.store.down_since().unwrap_or(now), now);
+            self.fallback.asked(self.store.down_since(&self.key).unwrap_or(now), now);
             self.sync.wake(&self.store);
         }
     }

@@ -51,10 +51,17 @@ async fn run(limiter: Arc<Limiter>, store: Arc<Store>, news: Arc<Notify>) {
         match action {
             NextAction::Wait(until) => drop(timeout_at(until, news.notified()).await),
             NextAction::Send(key, request) => {
+                let began = Instant::now();
                 let response = store.lease(&key, &request).await.ok();
                 {
                     let LimiterState { queue, usage } = &mut *limiter.lock();
                     receive(usage, &request, response.as_ref(), Instant::now());
+                    if let Some(share) = Share::within(&mut usage.shared)
+                        && response.is_some()
+                        && share.key == key
+                    {
+                        share.last_request = Some(began);
+                    }
                     queue.wake_head();
                 }
                 if response.is_none() {
@@ -98,6 +105,7 @@ fn next_action(limiter: &mut LimiterState, now: Instant) -> Option<NextAction> {
             Rule::Rate(pace) => share.shared_rate.update(pace, meter.pacer()),
             _ => None,
         },
+        last_request: share.last_request,
     };
     share.told_pause = paused_until;
     Some(NextAction::Send(share.key.clone(), request))

@@ -14,7 +14,7 @@ use crate::auth::rotation::{Exclusion, already_spent};
 use crate::auth::shutdown::ShutdownGuard;
 use crate::auth::storage::RefreshToken;
 use crate::replicas::valkey::StoreError;
-use crate::replicas::valkey::token::{Sealed, Spend, SpentMark, TokenHandle};
+use crate::replicas::valkey::token::{Sealed, Spend, SpentMark, SpentMarks, TokenHandle};
 use crate::report::{BoxError, Explanation};
 use crate::util::sync;
 
@@ -30,8 +30,8 @@ pub(crate) struct RefreshLock {
 
 #[derive(Clone, Default)]
 struct Marks {
-    /// The marks that the store has accepted. The first is for the token that was sent.
-    spent: Vec<SpentMark>,
+    /// The first is for the token that was sent.
+    spent: SpentMarks,
     /// The mark of a token that is still good. It may be in the store, and must be removed.
     unspent: Option<SpentMark>,
 }
@@ -53,6 +53,11 @@ impl RefreshLock {
         Self { handle, marks, result, finished }
     }
 
+    /// The user's storage has the next refresh token, so no replica will load the spent one again.
+    pub(crate) fn release_marks(&self) {
+        self.marks.lock().spent.marks.clear();
+    }
+
     /// Stores the `token`, and ends the lock. Gives `false` if another replica has had it since.
     pub(crate) async fn finish(self, token: Option<Sealed>) -> Result<bool, StoreError> {
         let Self { result, finished, .. } = self;
@@ -64,20 +69,19 @@ impl RefreshLock {
 
 impl Exclusion for RefreshLock {
     async fn mark_spent(&self, sent: &RefreshToken, stored: &RefreshToken) -> Result<(), BoxError> {
-        let spent =
-            Vec::from([sent, stored].map(|token| SpentMark::of(["refresh token", &token.0])));
+        let spent = [sent, stored].map(|token| SpentMark::of(["refresh token", &token.0]));
         self.marks.lock().unspent = Some(spent[0].clone());
         match self.handle.spend(&spent).await.map_err(|error| out_of_reach(&error))? {
-            Spend::Yours => *self.marks.lock() = Marks { spent, unspent: None },
+            Spend::Yours(spent) => *self.marks.lock() = Marks { spent, unspent: None },
             Spend::AlreadySpent => return Err(already_spent().into()),
-            Spend::Superseded => return Err(transient("another replica has the lock".into())),
+            Spend::LockLost => return Err(transient("the lock on the refresh was lost".into())),
         }
         Ok(())
     }
 
     fn unmark(&self) {
         let marks = &mut *self.marks.lock();
-        marks.unspent = marks.spent.first().cloned();
+        marks.unspent = marks.spent.marks.first().cloned();
     }
 
     async fn is_superseded(&self) -> bool {
@@ -102,7 +106,7 @@ impl LockTask {
             if let Ok(result) = timeout(self.gap(), &mut result).await {
                 return result.ok();
             }
-            let spent = self.marks.lock().spent.clone();
+            let spent = self.marks.lock().spent.marks.clone();
             let _ = self.handle.renew(&spent).await;
         }
         None
@@ -114,13 +118,17 @@ impl LockTask {
         first: oneshot::Sender<Result<bool, StoreError>>,
     ) {
         let (started, mut first) = (Instant::now(), Some(first));
-        let unspent = self.marks.lock().unspent.clone();
+        let Marks { mut spent, unspent } = self.marks.lock().clone();
+        spent.marks.retain(|mark| Some(mark) != unspent.as_ref());
+        if !spent.marks.is_empty() {
+            self.handle.remember(&spent);
+        }
         while started.elapsed() < FINISH_FOR {
             let token = token.clone().map(|token| Sealed {
                 time_left: token.time_left.map(|left| left.saturating_sub(started.elapsed())),
                 ..token
             });
-            let result = self.handle.finish(token, unspent.as_ref()).await;
+            let result = self.handle.finish(token, unspent.as_ref(), &spent).await;
             let has_answered = result.is_ok();
             if let Some(first) = first.take() {
                 let _ = first.send(result);

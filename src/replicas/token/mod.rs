@@ -10,12 +10,13 @@ mod settings;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep};
 
 use self::lock::{RefreshLock, out_of_reach, transient};
 use self::seal::Seal;
-use crate::auth::rotation::NoExclusion;
+use crate::auth::rotation::{NoExclusion, Rotation};
 use crate::auth::source::{CHECK_EVERY, JoinToken, SharedToken, TokenSource};
 use crate::auth::{Credential, RefreshContext};
 use crate::replicas::valkey::token::{Accept, HolderId, Taken, TokenHandle};
@@ -30,7 +31,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
 /// A waiting replica asks again after a tenth of its wait so far, within these bounds.
 const SHORTEST_POLL: Duration = Duration::from_millis(10);
-const LONGEST_POLL: Duration = Duration::from_millis(100);
+const LONGEST_POLL: Duration = Duration::from_secs(2);
 
 /// A store that is out of reach is told to forget a token this often, and for this long.
 const FORGET_AGAIN_AFTER: Duration = Duration::from_secs(1);
@@ -101,7 +102,7 @@ impl SharedToken for StoredToken {
             let (time, makers) = {
                 let known = &mut *self.known.lock();
                 let last = known.checked_at.map_or(time, |checked_at| checked_at.max(time));
-                if last.elapsed() < CHECK_EVERY || self.store.down_since().is_some() {
+                if last.elapsed() < CHECK_EVERY || self.store.down_since(&self.key).is_some() {
                     return false;
                 }
                 known.checked_at = Some(Instant::now());
@@ -152,9 +153,14 @@ impl StoredToken {
                     Some(result) => return result,
                     None => has_waited = true,
                 },
-                Ok(Taken::Nothing) => {
+                Ok(Taken::Held(at_most)) => {
                     has_waited = true;
-                    sleep((started.elapsed() / 10).clamp(SHORTEST_POLL, LONGEST_POLL)).await;
+                    let poll = (started.elapsed() / 10).min(at_most);
+                    sleep(poll.clamp(SHORTEST_POLL, LONGEST_POLL)).await;
+                }
+                Ok(Taken::Closed(wait)) => {
+                    has_waited = true;
+                    sleep(wait.clamp(SHORTEST_POLL, LONGEST_POLL)).await;
                 }
                 Err(_) if auth.refreshes_without_store => {
                     let token = source.refresh(context, &NoExclusion, Instant::now()).await?;
@@ -195,6 +201,10 @@ impl StoredToken {
         let me = handle.holder.clone();
         let lock = keep(handle, source);
         let token = source.refresh(context, &lock, Instant::now()).await;
+        let is_stored = |rotation: &Rotation| rotation.stored().now_or_never().is_some();
+        if token.is_ok() && source.rotation.as_ref().is_some_and(is_stored) {
+            lock.release_marks();
+        }
         let result = token.and_then(|token| Credential::new(&source.auth, token));
         let sealed = result.as_ref().ok().map(|new| self.seal.close(&self.key, &new.token));
         match lock.finish(sealed).await {

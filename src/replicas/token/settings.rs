@@ -10,7 +10,7 @@ impl Auth {
     /// stored token that is damaged, or is under another key, is never sent. A call that needs it
     /// fails with an error that says so.
     ///
-    /// A store that is new, or has lost its data, delays the first refresh by up to the
+    /// A store that is new, has restarted or has failed over delays the first refresh by up to the
     /// [`lock_life`](crate::Valkey::lock_life) of 5 s.
     ///
     /// ```

@@ -1,7 +1,11 @@
--- Counts the replicas. KEYS[2] holds each one's id, scored by when it is given up for dead.
+-- Tells the era, and counts the replicas if there is a KEYS[3]. That holds each one's id, scored by
+-- when it is given up for dead.
+if not KEYS[3] then return { false, era_began } end
 local id, life = ARGV[1], ARGV[2]
 
-redis.call('ZADD', KEYS[2], now + life, id)
-redis.call('ZREMRANGEBYSCORE', KEYS[2], '-inf', now)
-redis.call('PEXPIRE', KEYS[2], life)
-return redis.call('ZCARD', KEYS[2])
+redis.call('ZADD', KEYS[3], now + life, id)
+redis.call('ZREMRANGEBYSCORE', KEYS[3], '-inf', now)
+-- These are from before the clock went back.
+redis.call('ZREMRANGEBYSCORE', KEYS[3], now + 2 * life, '+inf')
+redis.call('PEXPIRE', KEYS[3], life)
+return { redis.call('ZCARD', KEYS[3]), era_began }

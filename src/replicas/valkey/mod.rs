@@ -3,24 +3,24 @@
 //! | Module | Job |
 //! | --- | --- |
 //! | [`settings`] | Says where the store is, and checks that |
-//! | [`connection`] | Connects, runs a script, and connects again after a failure |
-//! | [`tls`] | Connects to one node, without changing the process's settings for TLS |
-//! | [`store`] | Owns the thread that all round trips run on, names the keys, and counts the replicas |
-//! | [`quota`], [`token`] | Each has one script, and the types of its requests and answers |
-//!
-//! Every operation is one Lua script, so it is atomic and uses the store's clock alone.
-//!
-//! A script is sent whole each time, with `EVAL`. `redis::Script` would send less, but it needs the
-//! permissions `EVALSHA` and `SCRIPT LOAD`, which the manual does not ask for. In a cluster it also
-//! loads a script on all nodes, and fails if any of them is down.
+//! | [`store`] | Owns the thread that all round trips run on, and names the keys |
+//! | [`group`] | Holds the queues, the health and the remembered marks of one group of keys |
+//! | [`heartbeat`] | Counts the replicas, and notices when a group is down or has lost data |
+//! | [`router`] | Finds the node that has a group |
+//! | [`node`], [`tls`] | Connect to one node, and connect again after a failure |
+//! | [`script`] | Holds the Lua scripts. Every operation is one script, so it is atomic |
+//! | [`quota`], [`token`] | Each has the requests and answers of one script |
 
-mod connection;
+mod group;
+mod heartbeat;
+mod node;
 pub(crate) mod quota;
+mod router;
+mod script;
 mod settings;
 mod store;
 mod tls;
 pub(crate) mod token;
 
-pub(crate) use self::connection::StoreError;
 pub use self::settings::Valkey;
-pub(crate) use self::store::{Store, StoreKey};
+pub(crate) use self::store::{Store, StoreError, StoreKey};

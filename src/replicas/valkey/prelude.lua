@@ -1,14 +1,13 @@
 -- The start of every script. All times are in milliseconds, by the store's clock.
 local VERSION = 1
-local MINUTE, MONTH = 60000, 30 * 86400000
+local SECOND, MINUTE, MONTH = 1000, 60000, 30 * 86400000
 
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + clock[2] / 1000
 
--- For how long this node has had the data of the group that KEYS[1] belongs to.
+-- Since when the store has had the data of the group that KEYS[1] belongs to.
 local since = math.min(tonumber(redis.call('GET', KEYS[1])) or now, now)
 redis.call('SET', KEYS[1], since, 'PX', MONTH)
-local age = now - since
 
 -- The fields of a hash. A later release may add fields. If it changes what one means, it raises
 -- `version`, and this release leaves the hash alone.

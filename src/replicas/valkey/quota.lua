@@ -1,9 +1,10 @@
 -- Leases units from the token bucket in KEYS[2]. `quota.rs` describes the arguments and the answer.
 -- The bucket owes `debt` units at the time `at`, which during a pause is the pause's end.
+local KEEP_FOR = 5 * MINUTE
 local numbers = {}
 for i, text in ipairs(ARGV) do numbers[i] = tonumber(text) end
 local rate, burst, need, want, slice, horizon, max_wait, correction, least_debt, pause = unpack(numbers)
-local learned_from, learned_to, is_cut, cuts_seen = unpack(numbers, 11)
+local learned_from, learned_to, is_cut, cuts_seen, idle_at_most = unpack(numbers, 11)
 
 local old = read(KEYS[2])
 local at, debt = tonumber(old.at), tonumber(old.debt)
@@ -11,7 +12,15 @@ local leased, learned, cuts = tonumber(old.leased) or 0, tonumber(old.learned), 
 local last_start, last_units = tonumber(old.last_start) or 0, tonumber(old.last_units) or 0
 if not (at and debt) then
   -- The bucket may have been empty when the store lost its data.
-  at, debt = since, math.max(burst - 1, 0)
+  -- A bucket that is missing before it could expire was lost too.
+  local lost = idle_at_most < KEEP_FOR and now - idle_at_most or 0
+  at, debt = math.max(since, lost), math.max(burst - 1, 0)
+else
+  -- The time since the last write is at least zero, and at most what the replica has measured since
+  -- its own. The rest is a step of the clock or a gap in the data, and the bucket's times move by it.
+  local idle = now - (tonumber(old.written) or now)
+  local step = idle - math.min(math.max(idle, 0), idle_at_most)
+  at, last_start = at + step, last_start + step
 end
 
 local function pay_until(time)
@@ -61,8 +70,8 @@ if learned_to > 0 then
   redis.call('HSET', KEYS[2], 'learned', learned, 'cuts', cuts)
 end
 
-write(KEYS[2], at - now + debt / rate + 5 * MINUTE, 'at', at, 'debt', debt, 'leased', leased,
-  'last_start', last_start, 'last_units', last_units)
+write(KEYS[2], at - now + debt / rate + KEEP_FOR, 'at', at, 'debt', debt, 'leased', leased,
+  'last_start', last_start, 'last_units', last_units, 'written', now)
 
 -- As text, since the store would cut numbers down to integers.
 local answer = { units, wait, again, at - now, leased, learned or 0, cuts }

@@ -6,8 +6,12 @@
 
 use std::time::Duration;
 
-use super::connection::StoreError;
-use super::store::{Store, StoreKey, script};
+use tokio::time::Instant;
+
+use super::group::Lane;
+use super::node::RESPONSE_TIMEOUT;
+use super::script::QUOTA;
+use super::{Store, StoreError, StoreKey};
 use crate::util::jitter;
 use crate::util::time::{scale, seconds};
 
@@ -34,6 +38,8 @@ pub(crate) struct LeaseRequest {
     /// Stops all replicas for this long. They start again without a burst.
     pub(crate) pause: Option<Duration>,
     pub(crate) update: Option<RateUpdate>,
+    /// When this replica made its last request that was answered.
+    pub(crate) last_request: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -81,6 +87,7 @@ impl Store {
         key: &StoreKey,
         request: &LeaseRequest,
     ) -> Result<LeaseResponse, StoreError> {
+        let _permit = self.link.group_of(key).enter(Lane::Leasing).await?;
         let millis = |time: Duration| time.as_secs_f64() * 1e3;
         let order = request.order.unwrap_or_default();
         let update = request.update.unwrap_or_default();
@@ -101,9 +108,12 @@ impl Store {
             update.to,
             f64::from(u8::from(update.is_cut)),
             update.from.cuts as f64,
+            millis(
+                request.last_request.map_or(Duration::MAX, |at| at.elapsed() + RESPONSE_TIMEOUT),
+            ),
         ];
         let response: [f64; 7] =
-            self.run(script!("quota.lua"), &["quota"], key, &arguments).await?;
+            self.link.run(&QUOTA, key.group(), &[&format!("quota:{}", key.0)], &arguments).await?;
         let [units, wait, again, paused_for, leased, learned, cuts] = response;
         let time = |millis: f64| seconds(millis.max(0.0) / 1e3);
         Ok(LeaseResponse {

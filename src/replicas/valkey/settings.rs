@@ -4,9 +4,13 @@ use std::fmt;
 use std::time::Duration;
 
 use redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 
 use crate::report::{ConfigError, require};
 
+const MAX_URLS: usize = 1000;
+const MAX_URL_BYTES: usize = 64 * 1024;
 const DEFAULT_PREFIX: &str = "resilience";
 const DEFAULT_LOCK_LIFE: Duration = Duration::from_secs(5);
 const SHORTEST_LOCK_LIFE: Duration = Duration::from_millis(100);
@@ -55,26 +59,33 @@ impl Valkey {
     ///
     /// If that is no such URL. The error does not repeat it, since it may hold a password.
     pub fn new(url: impl AsRef<str>) -> Result<Self, ConfigError> {
-        Ok(Self { is_cluster: false, ..Self::cluster([url])? })
-    }
-
-    /// A cluster, by the URLs of one or more of its nodes.
-    ///
-    /// # Errors
-    ///
-    /// If there is no URL, or one is not as [`new`](Self::new) describes.
-    pub fn cluster(urls: impl IntoIterator<Item: AsRef<str>>) -> Result<Self, ConfigError> {
-        let nodes =
-            urls.into_iter().map(|url| parse(url.as_ref())).collect::<Result<Vec<_>, _>>()?;
-        require(!nodes.is_empty(), "shared_state", format_args!("the cluster"), "needs a URL")?;
         Ok(Self {
-            nodes,
-            is_cluster: true,
+            nodes: vec![parse(url.as_ref())?],
+            is_cluster: false,
             root_certificates: None,
             prefix: DEFAULT_PREFIX.into(),
             replicas: 1,
             lock_life: DEFAULT_LOCK_LIFE,
         })
+    }
+
+    /// A cluster, by the URLs of 1 to 1,000 of its nodes.
+    ///
+    /// With TLS, a node that the cluster announces by its IP address needs a certificate for that
+    /// address, or for a host name in these URLs.
+    ///
+    /// # Errors
+    ///
+    /// If there are too few or too many URLs, if one is not as [`new`](Self::new) describes, or if
+    /// only some use TLS.
+    pub fn cluster(urls: impl IntoIterator<Item: AsRef<str>>) -> Result<Self, ConfigError> {
+        let check = |holds, rule| require(holds, "shared_state", format_args!("the cluster"), rule);
+        let urls = Vec::from_iter(urls.into_iter().take(MAX_URLS + 1));
+        check((1..=MAX_URLS).contains(&urls.len()), "needs 1 to 1,000 URLs")?;
+        let nodes = urls.iter().map(|url| parse(url.as_ref())).collect::<Result<Vec<_>, _>>()?;
+        let is_uniform = nodes.iter().all(|node| uses_tls(node) == uses_tls(&nodes[0]));
+        check(is_uniform, "needs `rediss://` in all or none of its URLs")?;
+        Ok(Self { nodes, is_cluster: true, ..Self::new(&urls[0])? })
     }
 
     /// Trusts these certificates, in PEM format, in place of the system's.
@@ -100,7 +111,7 @@ impl Valkey {
     /// How long the lock on a token's refresh outlives a replica that dies or freezes. The default
     /// is 5 s. A live replica renews its lock for as long as the refresh takes.
     ///
-    /// A store that is new, or has lost its data, grants no lock for this long.
+    /// A store that is new, has restarted or has failed over grants no lock for this long.
     pub fn lock_life(self, life: Duration) -> Self {
         Self { lock_life: life, ..self }
     }
@@ -111,18 +122,45 @@ impl Valkey {
         let is_plain = |byte: u8| byte.is_ascii_graphic() && !b"{}".contains(&byte);
         let is_valid = (1..=128).contains(&prefix.len()) && prefix.bytes().all(is_plain);
         let rule = "must have 1 to 128 ASCII characters, and no space or brace";
-        require(is_valid, "shared_state.prefix", prefix, rule)?;
+        require(
+            is_valid,
+            "shared_state.prefix",
+            String::from_iter(prefix.chars().take(129)),
+            rule,
+        )?;
+        if let Some(pem) = &self.root_certificates {
+            let setting = "shared_state.root_certificates";
+            let has_one = matches!(CertificateDer::pem_slice_iter(pem).next(), Some(Ok(_)));
+            let rule = "holds no certificate in PEM format";
+            require(has_one, setting, format_args!("the text"), rule)?;
+            require(self.uses_tls(), setting, format_args!("TLS"), "needs a `rediss://` URL")?;
+        }
         require(*replicas > 0, "shared_state.replicas", replicas, "must be at least 1")?;
         let is_valid = (SHORTEST_LOCK_LIFE..=LONGEST_LOCK_LIFE).contains(lock_life);
         require(is_valid, "shared_state.lock_life", lock_life, "must be from 100 ms to 10 min")
     }
 
     pub(crate) fn uses_tls(&self) -> bool {
-        self.nodes.iter().any(|node| matches!(node.addr(), ConnectionAddr::TcpTls { .. }))
+        uses_tls(&self.nodes[0])
+    }
+}
+
+fn uses_tls(node: &ConnectionInfo) -> bool {
+    matches!(node.addr(), ConnectionAddr::TcpTls { .. })
+}
+
+pub(crate) fn host_and_port(node: &ConnectionInfo) -> Option<(&str, u16)> {
+    match node.addr() {
+        ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } => {
+            Some((host, *port))
+        }
+        _ => None,
     }
 }
 
 fn parse(url: &str) -> Result<ConnectionInfo, ConfigError> {
+    let is_short = url.len() <= MAX_URL_BYTES;
+    require(is_short, "shared_state", format_args!("the URL"), "is longer than 64 KiB")?;
     // With one of these in the password, a part of it would be taken for the host, and be logged.
     let after_scheme = url.split_once("://").map_or(url, |(_, rest)| rest);
     let is_split =

@@ -1,32 +1,49 @@
--- The token in the hash KEYS[2], and the lock on its refresh. `token.rs` describes the operations.
+-- A token, and the lock on its refresh. `token.rs` describes the operations.
 --
 -- `holder` stays when its lock ends. So a replica can tell whether another has had the lock since,
 -- and a late result never replaces a newer one. Each operation can be repeated without harm.
--- KEYS[3] holds the digests of the last refresh tokens that were sent.
+-- SPENT holds the digests of the last refresh tokens that were sent.
+local TOKEN, SPENT = KEYS[3], KEYS[4]
 local operation, me, life = ARGV[1], ARGV[2], tonumber(ARGV[3])
 local MAX_SPENT, HOUR = 16, 60 * MINUTE
 
-local old = read(KEYS[2])
-local locked_until = tonumber(old.locked_until) or 0
+local old = read(TOKEN)
+if (old.era or '') ~= era then
+  -- The token may have been forgotten, and the lock may have changed hands, in writes that are lost.
+  redis.call('HDEL', TOKEN, 'token', 'maker', 'expires', 'holder', 'locked_until')
+  old = read(TOKEN)
+end
+local locked_until, forgotten = tonumber(old.locked_until) or 0, tonumber(old.forgotten) or 0
+local left = old.expires and (tonumber(old.expires) or 0) - now
 local is_superseded = old.holder ~= nil and old.holder ~= me
 
-local function update(...)
-  write(KEYS[2], math.max(redis.call('PTTL', KEYS[2]), HOUR), ...)
+local function update(keep_for, ...)
+  write(TOKEN, keep_for, 'era', era, ...)
 end
 
+-- The hash of a lock is kept long, so that a clock that steps ahead does not remove it.
 local function hold()
-  update('holder', me, 'locked_until', now + life)
+  update(MONTH, 'holder', me, 'locked_until', now + life)
 end
 
 local function mark_spent(first)
   if not ARGV[first] then return end
-  update('spender', me)
-  for i = first, #ARGV do redis.call('ZADD', KEYS[3], now, ARGV[i]) end
-  redis.call('ZREMRANGEBYRANK', KEYS[3], 0, -MAX_SPENT - 1)
-  redis.call('PEXPIRE', KEYS[3], MONTH)
+  local newest = tonumber(redis.call('ZRANGE', SPENT, -1, -1, 'WITHSCORES')[2]) or 0
+  for i = first, #ARGV do redis.call('ZADD', SPENT, math.max(now, newest + 1), ARGV[i]) end
+  redis.call('ZREMRANGEBYRANK', SPENT, 0, -MAX_SPENT - 1)
+  redis.call('PEXPIRE', SPENT, MONTH)
 end
 
-local left = old.expires and (tonumber(old.expires) or 0) - now
+local function hold_and_spend()
+  hold()
+  if ARGV[4] then update(MONTH, 'spender', me) end
+  mark_spent(4)
+end
+
+-- A hash that knows of a later `forget` has not lost these marks, and the user may have removed them.
+local function put_back(first)
+  if math.floor(forgotten) <= tonumber(ARGV[first]) then mark_spent(first + 1) end
+end
 
 -- Whether there is a live token that neither of the makers in ARGV[5] and ARGV[6] has made.
 local function has_new_token()
@@ -37,56 +54,75 @@ end
 local operations = {}
 
 function operations.has_changed()
-  local was_forgotten = now - (tonumber(old.forgotten) or 0) < tonumber(ARGV[4])
-  return (was_forgotten or has_new_token()) and 1 or 0
+  local function is_recent(time) return time <= now and now - time < tonumber(ARGV[4]) end
+  return (is_recent(forgotten) or is_recent(tonumber(era) or 0) or has_new_token()) and 1 or 0
 end
 
 function operations.take()
   if ARGV[4] == '1' and has_new_token() then
     return { 'token', old.maker or '', old.token, left and math.floor(left) or -1 }
   end
-  -- A store that has lost its data grants nothing until the locks that it lost would have ended.
-  if old.holder ~= me and (locked_until > now or age < life) then
-    return { 'wait', '', '', 0 }
+  if old.holder ~= me then
+    -- A new era grants nothing until the locks that it has lost would have ended.
+    if now < era_began + life then return { 'closed', '', '', math.ceil(era_began + life - now) } end
+    -- A lock also looks old after the clock has stepped ahead or the store has hung. So its second
+    -- half counts from when another replica first finds it unrenewed.
+    if locked_until > 0 and old.last_chance ~= old.locked_until then
+      if now < locked_until - life / 2 then
+        return { 'held', '', '', math.ceil(locked_until - life / 2 - now) }
+      end
+      locked_until = now + life / 2
+      update(MONTH, 'locked_until', locked_until, 'last_chance', locked_until)
+    end
+    if now < locked_until then return { 'held', '', '', math.ceil(locked_until - now) } end
   end
   hold()
   return { 'lock', '', '', 0 }
 end
 
--- It also puts back a lock and its marks, if the store has lost them.
+-- It also puts back a lock and its marks, if the store has lost them. A `forget` may have been lost
+-- with them, so the token of that refresh is not stored.
 function operations.renew()
   if is_superseded or old.locked_until == '0' then return 0 end
-  hold()
-  mark_spent(4)
+  if not old.holder then update(MONTH, 'void', me) end
+  hold_and_spend()
   return 1
 end
 
+-- Under a lock that was lost, other replicas may have yet to put back their marks.
 function operations.spend()
-  if is_superseded or old.locked_until == '0' then return 'superseded' end
-  if old.spender ~= me and redis.call('ZSCORE', KEYS[3], ARGV[4]) then return 'spent' end
-  hold()
-  mark_spent(4)
-  return 'yours'
+  if old.holder ~= me or old.void == me or old.locked_until == '0' then return { 'lost', 0 } end
+  if old.spender ~= me and redis.call('ZSCORE', SPENT, ARGV[4]) then return { 'spent', 0 } end
+  hold_and_spend()
+  return { 'yours', math.floor(forgotten) }
 end
 
 function operations.finish()
-  local token, left, unspent = ARGV[4], tonumber(ARGV[5]), ARGV[6]
-  if old.spender == me then redis.call('ZREM', KEYS[3], unspent) end
-  if is_superseded then return 0 end
-  update('holder', me, 'locked_until', 0)
+  local token, new_left, unspent = ARGV[4], tonumber(ARGV[5]), ARGV[6]
+  if old.spender == me then redis.call('ZREM', SPENT, unspent) end
+  put_back(7)
+  if old.holder ~= me then return is_superseded and 0 or 1 end
   if token ~= '' and old.void ~= me then
-    redis.call('HDEL', KEYS[2], 'expires')
-    if left >= 0 then update('expires', now + left) end
-    write(KEYS[2], left >= 0 and left + HOUR or MONTH, 'token', token, 'maker', me)
+    old.token, left = token, new_left >= 0 and new_left
+    redis.call('HDEL', TOKEN, 'expires')
+    update(MONTH, 'token', token, 'maker', me)
+    if left then update(MONTH, 'expires', now + left) end
   end
+  local needed_for = old.token and math.max(left or MONTH, 0) or 0
+  update(needed_for + HOUR, 'locked_until', 0)
   return 1
 end
 
--- A refresh that is running keeps its lock and its marks, but its token is not stored.
+function operations.put_back()
+  put_back(4)
+  return 1
+end
+
+-- A refresh that may be running keeps its lock and its marks, but its token is not stored.
 function operations.forget()
-  redis.call('HDEL', KEYS[2], 'token', 'maker', 'expires')
-  update('forgotten', now)
-  if locked_until > now then update('void', old.holder) else redis.call('DEL', KEYS[3]) end
+  redis.call('HDEL', TOKEN, 'token', 'maker', 'expires')
+  update(math.max(redis.call('PTTL', TOKEN), HOUR), 'forgotten', now, 'void', old.holder or '')
+  if locked_until <= now then redis.call('DEL', SPENT) end
   return 1
 end
 

@@ -6,8 +6,10 @@ use std::time::Duration;
 use redis::{FromRedisValue, ToRedisArgs};
 use uuid::Uuid;
 
-use super::connection::StoreError;
-use super::store::{Store, StoreKey, script};
+use super::group::Lane;
+use super::script::TOKEN;
+use super::store::Link;
+use super::{Store, StoreError, StoreKey};
 use crate::util::time::millis;
 
 /// Names one attempt to refresh a token, and the token that came of it.
@@ -16,6 +18,14 @@ pub(crate) struct HolderId(String);
 
 /// The digest of a refresh token.
 pub(crate) type SpentMark = StoreKey;
+
+/// The marks that the store has accepted for one refresh.
+#[derive(Clone, Default)]
+pub(crate) struct SpentMarks {
+    pub(crate) marks: Vec<SpentMark>,
+    /// When the token had last been forgotten before that, by the store's clock.
+    forgotten: u64,
+}
 
 /// A token as the store holds it.
 #[derive(Clone)]
@@ -35,14 +45,16 @@ pub(crate) enum Accept {
 pub(crate) enum Taken {
     Token(HolderId, Sealed),
     Lock,
-    /// Another replica has the lock, or may have it.
-    Nothing,
+    /// Another replica has the lock. Ask again within this time.
+    Held(Duration),
+    /// The store may have lost a lock, and grants none for this long.
+    Closed(Duration),
 }
 
 pub(crate) enum Spend {
-    Yours,
+    Yours(SpentMarks),
     AlreadySpent,
-    Superseded,
+    LockLost,
 }
 
 /// One holder's requests about one token. They can be awaited on any runtime.
@@ -64,69 +76,112 @@ impl TokenHandle {
             Accept::TokenOtherThan(known) => (true, ids(known)),
             Accept::LockOnly => (false, Vec::new()),
         };
-        let (kind, maker, bytes, left): (String, String, Vec<u8>, i64) =
-            self.run("take", arguments).await?;
-        let time_left = u64::try_from(left).ok().map(Duration::from_millis);
+        let (kind, maker, bytes, millis): (String, String, Vec<u8>, i64) =
+            self.run(Lane::Asking, "take", arguments).await?;
+        let time_left = u64::try_from(millis).ok().map(Duration::from_millis);
         Ok(match &*kind {
             "token" => Taken::Token(HolderId(maker), Sealed { bytes, time_left }),
             "lock" => Taken::Lock,
-            _ => Taken::Nothing,
+            "closed" => Taken::Closed(time_left.unwrap_or_default()),
+            _ => Taken::Held(time_left.unwrap_or_default()),
         })
     }
 
-    /// Whether a holder that is not in `known` has stored a live token, or a replica has forgotten
-    /// the token less than `within` ago.
+    /// Whether a holder that is not in `known` has stored a live token, or the token was forgotten or
+    /// lost less than `within` ago.
     pub(crate) async fn has_changed(
         &self,
         within: Duration,
         known: Vec<HolderId>,
     ) -> Result<bool, StoreError> {
-        self.run("has_changed", (millis(within), ids(known))).await
+        self.run(Lane::Asking, "has_changed", (millis(within), ids(known))).await
     }
 
     /// Prolongs the lock. Gives `false` if another replica has had it since.
     pub(crate) async fn renew(&self, marks: &[SpentMark]) -> Result<bool, StoreError> {
-        self.run("renew", texts(marks)).await
+        self.run(Lane::Holding, "renew", texts(marks)).await
     }
 
     /// Sets the `marks`, unless the first is set already.
     pub(crate) async fn spend(&self, marks: &[SpentMark]) -> Result<Spend, StoreError> {
-        Ok(match &*self.run::<String>("spend", texts(marks)).await? {
-            "yours" => Spend::Yours,
-            "superseded" => Spend::Superseded,
+        let (kind, forgotten): (String, u64) =
+            self.run(Lane::Holding, "spend", texts(marks)).await?;
+        Ok(match &*kind {
+            "yours" => Spend::Yours(SpentMarks { marks: marks.to_vec(), forgotten }),
+            "lost" => Spend::LockLost,
             _ => Spend::AlreadySpent,
         })
     }
 
-    /// Takes back the mark of an `unspent` refresh token, stores the `token`, and ends the lock.
-    /// Gives `false`, and stores nothing, if another replica has had the lock since.
+    /// Has the heartbeat put these marks back, should the store lose them.
+    pub(crate) fn remember(&self, spent: &SpentMarks) {
+        self.store.link.group_of(&self.key).remember(&self.key, spent);
+    }
+
+    /// Takes back the mark of an `unspent` refresh token, keeps those that are `spent`, stores the
+    /// `token`, and ends the lock. Gives `false`, and stores no token, if another replica has had
+    /// the lock since.
     pub(crate) async fn finish(
         &self,
         token: Option<Sealed>,
         unspent: Option<&SpentMark>,
+        spent: &SpentMarks,
     ) -> Result<bool, StoreError> {
         let (bytes, left) = token.map(|token| (token.bytes, token.time_left)).unwrap_or_default();
         let left = left.and_then(|left| i64::try_from(millis(left)).ok()).unwrap_or(-1);
         let unspent = unspent.map_or_else(String::new, |mark| mark.0.to_string());
-        self.run("finish", (bytes, left, unspent)).await
+        self.run(
+            Lane::Holding,
+            "finish",
+            (bytes, left, unspent, spent.forgotten, texts(&spent.marks)),
+        )
+        .await
     }
 
     /// Removes the token and the marks.
     pub(crate) async fn forget(&self) -> Result<(), StoreError> {
-        self.run("forget", None::<u8>).await
+        self.store.link.group_of(&self.key).forget(&self.key);
+        self.run(Lane::Holding, "forget", None::<u8>).await
     }
 
     async fn run<T: FromRedisValue + Send + 'static>(
         &self,
+        lane: Lane,
         operation: &'static str,
         rest: impl ToRedisArgs + Send + 'static,
     ) -> Result<T, StoreError> {
         let Self { store, key, holder } = self.clone();
         let request = self.store.spawn(async move {
             let arguments = (operation, holder.0, millis(store.lock_life), rest);
-            store.run(script!("token.lua"), &["token", "spent"], &key, arguments).await
+            store.link.run_on_token(lane, &key, arguments).await
         });
         request.await.map_err(|error| StoreError(error.to_string()))?
+    }
+}
+
+impl Link {
+    pub(super) async fn put_back(
+        &self,
+        key: &StoreKey,
+        spent: &SpentMarks,
+    ) -> Result<(), StoreError> {
+        self.run_on_token(
+            Lane::Holding,
+            key,
+            ("put_back", "", 0, spent.forgotten, texts(&spent.marks)),
+        )
+        .await
+    }
+
+    async fn run_on_token<T: FromRedisValue>(
+        &self,
+        lane: Lane,
+        key: &StoreKey,
+        arguments: impl ToRedisArgs,
+    ) -> Result<T, StoreError> {
+        let _permit = self.group_of(key).enter(lane).await?;
+        let [token, spent] = ["token", "spent"].map(|kind| format!("{kind}:{}", key.0));
+        self.run(&TOKEN, key.group(), &["era", &token, &spent], arguments).await
     }
 }
 
