@@ -1,21 +1,21 @@
-//! Passwords, TLS and clusters, and settings that cannot work.
+//! Passwords, permissions and TLS, and settings that cannot work.
 
 use std::fs::{self, File};
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use reqwest_resilience::{CallOptions, ErrorKind, RateLimit, RequestBuilderExt, Valkey};
+use reqwest_resilience::{RateLimit, Valkey};
 use tokio::io::AsyncWriteExt;
 
-use crate::server::{LOCK_LIFE, Server};
+use crate::server::{LOCK_LIFE, PROGRAMS, Server};
 use crate::support::daemon::Daemon;
 use crate::support::issuer::Issuer;
 use crate::support::*;
 use crate::tokens::sharing;
-use crate::{URL, gets_200, replicas, until};
+use crate::{URL, for_each, forget, gets_200, replicas};
 
 /// Two replicas share a token, which they can do only through the store.
-async fn works(valkey: Valkey) {
+pub async fn works(valkey: Valkey) {
     let issuer = Issuer::default();
     let clients = replicas(2, &sharing(valkey.lock_life(LOCK_LIFE), issuer.auth()), &issuer.api());
     join_all(clients.iter().map(gets_200)).await;
@@ -23,7 +23,7 @@ async fn works(valkey: Valkey) {
 }
 
 /// All that a user could print of a call that needs the store.
-async fn failure(valkey: Valkey) -> String {
+pub async fn failure(valkey: Valkey) -> String {
     let (issuer, debug) = (Issuer::default(), format!("{valkey:?}"));
     let builder = sharing(valkey, issuer.auth()).deadline(secs(3));
     let error = issuer.api().client(builder.clone()).get(URL).send().await.unwrap_err();
@@ -57,15 +57,36 @@ async fn a_password_is_used_and_never_shown() {
 }
 
 #[tokio::test]
-#[ignore = "needs redis-server on the PATH"]
-async fn the_permissions_in_the_manual_are_enough() {
-    let user = "--user shop on >secret ~resilience:* +eval +time +@read +@write";
-    let server = Server::with(Daemon::reserve(), user).await;
-    works(Valkey::new(format!("redis://shop:secret@{}", server.daemon.address)).unwrap()).await;
-    for command in ["evalsha 0 0", "script load 0"] {
-        let answer = server.ask(&format!("--user shop --pass secret {command}")).await;
-        assert!(answer.starts_with("NOPERM"), "{answer}");
-    }
+#[ignore = "needs redis-server and valkey-server on the PATH"]
+async fn the_permissions_in_the_manual_are_all_that_is_used() {
+    let manual = include_str!("../../docs/replicas.md");
+    let row = manual.lines().find(|line| line.starts_with("| Permissions")).unwrap();
+    let rules = row.split('`').nth(1).unwrap().replace("\\|", "|").replace("PREFIX", "resilience");
+    let user = format!("--user shop on >secret {rules}");
+    for_each(PROGRAMS, async |program| {
+        let single = Server::of(program, Daemon::reserve(), &user).await;
+        let nodes = Server::cluster(program, &user).await;
+        let url = |server: &Server| format!("redis://shop:secret@{}", server.daemon.address);
+        for valkey in [Valkey::new(url(&single) + "/1"), Valkey::cluster([url(&nodes[0])])] {
+            let (valkey, api) = (valkey.unwrap(), Api::script([ok()]));
+            let auth = Issuer::default().auth().refresh_token_storage(issuer::Storage::new());
+            let builder = sharing(valkey.lock_life(LOCK_LIFE), auth);
+            let resilience =
+                builder.rate_limit(RateLimit::adaptive().shared(true)).build().unwrap();
+            for _ in 0..2 {
+                gets_200(&api.client_with(&resilience)).await;
+                forget(&resilience);
+            }
+        }
+        for server in nodes.iter().chain([&single]) {
+            let log = server.ask("acl log").await;
+            let denied = log.lines().zip(log.lines().skip(1)).filter(|(name, _)| *name == "object");
+            // The client offers its library's name, and goes on if that is refused.
+            let denied = denied.filter(|(_, command)| *command != "client|setinfo");
+            assert_eq!(Vec::from_iter(denied), []);
+        }
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -86,56 +107,6 @@ async fn tls_works_only_with_a_certificate_that_is_trusted() {
     assert!(rustls::crypto::CryptoProvider::get_default().is_none());
 }
 
-#[tokio::test]
-#[ignore = "needs redis-server on the PATH"]
-async fn a_clusters_nodes_are_reached_with_tls_too() {
-    let own = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
-    let [daemon, tls, bus] = [(); 3].map(|()| Daemon::reserve());
-    daemon.write("cert.pem", &own.cert.pem());
-    daemon.write("key.pem", &own.signing_key.serialize_pem());
-    let arguments = format!(
-        "--tls-port {} --tls-cert-file cert.pem --tls-key-file key.pem --tls-ca-cert-file cert.pem \
-         --tls-auth-clients no --tls-cluster yes --cluster-enabled yes --cluster-port {} \
-         --cluster-announce-ip 127.0.0.1",
-        tls.address.port(),
-        bus.address.port()
-    );
-    let node = Server::with(daemon, &arguments).await;
-    node.ask("cluster addslotsrange 0 16383").await;
-    until("the cluster is up", async || node.ask("cluster info").await.contains(":ok")).await;
-    let valkey = Valkey::cluster([format!("rediss://{}", tls.address)]).unwrap();
-    works(valkey.root_certificates(own.cert.pem())).await;
-    assert!(rustls::crypto::CryptoProvider::get_default().is_none());
-}
-
-#[tokio::test]
-#[ignore = "needs redis-server on the PATH"]
-async fn a_cluster_of_three_holds_tokens_and_quotas_on_every_node() {
-    let (mut nodes, issuer) = (Server::cluster().await, Issuer::default());
-    let valkey = Valkey::cluster([nodes[1].url()]).unwrap().lock_life(LOCK_LIFE);
-    let auth =
-        issuer.auth().refresh_token_storage(issuer::Storage::new()).issuer_allows_reuse(true);
-    let builder =
-        sharing(valkey, auth).rate_limit(RateLimit::per_period(1, secs(3600)).shared(true));
-    let clients = replicas(2, &builder, &issuer.api());
-    let call = |replica: usize, tenant: u32| {
-        clients[replica].get(URL).options(CallOptions::new().partition(tenant.to_string())).send()
-    };
-    for tenant in 0..30 {
-        call(0, tenant).await.unwrap();
-        assert_eq!(ErrorKind::of(&call(1, tenant).await.unwrap_err()), ErrorKind::RateLimited);
-    }
-    assert_eq!(issuer.grant().newest, 30);
-    for node in &nodes {
-        assert!(!node.keys("token").await.is_empty() && !node.keys("quota").await.is_empty());
-    }
-
-    nodes[0].restart().await;
-    for tenant in 30..50 {
-        until("a new tenant gets a token", async || call(0, tenant).await.is_ok()).await;
-    }
-}
-
 #[test]
 fn a_bad_url_is_refused_and_not_repeated() {
     for url in [
@@ -149,7 +120,33 @@ fn a_bad_url_is_refused_and_not_repeated() {
         assert!(error.to_string().contains("`redis://"), "{error}");
         assert!(!full_text(&error).contains("s3cret"));
     }
-    Valkey::cluster([""; 0]).unwrap_err();
+}
+
+#[test]
+fn a_list_of_urls_that_cannot_work_is_refused() {
+    let refusal = |urls: &[&str]| Valkey::cluster(urls).unwrap_err().to_string();
+    let long = format!("redis://:{}@127.0.0.1", "x".repeat(1 << 16));
+    for (text, expected) in [
+        (refusal(&[]), "1 to 1,000 URLs"),
+        (refusal(&["redis://127.0.0.1"; 1001]), "1 to 1,000 URLs"),
+        (refusal(&["rediss://127.0.0.1", "redis://127.0.0.1"]), "all or none"),
+        (refusal(&[&long]), "64 KiB"),
+    ] {
+        assert!(text.contains(expected), "{text}");
+    }
+}
+
+#[tokio::test]
+async fn a_long_error_of_the_store_is_cut() {
+    let wordy = net::serve(|_, mut socket| async move {
+        let error = format!("-ERR {}\r\n", "é".repeat(50_000));
+        let _ = socket.write_all(error.repeat(4).as_bytes()).await;
+        std::future::pending().await
+    });
+    let url = format!("redis://:s3cret@{}", wordy.await.address);
+    let text = failure(Valkey::new(url).unwrap()).await;
+    assert!(text.contains("ééé"), "{text}");
+    assert!(text.len() < 20_000, "{}", text.len());
 }
 
 #[test]
@@ -159,11 +156,13 @@ fn a_bad_setting_is_refused_by_name() {
     for (valkey, setting) in [
         (valkey.clone().prefix("{shop}"), "`shared_state.prefix`"),
         (valkey.clone().prefix(""), "`shared_state.prefix`"),
+        (valkey.clone().prefix("x".repeat(1 << 20)), "`shared_state.prefix`"),
         (valkey.clone().replicas(0), "`shared_state.replicas`"),
         (valkey.clone().lock_life(ms(0)), "`shared_state.lock_life`"),
         (valkey.root_certificates("ca.pem"), "`shared_state.root_certificates`"),
     ] {
         let error = quick().shared_state(valkey).build().unwrap_err();
+        assert!(error.to_string().len() < 300);
         assert!(error.to_string().contains(setting), "{error}");
     }
 }

@@ -1,6 +1,7 @@
 //! Limits and tokens that replicas share, through a real server. Each `Resilience` is one replica.
 //!
-//! The tests that need `redis-server` and `redis-cli` on the `PATH` are ignored unless asked for:
+//! The tests that need a server are ignored unless asked for. They need `redis-server`, `redis-cli`
+//! and `valkey-server` on the `PATH`, and libfaketime. `.ci/tools` installs those.
 //!
 //! ```text
 //! cargo test --workspace --all-features --test replicas -- --include-ignored
@@ -12,20 +13,28 @@
 #![cfg(unix)]
 #![expect(unreachable_pub, reason = "nothing in a test binary is reachable")]
 
+mod clocks;
+mod clusters;
 mod connecting;
+mod crowds;
 mod limits;
 mod outages;
 mod relay;
 mod rotation;
 mod server;
+mod setbacks;
 mod stored;
 #[allow(dead_code, unused_imports, reason = "these tests need only a part of it")]
 #[path = "../it/support/mod.rs"]
 mod support;
 mod tokens;
 
+use std::fmt::Debug;
+use std::panic::AssertUnwindSafe;
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
+use futures_util::future::join_all;
 use reqwest_middleware::ClientWithMiddleware;
 use reqwest_resilience::{Resilience, ResilienceBuilder};
 use support::{Api, ms, secs};
@@ -35,13 +44,25 @@ use tokio::task::JoinSet;
 const URL: &str = "http://127.0.0.1:1";
 const KEY: [u8; 32] = [7; 32];
 
-/// Waits for `condition`, and fails the test if that takes 30 s.
+/// Waits for `condition`, and fails the test if that takes a minute.
 async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
     let start = Instant::now();
     while !condition().await {
-        assert!(start.elapsed() < secs(30), "waited in vain until {what}");
+        assert!(start.elapsed() < secs(60), "waited in vain until {what}");
         tokio::time::sleep(ms(10)).await;
     }
+}
+
+/// Runs a test for all `cases` at once, since each mostly waits.
+async fn for_each<C: Copy + Debug>(cases: impl IntoIterator<Item = C>, test: impl AsyncFn(C)) {
+    let run = async |case| AssertUnwindSafe(test(case)).catch_unwind().await.err().map(|_| case);
+    let failed = Vec::from_iter(join_all(cases.into_iter().map(run)).await.into_iter().flatten());
+    assert!(failed.is_empty(), "it failed for {failed:?}");
+}
+
+async fn more_calls(api: &Api, count: usize) {
+    let goal = api.count() + count;
+    until("more calls have gone", async || api.count() >= goal).await;
 }
 
 fn replicas(count: usize, builder: &ResilienceBuilder, api: &Api) -> Vec<ClientWithMiddleware> {

@@ -1,19 +1,47 @@
 //! A shared limit while the store is killed, hangs, restarts or is too new.
 
+use reqwest_middleware::ClientWithMiddleware;
 use reqwest_resilience::{RateLimit, Resilience, ResilienceBuilder, Valkey};
+use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use crate::server::Server;
 use crate::support::*;
-use crate::{gets_200, keep_busy, most_within, replicas, until};
+use crate::{gets_200, keep_busy, more_calls, most_within, replicas, until};
 
 fn limited(valkey: Valkey, limit: RateLimit) -> ResilienceBuilder {
     Resilience::builder().shared_state(valkey).rate_limit(limit.shared(true))
 }
 
-async fn more_calls(api: &Api, count: usize) {
-    let goal = api.count() + count;
-    until("more calls have gone", async || api.count() >= goal).await;
+/// One replica that uses up a limit of 20 a second with a large burst.
+pub struct BusyLimit {
+    api: Api,
+    calls: JoinSet<()>,
+    /// Nine are idle. They keep the part of the burst small that one may use without the store.
+    _clients: Vec<ClientWithMiddleware>,
+}
+
+impl BusyLimit {
+    pub async fn start(valkey: Valkey, server: &Server) -> Self {
+        let api = Api::script([ok()]);
+        let clients = replicas(10, &limited(valkey, RateLimit::per_second(20).burst(200)), &api);
+        server.counts(10).await;
+        let (calls, started) = (keep_busy(&clients[..1]), api.elapsed());
+        more_calls(&api, 40).await;
+        // By then it has used what was saved up, and has had a heartbeat that counted all ten.
+        until("3 s have passed", async || api.elapsed() > started + secs(3)).await;
+        Self { api, calls, _clients: clients }
+    }
+
+    pub async fn keeps_its_pace_through(mut self, fault: impl Future<Output = ()>) {
+        let before = self.api.count();
+        fault.await;
+        more_calls(&self.api, 160).await;
+        assert!(self.calls.try_join_next().is_none(), "a call has failed");
+        let times = self.api.times();
+        let took = times[before + 159] - times[before];
+        assert!(took > 4000, "8 s of calls took {took} ms");
+    }
 }
 
 async fn keeps_to_the_quota(fail: fn(&mut Server), recover: impl AsyncFnOnce(&mut Server)) {

@@ -1,5 +1,6 @@
-//! A `redis-server` of the test's own.
+//! A Redis or Valkey server of the test's own, with its default settings.
 
+use std::fs;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -10,8 +11,21 @@ use crate::until;
 
 pub const LOCK_LIFE: Duration = Duration::from_secs(1);
 
+/// The dynamic linker fills in `$LIB`. The C library comes before a server's jemalloc, which reads
+/// the clock while libfaketime is still starting.
+const FAKE_TIME: &str = "/usr/$LIB/faketime/libfaketimeMT.so.1 libc.so.6";
+
+#[derive(Clone, Copy, Debug)]
+pub enum Program {
+    Redis,
+    Valkey,
+}
+
+pub const PROGRAMS: [Program; 2] = [Program::Redis, Program::Valkey];
+
 pub struct Server {
     pub daemon: Daemon,
+    program: Program,
     arguments: Vec<String>,
 }
 
@@ -20,41 +34,77 @@ impl Server {
         Self::with(Daemon::reserve(), "").await
     }
 
-    /// `{port}` in the `arguments` stands for the server's.
     pub async fn with(daemon: Daemon, arguments: &str) -> Self {
+        Self::of(Program::Redis, daemon, arguments).await
+    }
+
+    /// `{port}` in the `arguments` stands for the server's.
+    pub async fn of(program: Program, daemon: Daemon, arguments: &str) -> Self {
         let arguments = format!("--bind 127.0.0.1 --port {{port}} {arguments}");
         let arguments = arguments.replace("{port}", &daemon.address.port().to_string());
-        let mut server =
-            Self { daemon, arguments: arguments.split_whitespace().map(Into::into).collect() };
-        server.restart().await;
+        let arguments = arguments.split_whitespace().map(Into::into).collect();
+        let mut server = Self { daemon, program, arguments };
+        server.crash().await;
         server
     }
 
+    /// A server for [`set_clock`](Self::set_clock).
+    pub async fn with_clock(program: Program) -> Self {
+        let daemon = Daemon::reserve();
+        daemon.write("clock", "+0");
+        Self::of(program, daemon, "").await
+    }
+
+    /// Puts its wall clock so many `seconds` ahead of the true time.
+    pub async fn set_clock(&self, seconds: i64) {
+        self.daemon.write("next clock", &format!("{seconds:+}"));
+        fs::rename(self.daemon.path("next clock"), self.daemon.path("clock")).unwrap();
+        let time: i64 = self.ask("time").await.lines().next().unwrap().parse().unwrap();
+        let true_time = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() as i64;
+        assert!((time - true_time - seconds).abs() < 20, "is libfaketime installed?");
+    }
+
+    pub async fn cluster_node(program: Program, arguments: &str) -> Self {
+        // The default port of the cluster's bus can be above 65535.
+        let bus = Daemon::reserve();
+        let port = bus.address.port();
+        let arguments = format!("--cluster-enabled yes --cluster-port {port} {arguments}");
+        Self::of(program, Daemon::reserve(), &arguments).await
+    }
+
     /// Three nodes that have the slots between them.
-    pub async fn cluster() -> Vec<Self> {
+    pub async fn cluster(program: Program, arguments: &str) -> Vec<Self> {
         let mut nodes = Vec::new();
         for _ in 0..3 {
-            // The default port of the cluster's bus can be above 65535.
-            let bus = Daemon::reserve();
-            let arguments = format!("--cluster-enabled yes --cluster-port {}", bus.address.port());
-            nodes.push(Self::with(Daemon::reserve(), &arguments).await);
+            nodes.push(Self::cluster_node(program, arguments).await);
         }
         let addresses = Vec::from_iter(nodes.iter().map(|node| node.daemon.address.to_string()));
         nodes[0].ask(&format!("--cluster create {} --cluster-yes", addresses.join(" "))).await;
         for node in &nodes {
-            until("the cluster is up", async || node.ask("cluster info").await.contains(":ok"))
-                .await;
+            node.says("cluster info", "cluster_state:ok").await;
         }
         nodes
+    }
+
+    /// Kills it, and starts it again from its last snapshot.
+    pub async fn crash(&mut self) {
+        self.kill();
+        let mut command = Command::new(match self.program {
+            Program::Redis => "redis-server",
+            Program::Valkey => "valkey-server",
+        });
+        if self.daemon.path("clock").exists() {
+            command.env("LD_PRELOAD", FAKE_TIME).env("FAKETIME_TIMESTAMP_FILE", "clock");
+            command.env("FAKETIME_NO_CACHE", "1").env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+        }
+        self.daemon.run(command.args(&self.arguments).stdout(Stdio::null())).await;
     }
 
     /// Starts it with no data.
     pub async fn restart(&mut self) {
         self.kill();
-        let mut command = Command::new("redis-server");
-        self.daemon
-            .run(command.args(["--save", ""]).args(&self.arguments).stdout(Stdio::null()))
-            .await;
+        let _ = fs::remove_file(self.daemon.path("dump.rdb"));
+        self.crash().await;
     }
 
     pub fn kill(&mut self) {
@@ -86,17 +136,21 @@ impl Server {
         until("the replicas are counted", async || count().await == replicas.to_string()).await;
     }
 
-    pub async fn round_trips(&self) -> u32 {
-        let stats = self.ask("info commandstats").await;
-        stats
-            .split("cmdstat_eval:calls=")
-            .nth(1)
-            .unwrap()
-            .split(',')
-            .next()
-            .unwrap()
-            .parse()
-            .unwrap()
+    /// Waits until its answer to `command` holds `text`.
+    pub async fn says(&self, command: &str, text: &str) {
+        let what = format!("`{command}` gives `{text}`");
+        until(&what, async || self.ask(command).await.contains(text)).await;
+    }
+
+    /// The number after `name` in its statistics, or 0.
+    pub async fn figure(&self, name: &str) -> u64 {
+        let all = self.ask("info all").await;
+        let digits = all.split_once(name).and_then(|(_, rest)| rest.split([',', '\r']).next());
+        digits.map_or(0, |digits| digits.parse().unwrap())
+    }
+
+    pub async fn round_trips(&self) -> u64 {
+        self.figure("cmdstat_eval:calls=").await + self.figure("cmdstat_evalsha:calls=").await
     }
 }
 

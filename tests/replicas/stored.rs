@@ -1,6 +1,9 @@
 //! The names and the contents of format 1, which replicas of every release must agree on.
 
-use reqwest_resilience::{Api as Named, CallOptions, RateLimit, RequestBuilderExt, Route};
+use reqwest_middleware::ClientWithMiddleware;
+use reqwest_resilience::{
+    Api as Named, CallOptions, ErrorKind, RateLimit, RequestBuilderExt, Route,
+};
 
 use crate::URL;
 use crate::server::Server;
@@ -8,23 +11,53 @@ use crate::support::issuer::Issuer;
 use crate::support::*;
 use crate::tokens::sharing;
 
-#[tokio::test]
-#[ignore = "needs redis-server on the PATH"]
-async fn a_stored_token_is_sent_without_a_refresh() {
+/// Stores the token `stored` with only the fields that every release writes.
+pub async fn plant_token(server: &Server) {
     let key =
         "resilience:{c}:token:c27e7e9f620d799abf747745a412079d58950fec1c83f98411e2e1ffced7e2e6";
     let sealed = "0109090909090909090909090927858494bef0c161d316\
                   a44a838e17c9798e2592f82e0ce38e03cde23a9f";
-    let server = Server::start().await;
     let bytes = hex::decode(sealed).unwrap();
     let bytes = String::from_iter(bytes.iter().map(|byte| format!("\\{byte}")));
     let script = format!("redis.call('HSET',KEYS[1],'version',1,'maker','m','token','{bytes}')");
     server.ask(&format!("eval {script} 1 {key}")).await;
+}
 
-    let api = Api::script([ok()]);
-    let client = api.client(sharing(server.valkey(), Issuer::default().auth()));
+pub async fn call_as_its_tenant(client: &ClientWithMiddleware) {
     client.get(URL).options(CallOptions::new().partition("acme")).send().await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server on the PATH"]
+async fn a_stored_token_is_sent_without_a_refresh() {
+    let (server, api) = (Server::start().await, Api::script([ok()]));
+    plant_token(&server).await;
+    call_as_its_tenant(&api.client(sharing(server.valkey(), Issuer::default().auth()))).await;
     assert_eq!(api.headers("authorization"), ["Bearer stored"]);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server on the PATH"]
+async fn a_stored_mark_and_a_stored_debt_still_count() {
+    let (server, issuer) = (Server::start().await, Issuer::default());
+    let spent =
+        "resilience:{c}:spent:c27e7e9f620d799abf747745a412079d58950fec1c83f98411e2e1ffced7e2e6";
+    let mark_of_r0 = "e8864dccf81d5787f7528b019272287cde12fdaca1e82ddff5c097ab04121be2";
+    let quota =
+        "resilience:{3}:quota:3e30b7a5b7f0bf0141f84b9c574eb48fd1b76ac2ecb143395fab594cf6e8b600";
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis();
+    server.ask(&format!("zadd {spent} {now} {mark_of_r0}")).await;
+    server.ask(&format!("hset {quota} version 1 at {now} debt 1 leased 1")).await;
+
+    let auth = issuer.auth().refresh_token_storage(issuer::Storage::new());
+    let hourly = RateLimit::per_period(1, secs(3600)).shared(true);
+    let client = issuer.api().client(sharing(server.valkey(), auth));
+    let error = client.get(URL).options(CallOptions::new().partition("acme")).send().await;
+    assert!(error.unwrap_err().to_string().contains("has been sent before"));
+    let client =
+        Api::script([ok()]).client(quick().shared_state(server.valkey()).rate_limit(hourly));
+    let error = client.get(URL).send().await.unwrap_err();
+    assert_eq!(ErrorKind::of(&error), ErrorKind::RateLimited);
 }
 
 #[tokio::test]

@@ -176,13 +176,16 @@ async fn without_the_store_a_token_is_used_but_not_refreshed_unless_allowed() {
 async fn a_store_that_has_lost_a_lock_gives_it_to_no_other_replica() {
     let (mut server, issuer) = (Server::start().await, Issuer::default());
     issuer.grant().delay = LOCK_LIFE * 4;
-    let clients = replicas(3, &sharing(server.valkey(), issuer.auth()), &issuer.api());
+    let auth = issuer.auth().refresh_token_storage(issuer::Storage::new());
+    let clients = replicas(3, &sharing(server.valkey(), auth), &issuer.api());
     let restart = async {
         until("a refresh has begun", async || issuer.grant().newest == 1).await;
+        issuer.grant().delay = ms(0);
         server.restart().await;
     };
     tokio::join!(join_all(clients.iter().map(gets_200)), restart);
-    assert_eq!(issuer.grant().newest, 1);
+    // The first token may have been forgotten in what was lost, so the others fetch one after it.
+    assert_eq!(issuer.grant().received, ["r0", "r1"]);
 }
 
 #[tokio::test]
