@@ -11,13 +11,15 @@ use crate::support::issuer::Issuer;
 use crate::support::*;
 use crate::tokens::sharing;
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs valkey-server on the PATH"]
 async fn first_calls_of_24_000_tenants_all_succeed_against_a_new_store() {
     const TENANTS: u32 = 24_000;
     let server = Server::of(Program::Valkey, Daemon::reserve(), "").await;
     let issuer = Issuer::default();
-    let builder = sharing(Valkey::new(server.url()).unwrap(), issuer.auth());
+    // The store grants no lock for this long, so even a debug build has all calls waiting at once.
+    let valkey = Valkey::new(server.url()).unwrap().lock_life(secs(15));
+    let builder = sharing(valkey, issuer.auth());
     let client = issuer.api().client(builder.deadline(secs(300)));
     let calls = (0..TENANTS).map(|tenant| {
         client.get(URL).options(CallOptions::new().partition(tenant.to_string())).send()

@@ -26,7 +26,8 @@ impl BusyLimit {
         let api = Api::script([ok()]);
         let clients = replicas(10, &limited(valkey, RateLimit::per_second(20).burst(200)), &api);
         server.counts(10).await;
-        let (calls, started) = (keep_busy(&clients[..1]), api.elapsed());
+        // With many calls waiting, a wrong burst shows even if round trips are slow.
+        let (calls, started) = (keep_busy(&vec![clients[0].clone(); 10]), api.elapsed());
         more_calls(&api, 40).await;
         // By then it has used what was saved up, and has had a heartbeat that counted all ten.
         until("3 s have passed", async || api.elapsed() > started + secs(3)).await;
