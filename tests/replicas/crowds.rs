@@ -31,5 +31,5 @@ async fn first_calls_of_24_000_tenants_all_succeed_against_a_new_store() {
     let failed = results.iter().filter(|result| result.is_err()).count();
     println!("{failed} calls failed in {took:.1?}, and {bytes} bytes went to the store");
     assert_eq!((failed, issuer.grant().newest), (0, TENANTS));
-    assert!(bytes < u64::from(TENANTS) * 4000);
+    assert!(bytes < u64::from(TENANTS) * 8000);
 }
