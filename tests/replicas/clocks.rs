@@ -22,7 +22,7 @@ async fn for_each_step(steps: &[i64], test: impl AsyncFn(Server, i64)) {
 }
 
 #[tokio::test]
-#[ignore = "needs redis-server, valkey-server and libfaketime"]
+#[ignore = "needs redis-server and valkey-server on the PATH"]
 async fn a_limit_goes_on_with_no_pause_and_no_burst() {
     for_each_step(&STEPS, async |server, step| {
         let busy = BusyLimit::start(server.valkey(), &server).await;
@@ -32,7 +32,7 @@ async fn a_limit_goes_on_with_no_pause_and_no_burst() {
 }
 
 #[tokio::test]
-#[ignore = "needs redis-server, valkey-server and libfaketime"]
+#[ignore = "needs redis-server and valkey-server on the PATH"]
 async fn a_live_holder_keeps_its_lock() {
     for_each_step(&STEPS, async |server, step| {
         let issuer = Issuer::default();
@@ -53,7 +53,7 @@ async fn a_live_holder_keeps_its_lock() {
 }
 
 #[tokio::test]
-#[ignore = "needs redis-server, valkey-server and libfaketime"]
+#[ignore = "needs redis-server and valkey-server on the PATH"]
 async fn a_dead_holder_loses_its_lock() {
     for_each_step(&STEPS, async |server, step| {
         let (issuer, relay) = (Issuer::default(), Relay::to(&server).await);
@@ -69,7 +69,7 @@ async fn a_dead_holder_loses_its_lock() {
 }
 
 #[tokio::test]
-#[ignore = "needs redis-server, valkey-server and libfaketime"]
+#[ignore = "needs redis-server and valkey-server on the PATH"]
 async fn an_expired_token_is_not_sent() {
     for_each_step(&STEPS, async |server, step| {
         let (issuer, api) = (Issuer::default(), Api::script([ok()]));
@@ -85,7 +85,7 @@ async fn an_expired_token_is_not_sent() {
 }
 
 #[tokio::test]
-#[ignore = "needs redis-server, valkey-server and libfaketime"]
+#[ignore = "needs redis-server and valkey-server on the PATH"]
 async fn the_newest_mark_is_kept_among_many() {
     for_each_step(&[-90], async |server, step| {
         let issuer = Issuer::default();
@@ -106,7 +106,7 @@ async fn the_newest_mark_is_kept_among_many() {
 }
 
 #[tokio::test]
-#[ignore = "needs redis-server, valkey-server and libfaketime"]
+#[ignore = "needs redis-server and valkey-server on the PATH"]
 async fn a_replica_that_has_gone_is_not_counted() {
     for_each_step(&[-3600], async |server, step| {
         let [_alive, gone] =

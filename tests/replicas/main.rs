@@ -1,7 +1,7 @@
 //! Limits and tokens that replicas share, through a real server. Each `Resilience` is one replica.
 //!
-//! The tests that need a server are ignored unless asked for. They need `redis-server`, `redis-cli`
-//! and `valkey-server` on the `PATH`, and libfaketime. `.ci/tools` installs those.
+//! The tests that need a server are ignored unless asked for. They need `redis-server`, `redis-cli`,
+//! `valkey-server` and `cc` on the `PATH`. `.ci/tools` installs the servers.
 //!
 //! ```text
 //! cargo test --workspace --all-features --test replicas -- --include-ignored

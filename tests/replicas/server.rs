@@ -11,10 +11,6 @@ use crate::until;
 
 pub const LOCK_LIFE: Duration = Duration::from_secs(1);
 
-/// The dynamic linker fills in `$LIB`. The C library comes before a server's jemalloc, which reads
-/// the clock while libfaketime is still starting.
-const FAKE_TIME: &str = "/usr/$LIB/faketime/libfaketimeMT.so.1 libc.so.6";
-
 #[derive(Clone, Copy, Debug)]
 pub enum Program {
     Redis,
@@ -52,6 +48,10 @@ impl Server {
     pub async fn with_clock(program: Program) -> Self {
         let daemon = Daemon::reserve();
         daemon.write("clock", "+0");
+        daemon.write("clock.c", include_str!("clock.c"));
+        let mut cc = tokio::process::Command::new("cc");
+        cc.args(["-shared", "-fPIC", "-o", "clock.so", "clock.c"]).current_dir(daemon.path("."));
+        assert!(cc.status().await.unwrap().success());
         Self::of(program, daemon, "").await
     }
 
@@ -61,7 +61,7 @@ impl Server {
         fs::rename(self.daemon.path("next clock"), self.daemon.path("clock")).unwrap();
         let time: i64 = self.ask("time").await.lines().next().unwrap().parse().unwrap();
         let true_time = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() as i64;
-        assert!((time - true_time - seconds).abs() < 20, "is libfaketime installed?");
+        assert!((time - true_time - seconds).abs() < 20, "the clock has not moved");
     }
 
     pub async fn cluster_node(program: Program, arguments: &str) -> Self {
@@ -94,8 +94,7 @@ impl Server {
             Program::Valkey => "valkey-server",
         });
         if self.daemon.path("clock").exists() {
-            command.env("LD_PRELOAD", FAKE_TIME).env("FAKETIME_TIMESTAMP_FILE", "clock");
-            command.env("FAKETIME_NO_CACHE", "1").env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+            command.env("LD_PRELOAD", self.daemon.path("clock.so"));
         }
         self.daemon.run(command.args(&self.arguments).stdout(Stdio::null())).await;
     }

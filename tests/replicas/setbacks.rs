@@ -99,7 +99,7 @@ async fn sends_no_forgotten_token(mut store: Store) {
 }
 
 #[tokio::test]
-#[ignore = "needs redis-server, valkey-server and libfaketime"]
+#[ignore = "needs redis-server and valkey-server on the PATH"]
 async fn a_forgotten_token_is_not_sent() {
     for_each_store(sends_no_forgotten_token).await;
 }
@@ -140,7 +140,7 @@ async fn a_snapshot_from_before_the_first_era_is_noticed_by_a_replica_that_has_s
 }
 
 #[tokio::test]
-#[ignore = "needs redis-server, valkey-server and libfaketime"]
+#[ignore = "needs redis-server and valkey-server on the PATH"]
 async fn a_running_refresh_keeps_its_lock_and_its_token_stays_forgotten() {
     for_each_store(async |mut store| {
         let (issuer, api) = (Issuer::default(), Api::script([ok()]));
@@ -175,7 +175,7 @@ async fn a_running_refresh_keeps_its_lock_and_its_token_stays_forgotten() {
 }
 
 #[tokio::test]
-#[ignore = "needs redis-server, valkey-server and libfaketime"]
+#[ignore = "needs redis-server and valkey-server on the PATH"]
 async fn a_refresh_token_whose_reply_was_lost_is_not_sent_again() {
     for_each_store(async |mut store| {
         let issuer = Issuer::default();
@@ -193,7 +193,7 @@ async fn a_refresh_token_whose_reply_was_lost_is_not_sent_again() {
 }
 
 #[tokio::test]
-#[ignore = "needs redis-server, valkey-server and libfaketime"]
+#[ignore = "needs redis-server and valkey-server on the PATH"]
 async fn a_refresh_token_whose_successor_is_not_stored_yet_is_not_sent_again() {
     for_each_store(async |mut store| {
         let (issuer, storage) = (Issuer::default(), Storage::new());
@@ -211,7 +211,7 @@ async fn a_refresh_token_whose_successor_is_not_stored_yet_is_not_sent_again() {
 }
 
 #[tokio::test]
-#[ignore = "needs redis-server, valkey-server and libfaketime"]
+#[ignore = "needs redis-server and valkey-server on the PATH"]
 async fn a_mark_that_the_user_has_removed_is_not_put_back() {
     for_each_store(async |mut store| {
         let issuer = Issuer::default();
@@ -230,7 +230,7 @@ async fn a_mark_that_the_user_has_removed_is_not_put_back() {
 }
 
 #[tokio::test]
-#[ignore = "needs redis-server, valkey-server and libfaketime"]
+#[ignore = "needs redis-server and valkey-server on the PATH"]
 async fn a_limit_goes_on_with_no_pause_and_no_second_burst() {
     for_each_store(async |mut store| {
         let busy = BusyLimit::start(store.valkey(), &store.server).await;
