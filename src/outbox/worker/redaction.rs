@@ -1,8 +1,11 @@
 //! Keeping the credentials that a try has sent out of its stored response. Many servers quote a
 //! token that they refuse.
 
+use std::collections::HashSet;
+
 use http::header::COOKIE;
 use http::{HeaderValue, StatusCode};
+use memchr::memmem;
 use reqwest::Request;
 use url::{Url, form_urlencoded};
 
@@ -16,7 +19,7 @@ const MIN_COOKIE_LENGTH: usize = 8;
 
 /// Each secret is here in every spelling that a server is likely to quote.
 #[derive(Default)]
-pub(crate) struct SentSecrets(Vec<(Grade, Vec<u8>)>);
+pub(crate) struct SentSecrets(HashSet<(Grade, Vec<u8>)>);
 
 impl SentSecrets {
     /// Adds the secrets in `request`. `stored` is the URL of the message: any other query parameter
@@ -59,11 +62,9 @@ impl SentSecrets {
 
     fn push(&mut self, grade: Grade, secret: &str) {
         let in_url = String::from_iter(form_urlencoded::byte_serialize(secret.as_bytes()));
-        for spelling in [secret.to_owned(), secret.replace('/', "\\/"), in_url] {
-            let entry = (grade, spelling.into_bytes());
-            if secret.len() >= MIN_LENGTH && !self.0.contains(&entry) {
-                self.0.push(entry);
-            }
+        let spellings = [secret.to_owned(), secret.replace('/', "\\/"), in_url];
+        if secret.len() >= MIN_LENGTH {
+            self.0.extend(spellings.map(|spelling| (grade, spelling.into_bytes())));
         }
     }
 
@@ -72,13 +73,15 @@ impl SentSecrets {
     /// A value that is only suspected stays in a success, where it is more likely data.
     pub(crate) fn blank(&self, status: StatusCode, body: &mut [u8], is_truncated: bool) {
         let applies = |grade: Grade| grade == Grade::WellKnown || !status.is_success();
+        // One secret may be part of another, which must still be found.
+        let original = body.to_vec();
         for (_, secret) in self.0.iter().filter(|(grade, _)| applies(*grade)) {
-            let shortest = if is_truncated { MIN_LENGTH } else { secret.len() };
-            for start in 0..body.len() {
-                let length = secret.len().min(body.len() - start);
-                if length >= shortest && body[start..][..length] == secret[..length] {
-                    body[start..][..length].fill(b'*');
-                }
+            for start in memmem::find_iter(&original, secret) {
+                body[start..][..secret.len()].fill(b'*');
+            }
+            let mut cuts = (MIN_LENGTH..secret.len()).rev().filter(|_| is_truncated);
+            if let Some(length) = cuts.find(|&length| original.ends_with(&secret[..length])) {
+                body[original.len() - length..].fill(b'*');
             }
         }
     }
@@ -113,6 +116,14 @@ mod tests {
     #[test]
     fn a_suspected_value_is_blanked_only_in_a_failure() {
         assert_eq!([200, 403].map(|status| blanked(status, "page2", false)), ["page2", "*****"]);
+    }
+
+    #[test]
+    fn a_secret_that_contains_another_is_blanked_whole() {
+        let (mut secrets, mut body) = (SentSecrets::default(), *b"is abcd-efgh.");
+        ["abcd", "abcd-efgh"].into_iter().for_each(|secret| secrets.push(Grade::WellKnown, secret));
+        secrets.blank(StatusCode::OK, &mut body, false);
+        assert_eq!(&body, b"is *********.");
     }
 
     #[test]
