@@ -1,5 +1,6 @@
 //! All tokens and signers of one client, and the origins that they may go to.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures_util::future::join_all;
@@ -12,9 +13,9 @@ use crate::util::secrets;
 
 /// What the builder was given that may hold a secret. No `Config` can change where it goes.
 pub(crate) struct Credentials {
-    pub(crate) tokens: Vec<Arc<TokenStore>>,
-    pub(crate) signers: Vec<Arc<Signer>>,
-    pub(crate) allowed: Vec<AllowedEndpoint>,
+    pub(crate) tokens: BTreeMap<Origin, Arc<TokenStore>>,
+    pub(crate) signers: BTreeMap<Origin, Arc<Signer>>,
+    pub(crate) allowed: BTreeSet<AllowedEndpoint>,
 }
 
 impl Credentials {
@@ -22,29 +23,27 @@ impl Credentials {
     pub(crate) async fn shut_down(&self) {
         for has_storage in [true, false] {
             let stores =
-                self.tokens.iter().filter(|store| store.auth.storage.is_some() == has_storage);
+                self.tokens.values().filter(|store| store.auth.storage.is_some() == has_storage);
             join_all(stores.map(|store| store.shutdown.begin())).await;
         }
     }
 
     /// The origins whose requests may get a credential that reqwest would send on with a redirect.
     pub(crate) fn exposed_origins(&self) -> Vec<Origin> {
-        let tokens = self.tokens.iter().filter(|store| secrets::is_forwarded(store.header()));
-        let signed = self.signers.iter().filter_map(|signer| signer.origin.as_ref());
-        let own = Vec::from_iter(tokens.map(|store| store.origin()).chain(signed));
+        let tokens = self.tokens.values().filter(|store| secrets::is_forwarded(store.header()));
+        let own =
+            BTreeSet::from_iter(tokens.map(|store| store.origin()).chain(self.signers.keys()));
         let endpoints = self.allowed.iter().filter(|pair| own.contains(&&pair.origin));
         endpoints.map(|pair| &pair.endpoint).chain(own.iter().copied()).cloned().collect()
     }
 
     pub(crate) fn of(&self, origin: &Origin) -> (Option<Arc<TokenStore>>, Option<Arc<Signer>>) {
-        let tokens = self.tokens.iter().find(|store| store.origin() == origin);
-        let signer = self.signers.iter().find(|signer| signer.origin.as_ref() == Some(origin));
-        (tokens.cloned(), signer.cloned())
+        (self.tokens.get(origin).cloned(), self.signers.get(origin).cloned())
     }
 }
 
 /// Says that the credentials for `origin` may also go to `endpoint`. Only code can say so.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct AllowedEndpoint {
     pub(crate) origin: Origin,
     pub(crate) endpoint: Origin,

@@ -127,13 +127,14 @@ impl ResilienceBuilder {
 
         let telemetry = Telemetry::default();
         let (quotas, join_token) = self.start_store.map(|Hook(start)| start()).transpose()?.unzip();
-        let tokens = self
-            .auths
-            .into_iter()
-            .map(|auth| TokenStore::new(auth, join_token.clone(), telemetry.clone()).map(Arc::new));
+        let tokens = self.auths.into_iter().map(|auth| {
+            let store = TokenStore::new(auth, join_token.clone(), telemetry.clone())?;
+            Ok((store.origin().clone(), Arc::new(store)))
+        });
+        let signers = self.signers.into_iter();
         let credentials = Credentials {
             tokens: tokens.collect::<Result<_, ConfigError>>()?,
-            signers: self.signers,
+            signers: signers.filter_map(|signer| Some((signer.origin.clone()?, signer))).collect(),
             allowed: self
                 .allowed
                 .into_iter()

@@ -22,7 +22,7 @@ use crate::config::Config;
 use crate::report::{CircuitState, ConfigError};
 use crate::state::PartitionName;
 use crate::target::Shared;
-use crate::util::origin;
+use crate::util::origin::{self, Origin};
 use crate::{call, transport};
 
 /// The middleware. Clones share their budgets, circuits, rate limits and tokens.
@@ -89,9 +89,8 @@ impl Resilience {
     /// A shared token is removed from the store too, and other replicas end their pauses within a
     /// second. They keep a live token that they hold.
     pub fn forget_token(&self, url: &Url) {
-        let origin = origin::of(url);
-        let stores = &self.0.provided.credentials.tokens;
-        if let Some(store) = stores.iter().find(|store| store.origin().as_str() == origin) {
+        let origin = Origin::from(&*origin::of(url));
+        if let Some(store) = self.0.provided.credentials.tokens.get(&origin) {
             store.forget(None, self.max_partitions());
         }
     }
@@ -101,7 +100,7 @@ impl Resilience {
     pub fn forget_partition_tokens(&self, partition: &str) {
         let name = PartitionName::new(partition);
         let capacity = self.max_partitions();
-        for store in &self.0.provided.credentials.tokens {
+        for store in self.0.provided.credentials.tokens.values() {
             store.forget(Some(&name), capacity);
         }
     }

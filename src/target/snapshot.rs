@@ -140,8 +140,7 @@ impl Snapshot {
             .chain(config.rate_limit_for.iter().map(|(origin, _)| origin.clone()))
             .chain(config.propagate_to.iter().flatten().cloned())
             .chain(config.apis.iter().map(Api::origin))
-            .chain(credentials.tokens.iter().map(|store| store.origin().clone()))
-            .chain(credentials.signers.iter().filter_map(|signer| signer.origin.clone()));
+            .chain(credentials.tokens.keys().chain(credentials.signers.keys()).cloned());
         for origin in origins {
             if self.origins.contains_key(origin.as_str()) {
                 continue;

@@ -60,7 +60,10 @@ impl Link {
     }
 
     pub(crate) async fn keep_discovering(self: Arc<Self>) {
-        while self.router.is_cluster {
+        if !self.router.is_cluster {
+            return;
+        }
+        loop {
             let result = self.router.discover_nodes().await.inspect_err(|error| self.warn(error));
             sleep(if result.is_ok() { DISCOVER_EVERY } else { HEARTBEAT }).await;
         }
