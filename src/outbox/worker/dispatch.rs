@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -15,9 +16,11 @@ use crate::outbox::store::health::Restriction;
 use crate::outbox::store::lease::Lease;
 use crate::outbox::store::{claim, health, probe, scan};
 
-/// After a scan that found no work, the next waits this many times as long as it took. So any number
-/// of idle destinations costs a tenth of the database's time at most.
+/// After a scan that found no work, the next waits this many times as long as it took. So idle
+/// destinations cost about a tenth of the database's time at most.
 const SCAN_PAUSE: u32 = 9;
+/// A scan may also have been slow because the process or the database was frozen.
+const MAX_SCAN_PAUSE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Dispatcher {
     queues: Vec<QueueScan>,
@@ -150,7 +153,8 @@ impl Dispatcher {
                 let scan = scan::scan(tx, &queue.name, &queue.after, fairness::PAGE).await?;
                 queue.is_first_pass &= scan.next.is_some();
                 if scan.due.is_empty() && !queue.is_first_pass {
-                    self.scan_from = Instant::now() + SCAN_PAUSE * started.elapsed();
+                    self.scan_from =
+                        Instant::now() + MAX_SCAN_PAUSE.min(SCAN_PAUSE * started.elapsed());
                 }
                 queue.is_due = scan.next.is_some();
                 queue.after = scan.next.unwrap_or_default();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
 use super::{HOUR, Worker};
@@ -42,7 +42,7 @@ impl Worker {
             let check = async {
                 // The clock may have stepped while no worker was running.
                 let before = match latest {
-                    Some(time) => time,
+                    Some((time, read_at)) => time + Instant::elapsed(&read_at),
                     None => clock::last_write(&*pools.reader).await?,
                 };
                 let now = clock::now(&*pools.reader).await?;
@@ -52,7 +52,7 @@ impl Worker {
                     tracing::warn!(?step, "the clock of the outbox's database has stepped back");
                     self.outbox.hints.notify_workers([Hint::Poll]).await;
                 }
-                Ok::<_, Error>(now)
+                Ok::<_, Error>((now, Instant::now()))
             };
             // The loop reports a database that cannot be used.
             latest = check.await.ok().or(latest);
@@ -87,7 +87,7 @@ impl Worker {
 
         let reader = &*self.outbox.pools.reader;
         loop {
-            let started = tokio::time::Instant::now();
+            let started = Instant::now();
             for queue in &*self.queues {
                 if let Ok((waiting, oldest)) = inspect::backlog(reader, queue).await {
                     super::metrics::backlog(queue, waiting, oldest);

@@ -314,7 +314,7 @@ async fn a_tenants_pause_passes_through_levels_that_it_has_never_called() {
     rig.resilience.reload(limited).unwrap();
     for path in ["/a", "/a/b", "/a/b/c"] {
         rig.resilience
-            .reload(Config::new().api(NamedApi::new(&path.replace('/', "_"), rig.server.at(path))))
+            .reload(Config::new().api(NamedApi::new(path.replace('/', "_"), rig.server.at(path))))
             .unwrap();
     }
     assert_eq!(rig.wait("acme", &rig.server.at("/a/b/c")).await, 7);
