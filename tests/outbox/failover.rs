@@ -1,5 +1,6 @@
 //! PostgreSQL fails over to a real standby under load, and a worker freezes with its locks.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::future::pending;
 use std::sync::Mutex;
@@ -7,6 +8,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use reqwest_resilience::outbox::{Outbox, Status};
+use sqlx::postgres::PgPoolOptions;
 use sqlx::{Connection, Executor, PgConnection, PgPool};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
@@ -112,10 +114,12 @@ async fn under_load(failover: Failover, open: impl AsyncFnOnce(&str) -> Outbox) 
     let running = start(outbox.worker(client_with(Default::default())));
     // Each enqueue's path, when it began, and whether it succeeded.
     let enqueues = Mutex::new(Vec::new());
+    let has_met_it = Cell::new(false);
     let enqueue = async |enqueuer| {
         for n in 0.. {
             let (path, began) = (format!("/{enqueuer}/{n}"), Instant::now());
             let is_stored = outbox.enqueue(ledger.post(&path)).await.is_ok();
+            has_met_it.set(has_met_it.get() || !is_stored || began.elapsed() > GAP);
             enqueues.lock().unwrap().push((path, began, is_stored));
             sleep(Duration::from_millis(50)).await;
         }
@@ -144,7 +148,7 @@ async fn under_load(failover: Failover, open: impl AsyncFnOnce(&str) -> Outbox) 
     drained(&outbox).await;
     running.stop().await;
 
-    assert!(!paths(began, false).is_empty(), "no enqueue met the failover");
+    assert!(has_met_it.get(), "no enqueue met the failover");
     assert_none(paths(began, true).difference(&ledger.paths(|_| true)), "were lost");
     assert_none(&ledger.applied_twice(), "were sent twice");
     assert_eq!(outbox.counts().await.unwrap().get(Status::Failed), 0);
@@ -176,6 +180,21 @@ async fn so_is_one_that_closes_no_connection() {
 async fn connections_to_a_standby_are_not_kept() {
     under_load(Failover::Detour, own_pool).await;
     under_load(Failover::Detour, users_pool).await;
+}
+
+#[tokio::test]
+#[ignore = "needs the server that .ci/postgres starts"]
+async fn nor_is_a_read_only_one_that_a_users_transaction_has() {
+    let (db, api) = (Db::postgres().await, Api::start().await);
+    let pool = PgPoolOptions::new().max_connections(1).connect(&db.url).await.unwrap();
+    let outbox = Outbox::with_pool(pool.clone()).await.unwrap();
+    pool.execute("SET default_transaction_read_only = on").await.unwrap();
+    let enqueue = async || {
+        let mut tx = pool.begin().await.unwrap();
+        outbox.enqueue_in(&mut tx, api.post("/200")).await.map(drop).map_err(|e| e.to_string())
+    };
+    assert_eq!(enqueue().await, Err("the database is read-only (code 25006)".into()));
+    assert_eq!(enqueue().await, Ok(()));
 }
 
 #[tokio::test]

@@ -113,3 +113,17 @@ async fn every_operation_can_run_in_a_spawned_task() {
     let counts = task.await.unwrap().unwrap();
     assert_eq!([Status::New, Status::Failed].map(|status| counts.get(status)), [2, 1]);
 }
+
+#[test]
+fn a_failed_enqueue_frees_the_write_lock_though_its_runtime_is_not_run_again() {
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let (db, resting) = (Db::sqlite(), runtime());
+    let _outbox = resting.block_on(async {
+        let (outbox, api) = (db.open().await, Api::start().await);
+        let message = || api.post("/400").dedupe_key("order-7");
+        worker(&outbox).send_now(message()).await.unwrap();
+        outbox.enqueue_all([api.post("/200"), message()]).await.unwrap_err();
+        outbox
+    });
+    runtime().block_on(db.execute("DELETE FROM resilience_outbox"));
+}

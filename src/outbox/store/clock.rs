@@ -2,11 +2,11 @@
 //!
 //! Every stored time is then too late by the size of the step, and the backlog would stop for that
 //! long. A row that was last written in the future proves such a step, of at least that size. So
-//! its waits are moved back as if it had been written now. No wait gets shorter than it was meant to
-//! be, and any number of workers may do this at once.
+//! its waits are moved back as if it had been written now. That moves them by the step at most, and
+//! any number of workers may do it at once.
 //!
 //! Expiry stays as it is. The new time may be the wrong one, and when the clock is put right, every
-//! message would expire.
+//! message would expire. A wait then only ends early, as after any step forward.
 
 use std::time::{Duration, SystemTime};
 
@@ -56,7 +56,7 @@ pub(crate) async fn rewind(pool: &dyn Pool, lease_length: Duration) -> Result<()
         let mut after = Some(0);
         while let Some(id) = after {
             let rewind = statement(REWIND_MESSAGES).bind(status.as_str()).bind(id);
-            let mut tx = pool.begin().await?;
+            let mut tx = pool.begin_for_worker().await?;
             let rows = tx.fetch(rewind.bind(BATCH as i64).bind(lease_length)).await?;
             tx.commit().await?;
             let ids = rows.iter().map(|row| row.get("id")).collect::<Result<Vec<i64>, _>>()?;

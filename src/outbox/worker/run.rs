@@ -212,7 +212,7 @@ impl WorkerLoop {
 
     async fn round(&mut self, was_up: bool) -> Result<(), Error> {
         let (worker, began) = (self.worker.clone(), Instant::now());
-        let mut tx = worker.outbox.pools.writer.begin().await?;
+        let mut tx = worker.outbox.pools.writer.begin_for_worker().await?;
         if !was_up || began.elapsed() > worker.lease_length / 3 {
             self.expire_leases_from =
                 Instant::now() + MAX_RENEWAL_GRACE.min(worker.lease_length / 3);

@@ -227,7 +227,7 @@ impl Worker {
     async fn record(self: Arc<Self>, report: Report, recording: oneshot::Sender<()>) {
         let (reports, started) = ([report], Instant::now());
         let write = || async {
-            let mut tx = self.outbox.pools.writer.begin().await?;
+            let mut tx = self.outbox.pools.writer.begin_for_worker().await?;
             let written = self.write_reports(&mut *tx, &reports).await?;
             tx.commit().await.map(|()| written)
         };

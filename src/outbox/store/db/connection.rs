@@ -4,9 +4,9 @@
 //! a failover would so fill the pool, which may be the user's. sqlx's own transaction type cannot
 //! close its connection, so the transactions here are plain `BEGIN` and `COMMIT` scripts.
 
-use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use sqlx::pool::PoolConnection;
 use sqlx::{Connection as _, SqlSafeStr, SqlStr};
@@ -31,7 +31,7 @@ pub(super) struct Connection<DB: Driver> {
     /// The last statement may still be running.
     is_busy: bool,
     /// The scripts of the transaction that may be open.
-    transaction: Option<Arc<Scripts>>,
+    transaction: Option<Scripts>,
 }
 
 impl<DB: Driver> Connection<DB> {
@@ -39,7 +39,7 @@ impl<DB: Driver> Connection<DB> {
         Self { pooled: Some(pooled), watch, pgbouncer, is_busy: false, transaction: None }
     }
 
-    pub(super) async fn begin(&mut self, scripts: &Arc<Scripts>) -> Result<(), Error> {
+    pub(super) async fn begin(&mut self, scripts: &Scripts) -> Result<(), Error> {
         self.transaction = Some(scripts.clone());
         self.run(|raw| Box::pin(within(TIMEOUT, DB::run_script(raw, scripts.begin.clone())))).await
     }
@@ -90,23 +90,34 @@ impl<DB: Driver> Transaction for Connection<DB> {
 
 impl<DB: Driver> Drop for Connection<DB> {
     fn drop(&mut self) {
-        let rollback = self.transaction.take().map(|scripts| scripts.rollback.clone());
+        let rollback = self.transaction.take().map(|scripts| scripts.rollback);
         if let Some(pooled) = self.pooled.take().filter(|_| self.is_busy || rollback.is_some()) {
-            tokio::spawn(clean_up(pooled, rollback));
+            let mut clean_up = Box::pin(Unproven(Some(pooled)).clean_up(rollback));
+            // The first poll sends the rollback, even if the runtime is not run again for a while.
+            if (&mut clean_up).now_or_never().is_none() {
+                tokio::spawn(timeout(PING_TIMEOUT, clean_up));
+            }
         }
     }
 }
 
-/// Returns a connection to its pool if it still answers, and closes it otherwise.
-async fn clean_up<DB: Driver>(mut pooled: PoolConnection<DB>, rollback: Option<SqlStr>) {
-    let answer = async {
-        match rollback {
-            Some(script) => DB::run_script(&mut pooled, script).await,
+/// A connection that is closed when dropped, unless it has shown that it is ready for more work.
+struct Unproven<DB: Driver>(Option<PoolConnection<DB>>);
+
+impl<DB: Driver> Unproven<DB> {
+    async fn clean_up(mut self, rollback: Option<SqlStr>) {
+        let Some(pooled) = &mut self.0 else { return };
+        let answer = match rollback {
+            Some(script) => DB::run_script(pooled, script).await,
             None => pooled.ping().await,
-        }
-    };
-    if within(PING_TIMEOUT, answer).await.is_err() {
-        drop(pooled.detach());
+        };
+        self.0.take_if(|_| answer.is_ok());
+    }
+}
+
+impl<DB: Driver> Drop for Unproven<DB> {
+    fn drop(&mut self) {
+        drop(self.0.take().map(PoolConnection::detach));
     }
 }
 

@@ -55,6 +55,8 @@ pub(crate) struct Dialect {
     pub(crate) has_arrays: bool,
     /// Sends each of `{values}` on the channel `$1`, if the database has channels.
     pub(crate) notify: Option<&'static str>,
+    /// Labels the open transaction as a worker's, for [`Driver::end_frozen_sessions`].
+    pub(crate) label_worker: &'static str,
     /// Makes the server close this connection, even one that a pooler holds.
     pub(crate) disconnect: Option<&'static str>,
     /// Turns the write-ahead log on, if the database does not always have one.
@@ -68,6 +70,7 @@ pub(crate) struct Dialect {
 }
 
 /// The scripts that open and end a transaction.
+#[derive(Clone)]
 pub(crate) struct Scripts {
     begin: SqlStr,
     commit: SqlStr,
@@ -80,6 +83,11 @@ impl Scripts {
         let scripts = [begin.into(), format!("COMMIT;{restore}"), format!("ROLLBACK;{restore}")];
         let [begin, commit, rollback] = scripts.map(|sql| AssertSqlSafe(sql).into_sql_str());
         Self { begin, commit, rollback }
+    }
+
+    fn beginning_with(&self, more: &str) -> Self {
+        let begin = AssertSqlSafe(format!("{};{more}", self.begin.as_str())).into_sql_str();
+        Self { begin, ..self.clone() }
     }
 }
 
@@ -103,7 +111,7 @@ pub(crate) trait Driver: sqlx::Database {
         Box::pin(async { None })
     }
 
-    /// Ends the outbox's transactions that hold up others while their clients say nothing.
+    /// Ends the workers' transactions that hold up others while their clients say nothing.
     fn end_frozen_sessions(_: &mut Self::Connection) -> BoxFuture<'_, ()> {
         Box::pin(async {})
     }

@@ -31,6 +31,9 @@ pub(crate) trait Pool: Send + Sync {
     /// Runs and commits one statement.
     fn run(&self, statement: Statement) -> BoxFuture<'_, Result<Vec<Row>, Error>>;
     fn begin(&self) -> BoxFuture<'_, Result<Box<dyn Transaction>, Error>>;
+    /// Begins a transaction that others may end if it holds them up. A caller's own work must not
+    /// use this, since its future may rest between polls, and nothing would run the work again.
+    fn begin_for_worker(&self) -> BoxFuture<'_, Result<Box<dyn Transaction>, Error>>;
     fn listen<'a>(&'a self, channel: &'a str, on: OnNotify<'a>)
     -> BoxFuture<'a, Result<(), Error>>;
 }
@@ -93,9 +96,10 @@ impl Pools {
         pool: sqlx::Pool<DB>,
         pgbouncer: bool,
     ) -> Result<Self, Error> {
-        let scripts = Arc::new(within(TIMEOUT, DB::scripts(&pool)).await?);
+        let scripts = within(TIMEOUT, DB::scripts(&pool)).await?;
+        let worker_scripts = scripts.beginning_with(DB::DIALECT.label_worker);
         let watchdog = Watchdog::of(&pool).await?;
-        let pool = Arc::new(SqlxPool { pool, pgbouncer, scripts, watchdog });
+        let pool = Arc::new(SqlxPool { pool, pgbouncer, scripts, worker_scripts, watchdog });
         Ok(Self { reader: pool.clone(), writer: pool })
     }
 
@@ -134,13 +138,20 @@ impl Pools {
 struct SqlxPool<DB: Driver> {
     pool: sqlx::Pool<DB>,
     pgbouncer: bool,
-    scripts: Arc<Scripts>,
+    scripts: Scripts,
+    worker_scripts: Scripts,
     watchdog: Option<Arc<Watchdog<DB>>>,
 }
 
 impl<DB: Driver> SqlxPool<DB> {
     fn watch(&self) -> Watch<DB> {
         Watch::new(self.watchdog.as_ref())
+    }
+
+    async fn begin_with(&self, scripts: &Scripts) -> Result<Box<dyn Transaction>, Error> {
+        let mut connection = self.acquire().await?;
+        connection.begin(scripts).await?;
+        Ok(Box::new(connection))
     }
 
     async fn acquire(&self) -> Result<Connection<DB>, Error> {
@@ -172,7 +183,7 @@ impl<DB: Driver> Pool for SqlxPool<DB> {
             // sqlx parses and runs a statement in two round trips. Only a transaction keeps
             // PgBouncer from sending them to different server connections.
             if self.pgbouncer {
-                connection.begin(&Arc::new(Scripts::new("BEGIN", ""))).await?;
+                connection.begin(&Scripts::new("BEGIN", "")).await?;
             }
             let rows = connection.fetch(statement).await?;
             connection.finish().await.map(|()| rows)
@@ -180,11 +191,11 @@ impl<DB: Driver> Pool for SqlxPool<DB> {
     }
 
     fn begin(&self) -> BoxFuture<'_, Result<Box<dyn Transaction>, Error>> {
-        Box::pin(async {
-            let mut connection = self.acquire().await?;
-            connection.begin(&self.scripts).await?;
-            Ok(Box::new(connection) as _)
-        })
+        Box::pin(self.begin_with(&self.scripts))
+    }
+
+    fn begin_for_worker(&self) -> BoxFuture<'_, Result<Box<dyn Transaction>, Error>> {
+        Box::pin(self.begin_with(&self.worker_scripts))
     }
 
     fn listen<'a>(

@@ -19,9 +19,8 @@ const FRESH: Duration = Duration::from_millis(100);
 /// full one. Every statement here needs only a short index scan, so these settings disable the
 /// other plans and avoid replanning.
 ///
-/// The shared advisory lock only labels the transaction as the outbox's, for [`END_FROZEN`]. If that
-/// cannot end a frozen one, the timeout does. A mark must survive a crash and a failover, or its
-/// request is sent again.
+/// The timeout frees the locks of a frozen process, where [`END_FROZEN`] does not. A mark must
+/// survive a crash and a failover, or its request is sent again.
 const BEGIN: &str = "
     BEGIN ISOLATION LEVEL READ COMMITTED;
     SET LOCAL enable_seqscan = off;
@@ -32,11 +31,10 @@ const BEGIN: &str = "
     SET LOCAL plan_cache_mode = force_generic_plan;
     SET LOCAL jit = off;
     SET LOCAL idle_in_transaction_session_timeout = '30s';
-    SELECT pg_advisory_xact_lock_shared(x'7265736f'::int, x'6f70656e'::int),
-        CASE WHEN current_setting('synchronous_commit') IN ('off', 'local')
-        THEN set_config('synchronous_commit', 'on', true) END";
+    SELECT set_config('synchronous_commit', 'on', true)
+    WHERE current_setting('synchronous_commit') IN ('off', 'local')";
 
-/// The outbox's transactions wait for nothing but the database. So one whose client has been silent
+/// A worker's transactions wait for nothing but the database. So one whose client has been silent
 /// for a second belongs to a process that is frozen or gone. Ending it rolls it back, and no request
 /// leaves before its transaction has been committed.
 const END_FROZEN: &str = "
@@ -51,7 +49,8 @@ const SERVER: &str = "
         NOT pg_is_in_recovery() AND NOT EXISTS (
             SELECT FROM pg_stat_activity
             WHERE usename = session_user AND datname = current_database()
-                AND state = 'active' AND query_start < now() - interval '0.5 s')";
+                AND state = 'active' AND query_start < now() - interval '0.5 s'
+                AND query ~ 'resilience_outbox|^COMMIT')";
 
 type PgQuery = sqlx::query::Query<'static, Postgres, PgArguments>;
 
@@ -85,6 +84,8 @@ impl Driver for Postgres {
         ],
         has_arrays: true,
         notify: Some("WITH r (payload) AS ({values}) SELECT pg_notify($1, payload) FROM r"),
+        // Nothing waits for a shared lock. It only shows in `pg_locks`.
+        label_worker: "SELECT pg_advisory_xact_lock_shared(x'7265736f'::int, x'6f70656e'::int)",
         disconnect: Some("ROLLBACK; SELECT pg_terminate_backend(pg_backend_pid())"),
         enable_log: None,
         erase_log: None,

@@ -49,6 +49,7 @@ impl Driver for Sqlite {
         ],
         has_arrays: false,
         notify: None,
+        label_worker: "",
         disconnect: None,
         enable_log: Some("PRAGMA journal_mode = WAL"),
         erase_log: Some("PRAGMA wal_checkpoint(TRUNCATE)"),

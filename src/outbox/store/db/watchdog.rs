@@ -4,7 +4,7 @@
 //! its long timeout, and meanwhile this looks for two causes that waiting does not cure:
 //!
 //! - A failover. A server whose machine has died closes no connection, so they all hang.
-//! - A frozen process, whose open transaction holds the locks that the statement needs.
+//! - A frozen worker, whose open transaction holds the locks that the statement needs.
 
 use std::iter;
 use std::sync::Arc;
@@ -27,7 +27,7 @@ const INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) struct Server {
     /// The time of its start, which tells it from every other server.
     pub(crate) id: i64,
-    /// It accepts writes, and runs no long statement of this user. So one that gives no answer has
+    /// It accepts writes, and runs no long statement of an outbox. So one that gives no answer has
     /// gone to another server.
     pub(crate) is_ready: bool,
 }
