@@ -74,9 +74,10 @@ impl SentSecrets {
     pub(crate) fn blank(&self, status: StatusCode, body: &mut [u8], is_truncated: bool) {
         let applies = |grade: Grade| grade == Grade::WellKnown || !status.is_success();
         // One secret may be part of another, which must still be found.
-        let original = body.to_vec();
+        let mut original = None;
         for (_, secret) in self.0.iter().filter(|(grade, _)| applies(*grade)) {
-            for start in memmem::find_iter(&original, secret) {
+            let original = original.get_or_insert_with(|| body.to_vec());
+            for start in memmem::find_iter(original, secret) {
                 body[start..][..secret.len()].fill(b'*');
             }
             let mut cuts = (MIN_LENGTH..secret.len()).rev().filter(|_| is_truncated);
