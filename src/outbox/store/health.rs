@@ -104,8 +104,9 @@ pub(crate) async fn observe(
 ) -> Result<Vec<RestChange>, Error> {
     // Every worker locks them in the same order.
     let mut destinations = BTreeMap::<_, Vec<_>>::new();
-    seen.iter()
-        .for_each(|&(to, observation)| destinations.entry(to).or_default().push(observation));
+    for &(destination, observation) in seen {
+        destinations.entry(destination).or_default().push(observation);
+    }
     let lock = Statement::new(LOCK).with("columns", COLUMNS);
     let (mut healthy, mut unhealthy, mut changes) = (Vec::new(), Vec::new(), Vec::new());
     for locked in tx.fetch(lock.values(destinations.keys().map(|to| to.args()))).await? {

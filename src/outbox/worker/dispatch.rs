@@ -50,8 +50,13 @@ impl Dispatcher {
             is_first_pass: true,
         };
         let queues = queues.iter().map(scan).collect();
-        let (load, (round_robin, positions)) = (Load::new(spare_slots), Default::default());
-        Self { queues, scan_from: Instant::now(), round_robin, load, positions }
+        Self {
+            queues,
+            scan_from: Instant::now(),
+            round_robin: RoundRobin::default(),
+            load: Load::new(spare_slots),
+            positions: HashMap::new(),
+        }
     }
 
     /// Takes note of backlogs that may have a message due, if this worker serves their queues.

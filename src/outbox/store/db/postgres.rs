@@ -34,15 +34,24 @@ const BEGIN: &str = "
     SELECT set_config('synchronous_commit', 'on', true)
     WHERE current_setting('synchronous_commit') IN ('off', 'local')";
 
+/// The key of the advisory lock that labels a worker's transaction.
+macro_rules! worker_label {
+    () => {
+        "(x'7265736f'::int, x'6f70656e'::int)"
+    };
+}
+
 /// A worker's transactions wait for nothing but the database. So one whose client has been silent
 /// for a second belongs to a process that is frozen or gone. Ending it rolls it back, and no request
 /// leaves before its transaction has been committed.
-const END_FROZEN: &str = "
-    SELECT pg_terminate_backend(pid) FROM pg_stat_activity JOIN pg_locks USING (pid)
-    WHERE locktype = 'advisory' AND (classid, objid) = (x'7265736f'::int, x'6f70656e'::int)
-        AND datname = current_database()
+const END_FROZEN: &str = concat!(
+    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity JOIN pg_locks USING (pid)
+     WHERE datname = current_database()
         AND wait_event_type = 'Client' AND state_change < now() - interval '1 s'
-        AND pid IN (SELECT unnest(pg_blocking_pids(pid)) FROM pg_locks WHERE NOT granted)";
+        AND pid IN (SELECT unnest(pg_blocking_pids(pid)) FROM pg_locks WHERE NOT granted)
+        AND locktype = 'advisory' AND (classid, objid) = ",
+    worker_label!()
+);
 
 const SERVER: &str = "
     SELECT CAST(date_part('epoch', pg_postmaster_start_time()) * 1e6 AS BIGINT),
@@ -85,7 +94,7 @@ impl Driver for Postgres {
         has_arrays: true,
         notify: Some("WITH r (payload) AS ({values}) SELECT pg_notify($1, payload) FROM r"),
         // Nothing waits for a shared lock. It only shows in `pg_locks`.
-        label_worker: "SELECT pg_advisory_xact_lock_shared(x'7265736f'::int, x'6f70656e'::int)",
+        label_worker: concat!("SELECT pg_advisory_xact_lock_shared", worker_label!()),
         disconnect: Some("ROLLBACK; SELECT pg_terminate_backend(pg_backend_pid())"),
         enable_log: None,
         erase_log: None,
