@@ -54,6 +54,19 @@ impl Store {
         assert_eq!(copy.ask("client kill type master").await, "1");
     }
 
+    /// Starts two replicas that share a refresh token, and saves before either has called.
+    async fn saved_with_two_replicas(
+        &self,
+        issuer: &Issuer,
+        storage: Storage,
+    ) -> Vec<ClientWithMiddleware> {
+        let builder = sharing(self.valkey(), issuer.auth().refresh_token_storage(storage));
+        let clients = replicas(2, &builder, &issuer.api());
+        self.server.counts(2).await;
+        self.save().await;
+        clients
+    }
+
     async fn go_back(&mut self) {
         let Some(copy) = self.copy.take() else { return self.server.crash().await };
         self.server.kill();
@@ -179,10 +192,7 @@ async fn a_running_refresh_keeps_its_lock_and_its_token_stays_forgotten() {
 async fn a_refresh_token_whose_reply_was_lost_is_not_sent_again() {
     for_each_store(async |mut store| {
         let issuer = Issuer::default();
-        let builder = sharing(store.valkey(), issuer.auth().refresh_token_storage(Storage::new()));
-        let clients = replicas(2, &builder, &issuer.api());
-        store.server.counts(2).await;
-        store.save().await;
+        let clients = store.saved_with_two_replicas(&issuer, Storage::new()).await;
         issuer.grant().faults.push_back(Fault::LosesReply);
         is_refused_as_spent(&clients[0]).await;
         store.go_back().await;
@@ -197,10 +207,7 @@ async fn a_refresh_token_whose_reply_was_lost_is_not_sent_again() {
 async fn a_refresh_token_whose_successor_is_not_stored_yet_is_not_sent_again() {
     for_each_store(async |mut store| {
         let (issuer, storage) = (Issuer::default(), Storage::new());
-        let builder = sharing(store.valkey(), issuer.auth().refresh_token_storage(storage.clone()));
-        let clients = replicas(2, &builder, &issuer.api());
-        store.server.counts(2).await;
-        store.save().await;
+        let clients = store.saved_with_two_replicas(&issuer, storage.clone()).await;
         storage.row().fails_to_store = true;
         gets_200(&clients[0]).await;
         store.go_back().await;
