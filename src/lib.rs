@@ -19,42 +19,39 @@
 //! obeys `Retry-After`, stops retrying during an outage, and never sends a POST twice unless that
 //! is safe. As in reqwest, any final status is `Ok`.
 //!
-//! Five words have a fixed meaning here:
+//! # What most users need
+//!
+//! | Type | Use it to |
+//! | --- | --- |
+//! | [`Resilience`] | Add the middleware. [`ResilienceBuilder`] changes its defaults |
+//! | [`CallOptions`] | Give one call an idempotency key or a timeout, or say that a POST only reads |
+//! | [`Api`] | Give one API its own settings |
+//! | [`Auth`] | Send a token, and refresh it |
+//! | [`History`] | Learn what was tried, and whether the server may have acted |
+//! | [`Download`] | Resume a file after a break |
+//!
+//! # The rest
+//!
+//! | Topic | Types |
+//! | --- | --- |
+//! | Retries | [`Repeat`], [`Backoff`], [`Verdict`], [`NotSent`], [`Hedge`] |
+//! | Errors | [`ErrorKind`], [`HistoryHandle`], [`StopReason`] |
+//! | Settings | [`Route`], [`Config`], [`Scope`] |
+//! | Tokens | [`Token`], [`TokenRefresher`], [`RefreshTokenStorage`], [`RefreshError`] |
+//! | Load | [`RetryBudget`], [`CircuitBreaker`], [`RateLimit`], [`Concurrency`], [`CostLimit`] |
+//! | Failover | [`Api::endpoints`], [`Balance`] |
+//! | Several calls as one | [`Operation`], [`ConflictRetry`] |
+//! | SDKs that take a tower service | [`ClientService`] |
+//!
+//! # Words
 //!
 //! | Word | Meaning |
 //! | --- | --- |
 //! | Call | One `send()`, with all its retries |
 //! | Attempt | One request of a call |
 //! | Origin | A scheme, host and port, such as `https://api.example.com` |
-//! | Partition | The calls that share one retry budget, circuit and set of limits. Each API or origin is one. [`CallOptions::partition`] makes one for each tenant, with a token of its own |
+//! | Partition | The calls that share one retry budget, circuit and set of limits: an API, an origin, or a [tenant](CallOptions::partition) |
 //! | Replica | One process of your service |
-//!
-//! # Where to look
-//!
-//! | To | See |
-//! | --- | --- |
-//! | Change the defaults | [`ResilienceBuilder`] |
-//! | Give each API, or some of its paths, settings of their own | [`Api`], [`Route`] |
-//! | Read settings from a file, and change them while running | [`Config`], [`Resilience::reload`] |
-//! | Change them for one call, or for all inside a future | [`CallOptions`], [`Scope`] |
-//! | Retry writes | [`ResilienceBuilder::idempotency_keys`], [`Repeat`] |
-//! | Refresh tokens | [`Auth`], [`TokenRefresher`], [`RefreshTokenStorage`] |
-//! | Give each tenant its own token and limits | [`CallOptions::partition`], [`Auth`] |
-//! | Sign each attempt | [`ResilienceBuilder::signer`] |
-//! | Say what an answer or an error of yours means | [`Verdict`], [`NotSent`], [`RefreshError`] |
-//! | Learn what happened, and whether the server may have acted | [`History`], [`ErrorKind`] |
-//! | Spare a struggling server, or keep to a quota | [`RetryBudget`], [`CircuitBreaker`], [`RateLimit`] |
-//! | Limit the calls in flight, or what they cost | [`Concurrency`], [`CostLimit`] |
-//! | Let urgent calls pass bulk work, and keep queues short | [`CallOptions::background`], [`ResilienceBuilder::max_queue_wait`] |
-//! | Fail over between regions, or balance over them | [`Api::endpoints`], [`Balance`] |
-//! | Share a quota or a token between replicas | [`RateLimit::shared`], the feature `valkey` |
-//! | Cut the slow tail | [`Hedge`] |
-//! | Upload or download something large | [`RequestBuilderExt::body_factory`], [`Download`] |
-//! | Follow a feed of server-sent events, or read a model's answer | `Events`, with the feature `sse` |
-//! | Use an SDK that takes a tower service | [`ClientService`] |
-//! | Retry a request together with its parsing, or poll a job | [`Operation`] |
-//! | Tell your users of each retry | [`ResilienceBuilder::on_retry`] |
-//! | Get past a 409 or a 412 | [`ConflictRetry`] |
 //!
 //! # Features
 //!
@@ -73,8 +70,7 @@
 //! | `outbox-sqlite`, `outbox-postgres` | The module `outbox`, for requests that must not be lost |
 //! | `cli` | The command `resilience-outbox`, to inspect and repair an outbox |
 //!
-//! An item that needs a feature says so. The manual starts at `docs/README.md` in the crate's
-//! source.
+//! The manual is in the crate's source, and `README.md` lists its pages.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 // Many doc tests call the fake server, so `cargo test` runs them only with its feature.

@@ -9,16 +9,16 @@ macro_rules! pages {
     )*};
 }
 
-pages!(client endpoints limits load migrating observability retries sdks streams testing timeouts tokens transfers);
+pages!(api batch endpoints limits load migrating observability payment retries sdks testing transfers);
 #[cfg(feature = "serde")]
 pages!(settings);
 #[cfg(feature = "sse")]
-pages!(events);
+pages!(stream);
 #[cfg(feature = "valkey")]
 pages!(replicas);
 #[cfg(feature = "outbox-sqlite")]
-pages!(operating outbox);
+pages!(outbox);
 #[cfg(feature = "oauth2")]
-pages!(oauth2);
+pages!(tokens);
 #[cfg(all(feature = "outbox-sqlite", feature = "webhooks"))]
 pages!(webhooks);
