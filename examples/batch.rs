@@ -1,4 +1,4 @@
-//! A batch of downloads with no settings. The server restarts, has a quota, and cuts every file.
+//! A batch of downloads with no settings. The server restarts, and then cuts every file.
 //!
 //! ```text
 //! cargo run --example batch
@@ -6,7 +6,6 @@
 
 mod support;
 
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use axum::Router;
@@ -22,8 +21,8 @@ const HALF: usize = 200_000;
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
-    let server = Arc::new(Server { started: Instant::now(), admitted: Mutex::default() });
-    let origin = support::serve(Router::new().fallback(file).with_state(server)).await?;
+    let start = Instant::now();
+    let origin = support::serve(Router::new().fallback(file).with_state(start)).await?;
     let folder = tempfile::tempdir()?;
 
     let resilience = Resilience::default();
@@ -34,7 +33,6 @@ async fn main() -> Result<(), BoxError> {
         let path = folder.path().join(name.to_string());
         Download::new(client.get(format!("{origin}/{name}"))).to_file(&path).await.map(|_| path)
     };
-    let start = Instant::now();
     let mut results = stream::iter(0..FILES).map(fetch).buffer_unordered(16);
     while let Some(path) = results.next().await {
         assert!(std::fs::read(path?)? == [[b'a'; HALF], [b'b'; HALF]].concat());
@@ -43,24 +41,11 @@ async fn main() -> Result<(), BoxError> {
     Ok(())
 }
 
-struct Server {
-    started: Instant,
-    /// When the requests of the last second came.
-    admitted: Mutex<Vec<Instant>>,
-}
-
-/// Is down for 2 s, and then allows 50 requests a second. A file's second half needs a `Range`.
-async fn file(State(server): State<Arc<Server>>, headers: HeaderMap) -> Response {
-    if server.started.elapsed() < Duration::from_secs(2) {
+/// Is down for 2 s. After that, it sends a file's second half only for a `Range`.
+async fn file(State(started): State<Instant>, headers: HeaderMap) -> Response {
+    if started.elapsed() < Duration::from_secs(2) {
         return StatusCode::SERVICE_UNAVAILABLE.into_response();
     }
-    let mut admitted = server.admitted.lock().unwrap();
-    admitted.retain(|at| at.elapsed() < Duration::from_secs(1));
-    if admitted.len() >= 50 {
-        return StatusCode::TOO_MANY_REQUESTS.into_response();
-    }
-    admitted.push(Instant::now());
-
     let (length, etag) = (2 * HALF, [("etag", "\"1\"")]);
     let start = headers.get("range").and_then(|range| {
         range.to_str().ok()?.strip_prefix("bytes=")?.split('-').next()?.parse::<usize>().ok()
