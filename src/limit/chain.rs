@@ -24,7 +24,7 @@ use super::{Limit, Rule};
 use crate::report::LimitKind;
 use crate::util::time::after;
 
-/// The wait that a refused call is told if nothing is known about it.
+/// The `retry_after` of a refusal when there is no forecast, as with a full queue.
 const WAIT_WHEN_UNKNOWN: Duration = Duration::from_secs(1);
 
 /// The limits that one attempt must pass, in order.
@@ -32,7 +32,7 @@ const WAIT_WHEN_UNKNOWN: Duration = Duration::from_secs(1);
 pub(crate) struct Chain(SmallVec<[Stage; 1]>);
 
 impl Chain {
-    /// Adds a limit, and before it the bucket that the server counts `resource` under.
+    /// Adds a limit. If the server counts `resource` under a named quota, its bucket comes first.
     #[inline]
     pub(crate) fn push(&mut self, limiter: Arc<Limiter>, limit: Limit, resource: Resource<'_>) {
         if let (Some(buckets), Rule::Rate(pace)) = (limiter.buckets.get(), limit.rule)
@@ -53,6 +53,7 @@ impl Chain {
 
 /// What a waiting call is to do next.
 pub(crate) enum Wait {
+    /// Go ahead, with these permits.
     Over(Permits),
     /// Sleep until then, or until the [`Waiter`] is woken, and ask again.
     Until(Instant),
@@ -68,7 +69,7 @@ pub(crate) enum Wait {
 pub(crate) struct Places {
     waiter: Arc<Waiter>,
     places: Vec<Place>,
-    /// When the call, about to be refused, tested whether those in front of it are being polled.
+    /// When [`Self::check_presence`] woke the calls in front of this one.
     checked_at: Option<Instant>,
 }
 
@@ -84,13 +85,13 @@ impl Places {
         Self { waiter, places: Vec::new(), checked_at: None }
     }
 
-    /// Moves the call forward. It gives up at `until`.
+    /// Takes the call's permits if it can, and otherwise queues it. The call gives up at `until`.
     ///
-    /// The `stages` can differ each time, after a reload or when the server names a bucket. The call
-    /// keeps its number, and so its place, even if it moves to another queue.
+    /// The `stages` can differ each time, after a reload or when the server names a bucket. The
+    /// call keeps its number, and so its place, even if it moves to another queue.
     pub(crate) fn advance(&mut self, stages: Chain, until: Instant, now: Instant) -> Wait {
         if self.waiter.take_dismissal() {
-            // That verdict may have counted absent calls, so it is tested as a new call's is.
+            // The queue's forecast may have counted absent calls. So the call starts as a new one.
             self.move_to(iter::empty());
         }
         let is_new = self.places.is_empty();
@@ -101,7 +102,7 @@ impl Places {
             let waits = self.waits(stages.0.iter(), now);
             let longest = waits.iter().copied().max().unwrap_or_default();
             if is_new && after(now, longest) >= until {
-                let check = (now < until).then(|| self.check_presence(&stages, now)).flatten();
+                let check = if now < until { self.check_presence(&stages, now) } else { None };
                 return check.unwrap_or_else(|| refusal(stages.0.iter(), &waits));
             }
             self.checked_at = None;
@@ -126,8 +127,8 @@ impl Places {
         self.places.iter().any(|place| place.stage.limiter.lock().queue.is_head(&self.waiter))
     }
 
-    /// A forecast may count calls that are not being polled. So before it refuses this call, those
-    /// in front must answer. Gives the wait for that, or `None` if they have.
+    /// A forecast may count calls that are not being polled. So before this call is refused, the
+    /// calls in front are woken. Gives the wait for them, or `None` once they have run or left.
     fn check_presence(&mut self, stages: &Chain, now: Instant) -> Option<Wait> {
         let stages = stages.0.iter();
         let Some(time) = self.checked_at else {
@@ -136,11 +137,12 @@ impl Places {
             return (queues_checked > 0).then_some(Wait::Yield);
         };
         let mut limiters = stages.map(|stage| &stage.limiter);
-        let is_open = limiters.any(|limiter| limiter.lock().queue.awaits_answer(time));
-        is_open.then(|| Wait::Until(now + ABSENT_AFTER))
+        let is_pending = limiters.any(|limiter| limiter.lock().queue.awaits_answer(time));
+        is_pending.then(|| Wait::Until(now + ABSENT_AFTER))
     }
 
-    /// Contends at each stage in turn, up to the first that holds the call back.
+    /// Contends at each stage in turn, up to the first that holds the call back. The call leaves
+    /// the queues after that one, unless one of them is its bottleneck.
     fn contend(&self, until: Instant, now: Instant) -> Result<(), Option<Instant>> {
         let mut places = self.places.iter();
         let result = places.try_for_each(|place| place.stage.contend(&self.waiter, until, now));
@@ -169,8 +171,7 @@ impl Places {
         let mut ahead = Ahead::default();
         let mut last_spans_tenants = false;
         Vec::from_iter(stages.map(|stage| {
-            // The calls before it at one stage need the next one too, unless other tenants made
-            // them.
+            // Calls in front at one stage also need the next, unless they are other tenants'.
             if last_spans_tenants && !stage.limit.across_partitions {
                 ahead = Ahead::default();
             }
@@ -206,7 +207,7 @@ impl Place {
     }
 }
 
-/// Names the stage with the longest of the `waits`.
+/// The refusal names the stage with the longest wait.
 fn refusal<'g>(stages: impl Iterator<Item = &'g Stage>, waits: &[Duration]) -> Wait {
     let slowest = waits.iter().zip(stages).map(|(&wait, stage)| (wait, stage.limit.kind())).max();
     let (wait, by) = slowest.unwrap_or((Duration::ZERO, LimitKind::Rate));

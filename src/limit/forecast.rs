@@ -13,10 +13,6 @@ pub(crate) struct QueueLoad {
 }
 
 impl QueueLoad {
-    fn max(self, other: Self) -> Self {
-        Self { calls: self.calls.max(other.calls), cost: self.cost.max(other.cost) }
-    }
-
     pub(crate) fn add(&mut self, demand: Demand) {
         *self = self.plus(Self { calls: 1, cost: demand.cost.into() });
     }
@@ -44,7 +40,11 @@ pub(crate) struct Ahead {
 
 impl Ahead {
     pub(crate) fn max(self, other: Self) -> Self {
-        Self { least: self.least.max(other.least), most: self.most.max(other.most) }
+        let max = |a: QueueLoad, b: QueueLoad| QueueLoad {
+            calls: a.calls.max(b.calls),
+            cost: a.cost.max(b.cost),
+        };
+        Self { least: max(self.least, other.least), most: max(self.most, other.most) }
     }
 }
 
@@ -95,11 +95,9 @@ mod tests {
         let wide = Forecast { least: seconds(1), most: seconds(9) };
         assert_eq!(wide.max(Forecast::exactly(seconds(4))), Forecast { least: seconds(4), ..wide });
 
-        let ahead = |calls, cost| Ahead {
-            least: QueueLoad { calls, cost },
-            most: QueueLoad { calls, cost },
-        };
-        assert_eq!(ahead(1, 90).max(ahead(5, 10)), ahead(5, 90));
+        let loads = [(1, 90), (5, 10), (5, 90)].map(|(calls, cost)| QueueLoad { calls, cost });
+        let [costly, many, both] = loads.map(|load| Ahead { least: load, most: load });
+        assert_eq!(costly.max(many), both);
     }
 
     #[test]

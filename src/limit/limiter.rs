@@ -56,10 +56,9 @@ impl Limiter {
 
     /// What is left of the longest pause that the server has asked for.
     pub(crate) fn paused_for(&self, now: Instant) -> Option<Duration> {
-        let of_buckets =
-            self.all_buckets().iter().filter_map(|bucket| bucket.paused_for(now)).max();
         let until = self.lock().usage.meter.paused_until();
-        until.filter(|&until| now < until).map(|until| until - now).max(of_buckets)
+        let own = until.filter(|&until| now < until).map(|until| until - now);
+        self.all_buckets().iter().filter_map(|bucket| bucket.paused_for(now)).chain(own).max()
     }
 
     /// The requests a second that `limit` allows now, if it is a rate limit.
@@ -86,7 +85,7 @@ impl Retain for Limiter {
             || self.lock().usage.meter.is_holding_back(now)
     }
 
-    /// The two share their buckets, since the server counts both levels under those quotas.
+    /// The copy shares the original's buckets, since the server counts the calls of both in them.
     fn fork(&self, now: Instant) -> Option<Self> {
         let buckets = self.buckets.get().map(|buckets| Lock::new(buckets.lock().clone()));
         let meter = &self.lock().usage.meter;
@@ -110,7 +109,10 @@ impl Stage {
     pub(crate) fn try_acquire(self, demand: Demand, now: Instant) -> Option<Permit> {
         let grant = {
             let LimiterState { queue, usage } = &mut *self.limiter.lock();
-            let grant = queue.is_clear().then(|| usage.take(&self.limit, demand, now, now))??;
+            if !queue.is_clear() {
+                return None;
+            }
+            let grant = usage.take(&self.limit, demand, now, now)?;
             queue.record_idle();
             grant
         };
@@ -147,17 +149,16 @@ impl Stage {
         let head = Head { waiter, until, backlog: queue.contending() };
         let room = usage.check(limit, head, now);
         queue.record_room(room.is_ok(), now);
-        room.inspect_err(|due| {
-            if let Some(due) = *due {
-                queue.expect(waiter.rank(), due);
-            }
-            queue.dismiss_late_calls(|ahead, demand| {
-                after(now, usage.forecast(limit, ahead, demand, now).least)
-            });
-        })
+        let Err(due) = room else { return Ok(()) };
+        if let Some(due) = due {
+            queue.expect(waiter.rank(), due);
+        }
+        let earliest = |ahead, demand| after(now, usage.forecast(limit, ahead, demand, now).least);
+        queue.dismiss_late_calls(earliest);
+        Err(due)
     }
 
-    /// Tests whether the calls that wait here are still being polled. Tells whether there are any.
+    /// Wakes calls that wait here, to see if they are being polled. Gives `false` if none wait.
     pub(crate) fn check_presence(&self, now: Instant) -> bool {
         let queue = &mut self.limiter.lock().queue;
         let has_calls = !queue.is_clear();

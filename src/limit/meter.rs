@@ -51,9 +51,7 @@ impl Meter {
         match (self, rule) {
             (Self::Cost(units), Rule::Cost(refill)) => units.due(refill, demand.cost).or(Some(now)),
             (Self::Rate(pacer), Rule::Rate(pace)) => Some(pacer.next(pace, now)),
-            (Self::Concurrency(slots), &Rule::Concurrency(cap)) => {
-                slots.check(cap, now).err().unwrap_or(Some(now))
-            }
+            (Self::Concurrency(slots), &Rule::Concurrency(cap)) => slots.due(cap, now),
             _ => unreachable!("{ONE_KIND}"),
         }
     }
@@ -73,7 +71,7 @@ impl Meter {
             }
             (Self::Rate(pacer), Rule::Rate(pace)) => Grant::Rate(pacer.take(pace, arrived, now)?),
             (Self::Concurrency(slots), &Rule::Concurrency(cap)) => {
-                slots.check(cap, now).ok()?;
+                slots.due(cap, now).filter(|&due| due == now)?;
                 Grant::Slot(slots.take(cap, arrived < now, now))
             }
             _ => unreachable!("{ONE_KIND}"),
@@ -134,7 +132,7 @@ impl Meter {
         match self {
             Self::Cost(_) => false,
             Self::Rate(pacer) => pacer.learned.adaptive.has_learned(),
-            Self::Concurrency(slots) => slots.has_learned(),
+            Self::Concurrency(slots) => slots.adaptive.has_learned(),
         }
     }
 

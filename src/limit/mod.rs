@@ -4,7 +4,8 @@
 //! | --- | --- |
 //! | [`rate`], [`concurrency`], [`cost`] | A limit's settings and its state machine |
 //! | [`queue`] | Decides which waiting call is next |
-//! | [`watchdog`] | Passes the turn on if that call is not being polled |
+//! | [`watchdog`] | Takes a call out of its queue if it is not being polled |
+//! | [`forecast`] | Bounds how long a call will wait |
 //! | [`meter`] | Applies whichever kind of limit a call meets |
 //! | [`usage`] | Adds the quota of all replicas to a meter |
 //! | [`shared`] | Says what a limit that all replicas share needs from their store |
@@ -58,9 +59,8 @@ pub(crate) enum Rule {
 
 impl Limit {
     fn new(rule: Rule, across_partitions: Option<bool>, shared: Option<bool>) -> Self {
-        let (across_partitions, is_shared) =
-            (across_partitions == Some(true), shared == Some(true));
-        Self { rule, across_partitions, is_shared, is_of_route: false }
+        let across_partitions = across_partitions == Some(true);
+        Self { rule, across_partitions, is_shared: shared == Some(true), is_of_route: false }
     }
 
     pub(crate) fn kind(&self) -> LimitKind {

@@ -11,7 +11,7 @@ use super::concurrency::Sample;
 use super::cost::{Reservation, Reserved};
 use super::limiter::{LimiterState, Stage};
 use super::meter::Grant;
-use super::rate::{Resource, Signal, TakenPermit, record_answer};
+use super::rate::{RateFeedback, Resource, Signal, TakenPermit};
 use crate::report::{Assessment, LimitKind};
 use crate::transport::HeldByBody;
 use crate::util::sync::Lock;
@@ -50,15 +50,19 @@ impl Permits {
         self.0.iter_mut().for_each(|permit| permit.is_used = true);
     }
 
-    /// Sets when the slots expire, if ever. Tells whether they were all still held.
+    /// Sets when the slots expire, if ever. Gives `false` if one has expired already.
     pub(crate) fn set_expiry(&mut self, until: Option<Instant>) -> bool {
-        self.0.iter_mut().all(|Permit { stage, grant, .. }| {
-            let Grant::Slot(slot) = grant else { return true };
+        let mut are_held = true;
+        for Permit { stage, grant, .. } in &mut self.0 {
+            let Grant::Slot(slot) = grant else { continue };
             let LimiterState { queue, usage } = &mut *stage.limiter.lock();
-            // The head has a new time to look again.
-            queue.wake_head();
-            usage.meter.slots().set_expiry(slot, until)
-        })
+            if slot.expiry.is_none() {
+                // The head must set its timer for the new expiry.
+                queue.wake_head();
+            }
+            are_held &= usage.meter.slots().set_expiry(slot, until);
+        }
+        are_held
     }
 
     pub(crate) fn has_rate_limit(&self) -> bool {
@@ -75,7 +79,8 @@ impl Permits {
                 }
                 (Rule::Rate(pace), Grant::Rate(permit)) => {
                     let own = TakenPermit { limiter: &stage.limiter, permit: *permit };
-                    record_answer(pace, stage.limit.is_shared, own, bucket.take(), feedback);
+                    let is_shared = stage.limit.is_shared;
+                    RateFeedback { pace, is_shared, feedback }.record(own, bucket.take());
                 }
                 (Rule::Concurrency(_), Grant::Slot(slot)) => {
                     let LimiterState { queue, usage } = &mut *stage.limiter.lock();
@@ -93,10 +98,9 @@ impl Permits {
     }
 
     /// Gives back everything but the slots that are held until the response's body ends.
-    pub(crate) fn into_body_slots(self) -> Option<Box<dyn HeldByBody>> {
-        let is_slot = |permit: &Permit| matches!(&permit.grant, Grant::Slot(slot) if slot.is_held_by_attempt());
-        let has_slot = self.0.iter().any(is_slot);
-        has_slot.then(|| Box::new(Self(self.0.into_iter().filter(is_slot).collect())) as _)
+    pub(crate) fn into_body_slots(mut self) -> Option<Box<dyn HeldByBody>> {
+        self.0.retain(|permit| matches!(&permit.grant, Grant::Slot(slot) if !slot.is_cooling_down));
+        if self.0.is_empty() { None } else { Some(Box::new(self)) }
     }
 }
 
@@ -106,45 +110,37 @@ impl LimitFeedback<'_> {
         if assessment.is_answer() {
             Signal::Passed
         } else if assessment.asks_to_slow_down() && !assessment.limits_only_its_endpoint() {
-            let longest = self.binds_for().unwrap_or(Duration::MAX);
+            let longest = self.other_endpoint_in().unwrap_or(Duration::MAX);
             Signal::Throttled { retry_after: assessment.retry_after.map(|wait| wait.min(longest)) }
         } else {
             Signal::Neutral
         }
     }
 
-    /// For how long the answer can speak for the whole API, if that has other endpoints.
-    pub(crate) fn binds_for(&self) -> Option<Duration> {
+    /// The time until another endpoint is free. One endpoint's 429 pauses the API only that long.
+    pub(crate) fn other_endpoint_in(&self) -> Option<Duration> {
         self.assessment.other_endpoint_in.map(|seconds| Duration::from_secs(seconds.into()))
     }
 
     fn sample(&self) -> Option<Sample> {
+        let assessment = self.assessment;
+        let can_move_on = assessment.asks_to_slow_down() && assessment.limits_only_its_endpoint();
+        if assessment.is_overload && !can_move_on {
+            return Some(Sample::Overload);
+        }
         let served = Sample::Served { latency: self.latency, allowed: self.time_allowed };
-        let has_moved =
-            self.assessment.asks_to_slow_down() && self.assessment.limits_only_its_endpoint();
-        let overload = (self.assessment.is_overload && !has_moved).then_some(Sample::Overload);
-        overload.or(self.assessment.is_answer().then_some(served))
+        assessment.is_answer().then_some(served)
     }
 }
 
 /// A response holds its slots while its body is read.
 impl HeldByBody for Permits {
     fn keep_until(&mut self, time: Instant) {
-        for Permit { stage, grant, .. } in &mut self.0 {
-            if let Grant::Slot(slot) = grant {
-                let (LimiterState { queue, usage }, is_new) =
-                    (&mut *stage.limiter.lock(), slot.is_held_by_attempt());
-                usage.meter.slots().hold_until(slot, time);
-                if is_new {
-                    // The head now has a time to look again.
-                    queue.wake_head();
-                }
-            }
-        }
+        self.set_expiry(Some(time));
     }
 }
 
-/// One limit's grant. Dropping it frees its slot, and all the rest too if nothing was sent.
+/// One limit's grant. Dropping it frees a slot. Other grants go back only if nothing was sent.
 #[derive(Debug)]
 pub(crate) struct Permit {
     stage: Stage,

@@ -2,8 +2,8 @@
 //!
 //! Calls of one priority are served in the order in which they arrived. Only the *head* of the
 //! queue watches the limit. The others sleep until they become the head or run out of time. So no
-//! operation here visits or wakes a call that it does not concern. A call that is not
-//! being polled would hold up the rest, so [`roll_call`] finds it and takes it out.
+//! operation here visits or wakes a call that it does not concern. A call that is not being polled
+//! would hold up the rest, so [`roll_call`] finds it and takes it out.
 
 mod roll_call;
 mod waiter;
@@ -19,13 +19,11 @@ pub(crate) use self::waiter::Waiter;
 use super::forecast::{Ahead, QueueLoad};
 use super::watchdog::Watchdogs;
 
-/// The most calls of one priority that may wait in one queue.
+/// A new call is refused if this many of its priority wait already. This bounds a queue's memory.
 const MAX_CALLS: u64 = 100_000;
-
-/// A background call goes first after this many others have passed it.
+/// A background call goes first after this many others have passed it, so it cannot starve.
 const MAX_PASSES: u64 = 9;
-
-/// A limit that has had room for this long is idle.
+/// A limit that has had room for this long is idle. A busy one also has room for a moment.
 const IDLE_AFTER: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,6 +48,7 @@ impl Demand {
     }
 }
 
+/// A call's priority and its number. The lowest rank is served first.
 type Rank = (Priority, u64);
 
 #[derive(Debug, Default)]
@@ -240,7 +239,7 @@ impl Queue {
     fn take_out(&mut self, rank: Rank) -> Option<Arc<Waiter>> {
         let waiter = self.unlink(rank)?;
         if self.is_empty() {
-            // Their work is done.
+            // The watchdogs end when they find the queue empty.
             self.watchdogs.look_by(Instant::now());
         }
         Some(waiter)
@@ -252,11 +251,10 @@ impl Queue {
             self.expected.remove(&(time, rank));
         }
         self.by_time_limit.remove(&(until, rank));
-        let all = &mut self.backlogs[rank.0 as usize];
-        let contending = &mut self.contending[rank.0 as usize];
-        *all = all.without(waiter.demand);
+        let priority = rank.0 as usize;
+        self.backlogs[priority] = self.backlogs[priority].without(waiter.demand);
         if self.contenders.remove(&rank) {
-            *contending = contending.without(waiter.demand);
+            self.contending[priority] = self.contending[priority].without(waiter.demand);
         }
         Some(waiter)
     }
@@ -264,7 +262,7 @@ impl Queue {
     fn head(&self) -> Option<Rank> {
         let first = *self.contenders.first()?;
         let must_yield = first.0 == Priority::Normal && self.passes >= MAX_PASSES;
-        must_yield.then(|| self.first(Priority::Background)).flatten().or(Some(first))
+        if must_yield { self.first(Priority::Background).or(Some(first)) } else { Some(first) }
     }
 
     fn first(&self, priority: Priority) -> Option<Rank> {

@@ -77,8 +77,7 @@ impl Quotas {
         Self { store, origin: None, api: None, route: None }
     }
 
-    /// Names the quota of an origin with its own rate limit. Its cost limit stays that of the
-    /// client.
+    /// Names the quota of an origin with its own rate limit. Its cost limit is still the client's.
     pub(crate) fn for_origin(self, origin: &str) -> Self {
         Self { origin: Some(origin.into()), ..self }
     }

@@ -6,7 +6,6 @@
 use tokio::time::Instant;
 
 use super::Limit;
-use super::cost::Refill;
 use super::forecast::{Forecast, QueueLoad};
 use super::meter::{Grant, Meter};
 use super::queue::{Demand, Waiter};
@@ -15,8 +14,7 @@ use super::shared::SharedQuota;
 #[derive(Debug)]
 pub(crate) struct Usage {
     pub(crate) meter: Meter,
-    /// The part in the shared quota. After a reload that ends the sharing, it stays but is not
-    /// used.
+    /// This stays after a reload has ended the sharing, so each use checks [`Limit::is_shared`].
     pub(crate) shared: Option<Box<dyn SharedQuota>>,
 }
 
@@ -77,21 +75,6 @@ impl Usage {
         if let (true, Some(shared)) = (limit.is_shared && !is_used, &mut self.shared) {
             let units = if let &Grant::Units(units) = grant { units } else { 1 };
             shared.give_back(units, &self.meter, Instant::now());
-        }
-    }
-
-    /// Replaces a charge of `old` units, for a request that was sent, with one of `new`.
-    pub(crate) fn correct(
-        &mut self,
-        refill: &Refill,
-        is_shared: bool,
-        old: u64,
-        new: u64,
-        now: Instant,
-    ) {
-        self.meter.units().correct(refill, old, new, now);
-        if let (true, Some(shared)) = (is_shared, &mut self.shared) {
-            shared.correct(new as f64 - old as f64, &self.meter, now);
         }
     }
 

@@ -20,38 +20,38 @@ pub(crate) struct Watchdogs(Vec<Watchdog>);
 #[derive(Debug)]
 struct Watchdog {
     runtime: Id,
-    /// The task owns it, so it is gone if the runtime has shut down.
-    news: Weak<Notify>,
+    /// Only the task holds this strongly, so it is gone once the runtime has shut down.
+    wake: Weak<Notify>,
     /// When the task will next look at the queue. `None` if it has been woken.
     looks_at: Option<Instant>,
 }
 
 impl Watchdogs {
-    /// Starts one on this runtime, unless there is one. These are the watchdogs of `limiter`.
+    /// Starts a watchdog for `limiter` on the current runtime, unless it has one there.
     pub(crate) fn start(&mut self, limiter: &Arc<Limiter>) {
         let runtime = Handle::current();
-        self.0.retain(|watchdog| watchdog.news.strong_count() > 0);
+        self.0.retain(|watchdog| watchdog.wake.strong_count() > 0);
         if self.0.iter().all(|watchdog| watchdog.runtime != runtime.id()) {
-            let news = Arc::default();
+            let wake = Arc::default();
             let id = runtime.id();
-            self.0.push(Watchdog { runtime: id, news: Arc::downgrade(&news), looks_at: None });
-            runtime.spawn(watch(Arc::clone(limiter), id, news));
+            self.0.push(Watchdog { runtime: id, wake: Arc::downgrade(&wake), looks_at: None });
+            runtime.spawn(watch(Arc::clone(limiter), id, wake));
         }
     }
 
-    /// Wakes those that would sleep past `time`.
+    /// Wakes each watchdog that would sleep past `time`.
     pub(crate) fn look_by(&mut self, time: Instant) {
-        for Watchdog { news, looks_at, .. } in &mut self.0 {
+        for Watchdog { wake, looks_at, .. } in &mut self.0 {
             if looks_at.take_if(|at| *at > time).is_some()
-                && let Some(news) = news.upgrade()
+                && let Some(wake) = wake.upgrade()
             {
-                news.notify_one();
+                wake.notify_one();
             }
         }
     }
 }
 
-async fn watch(limiter: Arc<Limiter>, runtime: Id, news: Arc<Notify>) {
+async fn watch(limiter: Arc<Limiter>, runtime: Id, wake: Arc<Notify>) {
     loop {
         let now = Instant::now();
         let absent = limiter.lock().queue.remove_absent(now);
@@ -70,7 +70,7 @@ async fn watch(limiter: Arc<Limiter>, runtime: Id, news: Arc<Notify>) {
             let Some(own) = own else { return };
             *own.looks_at.insert(next)
         };
-        let _ = timeout_at(next, news.notified()).await;
+        let _ = timeout_at(next, wake.notified()).await;
     }
 }
 

@@ -16,8 +16,11 @@
 
 use std::time::Duration;
 
+/// Few servers are overloaded by this many calls, and doubling soon reaches any higher limit.
 const START: f64 = 20.0;
+/// Two cuts halve the limit, which is enough to show whether the load was the cause.
 const CUT_TO: f64 = 0.7;
+/// A round of fewer attempts would be decided by chance.
 const MIN_ROUND: u32 = 20;
 /// Differences in latency below this are noise.
 const MIN_LATENCY: Duration = Duration::from_millis(5);
@@ -56,8 +59,8 @@ pub(crate) struct AdaptiveLimit {
     round: Round,
 }
 
-/// How a round went. Latencies are natural logs of seconds.
-#[derive(Clone, Copy, Debug)]
+/// How a round went. Latencies are natural logs of seconds, and `loss` is the share of overloads.
+#[derive(Clone, Copy, Debug, Default)]
 struct RoundStats {
     latency: f64,
     slowest: f64,
@@ -170,12 +173,14 @@ impl AdaptiveLimit {
         let loss_by_chance = 3.0 * (usual.loss.max(0.01) / (round.lost + round.served)).sqrt();
         let is_lossy = stats.loss > usual.loss + TOLERATED_LOSS + loss_by_chance;
         let is_slow = round.served > 0.0
-            && stats.latency > usual.tolerated(round.allowed / round.served) + 2.0 * round.error();
+            && stats.latency
+                > usual.tolerated(round.allowed / round.served) + 2.0 * round.standard_error();
         // A few calls at a time do not overload a server.
         let in_use = self.limit.min(round.peak.into());
         let is_light = in_use < self.limit.min(START).floor() / 2.0;
         if round.served > 0.0 {
-            self.usual = Some(usual.towards(stats, is_light, self.experiment.is_some()));
+            let is_after_cut = self.experiment.is_some();
+            self.usual = Some(usual.towards(stats, is_light, is_after_cut));
         }
         if is_light || !(is_lossy || is_slow) {
             self.experiment = None;
@@ -212,8 +217,7 @@ impl Experiment {
         let has_helped = if self.is_about_loss {
             stats.loss < before.loss * 0.75
         } else {
-            // In an overloaded server, latency falls as much as the limit does. Half of that fall
-            // is enough.
+            // Under overload, latency falls as much as the limit does. Half of that is enough.
             stats.latency < before.latency + f64::from(self.cuts) * CUT_TO.ln() / 2.0
         };
         self.cuts >= 2 && !has_helped && stats.loss <= MAX_USUAL_LOSS
@@ -230,14 +234,14 @@ impl RoundStats {
     /// Moves the baseline an eighth of the way to `new`. It gets worse only under light load, since
     /// otherwise the load may be the cause. The loss may also rise after a cut, since the losses
     /// that remain are more likely the server's own.
-    fn towards(self, new: Self, is_light: bool, cut: bool) -> Self {
+    fn towards(self, new: Self, is_light: bool, is_after_cut: bool) -> Self {
         let step = |old: f64, new: f64, is_trusted: bool| {
             if new < old || is_trusted { old + (new - old) / 8.0 } else { old }
         };
         Self {
             latency: step(self.latency, new.latency, is_light),
             slowest: step(self.slowest, new.slowest, is_light),
-            loss: step(self.loss, new.loss.min(MAX_USUAL_LOSS), is_light || cut),
+            loss: step(self.loss, new.loss.min(MAX_USUAL_LOSS), is_light || is_after_cut),
         }
     }
 }
@@ -259,22 +263,18 @@ impl Round {
         }
     }
 
-    /// `None` if the round has no samples. If no attempt was served, the latencies come from
-    /// `usual`.
+    /// `None` if the round has no samples. If no attempt was served, it has the usual latencies.
     fn stats(&self, usual: Option<RoundStats>) -> Option<RoundStats> {
-        let loss =
-            (self.lost + self.served > 0.0).then(|| self.lost / (self.lost + self.served))?;
+        let samples = self.lost + self.served;
+        let loss = (samples > 0.0).then(|| self.lost / samples)?;
         Some(match self.slowest {
             Some(slowest) => RoundStats { latency: self.latency / self.served, slowest, loss },
-            None => RoundStats {
-                loss,
-                ..usual.unwrap_or(RoundStats { latency: 0.0, slowest: 0.0, loss })
-            },
+            None => RoundStats { loss, ..usual.unwrap_or_default() },
         })
     }
 
-    /// The standard error of the mean latency.
-    fn error(&self) -> f64 {
+    /// How far the mean latency may be off by chance.
+    fn standard_error(&self) -> f64 {
         let variance = self.latency_squared / self.served - (self.latency / self.served).powi(2);
         (variance.max(0.0) / self.served).sqrt()
     }

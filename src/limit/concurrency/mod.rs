@@ -14,8 +14,8 @@ use crate::report::{ConfigError, Validate, require};
 ///
 /// A call holds a slot from the moment that it is sent until its response's body ends or is
 /// dropped. So a streamed response holds its slot while you read it. A body that lies unread for a
-/// read timeout gives its slot up. Calls that a refresher, a signer or a body factory makes need
-/// none. While all slots are held, other calls queue.
+/// read timeout gives its slot up. While all slots are held, other calls queue. Calls that a
+/// refresher, a signer, a body factory or a later middleware makes need no slot.
 ///
 /// ```
 /// use reqwest_resilience::{Api, Concurrency, Resilience};
@@ -46,9 +46,11 @@ impl Concurrency {
 
     /// Finds the limit from timeouts, throttling and latency, between 1 and 10,000.
     ///
-    /// It starts at 20 and grows while the slots are in use. It drops when the server slows down or
-    /// refuses calls, and stays down only if that helps. So an API that is merely slow or flaky is
-    /// not throttled.
+    /// It starts at 20, and doubles in each round trip while half its slots are in use. So the
+    /// first burst to a very slow API may not fit. It drops to 70% when over 5% more attempts than
+    /// usual get a timeout, a 429, a 503 or a 504. It also does when latency reaches 8 times the
+    /// usual, or a quarter of the timeout if that is at least twice the usual. Two cuts that do not
+    /// help are undone, so an API that is merely slow or flaky is not throttled.
     pub fn adaptive() -> Self {
         Self::adaptive_up_to(10_000)
     }

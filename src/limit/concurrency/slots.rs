@@ -13,7 +13,7 @@ use super::adaptive::{AdaptiveLimit, RoundEntry, Sample};
 use crate::limit::forecast::Forecast;
 use crate::util::time::{after, seconds};
 
-/// The longest that a slot cools down after the server has refused its attempt.
+/// The longest that a slot stays taken after the server has refused its attempt.
 const MAX_COOL_DOWN: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
@@ -25,7 +25,7 @@ pub(crate) struct Slots {
     held_for: HoldTimes,
     /// Only the hold times since the last call that did not have to wait.
     held_in_this_queue: HoldTimes,
-    adaptive: AdaptiveLimit,
+    pub(crate) adaptive: AdaptiveLimit,
 }
 
 type Expiry = (Instant, u64);
@@ -33,50 +33,31 @@ type Expiry = (Instant, u64);
 #[derive(Debug)]
 pub(crate) struct Slot {
     taken_at: Instant,
-    holder: Holder,
-    /// While its call prepares the request, the slot expires unless the call is being polled.
-    expiry: Option<Expiry>,
-}
-
-#[derive(Debug)]
-enum Holder {
-    /// An attempt holds the slot. The entry is there while the adaptive limit waits for the result.
-    Attempt(Option<RoundEntry>),
-    Body(Expiry),
-    /// The server refused its attempt. It stays taken until its time is up.
-    CoolingDown,
-}
-
-impl Slot {
-    pub(crate) fn is_held_by_attempt(&self) -> bool {
-        matches!(self.holder, Holder::Attempt(_))
-    }
+    /// This is set while an adaptive limit waits for the attempt's result.
+    round_entry: Option<RoundEntry>,
+    /// This is set while the call waits for a hook or its body is open, and is put off while either
+    /// is polled. Once it is gone from [`Slots::expiries`], the slot has been freed.
+    pub(crate) expiry: Option<Expiry>,
+    /// The server refused the attempt, so the slot stays taken for a time after it is given back.
+    pub(crate) is_cooling_down: bool,
 }
 
 impl Slots {
     pub(crate) fn new(now: Instant) -> Self {
-        Self::with(HoldTimes::new(now), AdaptiveLimit::default())
-    }
-
-    fn with(held_for: HoldTimes, adaptive: AdaptiveLimit) -> Self {
-        let held_in_this_queue = HoldTimes::new(held_for.at);
         Self {
             in_use: 0,
             expiries: BTreeSet::new(),
             expiries_made: 0,
-            held_for,
-            held_in_this_queue,
-            adaptive,
+            held_for: HoldTimes::new(now),
+            held_in_this_queue: HoldTimes::new(now),
+            adaptive: AdaptiveLimit::default(),
         }
     }
 
     /// A copy of what has been learned, with every slot free.
     pub(crate) fn fork(&self) -> Self {
-        Self::with(self.held_for.clone(), self.adaptive.fork())
-    }
-
-    pub(crate) fn has_learned(&self) -> bool {
-        self.adaptive.has_learned()
+        let (held_for, adaptive) = (self.held_for.clone(), self.adaptive.fork());
+        Self { held_for, adaptive, ..Self::new(self.held_for.at) }
     }
 
     pub(crate) fn limit(&self, cap: Cap) -> u32 {
@@ -86,17 +67,14 @@ impl Slots {
         }
     }
 
-    /// Succeeds if a slot is free. Otherwise gives the time when one expires, if any will.
-    pub(crate) fn check(&mut self, cap: Cap, now: Instant) -> Result<(), Option<Instant>> {
+    /// Gives `now` if a slot is free. Otherwise gives the time when one expires, if any will.
+    pub(crate) fn due(&mut self, cap: Cap, now: Instant) -> Option<Instant> {
         while self.expiries.first().is_some_and(|&(until, _)| until <= now) {
             self.expiries.pop_first();
             self.in_use -= 1;
         }
-        if self.in_use < self.limit(cap) {
-            Ok(())
-        } else {
-            Err(self.expiries.first().map(|&(until, _)| until))
-        }
+        let is_free = self.in_use < self.limit(cap);
+        if is_free { Some(now) } else { self.expiries.first().map(|&(until, _)| until) }
     }
 
     pub(crate) fn take(&mut self, cap: Cap, has_waited: bool, now: Instant) -> Slot {
@@ -104,14 +82,14 @@ impl Slots {
             self.held_in_this_queue = HoldTimes::new(now);
         }
         self.in_use += 1;
-        let entry = match cap {
+        let round_entry = match cap {
             Cap::UpTo(max) => Some(self.adaptive.start(self.in_use, max)),
             Cap::Fixed(_) => None,
         };
-        Slot { taken_at: now, holder: Holder::Attempt(entry), expiry: None }
+        Slot { taken_at: now, round_entry, expiry: None, is_cooling_down: false }
     }
 
-    /// Sets when `slot` expires, if ever. Tells whether it was still held.
+    /// Sets when `slot` expires, if ever. Gives `false` if it has expired already.
     pub(crate) fn set_expiry(&mut self, slot: &mut Slot, until: Option<Instant>) -> bool {
         let is_held = self.clear_expiry(slot);
         if is_held {
@@ -122,39 +100,23 @@ impl Slots {
 
     /// Records the result of the attempt in `slot`.
     pub(crate) fn record(&mut self, slot: &mut Slot, sample: Option<Sample>, now: Instant) {
-        let Holder::Attempt(Some(entry)) = slot.holder else { return };
+        let Some(entry) = slot.round_entry.take() else { return };
         self.adaptive.end(entry, sample);
-        slot.holder = Holder::Attempt(None);
         // A server refuses much faster than it serves. If the slot were free at once, the whole
         // queue would run through one surplus slot and be refused.
         let until = after(slot.taken_at, seconds(self.held_for.mean()).min(MAX_COOL_DOWN));
         if matches!(sample, Some(Sample::Overload)) && now < until {
             self.expire_at(until);
-            slot.holder = Holder::CoolingDown;
-        }
-    }
-
-    /// Gives `slot` to a response's body and sets when it expires, unless it has expired already.
-    pub(crate) fn hold_until(&mut self, slot: &mut Slot, until: Instant) {
-        let is_held = match &slot.holder {
-            Holder::Attempt(_) => true,
-            Holder::Body(expiry) => self.expiries.remove(expiry),
-            Holder::CoolingDown => false,
-        };
-        if is_held {
-            slot.holder = Holder::Body(self.expire_at(until));
+            slot.is_cooling_down = true;
         }
     }
 
     /// If a request has used the slot, the time for which it was held counts in later forecasts.
     pub(crate) fn give_back(&mut self, slot: &Slot, is_used: bool) {
-        match &slot.holder {
-            Holder::Attempt(None) => {}
-            Holder::Attempt(Some(entry)) => self.adaptive.end(*entry, None),
-            Holder::Body(expiry) if self.expiries.remove(expiry) => {}
-            Holder::Body(_) | Holder::CoolingDown => return,
+        if let Some(entry) = slot.round_entry {
+            self.adaptive.end(entry, None);
         }
-        if !self.clear_expiry(slot) {
+        if slot.is_cooling_down || !self.clear_expiry(slot) {
             return;
         }
         self.in_use -= 1;
@@ -213,8 +175,7 @@ struct HoldTimes {
 }
 
 impl HoldTimes {
-    /// A sample's weight falls to about a third in this time, or in 20 mean holds if that is
-    /// longer.
+    /// A sample's weight falls to about a third in this time, or in 20 mean holds if longer.
     const MEMORY: Duration = Duration::from_secs(20);
 
     fn new(now: Instant) -> Self {

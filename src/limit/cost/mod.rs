@@ -17,9 +17,9 @@ use crate::report::{ConfigError, Validate, require, require_above_zero};
 /// API's points. Off by default.
 ///
 /// Each attempt reserves the call's [`cost`](crate::CallOptions::cost) before it is sent, and
-/// queues if too few units are left. A call without a cost passes freely. An attempt that the
-/// server rejects gets its units back, and a 429 pauses the limit. When you know the true cost,
-/// [settle](Cost::settle) it.
+/// queues if too few units are left. Units come back evenly over the period. A call without a cost
+/// passes freely. An attempt that the server rejects gets its units back, and a 429 pauses the
+/// limit. When you know the true cost, [settle](Cost::settle) it.
 ///
 /// ```
 /// use reqwest_resilience::{Api, CostLimit, RateLimit, Resilience};
@@ -36,7 +36,7 @@ use crate::report::{ConfigError, Validate, require, require_above_zero};
 /// A call that cannot get its units with time to finish fails unsent, as
 /// [`RateLimited`](crate::ErrorKind::RateLimited). A call that costs more than a whole period's
 /// units, and more than the burst, fails at once as
-/// [`InvalidRequest`](crate::ErrorKind::InvalidRequest).
+/// [`InvalidRequest`](crate::ErrorKind::InvalidRequest). `build` fails if a number is zero.
 #[derive(Clone, Debug)]
 pub struct CostLimit {
     pub(crate) units: u64,

@@ -9,6 +9,7 @@ use super::Refill;
 use crate::limit::LimitFeedback;
 use crate::limit::limiter::{LimiterState, Stage};
 use crate::limit::rate::{DEFAULT_PAUSE, Signal};
+use crate::limit::usage::Usage;
 use crate::report::Effect;
 use crate::util::sync::Lock;
 
@@ -56,11 +57,11 @@ impl Cost {
     /// calls wait. One call counts for five periods' units at most.
     pub fn settle(self, units: u64) {
         let reservations = self.0.map(|reserved| std::mem::take(&mut *reserved.0.lock()));
-        for Reservation { stage, refill, estimate } in reservations.into_iter().flatten() {
-            let LimiterState { queue, usage } = &mut *stage.limiter.lock();
-            let units = units.min(refill.max_cost.saturating_mul(MAX_PERIODS));
-            usage.correct(&refill, stage.limit.is_shared, estimate, units, Instant::now());
-            usage.meter.units().record_settlement(estimate, units);
+        for reservation in reservations.into_iter().flatten() {
+            let LimiterState { queue, usage } = &mut *reservation.stage.limiter.lock();
+            let units = units.min(reservation.refill.max_cost.saturating_mul(MAX_PERIODS));
+            reservation.replace_estimate(usage, units, Instant::now());
+            usage.meter.units().record_settlement(reservation.estimate, units);
             queue.wake_head();
         }
     }
@@ -85,14 +86,21 @@ impl Reservation {
         if feedback.assessment.effect == Effect::Possible {
             return Some(self);
         }
-        let Self { stage, refill, estimate } = &self;
+        let Self { stage, refill, .. } = &self;
         let LimiterState { queue, usage } = &mut *stage.limiter.lock();
-        usage.correct(refill, stage.limit.is_shared, *estimate, 0, feedback.now);
+        self.replace_estimate(usage, 0, feedback.now);
         if let Signal::Throttled { retry_after } = feedback.signal() {
             usage.meter.units().pause(refill, retry_after.unwrap_or(DEFAULT_PAUSE), feedback.now);
             usage.publish_pause(stage.limit.is_shared);
         }
         queue.wake_head();
         None
+    }
+
+    fn replace_estimate(&self, usage: &mut Usage, units: u64, now: Instant) {
+        usage.meter.units().correct(&self.refill, self.estimate, units, now);
+        if let (true, Some(shared)) = (self.stage.limit.is_shared, &mut usage.shared) {
+            shared.correct(units as f64 - self.estimate as f64, &usage.meter, now);
+        }
     }
 }

@@ -39,10 +39,11 @@ impl Units {
     }
 
     pub(crate) fn take(&mut self, refill: &Refill, cost: u64, now: Instant) -> Option<u64> {
-        (self.due(refill, cost).is_none_or(|due| due <= now)).then(|| {
-            self.correct(refill, 0, cost, now);
-            cost
-        })
+        if self.due(refill, cost) > Some(now) {
+            return None;
+        }
+        self.correct(refill, 0, cost, now);
+        Some(cost)
     }
 
     /// Replaces a charge of `old` units with one of `new`.
@@ -77,7 +78,7 @@ impl Units {
         let bias = if self.estimated > 0.0 { self.actual / self.estimated } else { 1.0 };
         let wait =
             |factor: f64| self.due_after(refill, ahead as f64 * factor, cost).unwrap_or(now) - now;
-        // The calls before it may give much of their estimates back, or ask for more.
+        // The calls in front may settle for a third of the usual, or for a quarter more.
         let margin = if self.estimated > 0.0 { 1.25 } else { 1.0 };
         Forecast { least: wait(bias.min(1.0) / 3.0), most: wait(bias * margin) }
     }
@@ -157,8 +158,8 @@ mod tests {
         let mut units = Units::new(Instant::now());
         (0..1000).for_each(|_| units.record_settlement(100, 200));
         assert_eq!(
-            [units.estimated.round(), units.actual.round()],
-            [100.0 * MEMORY, 200.0 * MEMORY]
+            [units.estimated, units.actual].map(|sum| (sum / MEMORY).round()),
+            [100.0, 200.0]
         );
     }
 }

@@ -1,9 +1,9 @@
 //! Finding the calls in a queue that are not being polled.
 //!
 //! A future may be kept and not polled, as those in a `buffer_unordered` are while the body of the
-//! loop runs. Nothing shows that, except that the call is woken and does not come. So the queue
-//! notes when it expects each call that it wakes. One that is [`ABSENT_AFTER`] late is *absent*, and is
-//! taken out. When it is polled again it puts itself back, and its number gives it its old place.
+//! loop runs. The only sign is that the call is woken and does not run. So the queue notes when it
+//! wakes each call. One that has not run [`ABSENT_AFTER`] later is *absent*, and is taken out. When
+//! it is polled again it puts itself back, and its number gives it its old place.
 //!
 //! Calls are seldom absent alone. So an absence starts a *roll call*, which wakes the next calls
 //! together, and one more such wait finds all of those that are absent too.
@@ -18,8 +18,8 @@ use tokio::time::Instant;
 
 use super::{Priority, Queue, Rank, Waiter, all_of};
 
-/// Two of these must be less than the lateness that a rate limit makes up for. Otherwise absent
-/// calls would lower the rate.
+/// An absence and its roll call take twice this time. That must be less than the pacer's
+/// `CATCH_UP`, or absent calls would lower the rate.
 pub(crate) const ABSENT_AFTER: Duration = Duration::from_millis(2);
 
 /// A roll call wakes this many calls of each priority. The number is fixed, so that a long queue
@@ -43,7 +43,7 @@ impl Queue {
         absent
     }
 
-    /// Takes out those of the `absent` calls that are here.
+    /// Takes these absent calls out, if they are in this queue, and then starts a roll call.
     pub(crate) fn set_aside(&mut self, absent: &[Arc<Waiter>], now: Instant) {
         let count = self.entries.len();
         for waiter in absent {
@@ -57,8 +57,8 @@ impl Queue {
         }
     }
 
-    /// Tests whether the calls in a forecast are still there, before it refuses another call. The
-    /// first and the last are always woken, and the absence of either starts a roll call.
+    /// Tests whether the calls that a forecast counts are being polled. The first and the last are
+    /// always woken, and the absence of either starts a roll call.
     pub(crate) fn check_presence(&mut self, now: Instant) {
         if self.last_roll_call.is_none_or(|last| now - last >= ROLL_CALL_GAP) {
             self.call_roll(now);

@@ -34,20 +34,16 @@ fn a_call_that_another_limit_holds_up_may_be_ahead_but_is_not_the_head() {
     queue.put(&waiters[0], now + SECOND, false);
     assert!(queue.is_head(&waiters[1]));
     let Ahead { least, most } = queue.ahead_of(Normal);
-    assert_eq!(
-        [least, most],
-        [1, 2].map(|calls| QueueLoad { calls, cost: u128::from(calls) * 10 })
-    );
+    assert_eq!(least, QueueLoad { calls: 1, cost: 10 });
+    assert_eq!(most, QueueLoad { calls: 2, cost: 20 });
 }
 
 #[test]
 fn a_backlog_in_the_background_hardly_delays_other_calls() {
     let calls = [&[(Background, 99); 100][..], &[(Normal, 99); 18]].concat();
     let (queue, _) = queue_of(&calls, Instant::now());
-    assert_eq!(
-        [Hook, Normal, Background].map(|priority| queue.ahead_of(priority).least.calls),
-        [0, 20, 118]
-    );
+    let ahead = [Hook, Normal, Background].map(|priority| queue.ahead_of(priority).least.calls);
+    assert_eq!(ahead, [0, 20, 118]);
 }
 
 #[test]
@@ -79,24 +75,24 @@ fn a_background_call_expects_to_be_passed_as_often_as_the_last_ones_were() {
 #[test]
 fn each_priority_has_room_for_its_own_calls() {
     let (mut queue, waiters) = queue_of(&vec![(Normal, 9); MAX_CALLS as usize], Instant::now());
-    assert!(queue.is_full(Normal) && !queue.is_full(Background) && !queue.is_clear());
+    assert_eq!([Normal, Background].map(|priority| queue.is_full(priority)), [true, false]);
     queue.remove(&waiters[7]);
     assert!(!queue.is_full(Normal));
-    assert!(Queue::default().is_clear());
+    assert_eq!([queue, Queue::default()].map(|queue| queue.is_clear()), [false, true]);
 }
 
 #[test]
 fn a_limit_is_saturated_until_it_has_had_room_for_a_while_or_a_call_finds_it_idle() {
     let start = Instant::now();
     let mut queue = Queue::default();
-    let ages =
-        [(0, false), (10, true), (12, false), (20, true), (25, true), (26, true), (30, false)].map(
-            |(millis, has_room)| {
-                let now = start + Duration::from_millis(millis);
-                queue.record_room(has_room, now);
-                queue.age(now).as_millis()
-            },
-        );
+    let age_after = |(millis, has_room)| {
+        let now = start + Duration::from_millis(millis);
+        queue.record_room(has_room, now);
+        queue.age(now).as_millis()
+    };
+    let looks =
+        [(0, false), (10, true), (12, false), (20, true), (25, true), (26, true), (30, false)];
+    let ages = looks.map(age_after);
     assert_eq!(ages, [0, 10, 12, 20, 25, 0, 0]);
     queue.record_idle();
     assert_eq!(queue.age(start + SECOND), Duration::ZERO);
@@ -115,7 +111,7 @@ async fn only_a_new_head_is_woken() {
     queue.dismiss_late_calls(|_, _| now);
     assert!(!is_woken(&waiters[0]).await);
     queue.remove(&waiters[0]);
-    assert!(is_woken(&waiters[2]).await && !is_woken(&waiters[3]).await);
+    assert_eq!([is_woken(&waiters[2]).await, is_woken(&waiters[3]).await], [true, false]);
     queue.dismiss_late_calls(|_, _| now + SECOND);
     assert!(is_woken(&waiters[3]).await);
 }

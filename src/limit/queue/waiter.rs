@@ -44,12 +44,12 @@ impl Waiter {
         let _ = timeout_at(time, self.wake.notified()).await;
     }
 
-    /// Whether a queue has found, since this was last asked, that the call cannot be served in time.
+    /// Whether a queue has found that the call cannot be served in time. Asking clears it.
     pub(crate) fn take_dismissal(&self) -> bool {
         self.is_dismissed.swap(false, Relaxed)
     }
 
-    /// For how long the call has been absent, if it has been since this was last asked.
+    /// For how long the call has been absent, or zero. Asking clears it.
     pub(crate) fn take_absence(&self, now: Instant) -> Duration {
         self.absent_since.lock().take().map_or(Duration::ZERO, |since| now - since)
     }
@@ -59,7 +59,7 @@ impl Waiter {
         self.wake();
     }
 
-    /// It also wakes the call, which may have been polled just now and must then put itself back.
+    /// This also wakes the call. It may have run just now, and must then put itself back.
     pub(super) fn mark_absent(&self, now: Instant) {
         self.absent_since.lock().get_or_insert(now);
         self.wake();

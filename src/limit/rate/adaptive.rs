@@ -21,8 +21,9 @@ use super::pacer::{DEFAULT_PAUSE, RatePermit};
 use crate::limit::forecast::Forecast;
 use crate::util::time::{after, seconds};
 
-/// All rates here are in requests a second.
+/// Rates are in requests a second. Most servers allow this one, and growth soon passes it.
 const START: f64 = 20.0;
+/// No client reaches this rate, so it also stands for "no limit".
 pub(crate) const MAX_RATE: f64 = 1e6;
 
 /// A cut lowers the rate by this share, and one step of the recovery raises it by the same.
@@ -109,12 +110,9 @@ impl AdaptiveRate {
         }
     }
 
-    /// How long a backlog takes if the rate goes on growing. `at_this_rate` is its time at the
-    /// current rate.
-    pub(crate) fn time_to_serve(&self, at_this_rate: Duration) -> Forecast {
-        if self.was_throttled() {
-            return Forecast { least: at_this_rate / 2, most: at_this_rate };
-        }
+    /// How long a backlog takes while the rate grows exponentially. `at_this_rate` is its time at
+    /// the current rate.
+    pub(crate) fn time_while_growing(at_this_rate: Duration) -> Forecast {
         let growing_by = |share: f64| seconds((at_this_rate.as_secs_f64() * share).ln_1p() / share);
         Forecast { least: growing_by(1.0), most: growing_by(SLOWEST_START) }
     }
@@ -134,7 +132,7 @@ impl AdaptiveRate {
         }
     }
 
-    /// `tested` is the rate that the success has shown to be safe, if it has shown any.
+    /// Records a success. `tested` is the rate that it has shown to be safe, if it has shown any.
     pub(crate) fn passed(&mut self, permit: &RatePermit, tested: Option<f64>, now: Instant) {
         if self.is_stale(permit) {
             return;
@@ -247,12 +245,12 @@ impl SendLog {
         self.0.insert(0, *permit);
     }
 
-    /// The highest rate from any logged permit to the end of a run. The run began with the permit
-    /// `end`, and `run` is its length. A span counts as a second at least.
-    fn highest_rate(&self, end: &RatePermit, run: Duration) -> f64 {
+    /// The highest rate from any logged permit to the end of a run of 429s. `first` is the permit
+    /// that began the run, and `run` is its length. A span counts as a second at least.
+    fn highest_rate(&self, first: &RatePermit, run: Duration) -> f64 {
         let rates = self.0.iter().map(|start| {
-            let span = (end.at - start.at).saturating_add(run).max(SECOND);
-            end.number.saturating_sub(start.number) as f64 / span.as_secs_f64()
+            let span = (first.at - start.at).saturating_add(run).max(SECOND);
+            first.number.saturating_sub(start.number) as f64 / span.as_secs_f64()
         });
         rates.fold(0.0, f64::max)
     }

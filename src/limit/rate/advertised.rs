@@ -18,6 +18,7 @@ use crate::util::time::{after, scale, seconds};
 
 /// A window up to this long is paced as a rate. All lengths of windows here are in seconds.
 const LONGEST_PACED_WINDOW: f64 = 2.0;
+/// Requests do not arrive as evenly as they leave, so the pace stays a little under the quota.
 const SHARE_OF_RATE: f64 = 0.95;
 
 /// A policy that comes with no count of what is left is spread over this many seconds at most. If a
@@ -133,15 +134,12 @@ impl Advertised {
     /// is only a guess by now, it is dropped, since the server may no longer apply it.
     pub(crate) fn record_none(&mut self, permit: &RatePermit) {
         self.long_quota.take_if(|long_quota| long_quota.is_guess);
-        if let Some(long_quota) =
-            self.long_quota.as_mut().filter(|quota| permit.number > quota.source)
-        {
-            long_quota.last_permit = long_quota.last_permit.saturating_add(1);
+        if let Some(quota) = self.long_quota.as_mut().filter(|quota| permit.number > quota.source) {
+            quota.last_permit = quota.last_permit.saturating_add(1);
         }
     }
 
-    /// Allows more permits by `time`. The server has named that time, and it may be before the
-    /// reset.
+    /// Allows more permits at a `time` that the server has named, even if the reset is later.
     pub(crate) fn renew_by(&mut self, time: Instant) {
         self.long_quota.iter_mut().for_each(|quota| quota.renewal = quota.renewal.min(time));
     }

@@ -15,11 +15,12 @@ use smallvec::SmallVec;
 use crate::limit::Limiter;
 use crate::retry::BucketName;
 
-/// The most buckets for one limit. Any further quota applies to the whole partition, as a quota
-/// without a name does.
+/// A server chooses the names, so their number is bounded for each limit and partition. Any further
+/// quota applies to the whole partition, as a quota without a name does.
 const MAX_BUCKETS: usize = 64;
-/// The most prefixes that are remembered. A full table is cleared and learned again.
+/// Paths with ids in them never stop coming. So a table of this many prefixes starts again empty.
 const MAX_PREFIXES: usize = 1024;
+/// Later segments of a path are ignored, which bounds the work for each request.
 const MAX_SEGMENTS: usize = 8;
 
 /// What a request asks for.
@@ -56,6 +57,7 @@ pub(crate) struct Buckets {
 enum Prefix {
     /// Every path seen so far continues with the one longer prefix that has this hash.
     OneBranch(BucketName, u64),
+    /// Two different paths were in this bucket, so all are taken to be.
     All(BucketName),
     Mixed,
 }

@@ -21,33 +21,28 @@ pub(crate) struct TakenPermit<'a> {
     pub(crate) permit: RatePermit,
 }
 
-/// Passes an answer on. `own` is the attempt's permit at the rate limit. `expected` is its permit
-/// at the bucket that it was expected to count under, if there was one.
-pub(crate) fn record_answer(
-    pace: &Pace,
-    is_shared: bool,
-    own: TakenPermit<'_>,
-    expected: Option<TakenPermit<'_>>,
-    feedback: &LimitFeedback<'_>,
-) {
-    // A fixed rate ignores successes, but must still learn the names of policies from them.
-    // Otherwise the first policy to run out would seem to cover every path.
-    let names_policy =
-        || feedback.headers.is_some_and(|all| headers::find(all, &RATELIMIT).is_some());
-    if feedback.signal().matters_to(pace) || names_policy() {
-        RateFeedback { pace, is_shared, feedback }.record(own, expected);
-    }
-}
-
-struct RateFeedback<'a> {
-    pace: &'a Pace,
-    is_shared: bool,
-    feedback: &'a LimitFeedback<'a>,
+/// An answer, and the rate limit that it is for.
+pub(crate) struct RateFeedback<'a> {
+    pub(crate) pace: &'a Pace,
+    pub(crate) is_shared: bool,
+    pub(crate) feedback: &'a LimitFeedback<'a>,
 }
 
 impl RateFeedback<'_> {
+    /// Passes the answer on. `own` is the attempt's permit at the rate limit. `expected` is its
+    /// permit at the bucket that it was expected to count under, if there was one.
+    pub(crate) fn record(&self, own: TakenPermit<'_>, expected: Option<TakenPermit<'_>>) {
+        let Self { pace, feedback, .. } = self;
+        let Some(headers) = feedback.headers else { return };
+        // A fixed rate ignores successes, but must still learn the names of policies from them.
+        // Otherwise the first policy to run out would seem to cover every path.
+        if feedback.signal().matters_to(pace) || headers::find(headers, &RATELIMIT).is_some() {
+            self.record_in_full(own, expected);
+        }
+    }
+
     #[inline(never)]
-    fn record(&self, own: TakenPermit<'_>, expected: Option<TakenPermit<'_>>) {
+    fn record_in_full(&self, own: TakenPermit<'_>, expected: Option<TakenPermit<'_>>) {
         let Some(headers) = self.feedback.headers else { return };
         let signal = self.feedback.signal();
         let is_throttled = matches!(signal, Signal::Throttled { .. });
@@ -73,10 +68,10 @@ impl RateFeedback<'_> {
             Signal::Throttled { .. } => (Signal::Neutral, signal),
             Signal::Passed | Signal::Neutral => (signal, signal),
         };
-        // The server may have named another bucket than the one that was expected.
-        let at_bucket = expected
-            .filter(|taken| Arc::ptr_eq(taken.limiter, &bucket))
-            .unwrap_or(TakenPermit { limiter: &bucket, permit: own.permit.for_another_pacer() });
+        // If the server names another bucket than expected, the attempt took no permit there.
+        let untaken = RatePermit { number: 0, was_held_back: false, ..own.permit };
+        let at_bucket = expected.filter(|taken| Arc::ptr_eq(taken.limiter, &bucket));
+        let at_bucket = at_bucket.unwrap_or(TakenPermit { limiter: &bucket, permit: untaken });
         self.tell(at_bucket, &bucket_pace, for_bucket, Some(quota));
         own.limiter.lock().usage.meter.pacer().learned.start_from(quota);
         self.tell(own, self.pace, for_limit, None);
@@ -85,10 +80,10 @@ impl RateFeedback<'_> {
     /// Notes that the request counts under the bucket that `quota` names, and gives that bucket.
     fn learn_bucket(&self, own: TakenPermit<'_>, quota: &Quota) -> Option<Arc<Limiter>> {
         let name = quota.bucket?;
-        let sent_since = own.limiter.lock().usage.meter.pacer().permits_since(&own.permit);
+        let sent = own.limiter.lock().usage.meter.pacer().permits_taken;
         let new = |is_first| {
             // If there are other buckets, what was sent meanwhile more likely counts under them.
-            let taken = if is_first { sent_since } else { 0 };
+            let taken = if is_first { sent.saturating_sub(own.permit.number) } else { 0 };
             Limiter::with(Meter::Rate(Pacer::with_permits_taken(taken)))
         };
         let mut buckets = own.limiter.buckets.get_or_init(Default::default).lock();
@@ -101,7 +96,7 @@ impl RateFeedback<'_> {
         let earlier_pause = pacer.paused_until;
         pacer.record(pace, &at.permit, signal, quota, now);
         // One endpoint's quota still sets the pace, but stops no call once another can take it.
-        if let Some(end) = self.feedback.binds_for().map(|time| now + time) {
+        if let Some(end) = self.feedback.other_endpoint_in().map(|time| now + time) {
             pacer.paused_until = pacer.paused_until.min(Some(end)).max(earlier_pause);
             pacer.learned.advertised.forget_if_it_outlasts(end);
         }

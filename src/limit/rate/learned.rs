@@ -12,8 +12,11 @@ use crate::limit::forecast::Forecast;
 use crate::retry::Quota;
 use crate::util::time::after;
 
-/// A shorter `max_pause` counts as this, so that the rate can always drop to 1 a second.
-const MIN_MAX_PAUSE: Duration = Duration::from_secs(1);
+/// The longest gap between requests, and the time for which a header is trusted. It is at least a
+/// second, so that the rate can always drop to 1 a second.
+fn longest_gap(pace: &Pace) -> Duration {
+    pace.max_pause.max(Duration::from_secs(1))
+}
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Learned {
@@ -34,11 +37,10 @@ impl Learned {
             Some(quota) => quota,
             None => self.found_rate(pace),
         };
-        rate.clamp(pace.max_pause.max(MIN_MAX_PAUSE).as_secs_f64().recip(), MAX_RATE)
+        rate.clamp(longest_gap(pace).as_secs_f64().recip(), MAX_RATE)
     }
 
-    /// A bucket has no rate of its own until it gets a 429, since its calls pass the whole limit
-    /// too.
+    /// The rate from 429s. A bucket has none before its first, as its calls also pass the limit.
     fn found_rate(&self, pace: &Pace) -> f64 {
         if pace.is_bucket && !self.adaptive.was_throttled() {
             MAX_RATE
@@ -55,10 +57,10 @@ impl Learned {
     /// How long a backlog takes, given that the rate may change. `at_this_rate` is its time at the
     /// current rate.
     pub(crate) fn time_to_serve(&self, at_this_rate: Duration, now: Instant) -> Forecast {
-        match self.advertised.rate(now) {
-            Some(_) => Forecast { least: at_this_rate / 2, most: at_this_rate },
-            None => self.adaptive.time_to_serve(at_this_rate),
+        if self.advertised.rate(now).is_some() || self.adaptive.was_throttled() {
+            return Forecast { least: at_this_rate / 2, most: at_this_rate };
         }
+        AdaptiveRate::time_while_growing(at_this_rate)
     }
 
     pub(crate) fn sent(&mut self, permit: &RatePermit) {
@@ -77,9 +79,8 @@ impl Learned {
         now: Instant,
     ) -> Option<Duration> {
         let rate = self.rate(pace, now);
-        let trust = pace.max_pause.max(MIN_MAX_PAUSE);
         if let Some(quota) = quota {
-            self.advertised.record(permit, quota, trust, now);
+            self.advertised.record(permit, quota, longest_gap(pace), now);
             self.start_from(quota);
         }
         let is_used_up = self.advertised.is_used_up(quota);

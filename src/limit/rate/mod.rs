@@ -17,7 +17,7 @@ use std::time::Duration;
 use http::StatusCode;
 
 pub(crate) use self::buckets::{Buckets, Resource};
-pub(crate) use self::feedback::{TakenPermit, record_answer};
+pub(crate) use self::feedback::{RateFeedback, TakenPermit};
 pub(crate) use self::pacer::{DEFAULT_PAUSE, Pacer, RatePermit, Signal};
 use super::{Limit, Rule};
 use crate::report::{ConfigError, Validate, require, require_above_zero};
@@ -27,7 +27,9 @@ use crate::util::hook::Hook;
 /// Paces the requests of each partition, first come first served. Off by default.
 ///
 /// Retries and hedges take permits too. A 429 pauses the whole partition for its `Retry-After`, or
-/// until another [endpoint](crate::Api::endpoints) can take the calls.
+/// else until its quota has room, or else for 250 ms. No pause is longer than `max_retry_after`, or
+/// lasts once another [endpoint](crate::Api::endpoints) can take the calls. If the server names its
+/// quotas, as with `X-RateLimit-Resource`, an empty one holds back only the paths that count in it.
 ///
 /// ```
 /// use reqwest_resilience::{RateLimit, Resilience};
@@ -41,7 +43,7 @@ use crate::util::hook::Hook;
 ///
 /// # Errors
 ///
-/// A call that cannot get its permit with time to finish fails at once and unsent, as
+/// A call that cannot get its permit with time to finish fails unsent, as
 /// [`RateLimited`](crate::ErrorKind::RateLimited). `build` fails if a number is zero.
 #[derive(Clone, Debug)]
 pub struct RateLimit {
@@ -78,8 +80,12 @@ impl RateLimit {
 
     /// Learns the rate from 429s, and from the quota that the server's headers advertise.
     ///
-    /// It starts at 20 a second and speeds up while calls are queued. It sends no more than an
-    /// advertised quota has left, and after a 429 drops to 95% of what got through.
+    /// It starts at 20 a second and speeds up while calls are queued, to 1,000,000 at most. After a
+    /// 429 that no quota explains, it drops to 95% of what got through and then grows slowly.
+    ///
+    /// A quota with a window of up to 2 s is paced at 95%. Calls may use what is left of a longer
+    /// one, and then wait for it to refill. A header is trusted for `max_retry_after` at most, and
+    /// the rate never falls below one request in that time.
     pub fn adaptive() -> Self {
         Self::new(Rate::Adaptive)
     }
@@ -110,7 +116,12 @@ impl RateLimit {
     /// Keeps one limit for all replicas of your service. By default each has the whole rate.
     ///
     /// A busy replica can use what the others leave, a 429 pauses them all, and they learn an
-    /// adaptive rate together.
+    /// adaptive rate together. Replicas share a limit if it covers the same API URL, route and
+    /// partition, even if their rates differ. Set it to about 95% of the server's quota.
+    ///
+    /// Below about ten calls a second, each call waits for a round trip to the store, and so no
+    /// hedge is sent. `max_queue_wait` counts as at least 100 ms. If the store is silent for 500
+    /// ms, each replica keeps to an even part of the limit.
     ///
     /// It needs the feature `valkey` and `ResilienceBuilder::shared_state`. Without them, `build`
     /// and `reload` fail.
@@ -141,7 +152,7 @@ impl RateLimit {
         self
     }
 
-    /// This limit, which is from a `Config`, with its unset parts taken from the builder's limit.
+    /// Fills what this limit from a `Config` leaves unset from `code`, the builder's limit.
     pub(crate) fn replacing(self, code: Option<&Self>) -> Self {
         let Some(code) = code else { return self };
         Self {
@@ -184,8 +195,7 @@ pub(crate) struct Pace {
 }
 
 impl Pace {
-    /// The pace of a bucket within this limit. A bucket holds calls back only when the server says
-    /// so.
+    /// The pace of a bucket within this limit. It holds calls back only when the server says so.
     pub(crate) fn for_bucket(&self) -> Self {
         let interval = self.interval.and(Some(Duration::ZERO));
         Self { interval, is_bucket: true, ..*self }

@@ -20,7 +20,7 @@ use crate::util::time::{after, scale, seconds};
 /// Timers fire late and count in milliseconds. The pacer makes up for this much lateness. Otherwise
 /// the rate would always fall short, and could never pass 1,000 a second.
 const CATCH_UP: Duration = Duration::from_millis(5);
-/// The pause after a 429 that names no time.
+/// The pause after a 429 that names no time. It is short, since many quotas renew each second.
 pub(crate) const DEFAULT_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug, Default)]
@@ -71,12 +71,6 @@ pub(crate) struct RatePermit {
     pub(crate) was_held_back: bool,
 }
 
-impl RatePermit {
-    pub(crate) fn for_another_pacer(self) -> Self {
-        Self { number: 0, was_held_back: false, ..self }
-    }
-}
-
 /// What an answer says about the rate.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Signal {
@@ -98,10 +92,6 @@ impl Signal {
 impl Pacer {
     pub(crate) fn with_permits_taken(permits: u64) -> Self {
         Self { permits_taken: permits, ..Self::default() }
-    }
-
-    pub(crate) fn permits_since(&self, permit: &RatePermit) -> u64 {
-        self.permits_taken.saturating_sub(permit.number)
     }
 
     /// When the next permit is due.

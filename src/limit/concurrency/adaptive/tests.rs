@@ -38,9 +38,9 @@ impl AdaptiveLimit {
 fn it_doubles_in_each_round_while_half_its_slots_are_in_use() {
     let mut limit = AdaptiveLimit::default();
     assert_eq!(limit.round(9, |_| served(10)), 20);
-    assert!(!limit.has_learned() && limit.is_growing(MAX));
+    assert_eq!((limit.has_learned(), limit.is_growing(MAX)), (false, true));
     assert_eq!([10, 20, 40].map(|in_flight| limit.round(in_flight, |_| served(10))), [40, 80, 100]);
-    assert!(limit.has_learned() && !limit.is_growing(MAX));
+    assert_eq!((limit.has_learned(), limit.is_growing(MAX)), (true, false));
     assert_eq!(limit.fork().limit(1000), MAX);
 }
 

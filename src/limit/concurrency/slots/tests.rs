@@ -38,19 +38,17 @@ async fn a_body_holds_its_slot_until_it_expires_and_frees_it_only_once() {
     let mut slots = slots().await;
     let now = Instant::now();
     let mut slot = slots.take_queued(ONE);
-    assert!(slot.is_held_by_attempt());
-    assert_eq!(slots.check(ONE, now), Err(None));
+    assert_eq!(slots.due(ONE, now), None);
 
-    slots.hold_until(&mut slot, now + MS(10));
-    slots.hold_until(&mut slot, now + MS(20));
-    assert!(!slot.is_held_by_attempt());
-    assert_eq!(slots.check(ONE, now + MS(19)), Err(Some(now + MS(20))));
-    assert_eq!(slots.check(ONE, now + MS(20)), Ok(()));
+    assert!(slots.set_expiry(&mut slot, Some(now + MS(10))));
+    assert!(slots.set_expiry(&mut slot, Some(now + MS(20))));
+    assert_eq!(slots.due(ONE, now + MS(19)), Some(now + MS(20)));
+    assert_eq!(slots.due(ONE, now + MS(20)), Some(now + MS(20)));
 
     slots.take_queued(ONE);
-    slots.hold_until(&mut slot, now + MS(30));
+    assert!(!slots.set_expiry(&mut slot, Some(now + MS(30))));
     slots.give_back(&slot, false);
-    assert_eq!(slots.check(ONE, now + MS(20)), Err(None));
+    assert_eq!(slots.due(ONE, now + MS(20)), None);
 }
 
 #[tokio::test(start_paused = true)]
@@ -58,19 +56,19 @@ async fn slots_that_expire_at_the_same_time_are_told_apart() {
     let mut slots = slots().await;
     let until = Instant::now() + MS(10);
     let mut both = [(); 2].map(|()| slots.take_queued(ONE));
-    both.iter_mut().for_each(|slot| slots.hold_until(slot, until));
+    both.iter_mut().for_each(|slot| assert!(slots.set_expiry(slot, Some(until))));
     both.iter().for_each(|slot| slots.give_back(slot, false));
-    assert_eq!(slots.check(ONE, Instant::now()), Ok(()));
+    assert_eq!(slots.due(ONE, Instant::now()), Some(Instant::now()));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_refused_attempt_keeps_its_slot_for_a_usual_hold_but_a_second_at_most() {
     let served = Sample::Served { latency: MS(1), allowed: MS(1000) };
     for (usual, sample, took, cool_down) in [
-        (200, Sample::Overload, 199, Some(200)),
-        (200, Sample::Overload, 200, None),
-        (5000, Sample::Overload, 1, Some(1000)),
-        (200, served, 1, None),
+        (200, Sample::Overload, 199, 200),
+        (200, Sample::Overload, 200, 0),
+        (5000, Sample::Overload, 1, 1000),
+        (200, served, 1, 0),
     ] {
         let mut slots = slots().await;
         let start = Instant::now();
@@ -78,10 +76,7 @@ async fn a_refused_attempt_keeps_its_slot_for_a_usual_hold_but_a_second_at_most(
         let mut slot = slots.take_queued(Cap::UpTo(1));
         slots.record(&mut slot, Some(sample), start + MS(took));
         slots.give_back(&slot, false);
-        assert_eq!(
-            slots.check(ONE, start).err().flatten(),
-            cool_down.map(|cool_down| start + MS(cool_down))
-        );
+        assert_eq!(slots.due(ONE, start), Some(start + MS(cool_down)));
     }
 }
 
@@ -89,11 +84,11 @@ async fn a_refused_attempt_keeps_its_slot_for_a_usual_hold_but_a_second_at_most(
 async fn what_an_adaptive_limit_has_learned_survives_a_fork() {
     let mut slots = slots().await;
     let cap = Cap::UpTo(100);
-    assert!(!slots.has_learned());
+    assert!(!slots.adaptive.has_learned());
     for mut slot in [(); 20].map(|()| slots.take_queued(cap)) {
         slots.record(&mut slot, Some(Sample::Overload), Instant::now());
     }
-    assert!(slots.fork().has_learned());
+    assert!(slots.fork().adaptive.has_learned());
     assert_eq!([cap, Cap::Fixed(7)].map(|cap| slots.fork().limit(cap)), [14, 7]);
 }
 

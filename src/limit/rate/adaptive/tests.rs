@@ -2,18 +2,21 @@ use super::*;
 
 const MS: fn(u64) -> Duration = Duration::from_millis;
 
-/// An [`AdaptiveRate`], its clock, and the number of its last permit.
-struct Bench(AdaptiveRate, Instant, u64);
+struct Bench {
+    adaptive: AdaptiveRate,
+    now: Instant,
+    sent: u64,
+}
 
 impl Bench {
     fn at(rate: f64) -> Self {
-        Self(AdaptiveRate { rate, ..AdaptiveRate::default() }, Instant::now(), 0)
+        Self { adaptive: AdaptiveRate { rate, ..Default::default() }, now: Instant::now(), sent: 0 }
     }
 
     fn send(&mut self, after: Duration) -> RatePermit {
-        (self.1, self.2) = (self.1 + after, self.2 + 1);
-        let permit = RatePermit { at: self.1, number: self.2, was_held_back: true };
-        self.0.sent(&permit);
+        (self.now, self.sent) = (self.now + after, self.sent + 1);
+        let permit = RatePermit { at: self.now, number: self.sent, was_held_back: true };
+        self.adaptive.sent(&permit);
         permit
     }
 
@@ -21,20 +24,20 @@ impl Bench {
     fn succeed(&mut self, count: u32, gap: Duration) {
         for _ in 0..count {
             let permit = self.send(gap);
-            self.0.passed(&permit, None, self.1);
+            self.adaptive.passed(&permit, None, self.now);
         }
     }
 
     fn throttle(&mut self, after: Duration, asked: Option<Duration>) -> Duration {
         let permit = self.send(after);
-        self.0.throttled(&permit, self.0.rate, asked, self.1)
+        self.adaptive.throttled(&permit, self.adaptive.rate, asked, self.now)
     }
 
     /// The rate after one success at it, which took this long.
     fn grown(&mut self, latency: Duration) -> f64 {
         let permit = self.send(MS(1));
-        self.0.passed(&permit, Some(self.0.rate), self.1 + latency);
-        self.0.rate
+        self.adaptive.passed(&permit, Some(self.adaptive.rate), self.now + latency);
+        self.adaptive.rate
     }
 }
 
@@ -56,9 +59,9 @@ fn one_overshoot_is_one_cut_to_what_got_through() {
     bench.succeed(200, MS(10));
     let in_flight = [(); 3].map(|()| bench.send(MS(10)));
     for permit in in_flight {
-        bench.0.throttled(&permit, bench.0.rate, Some(SECOND), bench.1);
+        bench.adaptive.throttled(&permit, bench.adaptive.rate, Some(SECOND), bench.now);
     }
-    assert_near(bench.0.rate, 95.0);
+    assert_near(bench.adaptive.rate, 95.0);
 }
 
 #[test]
@@ -67,13 +70,13 @@ fn a_long_window_is_measured_from_its_busy_time_and_its_run() {
     // An hour of light traffic says nothing of the quota.
     bench.succeed(360, MS(10_000));
     bench.succeed(60, MS(500));
-    let (mut pause, start) = (bench.throttle(MS(500), None), bench.1);
+    let (mut pause, start) = (bench.throttle(MS(500), None), bench.now);
     let mut probes = 0;
-    while bench.1 + pause < start + MS(30_000) {
+    while bench.now + pause < start + MS(30_000) {
         (pause, probes) = (bench.throttle(pause, None), probes + 1);
     }
     assert_eq!(probes, 12);
-    assert!((0.9..1.05).contains(&bench.0.rate), "{}", bench.0.rate);
+    assert!((0.9..1.05).contains(&bench.adaptive.rate), "{}", bench.adaptive.rate);
 }
 
 #[test]
@@ -83,7 +86,7 @@ fn a_run_cuts_no_further_than_its_floor_however_long_it_is() {
         for _ in 0..30 {
             bench.throttle(MS(1000), None);
         }
-        assert_near(bench.0.rate, expected);
+        assert_near(bench.adaptive.rate, expected);
         bench.succeed(1, MS(1000));
     }
 }
@@ -100,7 +103,7 @@ fn recovery_is_slow_at_first_and_then_quicker() {
     let mut bench = Bench::at(START);
     bench.throttle(MS(0), None);
     let mut growth = || {
-        let before = bench.0.rate;
+        let before = bench.adaptive.rate;
         (0..50).map(|_| bench.grown(MS(1))).last().unwrap() / before
     };
     let growths = [(); 4].map(|()| growth());
@@ -110,22 +113,19 @@ fn recovery_is_slow_at_first_and_then_quicker() {
 
 #[test]
 fn a_queue_is_expected_to_move_faster_while_the_rate_grows() {
-    let mut bench = Bench::at(START);
-    assert_eq!(bench.0.time_to_serve(MS(50_000)).least.as_secs(), 3);
-    // 4 * ln(1 + 50 / 4)
-    assert_eq!(bench.0.time_to_serve(MS(50_000)).most.as_millis(), 10_410);
-    bench.throttle(MS(0), None);
-    assert_eq!(bench.0.time_to_serve(MS(50_000)), Forecast { least: MS(25_000), most: MS(50_000) });
+    let Forecast { least, most } = AdaptiveRate::time_while_growing(MS(50_000));
+    // ln(1 + 50), and 4 * ln(1 + 50 / 4)
+    assert_eq!([least.as_millis(), most.as_millis()], [3931, 10_410]);
 }
 
 #[test]
 fn an_advertised_quota_raises_the_rate_only_before_the_first_429() {
     let mut bench = Bench::at(START);
-    bench.0.start_from(100.0);
-    assert!(bench.0.rate == 100.0 && bench.0.has_learned());
+    bench.adaptive.start_from(100.0);
+    assert_eq!((bench.adaptive.rate, bench.adaptive.has_learned()), (100.0, true));
     bench.throttle(MS(0), None);
-    bench.0.start_from(100.0);
-    assert_eq!(bench.0.rate, 5.0);
+    bench.adaptive.start_from(100.0);
+    assert_eq!(bench.adaptive.rate, 5.0);
 }
 
 #[test]
@@ -140,8 +140,9 @@ fn a_cut_is_forgotten_after_five_minutes_in_which_calls_hardly_waited() {
         let mut bench = Bench::at(START);
         bench.throttle(MS(0), None);
         (0..successes).for_each(|_| _ = bench.grown(MS(1)));
-        bench.0.sent(&RatePermit { at: bench.1 + SECOND * seconds, number: 999, was_held_back });
-        assert_eq!(bench.0.was_throttled(), !is_forgotten, "{successes} successes, {seconds} s");
+        let at = bench.now + SECOND * seconds;
+        bench.adaptive.sent(&RatePermit { at, number: 999, was_held_back });
+        assert_eq!(bench.adaptive.was_throttled(), !is_forgotten, "{successes} in {seconds} s");
     }
 }
 
@@ -149,7 +150,7 @@ fn a_cut_is_forgotten_after_five_minutes_in_which_calls_hardly_waited() {
 fn a_step_of_the_recovery_takes_5_seconds_at_a_high_rate() {
     let mut bench = Bench::at(START);
     bench.throttle(MS(0), None);
-    bench.0.rate = 1000.0;
+    bench.adaptive.rate = 1000.0;
     assert_near(bench.grown(MS(1)) - 1000.0, 1000.0 * CUT / 5000.0);
 }
 
@@ -157,10 +158,10 @@ fn a_step_of_the_recovery_takes_5_seconds_at_a_high_rate() {
 fn a_probe_has_a_little_more_than_a_round_trip_to_be_answered() {
     let mut bench = Bench::at(START);
     let [first, in_flight] = [(); 2].map(|()| bench.send(MS(1)));
-    bench.0.throttled(&first, START, None, first.at + MS(400));
-    bench.0.passed(&in_flight, None, first.at + MS(400));
+    bench.adaptive.throttled(&first, START, None, first.at + MS(400));
+    bench.adaptive.passed(&in_flight, None, first.at + MS(400));
     let probe = bench.send(MS(650));
-    assert_eq!(bench.0.next_probe(), Some(probe.at + MS(500)));
+    assert_eq!(bench.adaptive.next_probe(), Some(probe.at + MS(500)));
 }
 
 #[test]
@@ -171,16 +172,16 @@ fn what_got_through_is_measured_from_the_end_of_the_last_run() {
     bench.succeed(1, MS(1000));
     bench.succeed(100, MS(20));
     bench.throttle(MS(20), Some(SECOND));
-    assert_near(bench.0.rate, 50.0 * 0.95);
-    assert!(bench.0.log.0.iter().all(|permit| permit.number > 401));
+    assert_near(bench.adaptive.rate, 50.0 * 0.95);
+    assert!(bench.adaptive.log.0.iter().all(|permit| permit.number > 401));
 }
 
 #[test]
 fn the_log_of_permits_stays_small() {
     let mut bench = Bench::at(START);
     bench.succeed(20, MS(10));
-    assert_eq!(bench.0.log.0.len(), 2);
+    assert_eq!(bench.adaptive.log.0.len(), 2);
     bench.succeed(1000, MS(1000));
-    bench.0.log.start_at(&RatePermit { at: bench.1, number: 0, was_held_back: false });
-    assert_eq!(bench.0.log.0.len(), SendLog::CAPACITY);
+    bench.adaptive.log.start_at(&RatePermit { at: bench.now, number: 0, was_held_back: false });
+    assert_eq!(bench.adaptive.log.0.len(), SendLog::CAPACITY);
 }

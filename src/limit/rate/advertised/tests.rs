@@ -125,6 +125,7 @@ fn a_wait_ends_when_the_header_is_no_longer_trusted_or_the_server_says_so() {
 fn only_an_empty_window_that_is_long_or_counts_other_units_is_used_up() {
     let is_used_up =
         |window, policy| Advertised::default().is_used_up(Some(&quota(window, policy)));
-    assert!(is_used_up("r=0;t=3", "") && is_used_up("r=0;t=1", "q=9;w=1;qu=\"content-bytes\""));
-    assert!(!is_used_up("r=1;t=3", "") && !is_used_up("r=0;t=1", ""));
+    let windows = ["r=0;t=3", "r=1;t=3", "r=0;t=1"];
+    assert_eq!(windows.map(|window| is_used_up(window, "")), [true, false, false]);
+    assert!(is_used_up("r=0;t=1", "q=9;w=1;qu=\"content-bytes\""));
 }

@@ -7,6 +7,8 @@ const SECS: fn(u64) -> Duration = Duration::from_secs;
 const PACE: Pace =
     Pace { interval: None, burst: 1, max_pause: Duration::from_secs(60), is_bucket: false };
 const THROTTLED: Signal = Signal::Throttled { retry_after: None };
+/// The forecast for a backlog of 8 s, once the rate has stopped growing exponentially.
+const STEADY: Forecast = Forecast { least: Duration::from_secs(4), most: Duration::from_secs(8) };
 
 impl Learned {
     /// Sends a request and takes its answer, which may have a quota with this `window`.
@@ -30,10 +32,7 @@ fn a_429_that_the_headers_do_not_explain_lowers_the_advertised_rate() {
     assert!(!learned.adaptive.has_learned());
     learned.call(permit, Signal::Passed, "r=99;t=1");
     assert_eq!(learned.rate(&PACE, permit.at), 95.0);
-    assert_eq!(
-        learned.time_to_serve(SECS(8), permit.at),
-        Forecast { least: SECS(4), most: SECS(8) }
-    );
+    assert_eq!(learned.time_to_serve(SECS(8), permit.at), STEADY);
 
     learned.call(RatePermit { number: 2, ..permit }, THROTTLED, "r=98;t=1");
     assert_eq!(learned.rate(&PACE, permit.at), 5.0);
@@ -57,6 +56,7 @@ fn a_bucket_has_no_rate_until_it_gets_a_429() {
     assert_eq!([PACE, bucket].map(|pace| learned.rate(&pace, permit.at)), [20.0, MAX_RATE]);
     learned.call(permit, THROTTLED, "");
     assert_eq!(learned.rate(&bucket, permit.at), 5.0);
+    assert_eq!(learned.time_to_serve(SECS(8), permit.at), STEADY);
 }
 
 #[test]

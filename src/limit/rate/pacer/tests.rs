@@ -1,8 +1,7 @@
 use std::time::SystemTime;
 
 use super::*;
-use crate::limit::RateLimit;
-use crate::limit::Rule;
+use crate::limit::{RateLimit, Rule};
 use crate::util::testing::headers;
 
 const MS: fn(u64) -> Duration = Duration::from_millis;
@@ -83,6 +82,7 @@ fn only_the_latest_permit_can_be_given_back() {
     bench.pacer.give_back(&first);
     assert_eq!(bench.millis(bench.pacer.next(&bench.limit, bench.now)), 200);
     bench.pacer.give_back(&second);
+    assert_eq!(bench.pacer.permits_taken, 1);
     assert_eq!(bench.queue(0), [100, 200]);
 }
 
@@ -147,11 +147,8 @@ fn an_adaptive_pace_follows_the_answers() {
         for _ in 0..3 {
             bench.call(signal, header);
         }
-        assert_eq!(
-            bench.pacer.interval(&bench.limit, bench.now).as_millis(),
-            interval,
-            "{signal:?}, {header}"
-        );
+        let learned = bench.pacer.interval(&bench.limit, bench.now);
+        assert_eq!(learned.as_millis(), interval, "{signal:?}, {header}");
     }
 }
 
@@ -175,11 +172,8 @@ fn a_burst_at_a_slow_pace_does_not_stall_a_faster_one() {
     let mut bench = Bench::new(RateLimit::adaptive().burst(4));
     bench.call(Signal::Neutral, "a;r=1;t=2");
     assert_eq!(bench.queue(0), [0, 0, 0]);
-    bench.answer(
-        &RatePermit { at: bench.now, number: 4, was_held_back: false },
-        Signal::Neutral,
-        "a;r=199;t=2",
-    );
+    let last = RatePermit { at: bench.now, number: 4, was_held_back: false };
+    bench.answer(&last, Signal::Neutral, "a;r=199;t=2");
     assert_eq!(bench.queue(0), [10, 21]);
 }
 
@@ -199,15 +193,6 @@ fn calls_that_are_ahead_count_against_a_long_quota() {
     let least = |ahead| bench.pacer.forecast(&bench.limit, ahead, bench.now).least;
     assert!(least(4) < MS(1000));
     assert_eq!(least(5), MS(30_000));
-}
-
-#[test]
-fn a_permit_that_is_given_back_is_not_counted() {
-    let mut bench = Bench::new(RateLimit::per_second(10));
-    let [first, _, _, last] = [(); 4].map(|()| bench.permit(bench.now, 0));
-    bench.pacer.give_back(&last);
-    assert_eq!(bench.pacer.permits_since(&first), 2);
-    assert_eq!(Pacer::with_permits_taken(7).permits_since(&last.for_another_pacer()), 7);
 }
 
 #[test]
