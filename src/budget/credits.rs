@@ -25,25 +25,17 @@ pub(crate) struct Credits {
     spent: f64,
     refilled_at: Instant,
     /// The first answer since the last failure.
-    pub(crate) well_since: Option<Instant>,
-    /// How many retries have gone on a pass since then.
-    passes: u32,
-}
-
-/// What a retry was sent on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Ticket {
-    Credit,
-    /// It costs nothing, since the server is well.
-    Pass,
+    pub(crate) healthy_since: Option<Instant>,
+    /// How many retries have gone without a credit since then.
+    free_retries: u32,
 }
 
 impl Credits {
     pub(crate) fn new(now: Instant) -> Self {
-        Self { spent: 0.0, refilled_at: now, well_since: None, passes: 0 }
+        Self { spent: 0.0, refilled_at: now, healthy_since: None, free_retries: 0 }
     }
 
-    /// A copy in which the credits of these retries `in_flight` are back. `None` if it is full.
+    /// A copy that has back the credits of the retries in flight. `None` if that bucket is full.
     pub(crate) fn fork(&self, in_flight: usize) -> Option<Self> {
         let spent = self.spent - in_flight as f64;
         (spent > 0.0).then(|| Self { spent, ..Self::new(self.refilled_at) })
@@ -64,42 +56,40 @@ impl Credits {
             return now;
         }
         let refilled = after(now, scale(REFILL_INTERVAL, missing).max(Duration::from_millis(1)));
-        // There are as many passes as credits after one step, three times as many after two, and so on.
-        let steps = (f64::from(self.passes + 1) / budget.capacity + 1.0).log2().ceil();
-        self.well_since.map_or(refilled, |at| after(at, scale(DOUBLE_EVERY, steps)).min(refilled))
+        // After n doublings, 2^n - 1 times the capacity may have gone free.
+        let doublings = (f64::from(self.free_retries + 1) / budget.capacity + 1.0).log2().ceil();
+        let free = self.healthy_since.map(|since| after(since, scale(DOUBLE_EVERY, doublings)));
+        free.map_or(refilled, |free| free.min(refilled))
     }
 
-    /// Pays for a retry that is [due](Self::due).
-    pub(crate) fn take(&mut self, budget: &RetryBudget) -> Ticket {
-        if budget.capacity - self.spent < 1.0 {
-            self.passes += 1;
-            return Ticket::Pass;
-        }
-        if budget.is_limited() {
+    /// Takes a credit for a retry that is [due](Self::due). Gives `false` if the retry goes free,
+    /// because the bucket is empty but the server is healthy.
+    pub(crate) fn take(&mut self, budget: &RetryBudget) -> bool {
+        let has_credit = budget.capacity - self.spent >= 1.0;
+        if !has_credit {
+            self.free_retries += 1;
+        } else if budget.is_limited() {
             self.spent += 1.0;
         }
-        Ticket::Credit
+        has_credit
     }
 
-    pub(crate) fn give_back(&mut self, ticket: Ticket) {
-        if ticket == Ticket::Credit {
-            self.add(1.0);
-        }
+    pub(crate) fn give_back(&mut self) {
+        self.add(1.0);
     }
 
     pub(crate) fn answered(&mut self, budget: &RetryBudget, now: Instant) {
         self.add(budget.earned_per_answer);
-        self.well_since.get_or_insert(now);
+        self.healthy_since.get_or_insert(now);
     }
 
-    /// With the default budget, this pays for one retry that fails. So retries go on as long as half
-    /// of them work.
+    /// With the default budget, this pays for one retry that fails.
     pub(crate) fn retry_worked(&mut self, budget: &RetryBudget) {
         self.add((10.0 * budget.earned_per_answer).min(1.0));
     }
 
     pub(crate) fn failed(&mut self) {
-        (self.well_since, self.passes) = (None, 0);
+        (self.healthy_since, self.free_retries) = (None, 0);
     }
 
     fn add(&mut self, credits: f64) {
@@ -113,25 +103,25 @@ mod tests {
 
     const MS: fn(u64) -> Duration = Duration::from_millis;
 
-    fn take_all(credits: &mut Credits, budget: &RetryBudget, now: Instant) -> Vec<Ticket> {
-        std::iter::from_fn(|| (credits.due(budget, now) <= now).then(|| credits.take(budget)))
-            .take(1000)
-            .collect()
+    /// Starts as many retries as may go now, up to 1,000, and gives their number.
+    fn take_all(credits: &mut Credits, budget: &RetryBudget, now: Instant) -> usize {
+        let take = || (credits.due(budget, now) <= now).then(|| credits.take(budget));
+        std::iter::from_fn(take).take(1000).count()
     }
 
     #[test]
     fn only_failed_retries_cost_a_credit() {
         let now = Instant::now();
         let (mut credits, budget) = (Credits::new(now), &RetryBudget::new(2, 0.5));
-        assert_eq!(take_all(&mut credits, budget, now).len(), 2);
-        credits.give_back(Ticket::Credit);
-        assert_eq!(take_all(&mut credits, budget, now).len(), 1);
+        assert_eq!(take_all(&mut credits, budget, now), 2);
+        credits.give_back();
+        assert_eq!(take_all(&mut credits, budget, now), 1);
     }
 
     #[test]
     fn an_unlimited_budget_is_never_spent() {
         let now = Instant::now();
-        assert_eq!(take_all(&mut Credits::new(now), &RetryBudget::unlimited(), now).len(), 1000);
+        assert_eq!(take_all(&mut Credits::new(now), &RetryBudget::unlimited(), now), 1000);
     }
 
     #[test]
@@ -140,11 +130,11 @@ mod tests {
         let (mut credits, budget) = (Credits::new(start), &RetryBudget::new(1, 0.5));
         credits.answered(budget, start);
         credits.failed();
-        assert_eq!(take_all(&mut credits, budget, start).len(), 1);
+        assert_eq!(take_all(&mut credits, budget, start), 1);
         credits.answered(budget, start);
         credits.failed();
         assert_eq!(credits.due(budget, start + MS(500)), start + MS(1000));
-        assert_eq!(take_all(&mut credits, budget, start + MS(9000)).len(), 1);
+        assert_eq!(take_all(&mut credits, budget, start + MS(9000)), 1);
     }
 
     #[test]
@@ -152,10 +142,10 @@ mod tests {
         let start = Instant::now();
         let (mut credits, budget) = (Credits::new(start), &RetryBudget::new(30, 0.0));
         credits.answered(budget, start);
-        let mut started = |at| take_all(&mut credits, budget, start + MS(at)).len();
+        let mut started = |at| take_all(&mut credits, budget, start + MS(at));
         // The refill adds one at 2 s.
         assert_eq!([0, 999, 1000, 2000, 3000].map(&mut started), [30, 0, 30, 61, 120]);
         credits.failed();
-        assert_eq!(take_all(&mut credits, budget, start + MS(3900)), []);
+        assert_eq!(take_all(&mut credits, budget, start + MS(3900)), 0);
     }
 }

@@ -1,7 +1,8 @@
 //! The retries that wait, the order in which they go, and whether waiting is still of use.
 //!
-//! Only the first in the line watches for its turn. The others look now and then, and take a turn
+//! Only the first in the line is woken for its turn. The others look now and then, and take a turn
 //! that is free. So a first call that nobody polls holds them up only until their next look.
+//! While retries work, the line is *moving*, and its calls wait longer than they otherwise would.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,11 +20,13 @@ const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// A line counts as moving while its speed would clear it in this time. That is well over a
 /// deadline, because a throttled line gets much faster when the first attempts of a batch run out.
 const CLEARS_IN: Duration = Duration::from_secs(180);
-/// It does not once it has stood still for this long.
+/// A line has stopped moving once no retry has worked for this long.
 const LONGEST_STOP: Duration = Duration::from_secs(6);
 
-/// A line of this many calls is crowded, and one of this many is full.
+/// A call that starts while this many wait gets no more time than its own backoffs. Otherwise the
+/// new calls of a busy service would pile up in an outage.
 const CROWD: usize = 1000;
+/// This bounds the line's memory. A further call returns its last result.
 const MAX_WAITING: usize = 100_000;
 
 /// A line counts as growing for this long after a new call has joined.
@@ -33,22 +36,23 @@ const GROWS_FOR: Duration = Duration::from_millis(500);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank {
     pub(crate) is_background: bool,
-    pub(crate) is_careful: bool,
+    pub(crate) is_last_attempt: bool,
     pub(crate) number: u64,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Line {
-    /// The calls that wait, with those whose own backoff is not over.
+    /// How many calls wait, including those whose own backoff is not over.
     pub(crate) waiting: usize,
     /// The calls that would go now.
     ready: BTreeMap<Rank, Arc<Notify>>,
     /// When each retry in flight was let go, by its number.
     in_flight: BTreeMap<u64, Instant>,
-    /// When a call last joined for the first time.
+    /// When a call last joined for its first retry.
     last_newcomer: Option<Instant>,
     pub(crate) crowded_since: Option<Instant>,
     pub(crate) expects_room_until: Option<Instant>,
+    /// The highest number of a retry that has failed.
     last_failed: u64,
     last_number: u64,
     /// When a retry last worked, and for how long from then the line counts as moving.
@@ -76,8 +80,8 @@ impl Line {
         self.crowded_since.take_if(|_| self.waiting < CROWD);
     }
 
-    /// Takes an answer to any call. If those come and the line does not grow, the first attempts of
-    /// a batch may be taking all of a quota. They will run out, so there is hope for the line.
+    /// Records an answer to any call. If answers come and the line does not grow, a batch's first
+    /// attempts may be taking all of a quota. They will run out, so the line can expect room.
     pub(crate) fn answered(&mut self, now: Instant) {
         if self.last_newcomer.is_some_and(|at| now - at >= GROWS_FOR) {
             self.expects_room_until = Some(after(now, LONGEST_STOP));
@@ -93,14 +97,14 @@ impl Line {
         self.last_number
     }
 
-    /// Moves a call from the rank that it `has` to the one that it `wants`. `None` is not ready.
-    pub(crate) fn place(&mut self, has: Option<Rank>, wants: Option<Rank>, wake: &Arc<Notify>) {
-        if has == wants {
+    /// Changes a call's rank among those that are ready. A call that is not ready has no rank.
+    pub(crate) fn place(&mut self, old: Option<Rank>, new: Option<Rank>, wake: &Arc<Notify>) {
+        if old == new {
             return;
         }
-        let was_first = has.is_some_and(|rank| self.is_first(rank));
-        has.and_then(|rank| self.ready.remove(&rank));
-        self.ready.extend(wants.map(|rank| (rank, Arc::clone(wake))));
+        let was_first = old.is_some_and(|rank| self.is_first(rank));
+        old.and_then(|rank| self.ready.remove(&rank));
+        self.ready.extend(new.map(|rank| (rank, Arc::clone(wake))));
         if was_first {
             self.wake_first();
         }
@@ -118,7 +122,7 @@ impl Line {
         after(now, Duration::from_millis(self.waiting as u64).max(LOOK_EVERY))
     }
 
-    /// Gives the number of a retry that goes `now`.
+    /// Counts a retry as in flight, and gives its number.
     pub(crate) fn send(&mut self, now: Instant) -> u64 {
         let number = self.next_number();
         self.in_flight.insert(number, now);

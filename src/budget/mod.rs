@@ -22,10 +22,13 @@ use crate::report::{ConfigError, Validate, require};
 
 /// Holds retries back, for one partition, while they keep failing. On by default.
 ///
-/// The bucket starts with 30 credits. A retry that fails transiently costs one, every other answer
-/// earns 0.1, a retry that works earns one more, and one is added every 2 s. While the server is down or throttles, calls also take
-/// turns to retry, so that most keep their attempts until it is back. A call waits for its turn and
-/// its credit as long as its own backoffs add up to, and with the default backoff for about 6 s.
+/// The bucket starts with 30 credits, and a retry that fails transiently costs one. Each answer
+/// that is no such failure earns 0.1, a retry that works earns one more, and one is added every
+/// 2 s. So retries go on while half of them work. A first attempt is never held back.
+///
+/// While the server is down or throttles, calls also take turns to retry, so that most keep their
+/// attempts until it is back. A call waits for its turn and its credit for as long as its own
+/// backoffs add up to, and with the default backoff for at least 6 s.
 ///
 /// ```
 /// use reqwest_resilience::{Resilience, RetryBudget};
@@ -50,7 +53,10 @@ impl RetryBudget {
     pub(crate) const EARNED_PER_ANSWER: f64 = 0.1;
 
     /// A bucket of `capacity` credits, to which each answer that is not a transient failure adds
-    /// `earned_per_answer`. A retry that works adds ten times that, up to one credit. The capacity is also how many retries can start at once.
+    /// `earned_per_answer`. A retry that works adds ten times that, up to one credit.
+    ///
+    /// At first, `capacity` retries can start at once. While answers come and nothing fails, that
+    /// number doubles each second.
     pub fn new(capacity: u32, earned_per_answer: f64) -> Self {
         Self { capacity: capacity.into(), earned_per_answer }
     }
@@ -69,13 +75,8 @@ impl Validate for RetryBudget {
     fn validate(&self) -> Result<(), ConfigError> {
         let Self { capacity, earned_per_answer: earned } = *self;
         require(capacity >= 1.0, "retry_budget.capacity", capacity, "must be at least 1")?;
-        let in_range = (0.0..=capacity).contains(&earned);
-        require(
-            in_range,
-            "retry_budget.earned_per_answer",
-            earned,
-            "must be from 0 to the capacity",
-        )
+        let rule = "must be from 0 to the capacity";
+        require((0.0..=capacity).contains(&earned), "retry_budget.earned_per_answer", earned, rule)
     }
 }
 

@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 use super::RetryBudget;
-use super::credits::{Credits, Ticket};
+use super::credits::Credits;
 use super::line::{Line, Rank};
 use super::turns::{Contender, Trouble, Turn, Turns};
 use crate::report::Assessment;
@@ -24,7 +24,7 @@ use crate::util::time::after;
 pub(crate) const PATIENCE: Duration = Duration::from_secs(6);
 
 /// A server that answers, and has not failed for this long, is worth a call's last attempt.
-const SEEMS_WELL_AFTER: Duration = Duration::from_millis(500);
+const SEEMS_HEALTHY_AFTER: Duration = Duration::from_millis(500);
 
 #[derive(Debug)]
 pub(crate) struct SharedBudget {
@@ -45,40 +45,41 @@ struct Account {
 /// How one call waits for its next retry.
 #[derive(Debug)]
 pub(crate) struct Patience<'a> {
-    /// The retry takes turns with others while this lasts.
+    /// Why the call has failed. While that lasts, the retry takes turns with others.
     pub(crate) trouble: Option<Trouble>,
     pub(crate) backoff: &'a Backoff,
     pub(crate) is_background: bool,
-    /// The call saves its last attempt until the end of this span. While other calls get answers, it
-    /// does so only until its start, or until the server seems well.
+    /// Set if the retry is the call's last attempt, which is saved until the span's end. If other
+    /// calls get answers, it is saved only until the span starts or the server seems healthy.
     pub(crate) saves_last: Option<Range<Instant>>,
     /// Until then a throttled call may wait for a moment when the quota has room.
     pub(crate) waits_for_room_until: Option<Instant>,
-    /// From then on it waits for no turn. It goes if there is a credit, and otherwise gives up.
+    /// From this time the call waits for no turn. It goes if there is a credit, or else gives up.
     pub(crate) until: Instant,
-    /// While the line moves, `until` is put off to this long after each retry that works.
+    /// While the line moves, [`Self::until`] is put off to this long after each retry that works.
     pub(crate) renewal: Duration,
 }
 
 impl SharedBudget {
     pub(crate) fn new(now: Instant) -> Self {
-        Self::with(Credits::new(now), false)
+        Self::with(Credits::new(now))
     }
 
     /// A copy without the calls. `None` if nothing is spent.
     pub(crate) fn fork(&self) -> Option<Self> {
         let Account { credits, line, .. } = &*self.state.lock();
-        credits.fork(line.retries_in_flight()).map(|credits| Self::with(credits, true))
+        let credits = credits.fork(line.retries_in_flight())?;
+        Some(Self { has_failed: true.into(), ..Self::with(credits) })
     }
 
-    fn with(credits: Credits, has_failed: bool) -> Self {
+    fn with(credits: Credits) -> Self {
         let account =
             Account { credits, turns: Turns::default(), line: Line::default(), answers: 0 };
         let hedges = Lock::new(HedgeBudget::new());
-        Self { state: Lock::new(account), has_failed: has_failed.into(), hedges }
+        Self { state: Lock::new(account), has_failed: false.into(), hedges }
     }
 
-    /// Takes the result of any attempt.
+    /// Records the result of any attempt.
     #[inline]
     pub(crate) fn record(&self, budget: &RetryBudget, assessment: &Assessment, now: Instant) {
         if !assessment.is_answer() || self.has_failed.load(Relaxed) {
@@ -103,7 +104,7 @@ impl SharedBudget {
         }
         match Trouble::of(assessment) {
             Some(trouble) => turns.failed(trouble, now),
-            None if assessment.status.is_some() => turns.is_up(now),
+            None if assessment.status.is_some() => turns.responded(now),
             None => {}
         }
         line.wake_first();
@@ -132,10 +133,10 @@ impl SharedBudget {
 pub(crate) struct Waiting<'a> {
     shared: &'a SharedBudget,
     budget: &'a RetryBudget,
-    /// Since when the line had been crowded when the call joined it.
+    /// If the line was crowded when the call joined it, since when it had been.
     pub(crate) crowded_since: Option<Instant>,
     number: u64,
-    /// The partition's count of answers at that time.
+    /// The partition's count of answers when the call joined.
     answers: u64,
     rank: Option<Rank>,
     wake: Arc<Notify>,
@@ -144,7 +145,7 @@ pub(crate) struct Waiting<'a> {
 /// What a call finds when it looks.
 pub(crate) enum Look<'a> {
     Go(RetryPermit<'a>),
-    /// It is to [sleep](Waiting::sleep_until) until then, and look again.
+    /// [Sleep](Waiting::sleep_until) until then, and look again.
     Again(Instant),
     GiveUp,
 }
@@ -154,23 +155,29 @@ impl<'a> Waiting<'a> {
     /// `limit`.
     pub(crate) fn look(&mut self, call: &Patience<'_>, limit: Instant, now: Instant) -> Look<'a> {
         let Account { credits, turns, line, answers } = &mut *self.shared.state.lock();
-        let for_room = call.waits_for_room_until.filter(|&at| now < at);
-        let is_careful = for_room.is_some() && call.saves_last.is_some();
-        let for_room = if is_careful { for_room } else { for_room.min(line.expects_room_until) };
-        let later = line.moves_until(call.renewal).max(for_room.filter(|_| line.waiting > 1));
-        let until = later.map_or(call.until, |at| at.max(call.until)).min(limit);
+        // A throttled call's last attempt may wait for room in the quota. Its earlier ones do so
+        // only while the line expects room. A call that is alone never does.
+        let mut for_room = call.waits_for_room_until.filter(|&at| now < at);
+        let is_last_attempt = for_room.is_some() && call.saves_last.is_some();
+        if !is_last_attempt {
+            for_room = for_room.min(line.expects_room_until);
+        }
+        let extended = line.moves_until(call.renewal).max(for_room.filter(|_| line.waiting > 1));
+        let until = extended.map_or(call.until, |at| at.max(call.until)).min(limit);
         let next_look = line.next_look(now).min(if now < until { until } else { limit });
 
-        let saves_until = call.saves_last.as_ref().map(|span| match credits.well_since {
+        let saves_until = call.saves_last.as_ref().map(|span| match credits.healthy_since {
             _ if *answers == self.answers => span.end,
-            Some(since) => span.start.min(after(since, SEEMS_WELL_AFTER)),
+            Some(since) => span.start.min(after(since, SEEMS_HEALTHY_AFTER)),
             None => span.start,
         });
         if let Some(at) = saves_until.filter(|&at| now < at.min(until)) {
             return Look::Again(at.min(next_look));
         }
-        let contender = (call.trouble.filter(|_| self.budget.is_limited()))
-            .map(|trouble| Contender { trouble, backoff: call.backoff, is_careful });
+
+        let Patience { trouble, backoff, is_background, .. } = *call;
+        let trouble = trouble.filter(|_| self.budget.is_limited());
+        let contender = trouble.map(|trouble| Contender { trouble, backoff, is_last_attempt });
         let turn_due = contender.and_then(|contender| turns.due(contender)).unwrap_or(now);
         let due = credits.due(self.budget, now).max(turn_due.min(until));
         if due <= now {
@@ -178,14 +185,14 @@ impl<'a> Waiting<'a> {
                 shared: self.shared,
                 budget: self.budget,
                 number: line.send(now),
-                ticket: Some(credits.take(self.budget)),
+                holds_credit: credits.take(self.budget),
                 turn: contender.and_then(|retry| turns.take(retry, now, jitter::sample())),
             });
         }
         if now >= limit || (now >= until && !line.awaits_retry_from(until)) {
             return Look::GiveUp;
         }
-        let rank = Rank { is_background: call.is_background, is_careful, number: self.number };
+        let rank = Rank { is_background, is_last_attempt, number: self.number };
         line.place(self.rank.replace(rank), Some(rank), &self.wake);
         Look::Again(if line.is_first(rank) { due.min(next_look) } else { next_look })
     }
@@ -210,7 +217,7 @@ pub(crate) struct RetryPermit<'a> {
     shared: &'a SharedBudget,
     budget: &'a RetryBudget,
     number: u64,
-    ticket: Option<Ticket>,
+    holds_credit: bool,
     turn: Option<Turn>,
 }
 
@@ -218,18 +225,21 @@ impl RetryPermit<'_> {
     pub(crate) fn settle(&mut self, assessment: &Assessment, now: Instant) {
         let Account { credits, turns, line, .. } = &mut *self.shared.state.lock();
         if assessment.class.is_transient() {
-            self.ticket = None;
+            self.holds_credit = false;
             line.retry_failed(self.number);
             if let (Some(turn), Some(Trouble::Throttled)) = (self.turn, Trouble::of(assessment)) {
                 turns.turn_was_throttled(turn, now);
             }
         } else if assessment.is_answer() {
             credits.retry_worked(self.budget);
-            // Under a quota that stays full, such luck would keep every call until its deadline.
+            // A retry that went out of turn was only lucky. If that counted as movement, a quota
+            // that stays full would keep every call waiting until its deadline.
             if !self.turn.is_some_and(|turn| turn.is_early) {
                 line.retry_worked(now);
             }
-            self.turn.into_iter().for_each(|turn| turns.turn_worked(turn));
+            if let Some(turn) = self.turn {
+                turns.turn_worked(turn);
+            }
         }
     }
 }
@@ -237,7 +247,9 @@ impl RetryPermit<'_> {
 impl Drop for RetryPermit<'_> {
     fn drop(&mut self) {
         let Account { credits, line, .. } = &mut *self.shared.state.lock();
-        self.ticket.into_iter().for_each(|ticket| credits.give_back(ticket));
+        if self.holds_credit {
+            credits.give_back();
+        }
         line.retry_ended(self.number);
         line.wake_first();
     }

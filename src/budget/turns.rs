@@ -4,8 +4,8 @@
 //! second of a restart. So one call at a time *probes*, and the others keep their attempts.
 //!
 //! Any answer ends an outage. It does not end throttling, because the first attempts of other calls
-//! take each unit of the quota as it comes. So after any 429 the retries pause, then one probes, and
-//! then they go at a spacing that their answers have taught, until the next 429.
+//! take each unit of the quota as it comes. So after any 429 the retries pause, then one probes,
+//! and then they go at a spacing that their answers have taught, until the next 429.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use crate::report::{Assessment, ErrorKind, ServerState};
 use crate::retry::{Backoff, says_down};
 use crate::util::time::{after, scale};
 
-/// The gaps between probes grow as the calls' backoff does, up to about this.
+/// The gaps between probes grow as the backoff does, up to this, so a recovery is soon noticed.
 const MAX_GAP: Duration = Duration::from_secs(1);
 
 /// With no 429 for this long, even a last attempt probes.
@@ -27,7 +27,7 @@ const FIRST_SPACING: Duration = Duration::from_millis(40);
 const FASTER: f64 = 0.95;
 const SLOWER: f64 = 1.5;
 /// Last attempts have a spacing of their own, which shrinks far more slowly.
-const CAREFULLY_FASTER: f64 = 0.995;
+const LAST_ATTEMPTS_FASTER: f64 = 0.995;
 
 /// What a transient failure says about the partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +60,7 @@ pub(crate) struct Contender<'a> {
     pub(crate) trouble: Trouble,
     pub(crate) backoff: &'a Backoff,
     /// This is the call's last attempt, so it leaves the risky turns to others.
-    pub(crate) is_careful: bool,
+    pub(crate) is_last_attempt: bool,
 }
 
 /// A turn that a throttled retry has taken.
@@ -68,7 +68,7 @@ pub(crate) struct Contender<'a> {
 pub(crate) struct Turn {
     at: Instant,
     is_probe: bool,
-    is_careful: bool,
+    is_last_attempt: bool,
     /// The call could wait no longer, so it went before it was due.
     pub(crate) is_early: bool,
 }
@@ -78,12 +78,12 @@ pub(crate) struct Turns {
     outage: Option<Probes>,
     throttling: Option<Probes>,
     last_throttled: Option<Instant>,
-    last_head: Option<Instant>,
+    last_response: Option<Instant>,
     last_turn: Option<Instant>,
     /// `None` until an answer has changed it.
     spacing: Option<Duration>,
     slowed_at: Option<Instant>,
-    careful_successes: i32,
+    last_attempts_worked: i32,
 }
 
 #[derive(Debug, Default)]
@@ -102,7 +102,7 @@ impl Probes {
 }
 
 impl Turns {
-    /// Takes the failure of any attempt.
+    /// Records the failure of any attempt.
     pub(crate) fn failed(&mut self, trouble: Trouble, now: Instant) {
         match trouble {
             Trouble::Down => drop(self.outage.get_or_insert_default()),
@@ -114,12 +114,12 @@ impl Turns {
         }
     }
 
-    /// A head has come that shows no outage.
-    pub(crate) fn is_up(&mut self, now: Instant) {
-        (self.outage, self.last_head) = (None, Some(now));
+    /// Records a response that shows no outage.
+    pub(crate) fn responded(&mut self, now: Instant) {
+        (self.outage, self.last_response) = (None, Some(now));
     }
 
-    /// When the `retry` may go. `None` if at any time.
+    /// When `retry` may go. `None` means at any time, and so is less than every time below.
     pub(crate) fn due(&self, retry: Contender<'_>) -> Option<Instant> {
         let probe = self.outage.as_ref().and_then(|probes| probes.next);
         if retry.trouble == Trouble::Down {
@@ -128,11 +128,11 @@ impl Turns {
         let quiet_for = |time| self.last_throttled.map(|at| after(at, time));
         let after_last_turn = |time| self.last_turn.map(|at| after(at, time));
         let turn = match &self.throttling {
-            None if retry.is_careful => after_last_turn(self.careful_spacing()),
+            None if retry.is_last_attempt => after_last_turn(self.last_attempt_spacing()),
             None => after_last_turn(self.spacing()),
             // While other calls are served, they may be taking all of the quota.
-            Some(probes) if retry.is_careful => {
-                let silence = self.last_head.map(|at| after(at, MAX_GAP));
+            Some(probes) if retry.is_last_attempt => {
+                let silence = self.last_response.map(|at| after(at, MAX_GAP));
                 silence.min(quiet_for(THROTTLING_IS_OVER)).max(probes.next)
             }
             Some(probes) => {
@@ -141,10 +141,10 @@ impl Turns {
                 pause.min(after_last_turn(MAX_GAP)).max(probes.next)
             }
         };
-        turn.max(probe).max(quiet_for(MAX_GAP).filter(|_| retry.is_careful))
+        turn.max(probe).max(quiet_for(MAX_GAP).filter(|_| retry.is_last_attempt))
     }
 
-    /// The `retry` goes now. `sample`, between 0 and 1, is the jitter.
+    /// Records that `retry` goes now. `sample`, between 0 and 1, is the jitter.
     pub(crate) fn take(&mut self, retry: Contender<'_>, now: Instant, sample: f64) -> Option<Turn> {
         let is_early = self.due(retry) > Some(now);
         if let Some(probes) = &mut self.outage {
@@ -157,16 +157,16 @@ impl Turns {
             probes.send(retry.backoff, now, sample);
         }
         self.last_turn = Some(now);
-        let (is_probe, is_careful) = (self.throttling.is_some(), retry.is_careful);
-        Some(Turn { at: now, is_probe, is_careful, is_early })
+        let is_probe = self.throttling.is_some();
+        Some(Turn { at: now, is_probe, is_last_attempt: retry.is_last_attempt, is_early })
     }
 
     pub(crate) fn turn_worked(&mut self, turn: Turn) {
         if turn.is_probe {
             self.throttling = None;
         }
-        if turn.is_careful {
-            self.careful_successes = self.careful_successes.saturating_add(1);
+        if turn.is_last_attempt {
+            self.last_attempts_worked = self.last_attempts_worked.saturating_add(1);
         } else {
             self.spacing = Some(scale(self.spacing(), FASTER));
         }
@@ -180,8 +180,9 @@ impl Turns {
         }
     }
 
-    fn careful_spacing(&self) -> Duration {
-        scale(FIRST_SPACING, CAREFULLY_FASTER.powi(self.careful_successes)).max(self.spacing() * 2)
+    fn last_attempt_spacing(&self) -> Duration {
+        let factor = LAST_ATTEMPTS_FASTER.powi(self.last_attempts_worked);
+        scale(FIRST_SPACING, factor).max(self.spacing() * 2)
     }
 
     fn spacing(&self) -> Duration {
@@ -196,11 +197,11 @@ mod tests {
     const MS: fn(u64) -> Duration = Duration::from_millis;
     static BACKOFF: Backoff = Backoff::exponential(Backoff::BASE, Backoff::CAP);
     static DOWN: Contender<'_> =
-        Contender { trouble: Trouble::Down, backoff: &BACKOFF, is_careful: false };
+        Contender { trouble: Trouble::Down, backoff: &BACKOFF, is_last_attempt: false };
     static THROTTLED: Contender<'_> = Contender { trouble: Trouble::Throttled, ..DOWN };
 
     #[test]
-    fn probes_go_at_growing_gaps_until_a_head_comes() {
+    fn probes_go_at_growing_gaps_until_a_response_comes() {
         let (mut turns, start) = (Turns::default(), Instant::now());
         turns.failed(Trouble::Down, start);
         let times = [(); 6].map(|()| {
@@ -209,7 +210,7 @@ mod tests {
             (at - start).as_millis()
         });
         assert_eq!(times, [0, 400, 1200, 2200, 3200, 4200]);
-        turns.is_up(start);
+        turns.responded(start);
         assert_eq!(turns.due(DOWN), None);
     }
 
@@ -219,12 +220,12 @@ mod tests {
         let due = |turns: &Turns, retry| (turns.due(retry).unwrap() - start).as_millis();
         turns.failed(Trouble::Throttled, start);
         let probe = turns.take(THROTTLED, start, 0.0).unwrap();
-        turns.is_up(start);
+        turns.responded(start);
         assert_eq!((due(&turns, THROTTLED), turns.due(DOWN)), (200, None));
 
         turns.turn_worked(probe);
         assert_eq!(due(&turns, THROTTLED), 38);
-        assert_eq!(due(&turns, Contender { is_careful: true, ..THROTTLED }), 1000);
+        assert_eq!(due(&turns, Contender { is_last_attempt: true, ..THROTTLED }), 1000);
 
         let in_flight = [40, 80].map(|at| turns.take(THROTTLED, start + MS(at), 0.0).unwrap());
         turns.failed(Trouble::Throttled, start + MS(100));
