@@ -9,11 +9,13 @@ use super::health::Score;
 use super::{Balance, Endpoint, EndpointPermit, Endpoints};
 use crate::util::jitter;
 
+/// An [`EndpointSet`] has one bit for each.
 pub(crate) const MAX_ENDPOINTS: usize = u64::BITS as usize;
 
-/// Latencies this close count as equal. Otherwise noise would send all calls of a quiet client to
-/// one endpoint.
-const SAME_WITHIN: (f64, Duration) = (1.5, Duration::from_millis(5));
+/// Latencies within this factor, plus this margin, count as equal. Otherwise noise would send all
+/// calls of a quiet client to one endpoint.
+const NOISE_FACTOR: f64 = 1.5;
+const NOISE_MARGIN: Duration = Duration::from_millis(5);
 
 /// Some of an API's endpoints, by their places in its list.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -61,13 +63,8 @@ pub(crate) enum Probing {
 }
 
 impl Endpoints {
-    /// The endpoints of `set` for which `holds` is true.
-    pub(crate) fn filter(
-        &self,
-        set: EndpointSet,
-        holds: impl Fn(&Endpoint) -> bool,
-    ) -> EndpointSet {
-        let chosen = self.members(set).filter(|endpoint| holds(endpoint));
+    pub(crate) fn filter(&self, set: EndpointSet, keep: impl Fn(&Endpoint) -> bool) -> EndpointSet {
+        let chosen = self.members(set).filter(|endpoint| keep(endpoint));
         chosen.map(EndpointSet::of).fold(EndpointSet::default(), EndpointSet::with)
     }
 
@@ -79,8 +76,8 @@ impl Endpoints {
         self.list.iter().filter(move |endpoint| set.contains(endpoint))
     }
 
-    /// Chooses from `allowed`, unless that is empty. It prefers endpoints that are in use, and
-    /// among those, ones that are not in `tried`.
+    /// Chooses one of the `allowed` endpoints, if there are any. A probe that is due comes first.
+    /// Otherwise it prefers endpoints that are not ejected, and among those, ones not yet `tried`.
     pub(crate) fn choose(
         &self,
         allowed: EndpointSet,
@@ -94,9 +91,7 @@ impl Endpoints {
             health.consider();
             if !health.is_left_out() {
                 in_use = in_use.with(EndpointSet::of(endpoint));
-            } else if probing != Probing::Never
-                && health.wants_probe(probing == Probing::WhenDue, now)
-            {
+            } else if health.wants_probe(probing, now) {
                 return Some(EndpointPermit::new(endpoint, &mut health, true, now));
             }
         }
@@ -128,9 +123,9 @@ fn better_of_two(
 
 /// Compares latency times load.
 fn is_better(one: &Score, other: &Score) -> bool {
-    let (factor, margin) = SAME_WITHIN;
+    let is_noise = |a: Duration, b| a.max(b) <= a.min(b).mul_f64(NOISE_FACTOR) + NOISE_MARGIN;
     let slowness = match (one.latency, other.latency) {
-        (Some(a), Some(b)) if a.max(b) > a.min(b).mul_f64(factor) + margin => a.div_duration_f64(b),
+        (Some(a), Some(b)) if !is_noise(a, b) => a.div_duration_f64(b),
         _ => 1.0,
     };
     slowness * f64::from(one.load) < f64::from(other.load)

@@ -73,7 +73,7 @@ impl CoolDown {
         }
     }
 
-    /// An attempt that was `sent` then was throttled, and the server `asked` for this wait.
+    /// Records a 429. `sent` is when its attempt left, and `asked` is the wait that it names.
     pub(crate) fn throttled(&mut self, sent: Instant, asked: Duration, now: Instant) {
         // Attempts that were in flight together count once.
         if self.in_a_row == 0 || sent >= self.until {
@@ -83,7 +83,7 @@ impl CoolDown {
         self.extend(asked, now);
     }
 
-    /// An attempt that was `sent` then was served. That ends a cool-down that began before it.
+    /// Records a success. It ends a cool-down that began before its attempt was sent.
     pub(crate) fn passed(&mut self, sent: Instant) {
         if sent > self.since {
             *self = Self { in_a_row: 0, since: self.since, until: sent, trial_until: sent };

@@ -8,25 +8,28 @@
 //! otherwise avoided gets a *trial* now and then. Trials are spaced both in time and in attempts,
 //! so that they stay a small share of the traffic at any rate.
 //!
-//! A good head whose body is still open is not yet a success. It ends a row of failures only for
-//! now: if a body then breaks, the row goes on. It restores no endpoint, unless such heads have
-//! come for a while with no failure, since a stream may never end.
+//! A good response whose body is still open is not yet a success. It suspends the count of failures
+//! in a row, which goes on if a body then breaks. But a stream may never end. So once streams have
+//! been opening for a while with no failure, each counts as a success at once.
 
 use std::mem;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::Probing;
 use crate::report::ServerState;
 
+/// A few stray failures seldom come five in a row, and a dead endpoint costs only five attempts.
 const FAILURES_TO_EJECT: u32 = 5;
 
-/// The gap between probes doubles from the first of these to the second.
+/// The gap between probes starts short, since most outages are restarts, and then doubles.
 const FIRST_GAP: Duration = Duration::from_secs(1);
+/// After this long a probe is due, however few calls there have been.
 const LONGEST_GAP: Duration = Duration::from_secs(10);
 /// The gap if a failed probe would fail its call, and the gap for an endpoint that is only slow.
 const CAUTIOUS_GAP: Duration = Duration::from_secs(30);
-/// Before the longest gap is over, a trial also waits until others have had this many attempts.
+/// Before the longest gap, a trial also needs this many attempts elsewhere, which keeps it to 1%.
 const ATTEMPTS_BETWEEN_TRIALS: u32 = 100;
 
 /// The weight of a latency falls to about a third in this time.
@@ -41,31 +44,19 @@ pub(crate) struct EndpointHealth {
     /// A peak-sensitive moving mean, and when it got its last sample.
     latency: Option<(Duration, Instant)>,
     failures_in_a_row: u32,
-    /// The failures in a row that came before a head whose body was still open.
-    set_aside: u32,
-    /// The first such head since the last failure.
+    /// The failures in a row that came before a response whose body is still open.
+    suspended: u32,
+    /// When the first such response since the last failure came.
     streams_since: Option<Instant>,
-    is_suspect: bool,
+    has_just_failed: bool,
     /// The gap before the next probe. It is set only while the endpoint is ejected.
     ejected: Option<Duration>,
     /// Counts the times that the endpoint was ejected or restored.
     epoch: Epoch,
-    idle: Idle,
-}
-
-/// How long an endpoint has gone without an attempt.
-#[derive(Debug)]
-struct Idle {
     /// When the endpoint was last chosen, ejected or restored.
-    since: Instant,
+    idle_since: Instant,
     /// How often other endpoints have been chosen since then.
-    choices: u32,
-}
-
-impl Idle {
-    fn new(now: Instant) -> Self {
-        Self { since: now, choices: 0 }
-    }
+    passed_over: u32,
 }
 
 /// An attempt from an earlier epoch says nothing about the endpoint as it is now.
@@ -89,12 +80,13 @@ impl EndpointHealth {
             in_flight: 0,
             latency: None,
             failures_in_a_row: 0,
-            set_aside: 0,
+            suspended: 0,
             streams_since: None,
-            is_suspect: false,
+            has_just_failed: false,
             ejected: None,
             epoch: Epoch(0),
-            idle: Idle::new(now),
+            idle_since: now,
+            passed_over: 0,
         }
     }
 
@@ -116,22 +108,22 @@ impl EndpointHealth {
 
     /// Counts a choice in which the endpoint is a candidate.
     pub(crate) fn consider(&mut self) {
-        self.idle.choices = self.idle.choices.saturating_add(1);
+        self.passed_over = self.passed_over.saturating_add(1);
     }
 
-    /// Whether the endpoint is ejected and is due for a probe. `can_survive` says that the probing
-    /// call can recover from a failure, which makes the gap shorter.
-    pub(crate) fn wants_probe(&self, can_survive: bool, now: Instant) -> bool {
-        self.ejected.is_some_and(|gap| match can_survive {
-            true => self.has_been_idle(gap, LONGEST_GAP, now),
-            false => now - self.idle.since >= CAUTIOUS_GAP,
+    /// Whether the endpoint is ejected, and is due for a probe by this kind of attempt.
+    pub(crate) fn wants_probe(&self, probing: Probing, now: Instant) -> bool {
+        self.ejected.is_some_and(|gap| match probing {
+            Probing::Never => false,
+            Probing::Rarely => now - self.idle_since >= CAUTIOUS_GAP,
+            Probing::WhenDue => self.has_been_idle(gap, LONGEST_GAP, now),
         })
     }
 
     pub(crate) fn score(&self, now: Instant) -> Score {
-        let longest = if self.is_suspect { LONGEST_GAP } else { CAUTIOUS_GAP };
+        let longest = if self.has_just_failed { LONGEST_GAP } else { CAUTIOUS_GAP };
         let is_trial = self.has_been_idle(MEMORY, longest, now);
-        let penalty = if self.is_suspect && !is_trial { PENALTY } else { 0 };
+        let penalty = if self.has_just_failed && !is_trial { PENALTY } else { 0 };
         let latency = self.latency().filter(|_| !is_trial);
         Score { latency, load: self.in_flight + penalty + 1, is_trial }
     }
@@ -139,7 +131,7 @@ impl EndpointHealth {
     /// Records the start of an attempt. The caller must later call [`Self::end`].
     pub(crate) fn begin(&mut self, now: Instant) -> Epoch {
         self.in_flight += 1;
-        self.idle = Idle::new(now);
+        (self.idle_since, self.passed_over) = (now, 0);
         self.ejected = self.ejected.map(|gap| (gap * 2).min(LONGEST_GAP));
         self.epoch
     }
@@ -166,21 +158,21 @@ impl EndpointHealth {
         }
         if has_open_body && now - *self.streams_since.get_or_insert(now) < LONGEST_GAP {
             if !self.is_left_out() {
-                self.set_aside =
-                    self.set_aside.saturating_add(mem::take(&mut self.failures_in_a_row));
+                let failures = mem::take(&mut self.failures_in_a_row);
+                self.suspended = self.suspended.saturating_add(failures);
             }
             return false;
         }
         self.count(server, now)
     }
 
-    /// Records the end of a body that was open. Returns true if that ejected or restored the endpoint.
+    /// Records the end of an open body. Returns true if that ejected or restored the endpoint.
     pub(crate) fn record_body(&mut self, epoch: Epoch, is_broken: bool, now: Instant) -> bool {
         if epoch != self.epoch {
             return false;
         }
-        self.failures_in_a_row =
-            self.failures_in_a_row.saturating_add(mem::take(&mut self.set_aside));
+        let failures = mem::take(&mut self.suspended);
+        self.failures_in_a_row = self.failures_in_a_row.saturating_add(failures);
         self.count(if is_broken { ServerState::Failed } else { ServerState::Answered }, now)
     }
 
@@ -192,17 +184,17 @@ impl EndpointHealth {
                 self.streams_since = None;
             }
             ServerState::Answered | ServerState::Throttled => {
-                (self.failures_in_a_row, self.set_aside) = (0, 0)
+                (self.failures_in_a_row, self.suspended) = (0, 0)
             }
         }
         // Throttling may be about one tenant, so it is left to that tenant's cool-down.
-        self.is_suspect = server == ServerState::Failed;
+        self.has_just_failed = server == ServerState::Failed;
         let must_eject = self.failures_in_a_row >= FAILURES_TO_EJECT;
         let has_changed = must_eject != self.is_left_out();
         if has_changed {
             self.ejected = must_eject.then_some(FIRST_GAP);
             self.epoch = Epoch(self.epoch.0.wrapping_add(1));
-            self.idle = Idle::new(now);
+            (self.idle_since, self.passed_over) = (now, 0);
             self.latency = None;
         }
         has_changed
@@ -217,39 +209,36 @@ impl EndpointHealth {
     }
 
     fn has_been_idle(&self, least: Duration, longest: Duration, now: Instant) -> bool {
-        let time = now - self.idle.since;
-        time >= longest || (time >= least && self.idle.choices >= ATTEMPTS_BETWEEN_TRIALS)
+        let time = now - self.idle_since;
+        time >= longest || (time >= least && self.passed_over >= ATTEMPTS_BETWEEN_TRIALS)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::Probing::WhenDue;
+    use super::ServerState::{Answered, Failed, Throttled, Unknown};
     use super::*;
 
     const MS: fn(u64) -> Duration = Duration::from_millis;
 
-    fn attempt(
-        health: &mut EndpointHealth,
-        server: ServerState,
-        time: Duration,
-        now: Instant,
-    ) -> bool {
-        let epoch = health.begin(now);
-        health.end();
-        health.record(epoch, server, false, time, now)
+    impl EndpointHealth {
+        fn attempt(&mut self, server: ServerState, time: Duration, now: Instant) -> bool {
+            let epoch = self.begin(now);
+            self.end();
+            self.record(epoch, server, false, time, now)
+        }
     }
 
     #[test]
     fn only_five_failures_in_a_row_eject_an_endpoint() {
         let now = Instant::now();
         let mut health = EndpointHealth::new(now);
-        for server in
-            [[ServerState::Failed; 4], [ServerState::Throttled; 4], [ServerState::Failed; 4]]
-                .concat()
-        {
-            assert!(!attempt(&mut health, server, MS(1), now));
+        for server in [[Failed; 4], [Throttled; 4], [Failed; 4]].concat() {
+            assert!(!health.attempt(server, MS(1), now));
         }
-        assert!(attempt(&mut health, ServerState::Failed, MS(1), now) && health.is_left_out());
+        assert!(health.attempt(Failed, MS(1), now));
+        assert!(health.is_left_out());
     }
 
     #[test]
@@ -257,41 +246,42 @@ mod tests {
         let now = Instant::now();
         let mut health = EndpointHealth::new(now);
         let early = health.begin(now);
-        (0..5).for_each(|_| _ = attempt(&mut health, ServerState::Failed, MS(1), now));
-        assert!(!health.record(early, ServerState::Answered, false, MS(1), now));
+        (0..5).for_each(|_| _ = health.attempt(Failed, MS(1), now));
+        assert!(!health.record(early, Answered, false, MS(1), now));
 
         let hung = health.begin(now);
-        assert!(attempt(&mut health, ServerState::Answered, MS(1), now));
-        (0..5).for_each(|_| _ = health.record(hung, ServerState::Failed, false, MS(1), now));
+        assert!(health.attempt(Answered, MS(1), now));
+        (0..5).for_each(|_| _ = health.record(hung, Failed, false, MS(1), now));
         assert!(!health.is_left_out());
     }
 
     #[test]
-    fn latency_rises_at_once_and_falls_slowly_and_never_by_a_failure() {
+    fn latency_rises_at_once_even_by_a_dropped_attempt_and_falls_slowly_only_by_an_answer() {
         let now = Instant::now();
         let mut health = EndpointHealth::new(now);
-        attempt(&mut health, ServerState::Answered, MS(10), now);
-        attempt(&mut health, ServerState::Answered, MS(110), now);
-        attempt(&mut health, ServerState::Failed, MS(1), now + MEMORY);
-        assert_eq!(health.latency(), Some(MS(110)));
-        attempt(&mut health, ServerState::Answered, MS(10), now + MEMORY);
-        assert_eq!(health.latency().map(|latency| latency.as_millis()), Some(46));
+        let mut latency_after = |server, millis, now| {
+            health.attempt(server, MS(millis), now);
+            health.latency().unwrap().as_millis()
+        };
+        assert_eq!(latency_after(Answered, 10, now), 10);
+        assert_eq!(latency_after(Unknown, 50, now), 50);
+        assert_eq!(latency_after(Answered, 110, now), 110);
+        assert_eq!(latency_after(Failed, 1, now + MEMORY), 110);
+        assert_eq!(latency_after(Answered, 10, now + MEMORY), 46);
     }
 
     #[test]
     fn an_early_probe_needs_its_gap_and_100_attempts_elsewhere() {
         let now = Instant::now();
         let mut health = EndpointHealth::new(now);
-        (0..5).for_each(|_| _ = attempt(&mut health, ServerState::Failed, MS(1), now));
+        (0..5).for_each(|_| _ = health.attempt(Failed, MS(1), now));
         for gap in [1000, 2000, 4000] {
             (0..99).for_each(|_| health.consider());
-            assert!(!health.wants_probe(true, now + MS(gap)));
+            assert!(!health.wants_probe(WhenDue, now + MS(gap)));
             health.consider();
-            assert!(
-                health.wants_probe(true, now + MS(gap))
-                    && !health.wants_probe(true, now + MS(gap - 1))
-            );
-            attempt(&mut health, ServerState::Failed, MS(1), now);
+            assert!(!health.wants_probe(WhenDue, now + MS(gap - 1)));
+            assert!(health.wants_probe(WhenDue, now + MS(gap)));
+            health.attempt(Failed, MS(1), now);
         }
         assert_eq!(health.attempts(), 8);
     }
@@ -302,18 +292,9 @@ mod tests {
         let mut health = EndpointHealth::new(now);
         health.begin(now);
         health.begin(now);
-        attempt(&mut health, ServerState::Answered, MS(1), now);
+        health.attempt(Answered, MS(1), now);
         assert_eq!([health.in_flight(), health.score(now).load], [2, 3]);
-        attempt(&mut health, ServerState::Failed, MS(1), now);
+        health.attempt(Failed, MS(1), now);
         assert_eq!([now, now + LONGEST_GAP].map(|now| health.score(now).load), [13, 3]);
-    }
-
-    #[test]
-    fn a_dropped_attempt_can_only_raise_the_latency() {
-        let now = Instant::now();
-        let mut health = EndpointHealth::new(now);
-        attempt(&mut health, ServerState::Answered, MS(10), now);
-        attempt(&mut health, ServerState::Unknown, MS(50), now);
-        assert_eq!(health.latency(), Some(MS(50)));
     }
 }

@@ -35,7 +35,11 @@ use crate::util::sync::Lock;
 /// How an [`Api`](crate::Api) spreads its calls over its [endpoints](crate::Api::endpoints).
 ///
 /// Either way, an endpoint that fails five attempts in a row is left out until a probe succeeds.
-/// One that throttles a partition gets none of its calls for a while, if another can take them.
+/// Ordinary calls probe it, at gaps that grow from 1 s to 10 s. A call that could not fail over
+/// probes only after 30 s. If all endpoints are left out, calls still go.
+///
+/// An endpoint that throttles a partition gets none of its calls for a while, if another can take
+/// them. That lasts as long as it asks, but at least 1, 3, 9 and then 30 s while the 429s go on.
 ///
 /// ```
 /// use reqwest_resilience::{Api, Balance};
@@ -51,7 +55,7 @@ pub enum Balance {
     #[default]
     Ordered,
     /// Each attempt goes to the better of two random endpoints, by recent latency and calls in
-    /// flight. A quick failure counts as slow.
+    /// flight. After a failure, an endpoint counts as having 10 more calls in flight.
     Latency,
 }
 

@@ -11,8 +11,7 @@ use crate::report::ServerState;
 /// Counts as a call in flight at its endpoint until it is dropped.
 pub(crate) struct EndpointPermit<'a> {
     pub(crate) endpoint: &'a Endpoint,
-    /// The attempt tests an endpoint that is being avoided. No other attempt will do so for a
-    /// while.
+    /// The attempt tests an endpoint that is being avoided. No other will do so for a while.
     pub(crate) is_trial: bool,
     epoch: Epoch,
     /// Set from the moment that the request is sent until its result is recorded.
@@ -35,7 +34,7 @@ impl<'a> EndpointPermit<'a> {
     }
 
     /// Records the attempt's result. Returns `Some(true)` if that ejected the endpoint, and
-    /// `Some(false)` if it restored it. Its time counts up to `end`.
+    /// `Some(false)` if it restored it. The attempt's latency is measured up to `end`.
     pub(crate) fn record(
         &mut self,
         server: ServerState,

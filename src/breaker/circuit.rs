@@ -26,7 +26,8 @@ use crate::util::time::after;
 pub(crate) const WINDOW: u32 = u64::BITS;
 /// After this long without a failure or a probe, what is known of the server is out of date.
 const FORGET_AFTER: Duration = Duration::from_secs(5 * 60);
-/// Each failed probe doubles the open time, up to this many times its setting.
+/// Each failed probe doubles the open time, up to this many times its setting. By default that is
+/// a minute, which bounds how long a server that is back goes unused.
 const MAX_OPEN_FACTOR: u32 = 12;
 /// The wait to report to a refused call while a probe is in flight, since its end is not known.
 const WHILE_PROBING: Duration = Duration::from_secs(1);
@@ -35,17 +36,14 @@ const WHILE_PROBING: Duration = Duration::from_secs(1);
 pub(crate) struct Circuit {
     phase: Phase,
     /// Counts changes of phase, so that a slow attempt from an earlier phase is ignored.
-    epoch: Epoch,
+    epoch: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Epoch(u64);
-
-/// When an attempt was let through.
+/// What an attempt gets when it is let through, and hands in with its result.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Entry {
-    epoch: Epoch,
-    /// For a probe, the time until which it holds other calls back.
+pub(crate) struct Ticket {
+    epoch: u64,
+    /// Only a probe has this: the time until which it holds other calls back.
     holds_until: Option<Instant>,
 }
 
@@ -54,13 +52,13 @@ pub(crate) struct Entry {
 pub(crate) enum Report {
     Succeeded,
     Failed,
-    /// A good head has come. One of the next two follows.
+    /// A good response has begun. `BodyEnded` or `BodyBroke` follows.
     BodyOpened,
     BodyEnded,
     BodyBroke,
 }
 
-impl Entry {
+impl Ticket {
     pub(crate) fn is_probe(self) -> bool {
         self.holds_until.is_some()
     }
@@ -82,7 +80,7 @@ enum Phase {
 
 impl Circuit {
     pub(crate) fn new() -> Self {
-        Self { phase: Phase::Closed(FailureWindow::default()), epoch: Epoch(0) }
+        Self { phase: Phase::Closed(FailureWindow::default()), epoch: 0 }
     }
 
     pub(crate) fn state(&self, now: Instant) -> CircuitState {
@@ -127,7 +125,7 @@ impl Circuit {
         &mut self,
         settings: &CircuitBreaker,
         now: Instant,
-    ) -> Result<(Entry, Option<CircuitState>), Duration> {
+    ) -> Result<(Ticket, Option<CircuitState>), Duration> {
         self.check(now)?;
         let is_probe = !matches!(self.phase, Phase::Closed(_));
         let holds_until = is_probe.then(|| after(now, settings.open_for));
@@ -141,21 +139,23 @@ impl Circuit {
                 None
             }
         };
-        Ok((Entry { epoch: self.epoch, holds_until }, change))
+        Ok((Ticket { epoch: self.epoch, holds_until }, change))
     }
 
     /// Records an attempt's result. Gives the new state, if this changed it.
     ///
-    /// A probe's head closes the circuit. Its `entry` is then renewed, so that its body still counts.
+    /// A probe's head closes the circuit. Its ticket is then renewed, so its body still counts.
     pub(crate) fn record(
         &mut self,
         settings: &CircuitBreaker,
-        entry: &mut Entry,
+        ticket: &mut Ticket,
         report: Report,
         now: Instant,
     ) -> Option<CircuitState> {
+        if ticket.epoch != self.epoch {
+            return None;
+        }
         let failed_probes = match &mut self.phase {
-            _ if entry.epoch != self.epoch => return None,
             Phase::Closed(window) => window.trips(report, settings, now).then_some(0)?,
             Phase::HalfOpen { failed_probes, .. } if report == Report::Failed => {
                 failed_probes.saturating_add(1)
@@ -164,7 +164,7 @@ impl Circuit {
                 let open_bodies = u32::from(report == Report::BodyOpened);
                 let window = FailureWindow { open_bodies, ..FailureWindow::default() };
                 let state = self.enter(Phase::Closed(window), now);
-                *entry = Entry { epoch: self.epoch, holds_until: None };
+                *ticket = Ticket { epoch: self.epoch, holds_until: None };
                 return Some(state);
             }
         };
@@ -173,19 +173,19 @@ impl Circuit {
         Some(self.enter(Phase::Open { until, failed_probes }, now))
     }
 
-    /// An attempt ended without saying anything about the server.
-    pub(crate) fn abandon(&mut self, entry: Entry) {
+    /// Ends an attempt that has shown nothing about the server, so that another can probe.
+    pub(crate) fn abandon(&mut self, ticket: Ticket) {
         if let Phase::HalfOpen { held_until, .. } = &mut self.phase
-            && entry.epoch == self.epoch
+            && ticket.epoch == self.epoch
         {
             // A later probe may have taken its place.
-            held_until.take_if(|until| Some(*until) == entry.holds_until);
+            held_until.take_if(|until| Some(*until) == ticket.holds_until);
         }
     }
 
     fn enter(&mut self, phase: Phase, now: Instant) -> CircuitState {
         self.phase = phase;
-        self.epoch.0 += 1;
+        self.epoch += 1;
         self.state(now)
     }
 }
@@ -203,6 +203,7 @@ struct FailureWindow {
 }
 
 impl FailureWindow {
+    /// Adds a result, and tells whether the circuit must open.
     fn trips(&mut self, report: Report, settings: &CircuitBreaker, now: Instant) -> bool {
         if self.last_failure.is_some_and(|last| now.duration_since(last) > FORGET_AFTER) {
             *self = Self { open_bodies: self.open_bodies, ..Self::default() };
@@ -212,7 +213,7 @@ impl FailureWindow {
                 self.open_bodies = self.open_bodies.saturating_add(1);
                 return false;
             }
-            // It has entered the window already.
+            // A failure has already moved this body into the window.
             Report::BodyEnded if self.open_bodies == 0 => return false,
             Report::BodyEnded | Report::BodyBroke => {
                 self.open_bodies = self.open_bodies.saturating_sub(1);

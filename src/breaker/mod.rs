@@ -21,9 +21,11 @@ use crate::util::hook::Hook;
 /// failures for 1 s. After 5 s one call goes through as a probe. Its success closes the circuit,
 /// and its failure opens it for twice as long, up to 12 times the first period.
 ///
-/// Transport failures, transient 5xx and broken bodies are failures. 4xx and local refusals are not.
-/// An attempt that its caller drops, or cuts with a timeout of its own, is a failure only if it had lasted
-/// over a second and well beyond what successes take.
+/// Transient transport errors, transient 5xx and broken bodies are failures. 4xx, throttling and
+/// local refusals are not. A stream that is still open counts as a success. An attempt that its
+/// caller drops, or cuts with a timeout of its own, is a failure only if it had lasted over a
+/// second and at least twice as long as successes take. After 5 min without a failure, the count
+/// restarts.
 ///
 /// ```
 /// use std::time::Duration;
@@ -55,7 +57,7 @@ pub struct CircuitBreaker {
 pub(crate) type OnChange = dyn Fn(&CircuitChange<'_>) + Send + Sync;
 
 impl CircuitBreaker {
-    /// The share of failures in the window that opens the circuit. The default is 0.5.
+    /// The share of failures that opens the circuit, above 0 and up to 1. The default is 0.5.
     #[must_use]
     pub fn failure_rate(mut self, rate: f64) -> Self {
         self.failure_rate = rate;
@@ -112,18 +114,10 @@ impl CircuitBreaker {
 impl Validate for CircuitBreaker {
     fn validate(&self) -> Result<(), ConfigError> {
         let Self { failure_rate: rate, min_attempts: attempts, open_for, .. } = *self;
-        require(
-            rate > 0.0 && rate <= 1.0,
-            "circuit_breaker.failure_rate",
-            rate,
-            "must be above 0 and at most 1",
-        )?;
-        require(
-            (1..=WINDOW).contains(&attempts),
-            "circuit_breaker.min_attempts",
-            attempts,
-            "must be from 1 to 64",
-        )?;
+        let is_valid = rate > 0.0 && rate <= 1.0;
+        require(is_valid, "circuit_breaker.failure_rate", rate, "must be above 0 and at most 1")?;
+        let is_valid = (1..=WINDOW).contains(&attempts);
+        require(is_valid, "circuit_breaker.min_attempts", attempts, "must be from 1 to 64")?;
         require_above_zero("circuit_breaker.open_for", open_for)
     }
 }
@@ -178,7 +172,7 @@ impl CircuitChange<'_> {
 /// These need the feature `testing`.
 #[cfg(feature = "testing")]
 impl<'a> CircuitChange<'a> {
-    /// The change of `origin`'s circuit to this `state`.
+    /// A change in which the circuit of `origin` enters `state`.
     pub fn fake(origin: &'a str, state: CircuitState) -> Self {
         Self { origin, api: None, partition: None, state }
     }

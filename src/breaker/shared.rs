@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::CircuitBreaker;
-use super::circuit::{Circuit, Entry, Report};
+use super::circuit::{Circuit, Report, Ticket};
 use crate::report::CircuitState;
 use crate::state::Retain;
 use crate::util::poll_watch::PollWatch;
@@ -18,18 +18,17 @@ pub(crate) struct SharedCircuit(Lock<ProbedCircuit>);
 #[derive(Debug)]
 struct ProbedCircuit {
     circuit: Circuit,
-    probe: Option<(Entry, Weak<PollWatch>)>,
+    probe: Option<(Ticket, Weak<PollWatch>)>,
 }
 
 impl ProbedCircuit {
-    /// The circuit, in which a probe that is not being polled holds no other call back. Its result
-    /// still counts if it comes first.
-    fn at(&mut self, now: Instant) -> &mut Circuit {
-        if let Some((entry, _)) = self
-            .probe
-            .take_if(|(_, watch)| watch.upgrade().is_none_or(|watch| watch.is_unpolled(now)))
-        {
-            self.circuit.abandon(entry);
+    /// A probe that is not being polled must hold no other call back. So this abandons it, and
+    /// gives the circuit. The probe's result still counts if it comes first.
+    fn without_stalled_probe(&mut self, now: Instant) -> &mut Circuit {
+        let is_stalled =
+            |watch: &Weak<PollWatch>| watch.upgrade().is_none_or(|watch| watch.is_unpolled(now));
+        if let Some((ticket, _)) = self.probe.take_if(|(_, watch)| is_stalled(watch)) {
+            self.circuit.abandon(ticket);
         }
         &mut self.circuit
     }
@@ -55,7 +54,7 @@ impl SharedCircuit {
 
     /// Succeeds if an attempt would be let through. Otherwise gives the time to wait.
     pub(crate) fn check(&self, now: Instant) -> Result<(), Duration> {
-        self.0.lock().at(now).check(now)
+        self.0.lock().without_stalled_probe(now).check(now)
     }
 
     /// Lets an attempt through. Also gives the new state, if this changed it.
@@ -64,8 +63,8 @@ impl SharedCircuit {
         settings: &CircuitBreaker,
         now: Instant,
     ) -> Result<(CircuitPermit<'_>, Option<CircuitState>), Duration> {
-        let (entry, change) = self.0.lock().at(now).admit(settings, now)?;
-        Ok((CircuitPermit { circuit: self, entry, is_settled: false }, change))
+        let (ticket, change) = self.0.lock().without_stalled_probe(now).admit(settings, now)?;
+        Ok((CircuitPermit { circuit: self, ticket, is_settled: false }, change))
     }
 }
 
@@ -79,15 +78,15 @@ impl Retain for SharedCircuit {
 #[derive(Debug)]
 pub(crate) struct CircuitPermit<'a> {
     circuit: &'a Arc<SharedCircuit>,
-    entry: Entry,
+    ticket: Ticket,
     is_settled: bool,
 }
 
 impl CircuitPermit<'_> {
     /// Tells the circuit how to see whether the attempt is being polled, if it is a probe.
     pub(crate) fn follow(&self, watch: &Arc<PollWatch>) {
-        if self.entry.is_probe() {
-            self.circuit.0.lock().probe = Some((self.entry, Arc::downgrade(watch)));
+        if self.ticket.is_probe() {
+            self.circuit.0.lock().probe = Some((self.ticket, Arc::downgrade(watch)));
         }
     }
 
@@ -99,19 +98,19 @@ impl CircuitPermit<'_> {
         now: Instant,
     ) -> Option<CircuitState> {
         self.is_settled = true;
-        self.circuit.0.lock().circuit.record(settings, &mut self.entry, report, now)
+        self.circuit.0.lock().circuit.record(settings, &mut self.ticket, report, now)
     }
 
     /// The permit of an attempt that has reported [`Report::BodyOpened`], for its body to keep.
     pub(crate) fn into_open_body(self) -> CircuitBody {
-        CircuitBody { circuit: Arc::clone(self.circuit), entry: self.entry }
+        CircuitBody { circuit: Arc::clone(self.circuit), ticket: self.ticket }
     }
 }
 
 /// A response that the circuit counts when its body ends.
 pub(crate) struct CircuitBody {
     circuit: Arc<SharedCircuit>,
-    entry: Entry,
+    ticket: Ticket,
 }
 
 impl CircuitBody {
@@ -123,14 +122,14 @@ impl CircuitBody {
         now: Instant,
     ) -> Option<CircuitState> {
         let report = if is_broken { Report::BodyBroke } else { Report::BodyEnded };
-        self.circuit.0.lock().circuit.record(settings, &mut self.entry, report, now)
+        self.circuit.0.lock().circuit.record(settings, &mut self.ticket, report, now)
     }
 }
 
 impl Drop for CircuitPermit<'_> {
     fn drop(&mut self) {
         if !self.is_settled {
-            self.circuit.0.lock().circuit.abandon(self.entry);
+            self.circuit.0.lock().circuit.abandon(self.ticket);
         }
     }
 }

@@ -46,7 +46,7 @@ fn sets_hold_endpoints_by_their_places() {
     let endpoints = three_endpoints(Balance::Ordered, Instant::now());
     let ends = endpoints.filter(endpoints.all(), |endpoint| endpoint.name.index != 1);
     assert_eq!([ends, ends.with(ALL), ALL.without(ends)], [0b101, 0b111, 0b010].map(EndpointSet));
-    assert!(ends.has_several() && !ALL.without(ends).has_several());
+    assert_eq!([ends, ALL.without(ends)].map(EndpointSet::has_several), [true, false]);
 }
 
 #[test]
@@ -92,9 +92,10 @@ fn the_slowest_endpoint_gets_no_calls_and_equal_ones_share_them() {
         endpoints.attempt(index, ServerState::Answered, MS(millis), now);
     }
     let mut calls = [0; 3];
-    (0..1000)
-        .for_each(|_| calls[index(endpoints.choose(ALL, NONE, Probing::Never, now)).unwrap()] += 1);
-    assert!(calls[1] == 0 && (400..600).contains(&calls[0]), "{calls:?}");
+    for _ in 0..1000 {
+        calls[index(endpoints.choose(ALL, NONE, Probing::Never, now)).unwrap()] += 1;
+    }
+    assert!(matches!(calls, [400..600, 0, _]), "{calls:?}");
 }
 
 #[test]

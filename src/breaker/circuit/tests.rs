@@ -17,9 +17,9 @@ impl Bench {
     fn run(&mut self, gap: u64, failures: impl IntoIterator<Item = bool>) -> Option<usize> {
         let changed = failures.into_iter().position(|failed| {
             self.now += MS(gap);
-            let (mut entry, _) = self.circuit.admit(&self.settings, self.now).unwrap();
+            let (mut ticket, _) = self.circuit.admit(&self.settings, self.now).unwrap();
             let report = if failed { Report::Failed } else { Report::Succeeded };
-            self.circuit.record(&self.settings, &mut entry, report, self.now).is_some()
+            self.circuit.record(&self.settings, &mut ticket, report, self.now).is_some()
         });
         changed.map(|index| index + 1)
     }
@@ -95,7 +95,7 @@ fn one_probe_is_out_at_a_time_and_earlier_attempts_do_not_count() {
     let (probe, change) = circuit.admit(&settings, now).unwrap();
     assert_eq!(change, Some(CircuitState::HalfOpen));
 
-    let mut early = Entry { epoch: Epoch(0), holds_until: None };
+    let mut early = Ticket { epoch: 0, holds_until: None };
     assert_eq!(circuit.record(&settings, &mut early, Report::Succeeded, now), None);
     circuit.abandon(early);
     assert!(circuit.admit(&settings, now).is_err());
