@@ -16,8 +16,9 @@ const GENERATION: Duration = Duration::from_secs(30);
 const FORGET_AFTER: Duration = Duration::from_secs(120);
 /// One attempt in this many may take longer than the estimate.
 const TAIL: u64 = 200;
+/// The estimate is a tenth longer, so an attempt that is a little slower than those seen finishes.
 const MARGIN: f64 = 1.1;
-/// Fewer attempts than this have no percentile.
+/// A percentile of fewer attempts than this would be chance, so there is none.
 const MIN_SAMPLES: u64 = 20;
 
 /// There are four bins for each doubling, from 1 ms. The last one takes everything above a minute.
@@ -48,7 +49,6 @@ pub(crate) enum Sample {
 }
 
 impl Latency {
-    /// Adds an attempt that took this `time`.
     pub(crate) fn record(&self, time: Duration, sample: Sample, now: Instant) {
         let state = &mut *self.0.lock();
         match &mut state.span {
@@ -80,20 +80,22 @@ impl Latency {
     /// success takes longer than that, no call that queued would ever finish. So once a queued call
     /// has run out of time, the cap is raised to the usual time.
     pub(crate) fn time_to_finish(&self, cap: Duration, now: Instant) -> Option<Duration> {
-        let state = self.0.lock();
-        let Samples { answered, successes, has_missed_deadline, .. } =
-            Some(&*state).filter(|samples| samples.is_recent(now))?;
+        let state @ Samples { answered, successes, has_missed_deadline, .. } = &*self.0.lock();
+        if !state.is_recent(now) {
+            return None;
+        }
         let slow = scale(answered.all_but_slowest(answered.samples() / TAIL)?, MARGIN);
         let usual = seconds(successes.mean * MARGIN + 2.0 * successes.deviation);
         Some(slow.min(if *has_missed_deadline { cap.max(usual) } else { cap }))
     }
 
-    /// The time within which this `percentile` of recent successes came, rounded up by a quarter at
-    /// most.
+    /// A percentile of the recent successes' times. Its bin rounds it up by a quarter at most.
     pub(crate) fn percentile(&self, percentile: f64, now: Instant) -> Option<Duration> {
         let state = self.0.lock();
-        let samples = Some(state.succeeded.samples())
-            .filter(|&count| count >= MIN_SAMPLES && state.is_recent(now))?;
+        let samples = state.succeeded.samples();
+        if samples < MIN_SAMPLES || !state.is_recent(now) {
+            return None;
+        }
         state.succeeded.all_but_slowest((samples as f64 * (100.0 - percentile) / 100.0) as u64)
     }
 
@@ -135,10 +137,12 @@ impl Recent {
         (0..BINS).map(|bin| self.count(bin)).sum()
     }
 
-    /// An upper bound on the samples, apart from the slowest ones. `slowest` is how many to skip.
-    fn all_but_slowest(&self, mut slowest: u64) -> Option<Duration> {
+    /// An upper bound on the samples, apart from the `skipped` slowest ones.
+    fn all_but_slowest(&self, skipped: u64) -> Option<Duration> {
+        let mut seen = 0;
         let bin = (0..BINS).rev().find(|&bin| {
-            slowest.checked_sub(self.count(bin)).map(|rest| slowest = rest).is_none()
+            seen += self.count(bin);
+            seen > skipped
         })?;
         Some(upper_bound(bin).min(self.newer.longest.max(self.older.longest)))
     }
@@ -273,10 +277,8 @@ mod tests {
         let now = Instant::now();
         // Their mean is 3 s, and their deviation 0.5 s.
         let latency = of([2000, 4000], now);
-        assert_eq!(
-            latency.successes().map(|successes| [successes.mean(), successes.too_slow()]),
-            Some([MS(3000), MS(6000)])
-        );
+        let successes = latency.successes().unwrap();
+        assert_eq!([successes.mean(), successes.too_slow()], [MS(3000), MS(6000)]);
         let estimate = |now| latency.time_to_finish(MS(1000), now).unwrap().as_secs_f64();
         assert_eq!(estimate(now), 1.0);
         latency.record_deadline_miss(MS(1000), now);

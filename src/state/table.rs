@@ -8,8 +8,8 @@
 //! call, and every call would find its entry gone. The sign of this is that an evicted key comes
 //! back. Such a key evicts the newest candidate instead, whose turn is furthest away.
 //!
-//! An entry that is held is never evicted. Nor is one whose loss would let too much traffic
-//! through, unless there are more of those than the capacity. Neither kind takes room from the rest.
+//! An entry that a call *holds* is never evicted. One whose loss would let too much traffic through
+//! is *retained*, up to as many as the capacity. Neither kind takes room from the rest.
 
 mod past;
 
@@ -57,7 +57,7 @@ struct Inner<T> {
     lookups: u64,
     /// The count of look-ups when the latest [`Past`] was made.
     last_past: u64,
-    /// It is made when the table first fills.
+    /// This is made when the table first fills.
     eviction: Option<Box<Eviction>>,
 }
 
@@ -73,9 +73,9 @@ struct Entry<T> {
 struct Eviction {
     /// Keys with their stamps at the last sweep, from the oldest.
     candidates: VecDeque<(Arc<str>, u64)>,
-    /// How many entries that sweep had to keep.
+    /// How many entries were held or retained at the last sweep.
     kept: usize,
-    /// It found as many that must be retained as the capacity, so further ones are evicted.
+    /// That sweep retained as many entries as the capacity, so further ones are evicted.
     is_saturated: bool,
     /// The hashes of evicted keys. Each has one slot, which a later one may take.
     evicted: Vec<u64>,
@@ -97,13 +97,8 @@ impl<T: Retain> Table<T> {
     /// A copy of the entries, so that reading them does not hold up calls.
     pub(crate) fn values(&self) -> Vec<Arc<T>> {
         let inner = self.inner.lock();
-        inner
-            .entries
-            .values()
-            .map(|entry| &entry.state)
-            .chain(self.unkeyed.get())
-            .cloned()
-            .collect()
+        let keyed = inner.entries.values().map(|entry| &entry.state);
+        keyed.chain(self.unkeyed.get()).cloned().collect()
     }
 
     pub(crate) fn get_or_insert(
@@ -137,7 +132,6 @@ impl<T: Retain> Table<T> {
         state
     }
 
-    /// The keys of the entries that are `wanted`.
     pub(crate) fn keys(&self, wanted: impl Fn(&T) -> bool) -> Vec<Arc<str>> {
         let inner = self.inner.lock();
         let entries = inner.entries.iter().filter(|(_, entry)| wanted(&entry.state));
@@ -153,7 +147,8 @@ impl<T: Retain> Inner<T> {
         eviction.evicted.resize(capacity, 0);
         let (slot, hash) = slot_and_hash(key, capacity);
         let (has_come_back, mut is_too_small) = (eviction.evicted[slot] == hash, false);
-        // A sweep visits the kept entries too. With very many of them, sweeps must be further apart.
+        // A sweep visits the kept entries too. So that sweeps stay rare when those are very many,
+        // the table has room for at least an eighth of their number.
         while self.entries.len() >= eviction.kept + capacity.max(eviction.kept / 8) {
             let candidates = &mut eviction.candidates;
             let next = if has_come_back { candidates.pop_back() } else { candidates.pop_front() };

@@ -1,4 +1,5 @@
-//! A table as it was at one moment, without a copy of the table.
+//! A table as it was at one moment, without a copy of the table. After a reload, a new API or route
+//! takes each partition's state from such a past, at that partition's first call.
 //!
 //! An entry that has not been looked up since is still as it was. Any other was copied just before
 //! that look-up. An entry has room for one such copy, so memory does not grow with the number of

@@ -2,52 +2,47 @@ use std::ops::Range;
 
 use super::*;
 
-impl Retain for bool {
-    fn must_retain(&self, _: Instant) -> bool {
-        *self
-    }
-}
+/// An entry that says whether it must be retained.
+type Flag = Lock<bool>;
 
-/// Looks up `keys`, and gives how many were missing.
-fn fill(table: &Table<bool>, capacity: usize, keys: Range<usize>, retain: bool) -> usize {
-    let (now, mut misses) = (Instant::now(), 0);
-    for key in keys {
-        table.get_or_insert(Some(&key.to_string()), capacity, now, || {
-            misses += 1;
-            retain
-        });
-    }
-    misses
-}
-
-fn size(table: &Table<bool>) -> usize {
-    table.inner.lock().entries.len()
-}
-
-impl Retain for Lock<bool> {
+impl Retain for Flag {
     fn must_retain(&self, _: Instant) -> bool {
         *self.lock()
     }
 }
 
+/// Looks up `keys`, and gives how many were missing.
+fn fill(table: &Table<Flag>, capacity: usize, keys: Range<usize>, retain: bool) -> usize {
+    let (now, mut misses) = (Instant::now(), 0);
+    for key in keys {
+        table.get_or_insert(Some(&key.to_string()), capacity, now, || {
+            misses += 1;
+            Flag::new(retain)
+        });
+    }
+    misses
+}
+
+fn size(table: &Table<Flag>) -> usize {
+    table.inner.lock().entries.len()
+}
+
 #[test]
 fn a_candidate_that_must_now_be_retained_is_spared() {
-    let (table, now) = (Table::<Lock<bool>>::default(), Instant::now());
-    let add =
-        |key: usize| drop(table.get_or_insert(Some(&key.to_string()), 10, now, Lock::default));
-    (0..11).for_each(add);
+    let table = Table::default();
+    fill(&table, 10, 0..11, false);
     *table.get(Some("1")).unwrap().lock() = true;
-    (11..100).for_each(add);
+    fill(&table, 10, 11..100, false);
     assert!(table.get(Some("1")).is_some());
 }
 
 #[test]
 fn many_partitions_evict_nothing_that_matters() {
     let (table, now) = (Table::default(), Instant::now());
-    let held = table.get_or_insert(Some("held"), 100, now, || false);
-    table.get_or_insert(Some("retained"), 100, now, || true);
-    table.get_or_insert(None, 100, now, || false);
-    table.get_or_insert(Some("idle"), 100, now, || false);
+    let held = table.get_or_insert(Some("held"), 100, now, Flag::default);
+    table.get_or_insert(Some("retained"), 100, now, || Flag::new(true));
+    table.get_or_insert(None, 100, now, Flag::default);
+    table.get_or_insert(Some("idle"), 100, now, Flag::default);
 
     fill(&table, 100, 0..100_000, false);
     assert_eq!(size(&table), 102);
@@ -90,7 +85,7 @@ fn entries_that_ask_to_be_kept_cannot_outgrow_the_table() {
 #[test]
 fn the_table_shrinks_after_a_crowd_has_left() {
     let (table, now) = (Table::default(), Instant::now());
-    let hold = |key: usize| table.get_or_insert(Some(&key.to_string()), 10, now, || false);
+    let hold = |key: usize| table.get_or_insert(Some(&key.to_string()), 10, now, Flag::default);
     let crowd = Vec::from_iter((0..1000).map(hold));
     assert_eq!(size(&table), 1000);
     drop(crowd);
