@@ -34,7 +34,7 @@ pub(crate) struct Fallback {
     silence: Option<Silence>,
     /// Since the store's last answer, calls have gone that it will never count.
     is_outage: bool,
-    settles: Option<Instant>,
+    settling_until: Option<Instant>,
 }
 
 /// The time between a request to the store and the store's next answer.
@@ -43,13 +43,13 @@ struct Silence {
     since: Instant,
     /// From then on, calls go without a lease.
     starts: Instant,
-    /// The request has failed. The silence ends then, unless the store is asked again.
+    /// Once the request has failed, the silence ends at this time, unless the store is asked again.
     ends: Option<Instant>,
 }
 
 impl Fallback {
     pub(crate) fn new(now: Instant) -> Self {
-        Self { debt: (0.0, now), silence: None, is_outage: false, settles: None }
+        Self { debt: (0.0, now), silence: None, is_outage: false, settling_until: None }
     }
 
     fn silence(&self, now: Instant) -> Option<Silence> {
@@ -65,8 +65,8 @@ impl Fallback {
     }
 
     /// The time until which the replica keeps to its part, although the store has answered.
-    pub(crate) fn settles(&self, now: Instant) -> Option<Instant> {
-        self.settles.filter(|&settles| now < settles)
+    pub(crate) fn settling_until(&self, now: Instant) -> Option<Instant> {
+        self.settling_until.filter(|&end| now < end)
     }
 
     /// What the replica owes for calls that the store has not counted.
@@ -89,7 +89,7 @@ impl Fallback {
     pub(crate) fn answered(&mut self, now: Instant) {
         self.silence = None;
         if mem::take(&mut self.is_outage) {
-            self.settles = Some(after(now, SETTLING));
+            self.settling_until = Some(after(now, SETTLING));
         }
     }
 
@@ -116,10 +116,10 @@ impl Fallback {
         if excess > 0.0 { after(at, seconds(excess / part.per_second)).max(now) } else { now }
     }
 
-    /// Charges `units`, or gives them back if negative. What was leased beyond the part is not
-    /// owed.
+    /// Charges `units`, or gives them back if negative. While the store gives leases, a replica may
+    /// rightly use more than its part, so the debt then stops at the burst.
     pub(crate) fn charge(&mut self, units: f64, part: BucketRate, now: Instant) {
-        let is_binding = self.is_on(now) || self.settles(now).is_some();
+        let is_binding = self.is_on(now) || self.settling_until(now).is_some();
         let most = if is_binding { f64::MAX } else { part.burst };
         self.debt = ((self.debt(part, now) + units).clamp(0.0, most), now);
     }
@@ -138,8 +138,8 @@ mod tests {
 
     #[test]
     fn a_busy_replica_begins_an_outage_at_its_even_part() {
-        let (start, part) =
-            (Instant::now(), part_of(BucketRate { per_second: 80.0, burst: 80.0 }, 8));
+        let start = Instant::now();
+        let part = part_of(BucketRate { per_second: 80.0, burst: 80.0 }, 8);
         let mut fallback = Fallback::new(start);
         fallback.charge(1000.0, part, start);
         fallback.asked(start, start);
@@ -160,12 +160,10 @@ mod tests {
         fallback.asked(now, now);
         fallback.hurry(now, now + MS * 100);
         assert_eq!([49, 50].map(|millis| fallback.is_on(now + MS * millis)), [false, true]);
-        assert_eq!(
-            [50, 500].map(|millis| fallback.go_without_lease(now + MS * millis)),
-            [true, false]
-        );
+        assert!(fallback.go_without_lease(now + MS * 50));
+        assert!(!fallback.go_without_lease(now + MS * 500));
         fallback.answered(now + MS * 600);
-        assert_eq!(fallback.settles(now + MS * 600), Some(now + MS * 1600));
+        assert_eq!(fallback.settling_until(now + MS * 600), Some(now + MS * 1600));
     }
 
     #[test]
@@ -202,7 +200,7 @@ mod tests {
         fallback.answered(now);
         fallback.charge(10.0, part, now);
         assert_eq!(fallback.due(1, part, now), now + MS * 3000);
-        assert_eq!(fallback.settles(now + SETTLING), None);
+        assert_eq!(fallback.settling_until(now + SETTLING), None);
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Learning one adaptive rate in several replicas.
 //!
-//! Each replica learns as if it sent all requests: it counts the others' permits among its own. With
-//! each round trip it tells the store how it has changed the rate, and takes the store's rate.
+//! Each replica learns as if it sent all requests: it counts the others' permits among its own.
+//! With each round trip it tells the store how it has changed the rate, and takes the store's rate.
 
 use tokio::time::Instant;
 
@@ -12,7 +12,7 @@ use crate::replicas::valkey::quota::{LeaseResponse, RateUpdate, StoredRate};
 pub(crate) struct SharedRate {
     last_seen: Option<StoredRate>,
     /// The last cut that the store knows of, or has been sent.
-    told_cut: Option<Instant>,
+    published_cut: Option<Instant>,
 }
 
 impl SharedRate {
@@ -20,8 +20,8 @@ impl SharedRate {
     pub(crate) fn update(&mut self, pace: &Pace, pacer: &Pacer) -> Option<RateUpdate> {
         let adaptive = &pacer.learned.adaptive;
         let to = adaptive.rate();
-        let is_cut = adaptive.last_cut() > self.told_cut;
-        self.told_cut = adaptive.last_cut();
+        let is_cut = adaptive.last_cut() > self.published_cut;
+        self.published_cut = adaptive.last_cut();
         let from = self.last_seen.unwrap_or(StoredRate { per_second: to, cuts: 0 });
         pace.interval.is_none().then_some(RateUpdate { from, to, is_cut })
     }
@@ -40,7 +40,7 @@ impl SharedRate {
         self.last_seen = Some(stored);
         pacer.permits_taken = pacer.permits_taken.saturating_add(their_permits);
         let adaptive = &mut pacer.learned.adaptive;
-        if adaptive.last_cut() > self.told_cut {
+        if adaptive.last_cut() > self.published_cut {
             // This replica has made a cut during the round trip, and will report it next.
             adaptive.set_rate(adaptive.rate().min(stored.per_second));
             return;
@@ -48,7 +48,7 @@ impl SharedRate {
         adaptive.set_rate(stored.per_second + (adaptive.rate() - update.to).max(0.0));
         if stored.cuts > update.from.cuts && !update.is_cut {
             adaptive.follow_cut(response.paused_for, now);
-            self.told_cut = Some(now);
+            self.published_cut = Some(now);
         }
     }
 }

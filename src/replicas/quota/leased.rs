@@ -11,7 +11,9 @@ use tokio::time::Instant;
 use crate::replicas::valkey::quota::{BucketRate, LeaseResponse, Order, SLICE};
 use crate::util::time::{after, seconds};
 
+/// This is many round trips to the store, so a steady caller seldom waits for one.
 const ORDER_AHEAD: Duration = Duration::from_millis(100);
+/// Unused units go back after this long. It is over [`ORDER_AHEAD`], since the pace may slow.
 const EXPIRE_AFTER: Duration = Duration::from_millis(150);
 /// The recent pace is a mean over about this long.
 const PACE_MEMORY: Duration = Duration::from_millis(250);
@@ -19,13 +21,13 @@ const PACE_MEMORY: Duration = Duration::from_millis(250);
 const CORRECT_WITHIN: Duration = Duration::from_millis(100);
 /// A replica that got no lease asks again this soon, since others may give units back.
 const ASK_AT_LEAST_EVERY: Duration = Duration::from_secs(1);
-const RETRY_AFTER: Duration = Duration::from_millis(250);
+const ASK_AFTER_FAILURE: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 pub(crate) struct LeasedUnits {
     available: u64,
     expires: Instant,
-    /// These do not expire, since the head of the queue waits with them for another limit.
+    /// These units do not expire, since the head of the queue waits with them for another limit.
     kept_for_head: u64,
     /// A lease that has yet to start.
     booked: Option<BookedLease>,
@@ -102,7 +104,7 @@ impl LeasedUnits {
         }
     }
 
-    /// Whether a call that came at `arrived` had to wait for a lease to start.
+    /// Whether a call that arrived at this time has had to wait for a lease to start.
     pub(crate) fn has_waited_for_lease(&self, arrived: Instant) -> bool {
         self.last_late_start > Some(arrived)
     }
@@ -149,7 +151,7 @@ impl LeasedUnits {
         is_first
     }
 
-    /// After a pause, the store counts afresh.
+    /// Drops the leases without giving them back, since the store counts afresh after a pause.
     pub(crate) fn drop_leases(&mut self) {
         self.available = 0;
         self.booked = None;
@@ -162,8 +164,8 @@ impl LeasedUnits {
         }
     }
 
-    /// Places an order if few units are left, and tells whether it did. `needs` has only the units
-    /// of the calls that wait.
+    /// Places an order if few units are left, and tells whether it did. `needs` covers the calls
+    /// that wait, and this adds the units for the calls that will come soon.
     pub(crate) fn order(&mut self, needs: Order, bucket: BucketRate, now: Instant) -> bool {
         let is_busy = matches!(self.order_state, OrderState::Placed(_) | OrderState::Sent);
         if is_busy || self.booked.is_some() || self.next_order(now).is_some() {
@@ -172,9 +174,9 @@ impl LeasedUnits {
         let slice = (bucket.per_second * SLICE.as_secs_f64()) as u64;
         let soon = (self.used_lately(now) * ORDER_AHEAD.div_duration_f64(PACE_MEMORY)) as u64;
         // Too few units for one call are not worth ordering, since they would only expire.
-        let ahead = Some(soon.min(slice)).filter(|&units| units >= needs.need).unwrap_or(0);
-        let lowest = needs.want.min(slice.max(needs.need)).saturating_add(ahead.div_ceil(4));
-        if self.available >= lowest {
+        let ahead = if soon.min(slice) >= needs.need { soon.min(slice) } else { 0 };
+        let enough = needs.want.min(slice.max(needs.need)).saturating_add(ahead.div_ceil(4));
+        if self.available >= enough {
             return false;
         }
         let want = needs.want.saturating_add(ahead + ahead / 4).saturating_sub(self.available);
@@ -234,7 +236,8 @@ impl LeasedUnits {
 
     /// The store has not answered. Corrections are dropped, as it may have applied them.
     pub(crate) fn fail(&mut self, now: Instant) {
-        self.order_state = OrderState::Refused { until: after(now, RETRY_AFTER), room_at: now };
+        self.order_state =
+            OrderState::Refused { until: after(now, ASK_AFTER_FAILURE), room_at: now };
     }
 
     fn used_lately(&self, now: Instant) -> f64 {
@@ -350,7 +353,7 @@ mod tests {
         let later = now + MS * 1000;
         assert_eq!((leases.next_order(later), leases.wait(later)), (None, Duration::ZERO));
         leases.fail(later);
-        assert_eq!(leases.next_order(later), Some(later + RETRY_AFTER));
+        assert_eq!(leases.next_order(later), Some(later + ASK_AFTER_FAILURE));
     }
 
     #[test]
@@ -393,9 +396,8 @@ mod tests {
             let response = LeaseResponse { units, leased, ..LeaseResponse::default() };
             (leases.receive(&response, BUCKET, now), leases.portion)
         };
-        assert_eq!(
-            [receive(0, 50), receive(10, 90), receive(10, 110)],
-            [(50, 1.0), (30, 0.8125), (10, 0.734_375)]
-        );
+        assert_eq!(receive(0, 50), (50, 1.0));
+        assert_eq!(receive(10, 90), (30, 0.8125));
+        assert_eq!(receive(10, 110), (10, 0.734_375));
     }
 }

@@ -34,6 +34,7 @@ use crate::replicas::valkey::quota::{BucketRate, HORIZON, Order};
 use crate::replicas::valkey::{Store, StoreKey};
 use crate::util::time::seconds;
 
+/// One limiter's share of a quota in the store.
 #[derive(Debug)]
 struct Share {
     store: Arc<Store>,
@@ -45,8 +46,8 @@ struct Share {
     fallback: Fallback,
     shared_rate: SharedRate,
     /// The end of the last pause that the store knows of.
-    told_pause: Option<Instant>,
-    /// When the last request about the `key` that the store has answered was made.
+    published_pause: Option<Instant>,
+    /// When the last request that the store has answered was sent. A reload resets it.
     last_request: Option<Instant>,
     sync: SyncTask,
 }
@@ -62,7 +63,7 @@ impl QuotaStore for Store {
     ) {
         let Usage { meter, shared } = &mut limiter.lock().usage;
         let key = || StoreKey::of(name.iter().copied());
-        match Share::within(shared) {
+        match Share::of(shared) {
             Some(share) if share.generation >= generation => {}
             Some(share) => {
                 let before = share.bucket(meter, now);
@@ -84,7 +85,7 @@ impl QuotaStore for Store {
                     leases: LeasedUnits::new(now),
                     fallback: Fallback::new(now),
                     shared_rate: SharedRate::default(),
-                    told_pause: None,
+                    published_pause: None,
                     last_request: None,
                     sync: SyncTask::new(limiter),
                 }));
@@ -99,7 +100,7 @@ impl QuotaStore for Store {
 
 impl Share {
     /// A limiter holds its share as a trait object, so that one lock covers both.
-    fn within(shared: &mut Option<Box<dyn SharedQuota>>) -> Option<&mut Self> {
+    fn of(shared: &mut Option<Box<dyn SharedQuota>>) -> Option<&mut Self> {
         (shared.as_deref_mut()? as &mut dyn Any).downcast_mut()
     }
 
@@ -107,7 +108,7 @@ impl Share {
         if matches!(self.rule, Rule::Cost(_)) { demand.cost } else { 1 }
     }
 
-    fn total(&self, backlog: QueueLoad) -> u64 {
+    fn units_of(&self, backlog: QueueLoad) -> u64 {
         match self.rule {
             Rule::Cost(_) => backlog.cost.try_into().unwrap_or(u64::MAX),
             _ => backlog.calls,
@@ -138,11 +139,12 @@ impl Share {
         }
     }
 
-    /// When a call may have `units`. `None` if that is up to the store.
+    /// When a call may have `units`, from a lease or from the replica's `own` part of the limit.
+    /// `None` if the store has yet to say.
     fn due(&self, units: u64, own: BucketRate, now: Instant) -> Option<Instant> {
         let own_due = || self.fallback.due(units, own, now);
         if self.leases.has(units) {
-            Some(self.fallback.settles(now).map_or(now, |settles| own_due().min(settles)))
+            Some(self.fallback.settling_until(now).map_or(now, |end| own_due().min(end)))
         } else {
             self.leases.next_lease().or_else(|| Some(self.fallback.starts(now)?.max(own_due())))
         }
@@ -154,7 +156,7 @@ impl SharedQuota for Share {
         let Head { waiter, until, backlog } = head;
         let need = self.units(waiter.demand);
         self.leases.keep_for_head(need, now);
-        self.order(Order { need, want: self.total(backlog), max_wait: until - now }, meter, now);
+        self.order(Order { need, want: self.units_of(backlog), max_wait: until - now }, meter, now);
         if !self.leases.has(need) {
             self.fallback.hurry(waiter.arrived, until);
         }
@@ -195,14 +197,14 @@ impl SharedQuota for Share {
     }
 
     fn publish_pause(&mut self, until: Option<Instant>) {
-        if until > self.told_pause {
+        if until > self.published_pause {
             self.leases.drop_leases();
             self.sync.wake(&self.store);
         }
     }
 
     fn forecast(&self, ahead: QueueLoad, demand: Demand, meter: &Meter, now: Instant) -> Forecast {
-        let (ahead, units) = (self.total(ahead), self.units(demand));
+        let (ahead, units) = (self.units_of(ahead), self.units(demand));
         if self.leases.has(ahead.saturating_add(units)) {
             return Forecast::default();
         }

@@ -2,6 +2,8 @@
 //!
 //! A task on the store's thread renews it. When the refresh ends, however it ends, that task stores
 //! the result and ends the lock. If the store is out of reach then, it goes on trying.
+//!
+//! Before a refresh token is sent, it is *marked* as spent, so that no other replica sends it too.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,42 +13,44 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::auth::RefreshError;
 use crate::auth::rotation::{Exclusion, already_spent};
-use crate::auth::shutdown::ShutdownGuard;
+use crate::auth::source::TokenSource;
 use crate::auth::storage::RefreshToken;
 use crate::replicas::valkey::StoreError;
 use crate::replicas::valkey::token::{Sealed, Spend, SpentMark, SpentMarks, TokenHandle};
 use crate::report::{BoxError, Explanation};
 use crate::util::sync;
 
+/// A lock survives a few renewals that are late or lost.
 const RENEWALS_IN_A_LIFE: u32 = 5;
-const FINISH_FOR: Duration = Duration::from_secs(10 * 60);
+/// A write that must reach the store is tried for this long, to outlast a restart or a failover.
+pub(crate) const KEEP_TRYING_FOR: Duration = Duration::from_secs(10 * 60);
 
 pub(crate) struct RefreshLock {
     handle: TokenHandle,
     marks: Arc<sync::Lock<Marks>>,
-    result: oneshot::Sender<Sealed>,
+    result: oneshot::Sender<Option<Sealed>>,
     finished: oneshot::Receiver<Result<bool, StoreError>>,
 }
 
 #[derive(Clone, Default)]
 struct Marks {
-    /// The first is for the token that was sent.
+    /// The first of these marks is for the token that was sent.
     spent: SpentMarks,
     /// The mark of a token that is still good. It may be in the store, and must be removed.
     unspent: Option<SpentMark>,
 }
 
 impl RefreshLock {
-    /// Keeps the lock that `handle` has just got, but for no longer than `longest`.
-    pub(crate) fn keep(handle: TokenHandle, longest: Duration, guard: ShutdownGuard) -> Self {
+    /// Keeps the lock that `handle` has just got, for as long as a refresh of `source` can take.
+    pub(crate) fn keep(handle: TokenHandle, source: &TokenSource) -> Self {
+        let (longest, guard) = (source.auth.longest_refresh(), source.shutdown.guard());
         let (result, has_result) = oneshot::channel();
         let (has_finished, finished) = oneshot::channel();
         let task = LockTask { handle: handle.clone(), marks: Arc::default() };
         let marks = Arc::clone(&task.marks);
         handle.store.spawn(async move {
             let token = task.renew_until(has_result, longest).await;
-            // If the process ended with a wrong mark in the store, no replica would send that
-            // token.
+            // A shutdown waits for a wrong mark to be removed, or no replica would send that token.
             let _guard = task.marks.lock().unspent.is_some().then_some(guard);
             task.finish(token, has_finished).await;
         });
@@ -60,10 +64,8 @@ impl RefreshLock {
 
     /// Stores the `token`, and ends the lock. Gives `false` if another replica has had it since.
     pub(crate) async fn finish(self, token: Option<Sealed>) -> Result<bool, StoreError> {
-        let Self { result, finished, .. } = self;
-        // Without a token, dropping the sender tells the task.
-        drop(token.map(move |token| result.send(token)));
-        finished.await.unwrap_or(Ok(false))
+        let _ = self.result.send(token);
+        self.finished.await.unwrap_or(Ok(false))
     }
 }
 
@@ -98,13 +100,13 @@ struct LockTask {
 impl LockTask {
     async fn renew_until(
         &self,
-        mut result: oneshot::Receiver<Sealed>,
+        mut result: oneshot::Receiver<Option<Sealed>>,
         longest: Duration,
     ) -> Option<Sealed> {
         let started = Instant::now();
         while started.elapsed() < longest {
             if let Ok(result) = timeout(self.gap(), &mut result).await {
-                return result.ok();
+                return result.ok().flatten();
             }
             let spent = self.marks.lock().spent.marks.clone();
             let _ = self.handle.renew(&spent).await;
@@ -112,6 +114,7 @@ impl LockTask {
         None
     }
 
+    /// Writes the result until the store answers. The refresh waits only for the `first` try.
     async fn finish(
         &self,
         token: Option<Sealed>,
@@ -123,7 +126,7 @@ impl LockTask {
         if !spent.marks.is_empty() {
             self.handle.remember(&spent);
         }
-        while started.elapsed() < FINISH_FOR {
+        while started.elapsed() < KEEP_TRYING_FOR {
             let token = token.clone().map(|token| Sealed {
                 time_left: token.time_left.map(|left| left.saturating_sub(started.elapsed())),
                 ..token
@@ -146,9 +149,8 @@ impl LockTask {
 }
 
 pub(crate) fn out_of_reach(error: &StoreError) -> BoxError {
-    transient(format!(
-        "the token is shared, and the store failed: {error} (`Auth::refresh_without_store`)"
-    ))
+    let setting = "Auth::refresh_without_store";
+    transient(format!("the token is shared, and the store failed: {error} (`{setting}`)"))
 }
 
 pub(crate) fn transient(text: String) -> BoxError {

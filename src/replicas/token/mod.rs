@@ -14,28 +14,27 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep};
 
-use self::lock::{RefreshLock, out_of_reach, transient};
+use self::lock::{KEEP_TRYING_FOR, RefreshLock, out_of_reach, transient};
 use self::seal::Seal;
 use crate::auth::rotation::{NoExclusion, Rotation};
 use crate::auth::source::{CHECK_EVERY, JoinToken, SharedToken, TokenSource};
 use crate::auth::{Credential, RefreshContext};
-use crate::replicas::valkey::token::{Accept, HolderId, Taken, TokenHandle};
+use crate::replicas::valkey::token::{HolderId, Taken, TokenHandle};
 use crate::replicas::valkey::{Store, StoreError, StoreKey};
 use crate::report::BoxError;
 use crate::state::PartitionName;
 use crate::util::hook::Hook;
 use crate::util::sync;
 
-/// After this long a refresh stops waiting for the lock, and fails as transient.
+/// A refresh waits this long for the lock, and then fails as transient, so that no call hangs.
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
 /// A waiting replica asks again after a tenth of its wait so far, within these bounds.
 const SHORTEST_POLL: Duration = Duration::from_millis(10);
 const LONGEST_POLL: Duration = Duration::from_secs(2);
 
-/// A store that is out of reach is told to forget a token this often, and for this long.
+/// A store that is out of reach is told to forget a token this often.
 const FORGET_AGAIN_AFTER: Duration = Duration::from_secs(1);
-const FORGET_WITHIN: Duration = Duration::from_secs(10 * 60);
 
 struct StoredToken {
     store: Arc<Store>,
@@ -88,8 +87,8 @@ impl SharedToken for StoredToken {
     fn store_again<'a>(&'a self, source: &'a TokenSource) -> BoxFuture<'a, bool> {
         Box::pin(async {
             let handle = self.handle();
-            match handle.take(Accept::LockOnly).await {
-                Ok(Taken::Lock) => source.store_again(&keep(handle, source)).await,
+            match handle.take_lock().await {
+                Ok(Taken::Lock) => source.store_again(&RefreshLock::keep(handle, source)).await,
                 Ok(_) => false,
                 // No lock can be had while the store is out of reach.
                 Err(_) => source.store_again(&NoExclusion).await,
@@ -116,7 +115,7 @@ impl SharedToken for StoredToken {
         self.known.lock().must_forget = true;
         Arc::clone(&self.store).spawn(async move {
             let started = Instant::now();
-            while self.tell_to_forget().await.is_err() && started.elapsed() < FORGET_WITHIN {
+            while self.tell_to_forget().await.is_err() && started.elapsed() < KEEP_TRYING_FOR {
                 sleep(FORGET_AGAIN_AFTER).await;
             }
         });
@@ -169,9 +168,8 @@ impl StoredToken {
                 Err(error) => return Err(out_of_reach(&error)),
             }
         }
-        Err(transient(format!(
-            "another replica has been refreshing the token for {LONGEST_WAIT:?}"
-        )))
+        let text = format!("another replica has been refreshing the token for {LONGEST_WAIT:?}");
+        Err(transient(text))
     }
 
     async fn tell_to_forget(&self) -> Result<(), StoreError> {
@@ -187,7 +185,7 @@ impl StoredToken {
     async fn take(&self, handle: &TokenHandle) -> Result<Taken, StoreError> {
         self.tell_to_forget().await?;
         let makers = self.known.lock().makers();
-        handle.take(Accept::TokenOtherThan(makers)).await
+        handle.take_token_or_lock(makers).await
     }
 
     /// Refreshes under the lock. Gives `None` if the lock went to another replica meanwhile, whose
@@ -199,7 +197,7 @@ impl StoredToken {
         context: RefreshContext,
     ) -> Option<Result<Credential, BoxError>> {
         let me = handle.holder.clone();
-        let lock = keep(handle, source);
+        let lock = RefreshLock::keep(handle, source);
         let token = source.refresh(context, &lock, Instant::now()).await;
         let is_stored = |rotation: &Rotation| rotation.stored().now_or_never().is_some();
         if token.is_ok() && source.rotation.as_ref().is_some_and(is_stored) {
@@ -215,8 +213,4 @@ impl StoredToken {
         }
         Some(result)
     }
-}
-
-fn keep(handle: TokenHandle, source: &TokenSource) -> RefreshLock {
-    RefreshLock::keep(handle, source.auth.longest_refresh(), source.shutdown.guard())
 }

@@ -26,18 +26,18 @@ const VERSION: u8 = 1;
 pub(crate) struct Seal(pub(crate) SecretKey);
 
 impl Seal {
-    pub(crate) fn close(&self, place: &StoreKey, token: &Token) -> Sealed {
+    pub(crate) fn close(&self, store_key: &StoreKey, token: &Token) -> Sealed {
         let left = token.time_left(Instant::now());
         let margin = millis(left.to_expiry - left.to_renewal).to_be_bytes();
         let mut content = [&margin, token.secret.as_bytes()].concat();
-        let nonce = self.cipher().seal_in_place_append_tag(associated(place), &mut content);
+        let nonce = self.cipher().seal_in_place_append_tag(associated(store_key), &mut content);
         let nonce = nonce.expect("a header value is short enough to encrypt");
         let bytes = [&[VERSION][..], nonce.as_ref(), &content].concat();
         Sealed { bytes, time_left: token.lifetime.map(|_| left.to_expiry) }
     }
 
-    pub(crate) fn open(&self, place: &StoreKey, mut sealed: Sealed) -> Result<Token, BoxError> {
-        let (margin, secret) = self.decrypt(place, &mut sealed.bytes).ok_or_else(|| {
+    pub(crate) fn open(&self, store_key: &StoreKey, mut sealed: Sealed) -> Result<Token, BoxError> {
+        let (margin, secret) = self.decrypt(store_key, &mut sealed.bytes).ok_or_else(|| {
             let text = "the shared token in the store is damaged, or was written under another key \
                         (`Auth::shared`); `forget_token` removes it";
             Explanation::new(text)
@@ -50,11 +50,15 @@ impl Seal {
         Ok(Token { lifetime, ..Token::new(secret) })
     }
 
-    fn decrypt<'b>(&self, place: &StoreKey, bytes: &'b mut [u8]) -> Option<(Duration, &'b str)> {
+    fn decrypt<'b>(
+        &self,
+        store_key: &StoreKey,
+        bytes: &'b mut [u8],
+    ) -> Option<(Duration, &'b str)> {
         let (_, rest) = bytes.split_first_mut().filter(|(version, _)| **version == VERSION)?;
         let (nonce, content) = rest.split_first_chunk_mut::<NONCE_LEN>()?;
         let nonce = Nonce::assume_unique_for_key(*nonce);
-        let content = self.cipher().open_in_place(nonce, associated(place), content).ok()?;
+        let content = self.cipher().open_in_place(nonce, associated(store_key), content).ok()?;
         let (margin, secret) = content.split_first_chunk()?;
         Some((Duration::from_millis(u64::from_be_bytes(*margin)), str::from_utf8(secret).ok()?))
     }
@@ -64,8 +68,8 @@ impl Seal {
     }
 }
 
-fn associated(place: &StoreKey) -> Aad<Vec<u8>> {
-    Aad::from([&[VERSION], place.0.as_bytes()].concat())
+fn associated(store_key: &StoreKey) -> Aad<Vec<u8>> {
+    Aad::from([&[VERSION], store_key.0.as_bytes()].concat())
 }
 
 #[cfg(test)]
@@ -75,36 +79,36 @@ mod tests {
     const HOUR: Duration = Duration::from_secs(3600);
 
     fn sealed() -> (Seal, StoreKey, Sealed) {
-        let (seal, place) = (Seal(SecretKey([7; 32])), StoreKey::of(["a"]));
-        let sealed = seal.close(&place, &Token::new("secret").expires_in(HOUR));
-        (seal, place, sealed)
+        let (seal, store_key) = (Seal(SecretKey([7; 32])), StoreKey::of(["a"]));
+        let sealed = seal.close(&store_key, &Token::new("secret").expires_in(HOUR));
+        (seal, store_key, sealed)
     }
 
     #[tokio::test(start_paused = true)]
     async fn every_replica_renews_at_the_same_time() {
         crate::util::testing::set_wall_clock(std::time::SystemTime::now());
-        let (seal, place, sealed) = sealed();
-        let token = seal.open(&place, Sealed { time_left: Some(HOUR / 2), ..sealed }).unwrap();
+        let (seal, store_key, sealed) = sealed();
+        let token = seal.open(&store_key, Sealed { time_left: Some(HOUR / 2), ..sealed }).unwrap();
         let left = token.time_left(Instant::now());
         assert_eq!((&*token.secret, left.to_renewal), ("secret", HOUR / 2 - HOUR / 10));
     }
 
     #[test]
     fn no_changed_or_missing_byte_goes_unnoticed() {
-        let (seal, place, sealed) = sealed();
+        let (seal, store_key, sealed) = sealed();
         for at in 0..sealed.bytes.len() {
             let (mut changed, mut cut) = (sealed.clone(), sealed.clone());
             changed.bytes[at] ^= 1;
             cut.bytes.truncate(at);
-            assert!(seal.open(&place, changed).is_err(), "{at}");
-            assert!(seal.open(&place, cut).is_err(), "{at}");
+            assert!(seal.open(&store_key, changed).is_err(), "{at}");
+            assert!(seal.open(&store_key, cut).is_err(), "{at}");
         }
     }
 
     #[test]
     fn it_opens_only_under_its_key_and_in_its_place() {
-        let (seal, place, sealed) = sealed();
-        assert!(Seal(SecretKey([8; 32])).open(&place, sealed.clone()).is_err());
+        let (seal, store_key, sealed) = sealed();
+        assert!(Seal(SecretKey([8; 32])).open(&store_key, sealed.clone()).is_err());
         assert!(seal.open(&StoreKey::of(["b"]), sealed).is_err());
     }
 }

@@ -8,7 +8,8 @@ impl Auth {
     ///
     /// The token is stored encrypted under `key`: 32 random bytes, the same in every replica. A
     /// stored token that is damaged, or is under another key, is never sent. A call that needs it
-    /// fails with an error that says so.
+    /// fails with an error that says so. To change the key, deploy it with a new
+    /// [`prefix`](crate::Valkey::prefix).
     ///
     /// A store that is new, has restarted or has failed over delays the first refresh by up to the
     /// [`lock_life`](crate::Valkey::lock_life) of 5 s.

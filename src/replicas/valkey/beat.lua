@@ -1,5 +1,5 @@
--- Tells the era, and counts the replicas if there is a KEYS[3]. That holds each one's id, scored by
--- when it is given up for dead.
+-- Tells the era, and counts the replicas if there is a KEYS[3]. That sorted set holds each replica's
+-- id, scored by the time at which it no longer counts.
 if not KEYS[3] then return { false, era_began } end
 local id, life = ARGV[1], ARGV[2]
 

@@ -16,19 +16,21 @@ use crate::util::sync::Lock;
 /// A key's group is the first hex digit of its digest.
 pub(crate) const GROUPS: usize = 16;
 
+/// Each [`Lane`] has this many requests in flight, and the others queue. So the timeout on an
+/// answer measures the store, and not the replica's own backlog.
 const MAX_IN_FLIGHT: usize = 32;
+/// A request that has queued for this long fails as if the store were down.
 const LONGEST_QUEUE_WAIT: Duration = Duration::from_secs(10);
 
 /// A mark is remembered until it is in every snapshot, which by default takes an hour at most.
 const REMEMBER_MARKS_FOR: Duration = Duration::from_secs(60 * 60);
+/// A group remembers the marks of this many tenants, which bounds its memory.
 const MAX_REMEMBERED: usize = 1000;
 
-#[derive(Default)]
 pub(crate) struct Group {
-    /// One for each [`Lane`].
-    in_flight: [InFlight; 3],
+    lanes: [Semaphore; 3],
     pub(crate) health: Lock<Health>,
-    /// Refresh tokens that are spent, and that the user's storage may still give to another replica.
+    /// Spent refresh tokens that the user's storage may still give to another replica.
     spent: Lock<BTreeMap<StoreKey, (SpentMarks, Instant)>>,
 }
 
@@ -40,7 +42,7 @@ pub(crate) struct Health {
     pub(crate) era: Option<u64>,
 }
 
-/// Requests queue by their kind, so that a crowd of first calls delays no lock's renewal and no lease.
+/// Requests queue by their kind, so that many first calls delay no lock's renewal and no lease.
 #[derive(Clone, Copy)]
 pub(crate) enum Lane {
     Asking,
@@ -49,11 +51,14 @@ pub(crate) enum Lane {
 }
 
 impl Group {
-    /// Limits the requests in flight. So the time limit on an answer measures the store, and not
-    /// the replica's own backlog.
+    pub(crate) fn new() -> Self {
+        let lanes = [(); 3].map(|()| Semaphore::new(MAX_IN_FLIGHT));
+        Self { lanes, health: Lock::default(), spent: Lock::default() }
+    }
+
     pub(crate) async fn enter(&self, lane: Lane) -> Result<SemaphorePermit<'_>, StoreError> {
-        let InFlight(permits) = &self.in_flight[lane as usize];
-        let permit = timeout(LONGEST_QUEUE_WAIT, permits.acquire()).await.ok().and_then(Result::ok);
+        let permit = self.lanes[lane as usize].acquire();
+        let permit = timeout(LONGEST_QUEUE_WAIT, permit).await.ok().and_then(Result::ok);
         permit.ok_or_else(|| StoreError(format!("earlier requests took {LONGEST_QUEUE_WAIT:?}")))
     }
 
@@ -76,21 +81,13 @@ impl Group {
     }
 }
 
-struct InFlight(Semaphore);
-
-impl Default for InFlight {
-    fn default() -> Self {
-        Self(Semaphore::new(MAX_IN_FLIGHT))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
     async fn the_memory_of_marks_is_bounded_in_number_and_in_time() {
-        let group = Group::default();
+        let group = Group::new();
         let remember = |n: usize| {
             group.remember(&StoreKey::of([&*n.to_string()]), &SpentMarks::default());
             group.remembered().len()

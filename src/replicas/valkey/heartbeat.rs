@@ -15,14 +15,16 @@ use super::script::BEAT;
 use super::store::Link;
 use crate::util::time::millis;
 
+/// This is well under the default lock life, within which lost marks must be put back.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// A replica is counted until it has missed this many heartbeats.
 const BEATS_TO_LIVE: u32 = 3;
+/// A cluster is asked for its nodes this often, so that others are known when one fails.
 const DISCOVER_EVERY: Duration = Duration::from_secs(5);
 
 /// One group's answer to a heartbeat.
 struct Beat {
-    /// Only the first group counts them.
+    /// Only the first group counts the replicas.
     replicas: Option<u32>,
     is_new_era: bool,
 }
@@ -31,13 +33,13 @@ impl Link {
     pub(crate) async fn keep_beating(self: Arc<Self>) {
         let id = Uuid::new_v4().simple().to_string();
         let mut counts = VecDeque::new();
-        let mut is_calm = false;
+        let mut is_steady = false;
         loop {
             // On a single server, one group speaks for all while nothing changes.
-            let groups = if is_calm && !self.router.is_cluster { 1 } else { GROUPS };
+            let groups = if is_steady && !self.router.is_cluster { 1 } else { GROUPS };
             let was_down = self.is_down();
             let beats = join_all((0..groups).map(|group| self.beat(group, &id))).await;
-            is_calm = beats.iter().all(|beat| beat.as_ref().is_ok_and(|beat| !beat.is_new_era));
+            is_steady = beats.iter().all(|beat| beat.as_ref().is_ok_and(|beat| !beat.is_new_era));
             // While a node hangs, heartbeats are late and the count would be too low.
             if let Ok(Beat { replicas: Some(count), .. }) = beats[0]
                 && !self.is_down()
@@ -53,7 +55,8 @@ impl Link {
             }
             #[cfg(feature = "metrics")]
             set_gauge(!self.is_down());
-            if is_calm || groups == GROUPS {
+            // If the one group has shown a change, all the others are asked at once.
+            if is_steady || groups == GROUPS {
                 sleep(HEARTBEAT).await;
             }
         }

@@ -17,6 +17,7 @@ use super::tls::Tls;
 use crate::report::BoxError;
 use crate::util::sync::Lock;
 
+/// A store answers in milliseconds, and calls wait for it. So both timeouts are short.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 pub(crate) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(1);
 /// After a failure to connect, requests fail at once for this long.
@@ -50,13 +51,13 @@ struct OpenConnection {
 }
 
 impl Node {
-    /// It connects at the first request.
+    /// The node connects at its first request.
     pub(crate) fn new(info: ConnectionInfo, tls: Option<Tls>) -> Self {
         let (connecting, open, needs_whole_scripts) = Default::default();
         Self { info, tls, connecting, open, needs_whole_scripts }
     }
 
-    /// Runs a script by its digest. If the server cannot, this sends the text, which it then keeps.
+    /// Runs a script by its digest. If that fails, this sends the text, which the server keeps.
     pub(crate) async fn run(&self, invocation: &Invocation) -> Result<Value, Failure> {
         if !self.needs_whole_scripts.load(Relaxed) {
             let result = self.send(&invocation.by_digest()).await;
@@ -98,8 +99,8 @@ impl Node {
         if let Some(open) = &*self.open.lock() {
             return Ok(open.clone());
         }
-        if let Some((error, _)) =
-            last_failure.as_ref().filter(|(_, at)| at.elapsed() < RECONNECT_AFTER)
+        if let Some((error, at)) = &*last_failure
+            && at.elapsed() < RECONNECT_AFTER
         {
             return Err(error.clone());
         }

@@ -1,7 +1,7 @@
 //! Leasing units from a token bucket in the store.
 //!
-//! A *lease* is a number of units that one replica may use from a given time. The bucket may go into
-//! debt. A lease then starts in the future, when the debt before it is paid. So busy replicas
+//! A *lease* is a number of units that one replica may use from a given time. The bucket may go
+//! into debt. A lease then starts in the future, when the debt before it is paid. So busy replicas
 //! alternate, and each knows when it may send without asking again.
 
 use std::time::Duration;
@@ -15,7 +15,8 @@ use super::{Store, StoreError, StoreKey};
 use crate::util::jitter;
 use crate::util::time::{scale, seconds};
 
-/// A lease holds no more than the units that are free, and those that arrive in this time.
+/// A lease holds at most the free units and those that arrive in this time, so that one busy
+/// replica never keeps the others waiting for long.
 pub(crate) const SLICE: Duration = Duration::from_millis(25);
 /// No lease is given while the debt takes longer than this to pay. So every busy replica asks at
 /// least this often, and learns of a pause.
@@ -38,7 +39,8 @@ pub(crate) struct LeaseRequest {
     /// Stops all replicas for this long. They start again without a burst.
     pub(crate) pause: Option<Duration>,
     pub(crate) update: Option<RateUpdate>,
-    /// When this replica made its last request that was answered.
+    /// When this replica sent its last request that was answered. The bucket refills for no longer
+    /// than has passed since, whatever the store's clock says.
     pub(crate) last_request: Option<Instant>,
 }
 
@@ -93,6 +95,7 @@ impl Store {
         let update = request.update.unwrap_or_default();
         // The jitter keeps the replica that is closest to the store from getting every lease.
         let horizon = scale(HORIZON, 1.0 - jitter::sample() / 5.0);
+        let idle = request.last_request.map_or(Duration::MAX, |at| at.elapsed() + RESPONSE_TIMEOUT);
         let arguments = [
             request.bucket.per_second / 1e3,
             request.bucket.burst,
@@ -108,9 +111,7 @@ impl Store {
             update.to,
             f64::from(u8::from(update.is_cut)),
             update.from.cuts as f64,
-            millis(
-                request.last_request.map_or(Duration::MAX, |at| at.elapsed() + RESPONSE_TIMEOUT),
-            ),
+            millis(idle),
         ];
         let response: [f64; 7] =
             self.link.run(&QUOTA, key.group(), &[&format!("quota:{}", key.0)], &arguments).await?;

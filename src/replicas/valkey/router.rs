@@ -36,7 +36,7 @@ pub(crate) struct Router {
 struct Route {
     node: Arc<Node>,
     /// The place in the list of the node that was asked after the last failure.
-    turn: usize,
+    index: usize,
 }
 
 impl Router {
@@ -44,7 +44,7 @@ impl Router {
         let tls = valkey.uses_tls().then(|| Tls::new(valkey)).transpose()?;
         let nodes = valkey.nodes.iter().map(|info| Arc::new(Node::new(info.clone(), tls.clone())));
         let nodes = Vec::from_iter(nodes);
-        let routes = [(); GROUPS].map(|()| Lock::new(Route { node: nodes[0].clone(), turn: 0 }));
+        let routes = [(); GROUPS].map(|()| Lock::new(Route { node: nodes[0].clone(), index: 0 }));
         let (is_cluster, given) = (valkey.is_cluster, nodes.len());
         Ok(Self { tls, is_cluster, given, nodes: Lock::new(nodes), routes })
     }
@@ -78,7 +78,7 @@ impl Router {
         Err(error)
     }
 
-    /// Asks a cluster for its nodes, so that another is known if those in use fail.
+    /// Asks a cluster for its nodes, and forgets those that it no longer announces.
     pub(crate) async fn discover_nodes(&self) -> Result<(), StoreError> {
         let node = self.node_of(0);
         let slots = node.send(redis::cmd("CLUSTER").arg("SLOTS")).await;
@@ -105,11 +105,11 @@ impl Router {
     /// Sends the group's next request to another node, if there is one.
     fn pass_over(&self, group: usize, failed: &Arc<Node>) {
         let (mut route, nodes) = (self.routes[group].lock(), self.nodes.lock());
-        let mut turns = (1..=nodes.len()).map(|step| (route.turn + step) % nodes.len());
+        let mut indexes = (1..=nodes.len()).map(|step| (route.index + step) % nodes.len());
         if Arc::ptr_eq(&route.node, failed)
-            && let Some(turn) = turns.find(|&turn| !Arc::ptr_eq(&nodes[turn], failed))
+            && let Some(index) = indexes.find(|&index| !Arc::ptr_eq(&nodes[index], failed))
         {
-            *route = Route { node: Arc::clone(&nodes[turn]), turn };
+            *route = Route { node: Arc::clone(&nodes[index]), index };
         }
     }
 
@@ -121,9 +121,8 @@ impl Router {
             (host, _) => host,
         };
         let mut nodes = self.nodes.lock();
-        if let Some(node) =
-            nodes.iter().find(|node| host_and_port(&node.info) == Some((host, port)))
-        {
+        let known = nodes.iter().find(|node| host_and_port(&node.info) == Some((host, port)));
+        if let Some(node) = known {
             return Arc::clone(node);
         }
         let host = host.to_owned();
@@ -142,7 +141,7 @@ impl Router {
 
 fn moved_to(failure: &Failure) -> Option<(&str, u16)> {
     let Failure::Answer(error) = failure else { return None };
-    // `ASK` means that the group is on its way to another node, and no script runs until it is there.
+    // `ASK` means that the group is moving to another node, and no script runs until it is there.
     let (address, _) = error.redirect_node().filter(|_| error.code() == Some("MOVED"))?;
     let (host, port) = address.rsplit_once(':')?;
     Some((host, port.parse().ok()?))

@@ -11,13 +11,13 @@ use crate::report::{ConfigError, require};
 
 const MAX_URLS: usize = 1000;
 const MAX_URL_BYTES: usize = 64 * 1024;
-const DEFAULT_PREFIX: &str = "resilience";
-const DEFAULT_LOCK_LIFE: Duration = Duration::from_secs(5);
+/// A shorter lock could not be renewed in time, and a longer one would only prolong a failure.
 const SHORTEST_LOCK_LIFE: Duration = Duration::from_millis(100);
 const LONGEST_LOCK_LIFE: Duration = Duration::from_secs(10 * 60);
 
 /// A Valkey or Redis server, where the replicas of a service keep the limits and tokens that they
-/// share. It needs the feature `valkey`, and Redis 5 or later or any Valkey.
+/// share. It needs the feature `valkey`, and Redis 5 or later or any Valkey. Sentinel is not
+/// supported.
 ///
 /// Nothing waits for the server here or in `build`, so a service starts while the store is down.
 /// A failure to reach it is logged as a warning. `docs/replicas.md` says what happens meanwhile.
@@ -57,15 +57,16 @@ impl Valkey {
     ///
     /// # Errors
     ///
-    /// If that is no such URL. The error does not repeat it, since it may hold a password.
+    /// If `url` has another form, or is longer than 64 KiB. The error does not quote it, since it
+    /// may hold a password.
     pub fn new(url: impl AsRef<str>) -> Result<Self, ConfigError> {
         Ok(Self {
             nodes: vec![parse(url.as_ref())?],
             is_cluster: false,
             root_certificates: None,
-            prefix: DEFAULT_PREFIX.into(),
+            prefix: "resilience".into(),
             replicas: 1,
-            lock_life: DEFAULT_LOCK_LIFE,
+            lock_life: Duration::from_secs(5),
         })
     }
 
@@ -88,12 +89,13 @@ impl Valkey {
         Ok(Self { nodes, is_cluster: true, ..Self::new(&urls[0])? })
     }
 
-    /// Trusts these certificates, in PEM format, in place of the system's.
+    /// Trusts these certificates, in PEM format, in place of the system's. It needs `rediss://`.
     pub fn root_certificates(self, pem: impl Into<Vec<u8>>) -> Self {
         Self { root_certificates: Some(pem.into()), ..self }
     }
 
-    /// What every key starts with. The default is `resilience`.
+    /// What every key starts with: 1 to 128 ASCII characters, with no space or brace. The default
+    /// is `resilience`.
     ///
     /// Clients with the same prefix count as replicas of one service. Give another prefix to a
     /// service that calls the same API under another account.
@@ -109,7 +111,8 @@ impl Valkey {
     }
 
     /// How long the lock on a token's refresh outlives a replica that dies or freezes. The default
-    /// is 5 s. A live replica renews its lock for as long as the refresh takes.
+    /// is 5 s, and it can be from 100 ms to 10 min. A live replica renews its lock for as long as
+    /// the refresh takes.
     ///
     /// A store that is new, has restarted or has failed over grants no lock for this long.
     pub fn lock_life(self, life: Duration) -> Self {
@@ -122,12 +125,8 @@ impl Valkey {
         let is_plain = |byte: u8| byte.is_ascii_graphic() && !b"{}".contains(&byte);
         let is_valid = (1..=128).contains(&prefix.len()) && prefix.bytes().all(is_plain);
         let rule = "must have 1 to 128 ASCII characters, and no space or brace";
-        require(
-            is_valid,
-            "shared_state.prefix",
-            String::from_iter(prefix.chars().take(129)),
-            rule,
-        )?;
+        let quoted = String::from_iter(prefix.chars().take(129));
+        require(is_valid, "shared_state.prefix", quoted, rule)?;
         if let Some(pem) = &self.root_certificates {
             let setting = "shared_state.root_certificates";
             let has_one = matches!(CertificateDer::pem_slice_iter(pem).next(), Some(Ok(_)));
@@ -161,7 +160,7 @@ pub(crate) fn host_and_port(node: &ConnectionInfo) -> Option<(&str, u16)> {
 fn parse(url: &str) -> Result<ConnectionInfo, ConfigError> {
     let is_short = url.len() <= MAX_URL_BYTES;
     require(is_short, "shared_state", format_args!("the URL"), "is longer than 64 KiB")?;
-    // With one of these in the password, a part of it would be taken for the host, and be logged.
+    // With `/`, `?` or `#` in the password, a part of it would be taken for the host and logged.
     let after_scheme = url.split_once("://").map_or(url, |(_, rest)| rest);
     let is_split =
         after_scheme.rsplit_once('@').is_some_and(|(login, _)| login.contains(['/', '?', '#']));

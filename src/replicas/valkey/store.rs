@@ -73,7 +73,7 @@ impl Store {
         let link = Arc::new(Link {
             router: Router::new(valkey).map_err(|error| unusable(&error))?,
             prefix: valkey.prefix.clone(),
-            groups: Default::default(),
+            groups: [(); GROUPS].map(|()| Group::new()),
             replicas: Lock::new(valkey.replicas),
             warned_at: Lock::new(None),
         });
@@ -120,8 +120,8 @@ impl Link {
         self.groups.iter().any(|group| group.health.lock().down_since.is_some())
     }
 
-    /// Runs a script on the group's key `since` and on those with these `names`. The last argument
-    /// that it gets is for `era.lua`.
+    /// Runs a script. Its keys are the group's `since`, for `prelude.lua`, and then `names`. After
+    /// its own `arguments` it gets one more, for `era.lua`.
     pub(super) async fn run<T: FromRedisValue>(
         &self,
         script: &'static Script,

@@ -2,7 +2,8 @@
 --
 -- `holder` stays when its lock ends. So a replica can tell whether another has had the lock since,
 -- and a late result never replaces a newer one. Each operation can be repeated without harm.
--- SPENT holds the digests of the last refresh tokens that were sent.
+-- SPENT holds the digests of the last refresh tokens that were sent, and `spender` has set the
+-- newest. `maker` is the holder that stored `token`. A holder named in `void` may store none.
 local TOKEN, SPENT = KEYS[3], KEYS[4]
 local operation, me, life = ARGV[1], ARGV[2], tonumber(ARGV[3])
 local MAX_SPENT, HOUR = 16, 60 * MINUTE

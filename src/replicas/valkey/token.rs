@@ -12,9 +12,8 @@ use super::store::Link;
 use super::{Store, StoreError, StoreKey};
 use crate::util::time::millis;
 
-/// Names one attempt to refresh a token, and the token that came of it.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct HolderId(String);
+/// A random name for one attempt to refresh a token, and for the token that came of it.
+pub(crate) type HolderId = String;
 
 /// The digest of a refresh token.
 pub(crate) type SpentMark = StoreKey;
@@ -32,14 +31,6 @@ pub(crate) struct SpentMarks {
 pub(crate) struct Sealed {
     pub(crate) bytes: Vec<u8>,
     pub(crate) time_left: Option<Duration>,
-}
-
-/// What a replica will take in place of the lock.
-#[derive(Clone)]
-pub(crate) enum Accept {
-    /// Any live token that none of these holders has made.
-    TokenOtherThan(Vec<HolderId>),
-    LockOnly,
 }
 
 pub(crate) enum Taken {
@@ -67,34 +58,42 @@ pub(crate) struct TokenHandle {
 
 impl TokenHandle {
     pub(crate) fn new(store: &Arc<Store>, key: &StoreKey) -> Self {
-        let holder = HolderId(Uuid::new_v4().simple().to_string());
+        let holder = Uuid::new_v4().simple().to_string();
         Self { store: Arc::clone(store), key: key.clone(), holder }
     }
 
-    pub(crate) async fn take(&self, accept: Accept) -> Result<Taken, StoreError> {
-        let arguments = match accept {
-            Accept::TokenOtherThan(known) => (true, ids(known)),
-            Accept::LockOnly => (false, Vec::new()),
-        };
+    pub(crate) async fn take_lock(&self) -> Result<Taken, StoreError> {
+        self.take((false, Vec::new())).await
+    }
+
+    /// Takes a live token that none of the `known` holders has made, or else the lock.
+    pub(crate) async fn take_token_or_lock(
+        &self,
+        known: Vec<HolderId>,
+    ) -> Result<Taken, StoreError> {
+        self.take((true, known)).await
+    }
+
+    async fn take(&self, arguments: (bool, Vec<HolderId>)) -> Result<Taken, StoreError> {
         let (kind, maker, bytes, millis): (String, String, Vec<u8>, i64) =
             self.run(Lane::Asking, "take", arguments).await?;
         let time_left = u64::try_from(millis).ok().map(Duration::from_millis);
         Ok(match &*kind {
-            "token" => Taken::Token(HolderId(maker), Sealed { bytes, time_left }),
+            "token" => Taken::Token(maker, Sealed { bytes, time_left }),
             "lock" => Taken::Lock,
             "closed" => Taken::Closed(time_left.unwrap_or_default()),
             _ => Taken::Held(time_left.unwrap_or_default()),
         })
     }
 
-    /// Whether a holder that is not in `known` has stored a live token, or the token was forgotten or
-    /// lost less than `within` ago.
+    /// Whether a holder that is not in `known` has stored a live token, or the token was forgotten
+    /// or lost less than `within` ago.
     pub(crate) async fn has_changed(
         &self,
         within: Duration,
         known: Vec<HolderId>,
     ) -> Result<bool, StoreError> {
-        self.run(Lane::Asking, "has_changed", (millis(within), ids(known))).await
+        self.run(Lane::Asking, "has_changed", (millis(within), known)).await
     }
 
     /// Prolongs the lock. Gives `false` if another replica has had it since.
@@ -113,7 +112,7 @@ impl TokenHandle {
         })
     }
 
-    /// Has the heartbeat put these marks back, should the store lose them.
+    /// Keeps these marks in memory, for the heartbeat to put back if the store loses them.
     pub(crate) fn remember(&self, spent: &SpentMarks) {
         self.store.link.group_of(&self.key).remember(&self.key, spent);
     }
@@ -130,12 +129,8 @@ impl TokenHandle {
         let (bytes, left) = token.map(|token| (token.bytes, token.time_left)).unwrap_or_default();
         let left = left.and_then(|left| i64::try_from(millis(left)).ok()).unwrap_or(-1);
         let unspent = unspent.map_or_else(String::new, |mark| mark.0.to_string());
-        self.run(
-            Lane::Holding,
-            "finish",
-            (bytes, left, unspent, spent.forgotten, texts(&spent.marks)),
-        )
-        .await
+        let arguments = (bytes, left, unspent, spent.forgotten, texts(&spent.marks));
+        self.run(Lane::Holding, "finish", arguments).await
     }
 
     /// Removes the token and the marks.
@@ -152,7 +147,7 @@ impl TokenHandle {
     ) -> Result<T, StoreError> {
         let Self { store, key, holder } = self.clone();
         let request = self.store.spawn(async move {
-            let arguments = (operation, holder.0, millis(store.lock_life), rest);
+            let arguments = (operation, holder, millis(store.lock_life), rest);
             store.link.run_on_token(lane, &key, arguments).await
         });
         request.await.map_err(|error| StoreError(error.to_string()))?
@@ -165,12 +160,9 @@ impl Link {
         key: &StoreKey,
         spent: &SpentMarks,
     ) -> Result<(), StoreError> {
-        self.run_on_token(
-            Lane::Holding,
-            key,
-            ("put_back", "", 0, spent.forgotten, texts(&spent.marks)),
-        )
-        .await
+        // This needs no holder and no lock life.
+        let arguments = ("put_back", "", 0, spent.forgotten, texts(&spent.marks));
+        self.run_on_token(Lane::Holding, key, arguments).await
     }
 
     async fn run_on_token<T: FromRedisValue>(
@@ -183,10 +175,6 @@ impl Link {
         let [token, spent] = ["token", "spent"].map(|kind| format!("{kind}:{}", key.0));
         self.run(&TOKEN, key.group(), &["era", &token, &spent], arguments).await
     }
-}
-
-fn ids(holders: Vec<HolderId>) -> Vec<String> {
-    holders.into_iter().map(|holder| holder.0).collect()
 }
 
 fn texts(marks: &[SpentMark]) -> Vec<String> {
