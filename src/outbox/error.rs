@@ -96,7 +96,7 @@ impl Error {
         self.source.as_deref()?.as_database_error()?.code()
     }
 
-    /// Adds what was being done, or what to do, to the message.
+    /// Adds context or advice to the message.
     pub(crate) fn explained(mut self, explanation: &str) -> Self {
         self.message = format!("{}; {explanation}", self.message).into();
         self

@@ -16,8 +16,11 @@ impl Outbox {
     /// Opens the outbox at a URL such as `sqlite://outbox.db` or `postgres://user@host/database`,
     /// and creates its tables. Any number of processes may do so at once.
     ///
-    /// A SQLite file that is missing is created, for its owner alone. It is set to a write-ahead
-    /// log that is synced on every commit. A version of SQLite that can lose commits is refused.
+    /// A missing SQLite file is created, and only its owner can read it. It gets a write-ahead log
+    /// that is synced on every commit. SQLite before 3.51.3 can lose commits and is refused, except
+    /// for the backports from 3.50.7 and 3.44.6. The handle opens up to 5 connections to SQLite. To
+    /// PostgreSQL it opens 10, one for each worker to listen, and one a second while a statement
+    /// waits.
     ///
     /// An outbox of an earlier format is migrated in one transaction, so stop the workers of that
     /// format first. One of a newer format is refused and left as it is.
@@ -28,8 +31,9 @@ impl Outbox {
     /// Opens the outbox in the database of your own pool, and creates or migrates its tables.
     ///
     /// An enqueue is as durable as your own commits are. A worker's commits are always synced, so
-    /// that no crash can hide that a request was sent. A version of SQLite that can lose commits is
-    /// refused.
+    /// that no crash can hide that a request was sent. Give the pool more than one connection,
+    /// since a worker also reads. A SQLite that can lose commits is refused, as in
+    /// [`connect`](Self::connect).
     pub async fn with_pool<DB: Database>(pool: sqlx::Pool<DB>) -> Result<Self, Error> {
         Self::builder().with_pool(pool).await
     }
@@ -75,15 +79,16 @@ impl OutboxBuilder {
     /// It then keeps no prepared statement, which costs some speed. Its workers do not `LISTEN`, so
     /// they find the messages of other processes by
     /// [polling](crate::outbox::Worker::poll_interval).
-    pub fn pgbouncer(mut self, is_behind_one: bool) -> Self {
-        self.pgbouncer = is_behind_one;
+    pub fn pgbouncer(mut self, enabled: bool) -> Self {
+        self.pgbouncer = enabled;
         self
     }
 
     /// Makes [`Outbox::enqueue_in`] send a `NOTIFY` in your transaction, so that workers start when
     /// it commits and not at their next poll. The default is `false`.
     ///
-    /// All transactions that have sent one commit under one lock, so a busy server may slow down.
+    /// PostgreSQL commits all transactions with a `NOTIFY` under one lock, which can slow a busy
+    /// server.
     pub fn notify_in_transactions(mut self, notify: bool) -> Self {
         self.notify_in_transactions = notify;
         self
@@ -91,9 +96,8 @@ impl OutboxBuilder {
 
     /// As [`Outbox::connect`].
     pub async fn connect(self, url: &str) -> Result<Outbox, Error> {
-        let pools = Pools::connect(url, true, self.pgbouncer).await?;
         // This refuses a file from a newer release before its journal mode is changed.
-        schema::prepare(&*pools.writer, Access::Create).await?;
+        let (pools, _) = self.open(url, Access::Create).await?;
         pools.enable_log().await?;
         self.finish(pools).await
     }
@@ -111,8 +115,7 @@ impl OutboxBuilder {
     /// It fails as [`Config`](crate::outbox::ErrorKind::Config) if the database has no outbox, or
     /// one of an earlier format.
     pub async fn connect_existing(self, url: &str) -> Result<Outbox, Error> {
-        let pools = Pools::connect(url, false, self.pgbouncer).await?;
-        schema::prepare(&*pools.writer, Access::Existing).await?;
+        let (pools, _) = self.open(url, Access::Existing).await?;
         self.finish(pools).await
     }
 
@@ -122,8 +125,13 @@ impl OutboxBuilder {
     ///
     /// It fails as [`Config`](crate::outbox::ErrorKind::Config) if the database has no outbox.
     pub async fn migrate(self, url: &str) -> Result<u32, Error> {
-        let pools = Pools::connect(url, false, self.pgbouncer).await?;
-        schema::prepare(&*pools.writer, Access::Migrate).await
+        self.open(url, Access::Migrate).await.map(|(_, previous_format)| previous_format)
+    }
+
+    async fn open(&self, url: &str, access: Access) -> Result<(Pools, u32), Error> {
+        let pools = Pools::connect(url, access == Access::Create, self.pgbouncer).await?;
+        let previous_format = schema::prepare(&*pools.writer, access).await?;
+        Ok((pools, previous_format))
     }
 
     async fn finish(self, pools: Pools) -> Result<Outbox, Error> {

@@ -58,9 +58,10 @@ impl Outbox {
     /// Stores a message inside your own transaction, so that it is committed with your rows or not
     /// at all. It fails if the transaction's database or search path leads to another outbox.
     ///
-    /// On PostgreSQL, workers find the message at their first poll after the commit, unless you
-    /// turn on [`notify_in_transactions`](super::OutboxBuilder::notify_in_transactions). If it is
-    /// [`ordered`](Message::ordered), other enqueues for its entity wait for that commit. Above
+    /// On SQLite, workers find the message within 20 ms of the commit. On PostgreSQL they find it
+    /// at their next poll, unless you turn on
+    /// [`notify_in_transactions`](super::OutboxBuilder::notify_in_transactions). There, if it is
+    /// [`ordered`](Message::ordered), other enqueues for its entity wait for your commit. Above
     /// `READ COMMITTED`, an ordered message or a dedupe key can conflict with another transaction.
     /// The error then says so, and you must run your whole transaction again.
     ///
@@ -115,15 +116,13 @@ impl Outbox {
                 "its batch has more than {MAX_BATCH} messages"
             )));
         }
-        let accept = |(index, message): (usize, Message)| {
-            message.accept(self.body_limit).map_err(|error| match count {
-                1 => error,
-                _ => error.explained(&format!(
-                    "it has index {index} in a batch, none of which was stored"
-                )),
-            })
-        };
-        messages.into_iter().enumerate().map(accept).collect()
+        let mut accepted = Vec::with_capacity(count);
+        for (index, message) in messages.into_iter().enumerate() {
+            let place = || format!("it has index {index} in a batch, none of which was stored");
+            let explain = |error: Error| if count > 1 { error.explained(&place()) } else { error };
+            accepted.push(message.accept(self.body_limit).map_err(explain)?);
+        }
+        Ok(accepted)
     }
 
     async fn store(&self, messages: &[Accepted]) -> Result<Vec<Enqueued>, Error> {

@@ -1,5 +1,4 @@
-//! Telling workers about work before their next poll would. A hint may get lost, so they still
-//! poll.
+//! Telling workers about new work before their next poll. A hint may get lost, so they still poll.
 //!
 //! | The worker is | It is told through |
 //! | --- | --- |
@@ -21,7 +20,6 @@ use crate::outbox::store::scan;
 use crate::outbox::store::schema::Identity;
 use crate::util::sync::Lock;
 
-/// More hints than this at a time are replaced by a [`Hint::Poll`].
 const MAX_HINTS: usize = 64;
 /// The least time between two `NOTIFY`s of one handle.
 const NOTIFY_GAP: Duration = Duration::from_millis(10);
@@ -72,22 +70,16 @@ impl Hint {
     }
 }
 
-/// Adds the `hints` that `batch` lacks, and keeps it within [`MAX_HINTS`].
-fn add_distinct(batch: &mut Vec<Hint>, hints: impl IntoIterator<Item = Hint>) {
+/// Removes repeated hints. Too many of them become one [`Hint::Poll`], which covers all others.
+fn distinct(hints: impl IntoIterator<Item = Hint>) -> Vec<Hint> {
+    let mut batch = Vec::new();
     for hint in hints {
-        if *batch == [Hint::Poll] {
-            return;
-        } else if batch.len() == MAX_HINTS || hint == Hint::Poll {
-            *batch = vec![Hint::Poll];
+        if batch.len() == MAX_HINTS || hint == Hint::Poll {
+            return vec![Hint::Poll];
         } else if !batch.contains(&hint) {
             batch.push(hint);
         }
     }
-}
-
-fn distinct(hints: impl IntoIterator<Item = Hint>) -> Vec<Hint> {
-    let mut batch = Vec::new();
-    add_distinct(&mut batch, hints);
     batch
 }
 
@@ -97,7 +89,7 @@ pub(crate) struct Hints {
     /// The name of the outbox's `NOTIFY` channel.
     channel: String,
     pub(crate) local: broadcast::Sender<Hint>,
-    /// Lets this handle's workers ignore its `NOTIFY`s, since they have been told already.
+    /// Identifies this handle in its `NOTIFY`s, so that its own workers can ignore them.
     sender: u64,
     /// The hints for the next `NOTIFY`, while a task is sending them.
     unsent: Lock<Option<Vec<Hint>>>,
@@ -125,8 +117,8 @@ impl Hints {
         }
     }
 
-    /// Tells every worker about work that has been committed. This happens at once. The future only
-    /// waits a short time for the `NOTIFY`, and may be dropped.
+    /// Tells every worker about work that has been committed. The call itself does that. The future
+    /// only waits a short time for the `NOTIFY`, and may be dropped.
     pub(crate) fn notify_workers(
         self: &Arc<Self>,
         hints: impl IntoIterator<Item = Hint>,
@@ -138,7 +130,7 @@ impl Hints {
         if !hints.is_empty() && self.pools.writer.dialect().notify.is_some() {
             let mut unsent = self.unsent.lock();
             let is_sending = unsent.is_some();
-            add_distinct(unsent.get_or_insert_default(), hints);
+            *unsent = Some(distinct(unsent.take().into_iter().flatten().chain(hints)));
             drop(unsent);
             if !is_sending {
                 tokio::spawn(self.clone().send_notifications(sent));
@@ -165,7 +157,7 @@ impl Hints {
             if let Err(error) = self.pools.writer.run(notify).await {
                 tracing::debug!(%error, "the outbox could not notify its workers");
             }
-            first_sent.take();
+            drop(first_sent.take());
             sleep(NOTIFY_GAP).await;
         }
     }
@@ -177,8 +169,7 @@ impl Hints {
     }
 
     fn notification(&self, hints: Vec<Hint>, sender: u64) -> Option<Statement> {
-        let notify =
-            Statement::new(self.pools.writer.dialect().notify?).bind(self.channel.as_str());
+        let notify = Statement::new(self.pools.writer.dialect().notify?).bind(&*self.channel);
         Some(notify.values(hints.iter().map(|hint| [hint.payload(sender).into()])))
     }
 

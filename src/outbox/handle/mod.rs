@@ -44,9 +44,9 @@ use super::store::schema::Identity;
 /// | `Config` | The URL, a filter or another argument cannot be used |
 /// | `InvalidMessage` | An enqueue refuses a [`Message`](super::Message) |
 /// | `DuplicateOfFailed` | An enqueue meets the dedupe key of a message that has failed |
-/// | `Database` | The database fails, or gives no answer in 30 s. A write may still have been applied |
+/// | `Database` | The database fails, gives no answer in 30 s, or on SQLite stays locked for 5 s. A write may still have been applied |
 /// | `NotFound`, `WrongStatus` | `requeue`, `settle` or `plan_one` is given a message that it does not apply to |
-/// | `NewerFormat` | A newer release has migrated the database |
+/// | `NewerFormat` | A newer release has migrated the database. An enqueue does not check this |
 /// | `Damaged` | A stored value cannot be read |
 #[derive(Clone)]
 pub struct Outbox {

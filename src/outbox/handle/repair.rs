@@ -88,7 +88,8 @@ impl RepairPlan<'_> {
 /// # Dealing with messages
 ///
 /// A method that takes a [`Filter`] returns the number of messages that it changed. It works in
-/// batches, so if it fails or is dropped, some may have been changed. It is safe to call again.
+/// batches of 512, so if it fails or is dropped, some may have been changed. It is safe to call
+/// again.
 impl Outbox {
     /// Restarts a failed message, with its count of tries reset and the same idempotency key.
     ///
@@ -100,7 +101,7 @@ impl Outbox {
         self.change_one(Change::Requeue, id).await
     }
 
-    /// Does [`requeue`](Self::requeue) to the failed messages that `filter` chooses.
+    /// [Requeues](Self::requeue) the failed messages that `filter` chooses.
     ///
     /// It leaves out those that the server may have acted on, unless the filter asks for them with
     /// [`may_have_acted(true)`](Filter::may_have_acted).
@@ -125,7 +126,7 @@ impl Outbox {
         self.change_one(Change::Settle(settlement), id).await
     }
 
-    /// Does [`settle`](Self::settle) to the failed and the waiting messages that `filter` chooses.
+    /// [Settles](Self::settle) the failed and the waiting messages that `filter` chooses.
     pub async fn settle_all(&self, filter: &Filter, settlement: Settlement) -> Result<u64, Error> {
         self.change_all(Change::Settle(settlement), filter).await
     }
@@ -140,7 +141,8 @@ impl Outbox {
     /// a worker's [`retention`](crate::outbox::Worker::retention).
     ///
     /// That frees their dedupe keys. A failed [`ordered`](crate::outbox::Message::ordered) message
-    /// is kept until it is settled, since others may be waiting behind it.
+    /// is kept until it is settled, since others may be waiting behind it. SQLite overwrites what
+    /// is deleted, while PostgreSQL keeps it on disk until it reuses the space.
     pub async fn purge_all(&self, filter: &Filter) -> Result<u64, Error> {
         self.change_all(Change::Purge, filter).await
     }
@@ -257,9 +259,9 @@ impl Outbox {
     /// Stops every worker from sending the messages of a queue, an origin or a partition, until
     /// [`resume`](Self::resume). Returns `false` if this pause was already in force.
     ///
-    /// `place` must name at least one of the three, and nothing else. If it names several, a
-    /// message must match them all. Enqueues go on, and so do deliveries that are already in
-    /// flight.
+    /// The filter must name at least one of the three, and nothing else. If it names several, a
+    /// message must match them all. Enqueues and deliveries in flight go on, and messages can
+    /// expire.
     ///
     /// ```
     /// use reqwest_resilience::outbox::{Error, Filter, Outbox};

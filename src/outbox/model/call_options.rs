@@ -11,7 +11,7 @@ use crate::transport::{BodyFactory, carried_by, in_memory};
 
 pub(crate) struct CallSettings {
     pub(crate) options: CallOptions,
-    /// The most that a scope lets the message be repeated.
+    /// The most permissive `Repeat` that the scopes allow.
     pub(crate) max_repeat: Option<Repeat>,
     /// The request has a body factory in place of a body.
     lacks_body: bool,
@@ -35,7 +35,7 @@ impl CallSettings {
         Self { options: self.options.or(&scope.options), max_repeat, ..self }
     }
 
-    /// Refuses what cannot be stored, and would do harm if it were left out.
+    /// Refuses an option that cannot be stored, if a delivery without it could do harm.
     pub(crate) fn check(&self, is_webhook: bool) -> Result<(), Error> {
         let options = &self.options;
         let lost = if self.lacks_body {

@@ -9,7 +9,7 @@ use bytes::Bytes;
 pub(crate) const DEFAULT_QUEUE: &str = "default";
 pub(crate) const QUEUE_RULE: &str = "must have 1 to 64 bytes, and no control character";
 
-/// The index of due messages holds this much of an origin. No real host name is so long.
+/// The index of due messages holds this many bytes of an origin. No real host name is so long.
 const INDEXED_ORIGIN: usize = 512;
 
 pub(crate) fn is_queue_name(name: &str) -> bool {

@@ -17,7 +17,7 @@ use super::record::MessageId;
 const FAILURES_TO_REST: u32 = 3;
 /// A message that has failed this often in a row may itself be the cause, so another one probes.
 const SUSPECT_REPEATS: u32 = 3;
-/// Once the gap is this long, the cause of the rest may be a few bad messages that take turns.
+/// A rest with a gap this long may be caused by a few bad messages that take turns as its probe.
 const LONG_GAP: Duration = Duration::from_secs(60);
 const MIN_GAP: Duration = Duration::from_millis(10);
 const MAX_GAP: Duration = Duration::from_secs(5 * 60);
@@ -76,7 +76,7 @@ impl Reason {
 /// What one try shows about its destination.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum HealthSignal {
-    /// A success, or a failure that is the message's own.
+    /// A success, or a failure that is the fault of the message and not of the destination.
     Answered,
     Failed,
     Throttled,
@@ -114,12 +114,11 @@ impl DestinationHealth {
                 let gap = old.gap.saturating_mul(2).clamp(MIN_GAP, MAX_GAP);
                 self.rest = rest(gap, asked.unwrap_or_default().max(gap));
             }
-            // It was already in flight, so it tells nothing new, unless it asks for a longer wait.
+            // This request left before the rest began. It matters only if it asks for a longer
+            // wait.
             Some(old) => {
-                if let Some(until) = asked.map(|wait| now + wait).filter(|&until| until > old.until)
-                {
-                    old.reason = reason;
-                    old.until = until;
+                if let Some(wait) = asked.filter(|&wait| now + wait > old.until) {
+                    (old.reason, old.until) = (reason, now + wait);
                 }
             }
             None if reason != Reason::Failures || failures >= FAILURES_TO_REST => {

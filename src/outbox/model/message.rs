@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::HeaderValue;
 use reqwest::Request;
 use uuid::Uuid;
@@ -16,7 +17,7 @@ use crate::outbox::error::Error;
 use crate::state::PartitionName;
 use crate::util::origin;
 
-/// This is below the 3 hours of PayPal's Vault, the shortest time that a large API documents.
+/// The default is below the shortest time that a large API documents: 3 hours in PayPal's Vault.
 const KEY_LIFETIME: Duration = Duration::from_secs(2 * 60 * 60);
 
 /// The most bytes in a label. PostgreSQL cannot index much more.
@@ -24,15 +25,15 @@ pub(crate) const MAX_LABEL: usize = 1024;
 
 /// A request to be delivered, and the rules for delivering it.
 ///
-/// The request's method, URL, headers, body and timeout are stored. Credentials are not: a message
-/// with a [well-known one](Self::allow_credential) is refused, and the worker's client adds them
-/// through [`Auth`](crate::Auth).
+/// The request's method, URL, headers, body and timeout are stored. Credentials are not: the
+/// worker's client adds them through [`Auth`](crate::Auth). A secret in the path or the body cannot
+/// be recognised, and is stored.
 ///
 /// It keeps the partition, the idempotency key, the labels and the `Repeat` of the request's
 /// [options](crate::RequestBuilderExt::options), and of the [`Scope`](crate::Scope) that it is made
 /// or enqueued in. Its own methods replace those. Timeouts, limits and waits are the worker's.
-///
-/// Each label may be any text of up to 1,024 bytes without a NUL character.
+/// reqwest-middleware's `build()` drops what `with_extension` has added, so never use that for a
+/// partition.
 ///
 /// ```
 /// use reqwest_resilience::outbox::Message;
@@ -48,10 +49,14 @@ pub(crate) const MAX_LABEL: usize = 1024;
 ///
 /// # Errors
 ///
-/// An enqueue refuses it as [`InvalidMessage`](crate::outbox::ErrorKind::InvalidMessage) if it has
-/// a credential, a streamed body, a body over the [limit](crate::outbox::Outbox::body_limit), or a
-/// label that is not valid. It also refuses a call that needs what a message cannot keep: a body
-/// factory, `skip_auth`, `endpoint` or `after_unknown_outcome`.
+/// An enqueue refuses it as [`InvalidMessage`](crate::outbox::ErrorKind::InvalidMessage) if it has:
+///
+/// - a [well-known credential](Self::allow_credential), or a user name or password in its URL;
+/// - a streamed or multipart body, or one over the [limit](crate::outbox::Outbox::body_limit);
+/// - more than 64 KiB of URL and headers;
+/// - an entity, a label, a partition or a key with more than 1,024 bytes, or with a NUL character;
+/// - a call option that cannot be stored: a body factory, `skip_auth`, `endpoint`,
+///   `after_unknown_outcome` or `strict_rejections(true)`.
 #[must_use = "a message does nothing until it is enqueued"]
 pub struct Message {
     request: Request,
@@ -81,6 +86,31 @@ impl MessageOptions {
     pub(crate) fn repeat(&self) -> Repeat {
         // A webhook's receiver recognises a duplicate by its id.
         self.repeat.unwrap_or(if self.is_webhook { Repeat::Always } else { Repeat::IfRejected })
+    }
+
+    fn check(&self, idempotency_key: Option<&str>) -> Result<(), Error> {
+        for (name, text) in [
+            ("entity id", self.labels.entity.as_deref()),
+            ("service", self.labels.service.as_deref()),
+            ("operation", self.labels.operation.as_deref()),
+            ("partition", self.labels.partition.as_deref()),
+            ("dedupe key", self.dedupe_key.as_deref()),
+            ("idempotency key", idempotency_key),
+        ] {
+            check_label(name, text.unwrap_or_default())?;
+        }
+        let problem = if self.dedupe_key.as_deref() == Some("") {
+            "its dedupe key is empty, which would make unrelated messages count as one"
+        } else if self.ordered && self.labels.entity.is_none() {
+            "`ordered` needs an `entity` to order by"
+        } else if !self.queue.as_deref().is_none_or(is_queue_name) {
+            &format!("the name of its queue {QUEUE_RULE}")
+        } else if self.expire_after.is_some_and(|time| time <= self.delay) {
+            "it would expire before it is due (`expire_after`, `delay`)"
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid(problem))
     }
 }
 
@@ -138,17 +168,16 @@ impl Message {
     /// States that the API honours idempotency keys. One is made at enqueue and sent with every
     /// delivery, which makes it safe to deliver a POST again after an unknown outcome.
     ///
-    /// If the worker's client has [`idempotency_keys`](crate::ResilienceBuilder::idempotency_keys)
-    /// for the API, the message needs no such call. It then gets its key before its first try.
+    /// You need not call this if the worker's client has
+    /// [`idempotency_keys`](crate::ResilienceBuilder::idempotency_keys) for the API.
     pub fn keyed(mut self) -> Self {
         self.keyed = true;
         self
     }
 
-    /// As [`keyed`](Self::keyed), with a key of your own. A blank key is none.
+    /// As [`keyed`](Self::keyed), with a key of your own. A blank key is ignored.
     ///
-    /// An `Idempotency-Key` header that the request already has is kept, and counts without either
-    /// method.
+    /// If the request has an `Idempotency-Key` header, that is its key, with or without this call.
     pub fn idempotency_key(mut self, key: impl Into<String>) -> Self {
         self.key = Some(key.into());
         self
@@ -203,7 +232,8 @@ impl Message {
     }
 
     /// Fails it as [`Expired`](crate::outbox::Failure::Expired) if it is still waiting this long
-    /// after the enqueue. A try that is under way goes on, and nothing is deleted.
+    /// after the enqueue, even behind a rest or a pause. The time must be longer than its delay. A
+    /// try that is under way goes on. By default a message never expires.
     pub fn expire_after(mut self, time: Duration) -> Self {
         self.options.expire_after = Some(time);
         self
@@ -225,13 +255,13 @@ impl Message {
     ///
     /// - It must name a [`partition`](Self::partition): the customer, or one of their endpoints.
     /// - It gets a `webhook-id` for all its tries, unless it has one. Its `Content-Type` is JSON,
-    ///   unless it has another.
+    ///   unless it has another. Its body must be UTF-8.
     /// - Only a 2xx delivers it. Otherwise it gets ten tries, with waits of three to four days in
     ///   all, unless the worker sets `backoff` or `max_tries`. While its destination rests it
     ///   spends no tries, so set [`expire_after`](Self::expire_after) to limit a dead endpoint's
     ///   backlog.
     /// - A 410 fails it, and [pauses](crate::outbox::Outbox::pause) its origin for that partition.
-    /// - A 429, a 502 or a 504 makes its destination rest.
+    /// - A 429, a 502 or a 504 makes its destination [rest](crate::outbox::RestingDestination).
     ///
     /// ```
     /// use reqwest_resilience::outbox::Message;
@@ -263,9 +293,9 @@ impl Message {
         }
         let key = call.key.as_ref().and_then(Option::as_ref);
         let key = key.map(|key| String::from_utf8_lossy(key.as_bytes()).into());
-        self.key = self.key.filter(|own| !own.trim().is_empty()).or(key);
-        self.keyed |= call.given().and_then(|given| given.idempotency_keys) == Some(true)
-            && key::is_needed(self.request.method());
+        self.key = self.key.into_iter().chain(key).find(|key| !key.trim().is_empty());
+        let wants_keys = call.given().and_then(|given| given.idempotency_keys);
+        self.keyed |= wants_keys == Some(true) && key::is_needed(self.request.method());
         self.options.repeat = self.options.repeat.or(call.given().and_then(|given| given.repeat));
         self.options.repeat = Some(self.options.repeat().capped(self.call.max_repeat));
         Ok(self)
@@ -293,7 +323,7 @@ impl Message {
     }
 
     pub(crate) fn accept(self, body_limit: usize) -> Result<Accepted, Error> {
-        // Another run of an `Operation` would enqueue it twice.
+        // An enqueue counts as a write, since another run of an `Operation` would repeat it.
         crate::scope::note_write();
         let message = self.with_call_settings()?;
         #[cfg(feature = "webhooks")]
@@ -301,7 +331,7 @@ impl Message {
         let Self { request, call, keyed, key, allowed_credentials, mut options } = message;
         refuse_credentials(&request, &allowed_credentials, options.is_webhook)?;
         let mut request = StoredRequest::new(request, body_limit)?;
-        if let Some(key) = key.filter(|key| request.key.is_none() && !key.trim().is_empty()) {
+        if let Some(key) = key.filter(|_| request.key.is_none()) {
             HeaderValue::from_bytes(key.as_bytes())
                 .map_err(|_| Error::invalid("its idempotency key holds a control character"))?;
             request.key = Some(key);
@@ -309,43 +339,30 @@ impl Message {
         if keyed {
             request.key.get_or_insert_with(|| Uuid::new_v4().to_string());
         }
-        if request.key.is_none()
-            && call.options.given().and_then(|given| given.idempotency_keys) == Some(false)
-        {
+        let wants_keys = call.options.given().and_then(|given| given.idempotency_keys);
+        if request.key.is_none() && wants_keys == Some(false) {
             // A lifetime of zero stops the worker's client from adding a key.
             options.key_lifetime = Duration::ZERO;
         }
-        for (name, text) in [
-            ("entity id", &options.labels.entity),
-            ("service", &options.labels.service),
-            ("operation", &options.labels.operation),
-            ("partition", &options.labels.partition),
-            ("dedupe key", &options.dedupe_key),
-            ("idempotency key", &request.key),
-        ] {
-            check_label(name, text.as_deref().unwrap_or_default())?;
-        }
-        if options.dedupe_key.as_deref() == Some("") {
-            return Err(Error::invalid(
-                "its dedupe key is empty, which would make unrelated messages count as one",
-            ));
-        }
-        if options.ordered && options.labels.entity.is_none() {
-            return Err(Error::invalid("`ordered` needs an `entity` to order by"));
-        }
-        if !options.queue.as_deref().is_none_or(is_queue_name) {
-            return Err(Error::invalid(format_args!("the name of its queue {QUEUE_RULE}")));
-        }
-        if options.expire_after.is_some_and(|time| time <= options.delay) {
-            return Err(Error::invalid(
-                "it would expire before it is due (`expire_after`, `delay`)",
-            ));
-        }
+        options.check(request.key.as_deref())?;
         Ok(Accepted { request, options })
     }
 }
 
+/// Identifies the ordered messages of one entity in one queue. It is bytes, so that even a damaged
+/// value can be read and then used in a query.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct OrderingKey(pub(crate) Bytes);
+
 impl Accepted {
+    pub(crate) fn ordering_key(&self) -> Option<OrderingKey> {
+        let entity = self.options.labels.entity.as_ref().filter(|_| self.options.ordered)?;
+        Some(OrderingKey(match &self.options.queue {
+            Some(queue) => format!("{queue}\0{entity}").into(),
+            None => entity.clone().into(),
+        }))
+    }
+
     pub(crate) fn backlog(&self) -> Backlog {
         let partition = self.options.labels.partition.as_deref().unwrap_or_default();
         Backlog {
@@ -365,7 +382,7 @@ impl Accepted {
     }
 }
 
-/// What became of one message of [`Outbox::enqueue_all`](crate::outbox::Outbox::enqueue_all).
+/// The result for one message of [`Outbox::enqueue_all`](crate::outbox::Outbox::enqueue_all).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Enqueued {
     pub(crate) id: MessageId,
@@ -385,16 +402,15 @@ impl Enqueued {
 }
 
 fn check_label(name: &str, text: &str) -> Result<(), Error> {
-    match text.len() {
-        length if length > MAX_LABEL => Err(Error::invalid(format_args!(
-            "its {name} has {length} bytes, and the limit is {MAX_LABEL}"
-        ))),
+    let problem = if text.len() > MAX_LABEL {
+        format!("has {} bytes, and the limit is {MAX_LABEL}", text.len())
+    } else if text.contains('\0') {
         // SQLite could store it, but both databases should accept the same messages.
-        _ if text.contains('\0') => Err(Error::invalid(format_args!(
-            "its {name} contains a NUL character, which SQL text cannot hold"
-        ))),
-        _ => Ok(()),
-    }
+        "contains a NUL character, which SQL text cannot hold".into()
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(format_args!("its {name} {problem}")))
 }
 
 impl fmt::Debug for Message {

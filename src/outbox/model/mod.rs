@@ -16,7 +16,7 @@ pub(crate) use self::destination::{
 };
 pub use self::filter::Filter;
 pub(crate) use self::health::{DestinationHealth, HealthSignal, Observation, Reason, Rest, Streak};
-pub(crate) use self::message::{Accepted, MAX_LABEL};
+pub(crate) use self::message::{Accepted, MAX_LABEL, OrderingKey};
 pub use self::message::{Enqueued, Message};
 pub use self::overview::{Overview, Pause, RestingDestination, Tally};
 pub(crate) use self::record::Labels;

@@ -28,7 +28,7 @@ pub struct Overview {
 }
 
 impl Overview {
-    /// The most resting destinations, and the most pauses, that it lists.
+    /// The most resting destinations, and the most pauses, that an overview lists.
     pub const MAX_LISTED: usize = 1000;
 
     /// The numbers of messages, sorted by queue.
@@ -91,7 +91,11 @@ impl Tally {
     }
 }
 
-/// A destination that gets only probes, because it has failed or has asked for a wait.
+/// An origin and a partition that *rests*: it gets only one message at a time, as a probe.
+///
+/// A rest begins after a `Retry-After`, throttling, or transient failures of three messages in a
+/// row, and all workers share it. The gap between probes doubles, up to 5 minutes, until one is
+/// answered. The other messages lose no tries meanwhile.
 #[derive(Clone)]
 pub struct RestingDestination {
     pub(crate) origin: String,

@@ -166,14 +166,14 @@ impl Record {
         self.created_at
     }
 
-    /// When its status last changed.
+    /// When it was last tried, or its status last changed.
     pub fn updated_at(&self) -> SystemTime {
         self.updated_at
     }
 
-    /// When it is next due. `None` unless it is waiting, and while an
-    /// [`ordered`](crate::outbox::Message::ordered) message waits for its turn. A rest or a pause
-    /// can hold it back for longer.
+    /// When it is next due. It is `None` if the message is not waiting, or is
+    /// [`ordered`](crate::outbox::Message::ordered) and waits for its turn. A rest or a pause can
+    /// hold it back for longer.
     pub fn next_try_at(&self) -> Option<SystemTime> {
         self.next_try_at
     }
@@ -186,8 +186,8 @@ impl Record {
     /// A label for what went wrong, if the last try brought no response.
     ///
     /// It is the name of an [`ErrorKind`](crate::ErrorKind), or one of the worker's own, such as
-    /// `lease_lost`, `try_timeout`, `unsafe_to_resend`, `spaced` or `panic`. It is for people and
-    /// dashboards: code should decide by [`failure`](Self::failure).
+    /// `lease_lost`, `try_timeout` or `unsigned_webhook`. It is for people and dashboards: code
+    /// should decide by [`failure`](Self::failure).
     pub fn last_error(&self) -> Option<&str> {
         self.last_error.as_deref()
     }

@@ -73,8 +73,9 @@ pub(crate) fn refuse_credentials(
     let headers = Grade::WellKnown.headers(request.headers(), &key);
     let headers = headers.map(|(name, _)| (name.as_str().into(), "header"));
     let parameters = Grade::WellKnown.parameters(request.url()).filter(|_| !is_webhook);
-    let mut all = headers.chain(parameters.map(|(name, _)| (name, "query parameter")));
-    match all.find(|(name, _)| !allowed.iter().any(|allowed| allowed.eq_ignore_ascii_case(name))) {
+    let mut found = headers.chain(parameters.map(|(name, _)| (name, "query parameter")));
+    match found.find(|(name, _)| !allowed.iter().any(|allowed| allowed.eq_ignore_ascii_case(name)))
+    {
         Some((name, place)) => Err(Error::invalid(format_args!(
             "its `{:.64}` {place} is a credential or is marked sensitive; {USE_AUTH} or a signer, \
              or call `Message::allow_credential`",

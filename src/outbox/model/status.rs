@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// The status of a message.
+/// Where a message is on its way to delivery.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Status {

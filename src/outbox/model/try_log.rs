@@ -10,8 +10,7 @@ use http::StatusCode;
 
 use crate::report::Effect;
 
-/// The log keeps this many of the latest tries.
-const MAX_TRIES: usize = 100;
+const MAX_LOGGED: usize = 100;
 
 const EFFECTS: [(Effect, &str); 3] =
     [(Effect::None, "no"), (Effect::Unlikely, "unlikely"), (Effect::Possible, "maybe")];
@@ -78,16 +77,17 @@ pub(crate) struct TryLog(pub(crate) Vec<Try>);
 impl TryLog {
     pub(crate) fn push(&mut self, tried: Try) {
         self.0.push(tried);
-        self.0.drain(..self.0.len().saturating_sub(MAX_TRIES));
+        self.0.drain(..self.0.len().saturating_sub(MAX_LOGGED));
     }
 
     /// Returns the strongest effect among the latest `tries`. Returns `None` if the log lacks some
     /// of them, as it does for tries that were made under format 1.
     pub(crate) fn effect_of_last(&self, tries: u32) -> Option<Effect> {
-        let mut logged = self.0.iter().rev();
-        (1..=tries).rev().try_fold(Effect::None, |effect, number| {
-            Some(effect.max(logged.next().filter(|tried| tried.number == number)?.effect))
-        })
+        let (mut logged, mut effect) = (self.0.iter().rev(), Effect::None);
+        for number in (1..=tries).rev() {
+            effect = effect.max(logged.next().filter(|tried| tried.number == number)?.effect);
+        }
+        Some(effect)
     }
 
     /// A line that cannot be read is left out, so that it does not fail its message.
@@ -100,13 +100,14 @@ impl TryLog {
 
 impl fmt::Display for TryLog {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.iter().try_for_each(|Try { number, started_at, duration, effect, result }| {
+        for Try { number, started_at, duration, effect, result } in &self.0 {
             let started_at = started_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
             let result = result.as_ref().map_or_else(String::as_str, StatusCode::as_str);
             let duration = duration.as_millis();
             let (_, effect) = EFFECTS[*effect as usize];
-            writeln!(f, "{number} {started_at} {duration} {effect} {result}")
-        })
+            writeln!(f, "{number} {started_at} {duration} {effect} {result}")?;
+        }
+        Ok(())
     }
 }
 
@@ -123,8 +124,8 @@ mod tests {
 
     #[test]
     fn only_the_latest_tries_are_kept() {
-        let log = TryLog::parse(&format!("9 0 0 no 404\n{}", TEXT.repeat(MAX_TRIES / 2)));
-        assert_eq!(log.to_string(), TEXT.repeat(MAX_TRIES / 2));
+        let log = TryLog::parse(&format!("9 0 0 no 404\n{}", TEXT.repeat(MAX_LOGGED / 2)));
+        assert_eq!(log.to_string(), TEXT.repeat(MAX_LOGGED / 2));
     }
 
     #[test]

@@ -6,9 +6,8 @@
 
 use std::collections::BTreeSet;
 
-use super::db::{Pool, Row, Session, Statement, one_row};
-use super::ordering::{self, OrderingKey};
-use super::schema;
+use super::db::{Pool, Row, Statement, one_row};
+use super::{ordering, schema};
 use crate::outbox::error::{Error, ErrorKind};
 use crate::outbox::model::{Destination, Failure, Filter, MessageId, Record, Settlement, Status};
 use crate::report::require;
@@ -34,7 +33,7 @@ const ON_CHOSEN: &str = "
     {action} WHERE {is_chosen} AND coalesce({applies} AND {conditions}, FALSE)
     RETURNING lane, partition_name";
 
-/// This ignores the conditions, since a message may come to meet them before it is changed.
+/// Ignores the filter, since a message may start to match it before the change is written.
 const ORDERING_KEYS: &str = "
     WITH chosen (id) AS ({values})
     SELECT line FROM resilience_outbox WHERE {is_chosen} AND line IS NOT NULL";
@@ -78,7 +77,7 @@ impl Change {
         filter.stored_origin().map(drop)
     }
 
-    /// The error for a message that it does not apply to.
+    /// Explains why the change does not apply to this message.
     pub(crate) fn refusal(self, record: &Record) -> Error {
         let can_be_requeued =
             record.status() == Status::Failed && record.failure() != Some(Failure::Abandoned);
@@ -106,10 +105,10 @@ impl Change {
         matches!(self, Self::Purge | Self::Retention)
     }
 
-    /// The condition on the messages that it applies to.
+    /// The SQL condition that a message must meet for this change.
     fn applies(self) -> &'static str {
         match self {
-            // Its delay is over if its last write came later, even if the clock has stepped back.
+            // The last test shows that the delay is over even if the clock has since stepped back.
             Self::Retry => {
                 "status IN ('new', 'retry') AND due_at IS NOT NULL
                  AND (not_before <= {now} OR not_before <= updated_at)"
@@ -141,7 +140,6 @@ impl Change {
     }
 }
 
-/// A range of ids, with both ends.
 pub(crate) type Ids = std::ops::RangeInclusive<i64>;
 
 /// Counts the messages among `ids` that a change would apply to. Also returns the last of their
@@ -174,8 +172,7 @@ pub(crate) async fn next_batch(
         *searched = first.saturating_add(WINDOW).min(*ids.end());
         let find = Statement::new(FIND).with("applies", change.applies());
         let find = find.bind(first).bind(*searched).bind(BATCH as i64).filter(filter)?;
-        let rows = pool.run(find).await?;
-        let batch = rows.iter().map(|row| row.get("id")).collect::<Result<Vec<MessageId>, _>>()?;
+        let batch: Vec<MessageId> = Row::column(&pool.run(find).await?, "id")?;
         if batch.len() == BATCH {
             *searched = batch[BATCH - 1].into();
         }
@@ -197,16 +194,18 @@ pub(crate) async fn commit(
     schema::check(&mut *tx).await?;
     let mut keys = Vec::new();
     if matches!(change, Change::Requeue | Change::Settle(_)) {
-        for row in tx.fetch(Statement::new(ORDERING_KEYS).values(chosen()).in_bulk()).await? {
-            keys.push(OrderingKey(row.get("line")?));
-        }
+        let select = Statement::new(ORDERING_KEYS).values(chosen()).in_bulk();
+        keys = Row::column(&tx.fetch(select).await?, "line")?;
         ordering::request_wake_ups(&mut *tx, keys.clone()).await?;
     }
     let write = change.action(Statement::new(ON_CHOSEN)).with("applies", change.applies());
     let rows = tx.fetch(write.values(chosen()).in_bulk().filter(filter)?).await?;
     ordering::advance(&mut *tx, &keys).await?;
     if change == Change::Retry {
-        end_gaps(&mut *tx, &rows).await?;
+        let destinations =
+            rows.iter().map(Destination::read).collect::<Result<BTreeSet<_>, _>>()?;
+        tx.fetch(Statement::new(END_GAPS).values(destinations.iter().map(Destination::args)))
+            .await?;
     }
     tx.commit().await?;
     Ok(rows.len() as u64)
@@ -216,11 +215,4 @@ pub(crate) async fn commit(
 pub(crate) async fn erase_deleted(pool: &dyn Pool) -> Result<(), Error> {
     let Some(erase) = pool.dialect().erase_log else { return Ok(()) };
     pool.run(Statement::new(erase)).await.map(drop)
-}
-
-async fn end_gaps(tx: &mut dyn Session, messages: &[Row]) -> Result<(), Error> {
-    let destinations =
-        messages.iter().map(Destination::read).collect::<Result<BTreeSet<_>, _>>()?;
-    let end = Statement::new(END_GAPS).values(destinations.iter().map(Destination::args));
-    tx.fetch(end).await.map(drop)
 }

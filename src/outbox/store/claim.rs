@@ -13,10 +13,9 @@ use super::columns::{Damaged, parse};
 use super::db::{Row, Session, Statement};
 use super::health;
 use super::lease::{Lease, MessageLease};
-use super::ordering::OrderingKey;
 use crate::idempotency::Repeat;
 use crate::outbox::error::Error;
-use crate::outbox::model::{Backlog, Labels, MessageId, StoredRequest, TryLog};
+use crate::outbox::model::{Backlog, Labels, MessageId, OrderingKey, StoredRequest, TryLog};
 
 const COLUMNS: &str = "
     id, due_at, queue, lane, partition_name, line, tries, may_have_acted, response_status, try_log,
@@ -27,7 +26,7 @@ const DUE: &str = "
     WITH asked (w_queue, w_origin, w_partition, w_due_at, w_id) AS ({values}),
          w AS (SELECT * FROM asked WHERE {is_wanted})
     {for_each}";
-/// It steps over the few messages that a worker has reserved.
+/// The due messages of one backlog, oldest first. It steps over those that a worker has reserved.
 const DUE_LONGEST: &str = "
     {queue} = w_queue AND {origin} = w_origin AND {partition} = w_partition
     AND (due_at, id) > (w_due_at, w_id) AND due_at <= {now} AND coalesce(lease_until, 0) <= {now}
@@ -103,19 +102,19 @@ pub(crate) struct Claim {
     pub(crate) has_key: bool,
     /// What was left of a key's lifetime at [`ClaimedRow::taken_at`].
     pub(crate) key_left: Duration,
-    /// The time from then until it expires.
+    /// The time from then until the message expires.
     pub(crate) time_left: Option<Duration>,
     pub(crate) contents: Result<(Request, Repeat), Damaged>,
 }
 
-/// Identifies a claimed message and the lease on it.
+/// What a delivery and its report need to know about a claimed message and its lease.
 pub(crate) struct ClaimedRow {
     pub(crate) id: MessageId,
     pub(crate) backlog: Backlog,
     pub(crate) labels: Labels,
     pub(crate) ordering_key: Option<OrderingKey>,
-    /// The endpoint that an earlier try has tied it to. If there is none, and a try may have acted,
-    /// that try went to the request's own URL.
+    /// The endpoint where an earlier try may have acted. `None` if that was at the request's own
+    /// URL, or if no try may have acted.
     pub(crate) endpoint: Option<String>,
     pub(crate) is_webhook: bool,
     /// An earlier try may have acted, so the lifetime of its key has begun.
@@ -126,7 +125,7 @@ pub(crate) struct ClaimedRow {
     /// Measured before the claim, so the worker's view of the lease never outlasts the database's.
     pub(crate) taken_at: Instant,
     /// The same moment, by the database's clock.
-    pub(crate) taken_on: SystemTime,
+    pub(crate) taken_at_db: SystemTime,
 }
 
 impl ClaimedRow {
@@ -143,14 +142,14 @@ impl Claim {
             id: row.get("id")?,
             backlog: Backlog::read(row)?,
             labels: Labels::read(row)?,
-            ordering_key: row.optional("line")?.map(OrderingKey),
+            ordering_key: row.optional("line")?,
             endpoint: row.optional("endpoint")?,
             is_webhook: row.optional("is_webhook")?.unwrap_or(false),
             has_first_try: first_try_at.is_some(),
             tries: row.get("tries")?,
             lease,
             taken_at,
-            taken_on: now,
+            taken_at_db: now,
         };
         let key_age = now.duration_since(first_try_at.unwrap_or(now)).unwrap_or_default();
         let expires_at = row.optional::<SystemTime>("expires_at")?;
@@ -163,12 +162,12 @@ impl Claim {
             has_key: row.optional::<Bytes>("idempotency_key")?.is_some(),
             key_left: row.get::<Duration>("key_lifetime")?.saturating_sub(key_age),
             time_left: expires_at.map(|time| time.duration_since(now).unwrap_or_default()),
-            contents: StoredRequest::restore(row)
-                .and_then(|request| Ok((request, parse(row, "repeat", repeat_from_name)?))),
+            contents: read_contents(row),
         })
     }
 }
 
-fn repeat_from_name(name: Bytes) -> Option<Repeat> {
-    Repeat::ALL.into_iter().find(|repeat| repeat.as_str() == name)
+fn read_contents(row: &Row) -> Result<(Request, Repeat), Damaged> {
+    let repeat = |name: Bytes| Repeat::ALL.into_iter().find(|repeat| repeat.as_str() == name);
+    Ok((StoredRequest::restore(row)?, parse(row, "repeat", repeat)?))
 }

@@ -1,16 +1,16 @@
 //! Recovering from a step back of the database's clock.
 //!
-//! Every stored time is then too late by the size of the step, and the backlog would stop for that
-//! long. A row that was last written in the future proves such a step, of at least that size. So
-//! its waits are moved back as if it had been written now. That moves them by the step at most, and
-//! any number of workers may do it at once.
+//! After such a step, every stored time is too late, and the backlog would stop for that long. If a
+//! row's last write lies in the future, the clock has stepped back by at least that much. So the
+//! row's waits are moved back as if it had been written now. That never moves them too far, and any
+//! number of workers may do it at once.
 //!
-//! Expiry stays as it is. The new time may be the wrong one, and when the clock is put right, every
-//! message would expire. A wait then only ends early, as after any step forward.
+//! Expiry is not moved. The new time may be the wrong one, and then every message would expire when
+//! the clock is corrected. A wait that was moved only ends early.
 
 use std::time::{Duration, SystemTime};
 
-use super::db::{Pool, Statement, one_row};
+use super::db::{Pool, Row, Statement, one_row};
 use crate::outbox::error::Error;
 use crate::outbox::model::Status;
 
@@ -20,7 +20,8 @@ const LAST_WRITE: &str = "
     SELECT coalesce(max(updated_at), 0) AS time FROM resilience_outbox
     WHERE status IN ('new', 'retry', 'processing')";
 
-/// A live worker may have renewed a lease since the step, so each keeps a whole length.
+/// A live worker may have renewed a lease since the step, so no lease is cut below its length,
+/// `$4`.
 const REWIND_MESSAGES: &str = "
     WITH chosen AS (
         SELECT id FROM resilience_outbox WHERE status = $1 AND id > $2 AND updated_at > {now}
@@ -59,8 +60,7 @@ pub(crate) async fn rewind(pool: &dyn Pool, lease_length: Duration) -> Result<()
             let mut tx = pool.begin_for_worker().await?;
             let rows = tx.fetch(rewind.bind(BATCH as i64).bind(lease_length)).await?;
             tx.commit().await?;
-            let ids = rows.iter().map(|row| row.get("id")).collect::<Result<Vec<i64>, _>>()?;
-            after = ids.into_iter().max();
+            after = Row::column::<i64>(&rows, "id")?.into_iter().max();
         }
     }
     Ok(())

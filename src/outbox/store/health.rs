@@ -59,7 +59,7 @@ const FORGET: &str = "
 #[derive(Clone, Copy)]
 pub(crate) struct Restriction {
     pub(crate) health: DestinationHealth,
-    pub(crate) is_paused: bool,
+    is_paused: bool,
     /// Its destination rests, the gap is over, and no probe is under way.
     pub(crate) needs_probe: bool,
 }
@@ -82,34 +82,35 @@ pub(crate) async fn restrictions(
     backlogs: &[&Backlog],
 ) -> Result<HashMap<Backlog, Restriction>, Error> {
     let select = Statement::new(READ).with("columns", COLUMNS).with("is_paused", IS_PAUSED);
-    let rows = tx.fetch(select.values(backlogs.iter().map(|backlog| backlog.args()))).await?;
-    let restrictions = rows.iter().map(|row| {
-        let (health, now) = (read(row)?, row.get::<SystemTime>("now")?);
+    let mut restrictions = HashMap::new();
+    for row in tx.fetch(select.values(backlogs.iter().map(|backlog| backlog.args()))).await? {
+        let (health, now) = (read(&row)?, row.get::<SystemTime>("now")?);
         let (is_paused, is_probed): (bool, bool) = (row.get("is_paused")?, row.get("is_probed")?);
-        let needs_probe =
-            !is_paused && !is_probed && health.rest.is_some_and(|rest| rest.until <= now);
-        Ok((Backlog::read(row)?, Restriction { health, is_paused, needs_probe }))
-    });
-    restrictions.collect()
+        let is_gap_over = health.rest.is_some_and(|rest| rest.until <= now);
+        let needs_probe = is_gap_over && !is_paused && !is_probed;
+        restrictions.insert(Backlog::read(&row)?, Restriction { health, is_paused, needs_probe });
+    }
+    Ok(restrictions)
 }
 
-/// A destination has begun to rest for this reason, or has stopped.
+/// A destination has begun to rest for this reason, or with `None`, its rest has ended.
 pub(crate) type RestChange = (Destination, Option<Reason>);
 
 /// Updates the health of the destinations with what their tries have shown.
 pub(crate) async fn observe(
     tx: &mut dyn Session,
-    seen: &[(&Destination, Observation)],
+    observations: &[(&Destination, Observation)],
     first_gap: Duration,
 ) -> Result<Vec<RestChange>, Error> {
     // Every worker locks them in the same order.
     let mut destinations = BTreeMap::<_, Vec<_>>::new();
-    for &(destination, observation) in seen {
+    for &(destination, observation) in observations {
         destinations.entry(destination).or_default().push(observation);
     }
     let lock = Statement::new(LOCK).with("columns", COLUMNS);
     let (mut healthy, mut unhealthy, mut changes) = (Vec::new(), Vec::new(), Vec::new());
-    for locked in tx.fetch(lock.values(destinations.keys().map(|to| to.args()))).await? {
+    for locked in tx.fetch(lock.values(destinations.keys().copied().map(Destination::args))).await?
+    {
         let destination = Destination::read(&locked)?;
         let before = read(&locked)?;
         let now = locked.get("now")?;
@@ -120,7 +121,7 @@ pub(crate) async fn observe(
         if health == DestinationHealth::default() {
             healthy.push(destination.args());
         } else {
-            unhealthy.push(row(&destination, &health));
+            unhealthy.push(row(&destination, health));
         }
         if health.rest.is_some() != before.rest.is_some() {
             changes.push((destination, health.rest.map(|rest| rest.reason)));
@@ -143,23 +144,21 @@ pub(crate) fn read(row: &Row) -> Result<DestinationHealth, Error> {
         last_message: row.optional("last_message")?.unwrap_or(0.into()),
         repeats: row.optional("repeats")?.unwrap_or(0),
     };
-    let name = row.optional::<String>("reason")?;
-    let reason = Reason::ALL.into_iter().find(|reason| Some(reason.as_str()) == name.as_deref());
-    let gap = row.optional("gap")?.unwrap_or_default();
-    let probe = row.optional("probe")?;
-    let rest =
-        |until: SystemTime| Rest { reason: reason.unwrap_or(Reason::Failures), until, gap, probe };
-    Ok(DestinationHealth {
-        streak: (streak.failures > 0).then_some(streak),
-        rest: row.optional("rest_until")?.map(rest),
-        ramp: row.optional("ramp")?,
-    })
+    let rest = match row.optional("rest_until")? {
+        Some(until) => Some(Rest {
+            reason: row.optional("reason")?.unwrap_or(Reason::Failures),
+            until,
+            gap: row.optional("gap")?.unwrap_or_default(),
+            probe: row.optional("probe")?,
+        }),
+        None => None,
+    };
+    let streak = (streak.failures > 0).then_some(streak);
+    Ok(DestinationHealth { streak, rest, ramp: row.optional("ramp")? })
 }
 
-fn row(
-    destination: &Destination,
-    DestinationHealth { streak, rest, ramp }: &DestinationHealth,
-) -> [Arg; 11] {
+fn row(destination: &Destination, health: DestinationHealth) -> [Arg; 11] {
+    let DestinationHealth { streak, rest, ramp } = health;
     let [origin, partition] = destination.args();
     [
         origin,
@@ -172,6 +171,6 @@ fn row(
         rest.map(|rest| rest.until).into(),
         rest.map(|rest| rest.gap).into(),
         rest.and_then(|rest| rest.probe).into(),
-        (*ramp).into(),
+        ramp.into(),
     ]
 }

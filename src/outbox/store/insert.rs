@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use bytes::Bytes;
 
 use super::db::{Arg, Session, Statement, one_row};
-use super::ordering::{self, OrderingKey};
+use super::ordering;
 use super::schema::Identity;
 use crate::outbox::error::{Error, ErrorKind};
 use crate::outbox::model::{Accepted, Enqueued, Failure, MessageId};
@@ -44,14 +44,14 @@ const FIND_DUPLICATES: &str =
 
 const DELETE: &str = "DELETE FROM resilience_outbox WHERE id IN ({values})";
 
-/// Stores `messages` in their order. For several, or an ordered one, `session` must be a
-/// transaction. If it is the user's, `expected` is the outbox that it must reach.
+/// Stores `messages` in their order. The session must be a transaction if there are several, or if
+/// one is ordered. In a user's transaction, `expected` names the outbox that it must reach.
 pub(crate) async fn insert(
     session: &mut dyn Session,
     messages: &[Accepted],
     expected: Option<&Identity>,
 ) -> Result<Vec<Enqueued>, Error> {
-    ordering::request_wake_ups(session, messages.iter().filter_map(OrderingKey::of)).await?;
+    ordering::request_wake_ups(session, messages.iter().filter_map(Accepted::ordering_key)).await?;
     let mut stored = vec![None; messages.len()];
     // The second pass is for a duplicate that is purged between the two statements.
     for _ in 0..2 {
@@ -59,17 +59,19 @@ pub(crate) async fn insert(
             Vec::from_iter(messages.iter().zip(&mut stored).filter(|(_, result)| result.is_none()));
         insert_new(session, statement(INSERT, expected), &mut missing).await?;
         missing.retain(|(_, result)| result.is_none());
-        if !missing.is_empty() {
-            if expected.is_some() {
-                check_outbox(session, expected).await?;
-            }
-            if let Some(error) = find_duplicates(session, &mut missing).await? {
-                // The user may still commit their transaction, so delete the rest of the batch.
-                let new = stored.iter().flatten().filter(|enqueued| !enqueued.is_duplicate);
-                let ids = new.map(|enqueued| [enqueued.id.into()]);
-                session.fetch(Statement::new(DELETE).values(ids)).await?;
-                return Err(error);
-            }
+        if !missing.is_empty() && expected.is_some() {
+            check_outbox(session, expected).await?;
+        }
+        if let Some((id, failure)) = find_duplicates(session, &mut missing).await? {
+            // The user may still commit their transaction, so delete the rest of the batch.
+            let new = stored.iter().flatten().filter(|enqueued| !enqueued.is_duplicate);
+            let ids = new.map(|enqueued| [enqueued.id.into()]);
+            session.fetch(Statement::new(DELETE).values(ids)).await?;
+            let text = format!(
+                "nothing was stored: the dedupe key belongs to message {id}, which has failed as \
+                 `{failure}` and will not be delivered; requeue it, or purge it to free the key"
+            );
+            return Err(Error::new(ErrorKind::DuplicateOfFailed, text));
         }
         if let Some(all) = stored.iter().copied().collect() {
             return Ok(all);
@@ -102,26 +104,20 @@ async fn insert_new(
     Ok(())
 }
 
-/// Finds the messages that already have these dedupe keys. Returns the error for the caller if one
-/// of them has failed.
+/// Gives each pending message the id of the stored one with its dedupe key. If such a stored
+/// message has failed, this returns it instead.
 async fn find_duplicates(
     session: &mut dyn Session,
     pending: &mut [Pending<'_>],
-) -> Result<Option<Error>, Error> {
+) -> Result<Option<(MessageId, Failure)>, Error> {
     let keys = pending.iter().map(|(message, _)| [message.stored_dedupe_key().into()]);
-    let rows = session.fetch(Statement::new(FIND_DUPLICATES).values(keys)).await?;
-    for row in &rows {
-        if let Some(failure) = row.optional::<Failure>("failure")? {
-            let id: MessageId = row.get("id")?;
-            let text = format!(
-                "nothing was stored: the dedupe key belongs to message {id}, which has failed as \
-                 `{failure}` and will not be delivered; requeue it, or purge it to free the key"
-            );
-            return Ok(Some(Error::new(ErrorKind::DuplicateOfFailed, text)));
+    let mut ids = HashMap::<String, MessageId>::new();
+    for row in session.fetch(Statement::new(FIND_DUPLICATES).values(keys)).await? {
+        if let Some(failure) = row.optional("failure")? {
+            return Ok(Some((row.get("id")?, failure)));
         }
+        ids.insert(row.get("dedupe_key")?, row.get("id")?);
     }
-    let ids = rows.iter().map(|row| Ok((row.get("dedupe_key")?, row.get("id")?)));
-    let ids = ids.collect::<Result<HashMap<String, MessageId>, Error>>()?;
     for (message, stored) in pending {
         let id = message.stored_dedupe_key().and_then(|key| ids.get(&key).copied());
         **stored = id.map(|id| Enqueued { id, is_duplicate: true });
@@ -159,7 +155,7 @@ fn row(message: &Accepted) -> [Arg; 20] {
         options.expire_after.into(),
         options.queue.as_deref().into(),
         Bytes::from(origin::of(&request.url).into_owned()).into(),
-        OrderingKey::of(message).map(|ordering_key| ordering_key.0).into(),
+        message.ordering_key().map(|key| key.0).into(),
         options.labels.entity.as_deref().into(),
         options.labels.service.as_deref().into(),
         options.labels.operation.as_deref().into(),

@@ -11,7 +11,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::db::{Arg, Row, Session, Statement};
+use super::db::{Row, Session, Statement};
 use crate::outbox::error::Error;
 use crate::outbox::model::MessageId;
 
@@ -19,7 +19,8 @@ use crate::outbox::model::MessageId;
 pub(crate) const WAITING_STATUS: &str = "
     CASE WHEN status IN ('new', 'retry') THEN status WHEN tries = 0 THEN 'new' ELSE 'retry' END";
 
-/// When such a message is due. It was claimed, so its delay is over, whatever the clock says now.
+/// The `due_at` of such a message. It was claimed, so its delay is over, whatever the clock says
+/// now.
 pub(crate) const DUE_AGAIN: &str = "coalesce(due_at, {least}(not_before, {now}))";
 
 /// True if the lease `token` is gone, but nobody has sent or settled the message since.
@@ -74,7 +75,7 @@ const EXPIRE: &str = "
 
 #[derive(Clone, Copy)]
 pub(crate) struct Lease {
-    /// The worker chooses it, so that it can undo a claim whose commit was never confirmed.
+    /// The worker chooses the id, so that it can undo a claim whose commit was never confirmed.
     pub(crate) id: i64,
     pub(crate) length: Duration,
 }
@@ -111,19 +112,6 @@ pub(crate) struct LeaseUpdate {
     pub(crate) key: Option<String>,
 }
 
-impl LeaseUpdate {
-    fn row(self) -> [Arg; 6] {
-        [
-            self.message_lease.message.into(),
-            self.message_lease.lease_id.into(),
-            self.is_first.into(),
-            self.is_marked.into(),
-            self.endpoint.into(),
-            self.key.into(),
-        ]
-    }
-}
-
 /// Writes the updates. Returns the leases that were still held, and so were updated.
 pub(crate) async fn write(
     tx: &mut dyn Session,
@@ -132,8 +120,15 @@ pub(crate) async fn write(
 ) -> Result<HashSet<MessageLease>, Error> {
     let write = Statement::new(WRITE).with("waiting_status", WAITING_STATUS);
     let write = write.with("due_again", DUE_AGAIN).bind(length);
-    let rows = tx.fetch(write.values(updates.into_iter().map(LeaseUpdate::row))).await?;
-    rows.iter().map(MessageLease::read).collect()
+    let row = |LeaseUpdate { message_lease, is_first, is_marked, endpoint, key }| {
+        let (id, lease) = (message_lease.message.into(), message_lease.lease_id.into());
+        [id, lease, is_first.into(), is_marked.into(), endpoint.into(), key.into()]
+    };
+    tx.fetch(write.values(updates.into_iter().map(row)))
+        .await?
+        .iter()
+        .map(MessageLease::read)
+        .collect()
 }
 
 /// Extends the lease on a message that had `tries` tries when it was claimed. Returns whether a
@@ -149,7 +144,7 @@ pub(crate) async fn renew(
     Ok(!session.fetch(renew).await?.is_empty())
 }
 
-/// Requeues the marked messages whose leases have expired.
+/// Makes the marked messages whose leases have expired wait for another try.
 pub(crate) async fn expire(tx: &mut dyn Session) -> Result<(), Error> {
     let expire = Statement::new(EXPIRE).with("due_again", DUE_AGAIN);
     tx.fetch(expire.bind(" maybe lease_lost\n")).await.map(drop)

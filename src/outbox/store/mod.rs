@@ -12,6 +12,8 @@
 //!
 //! The stored format has its own names for three things. The column `lane` is the origin, the
 //! column `line` is the ordering key, and the table `resilience_outbox_bells` holds the wake-ups.
+//! In the statements, `w` is a table of backlogs, `r` one of bound rows, and `token` a lease's id.
+//! [`db::Dialect`] explains the placeholders in braces.
 
 pub(crate) mod change;
 pub(crate) mod claim;

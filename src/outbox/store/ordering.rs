@@ -17,12 +17,11 @@
 
 use std::collections::BTreeSet;
 
-use bytes::Bytes;
 use futures_util::TryFutureExt;
 
-use super::db::{Session, Statement};
+use super::db::{Row, Session, Statement};
 use crate::outbox::error::Error;
-use crate::outbox::model::{Accepted, Backlog};
+use crate::outbox::model::{Backlog, OrderingKey};
 
 /// The first message with the ordering key `b.line`. With `BETWEEN` in place of `=`, only the index
 /// of ordering keys can give this order. Otherwise PostgreSQL might scan the whole primary key.
@@ -57,21 +56,6 @@ const ADVANCE: &str = "
     WHERE {is_chosen} AND due_at IS NULL AND coalesce(status = 'new', FALSE)
     RETURNING {backlog}";
 
-/// An entity id, after the name of its queue if that is not the default one. It is bytes, so that
-/// even a damaged value can be read and then used in a query.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct OrderingKey(pub(crate) Bytes);
-
-impl OrderingKey {
-    pub(crate) fn of(message: &Accepted) -> Option<Self> {
-        let entity = message.options.labels.entity.as_ref().filter(|_| message.options.ordered)?;
-        Some(Self(match &message.options.queue {
-            Some(queue) => format!("{queue}\0{entity}").into(),
-            None => entity.clone().into(),
-        }))
-    }
-}
-
 /// Asks the workers to check these keys once `tx` has committed. Call it before adding or removing
 /// a message with one of them.
 pub(crate) fn request_wake_ups(
@@ -86,17 +70,15 @@ pub(crate) fn request_wake_ups(
 pub(crate) struct Woken {
     /// The backlogs in which an ordered message became due.
     pub(crate) backlogs: Vec<Backlog>,
-    pub(crate) more: bool,
+    pub(crate) has_more: bool,
 }
 
 /// Processes one batch of wake-ups.
 pub(crate) async fn process_wake_ups(tx: &mut dyn Session) -> Result<Woken, Error> {
     let lock = Statement::new(LOCK_WAKE_UPS).with("may_succeed", MAY_SUCCEED).with("first", FIRST);
-    let rows = tx.fetch(lock.bind(Statement::BATCH as i64)).await?;
-    let keys = rows.iter().map(|row| row.get("line").map(OrderingKey));
-    let keys = keys.collect::<Result<Vec<_>, _>>()?;
+    let keys = Row::column(&tx.fetch(lock.bind(Statement::BATCH as i64)).await?, "line")?;
     tx.fetch(for_keys(CLEAR_WAKE_UPS, &keys)).await?;
-    Ok(Woken { backlogs: advance(tx, &keys).await?, more: keys.len() == Statement::BATCH })
+    Ok(Woken { backlogs: advance(tx, &keys).await?, has_more: keys.len() == Statement::BATCH })
 }
 
 /// For each key, makes the first message due if it was waiting for its turn. Returns the backlogs

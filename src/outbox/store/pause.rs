@@ -48,7 +48,7 @@ pub(crate) async fn destinations(
     destinations: BTreeSet<&Destination>,
 ) -> Result<Vec<Destination>, Error> {
     let mut paused = Vec::new();
-    // Only a damaged row has an empty value, and in a pause that would stand for any.
+    // Only a damaged row has an empty origin or partition, and its pause would match all others.
     let is_whole = |destination: &&Destination| {
         !destination.origin.is_empty() && !destination.partition.is_empty()
     };

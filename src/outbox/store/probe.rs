@@ -12,9 +12,9 @@ use crate::outbox::model::{Backlog, DestinationHealth, MessageId};
 /// A probe is chosen among this many of the messages that have been due longest.
 const CANDIDATES: u32 = 10_000;
 
-/// A probe is likely to fail, and that may put a message in doubt. So one that is safe to send
-/// again is best, even if it is due only within another gap. Among equals, the least tried goes
-/// first.
+/// A probe is likely to fail, and that may put its message in doubt. So the best probe is safe to
+/// send again, even if we must wait up to one more gap (`$2`) for it. The suspect (`$4`) comes
+/// last, and among equals the least tried comes first.
 const CHOOSE: &str = "
     SELECT id, due_at, {now} AS now FROM (
         SELECT id, due_at, tries, repeat = 'always' OR (repeat <> 'never' AND (
@@ -40,7 +40,8 @@ const TAKE: &str = "
     )
     RETURNING probe";
 
-/// Claims the probe for a backlog that needs one. With `only`, no other message is claimed.
+/// Claims the probe for a backlog that needs one. If `only` names a message, the claim succeeds
+/// only if that message is the best probe.
 pub(crate) async fn claim(
     tx: &mut dyn Session,
     lease: Lease,
@@ -66,6 +67,7 @@ pub(crate) async fn claim(
         return Ok(None);
     }
     let claim = claim::by_id(tx, lease, id).await?;
+    // The time must change, since that is how other workers see that the probe is taken.
     let until = due_at.max(now).max(rest.until + Duration::from_millis(1));
     let take = Statement::new(TAKE).bind(origin).bind(partition).bind(rest.until).bind(until);
     let is_taken = !tx.fetch(take.bind(claim.as_ref().map(|_| id))).await?.is_empty();

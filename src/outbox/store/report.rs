@@ -17,8 +17,8 @@ use crate::outbox::model::{
     Backlog, Destination, Failure, HealthSignal, Observation, Record, Status, TryLog,
 };
 
-/// The row keeps its lease id (`token` in this SQL), and no value is an increment. So a report
-/// whose commit was not confirmed can be written again, with the same effect.
+/// The row keeps its lease id, and no value is an increment. So a report whose commit was not
+/// confirmed can be written again, with the same effect.
 ///
 /// A mark sets `first_try_at`, in case its worker dies. If the try did not act, this clears it.
 const WRITE: &str = "
@@ -77,7 +77,7 @@ pub(crate) struct Report {
     pub(crate) endpoint: Option<String>,
     pub(crate) details: TryDetails,
     pub(crate) log: TryLog,
-    /// What it shows about the destination, if the request was sent.
+    /// What the try shows about the destination, if the request was sent.
     pub(crate) observation: Option<Observation>,
 }
 
@@ -90,8 +90,8 @@ impl Report {
 
     /// Whether the receiver of a webhook has answered 410, to say that it wants no more of them.
     fn is_gone(&self) -> bool {
-        self.claimed.is_webhook
-            && matches!(&self.details, TryDetails::Response(response) if response.status == StatusCode::GONE)
+        let TryDetails::Response(response) = &self.details else { return false };
+        self.claimed.is_webhook && response.status == StatusCode::GONE
     }
 
     fn row(&self) -> [Arg; 14] {
@@ -136,7 +136,7 @@ pub(crate) struct Written {
     /// The backlogs in which an ordered message became due, or whose destination has answered
     /// again.
     pub(crate) backlogs: Vec<Backlog>,
-    pub(crate) changes: Vec<health::RestChange>,
+    pub(crate) rest_changes: Vec<health::RestChange>,
     /// The destinations that these reports have paused.
     pub(crate) paused: Vec<Destination>,
 }
@@ -157,14 +157,13 @@ pub(crate) async fn write(
     let rows = tx.fetch(write.values(reports.iter().map(Report::row))).await?;
     let mut has_health_row = HashMap::new();
     for row in &rows {
-        let message_lease = MessageLease::read(row)?;
-        has_health_row.insert(message_lease, row.get::<bool>("has_health_row")?);
+        has_health_row.insert(MessageLease::read(row)?, row.get::<bool>("has_health_row")?);
     }
     let mut finished = if want_records { Record::read_all(&rows)? } else { Vec::new() };
     finished.retain(|record| record.status().is_final());
 
     let (mut keys, mut recovering) = (Vec::new(), Vec::new());
-    let (mut seen, mut unhealthy, mut gone) = (Vec::new(), HashSet::new(), BTreeSet::new());
+    let (mut observed, mut unhealthy, mut gone) = (Vec::new(), HashSet::new(), BTreeSet::new());
     for report in reports {
         let Some(&has_row) = has_health_row.get(&report.claimed.message_lease()) else { continue };
         let ClaimedRow { backlog, ordering_key, .. } = &*report.claimed;
@@ -181,15 +180,15 @@ pub(crate) async fn write(
         if report.is_gone() {
             gone.insert(destination);
         }
-        seen.extend(report.observation.map(|observation| (destination, observation)));
+        observed.extend(report.observation.map(|observation| (destination, observation)));
     }
     // A healthy destination has no row, and answers from it change nothing.
-    seen.retain(|(destination, _)| unhealthy.contains(destination));
+    observed.retain(|(destination, _)| unhealthy.contains(destination));
 
     let mut backlogs = ordering::advance(tx, &keys).await?;
     backlogs.extend(recovering);
-    let changes = health::observe(tx, &seen, first_gap).await?;
+    let rest_changes = health::observe(tx, &observed, first_gap).await?;
     let paused = pause::destinations(tx, gone).await?;
     let recorded = has_health_row.into_keys().collect();
-    Ok(Written { recorded, finished, backlogs, changes, paused })
+    Ok(Written { recorded, finished, backlogs, rest_changes, paused })
 }

@@ -7,8 +7,8 @@ use super::health::IS_PAUSED;
 use crate::outbox::error::Error;
 use crate::outbox::model::{Backlog, Destination, MessageId};
 
-/// A loose index scan: it skips from each destination to the next in the index, so its cost does
-/// not depend on how many messages a destination has. Each hop lands on the one that is due first.
+/// A loose index scan: it hops from each destination to the next in the index, so its cost does not
+/// depend on how many messages a destination has. Each hop lands on the message that is due first.
 ///
 /// But a hop costs as much as reading a few hundred entries of the index. So after half a page, when
 /// the destinations have turned out to be many, a hop reads on until it finds a message that is due.
@@ -52,7 +52,7 @@ pub(crate) struct Scan {
     pub(crate) next: Option<Destination>,
 }
 
-/// Stops at up to `limit` of the destinations of `queue` that come after `after`.
+/// Looks at up to `limit` destinations of `queue`, starting after the given one.
 pub(crate) async fn scan(
     tx: &mut dyn Session,
     queue: &Arc<str>,
@@ -60,10 +60,10 @@ pub(crate) async fn scan(
     limit: usize,
 ) -> Result<Scan, Error> {
     let [origin, partition] = after.args();
-    let hop = Statement::new(SCAN).with("is_paused", IS_PAUSED).with("horizon", HORIZON);
-    let hop = hop.bind(&**queue).bind(origin).bind(partition).bind(limit as i64);
+    let select = Statement::new(SCAN).with("is_paused", IS_PAUSED).with("horizon", HORIZON);
+    let select = select.bind(&**queue).bind(origin).bind(partition).bind(limit as i64);
     let mut scan = Scan { due: Vec::new(), next: None };
-    for row in tx.fetch(hop).await? {
+    for row in tx.fetch(select).await? {
         let destination = Destination::read(&row)?;
         if row.get("is_last")? {
             scan.next = Some(destination.clone());

@@ -62,7 +62,7 @@ pub(crate) async fn prepare(mut pool: &dyn Pool, access: Access) -> Result<u32, 
         }
         (_, Access::Existing) => Err(Error::config(format!(
             "the outbox has format {found}, and this release needs format {FORMAT}; stop the \
-                 workers of format {found}, and then run `resilience-outbox migrate`"
+             workers of format {found}, and then run `resilience-outbox migrate`"
         ))),
         _ => match retry_while_locked(LOCK_WAIT, LOCK_RETRY_PAUSE, || migrate(pool)).await {
             Err(error) if error.is_transient() => {

@@ -16,6 +16,13 @@ use crate::state::PartitionName;
 use crate::transport::{Observed, Reply};
 use crate::util::hook::Hook;
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Mode {
+    /// No caller waits for the response, so the try yields to the client's other calls.
+    Background,
+    SendNow,
+}
+
 /// Tracks one call, so that its history is available even if its future is dropped.
 pub(crate) struct TrackedCall {
     handle: HistoryHandle,
@@ -26,20 +33,20 @@ impl TrackedCall {
     /// Also returns the extensions to send the request with.
     pub(crate) fn new(
         checkpoint: &Arc<SendCheckpoint>,
-        of_client: Option<&CallOptions>,
-        is_background: bool,
+        client_options: Option<&CallOptions>,
+        mode: Mode,
     ) -> (Self, Extensions) {
-        checkpoint.note_repeat(of_client.and_then(|options| options.given()?.repeat));
+        checkpoint.note_repeat(client_options.and_then(|options| options.given()?.repeat));
         let (facts, labels) = (checkpoint.facts(), &checkpoint.claimed.labels);
         let mut once = CallOptions::new().max_attempts(1).no_hedge().repeat(facts.repeat);
         once.layer().idempotency_keys = (!facts.may_get_key()).then_some(false);
-        once.layer().background = is_background.then_some(true);
+        once.layer().background = (mode == Mode::Background).then_some(true);
         let endpoint = checkpoint.claimed.endpoint.as_deref().map(BaseUrl::from);
         let is_bound = endpoint.is_some() || facts.may_have_acted();
         let options = CallOptions {
             affinity: is_bound.then_some(Affinity::Bound(endpoint)),
-            // The call only needs to know whether an earlier try had any effect. The cap keeps that
-            // effect from hiding the effect of this try in the history.
+            // The call only needs to know whether an earlier try had any effect. With the cap, a
+            // history that says `Possible` is always about this try.
             earlier: facts.effect.min(Effect::Unlikely),
             checkpoint: Some(Hook(checkpoint.clone())),
             partition: labels.partition.as_deref().map(PartitionName::new),
@@ -50,7 +57,7 @@ impl TrackedCall {
         };
         let handle = HistoryHandle::new();
         let mut extensions = Extensions::new();
-        extensions.insert(options.over(of_client));
+        extensions.insert(options.over(client_options));
         extensions.insert(handle.clone());
         extensions.insert(checkpoint.clone());
         extensions.insert::<Arc<dyn Checkpoint>>(checkpoint.clone());

@@ -1,9 +1,9 @@
 //! Holding a request back until the mark that says "it may have left" is committed.
 //!
-//! The best place to wait is the end of `Resilience`'s admission: a message that is only queued for
-//! a limit or a token is then never in doubt. But a client cannot be asked what middleware it has.
-//! So until a call has shown that there is a `Resilience`, the mark comes before the call. And our
-//! [last middleware](super::middleware) catches any request that has gone around it.
+//! The best place to wait is the end of `Resilience`'s admission: a message that only waits for a
+//! limit or a token is then never in doubt. But we cannot ask a client what middleware it has. So
+//! until some call has shown that it has a `Resilience`, the mark is written before the call. Our
+//! [last middleware](super::middleware) holds back any request that has not passed a `Resilience`.
 
 use std::future::pending;
 use std::sync::atomic::AtomicBool;
@@ -86,16 +86,17 @@ pub(crate) struct SendCheckpoint {
 
 #[derive(Default)]
 struct MarkProgress {
-    /// When the mark in force was asked for.
+    /// When we asked for the mark that is in force.
     marked_at: Option<Instant>,
-    /// The key that the client has given to the message, and whether a mark has stored it.
-    new_key: Option<(String, bool)>,
+    /// The idempotency key that the client has given to the message.
+    new_key: Option<String>,
+    is_key_stored: bool,
     /// When the client was called. It is cleared if the client turns out to have a `Resilience`.
     /// Otherwise the request may have left at any time since then.
     unguarded_since: Option<Instant>,
     /// When the request first passed this checkpoint.
     passed_at: Option<Instant>,
-    /// Where the last attempt that asked for a mark was to go.
+    /// Where the latest attempt goes, if its API has endpoints.
     placement: Option<Placement>,
     denial: Option<Denial>,
     max_retry_after: Duration,
@@ -121,10 +122,6 @@ impl SendCheckpoint {
     /// The facts about the message now, without the result of this try.
     pub(crate) fn facts(&self) -> MessageFacts {
         self.facts.lock().after(self.claimed.taken_at.elapsed())
-    }
-
-    fn note_resilience(&self) {
-        self.client.has_resilience.store(true, Relaxed);
     }
 
     /// Records a `Repeat` that the client has set.
@@ -162,7 +159,7 @@ impl SendCheckpoint {
         progress.passed_at.or(progress.unguarded_since)
     }
 
-    /// The call's deadline, or else its read timeout, once it has reached a `Resilience`.
+    /// How long the call may take, once it has reached a `Resilience`.
     pub(crate) fn deadline(&self) -> Option<Duration> {
         self.progress.lock().deadline
     }
@@ -181,8 +178,7 @@ impl SendCheckpoint {
         progress.placement.as_ref().map_or(&self.url, |placement| &placement.url).clone()
     }
 
-    /// The endpoint that the request goes to. If none is chosen, the one that it was tied to
-    /// before.
+    /// The endpoint of this attempt, or else the one where an earlier try may have acted.
     pub(crate) fn endpoint(&self) -> Option<String> {
         let placed =
             self.progress.lock().placement.as_ref().map(|placement| placement.endpoint.to_string());
@@ -190,11 +186,11 @@ impl SendCheckpoint {
     }
 
     /// A write that may have acted at one endpoint must not go to another.
-    fn check_placement(&self, placement: Option<&Placement>) -> Option<Denial> {
+    fn allows_placement(&self, placement: Option<&Placement>) -> bool {
         let facts = self.facts();
         let is_idempotent = method::is_idempotent(&facts.method);
         if placement.map_or(is_idempotent, |placement| placement.moves_freely) {
-            return None;
+            return true;
         }
         let is_own = |endpoint: &Url| origin::below(&self.url, endpoint).is_some();
         let stays = match (self.claimed.endpoint.as_deref(), placement) {
@@ -202,26 +198,23 @@ impl SendCheckpoint {
             (Some(earlier), Some(placement)) => earlier == placement.endpoint.as_str(),
             (Some(earlier), None) => earlier.parse().is_ok_and(|earlier| is_own(&earlier)),
         };
-        (facts.may_have_acted() && !stays).then_some(Denial::EndpointRemoved)
+        stays || !facts.may_have_acted()
     }
 
-    /// Completes when the message has a mark whose lease is sure to last a while yet.
+    /// Completes when the message has a mark with at least half of its lease left.
     async fn mark(&self) {
         let is_fresh = |at: Instant| at.elapsed() < self.claimed.lease.length / 2;
-        loop {
-            // The message or its key may have expired while the call waited.
-            if self.rules.reason_not_to_send(&self.facts()).is_some() {
-                break;
-            }
+        // The message or its key may have expired while the call waited.
+        while self.rules.reason_not_to_send(&self.facts()).is_none() {
             let key = {
                 let progress = self.progress.lock();
-                let key = progress.new_key.clone().filter(|(_, is_stored)| !is_stored);
-                if key.is_none() && progress.marked_at.is_some_and(is_fresh) {
+                let unstored_key = progress.new_key.clone().filter(|_| !progress.is_key_stored);
+                if unstored_key.is_none() && progress.marked_at.is_some_and(is_fresh) {
                     return;
                 }
-                key.map(|(key, _)| key)
+                unstored_key
             };
-            let asked_at = Instant::now();
+            let (asked_at, has_key) = (Instant::now(), key.is_some());
             let (on_marked, is_marked) = oneshot::channel();
             self.ask(Some(on_marked), self.endpoint(), key);
             if is_marked.await.is_err() {
@@ -229,7 +222,7 @@ impl SendCheckpoint {
             }
             let mut progress = self.progress.lock();
             progress.marked_at = Some(asked_at);
-            progress.new_key.iter_mut().for_each(|(_, is_stored)| *is_stored = true);
+            progress.is_key_stored |= has_key;
         }
         self.deny().await;
     }
@@ -251,13 +244,9 @@ impl SendCheckpoint {
         endpoint: Option<String>,
         key: Option<String>,
     ) {
-        // If the worker is gone, the request is dropped, which denies it.
-        let _ = self.requests.send(MarkRequest {
-            claimed: self.claimed.clone(),
-            on_marked,
-            endpoint,
-            key,
-        });
+        let request = MarkRequest { claimed: self.claimed.clone(), on_marked, endpoint, key };
+        // If the worker is gone, this drops the request, which denies the mark.
+        let _ = self.requests.send(request);
     }
 }
 
@@ -268,12 +257,11 @@ impl Checkpoint for SendCheckpoint {
         };
         self.facts.lock().has_key = true;
         let mut progress = self.progress.lock();
-        let (kept, _) = progress.new_key.get_or_insert_with(|| (text.to_owned(), false));
-        kept.parse().unwrap_or(key)
+        progress.new_key.get_or_insert_with(|| text.to_owned()).parse().unwrap_or(key)
     }
 
     fn entered(&self, settings: &Settings, may_take: Option<Duration>) {
-        self.note_resilience();
+        self.client.has_resilience.store(true, Relaxed);
         self.note_repeat(Some(settings.repeat));
         self.departures.lock().begin_again();
         let mut progress = self.progress.lock();
@@ -295,6 +283,7 @@ impl Checkpoint for SendCheckpoint {
     }
 
     fn must_wait(&self) {
+        // Take an early mark back, so that a crash during the wait leaves no doubt.
         let mut progress = self.progress.lock();
         if progress.passed_at.is_none() && progress.marked_at.take().is_some() {
             self.ask(None, self.claimed.endpoint.clone(), None);
@@ -303,16 +292,14 @@ impl Checkpoint for SendCheckpoint {
 
     fn pass(&self, placement: Option<Placement>) -> BoxFuture<'_, ()> {
         Box::pin(async move {
-            if let Some(denial) = self.check_placement(placement.as_ref()) {
-                self.deny_for(denial).await;
+            if !self.allows_placement(placement.as_ref()) {
+                self.deny_for(Denial::EndpointRemoved).await;
             }
             {
                 let progress = &mut *self.progress.lock();
-                let endpoint = |placement: &Option<Placement>| {
-                    placement.as_ref().map(|placement| placement.endpoint.clone())
-                };
-                if endpoint(&placement) != endpoint(&progress.placement) {
-                    // The mark in force names another place.
+                let marked_for = progress.placement.as_ref().map(|old| &old.endpoint);
+                if placement.as_ref().map(|new| &new.endpoint) != marked_for {
+                    // The mark in force names another endpoint, so the request needs a new one.
                     progress.marked_at = None;
                     progress.placement = placement;
                 }
@@ -332,7 +319,7 @@ impl Checkpoint for SendCheckpoint {
         Box::pin(async {
             if !self.claimed.is_webhook {
                 // Later claims then need no mark before the call.
-                self.note_resilience();
+                self.client.has_resilience.store(true, Relaxed);
                 self.deny_for(Denial::NotAWebhook).await;
             }
         })

@@ -11,12 +11,11 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::Instrument;
 
-use super::call::TrackedCall;
+use super::call::{Mode, TrackedCall};
 use super::checkpoint::{Denial, MarkRequest, SendCheckpoint};
 use super::middleware::MessageTag;
 use super::outcome::TryOutcome;
 use super::rules::MessageFacts;
-use super::spacing::Permit;
 use super::{Worker, events};
 use crate::outbox::model::{Failure, Observation, Try};
 use crate::outbox::store::claim::{Claim, ClaimedRow};
@@ -30,13 +29,26 @@ use crate::transport::{ReadAhead, Reply, Timeouts, carrying};
 /// The longest wait for the part of a response's body that is stored.
 const BODY_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(crate) struct Delivered {
+pub(crate) struct EndedDelivery {
     pub(crate) report: Report,
     /// The response with its whole body, if a caller waits for it.
     pub(crate) response: Option<Response>,
     /// The client refused to send, and would probably refuse this destination's other messages too.
     pub(crate) was_refused: bool,
     pub(crate) took: Duration,
+}
+
+impl EndedDelivery {
+    fn new(report: Report) -> Self {
+        let took = report.claimed.taken_at.elapsed();
+        Self { report, response: None, was_refused: false, took }
+    }
+
+    /// The message fails without a try.
+    fn failed(report: Report, failure: Failure, label: Option<String>) -> Self {
+        let details = label.map_or(TryDetails::Unchanged, |label| TryDetails::Error(label.into()));
+        Self::new(Report { disposition: Disposition::Failed(failure), details, ..report })
+    }
 }
 
 /// How a call through the user's client ended.
@@ -62,14 +74,13 @@ impl TryResult {
 }
 
 impl Worker {
-    /// Makes one try, if the rules allow it. If `is_background` is set, no caller waits for the
-    /// response, so the try yields to the client's other calls.
+    /// Makes one try, if the rules allow it.
     pub(crate) async fn deliver(
         self: Arc<Self>,
         claim: Claim,
         requests: mpsc::UnboundedSender<MarkRequest>,
-        is_background: bool,
-    ) -> Delivered {
+        mode: Mode,
+    ) -> EndedDelivery {
         let facts = MessageFacts::of(&claim);
         let Claim { claimed, may_have_acted, log, contents, .. } = claim;
         let claimed = Arc::new(claimed);
@@ -83,61 +94,38 @@ impl Worker {
             log,
             observation: None,
         };
-        let (mut response, mut was_refused) = (None, false);
-        match (contents, self.rules.reason_not_to_send(&facts)) {
+        let request = match (contents, self.rules.reason_not_to_send(&facts)) {
+            (Ok((request, _)), None) => request,
+            (Ok(_), Some(failure)) => return EndedDelivery::failed(report, failure, None),
             (Err(Damaged(column)), _) => {
-                report.disposition = Disposition::Failed(Failure::Damaged);
-                report.details = TryDetails::Error(format!("damaged_{column}").into());
+                let label = format!("damaged_{column}");
+                return EndedDelivery::failed(report, Failure::Damaged, Some(label));
             }
-            (Ok(_), Some(failure)) => report.disposition = Disposition::Failed(failure),
-            (Ok((request, _)), None) => {
-                let checkpoint = Arc::new(SendCheckpoint::new(
-                    self.rules.clone(),
-                    self.client_facts.clone(),
-                    claimed.clone(),
-                    facts,
-                    request.url().clone(),
-                    requests,
-                ));
-                let mut permit = None;
-                let tried = self.try_once(request, &checkpoint, &mut permit, is_background);
-                let tried = AssertUnwindSafe(tried).catch_unwind().instrument(span(&claimed)).await;
-                let panicked = |_| Some(TryResult::unanswered(TryOutcome::UNKNOWN, "panic"));
-                if let Some(mut result) = tried.unwrap_or_else(panicked) {
-                    was_refused = result.outcome.ending == Ending::NotSent;
-                    // Dropping the response at once frees its connection.
-                    response = result.response.take().filter(|_| !is_background);
-                    self.learn_spacing(&checkpoint, permit, &result);
-                    self.add_result(&mut report, &checkpoint, result);
-                } else if let Some(Denial::EndpointRemoved) = checkpoint.denial() {
-                    report.disposition = Disposition::Failed(Failure::OutcomeUnknown);
-                    report.details = TryDetails::Error("endpoint_removed".into());
-                } else if let Some(failure) = self.rules.reason_not_to_send(&checkpoint.facts()) {
-                    // Time has passed, or the client's settings forbid what the message allows.
-                    report.disposition = Disposition::Failed(failure);
-                }
-            }
-        }
-        Delivered { report, response, was_refused, took: claimed.taken_at.elapsed() }
-    }
-
-    fn learn_spacing(
-        &self,
-        checkpoint: &SendCheckpoint,
-        permit: Option<Permit>,
-        result: &TryResult,
-    ) {
-        let (Some(left_at), TryDetails::Response(response)) =
-            (checkpoint.left_at(), &result.details)
-        else {
-            return;
         };
-        let met_503 = response.status == StatusCode::SERVICE_UNAVAILABLE
-            && result.outcome.effect == Effect::Possible
-            && !checkpoint.facts().is_safe_to_resend();
-        let destination = &checkpoint.claimed.backlog.destination;
-        if self.spacings.record(destination, permit, met_503, left_at) {
-            events::spacing_begins(destination);
+        let checkpoint = Arc::new(SendCheckpoint::new(
+            self.rules.clone(),
+            self.client_facts.clone(),
+            claimed,
+            facts,
+            request.url().clone(),
+            requests,
+        ));
+        let tried = AssertUnwindSafe(self.try_once(request, &checkpoint, mode)).catch_unwind();
+        let tried = tried.instrument(span(&checkpoint.claimed)).await;
+        let panicked = |_| Some(TryResult::unanswered(TryOutcome::UNKNOWN, "panic"));
+        if let Some(mut result) = tried.unwrap_or_else(panicked) {
+            let was_refused = result.outcome.ending == Ending::NotSent;
+            // Dropping the response at once frees its connection.
+            let response = result.response.take().filter(|_| mode == Mode::SendNow);
+            self.add_result(&mut report, &checkpoint, result);
+            EndedDelivery { response, was_refused, ..EndedDelivery::new(report) }
+        } else if let Some(Denial::EndpointRemoved) = checkpoint.denial() {
+            EndedDelivery::failed(report, Failure::OutcomeUnknown, Some("endpoint_removed".into()))
+        } else if let Some(failure) = self.rules.reason_not_to_send(&checkpoint.facts()) {
+            // Time has passed, or the client's settings forbid what the message allows.
+            EndedDelivery::failed(report, failure, None)
+        } else {
+            EndedDelivery::new(report)
         }
     }
 
@@ -157,7 +145,7 @@ impl Worker {
         }
 
         let started = left_at.unwrap_or(claimed.taken_at);
-        let sent_at = claimed.taken_on + (started - claimed.taken_at);
+        let sent_at = claimed.taken_at_db + (started - claimed.taken_at);
         let signal = outcome.signal(checkpoint.max_retry_after());
         report.observation =
             signal.map(|signal| Observation { signal, message: claimed.id, sent_at });
@@ -167,32 +155,30 @@ impl Worker {
             TryDetails::Unchanged => None,
         };
         if let Some(result) = result.filter(|_| outcome.ending != Ending::NotSent) {
-            let number = facts.tries;
-            let duration = started.elapsed();
-            let effect = outcome.effect;
+            let (number, duration, effect) = (facts.tries, started.elapsed(), outcome.effect);
             report.log.push(Try { number, started_at: sent_at, duration, effect, result });
         }
         report.details = details;
     }
 
-    /// Returns `None` if the message turned out not to be this worker's to send.
+    /// Returns `None` if no try took place, because the request was not allowed to leave.
     async fn try_once(
         &self,
         request: Request,
         checkpoint: &Arc<SendCheckpoint>,
-        permit: &mut Option<Permit>,
-        is_background: bool,
+        mode: Mode,
     ) -> Option<TryResult> {
         let mut lease_lost = pin!(self.keep_lease(&checkpoint.claimed));
         // `execute` skips what the client's `with_init` adds, such as a partition.
         let mut initialised = self.client.request(request.method().clone(), request.url().clone());
         let (call, mut extensions) =
-            TrackedCall::new(checkpoint, initialised.extensions().get(), is_background);
+            TrackedCall::new(checkpoint, initialised.extensions().get(), mode);
         let request = carrying(request, MessageTag);
+        let (destination, mut permit) = (&checkpoint.claimed.backlog.destination, None);
         let sending = async {
             if !checkpoint.facts().is_safe_to_resend() {
-                match self.spacings.wait(&checkpoint.claimed.backlog.destination).await {
-                    Ok(granted) => *permit = granted,
+                match self.spacings.wait(destination).await {
+                    Ok(granted) => permit = granted,
                     Err(_) => return CallEnd::Spaced,
                 }
             }
@@ -221,31 +207,34 @@ impl Worker {
             }
             None => {}
         }
-        let has_left = checkpoint.left_at().is_some();
-        let result = match end {
-            CallEnd::Returned(result) => result,
-            CallEnd::Revoked => {
-                return has_left.then(|| TryResult::unanswered(call.cut_off(), "lease_lost"));
-            }
-            CallEnd::Spaced => return Some(TryResult::unanswered(TryOutcome::NOT_SENT, "spaced")),
-            CallEnd::TimedOut => {
-                let outcome = if has_left { call.cut_off() } else { TryOutcome::NOT_SENT };
-                return Some(TryResult::unanswered(outcome, "try_timeout"));
-            }
-        };
-        Some(match result {
-            Ok(response) => {
+        let left_at = checkpoint.left_at();
+        let (outcome, label) = match end {
+            CallEnd::Returned(Ok(response)) => {
                 let (reply, stored) = self.read_start(response, checkpoint, lease_lost).await;
                 let history = call.history(Ok(&reply));
                 let outcome = checkpoint.outcome(&history);
+                let met_503 = stored.status == StatusCode::SERVICE_UNAVAILABLE
+                    && outcome.effect == Effect::Possible
+                    && !checkpoint.facts().is_safe_to_resend();
+                if let Some(left_at) = left_at
+                    && self.spacings.record(destination, permit, met_503, left_at)
+                {
+                    events::spacing_begins(destination);
+                }
+                let details = TryDetails::Response(stored);
                 let response = Some(reply.into_response(history));
-                TryResult { outcome, details: TryDetails::Response(stored), response }
+                return Some(TryResult { outcome, details, response });
             }
-            Err(error) => {
-                let outcome = checkpoint.outcome(&call.history(Err(&error)));
-                TryResult::unanswered(outcome, ErrorKind::of(&error).as_str())
+            CallEnd::Returned(Err(error)) => {
+                (checkpoint.outcome(&call.history(Err(&error))), ErrorKind::of(&error).as_str())
             }
-        })
+            CallEnd::Revoked if left_at.is_some() => (call.cut_off(), "lease_lost"),
+            CallEnd::Revoked => return None,
+            CallEnd::TimedOut if left_at.is_some() => (call.cut_off(), "try_timeout"),
+            CallEnd::TimedOut => (TryOutcome::NOT_SENT, "try_timeout"),
+            CallEnd::Spaced => (TryOutcome::NOT_SENT, "spaced"),
+        };
+        Some(TryResult::unanswered(outcome, label))
     }
 
     /// Completes when the try has taken too long. The default must not cut short a deadline that
@@ -267,7 +256,7 @@ impl Worker {
         loop {
             sleep_until(renewed_at + lease.length / 3).await;
             let asked_at = Instant::now();
-            // Most deliveries end before this, so they should not carry its state.
+            // The box keeps this state out of the many deliveries that never renew.
             match Box::pin(lease::renew(&mut &*self.outbox.pools.writer, id, lease, tries)).await {
                 Ok(true) => renewed_at = asked_at,
                 Ok(false) => return,

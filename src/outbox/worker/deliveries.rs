@@ -9,8 +9,9 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
 use super::Worker;
+use super::call::Mode;
 use super::checkpoint::MarkRequest;
-use super::deliver::Delivered;
+use super::deliver::EndedDelivery;
 use crate::outbox::error::Error;
 use crate::outbox::store::claim::Claim;
 use crate::outbox::store::db::Transaction;
@@ -20,23 +21,22 @@ use crate::scope;
 
 pub(crate) struct Deliveries {
     worker: Arc<Worker>,
-    /// No caller waits for these deliveries, so they yield to the client's other calls.
-    is_background: bool,
-    tasks: JoinSet<Delivered>,
+    mode: Mode,
+    tasks: JoinSet<EndedDelivery>,
     /// A delivery waits for the answer to each mark, so it has at most two requests in here.
     sender: mpsc::UnboundedSender<MarkRequest>,
     receiver: mpsc::UnboundedReceiver<MarkRequest>,
     /// The latest request of each delivery.
     requests: HashMap<MessageLease, MarkRequest>,
-    /// The claims of the open transaction, each with the endpoint that it is tied to.
+    /// The claims of the open transaction, each with the endpoint where it may have acted.
     started: HashMap<MessageLease, Option<String>>,
 }
 
 impl Deliveries {
-    pub(crate) fn new(worker: Arc<Worker>, is_background: bool) -> Self {
+    pub(crate) fn new(worker: Arc<Worker>, mode: Mode) -> Self {
         let (sender, receiver) = mpsc::unbounded_channel();
         let (tasks, requests, started) = Default::default();
-        Self { worker, is_background, tasks, sender, receiver, requests, started }
+        Self { worker, mode, tasks, sender, receiver, requests, started }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -54,7 +54,7 @@ impl Deliveries {
     /// mark already, so the claim and the mark are one write.
     pub(crate) fn start(&mut self, claim: Claim) {
         self.started.insert(claim.claimed.message_lease(), claim.claimed.endpoint.clone());
-        let delivery = self.worker.clone().deliver(claim, self.sender.clone(), self.is_background);
+        let delivery = self.worker.clone().deliver(claim, self.sender.clone(), self.mode);
         let mut delivery = Box::pin(delivery);
         match scope::outside(&mut delivery).now_or_never() {
             Some(delivered) => self.tasks.spawn(async { delivered }),
@@ -63,7 +63,7 @@ impl Deliveries {
     }
 
     /// Waits until a delivery ends, or until one needs a write. Returns `None` for a write.
-    pub(crate) async fn next(&mut self) -> Result<Option<Delivered>, Error> {
+    pub(crate) async fn next(&mut self) -> Result<Option<EndedDelivery>, Error> {
         tokio::select! {
             biased;
             Some(ended) = self.tasks.join_next() => ended.map(Some).map_err(|_| Error::interrupted()),
@@ -82,6 +82,7 @@ impl Deliveries {
         }
         let mut requests = mem::take(&mut self.requests);
         let started = mem::take(&mut self.started);
+        // A delivery that has ended no longer needs its mark.
         requests.retain(|_, request| {
             !request.on_marked.as_ref().is_some_and(oneshot::Sender::is_closed)
         });
@@ -90,18 +91,13 @@ impl Deliveries {
         let is_late = |request: &MarkRequest| {
             request.on_marked.is_some() && !started.contains_key(&request.claimed.message_lease())
         };
-        let late = requests
-            .values()
-            .filter(|request| is_late(request))
-            .map(|request| &request.claimed.backlog);
-        let late = Vec::from_iter(HashSet::<_>::from_iter(late));
-        let restrictions = health::restrictions(&mut *tx, &late).await?;
-        let is_forbidden = |request: &MarkRequest| {
-            restrictions
-                .get(&request.claimed.backlog)
-                .is_some_and(|restriction| restriction.forbids(request.claimed.id))
-        };
-        requests.retain(|_, request| !(is_late(request) && is_forbidden(request)));
+        let late = requests.values().filter(|request| is_late(request));
+        let backlogs = HashSet::<_>::from_iter(late.map(|request| &request.claimed.backlog));
+        let restrictions = health::restrictions(&mut *tx, &Vec::from_iter(backlogs)).await?;
+        requests.retain(|_, request| match restrictions.get(&request.claimed.backlog) {
+            Some(restriction) if is_late(request) => !restriction.forbids(request.claimed.id),
+            _ => true,
+        });
 
         let asked = requests.iter().map(|(&message_lease, request)| LeaseUpdate {
             message_lease,
@@ -128,7 +124,8 @@ impl Deliveries {
         Ok(())
     }
 
-    /// The transaction has failed. The requests that wait for a mark give their permits back.
+    /// Denies every mark that is waited for, after the transaction has failed. Those deliveries
+    /// end.
     pub(crate) fn deny_all(&mut self) {
         self.started.clear();
         self.requests.clear();

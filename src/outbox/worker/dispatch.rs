@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::deliver::Delivered;
+use super::deliver::EndedDelivery;
 use super::fairness::{self, Load, RoundRobin};
 use crate::outbox::error::Error;
 use crate::outbox::model::{Backlog, Destination, HealthSignal};
@@ -16,15 +16,15 @@ use crate::outbox::store::health::Restriction;
 use crate::outbox::store::lease::Lease;
 use crate::outbox::store::{claim, health, probe, scan};
 
-/// After a scan that found no work, the next waits this many times as long as it took. So idle
-/// destinations cost about a tenth of the database's time at most.
+/// After a scan that found no work, the next one waits this many times as long as that one took. So
+/// idle destinations cost at most about a tenth of the database's time.
 const SCAN_PAUSE: u32 = 9;
-/// A scan may also have been slow because the process or the database was frozen.
+/// The pause has a limit, since a scan is also slow if the process or the database was frozen.
 const MAX_SCAN_PAUSE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Dispatcher {
     queues: Vec<QueueScan>,
-    scan_from: Instant,
+    next_scan_at: Instant,
     round_robin: RoundRobin,
     load: Load,
     /// Where the next claim continues, for the backlogs in the round robin that filled their last
@@ -49,10 +49,9 @@ impl Dispatcher {
             is_due: true,
             is_first_pass: true,
         };
-        let queues = queues.iter().map(scan).collect();
         Self {
-            queues,
-            scan_from: Instant::now(),
+            queues: queues.iter().map(scan).collect(),
+            next_scan_at: Instant::now(),
             round_robin: RoundRobin::default(),
             load: Load::new(spare_slots),
             positions: HashMap::new(),
@@ -92,23 +91,25 @@ impl Dispatcher {
 
     pub(crate) fn has_work(&self, slots: usize) -> bool {
         let now = Instant::now();
-        let may_scan = self.is_scan_due() && now >= self.scan_from && !self.round_robin.is_full();
+        let may_scan =
+            self.is_scan_due() && now >= self.next_scan_at && !self.round_robin.is_full();
         may_scan || self.round_robin.has_turn(&self.load, slots, now)
     }
 
     /// Returns the time at which there may be more to do, even if no delivery ends.
     pub(crate) fn next_change(&self) -> Option<Instant> {
-        let (scan_from, now) = (self.is_scan_due().then_some(self.scan_from), Instant::now());
-        self.load.window_ends.into_iter().chain(scan_from).filter(|&at| at > now).min()
+        let (next_scan_at, now) = (self.is_scan_due().then_some(self.next_scan_at), Instant::now());
+        self.load.window_ends.into_iter().chain(next_scan_at).filter(|&at| at > now).min()
     }
 
-    pub(crate) fn ended(&mut self, Delivered { report, was_refused, took, .. }: &Delivered) {
+    pub(crate) fn ended(&mut self, ended: &EndedDelivery) {
+        let EndedDelivery { report, was_refused, took, .. } = ended;
         let backlog = &report.claimed.backlog;
         let is_answered =
             report.observation.is_some_and(|seen| seen.signal == HealthSignal::Answered);
         self.load.end(backlog, *took, is_answered, Instant::now());
-        // Otherwise, with an open circuit, the whole backlog would be claimed and put back again
-        // and again.
+        // Skip the backlog until the next poll. With an open circuit, all of it would otherwise be
+        // claimed and put back again and again.
         if *was_refused {
             self.round_robin.skip(backlog);
             self.positions.remove(backlog);
@@ -124,7 +125,8 @@ impl Dispatcher {
         slots: usize,
     ) -> Result<Vec<Claim>, Error> {
         self.scan(tx).await?;
-        // Until its lease is written, a claimed message would be chosen again.
+        // A claimed message has no lease yet, so a second turn would claim it again. A backlog that
+        // was served therefore returns to the round robin only at the end.
         let (mut claims, mut served) = (Vec::new(), Vec::new());
         loop {
             let turn = self.round_robin.next_turn(&self.load, slots, Instant::now());
@@ -147,7 +149,7 @@ impl Dispatcher {
     /// Scans one more page of each queue that is due for it.
     async fn scan(&mut self, tx: &mut dyn Session) -> Result<(), Error> {
         let started = Instant::now();
-        if started < self.scan_from {
+        if started < self.next_scan_at {
             return Ok(());
         }
         for _ in 0..self.queues.len() {
@@ -158,8 +160,8 @@ impl Dispatcher {
                 let scan = scan::scan(tx, &queue.name, &queue.after, fairness::PAGE).await?;
                 queue.is_first_pass &= scan.next.is_some();
                 if scan.due.is_empty() && !queue.is_first_pass {
-                    self.scan_from =
-                        Instant::now() + MAX_SCAN_PAUSE.min(SCAN_PAUSE * started.elapsed());
+                    let pause = MAX_SCAN_PAUSE.min(SCAN_PAUSE * started.elapsed());
+                    self.next_scan_at = Instant::now() + pause;
                 }
                 queue.is_due = scan.next.is_some();
                 queue.after = scan.next.unwrap_or_default();
@@ -188,8 +190,8 @@ impl Dispatcher {
         // A backlog that gave nothing is either empty or restricted.
         let with_claims = HashSet::<_>::from_iter(taken.iter().map(|claim| &claim.claimed.backlog));
         let backlogs = shares.iter().map(|share| &share.backlog);
-        let without = Vec::from_iter(backlogs.filter(|backlog| !with_claims.contains(backlog)));
-        let restrictions = health::restrictions(tx, &without).await?;
+        let empty = Vec::from_iter(backlogs.filter(|backlog| !with_claims.contains(backlog)));
+        let restrictions = health::restrictions(tx, &empty).await?;
         let mut recovering = Vec::new();
         for share in &mut shares {
             match restrictions.get(&share.backlog) {
@@ -216,7 +218,7 @@ impl Dispatcher {
         for share in shares {
             let positions = positions.remove(&share.backlog).unwrap_or_default();
             if positions.len() < share.room {
-                // Messages may have come due before its position.
+                // The backlog has no more after its position, but may have some before it.
                 served.extend((share.after != Position::START).then_some(share.backlog));
                 continue;
             }

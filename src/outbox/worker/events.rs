@@ -8,9 +8,8 @@ pub(crate) fn recorded(reports: &[Report], written: &Written) {
     for Report { claimed, disposition, tries, observation, .. } in reports {
         if !written.recorded.contains(&claimed.message_lease()) {
             if observation.is_some() {
-                let id = i64::from(claimed.id);
                 tracing::warn!(
-                    outbox.id = id,
+                    outbox.id = i64::from(claimed.id),
                     "an outbox result came after its message was sent again or settled"
                 );
             }
@@ -25,7 +24,7 @@ pub(crate) fn recorded(reports: &[Report], written: &Written) {
         let origin = &*destination.origin();
         tracing::warn!(origin, "an outbox destination is paused, since a webhook got a 410");
     }
-    for (destination, reason) in &written.changes {
+    for (destination, reason) in &written.rest_changes {
         let origin = &*destination.origin();
         match reason {
             Some(reason) => {

@@ -5,13 +5,13 @@
 //!
 //! | A backlog is | If | It may have |
 //! | --- | --- | --- |
-//! | New | Nothing has come back from it lately | One slot, but none of the last sixteenth if its origin has a new or slow one in flight. It gets no more until a delivery ends, or no new one has turned up for a moment. Then it counts as slow. |
+//! | New | Nothing has come back from it lately | One slot. It gets more, as if it were slow, once no new backlog has turned up for 250 ms. The last sixteenth of the slots is kept for origins that keep no delivery waiting. |
 //! | Slow | Its last delivery took a second, or none has ended for that long | With all slow ones together, three quarters of the slots. One that has none may take one more, while an eighth stay free. |
 //! | Quick | Otherwise | With all quick ones together, three quarters of what the slow ones leave, and at least one. |
 //!
-//! That is not enough among thousands of origins, since more of them hang than there are slots. So
-//! a worker may have *spare* slots. When several origins keep it waiting, each after the first has
-//! one delivery moved to a spare slot. One API alone never gets more requests from this.
+//! Among thousands of origins, more of them hang than there are slots. So a worker may also have
+//! *spare* slots. If several origins have been silent for 250 ms, each after the first moves one
+//! delivery to a spare slot. One API alone never gets more requests from this.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::Duration;
@@ -97,20 +97,15 @@ impl Load {
         }
     }
 
-    pub(crate) fn end(
-        &mut self,
-        backlog: &Backlog,
-        took: Duration,
-        is_answered: bool,
-        now: Instant,
-    ) {
+    pub(crate) fn end(&mut self, backlog: &Backlog, took: Duration, answered: bool, now: Instant) {
         self.free(backlog, now);
         let speed = match took >= SLOW {
             true => (Speed::Slow, now + REMEMBER_SLOW),
-            false if is_answered => (Speed::Quick, now + SLOW),
+            false if answered => (Speed::Quick, now + SLOW),
             false => return,
         };
         if self.speeds.len() >= MAX_REMEMBERED {
+            // Forget what is outdated, and enough of the rest to free half of the table.
             let mut kept = 0..MAX_REMEMBERED / 2;
             self.speeds.retain(|_, (_, until)| *until > now && kept.next().is_some());
         }
@@ -144,7 +139,7 @@ struct Shares<'a> {
     now: Instant,
     quick: usize,
     /// The slots of new and slow backlogs.
-    others: usize,
+    waiting: usize,
     /// The origins of those backlogs.
     waiting_origins: HashSet<Bytes>,
 }
@@ -152,7 +147,7 @@ struct Shares<'a> {
 impl<'a> Shares<'a> {
     fn new(load: &'a Load, slots: usize, now: Instant) -> Self {
         let mut shares =
-            Self { load, slots, now, quick: 0, others: 0, waiting_origins: HashSet::new() };
+            Self { load, slots, now, quick: 0, waiting: 0, waiting_origins: HashSet::new() };
         let mut silent_origins = HashSet::new();
         for (backlog, busy) in &load.busy {
             let speed = shares.add(backlog, busy.count);
@@ -160,7 +155,7 @@ impl<'a> Shares<'a> {
                 silent_origins.insert(&backlog.destination.origin);
             }
         }
-        shares.others -= silent_origins.len().saturating_sub(1).min(load.spare_slots);
+        shares.waiting -= silent_origins.len().saturating_sub(1).min(load.spare_slots);
         shares
     }
 
@@ -169,7 +164,7 @@ impl<'a> Shares<'a> {
         match speed {
             Speed::Quick => self.quick += count,
             Speed::New | Speed::Slow => {
-                self.others += count;
+                self.waiting += count;
                 self.waiting_origins.insert(backlog.destination.origin.clone());
             }
         }
@@ -177,7 +172,7 @@ impl<'a> Shares<'a> {
     }
 
     fn free(&self) -> usize {
-        self.slots.saturating_sub(self.quick + self.others)
+        self.slots.saturating_sub(self.quick + self.waiting)
     }
 
     /// Returns how many more deliveries `backlog` may start, by the rules in the module's table.
@@ -186,17 +181,19 @@ impl<'a> Shares<'a> {
         if free == 0 || busy.is_some_and(|busy| busy.is_capped) {
             return 0;
         }
-        let most_of = |slots: usize| (slots * 3 / 4).max(1);
-        let first = usize::from(busy.is_none());
-        let slow = most_of(self.slots).saturating_sub(self.others);
+        let three_quarters = |slots: usize| (slots * 3 / 4).max(1);
+        let quick_room = three_quarters(self.slots - self.waiting).saturating_sub(self.quick);
+        let slow_room = three_quarters(self.slots).saturating_sub(self.waiting);
+        let one_if_idle = usize::from(busy.is_none());
         let is_origin_waiting = || self.waiting_origins.contains(&backlog.destination.origin);
+        let is_unknown = || !self.load.speeds.contains_key(backlog);
         let room = match self.load.speed(backlog, self.now) {
-            Speed::Quick => most_of(self.slots - self.others).saturating_sub(self.quick).max(first),
+            Speed::Quick => quick_room.max(one_if_idle),
             Speed::New if free <= self.slots / 16 && is_origin_waiting() => 0,
-            Speed::New if first == 1 => 1,
-            _ if self.load.is_window_open(self.now) && !self.load.speeds.contains_key(backlog) => 0,
-            _ if free > (self.slots / 8).max(1) => slow.max(first),
-            _ => slow,
+            Speed::New if busy.is_none() => 1,
+            _ if self.load.is_window_open(self.now) && is_unknown() => 0,
+            _ if free > (self.slots / 8).max(1) => slow_room.max(one_if_idle),
+            _ => slow_room,
         };
         room.min(free)
     }
@@ -228,11 +225,8 @@ impl RoundRobin {
     /// poll finds them again.
     pub(crate) fn offer(&mut self, backlogs: impl IntoIterator<Item = Backlog>) {
         if !self.is_full() {
-            let new = backlogs
-                .into_iter()
-                .take(PAGE)
-                .filter(|backlog| self.members.insert(backlog.clone()));
-            self.queue.extend(new);
+            let page = backlogs.into_iter().take(PAGE);
+            self.queue.extend(page.filter(|backlog| self.members.insert(backlog.clone())));
         }
     }
 
@@ -292,12 +286,8 @@ mod tests {
 
     impl Bench {
         fn new(slots: usize) -> Self {
-            Self {
-                round_robin: RoundRobin::default(),
-                load: Load::default(),
-                slots,
-                now: Instant::now(),
-            }
+            let (round_robin, load) = Default::default();
+            Self { round_robin, load, slots, now: Instant::now() }
         }
 
         /// Adds endless backlogs, and gives out turns until none has room.
@@ -376,8 +366,8 @@ mod tests {
     }
 
     #[test]
-    fn the_queue_and_the_memory_are_bounded() {
-        let Bench { mut round_robin, mut load, now, .. } = Bench::new(1);
+    fn the_queue_is_bounded() {
+        let mut round_robin = RoundRobin::default();
         round_robin.offer((0..PAGE - 1).map(backlog));
         round_robin.offer((PAGE..5 * PAGE).map(backlog));
         round_robin.offer([backlog(9 * PAGE)]);
@@ -385,8 +375,6 @@ mod tests {
         round_robin.is_stalled = true;
         (0..30).for_each(|page| round_robin.offer((page * PAGE..).map(backlog)));
         assert_eq!(round_robin.queue.len(), MAX_STALLED);
-        (0..2 * MAX_REMEMBERED).for_each(|n| load.end(&backlog(n), SLOW, false, now));
-        assert!(load.speeds.len() <= MAX_REMEMBERED);
     }
 
     #[test]

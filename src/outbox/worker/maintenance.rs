@@ -1,4 +1,5 @@
 //! A running worker's background tasks. They run beside its loop, since each may read many rows.
+//! Most ignore an error of the database, which the loop logs.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -32,29 +33,29 @@ impl Worker {
             tasks.spawn(self.clone().delete_finished(age).in_current_span());
         }
         #[cfg(feature = "metrics")]
-        tasks.spawn(self.clone().measure_backlog());
+        tasks.spawn(super::metrics::measure_backlog(self.clone()));
         tasks
     }
 
+    /// Watches the database's clock, and moves the stored waits back if it steps back.
     async fn follow_clock(self: Arc<Self>) {
         let (pools, mut latest) = (&self.outbox.pools, None);
         loop {
             let check = async {
-                // The clock may have stepped while no worker was running.
-                let before = match latest {
+                let expected = match latest {
                     Some((time, read_at)) => time + Instant::elapsed(&read_at),
+                    // The clock may have stepped while no worker was running.
                     None => clock::last_write(&*pools.reader).await?,
                 };
                 let now = clock::now(&*pools.reader).await?;
-                if let Some(step) = before.duration_since(now).ok().filter(|step| *step > MIN_STEP)
-                {
+                let step = expected.duration_since(now).unwrap_or_default();
+                if step > MIN_STEP {
                     clock::rewind(&*pools.writer, self.lease_length).await?;
                     tracing::warn!(?step, "the clock of the outbox's database has stepped back");
                     self.outbox.hints.notify_workers([Hint::Poll]).await;
                 }
                 Ok::<_, Error>((now, Instant::now()))
             };
-            // The loop reports a database that cannot be used.
             latest = check.await.ok().or(latest);
             sleep(MIN_STEP).await;
         }
@@ -62,7 +63,6 @@ impl Worker {
 
     async fn forget_destinations(self: Arc<Self>) {
         loop {
-            // The loop reports a database that cannot be used.
             let _ = health::forget_idle(&mut &*self.outbox.pools.writer).await;
             sleep(HOUR).await;
         }
@@ -77,24 +77,6 @@ impl Worker {
                 }
             }
             sleep((age / 10).clamp(self.poll_interval, HOUR)).await;
-        }
-    }
-
-    /// Counting reads the whole backlog, so a large one is counted less often.
-    #[cfg(feature = "metrics")]
-    async fn measure_backlog(self: Arc<Self>) {
-        use crate::outbox::store::inspect;
-
-        let reader = &*self.outbox.pools.reader;
-        loop {
-            let started = Instant::now();
-            for queue in &*self.queues {
-                if let Ok((waiting, oldest)) = inspect::backlog(reader, queue).await {
-                    super::metrics::backlog(queue, waiting, oldest);
-                }
-            }
-            let interval = (10 * self.poll_interval).min(Duration::from_secs(5));
-            sleep(interval.max(50 * started.elapsed())).await;
         }
     }
 }

@@ -1,7 +1,8 @@
 //! The worker's own last middleware, which makes a try safe on any client.
 //!
 //! It sees each request as it leaves, after all of the user's middleware. It waits for the mark,
-//! seals a write so that reqwest cannot repeat it, and stops a middleware that would repeat it.
+//! wraps a write's body so that reqwest cannot resend it, and stops a middleware that would resend
+//! it.
 
 use std::sync::Arc;
 
@@ -66,8 +67,9 @@ async fn send_write(
     result
 }
 
-/// A middleware may also send a request of its own, as to fetch a token. One that changes the
-/// message keeps its tag, and one that builds it anew keeps its method and path.
+/// Tells the message's request from one that a middleware sends for itself, as to fetch a token. If
+/// a middleware changes the message, it keeps its tag. If it builds it anew, it keeps its method
+/// and path.
 fn is_message(checkpoint: &SendCheckpoint, request: &mut Request) -> bool {
     (request.method() == checkpoint.facts().method
         && request.url().path() == checkpoint.sent_to().path())

@@ -1,6 +1,8 @@
 //! Delivering messages.
 //!
-//! Each row uses only those below it.
+//! A *delivery* is one try of one claimed message. Its *mark* is the commit that says that its
+//! request may have left, and its *report* is the write of its result. Each row of this table uses
+//! only the rows below it.
 //!
 //! | Files | Job |
 //! | --- | --- |
@@ -54,7 +56,7 @@ use crate::util::hook::Hook;
 
 type OnFinish = Hook<dyn Fn(Record) -> BoxFuture<'static, ()> + Send + Sync>;
 
-/// Delivers an outbox's messages through your client, so that its tokens, limits and breaker apply.
+/// Delivers an outbox's messages through your client. [`Outbox::worker`] makes one.
 ///
 /// [`run`](Self::run) delivers whatever is due, and [`send_now`](Self::send_now) one new message.
 /// Any number of workers may share a database.
@@ -63,6 +65,7 @@ type OnFinish = Hook<dyn Fn(Record) -> BoxFuture<'static, ()> + Send + Sync>;
 /// use std::time::Duration;
 /// use reqwest_middleware::ClientWithMiddleware;
 /// use reqwest_resilience::outbox::{Error, Outbox};
+///
 /// async fn deliver(outbox: Outbox, client: ClientWithMiddleware, shutdown: impl Future) -> Result<(), Error> {
 ///     outbox
 ///         .worker(client)
@@ -109,8 +112,8 @@ pub struct Worker {
 
 impl Outbox {
     /// A worker that delivers through `client`, which may be of any kind. If it has a
-    /// [`Resilience`](crate::Resilience), its timeouts, tokens, limits and settings for each API
-    /// apply.
+    /// [`Resilience`](crate::Resilience), its timeouts, tokens, limits and breaker apply, but not
+    /// its retries or hedges. Deliveries in the background yield to the client's other calls.
     pub fn worker(&self, client: ClientWithMiddleware) -> Worker {
         Worker {
             outbox: self.clone(),
@@ -121,7 +124,7 @@ impl Outbox {
             retention: None,
             rules: Arc::default(),
             concurrency: 32,
-            // Together that is half of the 1,024 file descriptors that most processes get.
+            // With the concurrency that makes 512, half of a process's usual file descriptors.
             spare_slots: 480,
             lease_length: Duration::from_secs(60),
             poll_interval: Duration::from_millis(500),
@@ -155,8 +158,9 @@ impl Worker {
     /// The most deliveries that [`run`](Self::run) has in flight, from 1 to 10,000. The default
     /// is 32, and one more for each further origin that keeps the worker waiting, up to 512 in all.
     ///
-    /// One destination may use three quarters of them, and so may all slow destinations together.
-    /// So APIs that hang leave room for those that answer.
+    /// Destinations take turns. One may use three quarters of the deliveries, and so may all slow
+    /// ones together. So APIs that hang leave room for those that answer. A number that you set is
+    /// a hard limit, but [`send_now`](Self::send_now) does not count against it.
     pub fn concurrency(mut self, deliveries: usize) -> Self {
         (self.concurrency, self.spare_slots) = (deliveries, 0);
         self
@@ -165,8 +169,8 @@ impl Worker {
     /// How long a message stays claimed by a worker that has stopped responding, from 100 ms to a
     /// day. The default is 60 s.
     ///
-    /// A live worker renews it, so a delivery may take longer. A result that comes after the
-    /// lease has expired is still recorded, unless the message was sent again or settled meanwhile.
+    /// A live worker renews it after each third, so a delivery may take longer. A result that comes
+    /// after the lease has expired is still recorded, unless the message was sent again or settled.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.lease_length = lease;
         self
@@ -181,8 +185,9 @@ impl Worker {
     }
 
     /// The waits between tries. The default is exponential, from 1 s up to an hour. A longer
-    /// `Retry-After` is obeyed. The first wait is also the first gap between a destination's
-    /// probes.
+    /// `Retry-After` is obeyed, with up to a tenth more as jitter (6 minutes at most). The first
+    /// wait is also the first gap between the probes of a [resting](super::RestingDestination)
+    /// destination.
     ///
     /// For a webhook, the default is the schedule of Standard Webhooks, from 5 s up to a day.
     pub fn backoff(mut self, backoff: Backoff) -> Self {
@@ -200,7 +205,8 @@ impl Worker {
     /// The longest that a try, or a call of the hook, may take. The default is 5 minutes, or
     /// for a try twice its deadline if that is longer.
     ///
-    /// It is a safety limit: the client's own deadline normally ends a try long before.
+    /// It is a safety limit: the client's own deadline normally ends a try long before. But on a
+    /// client without a `Resilience`, the worker adds no other timeout. It must be above zero.
     pub fn try_timeout(mut self, timeout: Duration) -> Self {
         (self.try_timeout, self.is_try_timeout_set) = (timeout, true);
         self
@@ -208,8 +214,8 @@ impl Worker {
 
     /// How many bytes of a response's body to store, up to 16 MiB. The default is 64 KiB.
     ///
-    /// The credentials that the try sent are overwritten in it. Set 0 for an API whose responses
-    /// hold other secrets.
+    /// The worker waits up to 5 s for them. It overwrites the credentials that the try sent, but
+    /// cannot see reqwest's `default_headers`. Set 0 for an API whose responses hold other secrets.
     pub fn response_limit(mut self, bytes: usize) -> Self {
         self.response_limit = bytes;
         self
@@ -243,16 +249,11 @@ impl Worker {
         let holds = *response_limit <= 16 * 1024 * 1024;
         require(holds, "response_limit", response_limit, "must be at most 16 MiB")?;
         let count = self.queues.len();
-        let bad_name = self.queues.iter().find(|name| !is_queue_name(name));
         require((1..=100).contains(&count), "queues", count, "must be from 1 to 100 names")?;
-        bad_name.map_or(Ok(()), |name| require(false, "queues", name, QUEUE_RULE))?;
+        for name in &*self.queues {
+            require(is_queue_name(name), "queues", name, QUEUE_RULE)?;
+        }
         self.rules.validate()
-    }
-
-    /// Validates the settings, and wraps the worker for its tasks to share.
-    fn start(self) -> Result<Arc<Self>, Error> {
-        self.validate().map_err(Error::config)?;
-        Ok(Arc::new(self))
     }
 
     /// The pause after a write that failed: short enough for many tries within one lease.
@@ -269,9 +270,7 @@ impl Worker {
     }
 
     async fn call_hook(self: Arc<Self>, record: Record) {
-        let Some(Hook(hook)) = &self.on_finish else {
-            return;
-        };
+        let Some(Hook(hook)) = &self.on_finish else { return };
         let id = i64::from(record.id());
         if tokio::time::timeout(self.try_timeout, hook(record)).await.is_err() {
             tracing::warn!(outbox.id = id, "the outbox's `on_finish` hook timed out");

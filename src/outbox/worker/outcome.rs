@@ -10,7 +10,7 @@ use crate::report::{Attempt, Class, Effect, ErrorKind, History};
 use crate::retry::Ending;
 
 /// A longer `Retry-After` fails the message, so that a person decides.
-pub(crate) const MAX_RETRY_AFTER: Duration = Duration::from_secs(7 * 24 * 60 * 60);
+pub(crate) const RETRY_AFTER_LIMIT: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 
 /// The result of one try.
 #[derive(Clone, Copy)]
@@ -20,14 +20,14 @@ pub(crate) struct TryOutcome {
     pub(crate) is_unauthorized: bool,
     pub(crate) never_left: bool,
     /// It got a 303, or a redirect made it a GET. Only a person can tell what the server did.
-    pub(crate) is_sent_elsewhere: bool,
+    pub(crate) is_redirected_to_get: bool,
     pub(crate) is_throttled: bool,
     /// The effect of this try alone.
     pub(crate) effect: Effect,
     pub(crate) retry_after: Option<Duration>,
     /// It failed at one endpoint, while another could take the messages.
     pub(crate) has_other_endpoint: bool,
-    /// It is to be tried again, but shows nothing wrong with the destination.
+    /// The message is tried again, but its failure shows nothing wrong with the destination.
     pub(crate) is_own_failure: bool,
 }
 
@@ -36,7 +36,7 @@ impl TryOutcome {
         ending: Ending::NotSent,
         is_unauthorized: false,
         never_left: false,
-        is_sent_elsewhere: false,
+        is_redirected_to_get: false,
         is_throttled: false,
         effect: Effect::None,
         retry_after: None,
@@ -55,7 +55,7 @@ impl TryOutcome {
             _ if self.is_own_failure => HealthSignal::Answered,
             _ if self.has_other_endpoint => return None,
             (_, Some(wait)) => {
-                HealthSignal::RetryAfter(wait.min(max_retry_after).min(MAX_RETRY_AFTER))
+                HealthSignal::RetryAfter(wait.min(max_retry_after).min(RETRY_AFTER_LIMIT))
             }
             _ if self.is_throttled => HealthSignal::Throttled,
             _ => HealthSignal::Failed,
@@ -65,18 +65,19 @@ impl TryOutcome {
     pub(crate) fn of(history: &History, departures: &Departures) -> Self {
         let last = history.last;
         let status = history.attempts().last().and_then(Attempt::status);
-        // To a call, any status below 400 is a success.
+        // A call counts any status below 400 as a success, but only a 2xx delivers a message.
         let is_undelivered = history.ending() == Ending::Success
             && !status.is_some_and(|status| status.is_success())
             && !last.is_some_and(|last| last.is_approved);
-        let is_sent_elsewhere = departures.has_become_get()
+        let is_redirected_to_get = departures.has_become_get()
             || (is_undelivered && status == Some(StatusCode::SEE_OTHER));
         let ending = match history.ending() {
-            _ if is_undelivered || is_sent_elsewhere => Ending::Permanent,
+            _ if is_undelivered || is_redirected_to_get => Ending::Permanent,
             #[cfg(feature = "webhooks")]
             Ending::NotSent if has_no_secret(history) => Ending::Permanent,
             _ if last.is_some_and(|last| last.is_local_fault && last.never_left) => Ending::NotSent,
-            // The client's settings allow no such call, and someone can change them.
+            // The client's settings refused the call. Someone can change them, so the message
+            // waits.
             Ending::Permanent if history.attempts().is_empty() => Ending::NotSent,
             Ending::Permanent if !is_fault_of_message(history) => Ending::NotRetried,
             ending => ending,
@@ -88,8 +89,8 @@ impl TryOutcome {
             is_throttled: status == Some(StatusCode::TOO_MANY_REQUESTS)
                 || last.is_some_and(|last| last.is_throttled),
             never_left: last.is_some_and(|last| last.never_left),
-            is_sent_elsewhere,
-            effect: match is_sent_elsewhere {
+            is_redirected_to_get,
+            effect: match is_redirected_to_get {
                 true => Effect::Possible,
                 false => history.effect.max(departures.earlier),
             },

@@ -26,10 +26,11 @@ impl SentSecrets {
     /// was added by a signer, and so may be a secret.
     pub(crate) fn add(&mut self, request: &Request, stored: &Url) {
         for (name, value) in Grade::Suspected.headers(request.headers(), &IDEMPOTENCY_KEY) {
-            // All that a signer adds is marked sensitive, even the time. So the name counts too.
-            let is_sure = Grade::WellKnown.covers(name.as_str())
+            // Every header from a signer is marked sensitive, even a time. So the name must look
+            // secret too.
+            let is_secret = Grade::WellKnown.covers(name.as_str())
                 || (value.is_sensitive() && Grade::Suspected.covers(name.as_str()));
-            let grade = if is_sure { Grade::WellKnown } else { Grade::Suspected };
+            let grade = if is_secret { Grade::WellKnown } else { Grade::Suspected };
             if name == COOKIE {
                 let value = String::from_utf8_lossy(value.as_bytes());
                 let cookies = value.split(';').filter_map(|pair| Some(pair.split_once('=')?.1));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::Method;
 
-use super::outcome::{MAX_RETRY_AFTER, TryOutcome};
+use super::outcome::{RETRY_AFTER_LIMIT, TryOutcome};
 use super::webhook;
 use crate::idempotency::{Idempotency, Repeat, method};
 use crate::outbox::model::Failure;
@@ -17,6 +17,8 @@ pub(crate) const HOUR: Duration = Duration::from_secs(60 * 60);
 
 static DEFAULT_BACKOFF: Backoff = Backoff::exponential(Duration::from_secs(1), HOUR);
 const DEFAULT_TRIES: u32 = 30;
+/// The most that jitter adds to a `Retry-After`.
+const MAX_JITTER: Duration = Duration::from_secs(6 * 60);
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Rules {
@@ -49,16 +51,12 @@ impl MessageFacts {
             Ok((request, repeat)) => (request.method().clone(), *repeat),
             Err(_) => (Method::POST, Repeat::Never),
         };
+        // Format 1 stored only the last response, so any earlier one may have been a 503.
+        let may_hide_503 = |status| tries > 1 || proxy::is_ambiguous(status);
         let effect = match claim.log.effect_of_last(tries) {
             _ if claim.may_have_acted => Effect::Possible,
             Some(effect) => effect.min(Effect::Unlikely),
-            // Format 1 stored only the last response, so any earlier one may be a 503.
-            None if claim
-                .last_status
-                .is_some_and(|status| tries > 1 || proxy::is_ambiguous(status)) =>
-            {
-                Effect::Unlikely
-            }
+            None if claim.last_status.is_some_and(may_hide_503) => Effect::Unlikely,
             None => Effect::None,
         };
         Self {
@@ -95,7 +93,7 @@ impl MessageFacts {
         !method::is_safe(&self.method) || self.repeat == Repeat::Never || self.client_forbids_repeat
     }
 
-    /// A key protects only if every try that may have acted has carried it.
+    /// Whether the client may add a key. One protects only if every try that may have acted had it.
     pub(crate) fn may_get_key(&self) -> bool {
         !self.has_key && !self.may_have_acted() && !self.key_left.is_zero()
     }
@@ -105,7 +103,7 @@ impl MessageFacts {
         Self { effect: Effect::Possible, ..self.clone() }.allows(self.repeat, Duration::ZERO)
     }
 
-    /// A key protects a delivery only if it has not expired after `wait`.
+    /// How safe a resend after `wait` would be. A key counts only if it is still trusted by then.
     pub(crate) fn idempotency(&self, wait: Duration) -> Idempotency {
         Idempotency::of(&self.method, self.has_key && self.key_left > wait, false)
     }
@@ -157,24 +155,24 @@ impl Rules {
         sample: f64,
     ) -> Disposition {
         let asked = outcome.retry_after.unwrap_or_default();
-        let wait = |n| self.backoff(facts).wait_after(n, asked, HOUR / 10, sample).whole();
+        let backoff = |n| self.backoff(facts).wait_after(n, asked, MAX_JITTER, sample).whole();
         let wait = match outcome.ending {
             Ending::Success => return Disposition::Success,
-            Ending::Permanent if outcome.is_sent_elsewhere => {
+            Ending::Permanent if outcome.is_redirected_to_get => {
                 return Disposition::Failed(Failure::OutcomeUnknown);
             }
             Ending::Permanent => return Disposition::Failed(Failure::Permanent),
-            Ending::NotSent => return Disposition::Retry(wait(0)),
+            Ending::NotSent => return Disposition::Retry(backoff(0)),
             // This includes a bad certificate, and a 401 that a new token did not fix. The fault is
             // not in the message, so it must not fail the whole backlog before someone notices.
-            Ending::Transient | Ending::NotRetried => wait(facts.tries.saturating_sub(1)),
+            Ending::Transient | Ending::NotRetried => backoff(facts.tries.saturating_sub(1)),
         };
         let repeat = facts.repeat.with_strong_proof(outcome.is_unauthorized || outcome.never_left);
         Disposition::Failed(match facts.allows(repeat, wait) {
             false if facts.may_have_acted() => Failure::OutcomeUnknown,
             false => Failure::NotRepeatable,
             true if self.has_no_try_left(facts) => Failure::TriesExhausted,
-            true if asked > MAX_RETRY_AFTER => Failure::RetryAfterTooLong,
+            true if asked > RETRY_AFTER_LIMIT => Failure::RetryAfterTooLong,
             true => return Disposition::Retry(wait),
         })
     }
@@ -231,11 +229,8 @@ mod tests {
             (Repeat::Never, HOUR, REJECTED, Disposition::Failed(NotRepeatable)),
             (Repeat::Never, none, TryOutcome::NOT_SENT, again),
         ] {
-            assert_eq!(
-                disposition(post(repeat, key_left), outcome),
-                expected,
-                "{repeat:?} {key_left:?}"
-            );
+            let decided = disposition(post(repeat, key_left), outcome);
+            assert_eq!(decided, expected, "{repeat:?} {key_left:?}");
         }
     }
 
@@ -246,7 +241,7 @@ mod tests {
             disposition(post(Repeat::Always, HOUR), outcome)
         };
         assert_eq!(after(Duration::ZERO), Disposition::Retry(SECOND));
-        assert_eq!(after(MAX_RETRY_AFTER), Disposition::Retry(MAX_RETRY_AFTER));
+        assert_eq!(after(RETRY_AFTER_LIMIT), Disposition::Retry(RETRY_AFTER_LIMIT));
         assert_eq!(after(Duration::MAX), Disposition::Failed(RetryAfterTooLong));
     }
 

@@ -10,28 +10,29 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{OptionFuture, join};
+use futures_util::future::{FutureExt, OptionFuture, join};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
-use super::deliver::Delivered;
+use super::call::Mode;
+use super::deliver::EndedDelivery;
 use super::deliveries::Deliveries;
 use super::dispatch::Dispatcher;
 use super::{Worker, events};
 use crate::outbox::error::Error;
 use crate::outbox::handle::hints::Hint;
-use crate::outbox::model::Record;
+use crate::outbox::model::{Backlog, Record};
 use crate::outbox::store::db::Session;
 use crate::outbox::store::lease::{self, Lease};
 use crate::outbox::store::report::{Report, Written};
 use crate::outbox::store::{expiry, ordering, schema};
 
 /// The most hints from other handles that may wait for the loop.
-const MAX_HINTS: usize = 256;
+const MAX_QUEUED_HINTS: usize = 256;
 /// The most messages that one round fails as expired.
 const MAX_EXPIRED: usize = 256;
-/// After an outage of the database, the time that live workers get to renew their leases.
+/// The most time that live workers get to renew their leases after an outage of the database.
 const MAX_RENEWAL_GRACE: Duration = Duration::from_secs(2);
 /// How long a routine report waits for those of the other deliveries in flight.
 const GATHER: Duration = Duration::from_millis(2);
@@ -41,22 +42,24 @@ const REMINDER: Duration = Duration::from_secs(60);
 impl Worker {
     /// Delivers messages until `shutdown` completes, then finishes those in flight.
     ///
-    /// If the database is down or locked, it waits and tries again. It returns an error for a bad
-    /// setting, a closed pool, a database that a newer release has migrated, or results that could
-    /// not be recorded within a [`lease`](Self::lease) of the shutdown.
+    /// If the database is down or locked, it waits and tries again, and logs that once a minute.
     ///
     /// Dropping this future is like killing the process: deliveries are cancelled, and those whose
     /// requests have left get an unknown outcome.
+    ///
+    /// # Errors
+    ///
+    /// It fails for a bad setting, a closed pool, a database that a newer release has migrated, or
+    /// results that could not be recorded within a [`lease`](Self::lease) of the shutdown.
     pub async fn run(self, shutdown: impl Future) -> Result<(), Error> {
+        self.validate().map_err(Error::config)?;
         let mut own_hints = self.outbox.hints.local.subscribe();
-        let mut run = WorkerLoop::new(self.start()?);
-        let (sender, mut other_hints) = mpsc::channel(MAX_HINTS);
+        let mut run = WorkerLoop::new(Arc::new(self));
+        let (sender, mut other_hints) = mpsc::channel(MAX_QUEUED_HINTS);
         let _maintenance = run.worker.start_maintenance(sender);
         let mut polls = interval(run.worker.poll_interval);
         polls.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut shutdown = pin!(async {
-            shutdown.await;
-        });
+        let mut shutdown = pin!(shutdown.map(drop));
         while !run.is_over() {
             let change = run.dispatcher.next_change();
             let pause = run.round_at().map(sleep_until);
@@ -66,7 +69,7 @@ impl Worker {
                 biased;
                 () = &mut shutdown, if run.is_claiming() => run.stop(),
                 event = run.deliveries.next() => match event {
-                    Ok(Some(delivered)) => run.collect(delivered),
+                    Ok(Some(ended)) => run.collect(ended),
                     Ok(None) => {}
                     Err(error) => run.fail(error),
                 },
@@ -87,7 +90,7 @@ struct WorkerLoop {
     dispatcher: Dispatcher,
     deliveries: Deliveries,
     hooks: JoinSet<()>,
-    /// There is at most one for each slot, since nothing more is claimed until these are written.
+    /// The reports to write. There is at most one for each slot, since claims wait for these.
     reports: Vec<Report>,
     /// While all the reports are routine, the next round may wait until this time for more.
     gather_until: Option<Instant>,
@@ -106,7 +109,7 @@ impl WorkerLoop {
     fn new(worker: Arc<Worker>) -> Self {
         Self {
             dispatcher: Dispatcher::new(&worker.queues, worker.spare_slots),
-            deliveries: Deliveries::new(worker.clone(), true),
+            deliveries: Deliveries::new(worker.clone(), Mode::Background),
             worker,
             hooks: JoinSet::new(),
             reports: Vec::new(),
@@ -160,14 +163,14 @@ impl WorkerLoop {
         self.stop();
     }
 
-    fn collect(&mut self, delivered: Delivered) {
-        self.dispatcher.ended(&delivered);
-        self.gather_until = match (delivered.report.is_routine(), self.reports.is_empty()) {
+    fn collect(&mut self, ended: EndedDelivery) {
+        self.dispatcher.ended(&ended);
+        self.gather_until = match (ended.report.is_routine(), self.reports.is_empty()) {
             (false, _) => None,
             (true, true) => Some(Instant::now() + GATHER),
             (true, false) => self.gather_until,
         };
-        self.reports.push(delivered.report);
+        self.reports.push(ended.report);
     }
 
     fn take_hint(&mut self, hint: Hint) {
@@ -204,7 +207,7 @@ impl WorkerLoop {
         self.poll();
         let is_late = |since: Instant| since.elapsed() >= self.worker.lease_length;
         if !error.is_transient() || self.stopped_at.is_some_and(is_late) {
-            // Messages whose reports are not written are requeued when their leases expire.
+            // The leases of these messages will expire, and their tries then count as unknown.
             self.reports.clear();
             self.fail(error);
         }
@@ -213,6 +216,7 @@ impl WorkerLoop {
     async fn round(&mut self, was_up: bool) -> Result<(), Error> {
         let (worker, began) = (self.worker.clone(), Instant::now());
         let mut tx = worker.outbox.pools.writer.begin_for_worker().await?;
+        // No worker could renew a lease while the database was down or locked.
         if !was_up || began.elapsed() > worker.lease_length / 3 {
             self.expire_leases_from =
                 Instant::now() + MAX_RENEWAL_GRACE.min(worker.lease_length / 3);
@@ -220,7 +224,6 @@ impl WorkerLoop {
         if self.poll_due {
             schema::check(&mut *tx).await?;
         }
-        let has_hook = worker.on_finish.is_some();
         let mut written = Written::default();
         // Reports come first if a claim may depend on them. Otherwise the database writes them
         // while this process starts the deliveries.
@@ -256,8 +259,10 @@ impl WorkerLoop {
         events::recorded(&self.reports, &written);
         expired.iter().for_each(events::expired);
         self.reports.clear();
-        for record in written.finished.into_iter().chain(expired).filter(|_| has_hook) {
-            self.hooks.spawn(worker.clone().call_hook(record));
+        if worker.on_finish.is_some() {
+            for record in written.finished.into_iter().chain(expired) {
+                self.hooks.spawn(worker.clone().call_hook(record));
+            }
         }
         Ok(())
     }
@@ -268,11 +273,9 @@ impl WorkerLoop {
             return Ok(Vec::new());
         }
         let woken = ordering::process_wake_ups(tx).await?;
-        self.wake_ups_due = woken.more;
-        let (own, others): (Vec<_>, _) = woken
-            .backlogs
-            .into_iter()
-            .partition(|backlog| self.worker.queues.contains(&backlog.queue));
+        self.wake_ups_due = woken.has_more;
+        let is_served = |backlog: &Backlog| self.worker.queues.contains(&backlog.queue);
+        let (own, others): (Vec<_>, _) = woken.backlogs.into_iter().partition(is_served);
         self.dispatcher.rewind(own);
         Ok(others.into_iter().map(Hint::Due).collect())
     }
@@ -285,12 +288,12 @@ impl WorkerLoop {
         let mut expired = Vec::new();
         if self.expiry_due {
             // Each may need a call of the hook, and those count against the concurrency.
-            let most = if self.worker.on_finish.is_some() { self.slots() } else { MAX_EXPIRED };
-            let most = most.min(MAX_EXPIRED);
+            let has_hook = self.worker.on_finish.is_some();
+            let limit = if has_hook { self.slots().min(MAX_EXPIRED) } else { MAX_EXPIRED };
             for queue in &*self.worker.queues {
-                expired.extend(expiry::expire(tx, queue, most - expired.len()).await?);
+                expired.extend(expiry::expire(tx, queue, limit - expired.len()).await?);
             }
-            self.expiry_due = most > 0 && expired.len() == most;
+            self.expiry_due = limit > 0 && expired.len() == limit;
         }
         Ok(expired)
     }

@@ -9,7 +9,8 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::Instrument;
 
-use super::deliver::Delivered;
+use super::call::Mode;
+use super::deliver::EndedDelivery;
 use super::deliveries::Deliveries;
 use super::{HOUR, Worker, events};
 use crate::outbox::error::Error;
@@ -19,9 +20,8 @@ use crate::outbox::store::claim::{self, Claim};
 use crate::outbox::store::db::{Session, retry_rollbacks};
 use crate::outbox::store::insert::insert;
 use crate::outbox::store::lease::Lease;
-use crate::outbox::store::ordering::{self, OrderingKey};
 use crate::outbox::store::report::{Disposition, Report};
-use crate::outbox::store::{health, probe};
+use crate::outbox::store::{health, ordering, probe};
 
 /// The longest that the caller waits for the result to be stored, once the try has ended.
 const RECORDING_GRACE: Duration = Duration::from_secs(2);
@@ -116,24 +116,24 @@ impl Worker {
     /// }
     /// ```
     pub async fn send_now(&self, message: Message) -> Result<Sent, Error> {
-        let worker = self.clone().start()?;
+        self.validate().map_err(Error::config)?;
         let message = message.accept(self.outbox.body_limit)?;
         let queue = message.backlog().queue;
         if !self.queues.contains(&queue) {
             let error = format!("this worker does not serve the queue `{queue}` (`queues`)");
             return Err(Error::config(error));
         }
-        let task = tokio::spawn(worker.store_and_send(message).in_current_span());
+        let task = tokio::spawn(Arc::new(self.clone()).store_and_send(message).in_current_span());
         task.await.map_err(|_| Error::interrupted())?
     }
 
     async fn store_and_send(self: Arc<Self>, message: Accepted) -> Result<Sent, Error> {
-        let mut delivery = Deliveries::new(self.clone(), false);
+        let mut delivery = Deliveries::new(self.clone(), Mode::SendNow);
         let Enqueued { id, is_duplicate } =
             match self.store_and_claim(&message, &mut delivery).await {
                 Ok(stored) => stored,
                 Err(error) => {
-                    // The claim may have been committed, and the delivery's report would undo it.
+                    // The claim may have been committed. The delivery's report then releases it.
                     delivery.deny_all();
                     tokio::spawn(self.undo(delivery).in_current_span());
                     return Err(error);
@@ -142,7 +142,7 @@ impl Worker {
         if is_duplicate {
             return Ok(Sent::Duplicate { id });
         }
-        let Some(Delivered { report, response, .. }) = self.drive(&mut delivery).await? else {
+        let Some(EndedDelivery { report, response, .. }) = self.drive(&mut delivery).await? else {
             self.outbox.hints.notify_workers(Hint::of(&message)).await;
             return Ok(Sent::Saved { id });
         };
@@ -151,8 +151,8 @@ impl Worker {
             (Disposition::Failed(failure), response) => Sent::Failed { id, failure, response },
             _ => Sent::Saved { id },
         };
-        let (recording, recorded) = oneshot::channel();
-        tokio::spawn(self.record(report, recording).in_current_span());
+        let (on_recorded, recorded) = oneshot::channel();
+        tokio::spawn(self.record(report, Some(on_recorded)).in_current_span());
         let _ = timeout(RECORDING_GRACE, recorded).await;
         Ok(sent)
     }
@@ -169,7 +169,7 @@ impl Worker {
         };
         let (stored, mut tx) = retry_rollbacks(store).await?;
         if !stored.is_duplicate {
-            ordering::advance(&mut *tx, OrderingKey::of(message).as_slice()).await?;
+            ordering::advance(&mut *tx, message.ordering_key().as_slice()).await?;
             if let Some(claim) = self.claim(&mut *tx, message, stored.id).await? {
                 delivery.start(claim);
             }
@@ -195,10 +195,10 @@ impl Worker {
     }
 
     /// Writes the marks that the delivery asks for, until it ends. `None` if none was started.
-    async fn drive(&self, delivery: &mut Deliveries) -> Result<Option<Delivered>, Error> {
+    async fn drive(&self, delivery: &mut Deliveries) -> Result<Option<EndedDelivery>, Error> {
         while !delivery.is_empty() {
-            if let Some(delivered) = delivery.next().await? {
-                return Ok(Some(delivered));
+            if let Some(ended) = delivery.next().await? {
+                return Ok(Some(ended));
             }
             let write = async { delivery.commit(self.outbox.pools.writer.begin().await?).await };
             if write.await.is_err() {
@@ -213,18 +213,16 @@ impl Worker {
     async fn undo(self: Arc<Self>, mut delivery: Deliveries) -> Result<(), Error> {
         while !delivery.is_empty() {
             match delivery.next().await? {
-                Some(delivered) => {
-                    self.clone().record(delivered.report, oneshot::channel().0).await
-                }
+                Some(ended) => self.clone().record(ended.report, None).await,
                 None => delivery.deny_all(),
             }
         }
         Ok(())
     }
 
-    /// Writes the report, and then drops `recording`. It keeps trying for an hour, since a late
+    /// Writes the report, and then drops `on_recorded`. It keeps trying for an hour, since a late
     /// result is still recorded.
-    async fn record(self: Arc<Self>, report: Report, recording: oneshot::Sender<()>) {
+    async fn record(self: Arc<Self>, report: Report, on_recorded: Option<oneshot::Sender<()>>) {
         let (reports, started) = ([report], Instant::now());
         let write = || async {
             let mut tx = self.outbox.pools.writer.begin_for_worker().await?;
@@ -240,11 +238,9 @@ impl Worker {
             sleep(self.database_pause()).await;
         };
         events::recorded(&reports, &written);
-        drop(recording);
-        self.outbox
-            .hints
-            .notify_workers(Vec::from_iter(written.backlogs.into_iter().map(Hint::Due)))
-            .await;
+        drop(on_recorded);
+        let hints = Vec::from_iter(written.backlogs.into_iter().map(Hint::Due));
+        self.outbox.hints.notify_workers(hints).await;
         for record in written.finished {
             self.clone().call_hook(record).await;
         }

@@ -69,7 +69,8 @@ impl Spacings {
         timeout(MAX_WAIT, permit).await
     }
 
-    /// Records the result of a write that was sent under `permit`. Returns whether spacing begins.
+    /// Records the result of a write, which has a permit only if its destination was already
+    /// spaced. Returns whether spacing begins now.
     pub(crate) fn record(
         &self,
         destination: &Destination,
@@ -84,7 +85,7 @@ impl Spacings {
             }
             return false;
         }
-        // The writes that were in flight together with the first show nothing new.
+        // A 503 to a write that left before the spacing began shows nothing new.
         let mut all = self.0.lock();
         if !met_503 || all.contains_key(destination) {
             return false;

@@ -68,6 +68,6 @@ into_arg! {
 /// A duration as it is stored: whole milliseconds, rounded up so that no wait is cut short, and
 /// at most a thousand years so that no sum overflows.
 fn millis(duration: Duration) -> i64 {
-    const MOST: u128 = 1000 * 365 * 24 * 3600 * 1000;
-    duration.as_nanos().div_ceil(1_000_000).min(MOST) as i64
+    const MAX: u128 = 1000 * 365 * 24 * 3600 * 1000;
+    duration.as_nanos().div_ceil(1_000_000).min(MAX) as i64
 }

@@ -1,8 +1,8 @@
 //! A connection that the outbox has taken from a pool, and the transactions on it.
 //!
-//! sqlx pings each connection that returns to its pool, with no timeout. Connections that hang after
-//! a failover would so fill the pool, which may be the user's. sqlx's own transaction type cannot
-//! close its connection, so the transactions here are plain `BEGIN` and `COMMIT` scripts.
+//! sqlx pings each connection that returns to its pool, with no timeout. After a failover, the hung
+//! connections would fill the pool, which may be the user's. So we close them instead. sqlx's
+//! transaction type cannot close its connection, so a transaction here is a plain `BEGIN` script.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use crate::outbox::error::{Error, ErrorKind};
 
 /// The longest wait for a connection, a statement or a commit.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(30);
-/// A script may have to index every message.
+/// A migration may have to index every message.
 const SCRIPT_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 /// The time that a connection gets to show that it is alive.
 pub(super) const PING_TIMEOUT: Duration = Duration::from_secs(2);
@@ -111,6 +111,7 @@ impl<DB: Driver> Unproven<DB> {
             Some(script) => DB::run_script(pooled, script).await,
             None => pooled.ping().await,
         };
+        // Taken out of here, it returns to the pool.
         self.0.take_if(|_| answer.is_ok());
     }
 }

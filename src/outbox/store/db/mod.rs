@@ -16,7 +16,6 @@ mod sqlite_version;
 mod statement;
 mod watchdog;
 
-use futures_util::future::BoxFuture;
 use sqlx::{AssertSqlSafe, SqlSafeStr, SqlStr};
 
 pub(crate) use self::arg::Arg;
@@ -94,47 +93,48 @@ impl Scripts {
 /// A callback for each notification's payload. `None` means that some may have been missed.
 pub(crate) type OnNotify<'a> = &'a (dyn Fn(Option<&str>) + Sync);
 
+/// The calls in which the databases differ.
 pub(crate) trait Driver: sqlx::Database {
     const DIALECT: &'static Dialect;
 
     /// Refuses a version of the database that is known to lose commits.
-    fn check_version(_: &sqlx::Pool<Self>) -> BoxFuture<'_, Result<(), Error>> {
-        Box::pin(async { Ok(()) })
+    fn check_version(_: &sqlx::Pool<Self>) -> impl Future<Output = Result<(), Error>> + Send {
+        async { Ok(()) }
     }
 
-    /// The scripts for a transaction that will write and whose commit is durable, whatever the
-    /// settings of the pool are.
-    fn scripts(pool: &sqlx::Pool<Self>) -> BoxFuture<'_, sqlx::Result<Scripts>>;
+    /// Returns the scripts of a write transaction with a durable commit, whatever the pool's
+    /// settings.
+    fn scripts(pool: &sqlx::Pool<Self>) -> impl Future<Output = sqlx::Result<Scripts>> + Send;
 
     /// Asks the database about its server, if it has one.
-    fn server(_: &mut Self::Connection) -> BoxFuture<'_, Option<Server>> {
-        Box::pin(async { None })
+    fn server(_: &mut Self::Connection) -> impl Future<Output = Option<Server>> + Send {
+        async { None }
     }
 
-    /// Ends the workers' transactions that hold up others while their clients say nothing.
-    fn end_frozen_sessions(_: &mut Self::Connection) -> BoxFuture<'_, ()> {
-        Box::pin(async {})
+    /// Ends the transaction of each worker that blocks another session and has gone silent.
+    fn end_frozen_sessions(_: &mut Self::Connection) -> impl Future<Output = ()> + Send {
+        async {}
     }
 
-    /// Without `keep_prepared`, nothing of the query stays on the server's connection.
+    /// Runs one query. If `keep_prepared` is false, it leaves no prepared statement on the server.
     fn fetch(
         connection: &mut Self::Connection,
         query: Query,
         keep_prepared: bool,
-    ) -> BoxFuture<'_, sqlx::Result<Vec<Row>>>;
+    ) -> impl Future<Output = sqlx::Result<Vec<Row>>> + Send;
 
     /// Runs several statements, with no arguments and no results.
     fn run_script(
         connection: &mut Self::Connection,
         script: SqlStr,
-    ) -> BoxFuture<'_, sqlx::Result<()>>;
+    ) -> impl Future<Output = sqlx::Result<()>> + Send;
 
     /// Listens to a channel until the connection fails.
-    fn listen<'a>(
-        _: &'a sqlx::Pool<Self>,
-        _channel: &'a str,
-        _: OnNotify<'a>,
-    ) -> BoxFuture<'a, sqlx::Result<()>> {
-        Box::pin(std::future::pending())
+    fn listen(
+        _: &sqlx::Pool<Self>,
+        _channel: &str,
+        _: OnNotify<'_>,
+    ) -> impl Future<Output = sqlx::Result<()>> + Send {
+        std::future::pending()
     }
 }

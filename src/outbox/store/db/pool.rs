@@ -11,7 +11,7 @@ use super::watchdog::{Watch, Watchdog};
 use super::{Dialect, Driver, OnNotify, Row, Scripts, Statement};
 use crate::outbox::error::Error;
 
-/// This is also the size of a default pool, all of whose connections may lead to a standby.
+/// Each of a default pool's 10 connections may lead to a standby, and a retry closes one of them.
 const RETRIES: u32 = 10;
 
 /// Something that runs statements: a transaction, or a pool that commits each.
@@ -31,8 +31,9 @@ pub(crate) trait Pool: Send + Sync {
     /// Runs and commits one statement.
     fn run(&self, statement: Statement) -> BoxFuture<'_, Result<Vec<Row>, Error>>;
     fn begin(&self) -> BoxFuture<'_, Result<Box<dyn Transaction>, Error>>;
-    /// Begins a transaction that others may end if it holds them up. A caller's own work must not
-    /// use this, since its future may rest between polls, and nothing would run the work again.
+    /// Begins a transaction that another process may end if it goes silent while it holds locks.
+    /// Work for a user's call must not use this: the user may stop polling, and nothing would
+    /// repeat it.
     fn begin_for_worker(&self) -> BoxFuture<'_, Result<Box<dyn Transaction>, Error>>;
     fn listen<'a>(&'a self, channel: &'a str, on: OnNotify<'a>)
     -> BoxFuture<'a, Result<(), Error>>;
@@ -50,8 +51,7 @@ pub(crate) async fn one_row(session: &mut dyn Session, statement: Statement) -> 
     row.ok_or_else(|| Error::database(sqlx::Error::RowNotFound))
 }
 
-/// Runs a transaction again if it met a conflict with another, or a standby. The database has then
-/// rolled it back.
+/// Runs a transaction again if the database rolled it back, for a conflict or as a standby.
 pub(crate) async fn retry_rollbacks<T, F>(run: impl Fn() -> F) -> Result<T, Error>
 where
     F: Future<Output = Result<T, Error>>,
@@ -65,9 +65,9 @@ where
     run().await
 }
 
-/// Runs `work` again after each `pause` while the database is locked, for up to `patience`.
+/// Repeats `work` while it finds the database locked, until `time_limit` has passed.
 pub(crate) async fn retry_while_locked<T, F>(
-    patience: Duration,
+    time_limit: Duration,
     pause: Duration,
     work: impl Fn() -> F,
 ) -> Result<T, Error>
@@ -77,7 +77,7 @@ where
     let started = Instant::now();
     loop {
         match work().await {
-            Err(error) if error.is_locked() && started.elapsed() < patience => sleep(pause).await,
+            Err(error) if error.is_locked() && started.elapsed() < time_limit => sleep(pause).await,
             result => return result,
         }
     }
@@ -129,9 +129,9 @@ impl Pools {
     /// change, so this retries while another process that is starting holds the lock.
     pub(crate) async fn enable_log(&self) -> Result<(), Error> {
         let Some(enable) = self.writer.dialect().enable_log else { return Ok(()) };
-        let (patience, pause) = (Duration::from_secs(5), Duration::from_millis(10));
+        let (time_limit, pause) = (Duration::from_secs(5), Duration::from_millis(10));
         let run = || self.writer.run(Statement::new(enable));
-        retry_while_locked(patience, pause, run).await.map(drop)
+        retry_while_locked(time_limit, pause, run).await.map(drop)
     }
 }
 
@@ -144,10 +144,6 @@ struct SqlxPool<DB: Driver> {
 }
 
 impl<DB: Driver> SqlxPool<DB> {
-    fn watch(&self) -> Watch<DB> {
-        Watch::new(self.watchdog.as_ref())
-    }
-
     async fn begin_with(&self, scripts: &Scripts) -> Result<Box<dyn Transaction>, Error> {
         let mut connection = self.acquire().await?;
         connection.begin(scripts).await?;
@@ -156,10 +152,9 @@ impl<DB: Driver> SqlxPool<DB> {
 
     async fn acquire(&self) -> Result<Connection<DB>, Error> {
         loop {
-            let mut watch = self.watch();
-            if let Some(pooled) = watch.unless_replaced(within(TIMEOUT, self.pool.acquire())).await
-            {
-                return Ok(Connection::new(pooled?, self.watch(), self.pgbouncer));
+            let acquire = within(TIMEOUT, self.pool.acquire());
+            if let Some(pooled) = Watch::new(&self.watchdog).unless_replaced(acquire).await {
+                return Ok(Connection::new(pooled?, Watch::new(&self.watchdog), self.pgbouncer));
             }
         }
     }
@@ -204,7 +199,7 @@ impl<DB: Driver> Pool for SqlxPool<DB> {
         on: OnNotify<'a>,
     ) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(async move {
-            let mut watch = self.watch();
+            let mut watch = Watch::new(&self.watchdog);
             tokio::select! {
                 ended = DB::listen(&self.pool, channel, on) => ended.map_err(Error::database),
                 () = watch.replaced() => Ok(()),

@@ -3,7 +3,6 @@
 use std::io;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
 use sqlx::postgres::{PgArguments, PgConnectOptions, PgListener, PgPoolOptions};
 use sqlx::{AssertSqlSafe, Connection, Executor, FromRow, PgConnection, PgPool, Postgres, SqlStr};
 use tokio::time::timeout;
@@ -19,8 +18,9 @@ const FRESH: Duration = Duration::from_millis(100);
 /// full one. Every statement here needs only a short index scan, so these settings disable the
 /// other plans and avoid replanning.
 ///
-/// The timeout frees the locks of a frozen process, where [`END_FROZEN`] does not. A mark must
-/// survive a crash and a failover, or its request is sent again.
+/// The timeout frees the locks of a frozen process if [`END_FROZEN`] cannot, as for another role.
+/// The commit is synchronous, since a request is sent again if a crash or a failover loses its
+/// mark.
 const BEGIN: &str = "
     BEGIN ISOLATION LEVEL READ COMMITTED;
     SET LOCAL enable_seqscan = off;
@@ -98,9 +98,9 @@ impl Driver for Postgres {
         disconnect: Some("ROLLBACK; SELECT pg_terminate_backend(pg_backend_pid())"),
         enable_log: None,
         erase_log: None,
-        // The key is "resilout" in ASCII. Releases must agree on it. A change that waits for a
-        // table's lock makes all its other users wait too, so it soon gives up and tries again.
-        // New tables go beside the old ones, wherever those are on the search path.
+        // The key is "resilout" in ASCII, and every release must use it. While a migration waits
+        // for a table's lock, all other users of the table wait too, so it gives up after 1 s and
+        // tries again. New tables go into the schema of the old ones.
         lock_schema: Some(
             "SELECT pg_advisory_xact_lock(x'726573696c6f7574'::bigint);
              SET LOCAL lock_timeout = '1s';
@@ -111,31 +111,27 @@ impl Driver for Postgres {
         format_2: include_str!("format-2.postgres.sql"),
     };
 
-    fn scripts(_: &PgPool) -> BoxFuture<'_, sqlx::Result<Scripts>> {
-        Box::pin(async { Ok(Scripts::new(BEGIN, "")) })
+    async fn scripts(_: &PgPool) -> sqlx::Result<Scripts> {
+        Ok(Scripts::new(BEGIN, ""))
     }
 
-    fn server(connection: &mut PgConnection) -> BoxFuture<'_, Option<Server>> {
-        Box::pin(async {
-            let row = connection.fetch_all(SERVER).await.ok()?.pop()?;
-            let (id, is_ready) = FromRow::from_row(&row).ok()?;
-            Some(Server { id, is_ready })
-        })
+    async fn server(connection: &mut PgConnection) -> Option<Server> {
+        let row = connection.fetch_all(SERVER).await.ok()?.pop()?;
+        let (id, is_ready) = FromRow::from_row(&row).ok()?;
+        Some(Server { id, is_ready })
     }
 
-    fn end_frozen_sessions(connection: &mut PgConnection) -> BoxFuture<'_, ()> {
-        Box::pin(async {
-            if connection.fetch_all(END_FROZEN).await.is_ok_and(|ended| !ended.is_empty()) {
-                tracing::warn!("the outbox has rolled back the transaction of a frozen process");
-            }
-        })
+    async fn end_frozen_sessions(connection: &mut PgConnection) {
+        if connection.fetch_all(END_FROZEN).await.is_ok_and(|ended| !ended.is_empty()) {
+            tracing::warn!("the outbox has rolled back the transaction of a frozen process");
+        }
     }
 
-    fn fetch(
+    async fn fetch(
         connection: &mut PgConnection,
         Query { sql, args, rows }: Query,
         keep_prepared: bool,
-    ) -> BoxFuture<'_, sqlx::Result<Vec<Row>>> {
+    ) -> sqlx::Result<Vec<Row>> {
         let query = sqlx::query(AssertSqlSafe(sql)).persistent(keep_prepared);
         let query = args.into_iter().fold(query, |query, arg| match arg {
             Arg::Bool(value) => query.bind(value),
@@ -145,36 +141,27 @@ impl Driver for Postgres {
         });
         let columns = 0..rows.first().map_or(0, Vec::len);
         let query = columns.fold(query, |query, column| bind_array(query, &rows, column));
-        Box::pin(async {
-            Ok(query.fetch_all(connection).await?.into_iter().map(Row::new).collect())
-        })
+        // The query has its own copy of the values now.
+        drop(rows);
+        Ok(query.fetch_all(connection).await?.into_iter().map(Row::new).collect())
     }
 
-    fn run_script(
-        connection: &mut PgConnection,
-        script: SqlStr,
-    ) -> BoxFuture<'_, sqlx::Result<()>> {
-        Box::pin(async move { connection.execute(script).await.map(drop) })
+    async fn run_script(connection: &mut PgConnection, script: SqlStr) -> sqlx::Result<()> {
+        connection.execute(script).await.map(drop)
     }
 
-    fn listen<'a>(
-        pool: &'a PgPool,
-        channel: &'a str,
-        on_notify: OnNotify<'a>,
-    ) -> BoxFuture<'a, sqlx::Result<()>> {
-        Box::pin(async move {
-            // A listener never gives its connection back, so it must not take one of `pool`'s.
-            let own = PgPoolOptions::new().max_connections(1).max_lifetime(None).idle_timeout(None);
-            let own = own.connect_lazy_with(PgConnectOptions::clone(&pool.connect_options()));
-            let mut listener = PgListener::connect_with(&own).await?;
-            listener.eager_reconnect(false);
-            listener.listen(channel).await?;
-            on_notify(None);
-            while let Some(notification) = listener.try_recv().await? {
-                on_notify(Some(notification.payload()));
-            }
-            Ok(())
-        })
+    async fn listen(pool: &PgPool, channel: &str, on_notify: OnNotify<'_>) -> sqlx::Result<()> {
+        // A listener never gives its connection back, so it must not take one from the shared pool.
+        let own = PgPoolOptions::new().max_connections(1).max_lifetime(None).idle_timeout(None);
+        let own = own.connect_lazy_with(PgConnectOptions::clone(&pool.connect_options()));
+        let mut listener = PgListener::connect_with(&own).await?;
+        listener.eager_reconnect(false);
+        listener.listen(channel).await?;
+        on_notify(None);
+        while let Some(notification) = listener.try_recv().await? {
+            on_notify(Some(notification.payload()));
+        }
+        Ok(())
     }
 }
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::StatusCode;
 
 use crate::outbox::error::Error;
-use crate::outbox::model::{Failure, MessageId, Status, TryLog};
+use crate::outbox::model::{Failure, MessageId, OrderingKey, Reason, Status, TryLog};
 
 pub(crate) struct Row(Box<dyn Columns>);
 
@@ -22,6 +22,10 @@ impl Row {
 
     pub(crate) fn optional<T: Decode>(&self, column: &str) -> Result<Option<T>, Error> {
         T::decode(self, column)
+    }
+
+    pub(crate) fn column<T: Decode>(rows: &[Self], column: &str) -> Result<Vec<T>, Error> {
+        rows.iter().map(|row| row.get(column)).collect()
     }
 }
 
@@ -55,6 +59,8 @@ decode! {
     Bytes: bytes => |blob| Some(Self::copy_from_slice(blob));
     String: bytes => |text| Some(String::from_utf8_lossy(text).into());
     TryLog: bytes => |text| Some(Self::parse(&String::from_utf8_lossy(text)));
+    OrderingKey: bytes => |key| Some(Self(Bytes::copy_from_slice(key)));
+    Reason: bytes => |name| Self::ALL.into_iter().find(|known| known.as_str().as_bytes() == name);
     Status: bytes => Self::from_name;
     Failure: bytes => |name| Some(Self::from_name(name).unwrap_or(Self::Damaged));
 }

@@ -3,7 +3,6 @@
 use std::path::Path;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
 use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions};
 use sqlx::{AssertSqlSafe, Executor, SqlStr, Sqlite, SqliteConnection, SqlitePool};
 
@@ -58,33 +57,31 @@ impl Driver for Sqlite {
         format_2: include_str!("format-2.sqlite.sql"),
     };
 
-    fn check_version(pool: &SqlitePool) -> BoxFuture<'_, Result<(), Error>> {
-        Box::pin(sqlite_version::check(pool))
+    async fn check_version(pool: &SqlitePool) -> Result<(), Error> {
+        sqlite_version::check(pool).await
     }
 
     /// SQLite cannot change its settings for one transaction, so they are restored after it.
-    fn scripts(pool: &SqlitePool) -> BoxFuture<'_, sqlx::Result<Scripts>> {
-        Box::pin(async move {
-            let (mut set, mut restore) = (String::new(), String::new());
-            for (name, wanted) in PRAGMAS {
-                let read = sqlx::query_scalar(AssertSqlSafe(format!("PRAGMA {name}")));
-                let value: i64 = read.fetch_one(pool).await?;
-                if !wanted.contains(&value) {
-                    set += &format!("PRAGMA {name} = {};", wanted[0]);
-                    // SQLite reports `FAST` as 2, but would read that number as `ON`.
-                    let value = if value == 2 { "FAST".into() } else { value.to_string() };
-                    restore += &format!("PRAGMA {name} = {value};");
-                }
+    async fn scripts(pool: &SqlitePool) -> sqlx::Result<Scripts> {
+        let (mut set, mut restore) = (String::new(), String::new());
+        for (name, wanted) in PRAGMAS {
+            let read = sqlx::query_scalar(AssertSqlSafe(format!("PRAGMA {name}")));
+            let value: i64 = read.fetch_one(pool).await?;
+            if !wanted.contains(&value) {
+                set += &format!("PRAGMA {name} = {};", wanted[0]);
+                // SQLite reports `FAST` as 2, but would read that number as `ON`.
+                let value = if value == 2 { "FAST".into() } else { value.to_string() };
+                restore += &format!("PRAGMA {name} = {value};");
             }
-            Ok(Scripts::new(&(set + "BEGIN IMMEDIATE"), &restore))
-        })
+        }
+        Ok(Scripts::new(&(set + "BEGIN IMMEDIATE"), &restore))
     }
 
-    fn fetch(
+    async fn fetch(
         connection: &mut SqliteConnection,
         Query { sql, args, rows }: Query,
-        _: bool,
-    ) -> BoxFuture<'_, sqlx::Result<Vec<Row>>> {
+        _keep_prepared: bool,
+    ) -> sqlx::Result<Vec<Row>> {
         debug_assert!(rows.is_empty(), "SQLite has no arrays");
         let query =
             args.into_iter().fold(sqlx::query(AssertSqlSafe(sql)), |query, arg| match arg {
@@ -95,16 +92,11 @@ impl Driver for Sqlite {
             });
         // Never `fetch_one`: it returns the first row of a `RETURNING` clause and drops the error
         // of the commit that follows, so a full disk would go unnoticed.
-        Box::pin(async {
-            Ok(query.fetch_all(connection).await?.into_iter().map(Row::new).collect())
-        })
+        Ok(query.fetch_all(connection).await?.into_iter().map(Row::new).collect())
     }
 
-    fn run_script(
-        connection: &mut SqliteConnection,
-        script: SqlStr,
-    ) -> BoxFuture<'_, sqlx::Result<()>> {
-        Box::pin(async move { connection.execute(script).await.map(drop) })
+    async fn run_script(connection: &mut SqliteConnection, script: SqlStr) -> sqlx::Result<()> {
+        connection.execute(script).await.map(drop)
     }
 }
 
@@ -150,7 +142,7 @@ async fn require_file(pool: &SqlitePool) -> Result<(), Error> {
     }
 }
 
-/// The file is still empty, and its `-wal` and `-shm` files will get the same mode.
+/// Lets only the owner read a new file. SQLite gives the `-wal` and `-shm` files the same mode.
 #[cfg_attr(not(unix), expect(unused_variables))]
 async fn make_private(file: &Path) -> Result<(), Error> {
     #[cfg(unix)]

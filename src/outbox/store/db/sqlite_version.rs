@@ -19,8 +19,8 @@ pub(crate) async fn check(pool: &SqlitePool) -> Result<(), Error> {
     }
     Err(Error::config(format!(
         "this program is linked to SQLite {version}, which can lose commits in WAL mode; \
-             link 3.51.3 or later (or the backport 3.50.7 or 3.44.6), or use the bundled SQLite: \
-             build without `LIBSQLITE3_SYS_USE_PKG_CONFIG` and without SQLCipher"
+         link 3.51.3 or later (or the backport 3.50.7 or 3.44.6), or use the bundled SQLite: \
+         build without `LIBSQLITE3_SYS_USE_PKG_CONFIG` and without SQLCipher"
     )))
 }
 

@@ -5,14 +5,14 @@ use std::mem;
 
 use super::{Arg, Dialect};
 
-/// The rows of one run of a statement stop at this many bytes, unless one row alone has more.
+/// A batch of rows ends once it has this many bytes.
 const MAX_BATCH_BYTES: usize = 16 * 1024 * 1024;
 
 /// The most parameters in one run of a bulk statement without arrays. SQLite finds each parameter
 /// by a linear search, so longer statements are slower.
 const BULK_PARAMETERS: usize = 320;
 
-/// The expressions of the index of due messages. An origin is cut so that any key fits the index.
+/// The expressions in the index of due messages. A statement must spell them alike to use it.
 const INDEXED: [(&str, &str); 3] = [
     ("queue", "coalesce(queue, 'default') {bytewise}"),
     ("origin", "substr(lane, 1, 512)"),
@@ -42,7 +42,8 @@ pub(crate) struct Query {
 }
 
 impl Statement {
-    /// The most rows in one run of a statement. Joining `n` rows to their messages costs `n²`.
+    /// The most rows in one batch. The cost of joining them to their messages grows with its
+    /// square.
     pub(crate) const BATCH: usize = 64;
 
     pub(crate) fn new(sql: &'static str) -> Self {
@@ -97,7 +98,7 @@ impl Statement {
             let sql = self.expand(dialect, "");
             return vec![Query { sql, args: self.args, rows: Vec::new() }];
         };
-        let most = match (self.is_bulk, dialect.has_arrays) {
+        let batch_size = match (self.is_bulk, dialect.has_arrays) {
             (true, true) => 1000,
             (true, false) => (BULK_PARAMETERS / rows.first().map_or(1, Vec::len)).min(Self::BATCH),
             (false, _) => Self::BATCH,
@@ -108,7 +109,7 @@ impl Statement {
         for row in rows {
             bytes += row.iter().map(Arg::bytes).sum::<usize>();
             batch.push(row);
-            if batch.len() == most || bytes >= MAX_BATCH_BYTES {
+            if batch.len() == batch_size || bytes >= MAX_BATCH_BYTES {
                 queries.push(self.for_rows(dialect, mem::take(&mut batch)));
                 bytes = 0;
             }

@@ -19,7 +19,7 @@ use super::connection::{PING_TIMEOUT, TIMEOUT, within};
 use crate::outbox::error::Error;
 use crate::util::sync::Lock;
 
-/// The wait before the first check, and the least time between two checks of one pool.
+/// The wait before the first check, and the least time between two checks.
 const INTERVAL: Duration = Duration::from_secs(1);
 
 /// What a server says about itself.
@@ -27,8 +27,8 @@ const INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) struct Server {
     /// The time of its start, which tells it from every other server.
     pub(crate) id: i64,
-    /// It accepts writes, and runs no long statement of an outbox. So one that gives no answer has
-    /// gone to another server.
+    /// It accepts writes, and runs no long statement of an outbox. A statement that has had no
+    /// answer must then be waiting for another server.
     pub(crate) is_ready: bool,
 }
 
@@ -52,15 +52,21 @@ impl<DB: Driver> Watchdog<DB> {
 
     async fn keep_checking(&self) {
         loop {
-            let is_due = {
-                let (mut next, now) = (self.next_check.lock(), Instant::now());
-                (now >= *next).then(|| *next = now + INTERVAL).is_some()
-            };
-            if is_due {
+            if self.take_turn_to_check() {
                 let _ = timeout(PING_TIMEOUT, self.check()).await;
             }
             sleep(INTERVAL / 4).await;
         }
+    }
+
+    /// All the statements that wait on one pool share one check in each interval.
+    fn take_turn_to_check(&self) -> bool {
+        let (mut next, now) = (self.next_check.lock(), Instant::now());
+        let is_due = now >= *next;
+        if is_due {
+            *next = now + INTERVAL;
+        }
+        is_due
     }
 
     async fn check(&self) -> sqlx::Result<()> {
@@ -71,7 +77,7 @@ impl<DB: Driver> Watchdog<DB> {
         if let Some(Server { id, is_ready: true }) = server
             && id != *self.server.borrow()
         {
-            // Each idle connection would otherwise cost someone a wait.
+            // The idle connections lead to the old server too, and each would hang once.
             iter::from_fn(|| self.pool.try_acquire()).for_each(|idle| drop(idle.detach()));
             self.server.send_replace(id);
         }
@@ -79,12 +85,12 @@ impl<DB: Driver> Watchdog<DB> {
     }
 }
 
-/// Watches for a change of the server, from the time at which it was made.
+/// Notices when the server is replaced after this value was made.
 pub(super) struct Watch<DB: Driver>(Option<(Arc<Watchdog<DB>>, watch::Receiver<i64>)>);
 
 impl<DB: Driver> Watch<DB> {
-    pub(super) fn new(watchdog: Option<&Arc<Watchdog<DB>>>) -> Self {
-        Self(watchdog.map(|watchdog| (watchdog.clone(), watchdog.server.subscribe())))
+    pub(super) fn new(watchdog: &Option<Arc<Watchdog<DB>>>) -> Self {
+        Self(watchdog.as_ref().map(|watchdog| (watchdog.clone(), watchdog.server.subscribe())))
     }
 
     /// Drops `work` and returns `None` if it waits for a server that has been replaced.
