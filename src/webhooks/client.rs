@@ -1,6 +1,6 @@
 //! Putting a webhook client together.
 //!
-//! The guard holds only if several settings of reqwest hold together. So this builds the client
+//! The guard is safe only with certain settings of reqwest. So this module builds the client
 //! itself, and applies those settings after the user's.
 
 use std::fmt;
@@ -39,10 +39,10 @@ impl ResilienceBuilder {
     /// circuits of your other calls nor use up their limits. Its default
     /// [`read_timeout`](Self::read_timeout) is 20 s.
     ///
-    /// `secrets` is asked before each attempt, and nothing keeps its answer. It gives up to 10
-    /// secrets, and each signs the request. So to rotate a key, give the new one and the old one
-    /// for a while. If it fails, nothing is sent, and an outbox message waits without spending a
-    /// try. If it gives no secret, as for a customer who has left, that message fails as
+    /// The client calls `secrets` before each attempt, and does not keep the result. Each of up to
+    /// 10 secrets signs the request. So to rotate a key, return the new one and the old one for a
+    /// while. If the function fails, nothing is sent, and an outbox message waits without spending
+    /// a try. If it returns no secret, as for a customer who has left, the message fails as
     /// `permanent`.
     ///
     /// Needs the feature `webhooks`.
@@ -57,10 +57,7 @@ impl ResilienceBuilder {
     {
         let resilience = self.default_read_timeout(READ_TIMEOUT).build()?;
         let secrets = Arc::new(secrets);
-        let signer = Signer::new(None, move |context| {
-            let secrets = Arc::clone(&secrets);
-            sign::sign(context, move |context| secrets(context))
-        });
+        let signer = Signer::new(None, move |context| sign::sign(context, Arc::clone(&secrets)));
         // A customer could name the URL of an API for which these settings have a token.
         let options = CallOptions::new().skip_auth().repeat(Repeat::Always);
         let http = resilience.client_builder().user_agent(USER_AGENT);
@@ -76,10 +73,11 @@ impl ResilienceBuilder {
 
 /// Configures a client from [`ResilienceBuilder::webhook_client`].
 ///
-/// That client treats every request as a webhook. It adds a `webhook-id` if there is none, signs
-/// each attempt, and retries whatever the method, since a receiver knows a repeat by its id. It
-/// follows no redirect, sends no token of an [`Auth`](crate::Auth), and ignores the system's proxy
-/// settings.
+/// That client treats every request as a webhook. It adds a `webhook-id` if there is none, and JSON
+/// as the default `Content-Type`. It signs each attempt (`v1`, HMAC-SHA256), and retries any
+/// method, since a receiver knows a repeat by its id. It follows no redirect, sends no token of an
+/// [`Auth`](crate::Auth), and ignores the system's proxy. It keeps at most 256 idle connections,
+/// for 20 s.
 ///
 /// ```
 /// use reqwest_resilience::Resilience;
@@ -101,8 +99,8 @@ impl ResilienceBuilder {
 /// | [`ErrorKind`] | If |
 /// | --- | --- |
 /// | `ForbiddenAddress` | Its URL leads to no address that the guard permits |
-/// | `InvalidRequest` | Its body is a stream or is not UTF-8, or its `webhook-id` has a dot |
-/// | `NotSent` | It names no [partition](CallOptions::partition), or the lookup fails or finds no secret |
+/// | `InvalidRequest` | Its body is a stream or is not UTF-8, or its `webhook-id` is not ASCII without dots or spaces |
+/// | `NotSent` | It names no [partition](CallOptions::partition), or the lookup fails, or gives no secret or more than 10 |
 #[must_use]
 pub struct WebhookClientBuilder {
     resilience: Resilience,
@@ -155,16 +153,13 @@ impl WebhookClientBuilder {
     pub fn build(self) -> reqwest::Result<ClientWithMiddleware> {
         let guard = Arc::new(self.guard);
         let http = self.http.redirect(Policy::none()).no_proxy();
-        let for_names = Arc::clone(&guard);
-        let for_connections = Arc::clone(&guard);
         let http = match self.proxy {
             Some(proxy) => http.proxy(proxy),
-            None => http
-                .dns_resolver(Guarded { guard: for_names, inner: system_resolver() })
-                .connector_layer(layer_fn(move |inner| Guarded {
-                    guard: Arc::clone(&for_connections),
-                    inner,
-                })),
+            None => {
+                let guard = Arc::clone(&guard);
+                http.dns_resolver(Guarded { guard: guard.clone(), inner: system_resolver() })
+                    .connector_layer(layer_fn(move |inner| Guarded { guard: guard.clone(), inner }))
+            }
         };
         // This runs on each attempt, when its URL is final.
         let guarded = middleware(move |request, _| check_url(&guard, request.url()));
@@ -188,7 +183,7 @@ fn ask_checkpoint<'a>(
     })
 }
 
-/// Runs once a call, so that all its attempts have one id.
+/// This runs once for each call, so that all its attempts have the same id.
 fn as_webhook(defaults: CallOptions) -> impl Middleware {
     middleware(move |request, extensions| {
         sign::prepare(request).map_err(|problem| {

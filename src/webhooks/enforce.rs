@@ -72,10 +72,10 @@ where
     fn call(&mut self, target: Target) -> Self::Future {
         let guard = Arc::clone(&self.guard);
         Box::pin(self.inner.call(target).map(move |connection| {
-            let (connection, mut facts) = (connection?, Extensions::new());
-            connection.connected().get_extras(&mut facts);
+            let (connection, mut extras) = (connection?, Extensions::new());
+            connection.connected().get_extras(&mut extras);
             // A connection whose address is unknown, such as a Unix socket, is refused too.
-            match facts.get::<HttpInfo>() {
+            match extras.get::<HttpInfo>() {
                 Some(info) if guard.permits(info.remote_addr().ip()) => Ok(connection),
                 _ => Err(forbidden().into()),
             }
@@ -83,7 +83,7 @@ where
     }
 }
 
-/// It does not name the address, since a customer who is shown the error must not learn it.
+/// The error does not name the address, since a customer who sees it must not learn that.
 fn forbidden() -> CallError {
     let reason = "the URL leads to an address that is not permitted (`AddressGuard::allow`)";
     CallError::worded(ErrorKind::ForbiddenAddress, reason)

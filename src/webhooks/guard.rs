@@ -37,7 +37,7 @@ const INTERNAL_V6: [Ipv6Net; 4] = [
     v6(0x3fff, 0, 20),     // Documentation
 ];
 
-/// A network without IPv4 reaches each IPv4 address through the one in here that ends with it.
+/// On a network without IPv4, an address in here leads to the IPv4 address in its last 32 bits.
 const NAT64: Ipv6Net = v6(0x64, 0xff9b, 96);
 
 const fn v4([a, b, c, d]: [u8; 4], prefix: u8) -> Ipv4Net {
@@ -79,7 +79,7 @@ impl AddressGuard {
     ///
     /// # Errors
     ///
-    /// If the text is neither.
+    /// If the text is neither a network nor an address.
     pub fn allow(mut self, network: impl AsRef<str>) -> Result<Self, ConfigError> {
         self.allowed.push(parse("address_guard.allow", network.as_ref())?);
         Ok(self)
@@ -92,7 +92,7 @@ impl AddressGuard {
     ///
     /// # Errors
     ///
-    /// If the text is neither.
+    /// If the text is neither a network nor an address.
     pub fn deny(mut self, network: impl AsRef<str>) -> Result<Self, ConfigError> {
         self.denied.push(parse("address_guard.deny", network.as_ref())?);
         Ok(self)
@@ -100,15 +100,15 @@ impl AddressGuard {
 
     /// Whether a connection to `address` is allowed.
     pub fn permits(&self, address: IpAddr) -> bool {
-        let meant = match address {
+        let target = match address {
             IpAddr::V6(v6) if NAT64.contains(&v6) => {
                 Ipv4Addr::from_bits(v6.to_bits() as u32).into()
             }
             _ => address.to_canonical(),
         };
         let is_denied =
-            self.denied.iter().any(|net| net.contains(&meant) || net.contains(&address));
-        !is_denied && (is_public(meant) || self.allowed.iter().any(|net| net.contains(&meant)))
+            self.denied.iter().any(|net| net.contains(&target) || net.contains(&address));
+        !is_denied && (is_public(target) || self.allowed.iter().any(|net| net.contains(&target)))
     }
 }
 
@@ -162,10 +162,8 @@ mod tests {
             192.169.0.0 198.17.255.255 198.20.0.0 198.51.99.255 198.51.101.0 203.0.112.255
             203.0.114.0 223.255.255.255
             2000:: 2001:200:: 2001:db7:ffff:: 2001:db9:: 2003:: 3ffe:ffff:: 3fff:1000::";
-        assert_eq!(
-            permitted(&AddressGuard::new(), public),
-            Vec::from_iter(public.split_whitespace())
-        );
+        let all = Vec::from_iter(public.split_whitespace());
+        assert_eq!(permitted(&AddressGuard::new(), public), all);
     }
 
     #[test]

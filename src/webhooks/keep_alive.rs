@@ -36,18 +36,20 @@ struct InFlight(#[expect(dead_code, reason = "it counts while it lives")] Arc<()
 
 /// Returns `None` if the connection of this request must not be kept.
 fn admit(origins: &mut HashMap<String, Kept>, origin: &str, now: Instant) -> Option<InFlight> {
-    // The pool looks for idle connections only once in each timeout.
+    // The pool sweeps only once in each timeout, so a connection can stay idle for two.
     origins.retain(|_, kept| now < kept.used_at + 2 * IDLE_TIMEOUT);
     let has_room = origins.values().map(|kept| kept.count).sum::<usize>() < MAX_KEPT;
     if has_room && !origins.contains_key(origin) {
         origins.insert(origin.into(), Kept { count: 0, in_flight: Arc::default(), used_at: now });
     }
     let kept = origins.get_mut(origin)?;
+    // Our own reference stands for this request, so the count includes it.
     let needed = Arc::strong_count(&kept.in_flight);
-    (has_room || needed <= kept.count).then(|| {
-        (kept.count, kept.used_at) = (kept.count.max(needed), now);
-        InFlight(kept.in_flight.clone())
-    })
+    if !has_room && needed > kept.count {
+        return None;
+    }
+    (kept.count, kept.used_at) = (kept.count.max(needed), now);
+    Some(InFlight(kept.in_flight.clone()))
 }
 
 pub(crate) fn limit()

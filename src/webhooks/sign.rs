@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::fmt;
+use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use http::header::CONTENT_TYPE;
@@ -43,12 +44,9 @@ pub(crate) fn prepare(request: &mut Request) -> Result<(), &'static str> {
     headers.remove(TIMESTAMP);
     headers.remove(SIGNATURE);
     headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
-    let id = headers.entry(ID).or_insert_with(|| {
-        format!("msg_{}", Uuid::new_v4().simple())
-            .try_into()
-            .expect("it has only letters and digits")
-    });
-    // With a dot, two different webhooks could have one signature.
+    let new_id = || format!("msg_{}", Uuid::new_v4().simple()).try_into().expect("it is ASCII");
+    let id = headers.entry(ID).or_insert_with(new_id);
+    // Dots separate the signed parts, so with one in an id, two webhooks could share a signature.
     let is_plain = |byte: &u8| byte.is_ascii_graphic() && *byte != b'.';
     if id.is_empty() || !id.as_bytes().iter().all(is_plain) {
         return Err("a `webhook-id` must be ASCII text without dots or spaces");
@@ -59,7 +57,7 @@ pub(crate) fn prepare(request: &mut Request) -> Result<(), &'static str> {
 /// Signs a request that has been [prepared](prepare), with each secret that `look_up` gives.
 pub(crate) async fn sign<Fut>(
     context: SignContext,
-    look_up: impl FnOnce(SecretContext) -> Fut,
+    look_up: Arc<impl Fn(SecretContext) -> Fut>,
 ) -> Result<Request, BoxError>
 where
     Fut: Future<Output = Result<Vec<Secret>, BoxError>>,
