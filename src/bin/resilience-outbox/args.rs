@@ -6,14 +6,22 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Args, Parser, Subcommand};
 use reqwest_resilience::outbox::{Failure, Filter, MessageId, Status};
 
-/// Inspects and repairs an outbox of reqwest-resilience.
+const EXIT_CODES: &str = "\
+Exit codes:
+  0  Done
+  1  The command failed, or was not confirmed
+  2  The arguments could not be parsed
+  3  `status --max-age` found a message that has waited longer";
+
+/// Inspects and repairs an outbox of reqwest-resilience. It is safe to use while workers run, and
+/// works through PgBouncer. It never creates a database, and only `migrate` changes the tables.
 #[derive(Parser)]
-#[command(name = "resilience-outbox", version)]
+#[command(name = "resilience-outbox", version, after_help = EXIT_CODES)]
 pub(crate) struct Arguments {
     /// The database, as `sqlite://outbox.db` or `postgres://user@host/database`
     #[arg(long, global = true, env = "OUTBOX_URL", hide_env_values = true)]
     pub(crate) url: Option<String>,
-    /// Print JSON, for a script
+    /// Print JSON instead of tables
     #[arg(long, global = true)]
     pub(crate) json: bool,
     #[command(subcommand)]
@@ -22,17 +30,19 @@ pub(crate) struct Arguments {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Show each queue's backlog, and the destinations that rest or are paused
+    /// Show each queue's backlog and failures, the destinations that rest after failures, and the
+    /// pauses
     Status(StatusOptions),
     /// List messages, oldest first
     List(ListOptions),
     /// Show one message, with every try
     Show(ShowOptions),
-    /// Make waiting messages due now, and probe their destinations at once
+    /// Make waiting messages due now and probe their destinations; delays, pauses and order still
+    /// hold
     Retry(ChangeOptions),
-    /// Send failed messages again
+    /// Send failed messages again, with a new count of tries and the same idempotency key
     Requeue {
-        /// Include messages that the API may have acted on, which may then act twice
+        /// Include the messages that the API may have acted on. It may then act twice
         #[arg(long)]
         even_if_acted: bool,
         #[command(flatten)]
@@ -41,18 +51,18 @@ pub(crate) enum Command {
     /// Close failed messages, or cancel waiting ones, without sending them
     #[command(group = ArgGroup::new("settlement").args(["delivered", "abandoned"]).required(true))]
     Settle {
-        /// The API has them, so they count as delivered
+        /// Record them as delivered, because the API has them
         #[arg(long)]
         delivered: bool,
-        /// They are no longer wanted
+        /// Record them as abandoned. They can never be requeued
         #[arg(long)]
         abandoned: bool,
         #[command(flatten)]
         options: ChangeOptions,
     },
-    /// Delete finished messages
+    /// Delete delivered and failed messages. An ordered one that has failed must be settled first
     Purge(ChangeOptions),
-    /// Stop all workers from sending to a queue, an origin or a partition
+    /// Stop all workers from sending the messages that match every given option, until `resume`
     Pause(PlaceOptions),
     /// End the pause that was made with the same options
     Resume(PlaceOptions),
@@ -62,8 +72,8 @@ pub(crate) enum Command {
 
 #[derive(Args)]
 pub(crate) struct StatusOptions {
-    /// Exit with code 3 if a message has waited longer than this, such as `15m`
-    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    /// Exit with code 3 if a waiting message is older than this, such as `15m`
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub(crate) max_age: Option<Duration>,
     #[command(flatten)]
     pub(crate) conditions: Conditions,
@@ -90,13 +100,13 @@ pub(crate) struct ShowOptions {
     pub(crate) request: bool,
 }
 
-/// The messages to change, and how.
 #[derive(Args)]
 pub(crate) struct ChangeOptions {
-    /// Only these messages
+    /// Only these messages. With no id and no filter, the command applies to all that it can change
     #[arg(value_name = "ID")]
     pub(crate) ids: Vec<MessageId>,
-    /// Do not ask for confirmation
+    /// Do not ask for confirmation. Without a terminal this is required, unless you name exactly
+    /// one id
     #[arg(long, short)]
     pub(crate) yes: bool,
     /// Count the messages, and change nothing
@@ -107,7 +117,7 @@ pub(crate) struct ChangeOptions {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Filter")]
+#[command(next_help_heading = "Filter (a message must match all)")]
 pub(crate) struct PlaceOptions {
     /// In this queue; messages that name none are in `default`
     #[arg(long, value_name = "NAME")]
@@ -121,7 +131,7 @@ pub(crate) struct PlaceOptions {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Filter")]
+#[command(next_help_heading = "Filter (a message must match all)")]
 pub(crate) struct Conditions {
     #[command(flatten)]
     place: PlaceOptions,
@@ -137,18 +147,19 @@ pub(crate) struct Conditions {
     /// Failed for this reason
     #[arg(long, value_parser = one_of(Failure::ALL, Failure::as_str))]
     failure: Option<Failure>,
-    /// Enqueued at this time or later: `2030-01-31`, `2030-01-31T14:00:00Z`, or `2h` for two hours
-    /// ago
+    /// Enqueued at this time in UTC or later: `2030-01-31`, `2030-01-31T14:00:00Z`, or `2h` for two
+    /// hours ago
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     since: Option<SystemTime>,
-    /// Enqueued before this time
+    /// Enqueued before this time, written as for `--since`
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     until: Option<SystemTime>,
-    /// Neither tried nor changed for at least this long, such as `7d`
-    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    /// Neither tried nor changed for at least this long, such as `15m`, `7d` or `6months`
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     older_than: Option<Duration>,
 }
 
+// Folding over an `Option` adds its condition only if the option was given.
 impl PlaceOptions {
     pub(crate) fn filter(self) -> Filter {
         let filter = self.queue.into_iter().fold(Filter::new(), Filter::queue);
@@ -178,7 +189,7 @@ fn one_of<T: Copy + Send + Sync>(
         .try_map(move |name| find(name).ok_or("unknown name"))
 }
 
-fn duration(text: &str) -> Result<Duration, &'static str> {
+fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     // If `6M` meant months, a purge that took it for minutes would delete far too much.
     if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
         return Err("`M` could be minutes or months; write `min` or `months`");
@@ -192,7 +203,7 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 }
 
 fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
-    let ago = || SystemTime::now().checked_sub(duration(text).ok()?);
+    let ago = || SystemTime::now().checked_sub(parse_duration(text).ok()?);
     let at = |text: &str| humantime::parse_rfc3339_weak(text).ok();
     at(text).or_else(|| at(&format!("{text}T00:00:00"))).or_else(ago).ok_or(
         "give a time in UTC, as `2030-01-31` or `2030-01-31T14:00:00Z`, or a time ago, as `2h`",

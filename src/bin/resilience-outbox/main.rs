@@ -8,8 +8,10 @@ mod status;
 
 use std::io;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::Parser;
+use indicatif::ProgressBar;
 use reqwest_resilience::BoxError;
 use reqwest_resilience::outbox::Settlement::{Abandoned, Delivered};
 use reqwest_resilience::outbox::{Outbox, OutboxBuilder, Repair, Status};
@@ -28,7 +30,7 @@ fn main() -> ExitCode {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     match runtime.map_err(BoxError::from).and_then(|runtime| runtime.block_on(run(arguments))) {
         Ok(code) => code,
-        // The reader has all that it wants, as `head` does.
+        // The reader of the output has stopped, as `head` does.
         Err(error) if error.downcast_ref().is_some_and(is_broken_pipe) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {}", printable(&error.to_string()));
@@ -41,7 +43,8 @@ fn is_broken_pipe(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::BrokenPipe
 }
 
-/// clap quotes an argument that it does not expect, and a URL in the wrong place has its password.
+/// Prints clap's error without any URL. clap quotes a misplaced argument, which may hold a
+/// password.
 fn usage(error: &clap::Error) -> ExitCode {
     if !error.use_stderr() {
         error.exit();
@@ -78,7 +81,7 @@ async fn run(Arguments { url, json, command }: Arguments) -> Result<ExitCode> {
     change::run(&open().await?, repair, options, out).await
 }
 
-/// The command runs few statements, so it always uses the way that works through PgBouncer.
+/// The command runs few statements, so it loses nothing by always working as behind PgBouncer.
 fn builder() -> OutboxBuilder {
     Outbox::builder().pgbouncer(true)
 }
@@ -108,7 +111,8 @@ async fn resume(outbox: &Outbox, place: PlaceOptions, out: Output) -> Result<Exi
 }
 
 async fn migrate(url: &str, out: Output) -> Result<ExitCode> {
-    let spinner = output::spinner("Migrating");
+    let spinner = ProgressBar::new_spinner().with_message("Migrating");
+    spinner.enable_steady_tick(Duration::from_millis(100));
     let (before, format) = (builder().migrate(url).await?, Outbox::FORMAT);
     spinner.finish_and_clear();
     out.print(json!({ "format": format, "previous_format": before }), || match before == format {

@@ -9,7 +9,7 @@ use url::Position;
 
 use super::Result;
 use super::args::{ListOptions, ShowOptions};
-use super::output::{Output, cell, table, time, try_result};
+use super::output::{Output, cell, columns, table, time, try_result};
 
 pub(crate) async fn list(outbox: &Outbox, options: ListOptions, out: Output) -> Result<ExitCode> {
     let filter = options.conditions.filter();
@@ -20,36 +20,24 @@ pub(crate) async fn list(outbox: &Outbox, options: ListOptions, out: Output) -> 
     {
         eprintln!("There are more; add `--after {}` for the next page.", last.id());
     }
-    let header = [
-        "ID",
-        "QUEUE",
-        "STATUS",
-        "FAILURE",
-        "TRIES",
-        "LAST RESULT",
-        "ORIGIN",
-        "PARTITION",
-        "ENTITY",
-        "ENQUEUED",
-    ];
     let row = |record: &Record| {
-        vec![
-            record.id().to_string(),
-            record.queue().into(),
-            record.status().to_string(),
-            cell(record.failure()),
-            record.tries().to_string(),
-            cell(try_result(record.last_error(), record.response_status())),
-            record.origin().into(),
-            cell(record.partition()),
-            cell(record.entity()),
-            time(record.created_at()),
+        [
+            ("ID", record.id().to_string()),
+            ("QUEUE", record.queue().into()),
+            ("STATUS", record.status().to_string()),
+            ("FAILURE", cell(record.failure())),
+            ("TRIES", record.tries().to_string()),
+            ("LAST RESULT", cell(try_result(record.last_error(), record.response_status()))),
+            ("ORIGIN", record.origin().into()),
+            ("PARTITION", cell(record.partition())),
+            ("ENTITY", cell(record.entity())),
+            ("ENQUEUED", time(record.created_at())),
         ]
     };
     let summaries = records.iter().map(|record| Value::from_iter(summary(record)));
     out.print(summaries.collect(), || match records.is_empty() {
         true => "No messages.".into(),
-        false => table(&header, records.iter().map(row)),
+        false => table(records.iter().map(row)),
     })
 }
 
@@ -58,10 +46,9 @@ pub(crate) async fn show(outbox: &Outbox, options: ShowOptions, out: Output) -> 
     let record = outbox.get(id).await?.ok_or(format!("there is no message {id}"))?;
     let mut fields = summary(&record);
     match outbox.request(id).await {
-        Ok(request) => {
-            fields.extend(request.iter().flat_map(|request| request_fields(request, in_full)))
-        }
-        // The rest may explain the damage.
+        Ok(Some(request)) => fields.extend(request_fields(&request, in_full)),
+        Ok(None) => {}
+        // Show the other fields anyway, since they may explain the damage.
         Err(error) if error.kind() == ErrorKind::Damaged => {
             fields.push(("request", json!(error.to_string())))
         }
@@ -74,12 +61,11 @@ pub(crate) async fn show(outbox: &Outbox, options: ShowOptions, out: Output) -> 
     ]);
 
     let rows = fields.iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| {
-        vec![name.replace('_', " "), value.as_str().map_or_else(|| value.to_string(), String::from)]
+        [name.replace('_', " "), value.as_str().map_or_else(|| value.to_string(), String::from)]
     });
-    let mut text = table(&[], rows);
+    let mut text = columns(rows);
     if !record.try_log().is_empty() {
-        let header = ["TRY", "STARTED", "TOOK", "RESULT", "MAY HAVE ACTED"];
-        text = format!("{text}\n\n{}", table(&header, record.try_log().iter().map(try_row)));
+        text = format!("{text}\n\n{}", table(record.try_log().iter().map(try_row)));
     }
     fields.push(("try_log", record.try_log().iter().map(try_json).collect()));
     out.print(Value::from_iter(fields), || text)
@@ -121,13 +107,13 @@ fn request_fields(request: &Request, in_full: bool) -> Vec<(&'static str, Value)
     fields
 }
 
-fn try_row(tried: &Try) -> Vec<String> {
-    vec![
-        tried.number().to_string(),
-        time(tried.started_at()),
-        format!("{} ms", tried.duration().as_millis()),
-        cell(try_result(tried.error(), tried.status())),
-        if tried.may_have_acted() { "yes" } else { "no" }.into(),
+fn try_row(tried: &Try) -> [(&'static str, String); 5] {
+    [
+        ("TRY", tried.number().to_string()),
+        ("STARTED", time(tried.started_at())),
+        ("TOOK", format!("{} ms", tried.duration().as_millis())),
+        ("RESULT", cell(try_result(tried.error(), tried.status()))),
+        ("MAY HAVE ACTED", if tried.may_have_acted() { "yes" } else { "no" }.into()),
     ]
 }
 

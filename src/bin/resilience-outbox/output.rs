@@ -6,7 +6,6 @@ use std::time::{Duration, SystemTime};
 
 use comfy_table::{Table, presets};
 use http::StatusCode;
-use indicatif::ProgressBar;
 use serde_json::Value;
 
 use super::Result;
@@ -30,7 +29,7 @@ impl Output {
     }
 }
 
-/// `text` as one line, with every control character made visible.
+/// Returns the text as one line, with every control character made visible.
 pub(crate) fn printable(text: &str) -> String {
     escape(text, |c| c.escape_default().to_string())
 }
@@ -43,16 +42,19 @@ fn escape(text: &str, escaped: impl Fn(char) -> String) -> String {
         .collect()
 }
 
-/// Aligned columns, under the `header` if it is not empty.
-pub(crate) fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+/// Aligned columns under a header. Each cell comes with the title of its column.
+pub(crate) fn table<const N: usize>(
+    rows: impl IntoIterator<Item = [(&'static str, String); N]>,
+) -> String {
+    let mut rows = rows.into_iter().peekable();
+    let header = rows.peek().map(|row| row.each_ref().map(|(title, _)| title.to_string()));
+    columns(header.into_iter().chain(rows.map(|row| row.map(|(_, cell)| cell))))
+}
+
+pub(crate) fn columns<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING);
-    if !header.is_empty() {
-        table.set_header(header);
-    }
-    for row in rows {
-        table.add_row(row.iter().map(|cell| printable(cell)));
-    }
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| printable(&cell))));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt()
 }
@@ -79,11 +81,4 @@ pub(crate) fn time(time: SystemTime) -> String {
 
 pub(crate) fn age(age: Duration) -> String {
     humantime::format_duration(Duration::from_secs(age.as_secs())).to_string()
-}
-
-/// It is drawn only on a terminal.
-pub(crate) fn spinner(message: &'static str) -> ProgressBar {
-    let spinner = ProgressBar::new_spinner().with_message(message);
-    spinner.enable_steady_tick(Duration::from_millis(100));
-    spinner
 }

@@ -16,8 +16,8 @@ pub(crate) async fn run(outbox: &Outbox, options: StatusOptions, out: Output) ->
     let overview = outbox.overview(&options.conditions.filter()).await?;
     let printed = out.print(to_json(&overview), || to_text(&overview));
     match Tallies(overview.tallies()).oldest().zip(options.max_age) {
-        Some((oldest, most)) if oldest > most => {
-            eprintln!("a message has waited {}, and `--max-age` is {}", age(oldest), age(most));
+        Some((oldest, limit)) if oldest > limit => {
+            eprintln!("a message has waited {}, and `--max-age` is {}", age(oldest), age(limit));
             Ok(ExitCode::from(TOO_OLD))
         }
         _ => printed,
@@ -104,54 +104,55 @@ fn to_json(overview: &Overview) -> Value {
 
 fn to_text(overview: &Overview) -> String {
     let queues = Tallies::by_queue(overview).map(|(name, tallies)| {
-        let counts =
-            [Status::New, Status::Retry, Status::Processing, Status::Success, Status::Failed];
-        let first = [name.into(), tallies.backlog().to_string(), cell(tallies.oldest().map(age))];
-        first.into_iter().chain(counts.map(|status| tallies.count(status).to_string())).collect()
-    });
-    let failures = Tallies(overview.tallies()).failed().map(|tally| {
-        vec![
-            tally.queue().into(),
-            cell(tally.failure()),
-            tally.count().to_string(),
-            tally.ordered().to_string(),
+        [
+            ("QUEUE", name.into()),
+            ("BACKLOG", tallies.backlog().to_string()),
+            ("OLDEST", cell(tallies.oldest().map(age))),
+            ("NEW", tallies.count(Status::New).to_string()),
+            ("RETRY", tallies.count(Status::Retry).to_string()),
+            ("PROCESSING", tallies.count(Status::Processing).to_string()),
+            ("SUCCESS", tallies.count(Status::Success).to_string()),
+            ("FAILED", tallies.count(Status::Failed).to_string()),
         ]
     });
-    let rests = overview.resting().iter().map(|destination| {
-        vec![
-            destination.origin().into(),
-            cell(destination.partition()),
-            destination.waiting().to_string(),
-            destination.reason().into(),
-            cell(try_result(destination.last_error(), destination.response_status())),
-            cell(destination.since().map(time)),
-            time(destination.next_probe_at()),
+    let failures = Tallies(overview.tallies()).failed().map(|tally| {
+        [
+            ("QUEUE", tally.queue().into()),
+            ("FAILURE", cell(tally.failure())),
+            ("MESSAGES", tally.count().to_string()),
+            ("BLOCKING AN ORDER", tally.ordered().to_string()),
+        ]
+    });
+    let resting = overview.resting().iter().map(|resting| {
+        [
+            ("ORIGIN", resting.origin().into()),
+            ("PARTITION", cell(resting.partition())),
+            ("WAITING", resting.waiting().to_string()),
+            ("REASON", resting.reason().into()),
+            ("LAST RESULT", cell(try_result(resting.last_error(), resting.response_status()))),
+            ("SINCE", cell(resting.since().map(time))),
+            ("NEXT PROBE", time(resting.next_probe_at())),
         ]
     });
     let pauses = overview.pauses().iter().map(|pause| {
-        let place = [pause.queue(), pause.origin(), pause.partition()];
-        let place = place.map(|name| name.unwrap_or("(any)").to_owned());
-        place.into_iter().chain([pause.waiting().to_string(), time(pause.since())]).collect()
+        [
+            ("QUEUE", pause.queue().unwrap_or("(any)").into()),
+            ("ORIGIN", pause.origin().unwrap_or("(any)").into()),
+            ("PARTITION", pause.partition().unwrap_or("(any)").into()),
+            ("WAITING", pause.waiting().to_string()),
+            ("SINCE", time(pause.since())),
+        ]
     });
-    let sections: [(_, &[_], Vec<Vec<String>>); 4] = [
-        (
-            "Queues",
-            &["QUEUE", "BACKLOG", "OLDEST", "NEW", "RETRY", "PROCESSING", "SUCCESS", "FAILED"],
-            queues.collect(),
-        ),
-        ("Failed", &["QUEUE", "FAILURE", "MESSAGES", "BLOCKING AN ORDER"], failures.collect()),
-        (
-            "Resting",
-            &["ORIGIN", "PARTITION", "WAITING", "REASON", "LAST RESULT", "SINCE", "NEXT PROBE"],
-            rests.collect(),
-        ),
-        ("Paused", &["QUEUE", "ORIGIN", "PARTITION", "WAITING", "SINCE"], pauses.collect()),
+    let sections = [
+        section("Queues", queues.collect()).or(Some("No messages.".into())),
+        section("Failed", failures.collect()),
+        section("Resting", resting.collect()),
+        section("Paused", pauses.collect()),
     ];
-    let mut parts =
-        Vec::from_iter(overview.tallies().is_empty().then(|| "No messages.".to_owned()));
-    for (title, header, rows) in sections.into_iter().filter(|(.., rows)| !rows.is_empty()) {
-        let note = if rows.len() == Overview::MAX_LISTED { " (the first 1,000)" } else { "" };
-        parts.push(format!("{title}{note}\n{}", table(header, rows)));
-    }
-    parts.join("\n\n")
+    Vec::from_iter(sections.into_iter().flatten()).join("\n\n")
+}
+
+fn section<const N: usize>(title: &str, rows: Vec<[(&'static str, String); N]>) -> Option<String> {
+    let note = if rows.len() == Overview::MAX_LISTED { " (the first 1,000)" } else { "" };
+    (!rows.is_empty()).then(|| format!("{title}{note}\n{}", table(rows)))
 }
