@@ -7,10 +7,10 @@ use crate::util::headers;
 
 pub(crate) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 
-/// The key that the caller supplied, for an API that reads it from `header`.
+/// The key that the caller supplied, for an API that reads keys from `header`.
 ///
-/// A key in the standard header is accepted for such an API too. Otherwise it would be ignored in
-/// favour of a generated key, which protects only this call.
+/// A key in the standard header counts for such an API too. Otherwise a generated key would take
+/// its place, and that protects only one call.
 #[inline]
 pub(crate) fn supplied<'a>(
     headers: &'a HeaderMap,
@@ -19,9 +19,8 @@ pub(crate) fn supplied<'a>(
 ) -> Option<&'a HeaderValue> {
     let is_key = |value: &&HeaderValue| !value.as_bytes().trim_ascii().is_empty();
     let in_header = |name: &HeaderName| headers::find(headers, name).filter(is_key);
-    in_header(header)
-        .or_else(|| (header != IDEMPOTENCY_KEY).then(|| in_header(&IDEMPOTENCY_KEY))?)
-        .or(from_options.filter(is_key))
+    let in_standard = || if header == IDEMPOTENCY_KEY { None } else { in_header(&IDEMPOTENCY_KEY) };
+    in_header(header).or_else(in_standard).or(from_options.filter(is_key))
 }
 
 pub(crate) fn generate() -> Option<HeaderValue> {

@@ -35,5 +35,6 @@ pub(crate) fn registered() -> impl Iterator<Item = &'static str> {
 }
 
 fn is_among(list: &str, method: &Method) -> bool {
+    // The test for POST only saves the search.
     method != Method::POST && list.split(' ').any(|name| method == name)
 }

@@ -30,8 +30,9 @@ pub enum Repeat {
     /// left.
     #[default]
     IfIdempotent,
-    /// Those, and any request for which each attempt has a [proof](crate::History::may_have_acted)
-    /// that it did not act, such as a 429. For APIs without keys.
+    /// What `IfIdempotent` allows, and any request for which each attempt has a
+    /// [proof](crate::History::may_have_acted) that it did not act, such as a 429. For APIs without
+    /// keys.
     IfRejected,
     /// Anything: you know that a duplicate is harmless.
     Always,
@@ -97,8 +98,8 @@ impl Repeat {
         ceiling.filter(|&ceiling| (ceiling as u8) < self as u8).unwrap_or(self)
     }
 
-    /// The rule for the next attempt. A 401, and an attempt that never left, are the two proofs
-    /// that are strong enough for the default to resend any method.
+    /// The rule that applies after a strong proof, which is a 401 or an attempt that never left.
+    /// Only these two proofs let the default resend any method.
     pub(crate) fn with_strong_proof(self, has_proof: bool) -> Self {
         match self {
             Self::IfIdempotent if has_proof => Self::IfRejected,
@@ -113,32 +114,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_nature_follows_the_method_the_key_and_the_callers_word() {
-        for (method, bare, keyed) in [
-            ("GET", Read, Read),
-            ("HEAD", Read, Read),
-            ("OPTIONS", Read, Read),
-            ("TRACE", Read, Read),
-            ("QUERY", Read, Read),
-            ("PUT", IdempotentWrite, KeyedWrite),
-            ("DELETE", IdempotentWrite, KeyedWrite),
-            ("POST", Write, KeyedWrite),
-            ("PATCH", Write, KeyedWrite),
-            ("PURGE", Write, KeyedWrite),
-            ("PROPFIND", Read, Read),
-            ("REPORT", Read, Read),
-            ("SEARCH", Read, Read),
-            ("PROPPATCH", IdempotentWrite, KeyedWrite),
-            ("MKCOL", IdempotentWrite, KeyedWrite),
-            ("VERSION-CONTROL", IdempotentWrite, KeyedWrite),
-            ("LOCK", Write, KeyedWrite),
-            ("CONNECT", Write, KeyedWrite),
-            ("report", Write, KeyedWrite),
+    fn idempotency_follows_the_method_the_key_and_read_only() {
+        for (methods, bare, keyed) in [
+            ("GET HEAD OPTIONS TRACE QUERY PROPFIND REPORT SEARCH", Read, Read),
+            ("PUT DELETE PROPPATCH MKCOL VERSION-CONTROL", IdempotentWrite, KeyedWrite),
+            ("POST PATCH PURGE LOCK CONNECT report", Write, KeyedWrite),
         ] {
-            let method = method.parse().unwrap();
-            assert_eq!(Idempotency::of(&method, false, false), bare, "{method}");
-            assert_eq!(Idempotency::of(&method, true, false), keyed, "{method}");
-            assert_eq!(Idempotency::of(&method, false, true), Read, "{method}");
+            for method in methods.split(' ').map(|name| name.parse().unwrap()) {
+                assert_eq!(Idempotency::of(&method, false, false), bare, "{method}");
+                assert_eq!(Idempotency::of(&method, true, false), keyed, "{method}");
+                assert_eq!(Idempotency::of(&method, false, true), Read, "{method}");
+            }
         }
     }
 

@@ -9,7 +9,7 @@ use http::StatusCode;
 
 use super::ErrorKind;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Assessment {
     pub(crate) class: Class,
     pub(crate) effect: Effect,
@@ -26,7 +26,7 @@ pub(crate) struct Assessment {
     pub(crate) is_throttled: bool,
     /// The server timed out, or said that it has too much to do.
     pub(crate) is_overload: bool,
-    /// The caller cut the attempt off before it had taken unusually long for this server.
+    /// The caller cut the attempt off within a time that is usual for this server.
     pub(crate) is_cut_short: bool,
     /// The server refused the token that we sent.
     pub(crate) refuses_token: bool,
@@ -37,10 +37,10 @@ pub(crate) struct Assessment {
     /// The connection refused the request before the server saw it. The call will resend it at
     /// once.
     pub(crate) is_resent_at_once: bool,
-    /// Another endpoint was in use, so a failure says nothing about the API as a whole.
+    /// The API has another endpoint that is not ejected, so a failure here is not the whole API's.
     pub(crate) has_other_endpoint: bool,
     /// The seconds until another endpoint can take the partition's calls, rounded up. A 429 or a
-    /// quota binds the API only until then. It is set only if the answer has one of those.
+    /// quota holds the API back only until then. It is `None` if the answer has neither.
     pub(crate) other_endpoint_in: Option<u8>,
 }
 
@@ -51,31 +51,14 @@ pub(crate) enum ServerState {
     /// It is up, but wants fewer calls. That may hold for one tenant only.
     Throttled,
     Failed,
-    /// The attempt shows nothing, except that it would have taken longer.
+    /// The attempt shows nothing about the server, as when the caller cut it off.
     Unknown,
 }
 
 impl Assessment {
     /// An attempt of this `class` that may have acted, and of which nothing else is known.
-    pub(crate) const fn new(class: Class) -> Self {
-        Self {
-            class,
-            effect: Effect::Possible,
-            status: None,
-            error_kind: None,
-            retry_after: None,
-            is_vetoed: false,
-            is_approved: false,
-            is_throttled: false,
-            is_overload: false,
-            is_cut_short: false,
-            refuses_token: false,
-            never_left: false,
-            is_local_fault: false,
-            is_resent_at_once: false,
-            has_other_endpoint: false,
-            other_endpoint_in: None,
-        }
+    pub(crate) fn new(class: Class) -> Self {
+        Self { class, effect: Effect::Possible, ..Self::default() }
     }
 
     /// Whether a response came that is not a transient failure.
@@ -89,7 +72,7 @@ impl Assessment {
             && (self.is_throttled || self.status == Some(StatusCode::TOO_MANY_REQUESTS))
     }
 
-    /// Whether what the answer says of a limit is about its endpoint alone, since another is free.
+    /// Whether the answer's 429 or quota holds back only its own endpoint, since another is free.
     pub(crate) fn limits_only_its_endpoint(&self) -> bool {
         self.other_endpoint_in == Some(0)
     }
@@ -107,12 +90,12 @@ impl Assessment {
         }
     }
 
-    /// The state of the endpoint. A fault that no retry there would cure also counts as a failure.
+    /// The state of the endpoint. A permanent fault such as a bad certificate is a failure here too.
     pub(crate) fn endpoint(&self) -> ServerState {
         if self.shows_broken_endpoint() { ServerState::Failed } else { self.server() }
     }
 
-    /// Whether another endpoint may do better.
+    /// Whether the request may succeed at another endpoint.
     pub(crate) fn may_pass_elsewhere(&self) -> bool {
         self.class.is_transient() || self.shows_broken_endpoint()
     }
@@ -125,8 +108,9 @@ impl Assessment {
 }
 
 /// The row of the retry table that an outcome falls in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Class {
+    #[default]
     Success,
     Permanent,
     Unauthorized,

@@ -9,7 +9,7 @@ pub enum CircuitState {
     Closed,
     /// Calls are refused.
     Open,
-    /// One call may go through as a probe, or has.
+    /// One call goes through as a probe. Its result closes the circuit or opens it again.
     HalfOpen,
 }
 

@@ -10,7 +10,8 @@ use crate::util::text::excerpt;
 
 /// A setting that cannot work. The message names the setting, its value and the rule it breaks.
 ///
-/// A setting of an API or a route is named with its place, such as `apis.crm.routes[0].path`.
+/// A setting of an API or a route is named with its place, such as `apis.crm.routes[0].path`. A
+/// value of more than 300 characters is shortened.
 ///
 /// ```
 /// use reqwest_resilience::Resilience;
@@ -44,6 +45,7 @@ impl ConfigError {
         Self { setting: format!("{place}.{}", self.setting), ..self }
     }
 
+    /// Adds `note` in brackets after the rule.
     pub(crate) fn note(self, note: impl fmt::Display) -> Self {
         Self { rule: format!("{} ({})", self.rule, excerpt(&note.to_string())).into(), ..self }
     }
@@ -76,14 +78,14 @@ impl<T: Validate> Validate for Option<T> {
     }
 }
 
-/// Fails with `rule` unless it `holds`.
+/// Checks one condition. If it is false, the error says that the setting's value breaks `rule`.
 pub(crate) fn require(
-    holds: bool,
+    is_valid: bool,
     setting: &'static str,
     value: impl fmt::Debug,
     rule: &'static str,
 ) -> Result<(), ConfigError> {
-    if holds { Ok(()) } else { Err(ConfigError::new(setting, value, rule)) }
+    if is_valid { Ok(()) } else { Err(ConfigError::new(setting, value, rule)) }
 }
 
 pub(crate) fn require_above_zero(

@@ -17,7 +17,7 @@ use super::{BoxError, ErrorKind, History, NotSent, Refusal};
 #[derive(Debug)]
 pub struct CallError {
     detail: Detail,
-    /// Set when the call ends, which is after the error is created.
+    /// The error is created first, and gets its history when the call ends.
     history: OnceLock<History>,
 }
 
@@ -26,8 +26,7 @@ enum Detail {
     /// reqwest recognises a timeout by an `io::Error` in the source chain.
     Timeout(Timeout, io::Error),
     Refused(Refusal),
-    Withheld(ErrorKind),
-    /// The text holds no secret.
+    /// A message that this crate wrote, so it holds no secret, and perhaps its source.
     Worded(ErrorKind, Cow<'static, str>, Option<BoxError>),
 }
 
@@ -35,11 +34,13 @@ enum Detail {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Timeout {
     Connect(Duration),
+    /// The read timeout, while the response's head was awaited.
     Head(Duration),
     /// The connect could not be observed, so either it or the response took too long.
     ConnectOrHead(Duration),
+    /// The idle timeout.
     Body(Duration),
-    /// The request's own body stream gave nothing.
+    /// The request's own body stream produced no data.
     Source(Duration),
     Deadline(Duration),
     Scope(Duration),
@@ -72,7 +73,7 @@ impl CallError {
             }
             Detail::Timeout(..) => ErrorKind::Deadline,
             Detail::Refused(ref refusal) => refusal.kind(),
-            Detail::Withheld(kind) | Detail::Worded(kind, ..) => kind,
+            Detail::Worded(kind, ..) => kind,
         }
     }
 
@@ -91,7 +92,8 @@ impl CallError {
 
     /// Replaces an error whose text contains a URL that cannot be removed.
     pub(crate) fn withheld(kind: ErrorKind) -> Self {
-        Self::new(Detail::Withheld(kind))
+        let see = "`History::cause` has it, and `full_urls_in_errors` shows it";
+        Self::worded(kind, format!("{kind} error, which is hidden since it quotes a URL ({see})"))
     }
 
     pub(crate) fn worded(kind: ErrorKind, text: impl Into<Cow<'static, str>>) -> Self {
@@ -133,12 +135,6 @@ impl fmt::Display for CallError {
             Detail::Timeout(timeout, _) => timeout.fmt(f)?,
             Detail::Refused(refusal) => refusal.fmt(f)?,
             Detail::Worded(_, text, _) => f.write_str(text)?,
-            Detail::Withheld(kind) => {
-                write!(
-                    f,
-                    "{kind} error, whose text holds a URL (`History::cause` has it, and `full_urls_in_errors` shows it)"
-                )?;
-            }
         }
         match self.history() {
             Some(history) => write!(f, "; {history}"),
@@ -177,7 +173,7 @@ impl fmt::Display for Timeout {
             Self::Deadline(limit) => write!(f, "the call took over {limit:?} (`deadline`)"),
             Self::Scope(limit) => write!(f, "the scope took over {limit:?} (`Scope::deadline`)"),
             Self::Operation(limit) => {
-                write!(f, "the operation needs over {limit:?} (`Operation::deadline`)")
+                write!(f, "the operation cannot finish within {limit:?} (`Operation::deadline`)")
             }
             Self::Total(limit) => write!(
                 f,

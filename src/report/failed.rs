@@ -23,7 +23,7 @@ pub struct FailedAttempt<'a> {
     pub(crate) attempt: &'a Attempt,
     pub(crate) error: Option<&'a reqwest_middleware::Error>,
     pub(crate) cause: &'a dyn fmt::Display,
-    /// `cause` is the user's own error, which may quote a secret.
+    /// The cause is the user's own error. That may quote a secret, so `Display` leaves it out.
     pub(crate) is_users_cause: bool,
     pub(crate) number: u32,
     pub(crate) wait: Duration,
@@ -66,8 +66,8 @@ impl FailedAttempt<'_> {
         self.number
     }
 
-    /// The least wait before the next attempt. The retry budget or a limit can add to it, and a call
-    /// keeps its last attempt for up to 5 s while the server is down.
+    /// The shortest wait before the next attempt. The retry budget or a limit can make it longer.
+    /// While the server is down, a call also delays its last attempt, by up to about 5 s.
     pub fn wait(&self) -> Duration {
         self.wait
     }
@@ -76,11 +76,13 @@ impl FailedAttempt<'_> {
 impl fmt::Display for FailedAttempt<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "attempt {} at {} failed (", self.number, excerpt(&origin::of(self.url)))?;
-        match self.is_users_cause {
-            true if self.attempt.error_kind.is_some() => self.attempt.fmt(f),
-            true => write!(f, "{} then an error in the operation", self.attempt),
-            false => self.cause.fmt(f),
-        }?;
+        if !self.is_users_cause {
+            self.cause.fmt(f)?;
+        } else if self.attempt.error_kind.is_some() {
+            self.attempt.fmt(f)?;
+        } else {
+            write!(f, "{} then an error in the operation", self.attempt)?;
+        }
         write!(f, "); retrying in {}ms or later", self.wait.as_millis())
     }
 }

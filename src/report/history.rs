@@ -55,7 +55,7 @@ pub struct History {
     pub(crate) last: Option<Assessment>,
     /// Whether `Repeat` would allow another attempt. A download checks this before it resumes.
     pub(crate) may_resend: bool,
-    /// It is false for a read, whose effect nobody has to look into.
+    /// Only of a write do messages say that the server may have acted.
     pub(crate) is_write: bool,
     /// The call's scope allowed it one attempt only.
     pub(crate) is_scope_without_retries: bool,
@@ -66,10 +66,11 @@ pub struct History {
 
 /// How a body has ended. All copies of a history share it, since they are made before that.
 pub(crate) struct BodyEnd {
-    /// The attempt's place in the history, and its start.
+    /// The index of the body's attempt in the history.
     pub(crate) index: usize,
     pub(crate) start: Instant,
-    /// The caller allows less time than the client's settings do, so a timeout blames no server.
+    /// The caller allows less time than the client's settings do. A timeout then does not count
+    /// against the server.
     pub(crate) is_impatient: AtomicBool,
     /// The history with the break in it, once the body has broken.
     pub(crate) broken: OnceLock<History>,
@@ -121,7 +122,8 @@ impl History {
     /// - It was a 503, 529 or 408 that shows a refusal, as with `Retry-After`.
     /// - Your classifier or `throttled_when` says so.
     ///
-    /// So if it is true on a 412, an earlier attempt whose response was lost may be the cause.
+    /// So it can be true after a 412, if an earlier attempt lost its response. That attempt may then
+    /// have caused the 412.
     ///
     /// It covers only this call. A 409 may mean that another call with the same key is running.
     pub fn may_have_acted(&self) -> bool {
@@ -139,11 +141,7 @@ impl History {
 
     /// This history, with any break of the body that has come since it was made.
     pub(crate) fn up_to_date(&self) -> &Self {
-        self.broken().unwrap_or(self)
-    }
-
-    fn broken(&self) -> Option<&Self> {
-        self.body_end.as_ref()?.broken.get()
+        self.body_end.as_ref().and_then(|end| end.broken.get()).unwrap_or(self)
     }
 
     /// Records in every copy of this history that the response's body has broken.
@@ -159,8 +157,8 @@ impl History {
         end.broken.get_or_init(|| broken);
     }
 
-    /// The settings that would have let the call go on, or else where to look. A call without an
-    /// attempt has none, since its error says that more exactly.
+    /// The settings that would have let the call go on, or else where to look. It is `None` for a
+    /// call without an attempt, since the refusal's own text names the setting.
     pub(crate) fn remedy(&self) -> Option<&'static str> {
         use ErrorKind::{Connect, ConnectTimeout, Dns, Redirect};
         let Assessment { class, error_kind, .. } = self.last?;
@@ -200,26 +198,24 @@ impl History {
 /// It names the setting that stopped the call, and says "may have acted" only of a write.
 impl fmt::Display for History {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(broken) = self.broken() {
-            return broken.fmt(f);
-        }
-        match self.attempts.len() {
+        let history @ Self { attempts, stop_reason, .. } = self.up_to_date();
+        match attempts.len() {
             0 => f.write_str("nothing was sent")?,
             1 => f.write_str("1 attempt (")?,
             count => write!(f, "{count} attempts (")?,
         }
-        for (attempt, number) in self.attempts.iter().zip(1..) {
+        for (attempt, number) in attempts.iter().zip(1..) {
             write!(f, "{attempt}")?;
             if let Some(endpoint) = attempt.endpoint() {
                 write!(f, " at {}", excerpt(&origin::of(endpoint)))?;
             }
-            f.write_str(if number < self.attempts.len() { ", " } else { ")" })?;
+            f.write_str(if number < attempts.len() { ", " } else { ")" })?;
         }
-        write!(f, "; stopped: {}", self.stop_reason)?;
-        if let Some(remedy) = self.remedy() {
+        write!(f, "; stopped: {stop_reason}")?;
+        if let Some(remedy) = history.remedy() {
             write!(f, " ({remedy})")?;
         }
-        if self.is_write && self.may_have_acted() && self.stop_reason != StopReason::Success {
+        if history.is_write && history.may_have_acted() && *stop_reason != StopReason::Success {
             f.write_str("; the server may have acted")?;
         }
         Ok(())
@@ -292,26 +288,8 @@ impl fmt::Display for Attempt {
     }
 }
 
-/// Yields a call's [`History`] however the call ends: by a response, any error, or being dropped.
-///
-/// ```
-/// use reqwest_resilience::HistoryHandle;
-///
-/// async fn pay(request: reqwest_middleware::RequestBuilder) {
-///     let handle = HistoryHandle::new();
-///     let result = request.with_extension(handle.clone()).send().await;
-///     if let (Err(error), Some(history)) = (result, handle.get()) {
-///         println!("{error}: {history}");
-///     }
-/// }
-/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
-/// # async fn main() -> Result<(), reqwest_resilience::BoxError> {
-/// # use reqwest_resilience::testing::{Answer, FakeServer};
-/// # let client = FakeServer::script([Answer::lost()]).client(reqwest_resilience::Resilience::default());
-/// # pay(client.post("https://api.example.com/charges")).await;
-/// # Ok(())
-/// # }
-/// ```
+/// Gives a call's [`History`] however the call ends: with a response, with any error, or by being
+/// dropped. [`History`] has an example.
 #[derive(Clone, Debug, Default)]
 pub struct HistoryHandle(Arc<Lock<Option<History>>>);
 
@@ -326,9 +304,10 @@ impl HistoryHandle {
         self.0.lock().clone()
     }
 
-    /// The same as it was when `send()` returned, whatever has become of the body.
+    /// The same as [`get`](Self::get). Only a history's methods show a later break of the body, and
+    /// its fields do not.
     pub(crate) fn as_returned(&self) -> Option<History> {
-        self.0.lock().clone()
+        self.get()
     }
 
     pub(crate) fn set(&self, history: History) {

@@ -1,4 +1,4 @@
-//! The kinds of failure. `transport::cause` works out which one an error is.
+//! The kinds of failure. `transport::cause` finds the kind of an error.
 
 use std::fmt;
 
@@ -29,9 +29,9 @@ pub enum ErrorKind {
     ConnectTimeout,
     /// The TLS handshake cannot succeed, as when one side does not trust the other's certificate.
     Tls,
-    /// The server sent nothing for longer than the read timeout.
+    /// The server sent nothing for longer than the read timeout, or the idle timeout of a body.
     ReadTimeout,
-    /// The call as a whole ran out of time.
+    /// The deadline or the total timeout has passed, or the deadline of a scope or an operation.
     Deadline,
     /// The connection, or the HTTP/2 stream, was closed or reset before the response was whole.
     ConnectionLost,
@@ -54,7 +54,7 @@ pub enum ErrorKind {
     /// Anything else, such as the error of another middleware.
     Other,
     /// The signer failed, or a hook or a later middleware gave a [`NotSent`](crate::NotSent).
-    /// That is about the last attempt: the history tells whether an earlier one may have acted.
+    /// This describes only the last attempt. The history tells whether an earlier one may have acted.
     NotSent,
     /// The address guard of a webhook client permits no address of the URL. Nothing was sent.
     ForbiddenAddress,

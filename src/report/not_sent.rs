@@ -11,8 +11,8 @@ use super::{BoxError, find};
 /// A [signer](crate::ResilienceBuilder::signer), a body factory, a token refresher or a middleware
 /// that comes after `Resilience` can fail with it. The call then waits and tries again, whatever
 /// its method, if it has attempts and time left. Otherwise it fails as
-/// [`ErrorKind::NotSent`](crate::ErrorKind::NotSent). The breaker and the retry budget ignore it,
-/// and an outbox message waits without spending a try.
+/// [`ErrorKind::NotSent`](crate::ErrorKind::NotSent), with the wait in its history. The breaker and
+/// the retry budget ignore it, and an outbox message waits without spending a try.
 ///
 /// A middleware must not return it after `next.run`, since the request may then be applied twice.
 ///

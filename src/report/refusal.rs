@@ -55,7 +55,7 @@ pub(crate) enum LimitKind {
 impl LimitKind {
     pub(crate) const ALL: [Self; 3] = [Self::Cost, Self::Rate, Self::Concurrency];
 
-    /// What an error calls it, and the name of its setting.
+    /// The limit's name in an error's text, and the name of its setting.
     pub(crate) fn names(self) -> (&'static str, &'static str) {
         match self {
             Self::Cost => ("cost limit", "cost_limit"),
@@ -69,8 +69,8 @@ impl LimitKind {
 #[derive(Clone)]
 pub(crate) struct Cause(pub(crate) Arc<dyn Error + Send + Sync>);
 
-/// A cause that this crate has worded itself. Its text holds no secret, so a refusal may print it.
-/// Its source may hold one.
+/// An error whose text this crate wrote. The text holds no secret, so a refusal or a log line may
+/// print it. The source may hold one.
 #[derive(Debug)]
 pub(crate) struct Explanation {
     text: Cow<'static, str>,
@@ -92,24 +92,18 @@ impl Explanation {
     }
 }
 
-impl Cause {
-    fn explanation(&self) -> Option<&str> {
-        Explanation::text_in(&*self.0)
-    }
-}
-
 impl Refusal {
     pub(crate) fn circuit_open(retry_after: Duration) -> Self {
         Self::CircuitOpen { retry_after }
     }
 
-    /// The refusal for a hook's error. `failed` makes it, unless the error asks for another try.
-    pub(crate) fn of_hook(error: BoxError, failed: fn(Cause) -> Self) -> Self {
+    /// The refusal for a hook's error: `Postponed` for a [`NotSent`], and otherwise `variant`.
+    pub(crate) fn of_hook(error: BoxError, variant: fn(Cause) -> Self) -> Self {
         let wait = NotSent::find(&*error).map(NotSent::wait);
         let cause = Cause(error.into());
         match wait {
             Some(retry_after) => Self::Postponed { cause, retry_after },
-            None => failed(cause),
+            None => variant(cause),
         }
     }
 
@@ -175,13 +169,13 @@ impl From<ConfigError> for Refusal {
     }
 }
 
-/// It names a time to come back only where waiting is the cure.
+/// The text names a time to come back only if waiting is all that the caller must do.
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SEE_CAUSE: &str = "(`History::cause` has its error)";
-        let failed = |f: &mut fmt::Formatter<'_>, hook, cause: &Cause| match cause.explanation() {
-            Some(reason) => write!(f, "the {hook} failed {SEE_CAUSE}: {reason}"),
-            None => write!(f, "the {hook} failed {SEE_CAUSE}"),
+        let failed = |f: &mut fmt::Formatter<'_>, hook, Cause(error): &Cause| {
+            write!(f, "the {hook} failed {SEE_CAUSE}")?;
+            Explanation::text_in(&**error).map_or(Ok(()), |reason| write!(f, ": {reason}"))
         };
         match self {
             Self::BadOptions(error) => error.fmt(f),
@@ -207,7 +201,7 @@ impl fmt::Display for Refusal {
             Self::SignerFailed(cause) => failed(f, "signer", cause),
             Self::Postponed { retry_after, .. } => write!(
                 f,
-                "a hook or a middleware put the request off {SEE_CAUSE}, come back in {retry_after:.1?}"
+                "a hook or a middleware gave `NotSent` {SEE_CAUSE}, come back in {retry_after:.1?}"
             ),
         }
     }

@@ -21,9 +21,8 @@ pub enum StopReason {
     AttemptsExhausted,
     /// The status was transient, but the server said not to retry, as with `x-should-retry: false`.
     ServerDeclined,
-    /// The server asked for a wait over the maximum. [`History::retry_after`] has it.
-    ///
-    /// [`History::retry_after`]: crate::History::retry_after
+    /// The server asked for a wait that is longer than `max_retry_after`.
+    /// [`History::retry_after`](crate::History::retry_after) has it.
     RetryAfterTooLong,
     /// The deadline passed, or the next wait would have left an attempt no time to finish.
     Deadline,

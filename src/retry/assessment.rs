@@ -20,13 +20,14 @@ pub(crate) struct AssessOptions {
     pub(crate) verdict: Option<Verdict>,
     /// A rate limit counts the answer as a 429.
     pub(crate) is_throttled: bool,
-    /// The request is a keyed write, and an earlier attempt may still be running.
+    /// The request is a keyed write, and an earlier attempt may still be running. A 409 is then
+    /// transient.
     pub(crate) conflict_may_pass: bool,
     pub(crate) strict_rejections: bool,
 }
 
 impl Assessment {
-    /// `observe` is not called for a plain success.
+    /// Assesses one attempt. A plain success is quick, and does not call `observe`.
     pub(crate) fn of<'a>(
         outcome: &Outcome<'_>,
         options: AssessOptions,
@@ -42,8 +43,8 @@ impl Assessment {
 
     #[cold]
     fn in_full(outcome: &Outcome<'_>, mut options: AssessOptions, observed: &Observed<'_>) -> Self {
-        let AssessOptions { verdict, is_throttled, conflict_may_pass, .. } = options;
-        let class = Class::of(outcome, verdict, is_throttled, conflict_may_pass);
+        let AssessOptions { verdict, is_throttled, .. } = options;
+        let class = Class::of(outcome, &options);
         options.is_throttled &= class.is_transient();
         let effect = Effect::of(outcome, &options, observed);
         let asked = match outcome.head {
@@ -60,6 +61,7 @@ impl Assessment {
         };
         Self {
             class: match class {
+                // A `NotSent` is false if the request may have left.
                 Class::Postponed if effect != Effect::None => Class::Permanent,
                 // The signer of a nested `Resilience` has failed.
                 Class::Postponed if asked.is_none() => Class::Misconfigured,
@@ -76,7 +78,7 @@ impl Assessment {
                 .is_some_and(|error| error.is_connect() && is_local_fault(error)),
             effect,
             retry_after: asked.max(verdict.and_then(Verdict::wait)),
-            ..Self::new(class)
+            ..Self::default()
         }
     }
 
@@ -135,7 +137,7 @@ impl History {
         Self::of_one(&Outcome::new(method, url, head), AssessOptions::default(), observed)
     }
 
-    /// The history of a call whose only attempt had this `outcome`.
+    /// The history of a call whose only attempt had this outcome.
     pub(crate) fn of_one(
         outcome: &Outcome<'_>,
         options: AssessOptions,
@@ -143,7 +145,6 @@ impl History {
     ) -> Self {
         let assessment = Assessment::of(outcome, options, || observed);
         let Assessment { class, error_kind, effect, retry_after, .. } = assessment;
-
         Self {
             attempts: [Attempt {
                 status: outcome.status(),

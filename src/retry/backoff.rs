@@ -17,10 +17,14 @@ pub(crate) const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 /// An exponential backoff has reached its cap by this wait, since 2^95 ns is past the largest duration.
 const WAITS_TO_CAP: u32 = 95;
 
-/// A schedule is added up for each route, and at each retry.
+/// The most waits in a schedule. They are added up for each route and at each retry, which must
+/// stay cheap.
 const MAX_WAITS: usize = 10_000;
 
 /// The waits between attempts. The default is exponential, from 200 ms up to 10 s.
+///
+/// If a response asks for a longer wait, as with `Retry-After`, that wait counts. Up to a tenth of
+/// it is added as jitter, which for a call is 1 s at most.
 ///
 /// ```
 /// use std::time::Duration;
@@ -47,8 +51,8 @@ impl Backoff {
     pub(crate) const BASE: Duration = Duration::from_millis(200);
     pub(crate) const CAP: Duration = Duration::from_secs(10);
 
-    /// Wait `n`, from 0, is uniform between `max(base, hi / 2)` and
-    /// `hi = min(cap, base * 2^(n + 1))`.
+    /// Waits that double with each retry. The first is a random time from `base` to twice `base`.
+    /// Once the range has reached `cap`, each is from half of `cap` to `cap`. None is below `base`.
     ///
     /// Keep `cap` at least twice `base`. Otherwise there is little room for jitter.
     pub const fn exponential(base: Duration, cap: Duration) -> Self {
@@ -63,7 +67,7 @@ impl Backoff {
         Self(Shape::Schedule(waits.into_iter().take(MAX_WAITS + 1).collect()))
     }
 
-    /// Wait `n`, from 0, for a `sample` between 0 and 1.
+    /// The wait before retry `n`, counted from 0. `sample`, from 0 to 1, is its place in the range.
     pub(crate) fn wait(&self, n: u32, sample: f64) -> Duration {
         let (low, high) = match &self.0 {
             Shape::Exponential { base, cap } => {
@@ -81,7 +85,7 @@ impl Backoff {
         low + scale(spread, sample).min(spread)
     }
 
-    /// Wait `n`, from 0, after the server has `asked` for a wait, which may be zero.
+    /// Like [`wait`](Self::wait), if the server has asked for a wait. `asked` is zero if it has not.
     ///
     /// Many callers may get the same `Retry-After`. So up to a tenth of it is added, but no more than
     /// `max_jitter`, to spread their retries out.
@@ -96,10 +100,10 @@ impl Backoff {
         Wait { least: asked.max(self.wait(n, sample)), jitter }
     }
 
-    /// The most that these `waits` can add up to, if the server has `asked` for a wait each time.
+    /// The longest sum of the waits with these numbers, if the server asks for `asked` each time.
     pub(crate) fn longest_waits(&self, mut waits: Range<u32>, asked: Duration) -> Duration {
         let longest = |n| self.wait_after(n, asked, Duration::MAX, 1.0).whole();
-        // The rest are all alike, and there may be billions.
+        // After the cap or the schedule's end, all waits are equal. There may be billions of them.
         let distinct = self.attempts().unwrap_or(WAITS_TO_CAP) as usize;
         let first = waits.by_ref().take(distinct).map(longest);
         let first = first.fold(Duration::ZERO, Duration::saturating_add);
@@ -129,14 +133,14 @@ impl Wait {
 
 impl Validate for Backoff {
     fn validate(&self) -> Result<(), ConfigError> {
-        let (holds, rule) = match &self.0 {
+        let (is_valid, rule) = match &self.0 {
             Shape::Exponential { base, cap } => (base <= cap, "has a base above its cap"),
             Shape::Schedule(waits) if waits.len() > MAX_WAITS => {
                 (false, "has over 10000 waits; with `max_attempts`, the last one repeats")
             }
             Shape::Schedule(waits) => (!waits.is_empty(), "needs at least one wait"),
         };
-        require(holds, "backoff", &self.0, rule)
+        require(is_valid, "backoff", &self.0, rule)
     }
 }
 

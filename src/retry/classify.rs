@@ -6,6 +6,7 @@ use std::time::Duration;
 use http::{HeaderMap, Method, StatusCode};
 use url::Url;
 
+use super::AssessOptions;
 use crate::report::{Class, ErrorKind};
 use crate::transport::KnownError;
 
@@ -79,7 +80,7 @@ impl<'a> Outcome<'a> {
     }
 
     pub(crate) fn known_error(&self) -> Option<KnownError> {
-        // The error of the request's own body may come from another connection.
+        // If the request's own body failed, its error may be about a download that feeds it.
         KnownError::of(self.error().filter(|_| self.error_kind != Some(ErrorKind::RequestBody))?)
     }
 
@@ -146,11 +147,11 @@ impl fmt::Debug for Outcome<'_> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Verdict {
-    /// No failure: return the response.
+    /// It is no failure, so the call returns the response. For an error, this counts as `Permanent`.
     Success,
     /// Worth a retry, if a resend is safe.
     Transient,
-    /// Worth a retry after this wait, which counts as a `Retry-After` does.
+    /// Worth a retry after this wait, which is treated like a `Retry-After`.
     TransientAfter(Duration),
     /// A failure that a retry cannot fix.
     Permanent,
@@ -181,16 +182,9 @@ impl Verdict {
 }
 
 impl Class {
-    /// The classifier's `verdict` has priority, then the server's retry headers, then the table.
-    ///
-    /// With `throttled`, any response is treated as a 429. `conflict_may_pass` is true for a keyed
-    /// write whose earlier attempt may still be running.
-    pub(crate) fn of(
-        outcome: &Outcome<'_>,
-        verdict: Option<Verdict>,
-        throttled: bool,
-        conflict_may_pass: bool,
-    ) -> Self {
+    /// The classifier's verdict has priority, then the server's retry headers, then the table.
+    pub(crate) fn of(outcome: &Outcome<'_>, options: &AssessOptions) -> Self {
+        let &AssessOptions { verdict, is_throttled, conflict_may_pass, .. } = options;
         match (verdict, outcome.head) {
             (Some(Verdict::Transient | Verdict::TransientAfter(_) | Verdict::Rejected), _) => {
                 Self::Transient
@@ -199,7 +193,7 @@ impl Class {
             (Some(Verdict::Success), Ok(_)) => Self::Success,
             (Some(Verdict::Success | Verdict::Permanent), _) => Self::Permanent,
             (None | Some(Verdict::ReadMore), Ok((status, headers))) => {
-                let status = if throttled { StatusCode::TOO_MANY_REQUESTS } else { status };
+                let status = if is_throttled { StatusCode::TOO_MANY_REQUESTS } else { status };
                 Self::of_response(status, headers, conflict_may_pass)
             }
             (_, Err(_)) if outcome.known_error() == Some(KnownError::Misconfigured) => {
@@ -284,16 +278,10 @@ pub(crate) fn with_outcome<T>(
     result: Result<u16, ErrorKind>,
     look: impl FnOnce(&Outcome<'_>) -> T,
 ) -> T {
-    let headers = HeaderMap::new();
+    let (headers, url) = (HeaderMap::new(), "https://api.example.com".parse().unwrap());
     let error = reqwest_middleware::Error::middleware(fmt::Error);
-    look(&Outcome {
-        method: &Method::GET,
-        url: &"https://api.example.com".parse().unwrap(),
-        head: result.map(|status| (status.try_into().unwrap(), &headers)).or(Err(&error)),
-        error_kind: result.err(),
-        body: &[],
-        has_whole_body: false,
-    })
+    let head = result.map(|status| (status.try_into().unwrap(), &headers)).or(Err(&error));
+    look(&Outcome { error_kind: result.err(), ..Outcome::new(&Method::GET, &url, head) })
 }
 
 #[cfg(test)]

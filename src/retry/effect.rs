@@ -1,8 +1,8 @@
 //! The one list of proofs that a request did not act. Calls, failover, downloads and the outbox all
 //! use it.
 //!
-//! A wrong "no" can apply a write twice, and a wrong "yes" leaves one undone. So "no" needs one of
-//! these proofs, and every other failure has an unknown outcome:
+//! If we wrongly conclude that a write did not act, it can be applied twice. So that conclusion
+//! needs one of these proofs, and every other failure has an unknown outcome:
 //!
 //! 1. The request never left.
 //! 2. The answer is a 4xx, except 408 and 499.
@@ -12,7 +12,7 @@
 //! No proof counts after a sign of a redirect, since the result may then be that of a later
 //! request.
 
-use http::{HeaderMap, StatusCode};
+use http::StatusCode;
 
 use super::{AssessOptions, Outcome, Verdict, proxy};
 use crate::report::{Effect, ErrorKind, History};
@@ -24,37 +24,25 @@ impl Effect {
         options: &AssessOptions,
         observed: &Observed<'_>,
     ) -> Self {
-        let is_rejected =
-            matches!(options.verdict, Some(Verdict::Rejected | Verdict::RefreshToken));
+        let &AssessOptions { verdict, is_throttled, strict_rejections, .. } = options;
+        let is_rejected = matches!(verdict, Some(Verdict::Rejected | Verdict::RefreshToken));
         match outcome.head {
             _ if observed.is_redirected => Self::Possible,
             _ if is_rejected || never_left(outcome, observed) => Self::None,
-            Ok((status, headers)) => Self::of_response(status, headers, options, observed.body),
-            Err(_) => Self::Possible,
-        }
-    }
-
-    fn of_response(
-        status: StatusCode,
-        headers: &HeaderMap,
-        &AssessOptions { is_throttled, strict_rejections, .. }: &AssessOptions,
-        body: Option<&[u8]>,
-    ) -> Self {
-        if proxy::is_ambiguous(status) {
-            let is_refusal =
-                is_throttled || (!strict_rejections && proxy::shows_refusal(headers, body));
-            let is_proof = is_refusal && !proxy::may_be_lost_by_envoy(headers, body);
-            if is_proof { Self::Unlikely } else { Self::Possible }
-        } else if is_throttled || proves_rejection(status) {
-            Self::None
-        } else {
-            Self::Possible
+            Ok((status, headers)) if proxy::is_ambiguous(status) => {
+                let is_refusal = is_throttled
+                    || (!strict_rejections && proxy::shows_refusal(headers, observed.body));
+                let is_proof = is_refusal && !proxy::may_be_lost_by_envoy(headers, observed.body);
+                if is_proof { Self::Unlikely } else { Self::Possible }
+            }
+            Ok((status, _)) if is_throttled || proves_rejection(status) => Self::None,
+            _ => Self::Possible,
         }
     }
 }
 
 /// Whether `status` alone proves that the server did not act. A timeout layer can send a 408 while
-/// the handler runs, and a 499 says that someone gave the request up.
+/// the handler runs, and a 499 says only that a client closed its connection.
 pub(crate) fn proves_rejection(status: StatusCode) -> bool {
     status.is_client_error() && !matches!(status.as_u16(), 408 | 499)
 }

@@ -9,10 +9,11 @@ const MAX_SAVED: f64 = 10.0;
 
 /// Sends a second request when a read is slow, and takes the first good answer. Off by default.
 ///
-/// Only reads are hedged (GET, HEAD, OPTIONS, QUERY, or a call marked
-/// [`read_only`](crate::CallOptions::read_only)), since even idempotent writes must not race. A
-/// hedge never waits: it is skipped if its budget, the rate limit or the breaker refuses it. If the
-/// API has [endpoints](crate::Api::endpoints), the hedge prefers another one.
+/// Only reads are hedged, such as a GET or a call marked
+/// [`read_only`](crate::CallOptions::read_only), since even idempotent writes must not race. An
+/// attempt gets one hedge at most, and none if its body is a stream. A hedge never waits: it is
+/// skipped if its budget, a limit or the breaker refuses it. If the API has
+/// [endpoints](crate::Api::endpoints), the hedge prefers another one.
 ///
 /// ```
 /// use std::time::Duration;
@@ -41,21 +42,22 @@ pub(crate) enum HedgeDelay {
 impl Hedge {
     pub(crate) const BUDGET: f64 = 0.1;
 
-    /// Hedges an attempt that has no answer after `delay`. The API's 95th percentile is a good one.
+    /// Hedges an attempt that has no answer after `delay`. The API's 95th percentile is a good delay.
     pub fn after(delay: Duration) -> Self {
         Self { delay: HedgeDelay::Fixed(delay), share: Self::BUDGET }
     }
 
     /// Hedges an attempt that is slower than this `percentile`, such as 95.0, of the last minute's
-    /// attempts to its route. Without a route, those to its API or origin count. Until 20 are
-    /// known, nothing is hedged.
+    /// successes on its route. Without a route, those of its API or origin count. Until there are
+    /// 20, nothing is hedged.
     pub fn percentile(percentile: f64) -> Self {
         Self { delay: HedgeDelay::Percentile(percentile), share: Self::BUDGET }
     }
 
     /// The share of calls that may be hedged. The default is 0.1.
     ///
-    /// It is the extra load that you put on a server when all its answers turn slow.
+    /// It is the extra load that you put on a server when all its answers turn slow. Each partition
+    /// can save up 10 hedges.
     #[must_use]
     pub fn budget(mut self, share: f64) -> Self {
         self.share = share;

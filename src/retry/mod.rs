@@ -2,7 +2,7 @@
 //!
 //! The work has three steps, kept apart. [`assessment`] says what an attempt's result means.
 //! [`RetryRules`] decides what follows from it. The loop in `call` then acts on that decision.
-//! The first two do no I/O and read no clock, so each of their rules can be tested as a table.
+//! The first two do no I/O, so each of their rules can be tested as a table.
 
 mod assessment;
 mod backoff;

@@ -13,7 +13,9 @@ use super::classify::standard;
 use super::retry_after;
 use crate::transport::ReadAhead;
 
+/// How much of a body is read to find a proxy's explanation, and for how long.
 pub(crate) const MAX_EXPLANATION: usize = 1024;
+const TIME_FOR_EXPLANATION: Duration = Duration::from_millis(500);
 
 const RESET_REASON: &str = "reset reason: ";
 
@@ -32,14 +34,14 @@ pub(crate) fn is_ambiguous(status: StatusCode) -> bool {
 
 /// How much to read of an ambiguous answer, if its body may be Envoy's or nginx's explanation.
 pub(crate) fn to_explain(headers: &HeaderMap, length: Option<u64>) -> Option<ReadAhead> {
-    // A CDN in front of the proxy replaces the `Server` header.
+    // A CDN in front of the proxy replaces the `Server` header, so any short text is read.
     let is_short_text = length.is_some_and(|length| length <= MAX_EXPLANATION as u64)
         && headers.get(CONTENT_TYPE).is_some_and(|value| value.as_bytes().starts_with(b"text/"));
-    let extent = ReadAhead { bytes: MAX_EXPLANATION, time: Some(Duration::from_millis(500)) };
+    let extent = ReadAhead { bytes: MAX_EXPLANATION, time: Some(TIME_FOR_EXPLANATION) };
     (is_envoy(headers) || is_short_text).then_some(extent)
 }
 
-/// `body` is the start of the body, or `None` if reading it failed.
+/// Whether an answer shows that it is a refusal. `body` is its start, or `None` if reading failed.
 pub(crate) fn shows_refusal(headers: &HeaderMap, body: Option<&[u8]>) -> bool {
     let text = text_of(body.unwrap_or_default());
     headers.contains_key("x-envoy-overloaded")

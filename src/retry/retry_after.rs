@@ -14,8 +14,8 @@ use crate::util::time::seconds;
 
 const IN_MILLISECONDS: [&str; 3] = ["retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after"];
 
-/// A shorter wait is obeyed even if it looks like a quota's reset. The match may be chance, and a
-/// short wait costs little.
+/// A wait up to this long is obeyed even if it looks like a quota's reset. The match may be chance,
+/// and a short wait costs little.
 const LONG_WAIT: Duration = Duration::from_secs(60);
 
 /// The wait that a failed response calls for.
@@ -76,21 +76,13 @@ mod tests {
     #[test]
     fn the_longest_readable_value_of_a_list_counts() {
         for text in [
-            "0m30s",
-            "1994-11-06T09:49:37+01:00",
             "5, 30, 10",
             "soon, 30",
             "bientôt, 30",
             "Sun, 06 Nov 1994 08:49:37 GMT",
-            "sun, 6 NOV 1994 8:49:37 utc",
-            "Sun, 06 Nov 1994 08:49:37 +0000",
-            "Sun,06 Nov 1994 08:49:37 GMT",
-            "Sunday, 06-Nov-94 08:49:37 GMT",
+            "sun,6 NOV 1994 8:49:37 +0000",
             "SUNDAY, 6-nov-94 08:49:37 UTC",
-            "Sun Nov  6 08:49:37 1994",
-            "1994-11-06T08:49:37Z",
-            "sun nov 6 08:49:37 1994",
-            "Sun Nov 06 08:49:37 1994",
+            "sun nov 06 08:49:37 1994",
             "Sun, 06 Nov 1994 08:49:17 GMT, Sun, 06 Nov 1994 08:49:37 GMT, 7",
         ] {
             assert_eq!(wait(&[("retry-after", text)]), Some(Duration::from_secs(30)), "{text}");

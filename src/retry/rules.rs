@@ -9,8 +9,8 @@ use crate::retry::Backoff;
 /// The most jitter that is added to a wait that the server asked for.
 const MAX_JITTER: Duration = Duration::from_secs(1);
 
-/// How often a request is resent at once if the connection refused it before the server saw it.
-/// reqwest does the same.
+/// How often a request is resent at once, and at no cost, after REFUSED_STREAM or a graceful GOAWAY.
+/// reqwest has the same limit.
 const MAX_IMMEDIATE_RESENDS: u32 = 2;
 
 /// The settings that decide one call's retries.
@@ -34,7 +34,7 @@ pub(crate) struct Used {
 }
 
 impl Used {
-    /// For a call in an operation that has already made these `retries`.
+    /// The count that a call starts with, if its operation has already made some retries.
     pub(crate) fn after(retries: u32) -> Self {
         Self { retries, ..Self::default() }
     }
@@ -56,7 +56,7 @@ pub(crate) struct Situation {
     pub(crate) other_endpoint: OtherEndpoint,
 }
 
-/// Whether the next attempt can go to an endpoint that the call has not tried, and that is in use.
+/// Whether the next attempt can go to an endpoint that is not ejected, and that the call has not tried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum OtherEndpoint {
     None,
@@ -89,10 +89,9 @@ pub(crate) enum Decision {
 }
 
 impl RetryRules<'_> {
-    /// `sample`, between 0 and 1, is the jitter.
+    /// Decides what follows an attempt, and counts any resend in `used`. `sample` is for the jitter.
     pub(crate) fn next(&self, used: &mut Used, call: &Situation, sample: f64) -> Decision {
-        let refresh = call.last.refuses_token && !used.refresh;
-        let step = match call.last.class {
+        let decision = match call.last.class {
             Class::Success => Err(StopReason::Success),
             Class::Permanent | Class::Misconfigured
                 if call.other_endpoint != OtherEndpoint::None =>
@@ -106,15 +105,15 @@ impl RetryRules<'_> {
                 used.immediate_resends += 1;
                 Ok(Decision::Resend(Duration::ZERO))
             }
-            _ if refresh => self.refresh(used, call),
+            _ if call.last.refuses_token && !used.refresh => self.refresh(used, call),
             Class::Unauthorized => Err(StopReason::Unauthorized),
             Class::Transient | Class::InternalError => self.retry(used, call, sample),
         };
-        step.unwrap_or_else(Decision::Stop)
+        decision.unwrap_or_else(Decision::Stop)
     }
 
-    /// The most that the call's own waits can add up to after the one that it has just been given,
-    /// if each attempt fails as the `last` did.
+    /// The longest sum of the call's waits after the current one, if each further attempt fails in
+    /// the same way as `last`.
     pub(crate) fn later_waits(&self, used: &Used, last: &Assessment) -> Duration {
         let mut left = self.max_attempts - 1 - used.retries;
         if last.class == Class::InternalError {
@@ -124,7 +123,7 @@ impl RetryRules<'_> {
         self.backoff.longest_waits(used.retries..used.retries + left, asked)
     }
 
-    /// Whether the retry that the call has just been given is its last, and not its first.
+    /// Whether the retry that was just decided is the call's last, and not also its first.
     pub(crate) fn is_last_of_several(&self, used: &Used) -> bool {
         used.retries > 1 && used.retries + 1 == self.max_attempts
     }
@@ -143,11 +142,8 @@ impl RetryRules<'_> {
     ) -> Result<Decision, StopReason> {
         self.check_resend(self.repeat.with_strong_proof(call.last.never_left), call)?;
         let wait = self.count_and_wait(used, call, sample)?;
-        Ok(if call.other_endpoint == OtherEndpoint::Replaces {
-            Decision::Resend(wait)
-        } else {
-            Decision::Retry(wait)
-        })
+        let is_free = call.other_endpoint == OtherEndpoint::Replaces;
+        Ok(if is_free { Decision::Resend(wait) } else { Decision::Retry(wait) })
     }
 
     /// Takes one of the call's attempts, and gives the wait before it.
@@ -203,25 +199,22 @@ mod tests {
     use super::*;
 
     const MS: fn(u64) -> Duration = Duration::from_millis;
-    const FAILURE: Assessment = Assessment::new(Class::Transient);
-    const TRANSIENT: Situation = after(FAILURE);
-    const REFUSED: Situation =
-        after(Assessment { refuses_token: true, ..Assessment::new(Class::Unauthorized) });
 
-    const fn after(last: Assessment) -> Situation {
-        let other_endpoint = OtherEndpoint::None;
-        Situation {
-            last,
-            may_have_acted: false,
-            replayable: true,
-            time_to_wait: None,
-            other_endpoint,
-        }
+    fn failure() -> Assessment {
+        Assessment::new(Class::Transient)
     }
 
-    fn retries(idempotency: Idempotency) -> RetryRules<'static> {
-        static BACKOFF: Backoff =
-            Backoff::exponential(Duration::from_millis(200), Duration::from_secs(10));
+    fn after(last: Assessment) -> Situation {
+        Situation { last, ..Situation::postponed(Duration::ZERO, None) }
+    }
+
+    fn transient_and_refused() -> [Situation; 2] {
+        [failure(), Assessment { refuses_token: true, ..Assessment::new(Class::Unauthorized) }]
+            .map(after)
+    }
+
+    fn rules(idempotency: Idempotency) -> RetryRules<'static> {
+        static BACKOFF: Backoff = Backoff::exponential(Backoff::BASE, Backoff::CAP);
         RetryRules {
             repeat: Repeat::IfIdempotent,
             idempotency,
@@ -233,14 +226,15 @@ mod tests {
     }
 
     fn steps<const N: usize>(idempotency: Idempotency, script: [Situation; N]) -> [Decision; N] {
-        let (rules, mut used) = (retries(idempotency), Used::default());
+        let (rules, mut used) = (rules(idempotency), Used::default());
         script.map(|call| rules.next(&mut used, &call, 0.0))
     }
 
     #[test]
     fn a_refresh_happens_once_and_costs_no_attempt() {
+        let [transient, refused] = transient_and_refused();
         assert_eq!(
-            steps(Idempotency::Read, [TRANSIENT, REFUSED, TRANSIENT, TRANSIENT, REFUSED]),
+            steps(Idempotency::Read, [transient, refused, transient, transient, refused]),
             [
                 Decision::Retry(MS(200)),
                 Decision::Refresh,
@@ -254,36 +248,37 @@ mod tests {
     #[test]
     fn later_waits_add_up_for_any_number_of_attempts() {
         let sum = |max_attempts, last| {
-            let rules = RetryRules { max_attempts, ..retries(Idempotency::Read) };
+            let rules = RetryRules { max_attempts, ..rules(Idempotency::Read) };
             let used = Used { retries: 1, retries_on_500: 1, ..Used::default() };
             rules.later_waits(&used, &last).as_millis()
         };
-        assert_eq!([2, 3, 4].map(|attempts| sum(attempts, FAILURE)), [0, 800, 2400]);
-        assert_eq!(sum(1_000_006, FAILURE), 12_000 + 1_000_000 * 10_000);
-        assert_eq!(sum(4, Assessment { retry_after: Some(MS(1000)), ..FAILURE }), 2800);
+        assert_eq!([2, 3, 4].map(|attempts| sum(attempts, failure())), [0, 800, 2400]);
+        assert_eq!(sum(1_000_006, failure()), 12_000 + 1_000_000 * 10_000);
+        assert_eq!(sum(4, Assessment { retry_after: Some(MS(1000)), ..failure() }), 2800);
         assert_eq!(sum(4, Assessment::new(Class::InternalError)), 0);
     }
 
     #[test]
     fn a_500_is_retried_once_whatever_came_before() {
-        let suspect = after(Assessment::new(Class::InternalError));
+        let (transient, suspect) = (after(failure()), after(Assessment::new(Class::InternalError)));
         assert_eq!(
             steps(Idempotency::Read, [suspect; 2])[1],
             Decision::Stop(StopReason::AttemptsExhausted)
         );
-        assert_eq!(steps(Idempotency::Read, [TRANSIENT, suspect])[1], Decision::Retry(MS(400)));
-        assert_eq!(steps(Idempotency::Read, [suspect, TRANSIENT])[1], Decision::Retry(MS(400)));
+        assert_eq!(steps(Idempotency::Read, [transient, suspect])[1], Decision::Retry(MS(400)));
+        assert_eq!(steps(Idempotency::Read, [suspect, transient])[1], Decision::Retry(MS(400)));
     }
 
     #[test]
     fn every_resend_must_be_safe_and_possible() {
+        let [transient, refused] = transient_and_refused();
         let unsafe_to_resend = Decision::Stop(StopReason::UnsafeToResend);
-        let redirected = Situation { may_have_acted: true, ..REFUSED };
+        let redirected = Situation { may_have_acted: true, ..refused };
         assert_eq!(
-            steps(Idempotency::Write, [TRANSIENT, redirected, REFUSED]),
+            steps(Idempotency::Write, [transient, redirected, refused]),
             [unsafe_to_resend, unsafe_to_resend, Decision::Refresh]
         );
-        let spent = [TRANSIENT, REFUSED].map(|call| Situation { replayable: false, ..call });
+        let spent = [transient, refused].map(|call| Situation { replayable: false, ..call });
         assert_eq!(
             steps(Idempotency::Read, spent),
             [Decision::Stop(StopReason::BodyNotReplayable); 2]
@@ -292,7 +287,7 @@ mod tests {
 
     #[test]
     fn a_write_that_never_left_is_resent_unless_an_earlier_attempt_may_have_acted() {
-        let unsent = after(Assessment { never_left: true, ..FAILURE });
+        let unsent = after(Assessment { never_left: true, ..failure() });
         assert_eq!(
             steps(Idempotency::Write, [unsent, Situation { may_have_acted: true, ..unsent }]),
             [Decision::Retry(MS(200)), Decision::Stop(StopReason::UnsafeToResend)]
@@ -303,8 +298,8 @@ mod tests {
     fn the_servers_wait_is_a_minimum_within_the_limits() {
         let step = |asked, time_to_wait: Option<u64>, sample| {
             let (retry_after, time_to_wait) = (Some(MS(asked)), time_to_wait.map(MS));
-            let call = Situation { time_to_wait, ..after(Assessment { retry_after, ..FAILURE }) };
-            retries(Idempotency::Read).next(&mut Used::default(), &call, sample)
+            let call = Situation { time_to_wait, ..after(Assessment { retry_after, ..failure() }) };
+            rules(Idempotency::Read).next(&mut Used::default(), &call, sample)
         };
         assert_eq!(step(0, None, 0.0), Decision::Retry(MS(200)));
         assert_eq!(step(2000, None, 0.0), Decision::Retry(MS(2000)));

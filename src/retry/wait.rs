@@ -18,7 +18,7 @@ use crate::util::time::{parse_duration, seconds};
 const MONTHS: [&str; 12] =
     ["JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC"];
 
-/// A longer `Date` is ignored. It is read again for each time in the response.
+/// A longer `Date` is ignored, since it is parsed again for each time that the response names.
 const MAX_DATE_BYTES: usize = 100;
 
 /// Turns what one response says into waits. Its times are measured from its own `Date`, since the
@@ -26,17 +26,20 @@ const MAX_DATE_BYTES: usize = 100;
 #[derive(Clone, Copy)]
 pub(crate) struct Waits<'a> {
     pub(crate) headers: &'a HeaderMap,
-    /// It is used if `Date` is missing.
+    /// Our own time, which counts if `Date` is missing.
     pub(crate) now: SystemTime,
 }
 
 impl Waits<'_> {
     pub(crate) fn parse(self, text: &str) -> Option<Duration> {
-        let in_words = || parse_duration(text).or_else(|| Some(self.until(date(text)?)));
-        number(text).map(|number| self.of_number(number)).or_else(in_words)
+        match number(text) {
+            Some(number) => Some(self.of_number(number)),
+            None => parse_duration(text).or_else(|| Some(self.until(date(text)?))),
+        }
     }
 
-    /// Nobody asks for a wait of 32 years, so such a number is an epoch time.
+    /// Nobody asks for a wait of over 32 years, so such a number is an epoch time: in seconds, or
+    /// from 1e12 in milliseconds. From 1e14 it is too large even for that, and is a wait again.
     pub(crate) fn of_number(self, number: f64) -> Duration {
         match number {
             ..=1e9 | 1e14.. => seconds(number),

@@ -16,7 +16,7 @@ use super::snapshot::{Provided, Snapshot};
 use super::wake::{self, Listeners};
 use crate::config::Config;
 use crate::report::ConfigError;
-use crate::telemetry::Telemetry;
+use crate::telemetry::{self, Telemetry};
 use crate::transport::KnownClients;
 use crate::util::sync::Lock;
 
@@ -67,7 +67,7 @@ impl Shared {
         };
         drop(code);
         wake::queued_calls(&old, &new);
-        self.telemetry.reloaded(new.apis.len(), old.apis.len());
+        telemetry::reloaded(new.apis.len(), old.apis.len());
         Ok(())
     }
 
@@ -92,7 +92,7 @@ impl Shared {
         (Arc::clone(listeners), Arc::clone(&listeners.all).notified_owned())
     }
 
-    /// The number of a call that joins a queue.
+    /// A unique number for a call that joins a queue. Later calls get higher ones.
     pub(crate) fn next_waiter(&self) -> u64 {
         self.waiters.fetch_add(1, Relaxed)
     }

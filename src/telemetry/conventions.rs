@@ -4,10 +4,10 @@
 use std::env;
 use std::sync::Arc;
 
-use http::Method;
+use http::{Method, StatusCode};
 use url::Url;
 
-use crate::report::Attempt;
+use crate::report::{Attempt, ErrorKind};
 
 /// The value of an attribute whose real value is not in its known set.
 pub(crate) const OTHER: &str = "_OTHER";
@@ -59,14 +59,8 @@ impl<'a> Server<'a> {
 
 /// `error.type`: the kind of the attempt's error, and otherwise a status of 400 or more.
 pub(crate) fn error_type(attempt: &Attempt) -> Option<&str> {
-    match attempt.error_kind {
-        Some(kind) => Some(kind.as_str()),
-        None => attempt
-            .status
-            .as_ref()
-            .filter(|status| status.as_u16() >= 400)
-            .map(|status| status.as_str()),
-    }
+    let status = attempt.status.as_ref().filter(|status| status.as_u16() >= 400);
+    attempt.error_kind.map(ErrorKind::as_str).or(status.map(StatusCode::as_str))
 }
 
 #[cfg(test)]

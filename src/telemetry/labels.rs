@@ -54,7 +54,7 @@ pub(crate) trait UserLabels {
     fn operation(&self) -> Option<&Arc<str>>;
     fn entity_id(&self) -> Option<&Arc<str>>;
 
-    /// The labels that the call shares with others, unless it has a service or an operation of its own.
+    /// The cached labels of the call's target. `None` if the call has its own service or operation.
     #[cfg_attr(not(feature = "metrics"), allow(dead_code))]
     fn shared(&self) -> Option<&SharedLabels>;
 }

@@ -6,7 +6,7 @@ use tracing::Level;
 
 use super::conventions::{KnownMethods, OTHER, Server, error_type};
 use super::{CallLabels, Event};
-use crate::report::{CircuitState, History, StopReason};
+use crate::report::{Attempt, CircuitState, StopReason};
 use crate::util::origin::Origin;
 use crate::util::text::excerpt;
 use crate::util::time::millis;
@@ -25,46 +25,72 @@ macro_rules! event_at {
     };
 }
 
+/// What an event says, besides the labels of its call.
+struct Line<'a> {
+    level: Level,
+    message: &'static str,
+    attempt: Option<(usize, &'a Attempt)>,
+    wait: Option<Duration>,
+    stop_reason: Option<StopReason>,
+}
+
+impl<'a> Line<'a> {
+    fn of(event: Event<'a>) -> Self {
+        let plain =
+            |level, message| Self { level, message, attempt: None, wait: None, stop_reason: None };
+        let about =
+            |attempt, level, message| Self { attempt: Some(attempt), ..plain(level, message) };
+        match event {
+            Event::Retrying { attempt, wait } => {
+                Self { wait: Some(wait), ..about(attempt, Level::WARN, "retrying") }
+            }
+            Event::LostRace { attempt } => about(attempt, Level::DEBUG, "attempt lost its race"),
+            Event::Stopped { attempt, history, is_write, will_repeat } => {
+                let status = attempt.and_then(|(_, attempt)| attempt.status);
+                let is_4xx = status.is_some_and(|status| status.is_client_error());
+                let (level, message) = match history.stop_reason {
+                    _ if will_repeat => (Level::INFO, "the outbox will try again"),
+                    StopReason::Success => (Level::DEBUG, "call finished"),
+                    _ if is_write && history.may_have_acted() => {
+                        (Level::WARN, "outcome of write unknown")
+                    }
+                    reason if reason.is_give_up() => (Level::WARN, "giving up"),
+                    _ if is_4xx => (Level::INFO, "call finished"),
+                    _ => (Level::DEBUG, "call finished"),
+                };
+                let (wait, stop_reason) = (history.retry_after, Some(history.stop_reason));
+                Self { level, message, attempt, wait, stop_reason }
+            }
+            Event::BodyBroke { attempt } => Self {
+                stop_reason: Some(StopReason::BodyBroke),
+                ..about(attempt, Level::WARN, "response body broke")
+            },
+            Event::OperationFailed { attempt, next } => {
+                let message = if next.is_ok() {
+                    "retrying the operation"
+                } else {
+                    "giving up on the operation"
+                };
+                let (wait, stop_reason) = (next.ok(), next.err());
+                Self { wait, stop_reason, ..about(attempt, Level::WARN, message) }
+            }
+            Event::Circuit { state, .. } => match state {
+                CircuitState::Open => plain(Level::WARN, "circuit opened"),
+                CircuitState::HalfOpen => plain(Level::INFO, "circuit half open"),
+                CircuitState::Closed => plain(Level::INFO, "circuit closed"),
+            },
+            Event::Endpoint { is_left_out: true, .. } => plain(Level::WARN, "endpoint left out"),
+            Event::Endpoint { .. } => plain(Level::INFO, "endpoint back in use"),
+            Event::EndpointNotAllowed => plain(Level::WARN, NOT_ALLOWED),
+        }
+    }
+}
+
 pub(crate) fn event(call: &CallLabels<'_>, methods: &KnownMethods, event: Event<'_>) {
+    let Line { level, message, attempt, wait, stop_reason } = Line::of(event);
     let remedy = || match event {
         Event::Stopped { history, .. } if history.stop_reason.is_give_up() => history.remedy(),
         _ => None,
-    };
-    let ((level, message), attempt, wait, stop_reason) = match event {
-        Event::Retrying { attempt, wait } => {
-            ((Level::WARN, "retrying"), Some(attempt), Some(wait), None)
-        }
-        Event::LostRace { attempt } => {
-            ((Level::DEBUG, "attempt lost its race"), Some(attempt), None, None)
-        }
-        Event::Stopped { attempt, history, is_write, will_repeat } => {
-            let is_4xx = attempt
-                .and_then(|(_, attempt)| attempt.status)
-                .is_some_and(|status| status.is_client_error());
-            (
-                match will_repeat {
-                    true => (Level::INFO, "the outbox will try again"),
-                    false => ending(history, is_write, is_4xx),
-                },
-                attempt,
-                history.retry_after,
-                Some(history.stop_reason),
-            )
-        }
-        Event::BodyBroke { attempt } => {
-            ((Level::WARN, "response body broke"), Some(attempt), None, Some(StopReason::BodyBroke))
-        }
-        Event::OperationFailed { attempt, next } => {
-            let message =
-                if next.is_ok() { "retrying the operation" } else { "giving up on the operation" };
-            ((Level::WARN, message), Some(attempt), next.ok(), next.err())
-        }
-        Event::Circuit { state, .. } => (circuit_change(state), None, None, None),
-        Event::Endpoint { is_left_out: true, .. } => {
-            ((Level::WARN, "endpoint left out"), None, None, None)
-        }
-        Event::Endpoint { .. } => ((Level::INFO, "endpoint back in use"), None, None, None),
-        Event::EndpointNotAllowed => ((Level::WARN, NOT_ALLOWED), None, None, None),
     };
     let (earlier_attempts, attempt) = attempt.unzip();
     let call = call.at(attempt.and_then(|attempt| attempt.endpoint.as_deref()));
@@ -142,22 +168,4 @@ pub(crate) fn refresh_token_not_stored(origin: &Origin) {
 /// `error.type` of a call that ended before its first attempt.
 fn refusal_type(reason: StopReason) -> Option<&'static str> {
     (reason != StopReason::Cancelled).then(|| reason.as_str())
-}
-
-fn ending(history: &History, is_write: bool, is_4xx: bool) -> (Level, &'static str) {
-    match history.stop_reason {
-        StopReason::Success => (Level::DEBUG, "call finished"),
-        _ if is_write && history.may_have_acted() => (Level::WARN, "outcome of write unknown"),
-        reason if reason.is_give_up() => (Level::WARN, "giving up"),
-        _ if is_4xx => (Level::INFO, "call finished"),
-        _ => (Level::DEBUG, "call finished"),
-    }
-}
-
-fn circuit_change(state: CircuitState) -> (Level, &'static str) {
-    match state {
-        CircuitState::Open => (Level::WARN, "circuit opened"),
-        CircuitState::HalfOpen => (Level::INFO, "circuit half open"),
-        CircuitState::Closed => (Level::INFO, "circuit closed"),
-    }
 }

@@ -12,7 +12,7 @@ use super::{CallLabels, Event};
 use crate::report::{Attempt, StopReason};
 use crate::util::sync::Lock;
 
-/// The most distinct values of a free-text label, in one `Resilience`.
+/// The most distinct values of a free-text label, in one `Resilience`. Later ones become `_OTHER`.
 const MAX_VALUES: usize = 100;
 
 #[derive(Debug, Default)]
@@ -30,6 +30,12 @@ impl Metrics {
         self.descriptions.ensure_given();
         let of_attempt =
             |attempt: &Attempt| self.call(&call.at(attempt.endpoint.as_deref()), methods);
+        // Two APIs at one origin each have their own circuit and endpoints.
+        let of_api = |api: Option<&str>| {
+            let mut labels = self.server(call.server());
+            labels.extend(api.map(|name| Label::new("api", self.apis.admit(name))));
+            labels
+        };
         let give_up = |reason: StopReason| {
             let mut labels = self.call(call, methods);
             labels.push(Label::new("stop_reason", reason.as_str()));
@@ -38,17 +44,16 @@ impl Metrics {
         match event {
             Event::Retrying { .. } | Event::LostRace { .. } | Event::EndpointNotAllowed => {}
             Event::Endpoint { is_left_out, api } => {
-                let mut labels = self.server(call.server());
-                labels.extend(api.map(|name| Label::new("api", self.apis.admit(name))));
-                labels
-                    .extend(call.endpoint().map(|index| Label::new("endpoint", index.to_string())));
+                let mut labels = of_api(api);
+                let index = call.endpoint().map(|index| index.to_string());
+                labels.extend(index.map(|index| Label::new("endpoint", index)));
                 gauge!(instruments::ENDPOINT_LEFT_OUT, labels).set(u8::from(is_left_out));
             }
             Event::Stopped { history, will_repeat, .. } => {
                 for attempt in &history.attempts {
                     record_attempt(of_attempt(attempt), attempt);
                 }
-                // A call that means to retry may get no turn, so only those that were sent count.
+                // A call may decide to retry and then be refused, so only retries that were sent count.
                 for pair in history.attempts.windows(2).filter(|pair| !pair[1].is_hedge) {
                     counter!(instruments::RETRIES, of_attempt(&pair[0])).increment(1);
                 }
@@ -67,9 +72,7 @@ impl Metrics {
             }
             Event::OperationFailed { next: Err(reason), .. } => give_up(reason),
             Event::Circuit { state, api, named } => {
-                let mut labels = self.server(call.server());
-                // Two APIs at one origin have two circuits.
-                labels.extend(api.map(|name| Label::new("api", self.apis.admit(name))));
+                let mut labels = of_api(api);
                 // Named partitions would overwrite each other, and their names may be secret.
                 if !named {
                     gauge!(instruments::CIRCUIT_STATE, labels.clone()).set(state.severity());

@@ -16,15 +16,15 @@ use std::time::Duration;
 
 use self::conventions::{KnownMethods, Server};
 pub(crate) use self::labels::{CallLabels, SharedLabels, UserLabels};
-pub(crate) use self::log::{partitions_full, refresh_token_not_stored};
+pub(crate) use self::log::{partitions_full, refresh_token_not_stored, reloaded};
 pub(crate) use self::reporter::Reporter;
 use crate::report::{Attempt, CircuitState, History, StopReason};
 use crate::util::origin::Origin;
 
-/// Something that happened in a call. An attempt comes with the number of those before it.
+/// Something that happened in a call. Each attempt comes with its index in the call.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Event<'a> {
-    /// An attempt ended and was followed by a resend, after `wait`.
+    /// An attempt failed, and the call will send again after `wait`.
     Retrying { attempt: (usize, &'a Attempt), wait: Duration },
     /// An attempt ended, but the result of the attempt that raced it is used.
     LostRace { attempt: (usize, &'a Attempt) },
@@ -80,10 +80,6 @@ impl Telemetry {
         self.metrics.waited_for_permits(call, wait);
     }
 
-    pub(crate) fn reloaded(&self, apis: usize, apis_before: usize) {
-        log::reloaded(apis, apis_before);
-    }
-
     /// Reports a token refresh. A failure has an explanation only if this crate wrote its text.
     pub(crate) fn refreshed(
         &self,
@@ -92,9 +88,7 @@ impl Telemetry {
         outcome: Result<(), Option<&str>>,
         duration: Duration,
     ) {
-        let Origin::Valid(origin) = origin else {
-            return;
-        };
+        let Origin::Valid(origin) = origin else { return };
         let server = Server::of(origin);
         log::refreshed(server, reason, outcome, duration);
         #[cfg(feature = "metrics")]

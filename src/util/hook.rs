@@ -17,7 +17,7 @@ tokio::task_local! {
 /// The hooks that wait for the current code.
 #[derive(Clone, Default)]
 struct Callers {
-    /// The owner of each refresh. One refresher's call can start the refresh of another token.
+    /// The `Auth` of each refresh. One refresher's call can start the refresh of another token.
     refreshes: Vec<Arc<dyn Any + Send + Sync>>,
     /// The origin of the innermost signer.
     signer: Option<Origin>,

@@ -40,7 +40,7 @@ pub(crate) fn is_bare(url: &Url) -> bool {
     matches!(url.as_str().strip_prefix(&*of(url)), Some("" | "/"))
 }
 
-/// Whether a URL would resolve this segment of a path: it is `.` or `..`, perhaps percent-encoded.
+/// Whether `segment` is `.` or `..`, perhaps percent-encoded. A URL parser removes those.
 pub(crate) fn is_dot_segment(segment: &str) -> bool {
     let spellings = [".", "..", "%2e", ".%2e", "%2e.", "%2e%2e"];
     spellings.iter().any(|dots| segment.eq_ignore_ascii_case(dots))

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::sync::Lock;
 
-/// A shorter delay is the runtime's usual one, which the next call will meet too.
+/// A delay up to this long is ordinary scheduling. Every call meets it, so it is not counted.
 const USUAL_DELAY: Duration = Duration::from_millis(20);
 
 /// A waker that passes each wake on, and notes its time.
@@ -25,7 +25,7 @@ struct Polls {
     task: Option<Waker>,
     /// The first wake since the last poll.
     woken_at: Option<Instant>,
-    /// The sum of the delays before that.
+    /// The sum of the delays that have ended.
     unpolled: Duration,
 }
 
@@ -53,13 +53,13 @@ impl PollWatch {
         self.0.lock().delay(now).is_some()
     }
 
-    /// The sum of all such times.
+    /// The sum of all delays that were longer than usual, with the current one.
     pub(crate) fn unpolled(&self, now: Instant) -> Duration {
         let polls = self.0.lock();
         polls.unpolled + polls.delay(now).unwrap_or_default()
     }
 
-    /// Gives the waker for this poll.
+    /// Ends the current delay, and gives the waker for this poll.
     #[inline(never)]
     fn note_poll(self: &Arc<Self>, task: &Waker) -> Waker {
         let polls = &mut *self.0.lock();
@@ -78,7 +78,7 @@ impl PollWatch {
     }
 }
 
-/// The two ways to wake stay apart, since an outer `Resilience` tells a redirect by them.
+/// `wake_by_ref` must not become `wake`, since an outer `Resilience` recognises a redirect by it.
 impl Wake for PollWatch {
     fn wake(self: Arc<Self>) {
         self.note_wake().wake();

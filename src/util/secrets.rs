@@ -1,9 +1,9 @@
 //! Recognising the credentials that a user has put in a request.
 //!
-//! Only a name shows a credential, so there are two grades. To blank a harmless value in an error
-//! costs little, and a suspected name is enough for that. To refuse a request or a redirect breaks
-//! a program, so that needs a well-known name. `Idempotency-Key` and `?pageToken=` are therefore
-//! never refused.
+//! A credential can be recognised only by its name, which is a guess. So there are two grades. It
+//! costs little to blank a harmless value in an error, so a suspected name is enough for that. It
+//! breaks a program to refuse a request or a redirect, so that needs a well-known name.
+//! `Idempotency-Key` and `?pageToken=` are therefore never refused.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -34,14 +34,14 @@ const WELL_KNOWN_NAMES: &str =
     "cookie token xtoken xsessiontoken idtoken secret xsecret xauth jwt sig";
 
 impl Grade {
-    /// The headers that hold a credential. `key` names the idempotency header, which never does.
+    /// The headers that hold a credential. The header of the idempotency key never does.
     pub(crate) fn headers<'a>(
         self,
         headers: &'a HeaderMap,
-        key: &'a HeaderName,
+        key_header: &'a HeaderName,
     ) -> impl Iterator<Item = (&'a HeaderName, &'a HeaderValue)> {
         headers.iter().filter(move |(name, value)| {
-            (value.is_sensitive() || self.covers(name.as_str())) && *name != key
+            (value.is_sensitive() || self.covers(name.as_str())) && *name != key_header
         })
     }
 
@@ -83,7 +83,9 @@ fn may_be_credential(name: &str) -> bool {
 #[inline(never)]
 fn last_letters(name: &str) -> [u8; 4] {
     let mut last = [0; 4];
-    last.iter_mut().rev().zip(letters(name).rev()).for_each(|(place, letter)| *place = letter);
+    for (place, letter) in last.iter_mut().rev().zip(letters(name).rev()) {
+        *place = letter;
+    }
     last
 }
 
@@ -122,8 +124,8 @@ pub(crate) fn blank_in_query(url: &mut Url, unsigned: Option<&Url>) {
 }
 
 /// Takes the well-known credentials out of `headers`.
-pub(crate) fn remove(headers: &mut HeaderMap, key: &HeaderName) {
-    let names = Grade::WellKnown.headers(headers, key).map(|(name, _)| name.clone());
+pub(crate) fn remove(headers: &mut HeaderMap, key_header: &HeaderName) {
+    let names = Grade::WellKnown.headers(headers, key_header).map(|(name, _)| name.clone());
     for name in Vec::from_iter(names) {
         headers.remove(name);
     }

@@ -45,7 +45,8 @@ pub(crate) fn scale(duration: Duration, factor: f64) -> Duration {
     seconds(duration.as_secs_f64() * factor)
 }
 
-/// Reads a duration with its unit, such as `1.5s` or `2h 30m`.
+/// Reads a duration with its unit, such as `1.5s` or `2h 30m`. The text can have 100 bytes, and
+/// each number 10 digits.
 pub(crate) fn parse_duration(text: &str) -> Option<Duration> {
     // `humantime` panics if the parts add up to exactly 2^64 seconds. These bounds rule that out.
     let digits = |number: &str| number.bytes().filter(u8::is_ascii_digit).count();

@@ -33,8 +33,10 @@ fn the_server_overrides_the_table_on_error_statuses() {
 
 #[test]
 fn the_classifier_has_the_first_word_but_cannot_make_an_error_a_success() {
-    let class =
-        |result, verdict| with_outcome(result, |outcome| Class::of(outcome, verdict, false, false));
+    let class = |result, verdict| {
+        let options = AssessOptions { verdict, ..AssessOptions::default() };
+        with_outcome(result, |outcome| Class::of(outcome, &options))
+    };
     let later = Verdict::TransientAfter(Duration::from_secs(1));
     assert_eq!(class(Ok(200), Some(later)), Class::Transient);
     assert_eq!(class(Ok(503), Some(Verdict::Success)), Class::Success);
@@ -48,9 +50,10 @@ fn the_classifier_has_the_first_word_but_cannot_make_an_error_a_success() {
 }
 
 #[test]
-fn throttling_and_a_conflict_with_an_earlier_attempt_pass() {
-    let class = |status, throttled, conflict_may_pass| {
-        with_outcome(Ok(status), |outcome| Class::of(outcome, None, throttled, conflict_may_pass))
+fn throttling_and_a_conflict_with_an_earlier_attempt_are_transient() {
+    let class = |status, is_throttled, conflict_may_pass| {
+        let options = AssessOptions { is_throttled, conflict_may_pass, ..AssessOptions::default() };
+        with_outcome(Ok(status), |outcome| Class::of(outcome, &options))
     };
     assert_eq!(class(403, true, false), Class::Transient);
     assert_eq!(class(409, false, true), Class::Transient);

@@ -27,8 +27,11 @@ use smallvec::SmallVec;
 use super::wait::Waits;
 use crate::util::time::seconds;
 
-/// A request needs many tokens, and we do not know how many. So it waits for this share of them.
+/// A request needs an unknown number of a model's tokens. So it waits until this share is back.
 const SHARE_OF_TOKENS: f64 = 0.1;
+
+/// Servers round, so a wait within this many seconds of a reset may be that reset.
+const ROUNDING: f64 = 2.0;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Quota {
@@ -82,7 +85,7 @@ impl BucketName {
 }
 
 impl Quota {
-    /// `now` is used if `Date` is missing.
+    /// The quota that a response advertises, if any. `now` counts if `Date` is missing.
     pub(crate) fn parse(headers: &HeaderMap, is_throttled: bool, now: SystemTime) -> Option<Self> {
         // A cached response shows an outdated quota.
         if headers.get(AGE).is_some_and(|age| age != "0") {
@@ -98,7 +101,7 @@ impl Quota {
         (!quota.windows.is_empty() || !quota.policies.is_empty()).then_some(quota)
     }
 
-    /// A quick test, without which [`Self::parse`] finds nothing.
+    /// A quick test. If it is false, [`Self::parse`] would find nothing.
     pub(crate) fn may_be_in(headers: &HeaderMap) -> bool {
         headers.keys().any(|name| pairs::is_about_quota(name.as_str()))
     }
@@ -112,6 +115,7 @@ impl Quota {
             .max()
     }
 
+    /// Whether a 429 with this quota is about this bucket, and not about the whole API.
     pub(crate) fn explains_throttling(&self) -> bool {
         self.is_scoped || self.exhausted_for().is_some()
     }
@@ -122,7 +126,7 @@ impl Quota {
 
     /// Whether the quota has room, and `wait` may be just the time to its reset.
     pub(crate) fn has_room_until(&self, wait: Duration) -> bool {
-        let is_reset = |window: &QuotaWindow| (window.reset - wait.as_secs_f64()).abs() <= 2.0;
+        let is_reset = |window: &QuotaWindow| (window.reset - wait.as_secs_f64()).abs() <= ROUNDING;
         self.exhausted_for().is_none() && self.windows.iter().any(is_reset)
     }
 }

@@ -9,7 +9,7 @@ use crate::retry::wait::{Waits, number};
 const LENGTHS: [(&str, f64); 4] =
     [("-second", 1.0), ("-minute", 60.0), ("-hour", 3600.0), ("-day", 86_400.0)];
 
-/// The most header lines that are read. Each may have to look at a long line beside it.
+/// The most header lines that are read. Each may parse a partner header, which can be long.
 const MAX_LINES: usize = 100;
 
 pub(crate) fn is_about_quota(name: &str) -> bool {
@@ -67,9 +67,9 @@ pub(crate) fn read(quota: &mut Quota, waits @ Waits { headers, .. }: Waits<'_>) 
     }
 }
 
-/// No header says how a quota refills, so this goes by the style of OpenAI and Anthropic: the `name`
-/// has the unit, and the `reset` is a duration or a date. Gateways that copy those names for a fixed
-/// window give a plain number.
+/// No header says how a quota refills, so this looks for the style of OpenAI and Anthropic: the
+/// header's name has the unit, and the reset is a duration or a date. Gateways that copy those names
+/// for a fixed window give a plain number.
 fn refills_evenly(name: &str, reset: &str) -> bool {
     (name.contains("-requests") || name.contains("-tokens")) && number(reset).is_none()
 }
