@@ -39,7 +39,7 @@ impl CacheEntry {
             .then_some((current, left.to_renewal.is_zero()))
     }
 
-    /// Why a call needs a refresh, if it does. `refused` is a token that got the call a 401.
+    /// Why a call needs a refresh, if it does. `refused` is the token with which the call got a 401.
     pub(crate) fn need(&self, refused: Option<&Credential>, now: Instant) -> Option<RefreshReason> {
         let is_refused = refused.is_some_and(|refused| self.state.is_current(refused));
         match self.usable(now) {
@@ -49,7 +49,7 @@ impl CacheEntry {
         }
     }
 
-    /// The refresh that this task runs, unless a call has given it up.
+    /// The refresh that this task runs, unless a call has aborted it as overdue.
     fn own_refresh(&mut self) -> Option<&mut Refresh> {
         self.refresh.as_mut().filter(|refresh| refresh.task.id() == tokio::task::id())
     }
@@ -91,7 +91,7 @@ impl TokenCache {
         self.pause_ended.notify_waiters();
     }
 
-    /// Starts a refresh, unless one is running or must wait for a pause. Tells whether it did.
+    /// Starts a refresh, unless one is running or a pause has not ended. Tells whether it did.
     #[cold]
     pub(crate) fn start_refresh(
         self: &Arc<Self>,

@@ -52,8 +52,8 @@ impl CallTokens {
         Some(usable)
     }
 
-    /// Waits until there is a token to send, other than the `refused` one. It waits through a pause
-    /// only if that ends before `limit`.
+    /// Waits until there is a token to send, other than `refused`. It waits for the end of a pause
+    /// only if that comes before `limit`.
     pub(crate) async fn ready(
         &self,
         refused: Option<&Credential>,
@@ -71,7 +71,7 @@ impl CallTokens {
         }
     }
 
-    /// Also starts a refresh, if the call needs one.
+    /// What keeps the call from having a token, if anything does. Starts a refresh if one is needed.
     fn obstacle(&self, refused: Option<&Credential>, limit: Instant) -> Option<Obstacle> {
         let (mut entry, now) = (self.cache.entry.lock(), Instant::now());
         self.cache.give_up_if_overdue(&mut entry, now);
@@ -98,13 +98,12 @@ impl CallTokens {
         }
     }
 
-    /// Records a 401 with these `headers`, and starts a refresh if one may help. `again` is `true`
-    /// for a call's second 401.
+    /// Records a 401 with these headers. After a call's first 401, it starts a refresh if one may help.
     pub(crate) fn refused(
         &self,
         credential: &Credential,
         headers: Option<&HeaderMap>,
-        again: bool,
+        is_second: bool,
         now: Instant,
     ) {
         let mut entry = self.cache.entry.lock();
@@ -112,8 +111,8 @@ impl CallTokens {
             return;
         }
         entry.state.challenge = headers.and_then(challenge);
-        entry.state.refused(again, now);
-        if !again {
+        entry.state.refused(is_second, now);
+        if !is_second {
             self.cache.give_up_if_overdue(&mut entry, now);
             self.start_refresh(&mut entry, RefreshReason::Refused, now);
         }

@@ -11,7 +11,7 @@ use crate::report::{ConfigError, require_origins};
 use crate::util::origin::Origin;
 use crate::util::secrets;
 
-/// What the builder was given that may hold a secret. No `Config` can change where it goes.
+/// The tokens and signers that the builder was given. No `Config` can change where they go.
 pub(crate) struct Credentials {
     pub(crate) tokens: BTreeMap<Origin, Arc<TokenStore>>,
     pub(crate) signers: BTreeMap<Origin, Arc<Signer>>,
@@ -30,9 +30,8 @@ impl Credentials {
 
     /// The origins whose requests may get a credential that reqwest would send on with a redirect.
     pub(crate) fn exposed_origins(&self) -> Vec<Origin> {
-        let tokens = self.tokens.values().filter(|store| secrets::is_forwarded(store.header()));
-        let own =
-            BTreeSet::from_iter(tokens.map(|store| store.origin()).chain(self.signers.keys()));
+        let tokens = self.tokens.iter().filter(|(_, store)| secrets::is_forwarded(store.header()));
+        let own = BTreeSet::from_iter(tokens.map(|(origin, _)| origin).chain(self.signers.keys()));
         let endpoints = self.allowed.iter().filter(|pair| own.contains(&&pair.origin));
         endpoints.map(|pair| &pair.endpoint).chain(own.iter().copied()).cloned().collect()
     }

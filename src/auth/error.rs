@@ -15,7 +15,7 @@ const PAUSE_WHEN_PERMANENT: Duration = Duration::from_secs(5 * 60);
 
 /// An error of a [`TokenRefresher`](crate::TokenRefresher) that says whether it is temporary.
 ///
-/// After any other error, the waiting calls fail at once, and a later call tries again.
+/// After an error of any other type, the waiting calls fail at once, and a later call tries again.
 /// [`History::cause`](crate::History::cause) gives a call's `RefreshError`, and the error inside it
 /// is its `source()`.
 ///
@@ -35,7 +35,7 @@ const PAUSE_WHEN_PERMANENT: Duration = Duration::from_secs(5 * 60);
 #[derive(Debug)]
 pub struct RefreshError {
     pub(crate) kind: FailureKind,
-    /// What the issuer asked for with `Retry-After`.
+    /// What the issuer asked for with `Retry-After`, up to [`PAUSE_WHEN_PERMANENT`].
     wait: Duration,
     needs_sign_in: bool,
     source: BoxError,
@@ -47,19 +47,15 @@ pub(crate) enum FailureKind {
     Transient,
     /// The failure may be temporary, and nothing was issued.
     Rejected,
-    /// Nothing was issued, and waiting will hardly help. But a later call may try again.
+    /// Nothing was issued, and the waiting calls fail at once. But a later call may try again.
     Blocked,
     Permanent,
 }
 
 impl RefreshError {
     pub(crate) fn new(kind: FailureKind, wait: Duration, error: impl Into<BoxError>) -> Self {
-        Self {
-            kind,
-            wait: wait.min(PAUSE_WHEN_PERMANENT),
-            needs_sign_in: false,
-            source: error.into(),
-        }
+        let wait = wait.min(PAUSE_WHEN_PERMANENT);
+        Self { kind, wait, needs_sign_in: false, source: error.into() }
     }
 
     pub(crate) fn blocked(reason: &'static str) -> Self {
@@ -70,7 +66,8 @@ impl RefreshError {
         Self { needs_sign_in, ..self }
     }
 
-    /// The failure may be temporary. Waiting calls try again after a pause, within their deadlines.
+    /// The failure may be temporary. Waiting calls try again within their deadlines, after a pause
+    /// that starts at 0.5 s and doubles up to 30 s.
     pub fn transient(error: impl Into<BoxError>) -> Self {
         Self::new(FailureKind::Transient, Duration::ZERO, error)
     }
@@ -122,11 +119,8 @@ impl RefreshError {
 
 impl fmt::Display for RefreshError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if self.is_permanent() {
-            "the token cannot be refreshed"
-        } else {
-            "the token cannot be refreshed now"
-        })
+        let when = if self.is_permanent() { "" } else { " now" };
+        write!(f, "the token cannot be refreshed{when}")
     }
 }
 
@@ -160,25 +154,17 @@ impl RetryHint {
 /// Whether a refresher's `error` shows that the issuer has made no new token.
 pub(crate) fn shows_nothing_issued(error: &(dyn Error + 'static)) -> bool {
     use ErrorKind::{Connect, ConnectTimeout, Dns, InvalidRequest, Tls};
-    let is_marked = |link: &(dyn Error + 'static)| {
-        link.downcast_ref::<RefreshError>()
-            .is_some_and(|error| error.kind != FailureKind::Transient)
-    };
+    let mut marked = chain(error).filter_map(|link| link.downcast_ref::<RefreshError>());
+    if marked.any(|error| error.kind != FailureKind::Transient) || NotSent::find(error).is_some() {
+        return true;
+    }
+    if let Some(history) = History::of_error(error) {
+        return !history.may_have_acted();
+    }
+    let status = chain(error).find_map(|link| link.downcast_ref::<reqwest::Error>()?.status());
     // A 503 is no proof. But if it made the refresh token unusable, an outage of the issuer would
     // sign out every tenant.
-    let is_rejection =
-        |status: StatusCode| status == StatusCode::SERVICE_UNAVAILABLE || proves_rejection(status);
-    let status = chain(error).find_map(|link| link.downcast_ref::<reqwest::Error>()?.status());
-    chain(error).any(is_marked)
-        || NotSent::find(error).is_some()
-        || match History::of_error(error) {
-            Some(history) => !history.may_have_acted(),
-            None => {
-                status.is_some_and(is_rejection)
-                    || matches!(
-                        ErrorKind::of(error),
-                        Connect | ConnectTimeout | Dns | InvalidRequest | Tls
-                    )
-            }
-        }
+    status == Some(StatusCode::SERVICE_UNAVAILABLE)
+        || status.is_some_and(proves_rejection)
+        || matches!(ErrorKind::of(error), Connect | ConnectTimeout | Dns | InvalidRequest | Tls)
 }

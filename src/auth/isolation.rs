@@ -23,11 +23,11 @@ pub(crate) fn mark_request(headers: &mut HeaderMap) {
     headers.append(CACHE_CONTROL, HeaderValue::from_static("no-store, max-age=0"));
 }
 
-/// A later cache may still answer with what a call without a partition stored: if the request
-/// fails, or if the server answers 304 to the stored validator.
+/// Refuses a response that a later cache stored for a call without a partition. A cache may still
+/// give one if the request fails, or if the server answers 304 to the stored validator.
 ///
-/// Such a response has no peer. It has a warning from 110 to 113 (RFC 7234, section 5.5), or the
-/// two headers with which `http-cache` reports a hit.
+/// Such a response has no peer address. It also has a warning from 110 to 113 (RFC 7234, section
+/// 5.5), or the two headers with which `http-cache` reports a hit.
 #[inline(never)]
 pub(crate) fn refuse_stored(reply: Box<Reply>) -> Result<Box<Reply>> {
     let has = |name, start: &[u8]| {

@@ -20,8 +20,8 @@ pub(crate) struct Lifetime {
 }
 
 impl Lifetime {
-    /// The token is renewed in the last tenth of its life. With a fixed margin of a minute, every
-    /// call would renew a 30 s token.
+    /// The token is renewed in the last tenth of its life. A fixed margin would not do: with one of
+    /// a minute, every call would renew a token that lives for 30 s.
     pub(crate) fn new(issued: Instant, life: Duration) -> Self {
         Self::remaining(TimeLeft { to_renewal: life - life / 10, to_expiry: life }, issued)
     }

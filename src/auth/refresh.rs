@@ -26,7 +26,7 @@ const TIME_TO_BEGIN: Duration = Duration::from_secs(1);
 pub(crate) struct Refresh {
     pub(crate) reason: RefreshReason,
     pub(crate) started: Instant,
-    /// The refresher has been called.
+    /// The task has been polled.
     pub(crate) has_begun: bool,
     /// The current token was refused, so calls wait for this refresh.
     pub(crate) is_replacing: bool,
@@ -88,7 +88,8 @@ pub(crate) fn timed_out(auth: &Auth) -> BoxError {
     let error = Explanation::new(format!(
         "the token refresher took over {limit:?} (`Auth::refresh_timeout`)"
     ));
-    // Only a user who chose the limit has said that a refresh may be cut off and repeated.
+    // A refresh that is cut off may have spent its grant. So waiting calls start another only if the
+    // user chose this limit.
     if auth.refresh_timeout.is_some() {
         RefreshError::transient(error).into()
     } else {

@@ -22,22 +22,22 @@ use crate::report::BoxError;
 use crate::state::PartitionName;
 use crate::util::hook::Hook;
 
-/// How many writes that seemed to fail are remembered.
+/// The most tokens in [`Memory::offered`].
 const MAX_OFFERED: usize = 16;
-/// An issuer that has kept a token this often is trusted to have kept it in a reply that was lost.
+/// Once the issuer has kept a token this often, we assume that a lost reply kept it too.
 const TIMES_KEPT_TO_TRUST: u32 = 2;
 
 /// What keeps other replicas from spending the same refresh token.
 pub(crate) trait Exclusion: Sync {
-    /// Marks the token that is to be `sent`, and the one in storage, which is the same or older.
-    /// Fails if the first has been marked before.
+    /// Marks two tokens as spent: the one that is about to be sent, and the one in storage, which is
+    /// the same or older. Fails if `sent` has been marked before.
     fn mark_spent(
         &self,
         sent: &RefreshToken,
         stored: &RefreshToken,
     ) -> impl Future<Output = Result<(), BoxError>> + Send;
 
-    /// The token that was sent is still good.
+    /// Removes the mark, since the token that was sent is still good.
     fn unmark(&self);
 
     /// Whether another replica has begun a refresh since this one did.
@@ -70,9 +70,9 @@ pub(crate) struct Rotation {
     partition: Option<PartitionName>,
     may_reuse: bool,
     memory: Mutex<Memory>,
-    /// The user has said that the stored token may be sent, whatever became of it.
+    /// The user has called `forget_token`, so the stored token is sent even if it may be spent.
     may_resend_once: AtomicBool,
-    /// No token is in memory alone, and no task is using the storage.
+    /// The storage has the newest token, and no task is using the storage.
     is_stored: watch::Sender<bool>,
     evicted: Arc<EvictedRotations>,
 }
@@ -87,18 +87,18 @@ pub(crate) struct EvictedRotations {
 struct Memory {
     /// The last token that was sent, unless it is known to be still good.
     spent: Option<RefreshToken>,
-    /// The issuer's reply to it has not come, or was lost.
+    /// The issuer's reply to `spent` has not come, or was lost.
     is_unanswered: bool,
     /// The last token that the issuer has accepted and not replaced, and how often it did so.
     kept: Option<(RefreshToken, u32)>,
     has_rotated: bool,
     /// What the storage held when it was last read.
     stored: Option<RefreshToken>,
-    /// The token that must replace that one.
+    /// The token that must replace `stored`, and is only in memory so far.
     unstored: Option<RefreshToken>,
     /// Tokens whose write seemed to fail, but may have worked. The newest is first.
     offered: VecDeque<RefreshToken>,
-    /// The task that tries again to store it.
+    /// The task that tries again to store `unstored`.
     storing: Option<JoinHandle<()>>,
 }
 
@@ -132,9 +132,9 @@ impl Rotation {
         StorageGuard { rotation: self, memory }
     }
 
-    /// Completes when no token is in memory alone.
+    /// Completes when the storage has the newest token.
     ///
-    /// A call awaits this, so it must not ask for the lock. That would be handed to the call even if
+    /// A call awaits this, so it must not queue for the lock. The call would get the lock even while
     /// nobody polls it, and every later refresh would hang.
     pub(crate) async fn stored(&self) {
         let _ = self.is_stored.subscribe().wait_for(|&is_stored| is_stored).await;
@@ -144,7 +144,8 @@ impl Rotation {
         self.may_resend_once.store(true, Relaxed);
     }
 
-    /// Whether it knows what no storage does: a newer token, or that the stored one may be spent.
+    /// Whether the memory holds a newer token than the storage, or knows that the stored one may be
+    /// spent.
     pub(crate) fn is_ahead_of_storage(&self) -> bool {
         let Ok(memory) = self.memory.try_lock() else { return true };
         let may_resend = self.may_reuse || self.may_resend_once.load(Relaxed);
@@ -169,13 +170,14 @@ impl Drop for StorageGuard<'_> {
 }
 
 impl StorageGuard<'_> {
-    /// Gives the token to send.
+    /// Gives the token to send, and marks it as spent.
     pub(crate) async fn spend(
         &mut self,
         exclusion: &impl Exclusion,
         shutdown: &Shutdown,
     ) -> Result<RefreshToken, BoxError> {
         let stored = match (self.load().await, &*self.memory) {
+            // While the storage is down, the newer token in memory can still be used.
             (Err(_), Memory { stored: Some(stored), unstored: Some(_), .. }) => stored.clone(),
             (loaded, _) => loaded?,
         };
@@ -220,19 +222,18 @@ impl StorageGuard<'_> {
     /// How often the issuer has kept the token that was just sent.
     fn times_kept(&self) -> u32 {
         let Memory { kept, spent, .. } = &*self.memory;
-        kept.as_ref()
-            .filter(|(kept, _)| Some(kept) == spent.as_ref())
-            .map_or(0, |&(_, times)| times)
+        let of_spent = kept.as_ref().filter(|(token, _)| Some(token) == spent.as_ref());
+        of_spent.map_or(0, |&(_, times)| times)
     }
 
-    /// The token that was just sent is still good.
+    /// Records that the token that was just sent is still good.
     fn keep(&mut self, exclusion: &impl Exclusion) {
         self.memory.spent = None;
         self.memory.is_unanswered = false;
         exclusion.unmark();
     }
 
-    /// Stores the token that is only in memory. Tells whether none is left there.
+    /// Stores the token that is only in memory, if there is one. Gives `false` if that failed.
     ///
     /// A replica that has lost its lock must get it again first, as another may be refreshing.
     pub(crate) async fn store(&mut self, exclusion: &impl Exclusion) -> bool {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use http::header::{AUTHORIZATION, HeaderName, HeaderValue};
 
-use super::storage::{HOOK_LIMIT, RefreshTokenStorage, Storage};
+use super::storage::{RefreshTokenStorage, STORAGE_TIMEOUT, Storage};
 use super::token::{RefreshContext, Token, TokenRefresher};
 use crate::report::{BoxError, ConfigError, require, require_above_zero};
 use crate::util::hook::Hook;
@@ -26,6 +26,9 @@ pub(crate) type Refresher =
 ///
 /// A 401 causes one refresh, shared by all concurrent calls, and one resend, whatever the method.
 /// A request that has an `Authorization` header of its own is left alone.
+///
+/// If refreshes keep failing, or the server keeps refusing fresh tokens, the refreshes are spaced
+/// out. The pause starts at 0.5 s and doubles up to 30 s.
 ///
 /// A redirect that would take the token to another origin fails as
 /// [`Redirect`](crate::ErrorKind::Redirect).
@@ -67,7 +70,7 @@ pub(crate) type Refresher =
 /// # Errors
 ///
 /// `build` fails if `origin` has a path, or if two `Auth`s have the same origin. A call that gets
-/// no token fails unsent, as [`NoToken`](crate::ErrorKind::NoToken).
+/// no token returns its 401, or else fails unsent as [`NoToken`](crate::ErrorKind::NoToken).
 #[derive(Clone, Debug)]
 pub struct Auth {
     pub(crate) origin: Origin,
@@ -78,7 +81,7 @@ pub struct Auth {
     pub(crate) refresher: Hook<Refresher>,
     pub(crate) storage: Option<Hook<dyn Storage>>,
     pub(crate) issuer_allows_reuse: bool,
-    /// It is set if all replicas share the token.
+    /// `Some` if all replicas share the token.
     pub(crate) sharing_key: Option<SecretKey>,
     #[cfg_attr(not(feature = "valkey"), expect(dead_code))]
     pub(crate) refreshes_without_store: bool,
@@ -107,14 +110,14 @@ impl Auth {
 
     /// Sends the token in another header, such as `X-Api-Key`, and without `Bearer` before it.
     ///
-    /// reqwest would send such a header on to another origin, so such a redirect is an error.
+    /// reqwest does not strip this header, so a redirect to another origin becomes an error.
     #[must_use]
     pub fn header(mut self, name: HeaderName) -> Self {
         self.header = name;
         self
     }
 
-    /// The word before the token, such as `Token` or `Zoho-oauthtoken`. Empty means none.
+    /// The word before the token, such as `Token`. The default is `Bearer`, and empty means none.
     #[must_use]
     pub fn scheme(mut self, scheme: impl Into<String>) -> Self {
         self.scheme = Some(scheme.into());
@@ -130,9 +133,9 @@ impl Auth {
 
     /// The limit on one refresh. The default is 2 minutes, after which the waiting calls fail.
     ///
-    /// A refresh that is cut off by a limit of yours counts as a
-    /// [transient](crate::RefreshError::transient) failure, so the waiting calls try again. Do not set a
-    /// short one if the refresher spends a refresh token that works only once.
+    /// If you set it, a refresh that is cut off counts as a
+    /// [transient](crate::RefreshError::transient) failure, so the waiting calls try again. Do not
+    /// set a short one if the refresher spends a refresh token that works only once.
     #[must_use]
     pub fn refresh_timeout(mut self, timeout: Duration) -> Self {
         self.refresh_timeout = Some(timeout);
@@ -147,13 +150,14 @@ impl Auth {
     /// is kept in memory, used from there, and stored again until that works.
     ///
     /// A refresh token whose reply was lost is not sent again, since many issuers then revoke the
-    /// whole grant. A failed refresh counts as such a loss, unless its error shows that nothing was
-    /// issued: a failure to connect, a 4xx or a 503 from `error_for_status`, a
-    /// [`NotSent`](crate::NotSent), or a [rejected](crate::RefreshError::rejected) or
-    /// [permanent](crate::RefreshError::permanent) error. Calls without a live token then fail until your
-    /// storage has another refresh token, or you call
-    /// [`forget_token`](crate::Resilience::forget_token) or
+    /// whole grant. Calls without a live token then fail until your storage has another refresh
+    /// token, or you call [`forget_token`](crate::Resilience::forget_token) or
     /// [`forget_partition_tokens`](crate::Resilience::forget_partition_tokens).
+    ///
+    /// Any failed refresh counts as such a loss, unless its error shows that nothing was issued.
+    /// Those errors are a failure to connect, a [`NotSent`](crate::NotSent), a
+    /// [rejected](crate::RefreshError::rejected) or [permanent](crate::RefreshError::permanent)
+    /// error, and from `error_for_status` a 503 or any 4xx except 408 and 499.
     ///
     /// Await [`Resilience::shutdown`](crate::Resilience::shutdown) before your process ends, so
     /// that no reply is lost with it.
@@ -165,8 +169,8 @@ impl Auth {
 
     /// States that a [refresh token](Self::refresh_token_storage) may be sent again after a lost
     /// reply, as with an issuer that has a grace period or never replaces them. The default is
-    /// `false`: it is then sent again only if the issuer has kept it twice, and has never replaced
-    /// one.
+    /// `false`. It is then sent again only if this process has seen the issuer keep it twice, and
+    /// has never seen it replace one.
     #[must_use]
     pub fn issuer_allows_reuse(mut self, allows: bool) -> Self {
         self.issuer_allows_reuse = allows;
@@ -175,15 +179,11 @@ impl Auth {
 
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
         require_above_zero("auth.refresh_timeout", self.refresh_timeout)?;
-        let rule = "cannot stand in a header";
+        let rule = "is not valid in a header";
         require(self.header_value(&Token::new("-")).is_some(), "auth.scheme", &self.scheme, rule)?;
-        let usable = self.initial.iter().all(|token| self.header_value(token).is_some());
-        require(
-            usable,
-            "auth.initial_token",
-            format_args!("the token"),
-            "is empty or cannot stand in a header",
-        )
+        let is_usable = self.initial.iter().all(|token| self.header_value(token).is_some());
+        let rule = "is empty or is not valid in a header";
+        require(is_usable, "auth.initial_token", format_args!("the token"), rule)
     }
 
     /// The time limit on one call of the refresher.
@@ -193,8 +193,9 @@ impl Auth {
 
     /// The time limit on a whole refresh, with all that comes before and after the refresher.
     pub(crate) fn longest_refresh(&self) -> Duration {
-        // A refresh waits for an earlier load and store, then loads, and later loads and stores.
-        let for_storage = if self.storage.is_some() { HOOK_LIMIT * 5 } else { Duration::ZERO };
+        // The five calls: the load and the store of an earlier refresh, a load before the
+        // refresher, and a load and a store after it.
+        let for_storage = if self.storage.is_some() { STORAGE_TIMEOUT * 5 } else { Duration::ZERO };
         let for_sharing =
             if self.sharing_key.is_some() { TIME_FOR_SHARING } else { Duration::ZERO };
         self.refresher_limit().saturating_add(for_storage + for_sharing)

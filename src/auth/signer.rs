@@ -64,13 +64,13 @@ impl fmt::Debug for SignContext {
 /// A request that is ready to be sent.
 pub(crate) struct Signed {
     pub(crate) request: Request,
-    /// Where the signature is.
+    /// Whether a redirect could take the signature to another origin.
     pub(crate) exposure: Exposure,
 }
 
 #[derive(Debug)]
 pub(crate) struct Signer {
-    /// `None` for the signer of a webhook client, which comes with each of its calls.
+    /// `None` for the signer of a webhook client, which each call brings in its options.
     pub(crate) origin: Option<Origin>,
     sign: Hook<SignFn>,
 }
@@ -96,7 +96,8 @@ impl Signer {
         request: Request,
         partition: Option<&PartitionName>,
     ) -> Result<Signed, Refusal> {
-        // The call keeps the unsigned body, so a new one cannot have the same address.
+        // A body's address shows whether the signer replaced it. The call keeps the unsigned body
+        // alive, so a new one cannot have the same address.
         let body_address =
             |request: &Request| in_memory(request.body()).map(|body| body.as_ptr().addr());
         let (headers, url) = (request.headers().clone(), request.url().clone());

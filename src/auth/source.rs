@@ -46,7 +46,7 @@ pub(crate) trait SharedToken: Send + Sync {
     /// Removes the token from the store.
     fn forget(self: Arc<Self>);
 
-    /// Whether the store has yet to hear of that.
+    /// Whether the token is forgotten here, but not yet in the store.
     fn must_forget(&self) -> bool;
 }
 
@@ -85,7 +85,7 @@ impl TokenSource {
         context: RefreshContext,
         started: Instant,
     ) -> Result<Credential, BoxError> {
-        // The guard comes first. Otherwise a shutdown could begin and end just after the check.
+        // The guard comes first. Otherwise a whole shutdown could happen just after the check.
         let _guard = self.shutdown.guard();
         self.shutdown.check()?;
         if let Some(shared) = &self.shared {
@@ -132,7 +132,7 @@ impl TokenSource {
         }
     }
 
-    /// Tries once more to store the refresh token. Tells whether none is left in memory alone.
+    /// Tries once more to store the refresh token. Gives `false` if it is still only in memory.
     pub(crate) async fn store_again(&self, exclusion: &impl Exclusion) -> bool {
         let Some(rotation) = &self.rotation else { return true };
         rotation.begin().await.store_again(exclusion).await
@@ -143,8 +143,8 @@ impl TokenSource {
         self.shared.iter().cloned().for_each(SharedToken::forget);
     }
 
-    /// Whether a refresh token has yet to be stored or replaced, or the store to be told to forget a
-    /// token.
+    /// Whether an eviction would lose something: a task still uses this source, the storage is
+    /// behind the memory, or the shared store still holds a token that was forgotten.
     pub(crate) fn has_pending_work(self: &Arc<Self>) -> bool {
         Arc::strong_count(self) > 1
             || self.rotation.as_ref().is_some_and(Rotation::is_ahead_of_storage)

@@ -27,7 +27,7 @@ use crate::report::{BoxError, Cause, Explanation, Refusal};
 use crate::retry::Backoff;
 use crate::util::time::after;
 
-/// Without jitter, a wait is the low end of its range: from 500 ms, it doubles up to 30 s.
+/// Only the low end of each range is used, so the pauses double from 500 ms up to 30 s.
 const PAUSES: Backoff = Backoff::exponential(Duration::from_millis(500), Duration::from_secs(60));
 
 /// Issuers round to whole seconds, so two replies can differ this much on when one token expires.
@@ -39,7 +39,7 @@ pub(crate) struct Credential {
     pub(crate) token: Token,
     pub(crate) header: HeaderName,
     pub(crate) value: HeaderValue,
-    /// Tells the tokens of one cache apart. A renewal that brings the same secret keeps it.
+    /// Tells the tokens of one cache apart. It stays the same if a renewal brings the same secret.
     pub(crate) serial: u64,
     /// Another replica fetched it some time ago, so a 401 does not show that refreshes are useless.
     pub(crate) is_from_other_replica: bool,
@@ -52,7 +52,7 @@ impl Credential {
     pub(crate) fn new(auth: &Auth, token: Token) -> Result<Self, BoxError> {
         let value = auth.header_value(&token);
         let value =
-            value.ok_or(Explanation::new("the token is empty or cannot stand in a header"))?;
+            value.ok_or(Explanation::new("the token is empty or is not valid in a header"))?;
         Ok(Self {
             token,
             header: auth.header.clone(),
@@ -81,7 +81,7 @@ pub(crate) struct TokenState {
 pub(crate) struct FailedRefresh {
     pub(crate) began: Instant,
     cause: Cause,
-    hint: RetryHint,
+    is_transient: bool,
 }
 
 /// How the server has responded to the current token.
@@ -100,7 +100,7 @@ impl TokenState {
         Self { current: initial.map(Arc::new), ..Self::default() }
     }
 
-    /// Drops the token and all that was learned about it. An answer to it no longer counts.
+    /// Drops the token and all that was learned about it. A late 401 to that token is ignored.
     pub(crate) fn forget(&mut self) {
         *self = Self { serial: self.serial, ..Self::default() };
     }
@@ -118,7 +118,7 @@ impl TokenState {
 
     /// Whether calls should wait for the end of a pause, since the last failure may be temporary.
     pub(crate) fn is_worth_waiting(&self) -> bool {
-        self.failed_refresh.as_ref().is_some_and(|failed| failed.hint.is_transient)
+        self.failed_refresh.as_ref().is_some_and(|failed| failed.is_transient)
     }
 
     pub(crate) fn no_token(&self, retry_after: Duration) -> Refusal {
@@ -136,18 +136,19 @@ impl TokenState {
         }
     }
 
-    /// Records a 401 to the current token. `again` is `true` for a call's second one.
-    pub(crate) fn refused(&mut self, again: bool, now: Instant) {
-        if let (Trust::Unproven, _) | (Trust::Good, true) = (self.trust, again) {
+    /// Records a 401 to the current token. It may be the first or the second of its call.
+    pub(crate) fn refused(&mut self, is_second: bool, now: Instant) {
+        if let (Trust::Unproven, _) | (Trust::Good, true) = (self.trust, is_second) {
             self.trust = Trust::Doubted;
             self.refusals.extend(Duration::ZERO, now);
         }
     }
 
     pub(crate) fn fail(&mut self, error: BoxError, began: Instant, now: Instant) {
-        let hint = RetryHint::of(&*error);
-        self.failures.extend(hint.shortest_pause, now);
-        self.failed_refresh = Some(FailedRefresh { began, cause: Cause(error.into()), hint });
+        let RetryHint { is_transient, shortest_pause } = RetryHint::of(&*error);
+        self.failures.extend(shortest_pause, now);
+        self.failed_refresh =
+            Some(FailedRefresh { began, cause: Cause(error.into()), is_transient });
     }
 
     /// Lets the next refresh start now, although the last one failed.
@@ -155,25 +156,24 @@ impl TokenState {
         self.failures.until = None;
     }
 
-    /// Takes the result of a refresh that began for `reason`. `replacing` says whether the current
+    /// Takes the result of a refresh that began for `reason`. `is_replacing` says whether the current
     /// token was refused before the refresh ended.
     pub(crate) fn adopt(
         &mut self,
         mut new: Credential,
         reason: RefreshReason,
-        replacing: bool,
+        is_replacing: bool,
         now: Instant,
     ) {
-        let old = self.current.take().filter(|old| old.token.secret == new.token.secret);
-        self.set_renewal(&mut new.token, old.as_ref().map(|old| &old.token), now);
-        // A renewal that was asked for before a 401, and brings the refused secret, replaces
-        // nothing.
-        if old.is_none() || reason == RefreshReason::Refused {
+        let repeated = self.current.take().filter(|old| old.token.secret == new.token.secret);
+        self.set_renewal(&mut new.token, repeated.as_ref().map(|old| &old.token), now);
+        // The same secret counts as a new token only if a 401 started this refresh.
+        if repeated.is_none() || reason == RefreshReason::Refused {
             if !new.is_from_other_replica {
                 if self.trust == Trust::Good {
                     self.refusals = RefreshBackoff::default();
                 }
-                self.trust = if replacing { Trust::Unproven } else { Trust::Good };
+                self.trust = if is_replacing { Trust::Unproven } else { Trust::Good };
             }
             self.serial += 1;
             self.challenge = None;

@@ -13,7 +13,7 @@ use super::error::RefreshError;
 use crate::report::{BoxError, Explanation, find};
 
 /// The limit on one call of the storage.
-pub(crate) const HOOK_LIMIT: Duration = Duration::from_secs(10);
+pub(crate) const STORAGE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Your own storage for refresh tokens, such as a table in your database.
 /// [`Auth::refresh_token_storage`](crate::Auth::refresh_token_storage) says when it is used.
@@ -43,9 +43,9 @@ pub(crate) const HOOK_LIMIT: Duration = Duration::from_secs(10);
 ///
 /// # Errors
 ///
-/// Each call has 10 s. A failure is tried again, so calls wait for it until their deadlines. Where
-/// that cannot help, as for an unknown tenant, let `load` give a
-/// [permanent](RefreshError::permanent) error.
+/// Each `load` and `store` has 10 s. One that fails is tried again, after 0.5 s and then less often,
+/// and calls wait for it until their deadlines. Where that cannot help, as for an unknown tenant,
+/// let `load` give a [permanent](RefreshError::permanent) error.
 pub trait RefreshTokenStorage: Send + Sync + 'static {
     /// Gives the refresh token of the [partition](crate::CallOptions::partition) that a call named.
     fn load(
@@ -84,22 +84,22 @@ impl fmt::Debug for RefreshToken {
     }
 }
 
-type HookFuture<'a, T> = BoxFuture<'a, Result<T, BoxError>>;
+type StorageFuture<'a, T> = BoxFuture<'a, Result<T, BoxError>>;
 
-/// A [`RefreshTokenStorage`] of any type, which can neither hang nor panic.
+/// A [`RefreshTokenStorage`] of any type. A hang or a panic in it becomes an error.
 pub(crate) trait Storage: Send + Sync {
-    fn load<'a>(&'a self, partition: Option<&'a str>) -> HookFuture<'a, RefreshToken>;
+    fn load<'a>(&'a self, partition: Option<&'a str>) -> StorageFuture<'a, RefreshToken>;
 
     fn store<'a>(
         &'a self,
         partition: Option<&'a str>,
         old: &'a RefreshToken,
         new: &'a RefreshToken,
-    ) -> HookFuture<'a, ()>;
+    ) -> StorageFuture<'a, ()>;
 }
 
 impl<S: RefreshTokenStorage> Storage for S {
-    fn load<'a>(&'a self, partition: Option<&'a str>) -> HookFuture<'a, RefreshToken> {
+    fn load<'a>(&'a self, partition: Option<&'a str>) -> StorageFuture<'a, RefreshToken> {
         guarded(async move { RefreshTokenStorage::load(self, partition).await.map(RefreshToken) })
     }
 
@@ -108,7 +108,7 @@ impl<S: RefreshTokenStorage> Storage for S {
         partition: Option<&'a str>,
         old: &'a RefreshToken,
         new: &'a RefreshToken,
-    ) -> HookFuture<'a, ()> {
+    ) -> StorageFuture<'a, ()> {
         guarded(async move { RefreshTokenStorage::store(self, partition, &old.0, &new.0).await })
     }
 }
@@ -116,14 +116,16 @@ impl<S: RefreshTokenStorage> Storage for S {
 /// Gives a call of the storage its time limit. Any failure is transient, unless the storage has
 /// returned a `RefreshError` itself.
 fn guarded<'a, T>(
-    hook: impl Future<Output = Result<T, BoxError>> + Send + 'a,
-) -> HookFuture<'a, T> {
+    call: impl Future<Output = Result<T, BoxError>> + Send + 'a,
+) -> StorageFuture<'a, T> {
     Box::pin(async move {
-        let error = match timeout(HOOK_LIMIT, AssertUnwindSafe(hook).catch_unwind()).await {
+        let error = match timeout(STORAGE_TIMEOUT, AssertUnwindSafe(call).catch_unwind()).await {
             Ok(Ok(Ok(value))) => return Ok(value),
             Ok(Ok(Err(error))) => error,
             Ok(Err(_)) => "the storage for refresh tokens panicked".into(),
-            Err(_) => format!("the storage for refresh tokens took over {HOOK_LIMIT:?}").into(),
+            Err(_) => {
+                format!("the storage for refresh tokens took over {STORAGE_TIMEOUT:?}").into()
+            }
         };
         if find::<RefreshError>(&*error).is_some() {
             return Err(error);

@@ -30,7 +30,7 @@ pub(crate) struct TokenStore {
 }
 
 impl TokenStore {
-    /// `join` is given if the client has a store that replicas share.
+    /// `join` is `Some` if the client has a store that replicas share.
     pub(crate) fn new(
         auth: Auth,
         join: Option<Hook<JoinToken>>,

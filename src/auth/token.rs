@@ -40,7 +40,8 @@ impl Token {
 
     /// Says that the token expires `life` from now. It is renewed in the last tenth of that time.
     ///
-    /// The time counts on the wall clock too, so it goes on while the machine sleeps.
+    /// The time counts on the wall clock too, so it goes on while the machine sleeps. A token that
+    /// arrives expired is still tried, since clocks can disagree.
     #[must_use]
     pub fn expires_in(mut self, life: Duration) -> Self {
         self.lifetime = Some(Lifetime::new(Instant::now(), life));
@@ -74,7 +75,8 @@ impl fmt::Debug for Token {
 /// A refresh runs in its own task until it ends or [times out](crate::Auth::refresh_timeout), even
 /// if every caller has been cancelled, because a refresh token may be valid for one use only. It
 /// may call through the same client. Those calls carry no token of this `Auth`, and get no
-/// generated idempotency key unless their own options ask for one.
+/// generated idempotency key unless their own options ask for one. In a task that it spawns, give
+/// them [`skip_auth`](crate::CallOptions::skip_auth) and `idempotency_keys(false)` yourself.
 ///
 /// A [`RefreshError`](crate::RefreshError) tells the waiting calls whether a failure is temporary.
 ///
@@ -133,7 +135,7 @@ pub struct RefreshContext {
 }
 
 impl RefreshContext {
-    /// Why a token is wanted.
+    /// Why the refresh was started.
     pub fn reason(&self) -> RefreshReason {
         self.reason
     }

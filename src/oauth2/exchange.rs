@@ -32,13 +32,13 @@ pub(crate) enum GrantType {
     RefreshToken,
 }
 
-/// The client's `Resilience` makes no retries. It is there for the connect timeout, and to tell
-/// whether a request that failed may have left.
+/// The client for an `OAuth2` that was given none. Its `Resilience` makes no retries. It is there
+/// for the connect timeout, and to tell whether a request that failed may have left.
 pub(crate) fn default_client(url: &Url) -> Result<ClientWithMiddleware, RefreshError> {
     let resilience = Resilience::default();
     // A redirect would take the secret or the refresh token along.
     let http = resilience.client_builder().redirect(Policy::none()).pool_max_idle_per_host(0);
-    // A proxy's loopback is another machine.
+    // Through a proxy, a loopback address would be the proxy's own machine.
     let http = if is_loopback(url) { http.no_proxy() } else { http };
     let http = http.user_agent(env!("CARGO_PKG_NAME")).build().map_err(|error| {
         let failure =
@@ -66,14 +66,14 @@ pub(crate) async fn run(request: RequestBuilder, issuer: &OAuth2) -> Result<Toke
     let history = handle.get().unwrap_or_else(|| History::from_result(&Method::POST, url, &result));
     let mut response = result.map_err(|error| {
         let summary = format!("the request to the issuer failed: {}", ErrorKind::of(&error));
-        failure(kind_of(&history), &history, summary, error.without_url().into())
+        failure(kind_of_call(&history), &history, summary, error.without_url().into())
     })?;
 
     let (status, headers) = (response.status(), mem::take(response.headers_mut()));
     let body = read(response, after(start, timeout)).await;
     let bytes = body.as_deref().unwrap_or_default();
     let reply = TokenReply::parse(bytes);
-    // The token's life began at some time after the request left.
+    // The token may be as old as the request, so that time is taken off its life.
     if let Some(token) = reply.token(start.elapsed()).filter(|_| status.is_success()) {
         return Ok(token);
     }
@@ -122,8 +122,8 @@ fn kind_of_reply(status: StatusCode, code: Option<ErrorCode>, history: &History)
         // A 503 is no proof. But if it made the refresh token unusable, an outage of the issuer
         // would sign out every tenant.
         (_, 503 | 529) => FailureKind::Rejected,
-        (_, 408 | 429 | 499..) => kind_of(history),
-        // The user's client has followed a redirect.
+        (_, 408 | 429 | 499..) => kind_of_call(history),
+        // This 4xx proves nothing, since the user's client has followed a redirect.
         (_, 400..) if history.may_have_acted() => FailureKind::Transient,
         (Some(ErrorCode::Known(_, Meaning::DeadGrant)), _) => FailureKind::Permanent,
         (Some(ErrorCode::Known(_, Meaning::Failure(kind))), _) => kind,
@@ -132,7 +132,7 @@ fn kind_of_reply(status: StatusCode, code: Option<ErrorCode>, history: &History)
     }
 }
 
-fn kind_of(history: &History) -> FailureKind {
+fn kind_of_call(history: &History) -> FailureKind {
     let is_transient = history.last.is_some_and(|last| last.class.is_transient());
     if history.may_have_acted() {
         FailureKind::Transient

@@ -55,14 +55,19 @@ type Classifier = dyn Fn(&Outcome<'_>) -> Option<RefreshError> + Send + Sync;
 /// ```
 ///
 /// White space around an id, a secret or a refresh token is ignored, such as a file's last line
-/// break.
+/// break. A reply is read as JSON, up to 1 MiB, whatever its `Content-Type` and `token_type`. A token
+/// without a positive `expires_in` is used until it gets a 401.
 ///
 /// # Errors
 ///
 /// A refresh fails with a [`RefreshError`]. It is permanent for a dead grant, for the other errors
 /// of RFC 6749, and for an issuer at [`http://`](Self::allow_http). After a timeout, a lost
-/// connection, a 429 or a 5xx, the waiting calls try again, but a refresh token that may have been
-/// spent is [not sent again](crate::Auth::refresh_token_storage).
+/// connection, a 429 or a 5xx, the waiting calls try again and obey a `Retry-After` of up to
+/// 5 minutes. But a refresh token that may have been spent is
+/// [not sent again](crate::Auth::refresh_token_storage).
+///
+/// The issuer's own words may quote a credential. So their first 300 characters are only in
+/// [`History::cause`](crate::History::cause).
 #[derive(Clone)]
 #[must_use]
 pub struct OAuth2 {
@@ -85,7 +90,7 @@ impl OAuth2 {
     ///
     /// # Errors
     ///
-    /// If `token_url` is not an HTTP or HTTPS URL without a password, or the id or the secret is
+    /// If `token_url` is not an HTTP or HTTPS URL without credentials, or if the id or the secret is
     /// empty.
     pub fn client_credentials(
         token_url: impl AsRef<str>,
@@ -145,7 +150,7 @@ impl OAuth2 {
             parameters: Vec::new(),
             timeout: Duration::from_secs(match grant {
                 GrantType::ClientCredentials => 10,
-                // If the reply is not awaited, the new refresh token in it is lost.
+                // A timeout would lose the new refresh token in the reply.
                 GrantType::RefreshToken => 60,
             }),
             allows_http: false,
@@ -208,13 +213,14 @@ impl OAuth2 {
         Self { classifier: Some(Hook(Arc::new(classify))), ..self }
     }
 
-    /// Sends the requests through a client of your own, as for a private certificate authority.
+    /// Sends the requests through a client of your own, as for a private certificate authority. The
+    /// default client follows no redirect, and opens a new connection for each refresh.
     ///
     /// Add no middleware that retries, except `Resilience`, since a refresh token may work only
     /// once. With refresh tokens, also set `pool_max_idle_per_host(0)`: a request on a connection
     /// that the issuer is just closing looks like a lost reply.
     pub fn client(self, client: impl Into<ClientWithMiddleware>) -> Self {
-        // It keeps reqwest from resending the request, or from taking it to another origin.
+        // `Resilience` keeps reqwest from resending the request, or from taking it to another origin.
         let client = ClientBuilder::from_client(client.into()).with(Resilience::default()).build();
         Self { client: Arc::new(client.into()), ..self }
     }

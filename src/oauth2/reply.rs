@@ -12,6 +12,7 @@ use serde_json::Value;
 use self::Meaning::{DeadGrant, Failure};
 use crate::auth::Token;
 use crate::auth::error::FailureKind::{self, Permanent, Rejected, Transient};
+use crate::auth::storage::RefreshToken;
 use crate::util::time::seconds;
 
 /// Where an error's code may be: as the RFC has it, and as OpenAI, HubSpot and Strava do.
@@ -93,7 +94,8 @@ impl<'a> TokenReply<'a> {
         if let Some(life) = self.life() {
             token = token.expires_in(life.saturating_sub(age));
         }
-        Some(next.into_iter().fold(token, Token::refresh_token))
+        token.refresh_token = next.map(|next| RefreshToken(next.into()));
+        Some(token)
     }
 
     /// Some issuers send 0 or -1 for a token that does not expire.
@@ -114,6 +116,7 @@ impl<'a> TokenReply<'a> {
         let description = self.text("error_description").or(self.text("message"));
         let description = description.unwrap_or_default().to_ascii_lowercase();
         let phrase = KNOWN_PHRASES.iter().find(|(known, _)| description.contains(known));
+        // The code gives the name, and the phrase the meaning. Each can stand in for the other.
         if let (Some(&(name, _)), Some(&(_, meaning))) = (code.or(phrase), phrase.or(code)) {
             return Some(ErrorCode::Known(name, meaning));
         }
@@ -129,15 +132,12 @@ impl<'a> TokenReply<'a> {
         format!("its body begins: {}", start.replace(char::is_control, " "))
     }
 
-    /// The body's size and the names of its first fields, without any value.
+    /// The body's size and the names of its first fields. A value or a long name may be a secret.
     pub(crate) fn outline(&self) -> String {
         let fields = self.fields.iter().filter_map(Value::as_object).flatten();
         let names = fields.map(|(name, _)| name).filter(|name| name.len() <= 20).take(10);
-        format!(
-            "its body has {} bytes, and the fields {:?}",
-            self.body.len(),
-            Vec::from_iter(names)
-        )
+        let (size, names) = (self.body.len(), Vec::from_iter(names));
+        format!("its body has {size} bytes, and the fields {names:?}")
     }
 
     fn field(&self, name: &str) -> Option<&Value> {
@@ -199,12 +199,15 @@ mod tests {
     }
 
     #[test]
-    fn only_a_known_error_code_is_quoted() {
+    fn only_a_known_error_code_is_quoted_and_an_empty_one_is_no_error() {
         for (body, text) in [
             (r#"{"error":"INVALID_GRANT","error_description":"r0"}"#, "`invalid_grant`"),
             (r#"{"error":"r0 is unknown"}"#, "an error of its own"),
             (r#"{"error":{"message":"r0"}}"#, "an error of its own"),
             (r#"{"error":null}"#, "no token"),
+            (r#"{"error":""}"#, "no token"),
+            (r#"{"error":false}"#, "no token"),
+            (r#"{"error":0}"#, "no token"),
             ("<html>r0</html>", "no JSON object"),
             ("[]", "no JSON object"),
         ] {
@@ -217,14 +220,6 @@ mod tests {
         let details = TokenReply::parse("\x1b[2J\r\n".repeat(1000).as_bytes()).details();
         assert!(details.len() < 2 * MAX_DETAILS);
         assert!(!details.contains(char::is_control));
-    }
-
-    #[test]
-    fn an_empty_error_field_is_no_error() {
-        for json in ["null", r#""""#, "false", "0"] {
-            let body = format!(r#"{{"error":{json}}}"#);
-            assert_eq!(TokenReply::parse(body.as_bytes()).error_code(), None, "{json}");
-        }
     }
 
     #[test]
