@@ -25,18 +25,11 @@ const MAX_APIS: usize = 1000;
 /// [`Auth`](crate::Auth).
 ///
 /// ```
-/// use std::time::Duration;
-/// use reqwest::Method;
-/// use reqwest_resilience::{Api, CircuitBreaker, RateLimit, Resilience, Route};
+/// use reqwest_resilience::{Api, CircuitBreaker, RateLimit, Resilience};
 ///
-/// let report = Route::new("/leads/{id}/report")
-///     .methods([Method::POST])
-///     .read_only(true)
-///     .read_timeout(Duration::from_secs(20));
 /// let crm = Api::new("crm", "https://crm.example.com/v2")
 ///     .rate_limit(RateLimit::per_second(20))
-///     .circuit_breaker(CircuitBreaker::default())
-///     .route(report);
+///     .circuit_breaker(CircuitBreaker::default());
 /// let resilience = Resilience::builder().api(crm).build()?;
 /// # Ok::<(), reqwest_resilience::ConfigError>(())
 /// ```
@@ -44,7 +37,8 @@ const MAX_APIS: usize = 1000;
 /// # Errors
 ///
 /// `build` and `reload` fail if two APIs have the same name or the same URL, or if a URL has
-/// credentials, a query or a fragment.
+/// credentials, a query or a fragment. A name can have 128 bytes, and a URL's path 64 segments and
+/// 8,192 bytes. The builder and a [`Config`](crate::Config) can each have 1,000 APIs.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Api {
@@ -71,7 +65,7 @@ impl Api {
         self
     }
 
-    /// Sends the API's requests to these base URLs, of which there can be 64, in place of its own.
+    /// Sends the API's requests to these base URLs in place of its own. There can be up to 64.
     ///
     /// Calls still address the API's URL, which need not be in the list. Each attempt goes to one
     /// endpoint, and a retry or a hedge prefers one that the call has not tried. Each endpoint has
@@ -143,6 +137,7 @@ impl Api {
         route::validate_each(&self.routes)
     }
 
+    /// Adds this API's place to the setting that `error` names.
     pub(crate) fn locate(&self, error: ConfigError) -> ConfigError {
         error.within(format_args!("apis.{}", self.name))
     }
@@ -169,13 +164,12 @@ pub(crate) fn validate_each(apis: &[Api]) -> Result<(), ConfigError> {
 
 /// Checks each API against the builder's API of the same name.
 pub(crate) fn validate_over(apis: &[Api], code: &[Api]) -> Result<(), ConfigError> {
-    apis.iter().try_for_each(|api| {
-        let code = code
-            .iter()
-            .find(|other| other.has_same_name(api))
-            .map_or(&[][..], |other| &other.routes);
-        route::validate_over(&api.routes, code).map_err(|error| api.locate(error))
-    })
+    for api in apis {
+        if let Some(code) = code.iter().find(|other| other.has_same_name(api)) {
+            route::validate_over(&api.routes, &code.routes).map_err(|error| api.locate(error))?;
+        }
+    }
+    Ok(())
 }
 
 /// Checks that the APIs of the builder and the `Config` together are complete, and do not conflict.

@@ -15,8 +15,8 @@ pub(crate) trait Checkpoint: Send + Sync {
     /// send, which is the same in every call with this request.
     fn keep_key(&self, key: HeaderValue) -> HeaderValue;
 
-    /// The call has reached a `Resilience`, which has these settings for its URL. With the call's
-    /// options, it `may_take` this long.
+    /// The call has reached a `Resilience`, which has these settings for its URL. `may_take` is the
+    /// longest that the call can take with its options.
     fn entered(&self, settings: &Settings, may_take: Option<Duration>);
 
     /// Whether the caller's own last middleware wraps the body, and deals with redirects.
@@ -25,10 +25,10 @@ pub(crate) trait Checkpoint: Send + Sync {
     /// An attempt has this value in the header of its token.
     fn sends_token(&self, token: &HeaderValue);
 
-    /// An attempt has failed, and all attempts so far have had this `effect`.
+    /// An attempt has failed. `effect` covers all attempts so far.
     fn assessed(&self, effect: Effect);
 
-    /// The attempt has to wait for something else first.
+    /// The attempt has to wait for something else before it reaches this checkpoint.
     fn must_wait(&self);
 
     /// Completes when the request may be sent. It goes to `placement`, or else to its own URL. To

@@ -23,11 +23,11 @@ impl EndpointSettings {
     /// for the endpoints that the builder lists.
     pub(crate) fn over(&self, code: &Self) -> Self {
         let is_known = |url| code.urls.as_ref().is_some_and(|known| known.contains(url));
-        let is_promised = self.urls.iter().flatten().all(is_known);
+        let all_are_known = self.urls.iter().flatten().all(is_known);
         Self {
             urls: self.urls.as_ref().or(code.urls.as_ref()).cloned(),
             balance: self.balance.or(code.balance),
-            share_keys: self.share_keys.or(code.share_keys.filter(|_| is_promised)),
+            share_keys: self.share_keys.or(code.share_keys.filter(|_| all_are_known)),
         }
     }
 

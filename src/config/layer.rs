@@ -7,7 +7,7 @@ impl Layer {
     /// This layer of a `Config`, laid over the builder's layer for the same level.
     ///
     /// An operator who lowers a rate must not give it to each tenant or replica by accident. So a
-    /// limit or a breaker that does not say what it spans keeps the builder's choice.
+    /// limit or a breaker keeps the builder's `across_partitions` and `shared`, unless it has its own.
     pub(crate) fn over(&self, code: &Self) -> Self {
         let mut layer = self.or(code);
         if let (Some(Some(new)), Some(Some(old))) = (&mut layer.rate_limit, &code.rate_limit) {
@@ -27,7 +27,7 @@ impl Layer {
         layer
     }
 
-    /// Copies the hooks out of the rate limit and the breaker.
+    /// Copies the hooks out of the rate limit and the breaker, so that they outlive a replacement.
     pub(crate) fn keep_hooks(&mut self) {
         if let Some(Some(limit)) = &self.rate_limit {
             self.throttled_when = limit.throttled_when.clone().or(self.throttled_when.take());

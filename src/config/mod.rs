@@ -40,13 +40,14 @@ use crate::util::origin::Origin;
 ///
 /// Give it to [`ResilienceBuilder::config`](crate::ResilienceBuilder::config) at the start, and to
 /// [`Resilience::reload`](crate::Resilience::reload) later. Each value in it replaces the builder's
-/// value for the same setting at the same level: the client, an [`Api`] or a [`Route`]. It holds no
-/// tokens or other secrets.
+/// value for the same setting at the same level: the client, an [`Api`] or a [`Route`]. A limit or
+/// a breaker is replaced whole, but keeps the builder's hooks, and its `across_partitions` and
+/// `shared` unless you give those. A `Config` holds no tokens or other secrets.
 ///
 /// With the feature `serde` it is read from any self-describing format, such as TOML, YAML or JSON.
 /// Most keys have the name of a method, here or on `Api` or `Route`. `"off"` stands for a method
-/// such as `no_rate_limit`, and a duration needs a unit. The manual's page on settings lists every
-/// form.
+/// such as `no_rate_limit`, and a duration needs a unit. A number, a boolean or a list with commas
+/// can be text, so it can come from the environment. The manual's page on settings lists every form.
 ///
 /// ```
 /// # #[cfg(feature = "serde")] {
@@ -114,7 +115,7 @@ impl Config {
         &mut self.layer
     }
 
-    /// This config laid over the valid settings from `code`. The result is valid and complete.
+    /// This config laid over `code`, the builder's valid settings. The result is valid and complete.
     /// Its lists of origins are sorted, which the methods that look for an origin rely on.
     pub(crate) fn over(&self, code: &Self) -> Result<Self, ConfigError> {
         self.validate()?;
@@ -165,10 +166,8 @@ impl Config {
 
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
         self.layer.validate()?;
-        require_origins(
-            "idempotency_keys_for",
-            self.idempotency_keys_for.iter().map(|(origin, _)| origin),
-        )?;
+        let with_keys = self.idempotency_keys_for.iter().map(|(origin, _)| origin);
+        require_origins("idempotency_keys_for", with_keys)?;
         require_origins("rate_limit_for", self.rate_limit_for.iter().map(|(origin, _)| origin))?;
         require_origins("propagate_to", self.propagate_to.iter().flatten())?;
         for (origin, limit) in &self.rate_limit_for {
@@ -186,7 +185,8 @@ table::hook_settings!(Config);
 table::api_settings!(Config);
 table::client_settings!(Config);
 
-/// The entries of `own`, each combined with that of `code`, and the rest of `code`. They are sorted.
+/// The entries of both lists, sorted by origin. `combine` gets each entry of `own`, and the entry of
+/// `code` for the same origin.
 fn merge_by_origin<T: Clone>(
     own: &[(Origin, T)],
     code: &[(Origin, T)],

@@ -41,7 +41,7 @@ use crate::util::hook::Hook;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct CallOptions {
-    /// The settings from the table. Most calls give none, so they take no room.
+    /// The settings from the table. Most calls give none, so they are behind a pointer.
     pub(crate) layer: Option<Arc<Layer>>,
     /// The inner `None` is text that is not a valid header value.
     pub(crate) key: Option<Option<HeaderValue>>,
@@ -110,12 +110,13 @@ impl CallOptions {
         Self { partition: Some(PartitionName::new(name.as_ref())), ..self }
     }
 
-    /// Names the API, in logs and metrics.
+    /// Names the API, in logs and metrics. Metrics keep the first 100 names, and call the rest `_OTHER`.
     pub fn service(self, service: impl AsRef<str>) -> Self {
         Self { service: Some(service.as_ref().into()), ..self }
     }
 
-    /// Names what the call does, in logs and metrics, which never show its path.
+    /// Names what the call does, in logs and metrics, which never show its path. Metrics keep the first
+    /// 100 names.
     pub fn operation(self, operation: impl AsRef<str>) -> Self {
         Self { operation: Some(operation.as_ref().into()), ..self }
     }
@@ -165,12 +166,8 @@ impl CallOptions {
 
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
         self.given().map_or(Ok(()), Layer::check_rows)?;
-        require(
-            self.key != Some(None),
-            "idempotency_key",
-            format_args!("the key"),
-            "holds a control character",
-        )?;
+        let rule = "holds a control character";
+        require(self.key != Some(None), "idempotency_key", format_args!("the key"), rule)?;
         match &self.affinity {
             Some(Affinity::Only(url)) => url.validate("endpoint"),
             _ => Ok(()),

@@ -10,7 +10,7 @@ use crate::util::origin::is_dot_segment;
 
 /// Searching the patterns takes one frame of the stack for each segment.
 const MAX_SEGMENTS: usize = 64;
-/// Common servers take no longer URL.
+/// Common servers refuse a longer URL.
 const MAX_BYTES: usize = 8192;
 
 /// A pattern as the user wrote it. A bad one is kept for validation to report.
@@ -21,7 +21,7 @@ pub(crate) struct Pattern {
     pub(crate) segments: Result<Vec<Segment>, &'static str>,
 }
 
-/// Its text is percent-encoded, as the path of a request is.
+/// One segment of a pattern. Its text is percent-encoded, as the path of a request is.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Segment {
     Literal(Box<str>),
@@ -58,7 +58,7 @@ impl From<&str> for Pattern {
 
 impl Pattern {
     pub(crate) fn error(&self, rule: impl Into<Cow<'static, str>>) -> ConfigError {
-        // What is not a plain path may be a whole URL that was pasted in, with its secrets.
+        // Only a plain path is quoted. Anything else may be a whole URL, with its secrets.
         if self.text.starts_with('/') && !self.text.contains(['?', '#']) {
             ConfigError::new("path", &self.text, rule)
         } else {

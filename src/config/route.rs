@@ -20,12 +20,12 @@ const MAX_METHODS: usize = 64;
 /// | --- | --- |
 /// | `/leads` | That path, and nothing below it |
 /// | `/leads/{id}` | Any one segment in place of `{id}` |
-/// | `/leads/{id}.json` | Any one segment that ends so |
+/// | `/leads/{id}.json` | Any one segment that ends in `.json` |
 /// | `/files/{*rest}` | `/files`, and everything below it |
 ///
 /// A request takes one route. If several match, the most specific one counts, comparing segments
 /// from the left. For one pattern, a route with [`methods`](Self::methods) comes before one
-/// without.
+/// without. Case matters, but a last or doubled slash in a request does not.
 ///
 /// What the route leaves unset comes from its API. Its limits apply in addition to the API's.
 /// It shares the API's retry budget and circuit.
@@ -45,7 +45,8 @@ const MAX_METHODS: usize = 64;
 /// # Errors
 ///
 /// `build` and `reload` fail on a bad pattern, and if two routes of an API have the same name, or
-/// the same pattern and a method in common.
+/// the same pattern and a method in common. An API can have 1,000 routes, a pattern 64 segments and
+/// 8,192 bytes, and a name 128 bytes.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Route {
@@ -60,12 +61,8 @@ pub struct Route {
 impl Route {
     /// A route for every method, at a `path` such as `/leads/{id}`.
     pub fn new(path: impl AsRef<str>) -> Self {
-        Self {
-            name: None,
-            path: Some(path.as_ref().into()),
-            methods: None,
-            layer: Layer::default(),
-        }
+        let path = Some(path.as_ref().into());
+        Self { name: None, path, methods: None, layer: Layer::default() }
     }
 
     /// Names the route. The name is the `operation` label in logs and metrics, and a
@@ -74,7 +71,7 @@ impl Route {
         Self { name: Some(name.as_ref().into()), ..self }
     }
 
-    /// Limits the route to these methods.
+    /// Limits the route to these methods, of which there can be up to 64.
     pub fn methods(self, methods: impl IntoIterator<Item = Method>) -> Self {
         Self { methods: Some(methods.into_iter().collect()), ..self }
     }
@@ -170,13 +167,10 @@ pub(crate) fn validate_together(routes: &[Route]) -> Result<(), ConfigError> {
             let rule = "is missing, and the code has no route of this name";
             return Err(ConfigError::new("path", format_args!("the path"), rule));
         };
-        match earlier.iter().position(|other| route.conflicts_with(other)) {
-            Some(other) => {
-                let rule = format!("has the same pattern and method as `routes[{other}]`");
-                Err(path.error(rule))
-            }
-            None => Ok(()),
-        }
+        let Some(other) = earlier.iter().position(|other| route.conflicts_with(other)) else {
+            return Ok(());
+        };
+        Err(path.error(format!("has the same pattern and method as `routes[{other}]`")))
     })
 }
 
@@ -188,22 +182,21 @@ pub(crate) fn validate_over(routes: &[Route], code: &[Route]) -> Result<(), Conf
     let pairs = pair_up(routes, code, &Route::IS_SAME);
     let unpaired = Vec::from_iter(unpaired(code, &pairs));
     for_each(routes, |route, earlier| {
-        let hides = |other: &&&Route| {
+        let is_new = pairs[earlier.len()].is_none();
+        let Some(path) = route.path.as_ref().filter(|_| is_new) else { return Ok(()) };
+        let hidden = unpaired.iter().find(|other| {
             route.segments() == other.segments()
                 && (route.methods.is_none() || other.methods.is_none())
+        });
+        let methods = match hidden.map(|other| &other.methods) {
+            None => return Ok(()),
+            Some(None) => "every method".into(),
+            Some(Some(list)) => excerpt(&format!("{list:?}")).into_owned(),
         };
-        match (&route.path, pairs[earlier.len()], unpaired.iter().find(hides)) {
-            (Some(path), None, Some(other)) => {
-                let methods = other.methods.as_ref().map_or("every method".into(), |list| {
-                    excerpt(&format!("{list:?}")).into_owned()
-                });
-                Err(path.error(format!(
-                    "is also a route in the code, for {methods}; give the same `methods` to change \
-                     that route, or list both routes"
-                )))
-            }
-            _ => Ok(()),
-        }
+        Err(path.error(format!(
+            "is also a route in the code, for {methods}; give the same `methods` to change that \
+             route, or list both routes"
+        )))
     })
 }
 

@@ -22,8 +22,7 @@ macro_rules! origin_setters {
 
         /// Paces the requests to one origin, in place of [`rate_limit`](Self::rate_limit).
         ///
-        /// It is for each partition, and each [`Api`](crate::Api) at the origin has a limiter of
-        /// its own.
+        /// The limit holds for each partition, and for each [`Api`](crate::Api) at that origin.
         pub fn rate_limit_for(
             mut self,
             origin: impl AsRef<str>,

@@ -1,4 +1,4 @@
-//! A limit that asks to be shared is refused without a store. Each replica would use all of it.
+//! Refusing a shared limit if there is no store, since each replica would then use the whole quota.
 
 use super::{Config, Layer, route};
 use crate::report::{ConfigError, require};

@@ -36,25 +36,26 @@ super::expand::settings! {
     // A call, a route, an API and the client.
     call_settings {
         /// The limit on DNS, TCP and TLS together, for each attempt. The default is 3 s, and
-        /// doubles with each retry. One that you set stays the same.
+        /// doubles with each retry up to 60 s. One that you set stays the same.
         ///
-        /// For a request with a body in memory it needs a client from
-        /// [`client_builder`](crate::Resilience::client_builder). On another, the read timeout
-        /// covers that connect.
+        /// If the request's body is in memory, this limit needs a client from
+        /// [`client_builder`](crate::Resilience::client_builder). On another client, the read
+        /// timeout covers that connect.
         connect_timeout(timeout: Duration): Duration = CONNECT_TIMEOUT, check above_zero;
 
         /// The limit on the wait for the response's head. The default is 10 s.
         ///
-        /// An upload that keeps moving is never cut by it: a stream's progress resets it, and it is
-        /// granted once more for every 512 KiB whose progress cannot be seen. A stream's wait for
-        /// its own source does not count.
+        /// It never cuts an upload that keeps moving. It starts again whenever a streamed body moves,
+        /// and does not run while that stream waits for its own source. A body in memory shows no
+        /// progress, so it gets one more read timeout for each 512 KiB.
         read_timeout(timeout: Duration): Option<Duration> = Some(READ_TIMEOUT), check above_zero,
         /// Removes the read timeout, and with it the default idle timeout. The deadline still holds.
         off no_read_timeout;
 
         /// The limit on each silence in the response's body. The default is the read timeout.
         ///
-        /// If you set neither, an event stream or another streaming media type gets 5 minutes.
+        /// If you set neither, a body without a length gets 5 minutes if its media type is that of a
+        /// stream, such as `text/event-stream`, NDJSON or gRPC.
         idle_timeout(timeout: Duration): Option<Duration> = Some(READ_TIMEOUT), check above_zero,
         /// Lets a response's body be silent for any time.
         off no_idle_timeout;
@@ -62,14 +63,16 @@ super::expand::settings! {
         /// The limit on everything until `send()` returns: queueing, token refresh, uploads,
         /// attempts and waits.
         ///
-        /// The default is 30 s, or more if the timeouts, attempts and waits that you have set need
-        /// it. The default also lets an upload go on while it moves. One that you set is exact.
+        /// A deadline that you set is exact. The default is 30 s, or the sum of the timeouts and waits
+        /// of all attempts if your other settings make that longer. So a read timeout of 120 s gives
+        /// about 6 minutes. The default also lets an upload go on while it moves.
         ///
         /// reqwest's own `RequestBuilder::timeout` takes its place for that call, body included,
         /// and removes a read timeout that was left at its default.
         deadline(deadline: Duration): Option<Duration> = Some(DEADLINE),
-        /// Removes the deadline. Every silence and every wait is still bounded, and a scope's
-        /// deadline still holds.
+        /// Removes the deadline. The timeouts and a scope's deadline still hold. A wait for a token, a
+        /// body or a signature ends after 5 minutes. So does a wait in a queue, unless twice
+        /// `max_queue_wait`, or else twice `max_retry_after`, is longer.
         off no_deadline;
 
         /// A limit on a call and the reading of its body together. There is none by default, so
@@ -78,9 +81,10 @@ super::expand::settings! {
         /// Removes a total timeout that is set elsewhere.
         off no_total_timeout;
 
-        /// The most attempts in a call, the first included. The default is 3.
+        /// The most attempts in a call, the first included. The default is 3, or what a
+        /// [schedule](Backoff::schedule) implies.
         ///
-        /// Hedges and the resend after a 401 do not count.
+        /// Hedges, the resend after a 401, and up to two resends of a refused HTTP/2 stream do not count.
         max_attempts(attempts: u32): u32 = 3, check at_least_one;
 
         /// The waits between attempts. The default is exponential, from 200 ms up to 10 s.
@@ -91,7 +95,7 @@ super::expand::settings! {
         repeat(repeat: Repeat): Repeat = Repeat::IfIdempotent;
 
         /// Counts a 503 or a 408 as an unknown outcome even if it shows a refusal, as with
-        /// `Retry-After`. Off by default. Your classifier and `throttled_when` still count.
+        /// `Retry-After`. Off by default. Your classifier and `throttled_when` can still prove one.
         ///
         /// On a client that is not from [`client_builder`](crate::Resilience::client_builder), it
         /// also keeps reqwest from resending a write without a key after a refused HTTP/2 stream.
@@ -101,8 +105,8 @@ super::expand::settings! {
         /// States that every request covered here goes to an API that honours
         /// `Idempotency-Key`. Off by default.
         ///
-        /// Each POST or PATCH without a key then gets a new UUID, the same on every attempt, and is
-        /// retried. So turn it on only for an [`Api`](crate::Api) that documents the header.
+        /// Each POST or PATCH without a key then gets a new UUID v4, without quotes and the same on
+        /// every attempt, and is retried. So turn it on only for an API that documents the header.
         ///
         /// An outbox message gets its key before its first try, and keeps it for all of them.
         idempotency_keys(honoured: bool): bool = false;
@@ -114,14 +118,14 @@ super::expand::settings! {
 
         /// Makes calls yield to others in every queue, as bulk work should. Off by default.
         ///
-        /// While both kinds wait for a limit, one call in ten that goes is a background call.
+        /// While both kinds wait for a limit, background calls get one permit in ten.
         background(is_background: bool): bool = false;
 
         /// The longest that an attempt may queue for its limits on rate, concurrency and cost. By
         /// default it may queue for as long as its deadline leaves it time to finish.
         ///
-        /// Under overload, queues grow to this length. So a shorter wait serves as many calls, and
-        /// serves them sooner. With zero, a call that would have to queue is refused.
+        /// Under overload, every call waits about this long. A shorter limit then serves as many
+        /// calls, and serves them sooner. With zero, a call that would have to queue is refused.
         max_queue_wait(wait: Duration): Option<Duration> = None,
         /// Removes a limit on queueing that is set elsewhere.
         off no_max_queue_wait;
@@ -135,13 +139,13 @@ super::expand::settings! {
     // A route, an API and the client.
     route_settings {
         /// How many of a call's retries may follow a 500. The default is 1, since a 500 may be a
-        /// bug that fails every time.
+        /// bug that fails every time. An unknown 5xx, or an answer that is not HTTP, counts as a 500.
         max_retries_on_500(retries: u32): u32 = 1;
 
         /// The longest that a server can make you wait. The default is 60 s.
         ///
-        /// A response that asks for longer is returned at once. The rate limiter's pauses have the
-        /// same limit.
+        /// A response that asks for longer is returned at once, and its history has the wait. The
+        /// rate limiter's pauses have the same limit.
         max_retry_after(wait: Duration): Duration = MAX_RETRY_AFTER;
 
         /// The header in which the API reads idempotency keys. The default is `Idempotency-Key`.
@@ -177,22 +181,24 @@ super::expand::settings! {
         /// Holds the circuit open, with or without a breaker, so that nothing is sent. Off by
         /// default.
         ///
-        /// Calls are refused as [`CircuitOpen`](crate::ErrorKind::CircuitOpen). When a
-        /// [`reload`](crate::Resilience::reload) turns it on, calls that wait in a queue or for a
-        /// retry are refused too. Attempts in flight are not cut off.
+        /// Calls are refused as [`CircuitOpen`](crate::ErrorKind::CircuitOpen), and told to wait 5 s.
+        /// When a [`reload`](crate::Resilience::reload) turns it on, calls that wait in a queue or for
+        /// a retry are refused too. Attempts in flight are not cut off. A more specific level can
+        /// set it to `false`, as for a health check.
         kill_switch(is_on: bool): bool = false;
 
         /// The largest streamed or multipart request body that is kept for a retry. The default is
         /// 1 MiB. A larger one needs a [body factory](crate::RequestBuilderExt::body_factory).
         replay_limit(bytes: usize): usize = 1024 * 1024;
 
-        /// The largest response body, of a read or a keyed write, that is read before `send()`
-        /// returns so that a break in it can be retried. The default is 256 KiB, and 0 turns it
-        /// off.
+        /// The largest response body that is read before `send()` returns, so that a break in it can
+        /// be retried. The default is 256 KiB, and 0 turns it off.
+        ///
+        /// It applies to reads and keyed writes. A body of unknown length is awaited for 500 ms.
         read_ahead_limit(bytes: usize): usize = 256 * 1024;
 
         /// Leaves the whole URL in an error from `send()`. By default it is cut to its origin,
-        /// since paths and queries hold secrets.
+        /// since a path or a query may hold a secret.
         full_urls_in_errors(full: bool): bool = false;
 
         /// Stops an HTTP cache in the same middleware stack from giving one partition's response to
@@ -207,7 +213,8 @@ super::expand::settings! {
 
     // The same levels, but a file has no key for these.
     code_settings {
-        /// Decides whether an outcome is transient. `None` leaves it to the usual rules.
+        /// Decides whether an outcome is transient. `None` leaves it to the usual rules: the header
+        /// `x-should-retry`, `stripe-should-retry` or `transient-error`, and then the status or the error.
         ///
         /// It can also say that the server did not act, or that the token needs a refresh. It
         /// cannot allow a resend that [`repeat`](Self::repeat) forbids.
@@ -234,7 +241,8 @@ super::expand::settings! {
     hook_settings {
         /// Calls `hook` with each failed attempt that is to be retried, before the wait. That
         /// includes the retries of an [`Operation`](crate::Operation) and the resumes of a
-        /// [`Download`](crate::Download). It runs inside the call, so keep it short.
+        /// [`Download`](crate::Download). It runs inside the call, so keep it short. Only the hook of
+        /// the most specific level runs.
         ///
         /// ```
         /// let builder = reqwest_resilience::Resilience::builder().on_retry(|failed| {
@@ -274,8 +282,9 @@ super::expand::settings! {
     client_settings {
         /// How many partitions keep their state and their tokens. The default is 10,000.
         ///
-        /// The least recently used go first, but never one in use, with an open circuit or in a
-        /// pause.
+        /// The client, each API and each `Auth` have this many. A new one evicts one that has been
+        /// idle. One that is in use stays, and so do up to this many that are paused or have an open
+        /// circuit. If evicted ones keep coming back, a warning is logged.
         max_partitions(partitions: usize): usize = 10_000, check at_least_one;
     }
 
@@ -286,7 +295,7 @@ super::expand::settings! {
         on_circuit_change: Hook<OnChange>,
         // A webhook client has a default of its own.
         default_read_timeout: Duration,
-        // The longest that any `Auth` sets.
+        // The longest `refresh_timeout` of any `Auth`.
         refresh_timeout: Duration
     ]
 }

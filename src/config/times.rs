@@ -6,7 +6,8 @@ use super::{Layer, Settings};
 
 pub(crate) const DEADLINE: Duration = Duration::from_secs(30);
 
-/// Which of the settings that bear on time some level has set.
+/// Which settings the user has set, at any level. Those that are left at their default behave
+/// differently.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Given {
     pub(crate) connect_timeout: bool,
@@ -19,7 +20,7 @@ pub(crate) struct Given {
 }
 
 impl Settings {
-    /// Works out those defaults again, now that `layer` has been applied.
+    /// Works out the dependent defaults again, now that `layer` has been applied.
     pub(super) fn derive_times(mut self, layer: &Layer) -> Self {
         let given = &mut self.given;
         given.connect_timeout |= layer.connect_timeout.is_some();
@@ -36,7 +37,7 @@ impl Settings {
         if !given.idle_timeout {
             self.idle_timeout = self.read_timeout;
         }
-        if !given.deadline && layer.bears_on_time() {
+        if !given.deadline && layer.affects_deadline() {
             self.deadline = Some(self.time_needed().max(DEADLINE));
         }
         self
@@ -47,20 +48,19 @@ impl Settings {
         self.backoff.attempts().filter(|_| !self.given.max_attempts).unwrap_or(self.max_attempts)
     }
 
-    /// The time in which all that the user has set can run out. A timeout that is left at its
-    /// default counts only once, unless the user has asked for attempts.
+    /// The time that a call needs to use all its timeouts and waits. A timeout that the user set
+    /// counts for each attempt, and a default one counts once. But if the user set the number of
+    /// attempts, the default read timeout counts for each too.
     fn time_needed(&self) -> Duration {
         let (given, attempts) = (self.given, self.attempts());
         let has_attempts = given.max_attempts || self.backoff.attempts().is_some();
-        let each_if = |is_given, time: Duration| match is_given {
-            true => time.saturating_mul(attempts),
-            false => time,
-        };
+        let connects = if given.connect_timeout { attempts } else { 1 };
+        let reads = if given.read_timeout || has_attempts { attempts } else { 1 };
         let asked = if given.max_retry_after { self.max_retry_after } else { Duration::ZERO };
         let parts = [
-            each_if(given.connect_timeout, self.connect_timeout),
-            each_if(given.read_timeout || has_attempts, self.read_timeout.unwrap_or_default()),
-            each_if(true, self.max_queue_wait.unwrap_or_default()),
+            self.connect_timeout.saturating_mul(connects),
+            self.read_timeout.unwrap_or_default().saturating_mul(reads),
+            self.max_queue_wait.unwrap_or_default().saturating_mul(attempts),
             // A call may wait for its first token, and for another after a 401.
             self.refresh_timeout.unwrap_or_default().saturating_mul(2),
             self.backoff.longest_waits(0..attempts.saturating_sub(1), asked),
@@ -71,8 +71,8 @@ impl Settings {
 }
 
 impl Layer {
-    /// Spares a call whose options give other settings the work of finding its deadline.
-    fn bears_on_time(&self) -> bool {
+    /// Whether the layer can change the default deadline. If not, a call need not work it out again.
+    fn affects_deadline(&self) -> bool {
         self.connect_timeout.is_some()
             || self.read_timeout.is_some()
             || self.total_timeout.is_some()

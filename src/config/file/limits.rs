@@ -30,13 +30,13 @@ impl Value for Option<RateLimit> {
             }
         };
         if !table.max_in_flight.is_absent() {
-            return Err(D::Error::custom("has no `max_in_flight`; set `concurrency` beside it"));
+            return Err(Error::custom("has no `max_in_flight`; set `concurrency` beside it"));
         }
         let limit = match (table.adaptive.0 == Some(true), table.requests.0, table.per.0) {
             (true, None, None) => RateLimit::adaptive(),
             (false, Some(requests), Some(period)) => RateLimit::per_period(requests, period),
             _ => {
-                return Err(D::Error::custom(
+                return Err(Error::custom(
                     "give either `requests` and `per`, or `adaptive = true`",
                 ));
             }
@@ -72,7 +72,7 @@ impl Value for RateLimit {
     fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let rule =
             "an origin's limit cannot be off; name an API for the origin, and turn it off there";
-        Option::<Self>::read(deserializer)?.ok_or_else(|| D::Error::custom(rule))
+        Option::<Self>::read(deserializer)?.ok_or_else(|| Error::custom(rule))
     }
 
     fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -98,9 +98,7 @@ impl Value for Option<Concurrency> {
             (true, None) => Concurrency::adaptive(),
             (true, Some(max)) => Concurrency::adaptive_up_to(max),
             (false, Some(max)) => Concurrency::fixed(max),
-            (false, None) => {
-                return Err(D::Error::custom("give `max`, `adaptive = true`, or both"));
-            }
+            (false, None) => return Err(Error::custom("give `max`, `adaptive = true`, or both")),
         };
         Ok(Some(Concurrency { across_partitions: table.across_partitions.0, ..limit }))
     }
@@ -129,8 +127,8 @@ impl Value for Option<CostLimit> {
         match Form::deserialize(deserializer)? {
             Form::Table(CostLimitTable { units, per, burst, across_partitions, shared }) => {
                 Ok(Some(CostLimit {
-                    units: units.0.ok_or_else(|| D::Error::missing_field("units"))?,
-                    period: per.0.ok_or_else(|| D::Error::missing_field("per"))?,
+                    units: units.0.ok_or_else(|| Error::missing_field("units"))?,
+                    period: per.0.ok_or_else(|| Error::missing_field("per"))?,
                     burst: burst.0,
                     across_partitions: across_partitions.0,
                     shared: shared.0,

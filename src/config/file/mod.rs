@@ -21,7 +21,7 @@ use crate::balance::Balance;
 use crate::util::origin::Origin;
 use crate::util::text::{excerpt, shorten};
 
-/// The most characters of a format's error. Half of them hold the list of all known keys.
+/// The most characters of a format's error. Its list of all known keys takes about half of them.
 const MAX_ERROR: usize = 2000;
 
 /// Declares the table of one level. Its keys are the level's own, then those of its [`Layer`], and
@@ -164,11 +164,9 @@ impl Value for Api {
 
     fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let routes = Vec::from_iter(self.routes.iter().map(|route| Field(Some(route.clone()))));
-        let url = Field(self.url.clone());
-        let routes = (!routes.is_empty()).then_some(routes);
         let table = ApiTable {
-            url,
-            routes,
+            url: Field(self.url.clone()),
+            routes: (!routes.is_empty()).then_some(routes),
             endpoints: Field(self.endpoints.urls.clone()),
             balance: Field(self.endpoints.balance),
             endpoints_share_keys: Field(self.endpoints.share_keys),

@@ -85,15 +85,14 @@ impl<T> Form<T> {
         self.is(&["off", "false", "no", "none"])
     }
 
-    /// The error for a value that is not what was `expected`.
+    /// The error for a value of the wrong form.
     pub(crate) fn mismatch<E: Error>(&self, expected: &str) -> E {
-        match self {
-            Self::Text(text) => {
-                E::custom(format_args!("expected {expected}, but found {:?}", excerpt(text)))
-            }
-            Self::List(_) => E::custom(format_args!("expected {expected}, but found a list")),
-            Self::Table(_) => E::custom(format_args!("expected {expected}, but found a table")),
-        }
+        let found = match self {
+            Self::Text(text) => &format!("{:?}", excerpt(text)),
+            Self::List(_) => "a list",
+            Self::Table(_) => "a table",
+        };
+        E::custom(format_args!("expected {expected}, but found {found}"))
     }
 }
 
