@@ -40,9 +40,18 @@ impl Cell {
         &self.limiters[kind as usize]
     }
 
-    pub(crate) fn with_limiter(mut self, kind: LimitKind, limiter: Option<Limiter>) -> Self {
-        self.limiters[kind as usize] = once(limiter);
-        self
+    /// A copy of `cell`, with a copy of `rate` as its rate limiter. `None` if there is neither.
+    pub(super) fn inherit(
+        cell: Option<&Self>,
+        rate: Option<Arc<Limiter>>,
+        now: Instant,
+    ) -> Option<Self> {
+        if cell.is_none() && rate.is_none() {
+            return None;
+        }
+        let mut copy = cell.and_then(|cell| cell.fork(now)).unwrap_or_else(|| Self::new(now));
+        copy.limiters[LimitKind::Rate as usize] = once(rate.and_then(|rate| rate.fork(now)));
+        Some(copy)
     }
 
     fn limiters(&self) -> impl Iterator<Item = &Arc<Limiter>> {

@@ -1,7 +1,7 @@
 //! The state that a new level starts with, when a reload moves requests to it.
 //!
-//! It starts with a copy of what those requests have used so far. Naming an API or limiting an
-//! origin during an incident must not end a pause or close a circuit.
+//! The level starts with a copy of the state that those requests had. Naming an API or limiting
+//! an origin during an incident must not end a pause or close a circuit.
 //!
 //! A named partition is copied only when it first calls at the new level. Otherwise a reload would
 //! take time and memory for each tenant in each new API.
@@ -21,7 +21,7 @@ use crate::state::{Past, Retain, Table};
 /// An ancestor's table stays in memory, so an API inherits through this many levels at most.
 const MAX_ANCESTORS: usize = 16;
 
-/// The levels that have had an API's requests before it, from the latest.
+/// The levels that served an API's requests before the API existed. The latest is first.
 #[derive(Default)]
 pub(crate) struct Ancestors(Vec<Arc<Ancestor>>);
 
@@ -32,7 +32,7 @@ struct Ancestor {
 }
 
 impl Ancestors {
-    /// The first cell of the named partition with this `key`, if an ancestor knew it.
+    /// The cell that a named partition starts with, if an ancestor had a cell for it.
     #[cold]
     pub(crate) fn cell(&self, key: &str, now: Instant) -> Option<Cell> {
         self.0.iter().find_map(|ancestor| {
@@ -41,12 +41,12 @@ impl Ancestors {
                 Some((past, limiters)) => past.get(key).or_else(|| limiters.inherited(key)),
                 None => rate_limiter_of(cell.as_deref()),
             };
-            copy(cell, rate, now)
+            Cell::inherit(cell.as_deref(), rate, now)
         })
     }
 }
 
-/// The cells of a new API at `url`, whose requests have had the `old` target.
+/// The cells of a new API at `url`. `old` is the target that its requests had until now.
 pub(crate) fn cells_for_api(old: &Target, url: &Url, now: Instant) -> CellTable {
     let limiters = old.origin_limiters.as_ref();
     let parent = Arc::new(Ancestor {
@@ -62,7 +62,7 @@ pub(crate) fn cells_for_api(old: &Target, url: &Url, now: Instant) -> CellTable 
         Some(limiters) => limiters.table.get(origin.as_deref()),
         None => rate_limiter_of(cell.as_deref()),
     };
-    put(&new.unnamed, None, copy(cell, rate, now), now);
+    put(&new.unnamed, None, Cell::inherit(cell.as_deref(), rate, now), now);
     new
 }
 
@@ -74,7 +74,7 @@ pub(crate) struct OriginLimiters {
 }
 
 impl OriginLimiters {
-    /// For an `origin` that has used these `cells`.
+    /// The limiters of an origin whose state has been in `cells` until now.
     pub(crate) fn new(cells: &CellTable, origin: &str, now: Instant) -> Self {
         let (table, origin) = (Arc::default(), Some(origin));
         let old = rate_limiter_of(cells.unnamed.get(origin).as_deref());
@@ -91,14 +91,6 @@ impl OriginLimiters {
 
 fn rate_limiter_of(cell: Option<&Cell>) -> Option<Arc<Limiter>> {
     cell?.limiter(Rate).get().cloned()
-}
-
-/// A copy of `cell`, with a copy of `rate` as its rate limiter. `None` if there is neither.
-fn copy(cell: Option<Arc<Cell>>, rate: Option<Arc<Limiter>>, now: Instant) -> Option<Cell> {
-    (cell.is_some() || rate.is_some()).then(|| {
-        let copy = cell.and_then(|cell| cell.fork(now)).unwrap_or_else(|| Cell::new(now));
-        copy.with_limiter(Rate, rate.and_then(|rate| rate.fork(now)))
-    })
 }
 
 fn put<T: Retain>(table: &Table<T>, key: Option<&str>, copy: Option<T>, now: Instant) {

@@ -58,7 +58,7 @@ pub(crate) struct RouteState {
 }
 
 impl Target {
-    /// The key of the unnamed partition for a call to `url`. An API has one origin, so it needs none.
+    /// The key of the unnamed partition for a call to `url`. An API has only one, which has no key.
     #[inline]
     pub(crate) fn origin_key<'u>(&self, url: &'u Url) -> Option<Cow<'u, str>> {
         self.api_name.is_none().then(|| origin::of(url))
@@ -100,6 +100,7 @@ impl Target {
         endpoint.state.circuits.get(self.circuit_key(name)?)
     }
 
+    /// The key of a partition's circuit in an endpoint's table, or `None` if there is no breaker.
     fn circuit_key<'n>(&self, name: Option<&'n PartitionName>) -> Option<Option<&'n str>> {
         let across_partitions = self.settings.circuit_breaker.as_ref()?.spans_partitions();
         Some(Partition { origin: None, name }.spanning(across_partitions).key())
@@ -109,8 +110,8 @@ impl Target {
     /// it is the best state of their circuits.
     pub(crate) fn circuit_state(&self, origin: Option<&str>, now: Instant) -> CircuitState {
         let Some(endpoints) = &self.endpoints else {
-            return self
-                .state_of(self.cells.unnamed.get(origin).as_ref().map(|cell| &*cell.circuit), now);
+            let cell = self.cells.unnamed.get(origin);
+            return self.state_of(cell.as_ref().map(|cell| &*cell.circuit), now);
         };
         let states = endpoints.list.iter().map(|endpoint| self.circuit_state_at(endpoint, now));
         states.min_by_key(|state| state.severity()).unwrap_or(CircuitState::Closed)
@@ -129,7 +130,7 @@ impl Target {
         }
     }
 
-    /// The limiters that a call must pass. `cells` are those of its `partition`.
+    /// The limiters that a call must pass. `cells` must be the cells of `partition`.
     #[inline]
     pub(crate) fn chain(
         &self,

@@ -33,14 +33,15 @@ impl<T> PathTree<T> {
             }
             [Segment::Parameter(new), tail @ ..] => {
                 let branches = &mut self.parameters;
-                let index =
-                    branches.iter().position(|(known, _)| known == new).unwrap_or_else(|| {
-                        let index = branches
-                            .partition_point(|(known, _)| known.specificity() > new.specificity());
-                        branches.reserve_exact(1);
-                        branches.insert(index, (new.clone(), Self::default()));
-                        index
-                    });
+                let known = branches.iter().position(|(other, _)| other == new);
+                let index = known.unwrap_or_else(|| {
+                    let specificity = new.specificity();
+                    branches.partition_point(|(other, _)| other.specificity() > specificity)
+                });
+                if known.is_none() {
+                    branches.reserve_exact(1);
+                    branches.insert(index, (new.clone(), Self::default()));
+                }
                 branches[index].1.insert(tail, value);
             }
         }
@@ -73,12 +74,8 @@ impl<T> PathTree<T> {
 
 impl<T> Default for PathTree<T> {
     fn default() -> Self {
-        Self {
-            literals: HashMap::new(),
-            parameters: Vec::new(),
-            exact: SmallVec::new(),
-            rest: Vec::new(),
-        }
+        let (literals, parameters, exact, rest) = Default::default();
+        Self { literals, parameters, exact, rest }
     }
 }
 
@@ -124,11 +121,8 @@ mod tests {
                 ("/leadsx", None),
                 ("/Leads", None),
             ] {
-                assert_eq!(
-                    tree.find(path, &|_| true).map(|(pattern, _)| *pattern),
-                    expected,
-                    "{path}"
-                );
+                let found = tree.find(path, &|_| true).map(|(pattern, _)| *pattern);
+                assert_eq!(found, expected, "{path}");
             }
         }
     }

@@ -12,9 +12,10 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 use url::Url;
 
+use super::endpoints;
+use super::fork::{self, OriginLimiters};
 use super::level::{RouteState, RouteTarget, Target};
 use super::path_tree::PathTree;
-use super::{endpoints, fork};
 use crate::auth::Credentials;
 use crate::config::merge::{IsSame, pair_up};
 use crate::config::pattern::Segment;
@@ -120,22 +121,28 @@ impl Snapshot {
         route.map_or(&api.default, |(route, _)| &route.target)
     }
 
+    /// The target of the requests to `origin` that belong to no API.
+    pub(super) fn of_origin(&self, origin: &str) -> &Target {
+        self.origins.get(origin).map_or(&self.default, |origin| &origin.default)
+    }
+
     /// The index of the API that `url` belongs to.
     pub(crate) fn api_at(&self, url: &Url) -> Option<usize> {
         Some(*self.origins.get(&*origin::of(url))?.apis.find(url.path(), &|_| true)?.0)
     }
 
-    /// The longest connect timeout of any level. The default has no fixed length, since it doubles.
+    /// The longest connect timeout of any level. The default doubles with each retry, so it counts
+    /// as [`TIME_FOR_ADDRESSES`].
     pub(crate) fn longest_connect_timeout(&self) -> Duration {
-        let of_apis = self.apis.iter().flat_map(|api| api.routes.iter().chain([&api.default]));
-        (of_apis.chain([&self.default]))
+        (self.apis.iter().flat_map(ApiTargets::all).chain([&self.default]))
             .map(|target| target.given.connect_timeout.unwrap_or(TIME_FOR_ADDRESSES))
             .fold(TIME_FOR_HANDSHAKE, Duration::max)
     }
 
-    /// An origin shares the client's cells, except for the limiters of a `rate_limit_for`.
+    /// Adds a target for each origin that a setting, an API or a credential names. It shares the
+    /// client's cells, except for the limiters of a `rate_limit_for`.
     fn add_origins(&mut self, credentials: &Credentials, old: Option<&Self>) {
-        let config = &self.config;
+        let (config, cells, now) = (&self.config, &self.default.cells, Instant::now());
         let origins = (config.idempotency_keys_for.iter().map(|(origin, _)| origin.clone()))
             .chain(config.rate_limit_for.iter().map(|(origin, _)| origin.clone()))
             .chain(config.propagate_to.iter().flatten().cloned())
@@ -148,10 +155,8 @@ impl Snapshot {
             let has_own_limit = config.rate_limit_of(&origin).is_some();
             let origin_limiters = has_own_limit.then(|| {
                 let old = old.and_then(|old| old.origins.get(origin.as_str()));
-                old.and_then(|old| old.default.origin_limiters.clone()).unwrap_or_else(|| {
-                    fork::OriginLimiters::new(&self.default.cells, origin.as_str(), Instant::now())
-                        .into()
-                })
+                let kept = old.and_then(|old| old.default.origin_limiters.clone());
+                kept.unwrap_or_else(|| OriginLimiters::new(cells, origin.as_str(), now).into())
             });
             let quotas = self.default.quotas.clone().map(|quotas| match has_own_limit {
                 true => quotas.for_origin(origin.as_str()),
@@ -177,7 +182,7 @@ impl Snapshot {
         credentials: &Credentials,
         old: Option<&Self>,
     ) -> Result<(), ConfigError> {
-        let old_apis = old.map_or(&[][..], |old| &old.config.apis);
+        let (old_apis, now) = (old.map_or(&[][..], |old| &old.config.apis), Instant::now());
         let pairs = pair_up(&self.config.apis, old_apis, &IS_SAME_API);
         for (api, pair) in self.config.apis.iter().zip(pairs) {
             let key = api.origin();
@@ -187,12 +192,10 @@ impl Snapshot {
                 segments.map(|segment| Segment::Literal(segment.into())).chain([Segment::Rest]);
             origin.apis.insert(&Vec::from_iter(pattern), self.apis.len());
 
+            let url = api.base();
             let cells = match (old, pair) {
                 (Some(old), Some(index)) => Arc::clone(&old.apis[index].default.cells),
-                (Some(old), None) => {
-                    fork::cells_for_api(old.find(api.base(), None), api.base(), Instant::now())
-                        .into()
-                }
+                (Some(old), None) => fork::cells_for_api(old.find(url, None), url, now).into(),
                 (None, _) => Arc::default(),
             };
             let old = old.zip(pair).map(|(old, index)| (&old_apis[index], &old.apis[index]));
@@ -205,7 +208,7 @@ impl Snapshot {
                 cells,
                 origin_limiters: None,
                 endpoints: endpoints::resolve(api, &origin.default, credentials, old_endpoints)?,
-                quotas: quotas.map(|quotas| quotas.for_api(api.base().as_str())),
+                quotas: quotas.map(|quotas| quotas.for_api(url.as_str())),
                 ..with_layer(&origin.default, layer)
             };
             self.apis.push(ApiTargets::new(api, default, old));
@@ -215,6 +218,10 @@ impl Snapshot {
 }
 
 impl ApiTargets {
+    pub(super) fn all(&self) -> impl Iterator<Item = &Arc<Target>> {
+        self.routes.iter().chain([&self.default])
+    }
+
     fn new(api: &Api, default: Target, old: Option<(&Api, &Self)>) -> Self {
         let pairs = pair_up(&api.routes, old.map_or(&[], |(old, _)| &old.routes), &Route::IS_SAME);
         let routes = Vec::from_iter(api.routes.iter().zip(pairs).map(|(route, pair)| {
@@ -243,7 +250,7 @@ fn with_layer(outer: &Target, layer: Layer) -> Target {
     Target { settings, limits, given: layer.into(), ..outer.clone() }
 }
 
-/// A route's limits and its `throttled_when` add to those of its `api`. Its other settings replace
+/// A route's limits and its `throttled_when` add to those of its API. Its other settings replace
 /// the API's.
 fn with_route(api: &Target, route: &Route, state: Arc<RouteState>) -> Target {
     let mut settings = api.settings.with(&route.layer);

@@ -1,7 +1,7 @@
 //! Waking the queued calls that a reload concerns, and no others.
 //!
 //! Calls listen by *level*: an API with its routes, or the rest of an origin. Every call reads the
-//! settings in force before it is sent, so this decides only how soon it learns of them.
+//! settings in force before it is sent anyway, so a wake only makes it see them sooner.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -24,12 +24,13 @@ pub(crate) struct Listeners {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Change {
     None,
-    /// Only the heads watch a limit's numbers.
+    /// A limit has other numbers, which matters only to the calls that are first in a queue.
     Numbers,
     /// Any call may now belong in other queues, or be refused.
     Queues,
 }
 
+/// Wakes the calls that queue under the old snapshot, if the new one changes their queues.
 pub(crate) fn queued_calls(old: &Snapshot, new: &Snapshot) {
     let origins = old.default.cells.unnamed.keys(|cell| cell.listeners.get().is_some());
     let origins = Vec::from_iter(origins.iter().filter_map(|origin| Url::parse(origin).ok()));

@@ -66,6 +66,33 @@ mod files {
     }
 
     #[test]
+    fn a_header_stays_while_any_level_below_it_sends_keys() {
+        let api = || reqwest_resilience::Api::new("crm", "http://127.0.0.1:1/v1");
+        let route = Route::new("/pay").idempotency_keys(true);
+        let of_origin = "idempotency_keys_for = { 'http://127.0.0.1:1' = 'x-id' }";
+        let of_client = "idempotency_header = 'x-id'";
+        let of_api = "apis.crm.idempotency_header = 'x-id'";
+        let elsewhere = reqwest_resilience::Api::new("other", "http://127.0.0.1:2");
+        for (code, file, is_refused) in [
+            (quick().idempotency_keys(true), of_origin, true),
+            (quick().api(api().idempotency_keys(true)), of_origin, true),
+            (quick().api(api().idempotency_keys(true)), of_client, true),
+            (quick().api(api().route(route)), of_api, true),
+            (quick().api(api()), of_origin, false),
+            (quick().api(api()), of_client, false),
+            (quick().api(elsewhere.idempotency_keys(true)), of_origin, false),
+        ] {
+            let resilience = code.config(toml::from_str(file).unwrap()).build().unwrap();
+            let error = resilience.reload(Config::new()).err().map(|error| error.to_string());
+            let names_header = error.map(|error| error.contains("idempotency_header`"));
+            assert_eq!(names_header, is_refused.then_some(true), "{file}");
+            let standard = file.replace("x-id", "idempotency-key");
+            resilience.reload(toml::from_str(&standard).unwrap()).unwrap();
+            resilience.reload(Config::new()).unwrap();
+        }
+    }
+
+    #[test]
     fn a_file_may_loosen_by_giving_the_new_value_and_may_drop_all_else() {
         for (old, new) in [
             ("repeat = 'never'".into(), "repeat = 'if_idempotent'".into()),
