@@ -39,7 +39,8 @@ impl CacheEntry {
             .then_some((current, left.to_renewal.is_zero()))
     }
 
-    /// Why a call needs a refresh, if it does. `refused` is the token with which the call got a 401.
+    /// Why a call needs a refresh, if it does. `refused` is the token with which the call got a
+    /// 401.
     pub(crate) fn need(&self, refused: Option<&Credential>, now: Instant) -> Option<RefreshReason> {
         let is_refused = refused.is_some_and(|refused| self.state.is_current(refused));
         match self.usable(now) {

@@ -71,7 +71,8 @@ impl CallTokens {
         }
     }
 
-    /// What keeps the call from having a token, if anything does. Starts a refresh if one is needed.
+    /// What keeps the call from having a token, if anything does. Starts a refresh if one is
+    /// needed.
     fn obstacle(&self, refused: Option<&Credential>, limit: Instant) -> Option<Obstacle> {
         let (mut entry, now) = (self.cache.entry.lock(), Instant::now());
         self.cache.give_up_if_overdue(&mut entry, now);
@@ -98,7 +99,7 @@ impl CallTokens {
         }
     }
 
-    /// Records a 401 with these headers. After a call's first 401, it starts a refresh if one may help.
+    /// Records a 401. After a call's first one, it starts a refresh if that may help.
     pub(crate) fn refused(
         &self,
         credential: &Credential,

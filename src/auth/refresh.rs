@@ -88,8 +88,8 @@ pub(crate) fn timed_out(auth: &Auth) -> BoxError {
     let error = Explanation::new(format!(
         "the token refresher took over {limit:?} (`Auth::refresh_timeout`)"
     ));
-    // A refresh that is cut off may have spent its grant. So waiting calls start another only if the
-    // user chose this limit.
+    // A refresh that is cut off may have spent its grant. So waiting calls start another only if
+    // the user chose this limit.
     if auth.refresh_timeout.is_some() {
         RefreshError::transient(error).into()
     } else {

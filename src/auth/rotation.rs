@@ -29,8 +29,8 @@ const TIMES_KEPT_TO_TRUST: u32 = 2;
 
 /// What keeps other replicas from spending the same refresh token.
 pub(crate) trait Exclusion: Sync {
-    /// Marks two tokens as spent: the one that is about to be sent, and the one in storage, which is
-    /// the same or older. Fails if `sent` has been marked before.
+    /// Marks two tokens as spent: the one that is about to be sent, and the one in storage, which
+    /// is the same or older. Fails if `sent` has been marked before.
     fn mark_spent(
         &self,
         sent: &RefreshToken,
@@ -134,8 +134,8 @@ impl Rotation {
 
     /// Completes when the storage has the newest token.
     ///
-    /// A call awaits this, so it must not queue for the lock. The call would get the lock even while
-    /// nobody polls it, and every later refresh would hang.
+    /// A call awaits this, so it must not queue for the lock. The call would get the lock even
+    /// while nobody polls it, and every later refresh would hang.
     pub(crate) async fn stored(&self) {
         let _ = self.is_stored.subscribe().wait_for(|&is_stored| is_stored).await;
     }

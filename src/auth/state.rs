@@ -156,8 +156,8 @@ impl TokenState {
         self.failures.until = None;
     }
 
-    /// Takes the result of a refresh that began for `reason`. `is_replacing` says whether the current
-    /// token was refused before the refresh ended.
+    /// Takes the result of a refresh that began for `reason`. `is_replacing` says whether the
+    /// current token was refused before the refresh ended.
     pub(crate) fn adopt(
         &mut self,
         mut new: Credential,

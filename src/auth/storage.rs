@@ -43,9 +43,9 @@ pub(crate) const STORAGE_TIMEOUT: Duration = Duration::from_secs(10);
 ///
 /// # Errors
 ///
-/// Each `load` and `store` has 10 s. One that fails is tried again, after 0.5 s and then less often,
-/// and calls wait for it until their deadlines. Where that cannot help, as for an unknown tenant,
-/// let `load` give a [permanent](RefreshError::permanent) error.
+/// Each `load` and `store` has 10 s. One that fails is tried again, after 0.5 s and then less
+/// often, and calls wait for it until their deadlines. Where that cannot help, as for an unknown
+/// tenant, let `load` give a [permanent](RefreshError::permanent) error.
 pub trait RefreshTokenStorage: Send + Sync + 'static {
     /// Gives the refresh token of the [partition](crate::CallOptions::partition) that a call named.
     fn load(

@@ -7,7 +7,8 @@ impl Layer {
     /// This layer of a `Config`, laid over the builder's layer for the same level.
     ///
     /// An operator who lowers a rate must not give it to each tenant or replica by accident. So a
-    /// limit or a breaker keeps the builder's `across_partitions` and `shared`, unless it has its own.
+    /// limit or a breaker keeps the builder's `across_partitions` and `shared`, unless it has its
+    /// own.
     pub(crate) fn over(&self, code: &Self) -> Self {
         let mut layer = self.or(code);
         if let (Some(Some(new)), Some(Some(old))) = (&mut layer.rate_limit, &code.rate_limit) {

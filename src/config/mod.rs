@@ -47,7 +47,8 @@ use crate::util::origin::Origin;
 /// With the feature `serde` it is read from any self-describing format, such as TOML, YAML or JSON.
 /// Most keys have the name of a method, here or on `Api` or `Route`. `"off"` stands for a method
 /// such as `no_rate_limit`, and a duration needs a unit. A number, a boolean or a list with commas
-/// can be text, so it can come from the environment. The manual's page on settings lists every form.
+/// can be text, so it can come from the environment. The manual's page on settings lists every
+/// form.
 ///
 /// ```
 /// # #[cfg(feature = "serde")] {
@@ -115,8 +116,9 @@ impl Config {
         &mut self.layer
     }
 
-    /// This config laid over `code`, the builder's valid settings. The result is valid and complete.
-    /// Its lists of origins are sorted, which the methods that look for an origin rely on.
+    /// This config laid over `code`, the builder's valid settings. The result is valid and
+    /// complete. Its lists of origins are sorted, which the methods that look for an origin rely
+    /// on.
     pub(crate) fn over(&self, code: &Self) -> Result<Self, ConfigError> {
         self.validate()?;
         api::validate_over(&self.apis, &code.apis)?;
@@ -185,8 +187,8 @@ table::hook_settings!(Config);
 table::api_settings!(Config);
 table::client_settings!(Config);
 
-/// The entries of both lists, sorted by origin. `combine` gets each entry of `own`, and the entry of
-/// `code` for the same origin.
+/// The entries of both lists, sorted by origin. `combine` gets each entry of `own`, and the entry
+/// of `code` for the same origin.
 fn merge_by_origin<T: Clone>(
     own: &[(Origin, T)],
     code: &[(Origin, T)],

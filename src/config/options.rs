@@ -110,13 +110,13 @@ impl CallOptions {
         Self { partition: Some(PartitionName::new(name.as_ref())), ..self }
     }
 
-    /// Names the API, in logs and metrics. Metrics keep the first 100 names, and call the rest `_OTHER`.
+    /// Names the API, in logs and metrics. Metrics show the first 100 names, and then `_OTHER`.
     pub fn service(self, service: impl AsRef<str>) -> Self {
         Self { service: Some(service.as_ref().into()), ..self }
     }
 
-    /// Names what the call does, in logs and metrics, which never show its path. Metrics keep the first
-    /// 100 names.
+    /// Names what the call does, in logs and metrics, which never show its path. Metrics show the
+    /// first 100 names.
     pub fn operation(self, operation: impl AsRef<str>) -> Self {
         Self { operation: Some(operation.as_ref().into()), ..self }
     }

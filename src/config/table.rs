@@ -45,17 +45,17 @@ super::expand::settings! {
 
         /// The limit on the wait for the response's head. The default is 10 s.
         ///
-        /// It never cuts an upload that keeps moving. It starts again whenever a streamed body moves,
-        /// and does not run while that stream waits for its own source. A body in memory shows no
-        /// progress, so it gets one more read timeout for each 512 KiB.
+        /// It never cuts an upload that keeps moving. It starts again whenever a streamed body
+        /// moves, and does not run while that stream waits for its own source. A body in memory
+        /// shows no progress, so it gets one more read timeout for each 512 KiB.
         read_timeout(timeout: Duration): Option<Duration> = Some(READ_TIMEOUT), check above_zero,
         /// Removes the read timeout, and with it the default idle timeout. The deadline still holds.
         off no_read_timeout;
 
         /// The limit on each silence in the response's body. The default is the read timeout.
         ///
-        /// If you set neither, a body without a length gets 5 minutes if its media type is that of a
-        /// stream, such as `text/event-stream`, NDJSON or gRPC.
+        /// If you set neither, a body without a length gets 5 minutes if its media type is that of
+        /// a stream, such as `text/event-stream`, NDJSON or gRPC.
         idle_timeout(timeout: Duration): Option<Duration> = Some(READ_TIMEOUT), check above_zero,
         /// Lets a response's body be silent for any time.
         off no_idle_timeout;
@@ -63,16 +63,16 @@ super::expand::settings! {
         /// The limit on everything until `send()` returns: queueing, token refresh, uploads,
         /// attempts and waits.
         ///
-        /// A deadline that you set is exact. The default is 30 s, or the sum of the timeouts and waits
-        /// of all attempts if your other settings make that longer. So a read timeout of 120 s gives
-        /// about 6 minutes. The default also lets an upload go on while it moves.
+        /// A deadline that you set is exact. The default is 30 s, or the sum of the timeouts and
+        /// waits of all attempts if your other settings make that longer. So a read timeout of
+        /// 120 s gives about 6 minutes. The default also lets an upload go on while it moves.
         ///
         /// reqwest's own `RequestBuilder::timeout` takes its place for that call, body included,
         /// and removes a read timeout that was left at its default.
         deadline(deadline: Duration): Option<Duration> = Some(DEADLINE),
-        /// Removes the deadline. The timeouts and a scope's deadline still hold. A wait for a token, a
-        /// body or a signature ends after 5 minutes. So does a wait in a queue, unless twice
-        /// `max_queue_wait`, or else twice `max_retry_after`, is longer.
+        /// Removes the deadline. The timeouts and a scope's deadline still hold. A wait for a
+        /// token, a body or a signature ends after 5 minutes. So does a wait in a queue, unless
+        /// twice `max_queue_wait`, or else twice `max_retry_after`, is longer.
         off no_deadline;
 
         /// A limit on a call and the reading of its body together. There is none by default, so
@@ -84,7 +84,7 @@ super::expand::settings! {
         /// The most attempts in a call, the first included. The default is 3, or what a
         /// [schedule](Backoff::schedule) implies.
         ///
-        /// Hedges, the resend after a 401, and up to two resends of a refused HTTP/2 stream do not count.
+        /// Hedges, the resend after a 401, and two resends of a refused HTTP/2 stream do not count.
         max_attempts(attempts: u32): u32 = 3, check at_least_one;
 
         /// The waits between attempts. The default is exponential, from 200 ms up to 10 s.
@@ -95,7 +95,8 @@ super::expand::settings! {
         repeat(repeat: Repeat): Repeat = Repeat::IfIdempotent;
 
         /// Counts a 503 or a 408 as an unknown outcome even if it shows a refusal, as with
-        /// `Retry-After`. Off by default. Your classifier and `throttled_when` can still prove one.
+        /// `Retry-After`. Off by default. Your classifier and `throttled_when` can still call it a
+        /// rejection.
         ///
         /// On a client that is not from [`client_builder`](crate::Resilience::client_builder), it
         /// also keeps reqwest from resending a write without a key after a refused HTTP/2 stream.
@@ -139,7 +140,8 @@ super::expand::settings! {
     // A route, an API and the client.
     route_settings {
         /// How many of a call's retries may follow a 500. The default is 1, since a 500 may be a
-        /// bug that fails every time. An unknown 5xx, or an answer that is not HTTP, counts as a 500.
+        /// bug that fails every time. An unknown 5xx, or an answer that is not HTTP, counts as a
+        /// 500.
         max_retries_on_500(retries: u32): u32 = 1;
 
         /// The longest that a server can make you wait. The default is 60 s.
@@ -181,18 +183,18 @@ super::expand::settings! {
         /// Holds the circuit open, with or without a breaker, so that nothing is sent. Off by
         /// default.
         ///
-        /// Calls are refused as [`CircuitOpen`](crate::ErrorKind::CircuitOpen), and told to wait 5 s.
-        /// When a [`reload`](crate::Resilience::reload) turns it on, calls that wait in a queue or for
-        /// a retry are refused too. Attempts in flight are not cut off. A more specific level can
-        /// set it to `false`, as for a health check.
+        /// Calls are refused as [`CircuitOpen`](crate::ErrorKind::CircuitOpen), and told to wait
+        /// 5 s. When a [`reload`](crate::Resilience::reload) turns it on, calls that wait in a
+        /// queue or for a retry are refused too. Attempts in flight are not cut off. A more
+        /// specific level can set it to `false`, as for a health check.
         kill_switch(is_on: bool): bool = false;
 
         /// The largest streamed or multipart request body that is kept for a retry. The default is
         /// 1 MiB. A larger one needs a [body factory](crate::RequestBuilderExt::body_factory).
         replay_limit(bytes: usize): usize = 1024 * 1024;
 
-        /// The largest response body that is read before `send()` returns, so that a break in it can
-        /// be retried. The default is 256 KiB, and 0 turns it off.
+        /// The largest response body that is read before `send()` returns, so that a break in it
+        /// can be retried. The default is 256 KiB, and 0 turns it off.
         ///
         /// It applies to reads and keyed writes. A body of unknown length is awaited for 500 ms.
         read_ahead_limit(bytes: usize): usize = 256 * 1024;
@@ -214,7 +216,8 @@ super::expand::settings! {
     // The same levels, but a file has no key for these.
     code_settings {
         /// Decides whether an outcome is transient. `None` leaves it to the usual rules: the header
-        /// `x-should-retry`, `stripe-should-retry` or `transient-error`, and then the status or the error.
+        /// `x-should-retry`, `stripe-should-retry` or `transient-error`, and then the status or the
+        /// error.
         ///
         /// It can also say that the server did not act, or that the token needs a refresh. It
         /// cannot allow a resend that [`repeat`](Self::repeat) forbids.
@@ -241,8 +244,8 @@ super::expand::settings! {
     hook_settings {
         /// Calls `hook` with each failed attempt that is to be retried, before the wait. That
         /// includes the retries of an [`Operation`](crate::Operation) and the resumes of a
-        /// [`Download`](crate::Download). It runs inside the call, so keep it short. Only the hook of
-        /// the most specific level runs.
+        /// [`Download`](crate::Download). It runs inside the call, so keep it short. Only the hook
+        /// of the most specific level runs.
         ///
         /// ```
         /// let builder = reqwest_resilience::Resilience::builder().on_retry(|failed| {
@@ -283,8 +286,8 @@ super::expand::settings! {
         /// How many partitions keep their state and their tokens. The default is 10,000.
         ///
         /// The client, each API and each `Auth` have this many. A new one evicts one that has been
-        /// idle. One that is in use stays, and so do up to this many that are paused or have an open
-        /// circuit. If evicted ones keep coming back, a warning is logged.
+        /// idle. One that is in use stays, and so do up to this many that are paused or have an
+        /// open circuit. If evicted ones keep coming back, a warning is logged.
         max_partitions(partitions: usize): usize = 10_000, check at_least_one;
     }
 

@@ -71,7 +71,8 @@ impl Settings {
 }
 
 impl Layer {
-    /// Whether the layer can change the default deadline. If not, a call need not work it out again.
+    /// Whether the layer can change the default deadline. If not, a call need not work it out
+    /// again.
     fn affects_deadline(&self) -> bool {
         self.connect_timeout.is_some()
             || self.read_timeout.is_some()

@@ -55,8 +55,8 @@ type Classifier = dyn Fn(&Outcome<'_>) -> Option<RefreshError> + Send + Sync;
 /// ```
 ///
 /// White space around an id, a secret or a refresh token is ignored, such as a file's last line
-/// break. A reply is read as JSON, up to 1 MiB, whatever its `Content-Type` and `token_type`. A token
-/// without a positive `expires_in` is used until it gets a 401.
+/// break. A reply is read as JSON, up to 1 MiB, whatever its `Content-Type` and `token_type`. A
+/// token without a positive `expires_in` is used until it gets a 401.
 ///
 /// # Errors
 ///
@@ -90,8 +90,8 @@ impl OAuth2 {
     ///
     /// # Errors
     ///
-    /// If `token_url` is not an HTTP or HTTPS URL without credentials, or if the id or the secret is
-    /// empty.
+    /// If `token_url` is not an HTTP or HTTPS URL without credentials, or if the id or the secret
+    /// is empty.
     pub fn client_credentials(
         token_url: impl AsRef<str>,
         client_id: impl AsRef<str>,
@@ -220,7 +220,8 @@ impl OAuth2 {
     /// once. With refresh tokens, also set `pool_max_idle_per_host(0)`: a request on a connection
     /// that the issuer is just closing looks like a lost reply.
     pub fn client(self, client: impl Into<ClientWithMiddleware>) -> Self {
-        // `Resilience` keeps reqwest from resending the request, or from taking it to another origin.
+        // `Resilience` keeps reqwest from resending the request, or from taking it to another
+        // origin.
         let client = ClientBuilder::from_client(client.into()).with(Resilience::default()).build();
         Self { client: Arc::new(client.into()), ..self }
     }

@@ -90,7 +90,8 @@ impl Assessment {
         }
     }
 
-    /// The state of the endpoint. A permanent fault such as a bad certificate is a failure here too.
+    /// The state of the endpoint. A permanent fault such as a bad certificate is a failure here
+    /// too.
     pub(crate) fn endpoint(&self) -> ServerState {
         if self.shows_broken_endpoint() { ServerState::Failed } else { self.server() }
     }

@@ -67,7 +67,7 @@ impl FailedAttempt<'_> {
     }
 
     /// The shortest wait before the next attempt. The retry budget or a limit can make it longer.
-    /// While the server is down, a call also delays its last attempt, by up to about 5 s.
+    /// While the server is down, a call also saves its last attempt until about 5 s have passed.
     pub fn wait(&self) -> Duration {
         self.wait
     }

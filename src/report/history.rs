@@ -55,7 +55,7 @@ pub struct History {
     pub(crate) last: Option<Assessment>,
     /// Whether `Repeat` would allow another attempt. A download checks this before it resumes.
     pub(crate) may_resend: bool,
-    /// Only of a write do messages say that the server may have acted.
+    /// Messages say that the server may have acted only if this is true.
     pub(crate) is_write: bool,
     /// The call's scope allowed it one attempt only.
     pub(crate) is_scope_without_retries: bool,
@@ -122,8 +122,8 @@ impl History {
     /// - It was a 503, 529 or 408 that shows a refusal, as with `Retry-After`.
     /// - Your classifier or `throttled_when` says so.
     ///
-    /// So it can be true after a 412, if an earlier attempt lost its response. That attempt may then
-    /// have caused the 412.
+    /// So it can be true after a 412, if an earlier attempt lost its response. That attempt may
+    /// then have caused the 412.
     ///
     /// It covers only this call. A 409 may mean that another call with the same key is running.
     pub fn may_have_acted(&self) -> bool {

@@ -54,7 +54,8 @@ pub enum ErrorKind {
     /// Anything else, such as the error of another middleware.
     Other,
     /// The signer failed, or a hook or a later middleware gave a [`NotSent`](crate::NotSent).
-    /// This describes only the last attempt. The history tells whether an earlier one may have acted.
+    /// This describes only the last attempt. The history tells whether an earlier one may have
+    /// acted.
     NotSent,
     /// The address guard of a webhook client permits no address of the URL. Nothing was sent.
     ForbiddenAddress,

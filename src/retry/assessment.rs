@@ -61,7 +61,7 @@ impl Assessment {
         };
         Self {
             class: match class {
-                // A `NotSent` is false if the request may have left.
+                // A `NotSent` is not trusted if the request may have left.
                 Class::Postponed if effect != Effect::None => Class::Permanent,
                 // The signer of a nested `Resilience` has failed.
                 Class::Postponed if asked.is_none() => Class::Misconfigured,

@@ -85,7 +85,8 @@ impl Backoff {
         low + scale(spread, sample).min(spread)
     }
 
-    /// Like [`wait`](Self::wait), if the server has asked for a wait. `asked` is zero if it has not.
+    /// Like [`wait`](Self::wait), if the server has asked for a wait. `asked` is zero if it has
+    /// not.
     ///
     /// Many callers may get the same `Retry-After`. So up to a tenth of it is added, but no more than
     /// `max_jitter`, to spread their retries out.

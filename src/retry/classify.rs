@@ -147,7 +147,8 @@ impl fmt::Debug for Outcome<'_> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Verdict {
-    /// It is no failure, so the call returns the response. For an error, this counts as `Permanent`.
+    /// It is no failure, so the call returns the response. For an error, this counts as
+    /// `Permanent`.
     Success,
     /// Worth a retry, if a resend is safe.
     Transient,

@@ -42,7 +42,8 @@ pub(crate) enum HedgeDelay {
 impl Hedge {
     pub(crate) const BUDGET: f64 = 0.1;
 
-    /// Hedges an attempt that has no answer after `delay`. The API's 95th percentile is a good delay.
+    /// Hedges an attempt that has no answer after `delay`. The API's 95th percentile is a good
+    /// delay.
     pub fn after(delay: Duration) -> Self {
         Self { delay: HedgeDelay::Fixed(delay), share: Self::BUDGET }
     }

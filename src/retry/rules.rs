@@ -9,8 +9,8 @@ use crate::retry::Backoff;
 /// The most jitter that is added to a wait that the server asked for.
 const MAX_JITTER: Duration = Duration::from_secs(1);
 
-/// How often a request is resent at once, and at no cost, after REFUSED_STREAM or a graceful GOAWAY.
-/// reqwest has the same limit.
+/// How often a request is resent at once, and at no cost, after REFUSED_STREAM or a graceful
+/// GOAWAY. reqwest has the same limit.
 const MAX_IMMEDIATE_RESENDS: u32 = 2;
 
 /// The settings that decide one call's retries.
@@ -56,7 +56,7 @@ pub(crate) struct Situation {
     pub(crate) other_endpoint: OtherEndpoint,
 }
 
-/// Whether the next attempt can go to an endpoint that is not ejected, and that the call has not tried.
+/// Whether the next attempt can go to an endpoint that is untried and not ejected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum OtherEndpoint {
     None,
@@ -89,7 +89,7 @@ pub(crate) enum Decision {
 }
 
 impl RetryRules<'_> {
-    /// Decides what follows an attempt, and counts any resend in `used`. `sample` is for the jitter.
+    /// Decides what follows an attempt, and counts any resend in `used`. `sample` is the jitter.
     pub(crate) fn next(&self, used: &mut Used, call: &Situation, sample: f64) -> Decision {
         let decision = match call.last.class {
             Class::Success => Err(StopReason::Success),

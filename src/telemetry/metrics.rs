@@ -53,7 +53,7 @@ impl Metrics {
                 for attempt in &history.attempts {
                     record_attempt(of_attempt(attempt), attempt);
                 }
-                // A call may decide to retry and then be refused, so only retries that were sent count.
+                // A planned retry may still be refused, so only those that were sent count.
                 for pair in history.attempts.windows(2).filter(|pair| !pair[1].is_hedge) {
                     counter!(instruments::RETRIES, of_attempt(&pair[0])).increment(1);
                 }

@@ -68,8 +68,8 @@ pub(crate) fn read(quota: &mut Quota, waits @ Waits { headers, .. }: Waits<'_>) 
 }
 
 /// No header says how a quota refills, so this looks for the style of OpenAI and Anthropic: the
-/// header's name has the unit, and the reset is a duration or a date. Gateways that copy those names
-/// for a fixed window give a plain number.
+/// header's name has the unit, and the reset is a duration or a date. Gateways that copy those
+/// names for a fixed window give a plain number.
 fn refills_evenly(name: &str, reset: &str) -> bool {
     (name.contains("-requests") || name.contains("-tokens")) && number(reset).is_none()
 }
