@@ -52,7 +52,7 @@ pub(crate) struct Patience<'a> {
     /// Set if the retry is the call's last attempt, which is saved until the span's end. If other
     /// calls get answers, it is saved only until the span starts or the server seems healthy.
     pub(crate) saves_last: Option<Range<Instant>>,
-    /// Until then a throttled call may wait for a moment when the quota has room.
+    /// If the partition throttles, the call may wait until then for a moment when it has room.
     pub(crate) waits_for_room_until: Option<Instant>,
     /// From this time the call waits for no turn. It goes if there is a credit, or else gives up.
     pub(crate) until: Instant,
@@ -155,9 +155,15 @@ impl<'a> Waiting<'a> {
     /// `limit`.
     pub(crate) fn look(&mut self, call: &Patience<'_>, limit: Instant, now: Instant) -> Look<'a> {
         let Account { credits, turns, line, answers } = &mut *self.shared.state.lock();
+        // A server that comes back often throttles the calls that have waited for it. They then
+        // count as throttled too, or they would spend their attempts on 429s.
+        let is_throttled = call.trouble == Some(Trouble::Throttled)
+            || (call.waits_for_room_until.is_some() && turns.is_throttling(now));
+        let trouble = if is_throttled { Some(Trouble::Throttled) } else { call.trouble };
+
         // A throttled call's last attempt may wait for room in the quota. Its earlier ones do so
         // only while the line expects room. A call that is alone never does.
-        let mut for_room = call.waits_for_room_until.filter(|&at| now < at);
+        let mut for_room = call.waits_for_room_until.filter(|&at| is_throttled && now < at);
         let is_last_attempt = for_room.is_some() && call.saves_last.is_some();
         if !is_last_attempt {
             for_room = for_room.min(line.expects_room_until);
@@ -175,7 +181,7 @@ impl<'a> Waiting<'a> {
             return Look::Again(at.min(next_look));
         }
 
-        let Patience { trouble, backoff, is_background, .. } = *call;
+        let Patience { backoff, is_background, .. } = *call;
         let trouble = trouble.filter(|_| self.budget.is_limited());
         let contender = trouble.map(|trouble| Contender { trouble, backoff, is_last_attempt });
         let turn_due = contender.and_then(|contender| turns.due(contender)).unwrap_or(now);

@@ -119,6 +119,10 @@ impl Turns {
         (self.outage, self.last_response) = (None, Some(now));
     }
 
+    pub(crate) fn is_throttling(&self, now: Instant) -> bool {
+        self.outage.is_none() && self.last_throttled.is_some_and(|at| now - at < THROTTLING_IS_OVER)
+    }
+
     /// When `retry` may go. `None` means at any time, and so is less than every time below.
     pub(crate) fn due(&self, retry: Contender<'_>) -> Option<Instant> {
         let probe = self.outage.as_ref().and_then(|probes| probes.next);

@@ -67,7 +67,7 @@ impl<'a> Retry<'_, 'a> {
         let stretch = 1.0 + JITTER * jitter::sample();
         let since_first = |time| after(self.first_failure, scale(time, stretch));
         let saves_last = is_patient && trouble.is_some() && rules.is_last_of_several(self.used);
-        let waits_for_room = is_patient && trouble == Some(Trouble::Throttled);
+        let waits_for_room = is_patient && trouble.is_some() && !has_rate_limit;
         // With a short deadline, the last attempt keeps half of the time.
         let halfway = (plan.timeouts.deadline())
             .map(|deadline| self.first_failure + (deadline.at - self.first_failure) / 2);

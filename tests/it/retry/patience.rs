@@ -238,6 +238,21 @@ async fn throttled_calls_retry_in_turn() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn calls_that_waited_out_a_restart_take_turns_if_the_server_then_throttles() {
+    let _repeatable = Repeatable::with_seed(1);
+    let served = Mutex::new(HashMap::new());
+    let api = Api::from_fn(move |seen| {
+        let mut served = served.lock().unwrap();
+        let in_this_second = served.entry(seen.at.as_secs()).or_insert(0);
+        *in_this_second += 1;
+        let code = if *in_this_second > 50 { 429 } else { 200 };
+        status(if seen.at < secs(4) { 503 } else { code }).after(ms(20))
+    });
+    let finished = successes(&api.client(Resilience::builder()), &api.url, 500, 200).await;
+    assert!(finished >= 498, "{finished}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn under_a_quota_that_stays_full_most_calls_do_not_wait_for_their_deadline() {
     let _jitter = Repeatable::with_seed(1);
     // Each tenth of a second serves five requests, and ten calls come in it.
