@@ -151,6 +151,7 @@ async fn what_cannot_be_stored_is_refused_with_the_cause(db: Db) {
         (api.post("/200").entity("a\0b"), "entity id contains a NUL"),
         (api.post("/200").service("é".repeat(513)), "service has 1026 bytes"),
         (api.post("/200").dedupe_key(""), "dedupe key is empty"),
+        (api.post("/200").dedupe_key("\u{1f}hooks\u{1f}7"), "starts with U+001F"),
         (api.post("/200").ordered(), "needs an `entity`"),
     ] {
         let error = refusal(&outbox, message).await;

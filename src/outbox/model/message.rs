@@ -22,6 +22,8 @@ const KEY_LIFETIME: Duration = Duration::from_secs(2 * 60 * 60);
 
 /// The most bytes in a label. PostgreSQL cannot index much more.
 pub(crate) const MAX_LABEL: usize = 1024;
+/// This stands before and after the queue's name in a stored dedupe key.
+const QUEUE_MARK: char = '\u{1f}';
 
 /// A request to be delivered, and the rules for delivering it.
 ///
@@ -101,6 +103,8 @@ impl MessageOptions {
         }
         let problem = if self.dedupe_key.as_deref() == Some("") {
             "its dedupe key is empty, which would make unrelated messages count as one"
+        } else if self.dedupe_key.as_ref().is_some_and(|key| key.starts_with(QUEUE_MARK)) {
+            "its dedupe key starts with U+001F, which is reserved for the keys of named queues"
         } else if self.ordered && self.labels.entity.is_none() {
             "`ordered` needs an `entity` to order by"
         } else if !self.queue.as_deref().is_none_or(is_queue_name) {
@@ -371,12 +375,11 @@ impl Accepted {
         }
     }
 
-    /// All queues share one unique index, so a named queue's keys start with its name, between two
-    /// unit separators.
+    /// All queues share one unique index, so a named queue's keys start with its name.
     pub(crate) fn stored_dedupe_key(&self) -> Option<String> {
         let key = self.options.dedupe_key.as_ref()?;
         Some(match &self.options.queue {
-            Some(queue) => format!("\u{1f}{queue}\u{1f}{key}"),
+            Some(queue) => format!("{QUEUE_MARK}{queue}{QUEUE_MARK}{key}"),
             None => key.clone(),
         })
     }

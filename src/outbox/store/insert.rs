@@ -67,9 +67,10 @@ pub(crate) async fn insert(
             let new = stored.iter().flatten().filter(|enqueued| !enqueued.is_duplicate);
             let ids = new.map(|enqueued| [enqueued.id.into()]);
             session.fetch(Statement::new(DELETE).values(ids)).await?;
+            let requeue = if failure == Failure::Abandoned { "" } else { "requeue it, or " };
             let text = format!(
                 "nothing was stored: the dedupe key belongs to message {id}, which has failed as \
-                 `{failure}` and will not be delivered; requeue it, or purge it to free the key"
+                 `{failure}` and will not be delivered; {requeue}purge it to free the key"
             );
             return Err(Error::new(ErrorKind::DuplicateOfFailed, text));
         }
