@@ -5,6 +5,7 @@
 //! up only its own groups. The cluster client of `redis` does not notice such a node, and holds
 //! back every request while it reads the slots again.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use redis::{ConnectionAddr, FromRedisValue, Value};
@@ -89,7 +90,8 @@ impl Router {
             let host = String::from_redis_value_ref(host).unwrap_or_default();
             Some((host, u16::from_redis_value_ref(port).ok()?))
         });
-        let announced = addresses.take(MAX_ANNOUNCED);
+        // A node is listed once for each of its ranges.
+        let announced = BTreeSet::from_iter(addresses).into_iter().take(MAX_ANNOUNCED);
         let announced =
             Vec::from_iter(announced.map(|(host, port)| self.node_at(&host, port, &node)));
         let mut nodes = self.nodes.lock();
