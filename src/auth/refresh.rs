@@ -86,7 +86,7 @@ pub(crate) async fn call_refresher(
 pub(crate) fn timed_out(auth: &Auth) -> BoxError {
     let limit = auth.refresher_limit();
     let error = Explanation::new(format!(
-        "the token refresher took over {limit:?} (`Auth::refresh_timeout`)"
+        "the token refresher took longer than {limit:?} (`Auth::refresh_timeout`)"
     ));
     // A refresh that is cut off may have spent its grant. So waiting calls start another only if
     // the user chose this limit.

@@ -124,7 +124,8 @@ fn guarded<'a, T>(
             Ok(Ok(Err(error))) => error,
             Ok(Err(_)) => "the storage for refresh tokens panicked".into(),
             Err(_) => {
-                format!("the storage for refresh tokens took over {STORAGE_TIMEOUT:?}").into()
+                format!("the storage for refresh tokens took longer than {STORAGE_TIMEOUT:?}")
+                    .into()
             }
         };
         if find::<RefreshError>(&*error).is_some() {

@@ -14,14 +14,12 @@ use super::{BoxError, ErrorKind, History, NotSent, Refusal};
 /// A timeout arrives as the source of a `reqwest::Error`, so that `is_timeout()` works as before.
 /// A refusal arrives as `Error::Middleware`. [`ErrorKind::of`] and [`History::of_error`] look
 /// through both, so most programs never name this type.
-#[derive(Debug)]
 pub struct CallError {
     detail: Detail,
     /// The error is created first, and gets its history when the call ends.
     history: OnceLock<History>,
 }
 
-#[derive(Debug)]
 enum Detail {
     /// reqwest recognises a timeout by an `io::Error` in the source chain.
     Timeout(Timeout, io::Error),
@@ -143,6 +141,18 @@ impl fmt::Display for CallError {
     }
 }
 
+/// An error that `main` returns is printed in this form, so it has the same sentence.
+impl fmt::Debug for CallError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut tuple = f.debug_tuple("CallError");
+        tuple.field(&format_args!("{self}"));
+        if let Detail::Worded(_, _, Some(source)) = &self.detail {
+            tuple.field(source);
+        }
+        tuple.finish()
+    }
+}
+
 impl Error for CallError {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
         match &self.detail {
@@ -153,31 +163,38 @@ impl Error for CallError {
     }
 }
 
+/// reqwest has a `connect_timeout` and a `read_timeout` too, so the text says which one is meant.
 impl fmt::Display for Timeout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Connect(limit) => write!(f, "no connection within {limit:?} (`connect_timeout`)"),
-            Self::Head(limit) => write!(f, "no response within {limit:?} (`read_timeout`)"),
+            Self::Connect(limit) => {
+                write!(f, "no connection within {limit:?} (the middleware's `connect_timeout`)")
+            }
+            Self::Head(limit) => {
+                write!(f, "no response within {limit:?} (the middleware's `read_timeout`)")
+            }
             Self::ConnectOrHead(limit) => write!(
                 f,
-                "no connection or no response within {limit:?} (`read_timeout`); \
+                "no connection or no response within {limit:?} (the middleware's `read_timeout`); \
                  a client from `Resilience::client_builder` can tell the two apart"
             ),
             Self::Body(limit) => write!(
                 f,
-                "the response body was silent for {limit:?} (`idle_timeout`, or else `read_timeout`)"
+                "the response body was silent for {limit:?} (the middleware's `idle_timeout` or `read_timeout`)"
             ),
             Self::Source(limit) => {
                 write!(f, "the request's body stream gave nothing for {limit:?} (`deadline`)")
             }
-            Self::Deadline(limit) => write!(f, "the call took over {limit:?} (`deadline`)"),
-            Self::Scope(limit) => write!(f, "the scope took over {limit:?} (`Scope::deadline`)"),
+            Self::Deadline(limit) => write!(f, "the call took longer than {limit:?} (`deadline`)"),
+            Self::Scope(limit) => {
+                write!(f, "the scope took longer than {limit:?} (`Scope::deadline`)")
+            }
             Self::Operation(limit) => {
                 write!(f, "the operation cannot finish within {limit:?} (`Operation::deadline`)")
             }
             Self::Total(limit) => write!(
                 f,
-                "the call and its body took over {limit:?} (`total_timeout`, or the request's `timeout`)"
+                "the call and its body took longer than {limit:?} (`total_timeout`, or the request's `timeout`)"
             ),
         }
     }

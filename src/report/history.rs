@@ -194,7 +194,7 @@ impl History {
 }
 
 /// One line, such as
-/// ``2 attempts (503, read_timeout); stopped: deadline (`deadline`); the server may have acted``.
+/// ``2 attempts (503, read_timeout); stopped: deadline (see `deadline`); the server may have acted``.
 /// It names the setting that stopped the call, and says "may have acted" only of a write.
 impl fmt::Display for History {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -213,7 +213,7 @@ impl fmt::Display for History {
         }
         write!(f, "; stopped: {stop_reason}")?;
         if let Some(remedy) = history.remedy() {
-            write!(f, " ({remedy})")?;
+            write!(f, " (see {remedy})")?;
         }
         if history.is_write && history.may_have_acted() && *stop_reason != StopReason::Success {
             f.write_str("; the server may have acted")?;
@@ -302,12 +302,6 @@ impl HistoryHandle {
     /// The history of the last call with this handle that has ended.
     pub fn get(&self) -> Option<History> {
         self.0.lock().clone()
-    }
-
-    /// The same as [`get`](Self::get). Only a history's methods show a later break of the body, and
-    /// its fields do not.
-    pub(crate) fn as_returned(&self) -> Option<History> {
-        self.get()
     }
 
     pub(crate) fn set(&self, history: History) {

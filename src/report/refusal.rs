@@ -181,7 +181,7 @@ impl fmt::Display for Refusal {
             Self::BadOptions(error) => error.fmt(f),
             Self::Deadline(timeout) => timeout.fmt(f),
             Self::CircuitOpen { retry_after } => {
-                write!(f, "the circuit is open (`circuit_breaker`), come back in {retry_after:.1?}")
+                write!(f, "the circuit is open (`circuit_breaker`), try again in {retry_after:.1?}")
             }
             Self::KillSwitch => f.write_str("the circuit is held open (`kill_switch`)"),
             Self::Limited { by, retry_after, is_max_wait } => {
@@ -191,7 +191,7 @@ impl fmt::Display for Refusal {
                     false => ("before the deadline", "deadline"),
                 };
                 write!(f, "the {limit} allows no request {when} (`{setting}`, `{time}`)")?;
-                write!(f, ", come back in {retry_after:.1?}")
+                write!(f, ", try again in {retry_after:.1?}")
             }
             Self::NoToken { cause, .. } => failed(f, "token refresher", cause),
             Self::BodyConsumed => {
@@ -201,7 +201,7 @@ impl fmt::Display for Refusal {
             Self::SignerFailed(cause) => failed(f, "signer", cause),
             Self::Postponed { retry_after, .. } => write!(
                 f,
-                "a hook or a middleware gave `NotSent` {SEE_CAUSE}, come back in {retry_after:.1?}"
+                "a hook or a middleware gave `NotSent` {SEE_CAUSE}, try again in {retry_after:.1?}"
             ),
         }
     }

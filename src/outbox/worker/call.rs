@@ -78,7 +78,7 @@ impl TrackedCall {
 
     /// The history of a call that ended, even if the client has no `Resilience` to write one.
     pub(crate) fn history(&self, result: Result<&Reply, &Error>) -> History {
-        self.handle.as_returned().unwrap_or_else(|| {
+        self.handle.get().unwrap_or_else(|| {
             let (facts, url) = (self.checkpoint.facts(), self.checkpoint.sent_to());
             let is_keyed = facts.idempotency(Duration::ZERO) == Idempotency::KeyedWrite;
             let conflict_may_pass = is_keyed && facts.effect != Effect::None;

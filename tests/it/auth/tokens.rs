@@ -190,7 +190,7 @@ async fn without_a_token_nothing_is_sent_and_fetches_are_spaced_out() {
 #[tokio::test(start_paused = true)]
 async fn a_refresher_that_panics_hangs_or_gives_rubbish_fails_the_call() {
     for (way, cause) in
-        ["panicked", "took over 120s", "is not valid in a header"].into_iter().enumerate()
+        ["panicked", "took longer than 120s", "is not valid in a header"].into_iter().enumerate()
     {
         let api = Api::script([ok()]);
         let auth = Auth::bearer(&api.url, move |_| async move {

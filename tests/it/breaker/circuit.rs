@@ -75,7 +75,7 @@ async fn an_open_circuit_refuses_and_says_when_to_come_back() {
     );
     assert_eq!(
         error.to_string(),
-        "the circuit is open (`circuit_breaker`), come back in 4.0s; nothing was sent; stopped: circuit_open"
+        "the circuit is open (`circuit_breaker`), try again in 4.0s; nothing was sent; stopped: circuit_open"
     );
 }
 

@@ -129,7 +129,7 @@ async fn a_limit_on_the_wait_keeps_the_goodput_and_is_named_in_the_refusal() {
     assert_eq!(
         refused.unwrap_err().to_string(),
         "the rate limit allows no request within the longest wait (`rate_limit`, `max_queue_wait`), \
-         come back in 20.0ms; nothing was sent; stopped: rate_limited"
+         try again in 20.0ms; nothing was sent; stopped: rate_limited"
     );
 }
 

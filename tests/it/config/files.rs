@@ -311,7 +311,7 @@ async fn a_files_settings_reach_the_call_and_the_status_serializes() {
         server.client_with(&resilience).post(server.at("/v2/leads/7/report")).send().await;
     assert_eq!(
         history(&response.unwrap()).to_string(),
-        "2 attempts (502, 429); stopped: deadline (`deadline`)"
+        "2 attempts (502, 429); stopped: deadline (see `deadline`)"
     );
     assert_eq!(
         serde_json::to_value(resilience.status()).unwrap(),

@@ -72,7 +72,7 @@ async fn a_call_that_cannot_fit_is_refused_at_once() {
             ErrorKind::InvalidRequest,
             "`cost`: 1001 can never fit the 1000 units of `cost_limit`",
         ),
-        (1, ErrorKind::RateLimited, "(`cost_limit`, `deadline`), come back in 9.0s"),
+        (1, ErrorKind::RateLimited, "(`cost_limit`, `deadline`), try again in 9.0s"),
     ] {
         let error = costing(units, &client, &api).send().await.unwrap_err();
         assert_eq!((ErrorKind::of(&error), api.elapsed(), api.count()), (kind, ms(0), 1));

@@ -170,7 +170,7 @@ async fn the_usual_rules_decide_if_the_classifier_never_does() {
         let builder = quick().classifier_peek(peek).classifier(|_| Some(Verdict::ReadMore));
         assert_eq!(
             history_of(api.client(builder).get(&api.url)).await.to_string(),
-            "3 attempts (connection_lost, 503, 404); stopped: permanent (`classifier`)"
+            "3 attempts (connection_lost, 503, 404); stopped: permanent (see `classifier`)"
         );
     }
 }

@@ -117,7 +117,7 @@ async fn a_classifier_can_say_rejected_but_cannot_override_repeat() {
     let history = history_of(api.client(knowing()).post(&api.url)).await;
     assert_eq!(
         history.to_string(),
-        "1 attempt (502); stopped: unsafe_to_resend (`repeat`, `idempotency_keys`)"
+        "1 attempt (502); stopped: unsafe_to_resend (see `repeat`, `idempotency_keys`)"
     );
 }
 

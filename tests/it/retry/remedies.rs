@@ -9,14 +9,18 @@ use crate::support::*;
 async fn the_history_names_the_setting_and_says_may_have_acted_only_of_a_write() {
     let asking = |seconds| status(429).header("retry-after", seconds);
     for (method, answer, expected) in [
-        (Method::GET, status(501), "permanent (`classifier`)"),
-        (Method::GET, status(502), "attempts_exhausted (`max_attempts`)"),
-        (Method::GET, silence(), "attempts_exhausted (`max_attempts`)"),
-        (Method::GET, status(500), "attempts_exhausted (`max_retries_on_500`, `max_attempts`)"),
-        (Method::GET, asking("3600"), "retry_after_too_long (`max_retry_after`)"),
-        (Method::GET, asking("50"), "deadline (`deadline`)"),
-        (Method::POST, status(429), "unsafe_to_resend (`repeat`, `idempotency_keys`)"),
-        (Method::PUT, silence(), "attempts_exhausted (`max_attempts`); the server may have acted"),
+        (Method::GET, status(501), "permanent (see `classifier`)"),
+        (Method::GET, status(502), "attempts_exhausted (see `max_attempts`)"),
+        (Method::GET, silence(), "attempts_exhausted (see `max_attempts`)"),
+        (Method::GET, status(500), "attempts_exhausted (see `max_retries_on_500`, `max_attempts`)"),
+        (Method::GET, asking("3600"), "retry_after_too_long (see `max_retry_after`)"),
+        (Method::GET, asking("50"), "deadline (see `deadline`)"),
+        (Method::POST, status(429), "unsafe_to_resend (see `repeat`, `idempotency_keys`)"),
+        (
+            Method::PUT,
+            silence(),
+            "attempts_exhausted (see `max_attempts`); the server may have acted",
+        ),
     ] {
         let api = Api::script([answer]);
         let client = api.client(quick().read_timeout(secs(1)).deadline(secs(30)));

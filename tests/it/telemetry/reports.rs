@@ -36,8 +36,8 @@ async fn our_error_is_in_the_source_chain_and_tells_the_whole_story() {
     let ours = std::error::Error::source(&error).unwrap().downcast_ref::<CallError>().unwrap();
     assert_eq!(
         ours.to_string(),
-        "no response within 10s (`read_timeout`); 2 attempts (502, read_timeout); \
-         stopped: attempts_exhausted (`max_attempts`); the server may have acted"
+        "no response within 10s (the middleware's `read_timeout`); 2 attempts (502, read_timeout); \
+         stopped: attempts_exhausted (see `max_attempts`); the server may have acted"
     );
 }
 

@@ -52,7 +52,8 @@ async fn the_longer_connect_timeout_of_an_api_holds_and_names_its_setting() {
         quick().connect_timeout(ms(10)).api(NamedApi::new("far", &url).connect_timeout(ms(500)));
     let error = ours(builder).post(url).send().await.unwrap_err();
     assert!(
-        full_text(&error).contains("no connection within 500ms (`connect_timeout`)"),
+        full_text(&error)
+            .contains("no connection within 500ms (the middleware's `connect_timeout`)"),
         "{error:?}"
     );
 }

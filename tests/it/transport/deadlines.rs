@@ -117,6 +117,9 @@ async fn a_timeout_on_the_users_client_is_not_seen_and_the_error_names_ours() {
     let client = client.with(Resilience::default()).with(api.clone()).build();
     for body in ["", "pay"] {
         let error = client.post(&api.url).body(body).send().await.unwrap_err();
-        assert!(full_text(&error).contains("response within 10s (`read_timeout`)"), "{error:?}");
+        assert!(
+            full_text(&error).contains("response within 10s (the middleware's `read_timeout`)"),
+            "{error:?}"
+        );
     }
 }

@@ -157,7 +157,7 @@ async fn a_source_that_stalls_ends_the_call_and_the_server_is_not_blamed() {
     for (builder, end, text) in [
         (quick(), 20 + 30, "body stream gave nothing for 30s"),
         (quick().no_deadline(), 20 + 300, "body stream gave nothing for 300s"),
-        (quick().deadline(secs(1000)), 1000, "took over 1000s"),
+        (quick().deadline(secs(1000)), 1000, "took longer than 1000s"),
     ] {
         let resilience = builder.circuit_breaker(breaker.clone()).build().unwrap();
         let api = Api::script([ok()]);

@@ -177,7 +177,10 @@ async fn a_server_that_never_frees_a_stream_ends_in_a_read_timeout() {
     .await;
     let [_, client] = clients(quick().read_timeout(ms(200)).no_deadline().max_attempts(1));
     let error = client.put(server.http()).body(stream([pattern(9)])).send().await.unwrap_err();
-    assert!(full_text(&error).contains("no response within 800ms (`read_timeout`)"), "{error:?}");
+    assert!(
+        full_text(&error).contains("no response within 800ms (the middleware's `read_timeout`)"),
+        "{error:?}"
+    );
 }
 
 #[tokio::test]

@@ -36,7 +36,10 @@ async fn a_hung_connect_is_a_connect_timeout() {
         *request.body_mut() = body;
         let error = client.execute(request).await.unwrap_err();
         assert_timeout(&error, ErrorKind::ConnectTimeout, 2);
-        assert!(full_text(&error).contains("no connection within 200ms (`connect_timeout`)"));
+        assert!(
+            full_text(&error)
+                .contains("no connection within 200ms (the middleware's `connect_timeout`)")
+        );
         assert!(!History::of_error(&error).unwrap().may_have_acted());
         assert_eq!(server.connections(), 2);
     }
@@ -125,7 +128,10 @@ async fn silence_is_a_read_timeout_with_and_without_retries() {
             let api = Api::script([silence()]).listen().await;
             let error = client.get(&api.url).send().await.unwrap_err();
             assert_timeout(&error, ErrorKind::ReadTimeout, attempts as usize);
-            assert!(full_text(&error).contains("no response within 300ms (`read_timeout`)"));
+            assert!(
+                full_text(&error)
+                    .contains("no response within 300ms (the middleware's `read_timeout`)")
+            );
             assert_eq!(api.count(), attempts as usize);
         }
     }
