@@ -117,6 +117,8 @@ pub use auth::{
 pub use balance::Balance;
 pub use breaker::{CircuitBreaker, CircuitChange};
 pub use budget::RetryBudget;
+#[cfg(feature = "astral")]
+pub use client::astral;
 pub use client::{
     ApiStatus, ClientService, EndpointStatus, RequestBuilderExt, Resilience, ResilienceBuilder,
 };

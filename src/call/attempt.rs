@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use http::Extensions;
-use reqwest_middleware::Next;
 use tokio::time::Instant;
 
 use super::admission::Admission;
@@ -19,7 +18,7 @@ use crate::auth::isolation;
 use crate::limit::Reserved;
 use crate::report::{Assessment, Class, ErrorKind};
 use crate::retry::{Verdict, proxy};
-use crate::transport::{AttemptProgress, OuterAttempt, ReadAhead, Reply};
+use crate::transport::{AttemptProgress, Downstream, OuterAttempt, ReadAhead, Reply};
 
 #[inline]
 pub(crate) fn track(admission: &Admission<'_>, extensions: &Extensions) -> Arc<AttemptProgress> {
@@ -40,7 +39,7 @@ pub(crate) async fn run<'a>(
     admission: &mut Admission<'a>,
     progress: &Arc<AttemptProgress>,
     context: AttemptContext,
-    next: &Next<'_>,
+    next: &impl Downstream,
     extensions: &mut Extensions,
 ) -> AttemptResult<'a> {
     let gates = admission.gates;

@@ -16,7 +16,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use futures_util::future::BoxFuture;
 use http::Extensions;
 use reqwest::Request;
-use reqwest_middleware::{Error, Next, Result};
+use reqwest_middleware::{Error, Result};
 use tokio::time::{Instant, sleep_until};
 use url::Url;
 
@@ -26,21 +26,21 @@ use crate::auth::Signed;
 use crate::idempotency::{Idempotency, Repeat};
 use crate::report::{ErrorKind, Refusal};
 use crate::transport::{
-    AttemptProgress, AttemptTimer, Exposure, Redirects, Reply, Sending, Sign, Wrapping, in_memory,
-    refusal_error,
+    AttemptProgress, AttemptTimer, Downstream, Exposure, Redirects, Reply, Sending, Sign, Wrapping,
+    in_memory, refusal_error,
 };
 use crate::util::secrets;
 
 /// What an attempt keeps from one of its requests to the next.
-pub(crate) struct Exchange<'e, 'a> {
-    pub(crate) next: &'e Next<'e>,
+pub(crate) struct Exchange<'e, 'a, D> {
+    pub(crate) next: &'e D,
     pub(crate) admission: &'e mut Admission<'a>,
     pub(crate) progress: &'e Arc<AttemptProgress>,
     /// The URL of the first request.
     pub(crate) url: &'e Url,
 }
 
-impl Exchange<'_, '_> {
+impl<D: Downstream> Exchange<'_, '_, D> {
     pub(crate) async fn run(mut self, extensions: &mut Extensions) -> Result<Box<Reply>> {
         let (plan, progress) = (self.admission.gates.plan, self.progress);
         let wrapping;
@@ -52,7 +52,7 @@ impl Exchange<'_, '_> {
                 };
                 wrapping = self.wrapping(&request);
                 let exposure = self.prepare(&mut request, exposure, wrapping);
-                Sending::start(self.next.clone(), request, exposure, progress, extensions)
+                Sending::start(self.next, request, exposure, progress, extensions)
             };
             let alarm = pin!(sleep_until(plan.timeouts.first_alarm(self.admission.at)));
             let mut timer = AttemptTimer::new(&plan.timeouts, progress, alarm, self.url);
@@ -149,7 +149,7 @@ impl Exchange<'_, '_> {
                 let mut timer = AttemptTimer::new(&plan.timeouts, progress, alarm, self.url);
                 let exposure = self.prepare(&mut request, exposure, wrapping);
                 let mut sending =
-                    Sending::start(self.next.clone(), request, exposure, progress, extensions);
+                    Sending::start(self.next, request, exposure, progress, extensions);
                 result = poll_fn(|cx| sending.poll(&mut timer, cx)).await;
                 if (first_wrapping, wrapping) == (Wrapping::Tracked, Wrapping::None)
                     && result.is_ok()

@@ -55,7 +55,7 @@ use std::pin::pin;
 use futures_util::future::BoxFuture;
 use http::Extensions;
 use reqwest::{Request, Response};
-use reqwest_middleware::{Error, Next};
+use reqwest_middleware::Error;
 use tokio::time::Instant;
 
 use self::admission::Admission;
@@ -72,14 +72,14 @@ use self::settle::RunningAttempt;
 use self::stop::Stop;
 use crate::report::{Class, Refusal, StopReason};
 use crate::target::Shared;
-use crate::transport::missing_from;
+use crate::transport::{Downstream, missing_from};
 use crate::util::poll_watch::watched;
 
 pub(crate) fn run<'a>(
     shared: &'a Shared,
     mut request: Request,
     extensions: &'a mut Extensions,
-    next: Next<'a>,
+    next: impl Downstream + 'a,
 ) -> BoxFuture<'a, Result<Response, Error>> {
     // With the room allocated first, the large future is built in place and not copied.
     let future = Box::write(Box::new_uninit(), async move {
@@ -95,15 +95,15 @@ pub(crate) fn run<'a>(
     Box::<dyn Future<Output = _> + Send>::into_pin(future)
 }
 
-struct Call<'a> {
+struct Call<'a, D> {
     gates: &'a Gates<'a>,
-    next: &'a Next<'a>,
+    next: &'a D,
     recorder: Recorder<'a>,
     /// It is made when the first failure comes.
     retries: Option<Box<Retries<'a>>>,
 }
 
-impl<'a> Call<'a> {
+impl<'a, D: Downstream> Call<'a, D> {
     /// Makes attempts until one succeeds or something stops the call.
     async fn run(&mut self, extensions: &mut Extensions) -> Result<Response, Error> {
         let gates = self.gates;

@@ -4,7 +4,6 @@ use std::pin::{Pin, pin};
 
 use futures_util::future::{Either, select};
 use http::Extensions;
-use reqwest_middleware::Next;
 use tokio::time::{Instant, timeout};
 
 use super::admit::admit_hedge;
@@ -17,6 +16,7 @@ use super::timing::Timing;
 use crate::report::Class;
 use crate::retry::{Hedge, HedgeDelay};
 use crate::state::Sample;
+use crate::transport::Downstream;
 use crate::util::poll_watch::watched;
 
 /// Gives the result that counts. The other attempt, if there was one, is dropped.
@@ -24,7 +24,7 @@ use crate::util::poll_watch::watched;
 /// `extensions` is a copy for the hedge, since the `original` has borrowed the call's.
 pub(crate) async fn run<'a>(
     gates: &'a Gates<'a>,
-    next: &Next<'_>,
+    next: &impl Downstream,
     mut original: Pin<&mut impl Future<Output = AttemptResult<'a>>>,
     context: AttemptContext,
     hedge: &Hedge,

@@ -1,5 +1,7 @@
 //! The middleware, its builder, the methods that it adds to a request, and the tower service.
 
+#[cfg(feature = "astral")]
+pub mod astral;
 mod builder;
 mod request_ext;
 mod service;
@@ -204,17 +206,12 @@ impl Default for Resilience {
 
 /// Written by hand, since `#[async_trait]` would put a second copy of the request in each future.
 impl Middleware for Resilience {
-    fn handle<'this, 'extensions, 'next, 'call>(
+    fn handle<'this: 'call, 'extensions: 'call, 'next: 'call, 'call>(
         &'this self,
         request: Request,
         extensions: &'extensions mut Extensions,
         next: Next<'next>,
-    ) -> BoxFuture<'call, reqwest_middleware::Result<Response>>
-    where
-        'this: 'call,
-        'extensions: 'call,
-        'next: 'call,
-    {
+    ) -> BoxFuture<'call, reqwest_middleware::Result<Response>> {
         call::run(&self.0, request, extensions, next)
     }
 }

@@ -4,15 +4,17 @@ use reqwest_middleware::RequestBuilder;
 
 use crate::config::CallOptions;
 use crate::report::BoxError;
-use crate::transport::{BodyFactory, Upload, carry};
+use crate::transport::{BodyFactory, BuildsRequest, Upload, carry};
 
 /// Methods that this crate adds to reqwest-middleware's `RequestBuilder`.
 ///
 /// What they add stays with the request through `build()`, for `execute` or for an outbox.
-pub trait RequestBuilderExt: sealed::Sealed {
+pub trait RequestBuilderExt: BuildsRequest {
     /// Sets options for this call, on top of any that it already has.
     #[must_use]
-    fn options(self, options: CallOptions) -> Self;
+    fn options(self, options: CallOptions) -> Self {
+        carry(self, |extensions| options.over(extensions.get()))
+    }
 
     /// Makes the body anew for each attempt, so that an upload of any size can be retried.
     ///
@@ -35,27 +37,10 @@ pub trait RequestBuilderExt: sealed::Sealed {
     where
         F: Fn() -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Result<B, BoxError>> + Send + 'static,
-        B: Into<Upload>;
-}
-
-impl RequestBuilderExt for RequestBuilder {
-    fn options(self, options: CallOptions) -> Self {
-        carry(self, |extensions| options.over(extensions.get()))
-    }
-
-    fn body_factory<F, Fut, B>(self, factory: F) -> Self
-    where
-        F: Fn() -> Fut + Send + Sync + 'static,
-        Fut: Future<Output = Result<B, BoxError>> + Send + 'static,
         B: Into<Upload>,
     {
         carry(self, |_| BodyFactory::new(factory))
     }
 }
 
-mod sealed {
-    /// Prevents other implementations, so that we can add methods to the trait.
-    pub trait Sealed {}
-
-    impl Sealed for reqwest_middleware::RequestBuilder {}
-}
+impl RequestBuilderExt for RequestBuilder {}

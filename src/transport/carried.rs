@@ -4,6 +4,7 @@
 //! them only in an `http::Request`. The trip through that type leaves the request with a body, even
 //! if it is empty. So a request without a body carries nothing, and costs nothing to check.
 
+use std::fmt::Debug;
 use std::io::Write;
 use std::mem;
 
@@ -11,31 +12,55 @@ use http::Extensions;
 use reqwest::{Body, Request};
 use reqwest_middleware::RequestBuilder;
 
-/// In a call's extensions, it says that they have all that the request carries.
+/// The `RequestBuilder` of reqwest-middleware, or of a fork of it.
+///
+/// Other crates cannot name this trait, so they cannot implement `RequestBuilderExt` either.
+pub trait BuildsRequest: Debug + Sized {
+    fn builder_extensions(&mut self) -> &mut Extensions;
+
+    /// Changes the request in the builder. That drops the builder's extensions.
+    fn map_request(self, change: impl FnOnce(Request) -> Request) -> reqwest::Result<Self>;
+}
+
+impl BuildsRequest for RequestBuilder {
+    fn builder_extensions(&mut self) -> &mut Extensions {
+        self.extensions()
+    }
+
+    fn map_request(self, change: impl FnOnce(Request) -> Request) -> reqwest::Result<Self> {
+        let (client, request) = self.build_split();
+        Ok(Self::from_parts(client, change(request?)))
+    }
+}
+
+/// Marks a call's extensions that already have everything that its request carries.
 #[derive(Clone)]
 struct Unpacked;
 
 /// Makes a value from the builder's extensions, and puts it in those and in the request's own.
-pub(crate) fn carry<T>(
-    mut builder: RequestBuilder,
-    make: impl FnOnce(&Extensions) -> T,
-) -> RequestBuilder
+pub(crate) fn carry<B, T>(mut builder: B, make: impl FnOnce(&Extensions) -> T) -> B
 where
+    B: BuildsRequest,
     T: Clone + Send + Sync + 'static,
 {
     if !holds_request(&builder) {
         return builder;
     }
-    let own = mem::take(builder.extensions());
-    let (client, request) = builder.build_split();
-    let mut request = request.expect("the builder holds a request");
-    // A builder from `from_parts` starts with a request that may carry something already.
-    let mut extensions = missing_from(&own, &mut request).unwrap_or_default();
-    extensions.extend(own);
-    let value = make(&extensions);
-    let mut builder = RequestBuilder::from_parts(client, carrying(request, value.clone()));
-    *builder.extensions() = extensions;
-    builder.with_extension(value).with_extension(Unpacked)
+    let mut extensions = mem::take(builder.builder_extensions());
+    let changed = builder.map_request(|mut request| {
+        // A builder from `from_parts` starts with a request that may carry something already.
+        if let Some(carried) = missing_from(&extensions, &mut request) {
+            let own = mem::replace(&mut extensions, carried);
+            extensions.extend(own);
+        }
+        let value = make(&extensions);
+        extensions.insert(value.clone());
+        carrying(request, value)
+    });
+    extensions.insert(Unpacked);
+    let mut builder = changed.expect("the builder holds a request");
+    *builder.builder_extensions() = extensions;
+    builder
 }
 
 /// What `request` carries, unless its call's `extensions` are known to have that too.
@@ -45,7 +70,7 @@ pub(crate) fn missing_from(extensions: &Extensions, request: &mut Request) -> Op
 }
 
 /// A builder that holds an error cannot be put together again, and only its `Debug` output tells.
-fn holds_request(builder: &RequestBuilder) -> bool {
+fn holds_request(builder: &impl Debug) -> bool {
     const START: &[u8] = b"RequestBuilder { inner: RequestBuilder { method";
     let mut start = [0; START.len()];
     // The write stops with an error when the buffer is full.

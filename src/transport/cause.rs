@@ -20,13 +20,12 @@ impl ErrorKind {
     /// ```
     pub fn of(error: &(dyn Error + 'static)) -> Self {
         for link in chain(error) {
-            if let Some(reqwest_middleware::Error::Middleware(foreign)) = link.downcast_ref() {
-                // Another middleware's error is `Other`, even if it wraps a reqwest error.
-                return match foreign.downcast_ref::<CallError>() {
-                    Some(ours) => ours.kind(),
-                    None if NotSent::find(link).is_some() => Self::NotSent,
-                    None => Self::Other,
-                };
+            #[cfg(feature = "astral")]
+            if let Some(astral_reqwest_middleware::Error::Middleware(inner)) = link.downcast_ref() {
+                return of_middleware(link, inner.downcast_ref());
+            }
+            if let Some(reqwest_middleware::Error::Middleware(inner)) = link.downcast_ref() {
+                return of_middleware(link, inner.downcast_ref());
             } else if let Some(ours) = link.downcast_ref::<CallError>() {
                 return ours.kind();
             } else if let Some(reqwest) = link.downcast_ref() {
@@ -34,6 +33,15 @@ impl ErrorKind {
             }
         }
         Self::Other
+    }
+}
+
+/// Another middleware's error is `Other`, even if it wraps a reqwest error.
+fn of_middleware(error: &(dyn Error + 'static), ours: Option<&CallError>) -> ErrorKind {
+    match ours {
+        Some(ours) => ours.kind(),
+        None if NotSent::find(error).is_some() => ErrorKind::NotSent,
+        None => ErrorKind::Other,
     }
 }
 

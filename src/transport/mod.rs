@@ -36,8 +36,7 @@ mod timeouts;
 mod timer;
 mod tracked_body;
 
-pub(crate) use carried::{carried_by, carrying};
-pub(crate) use carried::{carry, missing_from};
+pub(crate) use carried::{BuildsRequest, carried_by, carry, carrying, missing_from};
 pub(crate) use cause::is_local_fault;
 pub(crate) use client::{KnownClients, TIME_FOR_ADDRESSES, TIME_FOR_HANDSHAKE, client_builder};
 pub(crate) use deadline::{Deadline, DefaultDeadline};
@@ -58,7 +57,7 @@ pub(crate) use redirects::{Exposure, Redirects, has_changed};
 pub(crate) use reply::Reply;
 pub(crate) use resolver::system_resolver;
 pub(crate) use sealed::SealedWrite;
-pub(crate) use send::{Sending, in_memory};
+pub(crate) use send::{Downstream, Sending, in_memory};
 pub(crate) use signs::{Sign, Signs};
 pub(crate) use template::Template;
 pub(crate) use timeouts::{

@@ -14,6 +14,26 @@ use super::redirects::stopped_unseen;
 use super::reply::Reply;
 use super::{AttemptTimer, Exposure, Sign};
 
+/// The rest of the middleware stack: the `Next` of reqwest-middleware, or of a fork of it.
+pub(crate) trait Downstream: Send + Sync {
+    fn send<'a>(
+        &'a self,
+        request: Request,
+        extensions: &'a mut Extensions,
+    ) -> BoxFuture<'a, Result<Response, Error>>;
+}
+
+impl Downstream for Next<'_> {
+    #[inline(always)]
+    fn send<'a>(
+        &'a self,
+        request: Request,
+        extensions: &'a mut Extensions,
+    ) -> BoxFuture<'a, Result<Response, Error>> {
+        self.clone().run(request, extensions)
+    }
+}
+
 /// A request on its way.
 pub(crate) struct Sending<'a> {
     future: BoxFuture<'a, Result<Response, Error>>,
@@ -25,7 +45,7 @@ pub(crate) struct Sending<'a> {
 impl<'a> Sending<'a> {
     #[inline(always)]
     pub(crate) fn start(
-        next: Next<'a>,
+        next: &'a impl Downstream,
         request: Request,
         exposure: Exposure,
         progress: &AttemptProgress,
@@ -33,7 +53,7 @@ impl<'a> Sending<'a> {
     ) -> Self {
         let is_exposed = exposure != Exposure::None;
         let watch = (progress.is_write || is_exposed).then(Arc::default);
-        Self { future: next.run(request, extensions), watch, is_exposed }
+        Self { future: next.send(request, extensions), watch, is_exposed }
     }
 
     /// Gives the result of the request, unless one of the timeouts runs out first.
