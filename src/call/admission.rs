@@ -9,7 +9,7 @@ use url::Url;
 
 use super::gates::Gates;
 use super::host::Host;
-use super::renewal::Renewal;
+use super::keeper::PermitKeeper;
 use crate::auth::{Credential, Signed, isolation};
 use crate::balance::{Endpoint, EndpointPermit};
 use crate::breaker::CircuitPermit;
@@ -35,11 +35,11 @@ pub(crate) struct Admission<'a> {
     /// The call has already refreshed the token that this attempt sends.
     pub(crate) is_after_refresh: bool,
     pub(crate) permits: Option<Permits>,
-    pub(crate) renewal: Renewal,
+    pub(crate) keeper: PermitKeeper,
     pub(crate) has_queued: bool,
     /// The time that the body factory, the signer and the checkpoint took.
     pub(crate) prepared_in: Duration,
-    /// Only if a limit, a circuit or an endpoint learns from the attempt's time.
+    /// Measures how long the call goes unpolled, if a limit, a circuit or an endpoint needs that.
     pub(crate) watch: Option<Arc<PollWatch>>,
     pub(crate) upload: Option<Box<Upload>>,
     pub(crate) circuit: Option<CircuitPermit<'a>>,
@@ -62,7 +62,7 @@ impl<'a> Admission<'a> {
             credential: None,
             is_after_refresh: false,
             permits: None,
-            renewal: Renewal::default(),
+            keeper: PermitKeeper::default(),
             has_queued: false,
             prepared_in: Duration::ZERO,
             watch: None,
@@ -77,8 +77,7 @@ impl<'a> Admission<'a> {
         self.endpoint.as_ref().map(|permit| permit.endpoint)
     }
 
-    /// The token may have expired or been replaced while the signer ran. The signature is then
-    /// void.
+    /// Drops the signed request if the token has expired or been replaced while the signer ran.
     pub(crate) fn set_credential(&mut self, credential: Option<Arc<Credential>>) {
         if self.credential.as_ref().map(Arc::as_ptr) != credential.as_ref().map(Arc::as_ptr) {
             self.signed = None;
@@ -142,16 +141,16 @@ impl<'a> Admission<'a> {
         })
     }
 
-    /// Makes the request, with its URL, body, token and headers.
+    /// Makes this attempt's request from the template, with its URL, body, token and headers.
     #[inline(always)]
     pub(crate) fn stamp(&mut self) -> Request {
         let mut request = self.gates.plan.template.instantiate(self.upload.take());
-        self.address(&mut request);
+        self.customize(&mut request);
         request
     }
 
     #[inline]
-    fn address(&self, request: &mut Request) {
+    fn customize(&self, request: &mut Request) {
         let plan = self.gates.plan;
         if self.endpoint.is_some() {
             self.send_to_endpoint(request);
@@ -198,7 +197,7 @@ impl<'a> Admission<'a> {
     pub(crate) async fn sign(&mut self) -> Result<(), Refusal> {
         if let Some(signer) = &self.host.signer {
             let signing = signer.sign(self.stamp(), self.gates.plan.options.partition());
-            let signed = self.renewal.hold(&mut self.permits, signing).await?;
+            let signed = self.keeper.hold(&mut self.permits, signing).await?;
             self.signed = Some(Box::new(signed));
         }
         Ok(())

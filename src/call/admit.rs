@@ -14,7 +14,6 @@ use super::admission::Admission;
 use super::gates::Gates;
 use super::host::Host;
 use super::queueing;
-use super::timing::Timing;
 use crate::auth::Credential;
 use crate::balance::Endpoint;
 use crate::breaker::CircuitBreaker;
@@ -165,7 +164,7 @@ fn pass_circuit(admission: &mut Admission<'_>, breaker: &CircuitBreaker) -> Resu
         admitted => admitted.map_err(Refusal::circuit_open)?,
     };
     admission.circuit = Some(permit);
-    gates.report_change(change, admission.endpoint());
+    gates.report_circuit(change, admission.endpoint());
     Ok(true)
 }
 
@@ -193,20 +192,20 @@ fn wait_and_admit<'w>(
                     queued += now - began;
                     admission.has_queued = true;
                 }
-                // That time was not the hook's.
-                Need::Body | Need::Signature if admission.renewal.has_lapsed() => {}
+                // The call was not being polled, so this does not show how long its hook takes.
+                Need::Body | Need::Signature if admission.keeper.lapses > 0 => {}
                 Need::Body | Need::Signature | Need::Checkpoint => {
                     admission.prepared_in += now - began;
                     if admission.has_queued && now >= limit.at {
-                        Timing(gates.plan).record_deadline_miss(admission.prepared_in, now);
+                        gates.plan.record_deadline_miss(admission.prepared_in, now);
                     }
                 }
             }
             match timeouts.deadline_at(now).filter(|moved| moved.at > limit.at) {
-                // We were late, so a refusal may only be for want of time.
+                // We woke late and the default deadline has moved, so there may be time after all.
                 Some(moved) => {
                     limit = moved;
-                    waited.or_else(|refusal| forgive(need, refusal))?;
+                    waited.or_else(|refusal| ignore_if_for_time(need, refusal))?;
                 }
                 None => waited?,
             }
@@ -219,15 +218,15 @@ fn wait_and_admit<'w>(
     })
 }
 
-/// In a call without a deadline, the limit on all its waits once it must queue. It leaves room for
-/// the wait that the user allows, or else for the longest pause that a server can ask for.
+/// Limits all the waits of a call that must queue and has no deadline. It leaves room for the wait
+/// that the user allows, or else for the longest pause that a server can ask for.
 fn queue_limit(settings: &Settings, start: Instant) -> Deadline {
     let wait = settings.max_queue_wait.unwrap_or(settings.max_retry_after);
     Deadline::new(start, wait.saturating_mul(2).max(MAX_LOCAL_WAIT), Timeout::Deadline)
 }
 
-/// Lets the checks start again after a `refusal`, if they will notice that `need` is still not met.
-fn forgive(need: Need, refusal: Refusal) -> Result<(), Refusal> {
+/// Ignores a refusal that the old deadline may have caused, if `try_admit` will find the need again.
+fn ignore_if_for_time(need: Need, refusal: Refusal) -> Result<(), Refusal> {
     match (need, refusal) {
         (Need::Token, _) | (Need::Permits, Refusal::Limited { is_max_wait: false, .. }) => Ok(()),
         (_, refusal) => Err(refusal),
@@ -256,7 +255,7 @@ async fn wait_for(
         }
         Need::Body => {
             let upload =
-                admission.renewal.hold(&mut admission.permits, gates.plan.template.upload());
+                admission.keeper.hold(&mut admission.permits, gates.plan.template.upload());
             admission.upload = within(limit, upload).await?.map(Box::new);
         }
         Need::Signature => within(limit, admission.sign()).await?,
@@ -276,19 +275,15 @@ async fn pass_checkpoint(
         url: gates.url_at(endpoint).into_owned(),
         moves_freely: failover.moves_freely,
     });
-    within(
-        Timing(gates.plan).latest_start(limit, Instant::now()),
-        checkpoint.pass(placement).map(Ok),
-    )
-    .await
+    within(gates.plan.latest_start(limit, Instant::now()), checkpoint.pass(placement).map(Ok)).await
 }
 
-/// A region's issuer often fails together with the region. So if another endpoint has a token
-/// of its own, the call waits for one refresh only, and for one read timeout at most.
+/// A region's token issuer often fails together with the region. So if another endpoint has a token
+/// of its own, the call moves there after one failed refresh, or after one read timeout.
 async fn get_token_or_move(admission: &mut Admission<'_>, limit: Deadline) -> Result<(), Refusal> {
     let (gates, host, now) = (admission.gates, admission.host, Instant::now());
     let movable = gates.failover.as_ref().zip(admission.endpoint());
-    let movable = movable.filter(|(failover, at)| failover.can_do_without_token_of(at));
+    let movable = movable.filter(|(failover, at)| !failover.with_other_tokens(at).is_empty());
     let (Some((failover, endpoint)), Some(tokens)) = (movable, &host.tokens) else {
         return wait_for_token(gates, host, None, limit).await;
     };
@@ -299,12 +294,12 @@ async fn get_token_or_move(admission: &mut Admission<'_>, limit: Deadline) -> Re
         Ok(Err(_)) => {}
         Err(_) => admission.record_at_endpoint(ServerState::Failed, false, Instant::now()),
     }
-    failover.do_without_token_of(endpoint);
+    failover.avoid_token_of(endpoint);
     admission.endpoint = None;
     Ok(())
 }
 
-/// Waits until there is a token, other than the `refused` one, while there is time to finish.
+/// Waits for a token other than the refused one, for as long as that leaves time to finish.
 pub(crate) async fn wait_for_token(
     gates: &Gates<'_>,
     host: &Host,
@@ -312,7 +307,7 @@ pub(crate) async fn wait_for_token(
     limit: Deadline,
 ) -> Result<(), Refusal> {
     let Some(tokens) = &host.tokens else { return Ok(()) };
-    let latest = Timing(gates.plan).latest_start(limit, Instant::now());
+    let latest = gates.plan.latest_start(limit, Instant::now());
     within(latest, tokens.ready(refused, latest.at)).await
 }
 

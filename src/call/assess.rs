@@ -20,16 +20,10 @@ use crate::util::origin;
 pub(crate) struct AttemptContext {
     /// What the earlier attempts may have done.
     pub(crate) effect: Effect,
+    /// The call has already refreshed the token that this attempt sends.
     pub(crate) after_refresh: bool,
-    /// If the connection turns the request away unseen, the call may send it again at once.
+    /// If the connection refuses the request, the call may resend it without a backoff.
     pub(crate) may_resend_at_once: bool,
-}
-
-impl AttemptContext {
-    /// Earlier calls with this request may have had this `effect`.
-    pub(crate) fn first(effect: Effect) -> Self {
-        Self { effect, after_refresh: false, may_resend_at_once: true }
-    }
 }
 
 pub(crate) struct RawResult<'a> {
@@ -50,15 +44,14 @@ impl<'a> RawResult<'a> {
         context: AttemptContext,
     ) -> Assessment {
         let plan = admission.gates.plan;
-        let settings = plan.settings;
         let outcome = outcome(plan, self.result, self.progress);
         let options = AssessOptions {
             verdict,
             is_throttled: admission.permits.as_ref().is_some_and(Permits::has_rate_limit)
-                && is_throttling(&outcome, settings.throttled_when.as_ref()),
+                && is_throttling(&outcome, plan.settings.throttled_when.as_ref()),
             conflict_may_pass: plan.idempotency == Idempotency::KeyedWrite
                 && context.effect != Effect::None,
-            strict_rejections: settings.strict_rejections,
+            strict_rejections: plan.settings.strict_rejections,
         };
         let mut assessment = Assessment::of(&outcome, options, || self.observed());
         if assessment.class != Class::Success {
@@ -80,7 +73,7 @@ impl<'a> RawResult<'a> {
         assessment
     }
 
-    /// Whether the connection turned the request away, and reqwest has not resent it itself.
+    /// Whether the connection refused the request, and reqwest has not resent it itself.
     #[cold]
     fn needs_our_resend(&self, plan: &Plan<'_>, outcome: &Outcome<'_>) -> bool {
         plan.template.is_replayable()
@@ -154,9 +147,9 @@ pub(crate) fn outcome_of_reply<'a>(plan: &'a Plan<'_>, reply: &'a Reply) -> Outc
     }
 }
 
-/// An answer that is not HTTP may be the rest of the last one on its connection, such as a body after
-/// a 304. hyper then closes that connection. But the server may also never speak HTTP, so like a 500
-/// this gets one retry. A call that can move to another endpoint does that instead.
+/// Bytes that are not HTTP may be left over from the connection's last response, such as a body after
+/// a 304. A new connection cures that. But the server may never speak HTTP, so like a 500 this gets
+/// only one retry. A call that can move to another endpoint does that instead.
 #[cold]
 fn is_worth_a_new_connection(admission: &Admission<'_>, outcome: &Outcome<'_>) -> bool {
     let failover = admission.gates.failover.as_ref().filter(|failover| failover.moves_freely);

@@ -13,13 +13,13 @@ use super::peek;
 use super::plan::Plan;
 use super::result::AttemptResult;
 use super::settle::settle;
-use super::timing::Timing;
 use crate::auth::isolation;
 use crate::limit::Reserved;
 use crate::report::{Assessment, Class, ErrorKind};
 use crate::retry::{Verdict, proxy};
 use crate::transport::{AttemptProgress, Downstream, OuterAttempt, ReadAhead, Reply};
 
+/// Starts to follow the progress of an admitted attempt.
 #[inline]
 pub(crate) fn track(admission: &Admission<'_>, extensions: &Extensions) -> Arc<AttemptProgress> {
     let plan = admission.gates.plan;
@@ -35,6 +35,7 @@ pub(crate) fn track(admission: &Admission<'_>, extensions: &Extensions) -> Arc<A
     )
 }
 
+/// Sends the request, reads as much of the response as is needed to assess it, and settles.
 pub(crate) async fn run<'a>(
     admission: &mut Admission<'a>,
     progress: &Arc<AttemptProgress>,
@@ -86,18 +87,18 @@ pub(crate) async fn run<'a>(
     let end = Instant::now();
     let latency = admission.server_time(end);
     if assessment.class != Class::Success || assessment.error_kind.is_some() {
-        Timing(plan).judge(&mut assessment, latency);
+        plan.judge_failure(&mut assessment, latency);
         if assessment.error_kind == Some(ErrorKind::Deadline) && progress.awaited_source() {
             blame_source(plan, &mut assessment);
         }
     }
-    // A break that the assessment does not have is recorded when the caller meets it.
+    // If the body breaks later, or the assessment ignores its break, `OpenBody` reports that.
     let is_open =
         result.as_ref().is_ok_and(|reply| !reply.is_whole()) && assessment.error_kind.is_none();
     let is_open_answer = is_open && assessment.is_answer();
     let headers = result.as_ref().ok().map(|reply| &reply.head.headers);
     let reserved = settle(admission, &assessment, headers, is_open_answer, latency, end);
-    if let (Ok(reply), true) = (&mut result, is_open) {
+    if is_open && let Ok(reply) = &mut result {
         OpenBody::attach(admission, is_open_answer, reply);
     }
     if admission.permits.is_some() {
@@ -108,7 +109,7 @@ pub(crate) async fn run<'a>(
     AttemptResult { index, endpoint, end, latency, result, assessment, refused_token }
 }
 
-/// The attempt ran out of time while the server was waiting for the request's own body stream.
+/// Spares the server the blame for a deadline that passed while it waited for the request's body.
 #[cold]
 fn blame_source(plan: &Plan<'_>, assessment: &mut Assessment) {
     (assessment.is_cut_short, assessment.is_overload) = (true, false);
@@ -140,8 +141,8 @@ fn verifies_body(plan: &Plan<'_>, assessment: &Assessment) -> bool {
 
 #[inline]
 fn extent_to_verify(plan: &Plan<'_>, reply: &Reply) -> Option<ReadAhead> {
-    let most = plan.round().and_then(|round| round.read_ahead);
-    let limit = plan.settings.read_ahead_limit.min(most.map_or(usize::MAX, |most| most.bytes));
+    let of_round = plan.round().and_then(|round| round.read_ahead);
+    let limit = plan.settings.read_ahead_limit.min(of_round.map_or(usize::MAX, |cap| cap.bytes));
     let extent = ReadAhead::to_verify(&reply.head.headers, reply.length, limit)?;
-    Some(extent.beside_upload(plan.template.is_streamed()).in_time_of(most))
+    Some(extent.beside_upload(plan.template.is_streamed()).in_time_of(of_round))
 }

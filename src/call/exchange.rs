@@ -4,8 +4,8 @@
 //! - A redirect came back as the response, because reqwest cannot clone the body. We follow it
 //!   within its origin.
 //! - A later middleware failed on an empty body that we had wrapped. We send it unwrapped.
-//! - We stopped a read's redirect unseen, to protect a credential. We send the read again with a
-//!   sealed body, which brings the redirect back to us.
+//! - To protect a credential, we stopped a read's redirect without seeing its target. We send the
+//!   read again with a sealed body, so that the redirect comes back as the response.
 //! - hyper gave up on the first connect before our connect timeout had run out.
 
 use std::future::poll_fn;
@@ -68,7 +68,7 @@ impl<D: Downstream> Exchange<'_, '_, D> {
             |error| error.is_middleware() || error.is_connect(),
             |reply| reply.head.status.is_redirection(),
         ) {
-            return self.go_on(result, wrapping, extensions).await;
+            return self.send_follow_ups(result, wrapping, extensions).await;
         }
         result
     }
@@ -94,7 +94,7 @@ impl<D: Downstream> Exchange<'_, '_, D> {
         self.admission.gates.plan.shared.clients.needs_clones.load(Relaxed)
     }
 
-    /// Whether the user has asked for more than reqwest gives, which resends a refused stream.
+    /// Whether the user's settings forbid reqwest's own resend of a refused HTTP/2 stream.
     fn must_leave_once(&self) -> bool {
         let plan = self.admission.gates.plan;
         match plan.repeat {
@@ -103,8 +103,8 @@ impl<D: Downstream> Exchange<'_, '_, D> {
         }
     }
 
-    /// Wraps the body, and tells the attempt which redirects the request may follow. Gives the
-    /// `exposure` of the signature together with that of the token.
+    /// Wraps the body, and tells the attempt which redirects the request may follow. Takes the
+    /// exposure of the signature, and returns that of the signature and the token together.
     #[inline]
     fn prepare(&self, request: &mut Request, exposure: Exposure, wrapping: Wrapping) -> Exposure {
         let plan = self.admission.gates.plan;
@@ -120,7 +120,7 @@ impl<D: Downstream> Exchange<'_, '_, D> {
     }
 
     #[cold]
-    fn go_on<'f>(
+    fn send_follow_ups<'f>(
         &'f mut self,
         mut result: Result<Box<Reply>>,
         first_wrapping: Wrapping,
@@ -160,8 +160,8 @@ impl<D: Downstream> Exchange<'_, '_, D> {
         })
     }
 
-    /// A redirect is ours to deal with if our policy is in force, or if our wrapping has kept it
-    /// from the user's policy.
+    /// The URL to which `reply` redirects, if we must follow it. We judge a redirect if our policy is
+    /// in force, or if our wrapping has kept it from the user's policy.
     fn next_hop(&self, reply: &Reply, wrapping: Wrapping, hops: usize) -> Result<Option<Url>> {
         let (signs, redirects) = (&self.progress.signs, self.progress.redirects());
         // If reqwest has followed a redirect with a sealed write, this is the answer to a GET.
@@ -177,12 +177,12 @@ impl<D: Downstream> Exchange<'_, '_, D> {
         redirects.next_hop(reply, self.url, hops, is_replayable, signs)
     }
 
-    /// The outbox marks a message for each request that it sends, so its attempt stays at one.
+    /// The outbox must record each request before it is sent, so its attempt gets no second one.
     fn connect_again(&self) -> bool {
         self.admission.gates.plan.options.checkpoint().is_none() && self.progress.connect_again()
     }
 
-    /// The wrapping with which to send the request once more, if `error` may be due to the last.
+    /// Another wrapping to send the request with, if the last one may have caused `error`.
     fn other_wrapping(&self, error: &Error, wrapping: Wrapping) -> Option<Wrapping> {
         let (plan, progress) = (self.admission.gates.plan, self.progress);
         match (error.is_middleware().then(|| ErrorKind::of(error))?, wrapping) {
@@ -194,7 +194,7 @@ impl<D: Downstream> Exchange<'_, '_, D> {
             (ErrorKind::Other, Wrapping::Tracked)
                 if !progress.has_connected() && !self.must_leave_once() =>
             {
-                // The middleware may have sent a request without our body, unless it failed at once.
+                // Unless it failed at once, the later middleware may have sent a copy of its own.
                 let is_safe = plan.repeat.allows(plan.idempotency, true);
                 (is_safe || progress.is_in_first_poll()).then_some(Wrapping::None)
             }

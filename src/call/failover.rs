@@ -38,14 +38,14 @@ pub(crate) struct Failover<'a> {
 
 #[derive(Default)]
 struct EndpointSets {
-    /// What was allowed at the start. Calls like this one can go there.
+    /// What was allowed at the call's start, and so is allowed to other calls like it.
     at_start: EndpointSet,
     allowed: EndpointSet,
     tried: EndpointSet,
     /// Where the next attempt should go, if anywhere in particular.
     next: EndpointSet,
     /// The longest `Retry-After` of the endpoints that the call has left for that reason.
-    asked: Duration,
+    retry_after: Duration,
 }
 
 impl<'a> Failover<'a> {
@@ -69,6 +69,7 @@ impl<'a> Failover<'a> {
         let avoided = self.plan.round().map_or(&[][..], |round| &round.avoided);
         let at =
             |name: &EndpointName| endpoints.filter(allowed, |other| other.name.url == name.url);
+        // `a.or(b)` is `a` unless that is empty, so no step here removes the last endpoint.
         let excluded = avoided.iter().filter(|avoided| avoided.is_excluded);
         let allowed = excluded.fold(allowed, |set, avoided| set.without(at(&avoided.name)).or(set));
         let next = match self.plan.options.affinity() {
@@ -88,12 +89,10 @@ impl<'a> Failover<'a> {
         Ok(())
     }
 
-    /// The endpoints that the call may use, given its options and any earlier call with this
-    /// request.
+    /// The endpoints that the call's options allow, given any earlier call with this request.
     fn wanted(&self) -> Result<EndpointSet, ConfigError> {
-        let plan = self.plan;
-        let endpoints = self.endpoints;
-        let all = self.endpoints.all();
+        let Self { plan, endpoints, .. } = *self;
+        let all = endpoints.all();
         let at =
             |url: Option<&Url>| endpoints.filter(all, |endpoint| Some(&endpoint.name.url) == url);
         let earlier = plan.options.earlier_effect();
@@ -119,6 +118,7 @@ impl<'a> Failover<'a> {
         }
     }
 
+    /// A request with credentials of its own goes only to the endpoints that the builder allows.
     fn without_untrusted(&self, wanted: EndpointSet) -> Result<EndpointSet, ConfigError> {
         let (plan, endpoints) = (self.plan, self.endpoints);
         let trusted = endpoints.filter(wanted, |endpoint| endpoint.is_trusted);
@@ -170,7 +170,7 @@ impl<'a> Failover<'a> {
             false => Probing::Never,
         };
         let candidates = self.endpoints.filter(unblocked, |endpoint| next.contains(endpoint));
-        let candidates = self.coolest(candidates.or(unblocked), now);
+        let candidates = self.soonest_ready(candidates.or(unblocked), now);
         let permit = self.endpoints.choose(candidates, tried, probing, now);
         Ok(permit.expect("`unblocked` gives at least one"))
     }
@@ -196,8 +196,8 @@ impl<'a> Failover<'a> {
         if unblocked.is_empty() { Err(wait) } else { Ok(unblocked) }
     }
 
-    /// Drops the endpoints of `set` that cool down for longer than the best that is in use.
-    fn coolest(&self, set: EndpointSet, now: Instant) -> EndpointSet {
+    /// Keeps the endpoints whose cool-down ends no later than that of the best one not ejected.
+    fn soonest_ready(&self, set: EndpointSet, now: Instant) -> EndpointSet {
         let endpoints = self.endpoints;
         if endpoints.members(set).all(|endpoint| self.cools_for(endpoint, now).is_zero()) {
             return set;
@@ -208,7 +208,7 @@ impl<'a> Failover<'a> {
         endpoints.filter(set, |endpoint| Some(self.cools_for(endpoint, now)) <= least).or(set)
     }
 
-    /// How long until an endpoint other than `at` can take calls like this one, if any is in use.
+    /// How long until another endpoint can take calls like this one. `None` if all are unusable.
     pub(crate) fn time_to_other_endpoint(&self, at: &Endpoint, now: Instant) -> Option<Duration> {
         let others = self.sets.lock().at_start.without(EndpointSet::of(at));
         let others = self.endpoints.members(self.unblocked_among(others, now).ok()?);
@@ -237,8 +237,8 @@ impl<'a> Failover<'a> {
     }
 
     #[inline(never)]
-    pub(crate) fn any_host(&self, holds: fn(&Host) -> bool) -> bool {
-        self.hosts().any(holds)
+    pub(crate) fn any_host(&self, test: fn(&Host) -> bool) -> bool {
+        self.hosts().any(test)
     }
 
     pub(crate) fn sending_to(&self, endpoint: &Endpoint) {
@@ -250,7 +250,7 @@ impl<'a> Failover<'a> {
         sets.next = EndpointSet::default();
     }
 
-    /// Whether the API has an endpoint in use besides this one.
+    /// Whether the API has another endpoint that is not ejected.
     pub(crate) fn has_other_endpoint(&self, endpoint: &Endpoint) -> bool {
         self.endpoints.list.iter().any(|other| !ptr::eq(other, endpoint) && is_in_use(other))
     }
@@ -280,12 +280,12 @@ impl<'a> Failover<'a> {
         if let Some(asked) = assessment.retry_after {
             // The call will not wait as it was asked to, so it must not come back.
             sets.allowed = sets.allowed.without(EndpointSet::of(at));
-            sets.asked = sets.asked.max(asked);
+            sets.retry_after = sets.retry_after.max(asked);
         }
         if is_in_use(at) { OtherEndpoint::Available } else { OtherEndpoint::Replaces }
     }
 
-    /// The endpoints in use that the call may go to, and has not tried.
+    /// The endpoints that the call may go to and has not tried, less those that are ejected.
     pub(crate) fn untried(&self, now: Instant) -> EndpointSet {
         let unblocked = self.unblocked(now).unwrap_or_default();
         self.endpoints.filter(unblocked.without(self.sets.lock().tried), is_in_use)
@@ -293,7 +293,7 @@ impl<'a> Failover<'a> {
 
     /// The endpoints that a later call like this one may use.
     pub(crate) fn choices(&self) -> Vec<Choice> {
-        let EndpointSets { at_start, allowed, asked, .. } = *self.sets.lock();
+        let EndpointSets { at_start, allowed, retry_after, .. } = *self.sets.lock();
         let now = Instant::now();
         let unblocked = self.unblocked_among(at_start, now).unwrap_or_default();
         let choice = |endpoint: &Endpoint| Choice {
@@ -301,7 +301,7 @@ impl<'a> Failover<'a> {
             is_in_use: unblocked.contains(endpoint) && is_in_use(endpoint),
             cools_for: match self.cools_for(endpoint, now) {
                 left if allowed.contains(endpoint) => left,
-                left => left.max(asked),
+                left => left.max(retry_after),
             },
         };
         self.endpoints.members(at_start).map(choice).collect()
@@ -312,18 +312,14 @@ impl<'a> Failover<'a> {
         self.sets.lock().next = EndpointSet::of(endpoint);
     }
 
-    /// Whether the call could go on without the token that `endpoint` needs.
-    pub(crate) fn can_do_without_token_of(&self, endpoint: &Endpoint) -> bool {
-        !self.with_other_tokens(endpoint).is_empty()
-    }
-
-    pub(crate) fn do_without_token_of(&self, endpoint: &Endpoint) {
+    /// Leaves the call only the endpoints with another token than this one's, if there are any.
+    pub(crate) fn avoid_token_of(&self, endpoint: &Endpoint) {
         let others = self.with_other_tokens(endpoint);
         let sets = &mut *self.sets.lock();
         sets.allowed = others.or(sets.allowed);
     }
 
-    fn with_other_tokens(&self, endpoint: &Endpoint) -> EndpointSet {
+    pub(crate) fn with_other_tokens(&self, endpoint: &Endpoint) -> EndpointSet {
         let allowed = self.sets.lock().allowed;
         self.endpoints.filter(allowed, |other| {
             other.tokens.is_some() && !other.shares_token_with(endpoint) && is_in_use(other)
@@ -348,6 +344,7 @@ fn not_listed(url: impl std::fmt::Debug) -> ConfigError {
     ConfigError::new("endpoint", url, "is not one of the API's endpoints")
 }
 
+/// Whether the endpoint is not ejected.
 fn is_in_use(endpoint: &Endpoint) -> bool {
     !endpoint.state.health.lock().is_left_out()
 }

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use reqwest::Response;
+use reqwest::{Response, Url};
 use reqwest_middleware::Error;
 
 use super::gates::Gates;
+use super::plan::Plan;
 use super::recorder::Recorder;
+use super::result::Stop;
 use super::round;
-use super::stop::Stop;
 use crate::auth::isolation;
 use crate::balance::Endpoint;
 use crate::report::{CallError, Cause, NotSent, Refusal, StopReason};
@@ -62,32 +63,31 @@ pub(crate) fn fail(
         recorder.close(stop, None, None);
         return error;
     }
-    let not_sent = NotSent::find(&error).filter(|_| error.is_middleware());
-    let (error, hidden) = match not_sent.map(NotSent::wait) {
-        // If the caller is a middleware that passes this error on, it must not say "not sent"
-        // about the caller's own request.
-        Some(retry_after) => {
-            let cause = Cause(Arc::new(error));
-            (
-                refusal_error(Refusal::Postponed { cause: cause.clone(), retry_after }, url),
-                Some(cause),
-            )
-        }
-        // reqwest alone would have sent it again, so the error must say why we did not.
-        None if matches!(stop, Stop::Decided(StopReason::UnsafeToResend))
-            && KnownError::of(&error) == Some(KnownError::StreamRefused) =>
-        {
-            let ours = refused_stream_error(url);
-            let ours = if plan.hides_urls() { hide_url(ours, url).0 } else { ours };
-            (ours, Some(Cause(Arc::new(error))))
-        }
-        None if plan.hides_urls() => hide_url(error, url),
-        None => (error, None),
-    };
+    let (error, hidden) = for_caller(error, stop, url, plan);
     let history = recorder.close(stop, hidden, None);
     if let Some(round) = plan.round() {
         round::leave(round, gates, &history, endpoint, None);
     }
     CallError::explain(&error, &history);
     error
+}
+
+/// The error that the caller may see, and the original if this replaces it.
+fn for_caller(error: Error, stop: &Stop, url: &Url, plan: &Plan<'_>) -> (Error, Option<Cause>) {
+    // If the caller is a middleware that passes this error on, it must not say "not sent" about
+    // the caller's own request.
+    if let Some(not_sent) = NotSent::find(&error).filter(|_| error.is_middleware()) {
+        let retry_after = not_sent.wait();
+        let cause = Cause(Arc::new(error));
+        let refusal = Refusal::Postponed { cause: cause.clone(), retry_after };
+        return (refusal_error(refusal, url), Some(cause));
+    }
+    let hide = |error| if plan.hides_urls() { hide_url(error, url) } else { (error, None) };
+    // reqwest alone would have sent the request again, so the error must say why we did not.
+    if matches!(stop, Stop::Decided(StopReason::UnsafeToResend))
+        && KnownError::of(&error) == Some(KnownError::StreamRefused)
+    {
+        return (hide(refused_stream_error(url)).0, Some(Cause(Arc::new(error))));
+    }
+    hide(error)
 }

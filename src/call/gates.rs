@@ -1,4 +1,4 @@
-//! A call's share of the circuit and the tokens, and the checks before a retry.
+//! The circuit, the tokens and the endpoints that apply to a call, and the checks before a retry.
 //!
 //! [`super::admit`] takes permits from these gates, and [`super::settle`] tells them the result.
 
@@ -28,7 +28,7 @@ use crate::util::secrets::Grade;
 /// The shared state that decides whether a call's attempts may be sent.
 pub(crate) struct Gates<'a> {
     pub(crate) plan: &'a Plan<'a>,
-    /// For an API without endpoints. Otherwise it is empty.
+    /// Where the call goes if its API has no endpoints. Otherwise it is empty.
     pub(crate) own_host: Host,
     pub(crate) failover: Option<Box<Failover<'a>>>,
 }
@@ -43,15 +43,15 @@ impl<'a> Gates<'a> {
     }
 
     /// Checks the call's options, and that they leave it somewhere to go.
-    pub(crate) fn start(&self) -> Result<(), Box<ConfigError>> {
+    pub(crate) fn check_options(&self) -> Result<(), Box<ConfigError>> {
         if self.plan.options.overrides().is_some() || self.failover.is_some() {
-            self.check_options()?;
+            self.check_given_options()?;
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn check_options(&self) -> Result<(), ConfigError> {
+    fn check_given_options(&self) -> Result<(), ConfigError> {
         if let Some(checkpoint) = self.plan.options.checkpoint() {
             let own = self.plan.settings;
             checkpoint
@@ -68,17 +68,15 @@ impl<'a> Gates<'a> {
     }
 
     pub(crate) fn host(&self, endpoint: Option<&Endpoint>) -> &Host {
-        self.failover
-            .as_ref()
-            .zip(endpoint)
-            .map_or(&self.own_host, |(failover, endpoint)| failover.host(endpoint))
+        let placed = self.failover.as_ref().zip(endpoint);
+        placed.map_or(&self.own_host, |(failover, endpoint)| failover.host(endpoint))
     }
 
-    /// Whether `holds` is true of any host that the call has gone to.
-    pub(crate) fn any_host(&self, holds: fn(&Host) -> bool) -> bool {
+    /// Whether `test` is true of any host that the call has gone to.
+    pub(crate) fn any_host(&self, test: fn(&Host) -> bool) -> bool {
         match &self.failover {
-            Some(failover) => failover.any_host(holds),
-            None => holds(&self.own_host),
+            Some(failover) => failover.any_host(test),
+            None => test(&self.own_host),
         }
     }
 
@@ -96,9 +94,7 @@ impl<'a> Gates<'a> {
     pub(crate) fn url_at(&self, endpoint: Option<&Endpoint>) -> Cow<'a, Url> {
         let url = self.plan.template.request.url();
         match self.failover.as_ref().zip(endpoint) {
-            Some((failover, endpoint)) => {
-                Cow::Owned(failover.endpoints.rebase(url, &endpoint.name))
-            }
+            Some((failover, at)) => Cow::Owned(failover.endpoints.rebase(url, &at.name)),
             None => Cow::Borrowed(url),
         }
     }
@@ -117,13 +113,12 @@ impl<'a> Gates<'a> {
         Grade::Suspected.headers(request.headers(), key).next().is_some()
     }
 
-    /// Whether its request must say so too, for a cache that comes after this middleware.
+    /// Whether the request must forbid caching too, for a cache that comes after this middleware.
     pub(crate) fn isolates_request(&self) -> bool {
         self.plan.options.partition().is_some() && self.isolates_response()
     }
 
-    /// Stops the call if a retry after `wait` would be refused, so that it does not wait for
-    /// nothing.
+    /// Fails if a retry after `wait` would be refused, so that the call does not wait in vain.
     pub(crate) fn check_retry(&self, wait: Duration, now: Instant) -> Result<(), Refusal> {
         self.plan.current_target().check_kill_switch()?;
         match self.check_circuit(now) {
@@ -142,7 +137,7 @@ impl<'a> Gates<'a> {
     }
 
     /// Reports a change of the circuit's state, if there was one.
-    pub(crate) fn report_change(&self, change: Option<CircuitState>, endpoint: Option<&Endpoint>) {
+    pub(crate) fn report_circuit(&self, change: Option<CircuitState>, endpoint: Option<&Endpoint>) {
         if let Some(state) = change {
             let plan = self.plan;
             let url = endpoint.map_or(plan.request().url(), |at| &at.name.url);
@@ -152,7 +147,7 @@ impl<'a> Gates<'a> {
     }
 }
 
-/// Tells the log and the user's hook of the new `state` of the circuit for `url`.
+/// Reports the new state of a circuit to the log and to the user's hook.
 #[cold]
 pub(crate) fn announce_circuit(
     state: CircuitState,

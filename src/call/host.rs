@@ -10,7 +10,7 @@ use crate::breaker::SharedCircuit;
 /// The API's own origin, or one of its endpoints, as one call sees it.
 #[derive(Default)]
 pub(crate) struct Host {
-    /// Only an endpoint has it. Otherwise the circuit is in the call's cell.
+    /// An endpoint's own circuit. Without endpoints, the circuit is in the call's cell.
     circuit: Option<Arc<SharedCircuit>>,
     pub(crate) tokens: Option<CallTokens>,
     pub(crate) signer: Option<Arc<Signer>>,
@@ -45,6 +45,7 @@ impl Host {
         let options = &plan.options;
         let headers = plan.request().headers();
         let capacity = plan.settings.max_partitions;
+        // A refresher's own calls get no token, and a signer's no signature. They would recurse.
         let tokens = tokens
             .filter(|_| options.overrides().is_none_or(|options| !options.skip_auth))
             .filter(|store| !store.is_refreshing())

@@ -8,9 +8,9 @@
 //! | Module | Job |
 //! | --- | --- |
 //! | [`options`], [`plan`] | What is fixed before the first attempt |
-//! | [`timing`] | What the times of earlier attempts say about this one |
-//! | [`host`], [`failover`], [`queueing`], [`gates`] | The call's share of the tokens, circuits, endpoints and limits |
-//! | [`renewal`], [`admission`], [`admit`] | What an attempt is granted, and how it gets that |
+//! | [`timing`] | What the latency of earlier attempts says about this one |
+//! | [`host`], [`failover`], [`queueing`], [`gates`] | The tokens, circuits, endpoints and limits that apply to the call |
+//! | [`keeper`], [`admission`], [`admit`] | What an attempt is granted, and how it gets that |
 //! | [`exchange`], [`throttling`], [`assess`], [`peek`], [`settle`], [`open_body`], [`attempt`] | Sending one attempt, and passing its result to the gates |
 //! | [`recorder`] | Writes the history, and reports it however the call ends |
 //! | [`race`] | Hedges a slow attempt |
@@ -18,7 +18,7 @@
 //! | [`round`] | Reports to the operation or the download that has made the call |
 //! | [`finish`] | Makes the response or the error |
 //!
-//! Each uses only those above it. [`Call`] runs the loop.
+//! Each module uses only those above it. [`Call`] runs the loop.
 //!
 //! The cost of a healthy call is mostly the code and memory that it touches. So every wait, and all
 //! that follows a failure, is in a boxed future of its own. The steps that every call takes are
@@ -33,6 +33,7 @@ mod failover;
 mod finish;
 mod gates;
 mod host;
+mod keeper;
 mod open_body;
 mod options;
 mod patience;
@@ -41,12 +42,10 @@ mod plan;
 mod queueing;
 mod race;
 mod recorder;
-mod renewal;
 mod result;
 mod retries;
 mod round;
 mod settle;
-mod stop;
 mod throttling;
 mod timing;
 
@@ -66,10 +65,9 @@ use self::host::Host;
 use self::options::ResolvedOptions;
 use self::plan::Plan;
 use self::recorder::Recorder;
-use self::result::AttemptResult;
+use self::result::{AttemptResult, Stop};
 use self::retries::Retries;
 use self::settle::RunningAttempt;
-use self::stop::Stop;
 use crate::report::{Class, Refusal, StopReason};
 use crate::target::Shared;
 use crate::transport::{Downstream, missing_from};
@@ -99,7 +97,7 @@ struct Call<'a, D> {
     gates: &'a Gates<'a>,
     next: &'a D,
     recorder: Recorder<'a>,
-    /// It is made when the first failure comes.
+    /// `None` until an attempt fails or is refused.
     retries: Option<Box<Retries<'a>>>,
 }
 
@@ -111,7 +109,7 @@ impl<'a, D: Downstream> Call<'a, D> {
         if let Some(round) = gates.plan.round() {
             round::enter(round, gates.plan);
         }
-        let (stop, best) = match gates.start() {
+        let (stop, best) = match gates.check_options() {
             Err(error) => (Stop::Refused(Refusal::BadOptions(error)), None),
             Ok(()) => loop {
                 let resend = match self.attempt(now, extensions).await {
@@ -146,30 +144,30 @@ impl<'a, D: Downstream> Call<'a, D> {
         now: Instant,
         extensions: &mut Extensions,
     ) -> Result<AttemptResult<'a>, Refusal> {
-        let (gates, recorder) = (self.gates, &mut self.recorder);
-        let mut admission = Admission::new(gates, recorder.next_index(), now);
+        let (gates, next, recorder) = (self.gates, self.next, &mut self.recorder);
+        let mut admission = Admission::new(gates, recorder.attempts.len(), now);
         admit(&mut admission).await?;
+        let effect = recorder.effect;
         let context = match &mut self.retries {
-            Some(retries) => retries.begin(&admission, recorder.effect),
-            None => AttemptContext::first(recorder.effect),
+            Some(retries) => retries.begin(&admission, effect),
+            None => AttemptContext { effect, after_refresh: false, may_resend_at_once: true },
         };
         let progress = attempt::track(&admission, extensions);
         recorder.begin(&progress, &admission);
         let hedge = gates.plan.hedge().map(|hedge| (hedge, extensions.clone()));
         let watch = admission.start_watch();
         let running = RunningAttempt { admission: &mut admission };
-        // An attempt that lost its race is dropped before it is recorded, which shows if it left.
+        // The loser of a race must be dropped before it is recorded. Only then does its progress show
+        // whether its request was sent.
         let result = {
             let attempt =
-                pin!(attempt::run(running.admission, &progress, context, self.next, extensions));
+                pin!(attempt::run(running.admission, &progress, context, next, extensions));
             let attempt = pin!(watched(watch, attempt));
             match hedge {
                 None => attempt.await,
                 Some((hedge, extensions)) => {
-                    Box::pin(race::run(
-                        gates, self.next, attempt, context, hedge, extensions, recorder,
-                    ))
-                    .await
+                    Box::pin(race::run(gates, next, attempt, context, hedge, extensions, recorder))
+                        .await
                 }
             }
         };

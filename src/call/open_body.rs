@@ -8,7 +8,6 @@ use tokio::time::Instant;
 
 use super::admission::Admission;
 use super::gates::announce_circuit;
-use super::timing::Timing;
 use crate::balance::EndpointBody;
 use crate::breaker::CircuitBody;
 use crate::report::{BodyEnd, EndpointName, ErrorKind};
@@ -25,18 +24,18 @@ pub(crate) struct OpenBody {
     target: Arc<Target>,
     partition: Option<PartitionName>,
     at: Option<Arc<EndpointName>>,
-    /// These two are `None` if the head was a failure already.
+    /// The circuit and the endpoint are `None` if they have already counted the head as a failure.
     circuit: Option<CircuitBody>,
     endpoint: Option<EndpointBody>,
 }
 
 impl OpenBody {
-    /// The attempt has been settled, as an answer if `is_answer`.
+    /// Moves what the settled attempt still has to report into a guard on the response's body.
     #[inline(never)]
     pub(crate) fn attach(admission: &mut Admission<'_>, is_answer: bool, reply: &mut Reply) {
         let plan = admission.gates.plan;
         let (index, start) = (admission.index, admission.at);
-        let is_impatient = Timing(plan).has_short_timeouts().into();
+        let is_impatient = plan.has_short_timeouts().into();
         let end = Arc::new(BodyEnd { index, start, is_impatient, broken: OnceLock::new() });
         let body = Self {
             end: Arc::clone(&end),

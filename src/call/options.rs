@@ -29,7 +29,7 @@ pub(crate) struct ResolvedOptions {
 }
 
 impl ResolvedOptions {
-    /// `carried` holds the extensions of the `request` itself, if the call's `extensions` lack them.
+    /// `carried` is what the request has kept through `build()`, if the call's extensions lack it.
     #[inline]
     pub(crate) fn new(
         shared: &Shared,
@@ -65,21 +65,20 @@ impl ResolvedOptions {
         self.own.as_deref().or_else(|| Some(&self.scope.as_ref()?.options))
     }
 
-    /// The settings from the table that the call and its scope give.
+    /// Only the settings among [`Self::overrides`], without the key, the partition and the like.
     pub(crate) fn given(&self) -> Option<&Layer> {
         self.overrides()?.given()
     }
 
-    /// The timeouts of a call that starts `now`.
-    ///
-    /// `request_timeout` is reqwest's own, and replaces the client's limits as it does in reqwest.
+    /// The timeouts of a call that starts `now`. reqwest's own `request_timeout` replaces the
+    /// client's limits, as it does in reqwest.
     #[inline]
     pub(crate) fn timeouts(&self, request_timeout: Option<Duration>, now: Instant) -> Timeouts {
         let settings = self.settings();
         let Settings { given, connect_timeout, read_timeout, idle_timeout, .. } = *settings;
         let (deadline, total, read) = match request_timeout {
             None => (settings.deadline, settings.total_timeout, read_timeout),
-            Some(limit) => self.limits_beside(limit),
+            Some(limit) => self.limits_under_request_timeout(limit),
         };
         let (own, default) = if given.deadline { (deadline, None) } else { (None, deadline) };
         let total = total.map(|limit| Deadline::new(now, limit, Timeout::Total));
@@ -101,7 +100,7 @@ impl ResolvedOptions {
 
     /// The deadline, the total timeout and the read timeout of a request with a timeout of its own.
     #[inline(never)]
-    fn limits_beside(
+    fn limits_under_request_timeout(
         &self,
         timeout: Duration,
     ) -> (Option<Duration>, Option<Duration>, Option<Duration>) {
@@ -115,8 +114,8 @@ impl ResolvedOptions {
         self.settings().repeat.capped(self.scope.as_ref().and_then(|scope| scope.max_repeat))
     }
 
-    pub(crate) fn max_attempts(&self) -> u32 {
-        self.settings().attempts()
+    pub(crate) fn forbids_retries(&self) -> bool {
+        self.scope.as_ref().is_some_and(|scope| scope.no_retries)
     }
 
     pub(crate) fn is_read_only(&self) -> bool {

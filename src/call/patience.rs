@@ -10,8 +10,7 @@ use tokio::time::Instant;
 
 use super::gates::Gates;
 use super::plan::Plan;
-use super::result::AttemptResult;
-use super::stop::Stop;
+use super::result::{AttemptResult, Stop};
 use crate::budget::{Look, PATIENCE, Patience, RetryPermit, Trouble, Waiting};
 use crate::report::{LimitKind, StopReason};
 use crate::retry::{OtherEndpoint, Used};
@@ -19,15 +18,15 @@ use crate::transport::KnownError;
 use crate::util::jitter;
 use crate::util::time::{after, scale};
 
-/// A call saves its last attempt for this long. Even a server that answers others gets some time, since
-/// it may be shedding load with 503s.
+/// A call holds back its last attempt for the longer time while the server is down. It waits for the
+/// shorter time even if other calls get answers, since the server may be shedding load with 503s.
 const SAVE_LAST_FOR: Range<Duration> = Duration::from_secs(3)..Duration::from_secs(5);
-/// Among other throttled calls, it may wait this long for a quota to have room.
+/// A call among other throttled calls may wait this long for a quota to have room.
 const WAIT_FOR_ROOM: Duration = Duration::from_secs(15);
 /// Up to this share is added to those times, so that calls that failed together spread out.
 const JITTER: f64 = 0.08;
 
-/// A call that looks this much too late was not being polled. That time is not part of its wait.
+/// A call that wakes this much too late was not being polled. That time is not part of its wait.
 const ABSENT_AFTER: Duration = Duration::from_millis(100);
 
 /// A call that is to retry.
@@ -37,7 +36,7 @@ pub(crate) struct Retry<'r, 'a> {
     pub(crate) other_endpoint: OtherEndpoint,
     pub(crate) first_failure: Instant,
     pub(crate) crowded_since: Option<Instant>,
-    /// The call's own wait before this retry, which is over, and its start.
+    /// The backoff that the call has just waited for, and when that began.
     pub(crate) wait: Duration,
     pub(crate) since: Instant,
 }
@@ -53,10 +52,11 @@ impl<'a> Retry<'_, 'a> {
             plan.options.target.limits.iter().any(|limit| limit.kind() == LimitKind::Rate);
         let trouble = trouble.filter(|&trouble| trouble == Trouble::Down || !has_rate_limit);
 
-        // A service's own caller is waiting, and a name that does not exist will not come back.
+        // With the default backoff, a call waits out a short outage. It does not if a service's own
+        // caller is waiting, if the host's name does not exist, or if too many calls were waiting
+        // when it started. The calls of one large batch all start before that, so they all wait.
         let is_serving = plan.options.scope.as_ref().is_some_and(|scope| scope.is_serving());
         let error = self.last.result.as_ref().err();
-        // New calls must not pile up on a crowd. Those of one large batch exist either way.
         let has_joined_crowd = self.crowded_since.is_some_and(|since| since < plan.start);
         let is_patient = !plan.settings.given.backoff
             && !is_serving
@@ -85,17 +85,16 @@ impl<'a> Retry<'_, 'a> {
     }
 }
 
-/// Gives the time for which a call that was `due` to wake has not been polled, if that is long, and
-/// puts its default deadline off by as much.
-pub(crate) fn excuse_absence(plan: &Plan<'_>, due: Instant) -> Option<Duration> {
+/// If the call has woken long after it was due, postpones its default deadline and gives the delay.
+pub(crate) fn note_absence(plan: &Plan<'_>, due: Instant) -> Option<Duration> {
     let absence = Some(due.elapsed()).filter(|&late| late > ABSENT_AFTER)?;
     plan.timeouts.excuse_absence(absence);
     Some(absence)
 }
 
-/// Waits until the budget lets the retry go. `time_to_wait` gives what the deadline has left for
-/// that, which changes as the server's latency does.
-pub(crate) async fn wait_for_turn<'a>(
+/// Waits until the budget lets the retry go. `time_to_wait` gives the longest wait that the
+/// deadline allows, which changes with the server's latency.
+pub(crate) async fn wait_for_permit<'a>(
     gates: &Gates<'_>,
     mut waiting: Waiting<'a>,
     mut patience: Patience<'_>,
@@ -112,7 +111,7 @@ pub(crate) async fn wait_for_turn<'a>(
         };
         waiting.sleep_until(next_look).await;
         now = Instant::now();
-        if let Some(absence) = excuse_absence(gates.plan, next_look) {
+        if let Some(absence) = note_absence(gates.plan, next_look) {
             patience.until = after(patience.until, absence).max(now);
         }
         gates.check_retry(Duration::ZERO, now)?;

@@ -22,8 +22,8 @@ pub(crate) fn classify<'a>(
         let mut parts = PartCounter::default();
         // Beside a streamed upload, the first part may answer chunks that have yet to be sent.
         if framing == Framing::Bytes || template.is_streamed() {
-            let most = plan.round().and_then(|round| round.read_ahead);
-            let extent = ReadAhead::to_peek(reply.length, bytes).in_time_of(most);
+            let of_round = plan.round().and_then(|round| round.read_ahead);
+            let extent = ReadAhead::to_peek(reply.length, bytes).in_time_of(of_round);
             reply.read_ahead(extent, timeouts).await;
         } else {
             reply.read_part(&mut parts, 0, next_part, timeouts).await;

@@ -67,7 +67,7 @@ impl<'a> Plan<'a> {
         self.template.request
     }
 
-    /// `Never` is for APIs that write over GET.
+    /// Even a GET may write under `Repeat::Never`, which is meant for such APIs.
     #[inline]
     pub(crate) fn may_write(&self) -> bool {
         self.idempotency != Idempotency::Read || self.repeat == Repeat::Never
@@ -80,8 +80,7 @@ impl<'a> Plan<'a> {
     /// The request's target under the settings that are in force now.
     ///
     /// A call keeps the settings that it started with, except for its limits and the kill switch.
-    /// Operators change those to protect a server, so they must apply to every request not yet
-    /// sent.
+    /// Operators change those to protect a server, so they apply to every request not yet sent.
     pub(crate) fn current_target(&self) -> Cow<'_, Arc<Target>> {
         if self.shared.is_current(&self.options.target) {
             Cow::Borrowed(&self.options.target)
@@ -115,7 +114,7 @@ impl<'a> Plan<'a> {
 
     pub(crate) fn retry_rules(&self) -> RetryRules<'_> {
         let of_operation = self.round().and_then(|round| round.max_attempts);
-        let max_attempts = self.options.max_attempts().min(of_operation.unwrap_or(u32::MAX));
+        let max_attempts = self.settings.attempts().min(of_operation.unwrap_or(u32::MAX));
         RetryRules {
             repeat: self.repeat,
             idempotency: self.idempotency,
@@ -146,11 +145,10 @@ impl<'a> Plan<'a> {
 
     /// Whether something further out does the retrying.
     pub(crate) fn is_single_attempt(&self) -> bool {
-        self.is_nested || self.options.scope.as_ref().is_some_and(|scope| scope.no_retries)
+        self.is_nested || self.options.forbids_retries()
     }
 
-    /// An inner `Resilience` leaves URLs to the outer one, to which a change would look like a
-    /// redirect.
+    /// An inner `Resilience` hides none, since the outer one would take the change for a redirect.
     pub(crate) fn hides_urls(&self) -> bool {
         !self.is_nested && !self.settings.full_urls_in_errors
     }
@@ -172,8 +170,7 @@ impl<'a> Plan<'a> {
     }
 }
 
-/// Puts the call's idempotency key, if it has one, in the header that the API reads. Tells whether it
-/// has one.
+/// Puts the call's idempotency key in the header that the API reads. Returns false if it has none.
 fn attach_key(request: &mut Request, options: &ResolvedOptions, is_nested: bool) -> bool {
     let is_write = key::is_needed(request.method()) && !options.is_read_only();
     let needs_one = is_write && generates_keys(options) && !is_nested;

@@ -8,7 +8,6 @@ use tokio::task::yield_now;
 use tokio::time::Instant;
 
 use super::plan::Plan;
-use super::timing::Timing;
 use crate::limit::{Chain, Demand, Permits, Places, Priority, Resource, Wait, Waiter};
 use crate::report::Refusal;
 use crate::state::Partition;
@@ -37,26 +36,26 @@ pub(crate) async fn wait_for_permits(
     plan: &Plan<'_>,
     mut limit: Deadline,
 ) -> Result<Permits, Refusal> {
-    let waiter = waiter(plan, Instant::now());
+    let waiter = Waiter::new(plan.shared.next_waiter(), demand(plan), Instant::now());
     let mut began = waiter.arrived;
     let mut places = Places::new(Arc::clone(&waiter));
-    // `moved` is kept until it fires, so that a reload wakes calls in the order of their arrival.
+    // The call keeps this listener until it fires, so that a reload wakes calls in their order.
     let (mut listeners, moved) = plan.shared.listen(plan.request().url(), began);
     let mut moved = pin!(moved);
     loop {
-        // It is made before the target is read, so that no reload can fall between the two.
-        let new_numbers = Arc::clone(&listeners.heads).notified_owned();
+        // Listen before reading the target, so that no reload can fall between the two.
+        let limit_changed = Arc::clone(&listeners.heads).notified_owned();
         let target = plan.current_target();
         let now = Instant::now();
         target.check_kill_switch()?;
-        // While the call was not being polled, it was not the limit that made it wait.
+        // Time in which the call was not being polled does not count as time in the queue.
         let absence = waiter.take_absence(now);
         began += absence;
         if !absence.is_zero() && plan.timeouts.default_deadline.is_some() {
             plan.timeouts.excuse_absence(absence);
             limit = plan.timeouts.wait_limit(now);
         }
-        let latest = Timing(plan).latest_start(limit, now).at;
+        let latest = plan.latest_start(limit, now).at;
         let until =
             max_queue_wait(plan, &target).map_or(latest, |wait| after(began, wait).min(latest));
         match places.advance(chain(plan, &target, waiter.demand, now)?, until, now) {
@@ -68,7 +67,7 @@ pub(crate) async fn wait_for_permits(
                     listeners = new;
                     moved.set(next);
                 }
-                () = new_numbers, if places.is_head() => {}
+                () = limit_changed, if places.is_head() => {}
                 () = waiter.sleep_until(time) => {}
             },
             Wait::Yield => yield_now().await,
@@ -81,18 +80,12 @@ pub(crate) async fn wait_for_permits(
 
 fn max_queue_wait(plan: &Plan<'_>, target: &Target) -> Option<Duration> {
     let wait = plan.settings.max_queue_wait?;
-    Some(if target.limits.iter().any(|limit| limit.is_shared) {
-        wait.max(TIME_FOR_STORE)
-    } else {
-        wait
-    })
-}
-
-fn waiter(plan: &Plan<'_>, now: Instant) -> Arc<Waiter> {
-    Waiter::new(plan.shared.next_waiter(), demand(plan), now)
+    let is_shared = target.limits.iter().any(|limit| limit.is_shared);
+    Some(if is_shared { wait.max(TIME_FOR_STORE) } else { wait })
 }
 
 pub(crate) fn demand(plan: &Plan<'_>) -> Demand {
+    // If another call is waiting for this one, queueing behind that call could deadlock.
     let is_awaited = hook::is_running() || OuterAttempt::is_of(&plan.shared.clients);
     let priority = if is_awaited {
         Priority::Hook

@@ -12,14 +12,13 @@ use super::attempt;
 use super::gates::Gates;
 use super::recorder::Recorder;
 use super::result::AttemptResult;
-use super::timing::Timing;
 use crate::report::Class;
 use crate::retry::{Hedge, HedgeDelay};
 use crate::state::Sample;
 use crate::transport::Downstream;
 use crate::util::poll_watch::watched;
 
-/// Gives the result that counts. The other attempt, if there was one, is dropped.
+/// Gives the result that the call goes on with. The other attempt, if there was one, is dropped.
 ///
 /// `extensions` is a copy for the hedge, since the `original` has borrowed the call's.
 pub(crate) async fn run<'a>(
@@ -31,14 +30,15 @@ pub(crate) async fn run<'a>(
     mut extensions: Extensions,
     recorder: &mut Recorder<'_>,
 ) -> AttemptResult<'a> {
-    let index = recorder.next_index();
+    let index = recorder.attempts.len();
     let started = recorder.last_event;
+    // Only a call's first attempt earns credit for hedges.
     if index == 1 {
         gates.plan.cells.own.budget.hedges.lock().earn(hedge);
     }
     let delay = match hedge.delay {
         HedgeDelay::Fixed(delay) => Some(delay),
-        HedgeDelay::Percentile(percentile) => Timing(gates.plan).percentile(percentile, started),
+        HedgeDelay::Percentile(percentile) => gates.plan.latency_percentile(percentile, started),
     };
     let Some(delay) = delay else { return original.await };
     if let Ok(result) = timeout(delay, &mut original).await {
@@ -62,11 +62,7 @@ pub(crate) async fn run<'a>(
             Either::Right((first, _)) if first.assessment.is_answer() => {
                 if let HedgeDelay::Percentile(_) = hedge.delay {
                     // Without the attempts that lose, the percentile would keep falling.
-                    Timing(gates.plan).record_latency(
-                        first.end - started,
-                        Sample::Outrun,
-                        first.end,
-                    );
+                    gates.plan.record_latency(first.end - started, Sample::Outrun, first.end);
                 }
                 return first;
             }
@@ -82,9 +78,8 @@ pub(crate) async fn run<'a>(
     .await
 }
 
-/// Chooses between two results, of which the `first` to arrive was a failure. A response is
-/// preferred to an error, and any result to a request that was postponed. Otherwise the second
-/// counts.
+/// Gives the winner and the loser of a race whose first result was a failure. The second wins,
+/// unless it was postponed, or it is an error and the first is a response.
 fn choose<'a>(
     first: AttemptResult<'a>,
     second: AttemptResult<'a>,

@@ -10,8 +10,7 @@ use tokio::time::Instant;
 use super::admission::Admission;
 use super::failover::Failover;
 use super::plan::Plan;
-use super::result::AttemptResult;
-use super::stop::Stop;
+use super::result::{AttemptResult, Stop};
 use crate::idempotency::Idempotency;
 use crate::report::{
     Assessment, Attempt, BodyEnd, Cause, Effect, ErrorKind, History, HistoryHandle, StopReason,
@@ -22,13 +21,14 @@ use crate::transport::AttemptProgress;
 pub(crate) struct Recorder<'a> {
     plan: &'a Plan<'a>,
     handle: Option<HistoryHandle>,
-    attempts: SmallVec<[Attempt; 1]>,
+    pub(crate) attempts: SmallVec<[Attempt; 1]>,
     /// The attempt in flight, and its hedge.
     in_flight: [Option<InFlight>; 2],
-    /// The last attempt whose result counted.
-    latest: Option<usize>,
-    pub(crate) last_event: Instant,
+    /// The index and the assessment of the last attempt that did not lose a race.
+    last_index: Option<usize>,
     last: Option<Assessment>,
+    /// When an attempt last began or ended.
+    pub(crate) last_event: Instant,
     pub(crate) effect: Effect,
     is_closed: bool,
 }
@@ -47,16 +47,12 @@ impl<'a> Recorder<'a> {
             handle: extensions.get().cloned(),
             attempts: SmallVec::new(),
             in_flight: [None, None],
-            latest: None,
+            last_index: None,
             last_event: plan.start,
             last: None,
             effect: plan.options.earlier_effect(),
             is_closed: false,
         }
-    }
-
-    pub(crate) fn next_index(&self) -> usize {
-        self.attempts.len()
     }
 
     /// Adds an attempt to the history. It is listed as cancelled until it ends.
@@ -78,11 +74,11 @@ impl<'a> Recorder<'a> {
         self.last_event = start;
     }
 
-    /// Records the attempt whose result counts. An attempt that is still racing it has lost.
+    /// Records the attempt that the call goes on with. An attempt that is still racing it has lost.
     #[inline]
     pub(crate) fn end(&mut self, result: &AttemptResult<'_>, failover: Option<&Failover<'_>>) {
         self.record(result);
-        self.latest = Some(result.index);
+        self.last_index = Some(result.index);
         let last = self.last.insert(result.assessment);
         if let (Some(failover), Some(endpoint)) = (failover, result.endpoint) {
             last.has_other_endpoint =
@@ -101,12 +97,8 @@ impl<'a> Recorder<'a> {
         self.lost_race(result.index);
     }
 
-    pub(crate) fn attempt(&self, index: usize) -> &Attempt {
-        &self.attempts[index]
-    }
-
-    /// Finishes the history, and reports it to the log, the caller's handle and the scope. `hidden`
-    /// is an error that the caller gets only as the cause.
+    /// Finishes the history, and reports it to the log, the caller's handle and the scope. If
+    /// the call's error was replaced, `hidden` is the original, which the history keeps as its cause.
     #[inline]
     pub(crate) fn close(
         &mut self,
@@ -132,16 +124,12 @@ impl<'a> Recorder<'a> {
             last: self.last,
             may_resend: plan.repeat.allows(plan.idempotency, self.effect == Effect::Possible),
             is_write: plan.may_write(),
-            is_scope_without_retries: plan
-                .options
-                .scope
-                .as_ref()
-                .is_some_and(|scope| scope.no_retries),
+            is_scope_without_retries: plan.options.forbids_retries(),
             cause: cause.or(hidden),
             body_end,
         };
 
-        let attempt = self.latest.map(|index| (index, &history.attempts[index]));
+        let attempt = self.last_index.map(|index| (index, &history.attempts[index]));
         let will_repeat =
             plan.options.checkpoint().is_some_and(|checkpoint| checkpoint.will_repeat(&history));
         plan.emit(Event::Stopped { attempt, history: &history, is_write, will_repeat });
@@ -191,7 +179,7 @@ impl<'a> Recorder<'a> {
 
     #[cold]
     fn cancel(&mut self) {
-        self.latest = self.cancel_in_flight(Instant::now()).or(self.latest);
+        self.last_index = self.cancel_in_flight(Instant::now()).or(self.last_index);
         self.close(&Stop::Decided(StopReason::Cancelled), None, None);
     }
 }

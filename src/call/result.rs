@@ -1,4 +1,4 @@
-//! A finished attempt.
+//! How an attempt has ended, and why a call stops.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use crate::auth::Credential;
 use crate::balance::Endpoint;
 use crate::idempotency::Idempotency;
-use crate::report::Assessment;
+use crate::report::{Assessment, Refusal, StopReason};
 use crate::transport::Reply;
 
 pub(crate) struct AttemptResult<'a> {
@@ -20,7 +20,7 @@ pub(crate) struct AttemptResult<'a> {
     pub(crate) latency: Duration,
     pub(crate) result: Result<Box<Reply>>,
     pub(crate) assessment: Assessment,
-    /// Our token, if the answer was a 401 to it.
+    /// The token that the attempt sent, if the server refused it.
     pub(crate) refused_token: Option<Arc<Credential>>,
 }
 
@@ -37,5 +37,17 @@ impl AttemptResult<'_> {
         // The caller must learn that a write was applied, so only a later 2xx replaces its 2xx.
         let hides_success = idempotency != Idempotency::Read && is_2xx(earlier) && !is_2xx(self);
         (self.assessment.is_answer() || self.has_broken_body()) && !hides_success
+    }
+}
+
+pub(crate) enum Stop {
+    /// The result of the last attempt allows no other, or needs none.
+    Decided(StopReason),
+    Refused(Refusal),
+}
+
+impl From<Refusal> for Stop {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
     }
 }

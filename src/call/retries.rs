@@ -14,9 +14,7 @@ use super::gates::Gates;
 use super::patience::{self, Retry};
 use super::queueing;
 use super::recorder::Recorder;
-use super::result::AttemptResult;
-use super::stop::Stop;
-use super::timing::Timing;
+use super::result::{AttemptResult, Stop};
 use crate::balance::Endpoint;
 use crate::budget::RetryPermit;
 use crate::limit::Priority;
@@ -41,7 +39,7 @@ pub(crate) struct Retries<'a> {
     broken: Option<AttemptResult<'a>>,
     /// The endpoint whose token the call has refreshed.
     refreshed_at: Option<&'a Endpoint>,
-    /// One refresh has only fetched another replica's token. That one was not counted.
+    /// The call has been given its refresh back once, because it got another replica's token.
     had_other_replicas_token: bool,
 }
 
@@ -60,7 +58,7 @@ impl<'a> Retries<'a> {
         })
     }
 
-    /// Drops the last result, since a resend has been admitted. Earlier attempts had this `effect`.
+    /// Drops the last result, now that a resend has been admitted, and gives that resend its context.
     #[cold]
     pub(crate) fn begin(&mut self, admission: &Admission<'a>, effect: Effect) -> AttemptContext {
         if self.last.is_some() {
@@ -72,9 +70,8 @@ impl<'a> Retries<'a> {
         AttemptContext { effect, after_refresh, may_resend_at_once }
     }
 
-    /// A call may refresh its token once. It gets that refresh back if this attempt goes to an
-    /// endpoint with another token, or, once only, if the refresh just took another replica's
-    /// token.
+    /// A call may refresh its token once. It may do so again if this attempt goes to an endpoint
+    /// with another token. The first refresh that only fetches another replica's token is free too.
     fn restore_refresh(&mut self, admission: &Admission<'a>) {
         if let (Some(earlier), Some(endpoint)) = (self.refreshed_at, admission.endpoint()) {
             self.used.refresh = endpoint.shares_token_with(earlier);
@@ -86,7 +83,7 @@ impl<'a> Retries<'a> {
     }
 
     /// Takes the result of an attempt, or the refusal to make one. Waits until the next may start,
-    /// or says why there is none. That includes a retry that has succeeded.
+    /// or says why the call stops. The success of a retry is one such reason.
     pub(crate) async fn prepare(
         &mut self,
         ended: Result<AttemptResult<'a>, Refusal>,
@@ -124,7 +121,7 @@ impl<'a> Retries<'a> {
     fn announce(&self, recorder: &Recorder<'_>, wait: Duration) {
         let plan = self.gates.plan;
         let last = self.last.as_ref().expect("an attempt has just ended");
-        let attempt = recorder.attempt(last.index);
+        let attempt = &recorder.attempts[last.index];
         plan.emit(Event::Retrying { attempt: (last.index, attempt), wait });
         if let Some(round) = plan.round() {
             round.note_retries(self.used.retries);
@@ -161,6 +158,7 @@ impl<'a> Retries<'a> {
     fn decide(&mut self, recorder: &Recorder<'_>) -> (Decision, OtherEndpoint) {
         let (gates, plan) = (self.gates, self.gates.plan);
         let last = self.last.as_ref().expect("an attempt has just ended");
+        // This is not `last.end`, since the winner of a race may have ended long before the loser.
         let now = recorder.last_event;
         let other_endpoint = match (&gates.failover, last.endpoint) {
             (Some(failover), Some(endpoint)) => failover.failed(endpoint, &last.assessment, now),
@@ -170,7 +168,6 @@ impl<'a> Retries<'a> {
             last: last.assessment,
             may_have_acted: recorder.effect == Effect::Possible,
             replayable: plan.template.is_replayable(),
-            // After a race, the attempt that counts may have ended long before the other one.
             time_to_wait: self.time_to_wait(now, other_endpoint),
             other_endpoint,
         };
@@ -182,7 +179,7 @@ impl<'a> Retries<'a> {
         // What one endpoint took to fail says nothing of the time that another will need.
         let last = self.last.as_ref().filter(|_| other_endpoint == OtherEndpoint::None);
         let last_attempt = last.map_or(Duration::ZERO, |last| last.latency);
-        plan.timeouts.time_to_wait(now, Timing(plan).time_to_finish(now), last_attempt)
+        plan.timeouts.time_to_wait(now, plan.time_to_finish(now), last_attempt)
     }
 
     async fn refresh(&mut self, recorder: &Recorder<'_>) -> Result<(), Stop> {
@@ -214,8 +211,8 @@ impl<'a> Retries<'a> {
         self.announce(recorder, wait);
         self.drain(wait).await;
         pause(after(now, wait) - Instant::now()).await;
-        patience::excuse_absence(plan, after(now, wait));
-        // The calls that hold the credits may be waiting for this hook.
+        patience::note_absence(plan, after(now, wait));
+        // A call from a hook needs no credit, since the calls that hold them may be waiting for it.
         if queueing::demand(plan).priority == Priority::Hook {
             return Ok(());
         }
@@ -226,7 +223,8 @@ impl<'a> Retries<'a> {
             Retry { last, used, other_endpoint, first_failure, crowded_since, wait, since: now };
         let patience = retry.patience(plan);
         let time_to_wait = |now| self.time_to_wait(now, other_endpoint);
-        self.permit = Some(patience::wait_for_turn(gates, waiting, patience, time_to_wait).await?);
+        self.permit =
+            Some(patience::wait_for_permit(gates, waiting, patience, time_to_wait).await?);
         Ok(())
     }
 

@@ -13,14 +13,12 @@ use crate::report::History;
 use crate::retry::retry_after;
 use crate::scope::{LastCall, Round};
 
-/// A write counts from its start, since it may be dropped or still run when the round ends.
+/// A write is noted when it starts, since it may be dropped, or still be running when the round ends.
 #[inline(never)]
 pub(crate) fn enter(round: &Round, plan: &Plan<'_>) {
-    let max_attempts = match plan.is_single_attempt() || plan.repeat == Repeat::Never {
-        true => 1,
-        false => round.max_attempts.unwrap_or(plan.options.max_attempts()),
-    };
-    round.note_call(max_attempts, must_not_repeat(plan));
+    let allowed = round.max_attempts.unwrap_or(plan.settings.attempts());
+    let is_single = plan.is_single_attempt() || plan.repeat == Repeat::Never;
+    round.note_call(if is_single { 1 } else { allowed }, must_not_repeat(plan));
 }
 
 /// `headers` are those of the response, if one came.

@@ -8,7 +8,6 @@ use tokio::time::Instant;
 
 use super::admission::Admission;
 use super::queueing;
-use super::timing::Timing;
 use crate::breaker::Report;
 use crate::limit::{LimitFeedback, Reserved};
 use crate::report::{Assessment, Class, ErrorKind, ServerState};
@@ -16,8 +15,7 @@ use crate::state::Sample;
 
 /// Passes the `assessment` to every gate. Gives the cost that the attempt has reserved, if any.
 ///
-/// `headers` are those of the response, if one came. With `has_open_body`, the response is an answer
-/// that its circuit and its endpoint will count when its body ends.
+/// If an answer's body is still open, its circuit and its endpoint count it only when the body ends.
 #[inline]
 pub(crate) fn settle(
     admission: &mut Admission<'_>,
@@ -34,11 +32,11 @@ pub(crate) fn settle(
     }
     let time = latency + admission.prepared_in;
     if assessment.error_kind == Some(ErrorKind::Deadline) && admission.has_queued {
-        Timing(plan).record_deadline_miss(time, now);
+        plan.record_deadline_miss(time, now);
     } else if assessment.status.is_some() {
         let is_success = assessment.class == Class::Success;
         let sample = if is_success { Sample::Success } else { Sample::Failure };
-        Timing(plan).record_latency(time, sample, now);
+        plan.record_latency(time, sample, now);
     }
     plan.cells.own.budget.record(&plan.settings.retry_budget, assessment, now);
     if admission.circuit.is_some() {
@@ -86,7 +84,7 @@ fn settle_circuit(
     };
     let change = permit.settle(breaker, report, now);
     admission.circuit = has_open_body.then_some(permit);
-    admission.gates.report_change(change, admission.endpoint());
+    admission.gates.report_circuit(change, admission.endpoint());
 }
 
 /// An attempt's admission while the attempt runs. If the caller drops the call meanwhile, this
@@ -96,7 +94,7 @@ pub(crate) struct RunningAttempt<'r, 'a> {
 }
 
 impl RunningAttempt<'_, '_> {
-    /// The attempt has been settled, or has lost its race.
+    /// Disarms the guard, once the attempt has been settled or has lost its race.
     pub(crate) fn end(self) {
         std::mem::forget(self);
     }
@@ -105,17 +103,17 @@ impl RunningAttempt<'_, '_> {
 impl Drop for RunningAttempt<'_, '_> {
     #[cold]
     fn drop(&mut self) {
-        // It may be settled, and wait for its hedge. A panic is not the server's fault, and a hook
-        // must not run during one.
+        // The attempt may have ended while the call waits for its hedge. A panic is not the server's
+        // fault, and a hook must not run during one.
         if self.admission.is_settled || thread::panicking() {
             return;
         }
         let now = Instant::now();
         let latency = self.admission.server_time(now);
-        // It counts as a timeout that the caller has set, so its length decides who is to blame.
+        // A drop counts as the caller's own timeout, so the attempt's duration decides the blame.
         let mut assessment = Assessment::new(Class::Transient);
         assessment.error_kind = Some(ErrorKind::Cancelled);
-        Timing(self.admission.gates.plan).judge(&mut assessment, latency);
+        self.admission.gates.plan.judge_failure(&mut assessment, latency);
         settle(self.admission, &assessment, None, false, latency, now);
     }
 }

@@ -10,8 +10,8 @@ use crate::balance::Endpoint;
 use crate::report::Assessment;
 use crate::retry::Quota;
 
-/// Starts or ends the cool-down of the endpoint `at`, which has answered an attempt that was `sent`
-/// then. If the answer speaks of a limit, it also sets [`Assessment::other_endpoint_in`].
+/// Starts or ends the cool-down of an endpoint that has responded. If the response is throttled or
+/// reports a quota, it also sets [`Assessment::other_endpoint_in`].
 #[inline(never)]
 pub(crate) fn record(
     failover: &Failover<'_>,

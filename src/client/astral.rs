@@ -69,6 +69,7 @@ pub fn bridge(
 }
 
 /// Sends each request through a client of the fork, and not through the rest of its own stack.
+/// So it must not serve the outbox, whose safety rests on a middleware that it adds last.
 struct Bridge(fork::ClientWithMiddleware);
 
 impl Middleware for Bridge {

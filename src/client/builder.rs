@@ -41,7 +41,9 @@ type StartStore = dyn Fn() -> Result<(Quotas, Hook<JoinToken>), ConfigError> + S
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ResilienceBuilder {
+    /// What the setters have set.
     code: Config,
+    /// What lies over that, until a reload replaces it.
     config: Config,
     auths: Vec<Auth>,
     signers: Vec<Arc<Signer>>,
@@ -131,15 +133,12 @@ impl ResilienceBuilder {
             let store = TokenStore::new(auth, join_token.clone(), telemetry.clone())?;
             Ok((store.origin().clone(), Arc::new(store)))
         });
+        self.allowed.extend(AllowedEndpoint::implied_by(&self.code));
         let signers = self.signers.into_iter();
         let credentials = Credentials {
             tokens: tokens.collect::<Result<_, ConfigError>>()?,
             signers: signers.filter_map(|signer| Some((signer.origin.clone()?, signer))).collect(),
-            allowed: self
-                .allowed
-                .into_iter()
-                .chain(AllowedEndpoint::implied_by(&self.code))
-                .collect(),
+            allowed: self.allowed.into_iter().collect(),
         };
         let provided = Provided { credentials, quotas };
         Ok(Resilience(Arc::new(Shared::new(self.code, provided, telemetry, &self.config)?)))

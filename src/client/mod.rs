@@ -29,7 +29,9 @@ use crate::{call, transport};
 
 /// The middleware. Clones share their budgets, circuits, rate limits and tokens.
 ///
-/// Middleware added before it runs once a call, and middleware added after it once an attempt.
+/// Middleware added before it runs once a call, and middleware added after it once an attempt. A
+/// second `Resilience` later in the stack makes no retries, hedges or keys, but its tokens, signers,
+/// timeouts and limits apply.
 ///
 /// ```
 /// use reqwest_middleware::ClientBuilder;
@@ -61,18 +63,21 @@ impl Resilience {
     ///
     /// | What it does | Method of `reqwest::ClientBuilder` |
     /// | --- | --- |
-    /// | Tries a name's next address if one hangs | `connect_timeout` |
-    /// | Starts each retry at another address, using the system's resolver | `dns_resolver` |
+    /// | Tries a name's next address after about half of the connect timeout | `connect_timeout` |
+    /// | Starts each retry at another address, using the system's resolver even with reqwest's `hickory-dns` | `dns_resolver` |
     /// | Closes a connection after 50 s without use, before gateways drop it | `pool_idle_timeout` |
-    /// | Finds a dead HTTP/2 connection within the read timeout, with the feature `http2` | `http2_keep_alive_interval` |
+    /// | With the feature `http2`, pings a connection after 5 s of silence, and closes it after 4 s more | `http2_keep_alive_interval` |
     /// | Follows a redirect only if that is safe, and sends no `Referer` | `redirect`, `referer` |
     /// | Leaves it to the middleware to resend what an HTTP/2 server refused | `retry` |
     ///
     /// A read follows redirects, but leaves its origin only where no credential goes with it. A
     /// write follows only a 307 or a 308 within its origin, and a 303 is its response. Any other
-    /// redirect is an error of the kind [`Redirect`](crate::ErrorKind::Redirect).
+    /// redirect is an error of the kind [`Redirect`](crate::ErrorKind::Redirect), and so are more
+    /// than 10 in a row. No middleware can see the client's `default_headers`, so a key in one of
+    /// those follows a redirect as it does in reqwest.
     ///
-    /// The pings follow the client's read timeout at this moment, and not a later reload.
+    /// The times of the pings grow in proportion to a read timeout above 10 s, and
+    /// `no_read_timeout` turns the pings off. A later reload does not change them.
     pub fn client_builder(&self) -> reqwest::ClientBuilder {
         self.0.clients.has_built_one.store(true, Relaxed);
         let guarded = self.0.provided.credentials.exposed_origins();

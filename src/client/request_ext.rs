@@ -18,7 +18,8 @@ pub trait RequestBuilderExt: BuildsRequest {
 
     /// Makes the body anew for each attempt, so that an upload of any size can be retried.
     ///
-    /// If the request has a body of its own, the first attempt sends that.
+    /// If the request has a body of its own, the first attempt sends that. If `factory` fails, the
+    /// call stops, unless its error is a [`NotSent`](crate::NotSent). Such a request is never hedged.
     ///
     /// ```
     /// use reqwest_resilience::RequestBuilderExt;

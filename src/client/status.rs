@@ -63,6 +63,7 @@ impl ApiStatus {
             let own = route.limits.iter().filter(|limit| limit.is_of_route);
             limiters.extend(own.flat_map(|limit| route.limiters_of(limit)));
         }
+        // The limiters for calls that name no partition. One that was never used is shown as new.
         let own = Vec::from_iter(limits.iter().map(|limit| {
             let in_use =
                 unnamed.as_ref().and_then(|cell| cell.limiter(limit.kind()).get().cloned());
@@ -106,7 +107,7 @@ impl ApiStatus {
         self.circuit_state
     }
 
-    /// How many circuits failures have made open or half open, in all partitions and endpoints.
+    /// How many circuits are open or half open after failures, in all partitions and endpoints.
     pub fn open_circuits(&self) -> usize {
         self.open_circuits
     }

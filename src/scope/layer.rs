@@ -1,11 +1,11 @@
 //! The server's side of a scope: a tower layer.
 
-use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
+use futures_util::future::BoxFuture;
 use http::{HeaderValue, Request, Response, StatusCode};
 use tower_layer::Layer;
 use tower_service::Service;
@@ -18,7 +18,8 @@ use crate::retry::X_SHOULD_RETRY;
 ///
 /// When a call inside gave up on a transient failure, or was itself told not to retry, an outgoing
 /// 5xx or 429 is marked `x-should-retry: false`. Three tiers of three attempts then put 3 requests
-/// on a dead backend, not 27.
+/// on a dead backend, not 27. A call inside waits only for its own backoffs, and not for the end of
+/// an outage, since the service's caller is waiting.
 ///
 /// Needs the feature `server`.
 ///
@@ -44,8 +45,9 @@ impl ScopeLayer {
     /// Uses the caller's remaining time and attempt number. Off by default.
     ///
     /// The time shortens the scope's deadline, and a request that is itself a retry makes no
-    /// retries. Both come in headers from a client with [`propagate_to`], or from Envoy. Leave this
-    /// off if untrusted callers can reach you: they could choose how long your backends are given.
+    /// retries. A client with [`propagate_to`] sends them as `x-request-timeout-ms` and
+    /// `x-request-attempt`. Envoy's headers for the same are read too. Leave this off if untrusted
+    /// callers can reach you: they could choose how long your backends are given.
     ///
     /// [`propagate_to`]: crate::ResilienceBuilder::propagate_to
     pub fn trust_peers(self, trust: bool) -> Self {
@@ -75,7 +77,7 @@ where
 {
     type Response = Response<Out>;
     type Error = S::Error;
-    type Future = Pin<Box<dyn Future<Output = Result<Response<Out>, S::Error>> + Send>>;
+    type Future = BoxFuture<'static, Result<Response<Out>, S::Error>>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(cx)

@@ -15,8 +15,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-pub(crate) use self::carrier::current;
-pub(crate) use self::carrier::outside;
+pub(crate) use self::carrier::{current, outside};
 pub(crate) use self::round::{Choice, LastCall, Round, note_write};
 pub(crate) use self::rounds::Rounds;
 use crate::config::CallOptions;
@@ -30,6 +29,9 @@ pub use layer::{ScopeLayer, ScopeService};
 ///
 /// A scope inside another can only tighten its deadline, its [`Repeat`] and its ban on retries.
 /// A spawned task is outside every scope, unless you hand it [`Scope::current`].
+///
+/// A scope travels in `task-local-extensions`, whose contexts do not nest. If you use that crate too,
+/// your items are hidden inside a scope, and a scope is hidden inside your `with_extensions`.
 ///
 /// ```
 /// use std::time::Duration;
@@ -94,7 +96,7 @@ impl Scope {
     }
 
     /// Every call makes one attempt and no hedge, as when something further out does the retrying.
-    /// A 401 is still resent.
+    /// A request is still sent again with a new token after a 401.
     pub fn no_retries(self) -> Self {
         Self { no_retries: true, ..self }
     }
@@ -126,10 +128,8 @@ impl Scope {
     }
 
     fn start(mut self, outer: Option<&Self>) -> Self {
-        let own = self
-            .time_allowed
-            .take()
-            .map(|time| Deadline::new(Instant::now(), time, Timeout::Scope));
+        let from_now = |time| Deadline::new(Instant::now(), time, Timeout::Scope);
+        let own = self.time_allowed.take().map(from_now);
         self.deadline = Deadline::earlier(own, self.deadline);
         let Some(outer) = outer else { return self };
         Self {

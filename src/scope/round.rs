@@ -13,9 +13,9 @@ use crate::telemetry::{Event, Reporter};
 use crate::transport::{Deadline, ReadAhead};
 use crate::util::sync::Lock;
 
-/// The scope carries it to every call that the round makes.
+/// One run of an operation, or one request of a download. The scope carries it to the calls in it.
 pub(crate) struct Round {
-    /// What happens in this round also happens in that one.
+    /// The round around this one. It is told all that this one is told.
     pub(super) outer: Option<Arc<Round>>,
     /// The round belongs to an operation, or lies inside one.
     pub(super) shares_attempts: bool,
@@ -24,7 +24,7 @@ pub(crate) struct Round {
     pub(crate) max_attempts: Option<u32>,
     /// It covers the bodies of responses too.
     pub(crate) deadline: Option<Deadline>,
-    /// The latest is the last.
+    /// In the order in which they failed.
     pub(crate) avoided: Vec<Avoided>,
     /// The most of a body that a call reads before it returns.
     pub(crate) read_ahead: Option<ReadAhead>,
@@ -39,10 +39,11 @@ pub(crate) struct Avoided {
     pub(crate) is_excluded: bool,
 }
 
+/// What the calls of a round have done so far.
 #[derive(Default)]
 pub(super) struct Seen {
-    /// The most that any call has reached, with the earlier retries. Calls do not add up, so that a
-    /// round of many calls is no more likely to fail than those calls would be alone.
+    /// The most retries of any one call, the earlier rounds' included. The calls are not summed, so
+    /// that a round of many calls is no more likely to fail than those calls would be alone.
     pub(super) retries: u32,
     /// The least that any call allows.
     pub(super) max_attempts: Option<u32>,
@@ -71,7 +72,7 @@ pub(crate) struct LastCall {
 /// An endpoint that the call was allowed to use.
 pub(crate) struct Choice {
     pub(crate) name: Arc<EndpointName>,
-    /// It is not left out, and its circuit is not open.
+    /// It is not ejected, and its circuit is not open.
     pub(crate) is_in_use: bool,
     /// What is left of the wait that it has asked for.
     pub(crate) cools_for: Duration,

@@ -22,7 +22,7 @@ pub(crate) struct Rounds {
     is_operation: bool,
     max_attempts: Option<u32>,
     deadline: Option<Deadline>,
-    /// What the next round starts with.
+    /// The retries that the next round counts as already made.
     retries: u32,
     avoided: Vec<Avoided>,
     pub(crate) read_ahead: Option<ReadAhead>,
@@ -51,14 +51,11 @@ impl Rounds {
     fn next_round(&self, outer: Option<Arc<Round>>) -> Round {
         let above = outer.as_deref();
         let avoided = above.into_iter().flat_map(|round| &round.avoided).chain(&self.avoided);
+        let outer_limit = above.and_then(|round| round.max_attempts);
         Round {
             shares_attempts: self.is_operation || above.is_some_and(|round| round.shares_attempts),
             earlier_retries: self.retries.max(above.map_or(0, |round| round.earlier_retries)),
-            max_attempts: above
-                .and_then(|round| round.max_attempts)
-                .into_iter()
-                .chain(self.max_attempts)
-                .min(),
+            max_attempts: outer_limit.into_iter().chain(self.max_attempts).min(),
             deadline: Deadline::earlier(self.deadline, above.and_then(|round| round.deadline)),
             avoided: avoided.cloned().collect(),
             read_ahead: self.read_ahead,
@@ -93,7 +90,7 @@ impl Rounds {
     }
 
     /// Makes the next round start at an endpoint that has not failed, or else at the one that failed
-    /// longest ago. The last call's has failed too.
+    /// longest ago. The last call's endpoint counts as failed.
     pub(crate) fn avoid_endpoints(&mut self) {
         if let Some((round, call)) = self.latest.as_ref().zip(self.last_call()) {
             call.endpoint.iter().for_each(|name| round.note_failure_at(name));
@@ -101,7 +98,7 @@ impl Rounds {
         self.avoid_failed();
     }
 
-    /// The same, but the last call's endpoint is only suspect, and so is better than one that failed.
+    /// Like `avoid_endpoints`, but prefers the last call's endpoint to those that surely failed.
     pub(crate) fn doubt_endpoint(&mut self) {
         if let Some(name) = self.last_call().and_then(|call| call.endpoint.clone()) {
             self.avoid(&name, false);
@@ -115,7 +112,7 @@ impl Rounds {
         }
     }
 
-    /// Keeps all later rounds from the last call's endpoint, unless that would leave none.
+    /// Bars all later rounds from the last call's endpoint. Returns false if that would leave none.
     pub(crate) fn exclude_endpoint(&mut self) -> bool {
         let Some(call) = self.last_call().filter(|call| call.endpoints.len() > 1) else {
             return false;
@@ -163,7 +160,7 @@ impl Rounds {
         self.tell_hook(cause, false, wait);
     }
 
-    /// The same, for an error of the user's own.
+    /// Like `announce`, for an error of the user's own.
     pub(crate) fn announce_users_error(&self, error: &dyn Display, wait: Duration) {
         self.tell_hook(error, true, wait);
     }

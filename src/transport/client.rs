@@ -23,8 +23,8 @@ const CONNECT_MARGIN: Duration = Duration::from_millis(50);
 /// addresses, and this leaves each of eight, as S3 has, time for a handshake with one lost packet.
 pub(crate) const TIME_FOR_ADDRESSES: Duration = Duration::from_secs(10);
 
-/// Its least value. A call with a longer timeout starts a handshake again that hyper has cut, which
-/// helps only if one round trip fits.
+/// The least value of reqwest's connect timeout. If hyper cuts a handshake, a call with more time
+/// starts another, but that helps only if one round trip fits within this.
 pub(crate) const TIME_FOR_HANDSHAKE: Duration = Duration::from_secs(1);
 
 /// What a `Resilience` knows of its clients. A middleware cannot see its client, but must choose
@@ -45,7 +45,7 @@ impl KnownClients {
     }
 }
 
-/// Requests to the `guarded` origins may carry a credential of ours that reqwest would forward.
+/// `guarded` lists the origins whose requests may carry a credential that reqwest would forward.
 pub(crate) fn client_builder(
     connect_timeout: Duration,
     #[cfg_attr(not(feature = "http2"), expect(unused))] read_timeout: Option<Duration>,
@@ -58,8 +58,7 @@ pub(crate) fn client_builder(
     #[cfg(feature = "http2")]
     let builder = super::pings::enable(builder, read_timeout.unwrap_or(Duration::MAX));
     builder
-        // hyper divides this time among a name's addresses. Without it, one that hangs takes it
-        // all.
+        // hyper divides this time among a name's addresses, so one that hangs cannot take it all.
         .connect_timeout(connect_timeout.saturating_add(CONNECT_MARGIN))
         .dns_resolver(system_resolver())
         .pool_idle_timeout(POOL_IDLE_TIMEOUT)

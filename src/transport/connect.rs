@@ -50,6 +50,7 @@ impl<S> Layer<S> for ConnectLayer {
 #[derive(Debug)]
 pub(crate) struct Connector<S> {
     shared: Arc<(S, ConnectLayer)>,
+    /// The attempt's count of polls when reqwest made this clone.
     made_in_poll: Option<u32>,
 }
 
@@ -57,9 +58,10 @@ pub(crate) struct Connector<S> {
 /// all that we see of the client.
 impl<S> Clone for Connector<S> {
     fn clone(&self) -> Self {
+        let (_, layer) = &*self.shared;
         let made_in_poll = CURRENT_ATTEMPT.try_with(|attempt| {
             attempt.signs.note(Sign::OurClient);
-            if self.shared.1.policy.strong_count() > 0 {
+            if layer.policy.strong_count() > 0 {
                 attempt.signs.note(Sign::OurPolicy);
             }
             attempt.polls()
@@ -68,7 +70,8 @@ impl<S> Clone for Connector<S> {
     }
 }
 
-/// reqwest's future keeps a clone until it ends. So this shows in which task it has ended.
+/// reqwest's future keeps a clone until it ends. A drop in a later poll of the attempt therefore
+/// shows that the future ran in the attempt's own task.
 impl<S> Drop for Connector<S> {
     fn drop(&mut self) {
         let Some(made_in_poll) = self.made_in_poll else { return };
@@ -94,13 +97,14 @@ where
     }
 
     fn call(&mut self, target: Target) -> Self::Future {
-        let mut inner = S::clone(&self.shared.0);
+        let (inner, layer) = &*self.shared;
+        let mut inner = inner.clone();
         let connect = async move {
             poll_fn(|cx| inner.poll_ready(cx)).await?;
             inner.call(target).await
         };
         match CURRENT_ATTEMPT.try_with(Arc::clone) {
-            Ok(progress) => share(connect, &progress, self.shared.1.fixed_timeout),
+            Ok(progress) => share(connect, &progress, layer.fixed_timeout),
             // The request did not pass through the middleware, so leave its connect unchanged.
             Err(_) => Box::pin(connect),
         }
@@ -115,8 +119,8 @@ pub(crate) struct PendingConnect<F: ?Sized = dyn Future<Output = ()> + Send + Un
 }
 
 impl PendingConnect {
-    /// Polls the connect if reqwest's timer is due. Tells whether it goes on all the same, in which
-    /// case the request must not be polled.
+    /// Polls the connect if reqwest's timer is due. Returns true if it is still under way. The
+    /// request must not be polled then, or reqwest would end the connect.
     #[inline(never)]
     pub(crate) fn holds_request(&self, cx: &mut Context<'_>) -> bool {
         self.start.elapsed() >= self.fixed_timeout
@@ -139,6 +143,7 @@ fn share<T: Send + 'static>(
     }))
 }
 
+/// Runs a connect under the attempt's connect timeout, and reports its start and its end.
 pub(crate) async fn timed<T>(
     connect: impl Future<Output = Result<T, BoxError>>,
     progress: Arc<AttemptProgress>,
@@ -167,8 +172,8 @@ pub(crate) async fn timed<T>(
             due = after(Instant::now(), more);
             timer.as_mut().reset(due);
         }
-    });
-    let result = result.await;
+    })
+    .await;
     if let (Err(error), Some(progress)) = (&result, &connecting.0)
         && (after(start, fixed_timeout)..due).contains(&Instant::now())
         && chain(error.as_ref()).filter_map(|link| link.downcast_ref()).any(is_timed_out)
@@ -183,6 +188,7 @@ fn is_timed_out(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::TimedOut
 }
 
+/// Reports the end of a connect once, even if its future is dropped.
 struct Connecting(Option<Arc<AttemptProgress>>);
 
 impl Connecting {

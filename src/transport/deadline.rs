@@ -57,13 +57,12 @@ impl DefaultDeadline {
         Deadline { at, timeout: Timeout::Deadline(self.limit) }
     }
 
-    /// It never moves back.
     pub(crate) fn postpone_to(&self, time: Instant) {
         let nanos = time.duration_since(self.first).as_nanos();
         self.moved.fetch_max(nanos.try_into().unwrap_or(u64::MAX), Relaxed);
     }
 
-    /// Moves it if the call should have woken at `due`, but has only `now`.
+    /// Postpones the deadline if the call has woken well after it was due.
     #[cold]
     pub(crate) fn excuse_delay(&self, due: Instant, now: Instant) {
         if let Some(more) = self.grace.extend(now - due, self.limit) {
@@ -81,10 +80,8 @@ mod tests {
     #[test]
     fn the_earliest_deadline_counts_and_names_its_setting() {
         let now = Instant::now();
-        let (own, scope) = (
-            Deadline::new(now, MS(9), Timeout::Deadline),
-            Deadline::new(now, MS(5), Timeout::Scope),
-        );
+        let own = Deadline::new(now, MS(9), Timeout::Deadline);
+        let scope = Deadline::new(now, MS(5), Timeout::Scope);
         let earliest = Deadline::earlier(Deadline::earlier(None, Some(own)), Some(scope));
         assert_eq!(earliest.map(|deadline| deadline.timeout), Some(Timeout::Scope(MS(5))));
     }

@@ -34,21 +34,23 @@ pub(crate) fn refusal_error(refusal: Refusal, url: &Url) -> Error {
 pub(crate) fn refused_stream_error(url: &Url) -> Error {
     let text = "a refused stream does not prove that the write did not act, so it was not sent \
                 again; `repeat` or a `classifier` can allow that";
-    as_reqwest_error(CallError::worded(ErrorKind::ConnectionLost, text).into())
-        .with_url(url.clone())
-        .into()
+    request_error(CallError::worded(ErrorKind::ConnectionLost, text), url)
 }
 
 /// An error for which `is_timeout()` holds, and `is_connect()` too if that is what timed out.
 pub(crate) fn timeout_error(timeout: Timeout, url: &Url) -> Error {
-    let mut source = CallError::timeout(timeout).into();
+    let mut source: BoxError = CallError::timeout(timeout).into();
     if let Timeout::Connect(_) = timeout {
         source = as_connect_error(source);
     }
-    as_reqwest_error(source).with_url(url.clone()).into()
+    request_error(source, url)
 }
 
-/// An error that counts as a lost connection.
+/// The error that reqwest would give for a request to `url` that failed with `source`.
+pub(crate) fn request_error(source: impl Into<BoxError>, url: &Url) -> Error {
+    as_reqwest_error(source.into()).with_url(url.clone()).into()
+}
+
 pub(crate) fn lost_connection_error(message: &str) -> Error {
     as_reqwest_error(io::Error::new(io::ErrorKind::ConnectionAborted, message).into()).into()
 }

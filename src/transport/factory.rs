@@ -39,9 +39,8 @@ impl Upload {
         *request.body_mut() = Some(self.body);
         if let Some(headers) = self.headers {
             request.headers_mut().remove(CONTENT_LENGTH);
-            for (name, value) in
-                headers.iter().filter(|(name, _)| name.as_str().starts_with("content-"))
-            {
+            let of_body = headers.iter().filter(|(name, _)| name.as_str().starts_with("content-"));
+            for (name, value) in of_body {
                 request.headers_mut().insert(name, value.clone());
             }
         }

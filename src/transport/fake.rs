@@ -8,12 +8,13 @@ use bytes::Bytes;
 use futures_util::{Stream, TryFutureExt};
 use http_body::{Body, Frame};
 use http_body_util::{BodyExt, StreamBody};
-use reqwest_middleware::{Error, Result};
+use reqwest_middleware::Result;
 use url::Url;
 
 use super::Sign;
 use super::connect::timed;
-use super::errors::{as_connect_error, as_reqwest_error};
+use super::errors::as_connect_error;
+pub(crate) use super::errors::request_error as error;
 use super::foreign_body::BoxedBody;
 use super::progress::CURRENT_ATTEMPT;
 use crate::report::BoxError;
@@ -40,12 +41,7 @@ pub(crate) async fn read_body(body: Option<reqwest::Body>, url: &Url) -> Result<
     Ok(collected.to_bytes())
 }
 
-/// The error that reqwest would give for a request to `url` that failed with `source`.
-pub(crate) fn error(source: impl Into<BoxError>, url: &Url) -> Error {
-    as_reqwest_error(source.into()).with_url(url.clone()).into()
-}
-
-/// A response's body that comes as `frames`. Like one from the network, it may state its `length`.
+/// A response's body. Like one from the network, it may state its length.
 pub(crate) fn body(
     frames: impl Stream<Item = io::Result<Frame<Bytes>>> + Send + 'static,
     length: Option<u64>,

@@ -69,6 +69,7 @@ impl BoxedBody {
                     total += data_length(&frame);
                     chunks.extend(frame.into_data());
                     if total > length || (total < length && length > JOIN_LIMIT) {
+                        // Leave the rest unread, as if it were not ready.
                         break Poll::Pending;
                     }
                 }

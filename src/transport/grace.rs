@@ -21,10 +21,10 @@ const POLLS: u32 = 10;
 pub(crate) struct Grace(AtomicU32);
 
 impl Grace {
-    /// How much longer to wait, now that the timer of a timeout of `limit` has fired this `late`.
+    /// How much longer to wait after a timer has fired late. `None` if the timeout must count now.
     ///
-    /// Each turn gets at most half of what is left. So a runtime that stays busy gets many turns,
-    /// and together they are never longer than `limit`.
+    /// All extensions together are shorter than the timeout's own `limit`. Each gets at most half of
+    /// what is left, so that a runtime that stays busy gets many of them.
     pub(crate) fn extend(&self, late: Duration, limit: Duration) -> Option<Duration> {
         let given = self.0.load(Relaxed);
         let left = u32::try_from(millis(limit)).unwrap_or(u32::MAX).saturating_sub(given);
@@ -52,9 +52,9 @@ mod tests {
     }
 
     #[test]
-    fn all_turns_together_are_shorter_than_the_timeout() {
+    fn all_extensions_together_are_shorter_than_the_timeout() {
         let grace = Grace::default();
-        let turns = Vec::from_iter(iter::from_fn(|| grace.extend(Duration::MAX, MS(3000))));
-        assert_eq!((turns.len(), turns.iter().sum()), (12, MS(2999)));
+        let extensions = Vec::from_iter(iter::from_fn(|| grace.extend(Duration::MAX, MS(3000))));
+        assert_eq!((extensions.len(), extensions.iter().sum()), (12, MS(2999)));
     }
 }

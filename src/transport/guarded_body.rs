@@ -15,7 +15,8 @@ pub(super) struct GuardedBody {
     length: Option<u64>,
     delivered: u64,
     history: History,
-    /// Dropped at a break, or else with the body. A parser may yet find that it ended too early.
+    /// Dropped at a break, or else with the body. It outlasts the last byte, since a parser may yet
+    /// find that the body ended too early.
     guard: Option<Box<dyn Send + Sync>>,
 }
 
@@ -40,7 +41,7 @@ impl GuardedBody {
         };
         self.history.note_break(kind);
         if CallError::find(error.as_ref()).is_none() {
-            // If it is a timeout, it is one of reqwest's own, which may cut a body that still flows.
+            // A timeout here is reqwest's own, which may cut a moving body. So it blames no server.
             self.history.body_end.as_ref().inspect(|end| end.is_impatient.store(true, Relaxed));
             let text = format!("the response body broke after {} bytes", self.delivered);
             error = CallError::caused(kind, text, error).into();

@@ -87,10 +87,8 @@ impl KnownError {
     pub(crate) fn of_reqwest(error: &reqwest::Error) -> Option<Self> {
         let of_link = |link: &(dyn Error + 'static)| {
             let text = link.to_string();
-            TEXTS
-                .iter()
-                .find(|(start, _)| text.starts_with(start))
-                .map(|&(_, known_error)| known_error)
+            let (_, known_error) = TEXTS.iter().find(|(start, _)| text.starts_with(start))?;
+            Some(*known_error)
         };
         // The innermost error is the most exact.
         chain(error).filter_map(of_link).last()

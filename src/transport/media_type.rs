@@ -18,26 +18,23 @@ pub(super) fn media_type(headers: &HeaderMap) -> &[u8] {
 
 /// Whether the media type says that the body is a series of messages, with pauses between them.
 pub(super) fn is_stream(headers: &HeaderMap) -> bool {
-    const STARTS: [&str; 11] = [
-        "text/event-stream",
-        "multipart/x-mixed-replace",
-        "application/x-ndjson",
-        "application/ndjson",
-        "application/jsonl",
-        "application/x-jsonl",
-        "application/json-seq",
-        "application/stream+",
-        "application/grpc",
-        "application/connect+",
-        "application/vnd.amazon.eventstream",
+    const STARTS: [&[u8]; 11] = [
+        EVENT_STREAM,
+        b"multipart/x-mixed-replace",
+        b"application/x-ndjson",
+        b"application/ndjson",
+        b"application/jsonl",
+        b"application/x-jsonl",
+        b"application/json-seq",
+        b"application/stream+",
+        b"application/grpc",
+        b"application/connect+",
+        b"application/vnd.amazon.eventstream",
     ];
     let media_type = media_type(headers);
-    let has = |start: &&str| {
-        media_type
-            .get(..start.len())
-            .is_some_and(|head| head.eq_ignore_ascii_case(start.as_bytes()))
-    };
-    STARTS.iter().any(has)
+    STARTS.iter().any(|start| {
+        media_type.get(..start.len()).is_some_and(|head| head.eq_ignore_ascii_case(start))
+    })
 }
 
 pub(super) fn is_json(media_type: &[u8]) -> bool {
@@ -76,7 +73,7 @@ pub(crate) struct PartCounter {
 }
 
 impl PartCounter {
-    /// How many whole parts `body` starts with. Comments and empty lines are none.
+    /// How many whole parts `body` starts with. Comments and empty lines do not count.
     pub(crate) fn count(&mut self, framing: Framing, body: &[u8]) -> usize {
         if framing == Framing::Bytes {
             return body.len();

@@ -1,5 +1,7 @@
-//! All code that depends on reqwest's internals: errors, the connector, request and response
-//! bodies.
+//! All code that depends on how reqwest works inside.
+//!
+//! Start at [`send`], which sends one request, and at [`progress`], which follows it. [`template`]
+//! makes each attempt's request, and [`reply`] holds its response. [`client`] configures reqwest.
 
 mod carried;
 mod cause;

@@ -13,10 +13,11 @@ use super::client::KnownClients;
 use super::progress::CURRENT_ATTEMPT;
 use crate::idempotency::Repeat;
 
-/// The attempt of the outer `Resilience`.
+/// What an inner `Resilience` can learn about the attempt that is polling it.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct OuterAttempt {
     pub(crate) repeat: Repeat,
+    /// The addresses that identify the attempt's call and its `Resilience`.
     extensions: usize,
     client: usize,
 }
@@ -28,7 +29,7 @@ impl OuterAttempt {
         Self { repeat, extensions, client }
     }
 
-    /// Whether an attempt of this same `client` is running, and so waits for this code.
+    /// Whether this code runs inside an attempt of the same `Resilience`, which is waiting for it.
     pub(crate) fn is_of(client: &KnownClients) -> bool {
         let running = CURRENT_ATTEMPT.try_with(|progress| progress.outer.client);
         running.is_ok_and(|address| address == ptr::from_ref(client).addr())

@@ -9,15 +9,15 @@ use super::errors::as_reqwest_error;
 use crate::report::{CallError, ErrorKind, chain};
 use crate::util::time::FOREVER;
 
-/// How h2 words a GOAWAY with `ENHANCE_YOUR_CALM`. It shows that only to the streams that the
-/// GOAWAY disowns. The others see the connection close, which is the second text.
+/// h2's texts for a GOAWAY with `ENHANCE_YOUR_CALM`. Streams that the server has not accepted get the
+/// first. The others only see the connection close, and get the second.
 const CLOSED: [&str; 2] = [
     "connection error received: detected excessive load",
     "stream closed because of a broken pipe",
 ];
 
-/// The wait for a ping and the wait for its answer together are just below the client's `read`
-/// timeout. A short one does not count, since a ping would end the calls that have a longer one.
+/// A dead connection is found just before the client's read timeout runs out. A timeout below the
+/// default is ignored, since an unanswered ping also ends the calls that have a longer one.
 pub(crate) fn enable(builder: ClientBuilder, read: Duration) -> ClientBuilder {
     if read >= FOREVER {
         return builder;
@@ -26,7 +26,7 @@ pub(crate) fn enable(builder: ClientBuilder, read: Duration) -> ClientBuilder {
     builder.http2_keep_alive_interval(read / 2).http2_keep_alive_timeout(read * 2 / 5)
 }
 
-/// Adds the likely cause to `error`, if the server closed the connection after a `silence` in which
+/// Adds the likely cause to `error`, if the server closed the connection after a silence in which
 /// it may have been pinged.
 #[cold]
 pub(crate) fn explain(error: reqwest::Error, silence: Duration) -> reqwest::Error {

@@ -2,8 +2,8 @@
 //! not tell a middleware this, but the phase decides which timeout applies.
 //!
 //! There are two sources of information. On a client from `client_builder`, [`super::connect`]
-//! reports each connect. On any client, hyper first accesses a request's body when it has a connection, and
-//! [`super::tracked_body`] reports that along with the upload's progress.
+//! reports each connect. On any client, hyper first uses a request's body when it has a connection.
+//! [`super::tracked_body`] reports that, along with the upload's progress.
 
 use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
@@ -34,6 +34,7 @@ tokio::task_local! {
 #[derive(Debug)]
 pub(crate) struct AttemptProgress {
     pub(crate) connect_timeout: Duration,
+    /// A guess that the client is from `client_builder`. Only [`Sign::OurClient`] proves it.
     pub(crate) expects_our_client: bool,
     pub(crate) outer: OuterAttempt,
     /// The attempt's place in its call, from 0.
@@ -44,12 +45,12 @@ pub(crate) struct AttemptProgress {
     polls: AtomicU32,
     /// Spares a request on a pooled connection the lock in [`Self::pending_connect`].
     has_dialled: AtomicBool,
-    state: Lock<Phase>,
+    state: Lock<RequestState>,
 }
 
 #[derive(Debug)]
-struct Phase {
-    /// Connects under way in the connector layer, which times them itself.
+struct RequestState {
+    /// How many connects are under way in the connector layer.
     connects: u32,
     last_connect: Option<Weak<PendingConnect>>,
     /// When the connect timeout runs out, if hyper has given up on the connect before then.
@@ -62,7 +63,7 @@ struct Phase {
     /// until the server has a free stream.
     awaits_stream: bool,
     connected: bool,
-    /// After this many polls the request had not been handed to a connection.
+    /// The last count of polls at which the request was known to have no connection.
     unsent_after: Option<u32>,
     redirects: Redirects,
     last_progress: Instant,
@@ -80,7 +81,7 @@ struct Phase {
 pub(crate) struct UploadState {
     /// hyper is taking a tracked body, and has yet to reach its end.
     pub(crate) is_streaming: bool,
-    /// It is streaming, and it is our side that holds it up.
+    /// hyper is waiting for the body's source, and not for the server.
     pub(crate) awaits_source: bool,
     pub(crate) last_progress: Instant,
     /// Once hyper has the whole body, how much of it may still be on its way.
@@ -113,7 +114,7 @@ impl AttemptProgress {
         is_nested: bool,
         now: Instant,
     ) -> Arc<Self> {
-        let state = Phase {
+        let state = RequestState {
             connects: 0,
             last_connect: None,
             connect_due: None,
@@ -141,6 +142,13 @@ impl AttemptProgress {
             has_dialled: false.into(),
             state: Lock::new(state),
         })
+    }
+
+    /// For a write that the outbox sends through a stack without a `Resilience`.
+    pub(crate) fn of_lone_write() -> Arc<Self> {
+        let (is_ours, is_write, is_nested) = (false, true, false);
+        let outer = OuterAttempt::default();
+        Self::new(&Timeouts::NONE, is_ours, outer, 0, is_write, is_nested, Instant::now())
     }
 
     /// The attempt that is being polled.
@@ -229,38 +237,33 @@ impl AttemptProgress {
     /// Progress can only postpone a timeout, so it does not need to wake the task.
     pub(crate) fn check(&self, timeouts: &Timeouts, now: Instant) -> Result<Instant, Timeout> {
         let state = self.state.lock();
-        let if_connected_now =
-            || after(now, timeouts.read.clamp(Duration::from_millis(1), MAX_LOCAL_WAIT));
+        // A connect or a wait may end at any moment, and the read timeout starts then.
+        let next_check = after(now, timeouts.read.clamp(Duration::from_millis(1), MAX_LOCAL_WAIT));
+        let unless_due =
+            |due: Instant, timeout| if now < due { Ok(due.min(next_check)) } else { Err(timeout) };
+        // The connector layer times its connects itself.
         if state.connects > 0 {
-            return Ok(if_connected_now());
+            return Ok(next_check);
         }
         if state.untouched && !self.expects_our_client {
             let due = after(state.last_progress, self.connect_timeout);
-            return if now < due {
-                Ok(due.min(if_connected_now()))
-            } else {
-                Err(Timeout::Connect(self.connect_timeout))
-            };
+            return unless_due(due, Timeout::Connect(self.connect_timeout));
         }
         if state.awaits_source && !state.is_body_dropped {
             // The server owes nothing yet, so this is a local wait. Any deadline ends it.
             let limit = MAX_LOCAL_WAIT.max(timeouts.read_or_default());
-            return match after(state.last_progress, limit) {
-                _ if timeouts.deadline().is_some() => Ok(if_connected_now()),
-                due if now < due => Ok(due.min(if_connected_now())),
-                _ => Err(Timeout::Source(limit)),
+            return match timeouts.deadline() {
+                Some(_) => Ok(next_check),
+                None => unless_due(after(state.last_progress, limit), Timeout::Source(limit)),
             };
         }
         let extra = if state.awaits_stream && self.expects_our_client { STREAM_WAIT } else { 0 };
         let allowance = timeouts
             .read_allowance(state.unseen)
             .saturating_add(timeouts.read.saturating_mul(extra));
-        match after(state.last_progress, allowance) {
-            // The wait for a stream can end at any moment, and its extra time with it.
-            due if now < due => Ok(due.min(if_connected_now())),
-            _ if self.expects_our_client || state.connected => Err(Timeout::Head(allowance)),
-            _ => Err(Timeout::ConnectOrHead(allowance)),
-        }
+        let is_connected = self.expects_our_client || state.connected;
+        let timeout = if is_connected { Timeout::Head } else { Timeout::ConnectOrHead };
+        unless_due(after(state.last_progress, allowance), timeout(allowance))
     }
 
     pub(crate) fn polled(&self) {
@@ -294,13 +297,13 @@ impl AttemptProgress {
         self.state.lock().last_connect.as_ref()?.upgrade()
     }
 
-    /// hyper has given up on a connect that had until `due`.
+    /// hyper has given up on a connect before our timeout, which runs out at `due`.
     pub(crate) fn connect_was_cut(&self, due: Instant) {
         let mut state = self.state.lock();
         (state.connect_due, state.may_connect_again) = (Some(due), true);
     }
 
-    /// Starts the attempt afresh, if hyper has cut its first connect short. Tells whether it has.
+    /// Resets the attempt and returns true, if hyper has given up on its first connect too early.
     pub(crate) fn connect_again(&self) -> bool {
         let mut state = self.state.lock();
         let may = mem::take(&mut state.may_connect_again) && !state.connected;
@@ -326,7 +329,7 @@ impl AttemptProgress {
         }
     }
 
-    /// `in_memory` is the length of the body, or `None` if the body is tracked.
+    /// A request is about to be sent. `in_memory` is the length of its body, unless that is tracked.
     #[inline]
     pub(crate) fn sending(&self, in_memory: Option<usize>, redirects: Redirects) {
         let mut state = self.state.lock();
@@ -355,7 +358,7 @@ impl AttemptProgress {
     }
 
     /// hyper has asked whether the body is empty. The first time, that shows a connection.
-    pub(crate) fn body_asked(&self, is_empty: bool) {
+    pub(crate) fn body_end_checked(&self, is_empty: bool) {
         let mut state = self.state.lock();
         if state.untouched {
             state.awaits_stream &= !is_empty;
@@ -376,8 +379,8 @@ impl AttemptProgress {
         self.state.lock().upload_failed = true;
     }
 
-    /// If the attempt stops here, the request did not leave. If it goes on, a later middleware has
-    /// replaced the body, so an unread body no longer means that there is no connection.
+    /// If hyper never used the body and the attempt ends in this poll, the request did not leave. If
+    /// the attempt goes on, a later middleware has replaced the body, which then shows nothing.
     pub(crate) fn body_dropped(&self) {
         let mut state = self.state.lock();
         state.got_stream();
@@ -388,7 +391,7 @@ impl AttemptProgress {
     }
 }
 
-impl Phase {
+impl RequestState {
     fn progress(&mut self) {
         self.untouched = false;
         self.connected = true;

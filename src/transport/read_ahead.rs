@@ -50,7 +50,7 @@ impl ReadAhead {
         Self { time: self.time.or(is_streamed.then_some(UNKNOWN_LENGTH_WAIT)), ..self }
     }
 
-    /// Waits no longer than `other` does.
+    /// Limits the wait to that of `other`.
     pub(crate) fn in_time_of(self, other: Option<Self>) -> Self {
         Self { time: self.time.into_iter().chain(other.and_then(|other| other.time)).min(), ..self }
     }

@@ -13,15 +13,14 @@ use http_body::{Body, Frame};
 use tokio::task::unconstrained;
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use super::AttemptProgress;
 use super::errors::as_reqwest_error;
 use super::grace::Grace;
+use super::{AttemptProgress, Deadline, MAX_LOCAL_WAIT, Timeouts};
 use crate::report::{BoxError, CallError, Timeout};
-use crate::transport::{Deadline, MAX_LOCAL_WAIT, Timeouts};
 use crate::util::time::after;
 
-/// To time each pause of a fast stream would cost a tenth of its rate. So once two pauses come this
-/// close together, none is timed for a while. A timeout can be late by that while.
+/// Timing each pause of a fast stream would cost a tenth of its rate. So once two pauses come this
+/// close together, none is timed for `BURST_LENGTH`. A timeout can be late by that much.
 const BURST_GAP: Duration = Duration::from_micros(50);
 const BURST_LENGTH: Duration = Duration::from_millis(10);
 
@@ -29,15 +28,15 @@ type Item = Result<Frame<Bytes>, BoxError>;
 
 /// What a response holds while its body is read, such as the slots of a concurrency limit.
 pub(crate) trait HeldByBody: Send + Sync {
-    /// Holds it until `time`. It lapses then, unless this is called again.
+    /// Keeps the slots until `time`. They are freed then, unless this is called again.
     fn keep_until(&mut self, time: Instant);
 }
 
 pub(crate) struct BodyReader {
     /// What was read ahead.
     pub(crate) ahead: Bytes,
-    /// The lengths of the chunks in `ahead`, if there are several. A program may count on one value
-    /// to a chunk, so the caller gets them apart. A body with a stated length has no such chunks.
+    /// The lengths of the chunks in `ahead`, if there are several. A program may expect one message
+    /// in each chunk, so the caller gets them apart. `None` for a body with a stated length.
     chunks: Option<VecDeque<usize>>,
     /// What reading ahead stopped at: the trailers, or an error.
     pub(crate) last: Option<Box<Item>>,
@@ -57,13 +56,14 @@ pub(crate) struct BodyReader {
     pub(crate) slots: Option<Box<dyn HeldByBody>>,
     silent_since: Option<Instant>,
     timer: Option<Pin<Box<Sleep>>>,
-    /// While the call reads ahead, a late timeout would lose its race with the limit on that.
+    /// The caller has the body. Before that no burst starts, since a late timeout would be missed
+    /// when reading ahead stops.
     is_handed_over: bool,
     /// When the last silence began.
     last_pause: Option<Instant>,
     /// While chunks come in a burst, the waker that `timer` has.
     burst: Option<Waker>,
-    /// What this silence has been given, and until when.
+    /// The extra time that this silence has had after late timers, and when that ends.
     grace: Option<Box<(Grace, Instant)>>,
 }
 
@@ -104,7 +104,7 @@ impl BodyReader {
     /// Prepares for a caller that may not read at once.
     pub(crate) fn hand_over(&mut self) {
         self.is_handed_over = true;
-        // The silence starts again, since the task has yet to look for what came meanwhile.
+        // Reading ahead stopped in a silence. It is timed anew, since a chunk may have come since.
         if self.silent_since.take().is_some() {
             self.live = self.live.take().map(super::pending_body::await_next_frame);
         }
@@ -210,9 +210,10 @@ impl BodyReader {
             let due = self.total.filter(|total| total.at <= silence.at).unwrap_or(silence);
             if now >= due.at {
                 let grace = self.grace.get_or_insert_with(|| Box::new((Grace::default(), now)));
-                let more = grace.0.extend(now - due.at, self.idle_timeout);
+                let (grace, end_of_grace) = grace.as_mut();
+                let more = grace.extend(now - due.at, self.idle_timeout);
                 match more.filter(|_| due.timeout == silence.timeout) {
-                    Some(more) => grace.1 = after(now, more),
+                    Some(more) => *end_of_grace = after(now, more),
                     None => return Poll::Ready(due.timeout),
                 }
                 continue;
@@ -245,7 +246,7 @@ impl BodyReader {
             }
             _ => Deadline::new(since, self.idle_timeout, Timeout::Body),
         };
-        end.at = self.grace.as_ref().map_or(end.at, |grace| grace.1.max(end.at));
+        end.at = self.grace.as_deref().map_or(end.at, |&(_, until)| until.max(end.at));
         end
     }
 

@@ -27,7 +27,7 @@ struct Watched {
 }
 
 impl RedirectWatch {
-    /// Polls `future` once, and sets whether it `woke_itself`.
+    /// Polls `future` once, and sets the flag if it woke itself during that poll.
     #[inline(never)]
     pub(crate) fn poll<F: Future + Unpin>(
         self: &Arc<Self>,
@@ -38,7 +38,7 @@ impl RedirectWatch {
         let (task, polled_on) = (Some(cx.waker().clone()), Some(thread::current().id()));
         *self.0.lock() = Watched { task, polled_on, woke_itself: false };
         let waker = Arc::clone(self).into();
-        // tokio too may wake a task by reference, when the task has used up its budget.
+        // Without `unconstrained`, tokio would give the same sign when the task's budget runs out.
         let polled = pin!(unconstrained(future)).poll(&mut Context::from_waker(&waker));
         let mut watched = self.0.lock();
         watched.polled_on = None;

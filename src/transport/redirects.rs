@@ -44,7 +44,7 @@ pub(crate) enum Exposure {
 /// The facts about a request that decide which redirects it may follow.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Redirects {
-    /// It is a read by its method, and not only by a setting.
+    /// The method is one that only reads. A POST with `read_only` is no write, but lacks this.
     is_safe_method: bool,
     is_post: bool,
     has_body: bool,
@@ -129,12 +129,11 @@ impl Redirects {
             true => "a `redirect` policy of your own on the client replaces this rule",
             false => "see `Resilience::client_builder`",
         };
-        let refusal = refusal(status, &target, reason);
-        Err(redirect_error(format!("{refusal}; {advice}")))
+        Err(redirect_error(format!("{}; {advice}", refusal_text(status, &target, reason))))
     }
 }
 
-fn refusal(status: StatusCode, target: &Url, reason: &str) -> String {
+fn refusal_text(status: StatusCode, target: &Url, reason: &str) -> String {
     let (status, target) = (status.as_u16(), origin::of(target));
     format!("the {status} redirect to {} was not followed, since {reason}", excerpt(&target))
 }
@@ -152,7 +151,7 @@ fn redirect_error(text: String) -> Error {
 
 /// The target of a response from `url`, if it is a redirect.
 ///
-/// As in reqwest, it is none if no request can be made from its target, such as `file:///a`.
+/// As in reqwest, a response is no redirect if its target cannot be requested, such as `file:///a`.
 pub(crate) fn location(status: StatusCode, headers: &HeaderMap, url: &Url) -> Option<Url> {
     let target = url.join(str::from_utf8(headers.get(LOCATION)?.as_bytes()).ok()?).ok()?;
     let is_redirect = matches!(status.as_u16(), 301..=303 | 307 | 308);
@@ -175,9 +174,8 @@ pub(crate) fn only_adds_to_query(from: &Url, to: &Url) -> bool {
 
 /// The policy of `client_builder`. It holds `alive` for as long as the user has not replaced it.
 ///
-/// It finds no attempt if a later middleware has spawned the request. It then follows all
-/// redirects, except those that leave one of the `guarded` origins, where a credential of ours may
-/// be exposed.
+/// It finds no attempt if a later middleware has spawned the request. It then follows all redirects,
+/// except those that leave a guarded origin, since they could leak a credential of ours.
 pub(crate) fn policy(alive: Arc<()>, guarded: Vec<Origin>) -> Policy {
     Policy::custom(move |hop| {
         let _alive = &alive;
@@ -190,7 +188,7 @@ pub(crate) fn policy(alive: Arc<()>, guarded: Vec<Origin>) -> Policy {
             Err(_) => {
                 let is_guarded = guarded.iter().any(|guarded| guarded.as_str() == origin::of(home));
                 if is_guarded && home.origin() != target.origin() {
-                    let text = refusal(status, target, CARRIES_CREDENTIAL);
+                    let text = refusal_text(status, target, CARRIES_CREDENTIAL);
                     return hop.error(CallError::worded(ErrorKind::Redirect, text));
                 }
             }

@@ -27,6 +27,7 @@ struct Recorded {
     /// Shared with what was sent, not copied.
     chunks: Vec<Bytes>,
     trailers: Option<HeaderMap>,
+    /// How many more bytes may be recorded.
     room: usize,
     /// A chunk was read but not recorded, or the source failed.
     is_incomplete: bool,

@@ -16,13 +16,12 @@ use tokio::task::unconstrained;
 use tokio::time::{Instant, sleep_until};
 use url::Url;
 
-use super::AttemptProgress;
 use super::grace::Grace;
 use super::guarded_body::GuardedBody;
 use super::media_type::{Framing, PartCounter, is_stream};
 use super::reader::{BodyReader, HeldByBody};
+use super::{AttemptProgress, ReadAhead, Timeouts};
 use crate::report::{BodyEnd, ErrorKind, History};
-use crate::transport::{ReadAhead, Timeouts};
 use crate::util::time::after;
 
 /// The idle timeout of an event stream or the like, if the user has set neither that nor the read
@@ -41,6 +40,7 @@ pub(crate) struct Reply {
 impl Reply {
     #[inline(always)]
     pub(crate) fn new(response: Response, timeouts: &Timeouts, may_ping: bool) -> Box<Self> {
+        // With the room allocated first, the large value is built in place and not copied.
         let (room, url) = (Box::new_uninit(), response.url().clone());
         let length = response.content_length();
         let (head, body) = http::Response::from(response).into_parts();
@@ -54,7 +54,7 @@ impl Reply {
         Box::write(room, Self { head, url, length, body, guard: None })
     }
 
-    /// Lets the progress of a streamed `upload` reset the body's idle timeout.
+    /// Lets the progress of a streamed upload reset the body's idle timeout.
     pub(crate) fn follow_upload(&mut self, upload: &Arc<AttemptProgress>) {
         self.body.upload = Some(Arc::clone(upload));
     }
@@ -64,8 +64,7 @@ impl Reply {
         self.head.extensions.get::<HttpInfo>().is_some()
     }
 
-    /// Reads the start of the body, for as long as `timeouts` allow. What is read stays in the
-    /// body.
+    /// Reads the start of the body, for as long as the timeouts allow. The caller still gets it all.
     pub(crate) fn read_ahead(
         &mut self,
         extent: ReadAhead,
@@ -82,8 +81,8 @@ impl Reply {
         })
     }
 
-    /// Reads on until the body has more than `seen` whole parts, as far as `extent` allows. Tells
-    /// whether there is news: such a part, the end of the body, or its last byte within `extent`.
+    /// Reads on until the body has more than `seen` whole parts, as far as `extent` allows. Returns
+    /// false if the time ran out or the body broke.
     pub(crate) async fn read_part(
         &mut self,
         parts: &mut PartCounter,
@@ -164,12 +163,10 @@ impl Reply {
             BodyReader { ahead, last: None, live: None, .. } if self.length.is_some() => {
                 mem::take(ahead).into()
             }
-            _ => GuardedBody::wrap(
-                self.body,
-                self.length,
-                &history,
-                self.guard.map(|(_, guard)| guard),
-            ),
+            _ => {
+                let guard = self.guard.map(|(_, guard)| guard);
+                GuardedBody::wrap(self.body, self.length, &history, guard)
+            }
         };
         // A response keeps its URL in a private extension, which only a builder can add.
         let mut carrier = http::Response::builder();

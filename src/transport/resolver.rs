@@ -13,7 +13,7 @@ use tokio::net::{TcpSocket, lookup_host};
 
 use super::AttemptProgress;
 
-/// Bounds how often a list is repeated, since each entry of a host that is down costs a round trip.
+/// A list is repeated up to this length at most. If the host is down, each entry costs a round trip.
 const MAX_SHARES: f64 = 8.0;
 
 pub(crate) fn system_resolver() -> impl Resolve {
@@ -37,14 +37,14 @@ struct Rotating<R>(R);
 
 impl<R: Resolve> Resolve for Rotating<R> {
     fn resolve(&self, name: Name) -> Resolving {
-        let turn = AttemptProgress::current().and_then(|attempt| {
+        let of_attempt = AttemptProgress::current().and_then(|attempt| {
             let fixed = attempt.last_connect()?.fixed_timeout;
-            // This many shares of the fixed time are each about half of the attempt's.
+            // With a list of this length, each address gets about half of the attempt's timeout.
             let shares = (2.0 * fixed.div_duration_f64(attempt.connect_timeout)).ceil();
             Some((attempt.index, shares.clamp(2.0, MAX_SHARES) as usize))
         });
         let resolving = self.0.resolve(name);
-        let Some((index, shares)) = turn else { return resolving };
+        let Some((index, shares)) = of_attempt else { return resolving };
         Box::pin(async move {
             Ok(Box::new(arrange(resolving.await?.collect(), index, shares)) as Addrs)
         })
@@ -52,7 +52,7 @@ impl<R: Resolve> Resolve for Rotating<R> {
 }
 
 /// The addresses for the attempt with this `index`, repeated or cut to `shares` of each IP version.
-/// Only every second retry cuts the list, since all but the last address may refuse.
+/// Only every second retry cuts the list, since the last address may be the only one that works.
 fn arrange(
     mut addresses: Vec<SocketAddr>,
     index: usize,
@@ -82,7 +82,7 @@ mod tests {
     use wiremock::MockServer;
 
     use super::*;
-    use crate::{History, Resilience};
+    use crate::{History, Resilience, ResilienceBuilder};
 
     struct Fixed([SocketAddr; 2]);
 
@@ -90,6 +90,14 @@ mod tests {
         fn resolve(&self, _: Name) -> Resolving {
             Box::pin(std::future::ready(Ok(Box::new(self.0.into_iter()) as Addrs)))
         }
+    }
+
+    /// A GET to a name with these addresses.
+    async fn get(builder: ResilienceBuilder, addresses: [SocketAddr; 2]) -> reqwest::Response {
+        let (resilience, resolver) = (builder.build().unwrap(), Rotating(Fixed(addresses)));
+        let http = resilience.client_builder().no_proxy().dns_resolver(resolver).build().unwrap();
+        let client = reqwest_middleware::ClientBuilder::new(http).with(resilience).build();
+        client.get("http://localhost").send().await.unwrap()
     }
 
     #[test]
@@ -117,24 +125,16 @@ mod tests {
             held.push(connected.unwrap());
         }
         let healthy = MockServer::start().await;
-        let resolver = Rotating(Fixed([dead, *healthy.address()]));
-        let resilience = Resilience::builder().max_attempts(1).build().unwrap();
-        let http = resilience.client_builder().no_proxy().dns_resolver(resolver).build().unwrap();
-        let client = reqwest_middleware::ClientBuilder::new(http).with(resilience).build();
-        assert_eq!(client.get("http://localhost").send().await.unwrap().status(), 404);
+        let response = get(Resilience::builder().max_attempts(1), [dead, *healthy.address()]).await;
+        assert_eq!(response.status(), 404);
     }
 
     #[tokio::test]
     async fn a_retry_goes_to_the_next_address() {
         let (silent, healthy) =
             (TcpListener::bind("127.0.0.1:0").await.unwrap(), MockServer::start().await);
-        let resolver = Rotating(Fixed([silent.local_addr().unwrap(), *healthy.address()]));
-        let resilience =
-            Resilience::builder().read_timeout(Duration::from_secs(2)).build().unwrap();
-        let http = resilience.client_builder().no_proxy().dns_resolver(resolver).build().unwrap();
-        let client = reqwest_middleware::ClientBuilder::new(http).with(resilience).build();
-
-        let response = client.get("http://localhost").send().await.unwrap();
+        let builder = Resilience::builder().read_timeout(Duration::from_secs(2));
+        let response = get(builder, [silent.local_addr().unwrap(), *healthy.address()]).await;
         let history = History::of(&response).unwrap().to_string();
         assert!(history.starts_with("2 attempts (read_timeout, 404)"), "{history}");
     }

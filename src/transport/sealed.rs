@@ -12,26 +12,22 @@ use std::sync::atomic::Ordering::Relaxed;
 use http::Extensions;
 use reqwest::{Request, Response};
 use reqwest_middleware::{Next, Result};
-use tokio::time::Instant;
 
 use super::progress::CURRENT_ATTEMPT;
 use super::redirect_watch::RedirectWatch;
 use super::redirects::{MAX_HOPS, location};
-use super::{AttemptProgress, Exposure, OuterAttempt, Redirects, Sign, Timeouts, Wrapping};
+use super::{AttemptProgress, Exposure, Redirects, Sign, Wrapping};
 use crate::idempotency::key::IDEMPOTENCY_KEY;
 
 pub(crate) struct SealedWrite {
-    /// That of the `Resilience` in the stack, if there is one, which so learns all that is seen here.
+    /// Shared with the attempt of a `Resilience` in the stack, if there is one.
     pub(crate) progress: Arc<AttemptProgress>,
     has_become_get: AtomicBool,
 }
 
 impl SealedWrite {
     pub(crate) fn new() -> Self {
-        let progress = AttemptProgress::current().unwrap_or_else(|| {
-            let outer = OuterAttempt::default();
-            AttemptProgress::new(&Timeouts::NONE, false, outer, 0, true, false, Instant::now())
-        });
+        let progress = AttemptProgress::current().unwrap_or_else(AttemptProgress::of_lone_write);
         progress.signs.note(Sign::InSight);
         progress.signs.note(Sign::KeepsRedirects);
         Self { progress, has_become_get: false.into() }
@@ -42,7 +38,7 @@ impl SealedWrite {
         self.has_become_get.load(Relaxed)
     }
 
-    /// Sends `request`. If it `follows_redirects`, it follows each 307 or 308 within its origin.
+    /// Sends the write. If redirects are allowed, it follows each 307 or 308 within its origin.
     pub(crate) async fn send(
         &self,
         mut request: Request,
@@ -55,12 +51,10 @@ impl SealedWrite {
             let copy =
                 (follows_redirects && hops < MAX_HOPS).then(|| request.try_clone()).flatten();
             let response = self.send_once(request, extensions, next.clone()).await?;
-            let is_kept = matches!(response.status().as_u16(), 307 | 308) && !self.has_become_get();
-            match copy.filter(|_| is_kept).zip(location(
-                response.status(),
-                response.headers(),
-                response.url(),
-            )) {
+            let status = response.status();
+            let keeps_method = matches!(status.as_u16(), 307 | 308) && !self.has_become_get();
+            let target = location(status, response.headers(), response.url());
+            match copy.zip(target).filter(|_| keeps_method) {
                 Some((copy, target)) if copy.url().origin() == target.origin() => {
                     request = copy;
                     *request.url_mut() = target;

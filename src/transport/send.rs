@@ -37,7 +37,7 @@ impl Downstream for Next<'_> {
 /// A request on its way.
 pub(crate) struct Sending<'a> {
     future: BoxFuture<'a, Result<Response, Error>>,
-    /// Only a write, or a request with an exposed credential, needs it.
+    /// `None` for a read whose credentials no redirect can leak.
     watch: Option<Arc<RedirectWatch>>,
     is_exposed: bool,
 }
@@ -56,10 +56,8 @@ impl<'a> Sending<'a> {
         Self { future: next.send(request, extensions), watch, is_exposed }
     }
 
-    /// Gives the result of the request, unless one of the timeouts runs out first.
-    ///
-    /// If a credential of ours is exposed, it also stops any redirect that our policy has not
-    /// judged.
+    /// Gives the result of the request, unless one of the timeouts runs out first. If a redirect
+    /// could leak a credential of ours, this also stops any that our policy has not judged.
     pub(crate) fn poll(
         &mut self,
         timer: &mut AttemptTimer<'_>,

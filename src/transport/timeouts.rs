@@ -36,7 +36,7 @@ pub(crate) struct Timeouts {
     pub(crate) read: Duration,
     /// `None` leaves it to the response's media type.
     pub(crate) idle: Option<Duration>,
-    /// The user's limits until `send()` returns. It is never later than `total`.
+    /// The earliest of the user's own limits on `send()`. It is never later than `total`.
     pub(crate) hard_deadline: Option<Deadline>,
     pub(crate) default_deadline: Option<DefaultDeadline>,
     /// Applies until the response's body ends.
@@ -61,8 +61,8 @@ impl Timeouts {
         Deadline::earlier(self.hard_deadline, default)
     }
 
-    /// The same, for a call that is running `now`. No wait goes past the default deadline, so if that
-    /// lies well in the past, the delay was ours.
+    /// Like [`Self::deadline`], but first moves a default deadline that lies well in the past. No
+    /// wait goes past that deadline, so only a delay of ours can have caused this.
     #[inline]
     pub(crate) fn deadline_at(&self, now: Instant) -> Option<Deadline> {
         if let Some(default) = &self.default_deadline
@@ -80,7 +80,7 @@ impl Timeouts {
         }
     }
 
-    /// When a local wait that starts `now` must end.
+    /// When a wait on our side, as for a token, a limit or a hook, must end if it starts `now`.
     pub(crate) fn wait_limit(&self, now: Instant) -> Deadline {
         let without_deadline = || Deadline::new(now, MAX_LOCAL_WAIT, Timeout::Deadline);
         self.deadline_at(now).unwrap_or_else(without_deadline)
@@ -104,11 +104,10 @@ impl Timeouts {
         self.deadline().map_or(soonest, |deadline| deadline.at.min(soonest))
     }
 
-    /// The longest wait before a retry that `needs` this long, after an attempt that took
-    /// `last_attempt`.
+    /// The longest wait before a retry that still leaves it the time that it needs.
     ///
     /// A retry that starts too near the deadline would only replace the last response with a
-    /// timeout. If nothing is known of the time needed, the last attempt is a weak guide.
+    /// timeout. If nothing is known of the time needed, the last attempt's duration is a weak guide.
     pub(crate) fn time_to_wait(
         &self,
         now: Instant,
@@ -141,7 +140,7 @@ impl Timeouts {
         self.read_or_default().saturating_mul(blocks)
     }
 
-    /// For a limit that follows the read timeout, but must hold even if that is off.
+    /// The read timeout, or its default if it is off. Some limits follow it but must always hold.
     pub(crate) fn read_or_default(&self) -> Duration {
         if self.read < FOREVER { self.read } else { READ_TIMEOUT }
     }

@@ -90,7 +90,7 @@ impl<'a> AttemptTimer<'a> {
         }
     }
 
-    /// When the `default` deadline ends this attempt, with the time that its upload has earned.
+    /// When the default deadline ends this attempt, allowing for the upload that is still in transit.
     fn default_deadline(&mut self, default: &DefaultDeadline, now: Instant) -> Deadline {
         let upload = self.follow_upload(default);
         let due = || after(default.get().at, self.timeouts.time_to_send(upload.in_transit));
@@ -101,7 +101,7 @@ impl<'a> AttemptTimer<'a> {
         Deadline { at: due(), timeout: setting(default.limit) }
     }
 
-    /// Starts the `default` deadline again at the last progress of a long upload.
+    /// Starts the default deadline again at the last progress of a long upload.
     fn follow_upload(&mut self, default: &DefaultDeadline) -> UploadState {
         let upload = self.progress.upload();
         self.is_long_upload |= upload.is_streaming;
@@ -111,8 +111,8 @@ impl<'a> AttemptTimer<'a> {
         upload
     }
 
-    /// The request has ended by itself. The time that its upload took, or in which its result lay
-    /// unread, is not lost to a retry or to reading ahead.
+    /// Called when the request has ended. It postpones the default deadline by the time that the
+    /// upload took, or in which the result lay unread, so that a retry or reading ahead has time.
     #[inline]
     pub(super) fn stop(&mut self) {
         if self.has_fired || self.alarm.is_elapsed() {

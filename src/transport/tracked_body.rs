@@ -18,7 +18,7 @@ use super::{AttemptProgress, Sign, in_memory};
 /// size.
 const MAX_FRAME: usize = 256 * 1024;
 
-/// What becomes of a body in memory. A stream is always wrapped, which takes nothing from it.
+/// How a body in memory is wrapped. A stream is always wrapped, since it has no clone to lose.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Wrapping {
     None,
@@ -29,7 +29,7 @@ pub(crate) enum Wrapping {
 }
 
 impl Wrapping {
-    /// Gives the length of a body that it leaves as it is.
+    /// Wraps the body, or else returns its length.
     #[inline]
     pub(crate) fn apply(
         self,
@@ -95,7 +95,7 @@ impl Body for TrackedBody {
     /// hyper asks this before it writes the head, over HTTP/1 and HTTP/2 alike.
     fn is_end_stream(&self) -> bool {
         let is_empty = self.rest.is_empty() && self.inner.is_end_stream();
-        self.progress.body_asked(is_empty);
+        self.progress.body_end_checked(is_empty);
         is_empty
     }
 
@@ -107,6 +107,7 @@ impl Body for TrackedBody {
         if matches!(is_own, Ok(true)) {
             self.progress.signs.note(Sign::InSight);
         }
+        // reqwest would follow a 307 or a 308 with a body that it knows to be empty.
         let hides_length = self.is_sealed && is_own.is_ok() && hint.exact() == Some(0);
         if hides_length { SizeHint::new() } else { hint }
     }

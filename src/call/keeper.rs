@@ -1,8 +1,8 @@
 //! Holding an attempt's permits while its body factory or its signer runs.
 //!
-//! The call may stop being polled meanwhile. Its slot must then pass on. Its other permits go stale,
-//! since calls that came back together would leave faster than the limit allows. So the permits are
-//! held for a short term, and a timer renews that as long as the call is polled.
+//! The caller may stop polling the call meanwhile. Its slot must then go to another call. Its other
+//! permits must expire too, or calls that resume together would be sent faster than the limit allows.
+//! So the permits are held for a short term, which a timer renews as long as the call is polled.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -16,16 +16,12 @@ use crate::util::time::after;
 const FIRST_TERM: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-pub(crate) struct Renewal {
+pub(crate) struct PermitKeeper {
     /// Each lapse doubles the term, so that a call gets through on a runtime that is always late.
-    lapses: u8,
+    pub(crate) lapses: u8,
 }
 
-impl Renewal {
-    pub(crate) fn has_lapsed(&self) -> bool {
-        self.lapses > 0
-    }
-
+impl PermitKeeper {
     /// Runs `hook`, and drops the `permits` if their term runs out.
     pub(crate) async fn hold<F: Future>(
         &mut self,
