@@ -14,6 +14,7 @@
 //! ```
 //!
 //! The fork's library is named `reqwest_middleware`, unless your `Cargo.toml` renames it as here.
+//! So `cargo doc` without `--no-deps` warns of two libraries with one name.
 //!
 //! | What | On the fork |
 //! | --- | --- |
@@ -21,6 +22,7 @@
 //! | [`ErrorKind::of`](crate::ErrorKind::of) and [`History::of_error`](crate::History::of_error) | Take the fork's `Error` |
 //! | The error of a later middleware | Keeps its type, so you can downcast it. A hook sees it inside reqwest-middleware's `Error` |
 //! | [`Download`](crate::Download), `Events` and [`ConflictRetry`](crate::ConflictRetry) | Take a request from [`bridge`] |
+//! | `Operation::poll` and `ConflictRetry::run` | Need a step with a general error, such as [`BoxError`](crate::BoxError) or anyhow's |
 //! | [`ClientService`](crate::ClientService), the outbox and the fake server | Need a client of reqwest-middleware. It can share a clone of your `Resilience` |
 
 use std::mem;
