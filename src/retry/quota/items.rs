@@ -1,9 +1,13 @@
 //! The IETF draft's form: lists of items, in which a state and its policy have the same name.
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 
 use http::HeaderMap;
-use sfv::{BareItem, Item, List, ListEntry, Parser};
+use sfv::visitor::{
+    EntryVisitor, Ignored, InnerListVisitor, ItemVisitor, ListVisitor, ParameterVisitor,
+};
+use sfv::{BareItemFromInput as BareItem, KeyRef, Parser};
 
 use super::{BucketName, Quota, QuotaPolicy, QuotaWindow};
 use crate::retry::wait::Waits;
@@ -39,16 +43,13 @@ pub(crate) fn read(quota: &mut Quota, waits: Waits<'_>, state: &str, policy: &st
         quota.bucket.or(BucketName::of_policies(windows.iter().filter_map(|&(_, name)| name)));
 }
 
-fn items(headers: &HeaderMap, name: &str) -> Vec<Item> {
-    let lists =
-        headers.get_all(name).iter().filter_map(|line| Parser::new(line).parse::<List>().ok());
-    Vec::from_iter(lists.flatten().filter_map(|entry| match entry {
-        ListEntry::Item(item) => Some(item),
-        ListEntry::InnerList(_) => None,
-    }))
+/// A line that is not valid gives no items.
+fn items<'a>(headers: &'a HeaderMap, name: &str) -> Vec<Item<'a>> {
+    let parse = |line| Parser::new(line).parse_list_with_visitor(Items::default()).ok();
+    headers.get_all(name).iter().filter_map(parse).flatten().collect()
 }
 
-fn name(item: &Item) -> Option<&str> {
+fn name<'a>(item: &'a Item) -> Option<&'a str> {
     let quoted = item.bare_item.as_string().map(|name| name.as_str());
     quoted.or(item.bare_item.as_token().map(|name| name.as_str()))
 }
@@ -65,4 +66,66 @@ fn parameter(item: &Item, name: &str) -> Option<f64> {
 fn count(item: &BareItem) -> Option<f64> {
     let whole = item.as_integer().map(|count| i64::from(count) as f64);
     whole.or(item.as_decimal().map(f64::from)).filter(|&count| count >= 0.0)
+}
+
+struct Item<'a> {
+    bare_item: BareItem<'a>,
+    params: HashMap<&'a str, BareItem<'a>>,
+}
+
+/// Collects the items of a list, and skips its inner lists. sfv's own `List` would do the same, but
+/// it adds three crates to the build.
+#[derive(Default)]
+struct Items<'a>(Vec<Item<'a>>);
+
+impl<'a> ListVisitor<'a> for Items<'a> {
+    type Out = Vec<Item<'a>>;
+    type Error = Infallible;
+
+    fn entry(&mut self) -> Result<impl EntryVisitor<'a>, Infallible> {
+        Ok(self)
+    }
+
+    fn finish(self) -> Result<Self::Out, Infallible> {
+        Ok(self.0)
+    }
+}
+
+impl<'a> EntryVisitor<'a> for &mut Items<'a> {
+    type Error = Infallible;
+
+    fn item(self) -> Result<impl ItemVisitor<'a>, Infallible> {
+        Ok(self)
+    }
+
+    fn inner_list(self) -> Result<impl InnerListVisitor<'a>, Infallible> {
+        Ok(Ignored)
+    }
+}
+
+impl<'a> ItemVisitor<'a> for &mut Items<'a> {
+    type Out = Option<()>;
+    type Error = Infallible;
+
+    fn bare_item(
+        self,
+        bare_item: BareItem<'a>,
+    ) -> Result<impl ParameterVisitor<'a, Out = Self::Out>, Infallible> {
+        self.0.push(Item { bare_item, params: HashMap::new() });
+        Ok(self.0.last_mut())
+    }
+}
+
+impl<'a> ParameterVisitor<'a> for &mut Item<'a> {
+    type Out = ();
+    type Error = Infallible;
+
+    fn parameter(&mut self, key: &'a KeyRef, value: BareItem<'a>) -> Result<(), Infallible> {
+        self.params.insert(key.as_str(), value);
+        Ok(())
+    }
+
+    fn finish(self) -> Result<(), Infallible> {
+        Ok(())
+    }
 }

@@ -62,6 +62,14 @@ fn every_form_gives_the_same_wait() {
 }
 
 #[test]
+fn a_list_is_read_as_rfc_9651_says() {
+    let wait_of = |line| wait(&[("ratelimit", line)]);
+    assert_eq!(wait_of(r#"("a";r=0;t=9);r=0;t=9, "b";r=0;t=5"#), Some(5), "an inner list");
+    assert_eq!(wait_of(r#""a";r=0;t=9;t=5"#), Some(5), "a parameter that comes twice");
+    assert_eq!(wait_of(r#""a";r=0;t=9, !"#), None, "a line that ends badly");
+}
+
+#[test]
 fn the_longest_empty_window_is_waited_out() {
     assert_eq!(wait(&[("ratelimit", "a;r=0;t=1, b;r=0;t=9, c;r=1;t=99")]), Some(9));
     assert_eq!(wait(&[("ratelimit", "c;r=1;t=99")]), None);
