@@ -173,8 +173,9 @@ impl Config {
         require_origins("rate_limit_for", self.rate_limit_for.iter().map(|(origin, _)| origin))?;
         require_origins("propagate_to", self.propagate_to.iter().flatten())?;
         for (origin, limit) in &self.rate_limit_for {
-            let place = format_args!("in `rate_limit_for` {origin:?}");
-            limit.validate().map_err(|error| error.note(place))?;
+            limit
+                .validate()
+                .map_err(|error| error.note(format_args!("in `rate_limit_for` {origin:?}")))?;
         }
         api::validate_each(&self.apis)
     }
