@@ -9,10 +9,11 @@
 //! Downloads never wait for each other: each takes a slot of its own.
 
 use std::cmp::Reverse;
-use std::fs::{self, File, Metadata, OpenOptions, Permissions, TryLockError};
+use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use fs4::{FileExt, TryLockError};
 use uuid::Uuid;
 
 use super::platform;
@@ -74,7 +75,7 @@ impl PartSlot {
             Ok(found) if !platform::has_same_owner(&found, own) => None,
             Ok(found) if found.is_file() => {
                 let record = reopen(&names.record, &platform::record_options(), own)?;
-                record.try_lock().ok()?;
+                FileExt::try_lock(&record).ok()?;
                 Self::confirm(names, record)
             }
             // A link, for example. It has no lock, and it is not followed.
@@ -94,7 +95,7 @@ impl PartSlot {
 
     fn free(names: Names) -> Option<Self> {
         let record = platform::record_options().create_new(true).open(&names.record).ok()?;
-        match record.try_lock() {
+        match FileExt::try_lock(&record) {
             Ok(()) => Self::confirm(names, record),
             // Another download took the new record for a leftover, and will remove it.
             Err(TryLockError::WouldBlock) => None,

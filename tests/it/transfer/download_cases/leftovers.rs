@@ -113,6 +113,22 @@ async fn a_part_from_an_earlier_release_resumes() {
     assert_eq!(leftover.finish().await, 400);
 }
 
+/// Release 0.1.1 locks its record with the standard library's lock.
+#[tokio::test]
+async fn a_part_that_an_earlier_release_still_writes_is_left_alone() {
+    let leftover = Leftover::new().await;
+    let record = fs::File::open(&leftover.record).unwrap();
+    record.lock().unwrap();
+
+    let api = server();
+    download(&api).to_file(&leftover.target).await.unwrap();
+    assert_eq!(api.headers("range"), [""]);
+    assert_eq!(fs::read(&leftover.part).unwrap(), leftover.contents[0]);
+
+    drop(record);
+    assert_eq!(leftover.finish().await, SAVED);
+}
+
 #[tokio::test]
 async fn the_longest_file_name_works() {
     let api = stalling_after(tagged(ok().length(BIG)), SAVED);
