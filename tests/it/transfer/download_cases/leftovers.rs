@@ -122,7 +122,7 @@ async fn a_part_that_an_earlier_release_still_writes_is_left_alone() {
 
     let api = server();
     download(&api).to_file(&leftover.target).await.unwrap();
-    assert_eq!(api.headers("range"), [""]);
+    assert_eq!(api.headers("range"), ["-"]);
     assert_eq!(fs::read(&leftover.part).unwrap(), leftover.contents[0]);
 
     drop(record);
