@@ -1,8 +1,10 @@
 //! Other SDKs over `reqwest-resilience`. Each module is one file that you can copy whole.
 //!
-//! A recipe has two functions. `settings` gives a builder that suits the API, which you can change.
-//! `client` gives the SDK's client, with its own retries off. `docs/sdks.md` explains them.
+//! In each recipe, `client` gives the SDK's client, with its own retries off. A recipe for one API
+//! also has `settings`, a builder that suits that API and that you can change. `docs/sdks.md`
+//! explains them.
 
 pub mod github;
 pub mod openai;
+pub mod progenitor;
 pub mod s3;

@@ -59,12 +59,14 @@ impl HttpService for Transport {
         let response = self.0.clone().oneshot(request).await.map_err(http_error)?;
         // A resent write can collide with its own first attempt. That must not look like a conflict.
         let is_conflict = is_write && matches!(response.status().as_u16(), 304 | 404 | 409 | 412);
-        let history = response.extensions().get::<History>().filter(|it| it.attempts().len() > 1);
+        let history =
+            response.extensions().get::<History>().filter(|history| history.attempts().len() > 1);
         if let Some(history) = history.filter(|history| is_conflict && history.may_have_acted()) {
             let text = format!("the write may have been applied: {history}");
             return Err(HttpError::new_boxed(HttpErrorKind::Unknown, text.into()));
         }
-        Ok(response.map(|body| HttpResponseBody::new(body.map_err(|it| http_error(it.into())))))
+        Ok(response
+            .map(|body| HttpResponseBody::new(body.map_err(|error| http_error(error.into())))))
     }
 }
 

@@ -2,5 +2,6 @@
 
 mod github;
 mod openai;
+mod progenitor;
 mod s3;
 mod support;
