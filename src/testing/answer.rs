@@ -18,7 +18,7 @@ use crate::util::time::pause;
 
 /// Longer than any test waits.
 const NEVER: Duration = Duration::from_secs(1_000_000);
-/// Lets the reader have what came before a cut.
+/// A cut waits this long, so that the reader first gets the bytes before it.
 const BEFORE_CUT: Duration = Duration::from_millis(5);
 
 /// What a [`FakeServer`](super::FakeServer) does with one request.
@@ -67,8 +67,8 @@ impl Answer {
     /// if `request` asks for a range. Give it a shorter [`body`](Self::body) to cut it.
     pub fn file(request: &Received, file: impl Into<Bytes>) -> Self {
         let (file, headers) = (file.into(), &request.headers);
-        let (length, etag) =
-            (file.len() as u64, format!("\"{:x}\"", SipHasher13::new().hash(&file)));
+        let length = file.len() as u64;
+        let etag = format!("\"{:x}\"", SipHasher13::new().hash(&file));
         let is_same = headers.get(IF_RANGE).is_none_or(|known| *known == etag);
         let wanted = Wanted::of(headers).filter(|_| is_same).unwrap_or(Wanted::Whole);
         let (start, end) = wanted.within(Some(length));

@@ -20,7 +20,8 @@
 //! # }
 //! ```
 //!
-//! Waits have random jitter. [`Repeatable`] makes them the same in every run.
+//! Waits have random jitter. [`Repeatable`] makes them the same in every run. Do not pause the clock
+//! around a real socket or the outbox's database: it jumps ahead, and every timeout fires.
 //!
 //! To test a hook alone, make its argument with one of the constructors that this feature adds:
 //!

@@ -1,6 +1,5 @@
 //! Control over the two inputs of a call that tokio's paused clock does not cover.
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::time::SystemTime;
 
@@ -36,11 +35,12 @@ use crate::util::time::{STOPPED_WALL_CLOCK, wall_clock};
 /// # Ok(())
 /// # }
 /// ```
+#[derive(Debug)]
 #[must_use = "its effect ends when it is dropped"]
 pub struct Repeatable {
     earlier_jitter: Option<StdRng>,
     earlier_clock: Option<SystemTime>,
-    /// It is not `Send`, because it must be dropped on the thread that it has changed.
+    /// Makes the guard `!Send`, since it must be dropped on the thread that it has changed.
     thread: PhantomData<*const ()>,
 }
 
@@ -59,11 +59,5 @@ impl Drop for Repeatable {
     fn drop(&mut self) {
         SEEDED.set(self.earlier_jitter.take());
         STOPPED_WALL_CLOCK.set(self.earlier_clock);
-    }
-}
-
-impl fmt::Debug for Repeatable {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Repeatable").finish_non_exhaustive()
     }
 }

@@ -25,7 +25,7 @@ use crate::util::time::after;
 /// A scripted stand-in for a server. It opens no socket, so a test can pause tokio's clock.
 ///
 /// It answers every URL. Use its [`client`](Self::client), or add it as the last middleware of your
-/// own. It takes reqwest's place too. So no redirect is followed, no default header is added, no
+/// own. A request never reaches reqwest. So no redirect is followed, no default header is added, no
 /// name is resolved or guarded, and the only timeouts are those of a `Resilience`.
 ///
 /// Clones are the same server, which keeps every request in memory until the last is dropped.

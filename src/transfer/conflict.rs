@@ -49,11 +49,6 @@ use crate::util::time::after;
 /// # Ok(())
 /// # }
 /// ```
-///
-/// # Errors
-///
-/// `run` gives the first error of your step or of a call. A conflict that remains is a response,
-/// and not an error.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ConflictRetry {
@@ -85,7 +80,8 @@ impl ConflictRetry {
     ///
     /// # Errors
     ///
-    /// The first error of `step` or of a call, or one that names a bad setting.
+    /// The first error of `step` or of a call, or one that names a bad setting. A conflict that
+    /// remains is a response, and not an error.
     pub async fn run<F, Fut, E>(&self, mut step: F) -> Result<Response, E>
     where
         F: FnMut() -> Fut,
@@ -98,7 +94,7 @@ impl ConflictRetry {
             require(max_rounds > 0, "max_rounds", 0, "must be at least 1").and(backoff.validate());
         valid.map_err(|error| Error::middleware(CallError::refused(error.into())))?;
 
-        // A conflict shows that another writer has got on. So a round takes no attempt and no credit.
+        // A conflict means that another writer succeeded, so a round takes no attempt and no credit.
         let (mut rounds, mut round) = (Rounds::default(), 1);
         loop {
             let response = rounds.run(async { Ok::<_, E>(step().await?.send().await?) }).await?;

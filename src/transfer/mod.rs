@@ -1,5 +1,5 @@
-//! Helpers that make several calls through a client: whole operations, retries after a conflict, and
-//! resumed downloads.
+//! Helpers that make several calls through a client: whole operations, retries after a conflict,
+//! downloads and event streams.
 
 pub(crate) mod conflict;
 pub(crate) mod download;

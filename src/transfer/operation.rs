@@ -29,10 +29,13 @@ const LAST_POLL: Duration = Duration::from_secs(1);
 /// request has more than three attempts. A new run waits for the client's backoff and retry budget,
 /// and starts at another [endpoint](crate::Api::endpoints) if one has not failed.
 ///
-/// It is never run again after a write that may have acted, or after it has used an outbox. Mark a
-/// POST that changes nothing as [`read_only`](crate::CallOptions::read_only). It sees only the calls
-/// through a [`Resilience`](crate::Resilience), and those of a spawned task only if you hand that
-/// [`Scope::current`](crate::Scope::current). Anything else that it does must be safe to repeat.
+/// The step never runs again after it has used an outbox, or after a write that may have acted. That
+/// includes a PUT or a write with a key, unless it has [`Repeat::Always`](crate::Repeat::Always).
+/// Mark a POST that changes nothing as [`read_only`](crate::CallOptions::read_only).
+///
+/// The operation sees only calls through a [`Resilience`](crate::Resilience). It sees those of a
+/// spawned task only if the task runs in [`Scope::current`](crate::Scope::current). Anything else
+/// that the step does must be safe to repeat.
 ///
 /// ```
 /// use reqwest_resilience::{BoxError, Operation};
@@ -71,6 +74,9 @@ impl Operation {
     }
 
     /// The most attempts that any of its requests has, over all runs. Each poll has this many.
+    ///
+    /// Each run, each retry of a call and each resume of a download takes one. A hedge, the resend
+    /// after a 401 and a round of [`ConflictRetry`](crate::ConflictRetry) take none.
     pub fn max_attempts(self, attempts: u32) -> Self {
         Self { max_attempts: Some(attempts), ..self }
     }
@@ -82,8 +88,8 @@ impl Operation {
         Self { deadline: Some(deadline), ..self }
     }
 
-    /// The wait between polls, unless `Retry-After` asks for more. By default the wait is what that
-    /// asks for, or else it grows from 250 ms to 5 s.
+    /// The wait between polls, unless `Retry-After` asks for more. By default it follows
+    /// `Retry-After`, or else grows from 250 ms to 5 s.
     pub fn poll_interval(self, interval: Duration) -> Self {
         Self { poll_interval: Some(interval), ..self }
     }
@@ -97,7 +103,7 @@ impl Operation {
         Fut: Future<Output = Result<T, E>>,
         E: Display,
     {
-        retry(&mut self.rounds(self.start()), step, |_, has_succeeded| has_succeeded).await
+        retry(&mut self.rounds(self.deadline_from_now()), step, follows_success).await
     }
 
     /// As [`run`](Self::run), but `is_transient` says which errors are worth another run. It is not
@@ -111,7 +117,8 @@ impl Operation {
         Fut: Future<Output = Result<T, E>>,
         E: Display,
     {
-        retry(&mut self.rounds(self.start()), step, |error, _| is_transient(error)).await
+        retry(&mut self.rounds(self.deadline_from_now()), step, |error, _| is_transient(error))
+            .await
     }
 
     /// Runs `step` until it gives `Some`. An error is retried as in [`run`](Self::run).
@@ -127,14 +134,13 @@ impl Operation {
         Fut: Future<Output = Result<Option<T>, E>>,
         E: Display + From<Error>,
     {
-        let deadline = self.start();
+        let deadline = self.deadline_from_now();
         let limit = Deadline::earlier(deadline, scope::current().and_then(|scope| scope.deadline))
             .unwrap_or_else(|| Deadline::new(Instant::now(), POLL_FOR, Timeout::Operation));
         let mut polls = 0;
         loop {
             let mut rounds = self.rounds(deadline);
-            let polled = retry(&mut rounds, &mut step, |_, has_succeeded| has_succeeded);
-            if let Some(value) = polled.await? {
+            if let Some(value) = retry(&mut rounds, &mut step, follows_success).await? {
                 return Ok(value);
             }
             sleep_until(self.next_poll(&rounds, polls, limit)?).await;
@@ -155,12 +161,14 @@ impl Operation {
         let wait = least.unwrap_or_else(|| {
             POLL_BACKOFF.wait(polls, jitter::sample()).min(time_left.max(POLL_BACKOFF.wait(0, 0.0)))
         });
-        Some(after(now, wait))
-            .filter(|&at| after(at, MIN_ATTEMPT_TIME) < limit.at)
-            .ok_or_else(|| as_reqwest_error(CallError::timeout(limit.timeout).into()).into())
+        let at = after(now, wait);
+        if after(at, MIN_ATTEMPT_TIME) >= limit.at {
+            return Err(as_reqwest_error(CallError::timeout(limit.timeout).into()).into());
+        }
+        Ok(at)
     }
 
-    fn start(&self) -> Option<Deadline> {
+    fn deadline_from_now(&self) -> Option<Deadline> {
         self.deadline.map(|limit| Deadline::new(Instant::now(), limit, Timeout::Operation))
     }
 
@@ -169,19 +177,22 @@ impl Operation {
     }
 }
 
-/// `is_transient` gets the error, and whether the last call had succeeded.
+/// The default rule for another run: the step has failed although its last call succeeded.
+fn follows_success<E>(_: &E, last_call: &LastCall) -> bool {
+    last_call.history.stop_reason == StopReason::Success
+}
+
 async fn retry<T, E: Display, Fut: Future<Output = Result<T, E>>>(
     rounds: &mut Rounds,
     mut step: impl FnMut() -> Fut,
-    mut is_transient: impl FnMut(&E, bool) -> bool,
+    mut is_transient: impl FnMut(&E, &LastCall) -> bool,
 ) -> Result<T, E> {
-    // Called inside the round, since a closure may start work before its future is polled.
+    // The step is called inside the round, since it may start work before its future is polled.
     let mut result = rounds.run(async { step().await }).await;
-    // Without a call there is no telling what the step has done.
+    // A step that made no call does not run again, since nothing shows what it has done.
     while let Some(call) = rounds.last_call() {
-        let has_succeeded = call.history.stop_reason == StopReason::Success;
         let next = match &result {
-            Err(error) if !rounds.has_given_up() && is_transient(error, has_succeeded) => {
+            Err(error) if !rounds.has_given_up() && is_transient(error, &call) => {
                 plan_retry(rounds, &call).inspect(|&wait| rounds.announce_users_error(error, wait))
             }
             _ => break,

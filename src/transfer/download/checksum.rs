@@ -8,10 +8,11 @@ pub(crate) struct Checksum {
     pub(crate) hasher: Box<dyn Hasher>,
 }
 
+/// Hides sha2, which only the feature `checksum` brings.
 pub(crate) trait Hasher: Send {
     fn update(&mut self, bytes: &[u8]);
     fn reset(&mut self);
-    /// Of the bytes so far, in hexadecimal.
+    /// The digest of the bytes so far, in hexadecimal.
     fn digest(&self) -> String;
 }
 
@@ -36,8 +37,8 @@ impl Checksum {
         setting: &'static str,
         hex: &str,
     ) -> Result<Self, crate::report::ConfigError> {
-        let (expected, digits) =
-            (hex.trim().to_ascii_lowercase(), 2 * <D as sha2::Digest>::output_size());
+        let expected = hex.trim().to_ascii_lowercase();
+        let digits = 2 * <D as sha2::Digest>::output_size();
         if expected.len() == digits && expected.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             return Ok(Self { expected, hasher: Box::new(D::new()) });
         }

@@ -10,7 +10,8 @@ use http::StatusCode;
 use crate::report::ConfigError;
 use crate::util::text::excerpt;
 
-/// Why a [`Download`](crate::Download) failed.
+/// Why a [`Download`](crate::Download) failed: the server answered with an error status, the download
+/// could not resume or start over, or its resumes brought no new bytes.
 ///
 /// The bytes that a stream yielded before the error are all of one version, and in order. But no
 /// checksum has confirmed them, and after a [mismatch](Self::is_mismatch) some are wrong.
@@ -39,15 +40,6 @@ pub(crate) enum DownloadCause {
         found: String,
     },
     File(PathBuf, io::Error),
-}
-
-impl DownloadCause {
-    pub(crate) fn without_attempts(self) -> Self {
-        match self {
-            Self::Transport(_) | Self::EndedEarly => Self::NoAttempts(Box::new(self)),
-            other => other,
-        }
-    }
 }
 
 impl DownloadError {
@@ -104,10 +96,8 @@ impl fmt::Display for DownloadError {
             }
             DownloadCause::File(path, error) => {
                 write!(f, "cannot write the download to {}", excerpt(&path.to_string_lossy()))?;
-                match error.get_ref().and_then(|inner| inner.downcast_ref::<NotAFile>()) {
-                    Some(reason) => write!(f, ": {reason}"),
-                    None => Ok(()),
-                }
+                // Our own errors have a reason inside them. The system's show only as the source.
+                error.get_ref().map_or(Ok(()), |reason| write!(f, ": {reason}"))
             }
         }
     }
@@ -127,26 +117,18 @@ impl Error for DownloadError {
     }
 }
 
-/// The path names a directory, a FIFO, a device or a socket.
-#[derive(Debug)]
-pub(crate) struct NotAFile;
-
-impl fmt::Display for NotAFile {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("it is not a regular file")
-    }
-}
-
-impl Error for NotAFile {}
-
 /// Why a request or its response ended early, and what can be done about it.
 pub(crate) enum Interruption {
     /// Another request to this endpoint would end in the same way.
     Final(DownloadCause),
-    /// Another request may get further, after at least this wait.
-    Transient(DownloadCause, Option<Duration>),
+    /// Another request may get further. The server has asked for this wait, which may be zero.
+    Transient(DownloadCause, Duration),
     /// The bytes so far cannot be continued, but a request for the whole file may work.
     CannotResume(DownloadCause),
     /// The file is whole, and has the wrong checksum.
     WrongBytes(DownloadCause),
+}
+
+impl Interruption {
+    pub(crate) const ENDED_EARLY: Self = Self::Transient(DownloadCause::EndedEarly, Duration::ZERO);
 }

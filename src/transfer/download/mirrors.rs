@@ -1,7 +1,8 @@
 //! Which endpoint a download asks next.
 //!
 //! The *home* is the endpoint that the latest bytes came from. After a break the download tries
-//! another. Once that has not helped, it is *bound* to its home, for as long as that gets further.
+//! another. If that does not help, the download is *bound*: it resumes at its home for as long as
+//! the home brings new bytes.
 
 use std::mem;
 use std::sync::Arc;
@@ -25,7 +26,7 @@ pub(crate) struct Mirrors {
     strikes: u32,
     /// The bytes have come from more than one endpoint.
     is_mixed: bool,
-    /// A checksum was wrong. From then on each start keeps to one endpoint, which takes the blame.
+    /// A checksum was wrong. Each later start keeps to one endpoint, to show which one is wrong.
     has_mismatched: bool,
     /// The home answers a resume with the whole file.
     pub(crate) home_lacks_ranges: bool,
@@ -59,8 +60,8 @@ impl Mirrors {
         call.endpoints.iter().any(|choice| choice.is_in_use && is_other(&choice.name))
     }
 
-    /// If the last call is away and the home may be asked again, the wait that the home wants first.
-    pub(crate) fn way_home(&self) -> Option<Duration> {
+    /// The wait that the home has asked for, if the last call went elsewhere and may go back.
+    pub(crate) fn home_cool_down(&self) -> Option<Duration> {
         let (call, home) = self.rounds.last_call().zip(self.home.as_ref())?;
         let choice = call.endpoints.iter().find(|choice| choice.name.url == home.url)?;
         self.is_away().then_some(choice.cools_for)
@@ -76,9 +77,9 @@ impl Mirrors {
         self.stay();
     }
 
-    /// The last call has continued the bytes. Nobody knows the endpoint of those that `were_saved`.
-    pub(crate) fn resumed(&mut self, were_saved: bool) {
-        self.is_mixed |= self.is_away() || were_saved;
+    /// The last call has continued the bytes. A saved part may have come from any endpoint.
+    pub(crate) fn resumed(&mut self, continues_saved_part: bool) {
+        self.is_mixed |= self.is_away() || continues_saved_part;
         self.is_bound |= self.home.is_some() && !self.goes_home && !self.is_away();
         self.stay();
     }
@@ -105,14 +106,19 @@ impl Mirrors {
         !mem::replace(&mut self.goes_home, true)
     }
 
-    pub(crate) fn start_at_other_than_home(&mut self) {
-        if self.is_away() { self.stay() } else { self.leave(false) }
+    /// Makes the next call start at another endpoint than the last call's.
+    pub(crate) fn leave(&mut self) {
+        self.goes_home = false;
+        self.rounds.avoid_endpoints();
     }
 
-    /// Moves on, unless the next call `is_resume` and the download is bound to its home.
-    pub(crate) fn leave(&mut self, is_resume: bool) {
-        self.goes_home = is_resume && self.is_bound && self.is_home_useful();
-        self.rounds.avoid_endpoints();
+    pub(crate) fn leave_home(&mut self) {
+        if self.is_away() { self.stay() } else { self.leave() }
+    }
+
+    pub(crate) fn leave_unless_bound(&mut self) {
+        self.leave();
+        self.goes_home = self.is_bound && self.is_home_useful();
     }
 
     /// Keeps all later calls from the last call's endpoint. False if there is no other.
@@ -123,15 +129,15 @@ impl Mirrors {
 
     /// Chooses the place of a new start after a wrong checksum. False if there is none.
     pub(crate) fn leave_wrong_bytes(&mut self) -> bool {
-        let was_warned = mem::replace(&mut self.has_mismatched, true);
         self.is_bound = true;
-        if was_warned {
+        if mem::replace(&mut self.has_mismatched, true) {
             return self.leave_for_good();
         }
-        // Of two endpoints, the one that broke is the likelier to be wrong.
-        match self.is_mixed {
-            true => self.stay(),
-            false => self.leave(false),
+        // If the bytes came from two endpoints, the earlier one broke, and is likelier to be wrong.
+        if self.is_mixed {
+            self.stay()
+        } else {
+            self.leave()
         }
         true
     }

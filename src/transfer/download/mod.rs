@@ -45,11 +45,13 @@ use crate::retry::Backoff;
 /// continues the same bytes: two versions are never spliced. Where it cannot,
 /// [`to_file`](Self::to_file) starts over, and a stream that has yielded bytes fails.
 ///
-/// It asks for the file uncompressed. To resume, it needs a strong `ETag` or a `Last-Modified` from
-/// the server, unless you use [`validator_header`](Self::validator_header) or
-/// [`immutable`](Self::immutable).
+/// To resume, it needs a strong `ETag`. Without an `ETag`, a `Last-Modified` will do if it is at
+/// least a second older than the response. For other servers, see
+/// [`validator_header`](Self::validator_header) and [`immutable`](Self::immutable). It asks for the
+/// file uncompressed, and cannot resume one that reqwest has decompressed all the same.
 ///
-/// After a break or a 404, it tries another of the API's [endpoints](crate::Api::endpoints).
+/// After a break it tries another of the API's [endpoints](crate::Api::endpoints). It never goes
+/// back to one that answered 403, 404, 410 or 416.
 ///
 /// ```
 /// use reqwest_resilience::{Download, DownloadError};
@@ -70,11 +72,6 @@ use crate::retry::Backoff;
 /// # Ok(())
 /// # }
 /// ```
-///
-/// # Errors
-///
-/// It fails with a [`DownloadError`] if the server answers with an error status, if it cannot
-/// resume or start over, or if its resumes bring no new bytes.
 #[must_use]
 pub struct Download {
     request: RequestBuilder,
@@ -90,42 +87,36 @@ impl Download {
     /// Downloads what `request` gets. Its headers and options apply to every resume. With one
     /// `Range` of its own, it gives exactly those bytes, as far as the file has them.
     ///
-    /// It makes no second request with [`Repeat::Never`](crate::Repeat::Never), or after a total
-    /// timeout runs out.
+    /// An HTTP/1 body with neither a length nor chunks may have been cut, so the download asks for
+    /// the rest once more. For a link that works only once, use [`Repeat::Never`](crate::Repeat::Never).
+    /// With that setting, or after a total timeout, there is no second request.
     pub fn new(request: RequestBuilder) -> Self {
         let backoff = Backoff::exponential(Duration::from_millis(100), Duration::from_secs(10));
         let (validator, checksum, pace) = (ValidatorChoice::Standard, None, None);
         Self { request, backoff, max_fruitless: 5, validator, checksum, pace, on_progress: None }
     }
 
-    /// How many resumes in a row may bring no new byte. The default is 5; with 0, there is no
-    /// second request.
+    /// How many resumes in a row may bring no new byte. The default is 5. With 0, the first
+    /// break ends the download.
     ///
-    /// Starting over counts as one of them, unless it gets further than any start before it.
+    /// Starting over counts as one of them, unless it gets further than any start before it. A move
+    /// to an endpoint that has not failed does not count. In an [`Operation`](crate::Operation),
+    /// each resume also takes one of its attempts.
     pub fn max_fruitless_resumes(self, resumes: u32) -> Self {
         Self { max_fruitless: resumes, ..self }
     }
 
-    /// The waits before resumes, which start over with each new byte. The default is exponential,
+    /// The waits before resumes, which grow until a new byte comes. The default is exponential,
     /// from 100 ms up to 10 s. A longer `Retry-After` is obeyed, up to 60 s.
     pub fn backoff(self, backoff: Backoff) -> Self {
         Self { backoff, ..self }
     }
 
     /// Tells versions of the file apart by this response header, in place of `ETag` and
-    /// `Last-Modified`. It must describe the whole file, as a generation number or a checksum does.
+    /// `Last-Modified`. It must describe the whole file, as `x-goog-generation` or a checksum does.
     ///
     /// Each resumed response must repeat its value. If the first response does not have the header,
     /// the usual validators apply. This replaces [`immutable`](Self::immutable).
-    ///
-    /// ```
-    /// use reqwest::header::HeaderName;
-    /// use reqwest_resilience::Download;
-    ///
-    /// fn object(request: reqwest_middleware::RequestBuilder) -> Download {
-    ///     Download::new(request).validator_header(HeaderName::from_static("x-goog-generation"))
-    /// }
-    /// ```
     pub fn validator_header(self, name: HeaderName) -> Self {
         Self { validator: ValidatorChoice::Header(name), ..self }
     }
@@ -135,14 +126,6 @@ impl Download {
     /// `ETag` and `Last-Modified` are then ignored, since mirrors of one file often disagree on
     /// them. The length and the encoding are still checked. If the promise is false, two versions
     /// can be spliced. This replaces [`validator_header`](Self::validator_header).
-    ///
-    /// ```
-    /// use reqwest_resilience::Download;
-    ///
-    /// fn blob(client: &reqwest_middleware::ClientWithMiddleware, sha256: &str) -> Download {
-    ///     Download::new(client.get(format!("https://files.example.com/blobs/{sha256}"))).immutable()
-    /// }
-    /// ```
     pub fn immutable(self) -> Self {
         Self { validator: ValidatorChoice::Immutable, ..self }
     }
@@ -164,8 +147,8 @@ impl Download {
         Self { checksum: Some(Checksum::new::<sha2::Sha512>("sha512", hex.as_ref())), ..self }
     }
 
-    /// Takes it as a break if a response is slower than this over one `window`, such as 30 s. By
-    /// default any speed will do.
+    /// Treats a response as broken if it is slower than this over one `window`, such as 30 s. By
+    /// default any speed will do. A small body that the client reads ahead gets one more window.
     ///
     /// Only time spent waiting for the server counts. The bytes are kept, but a response that was
     /// never fast enough is [fruitless](Self::max_fruitless_resumes).
@@ -179,7 +162,7 @@ impl Download {
         Self { on_progress: Some(Box::new(hook)), ..self }
     }
 
-    /// The file's bytes, in order. The stream ends after its first error.
+    /// The file's bytes, in order. The stream ends after its first [error](DownloadError).
     pub fn into_stream(
         self,
     ) -> impl Stream<Item = Result<Bytes, DownloadError>> + Send + Unpin + 'static {
@@ -204,10 +187,16 @@ impl Download {
     /// the process is killed, the next download of the same request to `path` asks only for the
     /// rest. Several downloads to one path can run at once, and the last to finish wins.
     ///
+    /// The same request has the same URL, partition, validator setting, checksum, body and headers,
+    /// apart from tracing headers. So a newly signed URL starts over. Headers that the client or a
+    /// middleware adds are not compared: if they select the content, give the request a partition.
+    /// A killed process's bytes are neither resumed nor removed if the file system has no locks, or
+    /// if 16 other downloads to `path` were running.
+    ///
     /// # Errors
     ///
-    /// If the download fails, or the file cannot be written. If `path` is not a regular file, such
-    /// as a directory or a device, it fails before any request.
+    /// If the [download fails](DownloadError), or the file cannot be written. If `path` is not a
+    /// regular file, such as a directory or a device, it fails before any request.
     pub async fn to_file(self, path: impl AsRef<Path>) -> Result<u64, DownloadError> {
         let transfer = Transfer::new(self, Sink::File).map_err(DownloadError)?;
         file::save(transfer, path.as_ref()).await.map_err(DownloadError)

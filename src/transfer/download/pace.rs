@@ -1,4 +1,4 @@
-//! Finding a response that crawls.
+//! Finding a response that is slower than `min_speed`.
 //!
 //! Only the time spent waiting for a chunk counts. A wait is measured in short ticks, and a tick
 //! that ends late is left out: the process was frozen, or nobody polled the download.
@@ -30,34 +30,37 @@ impl Pace {
         Self { bytes_per_second, window, ..Self::default() }
     }
 
-    /// The next chunk of `body`. A crawl is a break, and counts against the endpoint.
+    /// The next chunk of `body`. A slow response is a break, and counts against the endpoint.
     pub(crate) async fn chunk(&mut self, body: &mut Body) -> Result<Option<Bytes>, Interruption> {
         if let Some(chunk) = self.wait(body).await {
             return chunk;
         }
         History::of(&body.response).inspect(|history| history.note_break(ErrorKind::ReadTimeout));
-        Err(Interruption::Transient(DownloadCause::TooSlow(self.bytes_per_second), None))
+        Err(Interruption::Transient(DownloadCause::TooSlow(self.bytes_per_second), Duration::ZERO))
     }
 
+    /// `None` if a window ends with too few bytes.
     async fn wait(&mut self, body: &mut Body) -> Option<Result<Option<Bytes>, Interruption>> {
         let mut next = pin!(body.chunk());
         loop {
             if self.waited >= self.window {
-                self.is_fast_enough().then_some(())?;
+                if !self.is_fast_enough() {
+                    return None;
+                }
                 (self.waited, self.bytes, self.has_passed_window) = (Duration::ZERO, 0, true);
             }
             let start = Instant::now();
             let result = timeout(TICK, &mut next).await;
-            self.waited +=
-                Some(start.elapsed()).filter(|&time| time < 2 * TICK).unwrap_or_default();
+            let tick = start.elapsed();
+            self.waited += if tick < 2 * TICK { tick } else { Duration::ZERO };
             if let Ok(chunk) = result {
-                self.bytes += chunk.iter().flatten().map(|chunk| chunk.len() as u64).sum::<u64>();
+                self.bytes += if let Ok(Some(bytes)) = &chunk { bytes.len() as u64 } else { 0 };
                 return Some(chunk);
             }
         }
     }
 
-    /// Whether the response was more than a trickle. The next one starts with a new window.
+    /// Whether the response was ever fast enough. The next one starts with a new window.
     pub(crate) fn end_response(&mut self) -> bool {
         let has_kept_up = self.has_passed_window || self.is_fast_enough();
         *self = Self::new(self.bytes_per_second, self.window);

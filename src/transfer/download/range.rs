@@ -29,7 +29,7 @@ impl Wanted {
         (unit.eq_ignore_ascii_case("bytes") && values.next().is_none()).then_some(wanted)
     }
 
-    /// Their start and their exclusive end, in a file of this `length`.
+    /// The start and the exclusive end of the wanted bytes, in a file of this `length`.
     pub(crate) fn within(self, length: Option<u64>) -> (u64, Option<u64>) {
         match self {
             Self::Whole => (0, length),
@@ -54,25 +54,28 @@ pub(crate) fn body_length(headers: &HeaderMap, size: Option<u64>) -> Option<u64>
     stated.and_then(|value| value.to_str().ok()?.parse().ok()).max(size)
 }
 
-/// The response's `Content-Range`, if it has a valid one.
-pub(crate) fn stated(headers: &HeaderMap) -> Option<ContentRange> {
-    content_range(headers.get(CONTENT_RANGE)?.to_str().ok()?)
+/// A `Content-Range`. A part that is `*` is `None`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct ContentRange {
+    /// The start, and the exclusive end.
+    pub(crate) span: Option<(u64, u64)>,
+    /// The length of the whole file.
+    pub(crate) length: Option<u64>,
 }
 
-/// The start and the exclusive end, and the file's length. Either may be `*`.
-type ContentRange = (Option<(u64, u64)>, Option<u64>);
-
-fn content_range(text: &str) -> Option<ContentRange> {
-    let (unit, rest) = text.trim().split_once(' ')?;
-    let (span, length) = rest.split_once('/').filter(|_| unit.eq_ignore_ascii_case("bytes"))?;
-    let length = if length == "*" { None } else { Some(number(length)?) };
-    if span == "*" {
-        return Some((None, length));
+impl ContentRange {
+    /// `None` if the response has no valid one.
+    pub(crate) fn of(response: &HeaderMap) -> Option<Self> {
+        let (unit, rest) = response.get(CONTENT_RANGE)?.to_str().ok()?.trim().split_once(' ')?;
+        let (span, length) = rest.split_once('/').filter(|_| unit.eq_ignore_ascii_case("bytes"))?;
+        let length = if length == "*" { None } else { Some(number(length)?) };
+        if span == "*" {
+            return Some(Self { span: None, length });
+        }
+        let (first, last) = span.split_once('-')?;
+        let (start, end) = (number(first)?, number(last)?.checked_add(1)?);
+        (start < end).then_some(Self { span: Some((start, end)), length })
     }
-    let (first, last) = span.split_once('-')?;
-    let start = number(first)?;
-    let end = number(last)?.checked_add(1)?;
-    (start < end).then_some((Some((start, end)), length))
 }
 
 fn number(digits: &str) -> Option<u64> {
@@ -86,6 +89,8 @@ mod tests {
 
     #[test]
     fn a_content_range_is_read_strictly() {
+        let of = |text| ContentRange::of(&headers(&[("content-range", text)]));
+        let content_range = |text| of(text).map(|range| (range.span, range.length));
         assert_eq!(content_range("bytes 5-9/10"), Some((Some((5, 10)), Some(10))));
         assert_eq!(content_range("Bytes 5-5/*"), Some((Some((5, 6)), None)));
         assert_eq!(content_range("bytes */10"), Some((None, Some(10))));

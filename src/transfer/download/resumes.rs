@@ -10,6 +10,7 @@ use std::time::Duration;
 use crate::balance::MAX_ENDPOINTS;
 use crate::retry::{Backoff, MAX_RETRY_AFTER};
 
+#[derive(Default)]
 pub(crate) struct Resumes {
     backoff: Backoff,
     max_fruitless: u32,
@@ -25,20 +26,11 @@ pub(crate) struct Resumes {
 
 impl Resumes {
     pub(crate) fn new(backoff: Backoff, max_fruitless: u32) -> Self {
-        Self {
-            backoff,
-            max_fruitless,
-            fruitless: 0,
-            fruitless_starts: 0,
-            furthest: 0,
-            moves: 0,
-            count: 0,
-            restarts: 0,
-        }
+        Self { backoff, max_fruitless, ..Self::default() }
     }
 
-    /// Counts one more request and returns the wait before it, if one is allowed. The server has
-    /// `asked` for a wait, which may be zero.
+    /// Counts one more request and returns the wait before it, if one is allowed. `asked` is the
+    /// server's `Retry-After`, or zero.
     pub(crate) fn next(&mut self, asked: Duration, jitter: f64) -> Option<Duration> {
         if self.fruitless >= self.max_fruitless || asked > MAX_RETRY_AFTER {
             return None;
@@ -52,15 +44,17 @@ impl Resumes {
     /// Counts a request that is free, since it goes to another endpoint. False if none is left.
     pub(crate) fn take_move(&mut self) -> bool {
         let is_allowed = self.max_fruitless > 0 && self.moves < MAX_ENDPOINTS;
-        self.moves += usize::from(is_allowed);
-        self.count = self.count.saturating_add(is_allowed.into());
+        if is_allowed {
+            self.moves += 1;
+            self.count = self.count.saturating_add(1);
+        }
         is_allowed
     }
 
     /// Notes that the latest request is a new start.
     pub(crate) fn started_over(&mut self) {
         self.restarts = self.restarts.saturating_add(1);
-        // A download's first request is never counted, though it can discard a saved part.
+        // The first request is not in `fruitless`, so it is left out even if it discards a saved part.
         self.fruitless_starts = self.fruitless.min(self.fruitless_starts.saturating_add(1));
     }
 

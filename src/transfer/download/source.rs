@@ -1,10 +1,12 @@
 //! Sending a download's requests, and judging how they fail.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use http::header::{ACCEPT_ENCODING, CONNECTION, TRANSFER_ENCODING};
 use http::{Extensions, HeaderMap, HeaderValue, Method, StatusCode, Version};
 use reqwest::{Request, Response};
-use reqwest_middleware::{ClientWithMiddleware, Error, RequestBuilder};
+use reqwest_middleware::{ClientWithMiddleware, RequestBuilder};
 
 use super::error::{DownloadCause, Interruption};
 use super::mirrors::Mirrors;
@@ -15,17 +17,17 @@ use crate::retry::Ending;
 use crate::scope;
 use crate::state::PartitionName;
 
-pub(crate) struct Requester {
+pub(crate) struct Source {
     client: ClientWithMiddleware,
     pub(crate) request: Request,
     extensions: Extensions,
-    /// Whether `Repeat` allows another request. Until a response says so, it is not known.
+    /// Whether `Repeat` allows another request. It is false until the first response.
     pub(crate) may_resend: bool,
     pub(crate) wanted: Wanted,
     pub(crate) mirrors: Mirrors,
 }
 
-impl Requester {
+impl Source {
     pub(crate) fn new(mut builder: RequestBuilder) -> Result<Self, DownloadCause> {
         let extensions = std::mem::take(builder.extensions());
         let (client, request) = builder.build_split();
@@ -50,7 +52,7 @@ impl Requester {
         own.or_else(|| scope::current()?.options.partition.clone())
     }
 
-    /// Makes one call, with `extra` headers. A transient status is returned as a break.
+    /// Makes one call, with `extra` headers. A transient status is an interruption.
     pub(crate) async fn send(&mut self, extra: HeaderMap) -> Result<Response, Interruption> {
         let unsuitable = DownloadCause::Unsuitable("its body is a stream");
         let mut request = self.request.try_clone().ok_or(Interruption::Final(unsuitable))?;
@@ -61,7 +63,10 @@ impl Requester {
         }
         let call = self.client.execute_with_extensions(request, &mut extensions);
         let result = self.mirrors.rounds.run(call).await;
-        let history = history_of(&self.request, &result);
+        let recorded = result.as_ref().map_or_else(|error| History::of_error(error), History::of);
+        let (method, url) = (self.request.method(), self.request.url());
+        let history =
+            recorded.cloned().unwrap_or_else(|| History::from_result(method, url, &result));
         let response =
             result.map_err(|error| failed_call(&history, DownloadCause::Transport(error)))?;
         self.may_resend = History::of(&response).is_none_or(|history| history.may_resend);
@@ -89,7 +94,9 @@ impl Body {
             match kind {
                 // The user has limited the whole response, and a resume would bypass that limit.
                 ErrorKind::Deadline => Interruption::Final(cause),
-                _ if Class::of_error(kind).is_transient() => Interruption::Transient(cause, None),
+                _ if Class::of_error(kind).is_transient() => {
+                    Interruption::Transient(cause, Duration::ZERO)
+                }
                 // A range from the middle of a compressed file cannot be decoded.
                 ErrorKind::InvalidResponse if self.end.is_some() => {
                     Interruption::CannotResume(cause)
@@ -143,18 +150,11 @@ pub(crate) fn may_be_decoded(response: &Response) -> bool {
     response.content_length().is_none() && !response.headers().contains_key(TRANSFER_ENCODING)
 }
 
-fn history_of(request: &Request, result: &Result<Response, Error>) -> History {
-    let recorded = result.as_ref().map_or_else(|error| History::of_error(error), History::of);
-    recorded
-        .cloned()
-        .unwrap_or_else(|| History::from_result(request.method(), request.url(), result))
-}
-
 /// Classifies a call that failed before it delivered any bytes.
 fn failed_call(history: &History, cause: DownloadCause) -> Interruption {
     match history.ending() {
         Ending::Transient | Ending::NotSent => {
-            Interruption::Transient(cause, history.retry_after())
+            Interruption::Transient(cause, history.retry_after().unwrap_or_default())
         }
         Ending::Success | Ending::Permanent | Ending::NotRetried => Interruption::Final(cause),
     }

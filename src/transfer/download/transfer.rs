@@ -17,7 +17,7 @@ use super::pace::Pace;
 use super::progress::{self, OnProgress, Progress};
 use super::range::{self, Wanted};
 use super::resumes::Resumes;
-use super::source::{self, Body, Requester};
+use super::source::{self, Body, Source};
 use super::validator::ValidatorChoice;
 use super::version::Version;
 use crate::report::{Validate, require_above_zero};
@@ -39,10 +39,10 @@ pub(crate) enum TransferEvent {
 }
 
 pub(crate) struct Transfer {
-    pub(crate) source: Requester,
+    pub(crate) source: Source,
     pub(crate) validator: ValidatorChoice,
     pub(crate) checksum: Option<Checksum>,
-    destination: Sink,
+    sink: Sink,
     resumes: Resumes,
     pace: Option<Pace>,
     on_progress: Option<OnProgress>,
@@ -58,27 +58,24 @@ pub(crate) struct Transfer {
     is_fruitful: bool,
     /// The body has ended with its connection, and only a request for more can tell if it is whole.
     is_end_in_doubt: bool,
-    /// An endpoint lacks the file, or has a wrong one. This is the error if no other gives a byte.
+    /// Why an endpoint did not have the right file. It is the error if no other gives a byte.
     refusal: Option<DownloadCause>,
 }
 
 impl Transfer {
-    pub(crate) fn new(download: Download, destination: Sink) -> Result<Self, DownloadCause> {
+    pub(crate) fn new(download: Download, sink: Sink) -> Result<Self, DownloadCause> {
         let Download { request, backoff, max_fruitless, pace, on_progress, .. } = download;
         let window = pace.as_ref().map(|pace| pace.window);
         let checks = backoff.validate().and(require_above_zero("min_speed", window));
         let checksum = checks.and(download.checksum.transpose()).map_err(DownloadCause::Setting)?;
-        // The checksum finds a bad splice, and a file can then start over.
-        let needs_no_validator = checksum.is_some() && destination == Sink::File;
+        // A file with a checksum needs no validator: a bad splice is found, and it starts over.
+        let needs_none = checksum.is_some() && sink == Sink::File;
+        let validator = if needs_none { ValidatorChoice::Immutable } else { download.validator };
         Ok(Self {
-            source: Requester::new(request)?,
-            validator: if needs_no_validator {
-                ValidatorChoice::Immutable
-            } else {
-                download.validator
-            },
+            source: Source::new(request)?,
+            validator,
             checksum,
-            destination,
+            sink,
             resumes: Resumes::new(backoff, max_fruitless),
             pace,
             on_progress,
@@ -102,7 +99,7 @@ impl Transfer {
     /// What happens next, or `None` when the file is whole.
     pub(crate) async fn next(&mut self) -> Result<Option<TransferEvent>, DownloadCause> {
         loop {
-            // What is rare is boxed, so that the future for each chunk stays small.
+            // The rare paths are boxed, so that the future for each chunk stays small.
             let event = match self.body.take() {
                 Some(body) => self.read(body).await,
                 None => Box::pin(self.request()).await,
@@ -112,15 +109,16 @@ impl Transfer {
                 Err(Interruption::Transient(..)) if self.length() == Some(self.offset) => None,
                 ended => ended.err(),
             };
-            let wrong = || self.checksum.as_ref()?.mismatch().map(Interruption::WrongBytes);
-            let Some(interruption) = interruption.or_else(wrong) else { return Ok(None) };
+            let mismatch = || self.checksum.as_ref()?.mismatch().map(Interruption::WrongBytes);
+            let Some(interruption) = interruption.or_else(mismatch) else { return Ok(None) };
             Box::pin(self.recover(interruption)).await?;
         }
     }
 
     async fn request(&mut self) -> Result<Option<TransferEvent>, Interruption> {
         let is_resume = self.offset > 0 || self.is_end_in_doubt;
-        // While a call reads ahead, it hides a crawl, and its retry drops bytes that a resume keeps.
+        // A call that reads ahead hides a slow body, so that may last only one window. A resume reads
+        // nothing ahead, since the call's own retry would drop bytes that the download can keep.
         let bytes = if is_resume { 0 } else { usize::MAX };
         let time = self.pace.as_ref().map(|pace| pace.window);
         self.source.mirrors.rounds.read_ahead = Some(ReadAhead { bytes, time });
@@ -134,14 +132,12 @@ impl Transfer {
         if is_end_check && !may_have_more(&response, version, self.offset) {
             return Ok(None);
         } else if is_end_check && version.validator.is_none() {
-            return Err(Interruption::Transient(DownloadCause::EndedEarly, None));
+            return Err(Interruption::ENDED_EARLY);
         }
         let mirrors = &mut self.source.mirrors;
         if status == StatusCode::PARTIAL_CONTENT
-            && version
-                .validator
-                .as_mut()
-                .is_some_and(|known| known.compare_date_if_missing(headers))
+            && let Some(validator) = &mut version.validator
+            && validator.drop_if_range_unless_dated(headers)
             && mirrors.rounds.take_attempt()
         {
             return Box::pin(self.request()).await;
@@ -157,10 +153,10 @@ impl Transfer {
         let has_whole_file = version.wanted == Wanted::Whole
             && source::is_whole_file(status)
             && !version.may_be_partial(headers, length_of(&response));
-        // Starting over then needs no other request. But end checks are not counted, so starts from
-        // them could repeat for ever.
-        let may_start_over = self.destination == Sink::File && !is_end_check;
-        if has_whole_file && may_start_over && self.way_back_to_bytes().is_none() {
+        // A file can start over with this very response. It must not do so after an end check:
+        // those are not counted as resumes, so it could go on for ever.
+        let may_start_over = self.sink == Sink::File && !is_end_check;
+        if has_whole_file && may_start_over && self.wait_to_go_home().is_none() {
             self.source.mirrors.home_lacks_ranges = !matches!(cause, DownloadCause::Changed);
             self.start_over();
             self.start(response).map(Some)
@@ -200,15 +196,16 @@ impl Transfer {
     /// Takes `response` as the bytes from the offset to `end`.
     fn resume(&mut self, response: Response, end: u64) -> Result<Body, Interruption> {
         if end == self.offset {
-            return Err(Interruption::Transient(DownloadCause::EndedEarly, None));
+            return Err(Interruption::ENDED_EARLY);
         }
         if source::may_be_decoded(&response) {
             return Err(bad_range(MAY_BE_COMPRESSED));
         }
-        self.source.mirrors.resumed(self.headers.is_none());
+        let continues_saved_part = self.headers.is_none();
+        self.source.mirrors.resumed(continues_saved_part);
         self.refusal = None;
-        // They count as received only now that the server has confirmed their version.
-        if self.headers.is_none() {
+        // Saved bytes count as received only now that the server has confirmed their version.
+        if continues_saved_part {
             self.headers = Some(progress::of_whole_file(response.headers(), self.length()).into());
             self.resumes.advanced_to(self.offset);
             self.report();
@@ -232,7 +229,7 @@ impl Transfer {
             } else if is_whole {
                 Ok(None)
             } else {
-                Err(Interruption::Transient(DownloadCause::EndedEarly, None))
+                Err(Interruption::ENDED_EARLY)
             };
         };
         let offset = self.offset + chunk.len() as u64;
@@ -260,7 +257,7 @@ impl Transfer {
             None => self.version.as_ref().is_some_and(|version| version.validator.is_some()),
         };
         let may_be_cut = self.length().is_none() && source::may_end_with_connection(response);
-        // A checksum that is wrong shows that something has failed, so the check is then a retry.
+        // A right checksum needs no check. After a wrong one, the check counts as a retry.
         let rounds = &mut self.source.mirrors.rounds;
         let is_needed =
             |checksum: &Checksum| checksum.mismatch().is_some() && rounds.take_attempt();
@@ -294,8 +291,8 @@ impl Transfer {
     }
 }
 
-/// Whether the file may go on after `offset`, where a body ended that may have been cut. `response`
-/// answers a request for the rest. A server without ranges cannot say, so the body counts as whole.
+/// Judges the `response` to an end check, which asks for the bytes after a body that may have been
+/// cut at `offset`. A server without ranges cannot show a cut, so the body then counts as whole.
 fn may_have_more(response: &Response, version: &Version, offset: u64) -> bool {
     let headers = response.headers();
     match response.status() {

@@ -71,12 +71,12 @@ impl Validator {
         }
     }
 
-    /// Stops using `If-Range` for a date, if a `206` came without that date. Tells whether it did,
-    /// in which case the request must be sent again.
+    /// Stops using `If-Range` for a date, if a `206` came without that date. If it returns true,
+    /// the request must be sent again.
     ///
     /// A server that has checked `If-Range` may leave the date out, but so may one that ignores the
     /// header. Without `If-Range` the server must send the date, and the client compares it.
-    pub(crate) fn compare_date_if_missing(&mut self, headers: &HeaderMap) -> bool {
+    pub(crate) fn drop_if_range_unless_dated(&mut self, headers: &HeaderMap) -> bool {
         let Self::LastModified(date) = self else { return false };
         let is_missing = !headers.contains_key(LAST_MODIFIED);
         if is_missing {

@@ -4,7 +4,7 @@ use http::header::{CONTENT_ENCODING, CONTENT_RANGE, IF_RANGE, RANGE};
 use http::{HeaderMap, HeaderValue, StatusCode};
 
 use super::error::DownloadCause;
-use super::range::{self, Wanted};
+use super::range::{self, ContentRange, Wanted};
 use super::validator::{Validator, ValidatorChoice};
 
 /// What the response with the first byte said of the file.
@@ -12,7 +12,7 @@ use super::validator::{Validator, ValidatorChoice};
 pub(crate) struct Version {
     pub(crate) validator: Option<Validator>,
     pub(crate) encoding: Option<HeaderValue>,
-    /// Of the whole file.
+    /// The length of the whole file.
     pub(crate) length: Option<u64>,
     /// Every offset counts from the first of these bytes.
     pub(crate) wanted: Wanted,
@@ -43,7 +43,7 @@ impl Version {
             return Err(DownloadCause::Changed);
         }
         if status == StatusCode::PARTIAL_CONTENT {
-            self.length = range::stated(headers).and_then(|(_, length)| length);
+            self.length = ContentRange::of(headers).and_then(|range| range.length);
         }
         if status.is_success() && matches!((self.wanted, self.length), (Wanted::Last(_), None)) {
             return Err(DownloadCause::BadRange("the response does not say where the file ends"));
@@ -76,32 +76,26 @@ impl Version {
     ) -> Result<u64, DownloadCause> {
         let (first, _) = self.wanted.within(self.length);
         let position = first + offset;
-        let (span, length) = match (status, range::stated(headers)) {
-            (StatusCode::OK | StatusCode::PARTIAL_CONTENT, _)
-            | (StatusCode::RANGE_NOT_SATISFIABLE, Some(_))
-                if self.differs_from(headers) =>
-            {
-                return Err(DownloadCause::Changed);
-            }
-            (StatusCode::OK, _) => {
-                return Err(DownloadCause::BadRange("the server ignores `Range`"));
-            }
-            (StatusCode::PARTIAL_CONTENT, Some((Some(span), length))) => (span, length),
-            (StatusCode::PARTIAL_CONTENT, _) => {
-                return Err(DownloadCause::BadRange("`Content-Range` is missing or malformed"));
+        let stated = ContentRange::of(headers);
+        let describes_file =
+            matches!(status.as_u16(), 200 | 206) || (status == 416 && stated.is_some());
+        if describes_file && self.differs_from(headers) {
+            return Err(DownloadCause::Changed);
+        }
+        let length = stated.and_then(|range| range.length);
+        let (start, end) = match (status.as_u16(), stated.and_then(|range| range.span)) {
+            (200, _) => return Err(DownloadCause::BadRange("the server ignores `Range`")),
+            (206, span) => {
+                span.ok_or(DownloadCause::BadRange("`Content-Range` is missing or malformed"))?
             }
             // A body of unknown length broke after its last byte, so the file is already complete.
-            (StatusCode::RANGE_NOT_SATISFIABLE, Some((None, Some(length))))
-                if length == position =>
-            {
-                ((position, position), Some(length))
-            }
+            (416, None) if length == Some(position) => (position, position),
             _ => return Err(DownloadCause::Status(status)),
         };
         if self.has_other_length(length) {
             return Err(DownloadCause::Changed);
         }
-        let ((start, end), length) = (span, self.length.or(length));
+        let length = self.length.or(length);
         if start != position || self.wanted.within(length).1.is_some_and(|wanted| end > wanted) {
             return Err(DownloadCause::BadRange(
                 "`Content-Range` is not the range that was asked for",
@@ -120,8 +114,8 @@ impl Version {
     /// Whether a `200` to a request for a range may hold only that range. Some servers apply the
     /// range and do not change the status.
     pub(crate) fn may_be_partial(&self, headers: &HeaderMap, length: Option<u64>) -> bool {
-        match range::stated(headers) {
-            Some((Some((0, end)), Some(total))) => end != total,
+        match ContentRange::of(headers) {
+            Some(ContentRange { span: Some((0, end)), length: Some(total) }) => end != total,
             _ if headers.contains_key(CONTENT_RANGE) => true,
             _ => self.has_other_length(length) && !self.differs_from(headers),
         }
@@ -193,11 +187,8 @@ mod tests {
             (etag, 6, true),
             (("etag", "\"b\""), 6, false),
         ] {
-            assert_eq!(
-                version.may_be_partial(&headers(&[pair]), Some(length)),
-                expected,
-                "{pair:?}"
-            );
+            let may_be_partial = version.may_be_partial(&headers(&[pair]), Some(length));
+            assert_eq!(may_be_partial, expected, "{pair:?}");
         }
     }
 }

@@ -43,24 +43,28 @@ pub(super) enum Stop {
 
 impl EventsError {
     /// Whether events may be missing or repeated at this point. The stream goes on after a gap.
+    ///
+    /// A reconnect has a gap if the last event had no id of its own that fits in a header, if the
+    /// server gives several events one id, if the feed moved to another endpoint, or if the server
+    /// went back to an earlier id. A mere copy of the last event is dropped, and is no gap.
     pub fn is_gap(&self) -> bool {
         matches!(self.cause, Cause::Gap(_))
     }
 
     /// The status, if the server answered with an error or with something other than events.
     pub fn status(&self) -> Option<StatusCode> {
-        let (Cause::Status(response) | Cause::ContentType(response)) = &self.cause else {
-            return None;
-        };
-        Some(response.status())
+        match &self.cause {
+            Cause::Status(response) | Cause::ContentType(response) => Some(response.status()),
+            _ => None,
+        }
     }
 
     /// The response that had that [`status`](Self::status), with its body still to read.
     pub fn into_response(self) -> Option<Response> {
-        let (Cause::Status(response) | Cause::ContentType(response)) = self.cause else {
-            return None;
-        };
-        Some(*response)
+        match self.cause {
+            Cause::Status(response) | Cause::ContentType(response) => Some(*response),
+            _ => None,
+        }
     }
 }
 
@@ -111,7 +115,7 @@ impl fmt::Display for EventsError {
     }
 }
 
-/// A derived one would show the response's URL and headers.
+/// A derived `Debug` would show the response's URL and headers.
 impl fmt::Debug for EventsError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("EventsError").field(&format_args!("{self}")).finish()

@@ -25,7 +25,8 @@ use crate::retry::Backoff;
 /// A stream of server-sent events, which never repeats or skips an event without telling you.
 ///
 /// A GET, or another method that only reads, is a *feed*. After a break or an end, it reconnects
-/// with `Last-Event-ID`, until the server answers 204.
+/// with `Last-Event-ID`, until the server answers 204. It stays with one endpoint while that works,
+/// and moves on after five idle timeouts without an event.
 ///
 /// A POST, such as a request for a model's answer, ends when its response does. It is sent again
 /// only if it breaks before its first event, and [`Repeat`](crate::Repeat) and `max_attempts`
@@ -50,6 +51,12 @@ use crate::retry::Backoff;
 /// # Ok(())
 /// # }
 /// ```
+///
+/// # Errors
+///
+/// The stream fails if its first call fails, on a permanent status, and when it may not reconnect:
+/// after too many [fruitless reconnects](Self::max_fruitless_reconnects), with `Repeat::Never`, or
+/// after a total timeout or a scope's deadline.
 #[must_use]
 pub struct Events {
     request: RequestBuilder,
@@ -77,6 +84,7 @@ impl Events {
     /// How many reconnects in a row may bring no new event. The default is 20.
     ///
     /// A quiet feed is no failure: a connection that stays open for a second also resets the count.
+    /// In an [`Operation`](crate::Operation), each fruitless reconnect takes one of its attempts.
     pub fn max_fruitless_reconnects(mut self, reconnects: u32) -> Self {
         self.settings.max_fruitless = reconnects;
         self
@@ -95,8 +103,8 @@ impl Events {
         self
     }
 
-    /// Shows `hook` each connection's response before its first event, as for its headers, its
-    /// [`History`](crate::History) or its [`Cost`](crate::Cost).
+    /// Shows `hook` each connection's response before its first event. It can read the headers, the
+    /// [`History`](crate::History) or the [`Cost`](crate::Cost).
     pub fn on_open(mut self, hook: impl FnMut(&Response) + Send + 'static) -> Self {
         self.settings.on_open = Box::new(hook);
         self

@@ -1,7 +1,7 @@
 //! Where a feed is, and whether a new connection goes on from exactly there.
 //!
-//! An event is dropped only if it is the first of a connection and a copy of the last one. Any other
-//! old id is a gap, and its event is delivered: the server may be counting new events from 1 again.
+//! An event is dropped only if it is the first of a connection and a copy of the last event. Any
+//! other old id is a gap. Its event is still delivered, since the server may count from 1 again.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
@@ -11,7 +11,8 @@ use http::HeaderValue;
 
 use super::{Event, Id};
 
-/// How many ids are remembered: the very first, and the latest.
+/// How many ids are remembered: the very first, and the latest ones. If ids are not numbers and the
+/// server goes back further, the gap shows only when the last id comes again.
 const MAX_IDS: usize = 1024;
 
 pub(super) enum Arrival {
@@ -33,7 +34,7 @@ pub(super) struct Position {
     is_resuming: bool,
     hasher: RandomState,
     seen_ids: VecDeque<u64>,
-    last_event: Option<u64>,
+    last_event_hash: Option<u64>,
 }
 
 impl Position {
@@ -63,17 +64,17 @@ impl Position {
         let hash = |event: &Event| self.hasher.hash_one((&id, event.event_type(), event.data()));
         let (event_hash, id_hash) = (event.map(hash), self.hasher.hash_one(&id));
         let is_first = mem::take(&mut self.is_resuming) && id.is_some();
-        if is_first && event.is_some() && event_hash == self.last_event {
+        if is_first && event.is_some() && event_hash == self.last_event_hash {
             return Arrival::Copy;
         }
         let is_old = id == self.resumed_at || (is_first && self.has_seen(&id, id_hash));
-        let follows_event = self.last_event.is_some() && id.is_some() && id == self.id;
+        let follows_event = self.last_event_hash.is_some() && id.is_some() && id == self.id;
         self.shares_ids |= follows_event && !is_first;
         if self.seen_ids.len() == MAX_IDS {
             self.seen_ids.remove(1);
         }
         self.seen_ids.push_back(id_hash);
-        (self.id, self.is_past_id, self.last_event) = (id, false, event_hash);
+        (self.id, self.is_past_id, self.last_event_hash) = (id, false, event_hash);
         // One gap is enough for a connection.
         match self.resumed_at.take_if(|_| is_old) {
             Some(_) => Arrival::WentBack,

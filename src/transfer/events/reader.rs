@@ -16,15 +16,15 @@ use super::error::Cause;
 use super::{Event, Id};
 use crate::report::{ErrorKind, History};
 
-/// The parser gives each event as much room as the largest before it. Past this, we replace it.
-const MAX_KEPT_ROOM: usize = 64 * 1024;
+/// The parser gives each event the capacity of the largest so far. Past this, it is replaced.
+const MAX_KEPT_CAPACITY: usize = 64 * 1024;
 
 pub(super) enum Item {
     Retry(Duration),
     /// An event that has no id of its own.
-    Unmarked(Event),
+    WithoutId(Event),
     /// A new id, and its event if it has one.
-    Marked(Option<Id>, Option<Event>),
+    NewId(Option<Id>, Option<Event>),
 }
 
 pub(super) struct Reader {
@@ -73,42 +73,41 @@ impl Reader {
         let taken = end.map_or(self.rest.len(), |end| end + 1);
         let parsed = self.decoder.next(&mut &self.rest[..taken]);
         self.rest.advance(taken);
-        let event = match parsed.transpose() {
-            Ok(parsed) if length <= self.limit.get() => match parsed {
-                Some(SseEvent::Retry(millis)) => {
-                    return Ok(Some(Item::Retry(Duration::from_millis(millis.into()))));
-                }
-                Some(SseEvent::Message(message)) => Some(self.trim(Event(message))),
-                None => None,
-            },
-            _ => return Err(Cause::TooLarge(self.limit.get())),
+        let event = match parsed {
+            _ if length > self.limit.get() => return Err(Cause::TooLarge(self.limit.get())),
+            Some(Err(_)) => return Err(Cause::TooLarge(self.limit.get())),
+            Some(Ok(SseEvent::Retry(millis))) => {
+                return Ok(Some(Item::Retry(Duration::from_millis(millis.into()))));
+            }
+            Some(Ok(SseEvent::Message(message))) => Some(self.release_memory(Event(message))),
+            None => None,
         };
-        if is_same(self.decoder.last_event_id(), self.id.as_ref()) {
-            return Ok(event.map(Item::Unmarked));
+        if is_same_line(self.decoder.last_event_id(), self.id.as_ref()) {
+            return Ok(event.map(Item::WithoutId));
         }
         self.id = self.decoder.last_event_id().cloned();
-        Ok(Some(Item::Marked(self.id.clone(), event)))
+        Ok(Some(Item::NewId(self.id.clone(), event)))
     }
 
-    fn trim(&mut self, mut event: Event) -> Event {
-        if event.0.data.capacity() > MAX_KEPT_ROOM {
+    fn release_memory(&mut self, mut event: Event) -> Event {
+        if event.0.data.capacity() > MAX_KEPT_CAPACITY {
             self.decoder = decoder(self.limit, event.0.last_event_id.clone());
-            // Only the start of a body may have a byte order mark.
+            // An empty line keeps the new parser from looking for a byte order mark.
             self.decoder.next(&mut &b"\n"[..]);
         }
         event.0.data.shrink_to(event.0.data.len().saturating_mul(4));
         event
     }
 
-    /// The parser does not tell this. So a copy gets an empty event, which comes out unchanged only
-    /// if no part of another was before it.
+    /// Whether the parser holds a part of an event. It has no method for that, so a clone of it is
+    /// fed an empty event. That comes out empty only if no part of another was waiting.
     pub(super) fn is_in_event(&self) -> bool {
         let Some(Ok(SseEvent::Message(probe))) = self.decoder.clone().next(&mut &b"data\n\n"[..])
         else {
             return true;
         };
         let has_type = matches!(probe.event, Cow::Owned(_));
-        let has_id = !is_same(probe.last_event_id.as_ref(), self.id.as_ref());
+        let has_id = !is_same_line(probe.last_event_id.as_ref(), self.id.as_ref());
         has_type || has_id || !probe.data.is_empty()
     }
 }
@@ -120,6 +119,6 @@ fn decoder(limit: NonZeroUsize, id: Option<Id>) -> SseDecoder {
 }
 
 /// Whether both come from the same `id` line. Equal text is not enough.
-fn is_same(a: Option<&Id>, b: Option<&Id>) -> bool {
+fn is_same_line(a: Option<&Id>, b: Option<&Id>) -> bool {
     a.map(Arc::as_ptr) == b.map(Arc::as_ptr)
 }

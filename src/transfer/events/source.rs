@@ -52,14 +52,13 @@ impl Source {
             ..History::from_result(&method, &url, &result)
         });
         self.request = copy.filter(|_| history.may_resend);
-        let result =
-            result.map_err(Cause::Transport).and_then(|response| match response.status() {
-                status if !status.is_success() => Err(Cause::Status(response.into())),
-                status if status == 204 || Framing::of(response.headers()) == Framing::Events => {
-                    Ok(response)
-                }
-                _ => Err(Cause::ContentType(response.into())),
-            });
+        let result = match result {
+            Err(error) => Err(Cause::Transport(error)),
+            Ok(response) if !response.status().is_success() => Err(Cause::Status(response.into())),
+            Ok(response) if response.status() == 204 => Ok(response),
+            Ok(response) if Framing::of(response.headers()) == Framing::Events => Ok(response),
+            Ok(response) => Err(Cause::ContentType(response.into())),
+        };
         (result, history)
     }
 
@@ -72,8 +71,8 @@ impl Source {
         }
     }
 
-    /// Makes the next call start at `endpoint`, or with `None`, at another than the last call's.
-    pub(super) fn prefer(&mut self, endpoint: Option<Arc<EndpointName>>) {
+    /// Makes the next call start at `endpoint`, or with `None`, away from the last call's endpoint.
+    pub(super) fn start_next_at(&mut self, endpoint: Option<Arc<EndpointName>>) {
         if endpoint.is_none() {
             self.rounds.avoid_endpoints();
         }
@@ -85,6 +84,7 @@ impl Source {
     }
 }
 
+/// The endpoint that gave the call its response.
 pub(super) fn endpoint_of(history: &History) -> Option<Arc<EndpointName>> {
     let is_success = |attempt: &&Attempt| attempt.status.is_some_and(|status| status.is_success());
     history.attempts.iter().rfind(is_success)?.endpoint.clone()

@@ -70,7 +70,7 @@ impl Subscription {
         let (mut source, request) = Source::new(request)?;
         let position = Position::at(request.headers().get(LAST_EVENT_ID));
         let (result, history) = source.send(request).await;
-        let mut this = Box::new(Self {
+        let mut subscription = Box::new(Self {
             settings,
             source,
             scope: Scope::current(),
@@ -82,8 +82,8 @@ impl Subscription {
             fruitless: 0,
             stalls: 0,
         });
-        this.accept(result?, history);
-        Ok(this)
+        subscription.accept(result?, history);
+        Ok(subscription)
     }
 
     fn accept(&mut self, response: Response, history: History) {
@@ -118,18 +118,15 @@ impl Subscription {
         Ok(self.held.take())
     }
 
-    /// Puts the item's event, if it has a new one, in `held`. Fails if there is a gap before it.
+    /// Puts the item's event in `held`, unless it is a copy. Fails if there is a gap before it.
     fn take(&mut self, item: Item) -> Result<(), Cause> {
         let Some(connection) = &mut self.connection else { return Ok(()) };
         let mut result = Ok(());
         match item {
-            Item::Retry(wait) => {
-                self.retry = wait.min(MAX_WAIT);
-                return Ok(());
-            }
-            Item::Unmarked(event) => (self.held, self.position.is_past_id) = (Some(event), true),
-            Item::Marked(_, event) if !self.source.is_feed => self.held = event,
-            Item::Marked(id, event) => {
+            Item::Retry(wait) => self.retry = wait.min(MAX_WAIT),
+            Item::WithoutId(event) => (self.held, self.position.is_past_id) = (Some(event), true),
+            Item::NewId(_, event) if !self.source.is_feed => self.held = event,
+            Item::NewId(id, event) => {
                 match self.position.move_to(id, event.as_ref()) {
                     Arrival::Copy => return Ok(()),
                     Arrival::New => {}
@@ -144,7 +141,7 @@ impl Subscription {
         result
     }
 
-    /// Replaces the connection. Fails with a gap if the new one may not go on where that stopped.
+    /// Replaces the connection. Fails with a gap if events may be missing or repeated.
     async fn reconnect(&mut self, mut cause: Cause) -> Result<(), EventsError> {
         let mut closed = match self.close(&cause) {
             Ok(closed) => closed,
@@ -156,11 +153,11 @@ impl Subscription {
                 Ok(next) => next,
                 Err(stop) => return Err(EventsError { cause, stop: Some(stop) }),
             };
-            // A response holds its connection and its permits.
+            // The cause may hold a response, whose connection and permits must not outlast the wait.
             drop(cause);
             sleep_until(until).await;
             let (result, history) = self.source.send(request).await;
-            let may_pass = matches!(history.ending(), Ending::Transient | Ending::NotSent);
+            let is_transient = matches!(history.ending(), Ending::Transient | Ending::NotSent);
             (asked, closed) = (history.retry_after().unwrap_or_default(), Closed::default());
             cause = match result {
                 Ok(response) => {
@@ -168,13 +165,13 @@ impl Subscription {
                     self.accept(response, history);
                     return gap.map_or(Ok(()), |gap| Err(Cause::Gap(gap).into()));
                 }
-                Err(cause) if may_pass && self.source.is_feed => cause,
+                Err(cause) if is_transient && self.source.is_feed => cause,
                 Err(cause) => return Err(cause.into()),
             };
         }
     }
 
-    /// Judges the connection that has ended. Fails if there may be no next one.
+    /// Judges the connection that has ended. Fails if no reconnect is allowed.
     fn close(&mut self, cause: &Cause) -> Result<Closed, Option<Stop>> {
         let Connection { reader, history, endpoint, opened, has_delivered, went_back } =
             self.connection.take().ok_or(None)?;
@@ -190,7 +187,7 @@ impl Subscription {
         if kind == ErrorKind::Deadline || !Class::of_error(kind).is_transient() {
             return Err(None);
         }
-        // The call saw this break itself, as when it peeks, and had a reason not to retry.
+        // The call has seen this break while it read ahead, and has already decided not to retry.
         if !self.source.is_feed && history.stop_reason.is_give_up() {
             return Err(None);
         }
@@ -208,15 +205,15 @@ impl Subscription {
         let stalls = self.stalls.saturating_add((kind == ErrorKind::ReadTimeout).into());
         self.stalls = if has_delivered { 0 } else { stalls };
         // Ids may be local to an endpoint, so stay with the one that gave them while it works.
-        let is_at_home = is_same(&endpoint, &self.home) && self.stalls < MAX_STALLS;
+        let is_at_home = is_same_endpoint(&endpoint, &self.home) && self.stalls < MAX_STALLS;
         let stays = has_worked && (has_delivered || is_at_home);
-        self.source.prefer(endpoint.filter(|_| stays));
+        self.source.start_next_at(endpoint.filter(|_| stays));
         let is_moving = !stays && !history.is_write && self.source.rounds.has_fresh_endpoint();
         Ok(Closed { has_worked, is_moving })
     }
 
-    /// The next request and when to send it, if one is allowed. The server has `asked` for a wait,
-    /// which may be zero.
+    /// The next request and when to send it, if one is allowed. `asked` is the server's
+    /// `Retry-After`, or zero.
     fn plan(
         &mut self,
         cause: &Cause,
@@ -246,12 +243,12 @@ impl Subscription {
         Ok((request, until))
     }
 
-    /// Notes a reconnect that has this `history`, and gives the reason if it is not exact.
+    /// Notes a reconnect, and gives the gap if the new connection may not start at the right event.
     fn gap_before(&mut self, history: &History) -> Option<Gap> {
         if !self.source.is_feed {
             return None;
         }
-        let has_moved = self.home.is_some() && !is_same(&self.home, &endpoint_of(history));
+        let has_moved = self.home.is_some() && !is_same_endpoint(&self.home, &endpoint_of(history));
         let gap = match self.position.resume() {
             false => Gap::NoId,
             true if has_moved => Gap::OtherEndpoint,
@@ -262,6 +259,6 @@ impl Subscription {
     }
 }
 
-fn is_same(a: &Option<Arc<EndpointName>>, b: &Option<Arc<EndpointName>>) -> bool {
+fn is_same_endpoint(a: &Option<Arc<EndpointName>>, b: &Option<Arc<EndpointName>>) -> bool {
     a.as_ref().map(|a| &a.url) == b.as_ref().map(|b| &b.url)
 }

@@ -3,8 +3,6 @@
 //! A validator means something only for one resource: two files can have the same `ETag` or date.
 //! The hash is stored on disk, so what goes into it must stay the same from release to release.
 
-use std::fmt;
-
 use reqwest::Request;
 use url::Position;
 use uuid::Uuid;
@@ -33,49 +31,40 @@ const INCIDENTAL: [&str; 16] = [
     "x-request-id",
 ];
 
-#[derive(Clone, Copy)]
-pub(crate) struct DownloadId(Uuid);
+pub(crate) type DownloadId = uuid::fmt::Simple;
 
-impl DownloadId {
-    pub(crate) fn of(
-        request: &Request,
-        partition: Option<&PartitionName>,
-        validator: &ValidatorChoice,
-    ) -> Self {
-        // Each field is hashed under the hash so far, so bytes cannot move from one to the next.
-        let mut hash = Uuid::NAMESPACE_URL;
-        let mut add = |field: &[u8]| hash = Uuid::new_v5(&hash, field);
-        add(request.url()[..Position::AfterQuery].as_bytes());
-        add(&[u8::from(partition.is_some())]);
-        add(partition.map_or("", PartitionName::as_str).as_bytes());
-        add(match validator {
-            ValidatorChoice::Standard => b"",
-            ValidatorChoice::Header(name) => name.as_ref(),
-            ValidatorChoice::Immutable => b"(immutable)",
-        });
-        add(request.body().and_then(|body| body.as_bytes()).unwrap_or_default());
+pub(crate) fn of(
+    request: &Request,
+    partition: Option<&PartitionName>,
+    validator: &ValidatorChoice,
+    checksum: Option<&str>,
+) -> DownloadId {
+    // Each field is hashed under the hash so far, so bytes cannot move from one to the next.
+    let mut hash = Uuid::NAMESPACE_URL;
+    let mut add = |field: &[u8]| hash = Uuid::new_v5(&hash, field);
+    add(request.url()[..Position::AfterQuery].as_bytes());
+    add(&[u8::from(partition.is_some())]);
+    add(partition.map_or("", PartitionName::as_str).as_bytes());
+    add(match validator {
+        ValidatorChoice::Standard => b"",
+        ValidatorChoice::Header(name) => name.as_ref(),
+        ValidatorChoice::Immutable => b"(immutable)",
+    });
+    add(request.body().and_then(|body| body.as_bytes()).unwrap_or_default());
 
-        let mut headers = Vec::from_iter(request.headers());
-        headers.retain(|(name, _)| !INCIDENTAL.contains(&name.as_str()));
-        // The sort is stable, so the values of one header keep their order.
-        headers.sort_by_key(|(name, _)| name.as_str());
-        for (name, value) in headers {
-            add(name.as_ref());
-            add(value.as_bytes());
-        }
-        Self(hash)
+    let mut headers = Vec::from_iter(request.headers());
+    headers.retain(|(name, _)| !INCIDENTAL.contains(&name.as_str()));
+    // The sort is stable, so the values of one header keep their order.
+    headers.sort_by_key(|(name, _)| name.as_str());
+    for (name, value) in headers {
+        add(name.as_ref());
+        add(value.as_bytes());
     }
-
-    /// Bytes that only a checksum vouches for belong to the downloads with that checksum.
-    pub(crate) fn with_checksum(self, expected: Option<&str>) -> Self {
-        expected.map_or(self, |expected| Self(Uuid::new_v5(&self.0, expected.as_bytes())))
+    // Bytes that only a checksum vouches for belong to the downloads with that checksum.
+    if let Some(checksum) = checksum {
+        add(checksum.as_bytes());
     }
-}
-
-impl fmt::Display for DownloadId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.simple().fmt(f)
-    }
+    hash.simple()
 }
 
 #[cfg(test)]
@@ -89,7 +78,7 @@ mod tests {
         let mut request = Request::new(http::Method::GET, url);
         *request.headers_mut() = headers(&[("x-b", "2"), ("traceparent", "3"), ("accept", "1")]);
         let partition = PartitionName::new("tenant");
-        let identity = DownloadId::of(&request, Some(&partition), &ValidatorChoice::Standard);
+        let identity = of(&request, Some(&partition), &ValidatorChoice::Standard, None);
         assert_eq!(identity.to_string(), "0947f21a5104519ab021ef5a90c12d8f");
     }
 }

@@ -1,9 +1,9 @@
 //! Downloading to a file, in a way that survives a killed process.
 //!
-//! The bytes go to a hidden part file, which is renamed to the `target` when it is whole. Beside it
-//! is a `record` of whose bytes they are, by the download's `identity`, and of how many are good.
-//! The two files are a `slot`, which one download holds at a time. `part` puts these together with
-//! blocking I/O, and this file keeps that off the runtime's threads.
+//! The bytes go to a hidden *part* file, which is renamed to the *target* when it is whole. A
+//! *record* beside it holds the download's *identity*, and a checksum for each block of the part.
+//! The two files are a *slot*, which one download holds at a time. Each of these words has a module.
+//! Their I/O blocks, so this file keeps it off the runtime's threads.
 
 mod identity;
 mod part;
@@ -20,7 +20,6 @@ use std::{io, mem};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{Instant, timeout_at};
 
-use self::identity::DownloadId;
 use self::part::Part;
 use self::slot::OwnSlot;
 use super::error::DownloadCause;
@@ -68,12 +67,12 @@ struct Writer {
 }
 
 impl Writer {
-    /// Makes `transfer` continue any saved bytes that the part starts with.
+    /// Opens the part. If it has saved bytes, `transfer` will continue them.
     async fn open(path: &Path, transfer: &mut Transfer) -> io::Result<Self> {
         let (source, mut checksum) = (&transfer.source, transfer.checksum.take());
+        let digest = checksum.as_ref().map(|checksum| &*checksum.expected);
         let identity =
-            DownloadId::of(&source.request, source.partition().as_ref(), &transfer.validator)
-                .with_checksum(checksum.as_ref().map(|checksum| &*checksum.expected));
+            identity::of(&source.request, source.partition().as_ref(), &transfer.validator, digest);
         // One task creates the files and their guard, so a dropped future cannot leak them.
         let (path, wanted) = (path.to_owned(), source.wanted);
         let (slot, mut part, saved) =
@@ -81,7 +80,10 @@ impl Writer {
         if let Some(version) = saved {
             transfer.continue_from(version, part.length());
             let hash = move || {
-                checksum.iter_mut().try_for_each(|sum| part.hash(sum)).map(|()| (part, checksum))
+                if let Some(checksum) = &mut checksum {
+                    part.hash(checksum)?;
+                }
+                io::Result::Ok((part, checksum))
             };
             (part, checksum) = spawn_blocking(hash).await??;
         }
@@ -109,7 +111,7 @@ impl Writer {
 
     async fn persist(mut self) -> io::Result<u64> {
         self.flush().await?;
-        // Syncing can take long. It is its own step, so that no rename follows a drop during it.
+        // Syncing can take long. It is its own step, so a download dropped meanwhile renames nothing.
         self.enqueue(|part| part.sync()).await?;
         let (part, slot) = (self.pending.await??, self.slot);
         spawn_blocking(move || part.persist(slot)).await?

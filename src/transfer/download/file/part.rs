@@ -19,7 +19,8 @@ pub(crate) struct Part {
     file: File,
     record: File,
     identity: DownloadId,
-    position: Offsets,
+    /// Where the two files end.
+    end: Offsets,
     /// Without a validator nothing can be resumed, so the record stays empty.
     is_recorded: bool,
     /// The target's permissions when the download began.
@@ -39,8 +40,8 @@ impl Part {
         let new = |slot: &PartSlot, file| -> io::Result<Self> {
             let record = slot.record.try_clone()?;
             let permissions = permissions.clone();
-            let position = Offsets::default();
-            Ok(Self { file, record, identity, position, is_recorded: true, permissions })
+            let end = Offsets::default();
+            Ok(Self { file, record, identity, end, is_recorded: true, permissions })
         };
         // The new files come first, because they show which owner this user's files have here.
         let (fresh, file) = PartSlot::create(&target, permissions.as_ref())?;
@@ -72,8 +73,8 @@ impl Part {
         if version.size().is_some_and(|length| end.part < length) {
             self.truncate(end).ok()?;
         } else {
-            // The part may be complete, but the file may have changed since. One byte is given up,
-            // so that there is a range to ask for, and its response tells.
+            // The part may be complete, but the server's file may have changed since. Giving up one
+            // byte leaves a range to ask for, and the response shows whether it has.
             self.truncate(last_start).ok()?;
             self.append(last_block.split_last()?.1).ok()?;
         }
@@ -81,7 +82,7 @@ impl Part {
     }
 
     pub(crate) fn length(&self) -> u64 {
-        self.position.part
+        self.end.part
     }
 
     /// Adds the saved bytes to `checksum`.
@@ -102,7 +103,7 @@ impl Part {
         self.is_recorded = head.is_some();
         if let Some(head) = head {
             self.record.write_all(&head)?;
-            self.position = Offsets::after_head(&head);
+            self.end = Offsets::after_head(&head);
         }
         Ok(())
     }
@@ -110,13 +111,13 @@ impl Part {
     pub(crate) fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.file.write_all(bytes)?;
         if !self.is_recorded {
-            self.position.part += bytes.len() as u64;
+            self.end.part += bytes.len() as u64;
             return Ok(());
         }
         for block in bytes.chunks(MAX_BLOCK) {
-            let (position, entry) = self.position.after(block);
+            let (end, entry) = self.end.after(block);
             self.record.write_all(entry.as_flattened())?;
-            self.position = position;
+            self.end = end;
         }
         Ok(())
     }
@@ -132,7 +133,7 @@ impl Part {
             self.file.set_permissions(permissions)?;
         }
         slot.rename(&self.file)?;
-        Ok(self.position.part)
+        Ok(self.end.part)
     }
 
     fn truncate(&mut self, to: Offsets) -> io::Result<()> {
@@ -140,7 +141,7 @@ impl Part {
             file.set_len(length)?;
             file.seek(SeekFrom::Start(length))?;
         }
-        self.position = to;
+        self.end = to;
         Ok(())
     }
 }

@@ -1,9 +1,9 @@
 //! What differs between systems in opening a file whose name others can predict.
 
-#[cfg(not(unix))]
-pub(crate) use self::other::*;
 #[cfg(unix)]
 pub(crate) use self::unix::*;
+#[cfg(windows)]
+pub(crate) use self::windows::*;
 
 #[cfg(unix)]
 mod unix {
@@ -39,20 +39,18 @@ mod unix {
 }
 
 /// Here the standard library shows neither a file's identity nor its owner.
-#[cfg(not(unix))]
-mod other {
+#[cfg(windows)]
+mod windows {
     use std::fs::{File, Metadata, OpenOptions, Permissions};
+    use std::os::windows::fs::OpenOptionsExt;
 
-    /// On Windows, nobody can open a record that is open. So it cannot change hands between opening
-    /// and locking, which is what comparing identities finds on Unix.
+    const FILE_SHARE_DELETE: u32 = 4;
+
+    /// Nobody else can open a record that is open, so it cannot change hands between opening and
+    /// locking. On Unix, `is_same_file` guards against that.
     pub(crate) fn record_options() -> OpenOptions {
-        #[cfg_attr(not(windows), expect(unused_mut))]
         let mut options = part_options(None);
-        #[cfg(windows)]
-        {
-            const FILE_SHARE_DELETE: u32 = 4;
-            std::os::windows::fs::OpenOptionsExt::share_mode(&mut options, FILE_SHARE_DELETE);
-        }
+        options.share_mode(FILE_SHARE_DELETE);
         options
     }
 

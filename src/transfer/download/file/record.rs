@@ -84,13 +84,13 @@ impl Offsets {
         Self { part: 0, record: head.len() as u64, checksum: checksum(0, head) }
     }
 
-    /// The position after one more block, and that block's entry.
+    /// The offsets after one more block, and that block's entry.
     pub(crate) fn after(self, block: &[u8]) -> (Self, Entry) {
         let length = block.len() as u64;
         let checksum = checksum(self.checksum, block);
         let record = self.record + size_of::<Entry>() as u64;
-        let position = Self { part: self.part + length, record, checksum };
-        (position, [length.to_le_bytes(), checksum.to_le_bytes()])
+        let next = Self { part: self.part + length, record, checksum };
+        (next, [length.to_le_bytes(), checksum.to_le_bytes()])
     }
 
     /// Reads the block that follows, if it is all there and matches its entry.

@@ -26,7 +26,7 @@ struct Names {
 }
 
 impl Names {
-    /// They are beside `target`, since a rename is atomic only within one file system.
+    /// Both files are beside `target`, since a rename is atomic only within one file system.
     fn new(target: &Path, stem: &str) -> Self {
         let name = |extension| target.with_file_name(format!(".{stem}.{extension}"));
         Self { part: name("part"), record: name("resume") }
@@ -47,25 +47,30 @@ pub(crate) struct PartSlot {
 }
 
 impl PartSlot {
-    /// Takes a free slot of `target`, and creates its part.
-    pub(crate) fn create(target: &Path, like: Option<&Permissions>) -> io::Result<(Self, File)> {
+    /// Takes a free slot of `target`, and creates its part. `permissions` are those of the target.
+    pub(crate) fn create(
+        target: &Path,
+        permissions: Option<&Permissions>,
+    ) -> io::Result<(Self, File)> {
         let with_part = |slot: Self| {
             let _ = fs::remove_file(&slot.names.part);
-            let part = platform::part_options(like).create_new(true).open(&slot.names.part)?;
+            let part =
+                platform::part_options(permissions).create_new(true).open(&slot.names.part)?;
             Ok((slot, part))
         };
-        let free = Names::of_slots(target).find_map(|names| with_part(Self::free(names)?).ok());
-        free.map(Ok).unwrap_or_else(|| {
-            // All are taken, or the file system has no locks. Nobody else will find a random name.
-            let names = Names::new(target, &Uuid::new_v4().simple().to_string());
-            let record = platform::record_options().create_new(true).open(&names.record)?;
-            with_part(Self { names, record })
-        })
+        let mut slots = Names::of_slots(target).filter_map(Self::take_free);
+        if let Some(created) = slots.find_map(|slot| with_part(slot).ok()) {
+            return Ok(created);
+        }
+        // All are taken, or the file system has no locks. Nobody else will find a random name.
+        let names = Names::new(target, &Uuid::new_v4().simple().to_string());
+        let record = platform::record_options().create_new(true).open(&names.record)?;
+        with_part(Self { names, record })
     }
 
     /// Takes the slots that killed processes left, one at a time and the longest part first.
     ///
-    /// `own` is a file of this user's. Another user's files are not trusted, and are left alone.
+    /// Files with another owner than `own` are not trusted, and are left alone.
     pub(crate) fn leftovers(target: &Path, own: &Metadata) -> impl Iterator<Item = Self> {
         let length = |names: &Names| fs::symlink_metadata(&names.part).ok().map(|part| part.len());
         let mut slots =
@@ -79,9 +84,9 @@ impl PartSlot {
                 Self::confirm(names, record)
             }
             // A link, for example. It has no lock, and it is not followed.
-            Ok(_) => fs::remove_file(&names.record).ok().and_then(|()| Self::free(names)),
+            Ok(_) => fs::remove_file(&names.record).ok().and_then(|()| Self::take_free(names)),
             // A part without a record can be left by a power cut.
-            Err(_) => length.and_then(|_| Self::free(names)),
+            Err(_) => length.and_then(|_| Self::take_free(names)),
         })
     }
 
@@ -93,7 +98,7 @@ impl PartSlot {
         (!is_linked(&part) && !is_linked(&self.record)).then_some(part)
     }
 
-    fn free(names: Names) -> Option<Self> {
+    fn take_free(names: Names) -> Option<Self> {
         let record = platform::record_options().create_new(true).open(&names.record).ok()?;
         match FileExt::try_lock(&record) {
             Ok(()) => Self::confirm(names, record),

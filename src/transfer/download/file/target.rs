@@ -4,8 +4,7 @@ use std::fs::{self, Metadata, Permissions};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use crate::transfer::download::error::NotAFile;
-
+const NOT_A_FILE: &str = "it is not a regular file";
 /// As many as Linux follows.
 const MAX_LINKS: usize = 40;
 
@@ -17,7 +16,8 @@ pub(crate) fn resolve(path: &Path) -> io::Result<PathBuf> {
     let mut path = path.to_owned();
     for _ in 0..=MAX_LINKS {
         if !path.is_symlink() {
-            return if ends_in_name(&path) { Ok(path) } else { Err(not_a_file(true)) };
+            let is_directory = || io::Error::new(ErrorKind::IsADirectory, NOT_A_FILE);
+            return if ends_in_name(&path) { Ok(path) } else { Err(is_directory()) };
         }
         // A relative link starts from its own directory, and an absolute one replaces the path.
         let link = fs::read_link(&path)?;
@@ -36,7 +36,8 @@ pub(crate) fn permissions(path: &Path) -> io::Result<Option<Permissions>> {
 fn regular_or_absent(found: io::Result<Metadata>) -> io::Result<Option<Metadata>> {
     match found {
         Ok(found) if found.is_file() => Ok(Some(found)),
-        Ok(found) => Err(not_a_file(found.is_dir())),
+        Ok(found) if found.is_dir() => Err(io::Error::new(ErrorKind::IsADirectory, NOT_A_FILE)),
+        Ok(_) => Err(io::Error::new(ErrorKind::InvalidInput, NOT_A_FILE)),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         Err(error) => Err(error),
     }
@@ -46,9 +47,4 @@ fn regular_or_absent(found: io::Result<Metadata>) -> io::Result<Option<Metadata>
 fn ends_in_name(path: &Path) -> bool {
     let bytes = path.as_os_str().as_encoded_bytes();
     path.file_name().is_some_and(|name| bytes.ends_with(name.as_encoded_bytes()))
-}
-
-fn not_a_file(is_directory: bool) -> io::Error {
-    let kind = if is_directory { ErrorKind::IsADirectory } else { ErrorKind::InvalidInput };
-    io::Error::new(kind, NotAFile)
 }

@@ -20,10 +20,10 @@ const CHEAP_TO_LOSE: u64 = 1 << 20;
 
 /// The next request, with any wait that the server has asked for.
 enum Next {
-    Resume(Option<Duration>),
-    /// A resume at the home, after a try elsewhere. That try must not use up the resumes.
+    Resume(Duration),
+    /// A resume at the home, after another endpoint could not continue. It counts as a free move.
     Return(Duration),
-    StartOver(Option<Duration>),
+    StartOver(Duration),
     Nothing,
 }
 
@@ -38,19 +38,24 @@ impl Transfer {
         if has_advanced {
             self.resumes.advanced_to(self.offset);
         }
-        let way_back = self.way_back_to_bytes();
+        let home_wait = self.wait_to_go_home();
         self.source.mirrors.ended(has_advanced);
 
         let is_refusal = match &interruption {
             Interruption::Final(DownloadCause::Status(_)) => self.version.is_none(),
             other => matches!(other, Interruption::WrongBytes(_)),
         };
-        let (cause, next) = self.choose_next(interruption, way_back);
-        let Some(wait) = self.take_turn(&next) else {
+        let (cause, next) = self.choose_next(interruption, home_wait);
+        let Some(wait) = self.count_request(&next) else {
             return Err(self.refusal.take().unwrap_or(cause));
         };
         if !self.source.mirrors.rounds.take_attempt() {
-            return Err(self.refusal.take().unwrap_or_else(|| cause.without_attempts()));
+            return Err(self.refusal.take().unwrap_or_else(|| match cause {
+                DownloadCause::Transport(_) | DownloadCause::EndedEarly => {
+                    DownloadCause::NoAttempts(Box::new(cause))
+                }
+                other => other,
+            }));
         }
         let (error, rounds) = (DownloadError(cause), &self.source.mirrors.rounds);
         match &error.0 {
@@ -71,13 +76,17 @@ impl Transfer {
     fn choose_next(
         &mut self,
         interruption: Interruption,
-        way_back: Option<Duration>,
+        home_wait: Option<Duration>,
     ) -> (DownloadCause, Next) {
         let mirrors = &mut self.source.mirrors;
         match (interruption, &self.version) {
             (Interruption::Transient(cause, asked), Some(version)) => {
                 let has_validator = version.validator.is_some();
-                mirrors.leave(self.offset > 0 && has_validator);
+                if self.offset > 0 && has_validator {
+                    mirrors.leave_unless_bound();
+                } else {
+                    mirrors.leave();
+                }
                 match cause {
                     _ if self.offset == 0 || has_validator => (cause, Next::Resume(asked)),
                     DownloadCause::TooSlow(_) => (cause, Next::StartOver(asked)),
@@ -96,47 +105,46 @@ impl Transfer {
                 // A standby that is down must not make every 404 slow.
                 let is_worth_it = version.is_some() || mirrors.has_other_in_use();
                 match may_be_elsewhere && is_worth_it && mirrors.leave_for_good() {
-                    true if is_garbled => (cause, Next::StartOver(None)),
-                    true => (cause, Next::Resume(None)),
+                    true if is_garbled => (cause, Next::StartOver(Duration::ZERO)),
+                    true => (cause, Next::Resume(Duration::ZERO)),
                     false => (cause, Next::Nothing),
                 }
             }
-            (Interruption::CannotResume(cause), _) => match way_back {
+            (Interruption::CannotResume(cause), _) => match home_wait {
                 Some(asked) if mirrors.go_home() => (cause, Next::Return(asked)),
-                Some(asked) => (cause, Next::Resume(Some(asked))),
+                Some(asked) => (cause, Next::Resume(asked)),
                 None => {
-                    mirrors.start_at_other_than_home();
-                    (cause, Next::StartOver(None))
+                    mirrors.leave_home();
+                    (cause, Next::StartOver(Duration::ZERO))
                 }
             },
             (Interruption::WrongBytes(cause), _) => match mirrors.leave_wrong_bytes() {
-                true => (cause, Next::StartOver(None)),
+                true => (cause, Next::StartOver(Duration::ZERO)),
                 false => (cause, Next::Nothing),
             },
         }
     }
 
-    /// The wait before going back to the endpoint of the bytes so far, if the last call's cannot
-    /// continue them and they are worth keeping.
+    /// The wait before going home, if the last call went elsewhere and the bytes are worth keeping.
     ///
-    /// A file gives them up if that endpoint gets no further. It also does if it loses little, but
-    /// only once, or two endpoints that both cut would take turns for ever.
-    pub(super) fn way_back_to_bytes(&self) -> Option<Duration> {
+    /// A file gives its bytes up if the home brings no more. It also does so if it loses little, but
+    /// only once, or two endpoints that both cut their responses would take turns for ever.
+    pub(super) fn wait_to_go_home(&self) -> Option<Duration> {
         let mirrors = &self.source.mirrors;
         let little = self.length().map_or(CHEAP_TO_LOSE, |length| CHEAP_TO_LOSE.min(length / 2));
         let loses_little = self.resumes.restarts == 0 && self.offset <= little;
-        let keeps = self.destination == Sink::Stream || (mirrors.is_home_useful() && !loses_little);
-        mirrors.way_home().filter(|&wait| keeps && wait <= MAX_RETRY_AFTER)
+        let keeps = self.sink == Sink::Stream || (mirrors.is_home_useful() && !loses_little);
+        mirrors.home_cool_down().filter(|&wait| keeps && wait <= MAX_RETRY_AFTER)
     }
 
     /// Counts the `next` request and gives the wait before it, if it is allowed.
-    fn take_turn(&mut self, next: &Next) -> Option<Duration> {
+    fn count_request(&mut self, next: &Next) -> Option<Duration> {
         let mirrors = &self.source.mirrors;
         let (asked, is_move) = match *next {
             Next::Return(asked) => (asked, true),
-            Next::StartOver(_) if self.destination == Sink::Stream => return None,
+            Next::StartOver(_) if self.sink == Sink::Stream => return None,
             Next::Resume(_) | Next::StartOver(_) if mirrors.is_moving() => (Duration::ZERO, true),
-            Next::Resume(asked) | Next::StartOver(asked) => (asked.unwrap_or_default(), false),
+            Next::Resume(asked) | Next::StartOver(asked) => (asked, false),
             Next::Nothing => return None,
         };
         let wait = match is_move && self.resumes.take_move() {
