@@ -58,6 +58,8 @@ async fn through_an_outage(contender: Contender, workers: Option<u32>) -> Run {
                 let began = Instant::now();
                 caller.call(number).await;
                 times.push(began.elapsed());
+                // An open circuit refuses a call in no time, so the minute would never end.
+                sleep_until(began + ROUND_TRIP).await;
             }
             times
         });

@@ -7,6 +7,7 @@ mod batches;
 mod contender;
 mod lasting;
 mod neighbours;
+mod peers;
 mod site;
 #[path = "../support/mod.rs"]
 mod support;

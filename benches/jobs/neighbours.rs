@@ -1,6 +1,7 @@
 //! What a call that waits does to others: its callers, its partition, and the loop around it.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
@@ -39,7 +40,7 @@ pub(crate) async fn tiers() {
         let site = Site::new(contender.client(), &backend, Link::InProcess);
         let mut caller = site.caller.clone();
         for _ in 0..3 {
-            let client = contender.client().with(InProcess(Tier(caller).into())).build();
+            let client = contender.client().ending_in(Arc::new(InProcess(Tier(caller).into())));
             caller = Caller { client, url: api::nowhere() };
         }
         site.run(1, caller.call(0).await.into())

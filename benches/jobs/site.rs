@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use http::Extensions;
 use reqwest::{Request, Response};
-use reqwest_middleware::{ClientBuilder, Middleware, Next, Result};
+use reqwest_middleware::{Middleware, Next, Result};
 use tokio::net::TcpSocket;
 use tokio::time::{Instant, sleep_until};
 
+use crate::contender::Client;
 use crate::support::api::{self, InProcess};
 use crate::support::load;
 use crate::support::server::{Caller, Link, Server};
@@ -32,13 +33,13 @@ struct Port {
 }
 
 impl Site {
-    pub(crate) fn new(client: ClientBuilder, server: &Arc<Server>, link: Link) -> Self {
+    pub(crate) fn new(client: Client, server: &Arc<Server>, link: Link) -> Self {
         Self::closed_for(Duration::ZERO, client, server, link)
     }
 
     pub(crate) fn closed_for(
         time: Duration,
-        client: ClientBuilder,
+        client: Client,
         server: &Arc<Server>,
         link: Link,
     ) -> Self {
@@ -59,8 +60,14 @@ impl Site {
             }
         };
         let port = Arc::new(Port { requests: 0.into(), opens_at: start + time, in_process });
-        let caller = Caller { client: client.with_arc(port.clone()).build(), url };
-        Self { caller, port, start }
+        let client = match (client, link) {
+            (Client::Fetch(fetch), Link::Loopback) => {
+                let port = port.clone();
+                fetch.on_sockets(move || port.count_request())
+            }
+            (client, _) => client.ending_in(port.clone()),
+        };
+        Self { caller: Caller { client, url }, port, start }
     }
 
     /// Makes so many `calls`, so many at a time.
@@ -91,6 +98,12 @@ impl Site {
     }
 }
 
+impl Port {
+    fn count_request(&self) {
+        self.requests.fetch_add(1, Relaxed);
+    }
+}
+
 #[async_trait::async_trait]
 impl Middleware for Port {
     async fn handle(
@@ -99,7 +112,7 @@ impl Middleware for Port {
         extensions: &mut Extensions,
         next: Next<'_>,
     ) -> Result<Response> {
-        self.requests.fetch_add(1, Relaxed);
+        self.count_request();
         match &self.in_process {
             Some((server, _)) if Instant::now() >= self.opens_at => {
                 server.handle(request, extensions, next).await

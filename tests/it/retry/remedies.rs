@@ -41,7 +41,7 @@ async fn a_scope_that_forbids_retries_is_named_and_not_the_count_of_attempts() {
     let api = Api::script([status(502)]);
     let history =
         Scope::new().no_retries().run(history_of(api.client(quick()).get(&api.url))).await;
-    assert!(history.to_string().ends_with("(`Scope::no_retries`)"), "{history}");
+    assert!(history.to_string().ends_with("(see `Scope::no_retries`)"), "{history}");
 }
 
 /// An error of reqwest's own cannot carry the history, so the log must say it.
