@@ -60,6 +60,7 @@
 //! | `http2` | HTTP/2, with pings that find a dead connection, in [`Resilience::client_builder`] |
 //! | `serde` | Reading and writing a [`Config`] as TOML, YAML, JSON or any other serde format |
 //! | `server` | `ScopeLayer`, so that only the service next to a fault retries |
+//! | `astral` | The same middleware for astral-reqwest-middleware, the fork that uv and pixi use |
 //! | `metrics` | Counters and histograms through the `metrics` crate |
 //! | `valkey` | `Valkey`, so that all replicas of a service share a quota or a token |
 //! | `oauth2` | `OAuth2`, a refresher for client credentials and rotating refresh tokens |

@@ -169,9 +169,9 @@ impl Resilience {
     /// # Errors
     ///
     /// If a setting cannot work, or if `config` would allow more resends by leaving one out:
-    /// `repeat`, `strict_rejections`, `idempotency_keys`, `idempotency_header` or `read_only`. To
-    /// loosen one of these, give its new value. The error names the setting, and nothing has
-    /// changed.
+    /// `repeat`, `strict_rejections`, `idempotency_keys`, `idempotency_header`, `read_only` or an
+    /// entry of `idempotency_keys_for`. To loosen one of these, give its new value. The error names
+    /// the setting, and nothing has changed.
     pub fn reload(&self, config: Config) -> Result<(), ConfigError> {
         self.0.reload(&config)
     }

@@ -212,12 +212,20 @@ pub(crate) fn find<'a, T: Error + 'static>(error: &'a (dyn Error + 'static)) -> 
 pub(crate) fn chain<'a>(
     error: &'a (dyn Error + 'static),
 ) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
-    iter::successors(Some(error), |&link| match link.downcast_ref() {
-        Some(reqwest_middleware::Error::Middleware(inner)) => Some(inner.as_ref()),
-        Some(reqwest_middleware::Error::Reqwest(inner)) => Some(inner),
-        None => match link.downcast_ref::<io::Error>() {
-            Some(io) => io.get_ref().map(|inner| inner as _),
-            None => link.source(),
-        },
+    iter::successors(Some(error), |&link| {
+        #[cfg(feature = "astral")]
+        match link.downcast_ref() {
+            Some(astral_reqwest_middleware::Error::Middleware(inner)) => return Some(&**inner),
+            Some(astral_reqwest_middleware::Error::Reqwest(inner)) => return Some(inner),
+            None => {}
+        }
+        match link.downcast_ref() {
+            Some(reqwest_middleware::Error::Middleware(inner)) => Some(inner.as_ref()),
+            Some(reqwest_middleware::Error::Reqwest(inner)) => Some(inner),
+            None => match link.downcast_ref::<io::Error>() {
+                Some(io) => io.get_ref().map(|inner| inner as _),
+                None => link.source(),
+            },
+        }
     })
 }
