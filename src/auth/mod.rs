@@ -39,5 +39,3 @@ pub(crate) use state::Credential;
 pub use storage::RefreshTokenStorage;
 pub(crate) use store::TokenStore;
 pub use token::{RefreshContext, RefreshReason, Token, TokenRefresher};
-
-pub(crate) use crate::util::hook::in_refresher;

@@ -13,7 +13,6 @@ use url::Url;
 
 use super::host::Host;
 use super::plan::Plan;
-use crate::auth;
 use crate::balance::{CoolDown, Endpoint, EndpointPermit, EndpointSet, Endpoints, Probing};
 use crate::config::Affinity;
 use crate::idempotency::{Idempotency, method};
@@ -22,6 +21,7 @@ use crate::retry::OtherEndpoint;
 use crate::scope::Choice;
 use crate::state::PartitionName;
 use crate::telemetry::Event;
+use crate::util::hook;
 use crate::util::origin;
 use crate::util::secrets::Grade;
 use crate::util::sync::Lock;
@@ -129,7 +129,7 @@ impl<'a> Failover<'a> {
         let has_credential = Grade::WellKnown.headers(request.headers(), key).next().is_some()
             || Grade::WellKnown.parameters(request.url()).next().is_some();
         // A refresher's request has its secret in the body.
-        if !has_credential && !auth::in_refresher() {
+        if !has_credential && !hook::in_refresher() {
             return Ok(wanted);
         }
         if trusted.is_empty() {

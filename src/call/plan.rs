@@ -9,7 +9,6 @@ use reqwest::Request;
 use tokio::time::Instant;
 
 use super::options::ResolvedOptions;
-use crate::auth;
 use crate::balance::Endpoint;
 use crate::config::Settings;
 use crate::idempotency::{Idempotency, Repeat, key};
@@ -18,6 +17,7 @@ use crate::scope::Round;
 use crate::target::{Cells, Shared, Target};
 use crate::telemetry::{CallLabels, Event, Reporter};
 use crate::transport::{OuterAttempt, Template, Timeouts};
+use crate::util::hook;
 
 pub(crate) struct Plan<'a> {
     pub(crate) shared: &'a Shared,
@@ -199,5 +199,5 @@ fn insert_key(
 /// refresher's POST look safe to resend, and a refresh token may work only once.
 fn generates_keys(options: &ResolvedOptions) -> bool {
     let asked = options.given().and_then(|layer| layer.idempotency_keys);
-    asked.unwrap_or_else(|| options.settings().idempotency_keys && !auth::in_refresher())
+    asked.unwrap_or_else(|| options.settings().idempotency_keys && !hook::in_refresher())
 }

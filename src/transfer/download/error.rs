@@ -7,7 +7,7 @@ use std::{fmt, io};
 
 use http::StatusCode;
 
-use crate::report::ConfigError;
+use crate::report::{ConfigError, ErrorKind, History};
 use crate::util::text::excerpt;
 
 /// Why a [`Download`](crate::Download) failed: the server answered with an error status, the download
@@ -15,7 +15,6 @@ use crate::util::text::excerpt;
 ///
 /// The bytes that a stream yielded before the error are all of one version, and in order. But no
 /// checksum has confirmed them, and after a [mismatch](Self::is_mismatch) some are wrong.
-#[derive(Debug)]
 pub struct DownloadError(pub(crate) DownloadCause);
 
 #[derive(Debug)]
@@ -25,6 +24,8 @@ pub(crate) enum DownloadCause {
     Unsuitable(&'static str),
     Transport(reqwest_middleware::Error),
     Status(StatusCode),
+    /// The last call failed transiently, and its history says why it was not retried again.
+    GaveUp(Box<DownloadCause>, Box<History>),
     /// The transfer broke, and there is no validator to prove that a resume gets the same file.
     NoValidator(Box<DownloadCause>),
     /// The transfer broke, and the operation around it allows no more requests.
@@ -58,43 +59,51 @@ impl DownloadError {
 
     /// The status, if the server answered with one that ended the download.
     pub fn status(&self) -> Option<StatusCode> {
-        match self.0 {
+        match *self.0.root() {
             DownloadCause::Status(status) => Some(status),
             _ => None,
         }
     }
 }
 
-impl fmt::Display for DownloadError {
+impl DownloadCause {
+    fn root(&self) -> &Self {
+        match self {
+            Self::NoValidator(cause) | Self::NoAttempts(cause) | Self::GaveUp(cause, _) => {
+                cause.root()
+            }
+            other => other,
+        }
+    }
+}
+
+impl fmt::Display for DownloadCause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0 {
-            DownloadCause::Setting(error) => error.fmt(f),
-            DownloadCause::Unsuitable(rule) => {
+        match self {
+            Self::Setting(error) => error.fmt(f),
+            Self::Unsuitable(rule) => {
                 write!(f, "the request cannot be a download: {rule}")
             }
-            DownloadCause::Transport(_) => f.write_str("the download failed"),
-            DownloadCause::Status(status) => write!(f, "the download was answered with {status}"),
-            DownloadCause::NoValidator(_) => f.write_str(
+            Self::Transport(error) => write!(f, "the download failed ({})", ErrorKind::of(error)),
+            Self::GaveUp(cause, history) => write!(f, "{cause}; {history}"),
+            Self::Status(status) => write!(f, "the download was answered with {status}"),
+            Self::NoValidator(_) => f.write_str(
                 "the download broke and cannot resume: the server gave neither a strong `ETag` \
                  nor a usable `Last-Modified` (see `validator_header` and `immutable`)",
             ),
-            DownloadCause::NoAttempts(_) => f.write_str(
+            Self::NoAttempts(_) => f.write_str(
                 "the download broke, and its operation has no attempt left (`max_attempts`)",
             ),
-            DownloadCause::Changed => {
-                f.write_str("the file changed on the server during the download")
-            }
-            DownloadCause::BadRange(reason) => write!(f, "the download cannot go on: {reason}"),
-            DownloadCause::EndedEarly => {
-                f.write_str("the download keeps ending before the end of the file")
-            }
-            DownloadCause::TooSlow(speed) => {
+            Self::Changed => f.write_str("the file changed on the server during the download"),
+            Self::BadRange(reason) => write!(f, "the download cannot go on: {reason}"),
+            Self::EndedEarly => f.write_str("the download keeps ending before the end of the file"),
+            Self::TooSlow(speed) => {
                 write!(f, "the download is slower than {speed} bytes a second (`min_speed`)")
             }
-            DownloadCause::Mismatch { expected, found } => {
+            Self::Mismatch { expected, found } => {
                 write!(f, "the download has the checksum {found}, and not {expected}")
             }
-            DownloadCause::File(path, error) => {
+            Self::File(path, error) => {
                 write!(f, "cannot write the download to {}", excerpt(&path.to_string_lossy()))?;
                 // Our own errors have a reason inside them. The system's show only as the source.
                 error.get_ref().map_or(Ok(()), |reason| write!(f, ": {reason}"))
@@ -103,13 +112,22 @@ impl fmt::Display for DownloadError {
     }
 }
 
+impl fmt::Display for DownloadError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// An error that `main` returns is printed in this form, so it has the same sentence.
+impl fmt::Debug for DownloadError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("DownloadError").field(&format_args!("{self}")).field(&self.source()).finish()
+    }
+}
+
 impl Error for DownloadError {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
-        let cause = match &self.0 {
-            DownloadCause::NoValidator(cause) | DownloadCause::NoAttempts(cause) => cause,
-            other => other,
-        };
-        match cause {
+        match self.0.root() {
             DownloadCause::Transport(error) => Some(error),
             DownloadCause::File(_, error) => Some(error),
             _ => None,

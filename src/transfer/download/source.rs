@@ -23,6 +23,8 @@ pub(crate) struct Source {
     extensions: Extensions,
     /// Whether `Repeat` allows another request. It is false until the first response.
     pub(crate) may_resend: bool,
+    /// The history of the last call, if that has failed transiently.
+    pub(crate) last_failure: Option<History>,
     pub(crate) wanted: Wanted,
     pub(crate) mirrors: Mirrors,
 }
@@ -42,7 +44,15 @@ impl Source {
         // decompressed bytes.
         request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         let mirrors = Mirrors::default();
-        Ok(Self { client, request, extensions, may_resend: false, wanted, mirrors })
+        Ok(Self {
+            client,
+            request,
+            extensions,
+            may_resend: false,
+            last_failure: None,
+            wanted,
+            mirrors,
+        })
     }
 
     /// The partition that the request's options or the current scope name.
@@ -67,6 +77,7 @@ impl Source {
         let (method, url) = (self.request.method(), self.request.url());
         let history =
             recorded.cloned().unwrap_or_else(|| History::from_result(method, url, &result));
+        self.last_failure = (history.ending() == Ending::Transient).then(|| history.clone());
         let response =
             result.map_err(|error| failed_call(&history, DownloadCause::Transport(error)))?;
         self.may_resend = History::of(&response).is_none_or(|history| history.may_resend);

@@ -80,7 +80,9 @@ impl fmt::Display for Cause {
         match self {
             Self::Setting(error) => write!(f, "cannot start: {error}"),
             Self::Transport(error) => write!(f, "failed ({})", ErrorKind::of(error)),
-            Self::Status(response) => write!(f, "was answered with {}", response.status()),
+            Self::Status(response) => {
+                write!(f, "was answered with {} (see `into_response`)", response.status())
+            }
             Self::ContentType(_) => f.write_str("lacks `Content-Type: text/event-stream`"),
             Self::TooLarge(limit) => {
                 write!(f, "has a line or an event of over {limit} bytes (`max_event_size`)")

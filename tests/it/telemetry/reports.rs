@@ -39,6 +39,7 @@ async fn our_error_is_in_the_source_chain_and_tells_the_whole_story() {
         "no response within 10s (the middleware's `read_timeout`); 2 attempts (502, read_timeout); \
          stopped: attempts_exhausted (see `max_attempts`); the server may have acted"
     );
+    assert_eq!(format!("{ours:?}"), format!("CallError({ours})"));
 }
 
 #[tokio::test(start_paused = true)]

@@ -218,3 +218,20 @@ async fn a_transient_status_is_waited_out_on_a_client_without_the_middleware() {
     let (length, error) = collect(Download::new(client.get(&api.url))).await;
     assert_eq!((length, error.map(|error| error.to_string()), api.count()), (LENGTH, None, 3));
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_error_says_why_the_last_call_stopped_in_both_its_forms() {
+    let throttled = status(429).header("retry-after", "50");
+    for (answer, code, text) in [
+        (throttled, Some(429), "Requests; 1 attempt (429); stopped: deadline (see `deadline`)"),
+        (closed(), None, "the download failed (connection_lost); 3 attempts ("),
+    ] {
+        let api = Api::script([answer]);
+        let download =
+            Download::new(api.client(reqwest_resilience::Resilience::builder()).get(&api.url));
+        let error = collect(download).await.1.unwrap();
+        assert_eq!(error.status().map(|status| status.as_u16()), code);
+        assert!(error.to_string().contains(text), "{error}");
+        assert!(format!("{error:?}").contains(text), "{error:?}");
+    }
+}

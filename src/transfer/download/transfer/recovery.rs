@@ -9,7 +9,7 @@ use super::{Sink, Transfer};
 use crate::report::ErrorKind;
 use crate::retry::MAX_RETRY_AFTER;
 use crate::scope;
-use crate::transfer::download::error::{DownloadCause, DownloadError, Interruption};
+use crate::transfer::download::error::{DownloadCause, Interruption};
 use crate::transfer::download::pace::Pace;
 use crate::transfer::download::source;
 use crate::util::jitter;
@@ -47,6 +47,10 @@ impl Transfer {
         };
         let (cause, next) = self.choose_next(interruption, home_wait);
         let Some(wait) = self.count_request(&next) else {
+            let cause = match self.source.last_failure.take() {
+                Some(history) => DownloadCause::GaveUp(Box::new(cause), Box::new(history)),
+                None => cause,
+            };
             return Err(self.refusal.take().unwrap_or(cause));
         };
         if !self.source.mirrors.rounds.take_attempt() {
@@ -57,13 +61,13 @@ impl Transfer {
                 other => other,
             }));
         }
-        let (error, rounds) = (DownloadError(cause), &self.source.mirrors.rounds);
-        match &error.0 {
+        let rounds = &self.source.mirrors.rounds;
+        match &cause {
             DownloadCause::Transport(error) => rounds.announce(&ErrorKind::of(error), wait),
-            _ => rounds.announce(&error, wait),
+            _ => rounds.announce(&cause, wait),
         }
         if is_refusal {
-            self.refusal.get_or_insert(error.0);
+            self.refusal.get_or_insert(cause);
         }
         pause(wait).await;
         if let Next::StartOver(_) = next {

@@ -52,7 +52,7 @@ async fn all_its_requests_share_one_count_of_attempts() {
     for (steps, error) in [
         (vec![cut()], NO_ATTEMPT),
         (vec![status(502), status(502), cut()], NO_ATTEMPT),
-        (vec![cut(), status(502)], "was answered with 502 Bad Gateway"),
+        (vec![cut(), status(502)], "was answered with 502 Bad Gateway (see `into_response`)"),
     ] {
         let api = Api::script(steps);
         assert_eq!(read(ask(&api)).await, [error]);

@@ -89,8 +89,7 @@ async fn retry_is_obeyed_between_a_floor_and_a_cap() {
 async fn retry_after_is_obeyed_up_to_five_minutes() {
     let busy = |seconds| status(503).header("retry-after", seconds);
     let api = feed([numbered([1]), busy("200"), numbered([2]), busy("301")]);
-    let error =
-        "was answered with 503 Service Unavailable; the server asked for a wait of over 5 min";
+    let error = "was answered with 503 Service Unavailable (see `into_response`); the server asked for a wait of over 5 min";
     assert_eq!(read(get(&api)).await, ["1", "2", error]);
     assert!(waits(&api)[1] >= 200_000);
 }
@@ -113,8 +112,8 @@ async fn a_first_call_that_fails_gives_its_response_and_shows_no_secret() {
 async fn a_permanent_status_or_another_content_type_is_final() {
     let other_type = "lacks `Content-Type: text/event-stream`";
     for (step, error) in [
-        (status(404), "was answered with 404 Not Found"),
-        (status(401), "was answered with 401 Unauthorized"),
+        (status(404), "was answered with 404 Not Found (see `into_response`)"),
+        (status(401), "was answered with 401 Unauthorized (see `into_response`)"),
         (ok().header("content-type", "text/event-streams"), other_type),
         (ok().body("data: a\n\n"), other_type),
     ] {
