@@ -44,7 +44,10 @@ impl Part {
 
 /// Holds a stream back until its first content, and asks for a retry if it fails before that.
 fn until_content(outcome: &Outcome<'_>) -> Option<Verdict> {
-    outcome.status().filter(|status| status.is_success())?;
+    let media_type = outcome.headers()?.get("content-type")?.to_str().ok()?;
+    if !outcome.status()?.is_success() || !media_type.starts_with("text/event-stream") {
+        return None;
+    }
     let body = String::from_utf8_lossy(outcome.body());
     match body.lines().find_map(|line| Part::of(line.strip_prefix("data: ")?)) {
         Some(Part::Text(_) | Part::End) => None,

@@ -19,7 +19,8 @@ use reqwest_resilience::{BoxError, CallOptions, HistoryHandle, RequestBuilderExt
 #[derive(Debug, PartialEq)]
 enum Payment {
     Paid,
-    /// No money moved.
+    Declined,
+    /// No money moved, so it can be tried again later.
     NotPaid,
     /// It may have gone through. Ask again with the same key, and never with a new one.
     Unknown,
@@ -44,8 +45,11 @@ async fn pay(client: &ClientWithMiddleware, origin: &str, order: u64, so_far: Pa
         .await;
 
     let history = handle.get().inspect(|history| println!("  {history}"));
-    match result {
-        Ok(response) if response.status().is_success() => Payment::Paid,
+    match result.map(|response| response.status()) {
+        Ok(status) if status.is_success() => Payment::Paid,
+        Ok(StatusCode::PAYMENT_REQUIRED) => Payment::Declined,
+        // Another request with this key is still running.
+        Ok(StatusCode::CONFLICT) => Payment::Unknown,
         _ if history.is_some_and(|history| history.may_have_acted()) => Payment::Unknown,
         _ => Payment::NotPaid,
     }

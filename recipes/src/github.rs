@@ -9,6 +9,15 @@
 //! let github = client(http.with(resilience).build(), api, uploads, token)?;
 //! # Ok(()) }
 //! ```
+//!
+//! octocrab's default builder resends any request after a 5xx, so it can create an issue twice. This
+//! recipe resends a POST only after a rate limit or a failed connect.
+//!
+//! - The token is in octocrab's own layer, since it is fixed and goes to two hosts. For a token that
+//!   expires, remove that layer and use an `Auth`.
+//! - A GraphQL query is a POST. If you send no mutations, give `/graphql` a route with `read_only`.
+//! - Do not use `skip_release_fetch` with GitHub Enterprise Server. Here it always uploads to
+//!   `uploads.github.com`.
 
 use std::sync::Arc;
 use std::time::Duration;

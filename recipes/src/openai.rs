@@ -10,6 +10,10 @@
 //! let openai = client(http.with(resilience).build(), config);
 //! # Ok(()) }
 //! ```
+//!
+//! Chat completions and embeddings are resent after a lost reply, and may be billed twice. Any other
+//! POST, `/responses` included, is resent only after a 429 or a failed connect. A stream is retried
+//! until its headers arrive, and a later break is an error in the stream.
 
 use std::time::Duration;
 

@@ -9,6 +9,13 @@
 //! let store = client(http.with(resilience).build(), bucket)?;
 //! # Ok(()) }
 //! ```
+//!
+//! - Every attempt has the same signature, which S3 accepts for 15 minutes. So the deadline is 10
+//!   minutes. Use a multipart upload for what takes longer.
+//! - A conditional put whose reply was lost is resent, and can collide with itself. You then get a
+//!   `Generic` error, "the write may have been applied". Read the object to find out.
+//! - You lose two of object_store's retries, and get an error instead. It no longer resumes a broken
+//!   body above 256 KiB, or retries a copy, a delete or a multipart completion whose 200 holds an error.
 
 use std::time::Duration;
 
