@@ -12,7 +12,7 @@ use super::error::{DownloadCause, Interruption};
 use super::mirrors::Mirrors;
 use super::range::Wanted;
 use crate::config::CallOptions;
-use crate::report::{Class, ErrorKind, History};
+use crate::report::{Class, ErrorKind, History, HistoryHandle};
 use crate::retry::Ending;
 use crate::scope;
 use crate::state::PartitionName;
@@ -71,13 +71,14 @@ impl Source {
         if let Some(affinity) = self.mirrors.affinity() {
             extensions.get_or_insert_default::<CallOptions>().affinity = Some(affinity);
         }
+        let handle = extensions.get_or_insert_default::<HistoryHandle>().clone();
         let call = self.client.execute_with_extensions(request, &mut extensions);
         let result = self.mirrors.rounds.run(call).await;
         let recorded = result.as_ref().map_or_else(|error| History::of_error(error), History::of);
         let (method, url) = (self.request.method(), self.request.url());
         let history =
             recorded.cloned().unwrap_or_else(|| History::from_result(method, url, &result));
-        self.last_failure = (history.ending() == Ending::Transient).then(|| history.clone());
+        self.last_failure = handle.get().filter(|_| history.ending() == Ending::Transient);
         let response =
             result.map_err(|error| failed_call(&history, DownloadCause::Transport(error)))?;
         self.may_resend = History::of(&response).is_none_or(|history| history.may_resend);
