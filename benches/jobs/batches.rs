@@ -142,6 +142,8 @@ struct Quota {
     has_windows: bool,
     has_retry_after: bool,
     status: StatusCode,
+    /// The server first answers 503 for this long.
+    restart: Duration,
 }
 
 impl Quota {
@@ -153,6 +155,7 @@ impl Quota {
                 has_windows,
                 has_retry_after,
                 status,
+                restart: Duration::ZERO,
             })
         })
     }
@@ -160,6 +163,9 @@ impl Quota {
     async fn meet(self, contender: Contender, link: Link) -> Run {
         let (mut left, mut last) = (if self.has_windows { 50.0 } else { 20.0 }, Duration::ZERO);
         let server = Server::new(ROUND_TRIP, move |arrival| {
+            if arrival.at < self.restart {
+                return reply(StatusCode::SERVICE_UNAVAILABLE);
+            }
             left = match self.has_windows {
                 true if arrival.at.as_secs() > last.as_secs() => 50.0,
                 true => left,
@@ -209,10 +215,17 @@ pub(crate) async fn hard_cases() {
     Row::run(job, [10, 50, 200], flaky).await.print(WHOLE_JOB);
 
     let throttled = async |contender, at_a_time| {
-        let status = StatusCode::SERVICE_UNAVAILABLE;
-        let quota = Quota { at_a_time, has_windows: false, has_retry_after: false, status };
+        let (status, restart) = (StatusCode::SERVICE_UNAVAILABLE, Duration::ZERO);
+        let quota =
+            Quota { at_a_time, has_windows: false, has_retry_after: false, status, restart };
         quota.meet(contender, Link::InProcess).await
     };
     let job = "The same; 50 a second with a burst of 20, throttled by a bare 503";
     Row::run(job, [10, 50, 200], throttled).await.print(WHOLE_JOB);
+
+    let both = async |contender, quota: Quota| {
+        Quota { restart: Duration::from_secs(2), ..quota }.meet(contender, Link::InProcess).await
+    };
+    let job = "The same; 503 for 2 s, and then 50 a second with a burst of 20";
+    Row::run(job, Quota::all(&[10, 50, 200], false), both).await.print(WHOLE_JOB);
 }
