@@ -3,8 +3,8 @@
 //!
 //! ```text
 //! cargo bench -p benches --bench outbox --features outbox-sqlite
-//! .ci/postgres cargo bench -p benches --bench outbox --all-features
-//! .ci/postgres cargo bench -p benches --bench outbox --all-features -- drain postgres
+//! .ci/postgres cargo bench -p benches --bench outbox --features metrics,outbox-sqlite,outbox-postgres
+//! .ci/postgres cargo bench -p benches --bench outbox --features metrics,outbox-sqlite,outbox-postgres -- drain postgres
 //! ```
 //!
 //! Words after `--` choose among the [`SECTIONS`] and the [`SERVERS`]. The default is all of each.
