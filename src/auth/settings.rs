@@ -110,14 +110,16 @@ impl Auth {
 
     /// Sends the token in another header, such as `X-Api-Key`, and without `Bearer` before it.
     ///
-    /// reqwest does not strip this header, so a redirect to another origin becomes an error.
+    /// A redirect to another origin then becomes an error, unless the header is `Cookie` or
+    /// `Proxy-Authorization`, which reqwest strips.
     #[must_use]
     pub fn header(mut self, name: HeaderName) -> Self {
         self.header = name;
         self
     }
 
-    /// The word before the token, such as `Token`. The default is `Bearer`, and empty means none.
+    /// The word before the token, such as `Token`. Empty means none. The default is `Bearer` in
+    /// `Authorization`, and none in another header.
     #[must_use]
     pub fn scheme(mut self, scheme: impl Into<String>) -> Self {
         self.scheme = Some(scheme.into());

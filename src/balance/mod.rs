@@ -39,7 +39,8 @@ use crate::util::sync::Lock;
 /// probes only after 30 s. If all endpoints are left out, calls still go.
 ///
 /// An endpoint that throttles a partition gets none of its calls for a while, if another can take
-/// them. That lasts as long as it asks, but at least 1, 3, 9 and then 30 s while the 429s go on.
+/// them. That lasts as long as it asks, up to `max_retry_after`. It lasts at least 1, 3, 9 and then
+/// 30 s while the 429s go on.
 ///
 /// ```
 /// use reqwest_resilience::{Api, Balance};

@@ -28,7 +28,7 @@ use crate::report::{ConfigError, Validate, require};
 ///
 /// While the server is down or throttles, calls also take turns to retry, so that most keep their
 /// attempts until it is back. A call waits for its turn and its credit for as long as its own
-/// backoffs add up to, and with the default backoff for at least 6 s.
+/// backoffs add up to, and with the default backoff usually for 6 s, if its deadline allows.
 ///
 /// ```
 /// use reqwest_resilience::{Resilience, RetryBudget};

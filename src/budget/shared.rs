@@ -133,7 +133,7 @@ impl SharedBudget {
 pub(crate) struct Waiting<'a> {
     shared: &'a SharedBudget,
     budget: &'a RetryBudget,
-    /// If the line was crowded when the call joined it, since when it had been.
+    /// When the line became crowded, if it was crowded when the call joined it.
     pub(crate) crowded_since: Option<Instant>,
     number: u64,
     /// The partition's count of answers when the call joined.

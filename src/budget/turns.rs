@@ -123,7 +123,7 @@ impl Turns {
         self.outage.is_none() && self.last_throttled.is_some_and(|at| now - at < THROTTLING_IS_OVER)
     }
 
-    /// When `retry` may go. `None` means at any time, and so is less than every time below.
+    /// When `retry` may go. `None` means at once, and it compares as less than any `Some`.
     pub(crate) fn due(&self, retry: Contender<'_>) -> Option<Instant> {
         let probe = self.outage.as_ref().and_then(|probes| probes.next);
         if retry.trouble == Trouble::Down {

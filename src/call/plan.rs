@@ -67,7 +67,7 @@ impl<'a> Plan<'a> {
         self.template.request
     }
 
-    /// Even a GET may write under `Repeat::Never`, which is meant for such APIs.
+    /// `Repeat::Never` is for APIs that write over GET, so under it every call may write.
     #[inline]
     pub(crate) fn may_write(&self) -> bool {
         self.idempotency != Idempotency::Read || self.repeat == Repeat::Never

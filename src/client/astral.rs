@@ -26,16 +26,20 @@
 //! | [`ClientService`](crate::ClientService), the outbox and the fake server | Need a client of reqwest-middleware. It can share a clone of your `Resilience` |
 
 use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
 
 use astral_reqwest_middleware as fork;
 use futures_util::TryFutureExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{self, BoxFuture};
 use http::Extensions;
 use reqwest::{Request, Response};
 use reqwest_middleware::{ClientBuilder, Error, Middleware, Next, RequestBuilder};
 
 use super::{RequestBuilderExt, Resilience};
 use crate::call;
+use crate::config::Checkpoint;
+use crate::report::NotSent;
 use crate::transport::{BuildsRequest, Downstream};
 
 /// Turns a request of the fork into one that [`Download`](crate::Download), `Events` and
@@ -71,7 +75,6 @@ pub fn bridge(
 }
 
 /// Sends each request through a client of the fork, and not through the rest of its own stack.
-/// So it must not serve the outbox, whose safety rests on a middleware that it adds last.
 struct Bridge(fork::ClientWithMiddleware);
 
 impl Middleware for Bridge {
@@ -81,6 +84,12 @@ impl Middleware for Bridge {
         extensions: &'extensions mut Extensions,
         _: Next<'next>,
     ) -> BoxFuture<'call, Result<Response, Error>> {
+        // The outbox's safety rests on a middleware that it adds last, and that would be skipped.
+        if extensions.get::<Arc<dyn Checkpoint>>().is_some() {
+            let refusal = NotSent::retry_after(Duration::from_secs(60))
+                .because("an outbox cannot send through `astral::bridge`");
+            return Box::pin(future::err(Error::middleware(refusal)));
+        }
         Box::pin(self.0.execute_with_extensions(request, extensions).map_err(from_fork))
     }
 }

@@ -43,7 +43,7 @@ type StartStore = dyn Fn() -> Result<(Quotas, Hook<JoinToken>), ConfigError> + S
 pub struct ResilienceBuilder {
     /// What the setters have set.
     code: Config,
-    /// What lies over that, until a reload replaces it.
+    /// The config that overrides the setters, until a reload replaces it.
     config: Config,
     auths: Vec<Auth>,
     signers: Vec<Arc<Signer>>,

@@ -153,6 +153,9 @@ impl Resilience {
     /// and places in a queue stay. Calls under way keep their settings, except that limits and the
     /// kill switch apply at once to every request that has not been sent.
     ///
+    /// An API keeps its state if it keeps its URL, or its name and origin. A route keeps its state if
+    /// it keeps its name, or its pattern and methods.
+    ///
     /// An empty file is a valid `Config`, which removes every API that the builder does not have.
     ///
     /// ```

@@ -70,7 +70,8 @@ impl Api {
     /// Calls still address the API's URL, which need not be in the list. Each attempt goes to one
     /// endpoint, and a retry or a hedge prefers one that the call has not tried. Each endpoint has
     /// its own circuit. A write that may have acted stays with its endpoint, unless its method is
-    /// idempotent. An empty list turns endpoints off.
+    /// idempotent. Behind an outer `Resilience`, such a write always goes to one endpoint: the API's
+    /// own URL if it is listed, and otherwise the first. An empty list turns endpoints off.
     ///
     /// An endpoint gets the token and the signature for its own origin. If there are none, it gets
     /// the API's. An endpoint that only a [`Config`](crate::Config) lists gets no credential that
@@ -96,7 +97,8 @@ impl Api {
     }
 
     /// States that an idempotency key used at one [endpoint](Self::endpoints) is known at all of
-    /// them. A keyed write that may have acted can then move to another. Off by default.
+    /// them. A keyed write that may have acted can then move to another. Off by default. A
+    /// [`Config`](crate::Config) that adds an endpoint must set this again.
     pub fn endpoints_share_keys(mut self, share: bool) -> Self {
         self.endpoints.share_keys = Some(share);
         self

@@ -105,7 +105,8 @@ impl CallOptions {
     /// Keeps the budget, circuit, limits and token under this name, such as a tenant's, instead
     /// of the origin's. The name is never logged.
     ///
-    /// Each name is one *partition*. Calls that give no name share one for each API or origin.
+    /// Each name is one *partition*, even across origins, but each [`Api`](crate::Api) has its own.
+    /// Calls that give no name share one for each API or origin.
     pub fn partition(self, name: impl AsRef<str>) -> Self {
         Self { partition: Some(PartitionName::new(name.as_ref())), ..self }
     }

@@ -71,7 +71,8 @@ impl Route {
         Self { name: Some(name.as_ref().into()), ..self }
     }
 
-    /// Limits the route to these methods, of which there can be up to 64.
+    /// Limits the route to these methods, of which there can be up to 64. A file can name only the
+    /// methods that IANA lists, `LIST` and `PURGE`.
     pub fn methods(self, methods: impl IntoIterator<Item = Method>) -> Self {
         Self { methods: Some(methods.into_iter().collect()), ..self }
     }

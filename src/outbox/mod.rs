@@ -7,7 +7,7 @@
 //!
 //! A message is delivered again only when that is known to be safe: the API rejected it, it is
 //! idempotent, or it has an idempotency key. Otherwise it fails as [`Failure::OutcomeUnknown`], for
-//! a person to settle. `docs/outbox.md` has the rules, every limit and the stored format, and
+//! a person to settle. `docs/outbox.md` has the rules and the stored format, and
 //! `docs/operating.md` covers repairs and upgrades.
 //!
 //! ```

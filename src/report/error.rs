@@ -141,7 +141,7 @@ impl fmt::Display for CallError {
     }
 }
 
-/// An error that `main` returns is printed in this form, so it has the same sentence.
+/// `main` prints a returned error with `Debug`, so this shows the text of `Display`.
 impl fmt::Debug for CallError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut tuple = f.debug_tuple("CallError");

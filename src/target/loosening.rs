@@ -94,7 +94,7 @@ fn check_origins(old: &Snapshot, given: &Config, new: &Snapshot) -> Result<(), C
             new: &after.settings,
             apis: &Vec::from_iter(apis.map(|(_, targets)| targets)),
         };
-        let place = format_args!("in `idempotency_keys_for` {origin:?}");
+        let place = format!("in `idempotency_keys_for` {origin:?}");
         change.check().map_err(|error| error.note(place))?;
     }
     Ok(())

@@ -16,9 +16,11 @@ use reqwest_middleware::RequestBuilder;
 ///
 /// Other crates cannot name this trait, so they cannot implement `RequestBuilderExt` either.
 pub trait BuildsRequest: Debug + Sized {
+    #[doc(hidden)]
     fn builder_extensions(&mut self) -> &mut Extensions;
 
     /// Changes the request in the builder. That drops the builder's extensions.
+    #[doc(hidden)]
     fn map_request(self, change: impl FnOnce(Request) -> Request) -> reqwest::Result<Self>;
 }
 

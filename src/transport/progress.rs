@@ -380,7 +380,8 @@ impl AttemptProgress {
     }
 
     /// If hyper never used the body and the attempt ends in this poll, the request did not leave. If
-    /// the attempt goes on, a later middleware has replaced the body, which then shows nothing.
+    /// the attempt goes on, a later middleware has replaced the body. An unused body then no longer
+    /// proves that there is no connection.
     pub(crate) fn body_dropped(&self) {
         let mut state = self.state.lock();
         state.got_stream();

@@ -44,7 +44,7 @@ pub(crate) enum Exposure {
 /// The facts about a request that decide which redirects it may follow.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Redirects {
-    /// The method is one that only reads. A POST with `read_only` is no write, but lacks this.
+    /// The method is one that only reads. This is false for a POST, even with `read_only`.
     is_safe_method: bool,
     is_post: bool,
     has_body: bool,

@@ -18,7 +18,8 @@ use super::{AttemptProgress, Sign, in_memory};
 /// size.
 const MAX_FRAME: usize = 256 * 1024;
 
-/// How a body in memory is wrapped. A stream is always wrapped, since it has no clone to lose.
+/// How a body in memory is wrapped. Wrapping stops reqwest from cloning a body. A stream cannot be
+/// cloned anyway, so it is always wrapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Wrapping {
     None,

@@ -14,7 +14,7 @@ Exit codes:
   3  `status --max-age` found a message that has waited longer";
 
 /// Inspects and repairs an outbox of reqwest-resilience. It is safe to use while workers run, and
-/// works through PgBouncer. It never creates a database, and only `migrate` changes the tables.
+/// works through PgBouncer. It never creates a database, and only `migrate` changes the schema.
 #[derive(Parser)]
 #[command(name = "resilience-outbox", version, after_help = EXIT_CODES)]
 pub(crate) struct Arguments {

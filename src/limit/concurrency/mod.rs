@@ -47,10 +47,10 @@ impl Concurrency {
     /// Finds the limit from timeouts, throttling and latency, between 1 and 10,000.
     ///
     /// It starts at 20, and doubles in each round trip while half its slots are in use. So the
-    /// first burst to a very slow API may not fit. It drops to 70% when over 5% more attempts than
-    /// usual get a timeout, a 429, a 503 or a 504. It also does when latency reaches 8 times the
-    /// usual, or a quarter of the timeout if that is at least twice the usual. Two cuts that do not
-    /// help are undone, so an API that is merely slow or flaky is not throttled.
+    /// first burst to a very slow API may not fit. It drops to 70% when clearly more attempts than
+    /// usual get a timeout, a 429, a 503 or a 504. It also drops when the latency passes a quarter
+    /// of the timeout, but never before it has doubled, and always at 8 times the usual. Two cuts that
+    /// do not help are undone, so an API that is merely slow or flaky is not throttled.
     pub fn adaptive() -> Self {
         Self::adaptive_up_to(10_000)
     }

@@ -27,9 +27,10 @@ use crate::util::hook::Hook;
 /// Paces the requests of each partition, first come first served. Off by default.
 ///
 /// Retries and hedges take permits too. A 429 pauses the whole partition for its `Retry-After`, or
-/// else until its quota has room, or else for 250 ms. No pause is longer than `max_retry_after`, or
-/// lasts once another [endpoint](crate::Api::endpoints) can take the calls. If the server names its
-/// quotas, as with `X-RateLimit-Resource`, an empty one holds back only the paths that count in it.
+/// else until its quota has room, or else for 250 ms. An adaptive rate pauses longer while the
+/// 429s go on. No pause is longer than `max_retry_after`, or lasts once another
+/// [endpoint](crate::Api::endpoints) can take the calls. If the server names its quotas, as with
+/// `X-RateLimit-Resource`, an empty one holds back only the paths that count in it.
 ///
 /// ```
 /// use reqwest_resilience::{RateLimit, Resilience};
@@ -85,7 +86,7 @@ impl RateLimit {
     ///
     /// A quota with a window of up to 2 s is paced at 95%. Calls may use what is left of a longer
     /// one, and then wait for it to refill. A header is trusted for `max_retry_after` at most, and
-    /// the rate never falls below one request in that time.
+    /// the rate never falls below one request in that time, or in 1 s if that is longer.
     pub fn adaptive() -> Self {
         Self::new(Rate::Adaptive)
     }

@@ -18,9 +18,9 @@ impl Outbox {
     ///
     /// A missing SQLite file is created, and only its owner can read it. It gets a write-ahead log
     /// that is synced on every commit. SQLite before 3.51.3 can lose commits and is refused, except
-    /// for the backports from 3.50.7 and 3.44.6. The handle opens up to 5 connections to SQLite. To
-    /// PostgreSQL it opens 10, one for each worker to listen, and one a second while a statement
-    /// waits.
+    /// for the backports from 3.50.7 and 3.44.6. The handle opens up to 5 connections to SQLite. For
+    /// PostgreSQL it pools up to 10, and each worker opens one more to listen. While a statement
+    /// waits, a check opens one more each second.
     ///
     /// An outbox of an earlier format is migrated in one transaction, so stop the workers of that
     /// format first. One of a newer format is refused and left as it is.

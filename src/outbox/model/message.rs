@@ -247,6 +247,7 @@ impl Message {
     /// succeeded or been [settled](crate::outbox::Outbox::settle).
     ///
     /// A failed message therefore blocks the later ones until a person requeues or settles it.
+    /// Messages without this have no guaranteed order.
     pub fn ordered(mut self) -> Self {
         self.options.ordered = true;
         self

@@ -113,7 +113,8 @@ pub struct Worker {
 impl Outbox {
     /// A worker that delivers through `client`, which may be of any kind. If it has a
     /// [`Resilience`](crate::Resilience), its timeouts, tokens, limits and breaker apply, but not
-    /// its retries or hedges. Deliveries in the background yield to the client's other calls.
+    /// its retries or hedges. Deliveries in the background yield to the client's other calls. The
+    /// `CallOptions` of the client's `with_init` apply where a message sets nothing else.
     pub fn worker(&self, client: ClientWithMiddleware) -> Worker {
         Worker {
             outbox: self.clone(),
@@ -124,7 +125,7 @@ impl Outbox {
             retention: None,
             rules: Arc::default(),
             concurrency: 32,
-            // With the concurrency that makes 512, half of a process's usual file descriptors.
+            // 32 + 480 is 512, which is half of the usual limit of 1,024 file descriptors.
             spare_slots: 480,
             lease_length: Duration::from_secs(60),
             poll_interval: Duration::from_millis(500),
@@ -169,8 +170,9 @@ impl Worker {
     /// How long a message stays claimed by a worker that has stopped responding, from 100 ms to a
     /// day. The default is 60 s.
     ///
-    /// A live worker renews it after each third, so a delivery may take longer. A result that comes
-    /// after the lease has expired is still recorded, unless the message was sent again or settled.
+    /// A live worker renews it each time that a third of it has passed, so a delivery may take
+    /// longer. A result that comes after the lease has expired is still recorded, unless the message
+    /// was sent again or settled.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.lease_length = lease;
         self

@@ -9,7 +9,8 @@ impl Auth {
     /// The token is stored encrypted under `key`: 32 random bytes, the same in every replica. A
     /// stored token that is damaged, or is under another key, is never sent. A call that needs it
     /// fails with an error that says so. To change the key, deploy it with a new
-    /// [`prefix`](crate::Valkey::prefix).
+    /// [`prefix`](crate::Valkey::prefix). Old and new replicas share nothing meanwhile, so stop the
+    /// old ones first if a refresh token works only once.
     ///
     /// A store that is new, has restarted or has failed over delays the first refresh by up to the
     /// [`lock_life`](crate::Valkey::lock_life) of 5 s.

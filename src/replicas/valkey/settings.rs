@@ -53,7 +53,8 @@ pub struct Valkey {
 
 impl Valkey {
     /// One server, at a URL such as `redis://user:password@host:6379/0`. With `rediss://` it uses
-    /// TLS. `valkey://` and `valkeys://` mean the same.
+    /// TLS. `valkey://` and `valkeys://` mean the same. TLS uses the process's default provider for
+    /// rustls, or else aws-lc-rs, and installs none.
     ///
     /// # Errors
     ///

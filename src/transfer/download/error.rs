@@ -10,8 +10,8 @@ use http::StatusCode;
 use crate::report::{ConfigError, ErrorKind, History};
 use crate::util::text::excerpt;
 
-/// Why a [`Download`](crate::Download) failed: the server answered with an error status, the download
-/// could not resume or start over, or its resumes brought no new bytes.
+/// Why a [`Download`](crate::Download) failed, such as an error status, a break that it could not
+/// resume, or a file that it could not write.
 ///
 /// The bytes that a stream yielded before the error are all of one version, and in order. But no
 /// checksum has confirmed them, and after a [mismatch](Self::is_mismatch) some are wrong.
@@ -49,12 +49,12 @@ impl DownloadError {
     /// [`to_file`](crate::Download::to_file) starts over by itself, so it fails in this way only
     /// when it may make no more requests, or when the request's own `If-Range` does not match.
     pub fn is_changed(&self) -> bool {
-        matches!(self.0, DownloadCause::Changed)
+        matches!(self.0.root(), DownloadCause::Changed)
     }
 
     /// Whether the bytes do not have the checksum that `sha256` or `sha512` asked for.
     pub fn is_mismatch(&self) -> bool {
-        matches!(self.0, DownloadCause::Mismatch { .. })
+        matches!(self.0.root(), DownloadCause::Mismatch { .. })
     }
 
     /// The status, if the server answered with one that ended the download.
@@ -118,7 +118,7 @@ impl fmt::Display for DownloadError {
     }
 }
 
-/// An error that `main` returns is printed in this form, so it has the same sentence.
+/// `main` prints a returned error with `Debug`, so this shows the text of `Display`.
 impl fmt::Debug for DownloadError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("DownloadError").field(&format_args!("{self}")).field(&self.source()).finish()

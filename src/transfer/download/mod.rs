@@ -51,7 +51,7 @@ use crate::retry::Backoff;
 /// file uncompressed, and cannot resume one that reqwest has decompressed all the same.
 ///
 /// After a break it tries another of the API's [endpoints](crate::Api::endpoints). It never goes
-/// back to one that answered 403, 404, 410 or 416.
+/// back to one that answered 403, 404 or 410.
 ///
 /// ```
 /// use reqwest_resilience::{Download, DownloadError};
@@ -148,7 +148,7 @@ impl Download {
     }
 
     /// Treats a response as broken if it is slower than this over one `window`, such as 30 s. By
-    /// default any speed will do. A small body that the client reads ahead gets one more window.
+    /// default any speed will do. The client may first spend one window on reading a small body ahead.
     ///
     /// Only time spent waiting for the server counts. The bytes are kept, but a response that was
     /// never fast enough is [fruitless](Self::max_fruitless_resumes).

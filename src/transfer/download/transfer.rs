@@ -117,7 +117,7 @@ impl Transfer {
 
     async fn request(&mut self) -> Result<Option<TransferEvent>, Interruption> {
         let is_resume = self.offset > 0 || self.is_end_in_doubt;
-        // A call that reads ahead hides a slow body, so that may last only one window. A resume reads
+        // Reading ahead hides a slow body, so it is limited to one window. A resume reads
         // nothing ahead, since the call's own retry would drop bytes that the download can keep.
         let bytes = if is_resume { 0 } else { usize::MAX };
         let time = self.pace.as_ref().map(|pace| pace.window);

@@ -174,3 +174,20 @@ async fn a_bridged_download_resumes_through_the_forks_stack_with_its_extensions(
     assert_eq!(handle.get().unwrap().attempts()[0].status().unwrap(), 206);
     assert!(astral::bridge(client.get("no URL"), &http).unwrap_err().is_builder());
 }
+
+#[cfg(feature = "outbox-sqlite")]
+#[tokio::test]
+async fn an_outbox_sends_nothing_through_a_bridge() {
+    use reqwest_resilience::outbox::{Message, Outbox, Sent};
+
+    let (api, folder) = (Api::script([ok()]).listen().await, tempfile::tempdir().unwrap());
+    let request = on_fork(quick()).build().post(&api.url).body("999");
+    let (client, request) =
+        astral::bridge(request, &http().build().unwrap()).unwrap().build_split();
+    let url = format!("sqlite://{}", folder.path().join("outbox.db").display());
+    let worker = Outbox::connect(&url).await.unwrap().worker(client);
+
+    let sent = worker.send_now(Message::new(request.unwrap())).await.unwrap();
+    assert!(matches!(sent, Sent::Saved { .. }), "{sent:?}");
+    assert_eq!(api.count(), 0);
+}

@@ -51,7 +51,8 @@ pub(crate) async fn one_row(session: &mut dyn Session, statement: Statement) -> 
     row.ok_or_else(|| Error::database(sqlx::Error::RowNotFound))
 }
 
-/// Runs a transaction again if the database rolled it back, for a conflict or as a standby.
+/// Runs a transaction again if the database rolled it back, because of a conflict or because the
+/// server is a standby.
 pub(crate) async fn retry_rollbacks<T, F>(run: impl Fn() -> F) -> Result<T, Error>
 where
     F: Future<Output = Result<T, Error>>,
