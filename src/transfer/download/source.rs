@@ -12,7 +12,7 @@ use super::error::{DownloadCause, Interruption};
 use super::mirrors::Mirrors;
 use super::range::Wanted;
 use crate::config::CallOptions;
-use crate::report::{Class, ErrorKind, History, HistoryHandle};
+use crate::report::{Class, ErrorKind, History};
 use crate::retry::Ending;
 use crate::scope;
 use crate::state::PartitionName;
@@ -23,8 +23,6 @@ pub(crate) struct Source {
     extensions: Extensions,
     /// Whether `Repeat` allows another request. It is false until the first response.
     pub(crate) may_resend: bool,
-    /// The history of the last call, if that has failed transiently.
-    pub(crate) last_failure: Option<History>,
     pub(crate) wanted: Wanted,
     pub(crate) mirrors: Mirrors,
 }
@@ -44,15 +42,7 @@ impl Source {
         // decompressed bytes.
         request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         let mirrors = Mirrors::default();
-        Ok(Self {
-            client,
-            request,
-            extensions,
-            may_resend: false,
-            last_failure: None,
-            wanted,
-            mirrors,
-        })
+        Ok(Self { client, request, extensions, may_resend: false, wanted, mirrors })
     }
 
     /// The partition that the request's options or the current scope name.
@@ -71,14 +61,12 @@ impl Source {
         if let Some(affinity) = self.mirrors.affinity() {
             extensions.get_or_insert_default::<CallOptions>().affinity = Some(affinity);
         }
-        let handle = extensions.get_or_insert_default::<HistoryHandle>().clone();
         let call = self.client.execute_with_extensions(request, &mut extensions);
         let result = self.mirrors.rounds.run(call).await;
         let recorded = result.as_ref().map_or_else(|error| History::of_error(error), History::of);
         let (method, url) = (self.request.method(), self.request.url());
         let history =
             recorded.cloned().unwrap_or_else(|| History::from_result(method, url, &result));
-        self.last_failure = handle.get().filter(|_| history.ending() == Ending::Transient);
         let response =
             result.map_err(|error| failed_call(&history, DownloadCause::Transport(error)))?;
         self.may_resend = History::of(&response).is_none_or(|history| history.may_resend);

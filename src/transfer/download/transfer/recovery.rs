@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::{Sink, Transfer};
 use crate::report::ErrorKind;
-use crate::retry::MAX_RETRY_AFTER;
+use crate::retry::{Ending, MAX_RETRY_AFTER};
 use crate::scope;
 use crate::transfer::download::error::{DownloadCause, Interruption};
 use crate::transfer::download::pace::Pace;
@@ -47,9 +47,11 @@ impl Transfer {
         };
         let (cause, next) = self.choose_next(interruption, home_wait);
         let Some(wait) = self.count_request(&next) else {
-            let cause = match self.source.last_failure.take() {
-                Some(history) => DownloadCause::GaveUp(Box::new(cause), Box::new(history)),
-                None => cause,
+            let cause = match self.source.mirrors.rounds.last_call() {
+                Some(call) if call.history.ending() == Ending::Transient => {
+                    DownloadCause::GaveUp(Box::new(cause), Box::new(call.history.clone()))
+                }
+                _ => cause,
             };
             return Err(self.refusal.take().unwrap_or(cause));
         };
